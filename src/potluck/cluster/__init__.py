@@ -1,0 +1,1 @@
+"""Who is here, what should run, and the next action that makes it so."""

@@ -1,0 +1,74 @@
+"""Failures that a user can act on. Each message names the cause and the next step.
+
+An error crosses a pipe or the mesh as a `Failure` and is raised again as the same class.
+"""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+
+class Failure(Struct, frozen=True):
+    code: str
+    message: str
+
+    def error(self) -> "PotluckError":
+        return _BY_CODE.get(self.code, PotluckError)(self.message)
+
+
+class PotluckError(Exception):
+    code: ClassVar[str] = "error"
+
+    def failure(self) -> Failure:
+        return Failure(self.code, str(self))
+
+
+class InvalidRequestError(PotluckError):
+    """A setting, option or request that can't be right."""
+
+    code = "invalid_request"
+
+
+class ModelNotFoundError(PotluckError):
+    """No such model, or none that this user may read."""
+
+    code = "model_not_found"
+
+
+class BadModelError(PotluckError):
+    """A truncated, foreign or unsupported model."""
+
+    code = "bad_model"
+
+
+class DoesNotFitError(PotluckError):
+    code = "model_does_not_fit"
+
+
+class ContextExceededError(PotluckError):
+    code = "context_length_exceeded"
+
+
+class DiskError(PotluckError):
+    """A full disk, or a folder that can't be written."""
+
+    code = "disk_error"
+
+
+class UnavailableError(PotluckError):
+    """A peer, a stage or the hub is out of reach; trying again may work."""
+
+    code = "unavailable"
+
+
+class BusyError(PotluckError):
+    code = "too_many_requests"
+
+
+class CancelledError(PotluckError):
+    """Work was given up because its caller no longer wants it."""
+
+    code = "cancelled"
+
+
+_BY_CODE = {kind.code: kind for kind in PotluckError.__subclasses__()}

@@ -1,0 +1,45 @@
+"""Where one copy of a model runs."""
+
+from msgspec import Struct
+
+from potluck.core.shape import KvType
+
+
+class StagePlan(Struct, frozen=True):
+    node: str  # A machine's id.
+    device: str
+    first: int
+    end: int  # Exclusive.
+    memory: dict[str, int]  # Bytes taken from each of the machine's pools.
+    experts_in_ram: bool = False  # A GPU stage whose routed experts stay in the machine's RAM.
+    prompt_gpu: str | None = None  # The GPU that a CPU stage borrows for prompt batches.
+
+
+class Plan(Struct, frozen=True):
+    stages: tuple[StagePlan, ...]  # In layer order. The last is the head.
+    context: int
+    kv_type: KvType
+    first_token_s: float  # Predicted for the typical request.
+    tokens_per_s: float
+
+
+class Wishes(Struct, frozen=True):
+    """What a user may ask of a plan. None leaves the choice to the planner."""
+
+    context: int | None = None
+    kv_type: KvType = "f16"
+    split: tuple[str, ...] | None = None  # `NODE` or `NODE:DEVICE`, by name, in layer order.
+    replicas: int = 1
+    prompt_tokens: int = 512  # The typical request's prompt.
+
+
+class Unused(Struct, frozen=True):
+    node: str  # A machine's id.
+    device: str
+    reason: str
+
+
+class Proposal(Struct, frozen=True):
+    replicas: tuple[Plan, ...]
+    unused: tuple[Unused, ...]
+    single: Plan | None  # The best that one machine can do, if any holds the model.

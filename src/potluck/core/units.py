@@ -1,0 +1,27 @@
+"""Sizes as people write and read them. K, M, G and T are powers of 1,024."""
+
+import re
+
+from potluck.core.errors import InvalidRequestError
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?)\s*(?:([KMGT])I?)?B?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        raise InvalidRequestError(f"{text!r} is not a size. Write it like 6G, 1.5G or 800M.")
+    power = "KMGT".index(match[2].upper()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1 << 10 * power))
+
+
+def format_size(size: float) -> str:
+    if size >= GIB:
+        return f"{size / GIB:.1f} GiB"
+    if size >= MIB:
+        return f"{size / MIB:.0f} MiB"
+    return f"{size / KIB:.0f} KiB"

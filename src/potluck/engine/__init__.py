@@ -1,0 +1,1 @@
+"""Stages on libllama, and the devices that they run on."""

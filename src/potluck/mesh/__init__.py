@@ -1,0 +1,1 @@
+"""Encrypted, mutually authenticated links between the members of a cluster."""

@@ -1,0 +1,1 @@
+"""Model names, the hub, the store, conversion and slicing."""

@@ -1,0 +1,1 @@
+"""The wiring: settings, lifecycle, child processes and the running ring."""

@@ -1,0 +1,1 @@
+"""Token ids and stage results in; batches and cache edits out."""
