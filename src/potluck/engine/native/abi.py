@@ -1,0 +1,177 @@
+"""The structures and functions of llama.h and ggml's headers, at the pinned version.
+
+llama-cpp-python declares some of these too, but importing it always loads libllama and a chat
+stack, and it has none of ggml's. A test holds the structures equal to its own.
+"""
+
+from ctypes import (
+    CFUNCTYPE,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_void_p,
+)
+from typing import Any
+
+LogCallback = CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+ProgressCallback = CFUNCTYPE(c_bool, c_float, c_void_p)
+SamplerInit = CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
+SamplerApply = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p)
+ToFloat = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
+AddRpcServer = CFUNCTYPE(c_void_p, c_char_p)
+
+
+def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in runs for name in names.split()]
+
+
+class ModelParams(Structure):
+    _fields_ = _fields(
+        (c_void_p, "devices tensor_buft_overrides"),
+        (c_int, "n_gpu_layers split_mode load_mode lazy_mode main_gpu"),
+        (c_void_p, "tensor_split"),
+        (ProgressCallback, "progress_callback"),
+        (c_void_p, "progress_callback_user_data kv_overrides"),
+        (c_bool, "vocab_only check_tensors use_extra_bufts no_host no_alloc load_mtp"),
+    )
+
+
+class ContextParams(Structure):
+    _fields_ = _fields(
+        (c_uint32, "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_outputs_max n_outputs_max_per_seq"),
+        (c_int, "n_threads n_threads_batch ctx_type rope_scaling_type pooling_type"),
+        (c_int, "attention_type flash_attn_type"),
+        (c_float, "rope_freq_base rope_freq_scale yarn_ext_factor yarn_attn_factor"),
+        (c_float, "yarn_beta_fast yarn_beta_slow"),
+        (c_uint32, "yarn_orig_ctx"),
+        (c_void_p, "cb_eval cb_eval_user_data"),
+        (c_int, "type_k type_v"),
+        (c_size_t, "moe_cache_size"),
+        (c_float, "moe_cache_cpu_share"),
+        (c_void_p, "abort_callback abort_callback_data"),
+        (c_bool, "embeddings offload_kqv no_perf op_offload swa_full kv_unified"),
+        (c_void_p, "samplers"),
+        (c_size_t, "n_samplers"),
+        (c_void_p, "ctx_other"),
+    )
+
+
+class Batch(Structure):
+    _fields_ = _fields((c_int, "n_tokens"), (c_void_p, "token embd pos n_seq_id seq_id logits"))
+
+
+class BufferOverride(Structure):
+    _fields_ = _fields((c_char_p, "pattern"), (c_void_p, "buft"))
+
+
+class SamplerInterface(Structure):
+    _fields_ = _fields(
+        (c_void_p, "name accept apply reset clone free"),
+        (SamplerInit, "backend_init"),
+        (c_void_p, "backend_accept"),
+        (SamplerApply, "backend_apply"),
+        (c_void_p, "backend_set_input backend_reset copy_state"),
+    )
+
+
+class SamplerConfig(Structure):
+    _fields_ = _fields((c_int, "seq_id"), (c_void_p, "sampler"))
+
+
+class ChainParams(Structure):
+    _fields_ = _fields((c_bool, "no_perf"))
+
+
+class InitParams(Structure):
+    _fields_ = _fields((c_size_t, "mem_size"), (c_void_p, "mem_buffer"), (c_bool, "no_alloc"))
+
+
+class TypeTraits(Structure):
+    _fields_ = _fields(
+        (c_char_p, "type_name"),
+        (c_int64, "blck_size blck_size_interleave"),
+        (c_size_t, "type_size"),
+        (c_bool, "is_quantized"),
+        (ToFloat, "to_float"),
+        (c_void_p, "from_float_ref"),
+    )
+
+
+_P = c_void_p
+
+# The result's type, then the arguments'.
+PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "ggml_backend_alloc_ctx_tensors": (_P, _P, _P),
+    "ggml_backend_buffer_free": (None, _P),
+    "ggml_backend_cpu_buffer_type": (_P,),
+    "ggml_backend_dev_backend_reg": (_P, _P),
+    "ggml_backend_dev_by_type": (_P, c_int),
+    "ggml_backend_dev_count": (c_size_t,),
+    "ggml_backend_dev_description": (c_char_p, _P),
+    "ggml_backend_dev_get": (_P, c_size_t),
+    "ggml_backend_dev_init": (_P, _P, c_char_p),
+    "ggml_backend_dev_memory": (None, _P, _P, _P),
+    "ggml_backend_dev_name": (c_char_p, _P),
+    "ggml_backend_dev_type": (c_int, _P),
+    "ggml_backend_free": (None, _P),
+    "ggml_backend_graph_compute": (c_int, _P, _P),
+    "ggml_backend_load_all_from_path": (None, c_char_p),
+    "ggml_backend_reg_by_name": (_P, c_char_p),
+    "ggml_backend_reg_count": (c_size_t,),
+    "ggml_backend_reg_get": (_P, c_size_t),
+    "ggml_backend_reg_get_proc_address": (_P, _P, c_char_p),
+    "ggml_backend_reg_name": (c_char_p, _P),
+    "ggml_backend_register": (None, _P),
+    "ggml_backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
+    "ggml_backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
+    "ggml_build_forward_expand": (None, _P, _P),
+    "ggml_free": (None, _P),
+    "ggml_get_type_traits": (_P, c_int),
+    "ggml_graph_get_tensor": (_P, _P, c_char_p),
+    "ggml_init": (_P, InitParams),
+    "ggml_mul_mat": (_P, _P, _P, _P),
+    "ggml_nbytes": (c_size_t, _P),
+    "ggml_new_graph": (_P, _P),
+    "ggml_new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
+    "ggml_quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
+    "ggml_row_size": (c_size_t, c_int, c_int64),
+    "ggml_set_output": (None, _P),
+    "llama_backend_init": (None,),
+    "llama_context_default_params": (ContextParams,),
+    "llama_decode": (c_int, _P, Batch),
+    "llama_free": (None, _P),
+    "llama_get_logits": (_P, _P),
+    "llama_get_memory": (_P, _P),
+    "llama_init_from_model": (_P, _P, ContextParams),
+    "llama_log_set": (None, _P, _P),
+    "llama_memory_clear": (None, _P, c_bool),
+    "llama_memory_seq_cp": (None, _P, c_int, c_int, c_int, c_int),
+    "llama_memory_seq_rm": (c_bool, _P, c_int, c_int, c_int),
+    "llama_model_default_params": (ModelParams,),
+    "llama_model_free": (None, _P),
+    "llama_model_get_vocab": (_P, _P),
+    "llama_model_is_hybrid": (c_bool, _P),
+    "llama_model_is_recurrent": (c_bool, _P),
+    "llama_model_load_from_file": (_P, c_char_p, ModelParams),
+    "llama_model_n_embd_inp": (c_int, _P),
+    "llama_model_n_layer": (c_int, _P),
+    "llama_model_n_swa": (c_int, _P),
+    "llama_model_rope_type": (c_int, _P),
+    "llama_sampler_chain_add": (None, _P, _P),
+    "llama_sampler_chain_init": (_P, ChainParams),
+    "llama_sampler_free": (None, _P),
+    "llama_sampler_init": (_P, _P, _P),
+    "llama_synchronize": (None, _P),
+    "llama_token_to_piece": (c_int, _P, c_int, _P, c_int, c_int, c_bool),
+    "llama_tokenize": (c_int, _P, c_char_p, c_int, _P, c_int, c_bool, c_bool),
+    "llama_vocab_bos": (c_int, _P),
+    "llama_vocab_get_add_bos": (c_bool, _P),
+    "llama_vocab_is_eog": (c_bool, _P, c_int),
+    "llama_vocab_n_tokens": (c_int, _P),
+    "llama_vocab_type": (c_int, _P),
+}

@@ -1,0 +1,60 @@
+"""libllama's log: never printed, but kept for the error that follows it.
+
+C has one log for the process. Lines are kept by thread, since a call logs on its caller's.
+"""
+
+import atexit
+import re
+import threading
+from collections import deque
+from functools import cache
+
+from potluck.core.units import MIB
+from potluck.engine.native.abi import LogCallback
+from potluck.engine.native.library import llama
+
+_WARNING, _ERROR = 3, 4
+_BUFFER = re.compile(r"(\S+) +(model|KV|RS|output|compute) buffer size = +([\d.]+) MiB")
+_NO_MEMORY = re.compile(
+    r"(failed|unable) to allocate|bad.alloc|out ?of ?(device|host)? ?memory", re.IGNORECASE
+)
+
+
+class Log(threading.local):
+    def __init__(self) -> None:
+        self._problems: deque[str] = deque(maxlen=5)
+        self.buffers: dict[tuple[str, str], int] = {}  # Bytes by buffer type and purpose.
+        self.out_of_memory = False
+
+    def clear(self) -> None:
+        self._problems.clear()
+        self.buffers = {}
+        self.out_of_memory = False
+
+    def problems(self) -> str:
+        return "; ".join(self._problems) or "libllama gave no reason"
+
+    def add(self, level: int, text: bytes, _user: int | None) -> None:
+        if level in (_WARNING, _ERROR):
+            line = text.decode(errors="replace").strip()
+            self._problems.append(line[:300])
+            self.out_of_memory |= level == _ERROR and bool(_NO_MEMORY.search(line))
+        elif b"buffer size =" in text and (found := _BUFFER.search(text.decode(errors="replace"))):
+            key = found[1], found[2]
+            self.buffers[key] = self.buffers.get(key, 0) + int(float(found[3]) * MIB)
+
+
+def listen() -> Log:
+    """The log, emptied for this thread."""
+    log, callback = _listener()
+    log.clear()
+    llama().llama_log_set(callback, None)
+    return log
+
+
+@cache
+def _listener() -> tuple[Log, object]:
+    # Back ends log from their destructors, when there is no Python left to call.
+    atexit.register(llama().llama_log_set, None, None)
+    log = Log()
+    return log, LogCallback(log.add)
