@@ -1,0 +1,145 @@
+"""Where each tensor of a safetensors checkpoint lies, from the headers alone."""
+
+import math
+from typing import Annotated
+
+from msgspec import Meta, Raw, Struct
+
+from potluck.core.errors import BadModelError
+from potluck.core.units import KIB, MIB
+from potluck.models.convert.documents import (
+    FETCH_AGAIN,
+    USE_GGUF,
+    parse_json,
+    read_json,
+    read_range,
+)
+from potluck.models.files import Files
+
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+MAX_HEADER_BYTES = 8 * MIB
+MAX_SHARDS = 1024
+MAX_TENSORS = 65_536
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8
+_FIRST_READ_BYTES = 128 * KIB  # Holds nearly any header, so a shard costs the hub one request.
+
+_Size = Annotated[int, Meta(ge=0, lt=1 << 60)]
+
+
+class StoredTensor(Struct, frozen=True):
+    file: str
+    start: int
+    length: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Entry(Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], Meta(max_length=8)]
+    data_offsets: tuple[_Size, _Size]
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
+
+
+def weight_files(files: Files) -> list[str]:
+    names = files.sizes()
+    if _SINGLE in names:
+        return [_SINGLE]
+    if _INDEX in names:
+        shards = sorted(set(read_json(files, _INDEX, _Index).weight_map.values()))
+        if len(shards) > MAX_SHARDS:
+            raise BadModelError(f"{_INDEX} lists more than {MAX_SHARDS} files. {USE_GGUF}")
+        for shard in shards:
+            if shard not in names:
+                raise BadModelError(f"{shard}, which {_INDEX} lists, is missing. {FETCH_AGAIN}")
+        return shards
+    if "adapter_config.json" in names:
+        raise BadModelError(
+            "this is an adapter, not a whole model. Merge it into its base model "
+            "(peft's merge_and_unload) and use the result."
+        )
+    others = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    if len(others) == 1 and "-of-" not in others[0]:
+        return others
+    if others:
+        raise BadModelError(f"{_INDEX} is missing. {FETCH_AGAIN}")
+    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
+        raise BadModelError(
+            "the weights are pickles, which can run code and are never opened. "
+            "Use a safetensors or GGUF copy of this model."
+        )
+    raise BadModelError("there are no safetensors weights here. Check the model's name or path.")
+
+
+def read_tensors(files: Files, shards: list[str]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        for name, tensor in _read_shard(files, shard).items():
+            if name in tensors:
+                raise BadModelError(
+                    f"{name} is in both {tensors[name].file} and {shard}. {FETCH_AGAIN}"
+                )
+            tensors[name] = tensor
+        if len(tensors) > MAX_TENSORS:
+            raise BadModelError(f"there are more than {MAX_TENSORS} tensors. {USE_GGUF}")
+    return tensors
+
+
+def _read_shard(files: Files, shard: str) -> dict[str, StoredTensor]:
+    size = files.sizes()[shard]
+    header, data_start = _read_header(files, shard, size)
+    entries = parse_json(header, f"the header of {shard}", dict[str, Raw])
+    entries.pop("__metadata__", None)
+    tensors = {}
+    for name, raw in entries.items():
+        entry = parse_json(raw, f"the entry for {name} in {shard}", _Entry)
+        begin, end = entry.data_offsets
+        if entry.dtype not in ITEM_BYTES:
+            raise BadModelError(
+                f"{name} is stored as {entry.dtype}, and only F32, F16 and BF16 can be converted. "
+                "Use the unquantised original, or a GGUF repository of this model."
+            )
+        if end - begin != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
+            raise BadModelError(f"the size of {name} in {shard} is not its shape's. {FETCH_AGAIN}")
+        if data_start + end > size:
+            raise _truncated(shard)
+        tensors[name] = StoredTensor(
+            shard, data_start + begin, end - begin, entry.dtype, entry.shape
+        )
+    position = data_start
+    for start, length in sorted((tensor.start, tensor.length) for tensor in tensors.values()):
+        if start < position:
+            raise BadModelError(f"tensors overlap in {shard}. {FETCH_AGAIN}")
+        position = start + length
+    return tensors
+
+
+def _read_header(files: Files, shard: str, size: int) -> tuple[bytearray, int]:
+    if size <= _LENGTH_BYTES:
+        raise _truncated(shard)
+    head = read_range(files, shard, 0, min(size, _FIRST_READ_BYTES))
+    if head.startswith(b"version https://git-lfs"):
+        raise BadModelError(f"{shard} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    length = int.from_bytes(head[:_LENGTH_BYTES], "little")
+    if head[_LENGTH_BYTES] != ord("{"):
+        raise BadModelError(f"{shard} is not a safetensors file. {FETCH_AGAIN}")
+    if length > MAX_HEADER_BYTES:
+        raise BadModelError(
+            f"the header of {shard} is over the limit of {MAX_HEADER_BYTES // MIB} MiB. {USE_GGUF}"
+        )
+    end = _LENGTH_BYTES + length
+    if end > size:
+        raise _truncated(shard)
+    if end > len(head):
+        head += read_range(files, shard, len(head), end - len(head))
+    return head[_LENGTH_BYTES:end], end
+
+
+def _truncated(shard: str) -> BadModelError:
+    return BadModelError(f"{shard} is truncated. {FETCH_AGAIN}")

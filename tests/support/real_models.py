@@ -1,0 +1,54 @@
+"""Real SmolLM2 models for tests and benchmarks, converted once and kept in the user's cache."""
+
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+from huggingface_hub import snapshot_download
+
+from potluck.engine.quantise import quantise
+from potluck.models.convert import CONVERTER_VERSION, convert, describe
+from potluck.models.folder import Folder
+from potluck.models.gguf_format import write_gguf
+
+_NEEDED = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+
+
+def repository(size: str) -> str:
+    """`size` is 135M, 360M or 1.7B."""
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def folder(size: str) -> Path:
+    return Path(snapshot_download(repository(size), allow_patterns=_NEEDED))
+
+
+def gguf_path(size: str, quant: str) -> Path:
+    cache = platformdirs.user_cache_path("potluck-tests") / f"converter-{CONVERTER_VERSION}"
+    cache.mkdir(parents=True, exist_ok=True)
+    path = cache / f"SmolLM2-{size}-Instruct-{quant}.gguf"
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            convert_folder(folder(size), quant, path)
+    return path
+
+
+def convert_folder(source: Path, quant: str, path: Path) -> Path:
+    """Writes a folder of safetensors as one whole GGUF file, atomically."""
+    files = Folder(source)
+    conversion = describe(files, quant)
+
+    def chunks(tensor):
+        recipe = conversion.recipes[tensor.name]
+        pieces = files.stream(recipe.file, recipe.start, recipe.length)
+        return convert(tensor, recipe, pieces, quantise)
+
+    write_gguf(path, conversion.header, chunks)
+    return path
