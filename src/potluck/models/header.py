@@ -1,24 +1,80 @@
 """A GGUF model without its weights: metadata and the list of tensors."""
 
 import math
+import struct
+from collections.abc import Iterable
+from typing import TypeVar
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from msgspec import Struct
 
+from potluck.core.errors import BadModelError
+
 Scalar = bool | int | float | str
+_T = TypeVar("_T", bool, int, float, str)
+
+# The `struct` code of every value type that has a fixed size.
+NUMBER_CODES: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+STRING_LENGTH = struct.Struct("<Q")
 
 
-class Single(Struct, frozen=True, tag=True):
+def bad_key(key: str, problem: str) -> BadModelError:
+    return BadModelError(
+        f"The model's {key} {problem}. Download or convert it again, or choose another model."
+    )
+
+
+class Single(Struct, frozen=True, tag=True, tag_field="kind"):
     type: int  # A gguf.GGUFValueType.
     value: Scalar
 
 
-class Array(Struct, frozen=True, tag=True):
+class Array(Struct, frozen=True, tag=True, tag_field="kind"):
     """Kept as GGUF encodes its items, so that a vocabulary is one object, not 300,000."""
 
     item_type: int
     count: int
     data: bytes
+
+    @classmethod
+    def of(cls, item_type: int, items: Iterable[Scalar]) -> "Array":
+        values = list(items)
+        if item_type == GGUFValueType.STRING:
+            texts = (str(value).encode() for value in values)
+            data = b"".join(STRING_LENGTH.pack(len(text)) + text for text in texts)
+        else:
+            data = struct.pack(f"<{len(values)}{NUMBER_CODES[item_type]}", *values)
+        return cls(int(item_type), len(values), data)
+
+    def items(self) -> list[Scalar]:
+        """Bytes of a string that aren't UTF-8, as in some vocabularies, come out as U+FFFD."""
+        try:
+            if self.item_type != GGUFValueType.STRING:
+                code = NUMBER_CODES[self.item_type]
+                return list(struct.unpack(f"<{self.count}{code}", self.data))
+            texts: list[Scalar] = []
+            end = 0
+            for _ in range(self.count):
+                start = end + STRING_LENGTH.size
+                end = start + STRING_LENGTH.unpack_from(self.data, end)[0]
+                texts.append(self.data[start:end].decode(errors="replace"))
+        except (KeyError, OverflowError, struct.error):
+            raise bad_key("metadata", "has a damaged list") from None
+        if end != len(self.data):
+            raise bad_key("metadata", "has a damaged list")
+        return texts
 
 
 Value = Single | Array
@@ -36,5 +92,58 @@ class TensorInfo(Struct, frozen=True):
 
 
 class Header(Struct, frozen=True):
+    """In a key given to an accessor, `{arch}` stands for the architecture's name.
+
+    A key that is missing and has no default, or holds another type, raises BadModelError.
+    """
+
     metadata: dict[str, Value]
     tensors: tuple[TensorInfo, ...]
+
+    @property
+    def architecture(self) -> str:
+        return self.get_str("general.architecture")
+
+    def full_key(self, key: str) -> str:
+        return key.replace("{arch}", self.architecture) if "{arch}" in key else key
+
+    def find(self, key: str) -> Value | None:
+        return self.metadata.get(self.full_key(key))
+
+    def get_int(self, key: str, default: int | None = None) -> int:
+        return self._single(key, default, int, "a whole number")
+
+    def get_float(self, key: str, default: float | None = None) -> float:
+        return self._single(key, default, float, "a decimal number")
+
+    def get_str(self, key: str, default: str | None = None) -> str:
+        return self._single(key, default, str, "text")
+
+    def get_list(self, key: str) -> list[Scalar]:
+        value = self.find(key)
+        if not isinstance(value, Array):
+            raise bad_key(self.full_key(key), "is missing" if value is None else "is not a list")
+        return value.items()
+
+    def chat_format(self) -> tuple[str | None, str, str]:
+        """The chat template, if any, and the texts of the BOS and EOS tokens ("" if none)."""
+        template = self.get_str("tokenizer.chat_template", "") or None
+        if self.find("tokenizer.ggml.tokens") is None:
+            return template, "", ""
+        tokens = self.get_list("tokenizer.ggml.tokens")
+
+        def text(key: str) -> str:
+            token = self.get_int(key, -1)
+            return str(tokens[token]) if 0 <= token < len(tokens) else ""
+
+        return template, text("tokenizer.ggml.bos_token_id"), text("tokenizer.ggml.eos_token_id")
+
+    def _single(self, key: str, default: _T | None, kind: type[_T], kind_name: str) -> _T:
+        value = self.find(key)
+        if value is None:
+            if default is None:
+                raise bad_key(self.full_key(key), "is missing")
+            return default
+        if not isinstance(value, Single) or type(value.value) is not kind:
+            raise bad_key(self.full_key(key), f"is not {kind_name}")
+        return kind(value.value)

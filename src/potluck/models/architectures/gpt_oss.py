@@ -1,0 +1,8 @@
+"""gpt-oss: windows on every other layer, and an output matrix that libllama insists on."""
+
+from potluck.models.architectures.rule import SlidingRule
+
+
+class GptOss(SlidingRule):
+    period = 2
+    ties_output = False
