@@ -1,0 +1,188 @@
+"""HTTP to the hub: settings, the token, redirects, and which failures are worth another try.
+
+The token goes only to the endpoint's own scheme, host and port, whatever a redirect says.
+"""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+
+import httpx
+from msgspec import Struct
+
+from potluck.core.errors import (
+    InvalidRequestError,
+    ModelNotFoundError,
+    PotluckError,
+    UnavailableError,
+)
+
+MAX_REDIRECTS = 8
+MAX_WAIT_S = 330.0  # The hub's rate limits run in windows of five minutes.
+FIRST_DELAY_S = 0.2
+TIMEOUT = httpx.Timeout(60, connect=10)
+
+
+class HubSettings(Struct, frozen=True):
+    endpoint: str
+    offline: bool
+    cache: Path
+    token_file: Path
+    token: str
+
+    def __repr__(self) -> str:
+        return f"HubSettings({self.endpoint!r})"
+
+
+def settings_from_environment() -> HubSettings:
+    """The variables that huggingface_hub reads; it reads them once a process, on import."""
+    caches = _path(_variable("XDG_CACHE_HOME") or "~/.cache")
+    home = _path(_variable("HF_HOME") or caches / "huggingface")
+    offline = _variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+    return HubSettings(
+        endpoint=(_variable("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"),
+        offline=offline.upper() in ("1", "ON", "YES", "TRUE"),
+        cache=_path(_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home / "hub"),
+        token_file=_path(_variable("HF_TOKEN_PATH") or home / "token"),
+        token=_variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+    )
+
+
+def _variable(*names: str) -> str:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
+
+
+def _path(text: str | Path) -> Path:
+    return Path(os.path.expandvars(text)).expanduser()
+
+
+class SetbackError(Exception):
+    """A failure that may pass. `wait_s` is set where the server said how long."""
+
+    def __init__(self, reason: str, wait_s: float | None = None) -> None:
+        super().__init__(reason)
+        self.wait_s = wait_s
+
+
+class Patience:
+    """Bounds the retries of one step that makes no progress."""
+
+    def __init__(self, endpoint: str, retries: int, pulse: Callable[[], None]) -> None:
+        self._endpoint = endpoint
+        self._retries = retries
+        self._pulse = pulse
+        self._failures = 0
+
+    def wait_after(self, error: SetbackError | httpx.RequestError) -> None:
+        asked_s = error.wait_s if isinstance(error, SetbackError) else None
+        wait_s = max(asked_s or 0, FIRST_DELAY_S * 2**self._failures if self._failures else 0)
+        self._failures += 1
+        limit = self._retries if asked_s is None else max(self._retries, 8)
+        if self._failures > limit or wait_s > MAX_WAIT_S:
+            raise UnavailableError(
+                f"Can't download from {self._endpoint}: {str(error) or type(error).__name__}. "
+                "Check the network, HF_ENDPOINT and any proxy, then try again: what has arrived "
+                "is kept."
+            ) from error
+        deadline = time.monotonic() + wait_s
+        while (left_s := deadline - time.monotonic()) > 0:
+            self._pulse()
+            time.sleep(min(left_s, 0.2))
+
+
+class HubClient:
+    """Requests about one repository, from one thread."""
+
+    def __init__(self, settings: HubSettings, repo: str) -> None:
+        self.settings = settings
+        self.repo = repo
+        self._http: httpx.Client | None = None
+        self._redirects: dict[str, httpx.URL] = {}
+
+    def close(self) -> None:
+        if self._http is not None:
+            self._http.close()
+
+    def get(self, url: str, headers: dict[str, str]) -> httpx.Response:
+        """An open, successful response, which the caller closes."""
+        if self.settings.offline:
+            raise UnavailableError(
+                f"{self.repo} is not all on this cluster, and HF_HUB_OFFLINE forbids downloading "
+                "it. Unset that variable, or start a member that has the model."
+            )
+        # Going straight to where the hub sent us last time spares its rate limit.
+        target = self._redirects.pop(url, None) or url
+        for _ in range(MAX_REDIRECTS):
+            response = self._send(target, headers)
+            if response.is_success:
+                if response.url != url:
+                    self._redirects[url] = response.url
+                return response
+            response.close()
+            if response.next_request is None:
+                raise self._failure(response)
+            target = response.next_request.url
+        raise SetbackError("too many redirects")
+
+    def _send(self, url: httpx.URL | str, headers: dict[str, str]) -> httpx.Response:
+        try:
+            self._http = self._http or httpx.Client(timeout=TIMEOUT)
+            request = self._http.build_request("GET", url, headers=headers)
+            request.headers["User-Agent"] = "potluck"
+            if self._is_hub(request.url) and (token := self._token()):
+                request.headers["Authorization"] = f"Bearer {token}"
+            return self._http.send(request, stream=True)
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, ImportError, ValueError) as error:
+            raise InvalidRequestError(
+                f"Can't use {self.settings.endpoint}: {error} Check HF_ENDPOINT and any proxy."
+            ) from error
+
+    def _is_hub(self, url: httpx.URL) -> bool:
+        hub = httpx.URL(self.settings.endpoint)
+        return (url.scheme, url.host, url.port) == (hub.scheme, hub.host, hub.port)
+
+    def _token(self) -> str:
+        token = self.settings.token
+        with suppress(OSError, ValueError):
+            token = token or self.settings.token_file.read_text("utf-8-sig").strip()
+        if not re.fullmatch(r"[!-~]*", token):
+            raise InvalidRequestError("HF_TOKEN has characters that no token has. Copy it again.")
+        return token
+
+    def _failure(self, response: httpx.Response) -> SetbackError | PotluckError:
+        status = response.status_code
+        if status == 429:
+            reason = "it limits our rate (429); setting HF_TOKEN raises the limit"
+            return SetbackError(reason, _asked_wait_s(response.headers) or 0.0)
+        if status >= 500 or status == 408:
+            return SetbackError(f"it answered {status}", _asked_wait_s(response.headers))
+        if not self._is_hub(response.url) or b"Expires=" in response.url.query:
+            return SetbackError(f"{response.url.host} refused its download link ({status})")
+        if response.headers.get("X-Error-Code") == "GatedRepo":
+            return ModelNotFoundError(
+                f"{self.repo} is gated. Accept its terms at {self.settings.endpoint}/{self.repo}, "
+                "then start the node with HF_TOKEN set to a token of that account."
+            )
+        if status in (401, 403, 404):
+            return ModelNotFoundError(
+                f"{self.repo} was not found on {self.settings.endpoint} ({status}). Check the "
+                "spelling. A private or gated model needs a valid HF_TOKEN, and a local one its "
+                "absolute path."
+            )
+        return UnavailableError(
+            f"{self.settings.endpoint} answered {status} for {self.repo}. Check HF_ENDPOINT."
+        )
+
+
+def _asked_wait_s(headers: httpx.Headers) -> float | None:
+    text = headers.get("Retry-After", "")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        return max(0.0, float(parsedate_to_datetime(text).timestamp()) - time.time())
+    reset = re.search(r"\bt=([0-9]+)", headers.get("RateLimit", ""))
+    return float(reset[1]) if reset else None

@@ -1,0 +1,138 @@
+"""A node's models: what the rest of Potluck calls. Every method blocks and is thread-safe."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec import Struct
+
+from potluck.core.errors import BusyError, ModelNotFoundError
+from potluck.core.progress import Progress, Report
+from potluck.models.holdings import Holdings, source_paths
+from potluck.models.hub_client import settings_from_environment
+from potluck.models.local import HubCache
+from potluck.models.manifest import KEY, Manifest
+from potluck.models.names import canonical_name, parse_name
+from potluck.models.peer_client import PeerClient
+from potluck.models.peer_protocol import Peers
+from potluck.models.peer_server import PeerServer
+from potluck.models.resolver import Resolver
+from potluck.models.store import Entry, Store
+from potluck.models.transfer import Quantise, Transfer
+
+__all__ = ["Library", "Manifest", "Peers", "StoredModel", "canonical_name"]
+
+
+class StoredModel(Struct, frozen=True):
+    name: str
+    key: str
+    quant: str
+    revision: str
+    architecture: str
+    total_bytes: int
+    held_bytes: int  # Readable here, in the store or in place.
+    disk_bytes: int  # Taken by the store.
+    added_at: float  # Seconds since 1970.
+
+
+class Library:
+    """One process owns `root` at a time. The HF_* variables are read when it opens."""
+
+    def __init__(self, root: Path, quantise: Quantise, peers: Peers) -> None:
+        self._quantise = quantise
+        self._store = Store(root)
+        self._hub = settings_from_environment()
+        self._cache = HubCache(self._hub.cache)
+        self._peers = PeerClient(peers)
+        self._resolver = Resolver(self._store, self._peers, self._hub)
+        self._server = PeerServer(self._store, self._cache, self._resolver)
+        self._writers: dict[str, threading.Lock] = {}
+
+    def resolve(self, name: str, *, download: bool = True, refresh: bool = False) -> Manifest:
+        """The model's header, without weights and without listing it in `models()`.
+
+        Without `download`, only what some member lists is found. `refresh` asks the hub for its
+        newest revision, and settles for what the cluster has if the hub is out of reach.
+        """
+        return self._resolver.resolve(parse_name(name), download=download, refresh=refresh)
+
+    def manifest(self, key: str) -> Manifest:
+        """From our store, else from a peer's, else ModelNotFoundError."""
+        return self._resolver.manifest(key)
+
+    def fetch(self, manifest: Manifest, tensors: Iterable[str], report: Report) -> None:
+        """List the model, and make these tensors readable. Those already here are verified."""
+        wanted = [manifest.tensor(name) for name in dict.fromkeys(tensors)]
+        if not wanted:
+            self._store.enlist(manifest)
+            return
+        writer = self._writer(manifest.key)
+        while not writer.acquire(timeout=0.2):
+            report(Progress("waiting"))
+        try:
+            self._store.enlist(manifest)
+            transfer = Transfer(self._holdings(manifest), self._peers, self._quantise, report)
+            transfer.run(wanted, self._store, self._hub)
+        finally:
+            writer.release()
+
+    def read(self, manifest: Manifest, tensor: str) -> Iterator[bytes]:
+        """A fetched tensor. Damage is raised after the last piece, so read to the end."""
+        return self._holdings(manifest).read(manifest.tensor(tensor))
+
+    def locate(self, manifest: Manifest, tensor: str) -> tuple[Path, int]:
+        """The file and offset of a fetched tensor."""
+        return self._holdings(manifest).locate(manifest.tensor(tensor))
+
+    def models(self) -> list[StoredModel]:
+        """Newest first. A name appears once for each revision that is held."""
+        return [self._describe(entry) for entry in self._store.entries() if entry.listed]
+
+    def remove(self, name: str) -> int:
+        """Delete every revision under a name, or the one with a key; returns the bytes freed.
+
+        Raises ModelNotFoundError if this store has none, and BusyError during a fetch of it.
+        Files outside the store are never touched.
+        """
+        entries = self._store.entries()
+        if KEY.fullmatch(name):
+            keys = [entry.key for entry in entries if entry.key == name]
+        else:
+            keys = [entry.key for entry in entries if entry.answers_to(parse_name(name))]
+        if not keys:
+            raise ModelNotFoundError(f"{name} is not in the store. `potluck models` lists what is.")
+        with ExitStack() as held:
+            for writer in map(self._writer, keys):
+                if not writer.acquire(blocking=False):
+                    raise BusyError(f"{name} is being fetched. Stop that or wait, then remove it.")
+                held.callback(writer.release)
+            return sum(map(self._store.delete, keys))
+
+    def scratch(self) -> Path:
+        """A folder on the store's disk, emptied whenever the library opens."""
+        return self._store.scratch
+
+    def answer(self, request: bytes) -> bytes:
+        """Serve one `Peers.ask` of another member."""
+        return self._server.answer(request)
+
+    def _writer(self, key: str) -> threading.Lock:
+        return self._writers.setdefault(key, threading.Lock())
+
+    def _holdings(self, manifest: Manifest) -> Holdings:
+        return Holdings(manifest, self._store, self._cache)
+
+    def _describe(self, entry: Entry) -> StoredModel:
+        in_place = sum(entry.ready_bytes[file] for file in source_paths(entry, self._cache))
+        return StoredModel(
+            name=entry.name,
+            key=entry.key,
+            quant=entry.quant,
+            revision=entry.revision,
+            architecture=entry.architecture,
+            total_bytes=entry.total_bytes,
+            held_bytes=min(entry.total_bytes, in_place + self._store.tensor_bytes(entry.key)),
+            disk_bytes=self._store.disk_bytes(entry.key),
+            added_at=entry.added_at,
+        )

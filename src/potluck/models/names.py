@@ -1,0 +1,69 @@
+"""What MODEL means: a repository or an absolute path, and perhaps a quantisation. No I/O.
+
+A name may come from a member with another operating system, so both kinds of path are
+understood everywhere.
+"""
+
+import re
+from pathlib import PurePosixPath, PureWindowsPath
+
+from msgspec import Struct
+
+from potluck.core.errors import InvalidRequestError
+
+MAX_NAME_CHARS = 4096
+
+_REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_TAG = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
+
+
+class ModelName(Struct, frozen=True):
+    source: str  # `org/repo`, or an absolute path.
+    tag: str  # In upper case; empty for the default quantisation.
+    is_path: bool
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.tag}" if self.tag else self.source
+
+    @property
+    def identity(self) -> str:
+        """The source as it is compared: the hub ignores letter case."""
+        return self.source if self.is_path else self.source.lower()
+
+
+def canonical_name(text: str) -> str:
+    """One spelling for a model, so that `org/repo:q8_0` and `org/repo:Q8_0` are equal."""
+    return str(parse_name(text))
+
+
+def parse_name(text: str) -> ModelName:
+    text = text.strip()
+    if len(text) > MAX_NAME_CHARS or re.search(r"[\x00-\x1f\ud800-\udfff]", text):
+        raise _not_a_name(text)
+    source, colon, tag = text.rpartition(":")
+    if not colon or not _TAG.fullmatch(tag) or is_gguf(tag):
+        source, tag = text, ""
+    tag = tag.upper()
+    for flavour in (PurePosixPath, PureWindowsPath):
+        if flavour(source).is_absolute():
+            return ModelName(str(flavour(source)), tag, is_path=True)
+    # `models/x.gguf` is far more often a relative path than a repository.
+    if _REPO.fullmatch(source) and ".." not in source and (tag or not is_gguf(source)):
+        return ModelName(source, tag, is_path=False)
+    raise _not_a_name(text)
+
+
+def is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def is_relative_file(file: str) -> bool:
+    """Whether a name from the hub or a peer stays inside its folder on every system."""
+    return not re.search(r"[\\:\x00]", file) and all(part.strip(". ") for part in file.split("/"))
+
+
+def _not_a_name(text: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{text[:200]!r} is not a model name. Give org/repo, org/repo:QUANT, or the absolute "
+        "path of a GGUF file or of a folder of safetensors."
+    )

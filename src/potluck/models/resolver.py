@@ -1,0 +1,150 @@
+"""From a name to a manifest.
+
+Members agree on a revision because a name means what the cluster already has; only `refresh`
+or an unknown name asks the hub. A path means what is on disk now, here or on a member.
+"""
+
+from contextlib import closing, suppress
+
+from msgspec.structs import replace
+
+from potluck.core.errors import (
+    BadModelError,
+    ModelNotFoundError,
+    PotluckError,
+    UnavailableError,
+)
+from potluck.models import local
+from potluck.models.choice import Choice, choose
+from potluck.models.folder import Folder
+from potluck.models.hub import HubFiles, list_files, newest_commit
+from potluck.models.hub_client import HubClient, HubSettings
+from potluck.models.inspection import inspect, key_of
+from potluck.models.manifest import Manifest
+from potluck.models.names import ModelName, parse_name
+from potluck.models.peer_client import PeerClient
+from potluck.models.peer_protocol import Find, Offer
+from potluck.models.store import Store
+
+
+class Resolver:
+    def __init__(self, store: Store, peers: PeerClient, hub: HubSettings) -> None:
+        self._store = store
+        self._peers = peers
+        self._hub = hub
+        self._cache = local.HubCache(hub.cache)
+
+    def resolve(self, name: ModelName, *, download: bool, refresh: bool) -> Manifest:
+        if not download:
+            manifest = self._from_cluster(name, listed=True)
+            if manifest is None:
+                spelt = f'"{name}"' if " " in name.source else name
+                raise ModelNotFoundError(
+                    f"{name} is not on this cluster. Get it with: potluck pull {spelt}"
+                )
+            if name.is_path:
+                manifest = self._from_any_disk(name) or manifest
+        elif name.is_path:
+            manifest = self._from_any_disk(name) or self._from_cluster(name, listed=True)
+            if manifest is None:
+                raise ModelNotFoundError(
+                    f"There is no model at {name.source} on any member in reach. Check the path."
+                )
+        else:
+            manifest = self._from_repository(name, refresh)
+        return replace(manifest, name=str(name))
+
+    def manifest(self, key: str) -> Manifest:
+        manifest = self._store.manifest(key)
+        if manifest is None:
+            manifest = self._peers.manifest(key)
+            self._store.add(manifest)
+        return manifest
+
+    def offer(self, find: Find) -> Offer | None:
+        """Our answer to a peer, from this machine alone."""
+        name = parse_name(find.name)
+        if not find.on_disk:
+            entry = next((e for e in self._store.entries() if e.answers_to(name)), None)
+        elif name.is_path and local.looks_like_model(name):
+            entry = self._store.entry(self._from_our_disk(name).key)
+        else:
+            entry = None
+        return Offer(entry.key, entry.listed, entry.added_at) if entry else None
+
+    def _from_cluster(self, name: ModelName, *, listed: bool) -> Manifest | None:
+        """What has been pulled, here and then elsewhere, before what was only looked at."""
+        ours = [e for e in self._store.entries() if e.answers_to(name)]
+        manifest = self._first(name, [entry.key for entry in ours if entry.listed])
+        if manifest is None:
+            offers = self._peers.offers(Find(str(name), on_disk=False))
+            keys = [offer.key for offer in offers if offer.listed]
+            if not listed:
+                keys += [entry.key for entry in ours] + [offer.key for offer in offers]
+            manifest = self._first(name, keys)
+        return manifest
+
+    def _first(self, name: ModelName, keys: list[str]) -> Manifest | None:
+        for key in dict.fromkeys(keys):
+            with suppress(ModelNotFoundError, BadModelError, UnavailableError):
+                manifest = self.manifest(key)
+                if manifest.origin.identity == name.identity and name.tag in manifest.tags:
+                    return manifest
+        return None
+
+    def _from_any_disk(self, name: ModelName) -> Manifest | None:
+        if local.exists(name):
+            return self._from_our_disk(name)
+        return self._first(name, [o.key for o in self._peers.offers(Find(str(name), on_disk=True))])
+
+    def _from_our_disk(self, name: ModelName) -> Manifest:
+        model = local.examine(name)
+        entry = self._store.entry(key_of(name, model.revision, model.choice))
+        if entry and entry.folder and (known := self._store.manifest(entry.key)):
+            return known
+        manifest = inspect(name, model.revision, model.choice, Folder(model.folder))
+        self._store.add(manifest, model.folder)
+        return manifest
+
+    def _from_repository(self, name: ModelName, refresh: bool) -> Manifest:
+        if not refresh and (known := self._from_cluster(name, listed=False)):
+            return known
+        with closing(HubClient(self._hub, name.source)) as client:
+            try:
+                commit = newest_commit(client)
+                sizes = list_files(client, commit)
+            except (UnavailableError, ModelNotFoundError):
+                known = self._from_cluster(name, listed=False) if refresh else None
+                if known := known or self._from_cache(name, client, None):
+                    return known
+                raise
+            choice = choose(name, sizes)
+            # A commit that only edits the model card is no reason to download the weights again.
+            may_be_older = not refresh and self._cache.main_commit(name.source) != commit
+            if may_be_older and (known := self._from_cache(name, client, choice)):
+                return known
+            return self._from_commit(name, client, commit, sizes, choice)
+
+    def _from_cache(
+        self, name: ModelName, client: HubClient, wanted: Choice | None
+    ) -> Manifest | None:
+        commit = self._cache.main_commit(name.source)
+        if commit is not None:
+            sizes = self._cache.sizes(name.source, commit)
+            with suppress(PotluckError):
+                choice = choose(name, sizes)
+                if wanted is None or (choice.quant, choice.parts) == (wanted.quant, wanted.parts):
+                    return self._from_commit(name, client, commit, sizes, wanted or choice)
+        return None
+
+    def _from_commit(
+        self, name: ModelName, client: HubClient, commit: str, sizes: dict[str, int], choice: Choice
+    ) -> Manifest:
+        known = self._store.manifest(key_of(name, commit, choice))
+        if known is not None and name.tag in known.tags:
+            return known
+        cached = self._cache.paths(name.source, commit, sizes)
+        with closing(HubFiles(client, commit, sizes, cached)) as files:
+            manifest = inspect(name, commit, choice, files)
+        self._store.add(manifest)
+        return manifest

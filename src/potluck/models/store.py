@@ -1,0 +1,186 @@
+"""The model store's folders: models/KEY/{entry.json, manifest, tensors/}, and scratch/.
+
+- A model exists once its entry does; the entry is written last and deleted first.
+- No name from outside becomes a path: keys are checked, and tensors go by their name's digest.
+- `Entry.folder` is the only thing that lets this node read a user's files, and only looking at
+  its own disk sets it.
+"""
+
+import hashlib
+import os
+import shutil
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
+from potluck.core.units import MIB, format_size
+from potluck.models.header import TensorInfo
+from potluck.models.manifest import KEY, Manifest, decode_manifest
+from potluck.models.names import ModelName, parse_name
+from potluck.models.tensor_file import DIGEST_BYTES, TensorFile, size_of, writing
+
+VERSION = 1
+SPARE_BYTES = 16 * MIB
+KEEP_UNLISTED_S = 7 * 24 * 3600
+
+
+class Entry(Struct, frozen=True):
+    """What listing and looking up need, so that neither decodes a header."""
+
+    key: str
+    name: str
+    tags: tuple[str, ...]
+    revision: str
+    quant: str
+    architecture: str
+    total_bytes: int
+    files: dict[str, int]
+    ready_bytes: dict[str, int]  # For each file, the tensors in it that need no conversion.
+    added_at: float
+    listed: bool = False  # False while it has only been looked at.
+    folder: str | None = None
+
+    def answers_to(self, name: ModelName) -> bool:
+        return name.tag in self.tags and parse_name(self.name).identity == name.identity
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.scratch = root / "scratch"
+        self._models = root / "models"
+        self._lock = threading.RLock()  # Windows can't replace a file that is being read.
+        _check_version(root / "version")
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        with writing(root):
+            self.scratch.mkdir(exist_ok=True)
+            self._models.mkdir(exist_ok=True)
+        for key in self._keys():
+            entry = self.entry(key)
+            if not entry or (not entry.listed and time.time() - entry.added_at > KEEP_UNLISTED_S):
+                self.delete(key)
+
+    def entry(self, key: str) -> Entry | None:
+        with self._lock, suppress(OSError, msgspec.DecodeError, ValueError):
+            return msgspec.json.decode((self._folder(key) / "entry.json").read_bytes(), type=Entry)
+        return None
+
+    def entries(self) -> list[Entry]:
+        """Listed ones before the rest, then the newest first."""
+        found = filter(None, map(self.entry, self._keys()))
+        return sorted(found, key=lambda entry: (entry.listed, entry.added_at), reverse=True)
+
+    def manifest(self, key: str) -> Manifest | None:
+        with self._lock, suppress(OSError, BadModelError):
+            data = (self._folder(key) / "manifest").read_bytes()
+            if self.entry(key) and hashlib.sha256(data[32:]).digest() == data[:32]:
+                return decode_manifest(data[32:], key)
+        return None
+
+    def add(self, manifest: Manifest, folder: Path | None = None) -> None:
+        """Remember a manifest without listing it. `folder`: where we ourselves just read it."""
+        with self._lock:
+            data = msgspec.msgpack.encode(manifest)
+            with writing(self._models):
+                (self._folder(manifest.key) / "tensors").mkdir(parents=True, exist_ok=True)
+            _write(self._folder(manifest.key) / "manifest", hashlib.sha256(data).digest() + data)
+            entry = _entry_for(manifest, folder)
+            old = self.entry(manifest.key)
+            if old and old.listed:
+                entry = replace(entry, listed=True, name=old.name, added_at=old.added_at)
+            self._save(entry)
+
+    def enlist(self, manifest: Manifest) -> None:
+        with self._lock:
+            if self.entry(manifest.key) is None:
+                self.add(manifest)
+            entry = self.entry(manifest.key)
+            if entry and not entry.listed:
+                self._save(replace(entry, listed=True, name=manifest.name, added_at=time.time()))
+
+    def delete(self, key: str) -> int:
+        """Returns the bytes freed."""
+        with self._lock, writing(self._folder(key)):
+            before = self.disk_bytes(key)
+            (self._folder(key) / "entry.json").unlink(missing_ok=True)
+            shutil.rmtree(self._folder(key), ignore_errors=True)
+            return before - self.disk_bytes(key)
+
+    def tensor_file(self, key: str, tensor: TensorInfo) -> TensorFile:
+        name = hashlib.sha256(tensor.name.encode()).hexdigest()[:32]
+        return TensorFile(self._folder(key) / "tensors" / name, tensor.nbytes)
+
+    def tensor_bytes(self, key: str) -> int:
+        finished = (path for path in self._folder(key).glob("tensors/*") if not path.suffix)
+        return sum(max(0, size_of(path) - DIGEST_BYTES) for path in finished)
+
+    def disk_bytes(self, key: str) -> int:
+        return sum(size_of(path) for path in self._folder(key).rglob("*") if path.is_file())
+
+    def require_room(self, name: str, nbytes: int) -> None:
+        with writing(self._models):
+            free = shutil.disk_usage(self._models).free
+        if free < nbytes + SPARE_BYTES:
+            raise DiskError(
+                f"{name} needs {format_size(nbytes + SPARE_BYTES)} more in {self._models}, but "
+                f"the disk has {format_size(free)} free. Free some space (`potluck rm` removes a "
+                "model), or set POTLUCK_HOME to a folder on a larger disk."
+            )
+
+    def _keys(self) -> list[str]:
+        return [path.name for path in self._models.glob("*") if KEY.fullmatch(path.name)]
+
+    def _folder(self, key: str) -> Path:
+        if not KEY.fullmatch(key):
+            raise InvalidRequestError(f"{key[:100]!r} is not a model's key.")
+        return self._models / key
+
+    def _save(self, entry: Entry) -> None:
+        _write(self._folder(entry.key) / "entry.json", msgspec.json.encode(entry))
+
+
+def _entry_for(manifest: Manifest, folder: Path | None) -> Entry:
+    ready_bytes = dict.fromkeys(manifest.files, 0)
+    if not manifest.recipes:
+        for extent in manifest.extents.values():
+            ready_bytes[extent.file] += extent.length
+    return Entry(
+        key=manifest.key,
+        name=manifest.name,
+        tags=manifest.tags,
+        revision=manifest.revision,
+        quant=manifest.quant,
+        architecture=manifest.architecture,
+        total_bytes=sum(tensor.nbytes for tensor in manifest.header.tensors),
+        files=manifest.files,
+        ready_bytes=ready_bytes,
+        added_at=time.time(),
+        folder=None if folder is None else str(folder),
+    )
+
+
+def _check_version(path: Path) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            _write(path, b"%d\n" % VERSION)
+        if path.read_bytes().strip() != b"%d" % VERSION:
+            raise DiskError(
+                f"The model store in {path.parent} was made by a newer version of Potluck. "
+                "Upgrade Potluck, or set POTLUCK_HOME to another folder."
+            )
+
+
+def _write(path: Path, data: bytes) -> None:
+    draft = path.with_name(f"{path.name}.draft")
+    with writing(path):
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)

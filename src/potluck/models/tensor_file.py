@@ -1,0 +1,130 @@
+"""One tensor on disk, and one on its way there.
+
+- A finished file is the tensor's bytes and then their digest. It appears by a rename.
+- An unfinished one is NAME.part, and NAME.mark holds a length and the digest of that much.
+  Whatever lies past the mark, or fails it, is fetched again.
+- Nothing is believed without its digest, so neither a kill nor a power cut can leave wrong bytes
+  in use, and nothing needs to be flushed to the platter.
+"""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from potluck.core.errors import DiskError, PotluckError
+from potluck.core.units import MIB
+from potluck.models.folder import read_range
+
+DIGEST_BYTES = 16
+MARK_EVERY_BYTES = 4 * MIB
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "The disk is full. Free some space (`potluck rm` removes a model)"
+        else:
+            advice = f"{error.strerror}. Check the folder's permissions"
+        raise DiskError(
+            f"Can't write {path}. {advice}, or set POTLUCK_HOME to another folder."
+        ) from error
+
+
+class TensorFile:
+    def __init__(self, path: Path, nbytes: int) -> None:
+        self.path = path
+        self.nbytes = nbytes
+
+    def is_present(self) -> bool:
+        return size_of(self.path) == self.nbytes + DIGEST_BYTES
+
+    def digest(self) -> bytes:
+        return b"".join(read_range(self.path, self.nbytes, DIGEST_BYTES))
+
+    def verify(self) -> bool:
+        """Whether the file is there and sound. A damaged one is deleted."""
+        with suppress(PotluckError):
+            if self.is_present() and _hash(self.path, self.nbytes).digest() == self.digest():
+                return True
+        self.discard()
+        return False
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
+
+class Partial:
+    """An unfinished file, continued from wherever it stopped. It has one writer at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.with_name(f"{path.name}.part")
+        self._mark_path = path.with_name(f"{path.name}.mark")
+        self.length = 0
+        self._hash = xxh3_128()
+        with suppress(OSError, PotluckError):
+            mark = self._mark_path.read_bytes()
+            length = int.from_bytes(mark[:8], "little")
+            found = _hash(self.path, length)
+            if found.digest() == mark[8:]:
+                self.length, self._hash = length, found
+
+    def digest(self) -> bytes:
+        return self._hash.digest()
+
+    def extend(self, pieces: Iterable[bytes]) -> None:
+        """Append them. If they fail or are cancelled, those that came are kept."""
+        marked = self.length
+        try:
+            with writing(self.path), self.path.open("ab") as file:
+                file.truncate(self.length)
+                for piece in pieces:
+                    file.write(piece)
+                    file.flush()
+                    self._hash.update(piece)
+                    self.length += len(piece)
+                    if self.length - marked >= MARK_EVERY_BYTES:
+                        self.mark()
+                        marked = self.length
+        except BaseException:
+            self.mark()
+            raise
+
+    def mark(self) -> None:
+        # Only a saving: a mark that is lost or torn costs a restart of this one tensor.
+        with suppress(OSError):
+            self._mark_path.write_bytes(self.length.to_bytes(8, "little") + self.digest())
+
+    def finish(self, target: TensorFile) -> None:
+        assert self.length == target.nbytes
+        with writing(target.path):
+            with self.path.open("ab") as file:
+                file.write(self.digest())
+            self.path.replace(target.path)
+        self.discard()
+
+    def discard(self) -> None:
+        self.length, self._hash = 0, xxh3_128()
+        for path in (self._mark_path, self.path):
+            with suppress(OSError):
+                path.unlink()
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _hash(path: Path, length: int) -> xxh3_128:
+    digest = xxh3_128()
+    for piece in read_range(path, 0, length):
+        digest.update(piece)
+    return digest
