@@ -1,5 +1,7 @@
 """Where one copy of a model runs."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from potluck.core.shape import KvType
@@ -43,3 +45,10 @@ class Proposal(Struct, frozen=True):
     replicas: tuple[Plan, ...]
     unused: tuple[Unused, ...]
     single: Plan | None  # The best that one machine can do, if any holds the model.
+
+
+class LoadOptions(Struct, frozen=True):
+    wishes: Wishes = Wishes()
+    draft: str | None = None  # A model's name, "none", or None for the family's usual one.
+    speculate: bool = True
+    activations: Literal["f32", "bf16"] = "f32"

@@ -1,0 +1,115 @@
+"""The cluster's state in the form that users see."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from potluck.cluster import health, room
+from potluck.cluster.state import Cluster, Order, Placement
+from potluck.core.plan import Plan, Proposal, Wishes
+from potluck.core.shape import ModelShape
+from potluck.core.views import (
+    DeviceView,
+    ModelView,
+    NodeView,
+    PlacementView,
+    PlanView,
+    Prediction,
+    ProposalView,
+    StageView,
+    UnusedView,
+)
+
+
+def nodes(cluster: Cluster, asked: str) -> tuple[NodeView, ...]:
+    names, used = cluster.names(), room.taken(cluster)
+    return tuple(
+        NodeView(
+            names[member.id],
+            member.id,
+            tuple(
+                DeviceView(
+                    d.name, d.description, d.pool, member.memory[d.pool], used[member.id, d.pool]
+                )
+                for d in member.devices
+            ),
+            cluster.members[asked].links.get(member.id),
+        )
+        for member in sorted(cluster.members.values(), key=lambda member: names[member.id])
+    )
+
+
+def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
+    stages = tuple(
+        StageView(
+            names.get(stage.node, "(gone)"),
+            stage.device,
+            (stage.first, stage.end),
+            sum(stage.memory.values()),
+            stage.experts_in_ram,
+            stage.prompt_gpu,
+        )
+        for stage in plan.stages
+    )
+    predicted = Prediction(plan.first_token_s, plan.tokens_per_s)
+    return PlanView(stages, plan.context, plan.kv_type, predicted)
+
+
+def placement(cluster: Cluster, order: Order, placement: Placement) -> PlacementView:
+    planned = plan(placement.plan, cluster.names())
+    failure = health.failure_of(cluster, placement)
+    silent = "failed" if failure else "loading"
+    stages = tuple(
+        msgspec.structs.replace(
+            stage, state=report.state if report else silent, progress=report and report.progress
+        )
+        for stage, report in zip(planned.stages, health.reports(cluster, placement), strict=True)
+    )
+    return PlacementView(
+        stages,
+        planned.context,
+        planned.kv_cache,
+        planned.predicted,
+        id=placement.id,
+        model=order.model.name,
+        state=health.state_of(cluster, placement),
+        error=failure.message if failure else None,
+        pinned=order.pinned,
+        draft=order.draft.name if order.draft else None,
+        requests=sum(health.requests_of(cluster, placement).values()),
+    )
+
+
+def proposal(
+    proposal: Proposal, model: str, shape: ModelShape, wishes: Wishes, names: Mapping[str, str]
+) -> ProposalView:
+    return ProposalView(
+        model,
+        shape.weight_bytes,
+        wishes.prompt_tokens,
+        tuple(plan(replica, names) for replica in proposal.replicas),
+        tuple(UnusedView(names[u.node], u.device, u.reason) for u in proposal.unused),
+        plan(proposal.single, names) if proposal.single else None,
+    )
+
+
+def models(cluster: Cluster) -> dict[str, ModelView]:
+    """Every model that any member has part of, by key."""
+    names = cluster.names()
+    found: dict[str, ModelView] = {}
+    for member in cluster.members.values():
+        for holding in member.holdings:
+            order = cluster.orders.get(holding.model.key)
+            view = ModelView(
+                order.model.name if order and order.placements else holding.model.name,
+                holding.architecture,
+                holding.quant,
+                holding.revision,
+                holding.total_bytes,
+                {},
+                holding.added_at,
+                loaded=bool(order and health.alive(cluster, order)),
+            )
+            view = found.setdefault(holding.model.key, view)
+            view.held_bytes[names[member.id]] = holding.held_bytes
+    return found

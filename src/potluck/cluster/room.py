@@ -1,0 +1,80 @@
+"""The memory that is left for another model, and which models could give theirs up."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from potluck.cluster.health import alive, reports, state_of
+from potluck.cluster.state import Cluster, Order
+from potluck.core.hardware import CPU, Links, Machine
+from potluck.core.plan import StagePlan
+
+# A model that has only just loaded is about to get the request that loaded it.
+_LEAST_IDLE_S = 2.0
+
+
+def taken(cluster: Cluster, ignoring: Collection[str] = ()) -> Counter[tuple[str, str]]:
+    """Bytes promised to stages, by node and pool, leaving out the models with those keys."""
+    total: Counter[tuple[str, str]] = Counter()
+    for order in cluster.orders.values():
+        if order.model.key not in ignoring:
+            for placement in alive(cluster, order):
+                for stage in placement.plan.stages:
+                    total.update({(stage.node, pool): n for pool, n in stage.memory.items()})
+    return total
+
+
+def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
+    names, used = cluster.names(), taken(cluster, ignoring)
+    return [
+        Machine(
+            member.id,
+            names[member.id],
+            member.devices,
+            {pool: max(0, size - used[member.id, pool]) for pool, size in member.memory.items()},
+        )
+        for member in cluster.members.values()
+    ]
+
+
+def links(cluster: Cluster) -> Links:
+    return {
+        (member.id, peer): link
+        for member in cluster.members.values()
+        for peer, link in member.links.items()
+        if peer in cluster.members and member.id in cluster.members[peer].links
+    }
+
+
+def unpinned(cluster: Cluster) -> list[Order]:
+    """Models that hold memory only because a request once asked for them."""
+    return [o for o in cluster.orders.values() if not o.pinned and alive(cluster, o)]
+
+
+def evictable(cluster: Cluster) -> list[Order]:
+    """Those of them that nobody is using, longest idle first."""
+    idle = [(_idle_s(cluster, order), order) for order in unpinned(cluster)]
+    idle.sort(key=lambda entry: -entry[0])
+    return [order for seconds, order in idle if seconds >= _LEAST_IDLE_S]
+
+
+def resources(cluster: Cluster, stages: Sequence[StagePlan]) -> list[int]:
+    """A number for each stage, shared by CPU stages that would compete for the same cores."""
+    numbers = list(range(len(stages)))
+    cores = [cluster.members[stage.node].cores for stage in stages]
+    for later, mine in enumerate(cores):
+        for earlier, theirs in enumerate(cores[:later]):
+            if (
+                stages[earlier].device == stages[later].device == CPU
+                and mine.host == theirs.host
+                and mine.threads + theirs.threads > len({*mine.allowed, *theirs.allowed})
+            ):
+                numbers[later] = numbers[earlier]
+    return numbers
+
+
+def _idle_s(cluster: Cluster, order: Order) -> float:
+    heads = [
+        reports(cluster, placement)[-1] if state_of(cluster, placement) == "ready" else None
+        for placement in alive(cluster, order)
+    ]
+    return min(head.idle_s if head and not head.requests else 0.0 for head in heads)

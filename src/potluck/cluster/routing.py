@@ -1,0 +1,30 @@
+"""Choosing a replica for a request."""
+
+from collections.abc import Mapping, Sequence
+
+from potluck.core.requests import Message
+
+_REMEMBERED = 4096
+
+
+class Router:
+    """Sends a request to the least loaded replica, unless another has read its start before."""
+
+    def __init__(self) -> None:
+        self._readers: dict[int, set[str]] = {}  # By a hash of the first so many messages.
+
+    def choose(self, loads: Mapping[str, int], messages: Sequence[Message]) -> str:
+        prefixes = [0]
+        for message in messages:
+            prefixes.append(hash((prefixes[-1], message)))
+        known = dict.fromkeys(loads, 0)
+        for count, prefix in enumerate(prefixes[1:], start=1):
+            known.update(dict.fromkeys(self._readers.get(prefix, set()) & loads.keys(), count))
+        # A chat's own history is worth sharing a replica with one more request. A system prompt
+        # alone only settles ties.
+        choice = min(loads, key=lambda id: (loads[id] - (known[id] > 1), -known[id]))
+        for prefix in prefixes[1:]:
+            self._readers[prefix] = self._readers.pop(prefix, set()) | {choice}
+        while len(self._readers) > _REMEMBERED:
+            del self._readers[next(iter(self._readers))]
+        return choice

@@ -1,0 +1,48 @@
+"""Where a batch's time goes on its way round the ring."""
+
+from msgspec import Struct
+
+
+class StageCost(Struct, frozen=True):
+    """A stage's predicted times, which the scheduler starts from and then corrects."""
+
+    step_s: float  # A batch of one row.
+    prompt_row_s: float  # Each row of a large batch.
+    resource: int  # Stages with the same number compete for the same cores.
+
+
+class RingCost(Struct, frozen=True):
+    stages: tuple[StageCost, ...]
+    links_s: float = 0.0  # All the hops together, for one row.
+    link_row_s: float = 0.0  # Each further row on the slowest link.
+
+
+class Visit(Struct, frozen=True, array_like=True):
+    """One batch at one stage. Durations only, so that no two clocks need agree."""
+
+    queued_s: float
+    compute_s: float
+
+
+class Lap(Struct, frozen=True, array_like=True):
+    """One batch's whole trip, timed by the head."""
+
+    sent_s: float
+    returned_s: float
+    rows: int
+    visits: tuple[Visit, ...]  # In layer order; fewer than the stages if it was withdrawn.
+
+    @property
+    def links_s(self) -> float:
+        at_stages = sum(visit.queued_s + visit.compute_s for visit in self.visits)
+        return max(0.0, self.returned_s - self.sent_s - at_stages)
+
+
+class Trace(Struct, frozen=True):
+    """The batches that went round while one request ran."""
+
+    placement: str
+    laps: tuple[Lap, ...]
+    guesses_sent: int
+    guesses_accepted: int
+    drafting_s: float

@@ -1,0 +1,121 @@
+"""What a node reports about the cluster over HTTP. Nodes are named, as users know them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from potluck.core.errors import Failure
+from potluck.core.hardware import Link
+from potluck.core.progress import Progress
+from potluck.core.shape import KvType
+
+State = Literal["loading", "ready", "failed"]
+
+
+class DeviceView(Struct, frozen=True):
+    name: str
+    description: str
+    pool: str  # Devices with the same pool share their memory.
+    memory_bytes: int  # What stages may take.
+    used_bytes: int
+
+
+class NodeView(Struct, frozen=True):
+    name: str
+    id: str
+    devices: tuple[DeviceView, ...]
+    link: Link | None  # From the node that was asked; None for that node itself.
+
+
+class StageView(Struct, frozen=True):
+    node: str
+    device: str
+    layers: tuple[int, int]
+    memory_bytes: int
+    experts_in_ram: bool
+    prompt_gpu: str | None
+    state: State | None = None  # None in a plan that isn't running.
+    progress: Progress | None = None
+
+
+class Prediction(Struct, frozen=True):
+    first_token_s: float
+    tokens_per_s: float
+
+
+class PlanView(Struct, frozen=True):
+    stages: tuple[StageView, ...]
+    context: int
+    kv_cache: KvType
+    predicted: Prediction
+
+
+class PlacementView(PlanView, frozen=True):
+    id: str
+    model: str
+    state: State
+    error: str | None
+    pinned: bool  # Loaded by the user, and so never unloaded to make room.
+    draft: str | None
+    requests: int
+
+
+class ClusterView(Struct, frozen=True):
+    node: str  # The one that was asked.
+    addresses: tuple[str, ...]  # Where other members can reach it.
+    nodes: tuple[NodeView, ...]
+    placements: tuple[PlacementView, ...]
+    advice: tuple[str, ...]  # For a node that is alone, or that refuses a peer.
+
+
+class UnusedView(Struct, frozen=True):
+    node: str
+    device: str
+    reason: str
+
+
+class ProposalView(Struct, frozen=True):
+    model: str
+    weight_bytes: int
+    prompt_tokens: int
+    placements: tuple[PlanView, ...]
+    unused: tuple[UnusedView, ...]
+    single: PlanView | None
+
+
+class ModelView(Struct, frozen=True):
+    name: str
+    architecture: str
+    quant: str
+    revision: str
+    total_bytes: int
+    held_bytes: dict[str, int]  # How much of it each node has.
+    added_at: float
+    loaded: bool
+
+
+class Check(Struct, frozen=True):
+    subject: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+
+
+class Working(Struct, frozen=True, tag="progress"):
+    """One line of a long job's stream: each part of the job, by a label, and how far it is."""
+
+    parts: dict[str, Progress]
+
+
+class Loaded(Struct, frozen=True, tag="loaded"):
+    placements: tuple[PlacementView, ...]
+
+
+class Pulled(Struct, frozen=True, tag="pulled"):
+    model: ModelView
+
+
+class Failed(Struct, frozen=True, tag="failed"):
+    error: Failure
+
+
+JobEvent = Working | Loaded | Pulled | Failed

@@ -1,0 +1,50 @@
+"""A request as the scheduler holds it, and what the scheduler reports of it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from potluck.core.requests import FinishReason, Generation
+from potluck.scheduler.cache import Slot
+from potluck.scheduler.lookup import Lookup
+
+
+class Guess(NamedTuple):
+    token: int
+    kind: int  # Where it came from and how sure that source was; an index into the odds.
+    chance: float  # That it is right, if the guesses before it are.
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    tokens: list[int]  # The prompt, then every token drawn. Never a guess.
+    prompt_length: int
+    limit: int  # The length at which it ends.
+    generation: Generation
+    slot: Slot | None = None
+    cached: int | None = None  # Prompt tokens found in the cache when it was first admitted.
+    guesses: list[Guess] = field(default_factory=list)  # They follow `tokens`; sent or not.
+    lookup: Lookup = field(default_factory=Lookup)
+    draft_luck: float = 0.8  # How often the draft model has lately been right about this text.
+    era: int = 0  # Raised to disown the steps in flight.
+    served: int = -1  # The last batch that held a step of it.
+    checkpoint: int | None = None  # Where to save recurrent state for a later request.
+
+    @property
+    def sent(self) -> int:
+        """Positions that are in the cache or on their way there."""
+        return len(self.slot.tokens) if self.slot else 0
+
+    @property
+    def unread(self) -> int:
+        """Rows to send before the step that draws the next token."""
+        return max(0, len(self.tokens) - 1 - self.sent)
+
+
+class Drawn(Struct, frozen=True):
+    request: str
+    token: int | None  # None for the token that ends an answer.
+    cached: int
+    finish: FinishReason | None

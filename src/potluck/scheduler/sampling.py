@@ -1,0 +1,103 @@
+"""Choosing a token from logits.
+
+A draw is the largest of the logits plus Gumbel noise, and the noise is a hash of the seed, the
+position and the token. So a draw can be repeated anywhere from the tokens alone, and a draft model
+given the same noise tends to draw what the target will, without changing what the target draws.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from potluck.core.requests import Sampling
+
+Logits = NDArray[np.float32]
+
+REPEAT_WINDOW = 64  # Tokens that repeat_penalty looks back over, the prompt's included.
+_MASK = (1 << 64) - 1
+_NEGLIGIBLE = 30.0  # A token this far below the best is drawn once in 10^13 times.
+_GREEDY_BELOW = 1e-4
+_FIRST_NUCLEUS = 256
+
+
+class Draw(NamedTuple):
+    token: int
+    margin: float  # Its lead over the runner-up, noise included, in logits.
+
+
+def draw(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Draw:
+    """The token that follows `tokens`, of which the first `prompt_length` are the prompt."""
+    logits = _penalised(logits, sampling, tokens, prompt_length)
+    if sampling.temperature < _GREEDY_BELOW:
+        return _leader(logits.copy())
+    ids, scores = _candidates(logits, sampling)
+    index, margin = _leader(scores + _noise(sampling.seed, len(tokens) - prompt_length, ids))
+    return Draw(int(ids[index]), margin * sampling.temperature)
+
+
+def _leader(scores: NDArray[np.floating]) -> Draw:
+    index = int(scores.argmax())
+    best = float(scores[index])
+    scores[index] = -np.inf
+    return Draw(index, best - float(scores.max()))
+
+
+def _penalised(
+    logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+) -> Logits:
+    if sampling.repeat_penalty != 1.0:
+        logits = logits.copy()
+        recent = np.unique(tokens[-REPEAT_WINDOW:])
+        logits[recent] *= np.where(
+            logits[recent] > 0, 1 / sampling.repeat_penalty, sampling.repeat_penalty
+        )
+    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
+        logits = logits.copy()
+        said, counts = np.unique(tokens[prompt_length:], return_counts=True)
+        logits[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    return logits
+
+
+def _candidates(logits: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Logits]:
+    """The tokens that survive temperature, top-k, top-p and min-p, in that order."""
+    scores = (logits - logits.max()) / np.float32(sampling.temperature)
+    ids = np.flatnonzero(scores > -_NEGLIGIBLE)
+    if 0 < sampling.top_k < len(ids):
+        ids = ids[np.argpartition(scores[ids], -sampling.top_k)[-sampling.top_k :]]
+    if sampling.top_p < 1.0:
+        ids = ids[_nucleus(np.exp(scores[ids]), sampling.top_p)]
+    if sampling.min_p > 0.0:
+        ids = ids[scores[ids] >= np.log(sampling.min_p)]
+    return ids, scores[ids]
+
+
+def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
+    """Indices of the fewest weights that make up `top_p`, sorting no more than it must."""
+    wanted = top_p * float(weights.sum(dtype=np.float64))
+    count = _FIRST_NUCLEUS
+    while True:
+        count = min(count, len(weights))
+        top = np.argpartition(weights, -count)[-count:]
+        top = top[np.argsort(-weights[top], kind="stable")]
+        running = np.cumsum(weights[top], dtype=np.float64)
+        if running[-1] >= wanted or count == len(weights):
+            return top[: int(np.searchsorted(running, wanted)) + 1]
+        count *= 16
+
+
+def _noise(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
+    key = _mix(_mix(np.array([seed & _MASK], np.uint64)) + np.uint64(position))
+    bits = _mix(key + ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / (1 << 52)
+    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    return noise
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

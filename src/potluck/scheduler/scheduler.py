@@ -1,0 +1,245 @@
+"""One placement's state machine: batching, the prefix cache and speculation.
+
+A request's rows are of two kinds. *Prompt* rows only fill the cache. A *step* is the row of its
+last token, or of a guess after it, and returns logits. The prompt's last token is a step like any
+other, so a first run and a cached one compute it alike.
+
+Invariants:
+- Batches return in the order sent, each exactly once, computed or withdrawn.
+- A live step that returns is at its request's last position: a wrong guess disowns all after it.
+- A batch is withdrawn only when nothing in it matters, and a trim of its rows follows it.
+- The running requests' known tokens fit in the cache; the youngest is set aside when they don't.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from potluck.core.errors import BusyError, ContextExceededError, InvalidRequestError
+from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
+from potluck.core.requests import FinishReason, Generation
+from potluck.scheduler.batch import Batch
+from potluck.scheduler.cache import Cache
+from potluck.scheduler.costs import Costs
+from potluck.scheduler.request import Drawn, Request
+from potluck.scheduler.sampling import Logits, draw
+from potluck.scheduler.speculation import Speculator
+
+MAX_WAITING = 64
+_HEADROOM = 16  # Cells kept for each running request, so that admitting one doesn't evict another.
+_CHECKPOINT_BEFORE_END = 8  # A template often rewrites the last few tokens in the next turn.
+
+
+@dataclass
+class _Flight:
+    batch: Batch
+    steps: list[tuple[Request, int]] = field(default_factory=list)  # With the era of each.
+    reads_prompt: bool = False
+    withdrawn: bool = False
+
+    @property
+    def has_live_step(self) -> bool:
+        return any(request.era == era for request, era in self.steps)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        cache: Cache,
+        costs: Costs,
+        speculator: Speculator | None,
+        is_end: Callable[[int], bool],
+    ) -> None:
+        assert cache.can_trim or speculator is None
+        self.running: list[Request] = []  # Oldest first.
+        self.waiting: deque[Request] = deque()
+        self._cache = cache
+        self._costs = costs
+        self._speculator = speculator
+        self._is_end = is_end
+        self._flights: deque[_Flight] = deque()
+        self._number = 0
+        self._may_admit = False  # Whether anything has changed since the queue was last stuck.
+
+    def submit(self, request_id: str, prompt: Sequence[int], generation: Generation) -> None:
+        context = self._cache.capacity
+        if not prompt:
+            raise InvalidRequestError("The prompt is empty. Send a message with some text.")
+        if len(prompt) >= context:
+            raise ContextExceededError(
+                f"The prompt has {len(prompt):,} tokens and the context holds {context:,}."
+            )
+        if len(self.waiting) >= MAX_WAITING:
+            raise BusyError(f"{MAX_WAITING} requests are already waiting. Try again shortly.")
+        limit = min(context, len(prompt) + (generation.max_tokens or context))
+        self.waiting.append(Request(request_id, list(prompt), len(prompt), limit, generation))
+        self._may_admit = True
+
+    def cancel(self, request_id: str) -> None:
+        for request in [*self.running, *self.waiting]:
+            if request.id == request_id:
+                self._remove(request)
+
+    def next_batch(self) -> Batch | None:
+        """Call until it gives None, after anything else has been called."""
+        self._make_room()
+        self._admit()
+        self._save_checkpoints()
+        flight = _Flight(Batch(self._number, [], [], [], [], []))
+        self._add_steps(flight)
+        self._add_prompts(flight)
+        flight.batch.edits.extend(self._cache.take_edits())
+        if not flight.batch.tokens and not flight.batch.edits:
+            return None
+        self._number += 1
+        self._flights.append(flight)
+        return flight.batch
+
+    def withdraw(self) -> list[int]:
+        """Numbers of batches in flight that stages need no longer compute."""
+        stale = [
+            flight
+            for flight in self._flights
+            if self._cache.can_trim
+            and flight.steps
+            and not (flight.withdrawn or flight.reads_prompt or flight.has_live_step)
+        ]
+        for flight in stale:
+            flight.withdrawn = True
+        return [flight.batch.number for flight in stale]
+
+    def complete(self, number: int, logits: Logits | None) -> list[Drawn]:
+        """Take a returned batch's logits, one row an output; None if it was not computed."""
+        flight = self._flights.popleft()
+        assert flight.batch.number == number
+        drawn = []
+        for index, (request, era) in enumerate(flight.steps):
+            if request.era == era:
+                assert logits is not None
+                position = flight.batch.positions[flight.batch.outputs[index]]
+                assert position == len(request.tokens) - 1
+                drawn.append(self._advance(request, logits[index]))
+        return drawn
+
+    def _advance(self, request: Request, logits: Logits) -> Drawn:
+        assert request.slot is not None
+        generation = request.generation
+        token = draw(logits, generation.sampling, request.tokens, request.prompt_length).token
+        guessed = self._speculator is not None and self._speculator.settle(request, token)
+        if not guessed:
+            self._cache.trim(request.slot, len(request.tokens))
+            request.era += 1
+        request.slot.firm = len(request.tokens)
+        request.tokens.append(token)
+        ended = self._is_end(token) and not generation.ignore_eos
+        finish: FinishReason | None = None
+        if ended or len(request.tokens) >= request.limit:
+            finish = "stop" if ended else "length"
+            self._remove(request)
+        return Drawn(request.id, None if ended else token, request.cached or 0, finish)
+
+    def _remove(self, request: Request) -> None:
+        self._may_admit = True
+        if request.slot is None:
+            self.waiting.remove(request)
+            return
+        keep = request.slot.firm if self._cache.can_trim else request.sent
+        self._cache.release(request.slot, keep if request.generation.cache_prompt else 0)
+        self.running.remove(request)
+        request.slot = None
+        request.guesses.clear()
+        request.era += 1
+
+    def _free_cells(self) -> int:
+        owed = sum(max(0, len(request.tokens) - request.sent) for request in self.running)
+        return self._cache.capacity - self._cache.pinned - owed
+
+    def _make_room(self) -> None:
+        while self._free_cells() < 0:
+            youngest = self.running[-1]
+            self._remove(youngest)
+            self.waiting.appendleft(youngest)
+
+    def _admit(self) -> None:
+        while self._may_admit and self.waiting and len(self.running) < len(self._cache.slots):
+            request = self.waiting[0]
+            reusable = request.tokens[:-1] if request.generation.cache_prompt else []
+            source, length = self._cache.match(reusable)
+            needed = len(request.tokens) - (length if source and source.busy else 0)
+            if self.running and needed + _HEADROOM * len(self.running) > self._free_cells():
+                break
+            request.slot = self._cache.acquire(source, length)
+            if request.cached is None:
+                request.cached = length
+            checkpoint = request.prompt_length - _CHECKPOINT_BEFORE_END
+            if reusable and not self._cache.can_trim and checkpoint >= max(length, 1):
+                request.checkpoint = checkpoint
+            self.running.append(self.waiting.popleft())
+        self._may_admit = False
+
+    def _save_checkpoints(self) -> None:
+        for request in self.running:
+            if request.slot and request.checkpoint == request.sent:
+                self._cache.checkpoint(request.slot)
+                request.checkpoint = None
+
+    def _add_steps(self, flight: _Flight) -> None:
+        answering = [request for request in self.running if not request.unread]
+        depth = self._costs.depth
+        in_flight = sum(earlier.has_live_step for earlier in self._flights)
+        if in_flight < depth:
+            # Spread the requests over as many batches as the ring holds.
+            share = min(OUTPUT_ROWS, math.ceil(len(answering) / depth))
+            ready = [request for request in answering if request.sent < len(request.tokens)]
+            for request in sorted(ready, key=lambda request: request.served)[:share]:
+                self._add_step(flight, request, request.tokens[-1])
+        has_slack = len(answering) == len(self.running) < max(2, depth) and not self.waiting
+        if has_slack and flight.steps:
+            self._add_guesses(flight, flight.steps[-1][0])
+        elif has_slack and in_flight < self._costs.guess_depth:
+            for request in sorted(answering, key=lambda request: request.served):
+                if not flight.steps and request.sent >= len(request.tokens):
+                    self._add_guesses(flight, request)
+
+    def _add_guesses(self, flight: _Flight, request: Request) -> None:
+        while self._speculator and len(flight.steps) < OUTPUT_ROWS and self._free_cells() > 0:
+            token = self._speculator.next_guess(
+                request, riding=bool(flight.steps), may_draft=request is self.running[0]
+            )
+            if token is None:
+                return
+            self._add_step(flight, request, token)
+
+    def _add_step(self, flight: _Flight, request: Request, token: int) -> None:
+        flight.batch.outputs.append(len(flight.batch.tokens))
+        flight.steps.append((request, request.era))
+        request.served = flight.batch.number
+        self._add_rows(flight.batch, request, [token])
+
+    def _add_prompts(self, flight: _Flight) -> None:
+        reading = [request for request in self.running if request.unread]
+        shared = len(reading) < len(self.running)
+        depth = self._costs.depth if shared else self._costs.prompt_depth
+        if not reading or sum(earlier.reads_prompt for earlier in self._flights) >= depth:
+            return
+        # Oldest first and shortest first by turns, so that neither kind starves.
+        if self._number % 2:
+            reading.sort(key=lambda request: request.unread)
+        total = sum(len(request.tokens) - (request.cached or 0) for request in reading)
+        room = self._costs.chunk_rows(total, shared=shared)
+        room = min(room, BATCH_ROWS - len(flight.steps))
+        for request in reading:
+            assert request.slot is not None
+            end = min(request.sent + room, request.checkpoint or len(request.tokens) - 1)
+            room -= end - request.sent
+            self._add_rows(flight.batch, request, request.tokens[request.sent : end])
+            request.slot.firm = end
+        flight.reads_prompt = True
+
+    def _add_rows(self, batch: Batch, request: Request, tokens: Sequence[int]) -> None:
+        assert request.slot is not None
+        batch.slots.extend([request.slot.index] * len(tokens))
+        batch.positions.extend(range(request.sent, request.sent + len(tokens)))
+        batch.tokens.extend(tokens)
+        self._cache.append(request.slot, tokens)
