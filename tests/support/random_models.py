@@ -55,7 +55,7 @@ def random_header(
     if not (plan.tied if tied is None else tied):
         plan.shared["output.weight"] = (width, vocabulary)
 
-    values = {"general.architecture": plan.architecture, "general.name": f"random {variant}"}
+    values = {"general.architecture": plan.architecture, "general.name": "random"}
     for key, value in (plan.keys | (keys or {})).items():
         if value is not None:
             values[f"{plan.architecture}.{key}"] = value

@@ -57,7 +57,7 @@ def slice_model(header: Header, first: int, end: int) -> Slice:
     else:
         _check_cuts(model, first, end)
         rule = RULES[header.architecture]
-        metadata = _metadata(model, first, end, rule.keys(model, first, end))
+        metadata = _metadata(model, rule, first, end)
         tensors = _head_tensors(model) if head else _placeholders(model, rule)
         tensors += _layer_tensors(model, rule, first, end)
     # A slice is one file, however many parts its model came in.
@@ -113,25 +113,30 @@ def _whole(model: Layout) -> tuple[dict[str, Value], _Tensors]:
     header = model.header
     metadata, tensors = header.metadata, header.tensors
     if header.architecture in RULES and model.layer_count < model.block_count:
-        metadata = _metadata(model, 0, model.layer_count, {})
+        metadata = _metadata(model, Rule(), 0, model.layer_count)
         in_layers = (tensor for layer in model.layers for tensor in layer.values())
         tensors = (*model.globals.values(), *in_layers)
     return metadata, [(tensor, Source(tensor.name)) for tensor in tensors]
 
 
-def _metadata(model: Layout, first: int, end: int, rewritten: Keys) -> dict[str, Value]:
+def _metadata(model: Layout, rule: Rule, first: int, end: int) -> dict[str, Value]:
     header = model.header
     metadata = dict(header.metadata)
-    keys: Keys = {"block_count": uint32(end - first), "nextn_predict_layers": None}
+    spare = int(rule.needs_spare_layer(model, first, end))
+    keys: Keys = {
+        "block_count": uint32(end - first + spare),
+        "nextn_predict_layers": uint32(spare) if spare else None,
+    }
     for key in _PER_LAYER_KEYS:
         value = header.find(f"{{arch}}.{key}")
         if isinstance(value, Array):
-            keys[key] = Array.of(value.item_type, value.items()[first:end])
+            items = model.per_layer(key)[first:end]
+            keys[key] = Array.of(value.item_type, items + items[-1:] * spare)
     if end < model.layer_count:
         metadata = {key: item for key, item in metadata.items() if not key.startswith("tokenizer.")}
         metadata["tokenizer.ggml.model"] = Single(int(GGUFValueType.STRING), "none")
         keys["vocab_size"] = uint32(1)
-    for key, value in (keys | rewritten).items():
+    for key, value in (keys | rule.keys(model, first, end)).items():
         if value is None:
             metadata.pop(f"{header.architecture}.{key}", None)
         else:

@@ -56,11 +56,11 @@ class Gemma4(_Gemma):
 
     def keys(self, model: Layout, first: int, end: int) -> Keys:
         shared = model.size(_SHARED_LAYERS, 0) if end == model.layer_count else 0
-        if end - first == 1:
-            # libllama asserts that layers minus shared layers is at least 2, and reads this key
-            # as signed. With -1 the one layer passes, and has a cache of its own.
-            shared = 0xFFFF_FFFF
         return super().keys(model, first, end) | {_SHARED_LAYERS: uint32(shared)}
+
+    def needs_spare_layer(self, model: Layout, first: int, end: int) -> bool:
+        # libllama aborts on a Gemma 4 of fewer than two layers.
+        return end - first == 1 or super().needs_spare_layer(model, first, end)
 
     def rope_tensors(self, model: Layout, first: int, end: int) -> tuple[str, ...]:
         # Only full-attention layers load it, and libllama refuses a file with an unused tensor.

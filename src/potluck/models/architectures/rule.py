@@ -17,10 +17,6 @@ def uint32(value: int) -> Single:
     return Single(int(GGUFValueType.UINT32), value)
 
 
-def flags(values: Iterable[bool]) -> Array:
-    return Array.of(GGUFValueType.BOOL, values)
-
-
 class Rule:
     """The rule for a model whose layers don't depend on their index or their count.
 
@@ -36,6 +32,13 @@ class Rule:
     def keys(self, model: Layout, first: int, end: int) -> Keys:
         """The keys to rewrite in a stage of layers `first` to `end`."""
         return {}
+
+    def needs_spare_layer(self, model: Layout, first: int, end: int) -> bool:
+        """Whether the stage must declare one more layer, as a NextN layer without tensors.
+
+        libllama counts such a layer when it checks a model, but never caches or runs it.
+        """
+        return False
 
     def tensor_factors(self, model: Layout, first: int, end: int) -> dict[str, float]:
         """A factor for each float32 layer tensor to rescale, by its name within a layer."""
@@ -60,7 +63,15 @@ class SlidingRule(Rule):
     period: int  # By default the last layer of every `period` attends to everything.
 
     def keys(self, model: Layout, first: int, end: int) -> Keys:
-        return {WINDOW_PATTERN: flags(self.sliding(model)[first:end])}
+        spare = [True] * self.needs_spare_layer(model, first, end)
+        return {
+            WINDOW_PATTERN: Array.of(GGUFValueType.BOOL, self.sliding(model)[first:end] + spare)
+        }
+
+    def needs_spare_layer(self, model: Layout, first: int, end: int) -> bool:
+        # libllama aborts on a model that has a window and no layer that uses it.
+        sliding = self.sliding(model)
+        return any(sliding) and not any(sliding[first:end])
 
     def sliding(self, model: Layout) -> list[bool]:
         if not model.size("attention.sliding_window", 0):
