@@ -1,0 +1,98 @@
+"""This machine's devices and their memory.
+
+`survey`, `check_kernel` and `build_advice` start GPU drivers, so they belong in a child process.
+"""
+
+import platform
+from collections.abc import Collection
+
+import numpy as np
+from msgspec import Struct
+
+from potluck.core.errors import UnavailableError
+from potluck.core.hardware import CPU, RAM, Device
+from potluck.engine import native
+from potluck.engine.advice import Advice, advise, cuda_version, gpu_vendors
+from potluck.engine.host import default_threads, free_ram, total_ram
+from potluck.engine.quantise import quantise
+
+__all__ = [
+    "Advice",
+    "Pool",
+    "Survey",
+    "build_advice",
+    "check_kernel",
+    "default_threads",
+    "free_ram",
+    "survey",
+]
+
+_CHECKED_TYPES = {"F16": 1, "Q8_0": 8, "Q4_K": 12}
+_KERNEL_TOLERANCE = 0.03  # Kernels round activations to 8 bits, which costs about 0.007.
+
+
+class Pool(Struct, frozen=True):
+    free_bytes: int
+    total_bytes: int
+
+
+class Survey(Struct, frozen=True):
+    devices: tuple[Device, ...]  # The CPU comes first. Their speeds are empty.
+    pools: dict[str, Pool]
+    ram_limits: dict[str, int]  # The most RAM that each GPU with unified memory may use.
+
+    def free_memory(self, offered: Collection[str]) -> dict[str, int]:
+        """Bytes in each pool that stages on these devices can count on."""
+        used = {RAM} | {device.pool for device in self.devices if device.name in offered}
+        free = {name: pool.free_bytes for name, pool in self.pools.items() if name in used}
+        limits = [limit for name, limit in self.ram_limits.items() if name in offered]
+        return free | {RAM: min([free[RAM], *limits])}
+
+
+def survey() -> Survey:
+    devices = [Device(CPU, "cpu", native.cpu_description(), RAM, {})]
+    gpus = native.gpus()
+    pools = {RAM: Pool(free_ram(), total_ram())}
+    ram_limits = {}
+    for gpu in gpus:
+        # Metal calls itself a dedicated GPU, and reports its working-set limit as its memory.
+        unified = gpu.integrated or (gpu.backend == "MTL" and platform.machine() == "arm64")
+        devices.append(Device(gpu.name, "gpu", gpu.description, RAM if unified else gpu.name, {}))
+        if unified:
+            ram_limits[gpu.name] = gpu.free_bytes
+        else:
+            pools[gpu.name] = Pool(gpu.free_bytes, gpu.total_bytes)
+    return Survey(tuple(devices), pools, ram_limits)
+
+
+def check_kernel(device: str) -> float:
+    """Multiplies matrices on a device. Gives the worst error relative to numpy, or raises."""
+    random = np.random.default_rng(0)
+    count, width, worst = 64, 512, 0.0
+    for name, ggml_type in _CHECKED_TYPES.items():
+        blocks = quantise(random.standard_normal((count, width), np.float32), ggml_type)
+        weights = native.dequantise_rows(blocks, ggml_type, width)
+        for batch in (1, 32):  # A lone token and a prompt run on different kernels.
+            rows = random.standard_normal((batch, width), np.float32)
+            expected = rows @ weights.T
+            product = native.multiply(device, blocks, ggml_type, count, rows)
+            error = float(np.linalg.norm(product - expected) / np.linalg.norm(expected))
+            if not error <= _KERNEL_TOLERANCE:
+                raise UnavailableError(
+                    f"{device} multiplies {name} weights wrongly (off by {error:.0%}). Update its "
+                    "driver, or leave it out with --device."
+                )
+            worst = max(worst, error)
+    return worst
+
+
+def build_advice() -> Advice | None:
+    """How to put a GPU to use that this machine has and libllama doesn't see."""
+    vendors = gpu_vendors()
+    return advise(
+        vendors,
+        built=native.backend_names(),
+        working=[gpu.backend for gpu in native.gpus()],
+        system=platform.system(),
+        cuda=cuda_version() if "NVIDIA" in vendors else None,
+    )

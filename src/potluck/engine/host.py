@@ -1,0 +1,96 @@
+"""The RAM and the cores that this process may really use. Needs no libllama."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_ROOT = Path("/")
+
+
+def free_ram(root: Path = _ROOT) -> int:
+    """Bytes that can be taken without swapping or passing a container's limit."""
+    return min([psutil.virtual_memory().available, *(free for free, _ in _memory_limits(root))])
+
+
+def total_ram(root: Path = _ROOT) -> int:
+    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """One for each core: every kernel waits for its slowest thread, so one too many is costly."""
+    return max(1, min([_physical_cores(root), *map(round, _cpu_quotas(root))]))
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """What is left of each limit on this process, and the limit."""
+    for group in _cgroups(root, "memory"):
+        words = _words(group / "memory.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=False))
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.high", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            for limit in _numbers(group / limit_file):
+                # Usage includes cached files, which the kernel drops when it needs the room.
+                cached = sum(int(stat.get(f"{prefix}{x}_file", 0)) for x in ("active", "inactive"))
+                used = max(0, sum(_numbers(group / usage_file)) - cached)
+                yield max(0, limit - used), limit
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _cgroups(root, "cpu"):
+        quota_and_period = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota_and_period) == 2:
+            yield quota_and_period[0] / quota_and_period[1]
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our group and its ancestors. In a container only the topmost of them may be visible."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = PurePosixPath(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _physical_cores(root: Path) -> int:
+    logical = os.cpu_count() or 1
+    physical = psutil.cpu_count(logical=False) or logical
+    if sys.platform == "darwin":
+        return _apple_performance_cores() or physical
+    allowed = psutil.Process().cpu_affinity() or range(logical)
+    cpus = root / "sys/devices/system/cpu"
+    cores = {_text(cpus / f"cpu{cpu}/topology/thread_siblings_list") for cpu in allowed}
+    return min(physical, len(allowed)) if "" in cores else len(cores)
+
+
+def _apple_performance_cores() -> int | None:
+    command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+    try:
+        return int(subprocess.run(command, capture_output=True, timeout=5, check=True).stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+def _numbers(path: Path) -> list[int]:
+    """Without the "max" or "-1" that means no limit."""
+    return [int(word) for word in _words(path) if word.isdigit()]
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,138 @@
+"""Measuring a device by timing real stages on it.
+
+Each figure has a model in which it dominates: many tiny layers for a layer's overhead, wide heads
+on a thin model for attention, and more weights than the caches hold for each family's kernels.
+Times are wall-clock means over several scheduler periods, so a CPU quota or a busy machine shows.
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from potluck.core.errors import DiskError
+from potluck.core.hardware import CPU, Speed
+from potluck.core.memory import BATCH_ROWS
+from potluck.core.shape import Family
+from potluck.core.units import MIB
+from potluck.engine.probe_model import ProbeModel
+from potluck.engine.stage import Stage, StageOptions
+
+_FAMILIES: tuple[Family, ...] = ("q4", "q8", "f16")
+_LONG_S = 0.2  # Two periods of a Linux CPU quota.
+_SHORT_S = 0.05
+_TINY = ProbeModel("q8", 16, width=64, feed_forward=64, heads=2, kv_heads=2, head_size=32)
+
+
+class _Sizes(Struct, frozen=True):
+    layer: ProbeModel  # Repeated until it weighs `weight_bytes`.
+    weight_bytes: int
+    prompt_rows: int
+    attention: ProbeModel
+    depth: int
+
+
+_ON_CPU = _Sizes(
+    layer=ProbeModel("q4", 1, width=1536, feed_forward=4096, heads=24, kv_heads=8, head_size=64),
+    weight_bytes=96 * MIB,
+    prompt_rows=64,
+    attention=ProbeModel("q8", 6, width=64, feed_forward=64, heads=16, kv_heads=8, head_size=64),
+    depth=3 * BATCH_ROWS,
+)
+_ON_GPU = _Sizes(
+    layer=ProbeModel("q4", 1, width=4096, feed_forward=8192, heads=32, kv_heads=8, head_size=128),
+    weight_bytes=512 * MIB,
+    prompt_rows=BATCH_ROWS,
+    attention=ProbeModel("q8", 8, width=64, feed_forward=64, heads=32, kv_heads=8, head_size=128),
+    depth=16 * BATCH_ROWS,
+)
+
+
+def measure(device: str, threads: int, scratch: Path) -> dict[Family, Speed]:
+    """Writes one temporary file at a time under `scratch`: 100 MiB for a CPU, 512 for a GPU."""
+    sizes = _ON_CPU if device == CPU else _ON_GPU
+    options = StageOptions(
+        device=device, threads=threads, context=BATCH_ROWS, slots=1, head=False, whole=False
+    )
+    with _timer(_TINY, options, scratch) as timer:
+        overhead_s = timer.mean_s(1, 0, _SHORT_S) / _TINY.layers
+    with _timer(sizes.attention, replace(options, context=sizes.depth), scratch) as timer:
+        decode_attention, prompt_attention = _attention_rates(timer, sizes)
+
+    speeds = {}
+    for family in _FAMILIES:
+        layer = replace(sizes.layer, family=family)
+        model = replace(layer, layers=max(1, round(sizes.weight_bytes / layer.weight_bytes)))
+        with _timer(model, options, scratch) as timer:
+            step_s = timer.mean_s(1, 0, _LONG_S)
+            prompt_s = timer.mean_s(sizes.prompt_rows, 0, _LONG_S, warm=device != CPU)
+        attending_s = sizes.prompt_rows**2 / 2 * model.attention_params / prompt_attention
+        speeds[family] = Speed(
+            decode_bytes_per_s=model.weight_bytes / _less(step_s, model.layers * overhead_s),
+            prompt_params_per_s=sizes.prompt_rows * model.params / _less(prompt_s, attending_s),
+            decode_attention_per_s=decode_attention,
+            prompt_attention_per_s=prompt_attention,
+            layer_overhead_s=overhead_s,
+        )
+    return speeds
+
+
+class _Timer:
+    def __init__(self, stage: Stage, width: int) -> None:
+        self._stage = stage
+        self._inputs = np.random.default_rng(0).standard_normal((BATCH_ROWS, width), np.float32)
+
+    def once_s(self, rows: int, depth: int) -> float:
+        """The time for a batch that follows `depth` cached tokens."""
+        self._stage.trim(0, depth)
+        start = time.perf_counter()
+        self._stage.forward([0] * rows, range(depth, depth + rows), self._inputs[:rows], ())
+        return time.perf_counter() - start
+
+    def mean_s(self, rows: int, depth: int, duration_s: float, *, warm: bool = True) -> float:
+        """`warm` leaves out a first run, in which a GPU compiles its kernels."""
+        if warm:
+            self.once_s(rows, depth)
+        times = [self.once_s(rows, depth)]
+        while sum(times) + times[-1] / 2 < duration_s:
+            times.append(self.once_s(rows, depth))
+        return statistics.fmean(times)
+
+
+def _attention_rates(timer: _Timer, sizes: _Sizes) -> tuple[float, float]:
+    """Multiply-adds a second for a lone token and in a batch, from how time grows with depth."""
+    shallow_step_s = timer.mean_s(1, 0, _SHORT_S)
+    timer.once_s(BATCH_ROWS, 0)
+    depths = range(0, sizes.depth, BATCH_ROWS)
+    batches_s = [timer.once_s(BATCH_ROWS, depth) for depth in depths]
+    deep_step_s = timer.mean_s(1, sizes.depth - 1, _LONG_S)
+    work = sizes.attention.attention_params
+    return (
+        (sizes.depth - 1) * work / _less(deep_step_s, shallow_step_s),
+        BATCH_ROWS * depths[-1] * work / _less(batches_s[-1], batches_s[0]),
+    )
+
+
+def _less(total_s: float, part_s: float) -> float:
+    """A difference that noise can't bring near zero, and so to an absurd speed."""
+    return max(total_s - part_s, total_s / 4)
+
+
+@contextmanager
+def _timer(model: ProbeModel, options: StageOptions, scratch: Path) -> Iterator[_Timer]:
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory(prefix="probe-", dir=scratch)
+    except OSError as error:
+        raise DiskError(f"{scratch} can't be written ({error}). Free some disk space.") from error
+    with temporary as folder:
+        path = Path(folder, "probe.gguf")
+        model.write(path)
+        with closing(Stage(path, options)) as stage:
+            yield _Timer(stage, model.width)
