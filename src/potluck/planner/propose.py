@@ -1,0 +1,131 @@
+"""The planner's entry point: check the wishes, place the model, and explain the result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from potluck.core.errors import InvalidRequestError
+from potluck.core.hardware import Links, Machine
+from potluck.core.memory import CONTEXT_STEP
+from potluck.core.plan import Plan, Proposal, Wishes
+from potluck.core.shape import ModelShape
+from potluck.planner.advice import does_not_fit
+from potluck.planner.context import Solver, starting_contexts, stretch
+from potluck.planner.problem import Job, Packing, Problem
+from potluck.planner.replicas import Replicator, remainder, seats
+from potluck.planner.solve import best_layout
+from potluck.planner.split import Split
+from potluck.planner.unused import unused_devices
+
+_MOST_PROMPT_TOKENS = 1 << 24
+
+
+def plan(
+    shape: ModelShape,
+    machines: Sequence[Machine],
+    links: Links,
+    wishes: Wishes,
+    *,
+    head_extra_bytes: int = 0,
+) -> Proposal:
+    """The placement with the least predicted time for the typical request.
+
+    `head_extra_bytes` is kept free on the head's device. Raises InvalidRequestError for wishes that
+    no cluster could meet, and DoesNotFitError for those that this one can't.
+    """
+    _check(shape, wishes)
+    problem = Problem(Job(shape, machines, links, wishes, head_extra_bytes))
+    plans = _place(problem, wishes.replicas)
+    if plans is None:
+        raise does_not_fit(problem.job, _fits)
+    return Proposal(tuple(plans), unused_devices(problem, plans), _single(problem))
+
+
+def _check(shape: ModelShape, wishes: Wishes) -> None:
+    if wishes.context is not None and not 1 <= wishes.context <= shape.trained_context:
+        raise InvalidRequestError(
+            f"A context of {wishes.context} is outside what this model was trained for. "
+            f"Ask for at least 1 and at most --context {shape.trained_context}."
+        )
+    if wishes.kv_type not in shape.kv_types:
+        raise InvalidRequestError(
+            f"This model can't use a {wishes.kv_type} cache. "
+            f"Give --kv-cache one of: {', '.join(shape.kv_types)}."
+        )
+    if not 1 <= wishes.prompt_tokens <= _MOST_PROMPT_TOKENS:
+        raise InvalidRequestError(f"--prompt-tokens must be from 1 to {_MOST_PROMPT_TOKENS}.")
+    if wishes.replicas < 1:
+        raise InvalidRequestError("--replicas must be at least 1.")
+    if wishes.replicas > 1 and wishes.split is not None:
+        raise InvalidRequestError("--split places one copy. Leave out --split or --replicas.")
+
+
+def _solver(problem: Problem) -> Solver:
+    names = problem.job.wishes.split
+    return best_layout if names is None else Split(problem, names).solve
+
+
+def _fits(job: Job) -> Plan | None:
+    """Some plan that meets these wishes, without the search for a longer context."""
+    context = starting_contexts(job)[-1]
+    problem = Problem(replace(job, wishes=replace(job.wishes, context=context)))
+    plans = _place(problem, job.wishes.replicas)
+    return plans[0] if plans else None
+
+
+def _place(problem: Problem, replicas: int) -> list[Plan] | None:
+    job, solver = problem.job, _solver(problem)
+    for context in starting_contexts(job):
+        if replicas > 1:
+            if plans := Replicator(problem, context).plans(replicas):
+                return plans if job.wishes.context else _stretch_replicas(job, plans)
+            continue
+        packing = Packing(problem, context)
+        if layout := solver(packing, np.inf):
+            return [
+                packing.plan(layout) if job.wishes.context else stretch(packing, layout, solver)
+            ]
+    return None
+
+
+def _stretch_replicas(job: Job, plans: list[Plan]) -> list[Plan]:
+    """All copies get one context, the least that any of them can stretch to on its own devices."""
+
+    def replan(context: int | None) -> list[Plan]:
+        done: list[Plan] = []
+        wished = replace(job, wishes=replace(job.wishes, context=context))
+        for place, old in enumerate(plans):
+            others = [*(done if context else plans[:place]), *plans[place + 1 :]]
+            done += _place(Problem(remainder(wished, seats([old]), others)), 1) or [old]
+        return done
+
+    # Copies that share a machine's RAM can't all have what each could alone.
+    context = min(plan.context for plan in replan(None))
+    while context > plans[0].context:
+        stretched = replan(context)
+        if all(plan.context == context for plan in stretched):
+            return stretched
+        context = context // (2 * CONTEXT_STEP) * CONTEXT_STEP
+    return plans
+
+
+def _single(problem: Problem) -> Plan | None:
+    job = problem.job
+    wishes = replace(job.wishes, split=None)
+    weights = sum(layer.weight_bytes for layer in job.shape.layers)
+    alone = [
+        Problem(replace(job, machines=[machine], wishes=wishes))
+        for machine in problem.machines
+        if sum(machine.memory.values()) >= weights
+    ]
+    for context in starting_contexts(job):
+        best, cutoff_s = None, np.inf
+        for candidate in alone:
+            packing = Packing(candidate, context)
+            if layout := best_layout(packing, cutoff_s):
+                best, cutoff_s = (packing, layout), layout.request_s
+        if best:
+            packing, layout = best
+            return packing.plan(layout) if wishes.context else stretch(packing, layout, best_layout)
+    return None

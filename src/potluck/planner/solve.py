@@ -1,0 +1,83 @@
+"""The fastest layout at one context, with every choice left to the planner."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from potluck.planner.orders import any_order, one_of_each
+from potluck.planner.problem import Layout, Packing
+from potluck.planner.search import search
+from potluck.planner.sketch import sketches
+
+EXACT_DEVICES = 7  # Up to here every ring is considered.
+_SHORTLIST = 6
+_SKETCH_ERROR = 1.03  # A sketch estimated this far above the best ring isn't worth cutting.
+
+
+def best_whole(packing: Packing, devices: Iterable[int], cutoff_s: float = np.inf) -> Layout | None:
+    """The fastest single stage on one of these devices."""
+    problem, best = packing.problem, None
+    for device in devices:
+        for role in problem.roles[device]:
+            stages = ((role, problem.pieces),)
+            if packing.fits(stages) and (whole_s := problem.whole_s(role)) < cutoff_s:
+                best, cutoff_s = Layout(whole_s, stages), whole_s
+    return best
+
+
+def best_layout(packing: Packing, cutoff_s: float = np.inf) -> Layout | None:
+    """None if nothing that fits is faster than the cutoff."""
+    problem = packing.problem
+    if packing.running_bytes[-1] > problem.room.clip(0).sum():
+        return None
+    devices = range(len(problem.devices))
+    best = best_whole(packing, devices, cutoff_s)
+    cutoff_s = best.request_s if best else cutoff_s
+    if len(devices) < 2 or problem.pieces < 2:
+        return best
+    if len(devices) <= EXACT_DEVICES:
+        return search(packing, any_order(devices), cutoff_s) or best
+
+    tried: list[list[int]] = []
+    for rings in sketches(packing):
+        for estimate_s, ring in rings:
+            if ring in tried or estimate_s > cutoff_s * _SKETCH_ERROR:
+                continue
+            tried.append(ring)
+            orders = one_of_each([[device] for device in ring])
+            if found := search(packing, orders, cutoff_s, exact=False):
+                best, cutoff_s = found, found.request_s
+        if best or not tried:
+            break
+    used = [role.device for role, _ in best.stages] if best else []
+    if len(used) > _SHORTLIST or (not used and _too_large(packing)):
+        return best
+    return search(packing, any_order(_shortlist(packing, used)), cutoff_s) or best
+
+
+def _too_large(packing: Packing) -> bool:
+    """Whether no shortlist can hold the model. A stage keeps layers in at most two pools."""
+    return bool(packing.running_bytes[-1] > np.sort(packing.problem.room)[-2 * _SHORTLIST :].sum())
+
+
+def _shortlist(packing: Packing, used: list[int]) -> list[int]:
+    """The devices already used, and those that would hold layers beside them most cheaply."""
+    problem = packing.problem
+    cost_s = problem.hops[0]
+    near = used or list(range(len(problem.devices)))
+    hops_s = (cost_s[near].min(axis=0) + cost_s[:, near].min(axis=1)) / 2
+
+    def whole_model_s(device: int) -> float:
+        """As if enough copies of the device held everything."""
+        options = [np.inf]
+        for role in problem.roles[device]:
+            share = min(
+                (problem.room[draw.pool] - draw.fixed_bytes) / max(draw.running_bytes[-1], 1)
+                for draw in packing.draws(role, head=False)
+            )
+            if share > 0:
+                options.append(role.cost_s[-1] + (hops_s[device] + role.entry_s) / min(share, 1))
+        return min(options)
+
+    others = sorted(set(range(len(problem.devices))) - set(used), key=whole_model_s)
+    return sorted([*used, *others][:_SHORTLIST])
