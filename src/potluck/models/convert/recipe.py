@@ -149,5 +149,7 @@ def _encode(block: bytearray, tensor: TensorInfo, recipe: Recipe, quantise: Quan
 
 def _to_float32(block: bytearray, dtype: str) -> NDArray[np.float32]:
     if dtype == "BF16":  # The upper half of a float32.
-        return np.left_shift(np.frombuffer(block, "<u2"), 16, dtype=np.uint32).view(np.float32)
+        bits = np.frombuffer(block, "<u2").astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
     return np.frombuffer(block, "<f4" if dtype == "F32" else "<f2").astype(np.float32, copy=False)

@@ -7,7 +7,7 @@ from gguf.constants import TokenType
 from msgspec import Struct, field
 
 from potluck.core.errors import BadModelError
-from potluck.models.convert import tokenizer_json
+from potluck.models.convert import tokenizer_json, tokenizer_model
 from potluck.models.convert.config import Config
 from potluck.models.convert.documents import FETCH_AGAIN, read_optional_json, read_text
 from potluck.models.convert.pieces import AddedToken, Pieces
@@ -17,7 +17,6 @@ from potluck.models.header import Array, Single, Value
 # GGUF has no list of end tokens, but libllama ends an answer at the token in any of these roles.
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _TEMPLATE_FILE = "chat_template.jinja"
-_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 
 _Token = str | AddedToken | None
 
@@ -46,6 +45,9 @@ class _Generation(Struct):
 def tokenizer_metadata(files: Files, config: Config) -> dict[str, Value]:
     settings = read_optional_json(files, "tokenizer_config.json", _Settings)
     pieces = _read_pieces(files, config.vocabulary_size)
+    for text, token_id in read_optional_json(files, "added_tokens.json", dict[str, int]).items():
+        if 0 <= token_id < len(pieces.texts) and not pieces.texts[token_id]:
+            pieces.add(token_id, AddedToken(text))
     for token_id, token in settings.added_tokens_decoder.items():
         if 0 <= token_id < len(pieces.texts) and pieces.types[token_id] != TokenType.UNKNOWN:
             pieces.add(token_id, token)
@@ -80,6 +82,8 @@ def tokenizer_metadata(files: Files, config: Config) -> dict[str, Value]:
 def _read_pieces(files: Files, rows: int) -> Pieces:
     if tokenizer_json.NAME in files.sizes():
         return tokenizer_json.read_tokenizer_json(files, rows)
+    if tokenizer_model.NAME in files.sizes():
+        return tokenizer_model.read_tokenizer_model(files, rows)
     raise BadModelError(
         "there is no tokenizer.json or tokenizer.model. Copy the tokenizer's files from the base "
         "model, or use a GGUF repository of this model."
@@ -122,8 +126,7 @@ def _roles(files: Files, settings: _Settings, config: Config, pieces: Pieces) ->
 def _template_metadata(files: Files, settings: _Settings) -> dict[str, Value]:
     stated = settings.chat_template or []
     if _TEMPLATE_FILE in files.sizes():
-        named = (("default", _TEMPLATE_FILE), ("tool_use", _TOOL_TEMPLATE_FILE))
-        templates = {name: read_text(files, file) for name, file in named if file in files.sizes()}
+        templates = {"default": read_text(files, _TEMPLATE_FILE)}
     elif isinstance(stated, str):
         templates = {"default": stated}
     else:

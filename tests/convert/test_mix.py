@@ -1,0 +1,50 @@
+"""Types and bytes equal those of llama.cpp's own quantiser."""
+
+import ctypes
+import os
+
+import llama_cpp
+import pytest
+
+from potluck.models.convert import QUANTS
+from potluck.models.folder import Folder
+from potluck.models.gguf_format import read_header
+from tests.convert.checkpoints import write_llama
+from tests.support.real_models import convert_folder
+
+SHAPES = {
+    "wide": {"width": 256, "ffn": 32, "layers": 1, "tied": False},
+    "deep": {"width": 32, "ffn": 256, "layers": 11},
+    "odd-width": {"width": 48, "ffn": 80, "layers": 1},
+    "eighty-layers": {"width": 32, "ffn": 32, "layers": 80},
+}
+
+
+def tensors(path):
+    header, starts = read_header(Folder(path.parent), path.name)
+    data = path.read_bytes()
+    return {
+        t.name: (t.type, data[starts[t.name] : starts[t.name] + t.nbytes]) for t in header.tensors
+    }
+
+
+@pytest.mark.parametrize(
+    ("shape", "quant"),
+    [(shape, quant) for shape in ("wide", "deep", "odd-width") for quant in QUANTS]
+    + [("eighty-layers", "Q4_K_M")],
+)
+def test_equals_llama_model_quantize(shape, quant, tmp_path):
+    write_llama(tmp_path, **SHAPES[shape])
+    full = convert_folder(tmp_path, "F32", tmp_path / "full.gguf")
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.nthread = 1
+    name = "ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{name}")
+    theirs = tmp_path / "theirs.gguf"
+    paths = os.fsencode(full), os.fsencode(theirs)
+    assert llama_cpp.llama_model_quantize(*paths, ctypes.byref(settings)) == 0
+
+    expected = tensors(theirs)
+    actual = tensors(convert_folder(tmp_path, quant, tmp_path / "ours.gguf"))
+    assert {n: t[0] for n, t in actual.items()} == {n: t[0] for n, t in expected.items()}
+    assert [name for name in actual if actual[name] != expected[name]] == []

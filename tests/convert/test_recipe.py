@@ -1,0 +1,99 @@
+"""Streaming one tensor."""
+
+import contextlib
+import itertools
+import tracemalloc
+
+import msgspec
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from hypothesis import given
+from hypothesis import strategies as st
+
+from potluck.core.errors import BadModelError
+from potluck.core.units import MIB
+from potluck.engine.quantise import quantise
+from potluck.models.convert import Recipe, convert
+from potluck.models.header import TensorInfo
+
+TENSOR = TensorInfo("t", (32, 8), Type.Q8_0.value)
+RECIPE = Recipe("f", 0, 1024, "F32", head_rows=4)
+
+
+def run(tensor, recipe, pieces):
+    return b"".join(convert(tensor, recipe, pieces, quantise))
+
+
+@pytest.mark.parametrize("piece_bytes", [1021, 1 << 19, 1 << 30])
+def test_blocks_equal_the_whole_whatever_the_pieces(piece_bytes):
+    rows = np.random.default_rng(0).standard_normal((24 * 200, 160)).astype(np.float16)
+    order = [head + i // 2 + i % 2 * 12 for head in range(0, len(rows), 24) for i in range(24)]
+    data = rows.tobytes()
+    pieces = (data[at : at + piece_bytes] for at in range(0, len(data), piece_bytes))
+    tensor = TensorInfo("t", rows.shape[::-1], Type.Q8_0.value)
+    actual = run(tensor, Recipe("f", 0, len(data), "F16", head_rows=24), pieces)
+    assert actual == quantise(rows[order].astype(np.float32), tensor.type)
+
+
+def test_a_large_table_takes_little_memory():
+    tensor = TensorInfo("t", (512, 150 * 1024), Type.Q8_0.value)
+    source = itertools.repeat(b"\x80\x3f" * (MIB // 2), 150)
+    tracemalloc.start()
+    try:
+        written = sum(
+            map(len, convert(tensor, Recipe("f", 0, 150 * MIB, "BF16"), source, quantise))
+        )
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert written == tensor.nbytes
+    assert peak < 32 * MIB
+
+
+@pytest.mark.parametrize("pieces", [[], [bytes(1023)], [bytes(1025)], itertools.repeat(b"1234")])
+def test_a_source_of_the_wrong_length(pieces):
+    with pytest.raises(BadModelError, match="not 1024"):
+        run(TENSOR, RECIPE, pieces)
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "message"),
+    [(np.nan, Type.Q8_0, "NaN"), (-np.inf, Type.F32, "infinity"), (-1e5, Type.F16, ":BF16")],
+)
+def test_values_that_cannot_be_stored(value, kind, message):
+    values = np.zeros(256, np.float32)
+    values[77] = value
+    with pytest.raises(BadModelError, match=message):
+        run(TensorInfo("t", (32, 8), kind.value), RECIPE, [values.tobytes()])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"start": -1},
+        {"length": 512},
+        {"dtype": "I32"},
+        {"head_rows": 1},
+        {"head_rows": 6},
+        {"head_rows": -2},
+        {"values": (1.0,)},
+    ],
+)
+def test_an_inconsistent_recipe_is_refused_before_reading(change):
+    with pytest.raises(BadModelError, match="inconsistent"):
+        convert(TENSOR, msgspec.structs.replace(RECIPE, **change), [], quantise)
+
+
+@given(
+    dims=st.lists(st.sampled_from([-32, 0, 2, 32, 256]), max_size=3),
+    kind=st.sampled_from([-1, 0, 1, 8, 12, 16, 30, 999]),
+    head_rows=st.sampled_from([0, 2, 3, 32, 1 << 40]),
+    values=st.sampled_from([(), (1.0, 2.0), (1e300, float("nan"))]),
+)
+def test_any_recipe_gives_the_right_size_or_a_clear_error(dims, kind, head_rows, values):
+    tensor = TensorInfo("t", tuple(dims), kind)
+    length = 0 if values else 2 * abs(int(np.prod(dims)))
+    with contextlib.suppress(BadModelError):
+        data = run(tensor, Recipe("f", 0, length, "F16", head_rows, values), [bytes(length)])
+        assert len(data) == tensor.nbytes
