@@ -1,1 +1,1 @@
-"""Encrypted, mutually authenticated links between the members of a cluster."""
+"""Encrypted membership, messages and requests between the nodes that share one secret."""

@@ -1,0 +1,187 @@
+"""Makes connections, in both directions, and hands them to the roster."""
+
+import errno
+import os
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from potluck.core.errors import InvalidRequestError
+from potluck.mesh.addresses import IP, Address, interface_ips, parse_ip
+from potluck.mesh.credentials import Credentials
+from potluck.mesh.diagnosis import Outcome
+from potluck.mesh.directory import Directory, Target
+from potluck.mesh.frames import Frame, Kind
+from potluck.mesh.knock import knock
+from potluck.mesh.roster import Contact, Roster
+from potluck.mesh.sessions import Dialled, Listener
+from potluck.mesh.wire import Wire
+from potluck.mesh.workers import Workers
+
+_CLOSE_TIMEOUT_S = 1.5
+
+
+def listen(credentials: Credentials, bind: IP, port: int) -> tuple[Listener, int]:
+    # zenoh doesn't tell which port it got, so we pick, and another program may be quicker.
+    for _ in range(5):
+        free = _check_port(bind, port)
+        try:
+            return Listener(credentials, Address(str(bind), free)), free
+        except ConnectionError:
+            continue
+    raise InvalidRequestError(f"Can't listen on {bind}, port {port}. Check --bind and --mesh-port.")
+
+
+def _check_port(bind: IP, port: int) -> int:
+    try:
+        with socket.socket(socket.AF_INET if bind.version == 4 else socket.AF_INET6) as trial:
+            if os.name == "posix":  # On Windows it would let us take a port that is in use.
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((str(bind), port))
+            return int(trial.getsockname()[1])
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = "is in use, perhaps by another node. Stop that, or choose another --mesh-port"
+            raise InvalidRequestError(f"Mesh port {port} {problem}.") from None
+        if isinstance(error, PermissionError):
+            problem = "is reserved. Choose another --mesh-port, above 1023"
+            raise InvalidRequestError(f"Mesh port {port} {problem}.") from None
+        raise InvalidRequestError(
+            f"Can't listen on --bind {bind}: {error.strerror}. Give one of this machine's "
+            "addresses, or 0.0.0.0 for all of them."
+        ) from None
+
+
+class Connector:
+    def __init__(
+        self,
+        credentials: Credentials,
+        listener: Listener,
+        roster: Roster,
+        directory: Directory,
+        confined: bool,
+    ) -> None:
+        self._credentials = credentials
+        self._listener = listener
+        self._roster = roster
+        self._directory = directory
+        self._confined = confined  # To this machine.
+        self._dialling = Workers("dial", threads=12, backlog=4096)
+        self._bulk_dialling = Workers("dial-bulk", threads=4, backlog=256)
+        self._closing = Workers("close", threads=8, backlog=4096)
+        self._lock = threading.Lock()
+        self._bulk_pending: set[int] = set()
+        listener.start(self._on_incoming, self._on_lost)
+
+    def dial_due(self) -> None:
+        for target in self._directory.take_due():
+            if not self._dialling.submit(partial(self._try, target)):
+                self._directory.release(target)
+
+    def open_bulk(self, parent: Wire) -> None:
+        """Gets a second connection along `parent`'s path, from whichever side can dial it."""
+        if not parent.dialled:
+            parent.put(Frame(Kind.WANT_BULK))
+            return
+        with self._lock:
+            if parent.id in self._bulk_pending:
+                return
+            self._bulk_pending.add(parent.id)
+
+        def dial() -> None:
+            over = partial(self._bulk_pending.discard, parent.id)
+            if not self._dial(parent.remote, lambda *_: None, over, parent):
+                over()
+
+        if not self._bulk_dialling.submit(dial):
+            self._bulk_pending.discard(parent.id)
+
+    def close(self) -> None:
+        self._dialling.close()
+        self._bulk_dialling.close()
+        self._closing.submit(self._listener.close)
+        self._roster.close()
+        self._closing.drain(_CLOSE_TIMEOUT_S)
+
+    def _on_incoming(self, wire_id: int, frame: Frame) -> None:
+        if wire_id not in self._roster.contacts:
+            put = self._listener.put_to(wire_id)
+            wire = Wire(wire_id, put, lambda: None, Address(self._listener.host(wire_id), 0), False)
+            if frame.kind != Kind.CHALLENGE:
+                wire.close()  # We gave this connection up, and the other side hasn't noticed.
+                return
+            report = partial(self._directory.report_incoming, wire.remote.host)
+            self._roster.add(Contact(wire, report))
+        self._roster.on_frame(wire_id, frame)
+
+    def _on_lost(self, wire_id: int) -> None:
+        contact = self._roster.contacts.get(wire_id)
+        if contact and not contact.wire.dialled:
+            self._roster.lose(contact.wire)
+
+    def _try(self, target: Target) -> None:
+        report = partial(self._directory.report, target)
+        release = partial(self._directory.release, target)
+        connected = False
+        try:
+            failures = []
+            for address in self._candidates(target.address, report):
+                # A knock costs the listener a pause, so a first attempt goes without. Later ones
+                # knock first, as that is far cheaper than a session that fails.
+                failure = knock(address, self._credentials) if target.failures else None
+                if failure is None:
+                    if connected := self._dial(address, report, release):
+                        return
+                    failure = knock(address, self._credentials) or (Outcome.NO_ANSWER, "")
+                failures.append(failure)
+            if failures:
+                report(*failures[0])
+        finally:
+            if not connected:
+                release()
+
+    def _candidates(
+        self, address: Address, report: Callable[[Outcome, str], None]
+    ) -> list[Address]:
+        if self._confined and not address.is_loopback and address.ip not in interface_ips():
+            report(Outcome.NOT_TRIED, "--bind on loopback with --no-discovery keeps a node local")
+        elif found := address.resolve():
+            own = [each for each in found if self._is_own(each)]
+            if own == found:
+                report(Outcome.SELF, "")
+            return [each for each in found if each not in own]
+        else:
+            report(Outcome.UNKNOWN_NAME, "")
+        return []
+
+    def _is_own(self, address: Address) -> bool:
+        """Containers give many machines one address, and such a member's is ours as well."""
+        card = self._roster.card
+        return (
+            address.port == card.port
+            and str(address) in card.addresses
+            and (address.is_loopback or parse_ip(address.host) in interface_ips())
+        )
+
+    def _dial(
+        self,
+        address: Address,
+        report: Callable[[Outcome, str], None],
+        over: Callable[[], None],
+        parent: Wire | None = None,
+    ) -> bool:
+        """True if a connection was made; `over` is then called when it ends."""
+        try:
+            session = Dialled(self._credentials, address)
+        except ConnectionError:
+            return False
+
+        def release() -> None:
+            self._closing.submit(session.close)
+            over()
+
+        wire = Wire(session.id, session.put, release, address, dialled=True)
+        session.start(partial(self._roster.on_frame, wire.id), partial(self._roster.lose, wire))
+        self._roster.add(Contact(wire, report, parent))
+        return True

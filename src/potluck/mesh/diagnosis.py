@@ -1,0 +1,137 @@
+"""What the mesh tried and what happened, in words for the person who wonders why it's alone."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Source(StrEnum):
+    GIVEN = "given by --peer or an invitation"
+    MDNS = "found by mDNS"
+    LEARNT = "learnt from a member"
+    REMEMBERED = "remembered from an earlier run"
+    INCOMING = "it dialled this node"
+
+
+class Outcome(StrEnum):
+    TRYING = "still trying"
+    CONNECTED = "connected"
+    LOST = "the connection was lost"
+    REFUSED = "refused"
+    NO_ANSWER = "no answer"
+    NO_ROUTE = "no route to it"
+    UNKNOWN_NAME = "no such name"
+    OTHER_SECRET = "it has another cluster's secret"
+    OTHER_VERSION = "another version"
+    NOT_POTLUCK = "not a Potluck mesh port"
+    SELF = "this node's own address"
+    DUPLICATE = "two nodes have one identity"
+    NOT_TRIED = "not tried"
+
+
+class Attempt(Struct, frozen=True):
+    address: str
+    source: Source
+    outcome: Outcome
+    detail: str = ""
+
+    def __str__(self) -> str:
+        detail = f" ({self.detail})" if self.detail else ""
+        return f"{self.address} ({self.source}): {self.outcome}{detail}"
+
+
+class Reach(Struct, frozen=True):
+    """Which side can open a connection to the other. Either one carries traffic both ways."""
+
+    id: str
+    name: str
+    outbound: bool  # We can dial it.
+    inbound: bool  # It can dial us.
+
+
+# "works" once another node's record was heard; "silent" if we can send but have heard nobody.
+Multicast = Literal["off", "works", "silent", "failed"]
+
+_JOIN = "run `potluck invite` on a member, and its line on the machine that should join"
+_REMEDIES = {
+    Outcome.REFUSED: "Nothing listens there: start `potluck up` on it, and check its --mesh-port "
+    "and --bind.",
+    Outcome.UNKNOWN_NAME: "Check the name's spelling, or give an IP address.",
+    Outcome.OTHER_SECRET: f"To be one cluster, {_JOIN}.",
+    Outcome.OTHER_VERSION: "Install the same version of Potluck on both.",
+    Outcome.NOT_POTLUCK: "Give that node's --mesh-port, not its HTTP port.",
+    Outcome.DUPLICATE: "One's POTLUCK_HOME is a copy of the other's: delete identity.json in the "
+    "copy and join again.",
+}
+
+
+class Diagnosis(Struct, frozen=True):
+    port: int
+    addresses: tuple[str, ...]
+    loopback_only: bool
+    system: Literal["linux", "wsl", "macos", "windows"]
+    attempts: tuple[Attempt, ...]
+    peers: tuple[Reach, ...]
+    discovery: bool
+    multicast: Multicast
+    multicast_error: str
+    other_clusters: tuple[str, ...]  # Addresses in mDNS records that our secret doesn't vouch for.
+
+    def advice(self) -> list[str]:
+        """For a node that is alone, all it tried and what to check. Otherwise only the faults."""
+        faults = (Outcome.OTHER_SECRET, Outcome.OTHER_VERSION, Outcome.DUPLICATE)
+        lines = [
+            f"{attempt}. {_REMEDIES.get(attempt.outcome, '')}".rstrip()
+            for attempt in self.attempts
+            if not self.peers or attempt.outcome in faults
+        ]
+        if self.peers:
+            return lines + [self._one_way(p) for p in self.peers if p.inbound != p.outbound]
+        if not self.attempts:
+            lines.append(f"No other member's address is known. To add a machine, {_JOIN}.")
+        if self.other_clusters:
+            lines.append(
+                f"Nodes with another cluster's secret are at {', '.join(self.other_clusters)}. "
+                f"If they are yours, {_JOIN}."
+            )
+        if self.loopback_only:
+            return [*lines, "This node listens on loopback only. For other machines, drop --bind."]
+        return [*lines, *self._discovery_advice(), *self._network_advice()]
+
+    def _one_way(self, peer: Reach) -> str:
+        if peer.outbound:
+            blocked = f"{peer.name} can't dial this node (check that TCP port {self.port} is open)"
+        else:
+            blocked = f"This node can't dial {peer.name} (check its firewall and --advertise)"
+        return f"{blocked}. One connection is enough, and carries traffic both ways."
+
+    def _discovery_advice(self) -> list[str]:
+        instead = "Use an invitation or --peer HOST:PORT."
+        if not self.discovery:
+            return [f"Discovery is off. {instead}"]
+        if self.multicast == "failed":
+            return [f"mDNS doesn't work here: {self.multicast_error}. {instead}"]
+        if self.multicast == "silent":
+            return [f"mDNS heard no other node. Guest Wi-Fi and VPNs often block it. {instead}"]
+        return []
+
+    def _network_advice(self) -> list[str]:
+        def on(system: str, line: str) -> str:
+            return f"This machine is affected: {line}" if self.system == system else line
+
+        windows = " Mark the network as Private in Windows." if self.system == "windows" else ""
+        return [
+            f"Check that each machine's firewall lets in its mesh port (here TCP {self.port}), "
+            f"and UDP 5353 for discovery.{windows}",
+            on(
+                "wsl",
+                "WSL2's NAT hides a node from the network. Give that node --peer or an invitation "
+                "so that it dials out, or set networkingMode=mirrored in .wslconfig.",
+            ),
+            on(
+                "macos",
+                "macOS needs the Local Network permission for your terminal, in System Settings > "
+                "Privacy & Security.",
+            ),
+        ]

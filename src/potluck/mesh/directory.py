@@ -1,0 +1,158 @@
+"""The addresses worth dialling, where each came from, and when to try it next."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from potluck.core.errors import PotluckError
+from potluck.mesh import storage
+from potluck.mesh.addresses import Address, parse_all
+from potluck.mesh.diagnosis import Attempt, Outcome, Source
+from potluck.mesh.frames import MAX_MEMBERS
+from potluck.mesh.identity import MEMBERS_FILE
+
+_FIRST_RETRY_S = 0.2
+_EAGER_RETRY_S = 3.0  # The longest wait for an address that the user gave, or that has worked.
+_IDLE_RETRY_S = 30.0
+_MAX_INCOMING = 32
+_FAULTS = (Outcome.OTHER_SECRET, Outcome.OTHER_VERSION, Outcome.DUPLICATE)
+_log = logging.getLogger(__name__)
+
+
+class _Remembered(storage.Versioned, frozen=True):
+    members: dict[str, tuple[str, ...]]
+
+
+@dataclass
+class Target:
+    address: Address
+    source: Source
+    outcome: Outcome = Outcome.TRYING
+    detail: str = ""
+    busy: bool = False  # Being dialled, or connected.
+    worked: bool = False
+    failures: int = 0
+    due_at: float = 0.0
+
+
+class Directory:
+    def __init__(self, home: Path, given: Iterable[Address]) -> None:
+        self._path = home / MEMBERS_FILE
+        self._lock = threading.Lock()
+        self._targets = {address: Target(address, Source.GIVEN) for address in given}
+        self._books: dict[Source, dict[str, tuple[Address, ...]]] = {
+            Source.LEARNT: {},  # By member id.
+            Source.MDNS: {},  # By record name.
+        }
+        self._incoming: dict[str, Attempt] = {}
+        self._saved: _Remembered | None = None
+        try:
+            self._saved = storage.read(self._path, _Remembered, "It will be written anew.")
+        except PotluckError as error:
+            _log.warning("%s", error)  # Only a shortcut: members are found in other ways too.
+        for member_id, texts in self._saved.members.items() if self._saved else ():
+            self._enter(Source.LEARNT, member_id, parse_all(texts), Source.REMEMBERED)
+
+    def learn(self, member_id: str, addresses: tuple[Address, ...]) -> None:
+        with self._lock:
+            self._enter(Source.LEARNT, member_id, addresses, Source.LEARNT)
+
+    def discover(self, record: str, addresses: tuple[Address, ...]) -> None:
+        """No addresses means that the record was withdrawn."""
+        with self._lock:
+            self._enter(Source.MDNS, record, addresses, Source.MDNS)
+
+    def hurry(self) -> None:
+        """Our own network changed, so what failed before may work now."""
+        with self._lock:
+            for target in self._targets.values():
+                target.due_at = 0.0
+
+    def take_due(self) -> list[Target]:
+        now = time.monotonic()
+        with self._lock:
+            due = [t for t in self._targets.values() if not t.busy and t.due_at <= now]
+            for target in due:
+                target.busy = True
+        return sorted(due, key=lambda target: target.failures)
+
+    def report(self, target: Target, outcome: Outcome, detail: str) -> None:
+        with self._lock:
+            news = (outcome, detail) != (target.outcome, target.detail)
+            target.outcome, target.detail = outcome, detail
+            if outcome == Outcome.CONNECTED:
+                target.worked, target.failures = True, 0
+        if news and outcome in _FAULTS:
+            _log.warning("Can't join %s", _attempt(target))
+
+    def release(self, target: Target) -> None:
+        """The attempt or the connection is over."""
+        with self._lock:
+            if target.outcome == Outcome.CONNECTED:
+                target.outcome = Outcome.LOST
+            eager = target.worked or target.source == Source.GIVEN
+            longest_s = (
+                _EAGER_RETRY_S if eager and target.outcome != Outcome.SELF else _IDLE_RETRY_S
+            )
+            wait_s = min(_FIRST_RETRY_S * 2 ** min(target.failures, 10), longest_s)
+            target.failures += 1
+            target.due_at = time.monotonic() + wait_s * random.uniform(0.5, 1)
+            target.busy = False
+
+    def report_incoming(self, host: str, outcome: Outcome, detail: str) -> None:
+        attempt = Attempt(host, Source.INCOMING, outcome, detail)
+        with self._lock:
+            previous = self._incoming.pop(host, None)
+            if outcome not in _FAULTS:
+                return
+            self._incoming[host] = attempt
+            if len(self._incoming) > _MAX_INCOMING:
+                del self._incoming[next(iter(self._incoming))]
+        if attempt != previous:
+            _log.warning("Turned away %s", attempt)
+
+    def attempts(self) -> tuple[Attempt, ...]:
+        with self._lock:
+            return (*map(_attempt, self._targets.values()), *self._incoming.values())
+
+    def save(self) -> None:
+        with self._lock:
+            book = self._books[Source.LEARNT]
+            members = {key: tuple(map(str, addresses)) for key, addresses in book.items()}
+        remembered = _Remembered(storage.FORMAT, members)
+        if members and remembered != self._saved:
+            self._saved = remembered
+            try:
+                storage.write(self._path, remembered)
+            except PotluckError as error:
+                _log.warning("Members' addresses won't be remembered. %s", error)
+
+    def _enter(
+        self, book: Source, key: str, addresses: tuple[Address, ...], source: Source
+    ) -> None:
+        entries = self._books[book]
+        before = entries.pop(key, ())
+        if addresses or book == Source.LEARNT:
+            entries[key] = addresses
+        if len(entries) > MAX_MEMBERS:
+            del entries[next(iter(entries))]
+        elif before == addresses:
+            return
+        for address in addresses:
+            target = self._targets.setdefault(address, Target(address, source))
+            if address not in before:
+                target.due_at = 0.0
+        wanted = {a for each in self._books.values() for known in each.values() for a in known}
+        self._targets = {
+            address: target
+            for address, target in self._targets.items()
+            if address in wanted or target.source == Source.GIVEN
+        }
+
+
+def _attempt(target: Target) -> Attempt:
+    return Attempt(str(target.address), target.source, target.outcome, target.detail)

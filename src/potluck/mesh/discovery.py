@@ -1,0 +1,128 @@
+"""Finding members on the local network by mDNS.
+
+A record holds a random name, the addresses and a MAC of both: no node's name or id, and nothing
+that two members share. Only addresses that the MAC vouches for are ever dialled.
+"""
+
+import hmac
+import logging
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+
+from zeroconf import DNSOutgoing, DNSQuestion, ServiceBrowser, ServiceInfo, Zeroconf
+from zeroconf import Error as ZeroconfError
+from zeroconf import ServiceStateChange as Change
+
+from potluck.mesh.addresses import IP, MAX_PER_NODE, Address, parse_all
+from potluck.mesh.credentials import Credentials
+from potluck.mesh.diagnosis import Multicast
+
+SERVICE = "_potluck._tcp.local."
+_GROUP = ("224.0.0.251", 5353)
+_MAX_STRANGERS = 32
+_log = logging.getLogger(__name__)
+
+
+class Discovery:
+    def __init__(
+        self, credentials: Credentials, found: Callable[[str, tuple[Address, ...]], None]
+    ) -> None:
+        self._credentials = credentials
+        self._found = found
+        self._lock = threading.Lock()
+        self._zeroconf: Zeroconf | None = None
+        self._closed = False
+        self._name = ""
+        self.state: Multicast = "silent"
+        self.error = ""
+        self.strangers: dict[str, str] = {}  # An address by record name.
+
+    def announce(self, ips: list[IP], port: int, addresses: tuple[str, ...]) -> None:
+        """Starts afresh on these interfaces. Blocks for a moment."""
+        with self._lock:
+            self._stop()
+            if self._closed:
+                return
+            self.state, self.error = "silent", ""
+            usable = [ip for ip in ips if ip.version == 4] or ips
+            try:
+                _check_sending(usable)
+                self._start(usable, port, addresses)
+            except (OSError, ZeroconfError, RuntimeError) as error:
+                self.state, self.error = "failed", str(error) or type(error).__name__
+                _log.debug("mDNS failed: %s", self.error)
+
+    def close(self) -> None:
+        self._closed = True
+        with self._lock:
+            self._stop()
+
+    def _start(self, ips: list[IP], port: int, addresses: tuple[str, ...]) -> None:
+        label = secrets.token_hex(8)
+        self._name = f"{label}.{SERVICE}"
+        texts = [address for address in addresses if len(address) < 250]  # TXT's limit.
+        properties = {f"a{index}": text for index, text in enumerate(texts)}
+        record = ServiceInfo(
+            SERVICE,
+            self._name,
+            port=port,
+            server=f"{label}.local.",
+            addresses=[ip.packed for ip in ips],
+            properties=properties | {"v": "1", "mac": self._mac(self._name, texts)},
+        )
+        self._zeroconf = Zeroconf(interfaces=[str(ip) for ip in ips])
+        ServiceBrowser(self._zeroconf, SERVICE, handlers=[self._on_change])
+        # A random name has no rival, so skip the second of asking whether it is taken.
+        self._zeroconf.register_service(record, cooperating_responders=True)
+
+    def _stop(self) -> None:
+        if self._zeroconf:
+            self._zeroconf.close()
+        self._zeroconf, self.strangers = None, {}
+
+    def _mac(self, name: str, addresses: list[str]) -> str:
+        return self._credentials.mac("mdns", "\n".join([name, *addresses]).encode())[:16].hex()
+
+    def _on_change(
+        self, zeroconf: Zeroconf, service_type: str, name: str, state_change: Change
+    ) -> None:
+        if name == self._name or zeroconf is not self._zeroconf:
+            return
+        if state_change is Change.Removed:
+            self.strangers.pop(name, None)
+            self._found(name, ())
+            return
+        try:
+            record = zeroconf.get_service_info(service_type, name, timeout=1500)
+        except (ZeroconfError, RuntimeError):  # A malformed name, or we are closing.
+            return
+        if record is None:
+            return
+        self.state = "works"
+        properties = record.decoded_properties
+        texts = [text for i in range(MAX_PER_NODE) if (text := properties.get(f"a{i}"))]
+        addresses = parse_all(texts)
+        claimed = (properties.get("mac") or "").encode()
+        if hmac.compare_digest(claimed, self._mac(name, texts).encode()):
+            self._found(name, addresses)
+        elif addresses and len(self.strangers) < _MAX_STRANGERS:
+            self.strangers[name] = str(addresses[0])
+
+
+def _check_sending(ips: list[IP]) -> None:
+    """Raises if no interface may send multicast, which zeroconf would only log."""
+    query = DNSOutgoing(0)
+    query.add_question(DNSQuestion(SERVICE, 12, 1))  # PTR, IN.
+    errors = []
+    for ip in ips:
+        if ip.version == 4:
+            try:
+                with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+                    sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, ip.packed)
+                    sender.sendto(query.packets()[0], _GROUP)
+            except OSError as error:
+                errors.append(error)
+    if len(errors) == len(ips):
+        raise errors[0]

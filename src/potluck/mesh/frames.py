@@ -1,0 +1,75 @@
+"""What crosses a connection: one zenoh sample a frame, with the header as its attachment.
+
+The header, the handshake's kinds and `Introduction` must never change: they are how nodes of
+different versions tell each other so.
+"""
+
+import struct
+from enum import IntEnum
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_PAYLOAD_BYTES = 256 << 10  # Of one frame. Longer messages go in parts.
+MAX_NAME_BYTES = 255
+MAX_MEMBERS = 128
+
+_HEADER = struct.Struct("<BQQQQ")
+
+
+class Kind(IntEnum):
+    CHALLENGE = 0  # A nonce from the dialler.
+    PROOF = 1  # The listener's MAC of it.
+    CARD = 2
+    BYE = 3
+    PING = 4  # number: the sender's clock; token: its bond.
+    PONG = 5  # number: the ping's; token: the sender's bond; received: as in ACK.
+    ACK = 6  # received: how many of the stream's frames have arrived.
+    FILLER = 7  # Bytes for a bandwidth probe.
+    WANT_BULK = 8  # Asks the dialler to open a second connection.
+    # The rest belong to a stream, and `number` is their place in it.
+    PART = 16  # More follows.
+    MESSAGE = 17  # name: the channel.
+    REQUEST = 18  # name: the method; token: the call.
+    REPLY = 19
+    FAILURE = 20
+    GOSSIP = 21
+
+
+class Frame(NamedTuple):
+    kind: int
+    number: int = 0
+    token: int = 0
+    received: int = 0
+    name: bytes = b""
+    payload: bytes | memoryview = b""
+
+
+class Introduction(Struct, frozen=True):
+    name: Annotated[str, Meta(max_length=255)]
+    version: Annotated[str, Meta(max_length=255)]
+
+
+class Card(Introduction, frozen=True):
+    id: Annotated[str, Meta(max_length=64)]
+    incarnation: Annotated[str, Meta(max_length=64)]
+    port: int
+    addresses: tuple[str, ...]
+    bulk_of: int = 0  # On a bulk connection, the id of the one that it accompanies.
+
+
+# Members' addresses by their ids, the sender's own included.
+Gossip = Annotated[dict[str, tuple[str, ...]], Meta(max_length=MAX_MEMBERS + 1)]
+
+
+def pack(wire_id: int, frame: Frame) -> bytes:
+    return _HEADER.pack(frame.kind, wire_id, frame.number, frame.token, frame.received) + frame.name
+
+
+def unpack(header: bytes, payload: bytes) -> tuple[int, Frame] | None:
+    """The connection's id and the frame, or None for something that isn't one."""
+    if not 0 <= len(header) - _HEADER.size <= MAX_NAME_BYTES or len(payload) > MAX_PAYLOAD_BYTES:
+        return None
+    kind, wire_id, number, token, received = _HEADER.unpack_from(header)
+    return wire_id, Frame(kind, number, token, received, header[_HEADER.size :], payload)

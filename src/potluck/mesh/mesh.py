@@ -1,0 +1,195 @@
+"""The mesh as the rest of Potluck sees it. Every method may be called from any thread."""
+
+import atexit
+import logging
+import platform
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.core.hardware import Link
+from potluck.mesh.addresses import DEFAULT_PORT, Address, parse_bind
+from potluck.mesh.calls import Calls
+from potluck.mesh.connector import listen
+from potluck.mesh.credentials import Credentials
+from potluck.mesh.diagnosis import Diagnosis, Reach
+from potluck.mesh.directory import Directory
+from potluck.mesh.frames import MAX_NAME_BYTES, Card
+from potluck.mesh.identity import Identity
+from potluck.mesh.member import Member
+from potluck.mesh.upkeep import Upkeep
+
+_log = logging.getLogger(__name__)
+
+
+class MeshSettings(Struct, frozen=True, kw_only=True):
+    name: str
+    bind: str = "0.0.0.0"
+    port: int = DEFAULT_PORT  # 0 picks a free one.
+    peers: tuple[str, ...] = ()
+    advertise: str | None = None
+    discovery: bool
+    version: str  # Members whose versions differ aren't peers.
+
+
+class Peer(Struct, frozen=True):
+    id: str
+    name: str
+    address: str
+    incarnation: str  # New each time its process starts.
+    link: Link
+    bond: int  # New each time it is listed. If this changed, messages may have been lost.
+
+
+class Mesh:
+    """Register handlers before `start`: a message on a channel that has none is dropped."""
+
+    def __init__(self, identity: Identity, settings: MeshSettings, home: Path) -> None:
+        self.id = identity.node_id
+        self.incarnation = secrets.token_hex(8)
+        self._identity = identity
+        self._settings = settings
+        self._home = home
+        self._calls = Calls(self.id)
+        self._watchers: list[Callable[[], None]] = []
+        self._upkeep: Upkeep | None = None
+        self._closed = False
+
+    def start(self) -> None:
+        assert self._upkeep is None and not self._closed, "A mesh starts once"
+        settings = self._settings
+        if not 0 <= settings.port < 65536:
+            raise InvalidRequestError(f"--mesh-port must be 0 to 65535, not {settings.port}.")
+        if len(settings.name) > MAX_NAME_BYTES:
+            raise InvalidRequestError(f"--name may have at most {MAX_NAME_BYTES} characters.")
+        bind = parse_bind(settings.bind)
+        given = [Address.parse(text, "--peer") for text in settings.peers]
+        credentials = Credentials(self._identity.secret)
+        listener, port = listen(credentials, bind, settings.port)
+        try:
+            text = settings.advertise
+            advertise = Address.parse(text, "--advertise", port) if text else None
+            self._directory = Directory(self._home, given)
+            self._upkeep = Upkeep(
+                credentials,
+                listener,
+                Card(settings.name, settings.version, self.id, self.incarnation, port, ()),
+                self._directory,
+                self._calls,
+                self._notify,
+                bind=bind,
+                advertise=advertise,
+                discovery=settings.discovery,
+            )
+        except BaseException:
+            listener.close()
+            raise
+        atexit.register(self.close)  # zenoh must not call into an interpreter that is ending.
+        self._upkeep.start()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        if self._upkeep:
+            self._upkeep.close()
+        self._calls.close()
+
+    @property
+    def port(self) -> int:
+        return self._running().roster.card.port
+
+    def addresses(self) -> list[str]:
+        """Where others can reach this node, the likeliest first."""
+        return list(self._running().roster.card.addresses)
+
+    def peers(self) -> dict[str, Peer]:
+        """The other members to which a round trip works, by id."""
+        return {
+            key: Peer(key, m.card.name, str(wire.remote), m.card.incarnation, wire.link(), m.bond)
+            for key, m in self._listed().items()
+            if (wire := m.stream.wire)
+        }
+
+    def on_peers(self, callback: Callable[[], None]) -> None:
+        """Calls back, on a thread kept for that, after a peer comes, goes or restarts."""
+        self._watchers.append(callback)
+
+    def on(self, channel: str, handler: Callable[[str, bytes], None]) -> None:
+        """`handler(sender, payload)` runs on a network thread. It may send, but never block."""
+        self._calls.channels[channel.encode()] = handler
+
+    def send(self, peer: str, channel: str, payload: bytes) -> None:
+        """Never waits for the network. In order and lossless while the peer stays listed."""
+        self._calls.send(self._member(peer), channel, payload)
+
+    def serve(self, method: str, handler: Callable[[str, bytes], bytes]) -> None:
+        """`handler(sender, payload)` may block. Its PotluckError is raised again in the caller."""
+        self._calls.methods[method.encode()] = handler
+
+    def request(
+        self, peer: str, method: str, payload: bytes, timeout_s: float, *, bulk: bool = False
+    ) -> bytes:
+        """Blocks for the reply. `bulk` takes a connection and a pool of its own, for transfers."""
+        member = self._member(peer)
+        if bulk and member:
+            self._running().need_bulk(member)
+        return self._calls.request(member, method, payload, timeout_s, bulk)
+
+    def diagnosis(self) -> Diagnosis:
+        upkeep = self._running()
+        discovery = upkeep.discovery
+        return Diagnosis(
+            port=self.port,
+            addresses=tuple(self.addresses()),
+            loopback_only=parse_bind(self._settings.bind).is_loopback,
+            system=_system(),
+            attempts=self._directory.attempts(),
+            peers=tuple(map(_reach, self._listed().values())),
+            discovery=discovery is not None,
+            multicast=discovery.state if discovery else "off",
+            multicast_error=discovery.error if discovery else "",
+            other_clusters=tuple(sorted({*discovery.strangers.copy().values()}))
+            if discovery
+            else (),
+        )
+
+    def _running(self) -> Upkeep:
+        assert self._upkeep, "The mesh hasn't started"
+        return self._upkeep
+
+    def _listed(self) -> dict[str, Member]:
+        return self._upkeep.roster.listed if self._upkeep else {}
+
+    def _member(self, peer: str) -> Member | None:
+        if self._closed:
+            raise UnavailableError("This node is stopping.")
+        member = self._listed().get(peer)
+        if member is None and peer != self.id:
+            raise UnavailableError(f"Node {peer} is out of reach. See `potluck status`.")
+        return member
+
+    def _notify(self) -> None:
+        for callback in tuple(self._watchers):
+            try:
+                callback()
+            except Exception:
+                _log.exception("A callback for changed peers failed")
+
+
+def _reach(member: Member) -> Reach:
+    directions = {wire.dialled for wire in member.wires if wire.works}
+    return Reach(member.card.id, member.card.name, True in directions, False in directions)
+
+
+def _system() -> Literal["linux", "wsl", "macos", "windows"]:
+    if platform.system() == "Darwin":
+        return "macos"
+    if platform.system() == "Windows":
+        return "windows"
+    return "wsl" if "microsoft" in platform.release().lower() else "linux"
