@@ -10,7 +10,18 @@ from potluck.models.convert import DEFAULT_QUANT, QUANTS
 from potluck.models.names import ModelName, is_gguf
 
 MAX_PARTS = 1024
-PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K", "MXFP4", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")  # fmt: skip
+PREFERRED = (
+    "Q4_K_M",
+    "Q4_K_XL",
+    "Q4_K_S",
+    "Q4_K",
+    "MXFP4",
+    "IQ4_XS",
+    "Q4_0",
+    "Q5_K_M",
+    "Q6_K",
+    "Q8_0",
+)
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(

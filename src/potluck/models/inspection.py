@@ -14,7 +14,7 @@ from potluck.models.manifest import Extent, Manifest, model_key
 from potluck.models.names import ModelName
 
 # What conversion may read: a change to any of these makes a folder a new revision.
-_SOURCE_SUFFIXES = (".safetensors", ".json", ".model", ".jinja", ".txt")
+_SOURCE_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
 
 
 def key_of(name: ModelName, revision: str, choice: Choice) -> str:

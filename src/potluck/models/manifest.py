@@ -88,7 +88,8 @@ def _is_sound(manifest: Manifest) -> bool:
         and all(is_relative_file(file) for file in files)
         and sorted(tensor.name for tensor in tensors) == sorted(extents)
         and (not recipes or recipes.keys() == extents.keys())
-        and all(min(tensor.dims) > 0 and 0 < tensor.nbytes < 1 << 48 for tensor in tensors)
+        and all(len(t.dims) <= 4 and min(t.dims, default=1) > 0 for t in tensors)
+        and all(0 < tensor.nbytes < 1 << 48 for tensor in tensors)
         and all(
             extent.length == 0 or 0 <= extent.start < extent.end <= files.get(extent.file, 0)
             for extent in extents.values()

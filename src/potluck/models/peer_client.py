@@ -38,7 +38,7 @@ class PeerClient:
         """Best first. A member's complaint about its files is raised if nobody has better."""
         offers, errors = self._ask_all(find, Offer)
         for error in errors:
-            if not offers and not isinstance(error, UnavailableError):
+            if find.on_disk and not offers and not isinstance(error, UnavailableError):
                 raise error
         return sorted(offers.values(), key=lambda o: (o.listed, o.added_at), reverse=True)
 

@@ -1,0 +1,174 @@
+import errno
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from potluck.core.errors import (
+    BadModelError,
+    BusyError,
+    CancelledError,
+    DiskError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    UnavailableError,
+)
+from tests.support.libraries import cancel_at, names, pull, split_gguf
+
+TENSOR = "blk.0.attn_q.weight"
+
+
+def flip_a_bit(path, offset=0):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+
+
+def test_listing_and_removing(library, originals, kind):
+    manifest = library.resolve(f"org/{kind}")
+    assert library.resolve(f"org/{kind}:{manifest.quant.lower()}").key == manifest.key
+    assert library.models() == []
+    with pytest.raises(ModelNotFoundError):
+        library.resolve(f"org/{kind}", download=False)
+    library.fetch(manifest, [], None)
+    assert library.models()[0].held_bytes == 0
+    expected = originals.tensors[kind][TENSOR]
+    pull(library, manifest, [TENSOR])
+    path, offset = library.locate(manifest, TENSOR)
+    assert path.read_bytes()[offset : offset + len(expected)] == expected
+    (model,) = library.models()
+    assert (model.name, model.architecture) == (f"org/{kind}", "llama")
+    assert model.held_bytes == len(expected) < model.disk_bytes
+    with pytest.raises(UnavailableError, match="not on this machine"):
+        library.locate(manifest, "blk.1.attn_q.weight")
+    assert library.remove(f"org/{kind}:{manifest.quant}") == model.disk_bytes
+    assert library.models() == []
+    with pytest.raises(ModelNotFoundError):
+        library.remove(f"org/{kind}")
+
+
+def test_each_quantisation_is_a_model_of_its_own(library):
+    default, half = library.resolve("org/safetensors"), library.resolve("org/safetensors:f16")
+    assert default.key != half.key
+    assert len(pull(library, half)[TENSOR]) > len(pull(library, default)[TENSOR])
+    library.remove(default.key)
+    assert [model.name for model in library.models()] == ["org/safetensors:F16"]
+
+
+def test_a_model_is_not_removed_under_a_fetch(library):
+    manifest = library.resolve("org/gguf")
+    with pytest.raises(BusyError):
+        library.fetch(manifest, [TENSOR], lambda progress: library.remove("org/gguf"))
+
+
+def test_a_path_is_only_ever_read(hub, library, originals, kind, own_copy):
+    paths = [own_copy, *own_copy.rglob("*")]
+    for path in paths:
+        path.chmod(0o555)
+    times = [path.stat().st_mtime_ns for path in paths]
+    manifest = library.resolve(str(own_copy))
+    assert pull(library, manifest) == originals.tensors[kind]
+    assert (library.locate(manifest, TENSOR)[0] == own_copy) == (kind == "gguf")
+    library.remove(str(own_copy))
+    assert [path.stat().st_mtime_ns for path in paths] == times
+    assert hub.requests == []
+
+
+def test_a_changed_file_is_a_new_revision(library, kind, own_copy):
+    old = library.resolve(str(own_copy))
+    library.fetch(old, [], None)
+    weights = own_copy if kind == "gguf" else own_copy / "model.safetensors"
+    later = weights.stat().st_mtime + 5
+    flip_a_bit(weights, -1)
+    os.utime(weights, (later, later))
+    with pytest.raises(BadModelError, match="has changed"):
+        pull(library, old)
+    assert library.resolve(str(own_copy), download=False).key != old.key
+
+
+def test_a_model_in_parts(library, originals, tmp_path):
+    parts = split_gguf(originals.gguf, tmp_path / "parts", "m", 3)
+    for path in (parts[1], parts[0].parent):
+        manifest = library.resolve(str(path))
+        assert pull(library, manifest) == originals.tensors["gguf"]
+        assert not any(key.startswith("split.") for key in manifest.header.metadata)
+    alone = parts[0].rename(tmp_path / "renamed.gguf")
+    with pytest.raises(BadModelError, match="part 1 of 3"):
+        library.resolve(str(alone))
+    with pytest.raises(BadModelError, match=r"m-00001-of-00003\.gguf is missing"):
+        library.resolve(str(parts[1]))
+
+
+def test_bad_paths(library, originals, tmp_path):
+    (tmp_path / "short.gguf").write_bytes(originals.gguf.read_bytes()[:-100])
+    (tmp_path / "page.gguf").write_text("<html>")
+    (tmp_path / "empty").mkdir()
+    for name, error, words in [
+        (tmp_path / "short.gguf", BadModelError, "truncated"),
+        (tmp_path / "page.gguf", BadModelError, "not a GGUF"),
+        (tmp_path / "empty", BadModelError, "neither"),
+        (tmp_path / "absent.gguf", ModelNotFoundError, "Check the path"),
+        (f"{originals.gguf}:Q8_0", InvalidRequestError, "Leave out :Q8_0"),
+        (originals.safetensors / "model.safetensors", InvalidRequestError, "its folder"),
+    ]:
+        with pytest.raises(error, match=words):
+            library.resolve(str(name))
+
+
+def test_a_damaged_tensor_is_noticed_and_fetched_again(hub, library, originals, kind):
+    manifest = library.resolve(f"org/{kind}")
+    pull(library, manifest)
+    hub.sent.clear()
+    flip_a_bit(library.locate(manifest, TENSOR)[0])
+    assert pull(library, manifest) == originals.tensors[kind]
+    assert hub.sent_bytes == manifest.extents[TENSOR].length
+    flip_a_bit(library.locate(manifest, TENSOR)[0])
+    with pytest.raises(UnavailableError, match="damaged"):
+        list(library.read(manifest, TENSOR))
+
+
+def test_a_damaged_unfinished_tensor_and_manifest_are_not_used(members, library, originals):
+    manifest = library.resolve("org/gguf")
+    with pytest.raises(CancelledError):
+        library.fetch(manifest, ["token_embd.weight"], cancel_at(1))
+    (part,) = members.root.rglob("*.part")
+    flip_a_bit(part)
+    flip_a_bit(next(members.root.rglob("manifest")), 2000)
+    assert library.resolve("org/gguf") == manifest
+    assert pull(library, manifest) == originals.tensors["gguf"]
+
+
+def test_too_little_room_is_found_before_downloading(hub, library, monkeypatch):
+    manifest = library.resolve("org/gguf")
+    hub.requests.clear()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
+    with pytest.raises(DiskError, match=r"needs \d+ MiB.*has 1 MiB free"):
+        pull(library, manifest)
+    assert hub.requests == []
+
+
+def test_a_disk_that_fills_meanwhile(library, originals, kind, monkeypatch):
+    manifest = library.resolve(f"org/{kind}")
+    library.fetch(manifest, [], None)
+    real_open, appends = Path.open, iter(range(9))
+
+    def open_until_full(path, mode="r", *args, **options):
+        if mode == "ab" and next(appends, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_open(path, mode, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_until_full)
+        with pytest.raises(DiskError, match="disk is full"):
+            library.fetch(manifest, names(manifest), lambda progress: None)
+    assert pull(library, manifest) == originals.tensors[kind]
+
+
+def test_opening_empties_scratch_and_refuses_a_newer_store(members, library):
+    (library.scratch() / "slice.gguf").touch()
+    assert list(members.start("a").scratch().iterdir()) == []
+    (members.root / "a" / "version").write_text("2\n")
+    with pytest.raises(DiskError, match="newer version"):
+        members.start("a")
