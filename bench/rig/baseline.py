@@ -1,0 +1,163 @@
+"""Stock libllama as a contender, whole or over llama.cpp RPC, with the settings that suit it best.
+
+OpenMP reads its settings once, so there is one copy of the baseline for each way of waiting. A copy
+is suspended except while it answers: its spinning threads never take a core from anyone else.
+"""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import geometric_mean
+
+import msgspec
+import psutil
+
+from bench.rig.compare import say
+from bench.rig.libllama import ContextSettings
+from bench.rig.prompts import PROMPTS, by_turns
+from bench.rig.work import Answer, Work, decode_speed
+from bench.rig.worker import Guessing, Order, Setup
+from tests.support.nodes import pinned
+
+WAITS = {
+    "spin": {"OMP_WAIT_POLICY": "active"},
+    "default": {},
+    "brief spin": {"GOMP_SPINCOUNT": "10000"},
+    "sleep": {"OMP_WAIT_POLICY": "passive"},
+}
+ATTENTION = (ContextSettings(), ContextSettings(flash_attention=False))
+GUESSING = (
+    *(Guessing(depth) for depth in (3, 1, 2, 5, 7)),
+    *(Guessing(depth, confidence=0.6) for depth in (3, 7, 15)),
+)
+SHORT_DECODE = Work(PROMPTS["explanation"][:1], 24, ignore_eos=True)
+
+_RPC_PORTS = itertools.count(20052)
+
+
+@contextmanager
+def whole(model, threads, context, cores=None, **setup):
+    """The whole model in one process."""
+    setup = Setup(str(model), threads, context, **setup)
+    with ExitStack() as stack:
+        waits = ("spin", "sleep") if threads > 1 and not setup.spill else ("default",)
+        yield Baseline({wait: _Copy(stack, wait).start(setup, cores=cores) for wait in waits})
+
+
+@contextmanager
+def rpc(model, threads, context, hosts, counts, draft=None):
+    """The client is on the last host, with its share of layers and the output."""
+    *servers, client = hosts
+    with ExitStack() as stack:
+        copies = {}
+        for wait in ("brief spin", "default", "sleep"):  # Endless spinning would starve the others.
+            copy = copies[wait] = _Copy(stack, wait)
+            endpoints = [copy.start_rpc_server(host, threads) for host in servers]
+            workers = dict(zip(endpoints, counts[:-1], strict=True))
+            setup = Setup(str(model), threads, context, draft=draft and str(draft), workers=workers)
+            copy.start(setup, host=client)
+        yield Baseline(copies)
+
+
+class Baseline:
+    def __init__(self, copies, wait=None, settings=ATTENTION[0], guessing=None):
+        self._copies = copies
+        self._wait = wait or next(iter(copies))
+        self._settings = settings
+        self._guessing = guessing
+
+    def answer(self, work):
+        return self._copies[self._wait].ask(Order(work, self._settings, self._guessing))
+
+    def describe(self):
+        choices = {"wait": self._wait, "context": self._settings, "guessing": self._guessing}
+        return msgspec.to_builtins(choices)
+
+    def tuned(self, quick, settings=ATTENTION, works=(SHORT_DECODE,) * 2, speed=decode_speed):
+        """This baseline with the way of waiting, and then the settings, that prove quickest."""
+        waits = [Baseline(self._copies, wait, settings[0]) for wait in self._copies]
+        wait = _quickest(waits, quick, works, speed)._wait
+        return _quickest([Baseline(self._copies, wait, s) for s in settings], quick, works, speed)
+
+    def drafting(self, quick, temperature):
+        """This baseline with the draft model, at the depth that proves quickest."""
+        works = [Work((prompt,), 48, temperature) for _, prompt in by_turns(4)]
+        options = [Baseline(self._copies, self._wait, self._settings, g) for g in GUESSING]
+        return _quickest(options, quick, works, decode_speed)
+
+
+def _quickest(options, quick, works, speed):
+    if quick or len(options) == 1:
+        return options[0]
+
+    def measure(option):
+        mean = geometric_mean(speed(option.answer(work)) for work in works)
+        say(f"  baseline with {option.describe()}: {mean:.2f} tokens/s")
+        return mean
+
+    return max(options, key=measure)
+
+
+class _Copy:
+    """A client process and its RPC servers, if any."""
+
+    def __init__(self, stack, wait):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_"))}
+        self._env = inherited | {"OPENBLAS_NUM_THREADS": "1"} | WAITS[wait]
+        self._stack = stack
+        self._log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log.txt")
+        self._processes = []
+
+    def start_rpc_server(self, host, threads):
+        port = next(_RPC_PORTS)
+        endpoint = f"{host.address}:{port}"
+        server = self._spawn(["rpc", endpoint, str(threads)], host)
+        deadline = time.monotonic() + 60
+        while f":{port:04X} " not in Path(f"/proc/{server.pid}/net/tcp").read_text():
+            time.sleep(0.1)
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise self._failure()
+        return endpoint
+
+    def start(self, setup, host=None, cores=None):
+        self._spawn(["model", msgspec.json.encode(setup).decode()], host, cores)
+        self.ask(Order(Work(("Hello.",), 2), ATTENTION[0], None))
+        return self
+
+    def ask(self, order):
+        client = self._processes[-1]
+        for process in self._processes:
+            process.resume()
+        client.stdin.write(msgspec.json.encode(order) + b"\n")
+        client.stdin.flush()
+        if not (line := client.stdout.readline()):
+            raise self._failure()
+        for process in self._processes:
+            process.suspend()
+        return msgspec.json.decode(line, type=list[Answer])
+
+    def _spawn(self, arguments, host=None, cores=None):
+        argv = pinned([sys.executable, "-m", "bench.rig.worker", *arguments], cores)
+        with self._log.open("ab") as log:
+            process = psutil.Popen(
+                host.wrap(argv) if host else argv,
+                cwd=Path(__file__).parents[2],
+                env=self._env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE if arguments[0] == "model" else log,
+                stderr=log,
+            )
+        self._stack.enter_context(process)
+        self._stack.callback(lambda: process.poll() is None and process.kill())
+        self._processes.append(process)
+        return process
+
+    def _failure(self):
+        return RuntimeError(
+            f"The baseline failed:\n{self._log.read_text(errors='replace')[-4000:]}"
+        )
