@@ -19,22 +19,48 @@ def sequence_slots(shape: ModelShape) -> int:
 
 def layer_bytes(layer: LayerShape, context: int, kv_type: KvType, slots: int) -> int:
     """Weights and cache. With the experts in RAM, `layer.expert_bytes` of this moves there."""
-    cells = -(-context // CONTEXT_STEP) * CONTEXT_STEP
-    cache = int(layer.kv_values * _KV_BYTES_PER_VALUE[kv_type]) * cells
+    cache = int(layer.kv_values * _KV_BYTES_PER_VALUE[kv_type]) * _cells(context)
     return layer.weight_bytes + cache + layer.state_bytes * slots
 
 
 def buffer_bytes(shape: ModelShape, context: int) -> int:
     """Compute buffers, which every stage needs on its device."""
-    return BATCH_ROWS * (shape.scratch_row_bytes + 6 * context)
+    return BATCH_ROWS * shape.scratch_row_bytes + _mask_bytes(shape, context)
 
 
-def head_bytes(shape: ModelShape, *, whole: bool) -> int:
+def head_bytes(shape: ModelShape, *, whole: bool, on_gpu: bool = False) -> int:
     """What the last stage holds on its device beside layers and buffers."""
-    table = shape.embedding_bytes if whole and not shape.tied else 0
-    return shape.output_bytes + table + 2 * 4 * OUTPUT_ROWS * shape.vocabulary
+    if on_gpu:
+        return shape.output_bytes + _logit_bytes(shape)
+    # A table that is also the output matrix is held twice only where the CPU repacks its type.
+    # That varies with the CPU, and preventing it would change the logits, so it is always counted.
+    return shape.output_bytes + _table_bytes(shape, whole=whole) + 3 * _logit_bytes(shape)
 
 
 def host_bytes(shape: ModelShape, context: int, *, head: bool) -> int:
     """RAM that a stage on a GPU takes as well."""
-    return BATCH_ROWS * (8 * shape.width + 4 * context) + (shape.embedding_bytes if head else 0)
+    has_experts = any(layer.expert_bytes for layer in shape.layers)  # The CPU may run those.
+    row_bytes = shape.scratch_row_bytes if has_experts else 8 * 4 * shape.width
+    table = max(_table_bytes(shape, whole=True), _table_bytes(shape, whole=False))
+    at_head = table + 2 * _logit_bytes(shape) if head else 0
+    return BATCH_ROWS * row_bytes + _mask_bytes(shape, context) + at_head
+
+
+def _cells(context: int) -> int:
+    return -(-context // CONTEXT_STEP) * CONTEXT_STEP
+
+
+def _mask_bytes(shape: ModelShape, context: int) -> int:
+    """Sliding layers have a mask of their own. Measured: 2.5 bytes for each row and cell."""
+    masks = 2 if any(layer.window for layer in shape.layers) else 1
+    return 3 * masks * BATCH_ROWS * _cells(context)
+
+
+def _table_bytes(shape: ModelShape, *, whole: bool) -> int:
+    """libllama keeps a token table in RAM. A slice passes its output matrix off as that."""
+    return shape.embedding_bytes if whole or shape.tied else shape.output_bytes
+
+
+def _logit_bytes(shape: ModelShape) -> int:
+    """One copy of a batch's logits. They are in the graph, an output buffer and the result."""
+    return 4 * OUTPUT_ROWS * shape.vocabulary

@@ -1,0 +1,142 @@
+"""What a machine offers. Containers and GPUs that this one lacks are folders shaped like /sys."""
+
+import math
+import os
+import sys
+
+import pytest
+from msgspec.structs import astuple
+
+from potluck.core.errors import DiskError, UnavailableError
+from potluck.core.units import GIB, MIB
+from potluck.engine import devices, host, native
+from potluck.engine.advice import advise, gpu_vendors
+from potluck.engine.probe import measure
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's files and calls")
+
+
+def tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return root
+
+
+def test_the_cpu_is_surveyed_and_multiplies():
+    survey = devices.survey()
+    cpu, ram = survey.devices[0], survey.pools["ram"]
+    assert (cpu.name, cpu.kind, cpu.pool) == ("cpu", "cpu", "ram")
+    assert 0 < ram.free_bytes < ram.total_bytes
+    assert 0 < devices.check_kernel("cpu") < 0.02
+
+
+@pytest.mark.parametrize("factor", [1.1, math.nan])
+def test_a_wrong_kernel_is_caught(monkeypatch, factor):
+    multiply = native.multiply
+    monkeypatch.setattr(native, "multiply", lambda *given: factor * multiply(*given))
+    with pytest.raises(UnavailableError, match="wrongly"):
+        devices.check_kernel("cpu")
+
+
+def test_unified_memory_is_counted_once_and_within_its_limit(monkeypatch):
+    gpus = [
+        native.Gpu("MTL0", "Apple M2", "MTL", False, 10 * GIB, 11 * GIB),
+        native.Gpu("Vulkan0", "Iris", "Vulkan", True, 99 * GIB, 99 * GIB),
+        native.Gpu("CUDA0", "RTX", "CUDA", False, 7 * GIB, 8 * GIB),
+    ]
+    monkeypatch.setattr(native, "gpus", lambda: gpus)
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    monkeypatch.setattr(devices, "free_ram", lambda: 14 * GIB)
+    survey = devices.survey()
+    assert [device.pool for device in survey.devices] == ["ram", "ram", "ram", "CUDA0"]
+    assert survey.free_memory(["cpu", "MTL0"]) == {"ram": 10 * GIB}
+    assert survey.free_memory(["Vulkan0", "CUDA0"]) == {"ram": 14 * GIB, "CUDA0": 7 * GIB}
+
+
+def test_a_parents_cgroup_v2_limits_apply(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/pod/app",
+        "sys/fs/cgroup/pod/app/memory.max": "max",
+        "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+        "sys/fs/cgroup/pod/memory.max": 100 * MIB,
+        "sys/fs/cgroup/pod/memory.current": 90 * MIB,
+        "sys/fs/cgroup/pod/memory.stat": f"active_file {5 * MIB}\ninactive_file {20 * MIB}",
+        "sys/fs/cgroup/pod/cpu.max": "30000 100000",
+    }
+    root = tree(tmp_path, files)
+    assert (host.free_ram(root), host.total_ram(root)) == (35 * MIB, 100 * MIB)
+    assert host.default_threads(root) == 1
+
+
+def test_cgroup_v1_limits_apply_where_only_the_containers_group_is_mounted(tmp_path):
+    files = {
+        "proc/self/cgroup": "5:memory:/docker/1\n3:cpu,cpuacct:/docker/1",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": 100 * MIB,
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": 70 * MIB,
+        "sys/fs/cgroup/memory/memory.stat": f"total_inactive_file {20 * MIB}",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": 100000,
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000,
+    }
+    root = tree(tmp_path, files)
+    assert (host.free_ram(root), host.default_threads(root)) == (50 * MIB, 1)
+
+
+@linux
+def test_threads_follow_cores_and_affinity(tmp_path):
+    allowed = os.sched_getaffinity(0)
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    shared = tree(tmp_path / "shared", {siblings.format(cpu): "0-999" for cpu in allowed})
+    apart = tree(tmp_path / "apart", {siblings.format(cpu): cpu for cpu in allowed})
+    assert (host.default_threads(shared), host.default_threads(apart)) == (1, len(allowed))
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert host.default_threads(apart) == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@linux
+def test_gpus_are_told_from_other_pci_devices(tmp_path):
+    files = {"gpu/class": "0x030200", "gpu/vendor": "0x10de"}
+    files |= {"nic/class": "0x020000", "nic/vendor": "0x8086"}
+    tree(tmp_path / "sys/bus/pci/devices", files)
+    assert gpu_vendors(tmp_path) == {"NVIDIA"}
+
+
+@pytest.mark.parametrize(
+    ("vendors", "cuda", "wheel"),
+    [
+        ({"NVIDIA", "Intel"}, (12, 8), "cu125"),
+        ({"NVIDIA"}, (13, 0), "cu130"),
+        ({"NVIDIA"}, None, "vulkan"),
+        ({"AMD"}, None, "vulkan"),
+        ({"Intel"}, None, "vulkan"),
+        ({"Apple"}, None, "metal"),
+    ],
+)
+def test_a_cpu_build_beside_a_gpu_gets_the_command(vendors, cuda, wheel):
+    advice = advise(vendors, built=["CPU"], working=["RPC"], system="Linux", cuda=cuda)
+    assert "llama-cpp-python==0.3.38" in advice.command
+    assert advice.command.endswith(f"/whl/{wheel}")
+
+
+def test_the_right_build_gets_no_command():
+    given = {"built": ["CUDA", "CPU"], "system": "Linux", "cuda": None}
+    assert advise(set(), working=[], **given) is None
+    assert advise({"NVIDIA", "Intel"}, working=["CUDA"], **given) is None
+    advice = advise({"NVIDIA"}, working=[], **given)
+    assert "driver" in advice.message and advice.command is None
+
+
+def test_the_probe_measures_every_family_and_leaves_nothing(tmp_path):
+    speeds = measure("cpu", 2, tmp_path / "scratch")
+    assert set(speeds) == {"q4", "q8", "f16"}
+    assert all(0 < figure < math.inf for speed in speeds.values() for figure in astuple(speed))
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_the_probe_names_a_folder_that_it_cannot_use(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(DiskError, match="file"):
+        measure("cpu", 2, tmp_path / "file")

@@ -1,0 +1,116 @@
+"""Stages on a device other than the CPU: a ggml RPC server, and any real GPU.
+
+An RPC device has its own memory and scheduling, but the CPU's kernels, and it never borrows work.
+So only a real GPU shows its kernels' rounding, and that `prompt_gpu` computes anything.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from potluck.core import memory
+from potluck.core.errors import PotluckError
+from potluck.engine import devices
+from potluck.models.shape import shape_of
+from tests.engine.chain import Chain, distance, tokens_of
+from tests.engine.child import in_child
+from tests.support import rpc_server
+from tests.support.random_models import random_model
+from tests.support.reference import Reference
+
+TOLERANCE = 0.02  # Of the logits' norm, with F16 weights.
+SIZES = {"layers": 8, "width": 256, "feed_forward": 512, "quant": "F16"}
+ROUNDING = 11_000  # libllama logs sizes in hundredths of a MiB.
+
+
+@pytest.fixture(scope="module", params=["rpc", pytest.param("real", marks=pytest.mark.gpu)])
+def beside_gpu(request):
+    """Runs a function in a process whose last device is a GPU."""
+    if request.param == "real":
+        if len(devices.survey().devices) == 1:
+            pytest.skip("libllama sees no GPU")
+        yield in_child
+    else:
+        if not rpc_server.available():
+            pytest.skip("libllama was built without -DGGML_RPC=ON")
+        with rpc_server.running() as endpoint:
+            yield lambda *call: in_child(*call, POTLUCK_RPC_DEVICES=endpoint)
+
+
+def trial(path, layouts):
+    """For each pair of stages' options: the worst error, and where each stage's bytes are."""
+    gpu, path, reports = devices.survey().devices[-1].name, Path(path), []
+    prompt = tokens_of(64)
+    feeds = [(prompt, 0), ([5], 64), ([6], 65), ([7, 8], 66)]
+    with Reference(path) as reference:
+        expected = [reference.logits(*feed) for feed in feeds]
+    for layout in layouts:
+        each = [{key: gpu if v == "GPU" else v for key, v in own.items()} for own in layout]
+        with Chain(path, (3,), path.parent, dict(enumerate(each))) as chain:
+            errors = [distance(chain.logits(*f), e) for f, e in zip(feeds, expected, strict=True)]
+            assert all(error < TOLERANCE for error in errors), errors
+            reports.append([where(stage) for stage in chain.stages])
+    return reports
+
+
+def where(stage):
+    places = {"ram": {}, "gpu": {}}
+    for (kind, purpose), size in stage.buffers.items():
+        place = places["ram" if kind.startswith("CPU") or kind.endswith("_Host") else "gpu"]
+        place[purpose] = place.get(purpose, 0) + size
+    return places
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen35"])
+def test_a_gpu_stage_and_a_cpu_stage_match_the_whole_model(beside_gpu, tmp_path, variant):
+    shape = shape_of(random_model(tmp_path / "model.gguf", variant, vocabulary=4000, **SIZES))
+    layouts = [[{"device": "GPU"}, {}], [{}, {"device": "GPU"}]]
+    (first, cpu_head), (cpu_first, head) = beside_gpu(trial, tmp_path / "model.gguf", layouts)
+    assert not cpu_first["gpu"] and not cpu_head["gpu"]
+    for stage, layers in ((first, shape.layers[:3]), (head, shape.layers[3:])):
+        assert stage["gpu"]["model"] > sum(layer.weight_bytes for layer in layers) - ROUNDING
+        assert "KV" in stage["gpu"] and "KV" not in stage["ram"]
+        bound = sum(memory.layer_bytes(layer, 512, "f16", 4) for layer in layers)
+        bound += memory.buffer_bytes(shape, 512)
+        bound += memory.head_bytes(shape, whole=False, on_gpu=True) if stage is head else 0
+        assert sum(stage["gpu"].values()) <= bound
+        assert sum(stage["ram"].values()) <= memory.host_bytes(shape, 512, head=stage is head)
+
+
+def test_weights_stay_in_ram_when_asked(beside_gpu, tmp_path):
+    # With every expert chosen, rounding can't change the choice.
+    keys = {"expert_used_count": 4}
+    shape = shape_of(random_model(tmp_path / "model.gguf", "mixtral", keys=keys, **SIZES))
+    layouts = [[{"device": "GPU", "experts_in_ram": True}, {}], [{"prompt_gpu": "GPU"}, {}]]
+    (mixed, _), (borrowing, _) = beside_gpu(trial, tmp_path / "model.gguf", layouts)
+    experts = sum(layer.expert_bytes for layer in shape.layers[:3])
+    weights = sum(layer.weight_bytes for layer in shape.layers[:3])
+    assert mixed["ram"]["model"] == pytest.approx(experts, abs=ROUNDING)
+    assert mixed["gpu"]["model"] == pytest.approx(weights - experts, abs=ROUNDING)
+    assert "KV" in mixed["gpu"]
+    assert sum(mixed["ram"].values()) <= experts + memory.host_bytes(shape, 512, head=False)
+    assert borrowing["ram"]["model"] == pytest.approx(weights, abs=ROUNDING)
+    assert "KV" in borrowing["ram"] and set(borrowing["gpu"]) <= {"compute"}
+
+
+def inspect():
+    survey = devices.survey()
+    gpu = survey.devices[-1]
+    pool = survey.pools[gpu.pool]
+    assert gpu.kind == "gpu" and 0 < pool.free_bytes <= pool.total_bytes
+    assert set(survey.free_memory([gpu.name])) == {"ram", gpu.pool}
+    return devices.check_kernel(gpu.name)
+
+
+def test_a_gpu_is_surveyed_and_its_kernels_checked(beside_gpu):
+    assert 0 < beside_gpu(inspect) < 0.03
+
+
+def refusal():
+    with pytest.raises(PotluckError) as refused:
+        devices.survey()
+    return str(refused.value)
+
+
+def test_a_malformed_rpc_address_is_refused():
+    assert "HOST:PORT" in in_child(refusal, POTLUCK_RPC_DEVICES="127.0.0.1")
