@@ -163,8 +163,8 @@ class _Reader:
         return start
 
     def number(self, code: str) -> bool | int | float:
-        value: bool | int | float
-        (value,) = struct.unpack_from(f"<{code}", self.data, self.skip(struct.calcsize(f"<{code}")))
+        start = self.skip(struct.calcsize(f"<{code}"))
+        value: bool | int | float = struct.unpack_from(f"<{code}", self.data, start)[0]
         return value
 
     def integer(self, code: str) -> int:

@@ -40,7 +40,7 @@ def shape_of(header: Header) -> ModelShape:
     attention = _attention(model)
     experts = model.size("expert_count", 0, high=_MAX_EXPERTS)
     chosen = model.per_layer("expert_used_count", 0)
-    if max(chosen) > experts or (experts and not max(chosen)):
+    if max(chosen) > experts or (experts > 1 and not max(chosen)):
         raise bad_key("expert counts", f"choose {max(chosen)} of {experts}")
 
     # Both tables are only looked up in; every other tensor outside the layers is the head's.
@@ -89,8 +89,8 @@ def _attention(model: Layout) -> list[_Attention]:
     has_groups = model.has("attention.head_count_kv")
     kv_heads = model.per_layer("attention.head_count_kv") if has_groups else heads
     default_length = model.width // max(heads) if any(heads) else 0
-    sliding = RULES.get(model.header.architecture, Rule()).sliding(model)
-    cached_layers = model.layer_count - model.size("attention.shared_kv_layers", 0)
+    rule = RULES.get(model.header.architecture, Rule())
+    sliding, cached_layers = rule.sliding(model), rule.cached_layers(model)
     # With latent attention the values are a view of the keys.
     latent = model.size("attention.key_length_mla", 0) > 0
 

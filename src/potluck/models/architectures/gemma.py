@@ -49,10 +49,13 @@ class Gemma4(_Gemma):
     def cuts(self, model: Layout) -> Iterable[int]:
         if model.size("embedding_length_per_layer_input", 0):
             return ()  # Every layer looks up the token's id, which a stage isn't sent.
-        shared = model.size(_SHARED_LAYERS, 0)
-        if shared:  # These layers read the caches of the two before them.
-            return range(1, model.layer_count - shared - 1)
+        cached = self.cached_layers(model)
+        if cached < model.layer_count:  # The rest read the caches of the last two of these.
+            return range(1, cached - 1)
         return super().cuts(model)
+
+    def cached_layers(self, model: Layout) -> int:
+        return model.layer_count - model.size(_SHARED_LAYERS, 0, high=model.layer_count - 2)
 
     def keys(self, model: Layout, first: int, end: int) -> Keys:
         shared = model.size(_SHARED_LAYERS, 0) if end == model.layer_count else 0

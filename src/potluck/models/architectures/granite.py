@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from potluck.models.architectures.layout import Layout
 from potluck.models.architectures.rule import Keys, Rule
+from potluck.models.header import bad_key
 
 
 class Granite(Rule):
@@ -15,4 +16,7 @@ class Granite(Rule):
         return {"embedding_scale": None}
 
     def embedding_scale(self, model: Layout) -> float:
-        return model.header.get_float("{arch}.embedding_scale", 0.0) or 1.0
+        scale = model.header.get_float("{arch}.embedding_scale", 0.0)
+        if not abs(scale) < 1e30:
+            raise bad_key("embedding scale", f"is {scale}")
+        return scale or 1.0

@@ -52,6 +52,10 @@ class Rule:
         """What libllama multiplies a token's row by before the first layer."""
         return 1.0
 
+    def cached_layers(self, model: Layout) -> int:
+        """How many layers, from the first, have a cache of their own."""
+        return model.layer_count
+
     def sliding(self, model: Layout) -> list[bool]:
         """Which layers attend to a sliding window."""
         return [False] * model.layer_count
