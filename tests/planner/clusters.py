@@ -1,4 +1,4 @@
-"""Models and clusters to plan for, and a brute force that shares no search code with the planner."""
+"""Models and clusters to plan for, and a brute force that shares no search code with `plan`."""
 
 import random
 from collections import Counter

@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -46,9 +47,7 @@ def test_adding_a_device_never_worsens_the_prediction(seed):
         ]
         times.append(best_s(shape, some, links, Wishes(4096)) or float("inf"))
     assert times[-1] < float("inf")
-    assert all(
-        after <= before * (1 + 1e-9) for before, after in zip(times, times[1:], strict=False)
-    )
+    assert all(after <= before * (1 + 1e-9) for before, after in pairwise(times))
 
 
 @pytest.mark.parametrize("devices", [5, 9, 20, 40])

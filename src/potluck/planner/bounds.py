@@ -6,6 +6,8 @@ of the remaining stages. It lets each stage have its pools to itself and charges
 cheapest hops, so it never overestimates, which is all that the search needs to be exact.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from potluck.planner.orders import HEAD, Orders
@@ -21,7 +23,6 @@ class Rings:
         self.orders = orders
         problem = packing.problem
         self.devices = sorted({device for moves in orders for device, _ in moves})
-        self.toll_s, self.detour_s = self._split_hops()
         positions = np.arange(problem.pieces)
         # From each position: the farthest end of a middle stage, and whether a head fits.
         self.reach: dict[Role, Ints] = {}
@@ -31,6 +32,27 @@ class Rings:
                 middle = np.minimum(self._reach(role, head=False), problem.pieces - 1)
                 self.reach[role] = np.maximum(middle, positions)
                 self.head_fits[role] = self._reach(role, head=True) == problem.pieces
+
+    def could_fit(self) -> bool:
+        """False if even stages that each go as far as they can never get to a head."""
+        farthest = {0: 0}
+        for state, moves in enumerate(self.orders):
+            for device, after in moves if state in farthest else ():
+                for role in self.packing.problem.roles[device]:
+                    if after != HEAD:
+                        end = int(self.reach[role][farthest[state]])
+                        farthest[after] = max(farthest.get(after, 0), end)
+                    elif self.head_fits[role][farthest[state]]:
+                        return True
+        return False
+
+    @property
+    def toll_s(self) -> Floats:
+        return self._hops[0]
+
+    @property
+    def detour_s(self) -> Floats:
+        return self._hops[1]
 
     def _reach(self, role: Role, *, head: bool) -> Ints:
         room = self.packing.problem.room
@@ -43,8 +65,9 @@ class Rings:
         reach: Ints = np.minimum.reduce(ends) - 1
         return reach
 
-    def _split_hops(self) -> tuple[Floats, Floats]:
-        """Each hop as tolls, which a device pays in any ring, and a detour that is never negative."""
+    @cached_property
+    def _hops(self) -> tuple[Floats, Floats]:
+        """Each hop as tolls, which a device pays in any ring, and a detour of zero or more."""
         cost_s = self.packing.problem.hops[0]
         before: list[set[int]] = [set() for _ in self.orders]
         for moves in self.orders:

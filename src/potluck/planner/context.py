@@ -1,8 +1,8 @@
 """Choosing the context: the most that fits without slowing the plan."""
 
+import math
 from collections.abc import Callable
-
-import numpy as np
+from typing import Protocol
 
 from potluck.core.memory import CONTEXT_STEP
 from potluck.core.plan import Plan
@@ -13,8 +13,17 @@ from potluck.planner.timing import ANSWER_TOKENS
 _LEAST = 4096
 _ALLOWED_SLOWING = 1.02
 
-# The best layout that is faster than the given seconds.
-Solver = Callable[[Packing, float], Layout | None]
+
+class Solver(Protocol):
+    """Finds layouts that are faster than a cutoff."""
+
+    def best(self, packing: Packing, cutoff_s: float) -> Layout | None: ...
+
+    def near(self, packing: Packing, cutoff_s: float, known: Layout) -> Layout | None:
+        """A quick look for one that resembles a known layout."""
+
+    def exact(self, problem: Problem) -> bool:
+        """Whether `best` misses nothing."""
 
 
 def longest_context(shape: ModelShape) -> int:
@@ -45,17 +54,24 @@ def last_true(holds: Callable[[int], bool], low: int, high: int) -> int:
 def stretch(packing: Packing, layout: Layout, solver: Solver) -> Plan:
     """The plan with the longest context that is about as fast as this layout."""
     problem = packing.problem
-    cutoff_s = float(np.nextafter(layout.request_s * _ALLOWED_SLOWING, np.inf))
-    high = longest_context(problem.job.shape) // CONTEXT_STEP
-    low = _steps_held(problem, layout, packing.context // CONTEXT_STEP, high)
-    # The two likeliest answers first: that no other layout holds more, and that one holds all.
-    guesses = iter((low + 1, high))
-    while low < high:
-        steps = min(max(next(guesses, (low + high + 1) // 2), low + 1), high)
-        if found := solver(Packing(problem, steps * CONTEXT_STEP), cutoff_s):
-            layout, low = found, _steps_held(problem, found, steps, high)
-        else:
-            high = steps - 1
+    cutoff_s = layout.request_s * _ALLOWED_SLOWING
+    longest = longest_context(problem.job.shape) // CONTEXT_STEP
+    low = _steps_held(problem, layout, packing.context // CONTEXT_STEP, longest)
+    # Bisect with cheap changes to the layout in hand, then ask for any layout that holds one more.
+    while low < longest:
+        high = longest
+        while low < high:
+            steps = max(math.isqrt(low * high), low + 1)
+            if found := solver.near(Packing(problem, steps * CONTEXT_STEP), cutoff_s, layout):
+                layout, low = found, _steps_held(problem, found, steps, longest)
+            else:
+                high = steps - 1
+        if low == longest or not solver.exact(problem):
+            break
+        found = solver.best(Packing(problem, (low + 1) * CONTEXT_STEP), cutoff_s)
+        if found is None:
+            break
+        layout, low = found, _steps_held(problem, found, low + 1, longest)
     return Packing(problem, max(low * CONTEXT_STEP, packing.context)).plan(layout)
 
 

@@ -158,6 +158,9 @@ class Packing:
         self._nothing = np.zeros_like(self.running_bytes)
         self._buffer_bytes = memory.buffer_bytes(shape, context)
         self._largest_bytes = max(layer.weight_bytes for layer in shape.layers)
+        both = (False, True)
+        self._head_bytes = {whole: memory.head_bytes(shape, whole=whole) for whole in both}
+        self._host_bytes = {head: memory.host_bytes(shape, context, head=head) for head in both}
         self._draws: dict[tuple[Role, bool, bool], list[Draw]] = {}
 
     def draws(self, role: Role, *, head: bool, whole: bool = False) -> list[Draw]:
@@ -219,9 +222,9 @@ class Packing:
         fixed = {device.pool: self._buffer_bytes}
         running = {device.pool: self.running_bytes}
         if head:
-            fixed[device.pool] += memory.head_bytes(job.shape, whole=whole) + job.head_extra_bytes
+            fixed[device.pool] += self._head_bytes[whole] + job.head_extra_bytes
         if device.kind == "gpu":
-            fixed[RAM] = fixed.get(RAM, 0) + memory.host_bytes(job.shape, self.context, head=head)
+            fixed[RAM] = fixed.get(RAM, 0) + self._host_bytes[head]
         if role.experts_in_ram:
             running[device.pool] = self.running_bytes - self._expert_bytes
             running[RAM] = self._expert_bytes

@@ -14,7 +14,7 @@ from potluck.planner.advice import does_not_fit
 from potluck.planner.context import Solver, starting_contexts, stretch
 from potluck.planner.problem import Job, Packing, Problem
 from potluck.planner.replicas import Replicator, remainder, seats
-from potluck.planner.solve import best_layout
+from potluck.planner.solve import FreeChoice, best_layout
 from potluck.planner.split import Split
 from potluck.planner.unused import unused_devices
 
@@ -63,7 +63,7 @@ def _check(shape: ModelShape, wishes: Wishes) -> None:
 
 def _solver(problem: Problem) -> Solver:
     names = problem.job.wishes.split
-    return best_layout if names is None else Split(problem, names).solve
+    return FreeChoice() if names is None else Split(problem, names)
 
 
 def _fits(job: Job) -> Plan | None:
@@ -82,7 +82,7 @@ def _place(problem: Problem, replicas: int) -> list[Plan] | None:
                 return plans if job.wishes.context else _stretch_replicas(job, plans)
             continue
         packing = Packing(problem, context)
-        if layout := solver(packing, np.inf):
+        if layout := solver.best(packing, np.inf):
             return [
                 packing.plan(layout) if job.wishes.context else stretch(packing, layout, solver)
             ]
@@ -127,5 +127,7 @@ def _single(problem: Problem) -> Plan | None:
                 best, cutoff_s = (packing, layout), layout.request_s
         if best:
             packing, layout = best
-            return packing.plan(layout) if wishes.context else stretch(packing, layout, best_layout)
+            return (
+                packing.plan(layout) if wishes.context else stretch(packing, layout, FreeChoice())
+            )
     return None

@@ -14,7 +14,7 @@ from potluck.planner.problem import Layout, Packing, Role
 from potluck.planner.timing import Floats
 
 _SCOUT_WIDTH = 6
-_FULL_WIDTH = 600
+_FULL_WIDTH = 400
 _CEILINGS = 10
 _SLACKS = (1.01, 1.05, 1.25, np.inf)  # How far above the lower bound each scouting pass looks.
 _TIE = 1 - 1e-10
@@ -36,13 +36,14 @@ def search(
     rings = Rings(packing, orders)
     problem = packing.problem
     roles = [role for device in rings.devices for role in problem.roles[device]]
-    if not roles or problem.pieces < 2:
+    if problem.pieces < 2 or not rings.could_fit():
         return None
     weight = max(problem.later_chunks, balanced)
     # The peak is at least an even share among all roles, and at most a stage that fills its device.
     lowest_s = 1 / sum(1 / role.chunk_s[-1] for role in roles)
     highest_s = max((role.chunk_s[rings.reach[role]] - role.chunk_s[:-1]).max() for role in roles)
-    ceilings_s = np.geomspace(lowest_s, max(highest_s, 2 * lowest_s), _CEILINGS if weight else 0)
+    count = (_CEILINGS if exact else _CEILINGS // 2) if weight else 0
+    ceilings_s = np.geomspace(lowest_s, max(highest_s, 2 * lowest_s), count + 1)[:-1]
     bounds = Bounds(rings, ceilings_s, weight)
     least_s = float(bounds.by_ceiling_s.min())
     if least_s >= cutoff_s:

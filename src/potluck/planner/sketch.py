@@ -8,29 +8,70 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from potluck.planner.problem import Packing
+from potluck.planner.problem import Packing, Role
 from potluck.planner.timing import Floats
 
 _NO_LINK_S = 1e9  # Finite, so that a ring can pass through a gap and be repaired later.
-_HEADS = 4
+_HEADS = 3
+_TRIES = 8
 _SPREADS = (0.7, 0.45, 0.25)  # Lower peaks to try, as parts of the first ring's.
 
 Sketch = tuple[float, list[int], float]  # Estimated time, devices with the head last, peak.
 
 
-def sketches(packing: Packing) -> Iterator[list[tuple[float, list[int]]]]:
-    """Rounds of rings with their estimated times, best first. Later rounds leave more room."""
+def sketches(packing: Packing, head: Role | None) -> Iterator[list[tuple[float, list[int]]]]:
+    """Rounds of rings with their estimated times, best first. Later rounds leave more room.
+
+    Given a head, each round is one quick try with it.
+    """
     sizes = np.diff(packing.running_bytes)
     roomiest = float(sizes.max() / sizes.mean())
     for inflation in sorted({1.0, min(roomiest, 1.04), (1 + roomiest) / 2, roomiest}):
-        found = _Sketcher(packing, inflation).rings()
+        found = _Sketcher(packing, inflation).rings(head)
+        if not found:
+            break
         yield [(estimate_s, ring) for estimate_s, ring, _ in sorted(found)]
+    if head is None and (ring := _tightest(packing)):
+        yield [(0.0, ring)]
+
+
+def _tightest(packing: Packing) -> list[int] | None:
+    """For memory that barely suffices: from the head backwards, whatever wastes the least."""
+    problem = packing.problem
+    roles = [role for roles in problem.roles for role in roles]
+    devices = np.array([role.device for role in roles])
+    linked = np.isfinite(problem.hops[0])
+    room = problem.room.copy()
+    ring: list[int] = []
+    end = problem.pieces
+    while end:
+        if len(ring) < 2:
+            draws = [packing.draws(role, head=not ring) for role in roles]
+            pools = np.array([(own[0].pool, own[-1].pool) for own in draws])
+            fixed = np.array([(own[0].fixed_bytes, own[-1].fixed_bytes) for own in draws])
+            running = np.array([(own[0].running_bytes, own[-1].running_bytes) for own in draws])
+        # By role, pool and start: what a stage from there to `end` would leave.
+        left = (room[pools] - fixed)[..., None] - (running[..., end, None] - running[..., :end])
+        fits = (left >= 0).all(axis=1)
+        if ring:
+            fits &= (linked[devices, ring[0]] & ~np.isin(devices, ring))[:, None]
+        fits[:, 0] &= linked[ring[-1], devices] if ring else False
+        if not fits.any():
+            return None
+        start = fits.argmax(axis=1)
+        after = left[np.arange(len(roles)), :, start]
+        waste = np.where(start > 0, after[:, 0] / np.maximum(room[pools[:, 0]], 1), -1)
+        role = int(np.where(fits.any(axis=1), waste, np.inf).argmin())
+        room[pools[role]] = after[role]
+        ring.insert(0, int(devices[role]))
+        end = int(start[role])
+    return ring
 
 
 class _Sketcher:
     def __init__(self, packing: Packing, inflation: float) -> None:
         self._problem = problem = packing.problem
-        roles = [role for roles in problem.roles for role in roles]
+        self._roles = roles = [role for roles in problem.roles for role in roles]
         self._device = np.array([role.device for role in roles])
         self._piece_s = np.array([role.cost_s[-1] for role in roles]) / problem.pieces
         self._chunk_s = np.array([role.chunk_s[-1] for role in roles]) / problem.pieces
@@ -51,13 +92,18 @@ class _Sketcher:
         self._pool = table[..., 0].astype(np.int64)
         self._fixed, self._head_fixed, self._piece_bytes = np.moveaxis(table[..., 1:], 2, 0)
 
-    def rings(self) -> list[Sketch]:
+    def rings(self, given: Role | None) -> list[Sketch]:
         room = self._problem.room.astype(np.float64)
         capacity = self._capacity(room, self._head_fixed)
         near_s = np.partition(self._hop_s, 1, axis=1)[self._device, 1]
         rate_s = self._piece_s + (self._head_s + near_s) / np.maximum(capacity, 1)
         heads = [int(role) for role in rate_s.argsort(kind="stable") if capacity[role] >= 1]
+        if given is not None:
+            head = self._roles.index(given)
+            sketch = self._build(head, np.inf) if head in heads else None
+            return [sketch] if sketch else []
         found: list[tuple[Sketch, int]] = []
+        tries = 0
         seen: set[int] = set()
         for head in heads:
             # A head inside a known ring would mostly build that ring again.
@@ -66,7 +112,8 @@ class _Sketcher:
             if sketch := self._build(head, np.inf):
                 found.append((sketch, head))
                 seen.update(sketch[1])
-            if len(found) == _HEADS or (found and len(seen) * 2 > len(self._hop_s)):
+            tries += 1
+            if len(found) == _HEADS or tries == _TRIES:
                 break
         if not found:
             return []

@@ -5,19 +5,21 @@ from collections.abc import Iterable
 import numpy as np
 
 from potluck.planner.orders import any_order, one_of_each
-from potluck.planner.problem import Layout, Packing
+from potluck.planner.problem import Layout, Packing, Problem, Role
 from potluck.planner.search import search
 from potluck.planner.sketch import sketches
 
 EXACT_DEVICES = 7  # Up to here every ring is considered.
 _SHORTLIST = 6
-_SKETCH_ERROR = 1.03  # A sketch estimated this far above the best ring isn't worth cutting.
+_SKETCH_ERROR = 1.01  # A sketch estimated this far above the best ring isn't worth cutting.
 
 
 def best_whole(packing: Packing, devices: Iterable[int], cutoff_s: float = np.inf) -> Layout | None:
     """The fastest single stage on one of these devices."""
     problem, best = packing.problem, None
     for device in devices:
+        if packing.running_bytes[-1] > sum(problem.devices[device][0].memory.values()):
+            continue
         for role in problem.roles[device]:
             stages = ((role, problem.pieces),)
             if packing.fits(stages) and (whole_s := problem.whole_s(role)) < cutoff_s:
@@ -38,21 +40,51 @@ def best_layout(packing: Packing, cutoff_s: float = np.inf) -> Layout | None:
     if len(devices) <= EXACT_DEVICES:
         return search(packing, any_order(devices), cutoff_s) or best
 
-    tried: list[list[int]] = []
-    for rings in sketches(packing):
-        for estimate_s, ring in rings:
-            if ring in tried or estimate_s > cutoff_s * _SKETCH_ERROR:
-                continue
-            tried.append(ring)
-            orders = one_of_each([[device] for device in ring])
-            if found := search(packing, orders, cutoff_s, exact=False):
-                best, cutoff_s = found, found.request_s
-        if best or not tried:
-            break
+    best = _cut_sketches(packing, cutoff_s, None) or best
+    cutoff_s = best.request_s if best else cutoff_s
     used = [role.device for role, _ in best.stages] if best else []
     if len(used) > _SHORTLIST or (not used and _too_large(packing)):
         return best
     return search(packing, any_order(_shortlist(packing, used)), cutoff_s) or best
+
+
+class FreeChoice:
+    """The solver for a model without --split."""
+
+    def best(self, packing: Packing, cutoff_s: float) -> Layout | None:
+        return best_layout(packing, cutoff_s)
+
+    def near(self, packing: Packing, cutoff_s: float, known: Layout) -> Layout | None:
+        exact = self.exact(packing.problem)
+        ring = [role.device for role, _ in known.stages]
+        if len(ring) == 1:
+            found = best_whole(packing, range(len(packing.problem.devices)), cutoff_s)
+        else:
+            found = _cut(packing, ring, cutoff_s)
+        if found or exact or packing.problem.pieces < 2:
+            return found
+        return _cut_sketches(packing, cutoff_s, known.stages[-1][0])
+
+    def exact(self, problem: Problem) -> bool:
+        return len(problem.devices) <= EXACT_DEVICES
+
+
+def _cut(packing: Packing, ring: list[int], cutoff_s: float) -> Layout | None:
+    return search(packing, one_of_each([[device] for device in ring]), cutoff_s, exact=False)
+
+
+def _cut_sketches(packing: Packing, cutoff_s: float, head: Role | None) -> Layout | None:
+    best = None
+    tried: list[list[int]] = []
+    for rings in sketches(packing, head):
+        for estimate_s, ring in rings:
+            if ring not in tried and estimate_s <= cutoff_s * _SKETCH_ERROR:
+                tried.append(ring)
+                if found := _cut(packing, ring, cutoff_s):
+                    best, cutoff_s = found, found.request_s
+        if best or (rings and rings[0][0] > cutoff_s * _SKETCH_ERROR):
+            break
+    return best
 
 
 def _too_large(packing: Packing) -> bool:

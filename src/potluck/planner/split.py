@@ -27,7 +27,13 @@ class Split:
         # device that measured 1% faster would take every layer that it can hold.
         self._level = Problem(_levelled(problem, [d for slot in self.slots for d in slot]))
 
-    def solve(self, packing: Packing, cutoff_s: float) -> Layout | None:
+    def exact(self, problem: Problem) -> bool:
+        return True
+
+    def near(self, packing: Packing, cutoff_s: float, known: Layout) -> Layout | None:
+        return self.best(packing, cutoff_s)
+
+    def best(self, packing: Packing, cutoff_s: float) -> Layout | None:
         """A node's other devices join in only where one stage for each name can't do."""
         level = Packing(self._level, packing.context)
         if len(self.slots) == 1:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from potluck.core.hardware import RAM
 from potluck.core.plan import Plan, Unused
 from potluck.core.units import format_size
 from potluck.planner.orders import any_order
@@ -82,11 +81,11 @@ class _Judge:
         )
         if problem.pieces == 1:
             part = "a model that can't be split"
-        kind = RAM.upper() if pool else "memory"
+        kind = "RAM" if pool else "memory"
         return f"too little {kind} for {part}: needs {format_size(need)}, has {format_size(free)}"
 
     def _ring_s(self, device: int) -> float:
-        """The best ring with this device, or in a large cluster this one with a piece moved to it."""
+        """A good ring with this device; in a large cluster, this one with a piece moved to it."""
         problem = self._problem
         if self._alone and len(problem.devices) <= EXACT_DEVICES:
             orders = any_order(range(len(problem.devices)), including=device)
