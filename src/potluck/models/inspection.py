@@ -24,7 +24,7 @@ def key_of(name: ModelName, revision: str, choice: Choice) -> str:
 
 def files_of(choice: Choice, sizes: Mapping[str, int]) -> dict[str, int]:
     names = choice.parts or sorted(
-        file for file in sizes if file.endswith(_SOURCE_SUFFIXES) and not set("/\\:") & set(file)
+        file for file in sizes if file.endswith(_SOURCE_SUFFIXES) and "/" not in file
     )
     return {file: sizes[file] for file in names}
 

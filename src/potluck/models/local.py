@@ -7,6 +7,7 @@ its files' names, sizes and times; files that no longer give that digest are not
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -99,8 +100,11 @@ class HubCache(Struct, frozen=True):
 
     def _folder(self, repo: str) -> Path:
         folder = self.root / f"models--{repo.replace('/', '--')}"
-        others = (p for p in self.root.glob("models--*") if p.name.lower() == folder.name.lower())
-        return folder if os.path.isdir(folder) else next(others, folder)  # noqa: PTH112
+        with suppress(OSError):
+            if not folder.is_dir():  # The cache keeps the letter case that its user typed.
+                wanted = folder.name.lower()
+                return next((p for p in self.root.iterdir() if p.name.lower() == wanted), folder)
+        return folder
 
 
 def _file_size(path: Path) -> int | None:

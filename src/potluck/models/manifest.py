@@ -85,7 +85,8 @@ def _is_sound(manifest: Manifest) -> bool:
     return (
         manifest.key == key
         and REVISION.fullmatch(manifest.revision) is not None
-        and all(is_relative_file(file) for file in files)
+        # A repository's names are looked up in the hub's cache; a peer's local names, nowhere.
+        and (manifest.origin.is_path or all(is_relative_file(file) for file in files))
         and sorted(tensor.name for tensor in tensors) == sorted(extents)
         and (not recipes or recipes.keys() == extents.keys())
         and all(len(t.dims) <= 4 and min(t.dims, default=1) > 0 for t in tensors)

@@ -40,13 +40,14 @@ def parse_name(text: str) -> ModelName:
     text = text.strip()
     if len(text) > MAX_NAME_CHARS or re.search(r"[\x00-\x1f\ud800-\udfff]", text):
         raise _not_a_name(text)
-    source, colon, tag = text.rpartition(":")
-    if not colon or not _TAG.fullmatch(tag) or is_gguf(tag):
-        source, tag = text, ""
-    tag = tag.upper()
-    for flavour in (PurePosixPath, PureWindowsPath):
+    source, tag = _split_tag(text)
+    for flavour, separator in ((PurePosixPath, "/"), (PureWindowsPath, "\\")):
         if flavour(source).is_absolute():
-            return ModelName(str(flavour(source)), tag, is_path=True)
+            path = str(flavour(source))
+            # A folder called `llama3:8b` needs its last separator, or its end reads as a tag.
+            if _split_tag(path.strip())[0] != path:
+                path += separator
+            return ModelName(path, tag, is_path=True)
     # `models/x.gguf` is far more often a relative path than a repository.
     if _REPO.fullmatch(source) and ".." not in source and (tag or not is_gguf(source)):
         return ModelName(source, tag, is_path=False)
@@ -60,6 +61,13 @@ def is_gguf(file: str) -> bool:
 def is_relative_file(file: str) -> bool:
     """Whether a name from the hub or a peer stays inside its folder on every system."""
     return not re.search(r"[\\:\x00]", file) and all(part.strip(". ") for part in file.split("/"))
+
+
+def _split_tag(text: str) -> tuple[str, str]:
+    source, colon, tag = text.rpartition(":")
+    if colon and _TAG.fullmatch(tag) and not is_gguf(tag):
+        return source, tag.upper()
+    return text, ""
 
 
 def _not_a_name(text: str) -> InvalidRequestError:

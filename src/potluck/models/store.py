@@ -60,10 +60,8 @@ class Store:
         with writing(root):
             self.scratch.mkdir(exist_ok=True)
             self._models.mkdir(exist_ok=True)
-        for key in self._keys():
-            entry = self.entry(key)
-            if not entry or (not entry.listed and time.time() - entry.added_at > KEEP_UNLISTED_S):
-                self.delete(key)
+        for key in set(self._keys()) - _worth_keeping(self.entries()):
+            self.delete(key)
 
     def entry(self, key: str) -> Entry | None:
         with self._lock, suppress(OSError, msgspec.DecodeError, ValueError):
@@ -142,6 +140,18 @@ class Store:
 
     def _save(self, entry: Entry) -> None:
         _write(self._folder(entry.key) / "entry.json", msgspec.json.encode(entry))
+
+
+def _worth_keeping(newest_first: list[Entry]) -> set[str]:
+    """All but models looked at long ago, and earlier states of a path, which no name reaches."""
+    kept: dict[object, str] = {}
+    for entry in newest_first:
+        name = parse_name(entry.name)
+        if entry.listed and name.is_path:
+            kept.setdefault((name.source, entry.tags), entry.key)
+        elif entry.listed or time.time() - entry.added_at < KEEP_UNLISTED_S:
+            kept[entry.key] = entry.key
+    return set(kept.values())
 
 
 def _entry_for(manifest: Manifest, folder: Path | None) -> Entry:

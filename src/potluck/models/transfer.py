@@ -6,6 +6,7 @@
   safetensors it is spooled beside the tensor, converted, and deleted.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 
@@ -35,6 +36,7 @@ from potluck.models.tensor_file import Partial, size_of
 Quantise = Callable[[np.ndarray, int], bytes]
 
 FRUITLESS_ROUNDS = 3
+PAUSE_S = 0.2
 MAX_PADDING_BYTES = 64 * KIB
 
 
@@ -83,6 +85,7 @@ class Transfer:
         """Take all that peers have. Returns the last failure, if any."""
         failure, fruitless = None, 0
         while self._missing and fruitless < FRUITLESS_ROUNDS:
+            time.sleep(fruitless * PAUSE_S)
             failure, before = None, self._shown_bytes
             stocks = self._peers.stocks(self._manifest.key)
             for source in (False, True):
@@ -96,7 +99,8 @@ class Transfer:
                         raise
                     except PotluckError as error:
                         failure = error
-            if failure is None:
+            # A member that didn't answer is worth asking again when there is no hub to turn to.
+            if failure is None and not self._manifest.origin.is_path:
                 break
             fruitless = 0 if self._shown_bytes > before else fruitless + 1
         return failure

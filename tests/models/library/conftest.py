@@ -33,6 +33,9 @@ def hub(originals, tmp_path, monkeypatch):
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("TRANSFORMERS_OFFLINE", raising=False)
+    # The stand-in speaks plain HTTP, and loading certificates would be most of a test's time.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     monkeypatch.setattr(hub_client, "FIRST_DELAY_S", 0.001)
     with StandInHub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)

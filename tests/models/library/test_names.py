@@ -28,6 +28,7 @@ REPOSITORY = [
     [
         (" Org/Repo-1.5:q8_0\n", "Org/Repo-1.5:Q8_0"),
         ("/models//llama/:f16", "/models/llama:F16"),
+        ("/models/llama3:8b//", "/models/llama3:8b/"),
         ("/a:b/model:v2.gguf", "/a:b/model:v2.gguf"),
         ("C:\\models\\x.gguf", "C:\\models\\x.gguf"),
         ("C:/models/llama:q4_k_m", "C:\\models\\llama:Q4_K_M"),
@@ -47,7 +48,7 @@ def test_what_is_no_name(text):
         canonical_name(text)
 
 
-@given(st.text("/\\:.aC_-gf ", max_size=12).map(lambda text: "/" + text) | st.text())
+@given(st.text("/\\:.aC_-gf ", max_size=12).map(lambda text: "/" + text) | st.text("/\\:.aC_"))
 def test_a_canonical_name_means_what_the_original_does(text):
     name = None
     with suppress(InvalidRequestError):

@@ -56,6 +56,14 @@ def test_a_model_on_one_disk_reaches_the_others(members, only_on_a, originals, k
         pull(members.start("d"), manifest)
 
 
+def test_the_only_member_with_a_model_is_asked_again(members, library, originals):
+    b = members.start("b")
+    manifest = b.manifest(library.resolve(str(originals.gguf)).key)
+    count = itertools.count()
+    members.tamper = lambda peer, request, reply: reply if next(count) else b""
+    assert pull(b, manifest, [TENSOR])[TENSOR] == originals.tensors["gguf"][TENSOR]
+
+
 def test_a_bad_file_on_a_peer_is_explained(members, only_on_a, originals, tmp_path):
     (tmp_path / "short.gguf").write_bytes(originals.gguf.read_bytes()[:-1])
     with pytest.raises(BadModelError, match="truncated"):

@@ -76,7 +76,7 @@ def test_a_path_is_only_ever_read(hub, library, originals, kind, own_copy):
     assert hub.requests == []
 
 
-def test_a_changed_file_is_a_new_revision(library, kind, own_copy):
+def test_a_changed_file_is_a_new_revision(members, library, kind, own_copy):
     old = library.resolve(str(own_copy))
     library.fetch(old, [], None)
     weights = own_copy if kind == "gguf" else own_copy / "model.safetensors"
@@ -85,7 +85,17 @@ def test_a_changed_file_is_a_new_revision(library, kind, own_copy):
     os.utime(weights, (later, later))
     with pytest.raises(BadModelError, match="has changed"):
         pull(library, old)
-    assert library.resolve(str(own_copy), download=False).key != old.key
+    new = library.resolve(str(own_copy), download=False)
+    library.fetch(new, [], None)
+    assert [model.key for model in library.models()] == [new.key, old.key]
+    assert [model.key for model in members.start("a").models()] == [new.key]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no colon in a file's name")
+def test_a_colon_in_a_file_name(library, originals, tmp_path):
+    path = shutil.copy(originals.gguf, tmp_path / "llama3:8b.gguf")
+    manifest = library.manifest(library.resolve(str(path)).key)
+    assert library.locate(manifest, TENSOR)[0] == path
 
 
 def test_a_model_in_parts(library, originals, tmp_path):
