@@ -11,7 +11,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from zeroconf import DNSOutgoing, DNSQuestion, ServiceBrowser, ServiceInfo, Zeroconf
+from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
 from zeroconf import Error as ZeroconfError
 from zeroconf import ServiceStateChange as Change
 
@@ -21,6 +21,7 @@ from potluck.mesh.diagnosis import Multicast
 
 SERVICE = "_potluck._tcp.local."
 _GROUP = ("224.0.0.251", 5353)
+_EMPTY_QUERY = bytes(12)  # A DNS header with no questions.
 _MAX_STRANGERS = 32
 _log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Discovery:
             if self._closed:
                 return
             self.state, self.error = "silent", ""
-            usable = [ip for ip in ips if ip.version == 4] or ips
+            usable: list[IP] = [ip for ip in ips if ip.version == 4] or ips
             try:
                 _check_sending(usable)
                 self._start(usable, port, addresses)
@@ -113,15 +114,13 @@ class Discovery:
 
 def _check_sending(ips: list[IP]) -> None:
     """Raises if no interface may send multicast, which zeroconf would only log."""
-    query = DNSOutgoing(0)
-    query.add_question(DNSQuestion(SERVICE, 12, 1))  # PTR, IN.
     errors = []
     for ip in ips:
         if ip.version == 4:
             try:
                 with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
                     sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, ip.packed)
-                    sender.sendto(query.packets()[0], _GROUP)
+                    sender.sendto(_EMPTY_QUERY, _GROUP)
             except OSError as error:
                 errors.append(error)
     if len(errors) == len(ips):

@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 MAX_MESSAGE_BYTES = 32 << 20
-MAX_PAYLOAD_BYTES = 256 << 10  # Of one frame. Longer messages go in parts.
+MAX_PAYLOAD_BYTES = 143_360  # Of one frame: three of zenoh's batches. Longer messages go in parts.
 MAX_NAME_BYTES = 255
 MAX_MEMBERS = 128
 
@@ -24,11 +24,11 @@ class Kind(IntEnum):
     CARD = 2
     BYE = 3
     PING = 4  # number: the sender's clock; token: its bond.
-    PONG = 5  # number: the ping's; token: the sender's bond; received: as in ACK.
-    ACK = 6  # received: how many of the stream's frames have arrived.
+    PONG = 5  # number: the ping's; token: the sender's bond; ack: as in ACK.
+    ACK = 6  # ack: how many of the stream's frames have arrived.
     FILLER = 7  # Bytes for a bandwidth probe.
     WANT_BULK = 8  # Asks the dialler to open a second connection.
-    # The rest belong to a stream, and `number` is their place in it.
+    # The rest belong to a stream, and `number` is their place in it. `ack` asks for an ACK.
     PART = 16  # More follows.
     MESSAGE = 17  # name: the channel.
     REQUEST = 18  # name: the method; token: the call.
@@ -41,7 +41,7 @@ class Frame(NamedTuple):
     kind: int
     number: int = 0
     token: int = 0
-    received: int = 0
+    ack: int = 0
     name: bytes = b""
     payload: bytes | memoryview = b""
 
@@ -64,12 +64,12 @@ Gossip = Annotated[dict[str, tuple[str, ...]], Meta(max_length=MAX_MEMBERS + 1)]
 
 
 def pack(wire_id: int, frame: Frame) -> bytes:
-    return _HEADER.pack(frame.kind, wire_id, frame.number, frame.token, frame.received) + frame.name
+    return _HEADER.pack(frame.kind, wire_id, frame.number, frame.token, frame.ack) + frame.name
 
 
 def unpack(header: bytes, payload: bytes) -> tuple[int, Frame] | None:
     """The connection's id and the frame, or None for something that isn't one."""
     if not 0 <= len(header) - _HEADER.size <= MAX_NAME_BYTES or len(payload) > MAX_PAYLOAD_BYTES:
         return None
-    kind, wire_id, number, token, received = _HEADER.unpack_from(header)
-    return wire_id, Frame(kind, number, token, received, header[_HEADER.size :], payload)
+    kind, wire_id, number, token, ack = _HEADER.unpack_from(header)
+    return wire_id, Frame(kind, number, token, ack, header[_HEADER.size :], payload)

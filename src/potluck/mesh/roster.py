@@ -86,7 +86,7 @@ class Roster:
             contact.stream.receive(contact.wire, frame)
         elif contact.stream and frame.kind == Kind.ACK:
             contact.wire.silent_s = 0.0  # A long transfer may hold pings up.
-            contact.stream.acknowledge(frame.received)
+            contact.stream.acknowledge(frame.ack)
         elif frame.kind == Kind.BYE:
             self.lose(contact.wire)
         else:
@@ -208,7 +208,7 @@ class Roster:
         else:
             first = not wire.round_trips_s
             wire.on_pong(frame.number)
-            stream.acknowledge(frame.received)
+            stream.acknowledge(frame.ack)
             if len(wire.round_trips_s) < _FIRST_PINGS:
                 wire.ping(member.bond)
             if first:

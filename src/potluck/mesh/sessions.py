@@ -22,8 +22,9 @@ from potluck.mesh.credentials import Credentials
 from potluck.mesh.frames import Frame
 
 CONNECT_TIMEOUT_S = 4.0
-QUEUE_BATCHES = 16  # For each lane. zenoh allows no more.
-BATCH_BYTES = 48_000  # A batch holds at least this much.
+_QUEUE_BATCHES = 16  # For each lane. zenoh allows no more.
+BATCH_BYTES = 48_000  # A batch holds 48 to 64 KiB, depending on the link.
+WINDOW_BYTES = (_QUEUE_BATCHES - 1) * BATCH_BYTES  # A lane takes this much without waiting.
 
 _UP = "up"
 
@@ -36,7 +37,8 @@ class Lane(IntEnum):
     BULK = 2
 
 
-Put = Callable[[Frame, Lane], None]  # Raises ConnectionError once the session is closed.
+# The flag sends at once rather than in a batch. Raises ConnectionError once the session is closed.
+Put = Callable[[Frame, Lane, bool], None]
 
 _QUALITY = (
     (zenoh.Priority.REAL_TIME, zenoh.CongestionControl.DROP),
@@ -84,7 +86,8 @@ class Dialled:
     def __init__(self, credentials: Credentials, address: Address) -> None:
         self.id = secrets.randbits(63) | 1 << 63
         connect = {
-            "endpoints": [f"tls/{address}"],
+            # No brackets: zenoh would take them for part of the server's name, and refuse it.
+            "endpoints": [f"tls/{address.host}:{address.port}"],
             "exit_on_failure": True,
             "timeout_ms": 0,
             "retry": {"period_init_ms": 60_000, "period_max_ms": 60_000},
@@ -123,9 +126,9 @@ def _open(credentials: Credentials, role: dict[str, Any]) -> zenoh.Session:
     ):
         tls[f"{name}_base64"] = base64.b64encode(pem).decode()
     queue = {
-        "size": dict.fromkeys(("real_time", "interactive_high", "background"), QUEUE_BATCHES),
-        # Longer than the mesh's own patience, so that the mesh decides who is dead.
-        "congestion_control": {"block": {"wait_before_close": 15_000_000}},
+        "size": dict.fromkeys(("real_time", "interactive_high", "background"), _QUEUE_BATCHES),
+        # Writers keep within the window. Should one wait anyway, the connection goes first.
+        "congestion_control": {"block": {"wait_before_close": 3_000_000}},
     }
     transport = {
         "shared_memory": {"enabled": False},
@@ -165,7 +168,7 @@ def _putter(session: zenoh.Session, key: str, wire_id: int) -> Put:
     # Not a declared publisher: that discards samples until it has heard of the subscriber.
     key_expr = zenoh.KeyExpr(key)
 
-    def put(frame: Frame, lane: Lane) -> None:
+    def put(frame: Frame, lane: Lane, express: bool) -> None:
         priority, congestion_control = _QUALITY[lane]
         try:
             session.put(
@@ -174,7 +177,7 @@ def _putter(session: zenoh.Session, key: str, wire_id: int) -> Put:
                 attachment=frames.pack(wire_id, frame),
                 priority=priority,
                 congestion_control=congestion_control,
-                express=True,
+                express=express,
             )
         except zenoh.ZError:
             raise ConnectionError("the session is closed") from None

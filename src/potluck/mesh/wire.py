@@ -9,11 +9,11 @@ from contextlib import suppress
 from potluck.core.hardware import Link
 from potluck.mesh.addresses import Address
 from potluck.mesh.frames import MAX_PAYLOAD_BYTES, Frame, Kind
-from potluck.mesh.sessions import Lane, Put
+from potluck.mesh.sessions import WINDOW_BYTES, Lane, Put
 
 _ASSUMED_BYTES_PER_S = 12.5e6  # Until the first probe, a moment after connecting.
 _TYPICAL_MESSAGE_BYTES = 64 << 10  # Between one token's activations and a prompt chunk's.
-_PROBE_BYTES = (32 << 10, 128 << 10, 512 << 10, 2 << 20)
+_PROBE_BYTES = (32 << 10, MAX_PAYLOAD_BYTES, *[4 * MAX_PAYLOAD_BYTES] * 3)  # Within the window.
 _PROBE_ENOUGH_S = 0.05
 _PROBE_TIMEOUT_S = 3.0
 
@@ -38,17 +38,17 @@ class Wire:
         self._probe_s = 0.0
         self._probe_done = threading.Event()
 
-    def put(self, frame: Frame, lane: Lane = Lane.CONTROL) -> None:
+    def put(self, frame: Frame, lane: Lane = Lane.CONTROL, express: bool = True) -> None:
         if not self.dead:
             try:
-                self._put(frame, lane)
+                self._put(frame, lane, express)
             except ConnectionError:
                 self.dead = True
 
     def close(self) -> None:
         if not self.dialled:  # zenoh can't hang up on one caller, so ask it to.
             with suppress(ConnectionError):
-                self._put(Frame(Kind.BYE), Lane.CONTROL)
+                self._put(Frame(Kind.BYE), Lane.CONTROL, True)
         self.dead = True
         self._probe_done.set()
         self._release()
@@ -95,7 +95,7 @@ class Wire:
                 break
             # The floor keeps jitter in the round trip from passing for a very fast link.
             transfer_s = max(self._probe_s - round_trip_s, self._probe_s / 4, 1e-6)
-            best = max(best, size / transfer_s)
+            best = max(best, min(size / transfer_s, WINDOW_BYTES / round_trip_s))
             # TCP's slow start alone costs a few round trips, and one slow burst may be bad luck.
             if transfer_s > _PROBE_ENOUGH_S + 3 * round_trip_s and size > _PROBE_BYTES[0]:
                 break

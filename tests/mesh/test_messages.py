@@ -1,0 +1,146 @@
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from potluck.core.errors import (
+    DoesNotFitError,
+    InvalidRequestError,
+    PotluckError,
+    UnavailableError,
+)
+from potluck.mesh.frames import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
+from tests.mesh.rig import closed_address, eventually, joined
+
+
+@pytest.fixture
+def pair(rig):
+    a = rig.mesh("a")
+    b = rig.mesh("b", *a.addresses())
+    joined(a, b)
+    return a, b
+
+
+@pytest.fixture(params=["remote", "itself"])
+def ends(request, rig):
+    return request.getfixturevalue("pair") if request.param == "remote" else (rig.mesh("a"),) * 2
+
+
+def test_messages_of_every_size_keep_their_order_across_channels(ends):
+    a, b = ends
+    chance = random.Random(1)
+    sizes = [0, 1, 8192] * 200 + [MAX_PAYLOAD_BYTES + d for d in (-1, 0, 1)] + [MAX_MESSAGE_BYTES]
+    chance.shuffle(sizes)
+    sent = [(a.id, chance.choice("xy"), chance.randbytes(size)) for size in sizes]
+    got = []
+    for channel in "xy":
+        b.on(channel, lambda sender, payload, c=channel: got.append((sender, c, payload)))
+    for _, channel, payload in sent:
+        a.send(b.id, channel, payload)
+    eventually(lambda: len(got) >= len(sent))
+    assert all(x == y for x, y in zip(got, sent, strict=True))
+    with pytest.raises(InvalidRequestError, match="at most"):
+        a.send(b.id, "x", bytes(MAX_MESSAGE_BYTES + 1))
+
+
+def test_handlers_may_send_and_may_fail(ends):
+    a, b = ends
+    got = []
+    b.on("bad", lambda *_: 1 / 0)
+    b.on("there", lambda sender, payload: b.send(sender, "back", payload * 1000))
+    a.on("back", lambda _, payload: got.append(len(payload)))
+    a.send(b.id, "bad", b"")
+    a.send(b.id, "nobody listens", b"")
+    for size in range(200):
+        a.send(b.id, "there", bytes(size))
+    eventually(lambda: len(got) == 200)
+    assert got == [size * 1000 for size in range(200)]
+
+
+def test_requests_get_their_own_replies_and_errors(ends):
+    a, b = ends
+
+    def refuse(sender, _):
+        raise DoesNotFitError(f"No room for {sender}")
+
+    release = threading.Event()
+    b.serve("refuse", refuse)
+    b.serve("crash", lambda *_: 1 / 0)
+    b.serve("slow", lambda *_: release.wait() and b"")
+    payloads = [bytes([n]) * n * 5000 for n in range(64)]
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda p: a.request(b.id, "echo", p, 30, bulk=len(p) % 3 == 0), payloads)
+        assert list(replies) == payloads
+    with pytest.raises(DoesNotFitError, match=f"No room for {a.id}"):
+        a.request(b.id, "refuse", b"", 30)
+    with pytest.raises(PotluckError, match="ZeroDivisionError"):
+        a.request(b.id, "crash", b"", 30)
+    with pytest.raises(UnavailableError, match="doesn't serve"):
+        a.request(b.id, "unknown", b"", 30)
+    with pytest.raises(UnavailableError, match="didn't answer slow"):
+        a.request(b.id, "slow", b"", 0.05)
+    release.set()
+    with pytest.raises(UnavailableError, match="out of reach"):
+        a.send("nobody", "x", b"")
+
+
+def test_a_full_bulk_pool_leaves_other_requests_alone(pair):
+    a, b = pair
+    begun, release = [], threading.Event()
+    b.serve("file", lambda *_: begun.append(1) or (release.wait() and b"data"))
+    with ThreadPoolExecutor(40) as pool:
+        transfers = [pool.submit(a.request, b.id, "file", b"", 60, bulk=True) for _ in range(40)]
+        try:
+            eventually(lambda: len(begun) >= 4)
+            assert a.request(b.id, "echo", b"hi", 30) == b"hi"
+        finally:
+            release.set()
+        assert {transfer.result() for transfer in transfers} == {b"data"}
+
+
+def test_a_connection_that_only_one_side_can_dial_serves_both(rig):
+    a = rig.mesh("a")
+    b = rig.mesh("b", *a.addresses(), advertise=closed_address())
+    joined(a, b)
+    for bulk in False, True:
+        assert a.request(b.id, "echo", b"down", 30, bulk=bulk) == b"down"
+        assert b.request(a.id, "echo", b"up", 30, bulk=bulk) == b"up"
+    assert [(r.outbound, r.inbound) for r in a.diagnosis().peers] == [(False, True)]
+    assert [(r.outbound, r.inbound) for r in b.diagnosis().peers] == [(True, False)]
+    assert "can't dial b" in a.diagnosis().advice()[0]
+
+
+def test_losing_the_connection_in_use_loses_no_message(rig):
+    relays = rig.relay(), rig.relay()
+    a = rig.mesh("a", advertise=closed_address())
+    for relay in relays:
+        relay.target = f"127.0.0.1:{a.port}"
+    b = rig.mesh("b", *(relay.address for relay in relays), advertise=closed_address())
+    eventually(lambda: sum(t.outcome == "connected" for t in b.diagnosis().attempts) == 2)
+    before, got = b.peers()[a.id], []
+    in_use = next(relay for relay in relays if relay.address == before.address)
+
+    def take(_, payload):
+        got.append(int.from_bytes(payload[:4]))
+        if len(got) == 100:
+            in_use.close()
+
+    a.on("number", take)
+    for number in range(1000):
+        b.send(a.id, "number", number.to_bytes(4) + bytes(20_000))
+    eventually(lambda: len(got) >= 1000)
+    assert got == list(range(1000))
+    after = b.peers()[a.id]
+    assert after.bond == before.bond and after.address != before.address
+
+
+def test_what_is_sent_just_before_closing_arrives(pair):
+    a, b = pair
+    got = []
+    b.on("bye", lambda _, payload: got.append(payload))
+    a.send(b.id, "bye", b"so long")
+    a.close()
+    eventually(lambda: got and not b.peers())
+    with pytest.raises(UnavailableError):
+        a.send(b.id, "bye", b"")

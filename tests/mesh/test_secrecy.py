@@ -1,0 +1,101 @@
+import json
+import logging
+import queue
+
+import pytest
+import zenoh
+
+from potluck.mesh.addresses import Address, parse_bind
+from potluck.mesh.connector import listen
+from potluck.mesh.credentials import Credentials
+from potluck.mesh.diagnosis import Outcome
+from potluck.mesh.frames import Frame, Kind
+from potluck.mesh.sessions import Dialled, Lane
+from tests.mesh.rig import SECRET, closed_address, eventually, joined, outcomes
+
+
+def test_the_wire_the_logs_and_the_disk_hold_no_secrets(rig, caplog):
+    caplog.set_level(logging.DEBUG, "potluck")
+    relay = rig.relay()
+    a = rig.mesh("kitchen-laptop", advertise=relay.address)
+    relay.target = f"127.0.0.1:{a.port}"
+    b = rig.mesh("attic-desktop", relay.address, advertise=closed_address())
+    joined(a, b)
+    text = b"a private prompt " * 1000
+    for bulk in False, True:
+        assert b.request(a.id, "echo", text, 30, bulk=bulk) == text
+    assert len(relay.seen) > 4 * len(text)
+    for word in "private prompt", "kitchen-laptop", "attic-desktop", SECRET, a.id, "protocol 1":
+        assert word.encode() not in relay.seen
+    assert SECRET not in caplog.text
+    files = {path.name for path in rig.folder.rglob("*.*") if not path.name.startswith(".")}
+    assert files <= {"identity.json", "identity.lock", "members.json"}
+
+
+def test_another_secret_is_told_why_and_learns_nothing(rig, caplog):
+    a = rig.mesh("kitchen-laptop")
+    stranger = rig.mesh("stranger", *a.addresses(), secret="another secret")
+    eventually(lambda: Outcome.OTHER_SECRET in outcomes(stranger).values())
+    assert not a.peers() and not stranger.peers()
+    assert "kitchen" not in repr(stranger.diagnosis())
+    assert "potluck invite" in stranger.diagnosis().advice()[0]
+    assert "another cluster's secret" in caplog.text
+
+
+def test_the_listener_refuses_a_dialler_that_trusts_it_but_has_another_certificate(rig):
+    address = Address("127.0.0.1", rig.mesh("a").port)
+    ours, theirs = Credentials(SECRET), Credentials("another secret")
+    Dialled(ours, address).close()
+    theirs.authority_pem = ours.authority_pem
+    with pytest.raises(ConnectionError):
+        Dialled(theirs, address)
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "tls"])
+def test_a_plain_zenoh_client_cannot_connect(rig, tmp_path, protocol):
+    a = rig.mesh("a")
+    (tmp_path / "authority.pem").write_bytes(Credentials(SECRET).authority_pem)
+    tls = {"root_ca_certificate": str(tmp_path / "authority.pem"), "verify_name_on_connect": False}
+    config = {
+        "mode": "client",
+        "connect": {"endpoints": [f"{protocol}/{a.addresses()[0]}"]},
+        "scouting": {"multicast": {"enabled": False}, "gossip": {"enabled": False}},
+        "transport": {"link": {"tls": tls}, "unicast": {"open_timeout": 1500}},
+    }
+    with pytest.raises(zenoh.ZError, match="Unable to connect"):
+        zenoh.open(zenoh.Config.from_json5(json.dumps(config))).close()
+
+
+@pytest.fixture
+def impostor(rig):
+    """Passes TLS, as a holder of a public certificate would, but can't give the proof."""
+    listener, port = listen(Credentials(SECRET), parse_bind("127.0.0.1"), 0)
+    heard = queue.Queue()
+
+    def on_frame(wire_id, frame):
+        heard.put(frame.kind)
+        listener.put_to(wire_id)(Frame(Kind.PROOF, payload=bytes(32)), Lane.CONTROL, True)
+
+    rig.own(listener).start(on_frame, lambda _: heard.put("hung up"))
+    return f"127.0.0.1:{port}", heard
+
+
+def test_a_listener_without_the_proof_hears_only_a_nonce(rig, impostor):
+    address, heard = impostor
+    a = rig.mesh("a", address)
+    assert [heard.get(timeout=30), heard.get(timeout=30)] == [Kind.CHALLENGE, "hung up"]
+    assert outcomes(a)[address] == Outcome.NOT_POTLUCK and not a.peers()
+
+
+def test_trust_does_not_outlive_the_connection_that_earned_it(rig, impostor):
+    address, heard = impostor
+    a = rig.mesh("a", advertise=closed_address())
+    relay = rig.relay(f"127.0.0.1:{a.port}")
+    b = rig.mesh("b", relay.address, advertise=closed_address())
+    joined(a, b)
+    relay.target = address
+    relay.hang_up()
+    kinds = set()
+    while Kind.CHALLENGE not in kinds:
+        kinds.add(heard.get(timeout=30))
+    assert kinds <= {Kind.CHALLENGE, "hung up"} and not b.peers()
