@@ -67,6 +67,12 @@ def test_files_saved_on_windows(encoding, folder):
     assert described(folder) == expected
 
 
+def test_whole_numbers_written_otherwise(folder):
+    expected = described(folder)
+    edit_json(folder / "config.json", hidden_size=32.0, intermediate_size="64")
+    assert described(folder) == expected
+
+
 def test_merges_in_the_older_spelling(folder):
     expected = described(folder)
     model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
@@ -158,6 +164,7 @@ REFUSALS = {
     "'longrope'": config(rope_scaling={"type": "longrope"}),
     "beta_fast": config(rope_scaling={"type": "yarn", "factor": 2, "beta_fast": 8}),
     "partial rotary": config(partial_rotary_factor=0.5),
+    "rope_theta": config(rope_theta="nan"),
     "'gelu'": config(hidden_act="gelu"),
     "3 key-value heads": config(num_key_value_heads=3),
     "num_hidden_layers": config(num_hidden_layers=10**9),

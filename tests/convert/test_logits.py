@@ -32,7 +32,7 @@ CASES = {
     "qwen3-yarn-gain": ("qwen3", YARN | {"attention_factor": 0.8}, {"head_dim": 16}),
 }
 TOKENS = np.random.default_rng(0).integers(0, 256, 48).tolist()
-# Relative to the logits' spread. libllama's KV cache is F16, which is nearly all of this.
+# Relative to the logits' spread. libllama rounds keys and values to F16 and transformers doesn't.
 TOLERANCE = 0.01
 
 

@@ -3,11 +3,21 @@
 import argparse
 import inspect
 import io
+import json
 import unicodedata
 
 import pytest
 import sentencepiece
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 from transformers.convert_slow_tokenizer import generate_merges
 
 from potluck.engine.vocabulary import Vocabulary
@@ -16,8 +26,13 @@ from tests.convert.texts import TEXTS
 from tests.support import real_models
 
 ROWS = 1600
-CORPUS = [*TEXTS * 20, *inspect.getsource(argparse).splitlines(keepends=True)[:900]]
+CHANGING_CASE = "вП"
+CORPUS = [
+    *[*TEXTS, CHANGING_CASE] * 20,
+    *inspect.getsource(argparse).splitlines(keepends=True)[:900],
+]
 CODE = "".join(CORPUS[-200:]).lstrip()
+UNMERGED = "qzxj"  # In the vocabulary, but no merge leads to it.
 SPECIAL = ["<unk>", "<s>", "</s>"]
 MARKED = "so<s>user says</s>\n<s><think>so</think></s>"
 
@@ -80,6 +95,9 @@ def train_byte_level(style):
         show_progress=False,
     )
     tokenizer.train_from_iterator(CORPUS, trainer)
+    saved = json.loads(tokenizer.to_str())
+    saved["model"]["vocab"][UNMERGED] = tokenizer.get_vocab_size()
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
     tokenizer.add_tokens(["<think>", "</think>"])
     if bos:
@@ -152,7 +170,7 @@ def test_smollm2(smollm2):
 @pytest.mark.parametrize("style", BYTE_LEVEL)
 def test_byte_level(style, tmp_path):
     theirs = train_byte_level(style)
-    assert_alike(converted(tmp_path, theirs), theirs, [*TEXTS, MARKED, "  leading", " "])
+    assert_alike(converted(tmp_path, theirs), theirs, [*TEXTS, MARKED, UNMERGED, "  leading", " "])
 
 
 @pytest.mark.parametrize("style", SENTENCEPIECE)
@@ -176,6 +194,13 @@ def test_known_difference_libllama_does_not_compose_accents(tmp_path):
     text = "cafe\u0301"
     assert ours.tokenize(text, False) != theirs.encode(text).ids
     assert ours.tokenize(unicodedata.normalize("NFC", text), False) == theirs.encode(text).ids
+
+
+def test_known_difference_libllama_sees_case_only_in_ascii(tmp_path):
+    theirs = train_byte_level("tekken")
+    tokens = converted(tmp_path, theirs).tokenize(CHANGING_CASE, False)
+    assert tokens != theirs.encode(CHANGING_CASE, add_special_tokens=False).ids
+    assert decoders.ByteLevel().decode(list(map(theirs.id_to_token, tokens))) == CHANGING_CASE
 
 
 @pytest.mark.parametrize("text", ["</s>user", " leading"])

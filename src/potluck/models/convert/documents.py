@@ -53,7 +53,7 @@ def read_optional_json(files: Files, name: str, kind: type[T]) -> T:
 
 def parse_json(data: bytes | bytearray | msgspec.Raw, name: str, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(data, type=kind, strict=False)  # People write 8192.0 for 8192.
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadModelError(f"{name} can't be read: {error}. {FETCH_AGAIN}") from error
 
