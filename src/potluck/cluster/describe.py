@@ -10,6 +10,7 @@ from potluck.core.plan import Plan, Proposal, Wishes
 from potluck.core.shape import ModelShape
 from potluck.core.views import (
     DeviceView,
+    LinkView,
     ModelView,
     NodeView,
     PlacementView,
@@ -21,7 +22,7 @@ from potluck.core.views import (
 )
 
 
-def nodes(cluster: Cluster, asked: str) -> tuple[NodeView, ...]:
+def nodes(cluster: Cluster) -> tuple[NodeView, ...]:
     names, used = cluster.names(), room.taken(cluster)
     return tuple(
         NodeView(
@@ -33,9 +34,16 @@ def nodes(cluster: Cluster, asked: str) -> tuple[NodeView, ...]:
                 )
                 for d in member.devices
             ),
-            cluster.members[asked].links.get(member.id),
         )
         for member in sorted(cluster.members.values(), key=lambda member: names[member.id])
+    )
+
+
+def links(cluster: Cluster) -> tuple[LinkView, ...]:
+    names = cluster.names()
+    return tuple(
+        LinkView(names[sender], names[receiver], link.latency_ms, link.bytes_per_s)
+        for (sender, receiver), link in room.links(cluster).items()
     )
 
 

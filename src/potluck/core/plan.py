@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from potluck.core.shape import KvType
 
+TYPICAL_PROMPT_TOKENS = 512
+
 
 class StagePlan(Struct, frozen=True):
     node: str  # A machine's id.
@@ -32,7 +34,7 @@ class Wishes(Struct, frozen=True):
     kv_type: KvType = "f16"
     split: tuple[str, ...] | None = None  # `NODE` or `NODE:DEVICE`, by name, in layer order.
     replicas: int = 1
-    prompt_tokens: int = 512  # The typical request's prompt.
+    prompt_tokens: int = TYPICAL_PROMPT_TOKENS
 
 
 class Unused(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Phase = Literal["waiting", "downloading", "converting", "copying", "loading"]
+Phase = Literal["waiting", "downloading", "converting", "copying", "loading", "ready"]
 
 
 class Progress(Struct, frozen=True):

@@ -48,10 +48,6 @@ class Usage(Struct, frozen=True):
     completion_tokens: int
 
 
-class Waiting(Struct, frozen=True):
-    """Nothing has happened for a while: the request is queued, loading or reading its prompt."""
-
-
 class Text(Struct, frozen=True):
     """More of the answer. The first is empty, and says that the request was accepted."""
 
@@ -64,4 +60,4 @@ class Done(Struct, frozen=True):
     trace: Trace | None = None
 
 
-ChatEvent = Waiting | Text | Done
+ChatEvent = Text | Done

@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from potluck.core.errors import Failure
-from potluck.core.hardware import Link
 from potluck.core.progress import Progress
 from potluck.core.shape import KvType
 
@@ -24,7 +23,13 @@ class NodeView(Struct, frozen=True):
     name: str
     id: str
     devices: tuple[DeviceView, ...]
-    link: Link | None  # From the node that was asked; None for that node itself.
+
+
+class LinkView(Struct, frozen=True):
+    sender: str
+    receiver: str
+    latency_ms: float  # One way.
+    bytes_per_s: float
 
 
 class StageView(Struct, frozen=True):
@@ -64,6 +69,7 @@ class ClusterView(Struct, frozen=True):
     node: str  # The one that was asked.
     addresses: tuple[str, ...]  # Where other members can reach it.
     nodes: tuple[NodeView, ...]
+    links: tuple[LinkView, ...]
     placements: tuple[PlacementView, ...]
     advice: tuple[str, ...]  # For a node that is alone, or that refuses a peer.
 

@@ -1,0 +1,32 @@
+"""What the HTTP API needs of a node."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from potluck.core.plan import LoadOptions
+from potluck.core.requests import ChatEvent, ChatRequest
+from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
+
+
+class Backend(Protocol):
+    """Closing a generator gives its work up."""
+
+    def cluster(self) -> ClusterView: ...
+
+    def models(self) -> list[ModelView]: ...
+
+    def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]: ...
+
+    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]: ...
+
+    def pull(self, model: str) -> AsyncGenerator[JobEvent]: ...
+
+    async def unload(self, model: str) -> str: ...
+
+    async def remove(self, model: str) -> int: ...
+
+    async def plan(
+        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+    ) -> ProposalView: ...
+
+    async def doctor(self) -> list[Check]: ...

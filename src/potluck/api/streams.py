@@ -1,0 +1,110 @@
+"""Responses that take a while, and stop their work when the client hangs up."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from potluck.api.errors import error_response
+from potluck.core.errors import Failure, PotluckError
+
+KEEP_ALIVE_S = 5.0
+
+
+def json_response(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+class Attended(Response):
+    """Works out a response for as long as the client waits for it."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, Response]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            await (await self._work())(scope, receive, send)
+
+        await _while_connected(receive, respond())
+
+
+class Stream(Response):
+    """Sends chunks as they come, and `keep_alive` when none has for a while.
+
+    The status waits for the first of either, so that an early error gets a status of its own.
+    A later one is sent as the last chunk.
+    """
+
+    def __init__(
+        self,
+        chunks: AsyncGenerator[bytes],
+        media_type: str,
+        keep_alive: bytes,
+        on_error: Callable[[Failure], bytes],
+    ) -> None:
+        super().__init__()
+        self._chunks = chunks
+        self._keep_alive = keep_alive
+        self._on_error = on_error
+        self._headers_to_send = [
+            (b"content-type", media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        self._begun = False
+        self._quiet = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _while_connected(receive, self._relay(scope, receive, send))
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pulse = asyncio.create_task(self._pulse(send))
+        last = b""
+        try:
+            async with aclosing(self._chunks):
+                async for chunk in self._chunks:
+                    self._quiet = False
+                    await self._send(send, chunk)
+        except PotluckError as error:
+            if not self._begun:
+                return await error_response(error.failure())(scope, receive, send)
+            last = self._on_error(error.failure())
+        finally:
+            pulse.cancel()
+        return await self._send(send, last, more=False)
+
+    async def _pulse(self, send: Send) -> None:
+        while True:
+            self._quiet = True
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._quiet:
+                await self._send(send, self._keep_alive)
+
+    async def _send(self, send: Send, body: bytes, *, more: bool = True) -> None:
+        if not self._begun:
+            self._begun = True
+            await send(
+                {"type": "http.response.start", "status": 200, "headers": self._headers_to_send}
+            )
+        await send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(work), asyncio.create_task(hang_up())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not tasks[0].cancelled():
+        tasks[0].result()

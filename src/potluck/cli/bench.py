@@ -1,0 +1,95 @@
+import random
+import statistics
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from potluck.cli import connection, progress
+from potluck.cli.answer import collect
+from potluck.cli.arguments import Json, Model
+from potluck.cli.output import note, print_json, print_table, say
+from potluck.cli.timeline import timeline
+from potluck.core.errors import DiskError
+from potluck.core.requests import Message
+from potluck.core.timing import Trace
+from potluck.core.views import ClusterView, PlacementView
+
+_QUESTION = "Ignore the list above. Explain how a refrigerator keeps food cold."
+_FILLER = ("bread", "soup", "rice", "salad", "pie", "beans", "cake", "fish", "tea", "cheese")
+_STEP_ROWS = 8  # A larger batch is taken for part of the prompt.
+
+
+def bench(
+    model: Model,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Roughly.")] = 256,
+    max_tokens: Annotated[int, typer.Option(min=2, help="The answer's length.")] = 128,
+    trace: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write a timeline that Perfetto opens.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Time one request, and show where a token's time goes."""
+    filler = " ".join(random.Random(0).choices(_FILLER, k=max(0, prompt_tokens - 40)))
+    messages = [Message("user", f"{filler}\n\n{_QUESTION}")]
+    options = {"temperature": 0, "ignore_eos": True, "cache_prompt": False, "trace": True}
+    with connection.running_or_embedded() as client:
+        progress.load(client, model, {"on_demand": True})
+        answer = collect(client.chat(model, messages, max_tokens=max_tokens, **options))
+        cluster = client.cluster()
+    traced, usage = answer.done.trace, answer.done.usage
+    assert traced is not None
+    placement = next(p for p in cluster.placements if p.id == traced.placement)
+    report: dict[str, Any] = {
+        "model": placement.model,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "first_token_s": answer.first_token_s,
+        "tokens_per_s": answer.tokens_per_s,
+        "guesses_sent": traced.guesses_sent,
+        "guesses_accepted": traced.guesses_accepted,
+        "drafting_ms_per_token": 1e3 * traced.drafting_s / usage.completion_tokens,
+        "lap_ms": _lap_ms(traced, placement, cluster),
+    }
+    if trace:
+        _write(trace, timeline(traced, placement))
+    if json:
+        print_json(report)
+        return
+    say(f"{placement.model}: a prompt of {usage.prompt_tokens} tokens, then {answer.summary()}.\n")
+    print_table(
+        ("One trip round the ring", "ms"), ((k, f"{v:.2f}") for k, v in report["lap_ms"].items())
+    )
+    if traced.guesses_sent:
+        say(f"\n{traced.guesses_accepted} of {traced.guesses_sent} guesses were right.")
+
+
+def _lap_ms(trace: Trace, placement: PlacementView, cluster: ClusterView) -> dict[str, float]:
+    """Medians. The links are timed together, and share that time by their measured latencies."""
+    stages = placement.stages
+    whole = [lap for lap in trace.laps if len(lap.visits) == len(stages)]
+    laps = [lap for lap in whole if lap.rows <= _STEP_ROWS] or whole
+    latency = {(link.sender, link.receiver): link.latency_ms for link in cluster.links}
+    hops = [(stages[index - 1].node, stage.node) for index, stage in enumerate(stages)]
+    latencies = [latency.get(hop, 0.0) + 0.1 for hop in hops]
+    links_ms = 1e3 * statistics.median(lap.links_s for lap in laps)
+    parts = {}
+    for index, stage in enumerate(stages):
+        if len(stages) > 1:
+            label = f"link {index + 1}: {hops[index][0]} to {stage.node}"
+            parts[label] = links_ms * latencies[index] / sum(latencies)
+        label = f"layers {stage.layers[0]}-{stage.layers[1] - 1} on {stage.node} {stage.device}"
+        parts[label] = 1e3 * statistics.median(lap.visits[index].compute_s for lap in laps)
+    waits = (sum(visit.queued_s for visit in lap.visits) for lap in laps)
+    return parts | {"waiting at stages": 1e3 * statistics.median(waits)}
+
+
+def _write(path: Path, events: object) -> None:
+    draft = path.with_name(f"{path.name}.new")
+    try:
+        draft.write_bytes(msgspec.json.encode(events))
+        draft.replace(path)
+    except OSError as error:
+        raise DiskError(f"Can't write {path}: {error.strerror}. Choose another --trace.") from error
+    note(f"Wrote {path}; open it at ui.perfetto.dev.")

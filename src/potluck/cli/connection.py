@@ -1,0 +1,91 @@
+"""Finding the node that a command should ask, or starting one inside the command."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+import httpx
+from msgspec.structs import replace
+
+from potluck.cli.client import Client
+from potluck.cli.output import note
+from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.node.home import Home
+from potluck.node.settings import Settings, load_settings
+
+_FINDING_MEMBERS_S = 3.0
+
+
+def running() -> Client:
+    client = _find()
+    if client is None:
+        raise UnavailableError(
+            "No node is running on this machine. Start one with `potluck up`, or set POTLUCK_URL "
+            "to another machine's."
+        )
+    return client
+
+
+@contextlib.contextmanager
+def running_or_embedded() -> Iterator[Client]:
+    if client := _find():
+        yield client
+        return
+    # Imported here, so that commands that only ask a node start quickly.
+    from potluck.mesh.identity import belongs_to_cluster
+    from potluck.node.server import running_node
+
+    home = Home.default()
+    settings = replace(_settings(home), host="127.0.0.1", port=0)
+    member = bool(
+        belongs_to_cluster(home.path)
+        or settings.peer
+        or settings.join
+        or os.environ.get("POTLUCK_SECRET")
+    )
+    if not member:
+        settings = replace(settings, bind="127.0.0.1", mesh_port=0, no_discovery=True)
+    with running_node(settings, home) as (url, _):
+        client = Client(url, settings.api_key)
+        if member:
+            _wait_for_members(client)
+        yield client
+
+
+def _settings(home: Home) -> Settings:
+    return load_settings(home.config, {})
+
+
+def _find() -> Client | None:
+    home = Home.default()
+    settings = _settings(home)
+    if given := os.environ.get("POTLUCK_URL", "").strip():
+        url = (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
+        try:
+            client = Client(url, settings.api_key)
+        except httpx.InvalidURL:
+            raise InvalidRequestError(
+                f"POTLUCK_URL is {given!r}. Write it like http://127.0.0.1:8373."
+            ) from None
+        if not client.is_up():
+            raise UnavailableError(
+                f"No node answers at {url}. Check POTLUCK_URL; a node listens to other machines "
+                "only with --host and --api-key."
+            )
+        return client
+    for url in filter(None, [home.url.read(), f"http://127.0.0.1:{settings.port}"]):
+        if (client := Client(url, settings.api_key)).is_up():
+            return client
+    return None
+
+
+def _wait_for_members(client: Client) -> None:
+    """Until their number has stopped growing, or none has turned up."""
+    count, deadline = 1, time.monotonic() + _FINDING_MEMBERS_S
+    while time.monotonic() < deadline:
+        time.sleep(0.1)
+        if (now := len(client.cluster().nodes)) > count:
+            count, deadline = now, time.monotonic() + 1
+    if count == 1:
+        note("No other member answered; using this machine alone. `potluck doctor` says why.")

@@ -1,0 +1,106 @@
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from potluck.cli import progress
+from potluck.cli.answer import collect, stream
+from potluck.cli.arguments import Json
+from potluck.cli.client import Client
+from potluck.cli.output import note, print_json, say
+from potluck.cli.placements import show_placement
+from potluck.core.errors import UnavailableError
+from potluck.core.requests import Message
+from potluck.core.units import format_size, parse_size
+from potluck.core.views import ModelView
+from potluck.node.home import Home
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_NAMES = ("desktop", "laptop", "server")
+_CAP = "260M"
+_START_S = 300
+
+
+def demo(
+    prompt: Annotated[
+        str, typer.Argument(help="What to ask.")
+    ] = "Explain in three sentences what a potluck dinner is.",
+    json: Json = False,
+) -> None:
+    """Start three small nodes on this machine, split a model over them, and ask it something."""
+    note(f"Starting three nodes on loopback, each capped at {format_size(parse_size(_CAP))}.")
+    with _cluster(Home.default().path / "demo") as client:
+        (placement,) = progress.load(client, MODEL, {"draft": "none"}).placements
+        events = client.chat(MODEL, [Message("user", prompt)], temperature=0, max_tokens=200)
+        if json:
+            answer = collect(events)
+            print_json(
+                {"placement": placement, "text": answer.text, "tokens_per_s": answer.tokens_per_s}
+            )
+            return
+        stored = client.ask("GET", "/v1/cluster/models", None, dict[str, list[ModelView]])
+        weights = format_size(max(model.total_bytes for model in stored["models"]))
+        say(f"\nThe weights alone take {weights}, so no node could hold them.\n")
+        show_placement(placement)
+        say(f"\n>>> {prompt}", "bold")
+        say(f"\n{stream(events).summary()}", "bold")
+
+
+@contextlib.contextmanager
+def _cluster(folder: Path) -> Iterator[Client]:
+    """The nodes keep their homes, so that a second demo downloads nothing."""
+    secret = secrets.token_hex(16)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Home.at(folder).claim())
+
+        def start(name: str, *flags: str) -> tuple[subprocess.Popen[bytes], Home]:
+            home = Home.at(folder / name)
+            return stack.enter_context(_node(name, home, secret, flags)), home
+
+        client = _wait(*start(_NAMES[0]))
+        peer = ("--peer", client.cluster().addresses[0])
+        for node in [start(name, *peer) for name in _NAMES[1:]]:
+            _wait(*node)
+        deadline = time.monotonic() + 30
+        while len(client.cluster().nodes) < len(_NAMES) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        yield client
+
+
+@contextlib.contextmanager
+def _node(
+    name: str, home: Home, secret: str, flags: tuple[str, ...]
+) -> Iterator[subprocess.Popen[bytes]]:
+    home.path.mkdir(parents=True, exist_ok=True)
+    home.url.path.unlink(missing_ok=True)
+    (home.path / "members.json").unlink(missing_ok=True)  # Their ports were the last demo's.
+    own = {k: v for k, v in os.environ.items() if k == "POTLUCK_CACHE" or "POTLUCK_" not in k}
+    command = [sys.executable, "-P", "-m", "potluck", "up", "--name", name, "--memory", _CAP]
+    command += ["--port", "0", "--mesh-port", "0", "--bind", "127.0.0.1", "--no-discovery"]
+    with (home.path / "log.txt").open("wb") as log:
+        process = subprocess.Popen(
+            [*command, "--device", "cpu", "--until-input-closes", *flags],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=own | {"POTLUCK_HOME": str(home.path), "POTLUCK_SECRET": secret},
+        )
+    with process:  # Closes its input and waits. If the demo is killed, the system closes it.
+        yield process
+
+
+def _wait(process: subprocess.Popen[bytes], home: Home) -> Client:
+    deadline = time.monotonic() + _START_S
+    while (url := home.url.read()) is None:
+        if process.poll() is not None or time.monotonic() > deadline:
+            log = (home.path / "log.txt").read_text("utf-8", errors="replace").strip()
+            raise UnavailableError(f"The demo's node {home.path.name} didn't start:\n{log}")
+        time.sleep(0.1)
+    return Client(url, None)

@@ -1,0 +1,50 @@
+import socket
+
+import typer
+
+from potluck.cli import connection
+from potluck.cli.arguments import Json
+from potluck.cli.output import print_json, say
+from potluck.core.errors import PotluckError
+from potluck.core.views import Check
+from potluck.node.home import Home
+from potluck.node.settings import load_settings
+
+_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
+
+
+def doctor(json: Json = False) -> None:
+    """Check this machine's build, devices and ports, and its links to the other members."""
+    checks = _ports()
+    try:
+        with connection.running_or_embedded() as client:
+            checks += client.ask("POST", "/v1/cluster/doctor", None, dict[str, list[Check]])[
+                "checks"
+            ]
+    except PotluckError as error:
+        checks.append(Check("node", "problem", str(error)))
+    if json:
+        print_json({"checks": checks})
+    else:
+        for check in checks:
+            detail = check.detail.replace("\n", "\n" + " " * 9)
+            say(f"{check.status:<8} {check.subject}: {detail}", _STYLES[check.status])
+    if any(check.status == "problem" for check in checks):
+        raise typer.Exit(1)
+
+
+def _ports() -> list[Check]:
+    try:
+        return [Check("HTTP port", "ok", f"A node answers at {connection.running().url}.")]
+    except PotluckError:
+        settings = load_settings(Home.default().config, {})
+        return [_free("--port", settings.port), _free("--mesh-port", settings.mesh_port)]
+
+
+def _free(flag: str, port: int) -> Check:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        detail = f"Another program holds it. Stop that, or give `potluck up` another {flag}."
+        return Check(f"port {port}", "problem", detail)
+    return Check(f"port {port}", "ok", "Free for `potluck up`; no node is running.")

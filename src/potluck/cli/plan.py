@@ -1,0 +1,64 @@
+import base64
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from potluck.cli import arguments as given
+from potluck.cli import connection
+from potluck.cli.output import print_json, say
+from potluck.cli.placements import show_plan, speeds
+from potluck.core.plan import TYPICAL_PROMPT_TOKENS
+from potluck.core.units import MIB, format_size
+from potluck.core.views import ProposalView
+
+_MOST_BYTES_SENT = 4 * MIB  # Past the node's own limit on such a file, which it names.
+_MOST_UNUSED_SHOWN = 12
+
+
+def plan(
+    model: given.Model,
+    cluster: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="Plan for the machines that this file describes."
+        ),
+    ] = None,
+    split: given.Split = None,
+    replicas: given.Replicas = 1,
+    context: given.Context = None,
+    kv_cache: given.KvCacheOption = given.KvCache.f16,
+    prompt_tokens: given.PromptTokens = TYPICAL_PROMPT_TOKENS,
+    draft: given.Draft = None,
+    json: given.Json = False,
+) -> None:
+    """Show where a model would run and how fast, reading only its header."""
+    body = given.plan_options(split, replicas, context, kv_cache, prompt_tokens, draft)
+    body["model"] = model
+    if cluster:
+        with cluster.open("rb") as file:
+            body["cluster_file"] = base64.b64encode(file.read(_MOST_BYTES_SENT)).decode()
+        body["cluster_file_name"] = str(cluster)
+    with connection.running_or_embedded() as client:
+        proposal = client.ask("POST", "/v1/cluster/plan", body, ProposalView)
+    if json:
+        print_json(proposal)
+    else:
+        _show(proposal)
+
+
+def _show(proposal: ProposalView) -> None:
+    size = format_size(proposal.weight_bytes)
+    say(f"{proposal.model} ({size}), for a prompt of {proposal.prompt_tokens:,} tokens", "bold")
+    for placement in proposal.placements:
+        show_plan(placement)
+    if proposal.unused:
+        say("\nUnused:")
+    for unused in proposal.unused[:_MOST_UNUSED_SHOWN]:
+        say(f"- {unused.node} {unused.device}: {unused.reason}")
+    if (more := len(proposal.unused) - _MOST_UNUSED_SHOWN) > 0:
+        say(f"- and {more} more, which --json lists")
+    if single := proposal.single:
+        say(f"\nBest single machine: {single.stages[0].node}, {speeds(single.predicted)}.")
+    else:
+        say("\nNo single machine can hold it.")

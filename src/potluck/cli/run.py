@@ -1,0 +1,115 @@
+import codecs
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable
+from typing import Annotated
+
+import typer
+
+from potluck.cli import connection, progress
+from potluck.cli.answer import collect, stream
+from potluck.cli.arguments import Json, Model
+from potluck.cli.output import complain, note, print_json
+from potluck.core.errors import InvalidRequestError, PotluckError
+from potluck.core.requests import ChatEvent, Message
+from potluck.core.units import MIB
+
+_MAX_INPUT_BYTES = 8 * MIB
+
+Ask = Callable[[list[Message]], Iterable[ChatEvent]]
+
+
+def run(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Piped input is added to it. With neither, a chat.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")] = 0.7,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    json: Json = False,
+) -> None:
+    """Ask a model, loading it if need be. Only the answer goes to standard output."""
+    chatting = prompt is None and sys.stdin.isatty() and not json
+    text = "" if chatting else "\n\n".join(filter(None, [_text(prompt), _piped(prompt)]))
+    if not chatting and not text.strip():
+        raise typer.BadParameter("Give a prompt, or pipe one in.", param_hint="PROMPT")
+    start = [Message("system", _text(system))] if system else []
+    with connection.running_or_embedded() as client:
+        progress.load(client, model, {"on_demand": True})
+
+        def ask(messages: list[Message]) -> Iterable[ChatEvent]:
+            options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+            return client.chat(model, messages, **options)
+
+        if chatting:
+            _chat(ask, start)
+        elif json:
+            answer = collect(ask([*start, Message("user", text)]))
+            timing = {"first_token_s": answer.first_token_s, "tokens_per_s": answer.tokens_per_s}
+            done = {"finish_reason": answer.done.reason, "usage": answer.done.usage}
+            print_json({"text": answer.text} | done | timing)
+        else:
+            note(stream(ask([*start, Message("user", text)])).summary())
+
+
+def _chat(ask: Ask, start: list[Message]) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - Importing it gives `input` editing and history.
+    note("Ctrl-C stops an answer, /clear starts again, and /bye or Ctrl-D leaves.")
+    history = list(start)
+    while True:
+        try:
+            line = _text(input(">>> ")).strip()
+        except (EOFError, KeyboardInterrupt):
+            return print()
+        if line in ("/bye", "/exit", "/quit"):
+            return None
+        if line == "/clear":
+            history = list(start)
+        elif line:
+            try:
+                answer = stream(ask([*history, Message("user", line)]))
+            except KeyboardInterrupt:
+                note("Stopped.")
+            except PotluckError as error:
+                complain(error)
+            else:
+                history += [Message("user", line), Message("assistant", answer.text)]
+                note(answer.summary())
+
+
+def _text(argument: str | None) -> str:
+    """Bytes that weren't text in the terminal's encoding can't go into JSON."""
+    return (argument or "").encode(errors="replace").decode()
+
+
+def _piped(prompt: str | None) -> str:
+    if sys.stdin.isatty():
+        return ""
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    if prompt is not None and not (stat.S_ISREG(mode) or (stat.S_ISFIFO(mode) and _has_data())):
+        return ""
+    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    if len(data) > _MAX_INPUT_BYTES:
+        raise InvalidRequestError(f"The input is over {_MAX_INPUT_BYTES // MIB} MiB. Send less.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").strip("\n")
+    except UnicodeDecodeError:
+        raise InvalidRequestError("The input isn't UTF-8 text. Save it as UTF-8.") from None
+
+
+def _has_data() -> bool:
+    """A script's own input is often a pipe that stays open and empty, which isn't waited for."""
+    if sys.platform == "win32":
+        return True
+    import select
+
+    if select.select([sys.stdin], [], [], 3)[0]:
+        return True
+    note("Nothing came on standard input in 3 s; using the prompt alone.")
+    return False

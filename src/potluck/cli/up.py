@@ -1,0 +1,94 @@
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Annotated
+
+import typer
+
+from potluck.cli.client import Client
+from potluck.cli.output import printable, say
+from potluck.core.units import format_size
+from potluck.node.home import Home
+from potluck.node.settings import load_settings
+
+
+def _text(help: str, metavar: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(help=help, metavar=metavar)
+    return option
+
+
+def up(
+    context: typer.Context,
+    join: Annotated[str | None, _text("The code from `potluck invite`.", "CODE")] = None,
+    name: Annotated[str | None, _text("Default: the host name.", "NAME")] = None,
+    memory: Annotated[
+        str | None, _text("The most that stages take of each device, such as 6G.", "SIZE")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="Default: one a core.")] = None,
+    device: Annotated[
+        list[str] | None, _text("Offer only this device, such as cpu or CUDA0. Repeatable.", "D")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="For HTTP. Default: 8373.")
+    ] = None,
+    host: Annotated[
+        str | None, _text("For HTTP. Default: 127.0.0.1; others need --api-key.", "ADDR")
+    ] = None,
+    api_key: Annotated[str | None, _text("The key that HTTP clients must send.", "KEY")] = None,
+    mesh_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="For other nodes. Default: 8374.")
+    ] = None,
+    bind: Annotated[str | None, _text("For other nodes. Default: every address.", "ADDR")] = None,
+    peer: Annotated[
+        list[str] | None, _text("A member to dial. Repeatable.", "HOST:MESH_PORT")
+    ] = None,
+    advertise: Annotated[
+        str | None, _text("Where others reach this node, if it is behind NAT.", "HOST:PORT")
+    ] = None,
+    no_discovery: Annotated[bool, typer.Option("--no-discovery", help="Don't use mDNS.")] = False,
+    remeasure: Annotated[
+        bool, typer.Option("--remeasure", help="Measure the devices' speed again.")
+    ] = False,
+    until_input_closes: Annotated[bool, typer.Option("--until-input-closes", hidden=True)] = False,
+) -> None:
+    """Run this machine's node until Ctrl-C.
+
+    Each flag is also a variable, such as POTLUCK_MEMORY, and a key in config.toml.
+    """
+    from potluck.node.server import running_node, wait_for
+
+    home = Home.default()
+    flags = {k: v for k, v in context.params.items() if v is not False and v not in ((), [])}
+    settings = load_settings(home.config, flags)
+    _start_logging()
+    if until_input_closes:
+        threading.Thread(target=_interrupt_at_end_of_input, daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt), running_node(settings, home) as (url, ended):
+        cluster = Client(url, settings.api_key).cluster()
+        say(f"{cluster.node} is up. API: {url}/v1  Mesh: {', '.join(cluster.addresses)}", "bold")
+        for offered in next(node for node in cluster.nodes if node.name == cluster.node).devices:
+            say(f"  {offered.name}: {offered.description}, {format_size(offered.memory_bytes)}")
+        say("In another terminal: `potluck invite` adds a machine; `potluck run MODEL` chats.")
+        wait_for(ended)
+
+
+def _interrupt_at_end_of_input() -> None:
+    """So that a node that a program started can't outlive it."""
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    signal.raise_signal(signal.SIGTERM)
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Plain("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("potluck").setLevel(logging.INFO)

@@ -1,0 +1,84 @@
+"""A supervised child process that exchanges messages with its node."""
+
+import contextlib
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from potluck.node import wire
+
+# Idle OpenMP threads otherwise spin, and take the cores from the stage whose turn it is.
+_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+_SECRETS = ("POTLUCK_SECRET", "POTLUCK_API_KEY", "POTLUCK_JOIN", "HF_TOKEN")
+_LAST_LINES = 4
+
+
+class Child:
+    """Calls `on_message` and then, once, `on_exit` with how it ended, from a thread of its own."""
+
+    def __init__(
+        self, module: str, on_message: Callable[[bytes], None], on_exit: Callable[[str], None]
+    ) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=_ENVIRONMENT | {k: v for k, v in os.environ.items() if k not in _SECRETS},
+            # Ctrl-C is for the node, which then ends its children in order.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self.heard_at = time.monotonic()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+        self._errors = threading.Thread(target=self._read_errors, daemon=True)
+        self._errors.start()
+        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._read, args=(on_message, on_exit), daemon=True).start()
+
+    def send(self, body: bytes) -> None:
+        """Never blocks, so that a frozen child can't stall the mesh."""
+        self._outbox.put(body)
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self) -> None:
+        self._process.wait()
+
+    def _write(self) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError), self._process.stdin as pipe:
+            while (body := self._outbox.get()) is not None:
+                wire.write_message(pipe, body)
+
+    def _read(self, on_message: Callable[[bytes], None], on_exit: Callable[[str], None]) -> None:
+        assert self._process.stdout is not None
+        try:
+            with self._process.stdout as pipe:
+                while (body := wire.read_message(pipe)) is not None:
+                    self.heard_at = time.monotonic()
+                    on_message(body)
+        finally:
+            self._outbox.put(None)  # Its input closes, so it leaves.
+            status = self._process.wait()
+            self._errors.join()
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            on_exit("; ".join([how, *self._last_lines]))
+
+    def _read_errors(self) -> None:
+        assert self._process.stderr is not None
+        with self._process.stderr as pipe:
+            while line := pipe.readline(500):
+                if text := line.decode(errors="replace").strip():
+                    self._last_lines.append(text)

@@ -1,0 +1,99 @@
+"""The owner of this node's picture of the cluster. Lives on the event loop."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from potluck.cluster.state import Cluster, Member, Order
+from potluck.core.errors import DiskError, UnavailableError
+from potluck.mesh.mesh import Mesh
+from potluck.node import wire
+from potluck.node.home import Home, Record
+from potluck.node.threads import on_loop
+
+log = logging.getLogger(__name__)
+
+
+class Gossip:
+    def __init__(
+        self, node_id: str, mesh: Mesh, home: Home, describe: Callable[[], Member]
+    ) -> None:
+        """`describe` gives this node's own report, which `tell` then sends."""
+        self._node_id = node_id
+        self._mesh = mesh
+        self._describe = describe
+        self._loop = asyncio.get_running_loop()
+        self._record = Record(home.path / "contexts.json", dict[str, int])
+        self.contexts = self._record.read() or {}  # What users have asked for, by model key.
+        self.cluster = Cluster()
+        self.watchers: list[Callable[[Cluster], None]] = []
+        self._bonds: dict[str, int] = {}
+        self._changed = asyncio.Event()
+        self._decode = msgspec.msgpack.Decoder(Member).decode
+        mesh.on("member", self._receive)
+        mesh.on_peers(self.tell_soon)
+
+    def tell(self) -> Member:
+        own = self._describe()
+        body = wire.encode(own)
+        for peer in self._mesh.peers():
+            with contextlib.suppress(UnavailableError):
+                self._mesh.send(peer, "member", body)
+        self.hear(own)
+        return own
+
+    def tell_soon(self) -> None:
+        """From any thread."""
+        on_loop(self._loop, self.tell)
+
+    def hear(self, member: Member) -> None:
+        self._become(self.cluster.hearing(member))
+
+    def order(self, orders: Iterable[Order]) -> None:
+        self._become(self.cluster.ordering(orders))
+        self.tell()
+
+    async def change(self, timeout_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), timeout_s)
+
+    def _receive(self, _sender: str, payload: bytes) -> None:
+        member = self._decode(payload)
+        on_loop(self._loop, lambda: self.hear(member))
+
+    def _become(self, cluster: Cluster) -> None:
+        # A peer that went and came back between two looks may have missed messages. It counts
+        # as gone until its next report, which ends whatever depended on them.
+        peers = self._mesh.peers()
+        steady = [
+            id
+            for id, member in cluster.members.items()
+            if (peer := peers.get(id))
+            and peer.incarnation == member.incarnation
+            and peer.bond == self._bonds.get(id, peer.bond)
+        ]
+        self._bonds = {id: peers[id].bond for id in steady}
+        cluster = cluster.keeping([self._node_id, *steady])
+        before, self.cluster = self.cluster, cluster
+        for id in cluster.members.keys() - before.members.keys() - {self._node_id}:
+            log.info("%s joined", cluster.members[id].name)
+        for id in before.members.keys() - cluster.members.keys():
+            log.info("%s left", before.members[id].name)
+        self._remember_contexts()
+        for watcher in self.watchers:
+            watcher(cluster)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _remember_contexts(self) -> None:
+        orders = self.cluster.orders.items()
+        asked = {key: size for key, order in orders if (size := order.options.wishes.context)}
+        if not asked.items() <= self.contexts.items():
+            self.contexts |= asked
+            try:
+                self._record.write(self.contexts)
+            except DiskError as error:
+                log.warning("%s", error)

@@ -1,0 +1,123 @@
+"""What this machine offers the cluster: measured devices, and memory."""
+
+import contextlib
+import hashlib
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import filelock
+import msgspec
+import psutil
+
+from potluck.cluster.state import Cores
+from potluck.core.errors import DiskError, InvalidRequestError, PotluckError
+from potluck.core.hardware import CPU, RAM, Device, Speed
+from potluck.core.shape import Family
+from potluck.core.units import MIB
+from potluck.engine.devices import Pool, Survey
+from potluck.engine.host import default_threads, free_ram
+from potluck.node.home import Record, cache_folder
+from potluck.node.questions import Look, Measure, ask
+from potluck.node.settings import Settings
+
+ENGINE = version("llama-cpp-python")
+_MEASUREMENT_LIFE_S = 30 * 24 * 3600
+_LEFT_FOR_OTHERS = 400 * MIB  # In each pool: our own processes, a GPU's context, the desktop.
+
+log = logging.getLogger(__name__)
+
+
+class Hardware:
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        """Blocks for some seconds the first time that a device is seen."""
+        self._cap = settings.memory_bytes
+        self._survey = _look()
+        self.cores = Cores(_host(), _allowed(), settings.threads or default_threads())
+        measured = []
+        for device in _chosen(self._survey, settings.device):
+            try:
+                speeds = self._speeds(device, scratch, again=settings.remeasure)
+            except PotluckError as error:
+                if device.name == CPU or settings.device:
+                    raise
+                log.warning("%s is left out: %s", device.name, error)
+            else:
+                measured.append(msgspec.structs.replace(device, speeds=speeds))
+        self.devices = tuple(measured)
+
+    def refresh(self) -> None:
+        """See what other programs now take from the GPUs. Blocks if there are any."""
+        if any(device.kind == "gpu" for device in self.devices):
+            self._survey = _look()
+
+    def memory(self, held: Mapping[str, int]) -> dict[str, int]:
+        """What stages may take from each pool, given what loaded ones already hold."""
+        ram = Pool(free_ram(), self._survey.pools[RAM].total_bytes)
+        survey = msgspec.structs.replace(self._survey, pools=self._survey.pools | {RAM: ram})
+        limits = self.limits()
+        return {
+            pool: min(limits[pool], max(0, free - _LEFT_FOR_OTHERS) + held.get(pool, 0))
+            for pool, free in survey.free_memory([d.name for d in self.devices]).items()
+        }
+
+    def limits(self) -> dict[str, int]:
+        """What stages may never exceed."""
+        pools = self._survey.pools.items()
+        return {name: min(pool.total_bytes, self._cap or pool.total_bytes) for name, pool in pools}
+
+    def _speeds(self, device: Device, scratch: Path, *, again: bool) -> dict[Family, Speed]:
+        facts = (ENGINE, sys.prefix, device, self.cores.threads, len(self.cores.allowed))
+        key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
+        record = Record(cache_folder() / f"speed-{key}.json", tuple[float, dict[Family, Speed]])
+        with contextlib.ExitStack() as stack:
+            # Nodes that start together on one machine would spoil each other's measurements.
+            with contextlib.suppress(OSError):
+                stack.enter_context(filelock.FileLock(cache_folder() / "speed.lock", timeout=120))
+            known = None if again else record.read()
+            if known and abs(time.time() - known[0]) < _MEASUREMENT_LIFE_S:
+                return known[1]
+            log.info("Measuring %s (%s)", device.name, device.description)
+            question = Measure(device.name, self.cores.threads, str(scratch))
+            speeds = ask(question, dict[Family, Speed])
+            assert speeds is not None
+            with contextlib.suppress(DiskError):
+                record.write((time.time(), speeds))
+            return speeds
+
+
+def _look() -> Survey:
+    survey = ask(Look(), Survey)
+    assert survey is not None
+    return survey
+
+
+def _chosen(survey: Survey, names: tuple[str, ...]) -> list[Device]:
+    known = {device.name.lower(): device for device in survey.devices}
+    for name in names:
+        if name.lower() not in known:
+            have = ", ".join(device.name for device in survey.devices)
+            raise InvalidRequestError(
+                f"--device {name}: this machine has {have}. If a GPU is missing, run "
+                "`potluck doctor`."
+            )
+    return [known[name] for name in dict.fromkeys(map(str.lower, names or known))]
+
+
+def _host() -> str:
+    """The same in every container of one running Linux system; elsewhere, close to it."""
+    try:
+        mark = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        mark = f"{round(psutil.boot_time())} {psutil.virtual_memory().total}"
+    return hashlib.sha256(mark.encode()).hexdigest()[:16]
+
+
+def _allowed() -> tuple[int, ...]:
+    everything = tuple(range(psutil.cpu_count() or 1))
+    if sys.platform == "darwin":
+        return everything
+    return tuple(psutil.Process().cpu_affinity() or everything)

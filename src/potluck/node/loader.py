@@ -1,0 +1,151 @@
+"""From a model's name to a placement that serves it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+from msgspec.structs import replace
+
+from potluck import planner
+from potluck.cluster import describe, health
+from potluck.cluster.state import ModelRef, Order
+from potluck.core.errors import BusyError, ModelNotFoundError, PotluckError, UnavailableError
+from potluck.core.plan import LoadOptions
+from potluck.core.progress import Progress
+from potluck.core.views import Loaded, ProposalView, Working
+from potluck.models.drafts import check_draft, usual_draft
+from potluck.models.library import Library, Manifest, canonical_name
+from potluck.models.shape import shape_of
+from potluck.node import placing
+from potluck.node.coordinator import Coordinator
+from potluck.node.gossip import Gossip
+from potluck.node.placing import Candidate, Wish
+from potluck.node.threads import in_thread
+from potluck.planner.cluster_file import parse_cluster
+
+_ROOM_PATIENCE_S = 120  # How long to wait for a model that is in use to give up its memory.
+
+log = logging.getLogger(__name__)
+
+
+class Loader:
+    def __init__(self, library: Library, gossip: Gossip, coordinator: Coordinator) -> None:
+        self._library = library
+        self._gossip = gossip
+        self._coordinator = coordinator
+        self._keys: dict[str, str] = {}  # Other names for loaded models, such as repo:Q8_0.
+
+    def running(self, model: str) -> Order | None:
+        name, orders = canonical_name(model), self._gossip.cluster.orders
+        key = self._keys.get(name)
+        matches = (o for o in orders.values() if o.model.name == name or o.model.key == key)
+        return next((order for order in matches if order.placements), None)
+
+    async def load(
+        self, model: str, options: LoadOptions | None, *, download: bool
+    ) -> AsyncGenerator[Working | Loaded]:
+        """With options, as a user asks: the model stays. Without, as a request needs it."""
+        order = self.running(model)
+        if options is None and order and health.alive(self._gossip.cluster, order):
+            key = order.model.key
+        else:
+            manifest = await in_thread(lambda: self._library.resolve(model, download=download))
+            key = self._keys[canonical_name(model)] = manifest.key
+            await self._place(await self._wish(manifest, options, download=download))
+        while (event := self._progress(key)) and isinstance(event, Working):
+            yield event
+            await self._gossip.change(timeout_s=1)
+        yield event
+
+    async def unload(self, model: str) -> str:
+        order = self.running(model)
+        if order is None:
+            manifest = await in_thread(lambda: self._library.resolve(model, download=False))
+            order = self._gossip.cluster.orders.get(manifest.key)
+        if order is None or not order.placements:
+            raise ModelNotFoundError(f"{model} isn't loaded. `potluck status` shows what is.")
+        await self._coordinator.unload(order.model.key)
+        return order.model.name
+
+    async def plan(
+        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+    ) -> ProposalView:
+        imagined = parse_cluster(cluster_file[1], cluster_file[0]) if cluster_file else None
+        manifest = await in_thread(lambda: self._library.resolve(model))
+        wish = await self._wish(manifest, options, download=True)
+        shape, wishes = wish.target.shape, wish.options.wishes
+        if imagined:
+            names = {machine.id: machine.name for machine in imagined[0]}
+            proposal = await in_thread(lambda: planner.plan(shape, *imagined, options.wishes))
+        else:
+            cluster = await self._coordinator.survey()
+            names = cluster.names()
+            proposal = (await in_thread(lambda: placing.decide(cluster, wish))).proposal
+        return describe.proposal(proposal, manifest.name, shape, wishes, names)
+
+    async def _wish(self, manifest: Manifest, asked: LoadOptions | None, *, download: bool) -> Wish:
+        order = self._gossip.cluster.orders.get(manifest.key)
+        options = asked or (order.options if order and order.placements else LoadOptions())
+        if options.wishes.context is None:
+            context = self._gossip.contexts.get(manifest.key)
+            options = replace(options, wishes=replace(options.wishes, context=context))
+        target = await in_thread(lambda: _candidate(manifest))
+        draft = await in_thread(lambda: self._draft(manifest, options, download=download))
+        return Wish(target, draft, options, pinned=asked is not None)
+
+    def _draft(self, target: Manifest, options: LoadOptions, *, download: bool) -> Candidate | None:
+        name = options.draft or usual_draft(target.name)
+        if name is None or name.lower() == "none" or not options.speculate:
+            return None
+        try:
+            manifest = self._library.resolve(name, download=download)
+            check_draft(target.header, manifest.header, name)
+            return _candidate(manifest)
+        except PotluckError as error:
+            if options.draft:
+                raise
+            log.info("%s runs without a draft model: %s", target.name, error)
+            return None
+
+    async def _place(self, wish: Wish) -> None:
+        deadline = time.monotonic() + _ROOM_PATIENCE_S
+        while True:
+            try:
+                return await self._coordinator.load(wish)
+            except BusyError:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(1)
+            except PotluckError:
+                # The nodes that an earlier --split or --replicas counted on may have gone.
+                loose = replace(wish.options.wishes, split=None, replicas=1)
+                if wish.pinned or loose == wish.options.wishes:
+                    raise
+                wish = replace(wish, options=replace(wish.options, wishes=loose))
+
+    def _progress(self, key: str) -> Working | Loaded:
+        cluster = self._gossip.cluster
+        order = cluster.orders[key]
+        if not order.placements:
+            raise UnavailableError(f"{order.model.name} was unloaded while it was loading.")
+        alive = health.alive(cluster, order)
+        if not alive:
+            failure = health.failure_of(cluster, order.placements[0])
+            assert failure is not None
+            raise failure.error()
+        views = tuple(describe.placement(cluster, order, p) for p in order.placements)
+        if all(view.state != "loading" for view in views):
+            return Loaded(views)
+        return Working(
+            {
+                f"{s.node} {s.device}, layers {s.layers[0]}-{s.layers[1] - 1}": s.progress
+                or Progress("ready" if s.state == "ready" else "waiting")
+                for view in views
+                for s in view.stages
+            }
+        )
+
+
+def _candidate(manifest: Manifest) -> Candidate:
+    return Candidate(ModelRef(manifest.key, manifest.name), shape_of(manifest.header))

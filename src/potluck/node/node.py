@@ -1,0 +1,155 @@
+"""A node: its parts wired together, and what the HTTP API may ask of it."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+from potluck.cluster import describe
+from potluck.cluster.state import Member
+from potluck.core.plan import LoadOptions
+from potluck.core.requests import ChatEvent, ChatRequest
+from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
+from potluck.engine.quantise import quantise
+from potluck.mesh.identity import load_identity
+from potluck.mesh.invitation import Invitation
+from potluck.mesh.mesh import Mesh, MeshSettings
+from potluck.models.library import Library
+from potluck.node import doctor, wire
+from potluck.node.answers import Answers
+from potluck.node.chats import Chats
+from potluck.node.coordinator import Coordinator
+from potluck.node.gossip import Gossip
+from potluck.node.hardware import ENGINE, Hardware
+from potluck.node.home import Home
+from potluck.node.loader import Loader
+from potluck.node.settings import Settings
+from potluck.node.shelf import MeshPeers, Shelf
+from potluck.node.stage_runner import Surroundings
+from potluck.node.stages import Stages
+from potluck.node.threads import in_thread
+
+_REPORT_S = 1.0
+_REPORT_WHILE_LOADING_S = 0.25
+_ADVISE_AFTER_S = 8.0
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    """Made on the event loop, and used only there."""
+
+    def __init__(self, settings: Settings, home: Home, secret: str | None) -> None:
+        self._settings = settings
+        self._home = home
+        invitation = Invitation.parse(settings.join) if settings.join else None
+        identity = load_identity(home.path, invitation.secret if invitation else secret)
+        mesh_settings = MeshSettings(
+            name=settings.name,
+            bind=settings.bind,
+            port=settings.mesh_port,
+            peers=settings.peer + (invitation.addresses if invitation else ()),
+            advertise=settings.advertise,
+            discovery=not settings.no_discovery,
+            version=f"protocol {wire.PROTOCOL}, engine {ENGINE}",
+        )
+        self._mesh = Mesh(identity, mesh_settings, home.path)
+        self._library = Library(home.path / "models", quantise, MeshPeers(self._mesh))
+        self._serials = itertools.count()
+        self._started_at = time.time()
+        self._stages: Stages | None = None
+
+    async def start(self) -> None:
+        mesh, library = self._mesh, self._library
+        self._hardware = await in_thread(lambda: Hardware(self._settings, library.scratch()))
+        self._gossip = gossip = Gossip(mesh.id, mesh, self._home, self._describe)
+        around = Surroundings(
+            self._settings.name, mesh, library, self._hardware.cores.threads, gossip.tell_soon
+        )
+        self._answers = Answers(mesh.id, mesh)
+        self._stages = Stages(mesh.id, around, self._hardware.limits())
+        self._shelf = Shelf(library, mesh, gossip)
+        self._loader = Loader(library, gossip, Coordinator(mesh, gossip, self._hardware.refresh))
+        self._chats = Chats(library, gossip, self._loader, self._answers)
+        gossip.watchers += [self._stages.follow, self._answers.follow]
+        self._shelf.take_stock()
+        gossip.tell()
+        await in_thread(mesh.start)
+
+    async def keep_up(self) -> None:
+        """Runs for as long as the node does."""
+        assert self._stages is not None
+        advised: set[str] = set()
+        started = time.monotonic()
+        while True:
+            self._stages.check_pulses()
+            loading = any(stage.state == "loading" for stage in self._gossip.tell().stages)
+            if time.monotonic() - started > _ADVISE_AFTER_S:
+                for line in self._mesh.diagnosis().advice():
+                    if line not in advised:
+                        advised.add(line)
+                        log.info("%s", line)
+            await asyncio.sleep(_REPORT_WHILE_LOADING_S if loading else _REPORT_S)
+            await in_thread(self._shelf.take_stock)
+
+    def close(self) -> None:
+        if self._stages:
+            self._gossip.watchers.clear()
+            self._answers.close()
+            self._mesh.close()
+            self._stages.close()
+
+    def cluster(self) -> ClusterView:
+        cluster, id = self._gossip.cluster, self._mesh.id
+        return ClusterView(
+            cluster.names()[id],
+            tuple(self._mesh.addresses()),
+            describe.nodes(cluster),
+            describe.links(cluster),
+            tuple(describe.placement(cluster, *entry) for entry in cluster.placements()),
+            tuple(self._mesh.diagnosis().advice()),
+        )
+
+    def models(self) -> list[ModelView]:
+        return sorted(describe.models(self._gossip.cluster).values(), key=lambda view: view.name)
+
+    def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
+        return self._chats.chat(request)
+
+    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]:
+        return self._loader.load(model, options, download=True)
+
+    def pull(self, model: str) -> AsyncGenerator[JobEvent]:
+        return self._shelf.pull(model)
+
+    async def unload(self, model: str) -> str:
+        return await self._loader.unload(model)
+
+    async def remove(self, model: str) -> int:
+        return await self._shelf.remove(model)
+
+    async def plan(
+        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+    ) -> ProposalView:
+        return await self._loader.plan(model, options, cluster_file)
+
+    async def doctor(self) -> list[Check]:
+        return await in_thread(lambda: doctor.examine(self._hardware.devices, self._mesh))
+
+    def _describe(self) -> Member:
+        assert self._stages is not None
+        return Member(
+            id=self._mesh.id,
+            name=self._settings.name,
+            incarnation=self._mesh.incarnation,
+            started_at=self._started_at,
+            serial=next(self._serials),
+            devices=self._hardware.devices,
+            memory=self._hardware.memory(self._stages.held()),
+            cores=self._hardware.cores,
+            links={id: peer.link for id, peer in self._mesh.peers().items()},
+            stages=self._stages.reports(),
+            holdings=self._shelf.holdings,
+            orders=tuple(self._gossip.cluster.orders.values()),
+        )

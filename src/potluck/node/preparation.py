@@ -1,0 +1,111 @@
+"""Getting a stage's weights onto this node, and into the files that its process loads."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from potluck.cluster.reconcile import Duty
+from potluck.cluster.state import ModelRef
+from potluck.core.errors import PotluckError
+from potluck.core.memory import sequence_slots
+from potluck.core.progress import Progress, Report
+from potluck.engine.stage import StageOptions
+from potluck.models.architectures.layout import TABLE
+from potluck.models.drafts import DRAFT_CONTEXT
+from potluck.models.library import Library, Manifest
+from potluck.models.names import is_gguf
+from potluck.models.shape import shape_of
+from potluck.models.slicing import embedding_scale, slice_model, write_slice
+from potluck.node import wire
+
+
+def prepare(duty: Duty, library: Library, folder: Path, threads: int, report: Report) -> wire.Setup:
+    """Blocks. What it writes in `folder` can go once the stage has loaded."""
+    order, plan = duty.order, duty.placement.plan
+    stage = plan.stages[duty.position]
+    manifest = _manifest(library, order.model)
+    shape = shape_of(manifest.header)
+    options = StageOptions(
+        device=stage.device,
+        threads=threads,
+        context=plan.context,
+        kv_type=plan.kv_type,
+        slots=sequence_slots(shape),
+        head=duty.position == len(plan.stages) - 1,
+        whole=len(plan.stages) == 1,
+        experts_in_ram=stage.experts_in_ram,
+        prompt_gpu=stage.prompt_gpu,
+    )
+    path = _slice_file(library, manifest, stage.first, stage.end, folder / "stage.gguf", report)
+    head = None
+    if options.head:
+        head = wire.HeadSetup(
+            duty.placement.cost,
+            can_trim=not shape.recurrent,
+            speculate=order.options.speculate and not shape.recurrent,
+            table=None if options.whole else _token_table(library, manifest),
+            draft=_draft(library, order.draft, options, folder, report) if order.draft else None,
+        )
+    activations = order.options.activations
+    return wire.Setup(
+        duty.placement.id, duty.position, path, options, shape.width, activations, head
+    )
+
+
+def _manifest(library: Library, model: ModelRef) -> Manifest:
+    # The same files may be at the same path here, as on a shared disk, and need no copy.
+    if Path(model.name).is_absolute():
+        with contextlib.suppress(PotluckError):
+            library.resolve(model.name)
+    return library.manifest(model.key)
+
+
+def _draft(
+    library: Library, model: ModelRef, head: StageOptions, folder: Path, report: Report
+) -> wire.DraftSetup:
+    manifest = _manifest(library, model)
+    layers = len(shape_of(manifest.header).layers)
+    options = msgspec.structs.replace(
+        head,
+        context=DRAFT_CONTEXT,
+        kv_type="f16",
+        slots=1,
+        whole=True,
+        experts_in_ram=False,
+        prompt_gpu=None,
+    )
+    path = _slice_file(library, manifest, 0, layers, folder / "draft.gguf", report)
+    return wire.DraftSetup(path, options)
+
+
+def _token_table(library: Library, manifest: Manifest) -> wire.TokenTable:
+    path, offset = library.locate(manifest, TABLE)
+    tensor = manifest.tensor(TABLE)
+    scale = embedding_scale(manifest.header)
+    return wire.TokenTable(str(path), offset, tensor.type, tensor.dims[1], scale)
+
+
+def _slice_file(
+    library: Library, manifest: Manifest, first: int, end: int, path: Path, report: Report
+) -> str:
+    part = slice_model(manifest.header, first, end)
+    library.fetch(manifest, part.needs, report)
+    if part.header == manifest.header:
+        files = {str(library.locate(manifest, name)[0]) for name in part.needs}
+        if len(files) == 1 and is_gguf(whole := files.pop()):
+            return whole
+    total_bytes = sum(tensor.nbytes for tensor in part.header.tensors)
+    done_bytes = 0
+
+    def read(name: str) -> Iterator[bytes]:
+        nonlocal done_bytes
+        for piece in library.read(manifest, name):
+            done_bytes += len(piece)
+            # Writing the file is the first half of loading; reading it is the second.
+            report(Progress("loading", done_bytes // 2, total_bytes))
+            yield piece
+
+    write_slice(path, part, read)
+    return str(path)

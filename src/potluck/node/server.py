@@ -1,0 +1,107 @@
+"""A node's life: claim its home and port, serve, and shut down in order."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+import uvicorn
+
+from potluck.api.app import make_app
+from potluck.core.errors import InvalidRequestError
+from potluck.node.home import Home
+from potluck.node.node import Node
+from potluck.node.settings import Settings
+
+
+class _Http(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The node ends its answers first, or uvicorn would wait for them.
+
+
+@contextlib.contextmanager
+def running_node(settings: Settings, home: Home) -> Iterator[tuple[str, Future[None]]]:
+    """Runs a node on a thread of its own. Gives its URL, and a future that ends with it.
+
+    The calling thread stays free to take Ctrl-C, which works alike on every system.
+    """
+    with home.claim(), _listen(settings) as listener:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        started: Future[None] = Future()
+        ended: Future[None] = Future()
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(_serve(settings, home, listener, lambda: started.set_result(None)))
+
+        def run() -> None:
+            try:
+                loop.run_until_complete(task)
+            except asyncio.CancelledError:
+                ended.set_result(None)
+            except BaseException as error:
+                (ended if started.done() else started).set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        try:
+            wait_for(started)
+            home.url.write(url)
+            yield url, ended
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
+            thread.join()
+
+
+def wait_for(future: Future[None]) -> None:
+    """In short waits, since Windows delivers Ctrl-C only between them."""
+    while True:
+        with contextlib.suppress(TimeoutError):
+            return future.result(timeout=0.25)
+
+
+async def _serve(
+    settings: Settings, home: Home, listener: socket.socket, on_started: Callable[[], None]
+) -> None:
+    node = Node(settings, home, os.environ.get("POTLUCK_SECRET") or None)
+    config = uvicorn.Config(
+        make_app(node, settings.api_key),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=2,
+    )
+    http = _Http(config)
+    serving = None
+    try:
+        await node.start()
+        serving = asyncio.create_task(http.serve([listener]))
+        on_started()
+        await node.keep_up()
+    finally:
+        node.close()
+        http.should_exit = True
+        if serving:
+            await serving
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            raise InvalidRequestError(
+                f"Port {settings.port} is in use or not allowed. If that is another node, "
+                "`potluck status` shows it; otherwise choose another --port."
+            ) from None
+        raise InvalidRequestError(
+            f"--host {settings.host} is not an address of this machine. Use 0.0.0.0 for all."
+        ) from None

@@ -1,0 +1,129 @@
+"""A node's settings: flags first, then POTLUCK_ variables, then config.toml."""
+
+import codecs
+import difflib
+import ipaddress
+import os
+import socket
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from potluck.core.errors import InvalidRequestError
+from potluck.core.units import MIB, parse_size
+
+CONFIG_VERSION = 1
+_MAX_CONFIG_BYTES = 1 << 16
+_LISTS = ("peer", "device")
+_SWITCHES = ("no-discovery", "remeasure")
+_SWITCH = {"yes": True, "on": True, "no": False, "off": False}
+
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+def _host_name() -> str:
+    return socket.gethostname().split(".")[0][:63] or "node"
+
+
+class Settings(Struct, frozen=True, rename="kebab"):
+    name: str = field(default_factory=_host_name)
+    host: str = "127.0.0.1"
+    port: Port = 8373
+    mesh_port: Port = 8374
+    bind: str = "0.0.0.0"
+    peer: tuple[str, ...] = ()
+    advertise: str | None = None
+    no_discovery: bool = False
+    memory: str | None = None
+    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    device: tuple[str, ...] = ()
+    api_key: str | None = None
+    join: str | None = None
+    remeasure: bool = False
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_size(self.memory)
+
+
+def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
+    """`flags` go by field name, with None for those that were left out."""
+    given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
+    values: dict[str, object] = {}
+    for source, layer in (
+        (str(config), _read_config(config)),
+        ("A POTLUCK_ variable", _read_environment()),
+        ("A flag", given),
+    ):
+        values |= layer
+        try:
+            settings = msgspec.convert(values, Settings, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, key = str(error).partition(" - at `$.")
+            raise InvalidRequestError(
+                f"{source} has a wrong value for {key.rstrip('`')}. {problem}."
+            ) from None
+    _check(settings)
+    return settings
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _check(settings: Settings) -> None:
+    name = settings.name
+    if not (0 < len(name) <= 63 and name.isprintable() and name == name.strip()) or (
+        set(name) & set(",:=")
+    ):
+        raise InvalidRequestError(
+            f"{name!r} can't name a node. Give --name up to 63 characters, without , : or =."
+        )
+    if settings.memory_bytes is not None and settings.memory_bytes < MIB:
+        raise InvalidRequestError(f"--memory {settings.memory} needs a unit, such as 6G or 800M.")
+    if not is_loopback(settings.host) and not settings.api_key:
+        raise InvalidRequestError(
+            f"--host {settings.host} opens the API to the network, so it needs a key. Add "
+            "--api-key, or set POTLUCK_API_KEY."
+        )
+
+
+def _read_environment() -> dict[str, object]:
+    values: dict[str, object] = {}
+    for key in Settings.__struct_encode_fields__:
+        if text := os.environ.get(f"POTLUCK_{key.upper().replace('-', '_')}", "").strip():
+            if key in _LISTS:
+                values[key] = text.replace(",", " ").split()
+            else:
+                values[key] = _SWITCH.get(text.lower(), text) if key in _SWITCHES else text
+    return values
+
+
+def _read_config(path: Path) -> dict[str, object]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+        if len(data) > _MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {_MAX_CONFIG_BYTES:,} bytes")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{path} can't be read: {error}. Correct or delete it.") from None
+    values = {key.lower().replace("_", "-"): value for key, value in table.items()}
+    if values.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
+        raise InvalidRequestError(f"{path} is for a newer Potluck. Upgrade, or delete it.")
+    known = Settings.__struct_encode_fields__
+    for key in values.keys() - set(known):
+        close = difflib.get_close_matches(key, known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
+        raise InvalidRequestError(f"{path} has an unknown key, {key}. {hint}")
+    return {k: [v] if k in _LISTS and isinstance(v, str) else v for k, v in values.items()}

@@ -1,0 +1,107 @@
+"""This node's model store as the cluster sees it: listing, pulling and removing."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, Sequence
+
+from potluck.cluster import describe, health
+from potluck.cluster.state import Holding, ModelRef
+from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError
+from potluck.core.progress import Progress
+from potluck.core.views import Pulled, Working
+from potluck.mesh.mesh import Mesh
+from potluck.models.library import Library, canonical_name
+from potluck.models.shape import shape_of
+from potluck.node.calls import Call
+from potluck.node.gossip import Gossip
+from potluck.node.threads import in_thread
+
+
+class MeshPeers:
+    """The library's way to other members' stores."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+
+    def ids(self) -> Sequence[str]:
+        return list(self._mesh.peers())
+
+    def ask(self, peer: str, request: bytes) -> bytes:
+        return self._mesh.request(peer, "store", request, timeout_s=120, bulk=True)
+
+
+class Shelf:
+    def __init__(self, library: Library, mesh: Mesh, gossip: Gossip) -> None:
+        self.holdings: tuple[Holding, ...] = ()
+        self._library = library
+        self._gossip = gossip
+        self._remove = Call(mesh, "remove", (str, int), self._serve_remove, timeout_s=60)
+        mesh.serve("store", lambda _sender, request: library.answer(request))
+
+    def take_stock(self) -> None:
+        """Blocks on the disk."""
+        self.holdings = tuple(
+            Holding(
+                ModelRef(m.key, m.name),
+                m.architecture,
+                m.quant,
+                m.revision,
+                m.total_bytes,
+                m.held_bytes,
+                m.added_at,
+            )
+            for m in self._library.models()
+        )
+
+    async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
+        """Fetch the whole model to this node. Stopping keeps what has arrived."""
+        manifest = await in_thread(lambda: self._library.resolve(model, refresh=True))
+        await in_thread(lambda: shape_of(manifest.header))  # Refuses what could never be served.
+        abandoned = threading.Event()
+        latest = Progress("waiting")
+
+        def report(progress: Progress) -> None:
+            nonlocal latest
+            latest = progress
+            if abandoned.is_set():
+                raise CancelledError("The pull was stopped.")
+
+        tensors = [tensor.name for tensor in manifest.header.tensors]
+        fetch = asyncio.create_task(
+            in_thread(lambda: self._library.fetch(manifest, tensors, report))
+        )
+        try:
+            while not fetch.done():
+                yield Working({manifest.name: latest})
+                await asyncio.wait([fetch], timeout=0.2)
+            await fetch
+        finally:
+            abandoned.set()
+            fetch.cancel()
+        await self._announce()
+        yield Pulled(describe.models(self._gossip.cluster)[manifest.key])
+
+    async def remove(self, model: str) -> int:
+        """From every member that is here. Gives the bytes freed."""
+        cluster, name = self._gossip.cluster, canonical_name(model)
+        keys = {key for key, view in describe.models(cluster).items() if view.name == name}
+        if not keys:
+            keys = {(await in_thread(lambda: self._library.resolve(name, download=False))).key}
+        for order in cluster.orders.values():
+            used = {order.model.key, order.draft.key if order.draft else None}
+            if keys & used and health.alive(cluster, order):
+                raise BusyError(f"It is in use. Run `potluck unload {order.model.name}` first.")
+        removals = [self._remove(member, key) for member in cluster.members for key in keys]
+        return sum(await asyncio.gather(*removals))
+
+    async def _serve_remove(self, key: str) -> int:
+        freed = 0
+        with contextlib.suppress(ModelNotFoundError):
+            freed = await in_thread(lambda: self._library.remove(key))
+        await self._announce()
+        return freed
+
+    async def _announce(self) -> None:
+        await in_thread(self.take_stock)
+        self._gossip.tell()

@@ -1,0 +1,186 @@
+"""The messages of a running ring: between a node and its stages, and from stage to stage.
+
+A stage knows its position in the ring and nothing of the network. Its node passes each body on
+without decoding it.
+"""
+
+import struct
+from typing import IO, Literal
+
+import msgspec
+from msgspec import Struct
+
+from potluck.core.errors import Failure
+from potluck.core.requests import FinishReason, Generation
+from potluck.core.timing import RingCost, Trace, Visit
+from potluck.engine.stage import StageOptions
+from potluck.scheduler.batch import Batch
+
+PROTOCOL = 1  # Raise it with any change here, or to what members report.
+PULSE_S = 1.0
+
+encode = msgspec.msgpack.encode
+_LENGTH = struct.Struct("<I")
+
+
+class Wire(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# A stage's first message.
+
+
+class TokenTable(Struct, frozen=True):
+    path: str
+    offset: int
+    type: int
+    count: int
+    scale: float
+
+
+class DraftSetup(Struct, frozen=True):
+    path: str
+    options: StageOptions
+
+
+class HeadSetup(Struct, frozen=True):
+    cost: RingCost
+    can_trim: bool
+    speculate: bool
+    table: TokenTable | None  # None when the head is the whole model.
+    draft: DraftSetup | None
+
+
+class Setup(Struct, frozen=True):
+    placement: str
+    position: int
+    path: str
+    options: StageOptions
+    width: int
+    activations: Literal["f32", "bf16"]
+    head: HeadSetup | None
+
+
+# To a stage.
+
+
+class Frame(Wire, frozen=True):
+    batch: Batch
+    hidden: bytes  # Empty once the batch has been withdrawn.
+    visits: tuple[Visit, ...]
+
+
+class Withdraw(Wire, frozen=True):
+    """Sent straight to each stage, so that it overtakes the batches that it names."""
+
+    numbers: list[int]
+
+
+class Start(Wire, frozen=True):
+    request: str
+    client: str  # The node that the answer goes to.
+    prompt: str
+    generation: Generation
+
+
+class Stop(Wire, frozen=True):
+    request: str
+
+
+ToStage = Frame | Withdraw | Start | Stop
+
+
+class Addressed(Struct, frozen=True, array_like=True):
+    """A ToStage on the mesh."""
+
+    placement: str
+    position: int
+    body: bytes
+
+
+# From a head to the node that the client talks to.
+
+
+class Accepted(Wire, frozen=True):
+    request: str
+    prompt_tokens: int
+
+
+class Piece(Wire, frozen=True):
+    request: str
+    text: bytes
+
+
+class Finished(Wire, frozen=True):
+    request: str
+    text: bytes | None  # The last piece, unless the model ended the answer itself.
+    reason: FinishReason
+    trace: Trace | None
+
+
+class Cached(Wire, frozen=True):
+    """Sent before the first piece."""
+
+    request: str
+    tokens: int
+
+
+class Refused(Wire, frozen=True):
+    request: str
+    failure: Failure
+    prompt_tokens: int | None  # Given when the prompt is too long for the context.
+
+
+Answer = Accepted | Cached | Piece | Finished | Refused
+
+
+# From a stage to its node.
+
+
+class Loading(Wire, frozen=True):
+    fraction: float
+
+
+class Ready(Wire, frozen=True):
+    pass
+
+
+class Pulse(Wire, frozen=True):
+    """Shows that the process isn't frozen, however long a batch takes."""
+
+
+class Busy(Wire, frozen=True):
+    requests: dict[str, int]
+
+
+class Died(Wire, frozen=True):
+    failure: Failure
+
+
+class ForStage(Wire, frozen=True):
+    position: int
+    body: bytes
+
+
+class ForClient(Wire, frozen=True):
+    client: str
+    request: str
+    body: bytes
+
+
+FromStage = Loading | Ready | Pulse | Busy | Died | ForStage | ForClient
+
+
+def write_message(pipe: IO[bytes], body: bytes) -> None:
+    pipe.write(_LENGTH.pack(len(body)) + body)
+    pipe.flush()
+
+
+def read_message(pipe: IO[bytes]) -> bytes | None:
+    """None once the other end has closed."""
+    prefix = pipe.read(_LENGTH.size)
+    if len(prefix) < _LENGTH.size:
+        return None
+    (length,) = _LENGTH.unpack(prefix)
+    body = pipe.read(length)
+    return body if len(body) == length else None

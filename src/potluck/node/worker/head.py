@@ -1,0 +1,181 @@
+"""The last stage, which also runs the scheduler, so that logits never leave its process."""
+
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from potluck.core.errors import ContextExceededError, PotluckError
+from potluck.core.timing import Lap, Trace
+from potluck.engine.embeddings import Embeddings
+from potluck.node import wire
+from potluck.node.worker.activations import pack
+from potluck.node.worker.draft import DraftModel
+from potluck.node.worker.layers import Layers
+from potluck.node.worker.parent import Parent
+from potluck.scheduler.batch import Batch
+from potluck.scheduler.cache import Cache
+from potluck.scheduler.costs import Costs
+from potluck.scheduler.request import Drawn
+from potluck.scheduler.scheduler import Scheduler
+from potluck.scheduler.speculation import Speculator
+
+_MAX_TRACED_LAPS = 20_000
+_MAX_TOKEN_CHARS = 256  # No vocabulary has a longer token.
+
+
+class _Tokenised(wire.Wire, frozen=True):
+    request: str
+    tokens: list[int]
+
+
+@dataclass
+class _Asker:
+    start: wire.Start
+    totals: tuple[int, int, float]  # The speculation counters when it arrived.
+    answered: bool = False
+    laps: list[Lap] = field(default_factory=list)
+
+
+class Head:
+    def __init__(self, setup: wire.Setup, head: wire.HeadSetup, parent: Parent) -> None:
+        self._setup = setup
+        self._parent = parent
+        self._layers = Layers(setup, parent)
+        self._vocabulary = self._layers.stage.vocabulary
+        self._embeddings = None
+        if table := head.table:
+            self._embeddings = Embeddings(
+                Path(table.path), table.offset, table.type, setup.width, table.count, table.scale
+            )
+        self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
+        self._costs = Costs(head.cost)
+        self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
+        cache = Cache(setup.options.context, setup.options.slots, can_trim=head.can_trim)
+        self._scheduler = Scheduler(cache, self._costs, self._speculator, self._vocabulary.is_end)
+        self._askers: dict[str, _Asker] = {}
+        self._sent_s: deque[float] = deque()
+        self._tokeniser = ThreadPoolExecutor(1)  # A long prompt must not pause running answers.
+        self._decode = msgspec.msgpack.Decoder(wire.Frame | wire.Start | wire.Stop | _Tokenised)
+
+    def run(self) -> NoReturn:
+        self._parent.send(wire.Ready())
+        while True:
+            for arrived_s, body in self._parent.take(wait=not self._layers.queue):
+                self._receive(arrived_s, self._decode.decode(body))
+            drawn = self._finish_batch() if self._layers.queue else []
+            self._withdraw()
+            # The ring gets its next batch first; the clients hear before any more are drafted.
+            sent = self._send_batch()
+            for token in drawn:
+                self._report(token)
+            while sent:
+                sent = self._send_batch()
+
+    def _receive(
+        self, arrived_s: float, message: wire.Frame | wire.Start | wire.Stop | _Tokenised
+    ) -> None:
+        if isinstance(message, wire.Frame):
+            self._layers.queue.append((arrived_s, message))
+        elif isinstance(message, wire.Start):
+            self._askers[message.request] = _Asker(message, self._totals())
+            self._report_load()
+            self._tokeniser.submit(self._tokenise, message)
+        elif message.request not in self._askers:
+            pass  # It ended while this message was on its way.
+        elif isinstance(message, wire.Stop):
+            self._scheduler.cancel(message.request)
+            self._forget(message.request)
+        else:
+            self._submit(message.request, message.tokens)
+
+    def _tokenise(self, start: wire.Start) -> None:
+        # Past this length it can't fit, and the rest would only take time to count.
+        text = start.prompt[: self._setup.options.context * _MAX_TOKEN_CHARS]
+        tokens = self._vocabulary.tokenize(text, add_special=True)
+        self._parent.inbox.put((0.0, wire.encode(_Tokenised(start.request, tokens))))
+
+    def _submit(self, request: str, tokens: list[int]) -> None:
+        try:
+            self._scheduler.submit(request, tokens, self._askers[request].start.generation)
+        except PotluckError as error:
+            length = len(tokens) if isinstance(error, ContextExceededError) else None
+            self._tell(wire.Refused(request, error.failure(), length))
+            self._forget(request)
+        else:
+            self._tell(wire.Accepted(request, len(tokens)))
+
+    def _finish_batch(self) -> list[Drawn]:
+        batch, logits, visits = self._layers.run_next()
+        lap = Lap(self._sent_s.popleft(), time.perf_counter(), len(batch.tokens), visits)
+        self._costs.observe(lap)
+        for asker in self._askers.values():
+            if asker.start.generation.trace and lap.rows and len(asker.laps) < _MAX_TRACED_LAPS:
+                asker.laps.append(lap)
+        return self._scheduler.complete(batch.number, logits)
+
+    def _withdraw(self) -> None:
+        if numbers := self._scheduler.withdraw():
+            self._layers.withdraw(numbers)
+            body = wire.encode(wire.Withdraw(numbers))
+            for position in range(self._setup.position):
+                self._parent.send(wire.ForStage(position, body))
+
+    def _send_batch(self) -> bool:
+        batch = self._scheduler.next_batch()
+        if batch is None:
+            return False
+        self._sent_s.append(time.perf_counter())
+        frame = wire.Frame(batch, self._embed(batch), ())
+        if self._embeddings is None:
+            self._layers.queue.append((self._sent_s[-1], frame))
+        else:
+            self._parent.send(wire.ForStage(0, wire.encode(frame)))
+        return True
+
+    def _embed(self, batch: Batch) -> bytes:
+        if self._embeddings is None or not batch.tokens:
+            return b""
+        return pack(self._embeddings.rows(batch.tokens), self._setup.activations)
+
+    def _report(self, drawn: Drawn) -> None:
+        asker = self._askers[drawn.request]
+        if not asker.answered:
+            asker.answered = True
+            self._tell(wire.Cached(drawn.request, drawn.cached))
+        text = None if drawn.token is None else self._vocabulary.piece(drawn.token)
+        if drawn.finish is None:
+            self._tell(wire.Piece(drawn.request, text or b""))
+        else:
+            self._tell(wire.Finished(drawn.request, text, drawn.finish, self._trace(asker)))
+            self._forget(drawn.request)
+
+    def _trace(self, asker: _Asker) -> Trace | None:
+        if not asker.start.generation.trace:
+            return None
+        now, then = self._totals(), asker.totals
+        laps = tuple(asker.laps)
+        return Trace(
+            self._setup.placement, laps, now[0] - then[0], now[1] - then[1], now[2] - then[2]
+        )
+
+    def _totals(self) -> tuple[int, int, float]:
+        if self._speculator is None:
+            return 0, 0, 0.0
+        drafting_s = self._draft.total_s if self._draft else 0.0
+        return self._speculator.sent, self._speculator.accepted, drafting_s
+
+    def _tell(self, answer: wire.Answer) -> None:
+        client = self._askers[answer.request].start.client
+        self._parent.send(wire.ForClient(client, answer.request, wire.encode(answer)))
+
+    def _forget(self, request: str) -> None:
+        del self._askers[request]
+        self._report_load()
+
+    def _report_load(self) -> None:
+        self._parent.send(wire.Busy(Counter(a.start.client for a in self._askers.values())))
