@@ -121,7 +121,7 @@ class Context:
         c.llama_synchronize(handle)
         if self._tap:
             self._tap.read(into)
-        elif outputs:
+        elif len(outputs):
             memmove(into.ctypes.data, c.llama_get_logits(handle), into.nbytes)
 
     def remove(self, sequence: int, start: int) -> bool:
