@@ -110,7 +110,9 @@ def stage_memory(shape, machine, stage, context, kv_type="f16", extra=0):
     taken[own] = sum(memory.layer_bytes(layer, context, kv_type, slots) for layer in layers)
     taken[own] += memory.buffer_bytes(shape, context)
     if head:
-        taken[own] += memory.head_bytes(shape, whole=stage.first == 0) + extra
+        taken[own] += (
+            memory.head_bytes(shape, whole=stage.first == 0, on_gpu=stage.device != CPU) + extra
+        )
     if stage.device != CPU:
         taken[RAM] += memory.host_bytes(shape, context, head=head)
     if stage.experts_in_ram:

@@ -175,7 +175,7 @@ def _extra_bytes(
 ) -> int | None:
     """The least that these pools must each gain, as an amount that prints without rounding down."""
     ids = {machine.id for machine in grown}
-    amounts = [*range(16 * KIB, MIB, 16 * KIB), *range(MIB, GIB, MIB)]
+    amounts: list[int] = [*range(16 * KIB, MIB, 16 * KIB), *range(MIB, GIB, MIB)]
     amounts += [-(-tenths * GIB // 10) for tenths in range(10, 11 + 10 * most // GIB)]
 
     def too_little(place: int) -> bool:

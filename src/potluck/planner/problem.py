@@ -27,6 +27,7 @@ class Job(Struct, frozen=True):
     links: Links
     wishes: Wishes
     head_extra_bytes: int
+    any_fit: bool = False  # Whether the question is only if something fits.
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,7 @@ class Problem:
         self.edges = np.array([0, *(cut for cut in shape.cuts if cut > 0), len(shape.layers)])
         self.pieces = len(self.edges) - 1
         self.pools: dict[tuple[str, str], int] = {}
-        room = []
+        room: list[int] = []
         for machine in self.machines:
             for name in sorted({RAM, *(device.pool for device in machine.devices)}):
                 self.pools[machine.id, name] = len(room)
@@ -79,11 +80,8 @@ class Problem:
         self.roles = [self._roles(index) for index in range(len(self.devices))]
 
     def running(self, per_layer: Floats | Ints) -> Floats:
-        return np.concatenate(([0.0], np.cumsum(per_layer)))[self.edges]
-
-    def label(self, index: int) -> str:
-        machine, device = self.devices[index]
-        return f"{machine.name}:{device.name}"
+        sums: Floats = np.concatenate(([0.0], np.cumsum(per_layer)))[self.edges]
+        return sums
 
     @cached_property
     def hops(self) -> tuple[Floats, Floats]:
@@ -159,7 +157,11 @@ class Packing:
         self._buffer_bytes = memory.buffer_bytes(shape, context)
         self._largest_bytes = max(layer.weight_bytes for layer in shape.layers)
         both = (False, True)
-        self._head_bytes = {whole: memory.head_bytes(shape, whole=whole) for whole in both}
+        self._head_bytes = {
+            (whole, on_gpu): memory.head_bytes(shape, whole=whole, on_gpu=on_gpu)
+            for whole in both
+            for on_gpu in both
+        }
         self._host_bytes = {head: memory.host_bytes(shape, context, head=head) for head in both}
         self._draws: dict[tuple[Role, bool, bool], list[Draw]] = {}
 
@@ -222,7 +224,9 @@ class Packing:
         fixed = {device.pool: self._buffer_bytes}
         running = {device.pool: self.running_bytes}
         if head:
-            fixed[device.pool] += self._head_bytes[whole] + job.head_extra_bytes
+            fixed[device.pool] += (
+                self._head_bytes[whole, device.kind == "gpu"] + job.head_extra_bytes
+            )
         if device.kind == "gpu":
             fixed[RAM] = fixed.get(RAM, 0) + self._host_bytes[head]
         if role.experts_in_ram:

@@ -69,7 +69,9 @@ def _solver(problem: Problem) -> Solver:
 def _fits(job: Job) -> Plan | None:
     """Some plan that meets these wishes, without the search for a longer context."""
     context = starting_contexts(job)[-1]
-    problem = Problem(replace(job, wishes=replace(job.wishes, context=context)))
+    # One copy's choices decide whether the next fits, so replicas take no short cut.
+    job = replace(job, wishes=replace(job.wishes, context=context))
+    problem = Problem(replace(job, any_fit=job.wishes.replicas == 1))
     plans = _place(problem, job.wishes.replicas)
     return plans[0] if plans else None
 

@@ -117,7 +117,7 @@ class Replicator:
         if key not in self._solved:
             packing = Packing(Problem(job), self._context)
             layout = best_layout(packing)
-            self._solved[key] = layout and packing.plan(layout)
+            self._solved[key] = packing.plan(layout) if layout else None
         return self._solved[key]
 
 

@@ -14,7 +14,7 @@ from potluck.planner.problem import Layout, Packing, Role
 from potluck.planner.timing import Floats
 
 _SCOUT_WIDTH = 6
-_FULL_WIDTH = 400
+_FULL_WIDTHS = (200, 5000)
 _CEILINGS = 10
 _SLACKS = (1.01, 1.05, 1.25, np.inf)  # How far above the lower bound each scouting pass looks.
 _TIE = 1 - 1e-10
@@ -55,7 +55,7 @@ def search(
         best = walk.best(bounds, min(least_s * slack, cutoff_s), _SCOUT_WIDTH, 0.0)
         if best or least_s * slack >= cutoff_s:
             break
-    if not exact:
+    if not exact or (best and problem.job.any_fit):
         return best
     cutoff_s = best.request_s * _TIE if best else cutoff_s
     live = np.flatnonzero(bounds.by_ceiling_s < cutoff_s)
@@ -65,13 +65,19 @@ def search(
     if weight and best:
         top_s = min(bounds.ceilings_s[live[-1]], max(highest_s, 2 * floor_s))
         bounds = Bounds(rings, np.linspace(floor_s, top_s, 2 * _CEILINGS), weight)
-    return walk.best(bounds, cutoff_s, _FULL_WIDTH, floor_s) or best
+    for width in _FULL_WIDTHS:
+        if found := walk.best(bounds, cutoff_s, width, floor_s):
+            best, cutoff_s = found, found.request_s * _TIE
+        if not walk.overflowed or (best and problem.job.any_fit):
+            break
+    return best
 
 
 class _Walk:
     def __init__(self, rings: Rings, roles: list[Role], weight: int, balanced: bool) -> None:
         self._rings = rings
         self._roles = roles
+        self.overflowed = False  # Whether the last walk dropped a partial ring for lack of width.
         self._numbers = {role: number for number, role in enumerate(roles)}
         self._weight = weight
         self._evenness = _EVENNESS if balanced else 0.0
@@ -96,6 +102,7 @@ class _Walk:
 
     def best(self, bounds: Bounds, cutoff_s: float, width: int, floor_s: float) -> Layout | None:
         """`floor_s` is a peak that every ring faster than the cutoff is known to reach."""
+        self.overflowed = False
         start = np.zeros((1, _ROOM + len(self._shared)))
         start[0, _PEAK] = floor_s
         start[0, _ROOM:] = self._problem.room[self._shared]
@@ -188,6 +195,7 @@ class _Walk:
         if len(batch) < 2:
             return batch
         if len(batch) > 16 * width:
+            self.overflowed = True
             batch = batch[batch[:, _BOUND].argsort(kind="stable")[: 16 * width]]
         np.minimum(batch[:, _ROOM:], self._useful[state], out=batch[:, _ROOM:])
         future = np.hstack((batch[:, _POSITION:_ROLE], batch[:, _ROOM:]))
@@ -199,4 +207,6 @@ class _Walk:
         group = np.append(0, (future[1:] != future[:-1]).any(axis=1).cumsum())
         rank = np.sort(batch[:, _PEAK]).searchsorted(batch[:, _PEAK]) - group * len(batch)
         batch = batch[np.append(True, rank[1:] < np.minimum.accumulate(rank)[:-1])]
-        return batch[batch[:, _BOUND].argsort(kind="stable")[:width]]
+        self.overflowed |= len(batch) > width
+        kept: Floats = batch[batch[:, _BOUND].argsort(kind="stable")[:width]]
+        return kept

@@ -10,7 +10,8 @@ from potluck.planner.search import search
 from potluck.planner.sketch import sketches
 
 EXACT_DEVICES = 7  # Up to here every ring is considered.
-_SHORTLIST = 6
+_SCOUTED_DEVICES = 9  # Up to here every order is open, but few partial rings are followed.
+_SHORTLIST = 7
 _SKETCH_ERROR = 1.01  # A sketch estimated this far above the best ring isn't worth cutting.
 
 
@@ -42,6 +43,10 @@ def best_layout(packing: Packing, cutoff_s: float = np.inf) -> Layout | None:
 
     best = _cut_sketches(packing, cutoff_s, None) or best
     cutoff_s = best.request_s if best else cutoff_s
+    if best and problem.job.any_fit:
+        return best
+    if len(devices) <= _SCOUTED_DEVICES:
+        return search(packing, any_order(devices), cutoff_s, exact=False) or best
     used = [role.device for role, _ in best.stages] if best else []
     if len(used) > _SHORTLIST or (not used and _too_large(packing)):
         return best

@@ -121,7 +121,9 @@ class Work:
 
 
 def _batch_s(speed: Speed, read_bytes: Floats, params: Floats) -> Floats:
-    return np.maximum(read_bytes / speed.decode_bytes_per_s, params / speed.prompt_params_per_s)
+    read_s = read_bytes / speed.decode_bytes_per_s
+    batch_s: Floats = np.maximum(read_s, params / speed.prompt_params_per_s)
+    return batch_s
 
 
 def _device(machine: Machine, name: str) -> Device:
