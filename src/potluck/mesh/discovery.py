@@ -11,8 +11,8 @@ import socket
 import threading
 from collections.abc import Callable
 
-from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
 from zeroconf import Error as ZeroconfError
+from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
 from zeroconf import ServiceStateChange as Change
 
 from potluck.mesh.addresses import IP, MAX_PER_NODE, Address, parse_all

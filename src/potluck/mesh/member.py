@@ -10,7 +10,7 @@ from potluck.mesh.sessions import Lane
 from potluck.mesh.stream import Stream
 from potluck.mesh.wire import Wire
 
-STALLED_S = 1.5  # A connection this silent is left for one that answers.
+STALLED_S = 2.0  # A connection this silent is left for one that answers.
 _BETTER_SHARE = 0.7  # Another takes over when it costs less than this share,
 _BETTER_MS = 0.3  # less this much,
 _BETTER_FOR_S = 2.0  # for this long.

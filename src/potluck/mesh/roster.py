@@ -25,8 +25,8 @@ from potluck.mesh.stream import Stream
 from potluck.mesh.wire import Wire
 
 DEAD_S = 4.6
-_PING_ACTIVE_S = 0.45
-_PING_SPARE_S = 0.95
+_PING_ACTIVE_S = 0.7
+_PING_SPARE_S = 1.45
 _FIRST_PINGS = 5
 _log = logging.getLogger(__name__)
 
