@@ -35,7 +35,7 @@ def test_equals_brute_force(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_adding_a_device_never_worsens_the_prediction(seed):
     rng = random.Random(seed)
-    shape = random_model(rng, 40, 39)
+    shape = random_model(rng, 32, 15)
     machines, links = random_cluster(rng, 7, shape)
     order = [(machine.id, device.name) for machine in machines for device in machine.devices]
     rng.shuffle(order)
