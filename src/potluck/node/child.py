@@ -13,7 +13,7 @@ from collections.abc import Callable
 from potluck.node import wire
 
 # Idle OpenMP threads otherwise spin, and take the cores from the stage whose turn it is.
-_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
 _SECRETS = ("POTLUCK_SECRET", "POTLUCK_API_KEY", "POTLUCK_JOIN", "HF_TOKEN")
 _LAST_LINES = 4
 

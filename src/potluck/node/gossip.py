@@ -77,11 +77,7 @@ class Gossip:
         ]
         self._bonds = {id: peers[id].bond for id in steady}
         cluster = cluster.keeping([self._node_id, *steady])
-        before, self.cluster = self.cluster, cluster
-        for id in cluster.members.keys() - before.members.keys() - {self._node_id}:
-            log.info("%s joined", cluster.members[id].name)
-        for id in before.members.keys() - cluster.members.keys():
-            log.info("%s left", before.members[id].name)
+        self.cluster = cluster
         self._remember_contexts()
         for watcher in self.watchers:
             watcher(cluster)

@@ -1,0 +1,58 @@
+# make install | make demo | make test
+#
+# libllama is compiled for this machine. WHEELS=cpu (or metal, vulkan, cu124, ...) takes upstream's
+# prebuilt one instead. CMAKE_ARGS reaches the build, as in CMAKE_ARGS=-DGGML_CUDA=ON.
+
+PYTHON ?= python3
+BIN := .venv/bin
+ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+
+.PHONY: install demo test lint
+
+install: .venv/.installed
+	@echo "Ready: $(BIN)/potluck --help"
+
+demo: .venv/.installed
+	@$(BIN)/potluck demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "Potluck needs Python 3.11 or later. Name one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+# The RPC back end is what the benchmarks compare with, and what tests use in place of a GPU.
+# pip's cache ignores CMAKE_ARGS, so a build with the user's own must not come from there.
+.venv/.$(subst ==,-,$(ENGINE)): | $(BIN)/pip
+ifdef WHEELS
+	$(BIN)/pip install --only-binary llama-cpp-python '$(ENGINE)' \
+	  --extra-index-url https://abetlen.github.io/llama-cpp-python/whl/$(WHEELS)
+else
+	@for compiler in $(firstword $(CC)) $(firstword $(CXX)); do \
+	  $$compiler --version >/dev/null 2>&1 || { \
+	    echo "Building libllama needs C and C++ compilers, and '$$compiler' is missing."; \
+	    echo "Install them (apt install build-essential, or xcode-select --install),"; \
+	    echo "or use a prebuilt libllama: make $(MAKECMDGOALS) WHEELS=cpu (or metal, vulkan, cu124)"; \
+	    exit 1; }; \
+	done
+	@echo "Compiling libllama, which takes some minutes the first time."
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(CMAKE_ARGS)" \
+	  $(BIN)/pip install $(if $(CMAKE_ARGS),--no-cache-dir) '$(ENGINE)'
+endif
+	@touch $@
+
+.venv/.installed: pyproject.toml .venv/.$(subst ==,-,$(ENGINE))
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.installed-for-tests: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[test]'
+	@touch $@
