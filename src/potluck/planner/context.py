@@ -68,7 +68,7 @@ def stretch(packing: Packing, layout: Layout, solver: Solver) -> Plan:
                 high = steps - 1
         if low == longest or not solver.exact(problem):
             break
-        found = solver.best(Packing(problem, (low + 1) * CONTEXT_STEP), cutoff_s)
+        found = solver.best(Packing(problem, (low + 1) * CONTEXT_STEP, any_fit=True), cutoff_s)
         if found is None:
             break
         layout, low = found, _steps_held(problem, found, low + 1, longest)

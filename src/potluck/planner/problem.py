@@ -144,8 +144,9 @@ class Problem:
 class Packing:
     """A problem's memory at one context."""
 
-    def __init__(self, problem: Problem, context: int) -> None:
+    def __init__(self, problem: Problem, context: int, *, any_fit: bool = False) -> None:
         self.problem = problem
+        self.any_fit = any_fit or problem.job.any_fit  # Whether the first layout found will do.
         self.context = context
         shape, kv_type = problem.job.shape, problem.job.wishes.kv_type
         slots = memory.sequence_slots(shape)

@@ -55,7 +55,7 @@ def search(
         best = walk.best(bounds, min(least_s * slack, cutoff_s), _SCOUT_WIDTH, 0.0)
         if best or least_s * slack >= cutoff_s:
             break
-    if not exact or (best and problem.job.any_fit):
+    if not exact or (best and packing.any_fit):
         return best
     cutoff_s = best.request_s * _TIE if best else cutoff_s
     live = np.flatnonzero(bounds.by_ceiling_s < cutoff_s)
@@ -68,7 +68,7 @@ def search(
     for width in _FULL_WIDTHS:
         if found := walk.best(bounds, cutoff_s, width, floor_s):
             best, cutoff_s = found, found.request_s * _TIE
-        if not walk.overflowed or (best and problem.job.any_fit):
+        if not walk.overflowed or packing.any_fit:
             break
     return best
 

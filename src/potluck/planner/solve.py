@@ -43,7 +43,7 @@ def best_layout(packing: Packing, cutoff_s: float = np.inf) -> Layout | None:
 
     best = _cut_sketches(packing, cutoff_s, None) or best
     cutoff_s = best.request_s if best else cutoff_s
-    if best and problem.job.any_fit:
+    if best and packing.any_fit:
         return best
     if len(devices) <= _SCOUTED_DEVICES:
         return search(packing, any_order(devices), cutoff_s, exact=False) or best
