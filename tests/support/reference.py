@@ -34,6 +34,7 @@ class Reference:
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = KV_TYPES[kv_type]
         params.op_offload = False
+        params.kv_unified = True
         self._context = llama_cpp.llama_init_from_model(self._model, params)
         assert self._context, f"libllama can't make a context for {path}"
         self._batch = llama_cpp.llama_batch_ext_init(self._context)

@@ -81,11 +81,11 @@ def _find() -> Client | None:
 
 
 def _wait_for_members(client: Client) -> None:
-    """Until their number has stopped growing, or none has turned up."""
-    count, deadline = 1, time.monotonic() + _FINDING_MEMBERS_S
+    """Until the links between them have stopped growing in number, or none has turned up."""
+    count, deadline = 0, time.monotonic() + _FINDING_MEMBERS_S
     while time.monotonic() < deadline:
         time.sleep(0.1)
-        if (now := len(client.cluster().nodes)) > count:
+        if (now := len(client.cluster().links)) > count:
             count, deadline = now, time.monotonic() + 1
-    if count == 1:
+    if count == 0:
         note("No other member answered; using this machine alone. `potluck doctor` says why.")

@@ -24,6 +24,7 @@ from potluck.node.home import Home
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _NAMES = ("desktop", "laptop", "server")
+_LINKS = len(_NAMES) * (len(_NAMES) - 1)
 _CAP = "260M"
 _START_S = 300
 
@@ -69,7 +70,7 @@ def _cluster(folder: Path) -> Iterator[Client]:
         for node in [start(name, *peer) for name in _NAMES[1:]]:
             _wait(*node)
         deadline = time.monotonic() + 30
-        while len(client.cluster().nodes) < len(_NAMES) and time.monotonic() < deadline:
+        while len(client.cluster().links) < _LINKS and time.monotonic() < deadline:
             time.sleep(0.1)
         yield client
 

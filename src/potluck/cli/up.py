@@ -2,9 +2,8 @@ import contextlib
 import logging
 import os
 import signal
-import sys
 import threading
-from typing import Annotated
+from typing import IO, Annotated
 
 import typer
 
@@ -12,6 +11,7 @@ from potluck.cli.client import Client
 from potluck.cli.output import printable, say
 from potluck.core.units import format_size
 from potluck.node.home import Home
+from potluck.node.pipes import take_standard_input
 from potluck.node.settings import load_settings
 
 
@@ -65,8 +65,11 @@ def up(
     settings = load_settings(home.config, flags)
     _start_logging()
     if until_input_closes:
-        threading.Thread(target=_interrupt_at_end_of_input, daemon=True).start()
-    with contextlib.suppress(KeyboardInterrupt), running_node(settings, home) as (url, ended):
+        threading.Thread(target=_end_with, args=(take_standard_input(),), daemon=True).start()
+    with (
+        contextlib.suppress(KeyboardInterrupt, SystemExit),
+        running_node(settings, home) as (url, ended),
+    ):
         cluster = Client(url, settings.api_key).cluster()
         say(f"{cluster.node} is up. API: {url}/v1  Mesh: {', '.join(cluster.addresses)}", "bold")
         for offered in next(node for node in cluster.nodes if node.name == cluster.node).devices:
@@ -75,9 +78,9 @@ def up(
         wait_for(ended)
 
 
-def _interrupt_at_end_of_input() -> None:
+def _end_with(pipe: IO[bytes]) -> None:
     """So that a node that a program started can't outlive it."""
-    while os.read(sys.stdin.fileno(), 1024):
+    while os.read(pipe.fileno(), 1024):
         pass
     signal.raise_signal(signal.SIGTERM)
 

@@ -37,6 +37,7 @@ def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
 
 
 def links(cluster: Cluster) -> Links:
+    """Those that both ends report. A member reports a link once it has heard the peer's report."""
     return {
         (member.id, peer): link
         for member in cluster.members.values()

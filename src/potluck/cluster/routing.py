@@ -1,6 +1,7 @@
 """Choosing a replica for a request."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from potluck.core.requests import Message
 
@@ -22,7 +23,8 @@ class Router:
             known.update(dict.fromkeys(self._readers.get(prefix, set()) & loads.keys(), count))
         # A chat's own history is worth sharing a replica with one more request. A system prompt
         # alone only settles ties.
-        choice = min(loads, key=lambda id: (loads[id] - (known[id] > 1), -known[id]))
+        opening = sum(1 for _ in takewhile(lambda message: message.role == "system", messages))
+        choice = min(loads, key=lambda id: (loads[id] - (known[id] > opening), -known[id]))
         for prefix in prefixes[1:]:
             self._readers[prefix] = self._readers.pop(prefix, set()) | {choice}
         while len(self._readers) > _REMEMBERED:

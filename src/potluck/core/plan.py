@@ -32,7 +32,7 @@ class Wishes(Struct, frozen=True):
 
     context: int | None = None
     kv_type: KvType = "f16"
-    split: tuple[str, ...] | None = None  # `NODE` or `NODE:DEVICE`, by name, in layer order.
+    split: tuple[str, ...] | None = None  # `NODE[:DEVICE][=LAYERS]`, by name, in layer order.
     replicas: int = 1
     prompt_tokens: int = TYPICAL_PROMPT_TOKENS
 

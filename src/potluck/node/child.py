@@ -10,12 +10,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from potluck.node import wire
+from potluck.node.pipes import read_message, write_message
 
 # Idle OpenMP threads otherwise spin, and take the cores from the stage whose turn it is.
 _ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
 _SECRETS = ("POTLUCK_SECRET", "POTLUCK_API_KEY", "POTLUCK_JOIN", "HF_TOKEN")
 _LAST_LINES = 4
+_START_S = 120  # Imports from a cold disk come before its first word.
 
 
 class Child:
@@ -34,7 +35,7 @@ class Child:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        self.heard_at = time.monotonic()
+        self.heard_at = time.monotonic() + _START_S
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._errors = threading.Thread(target=self._read_errors, daemon=True)
@@ -60,13 +61,13 @@ class Child:
         assert self._process.stdin is not None
         with contextlib.suppress(OSError), self._process.stdin as pipe:
             while (body := self._outbox.get()) is not None:
-                wire.write_message(pipe, body)
+                write_message(pipe, body)
 
     def _read(self, on_message: Callable[[bytes], None], on_exit: Callable[[str], None]) -> None:
         assert self._process.stdout is not None
         try:
             with self._process.stdout as pipe:
-                while (body := wire.read_message(pipe)) is not None:
+                while (body := read_message(pipe)) is not None:
                     self.heard_at = time.monotonic()
                     on_message(body)
         finally:

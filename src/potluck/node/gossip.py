@@ -50,7 +50,10 @@ class Gossip:
         on_loop(self._loop, self.tell)
 
     def hear(self, member: Member) -> None:
+        newcomer = member.id not in self.cluster.members and member.id != self._node_id
         self._become(self.cluster.hearing(member))
+        if newcomer and member.id in self.cluster.members:
+            self.tell_soon()
 
     def order(self, orders: Iterable[Order]) -> None:
         self._become(self.cluster.ordering(orders))

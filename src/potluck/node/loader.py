@@ -3,15 +3,23 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from potluck import planner
 from potluck.cluster import describe, health
 from potluck.cluster.state import ModelRef, Order
-from potluck.core.errors import BusyError, ModelNotFoundError, PotluckError, UnavailableError
-from potluck.core.plan import LoadOptions
+from potluck.core.errors import (
+    BusyError,
+    DoesNotFitError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    PotluckError,
+    UnavailableError,
+)
+from potluck.core.plan import LoadOptions, Wishes
 from potluck.core.progress import Progress
 from potluck.core.views import Loaded, ProposalView, Working
 from potluck.models.drafts import check_draft, usual_draft
@@ -25,6 +33,8 @@ from potluck.node.threads import in_thread
 from potluck.planner.cluster_file import parse_cluster
 
 _ROOM_PATIENCE_S = 120  # How long to wait for a model that is in use to give up its memory.
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +62,8 @@ class Loader:
         else:
             manifest = await in_thread(lambda: self._library.resolve(model, download=download))
             key = self._keys[canonical_name(model)] = manifest.key
-            await self._place(await self._wish(manifest, options, download=download))
+            wish = await self._wish(manifest, options, download=download)
+            await self._insist(wish, options, self._place)
         while (event := self._progress(key)) and isinstance(event, Working):
             yield event
             await self._gossip.change(timeout_s=1)
@@ -81,7 +92,10 @@ class Loader:
         else:
             cluster = await self._coordinator.survey()
             names = cluster.names()
-            proposal = (await in_thread(lambda: placing.decide(cluster, wish))).proposal
+            decision = await self._insist(
+                wish, options, lambda wish: in_thread(lambda: placing.decide(cluster, wish))
+            )
+            proposal = decision.proposal
         return describe.proposal(proposal, manifest.name, shape, wishes, names)
 
     async def _wish(self, manifest: Manifest, asked: LoadOptions | None, *, download: bool) -> Wish:
@@ -117,12 +131,18 @@ class Loader:
                 if time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(1)
-            except PotluckError:
-                # The nodes that an earlier --split or --replicas counted on may have gone.
-                loose = replace(wish.options.wishes, split=None, replicas=1)
-                if wish.pinned or loose == wish.options.wishes:
-                    raise
-                wish = replace(wish, options=replace(wish.options, wishes=loose))
+
+    async def _insist(
+        self, wish: Wish, asked: LoadOptions | None, attempt: Callable[[Wish], Awaitable[T]]
+    ) -> T:
+        """What was only remembered gives way, since the nodes that it counted on may have gone."""
+        try:
+            return await attempt(wish)
+        except (DoesNotFitError, InvalidRequestError):
+            wishes = asked.wishes if asked else Wishes(kv_type=wish.options.wishes.kv_type)
+            if wishes == wish.options.wishes:
+                raise
+        return await attempt(replace(wish, options=replace(wish.options, wishes=wishes)))
 
     def _progress(self, key: str) -> Working | Loaded:
         cluster = self._gossip.cluster

@@ -64,16 +64,17 @@ class Node:
         mesh, library = self._mesh, self._library
         self._hardware = await in_thread(lambda: Hardware(self._settings, library.scratch()))
         self._gossip = gossip = Gossip(mesh.id, mesh, self._home, self._describe)
+        self._shelf = shelf = Shelf(library, mesh, gossip)
+        threads = self._hardware.cores.threads
         around = Surroundings(
-            self._settings.name, mesh, library, self._hardware.cores.threads, gossip.tell_soon
+            self._settings.name, mesh, library, threads, gossip.tell_soon, shelf.take_stock
         )
         self._answers = Answers(mesh.id, mesh)
         self._stages = Stages(mesh.id, around, self._hardware.limits())
-        self._shelf = Shelf(library, mesh, gossip)
         self._loader = Loader(library, gossip, Coordinator(mesh, gossip, self._hardware.refresh))
         self._chats = Chats(library, gossip, self._loader, self._answers)
         gossip.watchers += [self._stages.follow, self._answers.follow]
-        self._shelf.take_stock()
+        shelf.take_stock()
         gossip.tell()
         await in_thread(mesh.start)
 
@@ -91,7 +92,6 @@ class Node:
                         advised.add(line)
                         log.info("%s", line)
             await asyncio.sleep(_REPORT_WHILE_LOADING_S if loading else _REPORT_S)
-            await in_thread(self._shelf.take_stock)
 
     def close(self) -> None:
         if self._stages:
@@ -148,7 +148,11 @@ class Node:
             devices=self._hardware.devices,
             memory=self._hardware.memory(self._stages.held()),
             cores=self._hardware.cores,
-            links={id: peer.link for id, peer in self._mesh.peers().items()},
+            links={
+                id: peer.link
+                for id, peer in self._mesh.peers().items()
+                if id in self._gossip.cluster.members
+            },
             stages=self._stages.reports(),
             holdings=self._shelf.holdings,
             orders=tuple(self._gossip.cluster.orders.values()),

@@ -1,14 +1,15 @@
 """Getting a stage's weights onto this node, and into the files that its process loads."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from potluck.cluster.reconcile import Duty
-from potluck.cluster.state import ModelRef
-from potluck.core.errors import PotluckError
+from potluck.cluster.state import ModelRef, Order
+from potluck.core.errors import CancelledError, PotluckError
 from potluck.core.memory import sequence_slots
 from potluck.core.progress import Progress, Report
 from potluck.engine.stage import StageOptions
@@ -19,6 +20,8 @@ from potluck.models.names import is_gguf
 from potluck.models.shape import shape_of
 from potluck.models.slicing import embedding_scale, slice_model, write_slice
 from potluck.node import wire
+
+log = logging.getLogger(__name__)
 
 
 def prepare(duty: Duty, library: Library, folder: Path, threads: int, report: Report) -> wire.Setup:
@@ -46,7 +49,7 @@ def prepare(duty: Duty, library: Library, folder: Path, threads: int, report: Re
             can_trim=not shape.recurrent,
             speculate=order.options.speculate and not shape.recurrent,
             table=None if options.whole else _token_table(library, manifest),
-            draft=_draft(library, order.draft, options, folder, report) if order.draft else None,
+            draft=_draft(library, order, options, folder, report),
         )
     activations = order.options.activations
     return wire.Setup(
@@ -63,10 +66,19 @@ def _manifest(library: Library, model: ModelRef) -> Manifest:
 
 
 def _draft(
-    library: Library, model: ModelRef, head: StageOptions, folder: Path, report: Report
-) -> wire.DraftSetup:
-    manifest = _manifest(library, model)
-    layers = len(shape_of(manifest.header).layers)
+    library: Library, order: Order, head: StageOptions, folder: Path, report: Report
+) -> wire.DraftSetup | None:
+    if order.draft is None:
+        return None
+    try:
+        manifest = _manifest(library, order.draft)
+        layers = len(shape_of(manifest.header).layers)
+        path = _slice_file(library, manifest, 0, layers, folder / "draft.gguf", report)
+    except PotluckError as error:
+        if order.options.draft or isinstance(error, CancelledError):
+            raise
+        log.warning("%s runs without its usual draft model: %s", order.model.name, error)
+        return None
     options = msgspec.structs.replace(
         head,
         context=DRAFT_CONTEXT,
@@ -76,7 +88,6 @@ def _draft(
         experts_in_ram=False,
         prompt_gpu=None,
     )
-    path = _slice_file(library, manifest, 0, layers, folder / "draft.gguf", report)
     return wire.DraftSetup(path, options)
 
 

@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import uvicorn
 
@@ -59,9 +59,9 @@ def running_node(settings: Settings, home: Home) -> Iterator[tuple[str, Future[N
 
 def wait_for(future: Future[None]) -> None:
     """In short waits, since Windows delivers Ctrl-C only between them."""
-    while True:
-        with contextlib.suppress(TimeoutError):
-            return future.result(timeout=0.25)
+    while not future.done():
+        wait([future], timeout=0.25)
+    future.result()
 
 
 async def _serve(
@@ -95,7 +95,7 @@ async def _serve(
 def _listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family)
+        listener = socket.create_server((settings.host, settings.port), family=family)
     except OSError as error:
         if error.errno in (errno.EADDRINUSE, errno.EACCES):
             raise InvalidRequestError(
@@ -105,3 +105,6 @@ def _listen(settings: Settings) -> socket.socket:
         raise InvalidRequestError(
             f"--host {settings.host} is not an address of this machine. Use 0.0.0.0 for all."
         ) from None
+    # Connections inherit this. Without it, a token can wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

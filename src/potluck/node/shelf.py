@@ -11,7 +11,7 @@ from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError
 from potluck.core.progress import Progress
 from potluck.core.views import Pulled, Working
 from potluck.mesh.mesh import Mesh
-from potluck.models.library import Library, canonical_name
+from potluck.models.library import Library, StoredModel, canonical_name
 from potluck.models.shape import shape_of
 from potluck.node.calls import Call
 from potluck.node.gossip import Gossip
@@ -36,23 +36,14 @@ class Shelf:
         self.holdings: tuple[Holding, ...] = ()
         self._library = library
         self._gossip = gossip
+        self._counting = threading.Lock()
         self._remove = Call(mesh, "remove", (str, int), self._serve_remove, timeout_s=60)
         mesh.serve("store", lambda _sender, request: library.answer(request))
 
     def take_stock(self) -> None:
-        """Blocks on the disk."""
-        self.holdings = tuple(
-            Holding(
-                ModelRef(m.key, m.name),
-                m.architecture,
-                m.quant,
-                m.revision,
-                m.total_bytes,
-                m.held_bytes,
-                m.added_at,
-            )
-            for m in self._library.models()
-        )
+        """Call after the store changes. Blocks on the disk."""
+        with self._counting, contextlib.suppress(OSError):  # A removal will call again.
+            self.holdings = tuple(map(_holding, self._library.models()))
 
     async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
         """Fetch the whole model to this node. Stopping keeps what has arrived."""
@@ -67,10 +58,13 @@ class Shelf:
             if abandoned.is_set():
                 raise CancelledError("The pull was stopped.")
 
-        tensors = [tensor.name for tensor in manifest.header.tensors]
-        fetch = asyncio.create_task(
-            in_thread(lambda: self._library.fetch(manifest, tensors, report))
-        )
+        def fetch_all() -> None:
+            try:
+                self._library.fetch(manifest, [t.name for t in manifest.header.tensors], report)
+            finally:
+                self.take_stock()
+
+        fetch = asyncio.create_task(in_thread(fetch_all))
         try:
             while not fetch.done():
                 yield Working({manifest.name: latest})
@@ -79,7 +73,7 @@ class Shelf:
         finally:
             abandoned.set()
             fetch.cancel()
-        await self._announce()
+        self._gossip.tell()
         yield Pulled(describe.models(self._gossip.cluster)[manifest.key])
 
     async def remove(self, model: str) -> int:
@@ -99,9 +93,18 @@ class Shelf:
         freed = 0
         with contextlib.suppress(ModelNotFoundError):
             freed = await in_thread(lambda: self._library.remove(key))
-        await self._announce()
-        return freed
-
-    async def _announce(self) -> None:
         await in_thread(self.take_stock)
         self._gossip.tell()
+        return freed
+
+
+def _holding(model: StoredModel) -> Holding:
+    return Holding(
+        ModelRef(model.key, model.name),
+        model.architecture,
+        model.quant,
+        model.revision,
+        model.total_bytes,
+        model.held_bytes,
+        model.added_at,
+    )

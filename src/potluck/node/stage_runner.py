@@ -41,6 +41,7 @@ class Surroundings:
     library: Library
     threads: int
     changed: Callable[[], None]  # Called when other members should hear at once.
+    fetched: Callable[[], None]  # Called when the store may have changed. Blocks.
 
 
 class StageRunner:
@@ -97,10 +98,9 @@ class StageRunner:
             self._child.wait()
 
     def _launch(self, after: list["StageRunner"]) -> None:
-        around = self._around
         try:
             self._folder.mkdir(parents=True)
-            setup = prepare(self._duty, around.library, self._folder, around.threads, self._advance)
+            setup = self._prepare()
             while after:
                 after.pop().wait()
             with self._lock:
@@ -116,6 +116,13 @@ class StageRunner:
             log.exception("A stage could not be prepared")
             self._fail(PotluckError(f"Unexpected {error!r}. That node's log has the details."))
         self._tidy()
+
+    def _prepare(self) -> wire.Setup:
+        around = self._around
+        try:
+            return prepare(self._duty, around.library, self._folder, around.threads, self._advance)
+        finally:
+            around.fetched()
 
     def _advance(self, progress: Progress) -> None:
         if self.failure:
@@ -155,6 +162,8 @@ class StageRunner:
         try:
             self._around.mesh.send(message.client, "answer", message.body)
         except UnavailableError:
+            if message.client in self._around.mesh.peers():  # It would wait for ever.
+                self._fail(UnavailableError("An answer could not be sent. Ask again."))
             self.deliver(wire.encode(wire.Stop(message.request)))
 
     def _exited(self, how: str) -> None:

@@ -4,8 +4,7 @@ A stage knows its position in the ring and nothing of the network. Its node pass
 without decoding it.
 """
 
-import struct
-from typing import IO, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -20,7 +19,6 @@ PROTOCOL = 1  # Raise it with any change here, or to what members report.
 PULSE_S = 1.0
 
 encode = msgspec.msgpack.encode
-_LENGTH = struct.Struct("<I")
 
 
 class Wire(Struct, frozen=True, tag=True, array_like=True):
@@ -169,18 +167,3 @@ class ForClient(Wire, frozen=True):
 
 
 FromStage = Loading | Ready | Pulse | Busy | Died | ForStage | ForClient
-
-
-def write_message(pipe: IO[bytes], body: bytes) -> None:
-    pipe.write(_LENGTH.pack(len(body)) + body)
-    pipe.flush()
-
-
-def read_message(pipe: IO[bytes]) -> bytes | None:
-    """None once the other end has closed."""
-    prefix = pipe.read(_LENGTH.size)
-    if len(prefix) < _LENGTH.size:
-        return None
-    (length,) = _LENGTH.unpack(prefix)
-    body = pipe.read(length)
-    return body if len(body) == length else None

@@ -12,6 +12,7 @@ from potluck.core.plan import Plan, Proposal, Wishes
 from potluck.core.shape import ModelShape
 from potluck.planner.advice import does_not_fit
 from potluck.planner.context import Solver, starting_contexts, stretch
+from potluck.planner.counts import with_fixed_cuts
 from potluck.planner.problem import Job, Packing, Problem
 from potluck.planner.replicas import Replicator, remainder, seats
 from potluck.planner.solve import FreeChoice, best_layout
@@ -35,6 +36,7 @@ def plan(
     no cluster could meet, and DoesNotFitError for those that this one can't.
     """
     _check(shape, wishes)
+    shape, wishes = with_fixed_cuts(shape, wishes)
     problem = Problem(Job(shape, machines, links, wishes, head_extra_bytes))
     plans = _place(problem, wishes.replicas)
     if plans is None:

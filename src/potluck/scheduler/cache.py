@@ -3,7 +3,7 @@
 Invariants:
 - The ledger shows the caches as they will be once all edits and rows issued so far have landed.
 - A cell holds one token and may be shared by several slots. Used cells never exceed the capacity.
-- A busy slot belongs to a request. An idle one is a cached prefix, evicted oldest first.
+- A busy slot belongs to a request. An idle one is a cached prefix, evicted when room is needed.
 - Only a slot's `firm` tokens may be shared: rows after them can still be withdrawn.
 - Without `can_trim` (recurrent state), a slot is reused whole or not at all.
 """
@@ -89,8 +89,10 @@ class Cache:
     def append(self, slot: Slot, tokens: Sequence[int]) -> None:
         assert slot.busy and self.pinned + len(tokens) <= self.capacity
         while (excess := self.used + len(tokens) - self.capacity) > 0:
-            victim = min((s for s in self.slots if s.tokens and not s.busy), key=_age)
-            self.trim(victim, max(0, len(victim.tokens) - excess) if self.can_trim else 0)
+            victim = min((s for s in self.slots if s.tokens and not s.busy), key=_worth)
+            # If another slot shares its last cell, that slot holds all of its prefix too.
+            whole = not self.can_trim or self._holders[victim.cells[-1]] > 1
+            self.trim(victim, 0 if whole else max(0, len(victim.tokens) - excess))
         cells = [next(self._serial) for _ in tokens]
         slot.tokens += tokens
         slot.cells += cells
@@ -116,7 +118,7 @@ class Cache:
 
     def _spare(self, besides: Slot | None) -> Slot | None:
         idle = (slot for slot in self.slots if not slot.busy and slot is not besides)
-        return min(idle, key=_age, default=None)
+        return min(idle, key=_worth, default=None)
 
     def _vacate(self, besides: Slot | None = None) -> Slot:
         slot = self._spare(besides)
@@ -140,8 +142,10 @@ def common_length(first: Sequence[int], second: Sequence[int], limit: int) -> in
     return next(i for i in range(limit) if first[i] != second[i])
 
 
-def _age(slot: Slot) -> int:
-    return slot.used_at if slot.tokens else 0
+def _worth(slot: Slot) -> int:
+    """Lowest goes first. The clock counts tokens read, and a prefix outlives twice its length
+    of them, so that short side requests don't push out a long conversation."""
+    return slot.used_at + 2 * len(slot.tokens) if slot.tokens else 0
 
 
 def _drop(holders: Counter[int], cells: Sequence[int]) -> None:

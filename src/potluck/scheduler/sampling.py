@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from potluck.core.errors import BadModelError
 from potluck.core.requests import Sampling
 
 Logits = NDArray[np.float32]
@@ -29,6 +30,11 @@ class Draw(NamedTuple):
 
 def draw(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Draw:
     """The token that follows `tokens`, of which the first `prompt_length` are the prompt."""
+    if not np.isfinite(logits.max()):
+        raise BadModelError(
+            "The model's output is not a number. Check the devices with `potluck doctor`, or try "
+            "another copy or quantisation of the model."
+        )
     logits = _penalised(logits, sampling, tokens, prompt_length)
     if sampling.temperature < _GREEDY_BELOW:
         return _leader(logits.copy())

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter, deque
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +16,7 @@ from potluck.node.worker.activations import pack
 from potluck.node.worker.draft import DraftModel
 from potluck.node.worker.layers import Layers
 from potluck.node.worker.parent import Parent
+from potluck.node.worker.tokeniser import Tokenised, Tokeniser
 from potluck.scheduler.batch import Batch
 from potluck.scheduler.cache import Cache
 from potluck.scheduler.costs import Costs
@@ -25,12 +25,8 @@ from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
 
 _MAX_TRACED_LAPS = 20_000
-_MAX_TOKEN_CHARS = 256  # No vocabulary has a longer token.
 
-
-class _Tokenised(wire.Wire, frozen=True):
-    request: str
-    tokens: list[int]
+_Incoming = wire.Frame | wire.Start | wire.Stop | Tokenised | wire.Refused
 
 
 @dataclass
@@ -59,8 +55,8 @@ class Head:
         self._scheduler = Scheduler(cache, self._costs, self._speculator, self._vocabulary.is_end)
         self._askers: dict[str, _Asker] = {}
         self._sent_s: deque[float] = deque()
-        self._tokeniser = ThreadPoolExecutor(1)  # A long prompt must not pause running answers.
-        self._decode = msgspec.msgpack.Decoder(wire.Frame | wire.Start | wire.Stop | _Tokenised)
+        self._tokeniser = Tokeniser(self._vocabulary, setup.options.context, parent)
+        self._decode = msgspec.msgpack.Decoder(_Incoming)
 
     def run(self) -> NoReturn:
         self._parent.send(wire.Ready())
@@ -76,28 +72,23 @@ class Head:
             while sent:
                 sent = self._send_batch()
 
-    def _receive(
-        self, arrived_s: float, message: wire.Frame | wire.Start | wire.Stop | _Tokenised
-    ) -> None:
+    def _receive(self, arrived_s: float, message: _Incoming) -> None:
         if isinstance(message, wire.Frame):
             self._layers.queue.append((arrived_s, message))
         elif isinstance(message, wire.Start):
             self._askers[message.request] = _Asker(message, self._totals())
             self._report_load()
-            self._tokeniser.submit(self._tokenise, message)
+            self._tokeniser.submit(message)
         elif message.request not in self._askers:
             pass  # It ended while this message was on its way.
         elif isinstance(message, wire.Stop):
             self._scheduler.cancel(message.request)
             self._forget(message.request)
+        elif isinstance(message, wire.Refused):
+            self._tell(message)
+            self._forget(message.request)
         else:
             self._submit(message.request, message.tokens)
-
-    def _tokenise(self, start: wire.Start) -> None:
-        # Past this length it can't fit, and the rest would only take time to count.
-        text = start.prompt[: self._setup.options.context * _MAX_TOKEN_CHARS]
-        tokens = self._vocabulary.tokenize(text, add_special=True)
-        self._parent.inbox.put((0.0, wire.encode(_Tokenised(start.request, tokens))))
 
     def _submit(self, request: str, tokens: list[int]) -> None:
         try:
@@ -175,6 +166,7 @@ class Head:
 
     def _forget(self, request: str) -> None:
         del self._askers[request]
+        self._tokeniser.forget(request)
         self._report_load()
 
     def _report_load(self) -> None:

@@ -12,6 +12,7 @@ import time
 from typing import NoReturn
 
 from potluck.node import wire
+from potluck.node.pipes import read_message, take_standard_input, write_message
 
 
 class Parent:
@@ -19,6 +20,7 @@ class Parent:
         # Native code prints to standard output, which must not reach the pipe.
         self._output = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        self._input = take_standard_input()
         self._writing = threading.Lock()
         # Each message with its time of arrival. The scheduler's window bounds the length.
         self.inbox: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
@@ -28,7 +30,7 @@ class Parent:
         body = wire.encode(message)
         try:
             with self._writing:
-                wire.write_message(self._output, body)
+                write_message(self._output, body)
         except OSError:
             self.leave()
 
@@ -52,6 +54,6 @@ class Parent:
         os._exit(0)
 
     def _read(self) -> None:
-        while (body := wire.read_message(sys.stdin.buffer)) is not None:
+        while (body := read_message(self._input)) is not None:
             self.inbox.put((time.perf_counter(), body))
         self.leave()

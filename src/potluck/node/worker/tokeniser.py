@@ -1,0 +1,72 @@
+"""Tokenising prompts on a thread of its own, so that a long one doesn't pause running answers."""
+
+import queue
+import re
+import threading
+
+from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
+from potluck.core.units import MIB
+from potluck.engine.vocabulary import Vocabulary
+from potluck.node import wire
+from potluck.node.worker.parent import Parent
+
+# Some of libllama's tokenizers recurse for each character of a word, at some hundred bytes of
+# stack each. So the thread gets a deep stack, and a word that could still overflow it is refused.
+MAX_RUN_CHARS = 100_000
+_STACK_BYTES = 192 * MIB
+_TOO_LONG_A_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN_CHARS}}}|(?<!\s)\s{{{MAX_RUN_CHARS}}}")
+_MAX_TOKEN_CHARS = 256  # No vocabulary has a longer token.
+_MAX_PENDING = 256
+
+
+class Tokenised(wire.Wire, frozen=True):
+    request: str
+    tokens: list[int]
+
+
+class Tokeniser:
+    """Each result, Tokenised or Refused, arrives in the process's inbox like any other message."""
+
+    def __init__(self, vocabulary: Vocabulary, context: int, parent: Parent) -> None:
+        self._vocabulary = vocabulary
+        self._context = context
+        self._parent = parent
+        self._prompts: dict[str, str] = {}
+        self._turns: queue.SimpleQueue[str] = queue.SimpleQueue()
+        usual = threading.stack_size(_STACK_BYTES)
+        threading.Thread(target=self._run, daemon=True).start()
+        threading.stack_size(usual)
+
+    def submit(self, start: wire.Start) -> None:
+        if len(self._prompts) >= _MAX_PENDING:
+            self._refuse(start.request, BusyError("Too many prompts at once. Try again shortly."))
+            return
+        # Past this length it can't fit, and the rest would only take time to count.
+        self._prompts[start.request] = start.prompt[: self._context * _MAX_TOKEN_CHARS]
+        self._turns.put(start.request)
+
+    def forget(self, request: str) -> None:
+        self._prompts.pop(request, None)
+
+    def _run(self) -> None:
+        while True:
+            request = self._turns.get()
+            try:
+                if (prompt := self._prompts.pop(request, None)) is not None:
+                    self._post(Tokenised(request, self._tokens(prompt)))
+            except PotluckError as error:
+                self._refuse(request, error)
+
+    def _tokens(self, prompt: str) -> list[int]:
+        if _TOO_LONG_A_RUN.search(prompt):
+            raise InvalidRequestError(
+                f"The prompt has a run of {MAX_RUN_CHARS:,} characters that is all spaces, or has "
+                "none. Break it up, or leave it out."
+            )
+        return self._vocabulary.tokenize(prompt, add_special=True)
+
+    def _refuse(self, request: str, error: PotluckError) -> None:
+        self._post(wire.Refused(request, error.failure(), None))
+
+    def _post(self, message: Tokenised | wire.Refused) -> None:
+        self._parent.inbox.put((0.0, wire.encode(message)))

@@ -1,0 +1,153 @@
+import itertools
+
+import pytest
+from msgspec.structs import replace
+
+from potluck.cluster import health, room
+from potluck.cluster.reconcile import reconcile
+from potluck.cluster.routing import Router
+from potluck.cluster.state import Cluster, Cores, Member, ModelRef, StageReport
+from potluck.core.errors import BusyError, DoesNotFitError, Failure
+from potluck.core.hardware import CPU, RAM, Device, Link, Speed
+from potluck.core.plan import LoadOptions, Wishes
+from potluck.core.requests import Message
+from potluck.core.shape import LayerShape, ModelShape
+from potluck.core.units import MIB
+from potluck.node import placing
+
+NAMES = "abc"
+DEVICE = Device(CPU, "cpu", "", RAM, {"q8": Speed(1e10, 1e11, 1e10, 1e11)})
+
+
+def member(name, **changes):
+    links = {other: Link(1, 1e8) for other in NAMES if other != name}
+    cores = Cores(name, (0, 1), 2)
+    plain = Member(
+        name, name, "1", ord(name), 0, (DEVICE,), {RAM: 1000 * MIB}, cores, links, (), (), ()
+    )
+    return replace(plain, **changes)
+
+
+def cluster_of(*members):
+    cluster = Cluster()
+    for one in members or map(member, NAMES):
+        cluster = cluster.hearing(one)
+    return cluster
+
+
+def wish(name, mib, *, pinned=False, draft=None, **wishes):
+    layers = (LayerShape(mib * MIB // 12, 1000, 8, 8),) * 12
+    shape = ModelShape("llama", layers, tuple(range(1, 12)), 64, 10, 512, "q8", 1, 1, True, 64)
+    target = placing.Candidate(ModelRef(name, name), shape)
+    return placing.Wish(target, draft, LoadOptions(Wishes(**wishes)), pinned)
+
+
+def load(cluster, wish, idle_s=10.0, requests=None):
+    """Places a model, and has its stages report that they are ready."""
+    orders = placing.orders_for(cluster, wish, placing.decide(cluster, wish), "a")
+    cluster = cluster.ordering(orders)
+    for placement in orders[0].placements:
+        for index, stage in enumerate(placement.plan.stages):
+            old = cluster.members[stage.node]
+            report = StageReport(placement.id, index, "ready", None, None, requests or {}, idle_s)
+            cluster = cluster.hearing(replace(old, stages=(*old.stages, report)))
+    return cluster
+
+
+def loaded(cluster):
+    return {order.model.name for order in cluster.orders.values() if order.placements}
+
+
+def test_members_agree_on_orders_whatever_order_they_hear_them_in():
+    mine = load(cluster_of(), wish("m", 600)).orders["m"]
+    rivals = [mine, replace(mine, stamp=(1, "b")), placing.unloading(mine, (1, "c"))]
+    for orders in itertools.permutations(rivals):
+        heard = cluster_of(*(member(n, orders=(o,)) for n, o in zip(NAMES, orders, strict=True)))
+        assert heard.orders == {"m": rivals[2]}
+
+
+def test_a_late_report_is_ignored_unless_the_node_has_restarted():
+    cluster = cluster_of(member("a", serial=5))
+    assert cluster.hearing(member("a", serial=4)) == cluster
+    assert cluster.hearing(member("a", incarnation="2")).members["a"].incarnation == "2"
+
+
+def test_the_longest_running_member_coordinates_and_twins_get_distinct_names():
+    cluster = cluster_of(member("a", started_at=9), replace(member("b", started_at=3), name="a"))
+    assert cluster.coordinator == "b"
+    assert cluster.names() == {"a": "a-a", "b": "a-b"}
+
+
+def test_a_node_starts_what_is_ordered_and_drops_what_no_longer_is():
+    cluster = load(cluster_of(), wish("m", 600, split=("a", "b")))
+    (duty,) = reconcile(cluster, "b", []).start
+    assert duty.position == 1
+    assert reconcile(cluster, "b", [duty.id]) == ([], [], [])
+    assert reconcile(cluster, "c", [("old", 0)]) == ([("old", 0)], [], [])
+
+
+@pytest.mark.parametrize("fault", ["gone", "restarted", "reported"])
+def test_a_lost_stage_fails_its_placement_and_frees_its_memory(fault):
+    cluster = load(cluster_of(), wish("m", 600, split=("a", "b")))
+    (placement,) = cluster.orders["m"].placements
+    assert health.state_of(cluster, placement) == "ready" and room.taken(cluster)
+    report = StageReport(placement.id, 0, "failed", failure=Failure("unavailable", "Gone."))
+    cluster = {
+        "gone": cluster.keeping("bc"),
+        "restarted": cluster.hearing(member("a", incarnation="2")),
+        "reported": cluster.hearing(member("a", stages=(report,))),
+    }[fault]
+    assert health.state_of(cluster, placement) == "failed" and not room.taken(cluster)
+    assert [id for id, _ in reconcile(cluster, "b", [(placement.id, 1)]).fail] == [
+        (placement.id, 1)
+    ]
+
+
+def test_the_longest_idle_model_that_a_request_loaded_makes_room_and_no_more():
+    cluster = load(cluster_of(), wish("pinned", 900, pinned=True), idle_s=999)
+    cluster = load(cluster, wish("older", 900), idle_s=50)
+    cluster = load(cluster, wish("newer", 900), idle_s=5)
+    assert loaded(load(cluster, wish("next", 900))) == {"pinned", "newer", "next"}
+    with pytest.raises(DoesNotFitError, match="potluck unload"):
+        load(cluster, wish("huge", 2700))
+
+
+def test_a_model_in_use_is_waited_for_and_not_evicted():
+    cluster = load(cluster_of(), wish("busy", 2400), requests={"a": 1})
+    with pytest.raises(BusyError, match="busy"):
+        load(cluster, wish("next", 2400))
+
+
+def test_a_standing_order_is_kept_unless_the_user_asks_for_something_else():
+    cluster = load(cluster_of(member("a"), member("b")), wish("m", 600, pinned=True))
+    assert placing.satisfied(cluster, wish("m", 600, pinned=True))
+    assert placing.satisfied(cluster, wish("m", 600, context=256))
+    assert not placing.satisfied(cluster, wish("m", 600, pinned=True, context=256))
+    assert not placing.satisfied(cluster.hearing(member("c")), wish("m", 600, pinned=True))
+
+
+def test_the_usual_draft_is_taken_only_where_it_costs_the_plan_nothing():
+    draft = wish("small", 200).target
+    assert placing.decide(cluster_of(), wish("m", 600, draft=draft)).draft == draft.model
+    assert placing.decide(cluster_of(), wish("m", 2900, draft=draft)).draft is None
+
+
+def test_stages_compete_only_when_their_threads_outnumber_the_cores_they_share():
+    def resources(*cores):
+        members = (member(name, cores=c) for name, c in zip(NAMES, cores, strict=True))
+        cluster = load(cluster_of(*members), wish("m", 600, split=tuple(NAMES)))
+        return room.resources(cluster, cluster.orders["m"].placements[0].plan.stages)
+
+    both = Cores("host", (0, 1), 2)
+    assert resources(both, Cores("other", (0, 1), 2), both) == [0, 1, 0]
+    assert resources(*(Cores("host", (core,), 1) for core in (0, 1, 1))) == [0, 1, 1]
+
+
+def test_a_chat_returns_to_its_replica_unless_that_one_is_much_busier():
+    router, system = Router(), Message("system", "Be brief.")
+    chat = [system, Message("user", "one")]
+    assert router.choose({"x": 1, "y": 0}, chat) == "y"
+    assert router.choose({"x": 0, "y": 1}, [system, Message("user", "two")]) == "x"
+    chat += [Message("assistant", "1"), Message("user", "more")]
+    assert router.choose({"x": 0, "y": 1}, chat) == "y"
+    assert router.choose({"x": 0, "y": 3}, chat) == "x"

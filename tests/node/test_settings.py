@@ -1,0 +1,91 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from potluck.core.errors import InvalidRequestError
+from potluck.node.home import Home, Record
+from potluck.node.settings import load_settings
+from potluck.node.worker.activations import pack, unpack
+
+CONFIG = 'name = "attic"\nmesh-port = 9000\npeer = "10.0.0.2:8374"\nmemory = "1.5G"\n'
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("POTLUCK_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def config(tmp_path):
+    return tmp_path / "config.toml"
+
+
+def test_flags_beat_variables_which_beat_the_file(config, monkeypatch):
+    config.write_text(CONFIG + "port = 1\nthreads = 1\n")
+    for name, value in {"PORT": "2", "THREADS": "2", "NO_DISCOVERY": "1", "DEVICE": "a, b"}.items():
+        monkeypatch.setenv(f"POTLUCK_{name}", value)
+    settings = load_settings(config, {"threads": 3, "name": None})
+    assert (settings.name, settings.port, settings.threads) == ("attic", 2, 3)
+    assert (settings.no_discovery, settings.device) == (True, ("a", "b"))
+    assert (settings.peer, settings.memory_bytes) == (("10.0.0.2:8374",), 3 << 29)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CONFIG.encode("utf-8-sig"),
+        CONFIG.encode("utf-16"),
+        CONFIG.replace("\n", "\r\n").encode(),
+        CONFIG.replace("mesh-port", "Mesh_Port").encode(),
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(config, data):
+    config.write_text(CONFIG)
+    clean = load_settings(config, {})
+    config.write_bytes(data)
+    assert load_settings(config, {}) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('memmory = "1G"', "Did you mean memory"),
+        ("port = 70000", "wrong value for port"),
+        ('memory = "lots"', "not a size"),
+        ('memory = "6"', "needs a unit"),
+        ('name = "a,b"', "can't name a node"),
+        ('host = "0.0.0.0"', "needs a key"),
+        ("version = 2", "newer Potluck"),
+        ("name = attic", "line 1"),
+    ],
+)
+def test_a_wrong_setting_is_named(config, text, message):
+    config.write_text(text)
+    with pytest.raises(InvalidRequestError, match=message):
+        load_settings(config, {})
+
+
+def test_a_record_is_versioned_and_survives_damage(tmp_path):
+    record = Record(tmp_path / "contexts.json", dict[str, int])
+    record.path.write_text('{"version": 1, "data": {"key": 2048}}')
+    assert record.read() == {"key": 2048}
+    record.path.write_text('{"version": 1, "da')
+    assert record.read() is None
+    record.path.write_text('{"version": 2, "data": []}')
+    with pytest.raises(InvalidRequestError, match="newer Potluck"):
+        record.read()
+
+
+def test_one_node_at_a_time_uses_a_home(tmp_path):
+    with Home.at(tmp_path).claim(), pytest.raises(InvalidRequestError, match="Another node"):
+        Home.at(tmp_path).claim().__enter__()
+
+
+def test_bf16_activations_round_as_torch_does():
+    rows = (np.random.default_rng(0).normal(size=4096) * 1e5).astype(np.float32)
+    expected = torch.from_numpy(rows).bfloat16().float().numpy()
+    assert np.array_equal(unpack(pack(rows, "bf16"), "bf16"), expected)
+    assert np.array_equal(unpack(pack(rows, "f32"), "f32"), rows)

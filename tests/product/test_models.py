@@ -1,0 +1,216 @@
+"""Loading, sharing, evicting and removing models on real nodes."""
+
+import json
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.product.asking import ask, endless, eventually, load, placements, refusal, say, succeed
+from tests.support import rpc_server
+from tests.support.hub import StandInHub
+from tests.support.network import Network
+from tests.support.nodes import POTLUCK
+from tests.support.random_models import random_model
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
+SIZEABLE = {"layers": 6, "width": 256, "heads": 8, "feed_forward": 1024, "context": 512}
+
+
+def publish(hub, folder, repo, **options):
+    folder.mkdir()
+    random_model(folder / "model-F32.gguf", **options)
+    hub.publish(repo, folder)
+    return (folder / "model-F32.gguf").stat().st_size
+
+
+def test_three_nodes_fetch_a_model_once_between_them_however_it_is_cut(nodes, tmp_path):
+    with StandInHub() as hub:
+        size = publish(hub, tmp_path / "repo", "org/model", **SIZEABLE)
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub cache"}
+        a, b, c = (nodes.start(name, env=env) for name in "abc")
+        nodes.wait_ready()
+        succeed(a, "plan", "org/model")
+        assert hub.sent_bytes < 0.1 * size and succeed(a, "models") == {"models": []}
+        succeed(a, "load", "org/model", "--split", "a,b,c")
+        answer = say(b, "org/model")
+
+        def holdings():
+            return c.http.get("/v1/cluster/models").json()["models"][0]["held_bytes"].values()
+
+        eventually(lambda: sum(holdings()) > 0.99 * size)
+        assert max(holdings()) < 0.5 * size
+        succeed(c, "load", "org/model", "--split", "c,a")
+        assert say(b, "org/model:f32") == answer
+        assert hub.sent_bytes <= 1.1 * size
+
+    assert "potluck unload" in refusal(b, "rm", "org/model")
+    succeed(b, "unload", "org/model")
+    eventually(lambda: not any(node.children() for node in (a, b, c)))
+    assert say(b, "org/model") == answer  # From the stores, with the hub gone.
+    succeed(b, "unload", "org/model")
+    assert succeed(b, "rm", "org/model")["freed_bytes"] > size
+    eventually(lambda: a.http.get("/v1/models").json()["data"] == [])
+
+
+def test_idle_models_that_requests_loaded_make_room_and_pinned_ones_never(nodes, tmp_path):
+    pinned, first, second = (str(tmp_path / f"{name}.gguf") for name in ("pinned", "one", "two"))
+    for seed, path in enumerate((pinned, first, second)):
+        random_model(path, seed=seed, **SIZEABLE)
+    node = nodes.start("a", memory="80M")
+    nodes.wait_ready()
+    load(node, pinned)
+    for path in (first, second):
+        succeed(node, "pull", path)
+        say(node, path)
+        assert {placement["model"] for placement in placements(node)} == {pinned, path}
+
+
+def test_nodes_asked_at_the_same_moment_agree_and_never_overcommit(nodes, tmp_path):
+    paths = [str(tmp_path / f"{number}.gguf") for number in range(3)]
+    for seed, path in enumerate(paths):
+        random_model(path, seed=seed, **SIZEABLE)
+    a, b = (nodes.start(name, memory="40M") for name in "ab")
+    nodes.wait_ready()
+    with ThreadPoolExecutor(2) as pool:
+        same = list(pool.map(lambda node: load(node, paths[0]), (a, b)))
+        assert same[0][0]["id"] == same[1][0]["id"]
+        rivals = pool.map(lambda node, path: node.cli("load", path), (a, b), paths[1:])
+        assert sorted(result.returncode for result in rivals) == [0, 1]
+    for node in (a, b):
+        view = node.http.get("/v1/cluster").json()
+        assert [placement["state"] for placement in view["placements"]] == ["ready", "ready"]
+        devices = [device for member in view["nodes"] for device in member["devices"]]
+        assert all(0 < device["used_bytes"] <= 40 << 20 for device in devices)
+
+
+def test_requests_go_to_the_least_loaded_replica_and_outlive_the_other(nodes, tiny):
+    a, b, c = (nodes.start(name) for name in "abc")
+    nodes.wait_ready()
+    replicas = succeed(a, "load", tiny, "--replicas", 3)["placements"]
+    assert sorted(stage["node"] for p in replicas for stage in p["stages"]) == ["a", "b", "c"]
+    streams = [endless(a, tiny) for _ in range(3)]
+    eventually(lambda: [placement["requests"] for placement in placements(b)] == [1, 1, 1])
+    for stream in streams:
+        stream.close()
+    c.kill()
+    eventually(lambda: "failed" in [placement["state"] for placement in placements(a)])
+    assert say(a, tiny) == say(b, tiny)
+
+
+def test_a_context_is_remembered_across_unloading_and_a_restart(nodes, tiny):
+    node = nodes.start("a")
+    nodes.wait_ready()
+    assert load(node, tiny)[0]["context"] > 768
+    load(node, tiny, context=768)
+    node.restart()
+    nodes.wait_ready()
+    say(node, tiny)
+    assert placements(node)[0]["context"] == 768
+
+
+@pytest.mark.parametrize("variant", ["gemma3", "qwen35", "gpt-oss"])
+def test_sliding_and_recurrent_models_are_split_batched_and_cached(nodes, tmp_path, variant):
+    path = str(tmp_path / "model.gguf")
+    random_model(path, variant, layers=8)
+    a, _ = (nodes.start(name) for name in "ab")
+    nodes.wait_ready()
+    start = "The quick brown fox jumps over the lazy dog. " * 3
+    prompts = [start + ending for ending in ("Why?", "And then what happened?", "Where to?")]
+    options = {"max_tokens": 16, "extra": {"ignore_eos": True}}
+    load(a, path, split=["a"], speculate=False)
+    uncached = {"max_tokens": 16, "extra": {"ignore_eos": True, "cache_prompt": False}}
+    expected = [say(a, path, prompt, **uncached) for prompt in prompts]
+    assert len(set(expected)) > 1
+
+    load(a, path, split=["a", "b"])
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda prompt: say(a, path, prompt, **options), prompts)) == expected
+    again = ask(a, path, prompts[0], **options)
+    assert again.choices[0].message.content == expected[0]
+    assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
+
+
+@pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")
+def test_a_gpu_and_a_cpu_on_one_node_share_a_model(nodes, tiny):
+    with rpc_server.running(threads=1) as address:
+        node = nodes.start("a", env={"POTLUCK_RPC_DEVICES": address})
+        nodes.wait_ready()
+        cpu, gpu = (device["name"] for device in succeed(node, "status")["nodes"][0]["devices"])
+        checks = {check["subject"]: check["status"] for check in succeed(node, "doctor")["checks"]}
+        assert checks[cpu] == checks[gpu] == "ok"
+        load(node, tiny, split=["a:cpu"])
+        expected = say(node, tiny)
+        (placement,) = load(node, tiny, split=[f"a:{gpu}", "a:cpu"])
+        assert [stage["device"] for stage in placement["stages"]] == [gpu, cpu]
+        assert say(node, tiny) == expected
+        node.stop()
+
+
+@pytest.mark.netns
+@pytest.mark.skipif(not Network.available(), reason="Needs root on Linux.")
+def test_three_hosts_discover_each_other_and_guess_ahead_without_changing_the_text(nodes, tiny):
+    with Network(3, delay_ms=5) as net:
+        a, b, c = (
+            nodes.start(name, host=host, discovery=True)
+            for name, host in zip("abc", net.hosts, strict=True)
+        )
+        nodes.wait_ready()
+        checks = {check["subject"]: check["status"] for check in succeed(a, "doctor")["checks"]}
+        assert checks["multicast"] == "ok" and {"peer b", "peer c"} <= checks.keys()
+
+        def answers():
+            extra = {"ignore_eos": True, "trace": True, "cache_prompt": False}
+            return [
+                ask(b, tiny, max_tokens=60, temperature=temperature, seed=3, extra=extra)
+                for temperature in (0, 0.7)
+            ]
+
+        load(a, tiny, split=["a", "b", "c"], speculate=False)
+        plain = answers()
+        # A coarser copy of the same weights is right often, but not always.
+        draft = Path(nodes.root) / "draft.gguf"
+        random_model(draft, layers=6, context=8192, quant="Q4_0")
+        load(c, tiny, split=["a", "b", "c"], draft=str(draft))
+        for guessed, expected in zip(answers(), plain, strict=True):
+            assert guessed.choices[0].message.content == expected.choices[0].message.content
+            assert 10 < guessed.trace["guesses_accepted"] < guessed.trace["guesses_sent"]
+            assert expected.trace["guesses_sent"] == 0
+        for node in (a, b, c):
+            node.stop()
+
+
+@pytest.fixture
+def alone(nodes, tmp_path):
+    """The environment of a machine where no node runs and none ever has."""
+    clean = {key: value for key, value in os.environ.items() if not key.startswith("POTLUCK_")}
+    home = {"POTLUCK_HOME": str(tmp_path / "home"), "POTLUCK_CACHE": str(nodes.cache)}
+    return clean | home | {"POTLUCK_PORT": "1"}
+
+
+def test_run_without_a_node_starts_one_that_listens_on_loopback_alone(alone, tiny):
+    command = [*POTLUCK, "run", tiny, "Hi", "--max-tokens", "400", "--temperature", "0"]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=alone, **pipes) as process:
+        assert process.stdout.read(1)
+        sockets = psutil.Process(process.pid).net_connections()
+        process.stdout.read()
+    assert process.returncode == 0
+    assert sockets and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+
+
+def test_plan_works_for_machines_that_are_only_described(alone, tiny):
+    command = [*POTLUCK, "plan", tiny, "--cluster", EXAMPLES / "home.toml"]
+    text = subprocess.run(command, env=alone, capture_output=True, text=True, check=True).stdout
+    assert all(part in text for part in ("tokens/s", "first token", "Unused", "single machine"))
+
+
+def test_the_demo_answers_from_three_nodes_that_each_hold_part(alone, tmp_path):
+    command = [*POTLUCK, "demo", "What is the capital of France?", "--json"]
+    done = subprocess.run(command, env=alone, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
+    result = json.loads(done.stdout)
+    assert "Paris" in result["text"] and result["tokens_per_s"] > 0
+    assert len({stage["node"] for stage in result["placement"]["stages"]}) == 3

@@ -1,0 +1,162 @@
+"""The real scheduler round a ring of pretend stages, which run in a seeded random order.
+
+A pretend model's logits depend on every token in the stage's own cache, so any mix-up shows.
+"""
+
+import random
+import zlib
+from collections import defaultdict, deque
+
+import numpy as np
+
+from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
+from potluck.core.timing import RingCost, StageCost
+from potluck.scheduler.batch import Trim
+from potluck.scheduler.cache import Cache
+from potluck.scheduler.costs import Costs
+from potluck.scheduler.sampling import draw
+from potluck.scheduler.scheduler import Scheduler
+from potluck.scheduler.speculation import Speculator
+
+VOCABULARY = 24
+END = 0
+
+
+def model(tokens, noise_seed=0):
+    """Mostly follows the last token, so that text repeats and can be guessed."""
+    logits = np.random.default_rng(zlib.crc32(bytes(tokens)) + noise_seed).normal(size=VOCABULARY)
+    logits[tokens[-1] * 7 % (VOCABULARY - 1) + 1] += 3
+    logits[END] -= 1
+    return logits.astype(np.float32)
+
+
+def plain_answer(prompt, generation, context):
+    tokens = list(prompt)
+    while len(tokens) < min(context, len(prompt) + (generation.max_tokens or context)):
+        token = draw(model(tokens), generation.sampling, tokens, len(prompt)).token
+        if token == END and not generation.ignore_eos:
+            break
+        tokens.append(token)
+    return tokens[len(prompt) :]
+
+
+class PretendDraft:
+    step_s = 0.001
+
+    def logits(self, tokens):
+        return (3 * model(tokens) + model(tokens, noise_seed=1)) / 4
+
+
+class PretendStage:
+    """As strict as libllama: no gaps, no overflow, and no trimming of recurrent state."""
+
+    def __init__(self, capacity, can_trim):
+        self.capacity, self.can_trim = capacity, can_trim
+        self.slots = defaultdict(list)
+        self.queue = deque()
+        self.withdrawn = set()
+        self.rows_computed = 0
+
+    def used(self):
+        return len({id(cell) for cells in self.slots.values() for cell in cells})
+
+    def run(self):
+        batch, skipped = self.queue.popleft()
+        for edit in batch.edits:
+            if isinstance(edit, Trim):
+                assert self.can_trim or edit.keep == 0
+                del self.slots[edit.slot][edit.keep :]
+            else:
+                source = self.slots[edit.source]
+                assert not self.slots[edit.target] and len(source) >= edit.length
+                assert self.can_trim or len(source) == edit.length
+                self.slots[edit.target] = source[: edit.length]
+        if skipped or batch.number in self.withdrawn:
+            return batch, None
+        assert len(batch.tokens) <= BATCH_ROWS and len(batch.outputs) <= OUTPUT_ROWS
+        logits = []
+        rows = zip(batch.slots, batch.positions, batch.tokens, strict=True)
+        for row, (slot, position, token) in enumerate(rows):
+            assert position == len(self.slots[slot])
+            self.slots[slot].append([token])
+            if row in batch.outputs:
+                logits.append(model([cell[0] for cell in self.slots[slot]]))
+        assert self.used() <= self.capacity
+        self.rows_computed += len(batch.tokens)
+        return batch, np.array(logits)
+
+
+class Ring:
+    def __init__(
+        self,
+        seed=0,
+        *,
+        stages=3,
+        context=512,
+        slots=8,
+        can_trim=True,
+        speculate=False,
+        draft=None,
+        links_s=0.06,
+        row_s=0.004,
+    ):
+        self.random = random.Random(seed)
+        self.cache = Cache(context, slots, can_trim=can_trim)
+        stage_costs = tuple(StageCost(0.02, row_s, index) for index in range(stages))
+        costs = Costs(RingCost(stage_costs, links_s if stages > 1 else 0.0))
+        self.speculator = Speculator(costs, draft) if speculate else None
+        self.scheduler = Scheduler(self.cache, costs, self.speculator, lambda token: token == END)
+        self.stages = [PretendStage(context, can_trim) for _ in range(stages)]
+        self.answers = defaultdict(list)
+        self.finished = {}
+        self.most_in_flight = 0
+        self.batches = []
+        self._withdrawals = [deque() for _ in range(stages)]
+
+    def send(self):
+        if numbers := self.scheduler.withdraw():
+            for inbox in self._withdrawals:
+                inbox.append(numbers)
+        while batch := self.scheduler.next_batch():
+            self.batches.append(batch)
+            self.stages[0].queue.append((batch, False))
+        self.most_in_flight = max(self.most_in_flight, sum(len(s.queue) for s in self.stages))
+        self.cache.audit()
+
+    def step(self):
+        """One stage runs one batch. False when there is nothing left to do."""
+        self.send()
+        busy = [index for index, stage in enumerate(self.stages) if stage.queue]
+        if not busy:
+            return False
+        index = self.random.choice(busy)
+        # A withdrawal takes the same link as the batches sent after it, so it can't be later
+        # than they are at the first stage. Elsewhere it may be as late as it likes.
+        while self._withdrawals[index] and self.random.random() < 0.6:
+            self.stages[index].withdrawn.update(self._withdrawals[index].popleft())
+        batch, logits = self.stages[index].run()
+        if index + 1 < len(self.stages):
+            self.stages[index + 1].queue.append((batch, logits is None))
+            return True
+        for drawn in self.scheduler.complete(batch.number, logits):
+            assert drawn.request not in self.finished
+            if drawn.token is not None:
+                self.answers[drawn.request].append(drawn.token)
+            if drawn.finish:
+                self.finished[drawn.request] = drawn
+        return True
+
+    def drain(self):
+        for _ in range(100_000):
+            if not self.step():
+                break
+        assert not self.scheduler.running and not self.scheduler.waiting
+        for stage in self.stages:
+            assert stage.used() == self.cache.used
+            for slot in self.cache.slots:
+                assert [cell[0] for cell in stage.slots[slot.index]] == slot.tokens
+
+    def ask(self, request, prompt, generation):
+        self.scheduler.submit(request, prompt, generation)
+        self.drain()
+        return self.finished[request]

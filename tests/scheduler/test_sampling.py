@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from potluck.core.requests import Sampling
+from potluck.scheduler.lookup import Lookup
+from potluck.scheduler.sampling import _candidates, draw
+
+LOGITS = np.log(np.array([0.4, 0.25, 0.2, 0.1, 0.05], np.float32))
+
+
+def survivors(logits, sampling):
+    """The filters, written the slow and obvious way."""
+    order = sorted(range(len(logits)), key=lambda token: -logits[token])[: sampling.top_k or None]
+    weights = np.exp((logits[order].astype(float) - logits.max()) / sampling.temperature)
+    before = np.cumsum(weights / weights.sum()) - weights / weights.sum()
+    return {
+        token
+        for token, weight, mass in zip(order, weights, before, strict=True)
+        if weight >= max(sampling.min_p, np.exp(-30)) and (mass < sampling.top_p or mass == 0)
+    }
+
+
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([0.3, 1.0, 2.0]),
+    st.sampled_from([0, 1, 40, 5000]),
+    st.sampled_from([0.0, 0.5, 0.9]),
+    st.sampled_from([0.0, 0.05, 1.0]),
+)
+def test_the_filters_keep_what_a_full_sort_would(seed, temperature, top_k, top_p, min_p):
+    logits = np.random.default_rng(seed).normal(size=2000).astype(np.float32)
+    sampling = Sampling(temperature, top_k, top_p, min_p)
+    assert set(_candidates(logits, sampling)[0]) == survivors(logits, sampling)
+
+
+@pytest.mark.parametrize("varying", ["seed", "position"])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.4, 0.25, 0.2, 0.1, 0.05]),
+        ({"temperature": 0.5}, np.array([16, 6.25, 4, 1, 0.25]) / 27.5),
+        ({"top_p": 0.6}, [0.4 / 0.65, 0.25 / 0.65, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(varying, options, expected):
+    count = 3000
+    draws = [
+        draw(LOGITS, Sampling(seed=n, **options), [0], 1).token
+        if varying == "seed"
+        else draw(LOGITS, Sampling(seed=7, **options), range(n + 1), 1).token
+        for n in range(count)
+    ]
+    assert np.bincount(draws, minlength=5) / count == pytest.approx(expected, abs=0.03)
+
+
+def test_a_seed_gives_the_same_draws_in_every_version():
+    draws = [draw(LOGITS, Sampling(seed=-5), [0] * (n + 1), 1).token for n in range(12)]
+    assert draws == [0, 0, 0, 1, 0, 0, 1, 1, 1, 0, 3, 0]
+
+
+def test_penalties_count_the_answer_and_the_repeat_penalty_the_prompt_too():
+    def best(tokens, prompt_length, **options):
+        return draw(LOGITS, Sampling(temperature=0, **options), tokens, prompt_length).token
+
+    assert best([0], 1, presence_penalty=2) == 0
+    assert best([4, 0], 1, presence_penalty=0.5) == 1
+    assert best([4, 0], 1, frequency_penalty=0.3) == 0
+    assert best([4, 0, 0], 1, frequency_penalty=0.3) == 1
+    assert best([0], 1, repeat_penalty=2) == 1
+    assert best([0, *[4] * 64], 1, repeat_penalty=2) == 0
+
+
+def test_lookup_continues_the_longest_recent_match():
+    lookup = Lookup()
+    assert lookup.guess([1, 2, 3], []) is None
+    tokens = [1, 2, 3, 4, 5, 9, 3, 7, 8, 1, 2, 3]
+    assert lookup.guess(tokens, []) == (4, 3)
+    assert lookup.guess(tokens, [4]) == (5, 4)
