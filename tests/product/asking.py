@@ -26,8 +26,9 @@ def say(node, model, prompt="Hello", **options):
 
 def endless(node, model):
     """A stream that has begun, and that won't end by itself for a long time."""
-    stream = ask(node, model, max_tokens=8000, stream=True, extra={"ignore_eos": True})
-    next(chunk for chunk in stream if chunk.choices[0].delta.content)
+    stream = ask(node, model, max_tokens=30_000, stream=True, extra={"ignore_eos": True})
+    while not next(stream).choices[0].delta.content:
+        pass
     return stream
 
 

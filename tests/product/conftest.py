@@ -14,5 +14,5 @@ def nodes(tmp_path):
 def tiny(tmp_path_factory):
     """Six layers of random weights, for tests that are about the cluster and not the text."""
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
-    random_model(path, layers=6, context=8192)
+    random_model(path, layers=6, context=32768)
     return str(path)

@@ -164,6 +164,8 @@ def test_a_prompt_past_the_context_names_the_command_that_would_fit(node, model,
 def test_an_unknown_model_is_not_downloaded(node):
     with pytest.raises(openai.NotFoundError, match="potluck pull nobody/nothing"):
         ask(node, "nobody/nothing")
+    with pytest.raises(openai.NotFoundError, match=r"It has: .*135M"):
+        ask(node, "gpt-4o")
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_lost_stage_ends_its_requests_and_the_next_one_is_served(nodes, tiny, 
         "head killed": c.kill,
         "node frozen": psutil.Process(b.process.pid).suspend,
     }[fault]()
-    with pytest.raises(openai.APIError, match=r"[Ll]ayers \d-\d|out of reach"):
+    with pytest.raises(openai.APIError, match=r"[bc], which held layers|Layers \d-\d on b"):
         list(stream)
     assert say(a, tiny) == before
     b.kill()
@@ -122,7 +122,7 @@ def test_bad_models_get_one_clear_message_and_the_cluster_serves_on(nodes, tiny,
     random_model(big, layers=8, width=512, heads=8, feed_forward=2048)
     random_model(whole, "internlm2")
     assert "truncated" in refusal(a, "load", truncated)
-    assert "web page" in refusal(a, "load", foreign)
+    assert "HTML page" in refusal(a, "load", foreign)
     assert "no model at" in refusal(a, "load", tmp_path / "missing.gguf")
     assert "MiB" in refusal(a, "load", big)
     assert "can't be split" in refusal(a, "load", whole, "--split", "a,b")

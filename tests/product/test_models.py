@@ -90,7 +90,7 @@ def test_nodes_asked_at_the_same_moment_agree_and_never_overcommit(nodes, tmp_pa
 def test_requests_go_to_the_least_loaded_replica_and_outlive_the_other(nodes, tiny):
     a, b, c = (nodes.start(name) for name in "abc")
     nodes.wait_ready()
-    replicas = succeed(a, "load", tiny, "--replicas", 3)["placements"]
+    replicas = succeed(a, "load", tiny, "--replicas", 3, "--no-speculation")["placements"]
     assert sorted(stage["node"] for p in replicas for stage in p["stages"]) == ["a", "b", "c"]
     streams = [endless(a, tiny) for _ in range(3)]
     eventually(lambda: [placement["requests"] for placement in placements(b)] == [1, 1, 1])
@@ -129,6 +129,7 @@ def test_sliding_and_recurrent_models_are_split_batched_and_cached(nodes, tmp_pa
     load(a, path, split=["a", "b"])
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda prompt: say(a, path, prompt, **options), prompts)) == expected
+    say(a, path, prompts[0], **options)  # Three at once leave a recurrent model no checkpoints.
     again = ask(a, path, prompts[0], **options)
     assert again.choices[0].message.content == expected[0]
     assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
@@ -173,7 +174,7 @@ def test_three_hosts_discover_each_other_and_guess_ahead_without_changing_the_te
         plain = answers()
         # A coarser copy of the same weights is right often, but not always.
         draft = Path(nodes.root) / "draft.gguf"
-        random_model(draft, layers=6, context=8192, quant="Q4_0")
+        random_model(draft, layers=6, context=32768, quant="Q4_0")
         load(c, tiny, split=["a", "b", "c"], draft=str(draft))
         for guessed, expected in zip(answers(), plain, strict=True):
             assert guessed.choices[0].message.content == expected.choices[0].message.content

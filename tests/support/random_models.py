@@ -4,6 +4,7 @@ import itertools
 import math
 import string
 import zlib
+from pathlib import Path
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, TokenType, quants
@@ -23,7 +24,7 @@ _POOL_VALUES = 1 << 20  # A larger tensor repeats this many values, so that it i
 def random_model(path, variant="llama", *, seed=0, **options):
     """Write a model and return its header. The options are those of `random_header`."""
     header = random_header(variant, **options)
-    write_gguf(path, header, lambda tensor: _chunks(tensor, seed))
+    write_gguf(Path(path), header, lambda tensor: _chunks(tensor, seed))
     return header
 
 

@@ -19,7 +19,7 @@ class Answer(NamedTuple):
     def summary(self) -> str:
         count = self.done.usage.completion_tokens
         speed = f" at {self.tokens_per_s:.1f} tokens/s" if self.tokens_per_s else ""
-        cut = ", cut short" if self.done.reason == "length" else ""
+        cut = ", stopped at the length limit" if self.done.reason == "length" else ""
         return f"{count} tokens{speed}, the first after {self.first_token_s:.2f} s{cut}"
 
 

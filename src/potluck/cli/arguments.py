@@ -49,7 +49,11 @@ Split = Annotated[
 Replicas = Annotated[int, typer.Option(min=1, help="Separate copies of the model.")]
 Context = Annotated[
     int | None,
-    typer.Option(min=1, help="Tokens that all requests share. Default: the most that fits."),
+    typer.Option(
+        min=1,
+        help="Tokens that all requests share. Default: the last given for this model, "
+        "or else the most that fits.",
+    ),
 ]
 KvCacheOption = Annotated[
     KvCache, typer.Option(case_sensitive=False, help="Quantise the cache to save memory.")

@@ -23,7 +23,9 @@ _STEP_ROWS = 8  # A larger batch is taken for part of the prompt.
 
 def bench(
     model: Model,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="Roughly.")] = 256,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="Roughly; the question and template take about 45.")
+    ] = 256,
     max_tokens: Annotated[int, typer.Option(min=2, help="The answer's length.")] = 128,
     trace: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Write a timeline that Perfetto opens.")
@@ -62,7 +64,9 @@ def bench(
         ("One trip round the ring", "ms"), ((k, f"{v:.2f}") for k, v in report["lap_ms"].items())
     )
     if traced.guesses_sent:
-        say(f"\n{traced.guesses_accepted} of {traced.guesses_sent} guesses were right.")
+        say(
+            f"\n{traced.guesses_sent} tokens were guessed ahead, {traced.guesses_accepted} rightly."
+        )
 
 
 def _lap_ms(trace: Trace, placement: PlacementView, cluster: ClusterView) -> dict[str, float]:

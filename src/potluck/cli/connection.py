@@ -88,4 +88,4 @@ def _wait_for_members(client: Client) -> None:
         if (now := len(client.cluster().links)) > count:
             count, deadline = now, time.monotonic() + 1
     if count == 0:
-        note("No other member answered; using this machine alone. `potluck doctor` says why.")
+        note("No other member answered, so this machine works alone.")

@@ -15,7 +15,7 @@ from potluck.cli.answer import collect, stream
 from potluck.cli.arguments import Json
 from potluck.cli.client import Client
 from potluck.cli.output import note, print_json, say
-from potluck.cli.placements import show_placement
+from potluck.cli.placements import show_placements
 from potluck.core.errors import UnavailableError
 from potluck.core.requests import Message
 from potluck.core.units import format_size, parse_size
@@ -38,7 +38,8 @@ def demo(
     """Start three small nodes on this machine, split a model over them, and ask it something."""
     note(f"Starting three nodes on loopback, each capped at {format_size(parse_size(_CAP))}.")
     with _cluster(Home.default().path / "demo") as client:
-        (placement,) = progress.load(client, MODEL, {"draft": "none"}).placements
+        # The same order every time, so that each node already has its layers.
+        (placement,) = progress.load(client, MODEL, {"split": _NAMES}).placements
         events = client.chat(MODEL, [Message("user", prompt)], temperature=0, max_tokens=200)
         if json:
             answer = collect(events)
@@ -48,8 +49,8 @@ def demo(
             return
         stored = client.ask("GET", "/v1/cluster/models", None, dict[str, list[ModelView]])
         weights = format_size(max(model.total_bytes for model in stored["models"]))
-        say(f"\nThe weights alone take {weights}, so no node could hold them.\n")
-        show_placement(placement)
+        say(f"\nThe weights alone take {weights}, so no node could hold them.")
+        show_placements([placement])
         say(f"\n>>> {prompt}", "bold")
         say(f"\n{stream(events).summary()}", "bold")
 

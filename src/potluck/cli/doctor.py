@@ -47,4 +47,6 @@ def _free(flag: str, port: int) -> Check:
     except OSError:
         detail = f"Another program holds it. Stop that, or give `potluck up` another {flag}."
         return Check(f"port {port}", "problem", detail)
-    return Check(f"port {port}", "ok", "Free for `potluck up`; no node is running.")
+    return Check(
+        f"port {port}", "ok", "Free for `potluck up`. A node was started for these checks."
+    )

@@ -6,7 +6,7 @@ import typer
 from potluck.cli import arguments as given
 from potluck.cli import connection, progress
 from potluck.cli.output import print_json
-from potluck.cli.placements import show_placement
+from potluck.cli.placements import show_placements
 from potluck.core.errors import PotluckError
 from potluck.core.plan import TYPICAL_PROMPT_TOKENS
 
@@ -39,7 +39,6 @@ def load(
     if json:
         print_json({"placements": placements})
     else:
-        for placement in placements:
-            show_placement(placement)
+        show_placements(placements)
     if failed := [placement.error for placement in placements if placement.error]:
         raise PotluckError(f"{len(failed)} of {len(placements)} replicas failed. {failed[0]}")

@@ -39,7 +39,8 @@ def print_json(value: object) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        # The first column holds names, which have to be copied whole.
+        table.add_column(heading, overflow="fold", no_wrap=not table.columns)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     out.print(table, crop=False, width=None if out.is_terminal else 1000)

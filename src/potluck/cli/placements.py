@@ -1,5 +1,7 @@
 """Showing who holds which layers."""
 
+from collections.abc import Sequence
+
 from potluck.cli.output import print_table, say
 from potluck.core.units import format_size
 from potluck.core.views import PlacementView, PlanView, Prediction, StageView
@@ -7,13 +9,16 @@ from potluck.core.views import PlacementView, PlanView, Prediction, StageView
 _STYLES = {"ready": "bold green", "loading": "bold yellow", "failed": "bold red"}
 
 
-def show_placement(placement: PlacementView) -> None:
-    say(f"{placement.model}: {placement.state}", _STYLES[placement.state])
-    if placement.error:
-        say(placement.error)
-    show_plan(placement)
-    if placement.draft:
-        say(f"Draft model: {placement.draft}")
+def show_placements(placements: Sequence[PlacementView]) -> None:
+    for placement in placements:
+        copies = [other.id for other in placements if other.model == placement.model]
+        copy = f" (replica {copies.index(placement.id) + 1} of {len(copies)})" * (len(copies) > 1)
+        say(f"\n{placement.model}{copy}: {placement.state}", _STYLES[placement.state])
+        if placement.error:
+            say(placement.error)
+        show_plan(placement)
+        if placement.draft:
+            say(f"Draft model: {placement.draft}")
 
 
 def show_plan(plan: PlanView) -> None:
@@ -33,7 +38,7 @@ def show_plan(plan: PlanView) -> None:
 
 
 def speeds(predicted: Prediction) -> str:
-    return f"{predicted.tokens_per_s:.1f} tokens/s, first token in {predicted.first_token_s:.1f} s"
+    return f"{predicted.tokens_per_s:.1f} tokens/s, first token in {predicted.first_token_s:.2f} s"
 
 
 def _notes(stage: StageView, *, head: bool) -> str:

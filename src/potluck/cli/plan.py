@@ -60,5 +60,6 @@ def _show(proposal: ProposalView) -> None:
         say(f"- and {more} more, which --json lists")
     if single := proposal.single:
         say(f"\nBest single machine: {single.stages[0].node}, {speeds(single.predicted)}.")
+        say("Plans are compared by the time for the prompt and an answer of 256 tokens together.")
     else:
         say("\nNo single machine can hold it.")

@@ -17,6 +17,7 @@ from potluck.core.requests import ChatEvent, Message
 from potluck.core.units import MIB
 
 _MAX_INPUT_BYTES = 8 * MIB
+_KEYS = "Ctrl-C stops an answer, /clear starts again, and /bye or Ctrl-D leaves."
 
 Ask = Callable[[list[Message]], Iterable[ChatEvent]]
 
@@ -59,7 +60,7 @@ def run(
 def _chat(ask: Ask, start: list[Message]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - Importing it gives `input` editing and history.
-    note("Ctrl-C stops an answer, /clear starts again, and /bye or Ctrl-D leaves.")
+    note(_KEYS)
     history = list(start)
     while True:
         try:
@@ -70,6 +71,8 @@ def _chat(ask: Ask, start: list[Message]) -> None:
             return None
         if line == "/clear":
             history = list(start)
+        elif line in ("/help", "/?"):
+            note(_KEYS)
         elif line:
             try:
                 answer = stream(ask([*history, Message("user", line)]))

@@ -1,7 +1,7 @@
 from potluck.cli import connection
 from potluck.cli.arguments import Json
 from potluck.cli.output import print_json, print_table, say
-from potluck.cli.placements import show_placement
+from potluck.cli.placements import show_placements
 from potluck.core.units import format_size
 from potluck.core.views import ClusterView
 
@@ -13,9 +13,7 @@ def status(json: Json = False) -> None:
         print_json(cluster)
         return
     _show_nodes(cluster)
-    for placement in cluster.placements:
-        say("")
-        show_placement(placement)
+    show_placements(cluster.placements)
     if not cluster.placements:
         say("\nNo model is loaded. Try `potluck run HuggingFaceTB/SmolLM2-360M-Instruct`.")
     if cluster.advice:

@@ -50,7 +50,7 @@ def links(cluster: Cluster) -> tuple[LinkView, ...]:
 def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
     stages = tuple(
         StageView(
-            names.get(stage.node, "(gone)"),
+            names[stage.node],
             stage.device,
             (stage.first, stage.end),
             sum(stage.memory.values()),
@@ -64,7 +64,8 @@ def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
 
 
 def placement(cluster: Cluster, order: Order, placement: Placement) -> PlacementView:
-    planned = plan(placement.plan, cluster.names())
+    ids = (stage.node for stage in placement.plan.stages)
+    planned = plan(placement.plan, dict(zip(ids, placement.names, strict=True)))
     failure = health.failure_of(cluster, placement)
     silent = "failed" if failure else "loading"
     stages = tuple(

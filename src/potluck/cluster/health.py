@@ -23,12 +23,16 @@ def reported_failure(cluster: Cluster, placement: Placement) -> Failure | None:
 
 def missing_stage(cluster: Cluster, placement: Placement, index: int) -> Failure | None:
     """Why that stage can't be running, if its node has gone or has restarted."""
-    stage = placement.plan.stages[index]
-    member = cluster.members.get(stage.node)
+    member = cluster.members.get(placement.plan.stages[index].node)
     if member and member.incarnation == placement.incarnations[index]:
         return None
+    return lost(placement, index)
+
+
+def lost(placement: Placement, index: int) -> Failure:
+    stage = placement.plan.stages[index]
     return UnavailableError(
-        f"The node that held layers {stage.first}-{stage.end - 1} has left the cluster. "
+        f"{placement.names[index]}, which held layers {stage.first}-{stage.end - 1}, has gone. "
         "Ask again to load the model on the nodes that remain."
     ).failure()
 

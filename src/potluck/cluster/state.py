@@ -28,6 +28,7 @@ class Placement(Struct, frozen=True):
     id: str  # Never reused, so a message from an earlier placement finds no stage.
     plan: Plan
     incarnations: tuple[str, ...]  # Of each stage's node, when this was planned.
+    names: tuple[str, ...]  # Their names, to tell users which one has gone.
     cost: RingCost
 
 

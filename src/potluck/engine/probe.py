@@ -27,6 +27,7 @@ from potluck.engine.stage import Stage, StageOptions
 _FAMILIES: tuple[Family, ...] = ("q4", "q8", "f16")
 _LONG_S = 0.2  # Two periods of a Linux CPU quota.
 _SHORT_S = 0.05
+_FAST_PARAMS_PER_S = 3e11
 _TINY = ProbeModel("q8", 16, width=64, feed_forward=64, heads=2, kv_heads=2, head_size=32)
 
 
@@ -56,10 +57,10 @@ _ON_GPU = _Sizes(
 
 def measure(device: str, threads: int, scratch: Path) -> dict[Family, Speed]:
     """Writes one temporary file at a time under `scratch`: 100 MiB for a CPU, 512 for a GPU."""
-    sizes = _ON_CPU if device == CPU else _ON_GPU
     options = StageOptions(
         device=device, threads=threads, context=BATCH_ROWS, slots=1, head=False, whole=False
     )
+    sizes = _ON_GPU if device != CPU and _is_fast(options, scratch) else _ON_CPU
     with _timer(_TINY, options, scratch) as timer:
         overhead_s = timer.mean_s(1, 0, _SHORT_S) / _TINY.layers
     with _timer(sizes.attention, replace(options, context=sizes.depth), scratch) as timer:
@@ -81,6 +82,13 @@ def measure(device: str, threads: int, scratch: Path) -> dict[Family, Speed]:
             layer_overhead_s=overhead_s,
         )
     return speeds
+
+
+def _is_fast(options: StageOptions, scratch: Path) -> bool:
+    """A weak or emulated GPU would take minutes over the sizes that a fast one needs."""
+    with _timer(_ON_CPU.layer, options, scratch) as timer:
+        batch_s = timer.mean_s(_ON_CPU.prompt_rows, 0, _SHORT_S)
+    return _ON_CPU.prompt_rows * _ON_CPU.layer.params / batch_s > _FAST_PARAMS_PER_S
 
 
 class _Timer:

@@ -7,11 +7,12 @@ from datetime import datetime
 from functools import lru_cache
 
 from potluck.chat.template import ChatTemplate
+from potluck.cluster import describe
 from potluck.cluster.state import Order, Placement
-from potluck.core.errors import ContextExceededError
+from potluck.core.errors import ContextExceededError, InvalidRequestError, ModelNotFoundError
 from potluck.core.memory import CONTEXT_STEP
 from potluck.core.requests import ChatEvent, ChatRequest
-from potluck.models.library import Library
+from potluck.models.library import Library, canonical_name
 from potluck.models.shape import shape_of
 from potluck.node.answers import Answers, PromptTooLongError
 from potluck.node.gossip import Gossip
@@ -30,6 +31,7 @@ class Chats:
         self._template = lru_cache(maxsize=16)(self._read_template)
 
     async def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
+        self._check_name(request.model)
         order, prompt, placement = await self._route(request)
         try:
             async with aclosing(self._answers.answer(placement, prompt, request)) as events:
@@ -39,6 +41,15 @@ class Chats:
             manifest = await in_thread(lambda: self._library.manifest(order.model.key))
             trained = shape_of(manifest.header).trained_context
             raise _too_long(request.model, error, trained) from None
+
+    def _check_name(self, model: str) -> None:
+        """Clients come set to another service's model."""
+        try:
+            canonical_name(model)
+        except InvalidRequestError:
+            names = sorted({view.name for view in describe.models(self._gossip.cluster).values()})
+            step = f"It has: {', '.join(names)}." if names else "Get one with `potluck pull`."
+            raise ModelNotFoundError(f"This cluster has no model {model!r}. {step}") from None
 
     async def _route(self, request: ChatRequest) -> tuple[Order, str, Placement]:
         while True:

@@ -12,8 +12,14 @@ from collections.abc import Callable
 
 from potluck.node.pipes import read_message, write_message
 
-# Idle OpenMP threads otherwise spin, and take the cores from the stage whose turn it is.
-_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
+_ENVIRONMENT = {
+    # OpenMP's threads would spin for long when idle, taking the cores from the stage whose turn it
+    # is. But sleeping at every barrier costs 10 ms a token, so they spin for about 0.2 ms first.
+    "OMP_WAIT_POLICY": "passive",
+    "GOMP_SPINCOUNT": "3000",
+    "OPENBLAS_NUM_THREADS": "1",
+    "GGML_NO_BACKTRACE": "1",
+}
 _SECRETS = ("POTLUCK_SECRET", "POTLUCK_API_KEY", "POTLUCK_JOIN", "HF_TOKEN")
 _LAST_LINES = 4
 _START_S = 120  # Imports from a cold disk come before its first word.

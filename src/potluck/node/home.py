@@ -87,8 +87,8 @@ class Home:
             lock.acquire()
         except filelock.Timeout:
             raise InvalidRequestError(
-                f"Another node is using {self.path}. Stop it, or give this one its own "
-                "POTLUCK_HOME and ports."
+                f"Another node is using {self.path}. If it is only starting, try again shortly. "
+                "Otherwise stop it, or give this one its own POTLUCK_HOME and ports."
             ) from None
         except OSError as error:
             raise _unwritable(self.path, error) from error

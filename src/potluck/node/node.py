@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator
 
@@ -32,7 +33,7 @@ from potluck.node.threads import in_thread
 
 _REPORT_S = 1.0
 _REPORT_WHILE_LOADING_S = 0.25
-_ADVISE_AFTER_S = 8.0
+_ADVISE_AFTER_S = 5.0  # Until then, a link may only be coming up.
 
 log = logging.getLogger(__name__)
 
@@ -81,16 +82,16 @@ class Node:
     async def keep_up(self) -> None:
         """Runs for as long as the node does."""
         assert self._stages is not None
-        advised: set[str] = set()
-        started = time.monotonic()
+        since: dict[str, float] = {}  # When each line of advice began to hold.
         while True:
             self._stages.check_pulses()
             loading = any(stage.state == "loading" for stage in self._gossip.tell().stages)
-            if time.monotonic() - started > _ADVISE_AFTER_S:
-                for line in self._mesh.diagnosis().advice():
-                    if line not in advised:
-                        advised.add(line)
-                        log.info("%s", line)
+            now = time.monotonic()
+            since = {line: since.get(line, now) for line in self._mesh.diagnosis().advice()}
+            for line in since:
+                if now - since[line] > _ADVISE_AFTER_S:
+                    log.info("%s", line)
+                    since[line] = math.inf
             await asyncio.sleep(_REPORT_WHILE_LOADING_S if loading else _REPORT_S)
 
     def close(self) -> None:

@@ -69,19 +69,22 @@ def decide(cluster: Cluster, wish: Wish) -> Decision:
         names = ", ".join(order.model.name for order in in_use)
         raise BusyError(f"{model.name} needs memory that {names} is using. Try again shortly.")
     others = [o.model.name for k, o in cluster.orders.items() if k not in own and o.placements]
-    if others:
-        raise DoesNotFitError(f"{refusal}\nOr `potluck unload` one of: {', '.join(others)}.")
+    if others and _attempt(cluster, wish, cluster.orders.keys()):
+        raise DoesNotFitError(
+            f"{refusal}\nOr make room with `potluck unload`: {', '.join(others)}."
+        )
     raise refusal
 
 
 def orders_for(cluster: Cluster, wish: Wish, decision: Decision, writer: str) -> list[Order]:
     """The new order first, then those that unload what it displaces."""
-    machines, links = room.machines(cluster), room.links(cluster)
+    machines, links, names = room.machines(cluster), room.links(cluster), cluster.names()
     placements = tuple(
         Placement(
             secrets.token_hex(6),
             plan,
             tuple(cluster.members[stage.node].incarnation for stage in plan.stages),
+            tuple(names[stage.node] for stage in plan.stages),
             ring_cost(
                 wish.target.shape,
                 machines,

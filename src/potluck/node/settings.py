@@ -84,7 +84,7 @@ def _check(settings: Settings) -> None:
         set(name) & set(",:=")
     ):
         raise InvalidRequestError(
-            f"{name!r} can't name a node. Give --name up to 63 characters, without , : or =."
+            f"{name!r} can't name a node. Use up to 63 printable characters, but no , : or =."
         )
     if settings.memory_bytes is not None and settings.memory_bytes < MIB:
         raise InvalidRequestError(f"--memory {settings.memory} needs a unit, such as 6G or 800M.")

@@ -85,7 +85,9 @@ class Shelf:
         for order in cluster.orders.values():
             used = {order.model.key, order.draft.key if order.draft else None}
             if keys & used and health.alive(cluster, order):
-                raise BusyError(f"It is in use. Run `potluck unload {order.model.name}` first.")
+                raise BusyError(
+                    f"{model} is in use. Run `potluck unload {order.model.name}` first."
+                )
         removals = [self._remove(member, key) for member in cluster.members for key in keys]
         return sum(await asyncio.gather(*removals))
 

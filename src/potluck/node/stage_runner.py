@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from potluck.cluster.health import lost
 from potluck.cluster.reconcile import Duty
 from potluck.cluster.state import StageReport
 from potluck.core.errors import (
@@ -156,7 +157,7 @@ class StageRunner:
         except UnavailableError:
             # Only withdrawals go to other stages than the next, and they can be done without.
             if message.position == (self._duty.position + 1) % len(placement.plan.stages):
-                self._fail(UnavailableError("The next node is out of reach. Ask again."))
+                self.end(lost(placement, message.position))
 
     def _answer(self, message: wire.ForClient) -> None:
         try:

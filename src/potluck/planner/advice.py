@@ -163,6 +163,8 @@ def _missing_memory(job: Job, context: int, fits: Fits) -> tuple[str, str | None
                     for name in sorted(names)
                 )
             short = "the largest device lacks" if problem.pieces == 1 else "it is short by"
+            if problem.pieces > 1 and have < need:
+                short = f"with whole layers, and buffers for each stage, {short}"
             return (
                 f"{cause}: {short} {size}.",
                 f"{size} more memory on {where} (close programs, unload a model or raise --memory)",
