@@ -117,7 +117,7 @@ def stage_memory(shape, machine, stage, context, kv_type="f16", extra=0):
         taken[RAM] += memory.host_bytes(shape, context, head=head)
     if stage.experts_in_ram:
         experts = sum(layer.expert_bytes for layer in layers)
-        taken[own] -= experts
+        taken[own] += max(layer.expert_bytes for layer in shape.layers) - experts
         taken[RAM] += experts
     if stage.prompt_gpu:
         largest = max(layer.weight_bytes for layer in shape.layers)

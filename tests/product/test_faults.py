@@ -8,7 +8,12 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+from gguf import GGUFValueType
 
+from potluck.models.folder import Folder
+from potluck.models.gguf_format import write_gguf
+from potluck.models.header import Single
+from tests.engine.chain import header_of
 from tests.product.asking import (
     client,
     endless,
@@ -19,7 +24,9 @@ from tests.product.asking import (
     say,
     succeed,
 )
+from tests.support import real_models
 from tests.support.hub import StandInHub
+from tests.support.network import Network
 from tests.support.random_models import random_model
 
 
@@ -130,3 +137,36 @@ def test_bad_models_get_one_clear_message_and_the_cluster_serves_on(nodes, tiny,
     assert "--context" in refusal(a, "load", tiny, "--context", "lots", status=2)
     assert [placement["state"] for placement in placements(a)] == ["ready"]
     assert say(a, tiny)
+
+
+def test_a_very_long_word_does_not_overflow_a_recursive_tokenizer(nodes, tmp_path):
+    source, path = real_models.gguf_path("135M", "Q8_0"), tmp_path / "recursive.gguf"
+    header, offsets = header_of(source)
+    # libllama has no splitter of its own for this one, and falls back on std::regex.
+    header.metadata["tokenizer.ggml.pre"] = Single(GGUFValueType.STRING, "deepseek-llm")
+    files = Folder(source.parent)
+    write_gguf(path, header, lambda t: files.stream(source.name, offsets[t.name], t.nbytes))
+    node = nodes.start("a")
+    nodes.wait_ready()
+    load(node, path, context=1024)
+    for repeats, message in ((24_000, "context holds"), (26_000, "Break it up")):
+        with pytest.raises(openai.BadRequestError, match=message):
+            say(node, str(path), "ACGT" * repeats)
+    assert [placement["state"] for placement in placements(node)] == ["ready"]
+
+
+@pytest.mark.skipif(not Network.available(), reason="Mounting needs root on Linux.")
+def test_a_full_disk_is_named_and_the_node_serves_on(nodes, tiny, tmp_path):
+    big = tmp_path / "big.gguf"
+    random_model(big, layers=8, width=512, heads=8, feed_forward=2048)
+    node = nodes.start("a")
+    nodes.start("b")
+    nodes.wait_ready()
+    node.stop()
+    mount = 'mount -t tmpfs -o size=8m none "$POTLUCK_HOME/models" && exec "$@"'
+    node.argv = ["unshare", "--mount", "sh", "-c", mount, "sh", *node.argv]
+    node.restart()
+    nodes.wait_ready()
+    assert "disk is full" in refusal(node, "load", big, "--split", "a,b")
+    load(node, tiny, split=["a", "b"], context=512)
+    assert say(node, tiny)

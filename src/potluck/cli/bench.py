@@ -15,6 +15,7 @@ from potluck.core.errors import DiskError
 from potluck.core.requests import Message
 from potluck.core.timing import Trace
 from potluck.core.views import ClusterView, PlacementView
+from potluck.disk import replacing
 
 _QUESTION = "Ignore the list above. Explain how a refrigerator keeps food cold."
 _FILLER = ("bread", "soup", "rice", "salad", "pie", "beans", "cake", "fish", "tea", "cheese")
@@ -90,10 +91,9 @@ def _lap_ms(trace: Trace, placement: PlacementView, cluster: ClusterView) -> dic
 
 
 def _write(path: Path, events: object) -> None:
-    draft = path.with_name(f"{path.name}.new")
     try:
-        draft.write_bytes(msgspec.json.encode(events))
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(msgspec.json.encode(events))
     except OSError as error:
         raise DiskError(f"Can't write {path}: {error.strerror}. Choose another --trace.") from error
     note(f"Wrote {path}; open it at ui.perfetto.dev.")

@@ -56,7 +56,7 @@ _ON_GPU = _Sizes(
 
 
 def measure(device: str, threads: int, scratch: Path) -> dict[Family, Speed]:
-    """Writes one temporary file at a time under `scratch`: 100 MiB for a CPU, 512 for a GPU."""
+    """Writes one temporary file at a time under `scratch`: 100 MiB, or 512 for a fast GPU."""
     options = StageOptions(
         device=device, threads=threads, context=BATCH_ROWS, slots=1, head=False, whole=False
     )

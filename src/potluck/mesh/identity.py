@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from msgspec import Meta
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.disk import unwritable
 from potluck.mesh import storage
 
 IDENTITY_FILE = "identity.json"
@@ -58,7 +59,7 @@ def load_identity(home: Path, secret: str | None) -> Identity:
         except Timeout:
             raise UnavailableError(f"Another Potluck is writing {path}. Try again.") from None
         except OSError as error:
-            raise storage.unwritable(path, error) from error
+            raise unwritable(path, error) from error
     if sys.platform != "win32":
         with suppress(OSError):  # A copy or a restored backup may have lost its mode.
             if path.stat().st_mode & 0o077:

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from potluck.core.errors import DiskError, InvalidRequestError
+from potluck.disk import replacing, unwritable
 
 FORMAT = 1
 MAX_FILE_BYTES = 1 << 20
@@ -40,29 +40,13 @@ def read(path: Path, kind: type[T], remedy: str) -> T | None:
 
 
 def write(path: Path, value: Versioned) -> None:
-    temporary = None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # Mode 600.
-        temporary = Path(name)
-        with os.fdopen(descriptor, "wb") as file:
-            _restrict_on_windows(temporary)
+        with replacing(path, mode=0o600) as file:
+            _restrict_on_windows(Path(file.name))
             file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
     except OSError as error:
-        if temporary:
-            with suppress(OSError):
-                temporary.unlink()
         raise unwritable(path, error) from error
-
-
-def unwritable(path: Path, error: OSError) -> DiskError:
-    return DiskError(
-        f"Can't write {path}: {error.strerror}. "
-        "Free some space, or set POTLUCK_HOME to a folder that you can write."
-    )
 
 
 def _restrict_on_windows(path: Path) -> None:

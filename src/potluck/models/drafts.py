@@ -13,7 +13,7 @@ _USUAL = {
     r"SmolLM2-1\.7B-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     r"Qwen2\.5-(7|14|32|72)B-Instruct": "Qwen/Qwen2.5-0.5B-Instruct",
     r"Qwen2\.5-Coder-(7|14|32)B-Instruct": "Qwen/Qwen2.5-Coder-0.5B-Instruct",
-    r"Qwen3-(8B|14B|32B|235B)": "Qwen/Qwen3-0.6B",
+    r"Qwen3-(8B|14B|32B)": "Qwen/Qwen3-0.6B",
 }
 _TOKENS = "tokenizer.ggml.tokens"
 _LEAST_SHARED = 0.98  # One family's models differ in their padding and a few control tokens.

@@ -6,17 +6,15 @@ before anything is fetched or allocated for it.
 
 import errno
 import math
-import os
-import secrets
 import struct
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from potluck.core.errors import BadModelError, DiskError
 from potluck.core.units import KIB, MIB, format_size
+from potluck.disk import replacing
 from potluck.models.files import Files
 from potluck.models.header import (
     NUMBER_CODES,
@@ -80,13 +78,18 @@ def read_header(files: Files, name: str) -> tuple[Header, dict[str, int]]:
     return header, {tensor: data_start + offset for tensor, offset in offsets.items()}
 
 
-def write_gguf(path: Path, header: Header, chunks: Callable[[TensorInfo], Iterable[bytes]]) -> None:
+def write_gguf(
+    path: Path,
+    header: Header,
+    chunks: Callable[[TensorInfo], Iterable[bytes]],
+    *,
+    durable: bool = True,
+) -> None:
     """Write the file whole or not at all. `chunks` gives one tensor's bytes, in pieces."""
     alignment = _alignment(header)
     preamble = _encode_header(header, alignment)
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as file:
+        with replacing(path, durable=durable) as file:
             file.write(preamble)
             for tensor in header.tensors:
                 written = 0
@@ -99,9 +102,6 @@ def write_gguf(path: Path, header: Header, chunks: Callable[[TensorInfo], Iterab
                         f"tensor {tensor.name}", f"has {written:,} bytes, not {tensor.nbytes:,}"
                     )
                 file.write(bytes(-written % alignment))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             size = format_size(len(preamble) + sum(tensor.nbytes for tensor in header.tensors))
@@ -113,9 +113,6 @@ def write_gguf(path: Path, header: Header, chunks: Callable[[TensorInfo], Iterab
             f"Can't write {path}: {error.strerror or error}. "
             "Check that its folder exists and can be written."
         ) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 class _Reader:

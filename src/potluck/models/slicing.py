@@ -80,7 +80,7 @@ def write_slice(path: Path, stage: Slice, read: Callable[[str], Iterable[bytes]]
         values = np.frombuffer(b"".join(read(source.name)), "<f4")
         return [(values.astype(np.float64) * source.factor).astype("<f4").tobytes()]
 
-    write_gguf(path, stage.header, chunks)
+    write_gguf(path, stage.header, chunks, durable=False)  # It goes once it is loaded.
 
 
 def embedding_scale(header: Header) -> float:

@@ -7,7 +7,6 @@
 """
 
 import hashlib
-import os
 import shutil
 import threading
 import time
@@ -20,6 +19,7 @@ from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
 from potluck.core.units import MIB, format_size
+from potluck.disk import replacing
 from potluck.models.header import TensorInfo
 from potluck.models.manifest import KEY, Manifest, decode_manifest
 from potluck.models.names import ModelName, parse_name
@@ -187,10 +187,5 @@ def _check_version(path: Path) -> None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    draft = path.with_name(f"{path.name}.draft")
-    with writing(path):
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    with writing(path), replacing(path) as file:
+        file.write(data)

@@ -12,7 +12,8 @@ import msgspec
 import platformdirs
 from msgspec import Struct
 
-from potluck.core.errors import DiskError, InvalidRequestError
+from potluck.core.errors import InvalidRequestError
+from potluck.disk import replacing, unwritable
 
 RECORD_VERSION = 1
 
@@ -44,15 +45,12 @@ class Record(Generic[T]):
             return None
 
     def write(self, value: T) -> None:
-        draft = self.path.with_name(f"{self.path.name}.{os.getpid()}.new")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(msgspec.json.encode({"version": RECORD_VERSION, "data": value}))
-            draft.replace(self.path)
+            with replacing(self.path) as file:
+                file.write(msgspec.json.encode({"version": RECORD_VERSION, "data": value}))
         except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            raise _unwritable(self.path, error) from error
+            raise unwritable(self.path, error) from error
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class Home:
                 "Otherwise stop it, or give this one its own POTLUCK_HOME and ports."
             ) from None
         except OSError as error:
-            raise _unwritable(self.path, error) from error
+            raise unwritable(self.path, error) from error
         try:
             yield
         finally:
@@ -103,10 +101,3 @@ def cache_folder() -> Path:
     """For what belongs to the machine and not to one node."""
     given = os.environ.get("POTLUCK_CACHE")
     return Path(given) if given else platformdirs.user_cache_path("potluck", appauthor=False)
-
-
-def _unwritable(path: Path, error: OSError) -> DiskError:
-    return DiskError(
-        f"Can't write {path}: {error.strerror}. Free some space, or set POTLUCK_HOME to a folder "
-        "that can be written."
-    )

@@ -157,6 +157,7 @@ class Packing:
         self._nothing = np.zeros_like(self.running_bytes)
         self._buffer_bytes = memory.buffer_bytes(shape, context)
         self._largest_bytes = max(layer.weight_bytes for layer in shape.layers)
+        self._most_expert_bytes = max(experts)
         both = (False, True)
         self._head_bytes = {
             (whole, on_gpu): memory.head_bytes(shape, whole=whole, on_gpu=on_gpu)
@@ -233,6 +234,7 @@ class Packing:
         if role.experts_in_ram:
             running[device.pool] = self.running_bytes - self._expert_bytes
             running[RAM] = self._expert_bytes
+            fixed[device.pool] += self._most_expert_bytes  # Copied over for a prompt batch.
         if role.prompt_gpu:
             fixed[role.prompt_gpu.pool] = self._buffer_bytes + self._largest_bytes
         return [

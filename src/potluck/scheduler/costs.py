@@ -8,7 +8,10 @@ from potluck.core.memory import BATCH_ROWS
 from potluck.core.timing import Lap, RingCost
 
 MAX_DEPTH = 16
-_SMALL_BATCH = 8
+# The sizes that guesses may bring a batch to. Each is timed by itself, since kernels work on tiles:
+# on a CPU four rows can cost less than three.
+SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
+_FORGETTING = 0.001
 _CHUNK_STEP = 16
 _SHARED_CHUNK_S = 0.1  # How long a prompt chunk may hold up running answers at one stage.
 
@@ -30,12 +33,17 @@ class Costs:
         self._resources = [stage.resource for stage in stages]
         self._step = [Estimate(stage.step_s) for stage in stages]
         self._prompt_row = [Estimate(stage.prompt_row_s) for stage in stages]
-        # Small batches use slower kernels than full ones.
-        self._extra_row = [Estimate(min(s.step_s, 2 * s.prompt_row_s)) for s in stages]
+        # A small batch's time over that of one row. It starts at the least that it could be, so
+        # that each size that might pay is tried.
+        row_share = sum(s.prompt_row_s for s in stages) / max(sum(s.step_s for s in stages), 1e-9)
+        self._least_factor = {rows: 1 + (rows - 1) * row_share for rows in SMALL_BATCHES[1:]}
+        self._factor: dict[int, Estimate] = {}
         self._links = Estimate(predicted.links_s)
         self._link_row_s = predicted.link_row_s
         self._overlap = len(set(self._resources))
-        self.contended = self._overlap < len(stages)
+        # What a wrong guess has had of a stage's time before it is withdrawn. Where stages share
+        # cores, it also takes time from the batch ahead.
+        self.wasted_share = 0.6 if self._overlap < len(stages) else 0.15
         self._derive()
 
     def observe(self, lap: Lap) -> None:
@@ -44,14 +52,23 @@ class Costs:
         for index, visit in enumerate(lap.visits):
             if lap.rows == 1:
                 self._step[index].observe(visit.compute_s)
-            elif lap.rows <= _SMALL_BATCH:
-                extra_s = max(0.0, visit.compute_s - self._step[index].value)
-                self._extra_row[index].observe(extra_s / (lap.rows - 1))
             elif lap.rows >= 2 * _CHUNK_STEP:
                 self._prompt_row[index].observe(visit.compute_s / lap.rows)
-        if lap.rows <= _SMALL_BATCH:
+        if lap.rows in self._least_factor:
+            factor = sum(visit.compute_s for visit in lap.visits) / self._compute_s
+            self._factor.setdefault(lap.rows, Estimate(factor)).observe(factor)
+        for rows, estimate in self._factor.items():  # One unlucky timing isn't the last word.
+            estimate.value += _FORGETTING * (self._least_factor[rows] - estimate.value)
+        if lap.rows <= 4:
             self._links.observe(lap.links_s)
         self._derive()
+
+    def extra_s(self, rows: int) -> float:
+        """How much longer a small batch's lap takes than a single row's."""
+        factor = (
+            self._factor[rows].value if rows in self._factor else self._least_factor.get(rows, 1)
+        )
+        return max(0.0, factor - 1) * self._compute_s + (rows - 1) * self._link_row_s
 
     def chunk_rows(self, prompt_rows: int, *, shared: bool) -> int:
         """Rows of a prompt to send at once; `shared` when answers are running beside it."""
@@ -77,9 +94,9 @@ class Costs:
         return min(MAX_DEPTH, math.ceil(self.lap_s / self.gap_s - 0.1))
 
     def _derive(self) -> None:
-        self.lap_s = sum(step.value for step in self._step) + self._links.value
+        self._compute_s = max(sum(step.value for step in self._step), 1e-9)
+        self.lap_s = self._compute_s + self._links.value
         self.gap_s = max(self._slowest(self._step), 1e-9)  # Between batches of a full ring.
-        self.extra_row_s = sum(row.value for row in self._extra_row) + self._link_row_s
         self.depth = max(1, min(MAX_DEPTH, round(self.lap_s / self.gap_s)))
 
     def _slowest(self, estimates: Sequence[Estimate]) -> float:

@@ -9,11 +9,13 @@ from potluck.core.requests import FinishReason, Generation
 from potluck.scheduler.cache import Slot
 from potluck.scheduler.lookup import Lookup
 
+FIRST_LUCK = 0.8
+
 
 class Guess(NamedTuple):
     token: int
-    kind: int  # Where it came from and how sure that source was; an index into the odds.
     chance: float  # That it is right, if the guesses before it are.
+    draft_class: int | None = None  # How sure the draft model was; None for a lookup.
 
 
 @dataclass(eq=False)
@@ -27,7 +29,7 @@ class Request:
     cached: int | None = None  # Prompt tokens found in the cache when it was first admitted.
     guesses: list[Guess] = field(default_factory=list)  # They follow `tokens`; sent or not.
     lookup: Lookup = field(default_factory=Lookup)
-    draft_luck: float = 0.8  # How often the draft model has lately been right about this text.
+    draft_luck: float = FIRST_LUCK  # How often the draft model has lately been right here.
     era: int = 0  # Raised to disown the steps in flight.
     served: int = -1  # The last batch that held a step of it.
     checkpoint: int | None = None  # Where to save recurrent state for a later request.

@@ -21,7 +21,7 @@ from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
 from potluck.core.requests import FinishReason, Generation
 from potluck.scheduler.batch import Batch
 from potluck.scheduler.cache import Cache
-from potluck.scheduler.costs import Costs
+from potluck.scheduler.costs import SMALL_BATCHES, Costs
 from potluck.scheduler.request import Drawn, Request
 from potluck.scheduler.sampling import Logits, draw
 from potluck.scheduler.speculation import Speculator
@@ -203,12 +203,12 @@ class Scheduler:
                     self._add_guesses(flight, request)
 
     def _add_guesses(self, flight: _Flight, request: Request) -> None:
-        while self._speculator and len(flight.steps) < OUTPUT_ROWS and self._free_cells() > 0:
-            token = self._speculator.next_guess(
-                request, riding=bool(flight.steps), may_draft=request is self.running[0]
-            )
-            if token is None:
-                return
+        if self._speculator is None:
+            return
+        rows = len(flight.steps)
+        room = min(max(SMALL_BATCHES) - rows, self._free_cells())
+        may_draft = request is self.running[0]  # The draft model follows one text.
+        for token in self._speculator.guesses(request, rows, max(0, room), may_draft=may_draft):
             self._add_step(flight, request, token)
 
     def _add_step(self, flight: _Flight, request: Request, token: int) -> None:

@@ -1,27 +1,27 @@
-"""Whether to guess a request's next token, and what to guess.
+"""How many of a request's next tokens to guess, and what to guess.
 
 A guess never changes an answer: it only lets a row start before the token is known. It can travel
 in two ways. It *rides* in the batch of the row before it, which costs that row some time whether
 or not it is right. Or it *follows* in a batch of its own, filling stages and links that would
-otherwise be idle. Each is done when the time that it is expected to save exceeds the time that it
-is expected to waste, by the measured costs and by how often such guesses have been right.
+otherwise be idle. A right guess saves a lap. Each batch takes the number of guesses that is
+expected to save the most, by the measured costs and by how often such guesses have been right.
 """
 
 import bisect
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from potluck.scheduler.costs import Costs
+from potluck.scheduler.costs import SMALL_BATCHES, Costs
 from potluck.scheduler.lookup import LONGEST_MATCH
-from potluck.scheduler.request import Guess, Request
+from potluck.scheduler.request import FIRST_LUCK, Guess, Request
 from potluck.scheduler.sampling import Logits, draw
 
-MAX_GUESSES = 24
+MAX_GUESSES = 24  # Unverified at once.
 _MARGINS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.5, 6.0)  # Bounds of the draft model's classes.
-_DRAFT_KINDS = LONGEST_MATCH + 1  # Kinds below this are lookups, by the length that matched.
 _SURE_LOOKUP = 0.85  # Past this the draft model isn't asked.
-_LEAST_GAIN = 0.05  # Of a lap. Smaller gains are within the error of the costs.
+_HOPELESS = 0.1
+_LEAST_GAIN = 0.1  # Of a lap. Smaller gains are within the error of the costs.
 
 
 class Draft(Protocol):
@@ -34,80 +34,106 @@ class Draft(Protocol):
         """For the token after `tokens`. None while it is still catching up, or if it can't."""
 
 
+class _Choice(NamedTuple):
+    gain_s: float
+    guesses: int
+
+
 class Speculator:
     def __init__(self, costs: Costs, draft: Draft | None) -> None:
         self._costs = costs
         self._draft = draft
-        lookups = [matched / (matched + 3) for matched in range(_DRAFT_KINDS)]
-        drafts = [0.35, 0.42, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98]
-        self._odds = lookups + drafts
+        self._lookup_odds = [matched / (matched + 3) for matched in range(LONGEST_MATCH + 1)]
+        self._draft_odds = [0.35, 0.42, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98]
         self.sent = 0
         self.accepted = 0
 
-    def next_guess(self, request: Request, *, riding: bool, may_draft: bool) -> int | None:
-        """The token to send at position `request.sent`, if one is worth sending."""
-        index = request.sent - len(request.tokens)
-        if index >= MAX_GUESSES or request.sent >= request.limit - 1:
-            return None
-        chain = math.prod(guess.chance for guess in request.guesses[:index])
-        if index == len(request.guesses):
-            guess = self._make(request, chain, riding=riding, may_draft=may_draft)
+    def guesses(self, request: Request, rows: int, room: int, *, may_draft: bool) -> list[int]:
+        """At most `room` tokens to send from `request.sent` on, in a batch that has `rows`."""
+        start = request.sent - len(request.tokens)
+        room = min(room, MAX_GUESSES - start, request.limit - 1 - request.sent)
+        chain = math.prod(guess.chance for guess in request.guesses[:start])
+        draft = self._draft if may_draft else None
+        while True:
+            made = request.guesses[start:]
+            free = [*made, *self._lookups(request, room - len(made))]
+            choice = self._best([guess.chance for guess in free[:room]], chain, rows, room)
+            if draft is None or len(made) >= room:
+                break
+            hopes = [guess.chance for guess in made] + [request.draft_luck] * (room - len(made))
+            drafting = self._best(hopes, chain, rows, len(made))
+            if drafting.guesses <= len(made) or drafting.gain_s <= choice.gain_s:
+                break
+            guess = self._better_guess(request, draft, free[len(made) : len(made) + 1])
             if guess is None:
-                return None
+                break
             request.guesses.append(guess)
-        guess = request.guesses[index]
-        if not self._pays(chain * guess.chance, 0.0, riding=riding):
-            return None
-        self.sent += 1
-        return guess.token
+        request.guesses += free[len(made) : choice.guesses]
+        self.sent += choice.guesses
+        return [guess.token for guess in free[: choice.guesses]]
 
     def settle(self, request: Request, token: int) -> bool:
         """Learn from the token just drawn, before it is added. True if it was the guess."""
-        if not request.guesses:
-            return False
-        guess = request.guesses.pop(0)
-        right = guess.token == token
-        self._odds[guess.kind] += 0.03 * (right - self._odds[guess.kind])
-        if guess.kind >= _DRAFT_KINDS:
-            request.draft_luck += 0.1 * (right - request.draft_luck)
+        if found := request.lookup.guess(request.tokens, []):  # It can be judged unsent.
+            _learn(self._lookup_odds, found[1], right=found[0] == token)
+        guess = request.guesses.pop(0) if request.guesses else None
+        right = guess is not None and guess.token == token
+        if guess and guess.draft_class is not None:
+            _learn(self._draft_odds, guess.draft_class, right=right)
+            request.draft_luck += 0.08 * (right - request.draft_luck)
         else:
-            request.draft_luck += 0.01 * (0.8 - request.draft_luck)  # So that it is tried again.
+            request.draft_luck += 0.02 * (FIRST_LUCK - request.draft_luck)  # To be tried again.
         if not right:
             request.guesses.clear()
         self.accepted += right and request.sent > len(request.tokens)
         return right
 
-    def _make(
-        self, request: Request, chain: float, *, riding: bool, may_draft: bool
-    ) -> Guess | None:
+    def _lookups(self, request: Request, most: int) -> list[Guess]:
         guessed = [guess.token for guess in request.guesses]
-        found = request.lookup.guess(request.tokens, guessed)
-        looked_up = Guess(*found, self._odds[found[1]]) if found else None
-        if self._draft is None or not may_draft or (looked_up and looked_up.chance > _SURE_LOOKUP):
-            return looked_up
-        # A rider holds its batch up while it is drafted; a follower is drafted in idle time.
-        hope = request.draft_luck if riding else max(self._odds[_DRAFT_KINDS:])
-        if not self._pays(chain * hope, self._draft.step_s, riding=riding):
-            # Settling for the lookup now would cost the better guess that may follow.
-            could_follow = self._pays(max(self._odds), self._draft.step_s, riding=False)
-            return None if could_follow else looked_up
-        tokens = request.tokens + guessed
-        logits = self._draft.logits(tokens)
-        if logits is None:
-            return looked_up
-        token, margin = draw(logits, request.generation.sampling, tokens, request.prompt_length)
-        kind = _DRAFT_KINDS + bisect.bisect(_MARGINS, margin)
-        drafted = Guess(token, kind, self._odds[kind])
-        return looked_up if looked_up and looked_up.chance > drafted.chance else drafted
+        found: list[Guess] = []
+        chain = 1.0
+        while len(found) < most and chain > _HOPELESS:
+            match = request.lookup.guess(request.tokens, guessed)
+            if match is None:
+                break
+            found.append(Guess(match[0], self._lookup_odds[match[1]]))
+            guessed.append(match[0])
+            chain *= found[-1].chance
+        return found
 
-    def _pays(self, chance: float, drafting_s: float, *, riding: bool) -> bool:
+    def _better_guess(self, request: Request, draft: Draft, lookup: list[Guess]) -> Guess | None:
+        if lookup and lookup[0].chance > _SURE_LOOKUP:
+            return lookup[0]
+        tokens = request.tokens + [guess.token for guess in request.guesses]
+        logits = draft.logits(tokens)
+        if logits is None:
+            return None
+        token, margin = draw(logits, request.generation.sampling, tokens, request.prompt_length)
+        draft_class = bisect.bisect(_MARGINS, margin)
+        drafted = Guess(token, self._draft_odds[draft_class], draft_class)
+        return max([drafted, *lookup], key=lambda guess: guess.chance)
+
+    def _best(self, chances: Sequence[float], chain: float, rows: int, made: int) -> _Choice:
+        """How many of these to send. Those past the first `made` would have to be drafted."""
         costs = self._costs
-        # A wrong follower is withdrawn, but not before it has had some of a stage's time, and
-        # where stages share cores it takes that time from the batch ahead.
-        follower_waste_s = costs.gap_s * (0.5 if costs.contended else 0.1) + drafting_s / 4
-        saved_s = costs.lap_s - costs.gap_s - drafting_s
-        following = chance * saved_s - (1 - chance) * follower_waste_s
-        if not riding:
-            return following > _LEAST_GAIN * costs.lap_s
-        rider = chance * costs.lap_s - costs.extra_row_s - drafting_s
-        return rider > max(following, _LEAST_GAIN * costs.lap_s)
+        best = _Choice(_LEAST_GAIN * costs.lap_s, 0)
+        gain_s, paid = 0.0, 1.0
+        for index, chance in enumerate(chances):
+            chain *= chance
+            gain_s += chain * costs.lap_s
+            drafting_s = self._draft.step_s if self._draft and index >= made else 0.0
+            # A follower is withdrawn if it is wrong, and so costs only part of its time.
+            paid_following = chain + (1 - chain) * costs.wasted_share
+            following_s = paid_following * (costs.gap_s + drafting_s)
+            if rows + index == 0:
+                gain_s, paid = gain_s - following_s, paid_following
+            else:
+                # Riding gives up what the guess would have gained by following.
+                gain_s -= drafting_s + max(0.0, chain * costs.lap_s - following_s)
+            if (size := rows + index + 1) in SMALL_BATCHES:
+                best = max(best, _Choice(gain_s - paid * costs.extra_s(size), index + 1))
+        return best
+
+
+def _learn(odds: list[float], index: int, *, right: bool) -> None:
+    odds[index] += 0.03 * (right - odds[index])
