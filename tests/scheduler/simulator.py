@@ -20,14 +20,15 @@ from potluck.scheduler.speculation import Speculator
 
 VOCABULARY = 24
 END = 0
+_NOISE = np.random.default_rng(0).standard_normal((10_007, VOCABULARY), np.float32)
 
 
 def model(tokens, noise_seed=0):
     """Mostly follows the last token, so that text repeats and can be guessed."""
-    logits = np.random.default_rng(zlib.crc32(bytes(tokens)) + noise_seed).normal(size=VOCABULARY)
+    logits = _NOISE[zlib.crc32(bytes(tokens), noise_seed) % len(_NOISE)].copy()
     logits[tokens[-1] * 7 % (VOCABULARY - 1) + 1] += 3
     logits[END] -= 1
-    return logits.astype(np.float32)
+    return logits
 
 
 def plain_answer(prompt, generation, context):
@@ -130,8 +131,7 @@ class Ring:
         if not busy:
             return False
         index = self.random.choice(busy)
-        # A withdrawal takes the same link as the batches sent after it, so it can't be later
-        # than they are at the first stage. Elsewhere it may be as late as it likes.
+        # A withdrawal may reach a stage at any time, or too late to matter.
         while self._withdrawals[index] and self.random.random() < 0.6:
             self.stages[index].withdrawn.update(self._withdrawals[index].popleft())
         batch, logits = self.stages[index].run()

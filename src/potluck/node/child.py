@@ -14,7 +14,7 @@ from potluck.node.pipes import read_message, write_message
 
 _ENVIRONMENT = {
     # OpenMP's threads would spin for long when idle, taking the cores from the stage whose turn it
-    # is. But sleeping at every barrier costs 10 ms a token, so they spin for about 0.2 ms first.
+    # is. But sleeping at every barrier costs 10 ms a token or more, so they spin briefly first.
     "OMP_WAIT_POLICY": "passive",
     "GOMP_SPINCOUNT": "3000",
     "OPENBLAS_NUM_THREADS": "1",
