@@ -145,9 +145,10 @@ def test_stages_compete_only_when_their_threads_outnumber_the_cores_they_share()
 
 def test_a_chat_returns_to_its_replica_unless_that_one_is_much_busier():
     router, system = Router(), Message("system", "Be brief.")
-    chat = [system, Message("user", "one")]
+    chat = [system, Message("user", "one " * 300)]
     assert router.choose({"x": 1, "y": 0}, chat) == "y"
     assert router.choose({"x": 0, "y": 1}, [system, Message("user", "two")]) == "x"
+    assert router.choose({"x": 1, "y": 0}, [system, Message("user", "two")]) == "y"
     chat += [Message("assistant", "1"), Message("user", "more")]
     assert router.choose({"x": 0, "y": 1}, chat) == "y"
     assert router.choose({"x": 0, "y": 3}, chat) == "x"

@@ -143,9 +143,10 @@ def test_a_gpu_and_a_cpu_on_one_node_share_a_model(nodes, tiny):
         cpu, gpu = (device["name"] for device in succeed(node, "status")["nodes"][0]["devices"])
         checks = {check["subject"]: check["status"] for check in succeed(node, "doctor")["checks"]}
         assert checks[cpu] == checks[gpu] == "ok"
-        load(node, tiny, split=["a:cpu"])
+        # The server takes one client, so the prompt is too short for the CPU to borrow it for.
+        load(node, tiny, split=["a:cpu"], prompt_tokens=8)
         expected = say(node, tiny)
-        (placement,) = load(node, tiny, split=[f"a:{gpu}", "a:cpu"])
+        (placement,) = load(node, tiny, split=[f"a:{gpu}", "a:cpu"], prompt_tokens=8)
         assert [stage["device"] for stage in placement["stages"]] == [gpu, cpu]
         assert say(node, tiny) == expected
         node.stop()

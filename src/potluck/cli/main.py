@@ -64,6 +64,7 @@ def _potluck(
 def main() -> None:
     # Idle BLAS threads would only take memory: the kernels are libllama's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's `&` starts us without.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -163,8 +163,6 @@ class StageRunner:
         try:
             self._around.mesh.send(message.client, "answer", message.body)
         except UnavailableError:
-            if message.client in self._around.mesh.peers():  # It would wait for ever.
-                self._fail(UnavailableError("An answer could not be sent. Ask again."))
             self.deliver(wire.encode(wire.Stop(message.request)))
 
     def _exited(self, how: str) -> None:

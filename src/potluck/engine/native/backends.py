@@ -33,8 +33,6 @@ class Gpu(Struct, frozen=True):
 def started() -> Library:
     """libllama with its back ends registered."""
     _start()
-    for endpoint in os.environ.get(RPC_VARIABLE, "").replace(",", " ").split():
-        _add_rpc_server(endpoint)
     return llama()
 
 
@@ -69,7 +67,9 @@ def gpus() -> list[Gpu]:
 
 
 def device_handle(name: str) -> int:
-    handles = {CPU: started().ggml_backend_dev_by_type(_CPU), **_gpu_handles()}
+    handles = {CPU: started().ggml_backend_dev_by_type(_CPU)}
+    if name != CPU:
+        handles |= _gpu_handles()
     if not handles.get(name):
         known = ", ".join(known for known, handle in handles.items() if handle) or "none"
         raise InvalidRequestError(
@@ -112,6 +112,9 @@ def multiply(
 
 def _gpu_handles() -> dict[str, int]:
     c = started()
+    # Only now: an RPC server takes one client at a time, so a CPU stage must not dial it.
+    for endpoint in os.environ.get(RPC_VARIABLE, "").replace(",", " ").split():
+        _add_rpc_server(endpoint)
     return {
         _text(c.ggml_backend_dev_name(handle)): handle
         for handle in map(c.ggml_backend_dev_get, range(c.ggml_backend_dev_count()))
