@@ -55,7 +55,7 @@ def advise(
     if vendor == "NVIDIA" and supported:
         major, minor = supported[-1]
         wheel, needs = f"cu{major}{minor}", f" It needs the CUDA {major} runtime and cuBLAS."
-    # With PyPI as a second index, pip could pick the same version's source and build it again.
+    # With a second index, pip could pick the same version's source and build it again.
     words = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps"]
     words += ["--no-cache-dir", f"{_PACKAGE}=={version(_PACKAGE)}"]
     words += ["--index-url", f"{_WHEELS}/{wheel}"]
