@@ -1,5 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
+from tests.product.asking import load
+from tests.support import real_models
 from tests.support.nodes import Nodes
 from tests.support.random_models import random_model
 
@@ -16,3 +20,15 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
     random_model(path, layers=6, context=32768)
     return str(path)
+
+
+@pytest.fixture(scope="session")
+def split(tmp_path_factory, tiny):
+    """Two nodes that share SmolLM2-135M and `tiny`. A test leaves them as it found them."""
+    model = str(real_models.gguf_path("135M", "F16"))
+    with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
+        a, b = (nodes.start(name, threads=2, flags=["--no-standby"]) for name in "ab")
+        nodes.wait_ready()
+        for path in (model, tiny):
+            load(a, path, split=["a", "b"], context=2048)
+        yield SimpleNamespace(node=a, head=b, model=model, tiny=tiny)

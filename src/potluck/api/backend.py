@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import Protocol
 
 from potluck.core.plan import LoadOptions
-from potluck.core.requests import ChatEvent, ChatRequest
+from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
 from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
 
 
@@ -16,6 +16,13 @@ class Backend(Protocol):
     def models(self) -> list[ModelView]: ...
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]: ...
+
+    async def count_tokens(self, request: ChatRequest) -> int: ...
+
+    async def embed(self, request: EmbedRequest) -> Embeddings: ...
+
+    def invitation(self) -> str:
+        """The line to run on another machine."""
 
     def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]: ...
 

@@ -15,7 +15,7 @@ from potluck.api.errors import error_body
 from potluck.api.openai_request import ChatBody
 from potluck.api.streams import Attended, Stream, json_response
 from potluck.core.errors import ModelNotFoundError
-from potluck.core.requests import ChatEvent, Done, Text
+from potluck.core.requests import Begun, ChatEvent, Done, Text
 from potluck.core.views import ModelView
 
 Json = dict[str, Any]
@@ -77,13 +77,13 @@ async def _chunks(
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}
         return _event(head | {"choices": [choice]})
 
-    role = {"role": "assistant"}
     async with aclosing(events):
         async for event in events:
-            if isinstance(event, Text):
-                yield chunk(role | {"content": event.text})
-                role = {}
-            else:
+            if isinstance(event, Begun):
+                yield chunk({"role": "assistant", "content": ""})
+            elif isinstance(event, Text):
+                yield chunk({"content": event.text})
+            elif isinstance(event, Done):
                 usage = _event(head | {"choices": []} | _totals(event)) if with_usage else b""
                 yield chunk({}, event.reason) + usage + b"data: [DONE]\n\n"
 

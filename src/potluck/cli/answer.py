@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from potluck.cli.output import printable
 from potluck.core.errors import UnavailableError
-from potluck.core.requests import ChatEvent, Done
+from potluck.core.requests import Done, Text
 
 
 class Answer(NamedTuple):
@@ -23,7 +23,7 @@ class Answer(NamedTuple):
         return f"{count} tokens{speed}, the first after {self.first_token_s:.2f} s{cut}"
 
 
-def collect(events: Iterable[ChatEvent], show: Callable[[str], None] | None = None) -> Answer:
+def collect(events: Iterable[Text | Done], show: Callable[[str], None] | None = None) -> Answer:
     asked_at = first_at = last_at = time.perf_counter()
     parts: list[str] = []
     for event in events:
@@ -39,7 +39,7 @@ def collect(events: Iterable[ChatEvent], show: Callable[[str], None] | None = No
     raise UnavailableError("The node stopped in the middle of the answer. Start it, and ask again.")
 
 
-def stream(events: Iterable[ChatEvent]) -> Answer:
+def stream(events: Iterable[Text | Done]) -> Answer:
     """To standard output. A terminal is spared any control codes that the model writes."""
     line_is_open = False
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core.errors import Failure, UnavailableError
-from potluck.core.requests import ChatEvent, Done, FinishReason, Message, Text, Usage
+from potluck.core.requests import Done, FinishReason, Message, Text, Usage
 from potluck.core.timing import Trace
 from potluck.core.views import ClusterView, Failed, JobEvent
 
@@ -69,7 +69,9 @@ class Client:
                     raise event.error.error()
                 yield event
 
-    def chat(self, model: str, messages: Sequence[Message], **options: Any) -> Iterator[ChatEvent]:
+    def chat(
+        self, model: str, messages: Sequence[Message], **options: Any
+    ) -> Iterator[Text | Done]:
         stream = {"stream": True, "stream_options": {"include_usage": True}}
         body = {"model": model, "messages": messages, **stream, **options}
         reason: FinishReason = "stop"

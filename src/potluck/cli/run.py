@@ -13,13 +13,13 @@ from potluck.cli.answer import collect, stream
 from potluck.cli.arguments import Json, Model
 from potluck.cli.output import complain, note, print_json
 from potluck.core.errors import InvalidRequestError, PotluckError
-from potluck.core.requests import ChatEvent, Message
+from potluck.core.requests import Done, Message, Text
 from potluck.core.units import MIB
 
 _MAX_INPUT_BYTES = 8 * MIB
 _KEYS = "Ctrl-C stops an answer, /clear starts again, and /bye or Ctrl-D leaves."
 
-Ask = Callable[[list[Message]], Iterable[ChatEvent]]
+Ask = Callable[[list[Message]], Iterable[Text | Done]]
 
 
 def run(
@@ -42,7 +42,7 @@ def run(
     with connection.running_or_embedded() as client:
         progress.load(client, model, {"on_demand": True})
 
-        def ask(messages: list[Message]) -> Iterable[ChatEvent]:
+        def ask(messages: list[Message]) -> Iterable[Text | Done]:
             options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
             return client.chat(model, messages, **options)
 

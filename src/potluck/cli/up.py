@@ -52,6 +52,15 @@ def up(
     remeasure: Annotated[
         bool, typer.Option("--remeasure", help="Measure the devices' speed again.")
     ] = False,
+    no_standby: Annotated[
+        bool, typer.Option("--no-standby", help="Keep no layers ready for another node's loss.")
+    ] = False,
+    patience: Annotated[
+        str | None, _text("How long requests wait for a lost node. Default: 30.", "SECONDS")
+    ] = None,
+    drain: Annotated[
+        str | None, _text("How long SIGTERM lets answers finish. Default: 25.", "SECONDS")
+    ] = None,
     until_input_closes: Annotated[bool, typer.Option("--until-input-closes", hidden=True)] = False,
 ) -> None:
     """Run this machine's node until Ctrl-C.

@@ -1,6 +1,6 @@
 """The one request type that every API dialect becomes, and the events that answer it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -18,6 +18,7 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float = 0.0
     repeat_penalty: float = 1.0
     seed: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # Tokens, and what is added to their logits.
 
 
 class Generation(Struct, frozen=True):
@@ -28,11 +29,36 @@ class Generation(Struct, frozen=True):
     ignore_eos: bool = False
     cache_prompt: bool = True  # False neither reads the prefix cache nor adds to it.
     trace: bool = False  # Whether to report the timing of every batch.
+    logprobs: int | None = None  # How many rivals to report with each token's own.
+    grammar: str | None = None  # In llguidance's Lark syntax. The answer will match it.
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # A JSON object, as text.
 
 
 class Message(Struct, frozen=True):
-    role: str
+    role: str  # system, user, assistant or tool.
     content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None  # The call that a tool's message answers.
+    name: str | None = None  # That tool's name, where a dialect has no ids.
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]  # A JSON Schema.
+
+
+class Tools(Struct, frozen=True):
+    offered: tuple[Tool, ...] = ()
+    choice: Literal["auto", "none", "required"] = "auto"
+    only: str | None = None  # With "required", the one that must be called.
+    parallel: bool = True
 
 
 class ChatRequest(Struct, frozen=True):
@@ -40,24 +66,70 @@ class ChatRequest(Struct, frozen=True):
     messages: tuple[Message, ...]
     generation: Generation
     stop: tuple[str, ...] = ()
+    tools: Tools = Tools()
+    schema: dict[str, Any] | None = None  # A JSON Schema for the text. JSON mode is any object.
+    think: bool | Literal["low", "medium", "high"] | None = None  # None leaves it to the model.
+    prefill: bool = False  # The last message is the assistant's, and the answer continues it.
+    prompt: str | tuple[int, ...] | None = None  # Continued as it is, in place of messages.
 
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0  # Part of completion_tokens.
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    piece: bytes
+    logprob: float
+    rivals: tuple["Logprob", ...] = ()  # The likeliest tokens, this one too if it is among them.
+
+
+class Begun(Struct, frozen=True):
+    """Always first: the request was accepted."""
+
+    prompt_tokens: int
 
 
 class Text(Struct, frozen=True):
-    """More of the answer. The first is empty, and says that the request was accepted."""
+    text: str  # Whole characters. Empty only to carry logprobs.
+    logprobs: tuple[Logprob, ...] = ()
+
+
+class Reasoning(Struct, frozen=True):
+    text: str
+
+
+class CallBegun(Struct, frozen=True):
+    id: str
+    name: str
+
+
+class CallArguments(Struct, frozen=True):
+    """More of the latest call's arguments. Together they are a JSON object, unless cut short."""
 
     text: str
 
 
 class Done(Struct, frozen=True):
-    reason: FinishReason
+    """Always last."""
+
+    reason: FinishReason | Literal["tool_calls"]
     usage: Usage
     trace: Trace | None = None
+    stop: str | None = None  # The stop string that ended it.
 
 
-ChatEvent = Text | Done
+ChatEvent = Begun | Text | Reasoning | CallBegun | CallArguments | Done
+
+
+class EmbedRequest(Struct, frozen=True):
+    model: str
+    inputs: tuple[str | tuple[int, ...], ...]
+    truncate: bool = False  # Whether to cut an input that is too long, or refuse it.
+
+
+class Embeddings(Struct, frozen=True):
+    vectors: tuple[bytes, ...]  # Little-endian float32, each of length 1.
+    prompt_tokens: int

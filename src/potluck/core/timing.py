@@ -38,6 +38,20 @@ class Lap(Struct, frozen=True, array_like=True):
         return max(0.0, self.returned_s - self.sent_s - at_stages)
 
 
+class Activity(Struct, frozen=True):
+    """What a head has done, and how its ring has lately been running."""
+
+    prompt_tokens: int = 0  # Read since it began, cached ones aside.
+    tokens: int = 0  # Drawn since it began.
+    held_tokens: int = 0  # In the cache now.
+    waiting: int = 0  # Requests in its queue.
+    tokens_per_s: float = 0.0  # For all requests together; 0 when idle.
+    # The mean lap of a batch that draws tokens: computing at each stage, on links, and queued.
+    stages_s: tuple[float, ...] = ()
+    links_s: float = 0.0
+    queued_s: float = 0.0
+
+
 class Trace(Struct, frozen=True):
     """The batches that went round while one request ran."""
 

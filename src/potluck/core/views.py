@@ -7,6 +7,7 @@ from msgspec import Struct
 from potluck.core.errors import Failure
 from potluck.core.progress import Progress
 from potluck.core.shape import KvType
+from potluck.core.timing import Activity
 
 State = Literal["loading", "ready", "failed"]
 
@@ -23,6 +24,7 @@ class NodeView(Struct, frozen=True):
     name: str
     id: str
     devices: tuple[DeviceView, ...]
+    leaving: bool = False  # It is finishing its work before it stops.
 
 
 class LinkView(Struct, frozen=True):
@@ -63,6 +65,15 @@ class PlacementView(PlanView, frozen=True):
     pinned: bool  # Loaded by the user, and so never unloaded to make room.
     draft: str | None
     requests: int
+    activity: Activity = Activity()
+    recovering: bool = False  # It takes over from a placement that was lost.
+
+
+class Event(Struct, frozen=True):
+    at: float  # Seconds since 1970, by the clock of the node that was asked.
+    kind: Literal["joined", "left", "loading", "ready", "lost", "recovering", "stuck", "unloaded"]
+    subject: str  # A node's name for the first two kinds, and otherwise a model's.
+    text: str
 
 
 class ClusterView(Struct, frozen=True):
@@ -72,6 +83,8 @@ class ClusterView(Struct, frozen=True):
     links: tuple[LinkView, ...]
     placements: tuple[PlacementView, ...]
     advice: tuple[str, ...]  # For a node that is alone, or that refuses a peer.
+    events: tuple[Event, ...] = ()  # The latest that this node saw, oldest first.
+    stuck: dict[str, str] = {}  # Models that should run but can't, and what each is missing.
 
 
 class UnusedView(Struct, frozen=True):

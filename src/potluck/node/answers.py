@@ -9,15 +9,26 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from potluck.chat.text import AnswerText
 from potluck.cluster import health
 from potluck.cluster.routing import Router
-from potluck.cluster.state import Cluster, Order, Placement
+from potluck.cluster.state import Cluster, ModelRef, Order, Placement
 from potluck.core.errors import Failure, UnavailableError
-from potluck.core.requests import ChatEvent, ChatRequest, Done, Text, Usage
+from potluck.core.requests import Generation, Message
 from potluck.mesh.mesh import Mesh
 from potluck.node import wire
+from potluck.node.gossip import Gossip
+from potluck.node.loader import Loader
 from potluck.node.threads import on_loop
+
+Reply = wire.Accepted | wire.Cached | wire.Piece | wire.Finished | wire.Embedded
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str | tuple[int, ...]
+    generation: Generation = field(default_factory=Generation)
+    task: wire.Task = "answer"
+    messages: tuple[Message, ...] = ()  # What the prompt was made from, to choose a replica by.
 
 
 class PromptTooLongError(Exception):
@@ -34,8 +45,10 @@ class _Open:
 
 
 class Answers:
-    def __init__(self, node_id: str, mesh: Mesh) -> None:
-        self._node_id = node_id
+    def __init__(self, mesh: Mesh, gossip: Gossip, loader: Loader) -> None:
+        self._node_id = mesh.id
+        self._gossip = gossip
+        self._loader = loader
         self._mesh = mesh
         self._loop = asyncio.get_running_loop()
         self._open: dict[str, _Open] = {}
@@ -43,7 +56,7 @@ class Answers:
         self._decode = msgspec.msgpack.Decoder(wire.Answer).decode
         mesh.on("answer", self._receive)
 
-    def choose(self, cluster: Cluster, order: Order, request: ChatRequest) -> Placement | None:
+    def _choose(self, cluster: Cluster, order: Order, request: Question) -> Placement | None:
         ready = {p.id: p for p in order.placements if health.state_of(cluster, p) == "ready"}
         if not ready:
             return None
@@ -55,15 +68,42 @@ class Answers:
         }
         return ready[self._router.choose(loads, request.messages)]
 
-    async def answer(
-        self, placement: Placement, prompt: str, request: ChatRequest
-    ) -> AsyncGenerator[ChatEvent]:
+    async def model(self, name: str) -> ModelRef:
+        """The model that a request names, loaded if need be."""
+        while not (order := self._loader.running(name)) or not health.alive(
+            self._gossip.cluster, order
+        ):
+            async for _ in self._loader.load(name, None, download=False):
+                pass
+        return order.model
+
+    async def ask(self, model: ModelRef, question: Question) -> AsyncGenerator[Reply]:
+        """One Accepted, and then what the task gives, each once and in order."""
+        while not (
+            placement := self._choose(
+                self._gossip.cluster, self._gossip.cluster.orders[model.key], question
+            )
+        ):
+            async for _ in self._loader.load(model.name, None, download=False):
+                pass
         id = secrets.token_hex(8)
         self._open[id] = entry = _Open(placement)
         try:
-            self._send(placement, wire.Start(id, self._node_id, prompt, request.generation))
-            async for event in _events(entry, AnswerText(request.stop)):
-                yield event
+            start = wire.Start(
+                id, self._node_id, question.prompt, question.generation, (), question.task
+            )
+            self._send(placement, start)
+            while True:
+                message = await entry.inbox.get()
+                if isinstance(message, Failure):
+                    raise message.error()
+                if isinstance(message, wire.Refused):
+                    if message.prompt_tokens is not None:
+                        raise PromptTooLongError(message.prompt_tokens, placement.plan.context)
+                    raise message.failure.error()
+                yield message
+                if question.task == "count" or isinstance(message, wire.Finished | wire.Embedded):
+                    return
         finally:
             del self._open[id]
             with contextlib.suppress(UnavailableError):
@@ -94,30 +134,3 @@ class Answers:
         message = self._decode(payload)
         if entry := self._open.get(message.request):
             on_loop(self._loop, lambda: entry.inbox.put_nowait(message))
-
-
-async def _events(entry: _Open, text: AnswerText) -> AsyncGenerator[ChatEvent]:
-    prompt_tokens = cached = made = 0
-    while True:
-        message = await entry.inbox.get()
-        if isinstance(message, Failure):
-            raise message.error()
-        if isinstance(message, wire.Refused):
-            if message.prompt_tokens is not None:
-                raise PromptTooLongError(message.prompt_tokens, entry.placement.plan.context)
-            raise message.failure.error()
-        if isinstance(message, wire.Accepted):
-            prompt_tokens = message.prompt_tokens
-            yield Text("")
-        elif isinstance(message, wire.Cached):
-            cached = message.tokens
-        else:
-            finished = message if isinstance(message, wire.Finished) else None
-            made += message.text is not None
-            if released := text.feed(message.text or b"", last=finished is not None):
-                yield Text(released)
-            if finished or text.stopped:
-                reason = finished.reason if finished and not text.stopped else "stop"
-                trace = finished.trace if finished else None
-                yield Done(reason, Usage(prompt_tokens, cached, made), trace)
-                return

@@ -10,14 +10,14 @@ from collections.abc import AsyncGenerator
 from potluck.cluster import describe
 from potluck.cluster.state import Member
 from potluck.core.plan import LoadOptions
-from potluck.core.requests import ChatEvent, ChatRequest
+from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
 from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
 from potluck.engine.quantise import quantise
 from potluck.mesh.identity import load_identity
 from potluck.mesh.invitation import Invitation
 from potluck.mesh.mesh import Mesh, MeshSettings
 from potluck.models.library import Library
-from potluck.node import doctor, wire
+from potluck.node import doctor, embedding, wire
 from potluck.node.answers import Answers
 from potluck.node.chats import Chats
 from potluck.node.coordinator import Coordinator
@@ -70,10 +70,10 @@ class Node:
         around = Surroundings(
             self._settings.name, mesh, library, threads, gossip.tell_soon, shelf.take_stock
         )
-        self._answers = Answers(mesh.id, mesh)
         self._stages = Stages(mesh.id, around, self._hardware.limits())
         self._loader = Loader(library, gossip, Coordinator(mesh, gossip, self._hardware.refresh))
-        self._chats = Chats(library, gossip, self._loader, self._answers)
+        self._answers = Answers(mesh, gossip, self._loader)
+        self._chats = Chats(library, gossip, self._answers)
         gossip.watchers += [self._stages.follow, self._answers.follow]
         shelf.take_stock()
         gossip.tell()
@@ -117,6 +117,16 @@ class Node:
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
         return self._chats.chat(request)
+
+    async def count_tokens(self, request: ChatRequest) -> int:
+        return await self._chats.count_tokens(request)
+
+    async def embed(self, request: EmbedRequest) -> Embeddings:
+        return await embedding.embed(self._answers, request)
+
+    def invitation(self) -> str:
+        secret = load_identity(self._home.path, None).secret
+        return f"potluck up --join {Invitation(secret, tuple(self._mesh.addresses())).code()}"
 
     def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]:
         return self._loader.load(model, options, download=True)

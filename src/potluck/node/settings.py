@@ -19,10 +19,11 @@ from potluck.core.units import MIB, parse_size
 CONFIG_VERSION = 1
 _MAX_CONFIG_BYTES = 1 << 16
 _LISTS = ("peer", "device")
-_SWITCHES = ("no-discovery", "remeasure")
+_SWITCHES = ("no-discovery", "remeasure", "no-standby")
 _SWITCH = {"yes": True, "on": True, "no": False, "off": False}
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
 def _host_name() -> str:
@@ -44,6 +45,9 @@ class Settings(Struct, frozen=True, rename="kebab"):
     api_key: str | None = None
     join: str | None = None
     remeasure: bool = False
+    no_standby: bool = False
+    patience: Seconds = 30.0
+    drain: Seconds = 25.0
 
     @property
     def memory_bytes(self) -> int | None:

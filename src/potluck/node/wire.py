@@ -10,13 +10,15 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core.errors import Failure
-from potluck.core.requests import FinishReason, Generation
-from potluck.core.timing import RingCost, Trace, Visit
+from potluck.core.requests import FinishReason, Generation, Logprob
+from potluck.core.timing import Activity, RingCost, Trace, Visit
 from potluck.engine.stage import StageOptions
 from potluck.scheduler.batch import Batch
 
-PROTOCOL = 1  # Raise it with any change here, or to what members report.
+PROTOCOL = 2  # Raise it with any change here, or to what members report.
 PULSE_S = 1.0
+
+Task = Literal["answer", "count", "embed", "embed truncated"]
 
 encode = msgspec.msgpack.encode
 
@@ -47,6 +49,7 @@ class HeadSetup(Struct, frozen=True):
     speculate: bool
     table: TokenTable | None  # None when the head is the whole model.
     draft: DraftSetup | None
+    embeds: bool = False  # An embedding model, which is always whole.
 
 
 class Setup(Struct, frozen=True):
@@ -77,12 +80,22 @@ class Withdraw(Wire, frozen=True):
 class Start(Wire, frozen=True):
     request: str
     client: str  # The node that the answer goes to.
-    prompt: str
+    prompt: str | tuple[int, ...]
     generation: Generation
+    said: tuple[int, ...] = ()  # What an earlier head answered. This one carries on after it.
+    task: Task = "answer"
 
 
 class Stop(Wire, frozen=True):
     request: str
+
+
+class Rebind(Wire, frozen=True):
+    """The process is now that stage of another placement, with empty caches."""
+
+    placement: str
+    position: int
+    cost: RingCost
 
 
 ToStage = Frame | Withdraw | Start | Stop
@@ -100,20 +113,32 @@ class Addressed(Struct, frozen=True, array_like=True):
 
 
 class Accepted(Wire, frozen=True):
+    """Comes first, and is all that a count gets."""
+
     request: str
     prompt_tokens: int
 
 
 class Piece(Wire, frozen=True):
     request: str
-    text: bytes
+    index: int  # Counts the answer's tokens from 0, those in `Start.said` included.
+    token: int
+    text: bytes  # For a control token, its name.
+    control: bool
+    logprob: Logprob | None
 
 
 class Finished(Wire, frozen=True):
     request: str
-    text: bytes | None  # The last piece, unless the model ended the answer itself.
+    length: int  # The pieces of the whole answer.
+    last: Piece | None  # Unless the model ended the answer itself.
     reason: FinishReason
     trace: Trace | None
+
+
+class Embedded(Wire, frozen=True):
+    request: str
+    vector: bytes
 
 
 class Cached(Wire, frozen=True):
@@ -129,7 +154,7 @@ class Refused(Wire, frozen=True):
     prompt_tokens: int | None  # Given when the prompt is too long for the context.
 
 
-Answer = Accepted | Cached | Piece | Finished | Refused
+Answer = Accepted | Cached | Piece | Finished | Embedded | Refused
 
 
 # From a stage to its node.
@@ -140,7 +165,7 @@ class Loading(Wire, frozen=True):
 
 
 class Ready(Wire, frozen=True):
-    pass
+    placement: str
 
 
 class Pulse(Wire, frozen=True):
@@ -149,6 +174,7 @@ class Pulse(Wire, frozen=True):
 
 class Busy(Wire, frozen=True):
     requests: dict[str, int]
+    activity: Activity = Activity()
 
 
 class Died(Wire, frozen=True):

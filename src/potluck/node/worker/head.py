@@ -9,7 +9,7 @@ from typing import NoReturn
 import msgspec
 
 from potluck.core.errors import ContextExceededError, PotluckError
-from potluck.core.timing import Lap, Trace
+from potluck.core.timing import Lap, RingCost, Trace
 from potluck.engine.embeddings import Embeddings
 from potluck.node import wire
 from potluck.node.worker.activations import pack
@@ -26,14 +26,14 @@ from potluck.scheduler.speculation import Speculator
 
 _MAX_TRACED_LAPS = 20_000
 
-_Incoming = wire.Frame | wire.Start | wire.Stop | Tokenised | wire.Refused
+_Incoming = wire.Rebind | wire.Frame | wire.Start | wire.Stop | Tokenised | wire.Refused
 
 
 @dataclass
 class _Asker:
     start: wire.Start
     totals: tuple[int, int, float]  # The speculation counters when it arrived.
-    answered: bool = False
+    pieces: int = 0
     laps: list[Lap] = field(default_factory=list)
 
 
@@ -49,17 +49,28 @@ class Head:
                 Path(table.path), table.offset, table.type, setup.width, table.count, table.scale
             )
         self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
-        self._costs = Costs(head.cost)
-        self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
-        cache = Cache(setup.options.context, setup.options.slots, can_trim=head.can_trim)
-        self._scheduler = Scheduler(cache, self._costs, self._speculator, self._vocabulary.is_end)
+        self._head = head
         self._askers: dict[str, _Asker] = {}
         self._sent_s: deque[float] = deque()
         self._tokeniser = Tokeniser(self._vocabulary, setup.options.context, parent)
         self._decode = msgspec.msgpack.Decoder(_Incoming)
 
+    def _begin(self, placement: str, position: int, cost: RingCost) -> None:
+        """Starts afresh as the head of that placement. The weights stay."""
+        head, options = self._head, self._setup.options
+        self._setup = msgspec.structs.replace(self._setup, placement=placement, position=position)
+        self._costs = Costs(cost)
+        self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
+        cache = Cache(options.context, options.slots, can_trim=head.can_trim)
+        self._scheduler = Scheduler(cache, self._costs, self._speculator, self._vocabulary.is_end)
+        for request in list(self._askers):
+            self._forget(request)
+        self._sent_s.clear()
+        self._layers.reset()
+        self._parent.send(wire.Ready(placement))
+
     def run(self) -> NoReturn:
-        self._parent.send(wire.Ready())
+        self._begin(self._setup.placement, self._setup.position, self._head.cost)
         while True:
             for arrived_s, body in self._parent.take(wait=not self._layers.queue):
                 self._receive(arrived_s, self._decode.decode(body))
@@ -75,6 +86,8 @@ class Head:
     def _receive(self, arrived_s: float, message: _Incoming) -> None:
         if isinstance(message, wire.Frame):
             self._layers.queue.append((arrived_s, message))
+        elif isinstance(message, wire.Rebind):
+            self._begin(message.placement, message.position, message.cost)
         elif isinstance(message, wire.Start):
             self._askers[message.request] = _Asker(message, self._totals())
             self._report_load()
@@ -135,15 +148,19 @@ class Head:
 
     def _report(self, drawn: Drawn) -> None:
         asker = self._askers[drawn.request]
-        if not asker.answered:
-            asker.answered = True
+        if not asker.pieces:
             self._tell(wire.Cached(drawn.request, drawn.cached))
-        text = None if drawn.token is None else self._vocabulary.piece(drawn.token)
-        if drawn.finish is None:
-            self._tell(wire.Piece(drawn.request, text or b""))
-        else:
-            self._tell(wire.Finished(drawn.request, text, drawn.finish, self._trace(asker)))
+        piece = None
+        if drawn.token is not None:
+            text = self._vocabulary.piece(drawn.token)
+            piece = wire.Piece(drawn.request, asker.pieces, drawn.token, text, False, None)
+            asker.pieces += 1
+        if drawn.finish:
+            trace = self._trace(asker)
+            self._tell(wire.Finished(drawn.request, asker.pieces, piece, drawn.finish, trace))
             self._forget(drawn.request)
+        elif piece:
+            self._tell(piece)
 
     def _trace(self, asker: _Asker) -> Trace | None:
         if not asker.start.generation.trace:

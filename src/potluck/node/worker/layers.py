@@ -33,6 +33,13 @@ class Layers:
         self._withdrawn: set[int] = set()
         self._expected = 0
 
+    def reset(self) -> None:
+        """For a new placement, whose batches count from 0."""
+        self.stage.clear()
+        self.queue.clear()
+        self._withdrawn.clear()
+        self._expected = 0
+
     def withdraw(self, numbers: list[int]) -> None:
         self._withdrawn.update(number for number in numbers if number >= self._expected)
 

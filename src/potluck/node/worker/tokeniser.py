@@ -42,7 +42,7 @@ class Tokeniser:
             self._refuse(start.request, BusyError("Too many prompts at once. Try again shortly."))
             return
         # Past this length it can't fit, and the rest would only take time to count.
-        self._prompts[start.request] = start.prompt[: self._context * _MAX_TOKEN_CHARS]
+        self._prompts[start.request] = str(start.prompt)[: self._context * _MAX_TOKEN_CHARS]
         self._turns.put(start.request)
 
     def forget(self, request: str) -> None:
