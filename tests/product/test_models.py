@@ -31,7 +31,7 @@ def test_three_nodes_fetch_a_model_once_between_them_however_it_is_cut(nodes, tm
     with StandInHub() as hub:
         size = publish(hub, tmp_path / "repo", "org/model", **SIZEABLE)
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub cache"}
-        a, b, c = (nodes.start(name, env=env) for name in "abc")
+        a, b, c = (nodes.start(name, env=env, flags=["--no-standby"]) for name in "abc")
         nodes.wait_ready()
         succeed(a, "plan", "org/model")
         assert hub.sent_bytes < 0.1 * size and succeed(a, "models") == {"models": []}

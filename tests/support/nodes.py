@@ -171,8 +171,8 @@ class Nodes:
             if value is not None:
                 argv += [flag, value]
         argv = pinned([str(word) for word in (*argv, *flags)], cores)
-        env = {"POTLUCK_SECRET": self.secret, "POTLUCK_CACHE": self.cache, **(env or {})}
-        node = Node(name, self.root / name, host, port, mesh_port, argv, env)
+        usual = {"POTLUCK_SECRET": self.secret, "POTLUCK_CACHE": self.cache, "POTLUCK_DRAIN": 0}
+        node = Node(name, self.root / name, host, port, mesh_port, argv, usual | (env or {}))
         self.all.append(node)
         return node
 
