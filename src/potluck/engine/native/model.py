@@ -124,11 +124,12 @@ class Model:
                     return found
                 room = -count
 
-    def piece(self, token: int) -> bytes:
+    def piece(self, token: int, *, named: bool = False) -> bytes:
+        """A control token gives its name if `named`, and otherwise nothing."""
         room = 64
         while True:
             text = ctypes.create_string_buffer(room)
-            length = self._c.llama_token_to_piece(self._open(), token, text, room, 0, False)
+            length = self._c.llama_token_to_piece(self._open(), token, text, room, 0, named)
             if length >= 0:
                 return text.raw[:length]
             room = -length
