@@ -125,12 +125,12 @@ def stage_memory(shape, machine, stage, context, kv_type="f16", extra=0):
     return dict(taken)
 
 
-def check(shape, machines, links, plans, extra=0):
+def check(shape, machines, links, plans, extra=0, stages_on_a_device=1):
     """Everything that makes plans legal together."""
     by_id = {machine.id: machine for machine in machines}
     total = Counter()
     seats = [(stage.node, stage.device) for plan in plans for stage in plan.stages]
-    assert len(seats) == len(set(seats))
+    assert max(Counter(seats).values()) <= stages_on_a_device
     for plan in plans:
         stages = plan.stages
         assert (stages[0].first, stages[-1].end) == (0, len(shape.layers))

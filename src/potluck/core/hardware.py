@@ -31,6 +31,7 @@ class Machine(Struct, frozen=True):
     name: str
     devices: tuple[Device, ...]  # Those offered for stages, which need not include the CPU.
     memory: dict[str, int]  # Bytes that stages may take from each pool. Always has RAM.
+    cores: str = ""  # Machines with the same label here compete for one CPU's cores.
 
 
 class Link(Struct, frozen=True):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from potluck.core.shape import KvType
+from potluck.core.shape import KvType, ModelShape
 
 TYPICAL_PROMPT_TOKENS = 512
 
@@ -25,6 +25,23 @@ class Plan(Struct, frozen=True):
     kv_type: KvType
     first_token_s: float  # Predicted for the typical request.
     tokens_per_s: float
+
+
+class Presence(Struct, frozen=True):
+    """What of a model is already in place."""
+
+    # Stages in memory, at the old plan's context and kv_type. One is reused only if node, device,
+    # first, end, experts_in_ram and prompt_gpu are all the same.
+    hot: tuple[StagePlan, ...] = ()
+    # By machine id, the layers that it can read from its own disk. The number of layers stands for
+    # the head's tensors.
+    stored: dict[str, frozenset[int]] = {}
+
+
+class Drafting(Struct, frozen=True):
+    """That the head will guess tokens."""
+
+    shape: ModelShape | None  # The draft model's. None guesses from the request's text alone.
 
 
 class Wishes(Struct, frozen=True):

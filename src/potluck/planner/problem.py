@@ -14,9 +14,14 @@ from msgspec import Struct
 
 from potluck.core import memory
 from potluck.core.hardware import CPU, RAM, Device, Links, Machine
-from potluck.core.plan import Plan, StagePlan, Wishes
+from potluck.core.plan import Drafting, Plan, Presence, StagePlan, Wishes
 from potluck.core.shape import ModelShape
-from potluck.planner.timing import ANSWER_TOKENS, Floats, Ints, Work, predict, working_link
+from potluck.planner.prediction import predict
+from potluck.planner.timing import ANSWER_TOKENS, Floats, Ints, Work, working_link
+
+_UNSTORED = (
+    1.05  # What a layer costs on a machine that must fetch it first, for settling near ties.
+)
 
 
 class Job(Struct, frozen=True):
@@ -28,6 +33,7 @@ class Job(Struct, frozen=True):
     wishes: Wishes
     head_extra_bytes: int
     any_fit: bool = False  # Whether the question is only if something fits.
+    presence: Presence | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,13 +81,25 @@ class Problem:
                 self.pools[machine.id, name] = len(room)
                 room.append(machine.memory.get(name, 0))
         self.room = np.array(room, dtype=np.int64)
-        self._work = Work(shape, job.wishes.prompt_tokens, ring=True)
-        self.later_chunks = self._work.chunks - 1
+        self.work = Work(shape, job.wishes.prompt_tokens, ring=True)
+        self.later_chunks = self.work.chunks - 1
         self.roles = [self._roles(index) for index in range(len(self.devices))]
 
     def running(self, per_layer: Floats | Ints) -> Floats:
         sums: Floats = np.concatenate(([0.0], np.cumsum(per_layer)))[self.edges]
         return sums
+
+    def seated(self, stage: StagePlan) -> tuple[Role, int, int] | None:
+        """A stage's role and the positions of its ends, if this cluster and model allow it."""
+        edges = self.edges.tolist()
+        if stage.first >= stage.end or stage.first not in edges or stage.end not in edges:
+            return None
+        for (machine, device), roles in zip(self.devices, self.roles, strict=True):
+            for role in roles if (machine.id, device.name) == (stage.node, stage.device) else ():
+                borrowed = role.prompt_gpu.name if role.prompt_gpu else None
+                if (role.experts_in_ram, borrowed) == (stage.experts_in_ram, stage.prompt_gpu):
+                    return role, edges.index(stage.first), edges.index(stage.end)
+        return None
 
     @cached_property
     def hops(self) -> tuple[Floats, Floats]:
@@ -91,8 +109,8 @@ class Problem:
         missing = (np.inf,) * 3
         for row, sender in enumerate(ids):
             links = (working_link(self.job.links, sender, receiver) for receiver in ids)
-            times[row] = [self._work.hop_s(link) if link else missing for link in links]
-            times[row, row] = self._work.hop_s(None)
+            times[row] = [self.work.hop_s(link) if link else missing for link in links]
+            times[row, row] = self.work.hop_s(None)
         owner = np.array([ids.index(machine.id) for machine, _ in self.devices], dtype=np.int64)
         token_s, chunk_s, busy_s = np.moveaxis(times[np.ix_(owner, owner)], 2, 0)
         cost_s = ANSWER_TOKENS * token_s + chunk_s
@@ -104,11 +122,18 @@ class Problem:
         work = self._whole_work
         borrowed = role.prompt_gpu.name if role.prompt_gpu else None
         token_s, chunk_s = work.layers_s(machine, device, role.experts_in_ram, borrowed)
-        return float(ANSWER_TOKENS * token_s.sum() + work.chunks * chunk_s.sum()) + role.head_s
+        layers_s = (ANSWER_TOKENS * token_s + work.chunks * chunk_s) * self._surcharge(machine)
+        return float(layers_s.sum()) + role.head_s
 
     @cached_property
     def _whole_work(self) -> Work:
         return Work(self.job.shape, self.job.wishes.prompt_tokens, ring=False)
+
+    def _surcharge(self, machine: Machine) -> Floats | float:
+        if self.job.presence is None:
+            return 1.0
+        stored = list(self.job.presence.stored.get(machine.id, ()))
+        return np.where(np.isin(np.arange(len(self.job.shape.layers)), stored), 1.0, _UNSTORED)
 
     def _roles(self, index: int) -> list[Role]:
         machine, device = self.devices[index]
@@ -122,9 +147,9 @@ class Problem:
             and any(layer.expert_bytes for layer in self.job.shape.layers)
         ):
             ways.append((True, None))
-        roles = []
+        roles, surcharge = [], self._surcharge(machine)
         for experts_in_ram, gpu in ways:
-            token_s, chunk_s = self._work.layers_s(
+            token_s, chunk_s = self.work.layers_s(
                 machine, device, experts_in_ram, gpu.name if gpu else None
             )
             roles.append(
@@ -132,10 +157,10 @@ class Problem:
                     index,
                     experts_in_ram,
                     gpu,
-                    cost_s=self.running(ANSWER_TOKENS * token_s + chunk_s),
+                    cost_s=self.running((ANSWER_TOKENS * token_s + chunk_s) * surcharge),
                     chunk_s=self.running(chunk_s),
-                    entry_s=ANSWER_TOKENS * self._work.wake_s(token_s),
-                    head_s=(ANSWER_TOKENS + 1) * self._work.output_s(device),
+                    entry_s=ANSWER_TOKENS * self.work.wake_s(token_s),
+                    head_s=(ANSWER_TOKENS + 1) * self.work.output_s(device),
                 )
             )
         return roles
@@ -200,7 +225,7 @@ class Packing:
     def fits(self, stages: Sequence[tuple[Role, int]]) -> bool:
         return bool((self.left(stages) >= np.minimum(self.problem.room, 0)).all())
 
-    def plan(self, layout: Layout) -> Plan:
+    def plan(self, layout: Layout, drafting: Drafting | None = None) -> Plan:
         problem, job = self.problem, self.problem.job
         names = [name for _, name in problem.pools]
         stages: list[StagePlan] = []
@@ -217,7 +242,8 @@ class Packing:
                     prompt_gpu=role.prompt_gpu.name if role.prompt_gpu else None,
                 )
             )
-        speed = predict(job.shape, job.machines, job.links, stages, job.wishes.prompt_tokens)
+        prompt_tokens = job.wishes.prompt_tokens
+        speed = predict(job.shape, job.machines, job.links, stages, prompt_tokens, drafting)
         return Plan(tuple(stages), self.context, job.wishes.kv_type, *speed)
 
     def _count(self, role: Role, head: bool, whole: bool) -> list[Draw]:

@@ -8,15 +8,17 @@ from msgspec.structs import replace
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import Links, Machine
 from potluck.core.memory import CONTEXT_STEP
-from potluck.core.plan import Plan, Proposal, Wishes
+from potluck.core.plan import Drafting, Plan, Presence, Proposal, Wishes
 from potluck.core.shape import ModelShape
 from potluck.planner.advice import does_not_fit
 from potluck.planner.context import Solver, starting_contexts, stretch
 from potluck.planner.counts import with_fixed_cuts
 from potluck.planner.problem import Job, Packing, Problem
+from potluck.planner.recut import recut
 from potluck.planner.replicas import Replicator, remainder, seats
 from potluck.planner.solve import FreeChoice, best_layout
 from potluck.planner.split import Split
+from potluck.planner.timing import request_s
 from potluck.planner.unused import unused_devices
 
 _MOST_PROMPT_TOKENS = 1 << 24
@@ -29,19 +31,47 @@ def plan(
     wishes: Wishes,
     *,
     head_extra_bytes: int = 0,
+    drafting: Drafting | None = None,
+    presence: Presence | None = None,
 ) -> Proposal:
     """The placement with the least predicted time for the typical request.
 
-    `head_extra_bytes` is kept free on the head's device. Raises InvalidRequestError for wishes that
-    no cluster could meet, and DoesNotFitError for those that this one can't.
+    `head_extra_bytes` is kept free on the head's device. Machines that store layers, by `presence`,
+    win near ties. Raises InvalidRequestError for wishes that no cluster could meet, and
+    DoesNotFitError for those that this one can't.
     """
     _check(shape, wishes)
     shape, wishes = with_fixed_cuts(shape, wishes)
-    problem = Problem(Job(shape, machines, links, wishes, head_extra_bytes))
-    plans = _place(problem, wishes.replicas)
+    job = Job(shape, machines, links, wishes, head_extra_bytes)
+    # The search knows nothing of shared cores or of guesses. They come in once it has chosen.
+    plain = Problem(replace(job, machines=[replace(machine, cores="") for machine in machines]))
+    free = wishes.split is None
+    found = place(Problem(replace(plain.job, presence=presence)) if presence and free else plain)
+    plans: list[Plan] = []
+    for index, each in enumerate(found):
+        others = [*plans, *found[index + 1 :]]
+        plans.append(recut(remainder(job, seats([each]), others), each, drafting))
+    alone = _single(plain)
+    single = alone and recut(remainder(job, seats([alone]), []), alone, drafting)
+    if free and len(plans) == 1 and len(plans[0].stages) > 1 and alone and single:
+        long_enough = single.context >= min(plans[0].context, starting_contexts(job)[0])
+        if long_enough and _lead(single, plans[0]) > max(1, _lead(alone, found[0])) + 1e-6:
+            found, plans = [alone], [single]
+    return Proposal(tuple(plans), unused_devices(plain, found), single)
+
+
+def place(problem: Problem) -> list[Plan]:
+    """A plan for each copy, or DoesNotFitError."""
+    plans = _place(problem, problem.job.wishes.replicas)
     if plans is None:
-        raise does_not_fit(problem.job, _fits)
-    return Proposal(tuple(plans), unused_devices(problem, plans), _single(problem))
+        raise does_not_fit(replace(problem.job, presence=None), _fits)
+    return plans
+
+
+def _lead(one: Plan, other: Plan) -> float:
+    """How many times quicker one is at the typical request."""
+    one_s, other_s = (request_s(each.first_token_s, each.tokens_per_s) for each in (one, other))
+    return other_s / one_s
 
 
 def _check(shape: ModelShape, wishes: Wishes) -> None:

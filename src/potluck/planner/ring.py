@@ -7,6 +7,7 @@ from potluck.core.hardware import Links, Machine
 from potluck.core.plan import StagePlan
 from potluck.core.shape import ModelShape
 from potluck.core.timing import RingCost, StageCost
+from potluck.planner.prediction import resource_numbers
 from potluck.planner.timing import Work
 
 _PROMPT_TOKENS = 256
@@ -17,12 +18,13 @@ def ring_cost(
     machines: Sequence[Machine],
     links: Links,
     stages: Sequence[StagePlan],
-    resources: Sequence[int],
+    resources: Sequence[int] | None = None,
 ) -> RingCost:
     work = Work(shape, _PROMPT_TOKENS, ring=len(stages) > 1)
     rows = _PROMPT_TOKENS / work.chunks
     by_id = {machine.id: machine for machine in machines}
     costs = []
+    resources = resources or resource_numbers(machines, stages)
     for stage, resource in zip(stages, resources, strict=True):
         machine = by_id[stage.node]
         device = next(device for device in machine.devices if device.name == stage.device)

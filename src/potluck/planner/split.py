@@ -25,7 +25,7 @@ class Split:
         _check(problem, names, self.slots)
         # Cuts are chosen as if nearly equal devices were equal and links had no limit. Otherwise a
         # device that measured 1% faster would take every layer that it can hold.
-        self._level = Problem(_levelled(problem, [d for slot in self.slots for d in slot]))
+        self._level = Problem(levelled(problem, [d for slot in self.slots for d in slot]))
 
     def exact(self, problem: Problem) -> bool:
         return True
@@ -106,23 +106,23 @@ def _check(problem: Problem, names: Sequence[str], slots: list[list[int]]) -> No
             )
 
 
-def _levelled(problem: Problem, devices: list[int]) -> Job:
+def levelled(problem: Problem, devices: list[int]) -> Job:
+    """The job with those of these devices that are nearly equal made equal."""
+
     def cost_s(index: int) -> float:
         return float(problem.roles[index][0].cost_s[-1])
 
-    levelled: dict[tuple[str, str], Device] = {}
+    same: dict[tuple[str, str], Device] = {}
     leader = None
     for index in sorted(devices, key=cost_s):
         if leader is None or cost_s(index) > _EQUAL * cost_s(leader):
             leader = index
         machine, device = problem.devices[index]
-        levelled[machine.id, device.name] = replace(
-            device, speeds=problem.devices[leader][1].speeds
-        )
+        same[machine.id, device.name] = replace(device, speeds=problem.devices[leader][1].speeds)
     machines = [
         replace(
             machine,
-            devices=tuple(levelled.get((machine.id, d.name), d) for d in machine.devices),
+            devices=tuple(same.get((machine.id, d.name), d) for d in machine.devices),
         )
         for machine in problem.machines
     ]

@@ -1,11 +1,5 @@
-"""How long a model's layers and a ring's hops take for the typical request.
+"""How long a model's layers and a ring's hops take for the typical request."""
 
-A lone answer has one token in flight, so a token costs the sum of every stage and hop. A prompt
-goes round in chunks: the first costs such a sum, and each later one the slowest stage or link.
-"""
-
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +8,6 @@ from numpy.typing import NDArray
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import CPU, Device, Link, Links, Machine, Speed
 from potluck.core.memory import BATCH_ROWS
-from potluck.core.plan import StagePlan
 from potluck.core.shape import ModelShape
 
 Floats = NDArray[np.floating[Any]]
@@ -43,7 +36,7 @@ class Work:
         if ring:
             most = min(max(-(-prompt_tokens // _CHUNKS), _MIN_CHUNK_ROWS), BATCH_ROWS)
         self.chunks = -(-prompt_tokens // most)
-        self._rows = prompt_tokens / self.chunks
+        self.rows = prompt_tokens / self.chunks
 
         weights, params, attention, experts, chosen, window = np.array(
             [
@@ -63,20 +56,20 @@ class Work:
         self._token_expert_bytes = chosen
         # Each row chooses its own experts, so a chunk soon reads nearly all of them.
         self._chunk_expert_bytes = experts * (
-            1 - (1 - chosen / np.maximum(experts, 1)) ** self._rows
+            1 - (1 - chosen / np.maximum(experts, 1)) ** self.rows
         )
-        self._chunk_params = self._rows * params
+        self._chunk_params = self.rows * params
         self._expert_share = chosen / np.maximum(self._dense_bytes + chosen, 1)
         self._token_attention = attention * np.minimum(window, prompt_tokens + ANSWER_TOKENS / 2)
         seen = np.minimum(window, prompt_tokens)
-        self._chunk_attention = self._rows * attention * seen * (1 - seen / prompt_tokens / 2)
+        self._chunk_attention = self.rows * attention * seen * (1 - seen / prompt_tokens / 2)
 
     def layers_s(
         self, machine: Machine, device: Device, experts_in_ram: bool, prompt_gpu: str | None
     ) -> tuple[Floats, Floats]:
         """Each layer's time for a lone token, and for a chunk of the prompt."""
         own = self._speed(device)
-        experts = self._speed(_device(machine, CPU)) if experts_in_ram else own
+        experts = self._speed(device_named(machine, CPU)) if experts_in_ram else own
         overhead_s = own.layer_overhead_s + experts_in_ram * (self._expert_share > 0) * (
             _EXPERT_HANDOVER_S + experts.layer_overhead_s
         )
@@ -86,8 +79,8 @@ class Work:
             + self._token_attention / own.decode_attention_per_s
             + overhead_s
         )
-        if prompt_gpu is not None and self._rows >= _MIN_CHUNK_ROWS:
-            own = experts = self._speed(_device(machine, prompt_gpu))
+        if prompt_gpu is not None and self.rows >= _MIN_CHUNK_ROWS:
+            own = experts = self._speed(device_named(machine, prompt_gpu))
             copied = self._dense_bytes + self._chunk_expert_bytes
             overhead_s = overhead_s + copied / _PCIE_BYTES_PER_S
         expert_params = self._chunk_params * self._expert_share
@@ -111,7 +104,7 @@ class Work:
             return LOCAL_HOP_S, LOCAL_HOP_S, 0.0
         delay_s = link.latency_ms / 1e3 + NETWORK_HOP_S
         row_s = 4 * self._shape.width / link.bytes_per_s
-        return delay_s + row_s, delay_s + self._rows * row_s, self._rows * row_s
+        return delay_s + row_s, delay_s + self.rows * row_s, self.rows * row_s
 
     def _speed(self, device: Device) -> Speed:
         """A device that wasn't measured on this family counts at its slowest."""
@@ -126,7 +119,7 @@ def _batch_s(speed: Speed, read_bytes: Floats, params: Floats) -> Floats:
     return batch_s
 
 
-def _device(machine: Machine, name: str) -> Device:
+def device_named(machine: Machine, name: str) -> Device:
     for device in machine.devices:
         if device.name == name:
             return device
@@ -144,46 +137,6 @@ def request_s(first_token_s: float, tokens_per_s: float) -> float:
     return first_token_s + ANSWER_TOKENS / tokens_per_s
 
 
-def predict(
-    shape: ModelShape,
-    machines: Sequence[Machine],
-    links: Links,
-    stages: Sequence[StagePlan],
-    prompt_tokens: int,
-) -> tuple[float, float]:
-    """Seconds to the first token, and tokens a second, for any split. Memory isn't checked."""
-    if prompt_tokens < 1:
-        raise InvalidRequestError("The prompt's length must be at least 1 token.")
-    edges = [0, *(stage.end for stage in stages)]
-    if edges[-1] != len(shape.layers) or any(
-        stage.first != first or stage.end <= first
-        for stage, first in zip(stages, edges, strict=False)
-    ):
-        raise InvalidRequestError(f"The stages must cover the {len(shape.layers)} layers in order.")
-    by_id = {machine.id: machine for machine in machines}
-    work = Work(shape, prompt_tokens, ring=len(stages) > 1)
-    token_s = chunk_s = slowest_s = 0.0
-    for stage in stages:
-        if stage.node not in by_id:
-            raise InvalidRequestError(f"No machine has the id {stage.node!r}.")
-        device = _device(by_id[stage.node], stage.device)
-        tokens, chunks = work.layers_s(
-            by_id[stage.node], device, stage.experts_in_ram, stage.prompt_gpu
-        )
-        busy_s = float(chunks[stage.first : stage.end].sum())
-        token_s += float(tokens[stage.first : stage.end].sum()) + work.wake_s(tokens)
-        chunk_s += busy_s
-        slowest_s = max(slowest_s, busy_s)
-    ring = [stage.node for stage in (*stages, stages[0])] if len(stages) > 1 else []
-    for sender, receiver in pairwise(ring):
-        link = None
-        if sender != receiver and (link := working_link(links, sender, receiver)) is None:
-            raise InvalidRequestError(
-                f"There is no working link from {by_id[sender].name} to {by_id[receiver].name}."
-            )
-        token_trip_s, chunk_trip_s, busy_s = work.hop_s(link)
-        token_s += token_trip_s
-        chunk_s += chunk_trip_s
-        slowest_s = max(slowest_s, busy_s)
-    output_s = work.output_s(device)
-    return chunk_s + (work.chunks - 1) * slowest_s + output_s, 1 / (token_s + output_s)
+def resource(machine: Machine, device: Device) -> tuple[str, str]:
+    """The same for stages that can't work at the same time."""
+    return (machine.cores if device.kind == "cpu" and machine.cores else machine.id), device.name
