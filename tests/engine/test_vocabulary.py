@@ -47,6 +47,7 @@ def test_surrogates_are_joined_or_replaced(real):
 def test_special_tokens_are_parsed_and_silent(real):
     start, word, end = real.tokenize("<|im_start|>user<|im_end|>", True)
     assert [real.piece(token) for token in (start, word, end)] == [b"", b"user", b""]
+    assert [real.name(token) for token in (start, word)] == [b"<|im_start|>", b"user"]
     assert real.is_end(end) and not real.is_end(word)
     assert real.size == 49152
     for token in (-1, real.size):

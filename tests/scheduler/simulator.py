@@ -31,12 +31,16 @@ def model(tokens, noise_seed=0):
     return logits
 
 
-def plain_answer(prompt, generation, context):
+def plain_answer(prompt, generation, context, grammar=None):
+    """One token at a time, with no ring. It uses the grammar up."""
     tokens = list(prompt)
     while len(tokens) < min(context, len(prompt) + (generation.max_tokens or context)):
-        token = draw(model(tokens), generation.sampling, tokens, len(prompt)).token
-        if token == END and not generation.ignore_eos:
+        allowed = grammar.allowed() if grammar else None
+        token = draw(model(tokens), generation.sampling, tokens, len(prompt), allowed).token
+        if token == END and (grammar or not generation.ignore_eos):
             break
+        if grammar:
+            grammar.advance(token)
         tokens.append(token)
     return tokens[len(prompt) :]
 
@@ -139,12 +143,21 @@ class Ring:
             self.stages[index + 1].queue.append((batch, logits is None))
             return True
         for drawn in self.scheduler.complete(batch.number, logits):
-            assert drawn.request not in self.finished
-            if drawn.token is not None:
-                self.answers[drawn.request].append(drawn.token)
-            if drawn.finish:
-                self.finished[drawn.request] = drawn
+            self._record(drawn)
         return True
+
+    def resume(self, request, prompt, generation, said, grammar=None):
+        self.answers[request] = list(said)
+        if ending := self.scheduler.submit(request, prompt, generation, said, grammar=grammar):
+            self._record(ending)
+
+    def _record(self, drawn):
+        assert drawn.request not in self.finished
+        assert drawn.index == len(self.answers[drawn.request])
+        if drawn.token is not None:
+            self.answers[drawn.request].append(drawn.token)
+        if drawn.finish:
+            self.finished[drawn.request] = drawn
 
     def drain(self):
         for _ in range(100_000):

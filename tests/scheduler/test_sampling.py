@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from potluck.core.requests import Sampling
 from potluck.scheduler.lookup import Lookup
-from potluck.scheduler.sampling import _candidates, draw
+from potluck.scheduler.sampling import _candidates, draw, odds
 
 LOGITS = np.log(np.array([0.4, 0.25, 0.2, 0.1, 0.05], np.float32))
 
@@ -42,6 +42,7 @@ def test_the_filters_keep_what_a_full_sort_would(seed, temperature, top_k, top_p
         ({}, [0.4, 0.25, 0.2, 0.1, 0.05]),
         ({"temperature": 0.5}, np.array([16, 6.25, 4, 1, 0.25]) / 27.5),
         ({"top_p": 0.6}, [0.4 / 0.65, 0.25 / 0.65, 0, 0, 0]),
+        ({"logit_bias": ((0, -100), (4, np.log(9)))}, [0, 0.25, 0.2, 0.1, 0.45]),
     ],
 )
 def test_draws_follow_the_distribution(varying, options, expected):
@@ -70,6 +71,23 @@ def test_penalties_count_the_answer_and_the_repeat_penalty_the_prompt_too():
     assert best([4, 0, 0], 1, frequency_penalty=0.3) == 1
     assert best([0], 1, repeat_penalty=2) == 1
     assert best([0, *[4] * 64], 1, repeat_penalty=2) == 0
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_mask_comes_before_the_filters_and_outranks_the_bias_and_the_model(temperature):
+    sampling = Sampling(temperature, top_k=1, logit_bias=((0, 100), (7, 100)))
+    assert draw(LOGITS, sampling, [0], 1, np.arange(5) >= 3).token == 3
+    ruled_out = np.array([0, -np.inf], np.float32)
+    assert draw(ruled_out, sampling, [0], 1, np.array([False, True])).token == 1
+
+
+def test_odds_are_the_models_own_and_always_finite():
+    own, rivals = odds(LOGITS[::-1] + 50, 1, 2)
+    assert own == pytest.approx(np.log(0.1), abs=1e-4)
+    assert [token for token, _ in rivals] == [4, 3]
+    assert [value for _, value in rivals] == pytest.approx(np.log([0.4, 0.25]), abs=1e-4)
+    assert odds(LOGITS, 0, 0).rivals == []
+    assert odds(np.array([0, -np.inf], np.float32), 1, 20) == (-9999, [(0, 0), (1, -9999)])
 
 
 def test_lookup_continues_the_longest_recent_match():

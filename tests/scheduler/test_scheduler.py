@@ -4,7 +4,7 @@ import pytest
 
 from potluck.core.errors import BusyError, ContextExceededError, InvalidRequestError
 from potluck.core.requests import Generation, Sampling
-from potluck.scheduler.scheduler import MAX_WAITING
+from potluck.scheduler.admission import MAX_WAITING
 from tests.scheduler.simulator import VOCABULARY, PretendDraft, Ring, plain_answer
 
 GREEDY = Sampling(temperature=0)
@@ -141,6 +141,18 @@ def test_an_agent_with_side_requests_recomputes_under_five_percent(can_trim, slo
     assert recomputed < 0.05 * old
 
 
+def test_requests_that_come_together_read_their_common_prefix_once():
+    ring, rng = Ring(context=2048), random.Random(10)
+    prompt = text(rng, 400)
+    for number in range(4):
+        ring.scheduler.submit(str(number), prompt, exactly(5))
+    ring.scheduler.submit("private", prompt, exactly(5, cache_prompt=False))
+    ring.drain()
+    assert all(answer == plain_answer(prompt, exactly(5), 2048) for answer in ring.answers.values())
+    assert ring.finished["private"].cached == 0 and ring.finished["3"].cached == 399
+    assert ring.scheduler.prompt_rows < 2.5 * 400
+
+
 def test_a_request_that_opts_out_neither_reads_nor_fills_the_cache():
     ring, prompt = Ring(), text(random.Random(8), 50)
     ring.ask("private", prompt, exactly(5, cache_prompt=False))
@@ -179,12 +191,12 @@ def test_nothing_is_guessed_while_other_requests_fill_the_ring():
 
 
 def test_bad_requests_and_a_full_queue_are_refused():
-    scheduler = Ring(context=64).scheduler
+    scheduler = Ring(context=64, slots=8).scheduler
     with pytest.raises(InvalidRequestError):
         scheduler.submit("empty", [], exactly(1))
     with pytest.raises(ContextExceededError):
         scheduler.submit("long", [1] * 64, exactly(1))
-    for number in range(MAX_WAITING):
+    for number in range(8 + MAX_WAITING):
         scheduler.submit(str(number), [1], exactly(1))
     with pytest.raises(BusyError):
         scheduler.submit("one too many", [1], exactly(1))

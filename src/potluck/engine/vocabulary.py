@@ -1,6 +1,7 @@
 """Text to token ids and back, by the model's own tokenizer."""
 
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 from potluck.core.errors import BadModelError, InvalidRequestError
@@ -42,10 +43,23 @@ class Vocabulary:
         """A token's bytes, which may be part of a character. A control token has none."""
         return self._model.piece(self._known(token))
 
+    def name(self, token: int) -> bytes:
+        """The same as its piece, except that a control token has one: `[TOOL_CALLS]`."""
+        return self._model.piece(self._known(token), named=True)
+
     def is_end(self, token: int) -> bool:
         return self._model.is_end(self._known(token))
 
-    def _known(self, token: int) -> int:
+    def check(self, tokens: Sequence[int], where: str) -> None:
+        """libllama aborts on an id that it doesn't know."""
+        if tokens:
+            self._known(min(tokens), where)
+            self._known(max(tokens), where)
+
+    def _known(self, token: int, where: str = "The request") -> int:
         if not 0 <= token < self.size:
-            raise InvalidRequestError(f"Token {token} is not in 0 to {self.size - 1}.")
+            raise InvalidRequestError(
+                f"{where} has token {token}, but this model's are 0 to {self.size - 1}. Use ids "
+                "from its own tokenizer."
+            )
         return int(token)

@@ -71,10 +71,17 @@ class Cache:
             slot = source
             self.trim(slot, length)
         else:
-            slot = self._share(source, length)
+            slot = self._vacate(besides=source)
+            self._share(source, slot, length)
         slot.busy = True
         self._busy_holders.update(slot.cells)
         return slot
+
+    def adopt(self, slot: Slot, source: Slot, length: int) -> None:
+        """Let a busy slot share `length` tokens of `source`, in place of what it holds."""
+        self.trim(slot, 0)
+        self._share(source, slot, length)
+        self._busy_holders.update(slot.cells)
 
     def release(self, slot: Slot, keep: int) -> None:
         self.trim(slot, keep)
@@ -84,7 +91,7 @@ class Cache:
     def checkpoint(self, slot: Slot) -> None:
         """Keep a busy slot's present state as a cached prefix, if a slot can be spared."""
         if self._spare(slot) is not None:
-            self._share(slot, len(slot.tokens))
+            self._share(slot, self._vacate(besides=slot), len(slot.tokens))
 
     def append(self, slot: Slot, tokens: Sequence[int]) -> None:
         assert slot.busy and self.pinned + len(tokens) <= self.capacity
@@ -126,13 +133,11 @@ class Cache:
         self.trim(slot, 0)
         return slot
 
-    def _share(self, source: Slot, length: int) -> Slot:
-        slot = self._vacate(besides=source)
+    def _share(self, source: Slot, slot: Slot, length: int) -> None:
         slot.tokens, slot.cells = source.tokens[:length], source.cells[:length]
         slot.firm, slot.used_at = length, next(self._serial)
         self._holders.update(slot.cells)
         self._edits.append(Copy(source.index, slot.index, length))
-        return slot
 
 
 def common_length(first: Sequence[int], second: Sequence[int], limit: int) -> int:

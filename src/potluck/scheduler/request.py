@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from potluck.core.errors import Failure
 from potluck.core.requests import FinishReason, Generation
 from potluck.scheduler.cache import Slot
+from potluck.scheduler.grammar import Grammar
 from potluck.scheduler.lookup import Lookup
+from potluck.scheduler.sampling import Odds
 
 FIRST_LUCK = 0.8
 
@@ -15,7 +18,7 @@ FIRST_LUCK = 0.8
 class Guess(NamedTuple):
     token: int
     chance: float  # That it is right, if the guesses before it are.
-    draft_class: int | None = None  # How sure the draft model was; None for a lookup.
+    draft_class: int | None = None  # How sure the draft model was; None if it wasn't asked.
 
 
 @dataclass(eq=False)
@@ -25,8 +28,9 @@ class Request:
     prompt_length: int
     limit: int  # The length at which it ends.
     generation: Generation
+    grammar: Grammar | None = None  # It has read every token after the prompt.
     slot: Slot | None = None
-    cached: int | None = None  # Prompt tokens found in the cache when it was first admitted.
+    cached: int | None = None  # Tokens found in the cache when it was first admitted.
     guesses: list[Guess] = field(default_factory=list)  # They follow `tokens`; sent or not.
     lookup: Lookup = field(default_factory=Lookup)
     draft_luck: float = FIRST_LUCK  # How often the draft model has lately been right here.
@@ -44,9 +48,24 @@ class Request:
         """Rows to send before the step that draws the next token."""
         return max(0, len(self.tokens) - 1 - self.sent)
 
+    @property
+    def said(self) -> int:
+        """The answer's tokens so far, whichever head drew them."""
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def finish(self) -> FinishReason | None:
+        """Why no token may follow these, if none may."""
+        if self.grammar and self.grammar.complete:
+            return "stop"
+        return "length" if len(self.tokens) >= self.limit else None
+
 
 class Drawn(Struct, frozen=True):
     request: str
-    token: int | None  # None for the token that ends an answer.
-    cached: int
+    index: int  # The answer's tokens before this one.
+    token: int | None  # None where the answer ends without another.
+    cached: int  # Of the prompt's tokens.
     finish: FinishReason | None
+    odds: Odds | None = None
+    failure: Failure | None = None  # Why the answer had to stop short.

@@ -15,12 +15,15 @@ from potluck.core.errors import BadModelError
 from potluck.core.requests import Sampling
 
 Logits = NDArray[np.float32]
+Mask = NDArray[np.bool_]  # For each token, whether it may be drawn.
 
 REPEAT_WINDOW = 64  # Tokens that repeat_penalty looks back over, the prompt's included.
 _MASK = (1 << 64) - 1
 _NEGLIGIBLE = 30.0  # A token this far below the best is drawn once in 10^13 times.
 _GREEDY_BELOW = 1e-4
 _FIRST_NUCLEUS = 256
+_LEAST_LOGIT = -1e30  # A model may rule out the only tokens that a grammar allows.
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Draw(NamedTuple):
@@ -28,7 +31,20 @@ class Draw(NamedTuple):
     margin: float  # Its lead over the runner-up, noise included, in logits.
 
 
-def draw(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Draw:
+class Odds(NamedTuple):
+    """Log probabilities by the model alone: before penalties, bias, grammar and temperature."""
+
+    own: float
+    rivals: list[tuple[int, float]]  # The likeliest tokens, in order.
+
+
+def draw(
+    logits: Logits,
+    sampling: Sampling,
+    tokens: Sequence[int],
+    prompt_length: int,
+    allowed: Mask | None = None,
+) -> Draw:
     """The token that follows `tokens`, of which the first `prompt_length` are the prompt."""
     if not np.isfinite(logits.max()):
         raise BadModelError(
@@ -36,11 +52,28 @@ def draw(logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_lengt
             "another copy or quantisation of the model."
         )
     logits = _penalised(logits, sampling, tokens, prompt_length)
+    if sampling.logit_bias:
+        logits = _biased(logits, sampling.logit_bias)
+    if allowed is not None:
+        logits = np.where(allowed, np.maximum(logits, _LEAST_LOGIT), -np.inf)
     if sampling.temperature < _GREEDY_BELOW:
         return _leader(logits.copy())
     ids, scores = _candidates(logits, sampling)
     index, margin = _leader(scores + _noise(sampling.seed, len(tokens) - prompt_length, ids))
     return Draw(int(ids[index]), margin * sampling.temperature)
+
+
+def odds(logits: Logits, token: int, rivals: int) -> Odds:
+    best = float(logits.max())
+    log_total = best + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
+
+    def logprob(token: int) -> float:
+        return max(float(logits[token]) - log_total, _LEAST_LOGPROB)
+
+    rivals = min(rivals, len(logits))
+    top: list[int] = np.argpartition(logits, -rivals)[-rivals:].tolist() if rivals else []
+    top.sort(key=lambda rival: (-logits[rival], rival))
+    return Odds(logprob(token), [(rival, logprob(rival)) for rival in top])
 
 
 def _leader(scores: NDArray[np.floating]) -> Draw:
@@ -63,6 +96,14 @@ def _penalised(
         logits = logits.copy()
         said, counts = np.unique(tokens[prompt_length:], return_counts=True)
         logits[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    return logits
+
+
+def _biased(logits: Logits, bias: Sequence[tuple[int, float]]) -> Logits:
+    ids, amounts = map(np.array, zip(*bias, strict=True))
+    known = ids < len(logits)  # A draft model's vocabulary may be shorter.
+    logits = logits.copy()
+    np.add.at(logits, ids[known], amounts[known].astype(np.float32))
     return logits
 
 

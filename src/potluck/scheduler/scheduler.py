@@ -8,7 +8,7 @@ Invariants:
 - Batches return in the order sent, each exactly once, computed or withdrawn.
 - A live step that returns is at its request's last position: a wrong guess disowns all after it.
 - A batch is withdrawn only when nothing in it matters, and a trim of its rows follows it.
-- The running requests' known tokens fit in the cache; the youngest is set aside when they don't.
+- A draw depends on nothing but the request and its tokens, so any head can carry an answer on.
 """
 
 import math
@@ -16,19 +16,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from potluck.core.errors import BusyError, ContextExceededError, InvalidRequestError
+from potluck.core.errors import ContextExceededError, InvalidRequestError, UnavailableError
 from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
-from potluck.core.requests import FinishReason, Generation
+from potluck.core.requests import Generation
+from potluck.scheduler.admission import Admission
 from potluck.scheduler.batch import Batch
 from potluck.scheduler.cache import Cache
 from potluck.scheduler.costs import SMALL_BATCHES, Costs
+from potluck.scheduler.grammar import Grammar
 from potluck.scheduler.request import Drawn, Request
-from potluck.scheduler.sampling import Logits, draw
+from potluck.scheduler.sampling import Logits, draw, odds
 from potluck.scheduler.speculation import Speculator
-
-MAX_WAITING = 64
-_HEADROOM = 16  # Cells kept for each running request, so that admitting one doesn't evict another.
-_CHECKPOINT_BEFORE_END = 8  # A template often rewrites the last few tokens in the next turn.
 
 
 @dataclass
@@ -52,40 +50,62 @@ class Scheduler:
         is_end: Callable[[int], bool],
     ) -> None:
         assert cache.can_trim or speculator is None
-        self.running: list[Request] = []  # Oldest first.
-        self.waiting: deque[Request] = deque()
+        self._admission = Admission(cache)
+        self.running = self._admission.running
+        self.waiting = self._admission.waiting
+        self.prompt_rows = 0  # Sent so far, each prompt's last included.
         self._cache = cache
         self._costs = costs
         self._speculator = speculator
         self._is_end = is_end
         self._flights: deque[_Flight] = deque()
         self._number = 0
-        self._may_admit = False  # Whether anything has changed since the queue was last stuck.
 
-    def submit(self, request_id: str, prompt: Sequence[int], generation: Generation) -> None:
-        context = self._cache.capacity
+    def submit(
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        generation: Generation,
+        said: Sequence[int] = (),
+        *,
+        grammar: Grammar | None = None,
+    ) -> Drawn | None:
+        """The answer carries on after `said`, which `grammar` has read.
+
+        If that is all of the answer already, its end is returned and nothing runs.
+        """
+        if self._admission.find(request_id):
+            return None
+        context, tokens = self._cache.capacity, [*prompt, *said]
         if not prompt:
             raise InvalidRequestError("The prompt is empty. Send a message with some text.")
-        if len(prompt) >= context:
+        if len(prompt) >= context and not said:
             raise ContextExceededError(
                 f"The prompt has {len(prompt):,} tokens and the context holds {context:,}."
             )
-        if len(self.waiting) >= MAX_WAITING:
-            raise BusyError(f"{MAX_WAITING} requests are already waiting. Try again shortly.")
-        limit = min(context, len(prompt) + (generation.max_tokens or context))
-        self.waiting.append(Request(request_id, list(prompt), len(prompt), limit, generation))
-        self._may_admit = True
+        wanted = len(prompt) + (generation.max_tokens or len(tokens) + context)
+        request = Request(
+            request_id, tokens, len(prompt), min(context, wanted), generation, grammar
+        )
+        if request.finish == "length" and context < len(tokens) < wanted:
+            raise UnavailableError(
+                f"The model was moved during the answer, and its context now holds {context:,} "
+                f"tokens, too few for the {len(tokens):,} so far. Bring the missing machine back "
+                "or shorten the chat, and ask again."
+            )
+        if said and request.finish:
+            return Drawn(request_id, len(said), None, 0, request.finish)
+        self._admission.add(request)
+        self.prompt_rows += 1
+        return None
 
     def cancel(self, request_id: str) -> None:
-        for request in [*self.running, *self.waiting]:
-            if request.id == request_id:
-                self._remove(request)
+        if request := self._admission.find(request_id):
+            self._admission.remove(request)
 
     def next_batch(self) -> Batch | None:
         """Call until it gives None, after anything else has been called."""
-        self._make_room()
-        self._admit()
-        self._save_checkpoints()
+        self._admission.update()
         flight = _Flight(Batch(self._number, [], [], [], [], []))
         self._add_steps(flight)
         self._add_prompts(flight)
@@ -124,65 +144,31 @@ class Scheduler:
 
     def _advance(self, request: Request, logits: Logits) -> Drawn:
         assert request.slot is not None
-        generation = request.generation
-        token = draw(logits, generation.sampling, request.tokens, request.prompt_length).token
+        generation, grammar, index = request.generation, request.grammar, request.said
+        cached = min(request.cached or 0, request.prompt_length)
+        try:
+            allowed = grammar.allowed() if grammar else None
+            token, _ = draw(
+                logits, generation.sampling, request.tokens, request.prompt_length, allowed
+            )
+            if grammar:
+                grammar.advance(token)
+        except InvalidRequestError as error:
+            self._admission.remove(request)
+            return Drawn(request.id, index, None, cached, "stop", failure=error.failure())
         guessed = self._speculator is not None and self._speculator.settle(request, token)
         if not guessed:
             self._cache.trim(request.slot, len(request.tokens))
             request.era += 1
         request.slot.firm = len(request.tokens)
         request.tokens.append(token)
-        ended = self._is_end(token) and not generation.ignore_eos
-        finish: FinishReason | None = None
-        if ended or len(request.tokens) >= request.limit:
-            finish = "stop" if ended else "length"
-            self._remove(request)
-        return Drawn(request.id, None if ended else token, request.cached or 0, finish)
-
-    def _remove(self, request: Request) -> None:
-        self._may_admit = True
-        if request.slot is None:
-            self.waiting.remove(request)
-            return
-        keep = request.slot.firm if self._cache.can_trim else request.sent
-        self._cache.release(request.slot, keep if request.generation.cache_prompt else 0)
-        self.running.remove(request)
-        request.slot = None
-        request.guesses.clear()
-        request.era += 1
-
-    def _free_cells(self) -> int:
-        owed = sum(max(0, len(request.tokens) - request.sent) for request in self.running)
-        return self._cache.capacity - self._cache.pinned - owed
-
-    def _make_room(self) -> None:
-        while self._free_cells() < 0:
-            youngest = self.running[-1]
-            self._remove(youngest)
-            self.waiting.appendleft(youngest)
-
-    def _admit(self) -> None:
-        while self._may_admit and self.waiting and len(self.running) < len(self._cache.slots):
-            request = self.waiting[0]
-            reusable = request.tokens[:-1] if request.generation.cache_prompt else []
-            source, length = self._cache.match(reusable)
-            needed = len(request.tokens) - (length if source and source.busy else 0)
-            if self.running and needed + _HEADROOM * len(self.running) > self._free_cells():
-                break
-            request.slot = self._cache.acquire(source, length)
-            if request.cached is None:
-                request.cached = length
-            checkpoint = request.prompt_length - _CHECKPOINT_BEFORE_END
-            if reusable and not self._cache.can_trim and checkpoint >= max(length, 1):
-                request.checkpoint = checkpoint
-            self.running.append(self.waiting.popleft())
-        self._may_admit = False
-
-    def _save_checkpoints(self) -> None:
-        for request in self.running:
-            if request.slot and request.checkpoint == request.sent:
-                self._cache.checkpoint(request.slot)
-                request.checkpoint = None
+        if self._is_end(token) and (grammar or not generation.ignore_eos):
+            self._admission.remove(request)
+            return Drawn(request.id, index, None, cached, "stop")
+        if finish := request.finish:
+            self._admission.remove(request)
+        chances = None if generation.logprobs is None else odds(logits, token, generation.logprobs)
+        return Drawn(request.id, index, token, cached, finish, chances)
 
     def _add_steps(self, flight: _Flight) -> None:
         answering = [request for request in self.running if not request.unread]
@@ -206,7 +192,7 @@ class Scheduler:
         if self._speculator is None:
             return
         rows = len(flight.steps)
-        room = min(max(SMALL_BATCHES) - rows, self._free_cells())
+        room = min(max(SMALL_BATCHES) - rows, self._admission.free_cells())
         may_draft = request is self.running[0]  # The draft model follows one text.
         for token in self._speculator.guesses(request, rows, max(0, room), may_draft=may_draft):
             self._add_step(flight, request, token)
@@ -223,9 +209,11 @@ class Scheduler:
         depth = self._costs.depth if shared else self._costs.prompt_depth
         if not reading or sum(earlier.reads_prompt for earlier in self._flights) >= depth:
             return
-        # Oldest first and shortest first by turns, so that neither kind starves.
+        # Oldest first and shortest first by turns, so that neither kind starves. Answers that
+        # have paused come before both, shortest first, which makes the median pause least.
         if self._number % 2:
             reading.sort(key=lambda request: request.unread)
+        reading.sort(key=lambda request: request.unread if request.said else math.inf)
         total = sum(len(request.tokens) - (request.cached or 0) for request in reading)
         room = self._costs.chunk_rows(total, shared=shared)
         room = min(room, BATCH_ROWS - len(flight.steps))
@@ -233,8 +221,11 @@ class Scheduler:
             assert request.slot is not None
             end = min(request.sent + room, request.checkpoint or len(request.tokens) - 1)
             room -= end - request.sent
+            self.prompt_rows += end - request.sent
             self._add_rows(flight.batch, request, request.tokens[request.sent : end])
             request.slot.firm = end
+            if not request.unread:
+                self._admission.note_read(request)
         flight.reads_prompt = True
 
     def _add_rows(self, batch: Batch, request: Request, tokens: Sequence[int]) -> None:

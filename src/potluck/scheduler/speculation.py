@@ -5,6 +5,8 @@ in two ways. It *rides* in the batch of the row before it, which costs that row 
 or not it is right. Or it *follows* in a batch of its own, filling stages and links that would
 otherwise be idle. A right guess saves a lap. Each batch takes the number of guesses that is
 expected to save the most, by the measured costs and by how often such guesses have been right.
+
+A grammar rules some guesses out, and makes others certain.
 """
 
 import bisect
@@ -12,7 +14,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from potluck.core.errors import InvalidRequestError
 from potluck.scheduler.costs import SMALL_BATCHES, Costs
+from potluck.scheduler.grammar import Grammar
 from potluck.scheduler.lookup import LONGEST_MATCH
 from potluck.scheduler.request import FIRST_LUCK, Guess, Request
 from potluck.scheduler.sampling import Logits, draw
@@ -50,13 +54,18 @@ class Speculator:
 
     def guesses(self, request: Request, rows: int, room: int, *, may_draft: bool) -> list[int]:
         """At most `room` tokens to send from `request.sent` on, in a batch that has `rows`."""
+        try:
+            return self._guesses(request, rows, room, self._draft if may_draft else None)
+        except InvalidRequestError:  # The grammar failed on a path that the answer may not take.
+            return []
+
+    def _guesses(self, request: Request, rows: int, room: int, draft: Draft | None) -> list[int]:
         start = request.sent - len(request.tokens)
         room = min(room, MAX_GUESSES - start, request.limit - 1 - request.sent)
         chain = math.prod(guess.chance for guess in request.guesses[:start])
-        draft = self._draft if may_draft else None
         while True:
             made = request.guesses[start:]
-            free = [*made, *self._lookups(request, room - len(made))]
+            free = [*made, *self._free_guesses(request, room - len(made))]
             choice = self._best([guess.chance for guess in free[:room]], chain, rows, room)
             if draft is None or len(made) >= room:
                 break
@@ -88,30 +97,45 @@ class Speculator:
         self.accepted += right and request.sent > len(request.tokens)
         return right
 
-    def _lookups(self, request: Request, most: int) -> list[Guess]:
+    def _free_guesses(self, request: Request, most: int) -> list[Guess]:
         guessed = [guess.token for guess in request.guesses]
+        grammar = _after(request.grammar, guessed) if request.grammar and most > 0 else None
         found: list[Guess] = []
+        forced: list[int] = []
         chain = 1.0
         while len(found) < most and chain > _HOPELESS:
-            match = request.lookup.guess(request.tokens, guessed)
-            if match is None:
+            if grammar and (forced := forced[1:] or grammar.forced()):
+                guess = Guess(forced[0], 1.0)
+            elif match := request.lookup.guess(request.tokens, guessed):
+                guess = Guess(match[0], self._lookup_odds[match[1]])
+            else:
                 break
-            found.append(Guess(match[0], self._lookup_odds[match[1]]))
-            guessed.append(match[0])
-            chain *= found[-1].chance
+            if grammar and not _goes_on(grammar, guess.token):
+                break
+            found.append(guess)
+            guessed.append(guess.token)
+            chain *= guess.chance
         return found
 
-    def _better_guess(self, request: Request, draft: Draft, lookup: list[Guess]) -> Guess | None:
-        if lookup and lookup[0].chance > _SURE_LOOKUP:
-            return lookup[0]
-        tokens = request.tokens + [guess.token for guess in request.guesses]
+    def _better_guess(self, request: Request, draft: Draft, free: list[Guess]) -> Guess | None:
+        if free and free[0].chance > _SURE_LOOKUP:
+            return free[0]
+        guessed = [guess.token for guess in request.guesses]
+        tokens = request.tokens + guessed
         logits = draft.logits(tokens)
         if logits is None:
             return None
-        token, margin = draw(logits, request.generation.sampling, tokens, request.prompt_length)
+        grammar = _after(request.grammar, guessed) if request.grammar else None
+        allowed = grammar.allowed()[: len(logits)] if grammar else None
+        if allowed is not None and not allowed.any():
+            return None
+        sampling = request.generation.sampling
+        token, margin = draw(logits, sampling, tokens, request.prompt_length, allowed)
+        if grammar and not _goes_on(grammar, token):
+            return None
         draft_class = bisect.bisect(_MARGINS, margin)
         drafted = Guess(token, self._draft_odds[draft_class], draft_class)
-        return max([drafted, *lookup], key=lambda guess: guess.chance)
+        return max([drafted, *free], key=lambda guess: guess.chance)
 
     def _best(self, chances: Sequence[float], chain: float, rows: int, made: int) -> _Choice:
         """How many of these to send. Those past the first `made` would have to be drafted."""
@@ -133,6 +157,21 @@ class Speculator:
             if (size := rows + index + 1) in SMALL_BATCHES:
                 best = max(best, _Choice(gain_s - paid * costs.extra_s(size), index + 1))
         return best
+
+
+def _after(grammar: Grammar, guessed: Sequence[int]) -> Grammar:
+    fork = grammar.fork()
+    for token in guessed:
+        fork.advance(token)
+    return fork
+
+
+def _goes_on(grammar: Grammar, token: int) -> bool:
+    """Advances it if it can. A token that completes it needs no row, and so no guess."""
+    if not grammar.accepts(token):
+        return False
+    grammar.advance(token)
+    return not grammar.complete
 
 
 def _learn(odds: list[float], index: int, *, right: bool) -> None:

@@ -9,31 +9,33 @@ from typing import NoReturn
 import msgspec
 
 from potluck.core.errors import ContextExceededError, PotluckError
+from potluck.core.requests import Logprob
 from potluck.core.timing import Lap, RingCost, Trace
 from potluck.engine.embeddings import Embeddings
 from potluck.node import wire
 from potluck.node.worker.activations import pack
 from potluck.node.worker.draft import DraftModel
+from potluck.node.worker.intake import Intake, Prepared, Progress
 from potluck.node.worker.layers import Layers
 from potluck.node.worker.parent import Parent
-from potluck.node.worker.tokeniser import Tokenised, Tokeniser
 from potluck.scheduler.batch import Batch
 from potluck.scheduler.cache import Cache
 from potluck.scheduler.costs import Costs
+from potluck.scheduler.meter import Meter
 from potluck.scheduler.request import Drawn
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
 
 _MAX_TRACED_LAPS = 20_000
+_REPORT_EVERY_S = 0.5
 
-_Incoming = wire.Rebind | wire.Frame | wire.Start | wire.Stop | Tokenised | wire.Refused
+_Incoming = wire.Rebind | wire.Frame | wire.Start | wire.Stop | Progress
 
 
 @dataclass
 class _Asker:
     start: wire.Start
     totals: tuple[int, int, float]  # The speculation counters when it arrived.
-    pieces: int = 0
     laps: list[Lap] = field(default_factory=list)
 
 
@@ -52,7 +54,8 @@ class Head:
         self._head = head
         self._askers: dict[str, _Asker] = {}
         self._sent_s: deque[float] = deque()
-        self._tokeniser = Tokeniser(self._vocabulary, setup.options.context, parent)
+        self._report_due_s = 0.0
+        self._intake = Intake(self._vocabulary, setup.options.context, parent)
         self._decode = msgspec.msgpack.Decoder(_Incoming)
 
     def _begin(self, placement: str, position: int, cost: RingCost) -> None:
@@ -61,8 +64,12 @@ class Head:
         self._setup = msgspec.structs.replace(self._setup, placement=placement, position=position)
         self._costs = Costs(cost)
         self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
-        cache = Cache(options.context, options.slots, can_trim=head.can_trim)
-        self._scheduler = Scheduler(cache, self._costs, self._speculator, self._vocabulary.is_end)
+        self._cache = Cache(options.context, options.slots, can_trim=head.can_trim)
+        self._scheduler = Scheduler(
+            self._cache, self._costs, self._speculator, self._vocabulary.is_end
+        )
+        self._meter = Meter()
+        self._report_due_s = 0.0
         for request in list(self._askers):
             self._forget(request)
         self._sent_s.clear()
@@ -82,6 +89,8 @@ class Head:
                 self._report(token)
             while sent:
                 sent = self._send_batch()
+            if time.perf_counter() >= self._report_due_s:
+                self._report_load()
 
     def _receive(self, arrived_s: float, message: _Incoming) -> None:
         if isinstance(message, wire.Frame):
@@ -89,29 +98,37 @@ class Head:
         elif isinstance(message, wire.Rebind):
             self._begin(message.placement, message.position, message.cost)
         elif isinstance(message, wire.Start):
-            self._askers[message.request] = _Asker(message, self._totals())
-            self._report_load()
-            self._tokeniser.submit(message)
-        elif message.request not in self._askers:
-            pass  # It ended while this message was on its way.
+            if message.request not in self._askers:
+                self._askers[message.request] = _Asker(message, self._totals())
+                self._report_load()
+                self._intake.submit(message)
         elif isinstance(message, wire.Stop):
-            self._scheduler.cancel(message.request)
-            self._forget(message.request)
-        elif isinstance(message, wire.Refused):
-            self._tell(message)
-            self._forget(message.request)
-        else:
-            self._submit(message.request, message.tokens)
+            if message.request in self._askers:
+                self._scheduler.cancel(message.request)
+                self._forget(message.request)
+        elif isinstance(outcome := self._intake.advance(message), Prepared):
+            self._submit(outcome)
+        elif outcome:
+            self._end(outcome)
 
-    def _submit(self, request: str, tokens: list[int]) -> None:
+    def _submit(self, prepared: Prepared) -> None:
+        start, tokens, grammar = prepared
+        accepted = wire.Accepted(start.request, len(tokens))
+        if start.task == "count":
+            self._end(accepted)
+            return
         try:
-            self._scheduler.submit(request, tokens, self._askers[request].start.generation)
+            ending = self._scheduler.submit(
+                start.request, tokens, start.generation, start.said, grammar=grammar
+            )
         except PotluckError as error:
             length = len(tokens) if isinstance(error, ContextExceededError) else None
-            self._tell(wire.Refused(request, error.failure(), length))
-            self._forget(request)
-        else:
-            self._tell(wire.Accepted(request, len(tokens)))
+            self._end(wire.Refused(start.request, error.failure(), length))
+            return
+        self._tell(accepted)
+        self._report_due_s = 0.0
+        if ending:
+            self._report(ending)
 
     def _finish_batch(self) -> list[Drawn]:
         batch, logits, visits = self._layers.run_next()
@@ -120,7 +137,10 @@ class Head:
         for asker in self._askers.values():
             if asker.start.generation.trace and lap.rows and len(asker.laps) < _MAX_TRACED_LAPS:
                 asker.laps.append(lap)
-        return self._scheduler.complete(batch.number, logits)
+        drawn = self._scheduler.complete(batch.number, logits)
+        if drawn:
+            self._meter.note(lap, len(drawn))
+        return drawn
 
     def _withdraw(self) -> None:
         if numbers := self._scheduler.withdraw():
@@ -148,19 +168,27 @@ class Head:
 
     def _report(self, drawn: Drawn) -> None:
         asker = self._askers[drawn.request]
-        if not asker.pieces:
+        if drawn.index == len(asker.start.said):
             self._tell(wire.Cached(drawn.request, drawn.cached))
-        piece = None
-        if drawn.token is not None:
-            text = self._vocabulary.piece(drawn.token)
-            piece = wire.Piece(drawn.request, asker.pieces, drawn.token, text, False, None)
-            asker.pieces += 1
-        if drawn.finish:
-            trace = self._trace(asker)
-            self._tell(wire.Finished(drawn.request, asker.pieces, piece, drawn.finish, trace))
-            self._forget(drawn.request)
+            self._report_due_s = 0.0
+        piece = None if drawn.token is None else self._piece(drawn, drawn.token)
+        if drawn.failure:
+            self._end(wire.Refused(drawn.request, drawn.failure, None))
+        elif drawn.finish:
+            length = drawn.index + (piece is not None)
+            self._end(wire.Finished(drawn.request, length, piece, drawn.finish, self._trace(asker)))
         elif piece:
             self._tell(piece)
+
+    def _piece(self, drawn: Drawn, token: int) -> wire.Piece:
+        name = self._vocabulary.name
+        shown = self._vocabulary.piece(token)
+        text = shown or name(token)
+        logprob = None
+        if drawn.odds:
+            rivals = tuple(Logprob(name(rival), value) for rival, value in drawn.odds.rivals)
+            logprob = Logprob(text, drawn.odds.own, rivals)
+        return wire.Piece(drawn.request, drawn.index, token, text, not shown, logprob)
 
     def _trace(self, asker: _Asker) -> Trace | None:
         if not asker.start.generation.trace:
@@ -181,10 +209,25 @@ class Head:
         client = self._askers[answer.request].start.client
         self._parent.send(wire.ForClient(client, answer.request, wire.encode(answer)))
 
+    def _end(self, last: wire.Answer) -> None:
+        self._tell(last)
+        self._forget(last.request)
+
     def _forget(self, request: str) -> None:
         del self._askers[request]
-        self._tokeniser.forget(request)
-        self._report_load()
+        self._intake.forget(request)
+        self._report_due_s = 0.0
+        if not self._askers:
+            self._meter.rest()
 
     def _report_load(self) -> None:
-        self._parent.send(wire.Busy(Counter(a.start.client for a in self._askers.values())))
+        now_s = time.perf_counter()
+        self._report_due_s = now_s + _REPORT_EVERY_S
+        activity = self._meter.read(
+            now_s,
+            prompt_tokens=self._scheduler.prompt_rows,
+            held_tokens=self._cache.used,
+            waiting=len(self._scheduler.waiting),
+        )
+        requests = Counter(asker.start.client for asker in self._askers.values())
+        self._parent.send(wire.Busy(requests, activity))

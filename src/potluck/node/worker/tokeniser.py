@@ -31,7 +31,7 @@ class Tokeniser:
         self._vocabulary = vocabulary
         self._context = context
         self._parent = parent
-        self._prompts: dict[str, str] = {}
+        self._prompts: dict[str, str | tuple[int, ...]] = {}
         self._turns: queue.SimpleQueue[str] = queue.SimpleQueue()
         usual = threading.stack_size(_STACK_BYTES)
         threading.Thread(target=self._run, daemon=True).start()
@@ -39,10 +39,12 @@ class Tokeniser:
 
     def submit(self, start: wire.Start) -> None:
         if len(self._prompts) >= _MAX_PENDING:
-            self._refuse(start.request, BusyError("Too many prompts at once. Try again shortly."))
+            busy = BusyError("Too many prompts at once. Try again shortly.")
+            self._post(wire.Refused(start.request, busy.failure(), None))
             return
         # Past this length it can't fit, and the rest would only take time to count.
-        self._prompts[start.request] = str(start.prompt)[: self._context * _MAX_TOKEN_CHARS]
+        most = None if start.task == "count" else self._context * _MAX_TOKEN_CHARS
+        self._prompts[start.request] = start.prompt[:most]
         self._turns.put(start.request)
 
     def forget(self, request: str) -> None:
@@ -51,22 +53,26 @@ class Tokeniser:
     def _run(self) -> None:
         while True:
             request = self._turns.get()
+            if (prompt := self._prompts.get(request)) is None:
+                continue
+            result: Tokenised | wire.Refused
             try:
-                if (prompt := self._prompts.pop(request, None)) is not None:
-                    self._post(Tokenised(request, self._tokens(prompt)))
+                result = Tokenised(request, self._tokens(prompt))
             except PotluckError as error:
-                self._refuse(request, error)
+                result = wire.Refused(request, error.failure(), None)
+            if self._prompts.pop(request, None) is not None:
+                self._post(result)
 
-    def _tokens(self, prompt: str) -> list[int]:
+    def _tokens(self, prompt: str | tuple[int, ...]) -> list[int]:
+        if isinstance(prompt, tuple):
+            self._vocabulary.check(prompt, "The prompt")
+            return list(prompt)
         if _TOO_LONG_A_RUN.search(prompt):
             raise InvalidRequestError(
                 f"The prompt has a run of {MAX_RUN_CHARS:,} characters that is all spaces, or has "
                 "none. Break it up, or leave it out."
             )
         return self._vocabulary.tokenize(prompt, add_special=True)
-
-    def _refuse(self, request: str, error: PotluckError) -> None:
-        self._post(wire.Refused(request, error.failure(), None))
 
     def _post(self, message: Tokenised | wire.Refused) -> None:
         self._parent.inbox.put((0.0, wire.encode(message)))

@@ -1,0 +1,142 @@
+"""Grammars, matched by llguidance.
+
+A grammar describes text, in which a control token stands for its name. So one grammar fits every
+model of a family, whether `<tool_call>` is a control token there, an ordinary one or several. A
+control token that the grammar doesn't name is never allowed. End tokens have no text: all of them
+are allowed wherever the text may end.
+"""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from potluck.core.errors import InvalidRequestError
+from potluck.engine.vocabulary import Vocabulary
+from potluck.scheduler.sampling import Mask
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_WINDOW_BYTES = 512  # Forced text is tokenised again at every step, so only this much with care.
+_LEAD = "\x01"  # Takes the space that some tokenizers put before a text.
+_MAX_REASON_CHARS = 300
+
+
+class Alphabet:
+    """A vocabulary as llguidance wants it. The public attributes are those that it reads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        ids = range(vocabulary.size)
+        self.tokens = [vocabulary.name(token) for token in ids]
+        self.special_token_ids = [token for token in ids if vocabulary.is_end(token)]
+        self.eos_token_id = next(iter(self.special_token_ids), None)
+        self.bos_token_id = None
+        self._ends = set(self.special_token_ids)
+        self._controls = {
+            token: name.decode(errors="replace")
+            for token, name in enumerate(self.tokens)
+            if name and token not in self._ends and not vocabulary.piece(token)
+        }
+        self._bytes = {name[0]: token for token, name in enumerate(self.tokens) if len(name) == 1}
+        adds_space = b"".join(self.tokens[t] for t in vocabulary.tokenize("a", False)) != b"a"
+        self._lead = _LEAD if adds_space else ""
+        self._lead_tokens = len(vocabulary.tokenize(self._lead, False))
+        self._tokenizer = LLTokenizer(
+            TokenizerWrapper(self), eos_token=self.special_token_ids or None
+        )
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this text, as the model is used to seeing it where possible."""
+        tokens: list[int] = []
+        done = 0
+        while done < min(len(text), _WINDOW_BYTES):
+            began, rest = done, self._lead + text[done:_WINDOW_BYTES].decode(errors="ignore")
+            for token in self._vocabulary.tokenize(rest, False)[self._lead_tokens :]:
+                if token in self._ends or not text.startswith(self.tokens[token], done):
+                    break
+                tokens.append(token)
+                done += len(self.tokens[token])
+            if done == began:
+                tokens += self._bytewise(text[done : done + 1])
+                done += 1
+        return tokens + self._bytewise(text[done:])
+
+    def matcher(self, source: str, said: Sequence[int] = ()) -> "Matcher":
+        """At the place in the grammar that follows `said`."""
+        unnamed = [
+            token
+            for token, name in self._controls.items()
+            if name not in source and json.dumps(name)[1:-1] not in source
+        ]
+        own, scout = (
+            LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS) for _ in range(2)
+        )
+        if own.is_error():
+            raise InvalidRequestError(f"The schema can't be used: {_reason(own)}. Change it.")
+        matcher = Matcher(own, scout, len(self.tokens), np.array(unnamed, np.intp))
+        for token in said:
+            matcher.advance(token)
+        matcher.allowed()  # A grammar that nothing matches fails here, before the answer begins.
+        return matcher
+
+    def _bytewise(self, text: bytes) -> list[int]:
+        return [self._bytes[byte] for byte in text if byte in self._bytes]
+
+
+class Matcher:
+    """The scheduler's Grammar."""
+
+    def __init__(
+        self, own: LLMatcher, scout: LLMatcher | None, size: int, unnamed: NDArray[np.intp]
+    ) -> None:
+        self._own = own
+        # Copies share a lexer, and fail together when it runs out of fuel. So forks are copied
+        # from a second compilation, which keeps pace with the first.
+        self._scout = scout
+        self._size = size
+        self._unnamed = unnamed
+
+    @property
+    def complete(self) -> bool:
+        return self._own.is_stopped()
+
+    def allowed(self) -> Mask:
+        bits = np.frombuffer(self._own.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        mask[self._unnamed] = False
+        if not mask.any():
+            raise _stuck("none of this model's tokens fits")
+        return mask
+
+    def accepts(self, token: int) -> bool:
+        return token not in self._unnamed and self._own.validate_tokens([token]) == 1
+
+    def forced(self) -> list[int]:
+        return self._own.compute_ff_tokens()
+
+    def advance(self, token: int) -> None:
+        self._own.consume_token(token)
+        self._check()
+        if self._scout:
+            self._scout.consume_token(token)
+
+    def fork(self) -> "Matcher":
+        fork = Matcher((self._scout or self._own).deep_copy(), None, self._size, self._unnamed)
+        fork._check()
+        return fork
+
+    def _check(self) -> None:
+        if self._own.is_error():
+            raise _stuck(_reason(self._own))
+
+
+def _stuck(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The answer can't be held to its schema: {reason}. Simplify it.")
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """Its later lines quote the grammar, which the user didn't write."""
+    return matcher.get_error().partition("\n")[0][:_MAX_REASON_CHARS].rstrip(".")

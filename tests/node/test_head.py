@@ -1,0 +1,175 @@
+"""A head's real process, with SmolLM2-135M whole, spoken to as its node speaks to it."""
+
+import itertools
+import json
+import queue
+
+import msgspec
+import numpy as np
+import pytest
+
+from potluck.core.requests import Generation, Sampling
+from potluck.core.timing import RingCost, StageCost
+from potluck.engine.vocabulary import Vocabulary
+from potluck.node import wire
+from potluck.node.child import Child
+from tests.engine.chain import options
+from tests.support.real_models import gguf_path
+from tests.support.reference import Reference
+
+COST = RingCost((StageCost(0.02, 0.002, 0),))
+CONTEXT = 256
+GREEDY = Sampling(temperature=0)
+PROMPT = "<|im_start|>user\nCount from one to ten in words.<|im_end|>\n<|im_start|>assistant\n"
+SCHEMA = {
+    "type": "object",
+    "properties": {"first": {"enum": ["one", "two"]}, "more": {"type": "boolean"}},
+    "required": ["first", "more"],
+    "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},
+}
+
+
+class RunningHead:
+    def __init__(self, path):
+        self.vocabulary = Vocabulary.from_file(path)
+        self.loads = []
+        self._ids = map(str, itertools.count())
+        self._heard = queue.SimpleQueue()
+        self.child = Child("potluck.node.worker", self._heard.put, self._heard.put)
+        head = wire.HeadSetup(COST, can_trim=True, speculate=True, table=None, draft=None)
+        self.send(wire.Setup("first", 0, str(path), options(context=CONTEXT), 576, "f32", head))
+
+    def send(self, *messages):
+        for message in messages:
+            self.child.send(wire.encode(message))
+
+    def hear(self):
+        body = self._heard.get(timeout=80)
+        assert isinstance(body, bytes), f"The head ended: {body}"
+        message = msgspec.msgpack.decode(body, type=wire.FromStage)
+        if isinstance(message, wire.Busy):
+            self.loads.append(message)
+        if isinstance(message, wire.ForClient):
+            return msgspec.msgpack.decode(message.body, type=wire.Answer)
+        return message
+
+    def start(self, prompt=PROMPT, said=(), task="answer", sampling=GREEDY, **generation):
+        generation = Generation(sampling, **{"max_tokens": 6} | generation)
+        return wire.Start(next(self._ids), "client", prompt, generation, tuple(said), task)
+
+    def replies(self, start):
+        last = wire.Refused | (wire.Accepted if start.task == "count" else wire.Finished)
+        replies = []
+        while not (replies and isinstance(replies[-1], last)):
+            if getattr(message := self.hear(), "request", None) == start.request:
+                replies.append(message)
+        return replies
+
+    def ask(self, *args, **options):
+        self.send(start := self.start(*args, **options))
+        return self.replies(start)
+
+
+def pieces(replies):
+    assert isinstance(replies[-1], wire.Finished), replies[-1]
+    return [piece for piece in [*replies, replies[-1].last] if isinstance(piece, wire.Piece)]
+
+
+def tokens(replies):
+    return [piece.token for piece in pieces(replies)]
+
+
+@pytest.fixture(scope="module")
+def head():
+    running = RunningHead(gguf_path("135M", "F16"))
+    yield running
+    running.child.kill()
+    running.child.wait()
+
+
+def test_logprobs_are_the_reference_models_whatever_steers_the_draw(head):
+    prompt = head.vocabulary.tokenize(PROMPT, True)
+    steered = Sampling(0.5, repeat_penalty=1.3, logit_bias=((1, 100.0),))
+    answer = pieces(head.ask(tuple(prompt), sampling=steered, max_tokens=2, logprobs=3))
+    assert [(piece.text, piece.control) for piece in answer] == [(b"<|im_start|>", True)] * 2
+    with Reference(gguf_path("135M", "F16")) as reference:
+        rows = [reference.logits(prompt), reference.logits([1], len(prompt))]
+    for piece, logits in zip(answer, rows, strict=True):
+        expected = logits - np.logaddexp.reduce(logits.astype(float))
+        top = np.argsort(-expected)[:3]
+        rivals = piece.logprob.rivals
+        assert [rival.piece for rival in rivals] == [head.vocabulary.name(token) for token in top]
+        found = [piece.logprob.logprob, *(rival.logprob for rival in rivals)]
+        assert found == pytest.approx(expected[[1, *top]], abs=0.05)
+
+
+def test_a_constrained_answer_is_valid_and_resumes(head):
+    grammar = {"grammar": f"start: %json {json.dumps(SCHEMA)}", "max_tokens": 30}
+    whole = head.ask(**grammar)
+    answer = json.loads(b"".join(piece.text for piece in pieces(whole)))
+    assert answer["first"] in ("one", "two") and isinstance(answer["more"], bool)
+    for cut in (4, whole[-1].length):
+        resumed = head.ask(said=tokens(whole)[:cut], **grammar)
+        assert [(p.index, p.token) for p in pieces(resumed)] == [*enumerate(tokens(whole))][cut:]
+        assert (resumed[-1].length, resumed[-1].reason) == (whole[-1].length, "stop")
+        assert resumed[1].tokens <= resumed[0].prompt_tokens == whole[0].prompt_tokens
+
+
+def test_a_count_is_exact_whatever_the_context(head):
+    text = "pass the salt, " * 5000
+    [accepted] = head.ask(text, task="count")
+    assert accepted.prompt_tokens == len(head.vocabulary.tokenize(text, True)) > CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "named"),
+    [
+        ({"prompt": (5, 49152)}, "invalid_request", "prompt has token 49152"),
+        ({"prompt": ()}, "invalid_request", "empty"),
+        ({"said": [-1]}, "invalid_request", "token -1"),
+        ({"said": [5] * CONTEXT, "max_tokens": None}, "unavailable", "context now holds"),
+        ({"sampling": Sampling(logit_bias=((1 << 40, 1.0),))}, "invalid_request", "logit_bias"),
+        ({"sampling": Sampling(logit_bias=((5, np.nan),))}, "invalid_request", "logit_bias"),
+        ({"logprobs": -1}, "invalid_request", "logprobs"),
+        ({"task": "embed"}, "invalid_request", "embedding model"),
+        ({"grammar": "start: missing"}, "invalid_request", "missing"),
+        ({"grammar": " " * (2 << 20)}, "invalid_request", "more than 1 MiB"),
+    ],
+)
+def test_a_bad_request_is_refused_by_name(head, change, code, named):
+    [refused] = head.ask(**change)
+    assert refused.failure.code == code and named in refused.failure.message
+    assert refused.prompt_tokens is None
+
+
+def test_repeats_are_harmless_and_nothing_crosses_a_rebind(head):
+    expected = head.ask()
+    stale = head.start("pass the salt, " * 4000)
+    fresh = msgspec.structs.replace(head.start(), request=stale.request)
+    stop = wire.Stop("unknown")
+    head.send(stale, wire.Rebind("second", 0, COST), fresh, fresh, stop, stop)
+    while head.hear() != wire.Ready("second"):
+        pass
+    head.loads.clear()
+    replies = head.replies(fresh)
+    assert tokens(replies) == tokens(expected) and len(replies) == len(expected)
+    assert replies[1] == wire.Cached(fresh.request, 0)
+
+    head.loads.clear()
+    while not head.loads:
+        head.hear()
+    assert head.loads[0].requests == {} and head.loads[0].activity.tokens_per_s == 0
+    activity = head.loads[0].activity
+    assert (activity.prompt_tokens, activity.tokens) == (replies[0].prompt_tokens, 6)
+
+
+def test_the_speed_is_reported_with_the_first_token(head):
+    head.send(start := head.start(max_tokens=200, ignore_eos=True))
+    while not isinstance(head.hear(), wire.Piece):
+        pass
+    while not isinstance(load := head.hear(), wire.Busy):
+        assert not isinstance(load, wire.Piece) or load.index < 16  # One batch's worth.
+    head.send(wire.Stop(start.request))
+    assert load.requests == {"client": 1} and load.activity.held_tokens > 0
+    assert load.activity.tokens_per_s > 0 and len(load.activity.stages_s) == 1
