@@ -29,6 +29,18 @@ class InvalidRequestError(PotluckError):
     code = "invalid_request"
 
 
+class AuthenticationError(PotluckError):
+    """The node has an API key, and the caller didn't send it."""
+
+    code = "invalid_api_key"
+
+
+class ForbiddenError(PotluckError):
+    """Something that the node's owner hasn't allowed this caller."""
+
+    code = "forbidden"
+
+
 class ModelNotFoundError(PotluckError):
     """No such model, or none that this user may read."""
 

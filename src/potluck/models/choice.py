@@ -29,7 +29,9 @@ _QUANT = re.compile(
     r"(?![A-Z0-9])"
 )
 # GGUF files that are kept beside a model and are not one.
-_ACCESSORY = re.compile(r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$", re.IGNORECASE)
+_ACCESSORY = re.compile(
+    r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$|(^|/)(mtp|dflash|dspark|eagle3)-", re.IGNORECASE
+)
 
 
 class Choice(Struct, frozen=True):

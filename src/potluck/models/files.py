@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
+POOLING_FILE = "1_Pooling/config.json"  # The one file in a subfolder that conversion reads.
+
 
 class Files(Protocol):
     @property

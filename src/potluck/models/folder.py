@@ -6,6 +6,7 @@ from pathlib import Path
 
 from potluck.core.errors import BadModelError, ModelNotFoundError
 from potluck.core.units import MIB
+from potluck.models.files import POOLING_FILE
 
 PIECE_BYTES = MIB
 
@@ -22,7 +23,7 @@ class Folder:
 
     def sizes(self) -> Mapping[str, int]:
         try:
-            entries = sorted(self.path.iterdir())
+            entries = [*sorted(self.path.iterdir()), self.path / POOLING_FILE]
         except OSError as error:
             raise ModelNotFoundError(
                 f"Can't list {self.path}: {error.strerror}. Check the path and its permissions."
@@ -34,7 +35,7 @@ class Folder:
             except OSError:
                 continue  # A dangling link, or a file that went meanwhile.
             if stat.S_ISREG(status.st_mode):
-                sizes[entry.name] = status.st_size
+                sizes[entry.relative_to(self.path).as_posix()] = status.st_size
         return sizes
 
     def stream(self, name: str, start: int, length: int) -> Iterator[bytes]:

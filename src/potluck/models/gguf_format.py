@@ -26,6 +26,7 @@ from potluck.models.header import (
     Value,
     bad_key,
 )
+from potluck.models.room import require_free
 
 MAX_HEADER_BYTES = 128 * MIB
 MAX_KEYS = 16_384
@@ -88,6 +89,8 @@ def write_gguf(
     """Write the file whole or not at all. `chunks` gives one tensor's bytes, in pieces."""
     alignment = _alignment(header)
     preamble = _encode_header(header, alignment)
+    size = len(preamble) + sum(tensor.nbytes for tensor in header.tensors)
+    require_free(path.parent, path.name, size)
     try:
         with replacing(path, durable=durable) as file:
             file.write(preamble)
@@ -104,10 +107,9 @@ def write_gguf(
                 file.write(bytes(-written % alignment))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            size = format_size(len(preamble) + sum(tensor.nbytes for tensor in header.tensors))
             raise DiskError(
-                f"The disk is full: {path} needs {size}. Free some space, for example with "
-                "`potluck rm`, or set POTLUCK_HOME to a folder on a larger disk."
+                f"The disk is full: {path} needs {format_size(size)}. Free some space, for example "
+                "with `potluck rm`, or set POTLUCK_HOME to a folder on a larger disk."
             ) from error
         raise DiskError(
             f"Can't write {path}: {error.strerror or error}. "

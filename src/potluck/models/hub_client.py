@@ -83,10 +83,12 @@ class Patience:
         self._failures += 1
         limit = self._retries if asked_s is None else max(self._retries, 8)
         if self._failures > limit or wait_s > MAX_WAIT_S:
+            suspects = "the network, HF_ENDPOINT and any proxy"
+            if re.search("certificate (has expired|is not yet valid)", str(error)):
+                suspects = f"this machine's clock, which says {time.strftime('%Y-%m-%d %H:%M')}"
             raise UnavailableError(
                 f"Can't download from {self._endpoint}: {str(error) or type(error).__name__}. "
-                "Check the network, HF_ENDPOINT and any proxy, then try again: what has arrived "
-                "is kept."
+                f"Check {suspects}, then try again: what has arrived is kept."
             ) from error
         deadline = time.monotonic() + wait_s
         while (left_s := deadline - time.monotonic()) > 0:

@@ -7,7 +7,7 @@ from gguf.constants import LlamaFileType
 from potluck.core.errors import BadModelError
 from potluck.models.choice import Choice
 from potluck.models.convert import Recipe, describe
-from potluck.models.files import Files
+from potluck.models.files import POOLING_FILE, Files
 from potluck.models.gguf_format import read_header
 from potluck.models.header import Header, Single, TensorInfo
 from potluck.models.manifest import Extent, Manifest, model_key
@@ -24,7 +24,9 @@ def key_of(name: ModelName, revision: str, choice: Choice) -> str:
 
 def files_of(choice: Choice, sizes: Mapping[str, int]) -> dict[str, int]:
     names = choice.parts or sorted(
-        file for file in sizes if file.endswith(_SOURCE_SUFFIXES) and "/" not in file
+        file
+        for file in sizes
+        if file == POOLING_FILE or (file.endswith(_SOURCE_SUFFIXES) and "/" not in file)
     )
     return {file: sizes[file] for file in names}
 

@@ -1,8 +1,8 @@
 """A node's models: what the rest of Potluck calls. Every method blocks and is thread-safe."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ from potluck.models.peer_server import PeerServer
 from potluck.models.resolver import Resolver
 from potluck.models.store import Entry, Store
 from potluck.models.transfer import Quantise, Transfer
+from potluck.models.turns import Turns
 
 __all__ = ["Library", "Manifest", "Peers", "StoredModel", "canonical_name"]
 
@@ -39,15 +40,17 @@ class StoredModel(Struct, frozen=True):
 class Library:
     """One process owns `root` at a time. The HF_* variables are read when it opens."""
 
-    def __init__(self, root: Path, quantise: Quantise, peers: Peers) -> None:
+    def __init__(
+        self, root: Path, quantise: Quantise, peers: Peers, cap_bytes: int | None = None
+    ) -> None:
         self._quantise = quantise
-        self._store = Store(root)
+        self._store = Store(root, cap_bytes)
         self._hub = settings_from_environment()
         self._cache = HubCache(self._hub.cache)
         self._peers = PeerClient(peers)
         self._resolver = Resolver(self._store, self._peers, self._hub)
         self._server = PeerServer(self._store, self._cache, self._resolver)
-        self._writers: dict[str, threading.Lock] = {}
+        self._writers: dict[str, Turns] = {}
 
     def resolve(self, name: str, *, download: bool = True, refresh: bool = False) -> Manifest:
         """The model's header, without weights and without listing it in `models()`.
@@ -61,21 +64,40 @@ class Library:
         """From our store, else from a peer's, else ModelNotFoundError."""
         return self._resolver.manifest(key)
 
-    def fetch(self, manifest: Manifest, tensors: Iterable[str], report: Report) -> None:
-        """List the model, and make these tensors readable. Those already here are verified."""
-        wanted = [manifest.tensor(name) for name in dict.fromkeys(tensors)]
+    def fetch(
+        self, manifest: Manifest, tensors: Iterable[str], report: Report, *, spare: bool = False
+    ) -> None:
+        """List the model, and make these tensors readable. Those already here are verified.
+
+        `spare` tensors are only kept in case a node is lost. They never come from the hub, and
+        leave more of the disk free. Their fetch verifies nothing that is here, and raises
+        CancelledError as soon as another fetch of the model, or its removal, waits.
+        """
+        known = {tensor.name: tensor for tensor in manifest.header.tensors}
+        wanted = [known.get(name) or manifest.tensor(name) for name in dict.fromkeys(tensors)]
         if not wanted:
             self._store.enlist(manifest)
             return
-        writer = self._writer(manifest.key)
-        while not writer.acquire(timeout=0.2):
-            report(Progress("waiting"))
-        try:
+        turns = self._turns(manifest.key)
+
+        def step(progress: Progress) -> None:
+            report(progress)
+            if spare:
+                turns.give_way()
+
+        with turns.take(lambda: step(Progress("waiting")), spare=spare):
             self._store.enlist(manifest)
-            transfer = Transfer(self._holdings(manifest), self._peers, self._quantise, report)
-            transfer.run(wanted, self._store, self._hub)
-        finally:
-            writer.release()
+            transfer = Transfer(self._holdings(manifest), self._peers, self._quantise, step)
+            transfer.run(wanted, self._store, self._hub, spare=spare)
+
+    def held(self, manifest: Manifest) -> frozenset[str]:
+        """The tensors that need no network: in the store, or in the original files. Unverified."""
+        holdings = self._holdings(manifest)
+        return frozenset(
+            tensor.name
+            for tensor in manifest.header.tensors
+            if holdings.has_source(tensor) or holdings.stored(tensor).is_present()
+        )
 
     def read(self, manifest: Manifest, tensor: str) -> Iterator[bytes]:
         """A fetched tensor. Damage is raised after the last piece, so read to the end."""
@@ -102,11 +124,15 @@ class Library:
             keys = [entry.key for entry in entries if entry.answers_to(parse_name(name))]
         if not keys:
             raise ModelNotFoundError(f"{name} is not in the store. `potluck models` lists what is.")
+        writers = [self._turns(key) for key in sorted(keys)]
+
+        def refuse_if_busy(turns: Turns) -> None:
+            if turns.busy:
+                raise BusyError(f"{name} is being fetched. Stop that or wait, then remove it.")
+
         with ExitStack() as held:
-            for writer in map(self._writer, keys):
-                if not writer.acquire(blocking=False):
-                    raise BusyError(f"{name} is being fetched. Stop that or wait, then remove it.")
-                held.callback(writer.release)
+            for turns in writers:
+                held.enter_context(turns.take(partial(refuse_if_busy, turns)))
             return sum(map(self._store.delete, keys))
 
     def scratch(self) -> Path:
@@ -117,8 +143,8 @@ class Library:
         """Serve one `Peers.ask` of another member."""
         return self._server.answer(request)
 
-    def _writer(self, key: str) -> threading.Lock:
-        return self._writers.setdefault(key, threading.Lock())
+    def _turns(self, key: str) -> Turns:
+        return self._writers.setdefault(key, Turns())
 
     def _holdings(self, manifest: Manifest) -> Holdings:
         return Holdings(manifest, self._store, self._cache)

@@ -10,7 +10,8 @@ import hashlib
 import shutil
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -18,16 +19,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
-from potluck.core.units import MIB, format_size
+from potluck.core.units import MIB
 from potluck.disk import replacing
 from potluck.models.header import TensorInfo
 from potluck.models.manifest import KEY, Manifest, decode_manifest
 from potluck.models.names import ModelName, parse_name
+from potluck.models.room import require_free, require_under_cap
 from potluck.models.tensor_file import DIGEST_BYTES, TensorFile, size_of, writing
 
 VERSION = 1
-SPARE_BYTES = 16 * MIB
 KEEP_UNLISTED_S = 7 * 24 * 3600
+MAX_UNLISTED_BYTES = 256 * MIB
+MAX_UNLISTED = 256
 
 
 class Entry(Struct, frozen=True):
@@ -51,7 +54,9 @@ class Entry(Struct, frozen=True):
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, cap_bytes: int | None = None) -> None:
+        self._cap_bytes = cap_bytes
+        self._promised: dict[str, int] = {}  # By key: its size once the running fetch is done.
         self.scratch = root / "scratch"
         self._models = root / "models"
         self._lock = threading.RLock()  # Windows can't replace a file that is being read.
@@ -84,6 +89,9 @@ class Store:
         """Remember a manifest without listing it. `folder`: where we ourselves just read it."""
         with self._lock:
             data = msgspec.msgpack.encode(manifest)
+            self._forget_unlisted(len(data))
+            if (growth := len(data) - size_of(self._folder(manifest.key) / "manifest")) > 0:
+                self._require_room(manifest.name, growth, spare=False)
             with writing(self._models):
                 (self._folder(manifest.key) / "tensors").mkdir(parents=True, exist_ok=True)
             _write(self._folder(manifest.key) / "manifest", hashlib.sha256(data).digest() + data)
@@ -99,7 +107,9 @@ class Store:
                 self.add(manifest)
             entry = self.entry(manifest.key)
             if entry and not entry.listed:
-                self._save(replace(entry, listed=True, name=manifest.name, added_at=time.time()))
+                # The latest must sort first, even if the clock has been set back.
+                now = max(time.time(), self.entries()[0].added_at + 0.001)
+                self._save(replace(entry, listed=True, name=manifest.name, added_at=now))
 
     def delete(self, key: str) -> int:
         """Returns the bytes freed."""
@@ -120,15 +130,34 @@ class Store:
     def disk_bytes(self, key: str) -> int:
         return sum(size_of(path) for path in self._folder(key).rglob("*") if path.is_file())
 
-    def require_room(self, name: str, nbytes: int) -> None:
-        with writing(self._models):
-            free = shutil.disk_usage(self._models).free
-        if free < nbytes + SPARE_BYTES:
-            raise DiskError(
-                f"{name} needs {format_size(nbytes + SPARE_BYTES)} more in {self._models}, but "
-                f"the disk has {format_size(free)} free. Free some space (`potluck rm` removes a "
-                "model), or set POTLUCK_HOME to a folder on a larger disk."
-            )
+    @contextmanager
+    def room_for(self, manifest: Manifest, nbytes: int, *, spare: bool) -> Iterator[None]:
+        """Sets room aside for one fetch, so that fetches of other models can't count on it."""
+        with self._lock:
+            self._require_room(manifest.name, nbytes, spare=spare)
+            self._promised[manifest.key] = self.disk_bytes(manifest.key) + nbytes
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._promised[manifest.key]
+
+    def _require_room(self, name: str, nbytes: int, *, spare: bool) -> None:
+        coming = sum(max(0, size - self.disk_bytes(key)) for key, size in self._promised.items())
+        require_free(self._models, name, coming + nbytes, spare=spare)
+        if self._cap_bytes is not None:
+            taken = coming + sum(map(self.disk_bytes, self._keys()))
+            require_under_cap(name, nbytes, taken, self._cap_bytes)
+
+    def _forget_unlisted(self, coming_bytes: int) -> None:
+        """Planning leaves manifests behind. Those of our own files go last: peers read by them."""
+        most_bytes = min(MAX_UNLISTED_BYTES, (self._cap_bytes or 1 << 62) // 4)
+        unlisted = [entry for entry in self.entries() if not entry.listed]
+        unlisted.sort(key=lambda entry: entry.folder is None)
+        for count, entry in enumerate(unlisted, 1):
+            coming_bytes += self.disk_bytes(entry.key)
+            if coming_bytes > most_bytes or count >= MAX_UNLISTED:
+                self.delete(entry.key)
 
     def _keys(self) -> list[str]:
         return [path.name for path in self._models.glob("*") if KEY.fullmatch(path.name)]

@@ -31,7 +31,7 @@ from potluck.models.manifest import Extent
 from potluck.models.peer_client import PeerClient
 from potluck.models.peer_protocol import CHUNK_BYTES, Chunk, GetChunk
 from potluck.models.store import Store
-from potluck.models.tensor_file import Partial, size_of
+from potluck.models.tensor_file import DIGEST_BYTES, Partial, size_of
 
 Quantise = Callable[[np.ndarray, int], bytes]
 
@@ -54,29 +54,39 @@ class Transfer:
         self._missing: dict[str, TensorInfo] = {}  # In the order of the original files.
         self._total_bytes = self._finished_bytes = self._shown_bytes = 0
 
-    def run(self, tensors: Sequence[TensorInfo], store: Store, hub: HubSettings) -> None:
+    def run(
+        self, tensors: Sequence[TensorInfo], store: Store, hub: HubSettings, *, spare: bool
+    ) -> None:
         self._total_bytes = sum(tensor.nbytes for tensor in tensors)
         for tensor in sorted(tensors, key=self._extent):
-            if self._holdings.is_in_place(tensor) or self._holdings.stored(tensor).verify():
+            stored = self._holdings.stored(tensor)
+            if self._holdings.is_in_place(tensor) or (
+                stored.is_present() if spare else stored.verify()
+            ):
                 self._finished_bytes += tensor.nbytes
                 self._show("loading")
             else:
                 self._missing[tensor.name] = tensor
         if self._missing:
-            store.require_room(self._manifest.name, self._room_needed())
+            with store.room_for(self._manifest, self._room_needed(), spare=spare):
+                self._bring(None if spare or self._manifest.origin.is_path else hub)
+
+    def _bring(self, hub: HubSettings | None) -> None:
         for tensor in list(filter(self._holdings.has_source, self._missing.values())):
             length = self._extent(tensor).length
             self._convert(tensor, self._holdings.read_source(tensor, 0, length), "converting")
         failure = self._from_peers()
-        if self._missing and self._manifest.origin.is_path:
+        if not self._missing:
+            return
+        if hub is None:
             raise failure or self._holdings.absent(next(iter(self._missing.values())))
-        if self._missing:
-            self._from_hub(hub)
+        self._from_hub(hub)
 
     def _room_needed(self) -> int:
         needed = spool = 0
         for tensor in self._missing.values():
-            needed += tensor.nbytes - size_of(self._partial(tensor, source=False).path)
+            done = size_of(self._partial(tensor, source=False).path)
+            needed += tensor.nbytes + DIGEST_BYTES - done
             if self._manifest.recipes and not self._holdings.has_source(tensor):
                 spool = max(spool, self._extent(tensor).length)
         return needed + spool
@@ -86,6 +96,8 @@ class Transfer:
         failure, fruitless = None, 0
         while self._missing and fruitless < FRUITLESS_ROUNDS:
             time.sleep(fruitless * PAUSE_S)
+            if fruitless:
+                self._show("copying")  # So that the caller can stop us.
             failure, before = None, self._shown_bytes
             stocks = self._peers.stocks(self._manifest.key)
             for source in (False, True):

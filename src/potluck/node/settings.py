@@ -4,11 +4,12 @@ import codecs
 import difflib
 import ipaddress
 import os
+import re
 import socket
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -18,8 +19,9 @@ from potluck.core.units import MIB, parse_size
 
 CONFIG_VERSION = 1
 _MAX_CONFIG_BYTES = 1 << 16
-_LISTS = ("peer", "device")
+_LISTS = ("peer", "device", "allow-origin", "allow-host", "model-dir")
 _SWITCHES = ("no-discovery", "remeasure", "no-standby")
+_HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)"
 _SWITCH = {"yes": True, "on": True, "no": False, "off": False}
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -48,10 +50,19 @@ class Settings(Struct, frozen=True, rename="kebab"):
     no_standby: bool = False
     patience: Seconds = 30.0
     drain: Seconds = 25.0
+    log_format: Literal["text", "json"] = "text"
+    disk: str | None = None
+    model_dir: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
 
     @property
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_size(self.memory)
+
+    @property
+    def disk_bytes(self) -> int | None:
+        return None if self.disk is None else parse_size(self.disk)
 
 
 def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
@@ -97,13 +108,46 @@ def _check(settings: Settings) -> None:
             f"--host {settings.host} opens the API to the network, so it needs a key. Add "
             "--api-key, or set POTLUCK_API_KEY."
         )
+    if settings.disk_bytes is not None and settings.disk_bytes < MIB:
+        raise InvalidRequestError(f"--disk {settings.disk} needs a unit, such as 200G.")
+    _check_access(settings)
+
+
+def _check_access(settings: Settings) -> None:
+    key = settings.api_key
+    if key and not (key.isprintable() and key == key.strip()):
+        raise InvalidRequestError(
+            "No client could send this API key. Use printable characters, and no space at its ends."
+        )
+    for origin in settings.allow_origin:
+        if origin == "*" and not key:
+            raise InvalidRequestError(
+                "--allow-origin '*' would let every web page use this node. Name the page's "
+                "origin, or add --api-key."
+            )
+        if not re.fullmatch(rf"\*|[a-z][a-z0-9+.-]*://{_HOST}(:[0-9]{{1,5}})?/?", origin.lower()):
+            raise InvalidRequestError(
+                f"--allow-origin {origin[:80]!r} isn't an origin. Write it like "
+                "http://localhost:3000, without a path."
+            )
+    for host in settings.allow_host:
+        if not re.fullmatch(_HOST, host.lower()):
+            raise InvalidRequestError(
+                f"--allow-host {host[:80]!r} isn't a host's name. Write it like "
+                "host.docker.internal, without a port."
+            )
+    for folder in settings.model_dir:
+        if not (folder.strip() and folder.isprintable()):
+            raise InvalidRequestError(f"--model-dir {folder[:80]!r} can't name a folder.")
 
 
 def _read_environment() -> dict[str, object]:
     values: dict[str, object] = {}
     for key in Settings.__struct_encode_fields__:
         if text := os.environ.get(f"POTLUCK_{key.upper().replace('-', '_')}", "").strip():
-            if key in _LISTS:
+            if key == "model-dir":  # A path may hold commas and spaces.
+                values[key] = list(filter(None, text.split(os.pathsep)))
+            elif key in _LISTS:
                 values[key] = text.replace(",", " ").split()
             else:
                 values[key] = _SWITCH.get(text.lower(), text) if key in _SWITCHES else text

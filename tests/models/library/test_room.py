@@ -1,0 +1,116 @@
+"""The disk's cap and reserve, and tensors kept in case a node is lost."""
+
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from potluck.core.errors import CancelledError, DiskError, UnavailableError
+from potluck.core.units import GIB
+from potluck.engine.quantise import quantise
+from potluck.models import store
+from potluck.models.library import Library
+from tests.support.libraries import names, pull
+
+TENSOR = "blk.0.attn_q.weight"
+ALONE = SimpleNamespace(ids=list)
+
+
+def quietly(progress):
+    pass
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def with_free(monkeypatch, free):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 40, free=free))
+
+
+def test_held_is_what_needs_no_network(library, kind, own_copy):
+    remote, own = library.resolve(f"org/{kind}"), library.resolve(str(own_copy))
+    assert library.held(remote) == set()
+    pull(library, remote, [TENSOR])
+    assert library.held(remote) == {TENSOR}
+    assert library.held(own) == set(names(own))
+
+
+def test_spare_tensors_come_from_peers_and_never_from_the_hub(hub, members, library, kind):
+    manifest = library.resolve(f"org/{kind}")
+    expected = pull(library, manifest, [TENSOR])
+    b = members.start("b")
+    hub.requests.clear()
+    with pytest.raises(UnavailableError):
+        b.fetch(manifest, names(manifest), quietly, spare=True)
+    assert b.held(manifest) == {TENSOR}
+    assert pull(b, manifest, [TENSOR]) == expected
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("rival", ["fetch", "remove"])
+def test_a_spare_fetch_gives_way(members, library, rival):
+    manifest = library.resolve("org/gguf")
+    pull(library, manifest)
+    b, begun = members.start("b"), threading.Event()
+
+    def dawdle(progress):
+        begun.set()
+        time.sleep(0.1)
+
+    with ThreadPoolExecutor() as pool:
+        spare = pool.submit(b.fetch, manifest, names(manifest), dawdle, spare=True)
+        begun.wait()
+        assert pull(b, manifest, [TENSOR]) if rival == "fetch" else b.remove(manifest.key)
+        with pytest.raises(CancelledError):
+            spare.result()
+
+
+def test_a_reserve_stays_free_and_a_larger_one_for_spare_tensors(library, originals, monkeypatch):
+    manifest = library.resolve(str(originals.safetensors))
+    with_free(monkeypatch, 10 * GIB)
+    with pytest.raises(DiskError, match="must stay"):
+        library.fetch(manifest, [TENSOR], quietly, spare=True)
+    assert pull(library, manifest, [TENSOR])
+    with_free(monkeypatch, GIB)
+    with pytest.raises(DiskError, match="must stay"):
+        pull(library, manifest)
+    with pytest.raises(DiskError, match="must stay"):
+        library.resolve("org/gguf")
+
+
+def test_the_cap_counts_what_a_running_fetch_has_yet_to_write(hub, originals, tmp_path):
+    cap = sum(map(len, originals.tensors["gguf"].values())) + 500_000
+    library = Library(tmp_path / "capped", quantise, ALONE, cap)
+    first, second = library.resolve("org/gguf"), library.resolve("org/safetensors")
+    refusals = []
+
+    def pull_the_second(progress):
+        if not refusals:
+            with pytest.raises(DiskError, match="--disk") as refusal:
+                pull(library, second)
+            refusals.append(refusal)
+
+    library.fetch(first, names(first), pull_the_second)
+    assert refusals and size(tmp_path / "capped") <= cap
+    library.remove("org/gguf")
+    assert pull(library, second) == originals.tensors["safetensors"]
+
+
+def test_models_that_were_only_looked_at_do_not_pile_up(members, library, monkeypatch):
+    monkeypatch.setattr(store, "MAX_UNLISTED", 2)
+    pull(library, library.resolve("org/gguf"), [TENSOR])
+    keys = [library.resolve(f"org/safetensors:{q}").key for q in ("F16", "F32", "Q8_0", "Q4_0")]
+    kept = {path.name for path in (members.root / "a" / "models").iterdir()}
+    assert kept == {library.models()[0].key, *keys[-2:]}
+
+
+def test_the_latest_model_stays_the_latest_when_the_clock_goes_back(library, monkeypatch):
+    first, second = library.resolve("org/gguf"), library.resolve("org/safetensors")
+    library.fetch(first, [], quietly)
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+    library.fetch(second, [], quietly)
+    assert [model.key for model in library.models()] == [second.key, first.key]
