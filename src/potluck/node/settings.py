@@ -20,7 +20,7 @@ from potluck.core.units import MIB, parse_size
 CONFIG_VERSION = 1
 _MAX_CONFIG_BYTES = 1 << 16
 _LISTS = ("peer", "device", "allow-origin", "allow-host", "model-dir")
-_SWITCHES = ("no-discovery", "remeasure", "no-standby")
+_SWITCHES = ("no-discovery", "remeasure", "no-standby", "no-restore")
 _HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)"
 _SWITCH = {"yes": True, "on": True, "no": False, "off": False}
 
@@ -48,6 +48,7 @@ class Settings(Struct, frozen=True, rename="kebab"):
     join: str | None = None
     remeasure: bool = False
     no_standby: bool = False
+    no_restore: bool = False
     patience: Seconds = 30.0
     drain: Seconds = 25.0
     log_format: Literal["text", "json"] = "text"
