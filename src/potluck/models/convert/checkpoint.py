@@ -98,6 +98,8 @@ def _read_shard(files: Files, shard: str) -> dict[str, StoredTensor]:
     entries.pop("__metadata__", None)
     tensors = {}
     for name, raw in entries.items():
+        if name.endswith("embeddings.position_ids"):  # Old BERTs saved the numbers 0, 1, 2...
+            continue
         entry = parse_json(raw, f"the entry for {name} in {shard}", _Entry)
         begin, end = entry.data_offsets
         if entry.dtype not in ITEM_BYTES:

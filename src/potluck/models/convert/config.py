@@ -15,7 +15,8 @@ MAX_HEAD_DIM = 1024
 MAX_WIDTH = 1 << 20
 
 _NAME = "config.json"
-_Width = Annotated[int, Meta(gt=0, le=MAX_WIDTH)]
+Width = Annotated[int, Meta(gt=0, le=MAX_WIDTH)]
+Layers = Annotated[int, Meta(gt=0, le=512)]  # libllama's own limit.
 
 
 class _Family(Struct, frozen=True):
@@ -49,13 +50,13 @@ class _Identity(Struct):
 
 
 class _Settings(Struct):
-    hidden_size: _Width
-    intermediate_size: _Width
-    vocab_size: _Width
-    num_hidden_layers: Annotated[int, Meta(gt=0, le=512)]  # libllama's own limit.
-    num_attention_heads: _Width
-    num_key_value_heads: _Width | UnsetType | None = UNSET
-    head_dim: _Width | None = None
+    hidden_size: Width
+    intermediate_size: Width
+    vocab_size: Width
+    num_hidden_layers: Layers
+    num_attention_heads: Width
+    num_key_value_heads: Width | UnsetType | None = UNSET
+    head_dim: Width | None = None
     max_position_embeddings: Count | None = None
     rms_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-6
     hidden_act: str = "silu"
@@ -115,8 +116,7 @@ class Config(Struct, frozen=True):
         }
 
 
-def read_config(files: Files) -> Config:
-    model_type = _supported_type(read_json(files, _NAME, _Identity))
+def read_config(files: Files, model_type: str) -> Config:
     family = _FAMILIES[model_type]
     settings = read_json(files, _NAME, _Settings)
     heads = settings.num_attention_heads
@@ -157,17 +157,20 @@ def read_config(files: Files) -> Config:
     )
 
 
-def _supported_type(identity: _Identity) -> str:
+def read_model_type(files: Files) -> str:
+    identity = read_json(files, _NAME, _Identity)
     if identity.quantization_config is not None:
         raise BadModelError(
             f"the weights are already quantised with {identity.quantization_config.quant_method}. "
             "Use the unquantised original, or a GGUF repository of this model."
         )
     model_type = identity.model_type.lower()
+    if model_type == "bert":
+        return model_type
     if model_type not in _FAMILIES:
         raise BadModelError(
             f"the model type {identity.model_type!r} in {_NAME} can't be converted from "
-            f"safetensors (these can: {', '.join(_FAMILIES)}). {USE_GGUF}"
+            f"safetensors (these can: {', '.join(_FAMILIES)}, bert). {USE_GGUF}"
         )
     for name in identity.architectures or ():
         if name.lower() != f"{model_type}forcausallm":

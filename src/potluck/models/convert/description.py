@@ -4,12 +4,14 @@ from gguf.constants import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueTy
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
+from potluck.models.convert.bert import Bert
 from potluck.models.convert.checkpoint import read_tensors, weight_files
-from potluck.models.convert.config import read_config
+from potluck.models.convert.config import Config, read_config, read_model_type
 from potluck.models.convert.layout import match_slots
 from potluck.models.convert.mix import QUANTS, file_type, tensor_type
 from potluck.models.convert.recipe import Recipe
 from potluck.models.convert.tokenizer import tokenizer_metadata
+from potluck.models.convert.wordpiece import wordpiece_metadata
 from potluck.models.files import Files
 from potluck.models.header import Header, Single, TensorInfo
 
@@ -33,19 +35,28 @@ def describe(files: Files, quant: str) -> Conversion:
 
 def _describe(files: Files, quant: str) -> Conversion:
     shards = weight_files(files)
-    config = read_config(files)
-    stored = read_tensors(files, shards)
-    slots = match_slots(config, stored)
+    model_type = read_model_type(files)
+    tensors, recipes = [], {}
+    config: Config | Bert
+    if model_type == "bert":
+        config = Bert(files)
+        slots = config.match(read_tensors(files, shards))
+        tokenizer = wordpiece_metadata(
+            files, config.vocabulary_size, lowercase_first=config.lowercase
+        )
+    else:
+        config = read_config(files, model_type)
+        slots = match_slots(config, read_tensors(files, shards))
+        tokenizer = tokenizer_metadata(files, config)
+        if divisors := config.rope.divisors:
+            name = "rope_freqs.weight"
+            tensors.append(TensorInfo(name, (len(divisors),), GGMLQuantizationType.F32.value))
+            recipes[name] = Recipe(shards[0], 0, 0, "F32", values=divisors)
+
     untied = any(slot.name == "output.weight" for slot in slots)
     output = "output.weight" if untied else "token_embd.weight"
-
-    tensors, recipes = [], {}
-    if divisors := config.rope.divisors:
-        name = "rope_freqs.weight"
-        tensors.append(TensorInfo(name, (len(divisors),), GGMLQuantizationType.F32.value))
-        recipes[name] = Recipe(shards[0], 0, 0, "F32", values=divisors)
-    for slot in slots:
-        dims, at = slot.shape[::-1], stored[slot.source]
+    for slot, at in slots.items():
+        dims = at.shape[::-1]
         kind = tensor_type(slot.name, dims, quant, config, output)
         tensors.append(TensorInfo(slot.name, dims, kind))
         recipes[slot.name] = Recipe(at.file, at.start, at.length, at.dtype, slot.head_rows)
@@ -54,6 +65,6 @@ def _describe(files: Files, quant: str) -> Conversion:
         **config.metadata(),
         "general.file_type": Single(GGUFValueType.UINT32.value, file_type(quant)),
         "general.quantization_version": Single(GGUFValueType.UINT32.value, GGML_QUANT_VERSION),
-        **tokenizer_metadata(files, config),
+        **tokenizer,
     }
     return Conversion(Header(metadata, tuple(tensors)), recipes)

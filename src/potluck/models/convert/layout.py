@@ -17,9 +17,14 @@ class Slot(Struct, frozen=True):
     head_rows: int = 0  # See Recipe.
 
 
-def match_slots(config: Config, stored: Mapping[str, StoredTensor]) -> list[Slot]:
-    """Every stored tensor is used, since one left out would change the answers silently."""
+def match_slots(config: Config, stored: Mapping[str, StoredTensor]) -> dict[Slot, StoredTensor]:
     slots = list(_slots(config, has_output=not config.tied or "lm_head.weight" in stored))
+    check_slots(slots, stored)
+    return {slot: stored[slot.source] for slot in slots}
+
+
+def check_slots(slots: list[Slot], stored: Mapping[str, StoredTensor]) -> None:
+    """Every stored tensor is used, since one left out would change the answers silently."""
     expected = {slot.source for slot in slots}
     # Old checkpoints also saved the rotary frequencies, which follow from the configuration.
     extra = [n for n in stored if n not in expected and not n.endswith(".rotary_emb.inv_freq")]
@@ -35,7 +40,6 @@ def match_slots(config: Config, stored: Mapping[str, StoredTensor]) -> list[Slot
                 f"{slot.source} has the shape {list(stored[slot.source].shape)}, but config.json "
                 f"calls for {list(slot.shape)}. {FETCH_AGAIN}"
             )
-    return slots
 
 
 def _some(names: list[str]) -> str:
@@ -61,21 +65,21 @@ def _layer_slots(config: Config) -> Iterator[Slot]:
     head_rows = config.head_dim if config.architecture == "llama" else 0
     qkv_bias = config.attention_bias or config.architecture == "qwen2"
     yield Slot("input_layernorm.weight", "attn_norm.weight", (width,))
-    yield from _linear("self_attn.q_proj", "attn_q", (queries, width), qkv_bias, head_rows)
-    yield from _linear("self_attn.k_proj", "attn_k", (keys, width), qkv_bias, head_rows)
-    yield from _linear("self_attn.v_proj", "attn_v", (keys, width), qkv_bias)
-    yield from _linear("self_attn.o_proj", "attn_output", (width, queries), config.attention_bias)
+    yield from linear("self_attn.q_proj", "attn_q", (queries, width), qkv_bias, head_rows)
+    yield from linear("self_attn.k_proj", "attn_k", (keys, width), qkv_bias, head_rows)
+    yield from linear("self_attn.v_proj", "attn_v", (keys, width), qkv_bias)
+    yield from linear("self_attn.o_proj", "attn_output", (width, queries), config.attention_bias)
     if config.architecture == "qwen3":
         yield Slot("self_attn.q_norm.weight", "attn_q_norm.weight", (config.head_dim,))
         yield Slot("self_attn.k_norm.weight", "attn_k_norm.weight", (config.head_dim,))
     yield Slot("post_attention_layernorm.weight", "ffn_norm.weight", (width,))
-    yield from _linear("mlp.gate_proj", "ffn_gate", (ffn, width), config.ffn_bias)
-    yield from _linear("mlp.up_proj", "ffn_up", (ffn, width), config.ffn_bias)
-    yield from _linear("mlp.down_proj", "ffn_down", (width, ffn), config.ffn_bias)
+    yield from linear("mlp.gate_proj", "ffn_gate", (ffn, width), config.ffn_bias)
+    yield from linear("mlp.up_proj", "ffn_up", (ffn, width), config.ffn_bias)
+    yield from linear("mlp.down_proj", "ffn_down", (width, ffn), config.ffn_bias)
 
 
-def _linear(
-    source: str, name: str, shape: tuple[int, int], bias: bool, head_rows: int = 0
+def linear(
+    source: str, name: str, shape: tuple[int, ...], bias: bool, head_rows: int = 0
 ) -> Iterator[Slot]:
     yield Slot(f"{source}.weight", f"{name}.weight", shape, head_rows)
     if bias:

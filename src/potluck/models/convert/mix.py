@@ -3,6 +3,7 @@
 from gguf.constants import GGML_QUANT_SIZES, LlamaFileType
 from gguf.constants import GGMLQuantizationType as Type
 
+from potluck.models.convert.bert import Bert
 from potluck.models.convert.config import Config
 
 _MAIN_TYPE = {
@@ -27,10 +28,12 @@ def file_type(quant: str) -> int:
     return LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"].value
 
 
-def tensor_type(name: str, dims: tuple[int, ...], quant: str, config: Config, output: str) -> int:
+def tensor_type(
+    name: str, dims: tuple[int, ...], quant: str, config: Config | Bert, output: str
+) -> int:
     """`output` names the tensor that makes the logits: the embedding table, if they are tied."""
     main = _MAIN_TYPE[quant]
-    if len(dims) == 1:
+    if len(dims) == 1 or name in ("position_embd.weight", "token_types.weight"):
         return Type.F32.value
     if main in FLOAT_TYPES:
         return main.value
@@ -54,7 +57,7 @@ def _is_sensitive(layer: int, layers: int) -> bool:
     return layer not in middle or layer in middle[2::3]
 
 
-def _is_70b(config: Config) -> bool:
+def _is_70b(config: Config | Bert) -> bool:
     """llama.cpp spends a little more on the small value matrices of the models that it calls so."""
     grouped_llama = config.architecture == "llama" and config.heads != config.kv_heads
     return config.layers == 80 and (grouped_llama or config.architecture == "qwen2")

@@ -57,5 +57,6 @@ class Pieces(Struct):
         if len(distinct) != len(self.texts):
             raise BadModelError(f"the tokenizer gives one token two ids. {FETCH_AGAIN}")
         newline = "Ċ"  # As byte-level vocabularies spell it.
-        if not distinct >= (BYTE_TOKENS if self.style.model == "llama" else {newline}):
+        needed = {"llama": BYTE_TOKENS, "gpt2": {newline}}.get(self.style.model, ())
+        if not distinct.issuperset(needed):
             raise BadModelError(f"the tokenizer lacks tokens for single bytes. {USE_GGUF}")

@@ -30,7 +30,7 @@ class Definition(Struct, frozen=True):
 
 
 class Style(Struct, frozen=True):
-    model: str  # "gpt2" is byte-level BPE, and "llama" is SentencePiece.
+    model: str  # "gpt2" is byte-level BPE, "llama" is SentencePiece, and "bert" is WordPiece.
     pre: str
     space_prefix: bool = False
 

@@ -1,0 +1,171 @@
+"""A BERT that sentence-transformers saved: its settings, its pooling and its tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+from gguf.constants import GGUFValueType, PoolingType
+from msgspec import Meta, Struct
+
+from potluck.core.errors import BadModelError
+from potluck.models.convert.checkpoint import StoredTensor
+from potluck.models.convert.config import Layers, Width
+from potluck.models.convert.documents import FETCH_AGAIN, read_json, read_optional_json
+from potluck.models.convert.layout import Slot, check_slots, linear
+from potluck.models.files import Files
+from potluck.models.header import Single, Value
+
+_MODULES = "modules.json"
+_POOLINGS = {
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+}
+_POSITIONS = "embeddings.position_embeddings.weight"
+_UNUSED = ("pooler.", "cls.")  # Heads from pre-training.
+
+
+class _Module(Struct):
+    type: str
+    path: str = ""
+
+
+class _Sentences(Struct):
+    max_seq_length: Width | None = None
+    do_lower_case: bool = False
+
+
+class _Tokenizer(Struct):
+    model_max_length: Annotated[float, Meta(ge=1)] | None = None  # 1e30 where there is no limit.
+
+
+class _Settings(Struct):
+    hidden_size: Width
+    intermediate_size: Width
+    vocab_size: Width
+    num_hidden_layers: Layers
+    num_attention_heads: Width
+    max_position_embeddings: Width = 512
+    type_vocab_size: Width = 2
+    layer_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-12
+    hidden_act: str = "gelu"
+    position_embedding_type: str = "absolute"
+    is_decoder: bool = False
+
+
+class Bert:
+    architecture = "bert"
+
+    def __init__(self, files: Files) -> None:
+        self._settings = settings = read_json(files, "config.json", _Settings)
+        self._pooling = _read_pooling(files)
+        sentences = read_optional_json(files, "sentence_bert_config.json", _Sentences)
+        tokenizer = read_optional_json(files, "tokenizer_config.json", _Tokenizer)
+        positions = settings.max_position_embeddings
+        limit = sentences.max_seq_length or tokenizer.model_max_length or positions
+        self._context_tokens = int(min(limit, positions))
+        self.lowercase = sentences.do_lower_case
+        self.layers = settings.num_hidden_layers
+        self.heads = self.kv_heads = settings.num_attention_heads
+        self.vocabulary_size = settings.vocab_size
+        if settings.hidden_size % self.heads:
+            raise BadModelError(
+                f"config.json gives {self.heads} heads for a width of {settings.hidden_size}, "
+                f"which can't be right. {FETCH_AGAIN}"
+            )
+        gelu = settings.hidden_act in ("gelu", "gelu_new", "gelu_pytorch_tanh")
+        if not gelu or settings.position_embedding_type != "absolute" or settings.is_decoder:
+            raise BadModelError(
+                "libllama runs bert only as an encoder with gelu and absolute positions. "
+                "Choose another model."
+            )
+
+    def metadata(self) -> dict[str, Value]:
+        settings = self._settings
+        counts = {
+            "bert.block_count": self.layers,
+            "bert.context_length": self._context_tokens,
+            "bert.embedding_length": settings.hidden_size,
+            "bert.feed_forward_length": settings.intermediate_size,
+            "bert.attention.head_count": self.heads,
+            "bert.pooling_type": self._pooling.value,
+            "tokenizer.ggml.token_type_count": settings.type_vocab_size,
+        }
+        return {
+            "general.architecture": Single(GGUFValueType.STRING.value, self.architecture),
+            "bert.attention.causal": Single(GGUFValueType.BOOL.value, False),
+            "bert.attention.layer_norm_epsilon": Single(
+                GGUFValueType.FLOAT32.value, settings.layer_norm_eps
+            ),
+            **{key: Single(GGUFValueType.UINT32.value, count) for key, count in counts.items()},
+        }
+
+    def match(self, stored: Mapping[str, StoredTensor]) -> dict[Slot, StoredTensor]:
+        renamed = ((_modern_name(name), tensor) for name, tensor in stored.items())
+        used = {name: tensor for name, tensor in renamed if not name.startswith(_UNUSED)}
+        slots = list(self._slots())
+        check_slots(slots, used)
+        # libllama takes the position table's length for the limit, so the table ends there.
+        table = used[_POSITIONS]
+        length = table.length // table.shape[0] * self._context_tokens
+        shape = (self._context_tokens, table.shape[1])
+        used[_POSITIONS] = StoredTensor(table.file, table.start, length, table.dtype, shape)
+        return {slot: used[slot.source] for slot in slots}
+
+    def _slots(self) -> Iterator[Slot]:
+        settings = self._settings
+        width, ffn = settings.hidden_size, settings.intermediate_size
+        for source, name, rows in (
+            ("word", "token_embd", settings.vocab_size),
+            ("position", "position_embd", settings.max_position_embeddings),
+            ("token_type", "token_types", settings.type_vocab_size),
+        ):
+            yield Slot(f"embeddings.{source}_embeddings.weight", f"{name}.weight", (rows, width))
+        yield from linear("embeddings.LayerNorm", "token_embd_norm", (width,), bias=True)
+        parts: tuple[tuple[str, str, tuple[int, ...]], ...] = (
+            ("attention.self.query", "attn_q", (width, width)),
+            ("attention.self.key", "attn_k", (width, width)),
+            ("attention.self.value", "attn_v", (width, width)),
+            ("attention.output.dense", "attn_output", (width, width)),
+            ("attention.output.LayerNorm", "attn_output_norm", (width,)),
+            ("intermediate.dense", "ffn_up", (ffn, width)),
+            ("output.dense", "ffn_down", (width, ffn)),
+            ("output.LayerNorm", "layer_output_norm", (width,)),
+        )
+        for layer in range(self.layers):
+            for source, name, shape in parts:
+                yield from linear(
+                    f"encoder.layer.{layer}.{source}", f"blk.{layer}.{name}", shape, bias=True
+                )
+
+
+def _modern_name(name: str) -> str:
+    return name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+
+
+def _read_pooling(files: Files) -> PoolingType:
+    if _MODULES not in files.sizes():
+        raise BadModelError(
+            f"this BERT has no {_MODULES}, so it is not a sentence-transformers embedding model. "
+            "Choose one, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    modules = read_json(files, _MODULES, list[_Module])
+    kinds = [module.type.rpartition(".")[2] for module in modules]
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        raise BadModelError(
+            f"{_MODULES} lists {', '.join(kinds)[:200] or 'nothing'}, and libllama runs only "
+            "Transformer, Pooling and Normalize. Choose another model."
+        )
+    name = f"{modules[1].path}/config.json"
+    settings = read_json(files, name, dict[str, object])
+    # Older files have a flag for each mode. Several at once mean joined vectors.
+    flags = [key for key, on in settings.items() if key.startswith("pooling_mode_") and on]
+    mode = settings.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flags]
+    mode = " and ".join(map(str, mode)) if isinstance(mode, list) else str(mode)
+    if mode not in _POOLINGS:
+        raise BadModelError(
+            f"{name} pools by {mode[:200] or 'nothing'}, and libllama only by the mean, the first "
+            "token or the last. Choose another model."
+        )
+    return _POOLINGS[mode]
