@@ -116,7 +116,7 @@ def test_family(quant, family):
     [
         ({"block_count": None}, "can't generate text"),
         ({"attention.causal": False}, "can't generate text"),
-        ({"pooling_type": 1}, "embedding or ranking"),
+        ({"pooling_type": 4}, "for ranking"),
         ({"block_count": 0}, "block_count is 0"),
         ({"block_count": 4_000_000_000}, "outside 1 to 512"),
         ({"block_count": 3}, "past its 3 layers"),

@@ -5,7 +5,7 @@ The planner packs with these figures and a node admits stages by them, so they a
 
 from potluck.core.shape import KvType, LayerShape, ModelShape
 
-BATCH_ROWS = 256  # The most rows that a stage computes at once.
+BATCH_ROWS = 256  # The most rows that a stage of a text generator computes at once.
 OUTPUT_ROWS = 32  # The most rows of one batch that get logits.
 CONTEXT_STEP = 256  # libllama rounds a cache up to this many tokens.
 
@@ -17,6 +17,10 @@ def sequence_slots(shape: ModelShape) -> int:
     return 4 if shape.recurrent else 32
 
 
+def batch_rows(shape: ModelShape, context: int) -> int:
+    return _cells(context) if shape.one_pass else BATCH_ROWS
+
+
 def layer_bytes(layer: LayerShape, context: int, kv_type: KvType, slots: int) -> int:
     """Weights and cache. With the experts in RAM, `layer.expert_bytes` of this moves there."""
     cache = int(layer.kv_values * _KV_BYTES_PER_VALUE[kv_type]) * _cells(context)
@@ -25,7 +29,7 @@ def layer_bytes(layer: LayerShape, context: int, kv_type: KvType, slots: int) ->
 
 def buffer_bytes(shape: ModelShape, context: int) -> int:
     """Compute buffers, which every stage needs on its device."""
-    return BATCH_ROWS * shape.scratch_row_bytes + _mask_bytes(shape, context)
+    return batch_rows(shape, context) * shape.scratch_row_bytes + _mask_bytes(shape, context)
 
 
 def head_bytes(shape: ModelShape, *, whole: bool, on_gpu: bool = False) -> int:
@@ -43,7 +47,7 @@ def host_bytes(shape: ModelShape, context: int, *, head: bool) -> int:
     row_bytes = shape.scratch_row_bytes if has_experts else 8 * 4 * shape.width
     table = max(_table_bytes(shape, whole=True), _table_bytes(shape, whole=False))
     at_head = table + 2 * _logit_bytes(shape) if head else 0
-    return BATCH_ROWS * row_bytes + _mask_bytes(shape, context) + at_head
+    return batch_rows(shape, context) * row_bytes + _mask_bytes(shape, context) + at_head
 
 
 def _cells(context: int) -> int:
@@ -52,8 +56,8 @@ def _cells(context: int) -> int:
 
 def _mask_bytes(shape: ModelShape, context: int) -> int:
     """Sliding layers have a mask of their own. Measured: 2.5 bytes for each row and cell."""
-    masks = 2 if any(layer.window for layer in shape.layers) else 1
-    return 3 * masks * BATCH_ROWS * _cells(context)
+    masks = 2 if shape.one_pass or any(layer.window for layer in shape.layers) else 1
+    return 3 * masks * batch_rows(shape, context) * _cells(context)
 
 
 def _table_bytes(shape: ModelShape, *, whole: bool) -> int:

@@ -37,6 +37,8 @@ class ModelShape(Struct, frozen=True):
     tied: bool  # Whether those two are one tensor.
     scratch_row_bytes: int  # Compute buffer for each row of a batch, the attention mask aside.
     kv_types: tuple[KvType, ...] = ("f16",)  # The cache types that this model can use.
+    embeds: bool = False  # It gives a vector for a text, and no tokens. It has no cuts.
+    one_pass: bool = False  # An input must fit one batch, so a batch is as long as the context.
 
     @property
     def recurrent(self) -> bool:

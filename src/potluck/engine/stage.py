@@ -38,6 +38,38 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     whole: bool  # Holds the token table and every layer, and so takes token ids.
     experts_in_ram: bool = False
     prompt_gpu: str | None = None
+    batch_rows: int = BATCH_ROWS  # More only for an embedding model that reads in one pass.
+
+
+def load(
+    path: Path, options: StageOptions, progress: Callable[[float], None] | None, *, pooled: bool
+) -> tuple[native.Model, native.Context]:
+    if not (0 < options.slots <= MAX_SLOTS and options.threads > 0 and options.context > 0):
+        raise InvalidRequestError(
+            f"A stage needs a thread, a context and 1 to {MAX_SLOTS} slots, not {options}."
+        )
+    model = native.Model(
+        path,
+        device=options.device,
+        experts_in_ram=options.experts_in_ram,
+        prompt_gpu=options.prompt_gpu,
+        progress=progress,
+    )
+    try:
+        return model, native.Context(
+            model,
+            cells=options.context,
+            kv_type=options.kv_type,
+            slots=options.slots,
+            threads=options.threads,
+            takes_tokens=options.whole,
+            head=options.head,
+            pooled=pooled,
+            rows=options.batch_rows,
+        )
+    except BaseException:
+        model.close()
+        raise
 
 
 class Stage:
@@ -45,31 +77,9 @@ class Stage:
         self, path: Path, options: StageOptions, progress: Callable[[float], None] | None = None
     ) -> None:
         """`progress` gets fractions from 0 to 1, and may raise to give the load up."""
-        if not (0 < options.slots <= MAX_SLOTS and options.threads > 0 and options.context > 0):
-            raise InvalidRequestError(
-                f"A stage needs a thread, a context and 1 to {MAX_SLOTS} slots, not {options}."
-            )
         self._options = options
-        self._model = model = native.Model(
-            path,
-            device=options.device,
-            experts_in_ram=options.experts_in_ram,
-            prompt_gpu=options.prompt_gpu,
-            progress=progress,
-        )
-        try:
-            self._context = native.Context(
-                model,
-                cells=options.context,
-                kv_type=options.kv_type,
-                slots=options.slots,
-                threads=options.threads,
-                takes_tokens=options.whole,
-                head=options.head,
-            )
-        except BaseException:
-            model.close()
-            raise
+        model, self._context = load(path, options, progress, pooled=False)
+        self._model = model
         self._recurrent = model.recurrent
         self._shadowed = model.sliding and not model.recurrent
         self._row_shape = () if options.whole else (model.width,)

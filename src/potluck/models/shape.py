@@ -7,16 +7,20 @@ architectures that have a rule; for the others they are an estimate from the sam
 import math
 from collections import Counter
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, PoolingType
 from msgspec import Struct
+from msgspec.structs import replace
 
+from potluck.core.memory import CONTEXT_STEP
 from potluck.core.shape import Family, KvType, LayerShape, ModelShape
-from potluck.models.architectures import RULES, head_holds_table, legal_cuts
+from potluck.models.architectures import RULES, embedding, head_holds_table, legal_cuts
 from potluck.models.architectures.layout import OUTPUT, TABLE, Layout
 from potluck.models.architectures.rule import Rule
-from potluck.models.header import Header, Single, TensorInfo, bad_key
+from potluck.models.header import Header, TensorInfo, bad_key
 
 _PER_LAYER_TABLE = "per_layer_token_embd.weight"
+_BERT_TABLES = (TABLE, "position_embd.weight", "token_types.weight")
+_FLASH_HEAD_SIZES = (64, 128, 256)  # Other sizes lack flash attention on some GPUs.
 _KV_BLOCK = 32  # A quantised cache needs head sizes that are a multiple of this.
 _MAX_CONTEXT = 1 << 30
 _MAX_EXPERTS = 1024  # libllama's own limit.
@@ -36,23 +40,26 @@ class _Attention(Struct, frozen=True):
 
 def shape_of(header: Header) -> ModelShape:
     model = Layout(header)
-    _check_generates_text(model)
+    _check_usable(model)
     attention = _attention(model)
     experts = model.size("expert_count", 0, high=_MAX_EXPERTS)
     chosen = model.per_layer("expert_used_count", 0)
     if max(chosen) > experts or (experts > 1 and not max(chosen)):
         raise bad_key("expert counts", f"choose {max(chosen)} of {experts}")
 
-    # Both tables are only looked up in; every other tensor outside the layers is the head's.
-    tied = OUTPUT not in model.globals or head_holds_table(model)
-    apart = (_PER_LAYER_TABLE,) if tied else (_PER_LAYER_TABLE, TABLE)
+    # Tables are only looked up in; every other tensor outside the layers is the head's.
+    bert = header.architecture in embedding.BERTS
+    tables = _BERT_TABLES if bert else (TABLE,)
+    tied = not bert and (OUTPUT not in model.globals or head_holds_table(model))
+    apart = (_PER_LAYER_TABLE,) if tied else (_PER_LAYER_TABLE, *tables)
     output_bytes = sum(tensor.nbytes for name, tensor in model.globals.items() if name not in apart)
 
     indices = range(model.layer_count)
     lengths = [length for a in attention if a.heads for length in (a.key_length, a.value_length)]
-    quantisable = any(lengths) and all(length % _KV_BLOCK == 0 for length in lengths)
+    cached = any(a.kv_values for a in attention)
+    quantisable = cached and all(length % _KV_BLOCK == 0 for length in lengths)
     kv_types: tuple[KvType, ...] = ("f16", "q8_0", "q4_0") if quantisable else ("f16",)
-    return ModelShape(
+    shape = ModelShape(
         architecture=header.architecture,
         layers=tuple(_layer(model, i, attention[i], chosen[i], experts) for i in indices),
         cuts=legal_cuts(model),
@@ -61,23 +68,44 @@ def shape_of(header: Header) -> ModelShape:
         trained_context=model.size("context_length", low=1, high=_MAX_CONTEXT),
         family=_family(model),
         output_bytes=output_bytes,
-        embedding_bytes=model.table.nbytes,
+        embedding_bytes=sum(model.globals[name].nbytes for name in tables if name in model.globals),
         tied=tied,
         scratch_row_bytes=max(
             _scratch_row_bytes(model, i, attention[i], chosen[i]) for i in indices
         ),
         kv_types=kv_types,
     )
+    return _for_embedding(shape, header, attention) if embedding.embeds(header) else shape
 
 
-def _check_generates_text(model: Layout) -> None:
-    causal = model.header.find("{arch}.attention.causal")
-    if isinstance(causal, Single) and not causal.value:
-        raise model.not_a_generator("is an encoder or a diffusion model")
-    if model.size("pooling_type", 0):
-        raise model.not_a_generator("is for embedding or ranking")
-    if any(name.startswith("enc.") for name in model.globals):
-        raise model.not_a_generator("has an encoder")
+def _for_embedding(shape: ModelShape, header: Header, attention: list[_Attention]) -> ModelShape:
+    # libllama pools a batch at a time. That is right in steps only for a decoder's last token.
+    in_steps = (
+        header.architecture in RULES
+        and embedding.is_causal(header)
+        and embedding.pooling(header) == PoolingType.LAST
+    )
+    context = min(shape.trained_context, embedding.MAX_INPUT_TOKENS)
+    slow_heads = max(a.heads * (a.key_length not in _FLASH_HEAD_SIZES) for a in attention)
+    score_bytes = 0 if in_steps else 4 * slow_heads * (context + CONTEXT_STEP)
+    return replace(
+        shape,
+        embeds=True,
+        one_pass=not in_steps,
+        trained_context=context,
+        # Every row is an output, and libllama keeps room for them all.
+        scratch_row_bytes=shape.scratch_row_bytes + 4 * shape.width + score_bytes,
+    )
+
+
+def _check_usable(model: Layout) -> None:
+    if not embedding.embeds(model.header):
+        if embedding.pooling(model.header):
+            raise model.unusable("is for ranking")
+        if not embedding.is_causal(model.header):
+            raise model.unusable("is a diffusion model, or an encoder that names no pooling type")
+    if any(name.startswith("enc.blk.") for name in model.globals):
+        raise model.unusable("has a T5 encoder")
     for index, layer in enumerate(model.layers):
         # Nemotron's pruned Llamas have layers that do nothing.
         if not layer and model.header.architecture != "deci":
@@ -91,6 +119,8 @@ def _attention(model: Layout) -> list[_Attention]:
     default_length = model.width // max(heads) if any(heads) else 0
     rule = RULES.get(model.header.architecture, Rule())
     sliding, cached_layers = rule.sliding(model), rule.cached_layers(model)
+    if model.header.architecture in embedding.ENCODERS:
+        cached_layers = 0
     # With latent attention the values are a view of the keys.
     latent = model.size("attention.key_length_mla", 0) > 0
 

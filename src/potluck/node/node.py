@@ -17,10 +17,11 @@ from potluck.mesh.identity import load_identity
 from potluck.mesh.invitation import Invitation
 from potluck.mesh.mesh import Mesh, MeshSettings
 from potluck.models.library import Library
-from potluck.node import doctor, embedding, wire
+from potluck.node import doctor, wire
 from potluck.node.answers import Answers
 from potluck.node.chats import Chats
 from potluck.node.coordinator import Coordinator
+from potluck.node.embedding import Embedder
 from potluck.node.gossip import Gossip
 from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
@@ -74,6 +75,7 @@ class Node:
         self._loader = Loader(library, gossip, Coordinator(mesh, gossip, self._hardware.refresh))
         self._answers = Answers(mesh, gossip, self._loader)
         self._chats = Chats(library, gossip, self._answers)
+        self._embedder = Embedder(library, self._answers)
         gossip.watchers += [self._stages.follow, self._answers.follow]
         shelf.take_stock()
         gossip.tell()
@@ -122,7 +124,7 @@ class Node:
         return await self._chats.count_tokens(request)
 
     async def embed(self, request: EmbedRequest) -> Embeddings:
-        return await embedding.embed(self._answers, request)
+        return await self._embedder.embed(request)
 
     def invitation(self) -> str:
         secret = load_identity(self._home.path, None).secret

@@ -10,7 +10,7 @@ import msgspec
 from potluck.cluster.reconcile import Duty
 from potluck.cluster.state import ModelRef, Order
 from potluck.core.errors import CancelledError, PotluckError
-from potluck.core.memory import sequence_slots
+from potluck.core.memory import batch_rows, sequence_slots
 from potluck.core.progress import Progress, Report
 from potluck.engine.stage import StageOptions
 from potluck.models.architectures.layout import TABLE
@@ -40,6 +40,7 @@ def prepare(duty: Duty, library: Library, folder: Path, threads: int, report: Re
         whole=len(plan.stages) == 1,
         experts_in_ram=stage.experts_in_ram,
         prompt_gpu=stage.prompt_gpu,
+        batch_rows=batch_rows(shape, plan.context),
     )
     path = _slice_file(library, manifest, stage.first, stage.end, folder / "stage.gguf", report)
     head = None
@@ -49,7 +50,8 @@ def prepare(duty: Duty, library: Library, folder: Path, threads: int, report: Re
             can_trim=not shape.recurrent,
             speculate=order.options.speculate and not shape.recurrent,
             table=None if options.whole else _token_table(library, manifest),
-            draft=_draft(library, order, options, folder, report),
+            draft=None if shape.embeds else _draft(library, order, options, folder, report),
+            embeds=shape.embeds,
         )
     activations = order.options.activations
     return wire.Setup(

@@ -19,7 +19,7 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
-from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
+from potluck.core.memory import OUTPUT_ROWS
 from potluck.core.shape import KvType
 from potluck.engine.native.abi import Batch
 from potluck.engine.native.library import llama
@@ -32,7 +32,10 @@ _CACHE_FULL, _BAD_BATCH, _NO_MEMORY = 1, -1, -2
 
 
 class Context:
-    """Takes token ids or hidden states; a head gives logits, any other its last layer's output."""
+    """Takes token ids or hidden states; a head gives logits, any other its last layer's output.
+
+    A head that is `pooled` gives a vector for each sequence instead.
+    """
 
     def __init__(
         self,
@@ -44,12 +47,16 @@ class Context:
         threads: int,
         takes_tokens: bool,
         head: bool,
+        pooled: bool,
+        rows: int,
     ) -> None:
         c = self._c = llama()
         params = c.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = cells, slots
-        params.n_batch = params.n_ubatch = BATCH_ROWS
-        params.n_outputs_max = max(OUTPUT_ROWS, slots) if head else BATCH_ROWS
+        # libllama cuts a batch to the cells, and pooling aborts unless the slots divide a batch.
+        params.n_ctx, params.n_seq_max = max(cells, rows) if pooled else cells, slots
+        params.n_batch = params.n_ubatch = rows
+        params.n_outputs_max = max(OUTPUT_ROWS, slots) if head and not pooled else rows
+        params.embeddings = pooled
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = _KV_TYPES[kv_type]
         params.kv_unified = params.swa_full = params.no_perf = True
@@ -72,19 +79,16 @@ class Context:
         self.buffers = log.buffers
         self._memory = c.llama_get_memory(self._handle)
 
+        self._vector_width = model.vector_width
         self._axes = 4 if model.multi_axis_rope and not takes_tokens else 1
         self._inputs: NDArray[Any] = (
-            np.zeros(BATCH_ROWS, np.int32)
-            if takes_tokens
-            else np.zeros((BATCH_ROWS, model.width), np.float32)
+            np.zeros(rows, np.int32) if takes_tokens else np.zeros((rows, model.width), np.float32)
         )
-        self._positions = np.zeros(self._axes * BATCH_ROWS, np.int32)
-        self._sequences = np.zeros(BATCH_ROWS, np.int32)
-        self._sequence_counts = np.ones(BATCH_ROWS, np.int32)
-        self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(
-            BATCH_ROWS, dtype=np.uintp
-        )
-        self._wanted = np.ones(BATCH_ROWS, np.int8)
+        self._positions = np.zeros(self._axes * rows, np.int32)
+        self._sequences = np.zeros(rows, np.int32)
+        self._sequence_counts = np.ones(rows, np.int32)
+        self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(rows, dtype=np.uintp)
+        self._wanted = np.ones(rows, np.int8)
         self._batch = Batch(
             pos=self._positions.ctypes.data,
             n_seq_id=self._sequence_counts.ctypes.data,
@@ -102,27 +106,28 @@ class Context:
         into: NDArray[np.float32],
     ) -> None:
         """Fills `into`, which is contiguous and of exactly the result's shape."""
-        c, handle, rows = self._c, self._open(), len(inputs)
-        self._batch.n_tokens = rows
-        self._inputs[:rows] = inputs
-        self._sequences[:rows] = sequences
-        self._positions[:rows] = positions
-        if self._axes > 1:  # Text has its position on three axes and 0 on the fourth.
-            by_axis = self._positions[: 4 * rows].reshape(4, rows)
-            by_axis[1:3], by_axis[3] = by_axis[0], 0
         if not self._tap:
-            self._wanted[:rows] = 0
+            self._wanted[: len(inputs)] = 0
             for row in outputs:
                 self._wanted[row] = 1
-
-        self._log.clear()
-        if status := c.llama_decode(handle, self._batch):
-            raise self._failure(status)
-        c.llama_synchronize(handle)
+        self._decode(sequences, positions, inputs)
         if self._tap:
             self._tap.read(into)
         elif len(outputs):
-            memmove(into.ctypes.data, c.llama_get_logits(handle), into.nbytes)
+            memmove(into.ctypes.data, self._c.llama_get_logits(self._handle), into.nbytes)
+
+    def pool(
+        self, sequences: Sequence[int], positions: Sequence[int], tokens: NDArray[np.int32]
+    ) -> NDArray[np.float32]:
+        """A vector for each sequence. They are numbered from 0, in the order of their rows."""
+        self._decode(sequences, positions, tokens)
+        vectors = np.empty((sequences[-1] + 1, self._vector_width), np.float32)
+        for sequence, vector in enumerate(vectors):
+            source = self._c.llama_get_embeddings_seq(self._handle, sequence)
+            if not source:
+                raise BadModelError("libllama gives no vector for this model. Choose another.")
+            memmove(vector.ctypes.data, source, vector.nbytes)
+        return vectors
 
     def remove(self, sequence: int, start: int) -> bool:
         """Drops positions from `start` on. False if the cache can't."""
@@ -133,9 +138,10 @@ class Context:
         self._open()
         self._c.llama_memory_seq_cp(self._memory, source, target, start, end)
 
-    def clear(self) -> None:
+    def clear(self, *, zero: bool = True) -> None:
+        """Without `zero` the cells are only marked as free, which is quicker."""
         self._open()
-        self._c.llama_memory_clear(self._memory, True)
+        self._c.llama_memory_clear(self._memory, zero)
 
     def close(self) -> None:
         handle, tap = self._handle, self._tap
@@ -144,6 +150,22 @@ class Context:
             self._c.llama_free(handle)
         if tap:
             tap.close()
+
+    def _decode(
+        self, sequences: Sequence[int], positions: Sequence[int], inputs: NDArray[Any]
+    ) -> None:
+        c, handle, rows = self._c, self._open(), len(inputs)
+        self._batch.n_tokens = rows
+        self._inputs[:rows] = inputs
+        self._sequences[:rows] = sequences
+        self._positions[:rows] = positions
+        if self._axes > 1:  # Text has its position on three axes and 0 on the fourth.
+            by_axis = self._positions[: 4 * rows].reshape(4, rows)
+            by_axis[1:3], by_axis[3] = by_axis[0], 0
+        self._log.clear()
+        if status := c.llama_decode(handle, self._batch):
+            raise self._failure(status)
+        c.llama_synchronize(handle)
 
     def _open(self) -> int:
         if not self._handle:

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import re
 import threading
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,7 +19,8 @@ from potluck.engine.native.log import listen
 
 _LOAD_MODE_NONE = 0  # With mmap, repacked weights would be resident twice.
 _LAZY_MODE_OFF = 0
-_NO_TOKENIZER = 0
+_NO_TOKENIZER, _WORDPIECE = 0, 3
+_HANGUL = re.compile("[\uac00-\ud7a3]+")
 _MULTI_AXIS_ROPES = (8, 40)
 _EXPERTS = rb"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 
@@ -88,10 +91,16 @@ class Model:
         self.added_bos: int | None = None
         if self.has_tokenizer and c.llama_vocab_get_add_bos(self._vocabulary):
             self.added_bos = c.llama_vocab_bos(self._vocabulary)
+        strip = self._key("normalizer.strip_accents") or self._key("normalizer.lowercase")
+        self._decomposes = c.llama_vocab_type(self._vocabulary) == _WORDPIECE and strip != b"false"
 
     @property
     def width(self) -> int:
         return int(self._c.llama_model_n_embd_inp(self.handle))
+
+    @property
+    def vector_width(self) -> int:
+        return int(self._c.llama_model_n_embd_out(self.handle))
 
     @property
     def layers(self) -> int:
@@ -112,6 +121,10 @@ class Model:
 
     def tokenize(self, text: bytes, add_special: bool) -> list[int]:
         """`text` must be valid UTF-8, or libllama may abort."""
+        if self._decomposes:  # libllama would keep only the first letter of each syllable.
+            text = _HANGUL.sub(
+                lambda run: unicodedata.normalize("NFD", run[0]), text.decode()
+            ).encode()
         room = len(text) + 8
         with self._lock:
             while True:
@@ -142,6 +155,13 @@ class Model:
             handle, self.handle = self.handle, None
             if handle:
                 self._c.llama_model_free(handle)
+
+    def _key(self, name: str) -> bytes:
+        """The start of one of the tokenizer's settings, as text. Empty if it isn't there."""
+        text = ctypes.create_string_buffer(16)
+        key = f"tokenizer.ggml.{name}".encode()
+        self._c.llama_model_meta_val_str(self.handle, key, text, len(text))
+        return text.value
 
     def _open(self) -> int:
         if not self.handle:

@@ -6,6 +6,7 @@ A rule describes the pinned libllama. Read its source again when the pin moves.
 from collections.abc import Mapping
 
 from potluck.models.architectures.deepseek2 import DeepSeek2
+from potluck.models.architectures.embedding import embeds
 from potluck.models.architectures.gemma import Gemma3, Gemma4
 from potluck.models.architectures.glm4moe import Glm4Moe
 from potluck.models.architectures.gpt_oss import GptOss
@@ -39,7 +40,7 @@ HEAD_TENSORS = (OUTPUT_NORM, OUTPUT, "output.bias", "output.scale", "output.inpu
 def legal_cuts(model: Layout) -> tuple[int, ...]:
     """None, unless the model has a rule and nothing that its rule wasn't written for."""
     rule = RULES.get(model.header.architecture)
-    if rule is None:
+    if rule is None or embeds(model.header):
         return ()
     known = {TABLE, *HEAD_TENSORS, *rule.rope_tensors(model, 0, model.layer_count)}
     # Hadamard-rotated weights are listed by name in the metadata, and the table's rows are rotated.

@@ -21,7 +21,7 @@ class Layout:
     def __init__(self, header: Header) -> None:
         self.header = header
         if header.find("{arch}.block_count") is None:
-            raise self.not_a_generator("has no layers")
+            raise self.unusable("has no layers")
         self.block_count = self.size("block_count", low=1, high=MAX_LAYERS)
         # NextN layers come last. They draft tokens, and are no part of the model's own answer.
         drafting = self.size("nextn_predict_layers", 0, high=self.block_count - 1)
@@ -40,7 +40,7 @@ class Layout:
         self.layers = blocks[: self.layer_count]
 
         if TABLE not in self.globals:
-            raise self.not_a_generator("has no token table")
+            raise self.unusable("has no token table")
         self.table = self.globals[TABLE]
         self.width = self.size("embedding_length", low=1)
         dims = self.table.dims
@@ -48,10 +48,10 @@ class Layout:
             raise bad_key("token table", f"has the impossible shape {dims}")
         self.vocabulary = dims[1]
 
-    def not_a_generator(self, reason: str) -> BadModelError:
+    def unusable(self, reason: str) -> BadModelError:
         return BadModelError(
-            f"This {self.header.architecture} file {reason}, so it can't generate text. "
-            "Choose a chat or completion model, not an embedding model, adapter or projector."
+            f"This {self.header.architecture} file {reason}, so it can't generate text or embed "
+            "it. Choose a chat, completion or embedding model, not an adapter or projector."
         )
 
     def has(self, key: str) -> bool:

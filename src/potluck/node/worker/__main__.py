@@ -6,6 +6,7 @@ import msgspec
 
 from potluck.core.errors import PotluckError
 from potluck.node import wire
+from potluck.node.worker.embedder import EmbeddingHead
 from potluck.node.worker.head import Head
 from potluck.node.worker.parent import Parent
 from potluck.node.worker.relay import relay
@@ -16,6 +17,8 @@ def main() -> None:
     parent.keep_pulse()
     try:
         setup = msgspec.msgpack.decode(parent.inbox.get()[1], type=wire.Setup)
+        if setup.head and setup.head.embeds:
+            EmbeddingHead(setup, parent).run()
         if setup.head:
             Head(setup, setup.head, parent).run()
         relay(setup, parent)

@@ -1,0 +1,77 @@
+"""A whole embedding model on one device: inputs of token ids in, a vector for each out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from potluck.core.errors import InvalidRequestError
+from potluck.engine.stage import StageOptions, load
+from potluck.engine.vocabulary import Vocabulary
+
+# A batch's attention costs the square of its rows, even between inputs that can't see each other.
+_SHARED_ROWS = 512
+
+
+class Encoder:
+    """One thread drives it. Only `vocabulary.tokenize` may be called from another."""
+
+    def __init__(
+        self, path: Path, options: StageOptions, progress: Callable[[float], None] | None = None
+    ) -> None:
+        self._options = options
+        self._model, self._context = load(path, options, progress, pooled=True)
+        self.vocabulary = Vocabulary(self._model)
+        bare, sample = (self.vocabulary.tokenize(text, add_special=True) for text in ("", "a"))
+        # What the tokenizer ends every text with, such as [SEP].
+        self._ending = bare[1:] if bare[:1] == sample[:1] else bare
+
+    @property
+    def buffers(self) -> dict[tuple[str, str], int]:
+        return self._model.buffers | self._context.buffers
+
+    def truncated(self, tokens: Sequence[int]) -> list[int]:
+        """As much as the context holds. The ending stays, since a model may pool on it."""
+        kept, context = list(tokens), self._options.context
+        ending = self._ending if kept[len(kept) - len(self._ending) :] == self._ending else []
+        return kept if len(kept) <= context else (kept[: context - len(ending)] + ending)[:context]
+
+    def check(self, tokens: Sequence[int]) -> None:
+        if not tokens:
+            raise InvalidRequestError("It is empty, and this model needs at least one token.")
+        if not 0 <= min(tokens) <= max(tokens) < self.vocabulary.size:
+            raise InvalidRequestError(
+                f"It has a token outside 0 to {self.vocabulary.size - 1}. Send text, or ids from "
+                "this model's own tokenizer."
+            )
+
+    def batch_size(self, waiting: Iterable[Sequence[int]]) -> int:
+        """How many of the first of these to embed together."""
+        count, room = 0, min(self._options.batch_rows, _SHARED_ROWS)
+        for tokens in waiting:
+            room -= len(tokens)
+            if count and (room < 0 or count == self._options.slots):
+                break
+            count += 1
+        return count
+
+    def embed(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        """A row of length 1 for each input of one batch, or of NaN if the model overflowed."""
+        lengths = [len(tokens) for tokens in inputs]
+        assert self.batch_size(inputs) == len(inputs) and max(lengths) <= self._options.context
+        sequences = np.repeat(range(len(inputs)), lengths).tolist()
+        positions = [position for length in lengths for position in range(length)]
+        tokens = np.concatenate(inputs, dtype=np.int32)
+        # Only a lone input to a model that pools on its last token is longer than a batch.
+        for start in range(0, len(tokens), self._options.batch_rows):
+            rows = slice(start, start + self._options.batch_rows)
+            vectors = self._context.pool(sequences[rows], positions[rows], tokens[rows])
+        self._context.clear(zero=False)
+        with np.errstate(all="ignore"):
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        return vectors
+
+    def close(self) -> None:
+        self._context.close()
+        self._model.close()

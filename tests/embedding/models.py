@@ -1,0 +1,67 @@
+"""Embedding models for tests: the real MiniLM, and random ones of other architectures."""
+
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from huggingface_hub import snapshot_download
+
+from potluck.core import memory
+from potluck.engine.encoder import Encoder
+from potluck.models.gguf_format import write_gguf
+from potluck.models.header import Header, Single
+from potluck.models.shape import shape_of
+from tests.engine.chain import header_of, options
+from tests.support import blueprints
+from tests.support.random_models import random_header
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MEAN, CLS, LAST = 1, 2, 3
+
+
+def minilm_folder():
+    return Path(snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors"]))
+
+
+def encoder_of(path, context=None):
+    """As a node would open it."""
+    shape = shape_of(header_of(path)[0])
+    context = context or shape.trained_context
+    rows, slots = memory.batch_rows(shape, context), memory.sequence_slots(shape)
+    return Encoder(path, options(context=context, slots=slots, batch_rows=rows, threads=1))
+
+
+def gemma_embedding(plan):
+    blueprints.gemma3(plan)
+    plan.architecture = "gemma-embedding"
+    plan.keys["attention.sliding_window_pattern"] = 2
+
+
+def nomic_bert(plan):
+    plan.architecture, plan.tied = "nomic-bert", True
+    plan.keys |= {"attention.causal": False, "attention.layer_norm_epsilon": 1e-12}
+    plan.shared |= {f"token_embd_norm.{part}": (plan.width,) for part in ("weight", "bias")}
+    plan.remove(["attn_norm.weight", "ffn_norm.weight"])
+    for name in ("attn_output_norm", "layer_output_norm"):
+        plan.add({f"{name}.{part}": (plan.width,) for part in ("weight", "bias")})
+
+
+def random_embedder(path, variant, pooling, keys=None, **sizes):
+    more = {"gemma-embedding": gemma_embedding, "nomic-bert": nomic_bert}
+    with patch.dict(blueprints.VARIANTS, more):
+        header = random_header(variant, keys={"pooling_type": pooling, **(keys or {})}, **sizes)
+    if variant == "nomic-bert":
+        metadata = header.metadata | {"tokenizer.ggml.token_type_count": Single(4, 2)}
+        header = Header(
+            metadata, tuple(t for t in header.tensors if t.name != "output_norm.weight")
+        )
+    random = np.random.default_rng(0)
+
+    def chunks(tensor):
+        values = random.standard_normal(tensor.nbytes // 4, np.float32) / tensor.dims[0] ** 0.5
+        if tensor.name.endswith("ssm_a"):  # A decay's logarithm.
+            values = -abs(values)
+        return [(values + tensor.name.endswith("norm.weight")).astype("<f4").tobytes()]
+
+    write_gguf(path, header, chunks)
+    return shape_of(header)
