@@ -1,28 +1,47 @@
 """The HTTP application: the dialects, behind the guard."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from potluck.api import cluster, openai
+from potluck.api import anthropic, cluster, ollama, openai, openapi
 from potluck.api.backend import Backend
 from potluck.api.bodies import BadBodyError
 from potluck.api.errors import error_response
 from potluck.api.guard import Guard
+from potluck.api.metrics import Metrics
 from potluck.api.streams import json_response
 from potluck.core.errors import Failure, PotluckError
 
 
 def make_app(backend: Backend, api_key: str | None) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
-    app.include_router(openai.routes(backend))
-    app.include_router(cluster.routes(backend))
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    metrics = Metrics(backend)
+    own = APIRouter()
+    dialects = [*openai.routes(backend), anthropic.routes(backend), *ollama.routes(backend)]
+    routers = [own, *dialects, cluster.routes(backend)]
 
-    @app.get("/health")
+    @own.get("/health")
     async def health() -> Response:
+        """Answers once the node serves. It needs no key."""
         return json_response({"status": "ok"})
 
+    @own.get("/metrics", include_in_schema=False)
+    async def prometheus(http: Request) -> Response:
+        return metrics.page(http.headers.get("accept", ""))
+
+    @own.get("/openapi.json", include_in_schema=False)
+    async def description() -> Response:
+        return json_response(openapi.describe(routers))
+
+    for router in routers:
+        app.include_router(router)
+    _answer_errors(app)
+    return metrics.around(Guard(app, api_key))
+
+
+def _answer_errors(app: FastAPI) -> None:
     @app.exception_handler(PotluckError)
     async def refused(_: Request, error: PotluckError) -> Response:
         return error_response(error.failure())
@@ -33,15 +52,21 @@ def make_app(backend: Backend, api_key: str | None) -> ASGIApp:
 
     @app.exception_handler(ClientDisconnect)
     async def hung_up(_: Request, __: ClientDisconnect) -> Response:
-        return Response(status_code=400)
+        return error_response(Failure("cancelled", "The client hung up."))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
         message = (
-            f"There is no {request.method} {request.url.path}. Clients need a base URL that ends "
-            "in /v1, and chats go to POST /v1/chat/completions."
+            f"There is no {request.method} {request.scope['path'][:200]}. The base URL ends in /v1 "
+            "for OpenAI's clients, and has no path for Anthropic's and Ollama's. "
+            "GET /openapi.json lists the routes."
         )
-        return error_response(Failure(code, message))
+        response = error_response(Failure(code, message))
+        response.headers.update(error.headers or {})
+        return response
 
-    return Guard(app, api_key)
+    @app.exception_handler(Exception)
+    async def fault(_: Request, __: Exception) -> Response:
+        message = "Potluck failed unexpectedly. Please report this, with the node's log."
+        return error_response(Failure("error", message))

@@ -6,6 +6,7 @@ from typing import Protocol
 from potluck.core.plan import LoadOptions
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
 from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
+from potluck.models.manifest import Manifest
 
 
 class Backend(Protocol):
@@ -14,6 +15,9 @@ class Backend(Protocol):
     def cluster(self) -> ClusterView: ...
 
     def models(self) -> list[ModelView]: ...
+
+    async def manifest(self, model: str) -> Manifest:
+        """Of a model in some member's store. It downloads nothing."""
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]: ...
 

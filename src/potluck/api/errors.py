@@ -1,12 +1,16 @@
-"""Errors as HTTP responses, in the form that OpenAI's clients read."""
+"""Errors as HTTP responses, each in the form that its route's clients read."""
 
-from typing import Any
+from typing import Any, Literal
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
+from potluck.api.tally import tally_of
 from potluck.core.errors import Failure
 
-_STATUS = {
+Dialect = Literal["openai", "anthropic", "ollama", "potluck"]
+
+STATUSES = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
     "bad_model": 400,
@@ -17,22 +21,61 @@ _STATUS = {
     "method_not_allowed": 405,
     "request_too_large": 413,
     "too_many_requests": 429,
+    "error": 500,
     "model_does_not_fit": 503,
     "unavailable": 503,
     "cancelled": 503,
     "disk_error": 507,
 }
-_RETRY_AFTER_S = 2
+_RETRY_AFTER_S = {429: 2, 503: 5}
+_PREFIXES: dict[str, Dialect] = {
+    "/v1/messages/": "anthropic",
+    "/v1/cluster/": "potluck",
+    "/v1/": "openai",
+    "/api/": "ollama",
+}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
-def error_body(failure: Failure, param: str | None = None) -> dict[str, Any]:
-    status = _STATUS.get(failure.code, 500)
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    error = {"message": failure.message, "type": kind, "param": param, "code": failure.code}
-    return {"error": error}
+def dialect_of(path: str) -> Dialect:
+    matches = (dialect for prefix, dialect in _PREFIXES.items() if f"{path}/".startswith(prefix))
+    return next(matches, "potluck")
 
 
-def error_response(failure: Failure, param: str | None = None) -> JSONResponse:
-    status = _STATUS.get(failure.code, 500)
-    headers = {"Retry-After": str(_RETRY_AFTER_S)} if status == 429 else None
-    return JSONResponse(error_body(failure, param), status, headers)
+def error_body(dialect: Dialect, failure: Failure, param: str | None = None) -> dict[str, Any]:
+    status, message = STATUSES.get(failure.code, 500), failure.message
+    if dialect == "ollama":
+        return {"error": message}
+    if dialect == "anthropic":
+        if failure.code == "context_length_exceeded":
+            message = f"prompt is too long: {message}"  # Agents know the cause by these words.
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": message}, "request_id": None}
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": failure.code}}
+
+
+def error_response(failure: Failure, param: str | None = None) -> Response:
+    """It takes its form from the path of the request that it answers."""
+    return _Refusal(failure, param)
+
+
+class _Refusal(Response):
+    def __init__(self, failure: Failure, param: str | None) -> None:
+        super().__init__(status_code=STATUSES.get(failure.code, 500))
+        self._failure = failure
+        self._param = param
+        del self.headers["content-length"]
+        if self.status_code in _RETRY_AFTER_S:
+            self.headers["retry-after"] = str(_RETRY_AFTER_S[self.status_code])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tally_of(scope).failure = self._failure.code
+        body = error_body(dialect_of(scope["path"]), self._failure, self._param)
+        await JSONResponse(body, self.status_code, self.headers)(scope, receive, send)

@@ -10,13 +10,31 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from potluck.api.errors import error_response
+from potluck.api.tally import tally_of
 from potluck.core.errors import Failure, PotluckError
 
 KEEP_ALIVE_S = 5.0
+EVENTS = "text/event-stream; charset=utf-8"
+LINES = "application/x-ndjson"
+COMMENT = b": waiting\n\n"
+
+Json = dict[str, Any]
 
 
 def json_response(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+def json_line(value: object) -> bytes:
+    return msgspec.json.encode(value) + b"\n"
+
+
+def data_event(value: Json) -> bytes:
+    return b"data: " + json_line(value) + b"\n"
+
+
+def named_event(value: Json) -> bytes:
+    return f"event: {value['type']}\n".encode() + data_event(value)
 
 
 class Attended(Response):
@@ -68,11 +86,13 @@ class Stream(Response):
         try:
             async with aclosing(self._chunks):
                 async for chunk in self._chunks:
-                    self._quiet = False
-                    await self._send(send, chunk)
+                    if chunk:
+                        self._quiet = False
+                        await self._send(send, chunk)
         except PotluckError as error:
             if not self._begun:
                 return await error_response(error.failure())(scope, receive, send)
+            tally_of(scope).failure = error.code
             last = self._on_error(error.failure())
         finally:
             pulse.cancel()

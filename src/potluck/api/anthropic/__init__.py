@@ -1,0 +1,5 @@
+"""Anthropic's dialect."""
+
+from potluck.api.anthropic.messages import routes
+
+__all__ = ["routes"]

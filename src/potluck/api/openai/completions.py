@@ -1,0 +1,105 @@
+"""Completions: a prompt continued as it is, without a chat template."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+
+from potluck.api.backend import Backend
+from potluck.api.bodies import read_body
+from potluck.api.fields import Count, Inputs, Rivals, plain_name, unsupported
+from potluck.api.openai.choices import Choices, ChoicesBody
+from potluck.api.openapi import documented
+from potluck.api.parts import logprobs_json
+from potluck.api.streams import Json
+from potluck.core.errors import InvalidRequestError
+from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Logprob, Text
+
+
+class CompletionBody(ChoicesBody):
+    prompt: Inputs
+    max_tokens: Count | None = 16
+    echo: bool = False
+    logprobs: Rivals | None = None
+    best_of: int | None = None
+    suffix: Annotated[None, unsupported("Write the model's fill-in tokens in `prompt`")] = None
+
+    def requests(self) -> list[ChatRequest]:
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequestError("`best_of` isn't supported. Ask for `n` answers, and choose.")
+        if self.echo and self.logprobs is not None:
+            raise InvalidRequestError(
+                "A prompt's own logprobs aren't supported. Leave out `echo` or `logprobs`."
+            )
+        if self.echo and not all(isinstance(prompt, str) for prompt in self.prompt):
+            raise InvalidRequestError("`echo` isn't supported for tokens. Send the prompt as text.")
+        model, generation = plain_name(self.model), self.generation(self.max_tokens, self.logprobs)
+        return [ChatRequest(model, (), generation, tuple(self.stop), prompt=p) for p in self.prompt]
+
+
+def routes(backend: Backend) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    @router.post("/completions", openapi_extra=documented(CompletionBody, events=True))
+    async def completions(http: Request) -> Response:
+        """Continues prompts as they are."""
+        body = await read_body(http, CompletionBody)
+        choices = Choices(backend, http, body, body.requests())
+        writer = _Writer(body)
+
+        def whole(index: int) -> Json:
+            answer = choices.answers[index]
+            text = writer.echo(index) + answer.text()
+            return writer.choice(index, text, answer.logprobs, answer.done.reason)
+
+        if body.stream:
+            return choices.streamed("cmpl", "text_completion", writer.chunk)
+        return choices.whole("cmpl", "text_completion", whole)
+
+    return router
+
+
+class _Writer:
+    def __init__(self, body: CompletionBody) -> None:
+        self._body = body
+        self._written: Counter[int] = Counter()  # Characters of each choice's tokens so far.
+
+    def echo(self, index: int) -> str:
+        return self._prompt(index) if self._body.echo else ""
+
+    def chunk(self, index: int, event: ChatEvent) -> Json | None:
+        match event:
+            case Begun():
+                return self.choice(index, self.echo(index))
+            case Text():
+                return self.choice(index, event.text, event.logprobs)
+            case Done():
+                return self.choice(index, "", reason=event.reason)
+        return None
+
+    def choice(
+        self, index: int, text: str, logprobs: Sequence[Logprob] = (), reason: str | None = None
+    ) -> Json:
+        table = None if self._body.logprobs is None else self._table(index, logprobs)
+        return {"text": text, "logprobs": table, "finish_reason": reason}
+
+    def _prompt(self, index: int) -> str:
+        prompt = self._body.prompt[index // self._body.n]
+        return prompt if isinstance(prompt, str) else ""
+
+    def _table(self, index: int, logprobs: Sequence[Logprob]) -> Json:
+        entries, offsets = logprobs_json(logprobs), []
+        for entry in entries:
+            offsets.append(len(self._prompt(index)) + self._written[index])
+            # Each byte that starts a character: a token can hold part of one.
+            self._written[index] += sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [
+                {rival["token"]: rival["logprob"] for rival in [*entry["top_logprobs"], entry]}
+                for entry in entries
+            ],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,200 @@
+"""A request for a response, and its translation into ours."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter
+
+from potluck.api import fields
+from potluck.api.fields import BY_TYPE, MANY, TOOLS, Body, Name, Unsupported, only, or_text
+from potluck.api.openai.chat_request import Mode
+from potluck.api.openai.responses_store import Store
+from potluck.api.parts import turns
+from potluck.api.streams import Json
+from potluck.core.errors import InvalidRequestError
+from potluck.core.requests import ChatRequest, Generation, Message, ToolCall, Tools
+
+_TEXTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+_ITEMS = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
+_MAX_METADATA = 16
+
+
+class _Part(Body):
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+_Parts = Annotated[list[Annotated[_Part, only(*_TEXTS)]], MANY]
+_Content = Annotated[_Parts, or_text(str | _Parts)]
+
+
+def _joined(parts: list[_Part]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+class _Message(Body):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+    def message(self) -> Message:
+        return Message("system" if self.role == "developer" else self.role, _joined(self.content))
+
+
+class _Call(Body):
+    type: Literal["function_call"]
+    call_id: str
+    name: Name
+    arguments: str
+
+    def message(self) -> Message:
+        call = ToolCall(self.call_id, self.name, self.arguments or "{}")
+        return Message("assistant", "", tool_calls=(call,))
+
+
+class _Output(Body):
+    type: Literal["function_call_output"]
+    call_id: str | None = None
+    name: str | None = None
+    output: _Content
+
+    def message(self) -> Message:
+        return Message("tool", _joined(self.output), tool_call_id=self.call_id, name=self.name)
+
+
+class _Reasoning(Body):
+    type: Literal["reasoning"]
+    content: _Parts = []
+    summary: _Parts = []
+
+    def message(self) -> Message:
+        return Message("assistant", "", _joined(self.content or self.summary))
+
+
+class _Reference(Body):
+    type: Literal["item_reference"]
+    id: str
+
+
+_Said = _Message | _Call | _Output | _Reasoning
+_Items = Annotated[list[Annotated[_Said | _Reference, BY_TYPE, only(*_ITEMS)]], MANY]
+_Input = Annotated[
+    _Items,
+    BeforeValidator(
+        lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value,
+        json_schema_input_type=str | _Items,
+    ),
+]
+_SAID: TypeAdapter[_Said] = TypeAdapter(_Said, config={"defer_build": True})
+
+
+def message_of(item: Json) -> Message:
+    """An item of our own output, as later input."""
+    return _SAID.validate_python(item).message()
+
+
+class _Tool(fields.Function):
+    type: Literal["function"]
+    strict: bool | None = None
+
+
+class _One(Body):
+    type: Literal["function"]
+    name: Name
+
+
+class _Some(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Annotated[_One, only("function")]], TOOLS]
+
+
+_Choice = Annotated[Mode | _One | _Some, BY_TYPE]
+
+
+class _Format(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: Name = "answer"
+    shape: fields.Schema = Field(fields.ANY_OBJECT, alias="schema")
+
+
+class _Text(Body):
+    format: _Format = Field(default_factory=lambda: _Format.model_validate({}))
+
+
+class _Effort(Body):
+    effort: fields.Effort | None = None
+
+
+class ResponseBody(fields.Sampled):
+    model: fields.ModelName
+    input: _Input = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    stream: bool = False
+    store: bool = True
+    max_output_tokens: fields.Count | None = None
+    tools: Annotated[list[Annotated[_Tool, only("function")]], TOOLS] = []
+    tool_choice: Annotated[_Choice, fields.or_type(_Choice)] | None = None
+    parallel_tool_calls: bool = True
+    text: _Text = Field(default_factory=_Text)
+    reasoning: _Effort = Field(default_factory=_Effort)
+    include: Annotated[list[str], MANY] = []
+    top_logprobs: fields.Rivals = 0
+    metadata: Annotated[dict[str, Any], Field(max_length=_MAX_METADATA)] = {}
+    truncation: Literal["auto", "disabled"] = "disabled"  # Either way, too much is refused.
+    background: Unsupported = None
+    conversation: Annotated[None, fields.unsupported("Use `previous_response_id`")] = None
+    context_management: Unsupported = None
+    moderation: Unsupported = None
+    prompt: Unsupported = None
+
+    def history(self, store: Store) -> tuple[Message, ...]:
+        """Without the instructions, which a later response doesn't inherit."""
+        earlier = store.history(self.previous_response_id) if self.previous_response_id else ()
+        messages = [
+            message_of(store.item(item.id)) if isinstance(item, _Reference) else item.message()
+            for item in self.input
+        ]
+        if len(earlier) + len(messages) > fields.MAX_ITEMS:
+            raise InvalidRequestError(
+                f"The conversation has over {fields.MAX_ITEMS:,} items. Start another."
+            )
+        return (*earlier, *messages)
+
+    def request(self, history: Iterable[Message]) -> ChatRequest:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        if not (messages := turns([*system, *history])):
+            raise InvalidRequestError("There is nothing to answer. Give `input`.")
+        with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        rivals = self.top_logprobs if with_logprobs else None
+        return ChatRequest(
+            fields.plain_name(self.model),
+            messages,
+            Generation(self.sampling(), self.max_output_tokens, logprobs=rivals),
+            tools=self._tools(),
+            schema=None if self.text.format.type == "text" else self.text.format.shape,
+            think=fields.think_of(self.reasoning.effort),
+        )
+
+    def settings(self) -> Json:
+        """What a response repeats of its request."""
+        repeated = (
+            "model instructions previous_response_id store max_output_tokens temperature top_p "
+            "top_logprobs tools tool_choice parallel_tool_calls text reasoning metadata"
+        )
+        settings = self.model_dump(include=set(repeated.split()), by_alias=True)
+        if not isinstance(self.tool_choice, _One | _Some):
+            settings["tool_choice"] = self.tool_choice.type if self.tool_choice else "auto"
+        if self.text.format.type != "json_schema":
+            settings["text"] = {"format": {"type": self.text.format.type}}
+        return settings | {"truncation": "disabled", "background": False}
+
+    def _tools(self) -> Tools:
+        offered = [tool.tool() for tool in self.tools]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, _One):
+            return fields.tools_of(offered, "required", [choice.name], parallel=False)
+        if isinstance(choice, _Some):
+            names = [tool.name for tool in choice.tools]
+            return fields.tools_of(offered, choice.mode, names, parallel=parallel)
+        return fields.tools_of(offered, choice.type if choice else "auto", parallel=parallel)
