@@ -180,8 +180,8 @@ def test_an_unknown_model_is_not_downloaded(node):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "Invalid JSON"),
         ({"temperature": float("nan")}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"n": 2}, "`n`"),
-        ({"tools": [{"type": "function"}]}, "`tools`"),
+        ({"n": 129}, "128"),
+        ({"tools": [{"type": "function"}]}, "tools.0.function"),
     ],
     ids=range(11),
 )

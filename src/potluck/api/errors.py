@@ -55,7 +55,9 @@ def error_body(dialect: Dialect, failure: Failure, param: str | None = None) -> 
     if dialect == "anthropic":
         if failure.code == "context_length_exceeded":
             message = f"prompt is too long: {message}"  # Agents know the cause by these words.
-        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        kind = _ANTHROPIC_TYPES.get(
+            status, "invalid_request_error" if status < 500 else "api_error"
+        )
         return {"type": "error", "error": {"type": kind, "message": message}, "request_id": None}
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": failure.code}}

@@ -54,7 +54,9 @@ def _placements(views: tuple[PlacementView, ...]) -> Iterator[Metric]:
         tokens.add_metric([*at, "prompt"], activity.prompt_tokens)
         tokens.add_metric([*at, "completion"], activity.tokens)
         parts = {f"stage {index}": seconds for index, seconds in enumerate(activity.stages_s)}
-        for part, seconds in (parts | {"links": activity.links_s, "queued": activity.queued_s}).items():
+        for part, seconds in (
+            parts | {"links": activity.links_s, "queued": activity.queued_s}
+        ).items():
             lap.add_metric([*at, part], seconds)
     yield from (tokens, lap)
 

@@ -53,7 +53,7 @@ _Results = Annotated[list[_Result], MANY]
 class _ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[_Results, or_text(str | _Results)] = []
+    content: Annotated[_Results, or_text(str | _Results)] = Field(default_factory=list)
     is_error: bool = False
 
     def message(self) -> Message:
@@ -130,8 +130,8 @@ class _Output(Body):
 class CountBody(Body):
     model: fields.ModelName
     messages: Annotated[list[_Turn], SOME]
-    system: Annotated[_Texts, or_text(str | _Texts)] = []
-    tools: Annotated[list[Annotated[_Tool, only("custom")]], TOOLS] = []
+    system: Annotated[_Texts, or_text(str | _Texts)] = Field(default_factory=list)
+    tools: Annotated[list[Annotated[_Tool, only("custom")]], TOOLS] = Field(default_factory=list)
     tool_choice: _Choice = Field(default_factory=_Choice)
     thinking: _Thinking = Field(default_factory=_Thinking)
     output_config: _Output = Field(default_factory=_Output)
@@ -168,7 +168,7 @@ class CountBody(Body):
 
 class MessageBody(CountBody, fields.Sampled):
     max_tokens: fields.Count
-    stop_sequences: fields.Stops = []
+    stop_sequences: fields.Stops = Field(default_factory=list)
     stream: bool = False
 
 

@@ -48,7 +48,10 @@ class _Reply:
     async def _load(self) -> AsyncGenerator[Json]:
         self._tally.model = self._body.name
         await (unload if self._body.unloads else load)(self._backend, self._body.name)
-        yield self._line() | {"done": True, "done_reason": "unload" if self._body.unloads else "load"}
+        yield self._line() | {
+            "done": True,
+            "done_reason": "unload" if self._body.unloads else "load",
+        }
 
     async def _answer(self, request: ChatRequest) -> AsyncGenerator[Json]:
         answer, events = Answer(), self._tally.chat(self._backend, request)

@@ -24,7 +24,9 @@ def _listed(value: object) -> object:
 
 
 class EmbedBody(KeptBody):
-    input: Annotated[_Texts, BeforeValidator(_listed, json_schema_input_type=str | _Texts)] = []
+    input: Annotated[_Texts, BeforeValidator(_listed, json_schema_input_type=str | _Texts)] = Field(
+        default_factory=list
+    )
     truncate: bool = True
     dimensions: Annotated[int, Field(ge=0, le=1 << 31)] = 0
 

@@ -13,6 +13,16 @@ from potluck.core.requests import ChatRequest, Generation, Message, ToolCall
 _NO_TIME = re.compile(r"[-+]?(0+(\.0+)?(ns|us|µs|ms|s|m|h)?){1,3}")
 
 
+def _schema_of(form: object) -> object:
+    return fields.ANY_OBJECT if form == "json" else form or None
+
+
+_Format = Annotated[
+    fields.Schema | None,
+    BeforeValidator(_schema_of, json_schema_input_type=Literal["", "json"] | fields.Schema),
+]
+
+
 class ModelBody(Body):
     model: fields.ModelName
 
@@ -46,14 +56,14 @@ class _Options(fields.Sampled):
     top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 40
     top_p: fields.Share = 0.9
     num_predict: Annotated[int, Field(le=1 << 31)] = -1
-    stop: fields.Stops = []
+    stop: fields.Stops = Field(default_factory=list)
 
 
 class _AskBody(KeptBody):
     """One with nothing to answer asks for a load or an unload, and its `request` is None."""
 
     stream: bool = True
-    format: Literal["", "json"] | fields.Schema = ""
+    format: _Format = None
     think: bool | fields.Effort | None = None
     options: _Options = Field(default_factory=_Options)
     logprobs: bool = False
@@ -71,7 +81,7 @@ class _AskBody(KeptBody):
             messages,
             generation,
             tuple(options.stop),
-            schema=fields.ANY_OBJECT if self.format == "json" else self.format or None,
+            schema=self.format,
             think=fields.think_of(self.think),
             **more,
         )
@@ -79,7 +89,7 @@ class _AskBody(KeptBody):
 
 class _Called(Body):
     name: fields.Name
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = Field(default_factory=dict)
 
 
 class _Call(Body):
@@ -98,7 +108,7 @@ class _Message(Body):
     ]
     content: str = ""
     thinking: str = ""
-    tool_calls: Annotated[list[_Call], MANY] = []
+    tool_calls: Annotated[list[_Call], MANY] = Field(default_factory=list)
     tool_call_id: str | None = None
     tool_name: str | None = None
     images: Unsupported = None
@@ -111,8 +121,8 @@ class _Message(Body):
 
 
 class ChatBody(_AskBody):
-    messages: Annotated[list[_Message], MANY] = []
-    tools: fields.FunctionTools = []
+    messages: Annotated[list[_Message], MANY] = Field(default_factory=list)
+    tools: fields.FunctionTools = Field(default_factory=list)
 
     def request(self) -> ChatRequest | None:
         if not self.messages:

@@ -47,9 +47,11 @@ class _Call(Body):
 
 class _Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[_Parts, or_text(str | _Parts)] = []
+    content: Annotated[_Parts, or_text(str | _Parts)] = Field(default_factory=list)
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Annotated[list[Annotated[_Call, only("function")]], MANY] = []
+    tool_calls: Annotated[list[Annotated[_Call, only("function")]], MANY] = Field(
+        default_factory=list
+    )
     tool_call_id: str | None = None
     name: str | None = None
     audio: Unsupported = None
@@ -110,14 +112,14 @@ class ChatBody(ChoicesBody):
     max_completion_tokens: fields.Count | None = None
     logprobs: bool = False
     top_logprobs: fields.Rivals = 0
-    tools: fields.FunctionTools = []
+    tools: fields.FunctionTools = Field(default_factory=list)
     tool_choice: Annotated[_Choice, fields.or_type(_Choice)] | None = None
     parallel_tool_calls: bool = True
     response_format: _Format | None = None
     reasoning_effort: fields.Effort | None = None
     enable_thinking: bool | None = None  # exo's spelling.
     chat_template_kwargs: _TemplateOptions | None = None  # vLLM's and llama.cpp's.
-    modalities: Annotated[list[Literal["text"]], MANY] = []
+    modalities: Annotated[list[Literal["text"]], MANY] = Field(default_factory=list)
     functions: _UseTools = None
     audio: Unsupported = None
     moderation: Unsupported = None

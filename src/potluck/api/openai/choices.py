@@ -40,8 +40,10 @@ class ChoicesBody(Sampled):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     max_tokens: Count | None = None
-    stop: Stops = []
-    logit_bias: Annotated[dict[_Token, _Bias], Field(max_length=MAX_BIASES)] = {}
+    stop: Stops = Field(default_factory=list)
+    logit_bias: Annotated[dict[_Token, _Bias], Field(max_length=MAX_BIASES)] = Field(
+        default_factory=dict
+    )
     repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
     ignore_eos: bool = False
     cache_prompt: bool = True

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.openai.responses_output import Output
-from potluck.api.openai.responses_request import ResponseBody, message_of
+from potluck.api.openai.responses_request import ResponseBody
 from potluck.api.openai.responses_store import Store
 from potluck.api.openapi import documented
 from potluck.api.streams import COMMENT, EVENTS, Attended, Json, Stream, json_response
@@ -31,7 +31,7 @@ def routes(backend: Backend) -> APIRouter:
         def finish() -> Json:
             response = output.response()
             if body.store:
-                store.keep(response, (*history, *map(message_of, response["output"])))
+                store.keep(response, history, output.messages())
             return response
 
         async def whole() -> Response:

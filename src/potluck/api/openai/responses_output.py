@@ -9,7 +9,7 @@ from potluck.api.openai.responses_store import item_id
 from potluck.api.parts import Answer, Closed, Grown, Opened, Part, Step, logprobs_json
 from potluck.api.streams import Json, named_event
 from potluck.core.errors import Failure
-from potluck.core.requests import Begun, Done
+from potluck.core.requests import Begun, Done, Message, ToolCall
 
 # For each kind of part: its id's prefix, its events' name, and its text's field when done.
 _NAMES = {
@@ -43,6 +43,10 @@ class Output:
             return self._response("incomplete", usage=totals, incomplete_details=why)
         return self._response("completed", usage=totals, completed_at=int(time.time()))
 
+    def messages(self) -> dict[str, Message]:
+        """Each item as later input, by its id."""
+        return {self._item_id(part): _message(part) for part in self.answer.parts}
+
     def events(self, step: Step) -> bytes:
         match step:
             case Begun():
@@ -53,7 +57,9 @@ class Output:
             case Grown(part, text, logprobs):
                 return self._text_event("delta", part, logprobs_json(logprobs), delta=text)
             case Closed(part):
-                whole = {_NAMES[part.kind][2]: part.text} | ({"name": part.name} if part.name else {})
+                whole = {_NAMES[part.kind][2]: part.text} | (
+                    {"name": part.name} if part.name else {}
+                )
                 return (
                     self._text_event("done", part, logprobs_json(part.logprobs), **whole)
                     + self._part_event("done", part)
@@ -123,6 +129,14 @@ class Output:
 
     def _event(self, kind: str, **fields: object) -> bytes:
         return named_event({"type": kind, "sequence_number": next(self._numbers)} | fields)
+
+
+def _message(part: Part) -> Message:
+    if part.kind == "call":
+        return Message("assistant", "", tool_calls=(ToolCall(part.call_id, part.name, part.text),))
+    if part.kind == "reasoning":
+        return Message("assistant", "", part.text)
+    return Message("assistant", part.text)
 
 
 def _content(part: Part) -> Json:

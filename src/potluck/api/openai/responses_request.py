@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from potluck.api import fields
 from potluck.api.fields import BY_TYPE, MANY, TOOLS, Body, Name, Unsupported, only, or_text
@@ -63,8 +63,8 @@ class _Output(Body):
 
 class _Reasoning(Body):
     type: Literal["reasoning"]
-    content: _Parts = []
-    summary: _Parts = []
+    content: _Parts = Field(default_factory=list)
+    summary: _Parts = Field(default_factory=list)
 
     def message(self) -> Message:
         return Message("assistant", "", _joined(self.content or self.summary))
@@ -75,8 +75,8 @@ class _Reference(Body):
     id: str
 
 
-_Said = _Message | _Call | _Output | _Reasoning
-_Items = Annotated[list[Annotated[_Said | _Reference, BY_TYPE, only(*_ITEMS)]], MANY]
+_Item = _Message | _Call | _Output | _Reasoning | _Reference
+_Items = Annotated[list[Annotated[_Item, BY_TYPE, only(*_ITEMS)]], MANY]
 _Input = Annotated[
     _Items,
     BeforeValidator(
@@ -84,12 +84,6 @@ _Input = Annotated[
         json_schema_input_type=str | _Items,
     ),
 ]
-_SAID: TypeAdapter[_Said] = TypeAdapter(_Said, config={"defer_build": True})
-
-
-def message_of(item: Json) -> Message:
-    """An item of our own output, as later input."""
-    return _SAID.validate_python(item).message()
 
 
 class _Tool(fields.Function):
@@ -127,20 +121,22 @@ class _Effort(Body):
 
 class ResponseBody(fields.Sampled):
     model: fields.ModelName
-    input: _Input = []
+    input: _Input = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     stream: bool = False
     store: bool = True
     max_output_tokens: fields.Count | None = None
-    tools: Annotated[list[Annotated[_Tool, only("function")]], TOOLS] = []
+    tools: Annotated[list[Annotated[_Tool, only("function")]], TOOLS] = Field(default_factory=list)
     tool_choice: Annotated[_Choice, fields.or_type(_Choice)] | None = None
     parallel_tool_calls: bool = True
     text: _Text = Field(default_factory=_Text)
     reasoning: _Effort = Field(default_factory=_Effort)
-    include: Annotated[list[str], MANY] = []
+    include: Annotated[list[str], MANY] = Field(default_factory=list)
     top_logprobs: fields.Rivals = 0
-    metadata: Annotated[dict[str, Any], Field(max_length=_MAX_METADATA)] = {}
+    metadata: Annotated[dict[str, Any], Field(max_length=_MAX_METADATA)] = Field(
+        default_factory=dict
+    )
     truncation: Literal["auto", "disabled"] = "disabled"  # Either way, too much is refused.
     background: Unsupported = None
     conversation: Annotated[None, fields.unsupported("Use `previous_response_id`")] = None
@@ -151,8 +147,11 @@ class ResponseBody(fields.Sampled):
     def history(self, store: Store) -> tuple[Message, ...]:
         """Without the instructions, which a later response doesn't inherit."""
         earlier = store.history(self.previous_response_id) if self.previous_response_id else ()
+        references = [item.id for item in self.input if isinstance(item, _Reference)]
+        if len(set(references)) < len(references):  # Or a small request could grow without limit.
+            raise InvalidRequestError("`input` refers to an item twice. Give each one once.")
         messages = [
-            message_of(store.item(item.id)) if isinstance(item, _Reference) else item.message()
+            store.item(item.id) if isinstance(item, _Reference) else item.message()
             for item in self.input
         ]
         if len(earlier) + len(messages) > fields.MAX_ITEMS:

@@ -17,14 +17,10 @@ MAX_BYTES = 64 * MIB
 
 @dataclass(frozen=True)
 class _Kept:
-    """Encoded, so that its size is what it takes."""
-
     response: bytes
-    history: bytes  # The whole conversation, this response included.
-
-    @property
-    def size(self) -> int:
-        return len(self.response) + len(self.history)
+    history: tuple[Message, ...]  # The whole conversation, ending with the response's items.
+    items: dict[str, Message]
+    size: int
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -39,8 +35,9 @@ class Store:
         self._kept: OrderedDict[str, _Kept] = OrderedDict()
         self._size = 0
 
-    def keep(self, response: Json, history: tuple[Message, ...]) -> None:
-        kept = _Kept(msgspec.json.encode(response), msgspec.json.encode(history))
+    def keep(self, response: Json, asked: tuple[Message, ...], items: dict[str, Message]) -> None:
+        data, history = msgspec.json.encode(response), (*asked, *items.values())
+        kept = _Kept(data, history, items, len(data) + len(msgspec.json.encode(history)))
         if kept.size > MAX_BYTES:
             return
         self._kept[response["id"]] = kept
@@ -52,19 +49,17 @@ class Store:
         self._size -= self._find(id).size
         del self._kept[id]
 
-    def response(self, id: str) -> Json:
-        return msgspec.json.decode(self._find(id).response, type=Json)
+    def response(self, id: str) -> msgspec.Raw:
+        return msgspec.Raw(self._find(id).response)
 
     def history(self, id: str) -> tuple[Message, ...]:
-        return msgspec.json.decode(self._find(id).history, type=tuple[Message, ...])
+        return self._find(id).history
 
-    def item(self, id: str) -> Json:
-        owner = "resp_" + id.partition("_")[2].partition("_")[0]
-        items: list[Json] = self.response(owner)["output"] if owner in self._kept else []
-        for item in items:
-            if item["id"] == id:
-                return item
-        raise _missing(id)
+    def item(self, id: str) -> Message:
+        owner = self._kept.get("resp_" + id.partition("_")[2].partition("_")[0])
+        if owner is None or id not in owner.items:
+            raise _missing(id)
+        return owner.items[id]
 
     def _find(self, id: str) -> _Kept:
         if id not in self._kept:
