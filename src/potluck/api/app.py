@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from potluck.api import anthropic, cluster, ollama, openai, openapi
+from potluck.api import anthropic, cluster, dashboard, ollama, openai, openapi
 from potluck.api.backend import Backend
 from potluck.api.bodies import BadBodyError
 from potluck.api.errors import error_response
@@ -20,7 +20,7 @@ def make_app(backend: Backend, api_key: str | None) -> ASGIApp:
     metrics = Metrics(backend)
     own = APIRouter()
     dialects = [*openai.routes(backend), anthropic.routes(backend), *ollama.routes(backend)]
-    routers = [own, *dialects, cluster.routes(backend)]
+    routers = [own, *dialects, cluster.routes(backend), dashboard.routes()]
 
     @own.get("/health")
     async def health() -> Response:

@@ -1,22 +1,34 @@
-"""Potluck's own routes, which the command line uses: the cluster, its plans and its models."""
+"""Potluck's own routes, for the command line and the dashboard: the cluster, plans and models."""
 
+import ipaddress
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Literal
 
-import msgspec
 from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
-from potluck.api.streams import Attended, Stream, json_response
+from potluck.api.errors import error_response
+from potluck.api.openapi import documented
+from potluck.api.streams import LINES, Attended, Stream, json_line, json_response
+from potluck.core.errors import Failure
 from potluck.core.plan import TYPICAL_PROMPT_TOKENS, LoadOptions, Wishes
 from potluck.core.shape import KvType
-from potluck.core.views import Failed, JobEvent
+from potluck.core.views import Check, ClusterView, Failed, JobEvent, ModelView, ProposalView
+from potluck.models.catalogue import CATALOGUE, Suggestion
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
 _Count = Annotated[int, Field(ge=1, le=1 << 24)]
+
+_PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
+_NOT_HERE = Failure(
+    "forbidden",
+    "The invitation holds the cluster's secret, so a node gives it only to its own machine. Run "
+    "`potluck invite` on any member, or open its dashboard there as localhost.",
+)
 
 
 class _ModelBody(BaseModel):
@@ -49,39 +61,84 @@ class _PlanBody(_OptionsBody):
     cluster_file_name: _Name = "The cluster file"
 
 
+class StoredModels(Struct):
+    models: list[ModelView]
+
+
+class Catalogue(Struct):
+    models: tuple[Suggestion, ...]
+
+
+class Invited(Struct):
+    command: str
+
+
+class Unloaded(Struct):
+    unloaded: str
+
+
+class Removed(Struct):
+    removed: str
+    freed_bytes: int
+
+
+class Examined(Struct):
+    checks: list[Check]
+
+
 def routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/v1/cluster")
 
-    @router.get("")
+    @router.get("", openapi_extra=documented(answer=ClusterView))
     async def cluster() -> Response:
+        """The machines, their links, and what runs on them."""
         return json_response(backend.cluster())
 
-    @router.get("/models")
+    @router.get("/models", openapi_extra=documented(answer=StoredModels))
     async def models() -> Response:
-        return json_response({"models": backend.models()})
+        """Every model that any member has part of."""
+        return json_response(StoredModels(backend.models()))
 
-    @router.post("/load")
+    @router.get("/catalogue", openapi_extra=documented(answer=Catalogue))
+    async def catalogue() -> Response:
+        """A few good models to begin with."""
+        return json_response(Catalogue(CATALOGUE))
+
+    @router.post("/invitation", openapi_extra=documented(answer=Invited))
+    async def invitation(http: Request) -> Response:
+        """The line that joins another machine. Only a caller on the node's own gets it."""
+        if not _asked_from_here(http):
+            return error_response(_NOT_HERE)
+        response = json_response(Invited(backend.invitation()))
+        response.headers["Cache-Control"] = "no-store"
+        return response
+
+    @router.post("/load", openapi_extra=documented(_LoadBody, lines=JobEvent))
     async def load(http: Request) -> Response:
+        """Fetches and starts a model, and reports progress until it serves."""
         body = await read_body(http, _LoadBody)
         return _job(backend.load(body.model, None if body.on_demand else body.options()))
 
-    @router.post("/pull")
+    @router.post("/pull", openapi_extra=documented(_ModelBody, lines=JobEvent))
     async def pull(http: Request) -> Response:
+        """Fetches a whole model to this node."""
         return _job(backend.pull((await read_body(http, _ModelBody)).model))
 
-    @router.post("/unload")
+    @router.post("/unload", openapi_extra=documented(_ModelBody, answer=Unloaded))
     async def unload(http: Request) -> Response:
+        """Stops a model. It stays in the store."""
         body = await read_body(http, _ModelBody)
-        return json_response({"unloaded": await backend.unload(body.model)})
+        return json_response(Unloaded(await backend.unload(body.model)))
 
-    @router.post("/remove")
+    @router.post("/remove", openapi_extra=documented(_ModelBody, answer=Removed))
     async def remove(http: Request) -> Response:
+        """Deletes a model from the store of every member that is up."""
         body = await read_body(http, _ModelBody)
-        freed = await backend.remove(body.model)
-        return json_response({"removed": body.model, "freed_bytes": freed})
+        return json_response(Removed(body.model, await backend.remove(body.model)))
 
-    @router.post("/plan")
+    @router.post("/plan", openapi_extra=documented(_PlanBody, answer=ProposalView))
     async def plan(http: Request) -> Response:
+        """Where a model would run and how fast, from its header alone."""
         body = await read_body(http, _PlanBody)
         file = None if body.cluster_file is None else (body.cluster_file_name, body.cluster_file)
 
@@ -90,21 +147,36 @@ def routes(backend: Backend) -> APIRouter:
 
         return Attended(work)
 
-    @router.post("/doctor")
+    @router.post("/doctor", openapi_extra=documented(answer=Examined))
     async def doctor() -> Response:
-        return json_response({"checks": await backend.doctor()})
+        """Checks this node's devices and network."""
+        return json_response(Examined(await backend.doctor()))
 
     return router
+
+
+def _asked_from_here(http: Request) -> bool:
+    """A proxy on this machine connects from loopback too, so any sign of one counts against."""
+    host = http.headers.get("host", "")
+    return (
+        _is_loopback(http.client.host if http.client else "")
+        and _is_loopback(host.rpartition(":")[0].strip("[]") or host)
+        and http.headers.get("origin") in (None, f"http://{host}")
+        and not any(name.startswith(_PROXY_HEADERS) for name in http.headers)
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _job(events: AsyncGenerator[JobEvent]) -> Response:
     async def lines() -> AsyncGenerator[bytes]:
         async with aclosing(events):
             async for event in events:
-                yield _line(event)
+                yield json_line(event)
 
-    return Stream(lines(), "application/x-ndjson", b"\n", lambda failure: _line(Failed(failure)))
-
-
-def _line(event: JobEvent) -> bytes:
-    return msgspec.json.encode(event) + b"\n"
+    return Stream(lines(), LINES, b"\n", lambda failure: json_line(Failed(failure)))

@@ -1,0 +1,87 @@
+// Asking the model, and filling a turn in as its answer streams.
+
+import { ApiError, broken, lines } from "../api.js";
+import { redraw } from "../dom.js";
+import * as history from "./history.js";
+import { settings } from "./settings.js";
+
+const SAVE_EVERY_MS = 1000;
+
+const running = new Map(); // By chat: the turn being answered, and what stops it.
+
+export function answering(chat) {
+  return running.get(chat)?.turn;
+}
+
+export function stop(chat) {
+  running.get(chat)?.controller.abort();
+}
+
+export async function ask(chat, earlier, model, question) {
+  const at = Math.max(Date.now(), (earlier.at(-1)?.at ?? 0) + 1);
+  const turn = { id: history.newId(), chat, at, model, question, answer: "", reasoning: "" };
+  const controller = new AbortController();
+  const save = () => controller.signal.reason !== DISCARDED && history.save(turn);
+  const saving = setInterval(save, SAVE_EVERY_MS);
+  running.set(chat, { turn, controller });
+  addEventListener("pagehide", save);
+  save();
+  try {
+    await stream(turn, request(earlier, turn), controller.signal);
+  } catch (error) {
+    if (controller.signal.aborted) turn.end = "stopped";
+    else Object.assign(turn, { end: "failed", error: error.message });
+  }
+  clearInterval(saving);
+  removeEventListener("pagehide", save);
+  running.delete(chat);
+  save();
+}
+
+const DISCARDED = new DOMException("The chat was deleted.", "AbortError");
+
+export function discard(chat) {
+  running.get(chat.id)?.controller.abort(DISCARDED);
+  history.forget(chat.turns);
+}
+
+function request(earlier, { model, question }) {
+  const { system, temperature, top_p, max_tokens } = settings;
+  // Many templates insist that roles alternate, so a question that got no answer is left out.
+  const past = earlier.filter((turn) => turn.answer);
+  const messages = [
+    ...(system ? [{ role: "system", content: system }] : []),
+    ...past.flatMap((turn) => [
+      { role: "user", content: turn.question },
+      { role: "assistant", content: turn.answer },
+    ]),
+    { role: "user", content: question },
+  ].map(({ role, content }) => ({ role, content: content.toWellFormed() }));
+  const streamed = { stream: true, stream_options: { include_usage: true } };
+  return { model, messages, temperature, top_p, max_tokens, ...streamed };
+}
+
+async function stream(turn, body, signal) {
+  const asked = performance.now();
+  let first, last;
+  for await (const line of lines("v1/chat/completions", { body, signal })) {
+    if (line === "data: [DONE]") return;
+    if (!line.startsWith("data: ")) continue; // A keep-alive.
+    const { error, choices, usage } = JSON.parse(line.slice("data: ".length));
+    if (error) throw new ApiError(error);
+    const { delta = {}, finish_reason } = choices[0] ?? {};
+    const [text, thought] = [delta.content ?? "", delta.reasoning_content ?? delta.reasoning ?? ""];
+    if (text || thought) {
+      last = performance.now();
+      first ??= last;
+      turn.answer += text;
+      turn.reasoning += thought;
+      turn.tokens = (turn.tokens ?? 0) + 1; // A chunk is about a token, until the count comes.
+      Object.assign(turn, { waited_s: (first - asked) / 1000, wrote_s: (last - first) / 1000 });
+    }
+    if (usage) Object.assign(turn, { tokens: usage.completion_tokens, counted: true });
+    if (finish_reason) turn.end = finish_reason;
+    redraw();
+  }
+  broken();
+}

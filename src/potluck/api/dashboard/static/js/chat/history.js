@@ -1,0 +1,80 @@
+// Chats, kept in this browser.
+//
+// Each turn (a question and its answer) is a record of its own, written only by the tab that
+// asked. So two tabs never overwrite each other, even in one chat. A turn that the storage
+// refuses stays in memory, and is offered again whenever something is deleted.
+
+import { redraw } from "../dom.js";
+import * as storage from "../storage.js";
+
+const KIND = "turn.";
+const TEXTS = ["id", "chat", "model", "question", "answer", "reasoning"];
+
+const turns = new Map();
+const unsaved = new Set();
+const unreadable = new Set();
+
+export function newId() {
+  return crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+}
+
+/** Newest first, each with its turns in order. */
+export function chats() {
+  const ordered = [...turns.values()].sort((a, b) => a.at - b.at);
+  return [...Map.groupBy(ordered, (turn) => turn.chat)]
+    .map(([id, turns]) => ({ id, turns, title: turns[0].question.slice(0, 80) }))
+    .sort((a, b) => b.turns.at(-1).at - a.turns.at(-1).at);
+}
+
+export function save(turn) {
+  turns.set(turn.id, turn);
+  if (storage.write(KIND + turn.id, turn)) unsaved.delete(turn.id);
+  else unsaved.add(turn.id);
+  redraw();
+}
+
+export function forget(gone) {
+  for (const { id } of gone) {
+    turns.delete(id);
+    unsaved.delete(id);
+    storage.remove(KIND + id);
+  }
+  saveAgain();
+}
+
+export function troubles() {
+  return { unsaved: unsaved.size, unreadable: unreadable.size };
+}
+
+export function exported() {
+  return JSON.stringify(storage.stamped({ chats: chats() }), null, 2);
+}
+
+function saveAgain() {
+  for (const id of unsaved) save(turns.get(id));
+  redraw();
+}
+
+function load(name) {
+  if (!name.startsWith(KIND)) return;
+  const [id, record] = [name.slice(KIND.length), storage.read(name)];
+  const sound = record?.id === id && TEXTS.every((field) => typeof record[field] === "string");
+  if (sound || record === null) unreadable.delete(id);
+  else unreadable.add(id);
+  if (unsaved.has(id)) return;
+  if (sound) turns.set(id, record);
+  else turns.delete(id);
+}
+
+storage.names().forEach(load);
+
+addEventListener("storage", ({ key, newValue }) => {
+  if (key === null) for (const id of [...turns.keys(), ...unreadable]) load(KIND + id);
+  else if (key.startsWith(storage.PREFIX)) load(key.slice(storage.PREFIX.length));
+  if (newValue === null) saveAgain();
+  redraw();
+});
+
+addEventListener("beforeunload", (event) => {
+  if (unsaved.size) event.preventDefault();
+});

@@ -1,0 +1,46 @@
+// How the chat asks, kept in this browser.
+
+import { showDialog } from "../dialog.js";
+import { el, redraw } from "../dom.js";
+import * as storage from "../storage.js";
+
+const USUAL = { model: "", system: "", temperature: 0.7, top_p: 0.95, max_tokens: null };
+
+export const settings = { ...USUAL, ...storage.read("settings") };
+
+export function change(values) {
+  Object.assign(settings, values);
+  storage.write("settings", { ...storage.read("settings"), ...values });
+  redraw();
+}
+
+export function showSettings() {
+  showDialog("Chat settings", () => [
+    field("System prompt", "Sent before every chat.", "textarea", {
+      rows: 3,
+      value: settings.system,
+      onInput: ({ target }) => change({ system: target.value }),
+    }),
+    slider("Temperature", "temperature", 0, 2, "0 always takes the likeliest token."),
+    slider("Top p", "top_p", 0.05, 1, "Lower leaves out more of the unlikely tokens."),
+    field("Longest answer", "In tokens. Leave it empty for no limit.", "input", {
+      type: "number",
+      min: 1,
+      max: 2 ** 24,
+      value: settings.max_tokens ?? "",
+      onInput: ({ target }) => {
+        if (target.checkValidity()) change({ max_tokens: target.valueAsNumber || null });
+      },
+    }),
+  ]);
+}
+
+function slider(title, name, min, max, hint) {
+  const onInput = ({ target }) => change({ [name]: target.valueAsNumber });
+  const props = { type: "range", min, max, step: 0.05, value: settings[name], onInput };
+  return field([title, el("span", settings[name])], hint, "input", props);
+}
+
+function field(title, hint, tag, props) {
+  return el("label.field", el("strong", title), el(tag, props), el("small.muted", hint));
+}

@@ -1,0 +1,133 @@
+// The Chat tab.
+
+import { el, redraw } from "../dom.js";
+import { feed } from "../feed.js";
+import { count, shortName } from "../format.js";
+import { iconButton, notice } from "../widgets.js";
+import { answering, ask, stop } from "./answer.js";
+import * as history from "./history.js";
+import { change, settings, showSettings } from "./settings.js";
+import { exportButton, sidebar } from "./sidebar.js";
+import { transcript } from "./transcript.js";
+
+let current = history.chats()[0]?.id ?? history.newId();
+let draft = "";
+let listing = false; // On a narrow screen, whether the list of chats covers the conversation.
+
+export function chatTab() {
+  const chats = history.chats();
+  const chat = chats.find(({ id }) => id === current);
+  const offered = choices();
+  const model = offered.includes(settings.model) ? settings.model : offered[0];
+  return el(
+    "div.chat",
+    { class: listing && "listing" },
+    el("h1.unseen", "Chat"),
+    sidebar(chats, current, open),
+    toolbar(offered, model),
+    el(
+      "section.conversation",
+      chat ? transcript(chat, model && (() => retry(model))) : welcome(model),
+      el("div.below", troubles(), composer(model)),
+    ),
+  );
+}
+
+export function chatWith(model) {
+  change({ model });
+  open(history.newId());
+  location.hash = "#chat";
+}
+
+/** What runs, then what is stored and would be loaded by asking it. */
+function choices() {
+  const running = feed.cluster.placements.map(({ model }) => model);
+  return [...new Set([...running, ...feed.models.map(({ name }) => name)])];
+}
+
+function open(id) {
+  current = id;
+  listing = false;
+  redraw();
+  requestAnimationFrame(() => document.getElementById("message")?.focus());
+}
+
+function turns() {
+  return history.chats().find(({ id }) => id === current)?.turns ?? [];
+}
+
+function retry(model) {
+  if (answering(current)) return;
+  const earlier = turns();
+  const failed = earlier.pop();
+  if (!failed.answer) history.forget([failed]);
+  ask(current, earlier, model, failed.question);
+}
+
+function toolbar(offered, model) {
+  const option = (name) => {
+    const running = feed.cluster.placements.some((placement) => placement.model === name);
+    const alike = offered.filter((other) => shortName(other) === shortName(name)).length > 1;
+    const text = (alike ? name : shortName(name)) + (running ? "" : " (not loaded)");
+    return el("option", { key: name, value: name }, text);
+  };
+  const onChange = ({ target }) => change({ model: target.value });
+  const toggle = () => {
+    listing = !listing;
+    redraw();
+  };
+  return el(
+    "div.toolbar",
+    iconButton("history", "Chats", toggle, { class: "narrow", "aria-expanded": listing }),
+    model && el("select", { "aria-label": "Model", value: model, onChange }, offered.map(option)),
+    iconButton("settings", "Chat settings", showSettings),
+  );
+}
+
+function welcome(model) {
+  if (model) {
+    const where = "It runs on your own machines, and this chat stays in this browser.";
+    return el("div.empty", el("h2", `Ask ${shortName(model)}`), el("p.muted", where));
+  }
+  return el(
+    "div.empty",
+    el("h2", "There is no model to ask yet"),
+    el("p.muted", "Load one that fits this cluster, then come back."),
+    el("a.button.primary", { href: "#models" }, "Choose a model"),
+  );
+}
+
+function troubles() {
+  const { unsaved, unreadable } = history.troubles();
+  const full =
+    `This browser's storage is full or turned off, so ${count(unsaved, "answer")} will go ` +
+    "when this tab closes. Delete an old chat to make room, or export them.";
+  const foreign =
+    `${count(unreadable, "saved answer")} can't be shown here, and will be left untouched. ` +
+    "A newer Potluck may have written them: upgrade this node.";
+  return [unsaved > 0 && notice("bad", full, exportButton()), unreadable > 0 && notice(null, foreign)];
+}
+
+function composer(model) {
+  const onSubmit = (event) => {
+    event.preventDefault();
+    if (!model || !draft.trim() || answering(current)) return;
+    ask(current, turns(), model, draft.trim());
+    draft = "";
+    document.getElementById("message").value = "";
+  };
+  const onKeyDown = (event) => {
+    if (event.key === "Escape") stop(current);
+    if (event.key === "Enter" && !event.shiftKey && !event.isComposing) onSubmit(event);
+  };
+  const onInput = ({ target }) => (draft = target.value);
+  const field = { id: "message", "aria-label": "Message", placeholder: "Message", rows: 1 };
+  return el(
+    "form.composer",
+    { onSubmit },
+    el("textarea", { ...field, value: draft, disabled: !model, onInput, onKeyDown }),
+    answering(current)
+      ? el("button", { type: "button", onClick: () => stop(current) }, "Stop")
+      : el("button.primary", { type: "submit", disabled: !model }, "Send"),
+  );
+}

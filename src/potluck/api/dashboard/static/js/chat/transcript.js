@@ -1,0 +1,83 @@
+// A chat's turns, which follow the answer down unless the reader has scrolled up.
+
+import { Component, createRef, h } from "../../vendor/preact.js";
+import { copyButton } from "../copy.js";
+import { el } from "../dom.js";
+import { feed, placementsOf } from "../feed.js";
+import { count, duration, figure, shortName } from "../format.js";
+import { notice } from "../widgets.js";
+import { answering } from "./answer.js";
+import { markdown } from "./markdown.js";
+
+const NEAR_END_PX = 24;
+const ENDINGS = { stopped: "stopped", length: "cut short by the length limit" };
+
+class Following extends Component {
+  box = createRef();
+
+  componentDidMount() {
+    this.box.current.scrollTop = this.box.current.scrollHeight;
+  }
+
+  getSnapshotBeforeUpdate() {
+    const { scrollHeight, scrollTop, clientHeight } = this.box.current;
+    return scrollHeight - scrollTop - clientHeight < NEAR_END_PX;
+  }
+
+  componentDidUpdate({ turns }, _, wasAtEnd) {
+    if (wasAtEnd || turns !== this.props.turns) this.componentDidMount();
+  }
+
+  render({ children }) {
+    const props = { ref: this.box, tabIndex: 0, role: "region", "aria-label": "Conversation" };
+    return el("div.transcript", props, children);
+  }
+}
+
+export function transcript({ id, turns }, retry) {
+  const shown = turns.map((turn) => exchange(turn, turn === turns.at(-1) && retry));
+  return h(Following, { key: id, turns: turns.length }, shown);
+}
+
+function exchange(turn, retry) {
+  const { question, reasoning, answer, error } = turn;
+  const live = answering(turn.chat) === turn;
+  const thinking = el("summary", live && !answer ? "Thinking…" : "Reasoning");
+  const pause = live && delay(turn);
+  return el(
+    "article.turn",
+    { key: turn.id, "aria-busy": live },
+    el("p.question", question),
+    reasoning && el("details.reasoning", thinking, markdown(reasoning)),
+    el("div.answer", markdown(answer)),
+    pause && el("p.pause", { role: "status" }, pause),
+    error && notice("bad", `${error}`, retry && el("button", { onClick: retry }, "Try again")),
+    el(
+      "footer",
+      el("span", figures(turn, live).filter(Boolean).join(" · ")),
+      !live && answer && copyButton(answer, "Copy answer"),
+    ),
+  );
+}
+
+/** Why no text is coming, as far as the cluster's state tells. */
+function delay({ model, tokens }) {
+  const placements = placementsOf(model);
+  if (placements.some(({ state }) => state === "ready")) return !tokens && "Reading…";
+  if (model in feed.cluster.stuck) return `Waiting for room. ${feed.cluster.stuck[model]}`;
+  if (placements.some(({ state, recovering }) => recovering || state === "failed")) {
+    return "Part of the model was lost. The answer goes on once its layers have a new home…";
+  }
+  return !tokens && "Loading the model…";
+}
+
+function figures({ model, tokens, counted, wrote_s, waited_s, end }, live) {
+  const about = counted ? "" : "about ";
+  return [
+    shortName(model),
+    tokens > 1 && wrote_s > 0 && `${about}${figure((tokens - 1) / wrote_s)} tokens/s`,
+    counted && tokens > 0 && count(tokens, "token"),
+    waited_s > 0 && `first after ${duration(waited_s)}`,
+    end ? ENDINGS[end] : !live && "unfinished",
+  ];
+}

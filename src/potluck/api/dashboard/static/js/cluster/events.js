@@ -1,0 +1,32 @@
+// What has happened to the cluster, newest first.
+
+import { el } from "../dom.js";
+import { feed } from "../feed.js";
+import { clock } from "../format.js";
+import { prose } from "../widgets.js";
+
+const TONES = {
+  joined: "good",
+  ready: "good",
+  recovering: "busy",
+  left: "bad",
+  lost: "bad",
+  stuck: "bad",
+};
+
+export function events() {
+  const latest = feed.cluster.events.toReversed();
+  const item = ({ at, kind, subject, text }) =>
+    el(
+      "li",
+      { key: `${at} ${kind} ${subject}`, class: TONES[kind] },
+      el("time", clock(1000 * at)),
+      el("p", prose(text)),
+    );
+  return el(
+    "div.card.events",
+    { role: "log", "aria-label": "Events", tabIndex: 0 },
+    latest.length === 0 && el("p.muted", "Machines and models that come and go will show here."),
+    el("ol", latest.map(item)),
+  );
+}

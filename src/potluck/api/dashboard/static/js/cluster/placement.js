@@ -1,0 +1,119 @@
+// One placement's card: its ring, its stages, and where a token's time goes.
+
+import { el } from "../dom.js";
+import { placementsOf } from "../feed.js";
+import { count, duration, figure, layers, shortName, size } from "../format.js";
+import { badge, clipped, notice } from "../widgets.js";
+import { tint } from "./colours.js";
+import { ring } from "./ring.js";
+import { stagesOf, statusOf } from "./stages.js";
+
+const COLUMNS = ["Stage", "Layers", "Memory", "Computes", "Next hop"];
+
+export function placementCard(placement) {
+  const { id, model, state, error, activity } = placement;
+  const stages = stagesOf(placement);
+  const status = statusOf(placement);
+  const copies = placementsOf(model);
+  const busy = state === "ready" && placement.requests > 0;
+  return el(
+    "article.card.placement",
+    { key: id, "aria-label": model },
+    el(
+      "header",
+      el("h2.clipped", { title: model }, shortName(model)),
+      copies.length > 1 && badge(`Replica ${copies.indexOf(placement) + 1} of ${copies.length}`),
+      badge(status.text, status.tone),
+      el("p.muted", facts(placement).join(" · ")),
+    ),
+    error && notice("bad", error),
+    ring(stages, centre(placement, stages), { busy }),
+    el("div.details", table(stages, activity), state === "ready" && timing(stages, activity)),
+  );
+}
+
+function facts({ context, draft, pinned, activity }) {
+  return [
+    `${context.toLocaleString("en")}-token context`,
+    activity.held_tokens > 0 && `${activity.held_tokens.toLocaleString("en")} cached`,
+    draft && `drafted by ${shortName(draft)}`,
+    !pinned && "unloads when its memory is needed",
+  ].filter(Boolean);
+}
+
+function centre({ state, recovering, requests, activity, predicted }, stages) {
+  const lines = (big, small, note) => [el("strong", big), el("span", small), el("small", note)];
+  if (state === "failed") return el("strong.word", "Stopped");
+  if (state === "loading") {
+    const ready = stages.filter((stage) => stage.state === "ready").length;
+    return lines(`${ready}/${stages.length}`, "stages ready", recovering && "recovering");
+  }
+  if (!requests && !activity.tokens_per_s) {
+    return lines("Idle", `${figure(predicted.tokens_per_s)} tokens/s`, "predicted");
+  }
+  const waiting = activity.waiting ? `, ${activity.waiting} queued` : "";
+  const note = requests > 0 && count(requests, "request") + waiting;
+  if (!activity.tokens_per_s) return lines("Busy", "reading a prompt", note);
+  return lines(figure(activity.tokens_per_s), "tokens/s", note);
+}
+
+function table(stages, { stages_s }) {
+  const row = (stage, index) =>
+    el(
+      "tr.tinted",
+      { style: tint(stage.node), class: stage.lost && "lost" },
+      el(
+        "th",
+        { scope: "row" },
+        el(
+          "div.who",
+          el("span.dot", index + 1),
+          clipped(stage.node, "strong"),
+          clipped(notes(stage, index === stages.length - 1)),
+        ),
+      ),
+      el("td", layers(stage)),
+      el("td", size(stage.memory_bytes)),
+      el("td.spare", stages_s[index] ? duration(stages_s[index]) : "–"),
+      el("td", stage.delay_s === null ? "–" : duration(stage.delay_s)),
+    );
+  const heading = (text) => el("th", { scope: "col", class: text === "Computes" && "spare" }, text);
+  return el(
+    "table.stages",
+    { class: stages.length > 6 && "dense" },
+    el("thead", el("tr", COLUMNS.map(heading))),
+    el("tbody", stages.map(row)),
+  );
+}
+
+function notes({ device, doing, experts_in_ram, prompt_gpu }, head) {
+  const all = [device, doing, head && "head", experts_in_ram && "experts in RAM"];
+  return [...all, prompt_gpu && `prompts on ${prompt_gpu}`].filter(Boolean).join(" · ");
+}
+
+function timing(stages, { stages_s, links_s, queued_s }) {
+  const computing = stages_s.reduce((sum, seconds) => sum + seconds, 0);
+  const lap = computing + links_s + queued_s;
+  const title = el("h3", "Where time goes", lap > 0 && el("span.muted", `${duration(lap)} a lap`));
+  if (!lap) {
+    const chat = el("a", { href: "#chat" }, "Start a chat");
+    return el("section.timing", title, el("p.muted", chat, " to see each machine's share."));
+  }
+  const part = (kind, seconds, name, style) =>
+    el(`span.${kind}`, {
+      title: `${name}: ${duration(seconds)}`,
+      style: { ...style, width: `${(100 * seconds) / lap}%` },
+    });
+  const computes = ({ node }, index) => part("tinted", stages_s[index] ?? 0, node, tint(node));
+  const key = (kind, seconds, name) => el("li", el(`span.${kind}`), `${name} ${duration(seconds)}`);
+  const parts = [
+    ["links", links_s, "On links"],
+    ["queued", queued_s, "Queued"],
+  ];
+  return el(
+    "section.timing",
+    title,
+    el("div.lap", stages.map(computes), ...parts.map((entry) => part(...entry))),
+    el("ul", key("computing", computing, "Computing"), ...parts.map((entry) => key(...entry))),
+  );
+}

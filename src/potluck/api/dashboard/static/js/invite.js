@@ -1,0 +1,48 @@
+// "Add a machine". The line holds the cluster's secret, so it is on the page only while asked for.
+
+import { call } from "./api.js";
+import { copyButton } from "./copy.js";
+import { showDialog } from "./dialog.js";
+import { el, redraw } from "./dom.js";
+import { feed } from "./feed.js";
+import { notice } from "./widgets.js";
+
+const LOOPBACK = /^(127\.|\[::1\]|localhost:)/;
+
+export function addMachine() {
+  const before = new Set(feed.cluster?.nodes.map((node) => node.id));
+  let answer = el("p.muted", "Asking this node…");
+  call("v1/cluster/invitation", { method: "POST" })
+    .then(({ command }) => (answer = instructions(command)))
+    .catch((error) => (answer = notice("busy", error.message)))
+    .finally(redraw);
+  showDialog("Add a machine", () => [answer, arrivals(before)]);
+}
+
+function instructions(command) {
+  return [
+    el("p", "Install Potluck on the other machine, then run this there:"),
+    el(
+      "figure.code",
+      el("figcaption", "Terminal", copyButton(command)),
+      el("pre.wrapped", el("code", command)),
+    ),
+    el("p.muted", "It holds the cluster's secret. Whoever has it can join, so keep it private."),
+  ];
+}
+
+function arrivals(before) {
+  if (!feed.cluster) return null;
+  const { nodes, addresses, advice } = feed.cluster;
+  const joined = nodes.filter((node) => !before.has(node.id));
+  if (joined.length) return joined.map((node) => notice("good", `${node.name} has joined.`));
+  if (addresses.every((address) => LOOPBACK.test(address))) {
+    const next = "Start it without `--bind` to let them.";
+    return notice("busy", `This node listens on loopback, where other machines can't join. ${next}`);
+  }
+  return advice.length > 0 && el("details", el("summary", "If it doesn't appear"), advice.map(tip));
+}
+
+function tip(line) {
+  return notice(null, line);
+}

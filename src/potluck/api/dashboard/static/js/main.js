@@ -1,0 +1,76 @@
+// The page around the tabs.
+
+import { call, send } from "./api.js";
+import { chatTab } from "./chat/tab.js";
+import { clusterTab } from "./cluster/tab.js";
+import { dialog } from "./dialog.js";
+import { el, mount, redraw } from "./dom.js";
+import { feed, follow } from "./feed.js";
+import { clock } from "./format.js";
+import { addMachine } from "./invite.js";
+import { modelsTab, surveyModels } from "./models/tab.js";
+import { themeButton } from "./theme.js";
+import { icon, iconButton, notice } from "./widgets.js";
+
+const TABS = [
+  { hash: "#cluster", title: "Cluster", view: clusterTab },
+  { hash: "#chat", title: "Chat", view: chatTab },
+  { hash: "#models", title: "Models", view: modelsTab, whileOpen: surveyModels },
+];
+
+let signedIn = false;
+
+function openTab() {
+  return TABS.find(({ hash }) => hash === location.hash) ?? TABS[0];
+}
+
+function page() {
+  const tab = openTab();
+  document.title = [tab.title, feed.cluster?.node, "Potluck"].filter(Boolean).join(" · ");
+  return [
+    header(tab),
+    feed.silent && el("div.banner", silence()),
+    el("main", { key: tab.hash, class: feed.silent && "stale" }, feed.cluster && tab.view()),
+    dialog(),
+  ];
+}
+
+function header(open) {
+  const link = (tab) => el("a", { href: tab.hash, "aria-current": tab === open }, tab.title);
+  return el(
+    "header.top",
+    el("span.brand", el("img", { src: "dashboard/icon.svg", alt: "" }), "Potluck"),
+    el("nav", { "aria-label": "Sections" }, TABS.map(link)),
+    el(
+      "div.actions",
+      el("button", { onClick: addMachine }, icon("add"), "Add a machine"),
+      themeButton(),
+      signedIn && iconButton("leave", "Sign out", signOut),
+    ),
+  );
+}
+
+function silence() {
+  const what = feed.cluster
+    ? `${feed.cluster.node} has stopped answering. This is what it said at ${clock(feed.heardAt)}.`
+    : "This node doesn't answer.";
+  const next = "Check `potluck up` there, or open another member's dashboard.";
+  return notice("bad", `${what} ${next} This page keeps trying.`);
+}
+
+function signOut() {
+  send("session", { method: "DELETE" }).then(() => location.reload(), redraw);
+}
+
+function attend() {
+  if (feed.cluster && !feed.silent) openTab().whileOpen?.();
+  redraw();
+}
+
+addEventListener("hashchange", attend);
+mount(page);
+follow(attend);
+call("session").then((session) => {
+  signedIn = session.signed_in;
+  redraw();
+}, redraw);

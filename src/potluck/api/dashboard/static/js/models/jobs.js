@@ -1,0 +1,51 @@
+// Loading, unloading and deleting. Progress comes from the feed, whoever began the load.
+
+import { ApiError, broken, call, lines } from "../api.js";
+import { confirmed } from "../dialog.js";
+import { redraw } from "../dom.js";
+import { refresh } from "../feed.js";
+import { count, shortName, size } from "../format.js";
+
+const jobs = new Map(); // By model: what this page is doing to it, or how that failed.
+
+export function jobOf(model) {
+  return jobs.get(model) ?? {};
+}
+
+export function load(model) {
+  run(model, "Planning…", async () => {
+    for await (const line of lines("v1/cluster/load", { body: { model } })) {
+      const { type, error } = JSON.parse(line);
+      if (type === "failed") throw new ApiError(error);
+      if (type === "loaded") return;
+    }
+    broken();
+  });
+}
+
+export async function unload(model, requests) {
+  const ending = requests ? ` It is answering ${count(requests, "request")} now.` : "";
+  const text = `This frees its memory. What has been downloaded stays on disk.${ending}`;
+  if (await confirmed(`Unload ${shortName(model)}?`, text, "Unload")) {
+    run(model, "Unloading…", () => call("v1/cluster/unload", { body: { model } }));
+  }
+}
+
+export async function remove(model, bytes) {
+  const text =
+    `This deletes what the machines that are here have stored of it, up to ${size(bytes)}. ` +
+    "Your own files and the Hugging Face cache are left alone.";
+  if (await confirmed(`Delete ${shortName(model)}?`, text, "Delete")) {
+    run(model, "Deleting…", () => call("v1/cluster/remove", { body: { model } }));
+  }
+}
+
+async function run(model, doing, work) {
+  const job = { doing };
+  jobs.set(model, job); // A load that this cancels then fails unseen.
+  redraw();
+  await work().catch((error) => (job.error = error.message));
+  await refresh();
+  job.doing = null;
+  redraw();
+}

@@ -1,0 +1,55 @@
+// The small parts that every tab uses.
+
+import { el } from "./dom.js";
+
+const ICONS = {
+  add: "M10 4v12M4 10h12",
+  close: "M5 5l10 10M15 5L5 15",
+  dark: "M16.5 12A7 7 0 0 1 8 3.5 7 7 0 1 0 16.5 12z",
+  delete: "M4 6h12M8 6V3.5h4V6M5.5 6l.7 10.5h7.6L14.5 6",
+  history: "M3.5 5h13M3.5 10h13M3.5 15h8",
+  leave: "M8 3.5H4v13h4M8 10h9M14 7l3 3-3 3",
+  light:
+    "M10 7a3 3 0 1 0 0 6 3 3 0 0 0 0-6M10 2v2M10 16v2M2 10h2M16 10h2" +
+    "M4.3 4.3l1.4 1.4M14.3 14.3l1.4 1.4M4.3 15.7l1.4-1.4M14.3 5.7l1.4-1.4",
+  settings: "M3 6h14M3 14h14M7 3.5v5M13 11.5v5",
+};
+
+export function icon(name) {
+  const path = el("path", { d: ICONS[name] });
+  return el("svg.icon", { viewBox: "0 0 20 20", "aria-hidden": true }, path);
+}
+
+export function iconButton(name, label, onClick, props) {
+  const named = { type: "button", "aria-label": label, title: label };
+  return el("button.plain.square", { ...named, onClick, ...props }, icon(name));
+}
+
+/** `tone` is good, busy, bad or nothing. */
+export function badge(text, tone) {
+  return el("span.badge", { class: tone }, text);
+}
+
+export function meter(share, label) {
+  const percent = Math.round(100 * Math.min(1, share || 0));
+  return el(
+    "span.meter",
+    { role: "progressbar", "aria-label": label, "aria-valuenow": percent },
+    el("span", { style: { width: `${percent}%` } }),
+  );
+}
+
+/** A node's message, whose commands are between backticks. */
+export function prose(text) {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", part) : part));
+}
+
+export function notice(tone, text, ...actions) {
+  const role = tone === "bad" ? "alert" : "status";
+  return el("div.notice", { class: tone, role }, el("p", prose(text)), ...actions);
+}
+
+/** One line that may be too long for its place. */
+export function clipped(text, tag = "span") {
+  return el(`${tag}.clipped`, { title: text }, text);
+}

@@ -1,0 +1,81 @@
+"""A few good models to begin with, smallest first. Each can be split, and none is gated."""
+
+from msgspec import Struct
+
+
+class Suggestion(Struct, frozen=True):
+    name: str
+    title: str
+    about: str
+    architecture: str
+    rough_bytes: int  # Shown until the model's own header has been read.
+
+
+_MB = 10**6
+_GB = 10**9
+
+CATALOGUE = (
+    Suggestion(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "SmolLM2 360M",
+        "Tiny and quick to fetch. For seeing that a cluster works.",
+        "llama",
+        385 * _MB,
+    ),
+    Suggestion(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M",
+        "SmolLM2 1.7B",
+        "Simple chat and rewriting on old laptops.",
+        "llama",
+        1 * _GB,
+    ),
+    Suggestion(
+        "unsloth/Qwen3.5-4B-GGUF:Q4_K_M",
+        "Qwen 3.5 4B",
+        "Reasoning and tool calls in little memory.",
+        "qwen35",
+        3 * _GB,
+    ),
+    Suggestion(
+        "ggml-org/gemma-4-12B-it-GGUF:Q4_0",
+        "Gemma 4 12B",
+        "General chat and writing in many languages.",
+        "gemma4",
+        7 * _GB,
+    ),
+    Suggestion(
+        "ggml-org/gpt-oss-20b-GGUF",
+        "gpt-oss 20B",
+        "Reasoning and tool calls. Few weights work on each token, which suits CPUs.",
+        "gpt-oss",
+        12 * _GB,
+    ),
+    Suggestion(
+        "ggml-org/Qwen3.8-27B-GGUF:Q4_K_M",
+        "Qwen 3.8 27B",
+        "A dense all-rounder, best on GPUs.",
+        "qwen35",
+        17 * _GB,
+    ),
+    Suggestion(
+        "unsloth/Qwen3-Coder-30B-A3B-Instruct-GGUF:Q4_K_M",
+        "Qwen 3 Coder 30B-A3B",
+        "For code and coding agents, with 3B weights at work on each token.",
+        "qwen3moe",
+        19 * _GB,
+    ),
+    Suggestion(
+        "unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_XL",
+        "Qwen 3.6 35B-A3B",
+        "Reasoning, code and agents, with 3B weights at work on each token.",
+        "qwen35moe",
+        22 * _GB,
+    ),
+    Suggestion(
+        "ggml-org/gpt-oss-120b-GGUF",
+        "gpt-oss 120B",
+        "The large gpt-oss: a reason to pool several machines.",
+        "gpt-oss",
+        63 * _GB,
+    ),
+)
