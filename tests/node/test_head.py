@@ -116,6 +116,12 @@ def test_a_constrained_answer_is_valid_and_resumes(head):
         assert resumed[1].tokens <= resumed[0].prompt_tokens == whole[0].prompt_tokens
 
 
+def test_a_schema_that_would_overflow_an_ordinary_stack_is_compiled(head):
+    chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {"5000": {"const": 7}}
+    schema = json.dumps({"$defs": chain, "$ref": "#/$defs/0"})
+    assert [piece.text for piece in pieces(head.ask(grammar=f"start: %json {schema}"))] == [b"7"]
+
+
 def test_a_count_is_exact_whatever_the_context(head):
     text = "pass the salt, " * 5000
     [accepted] = head.ask(text, task="count")

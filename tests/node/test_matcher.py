@@ -76,3 +76,13 @@ def test_no_end_token_is_allowed_before_the_text_may_end(vocabulary, alphabet):
 def test_a_bad_grammar_is_refused(alphabet, source):
     with pytest.raises(InvalidRequestError, match=r"schema can't be used: ."):
         alphabet.matcher(source)
+
+
+def test_a_guess_that_exhausts_the_lexer_leaves_the_answer_alone(vocabulary, alphabet):
+    matcher = alphabet.matcher('start: "b" /[0-9]{3}/ | "c" /a{100000000}/')
+    fork = matcher.fork()
+    with pytest.raises(InvalidRequestError, match="lexer error"):
+        fork.advance(*alphabet(b"c"))
+        worst_answer(fork, vocabulary)
+    matcher.advance(*alphabet(b"b"))
+    assert b"".join(worst_answer(matcher, vocabulary)).isdigit()

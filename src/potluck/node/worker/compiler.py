@@ -13,6 +13,7 @@ from potluck.core.units import MIB, format_size
 from potluck.engine.vocabulary import Vocabulary
 from potluck.node import wire
 from potluck.node.worker.parent import Parent
+from potluck.node.worker.tokeniser import deep_stacks
 from potluck.scheduler.grammar import Grammar
 
 if TYPE_CHECKING:
@@ -76,7 +77,8 @@ class Compiler:
 
     def _compile(self, job: _Job) -> Grammar | PotluckError:
         try:
-            future = self._threads.submit(self._alphabet.matcher, job.source, job.said)
+            with deep_stacks():  # llguidance recurses along a schema's references.
+                future = self._threads.submit(self._alphabet.matcher, job.source, job.said)
             return future.result(MAX_COMPILE_S)
         except TimeoutError:
             if future.cancel():

@@ -17,7 +17,8 @@ from potluck.core.errors import InvalidRequestError
 from potluck.engine.vocabulary import Vocabulary
 from potluck.scheduler.sampling import Mask
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# An object takes four items a row for each optional property, so the default stops at 500 of them.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 _WINDOW_BYTES = 512  # Forced text is tokenised again at every step, so only this much with care.
 _LEAD = "\x01"  # Takes the space that some tokenizers put before a text.
 _MAX_REASON_CHARS = 300

@@ -3,6 +3,8 @@
 import queue
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
 from potluck.core.units import MIB
@@ -19,6 +21,16 @@ _MAX_TOKEN_CHARS = 256  # No vocabulary has a longer token.
 _MAX_PENDING = 256
 
 
+@contextmanager
+def deep_stacks() -> Iterator[None]:
+    """For the threads that start meanwhile. Only the part that they use takes memory."""
+    usual = threading.stack_size(_STACK_BYTES)
+    try:
+        yield
+    finally:
+        threading.stack_size(usual)
+
+
 class Tokenised(wire.Wire, frozen=True):
     request: str
     tokens: list[int]
@@ -33,9 +45,8 @@ class Tokeniser:
         self._parent = parent
         self._prompts: dict[str, str | tuple[int, ...]] = {}
         self._turns: queue.SimpleQueue[str] = queue.SimpleQueue()
-        usual = threading.stack_size(_STACK_BYTES)
-        threading.Thread(target=self._run, daemon=True).start()
-        threading.stack_size(usual)
+        with deep_stacks():
+            threading.Thread(target=self._run, daemon=True).start()
 
     def submit(self, start: wire.Start) -> None:
         if len(self._prompts) >= _MAX_PENDING:
