@@ -1,1 +1,1 @@
-"""Chat templates, and the text of an answer."""
+"""From a request to a prompt (`prompt.py`), and from tokens to events (`answer.py`)."""

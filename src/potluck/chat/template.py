@@ -1,22 +1,24 @@
-"""Rendering a conversation with a model's own chat template, in a sandbox."""
+"""A model's own chat template, in a sandbox.
+
+The sandbox keeps a template from Python's objects. It doesn't bound time or memory, which is why a
+node renders templates in a child process.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
 
-import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from potluck.chat.limits import check_prompt
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.core.requests import Message
 
-MAX_TEMPLATE_CHARS = 1 << 18
-MAX_PROMPT_CHARS = 1 << 23
-
+_MAX_MESSAGE_CHARS = 500
 # A base model has no template; it is given a plain transcript to continue.
 _TRANSCRIPT = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n"
@@ -28,41 +30,24 @@ class ChatTemplate:
     """Follows the conventions that templates are written for: those of transformers."""
 
     def __init__(self, source: str | None, bos: str, eos: str) -> None:
-        if source and len(source) > MAX_TEMPLATE_CHARS:
-            raise BadModelError(
-                f"The model's chat template is over {MAX_TEMPLATE_CHARS:,} characters long. "
-                "Use another copy of the model."
-            )
+        self.source = source or _TRANSCRIPT
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Marker]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, bos_token=bos, eos_token=eos)
-        try:
-            self._template = environment.from_string(source or _TRANSCRIPT)
-        except (jinja2.TemplateError, RecursionError) as error:
-            raise _broken(error) from error
+        with _blamed():
+            self._template = environment.from_string(self.source)
 
-    def render(self, messages: Sequence[Message], now: datetime) -> str:
+    def render(self, messages: list[dict[str, Any]], now: datetime, **variables: object) -> str:
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         parts, length = [], 0
-        try:
+        with _blamed():
             for part in self._template.generate(
-                messages=[{"role": m.role, "content": m.content} for m in messages],
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                strftime_now=now.strftime,
+                usual | variables, messages=messages, strftime_now=now.strftime
             ):
                 parts.append(part)
-                length += len(part)
-                if length > MAX_PROMPT_CHARS:
-                    raise InvalidRequestError(
-                        f"The prompt is over {MAX_PROMPT_CHARS:,} characters long. Shorten it."
-                    )
-        except InvalidRequestError:
-            raise
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise _broken(error) from error
+                check_prompt(length := length + len(part))
         return "".join(parts)
 
 
@@ -81,10 +66,23 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 
 def _refuse(message: str) -> NoReturn:
-    raise InvalidRequestError(f"The model's chat template refuses these messages: {message}")
-
-
-def _broken(error: Exception) -> BadModelError:
-    return BadModelError(
-        f"The model's chat template doesn't work ({error}). Use another copy of the model."
+    raise InvalidRequestError(
+        f"The model's chat template refuses these messages: {_brief(message)}"
     )
+
+
+@contextmanager
+def _blamed() -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequestError, MemoryError):
+        raise
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise BadModelError(
+            f"The model's chat template doesn't work ({_brief(error)}). "
+            "Use another copy of the model."
+        ) from error
+
+
+def _brief(message: object) -> str:
+    return str(message)[:_MAX_MESSAGE_CHARS]

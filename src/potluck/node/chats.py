@@ -1,22 +1,29 @@
 """A chat from start to end: load the model if need be, render the prompt, choose a replica."""
 
+import secrets
 import shlex
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
 from functools import lru_cache
 
-from potluck.chat.template import ChatTemplate
-from potluck.chat.text import AnswerText
+from msgspec.structs import replace
+
+from potluck.chat.answer import Answer
+from potluck.chat.job import Job, Prompt, Templates
+from potluck.chat.limits import check_prompt, check_template
 from potluck.cluster import describe
+from potluck.cluster.state import Cluster, ModelRef
 from potluck.core.errors import ContextExceededError, InvalidRequestError, ModelNotFoundError
 from potluck.core.memory import CONTEXT_STEP
-from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Text, Usage
+from potluck.core.requests import Begun, ChatEvent, ChatRequest
+from potluck.models.architectures.embedding import CANNOT_CHAT, embeds
 from potluck.models.library import Library, canonical_name
 from potluck.models.shape import shape_of
 from potluck.node import wire
 from potluck.node.answers import Answers, PromptTooLongError, Question, Reply
 from potluck.node.gossip import Gossip
+from potluck.node.prompter import Prompter
 from potluck.node.threads import in_thread
 
 _ROOM_FOR_ANSWER = 512
@@ -27,16 +34,20 @@ class Chats:
         self._library = library
         self._gossip = gossip
         self._answers = answers
-        self._template = lru_cache(maxsize=16)(self._read_template)
+        self._prompter = Prompter()
+        self._templates = lru_cache(maxsize=16)(self._read_templates)
+        gossip.watchers.append(self._follow)
 
     async def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
-        self._check_name(request.model)
-        model = await self._answers.model(request.model)
-        prompt = await self._render(model.key, request)
-        question = Question(prompt, request.generation, messages=request.messages)
+        model, prompt = await self._prepare(request)
+        if prompt.grammar:
+            generation = replace(request.generation, grammar=prompt.grammar)
+            request = replace(request, generation=generation)
+        question = Question(prompt.text, request.generation, messages=request.messages)
+        answer = Answer(request, prompt.style, lambda: f"call_{secrets.token_hex(12)}")
         try:
             async with aclosing(self._answers.ask(model, question)) as replies:
-                async for event in _events(replies, AnswerText(request.stop)):
+                async for event in _events(replies, answer):
                     yield event
         except PromptTooLongError as error:
             manifest = await in_thread(lambda: self._library.manifest(model.key))
@@ -44,7 +55,30 @@ class Chats:
             raise _too_long(request.model, error, trained) from None
 
     async def count_tokens(self, request: ChatRequest) -> int:
-        raise NotImplementedError
+        model, prompt = await self._prepare(request)
+        question = Question(prompt.text, task="count")
+        async with aclosing(self._answers.ask(model, question)) as replies:
+            accepted = await anext(replies)
+        assert isinstance(accepted, wire.Accepted)
+        return accepted.prompt_tokens
+
+    async def _prepare(self, request: ChatRequest) -> tuple[ModelRef, Prompt]:
+        self._check_name(request.model)
+        if request.prompt is not None:
+            check_prompt(len(request.prompt))
+            if request.tools.offered or request.tools.choice == "required":
+                raise InvalidRequestError("A raw prompt can't have tools. Send messages instead.")
+        model = await self._answers.model(request.model)
+        if request.prompt is not None and request.schema is None:
+            return model, Prompt(request.prompt, None, None)
+        templates = await in_thread(lambda: self._templates(model.key))
+        return model, await self._prompter.compose(
+            model.key, Job(templates, request, datetime.now())
+        )
+
+    def _follow(self, cluster: Cluster) -> None:
+        if not any(cluster.placements()):
+            self._prompter.rest()
 
     def _check_name(self, model: str) -> None:
         """Clients come set to another service's model."""
@@ -55,15 +89,18 @@ class Chats:
             step = f"It has: {', '.join(names)}." if names else "Get one with `potluck pull`."
             raise ModelNotFoundError(f"This cluster has no model {model!r}. {step}") from None
 
-    async def _render(self, key: str, request: ChatRequest) -> str:
-        return await in_thread(lambda: self._template(key).render(request.messages, datetime.now()))
+    def _read_templates(self, key: str) -> Templates:
+        header = self._library.manifest(key).header
+        if embeds(header):
+            raise InvalidRequestError(CANNOT_CHAT)
+        default, bos, eos = header.chat_format()
+        tool_use = header.get_str("tokenizer.chat_template.tool_use", "")
+        check_template(max(len(default or ""), len(tool_use), len(bos), len(eos)))
+        return Templates(default, bos, eos, tool_use or None)
 
-    def _read_template(self, key: str) -> ChatTemplate:
-        return ChatTemplate(*self._library.manifest(key).header.chat_format())
 
-
-async def _events(replies: AsyncGenerator[Reply], text: AnswerText) -> AsyncGenerator[ChatEvent]:
-    prompt_tokens = cached = made = 0
+async def _events(replies: AsyncGenerator[Reply], answer: Answer) -> AsyncGenerator[ChatEvent]:
+    prompt_tokens = cached = 0
     async for message in replies:
         if isinstance(message, wire.Accepted):
             prompt_tokens = message.prompt_tokens
@@ -73,14 +110,14 @@ async def _events(replies: AsyncGenerator[Reply], text: AnswerText) -> AsyncGene
         elif isinstance(message, wire.Piece | wire.Finished):
             finished = message if isinstance(message, wire.Finished) else None
             piece = message.last if isinstance(message, wire.Finished) else message
-            made += piece is not None
-            shown = piece.text if piece and not piece.control else b""
-            if released := text.feed(shown, last=finished is not None):
-                yield Text(released)
-            if finished or text.stopped:
-                reason = finished.reason if finished and not text.stopped else "stop"
-                trace = finished.trace if finished else None
-                yield Done(reason, Usage(prompt_tokens, cached, made), trace)
+            events = answer.feed(piece.text, piece.control, piece.logprob) if piece else []
+            if finished:
+                events += answer.finish(finished.reason, prompt_tokens, cached, finished.trace)
+            elif answer.over:
+                events += answer.finish("stop", prompt_tokens, cached, None)
+            for event in events:
+                yield event
+            if finished or answer.over:
                 return
 
 

@@ -1,0 +1,93 @@
+"""The grammar that holds an answer to a schema, or to a call, after any reasoning."""
+
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLParserLimits
+
+from potluck.chat.formats import FORMATS, HARMONY, harmony
+from potluck.chat.formats.format import Format
+from potluck.chat.lark import Lark, literal
+from potluck.chat.schemas import Schema, closed
+from potluck.chat.style import Style
+from potluck.core.errors import InvalidRequestError
+from potluck.core.requests import ChatRequest, Tool, Tools
+
+MAX_FORCED_CALLS = 32
+
+_GAP = r"/[ \n]{1,2}/?"
+_MAX_REASON_CHARS = 300
+
+
+def grammar_for(request: ChatRequest, style: Style | None) -> str | None:
+    tools, lark = request.tools, Lark()
+    if tools.choice != "required" and request.schema is None:
+        return None
+    format = FORMATS[style.format] if style else None
+    options = []
+    if request.schema is not None and tools.choice != "required":
+        schema = closed(request.schema)
+        _check(schema, "The response's JSON Schema", lenient=False)
+        header = harmony.FINAL if format is HARMONY else ""
+        options.append(f"{literal(header)} {lark.json(schema, lenient=False)}")
+    if format and (allowed := _callable(tools)):
+        calls = _calls(lark, format, allowed, several=tools.parallel and not tools.only)
+        if format.head.startswith("{") and not format.before:
+            # Only the opener tells such a call from JSON text.
+            calls = f"{literal(format.openers[0])}{'' if options else '?'} {calls}"
+        options.append(calls)
+    reasoning = _reasoning(lark, style, wanted=request.think is not False) if style else ""
+    return lark.source(f"{reasoning} {lark.rule(*options)}")
+
+
+def _callable(tools: Tools) -> list[Tool]:
+    if tools.choice == "none":
+        return []
+    allowed = [tool for tool in tools.offered if tools.only in (None, tool.name)]
+    if tools.choice == "required" and not allowed:
+        missing = f"no tool is named {tools.only!r}" if tools.only else "there are no tools"
+        raise InvalidRequestError(f"A tool call is required, but {missing}. Add it to `tools`.")
+    return allowed
+
+
+def _calls(lark: Lark, format: Format, tools: Sequence[Tool], *, several: bool) -> str:
+    options = []
+    for tool in tools:
+        schema = closed(tool.parameters) | {"type": "object"}
+        if not tool.parameters or tool.parameters.get("properties") == {}:
+            schema.setdefault("additionalProperties", False)
+        _check(schema, f"The schema of the tool {tool.name!r}", lenient=True)
+        first, _, second = format.head.partition("{id}")
+        head = literal(first.replace("{name}", tool.name))
+        if second and format.ids:
+            head += f" /{format.ids.pattern}/ {literal(second)}"
+        options.append(f"{head} {format.notation.rule(lark, schema)}")
+    call = lark.rule(f"{lark.rule(*options)} {literal(format.tail)}")
+    more = ""
+    if several and format.between is not None:
+        more = f"({literal(format.between)} {call}){{0,{MAX_FORCED_CALLS - 1}}}"
+    return f"{literal(format.before)} {call} {more} {literal(format.after)}"
+
+
+def _reasoning(lark: Lark, style: Style, *, wanted: bool) -> str:
+    if not style.thinking:
+        return ""
+    is_harmony = FORMATS[style.format] is HARMONY
+    lead, gap = ("", literal(harmony.NEXT)) if is_harmony else (_GAP, _GAP)
+    if style.start == "text" or (style.start == "fresh" and not wanted):
+        return lead
+    rest = f"{lark.through(style.thinking.close)} {gap}"
+    return (
+        rest if style.start == "reasoning" else f"{lead} ({literal(style.thinking.open)} {rest})?"
+    )
+
+
+def _check(schema: Schema, what: str, *, lenient: bool) -> None:
+    lark = Lark()
+    source = lark.source(lark.json(schema, lenient=lenient))
+    limits = LLParserLimits(verbose_errors=False)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=limits)
+    if failed:
+        reason = messages[0].splitlines()[0].rpartition("failed to compile JSON schema: ")[2]
+        raise InvalidRequestError(
+            f"{what} can't be enforced: {reason[:_MAX_REASON_CHARS]}. Correct or remove that part."
+        )

@@ -1,0 +1,137 @@
+"""The little that must be understood of a JSON Schema. llguidance enforces the rest.
+
+A schema comes from a client, so it may have any shape.
+"""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+_MAX_STEPS = 1024  # References can loop, or multiply.
+_KINDS = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_COMBINING = {"allOf", "oneOf", "not", "if", "dependentSchemas", "dependentRequired"}
+
+
+def kind_of(value: object) -> str:
+    return _KINDS[type(value)]
+
+
+def branches(schema: object, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows, each with one `type`, and `const` for an enum's."""
+    found: list[Schema] = []
+    waiting = [_object(schema)]
+    steps = 0
+    while waiting:
+        if steps + len(waiting) > _MAX_STEPS:
+            return branches({}, {})
+        steps += 1
+        rest = dict(waiting.pop())
+        if isinstance(reference := rest.pop("$ref", None), str):
+            waiting.append(_merged(_follow(reference, root), rest))
+        elif parts := _list(rest.pop("allOf", None)):
+            waiting.append(_merged(*parts, rest))
+        elif options := _list(rest.pop("anyOf", None) or rest.pop("oneOf", None)):
+            waiting += [_merged(option, rest) for option in reversed(options[:_MAX_STEPS])]
+        elif values := [rest["const"]] if "const" in rest else _list(rest.get("enum")):
+            found += [{"type": kind_of(value), "const": value} for value in values]
+        else:
+            stated = rest.get("type", "object" if "properties" in rest else None)
+            kinds = [kind for kind in _KINDS.values() if kind in (_list(stated) or [stated])]
+            found += [rest | {"type": kind} for kind in kinds or _KINDS.values()]
+    return found
+
+
+def properties(schema: Schema, root: Schema) -> dict[str, tuple[object, bool]]:
+    """An object's properties: each one's schema, and whether it is required."""
+    shape = next((one for one in branches(schema, root) if one["type"] == "object"), {})
+    required = {name: True for name in _list(shape.get("required")) if isinstance(name, str)}
+    stated = _object(shape.get("properties"))
+    names = [name for name in stated | required if stated.get(name) is not False]
+    return {name: (stated.get(name, {}), name in required) for name in names}
+
+
+def standalone(part: object, root: Schema) -> Schema:
+    """A part of a schema, with all that it refers to."""
+    if not any("$ref" in node for node in _nodes(part)):
+        return _object(part)
+    whole = {"$defs": {"whole": deepcopy(root)}, "allOf": [deepcopy(part)]}
+    for node in _nodes(whole):
+        node.pop("$id", None)
+        if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+            node["$ref"] = f"#/$defs/whole{reference[1:]}"
+    return whole
+
+
+def closed(schema: Schema) -> Schema:
+    """Objects that list their properties take no others, or a small model invents them forever.
+
+    This only narrows what is allowed, unless schemas are combined. Then it isn't done.
+    """
+    schema = deepcopy(schema)
+    nodes = list(_nodes(schema))
+    if any(
+        _COMBINING & node.keys() or ("properties" in node and {"$ref", "anyOf"} & node.keys())
+        for node in nodes
+    ):
+        return schema
+    for node in nodes:
+        names = _object(node.get("properties"))
+        required = _list(node.get("required"))
+        needs_more = not all(isinstance(name, str) and name in names for name in required)
+        if names and not needs_more and not {"patternProperties", "minProperties"} & node.keys():
+            node.setdefault("additionalProperties", False)
+    return schema
+
+
+def _nodes(schema: object) -> Iterator[Schema]:
+    """A schema and those inside it."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    inside = [schema.get("items"), schema.get("additionalProperties")]
+    for key in ("properties", "patternProperties", "$defs", "definitions"):
+        inside += _object(schema.get(key)).values()
+    for key in ("prefixItems", "items", "allOf", "anyOf", "oneOf"):
+        inside += _list(schema.get(key))
+    for part in inside:
+        yield from _nodes(part)
+
+
+def _follow(reference: str, root: Schema) -> object:
+    target: object = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = _object(target).get(step.replace("~1", "/").replace("~0", "~"))
+    return target
+
+
+def _merged(*parts: object) -> Schema:
+    merged: Schema = {}
+    for part in map(_object, parts):
+        lists: Schema = {}
+        if "properties" in merged and "properties" in part:
+            lists["properties"] = _object(merged["properties"]) | _object(part["properties"])
+        if "required" in merged and "required" in part:
+            lists["required"] = _list(merged["required"]) + _list(part["required"])
+        merged |= part | lists
+    return merged
+
+
+def _object(value: object) -> Schema:
+    return value if isinstance(value, dict) else {}
+
+
+def _list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

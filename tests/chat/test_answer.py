@@ -1,0 +1,244 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from potluck.chat.answer import Answer
+from potluck.chat.formats import FORMATS
+from potluck.chat.style import THINK_TAGS, Style, thinking_of
+from potluck.core.requests import CallArguments, CallBegun, Tools
+from tests.chat.answering import TOOLS, Heard, hear, request, split
+
+QUICK = settings(max_examples=12, deadline=None, derandomize=True, database=None)
+CUTS = st.lists(st.integers(0, 1000), max_size=60)
+PLAIN = Style("Hermes", None)
+THINKS = Style("Hermes", THINK_TAGS)
+HARMONY = Style("harmony", thinking_of("<|channel|>analysis<|message|>"))
+
+OSLO = ("weather", {"city": "Oslo", "days": 2})
+CLOCK = ("clock", {})
+ARGUMENTS = '{"city": "Oslo", "days": 2}'
+# Written from each family's own description, not by the code under test.
+SAMPLES = {
+    "Hermes": f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>\n'
+    '<tool_call>{"arguments": {}, "name": "clock"}</tool_call>',
+    "Qwen XML": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>\n<function=clock>\n</function>",
+    "GLM 4.5": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"
+    "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n"
+    "<tool_call>clock\n</tool_call>",
+    "GLM 4.7": "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"
+    "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><tool_call>clock</tool_call>",
+    "Gemma 4": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>'
+    "<|tool_call>call:clock{}<tool_call|>",
+    "Llama 3": f'<|python_tag|>{{"type": "function", "name": "weather", "parameters": {ARGUMENTS}}}'
+    '; {"name": "clock", "parameters": {}}',
+    "Mistral list": f'[TOOL_CALLS] [{{"name": "weather", "arguments": {ARGUMENTS}, '
+    '"id": "a1b2c3d4e"}, {"name": "clock", "arguments": {}}]',
+    "Mistral": f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]clock{{}}",
+    "Mistral with ids": f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}"
+    "[TOOL_CALLS]clock[ARGS]{}",
+    "DeepSeek V3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
+    f"```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>"
+    "clock\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "DeepSeek V3.1": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{ARGUMENTS}"
+    "<｜tool▁call▁end｜><｜tool▁call▁begin｜>clock<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
+    "<｜tool▁calls▁end｜>",
+    "Kimi K2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
+    f"<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|><|tool_call_begin|>functions.clock:1"
+    "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    "Granite 3": f'<|tool_call|>[{{"name": "weather", "arguments": {ARGUMENTS}}}, '
+    '{"name": "clock", "arguments": {}}]',
+    "harmony": "<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json"
+    f"<|message|>{ARGUMENTS}<|end|><|start|>assistant to=functions.clock<|channel|>commentary json"
+    "<|message|>{}",
+}
+
+
+def spoken(name):
+    """A style, and reasoning and text to go before calls."""
+    if name == "harmony":
+        return HARMONY, (
+            "<|channel|>analysis<|message|>Hm, é.<|end|>"
+            "<|start|>assistant<|channel|>commentary<|message|>One 😀.<|end|>"
+        )
+    return Style(name, THINK_TAGS), "<think>\nHm, é.\n</think>\n\nOne 😀.\n"
+
+
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+@every_format
+@QUICK
+@given(cuts=CUTS)
+def test_each_family_is_read_however_the_tokens_fall(name, cuts):
+    style, opening = spoken(name)
+    heard = hear(split(opening + SAMPLES[name], cuts), style, tools=TOOLS)
+    assert (heard.reasoning, heard.text, heard.calls) == ("Hm, é.", "One 😀.", [OSLO, CLOCK])
+    assert heard.done.reason == "tool_calls"
+
+
+AWKWARD = st.lists(
+    st.sampled_from([*'"\\\n {}[],:<`é😀7', "null", "<think>", "</tool_call>", "[TOOL_CALLS]"]),
+    max_size=6,
+).map("".join)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | AWKWARD,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(AWKWARD, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@every_format
+@QUICK
+@given(city=AWKWARD, exact=st.booleans(), more=VALUES, cuts=CUTS)
+def test_any_arguments_come_back_as_they_were_written(name, city, exact, more, cuts):
+    calls = [("weather", {"city": city, "exact": exact, "more": {"x": more}, "note": "12"})]
+    heard = hear(split(FORMATS[name].write(calls), cuts), spoken(name)[0], tools=TOOLS)
+    assert (heard.text, heard.calls) == ("", calls)
+
+
+@every_format
+@QUICK
+@given(data=st.data(), cuts=CUTS, reason=st.sampled_from(["stop", "length"]))
+def test_a_mangled_answer_reads_the_same_however_the_tokens_fall(name, data, cuts, reason):
+    style, opening = spoken(name)
+    good = opening + SAMPLES[name]
+    places = st.integers(0, len(good))
+    spans = data.draw(st.lists(st.tuples(places, places).map(sorted), min_size=1, max_size=3))
+    text = "".join(good[start:end] for start, end in spans)
+    whole = hear([text.encode()], style, reason, tools=TOOLS)
+    assert hear(split(text, cuts), style, reason, tools=TOOLS) == whole
+    assert hear(text, style, reason, tools=TOOLS) == whole
+
+
+@every_format
+def test_a_call_cut_off_anywhere_keeps_its_arguments_and_shows_no_markup(name):
+    sample = SAMPLES[name]
+    for length in range(len(sample)):
+        heard = hear([sample[:length].encode()], spoken(name)[0], "length", tools=TOOLS)
+        assert heard.done.reason == "length" and not {*"<>|｜`"} & {*heard.text}, sample[:length]
+        if "Osl" in sample[:length]:
+            assert ARGUMENTS.startswith(heard.raw_calls[0][1]) and "Osl" in heard.raw_calls[0][1]
+
+
+@every_format
+def test_arguments_are_passed_on_as_they_come(name):
+    answer = Answer(request(tools=TOOLS), spoken(name)[0], lambda: "id")
+    begun, arguments = answer.feed(SAMPLES[name].split("lo", 1)[0].encode(), False, None)
+    assert (begun, arguments) == (CallBegun("id", "weather"), CallArguments('{"city": "Os'))
+    assert answer.feed(b"lo", False, None) == [CallArguments("lo")]
+
+
+@pytest.mark.parametrize(
+    ("body", "text", "calls"),
+    [
+        ('{"name": "weather", "arguments": {"a": [1', "", [("weather", {"a": [1]})]),
+        ('{"name": "weather", "arguments": {"a": "x\ny"}}', "", [("weather", {"a": "x\ny"})]),
+        (f'{{"name": "weather", "arguments": {json.dumps(ARGUMENTS)}}}', "", [OSLO]),
+        ('{"name": "weather", "city": "Oslo", "days": 2}', "", [OSLO]),
+        ('{"name": "clock", "arguments": null}', "", [CLOCK]),
+        ('{"name": "invented"}', "", [("invented", {})]),
+        ('{"name": "clock", "arguments": {}, "why": 1}', '"why": 1', [CLOCK]),
+        ('{"tool": "clock"}', '{"tool": "clock"}', []),
+        ("weather(city='Oslo')", "weather(city='Oslo')", []),
+    ],
+)
+def test_a_malformed_call_loses_nothing(body, text, calls):
+    heard = hear(f"<tool_call>{body}</tool_call>", PLAIN, tools=TOOLS)
+    assert (heard.text, heard.calls) == (text, calls)
+
+
+def test_tagged_values_take_their_types_from_the_schema():
+    values = {"city": "7", "days": "7", "exact": "True", "note": "None", "other": "[1]", "x": "a"}
+    tags = "".join(f"<parameter={key}>\n{value}\n" for key, value in values.items())
+    heard = hear(f"<function=weather>\n{tags}</function>", Style("Qwen XML", None), tools=TOOLS)
+    typed = {"city": "7", "days": 7, "exact": True, "note": None, "other": [1], "x": "a"}
+    assert (heard.text, heard.calls) == ("", [("weather", typed)])
+
+
+@pytest.mark.parametrize("name", ["Llama 3", "Hermes"])
+def test_bare_json_is_a_call_only_if_it_names_a_tool(name):
+    style = Style(name, None)
+    call = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
+    assert hear(f"{call}; {call}", style, tools=TOOLS).calls == [OSLO, OSLO]
+    for text in ['{"name": "Ada", "parameters": {}}', ' {"a": 1}\n', '{"name": "clock", "a": 1}']:
+        assert hear(text, style, tools=TOOLS) == Heard(text)
+    assert hear(call, style) == Heard(call)
+
+
+def test_tool_choice_limits_the_calls():
+    sample = SAMPLES["Hermes"]
+    assert hear(sample, PLAIN, tools=Tools(TOOLS.offered, parallel=False)).calls == [OSLO]
+    heard = hear(sample, PLAIN, tools=Tools(TOOLS.offered, "none"))
+    assert not heard.calls and "Oslo" in heard.text and "tool_call" not in heard.text
+    assert hear(sample, PLAIN) == Heard(sample)
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [
+        (THINKS, "\n<think>\nA\n\nB\n</think>\n\nC"),
+        (PLAIN, "<think>A\n\nB</think>C"),
+        (Style("Hermes", THINK_TAGS, "reasoning"), "A\n\nB\n</think>\n\nC"),
+        (Style("Hermes", THINK_TAGS, "reasoning"), "<think>A\n\nB</think>C</think>"),
+        (Style("Mistral", thinking_of("[THINK]")), "[THINK]A\n\nB[/THINK]C"),
+        (
+            Style("Gemma 4", thinking_of("<|channel>thought")),
+            "<|channel>thought\nA\n\nB<channel|>C",
+        ),
+        (
+            Style("Granite 3", thinking_of("<think><response></response>")),
+            "<think>A\n\nB</think><response>C</response>",
+        ),
+        (
+            HARMONY,
+            "<|channel|>analysis<|message|>A\n\nB<|end|><|start|>assistant<|channel|>final"
+            "<|message|>C",
+        ),
+    ],
+)
+def test_reasoning_is_kept_apart(style, text):
+    assert hear(text, style) == Heard("C", "A\n\nB")
+
+
+def test_tokens_are_counted_and_their_logprobs_follow_the_text():
+    pieces = [b"<think>", b"a", b"b", b"</think>", b"\n\n", b"c", b"\xc3", b"\xa9", b" S", b"TOP"]
+    heard = hear(pieces, THINKS, stop=("STOP", "a"))
+    assert (heard.reasoning, heard.text) == ("ab", "cé ")
+    assert heard.logprobs == [b"c", b"\xc3", b"\xa9", b" S"]
+    usage = heard.done.usage
+    assert (heard.done.stop, usage.completion_tokens, usage.reasoning_tokens) == ("STOP", 10, 4)
+    assert hear(pieces[:3], THINKS, "length").done.usage.reasoning_tokens == 3
+
+
+def test_a_stop_string_does_not_cut_a_call():
+    heard = hear("It is O" + SAMPLES["Hermes"], PLAIN, tools=TOOLS, stop=("Oslo",))
+    assert (heard.text, heard.calls) == ("It is O", [OSLO, CLOCK])
+
+
+def test_control_tokens_that_mean_nothing_are_not_text():
+    pieces = [b"a", b"<pad>", b"b", b"[TOOL_CALLS]", b"clock", b"[ARGS]", b"{}"]
+    controls = pieces[1::2]
+    heard = hear(pieces, Style("Mistral", None), controls=controls, tools=TOOLS)
+    assert (heard.text, heard.calls) == ("ab", [CLOCK])
+    raw = hear(pieces[:4], None, controls=controls)
+    assert (raw.text, raw.logprobs) == ("ab", pieces[:4])
+
+
+def test_json_under_a_grammar_may_hold_any_marker():
+    text = '{"name": "clock", "a": "<think><tool_call></think>"}'
+    assert hear(f"<think>A</think>\n{text}", THINKS, tools=TOOLS, grammar="") == Heard(text, "A")
+
+
+@settings(QUICK, max_examples=150)
+@given(st.text("ab \né😀", max_size=20), st.lists(st.text("ab😀", min_size=1), max_size=2), CUTS)
+def test_plain_text_comes_through_up_to_the_first_stop_string(text, stops, cuts):
+    ends = [text[:n] for n in range(len(text) + 1) if text[:n].endswith(tuple(stops))]
+    stop = max((s for s in stops if ends and ends[0].endswith(s)), key=len, default=None)
+    pieces = split(text, cuts)
+    for style in (None, PLAIN, THINKS):
+        heard = hear(pieces, style, stop=tuple(stops))
+        assert (heard.text, heard.done.stop) == (ends[0].removesuffix(stop) if stop else text, stop)
+        assert stop or heard.logprobs == pieces

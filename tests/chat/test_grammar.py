@@ -1,0 +1,169 @@
+"""Answers drawn at random under each grammar must read back as what was asked for."""
+
+import json
+import random
+from typing import Literal
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from pydantic import BaseModel, ConfigDict, Field
+
+from potluck.chat.formats import FORMATS
+from potluck.chat.grammar import grammar_for
+from potluck.chat.schemas import branches
+from potluck.chat.style import THINK_TAGS, Style, thinking_of
+from potluck.core.errors import InvalidRequestError
+from potluck.core.requests import Tool, Tools
+from tests.chat.answering import CLOCK, TOOLS, hear, request
+
+BYTES = LLTokenizer("byte")
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Stop(Strict):
+    hour: int = Field(ge=0, le=23)
+    then: "Stop | None" = None
+
+
+class Trip(Strict):
+    city: str = Field(min_length=1, max_length=4)
+    code: str = Field(pattern="^[A-Z]{2}/?$", default="NO")
+    by: Literal["bus", "ship"] | None
+    late: bool = False
+    stops: list[Stop] = Field(min_length=1, max_length=2)
+
+
+TRIP = Tool("trip", "Plans one", Trip.model_json_schema())
+OBJECT = {"type": "object"}
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def style_of(name, start="fresh"):
+    harmony = thinking_of("<|channel|>analysis<|message|>")
+    return Style(name, harmony if name == "harmony" else THINK_TAGS, start)
+
+
+def thought(name):
+    if name == "harmony":
+        return "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+    return "<think>\nHm\n</think>\n\n"
+
+
+def accepts(grammar, text):
+    matcher = LLMatcher(BYTES, grammar, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def draw(grammar, opening, seed):
+    matcher, chance = LLMatcher(BYTES, grammar), random.Random(seed)
+    text = bytearray(opening.encode())
+    assert matcher.consume_tokens(list(text)), matcher.get_error()
+    while not matcher.is_stopped() and not (matcher.is_accepting() and chance.random() < 0.6):
+        allowed = matcher.compute_logit_bias()
+        text.append(chance.choice([byte for byte in range(255) if allowed[byte]]))
+        assert matcher.consume_token(text[-1]), matcher.get_error()
+    return text.decode()
+
+
+@every_format
+def test_a_forced_call_fits_its_schema(name):
+    tools, style = Tools((TRIP, CLOCK), "required"), style_of(name)
+    grammar = grammar_for(request(tools=tools), style)
+    names = set()
+    for seed in range(8):
+        heard = hear(draw(grammar, thought(name), seed), style, tools=tools, grammar=grammar)
+        assert (heard.reasoning, heard.text, heard.done.reason) == ("Hm", "", "tool_calls")
+        for called, arguments in heard.raw_calls:
+            (Trip if called == "trip" else Strict).model_validate_json(arguments)
+            names.add(called)
+    assert names == {"trip", "clock"}
+
+
+@every_format
+def test_the_grammar_allows_the_familys_own_form_and_only_the_chosen_calls(name):
+    def allows(calls, **choice):
+        grammar = grammar_for(request(tools=Tools(TOOLS.offered, "required", **choice)), style)
+        return accepts(grammar, FORMATS[name].write(calls))
+
+    style, clock = style_of(name), ("clock", {})
+    weather = ("weather", {"city": 'a\n"b"', "days": 1, "more": {"k": [1, "x"]}, "note": None})
+    assert allows([weather]) and allows([clock], only="clock")
+    assert allows([weather, clock]) == (FORMATS[name].between is not None)
+    assert not allows([weather, clock], parallel=False)
+    assert not allows([weather], only="clock")
+    assert not allows([("weather", {"days": 1})])
+
+
+@every_format
+def test_with_a_schema_and_tools_the_answer_is_either(name):
+    style, tools = style_of(name), Tools((CLOCK,), parallel=False)
+    grammar = grammar_for(request(tools=tools, schema=Trip.model_json_schema()), style)
+    kinds = set()
+    for seed in range(10):
+        heard = hear(draw(grammar, thought(name), seed), style, tools=tools, grammar=grammar)
+        assert heard.calls == [("clock", {})] if not heard.text else not heard.calls
+        kinds.add(type(heard.text and Trip.model_validate_json(heard.text)))
+    assert Trip in kinds
+    opener = "<|python_tag|>" if name == "Llama 3" else ""
+    assert accepts(grammar, opener + FORMATS[name].write([("clock", {})]))
+
+
+def test_reasoning_comes_first_only_where_the_prompt_leaves_room():
+    def allowed(style, **options):
+        grammar = grammar_for(request(schema=OBJECT, **options), style)
+        return [accepts(grammar, text) for text in ("{}", "<think>a</think>{}", "a</think>\n{}")]
+
+    assert allowed(style_of("Hermes")) == [True, True, False]
+    assert allowed(style_of("Hermes", "reasoning")) == [False, True, True]
+    for style in (style_of("Hermes", "text"), Style("Hermes", None), None):
+        assert allowed(style) == [True, False, False]
+    assert allowed(style_of("Hermes"), think=False) == [True, False, False]
+
+
+def test_a_model_can_neither_pad_nor_invent_keys():
+    schema = {"properties": {"a": {}}, "x-guidance": {"whitespace_flexible": True}}
+    grammar = grammar_for(request(schema=schema), None)
+    assert accepts(grammar, '{"a": [1, 2]}') and accepts(grammar, '{"a":[1,2]}')
+    assert not accepts(grammar, '{"a":  1}') and not accepts(grammar, '{"a": 1, "b": 2}')
+    combined = {"allOf": [{"properties": {"a": {}}}, {"required": ["b"]}]}
+    assert accepts(grammar_for(request(schema=combined), None), '{"a": 1, "b": 2}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"type": "thing"}, "thing"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"properties": 7}, "properties"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, reason):
+    with pytest.raises(InvalidRequestError, match=f"JSON Schema can't be enforced: .*{reason}"):
+        grammar_for(request(schema=schema), None)
+
+
+@every_format
+def test_a_tools_schema_may_have_keywords_that_are_not_enforced(name):
+    def grammar(**properties):
+        tool = Tool("t", "", {"type": "object", "properties": properties})
+        return grammar_for(request(tools=Tools((tool,), "required")), style_of(name))
+
+    lenient = grammar(
+        a={"type": "array", "uniqueItems": True},
+        b={"type": "string", "format": "colour"},
+        c={"$ref": "#/properties/a"},
+    )
+    assert accepts(lenient, FORMATS[name].write([("t", {"a": [1], "b": "red", "c": []})]))
+    with pytest.raises(InvalidRequestError, match="schema of the tool 't'"):
+        grammar(a={"type": "thing"})
+
+
+def test_references_that_multiply_allow_anything():
+    schema = json.loads('{"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}')
+    assert branches(schema, schema) == branches({}, {})
