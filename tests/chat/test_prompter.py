@@ -75,3 +75,14 @@ def test_odd_values_and_refusals_cross_the_pipe():
             await render(prompter, "{{ 'x' * 9000000 }}")
 
     run(scenario, 30)
+
+
+def test_a_schema_that_crashes_the_compiler_is_the_callers_error():
+    chain = {f"n{n}": {"items": {"$ref": f"#/$defs/n{n + 1}"}} for n in range(20_000)}
+    schema = {"$ref": "#/$defs/n0", "$defs": chain | {"n20000": {}}}
+
+    async def scenario(prompter):
+        with pytest.raises(InvalidRequestError, match="chema"):
+            await render(prompter, ECHO, schema=schema)
+
+    run(scenario, 30)

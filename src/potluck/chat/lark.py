@@ -59,7 +59,10 @@ class Lark:
         """A string that is written as it is, with none of `ends` in it, and then `close`."""
         if "const" in schema:
             return literal(schema["const"] + close)
-        length = f"{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}"
+        length = ",".join(
+            str(int(schema[key])) if key in schema else default
+            for key, default in (("minLength", "0"), ("maxLength", ""))
+        )
         terms = [f"/(?s:.{{{length}}})/", f"~({_ANY} ({' | '.join(map(literal, ends))}) {_ANY})"]
         # llguidance's own expressions have no anchors, so only those at the ends can be kept.
         if "pattern" in schema and (parts := _PLAIN_PATTERN.fullmatch(schema["pattern"])):

@@ -1,7 +1,7 @@
 """Making prompts in child processes, so that no template or schema can stall or exhaust a node.
 
-One process serves every model, a job in about a millisecond. Another is started only when a job
-has had to wait, and no model can hold them all.
+One process serves every model, one job at a time. Another is started only when a job has
+had to wait, and no model can hold them all.
 """
 
 import asyncio
@@ -25,6 +25,8 @@ _MAX_FOR_A_MODEL = 2
 _WAIT_S = 0.25
 _WATCH_S = 0.05
 _FROZEN_S = 60
+_OUT_OF_TIME = f"signal {int(getattr(signal, 'SIGPROF', 0))}"
+_OUT_OF_STACK = ("signal 6", "signal 10", "signal 11", f"status {0xC00000FD}")
 
 
 class Prompter:
@@ -76,20 +78,22 @@ class Prompter:
             self._all.remove(process)
 
     def _blame(self, job: Job, how: str) -> Exception:
-        request = job.request
-        if how.startswith(f"signal {int(getattr(signal, 'SIGPROF', 0))}") or "Timeout" in how:
-            limit = f"{self._cpu_s:g} s"
+        status = how.partition(";")[0]
+        if status == _OUT_OF_TIME or "Timeout" in how:
+            problem = f"took over {self._cpu_s:g} s"
         elif "memory" in how.lower():
-            limit = f"{MAX_MEMORY_BYTES // MIB} MiB of memory"
+            problem = f"took over {MAX_MEMORY_BYTES // MIB} MiB of memory"
+        elif status in _OUT_OF_STACK:
+            problem = "is nested too deeply"
         else:
             return UnavailableError(f"The process that makes prompts ended ({how}). Ask again.")
-        if request.schema is not None or request.tools.choice == "required":
+        if job.request.schema is not None or job.request.tools.choice == "required":
             return InvalidRequestError(
-                f"The request's schema and the model's chat template took over {limit}. "
+                f"The request's schema, or the model's chat template, {problem}. "
                 "Simplify the schema, or use another copy of the model."
             )
         return BadModelError(
-            f"The model's chat template took over {limit}. "
+            f"The model's chat template {problem}. "
             "Send fewer messages, or use another copy of the model."
         )
 

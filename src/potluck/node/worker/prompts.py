@@ -22,9 +22,10 @@ from potluck.node.pipes import read_message, write_message
 
 
 def main() -> None:
-    if sys.platform == "linux":  # Elsewhere it isn't enforced, and the node watches instead.
+    if sys.platform == "linux":  # Elsewhere only the node's watch bounds its memory.
         import resource
 
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(ValueError):  # The owner has set a lower one.
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     write_message(sys.stdout.buffer, str(os.getpid()).encode())
