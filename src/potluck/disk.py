@@ -1,13 +1,26 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and the small versioned JSON files of a node's home."""
 
 import contextlib
 import os
 import secrets
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
-from potluck.core.errors import DiskError
+import msgspec
+
+from potluck.core.errors import DiskError, InvalidRequestError
+
+FORMAT = 1
+_MAX_JSON_BYTES = 16 << 20
+
+T = TypeVar("T")
+
+
+class Versioned(msgspec.Struct, frozen=True):
+    version: int
 
 
 @contextlib.contextmanager
@@ -27,6 +40,44 @@ def replacing(path: Path, *, mode: int = 0o666, durable: bool = True) -> Iterato
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def read_versioned(path: Path, kind: type[T], remedy: str | None = None) -> T | None:
+    """None if there is no file. So it is for a damaged one, unless there is a `remedy` to tell."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MAX_JSON_BYTES).removeprefix(b"\xef\xbb\xbf")
+        if msgspec.json.decode(text, type=Versioned).version > FORMAT:
+            raise InvalidRequestError(f"{path} was written by a newer Potluck. Upgrade this one.")
+        return msgspec.json.decode(text, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        if remedy:
+            raise DiskError(f"Can't read {path}: {error.strerror}. Check who owns it.") from error
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        if remedy:
+            raise InvalidRequestError(f"{path} is damaged. {remedy}") from None
+    return None
+
+
+def write_versioned(path: Path, value: Versioned, *, private: bool = False) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, mode=0o600 if private else 0o666) as file:
+            if private:
+                _restrict_on_windows(Path(file.name))
+            file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
+def _restrict_on_windows(path: Path) -> None:
+    """Windows ignores modes. Where this fails (FAT has no access lists), the folder's apply."""
+    if sys.platform == "win32":
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            grant = ["/inheritance:r", "/grant:r", f"{os.getlogin()}:F"]
+            subprocess.run(["icacls", str(path), *grant], capture_output=True, timeout=10)
 
 
 def unwritable(path: Path, error: OSError) -> DiskError:

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from potluck.core.errors import DiskError, InvalidRequestError
+from potluck.mesh import sealing
 from potluck.mesh.identity import IDENTITY_FILE, belongs_to_cluster, load_identity
+from potluck.mesh.lineage import successor
 
 
 def test_an_identity_is_stable_and_its_own(tmp_path):
@@ -34,6 +36,26 @@ def test_a_given_secret_replaces_the_stored_one_and_keeps_it(tmp_path):
     assert load_identity(tmp_path, None) == load_identity(tmp_path, second.secret) == second
     assert json.loads((tmp_path / IDENTITY_FILE).read_bytes())["previous_secrets"] == [first.secret]
     assert belongs_to_cluster(tmp_path)
+
+
+def test_a_file_from_before_nodes_had_keys_keeps_its_secret_and_gains_one(tmp_path):
+    old = {"version": 1, "node_id": "0123456789abcdef", "secret": "long enough", "invited": True}
+    (tmp_path / IDENTITY_FILE).write_text(json.dumps(old))
+    identity = load_identity(tmp_path, None)
+    assert identity.secret == "long enough" and belongs_to_cluster(tmp_path)
+    assert identity.node_id == sealing.id_of(sealing.public_key(identity.key))
+    assert load_identity(tmp_path, None) == identity
+
+
+def test_a_rotated_secret_yields_to_later_ones_and_to_other_clusters_only(tmp_path, caplog):
+    first = "the first secret"
+    second = successor(first)
+    third = successor(second)
+    load_identity(tmp_path, third)  # This machine has never had the others.
+    assert [load_identity(tmp_path, old).secret for old in (first, second)] == [third, third]
+    assert "from before `potluck invite --rotate`" in caplog.text and third not in caplog.text
+    for secret in successor(third), "another cluster's":
+        assert load_identity(tmp_path, secret).secret == secret
 
 
 def test_simultaneous_first_uses_agree(tmp_path):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.mesh import stream
 from potluck.mesh.diagnosis import Outcome, Source
 from potluck.mesh.identity import MEMBERS_FILE, belongs_to_cluster, load_identity
 from tests.mesh.rig import closed_address, eventually, joined, outcomes
@@ -83,21 +84,53 @@ def test_a_stall_is_survived_and_a_freeze_is_a_death_that_blocks_nobody(rig):
     eventually(lambda: child.ask("numbers") == list(range(300)))
     assert a.peers()[child.id].bond == before.bond
 
+    theirs = child.peers()[a.id]["bond"]
     process.suspend()
     megabyte = bytes(1 << 20)
-    with pytest.raises(UnavailableError, match="isn't keeping up"):
-        for _ in range(1000):
-            a.send(child.id, "unheard", megabyte)
+    for _ in range(20):
+        a.send(child.id, "unheard", megabyte)
     assert a.request(b.id, "echo", b"hi", 30) == b"hi"
     assert child.id in a.peers()  # So neither of those waited for it to be given up.
     joined(a, b)
 
-    process.resume()
+    process.resume()  # As a machine wakes from sleep, unaware that it was given up.
     joined(a, b, child)
     eventually(lambda: child.id in a.peers() and a.id in child.peers())
     after = a.peers()[child.id]
     assert after.incarnation == before.incarnation and after.bond != before.bond
+    assert child.peers()[a.id]["bond"] != theirs
     assert a.request(child.id, "echo", b"back", 30) == b"back"
+
+
+def test_a_message_refused_for_its_backlog_changes_the_bond_on_both_sides(rig, monkeypatch):
+    a = rig.mesh("a")
+    b = rig.mesh("b", *a.addresses())
+    joined(a, b)
+    before = {a: a.peers()[b.id], b: b.peers()[a.id]}
+    monkeypatch.setattr(stream, "MAX_BACKLOG_BYTES", 100_000)
+    with pytest.raises(UnavailableError, match="isn't keeping up"):
+        a.send(b.id, "unheard", bytes(200_000))
+    for mesh, old in before.items():
+        eventually(lambda mesh=mesh, old=old: mesh.peers().get(old.id, old).bond != old.bond)
+
+
+def test_a_link_that_only_one_side_can_dial_works_both_ways_and_is_named(rig):
+    a = rig.mesh("a")
+    b = rig.mesh("b", *a.addresses(), advertise=closed_address())
+    joined(a, b)
+    for bulk in False, True:
+        assert a.request(b.id, "echo", b"hi", 30, bulk=bulk) == b"hi"
+    assert "This node can't dial b" in a.diagnosis().advice()[0]
+    assert "a can't dial this node" in b.diagnosis().advice()[0]
+
+
+def test_silent_strangers_keep_no_member_out(rig):
+    a = rig.mesh("a")
+    silent = [rig.own(socket.create_connection(("127.0.0.1", a.port))) for _ in range(20)]
+    joined(a, rig.mesh("b", *a.addresses()))
+    silent[-1].setblocking(False)
+    with pytest.raises(BlockingIOError):  # It wasn't their timing out that let b in.
+        silent[-1].recv(1)
 
 
 def test_exit_without_close_and_with_a_stuck_handler(rig):

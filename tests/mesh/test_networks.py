@@ -100,6 +100,25 @@ def test_loss_is_survived_and_a_cut_heals_even_at_a_new_address(rig):
         assert b.peers()[a.id]["address"] == "10.77.0.50:8374"
 
 
+def test_a_blackout_of_two_seconds_and_a_new_address_cost_no_message(rig):
+    """On so long a link, TCP's own second try after the blackout would come too late."""
+    with Network(2, delay_ms=40) as net:
+        a = rig.child("a", host=net.hosts[0], **OPEN)
+        b = rig.child("b", *a.addresses, host=net.hosts[1], **OPEN)
+        joined(a, b)
+        bonds = a.peers()[b.id]["bond"], b.peers()[a.id]["bond"]
+        b.ask("start_counting", a.id)
+        net.hosts[0].cut()
+        time.sleep(2)
+        net.hosts[0].mend()
+        assert b.ask("echo", a.id, False) == 300_000
+        net.hosts[0].set_address("10.77.0.50")
+        eventually(lambda: b.peers()[a.id]["address"] == "10.77.0.50:8374")
+        count = b.ask("stop_counting")
+        eventually(lambda: a.ask("numbers") == list(range(count)))
+        assert (a.peers()[b.id]["bond"], b.peers()[a.id]["bond"]) == bonds
+
+
 def test_the_faster_link_wins_and_its_loss_costs_no_message(rig):
     with Network(2, delay_ms=15) as net:
         near, far = net.hosts

@@ -4,6 +4,7 @@ import queue
 
 import pytest
 import zenoh
+from cryptography import x509
 
 from potluck.mesh.addresses import Address, parse_bind
 from potluck.mesh.connector import listen
@@ -30,6 +31,14 @@ def test_the_wire_the_logs_and_the_disk_hold_no_secrets(rig, caplog):
     assert SECRET not in caplog.text
     files = {path.name for path in rig.folder.rglob("*.*") if not path.name.startswith(".")}
     assert files <= {"identity.json", "identity.lock", "members.json"}
+
+
+def test_certificates_hold_whatever_a_clock_says():
+    credentials = Credentials(SECRET)
+    for pem in credentials.authority_pem, credentials.certificate_pem:
+        certificate = x509.load_pem_x509_certificate(pem)
+        assert certificate.not_valid_before_utc.timestamp() == 0
+        assert certificate.not_valid_after_utc.year == 9999
 
 
 def test_another_secret_is_told_why_and_learns_nothing(rig, caplog):

@@ -58,6 +58,11 @@ def test_a_file_as_people_save_it_reads_the_same(config, data):
         ('memory = "6"', "needs a unit"),
         ('name = "a,b"', "can't name a node"),
         ('host = "0.0.0.0"', "needs a key"),
+        ('disk = "200"', "needs a unit"),
+        ('allow-origin = "localhost:3000"', "isn't an origin"),
+        ('allow-origin = "*"', "every web page"),
+        ('allow-host = "den:80"', "without a port"),
+        ('api-key = "key "', "No client could send"),
         ("version = 2", "newer Potluck"),
         ("name = attic", "line 1"),
     ],
@@ -77,6 +82,16 @@ def test_a_record_is_versioned_and_survives_damage(tmp_path):
     record.path.write_text('{"version": 2, "data": []}')
     with pytest.raises(InvalidRequestError, match="newer Potluck"):
         record.read()
+
+
+def test_the_owners_proof_goes_to_its_own_node_alone(tmp_path):
+    home = Home.at(tmp_path)
+    assert home.owner_headers("http://127.0.0.1:8373") == {}
+    home.url.write("http://127.0.0.1:8373")
+    home.owner_token.write("token")
+    assert home.owner_headers("http://localhost:8373") == {"Potluck-Owner": "token"}
+    for other in "http://127.0.0.1:8375", "http://den:8373", "http://[":
+        assert home.owner_headers(other) == {}
 
 
 def test_one_node_at_a_time_uses_a_home(tmp_path):

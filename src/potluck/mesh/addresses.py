@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 
 import psutil
 from msgspec import Struct
@@ -33,7 +34,13 @@ class Address(Struct, frozen=True):
             host, port = match[1] or match[2], int(match[3] or default_port)
         ip = parse_ip(host)
         usable = not (ip.is_unspecified or ip.is_multicast) if ip else _NAME.fullmatch(host)
-        if not usable or len(host) > 253 or not 0 < port < 65536:
+        # An IPv6 zone may be any text, and must not become a part of zenoh's endpoint syntax.
+        if (
+            not usable
+            or not re.fullmatch(r"[\w.:%-]+", host, re.ASCII)
+            or len(host) > 253
+            or not 0 < port < 65536
+        ):
             raise InvalidRequestError(
                 f"{flag} {text[:80]!r} isn't a machine's address. Write HOST:PORT, such as "
                 f"192.168.1.20:{DEFAULT_PORT}, [fd00::2]:{DEFAULT_PORT} or den:{DEFAULT_PORT}."
@@ -76,7 +83,7 @@ def parse_ip(host: str) -> IP | None:
 def parse_all(texts: Iterable[str]) -> tuple[Address, ...]:
     """The valid ones among addresses that another node or a file gave."""
     valid: dict[Address, None] = {}
-    for text in texts:
+    for text in islice(texts, 4 * MAX_PER_NODE):
         with suppress(InvalidRequestError):
             valid[Address.parse(text, "")] = None
     return tuple(valid)[:MAX_PER_NODE]

@@ -64,7 +64,7 @@ class Calls:
         finally:
             self._waiting.pop(number, None)
         if kind == Kind.FAILURE:
-            raise msgspec.msgpack.decode(reply, type=Failure).error()
+            raise _decode(reply)
         return reply
 
     def deliver(self, member: Member, bulk: bool, frame: Frame) -> None:
@@ -130,6 +130,13 @@ class Calls:
 
 def _encode(error: PotluckError) -> bytes:
     return msgspec.msgpack.encode(error.failure())
+
+
+def _decode(reply: bytes) -> PotluckError:
+    try:
+        return msgspec.msgpack.decode(reply, type=Failure).error()
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return UnavailableError("A member's answer can't be read. Run one version on all of them.")
 
 
 def _checked(name: str, payload: bytes) -> tuple[bytes, bytes]:

@@ -69,6 +69,7 @@ class Connector:
         self._confined = confined  # To this machine.
         self._dialling = Workers("dial", threads=12, backlog=4096)
         self._bulk_dialling = Workers("dial-bulk", threads=4, backlog=256)
+        self._rescuing = Workers("rescue", threads=16, backlog=256)
         self._closing = Workers("close", threads=8, backlog=4096)
         self._lock = threading.Lock()
         self._bulk_pending: set[int] = set()
@@ -97,7 +98,17 @@ class Connector:
         if not self._bulk_dialling.submit(dial):
             self._bulk_pending.discard(parent.id)
 
+    def rescue(self, address: Address) -> None:
+        """Gets a connection that stands in for stalled ones, until one of those answers."""
+
+        def dial() -> None:
+            for candidate in self._candidates(address, lambda *_: None):
+                self._dial(candidate, lambda *_: None, lambda: None, stand_in=True)
+
+        self._rescuing.submit(dial)
+
     def close(self) -> None:
+        self._rescuing.close()
         self._dialling.close()
         self._bulk_dialling.close()
         self._closing.submit(self._listener.close)
@@ -170,6 +181,8 @@ class Connector:
         report: Callable[[Outcome, str], None],
         over: Callable[[], None],
         parent: Wire | None = None,
+        *,
+        stand_in: bool = False,
     ) -> bool:
         """True if a connection was made; `over` is then called when it ends."""
         try:
@@ -183,5 +196,5 @@ class Connector:
 
         wire = Wire(session.id, session.put, release, address, dialled=True)
         session.start(partial(self._roster.on_frame, wire.id), partial(self._roster.lose, wire))
-        self._roster.add(Contact(wire, report, parent))
+        self._roster.add(Contact(wire, report, parent, stand_in_s=0.0 if stand_in else None))
         return True

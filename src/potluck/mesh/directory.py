@@ -4,12 +4,12 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from potluck.core.errors import PotluckError
-from potluck.mesh import storage
+from potluck.disk import FORMAT, Versioned, read_versioned, write_versioned
 from potluck.mesh.addresses import Address, parse_all
 from potluck.mesh.diagnosis import Attempt, Outcome, Source
 from potluck.mesh.frames import MAX_MEMBERS
@@ -23,7 +23,7 @@ _FAULTS = (Outcome.OTHER_SECRET, Outcome.OTHER_VERSION, Outcome.DUPLICATE)
 _log = logging.getLogger(__name__)
 
 
-class _Remembered(storage.Versioned, frozen=True):
+class _Remembered(Versioned, frozen=True):
     members: dict[str, tuple[str, ...]]
 
 
@@ -40,7 +40,10 @@ class Target:
 
 
 class Directory:
-    def __init__(self, home: Path, given: Iterable[Address]) -> None:
+    def __init__(
+        self, home: Path, given: Iterable[Address], only: Collection[str] | None = None
+    ) -> None:
+        """With `only`, every other member that was remembered is forgotten."""
         self._path = home / MEMBERS_FILE
         self._lock = threading.Lock()
         self._targets = {address: Target(address, Source.GIVEN) for address in given}
@@ -51,11 +54,13 @@ class Directory:
         self._incoming: dict[str, Attempt] = {}
         self._saved: _Remembered | None = None
         try:
-            self._saved = storage.read(self._path, _Remembered, "It will be written anew.")
+            self._saved = read_versioned(self._path, _Remembered, "It will be written anew.")
         except PotluckError as error:
             _log.warning("%s", error)  # Only a shortcut: members are found in other ways too.
         for member_id, texts in self._saved.members.items() if self._saved else ():
-            self._enter(Source.LEARNT, member_id, parse_all(texts), Source.REMEMBERED)
+            if only is None or member_id in only:
+                self._enter(Source.LEARNT, member_id, parse_all(texts), Source.REMEMBERED)
+        self.save()
 
     def learn(self, member_id: str, addresses: tuple[Address, ...]) -> None:
         with self._lock:
@@ -123,11 +128,11 @@ class Directory:
         with self._lock:
             book = self._books[Source.LEARNT]
             members = {key: tuple(map(str, addresses)) for key, addresses in book.items()}
-        remembered = _Remembered(storage.FORMAT, members)
-        if members and remembered != self._saved:
+        remembered = _Remembered(FORMAT, members)
+        if (members or self._saved) and remembered != self._saved:
             self._saved = remembered
             try:
-                storage.write(self._path, remembered)
+                write_versioned(self._path, remembered, private=True)
             except PotluckError as error:
                 _log.warning("Members' addresses won't be remembered. %s", error)
 

@@ -54,7 +54,7 @@ class Introduction(Struct, frozen=True):
 class Card(Introduction, frozen=True):
     id: Annotated[str, Meta(max_length=64)]
     incarnation: Annotated[str, Meta(max_length=64)]
-    port: int
+    port: Annotated[int, Meta(ge=1, le=65535)]
     addresses: tuple[str, ...]
     bulk_of: int = 0  # On a bulk connection, the id of the one that it accompanies.
 

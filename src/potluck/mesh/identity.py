@@ -1,6 +1,6 @@
 """Who this node is, and the secret that makes its cluster."""
 
-import base64
+import logging
 import secrets
 import sys
 import unicodedata
@@ -11,41 +11,43 @@ from typing import Annotated
 
 from filelock import FileLock, Timeout
 from msgspec import Meta
+from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
-from potluck.disk import unwritable
-from potluck.mesh import storage
+from potluck.disk import FORMAT, Versioned, read_versioned, unwritable, write_versioned
+from potluck.mesh import lineage, sealing
 
 IDENTITY_FILE = "identity.json"
 MEMBERS_FILE = "members.json"
 MIN_SECRET_CHARACTERS = 8
 MAX_SECRET_BYTES = 1024
-RANDOM_SECRET_BYTES = 15
 _KEPT_SECRETS = 16
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Identity:
     node_id: str
     secret: str = field(repr=False)
+    key: bytes = field(repr=False)  # This node's alone. Its id is derived from it.
 
 
-class _Stored(storage.Versioned, frozen=True):
+class _Stored(Versioned, frozen=True):
     node_id: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
     secret: Annotated[str, Meta(min_length=MIN_SECRET_CHARACTERS)]
     invited: bool = False
     previous_secrets: tuple[str, ...] = ()  # Newest first.
+    key: Annotated[bytes, Meta(min_length=32, max_length=32)] | None = None
 
     def __repr__(self) -> str:
         return f"_Stored({self.node_id})"
 
 
-def new_secret() -> str:
-    return base64.b32encode(secrets.token_bytes(RANDOM_SECRET_BYTES)).decode().lower()
-
-
 def load_identity(home: Path, secret: str | None) -> Identity:
-    """The identity kept in `home`, made on first use. A given secret replaces the stored one."""
+    """The identity kept in `home`, made on first use.
+
+    A given secret replaces the stored one, unless a rotation has replaced it.
+    """
     given = None if secret is None else _clean(secret)
     path = home / IDENTITY_FILE
     stored = _read(path)
@@ -55,7 +57,7 @@ def load_identity(home: Path, secret: str | None) -> Identity:
             # `up` and `invite` may both be first, and must agree on one secret.
             with FileLock(home / "identity.lock", timeout=10):
                 stored = _updated(_read(path), given)
-                storage.write(path, stored)
+                write_versioned(path, stored, private=True)
         except Timeout:
             raise UnavailableError(f"Another Potluck is writing {path}. Try again.") from None
         except OSError as error:
@@ -64,7 +66,14 @@ def load_identity(home: Path, secret: str | None) -> Identity:
         with suppress(OSError):  # A copy or a restored backup may have lost its mode.
             if path.stat().st_mode & 0o077:
                 path.chmod(0o600)
-    return Identity(stored.node_id, stored.secret)
+    if given and given != stored.secret:
+        _log.warning(
+            "The secret in POTLUCK_SECRET or --join is from before `potluck invite --rotate`, so "
+            "this node keeps the newer one. Remove the old one, or delete %s to go back to it.",
+            path,
+        )
+    assert stored.key is not None
+    return Identity(stored.node_id, stored.secret, stored.key)
 
 
 def belongs_to_cluster(home: Path) -> bool:
@@ -75,17 +84,18 @@ def belongs_to_cluster(home: Path) -> bool:
 
 def _read(path: Path) -> _Stored | None:
     remedy = "Restore it, or delete it and join again with the line from `potluck invite`."
-    return storage.read(path, _Stored, remedy)
+    return read_versioned(path, _Stored, remedy)
 
 
 def _updated(stored: _Stored | None, given: str | None) -> _Stored:
-    if stored is None:
-        node_id = secrets.token_hex(8)
-        return _Stored(storage.FORMAT, node_id, given or new_secret(), invited=given is not None)
-    if given is None:
+    stored = stored or _Stored(FORMAT, "", given or lineage.new_secret())
+    if stored.key is None:  # Also in a file from before nodes had keys.
+        key = secrets.token_bytes(sealing.KEY_BYTES)
+        stored = replace(stored, key=key, node_id=sealing.id_of(sealing.public_key(key)))
+    if given is None or lineage.replaces(stored.secret, given):
         return stored
     previous = tuple(old for old in (stored.secret, *stored.previous_secrets) if old != given)
-    return _Stored(storage.FORMAT, stored.node_id, given, True, previous[:_KEPT_SECRETS])
+    return replace(stored, secret=given, invited=True, previous_secrets=previous[:_KEPT_SECRETS])
 
 
 def _clean(secret: str) -> str:

@@ -12,7 +12,7 @@ from io import BytesIO
 
 from potluck.core.errors import InvalidRequestError
 from potluck.mesh.addresses import Address
-from potluck.mesh.identity import RANDOM_SECRET_BYTES
+from potluck.mesh.lineage import RANDOM_SECRET_BYTES
 
 _PREFIX = "pl1"
 _CHECKSUM_BYTES = 4

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from potluck.mesh.addresses import Address
 from potluck.mesh.frames import Card, Frame
 from potluck.mesh.sessions import Lane
 from potluck.mesh.stream import Stream
 from potluck.mesh.wire import Wire
 
 STALLED_S = 2.0  # A connection this silent is left for one that answers.
+_RESCUE_S = 2.8  # By then a stall of 2 s is over, and there is still time for a handshake.
 _BETTER_SHARE = 0.7  # Another takes over when it costs less than this share,
 _BETTER_MS = 0.3  # less this much,
 _BETTER_FOR_S = 2.0  # for this long.
@@ -31,6 +33,7 @@ class Member:
         self.bulk_asked_at = float("-inf")
         self._rival: Wire | None = None
         self._rival_s = 0.0
+        self._rescuing = False
 
     def choose(self, elapsed_s: float) -> None:
         """Points the streams at the best connection."""
@@ -51,6 +54,16 @@ class Member:
                 current = self._rival
         self.stream.use(current)
         self.bulk.use(current.bulk if current.bulk and current.bulk.works else None)
+
+    def due_for_rescue(self) -> set[Address]:
+        """Where to dial anew, once, when every connection has gone silent.
+
+        TCP doubles its wait after each loss, so a connection stays silent for up to twice as long
+        as its network did. A new one starts at once, and from the address that we have now.
+        """
+        silent = all(wire.silent_s > _RESCUE_S for wire in self.wires if wire.works)
+        due, self._rescuing = silent and not self._rescuing, silent
+        return {wire.remote for wire in self.wires} if due else set()
 
     def due_for_probe(self) -> Wire | None:
         """A new connection is probed at once. Later probes wait for a pause in the traffic."""

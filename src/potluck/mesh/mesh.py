@@ -4,7 +4,9 @@ import atexit
 import logging
 import platform
 import secrets
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +23,7 @@ from potluck.mesh.directory import Directory
 from potluck.mesh.frames import MAX_NAME_BYTES, Card
 from potluck.mesh.identity import Identity
 from potluck.mesh.member import Member
+from potluck.mesh.rotation import Rotation
 from potluck.mesh.upkeep import Upkeep
 
 _log = logging.getLogger(__name__)
@@ -58,6 +61,8 @@ class Mesh:
         self._watchers: list[Callable[[], None]] = []
         self._upkeep: Upkeep | None = None
         self._closed = False
+        self._life = threading.Lock()  # Held while an upkeep starts or ends.
+        self._rotation = Rotation(self, identity, home)
 
     def start(self) -> None:
         assert self._upkeep is None and not self._closed, "A mesh starts once"
@@ -66,14 +71,41 @@ class Mesh:
             raise InvalidRequestError(f"--mesh-port must be 0 to 65535, not {settings.port}.")
         if len(settings.name) > MAX_NAME_BYTES:
             raise InvalidRequestError(f"--name may have at most {MAX_NAME_BYTES} characters.")
+        self._open(Credentials(self._identity.secret), settings.port, None)
+        atexit.register(self.close)  # zenoh must not call into an interpreter that is ending.
+
+    def rotate(self, keep: Collection[str]) -> dict[str, str]:
+        """Changes the secret here and on these peers. Blocks, and says why any didn't follow."""
+        return self._rotation.lead(keep)
+
+    def reconnect(self, secret: str, staying: Collection[str]) -> None:
+        """Drops every peer, and starts anew on the same port. Blocks."""
+        credentials, port = Credentials(secret), self.port
+        with self._life:
+            if self._closed:
+                return
+            self._running().close()
+            self._notify()
+            complained = False
+            while not self._closed:
+                try:
+                    self._open(credentials, port, staying)
+                    return
+                except InvalidRequestError as error:  # A frozen peer can hold the old listener up.
+                    if not complained:
+                        _log.warning("%s This node keeps trying.", error)
+                    complained = True
+                    time.sleep(0.2)
+
+    def _open(self, credentials: Credentials, port: int, only: Collection[str] | None) -> None:
+        settings = self._settings
         bind = parse_bind(settings.bind)
         given = [Address.parse(text, "--peer") for text in settings.peers]
-        credentials = Credentials(self._identity.secret)
-        listener, port = listen(credentials, bind, settings.port)
+        listener, port = listen(credentials, bind, port)
         try:
             text = settings.advertise
             advertise = Address.parse(text, "--advertise", port) if text else None
-            self._directory = Directory(self._home, given)
+            self._directory = Directory(self._home, given, only)
             self._upkeep = Upkeep(
                 credentials,
                 listener,
@@ -88,7 +120,6 @@ class Mesh:
         except BaseException:
             listener.close()
             raise
-        atexit.register(self.close)  # zenoh must not call into an interpreter that is ending.
         self._upkeep.start()
 
     def close(self) -> None:
@@ -96,8 +127,9 @@ class Mesh:
             return
         self._closed = True
         atexit.unregister(self.close)
-        if self._upkeep:
-            self._upkeep.close()
+        with self._life:
+            if self._upkeep:
+                self._upkeep.close()
         self._calls.close()
 
     @property
@@ -125,7 +157,7 @@ class Mesh:
         self._calls.channels[channel.encode()] = handler
 
     def send(self, peer: str, channel: str, payload: bytes) -> None:
-        """Never waits for the network. In order and lossless while the peer stays listed."""
+        """Never waits for the network. In order and lossless while the peer's bond lasts."""
         self._calls.send(self._member(peer), channel, payload)
 
     def serve(self, method: str, handler: Callable[[str, bytes], bytes]) -> None:

@@ -28,6 +28,7 @@ DEAD_S = 4.6
 _PING_ACTIVE_S = 0.7
 _PING_SPARE_S = 1.45
 _FIRST_PINGS = 5
+_STAND_IN_S = 10.0
 _log = logging.getLogger(__name__)
 
 
@@ -42,6 +43,7 @@ class Contact:
     member: Member | None = None
     stream: Stream | None = None
     refused: bool = False
+    stand_in_s: float | None = None  # For how long a stand-in for stalled ones has been needless.
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,9 @@ class Roster:
                 wire, member = contact.wire, contact.member
                 wire.silent_s += elapsed_s
                 wire.unpinged_s += elapsed_s
-                if wire.dead or wire.silent_s > DEAD_S or (contact.parent and contact.parent.dead):
+                orphaned = contact.parent and contact.parent.dead
+                lost = wire.dead or wire.silent_s > DEAD_S or orphaned
+                if lost or (member and self._has_stood_in(contact, member, elapsed_s)):
                     self._remove(contact)
                 elif member:
                     active = wire is member.stream.wire
@@ -112,7 +116,8 @@ class Roster:
                         wire.ping(member.bond)
             for member in list(self._members.values()):
                 listed = member.card.id in self.listed
-                if not any(wire.works or not listed for wire in member.wires):
+                reachable = any(wire.works or not listed for wire in member.wires)
+                if member.stream.overflowed or not reachable:
                     self._drop(member)
                 else:
                     member.choose(elapsed_s)
@@ -124,6 +129,18 @@ class Roster:
                 self._drop(member)
             for contact in list(self.contacts.values()):
                 self._remove(contact)
+
+    def _has_stood_in(self, contact: Contact, member: Member, elapsed_s: float) -> bool:
+        if contact.stand_in_s is None:
+            return False
+        # Only a connection that we dialled counts, or both sides could close theirs at once.
+        relieved = any(
+            self.contacts[wire.id].stand_in_s is None or wire.id > contact.wire.id
+            for wire in member.wires
+            if wire.dialled and wire.works and wire.silent_s < STALLED_S
+        )
+        contact.stand_in_s = contact.stand_in_s + elapsed_s if relieved else 0.0
+        return contact.stand_in_s > _STAND_IN_S
 
     def _handshake(self, contact: Contact, frame: Frame) -> None:
         wire, payload = contact.wire, bytes(frame.payload)
@@ -211,7 +228,7 @@ class Roster:
             stream.acknowledge(frame.ack)
             if len(wire.round_trips_s) < _FIRST_PINGS:
                 wire.ping(member.bond)
-            if first:
+            if first and wire.works:
                 member.choose(0.0)
                 self._list(member)
                 contact.report(Outcome.CONNECTED, member.card.name)

@@ -34,6 +34,7 @@ class Stream:
         self._send_lock = threading.Lock()
         self.wire: Wire | None = None
         self.backlog_bytes = 0
+        self.overflowed = False  # A message was refused, so the other side must learn of a gap.
         self._next_number = 0
         self._unsent: deque[Frame] = deque()
         self._in_flight: deque[tuple[Frame, int]] = deque()  # With the room each takes in zenoh.
@@ -46,9 +47,10 @@ class Stream:
 
     def send(self, kind: Kind, name: bytes, payload: bytes, token: int = 0) -> None:
         with self._send_lock:
-            if self._closed:
+            if self._closed or self.overflowed:
                 raise UnavailableError(f"{self._peer_name} has left the cluster.")
             if self.backlog_bytes + len(payload) > MAX_BACKLOG_BYTES:
+                self.overflowed = kind == Kind.MESSAGE
                 raise UnavailableError(
                     f"{self._peer_name} isn't keeping up: {self.backlog_bytes >> 20} MB are "
                     "waiting for it. Check its link with `potluck doctor`."

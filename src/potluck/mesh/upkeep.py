@@ -81,6 +81,8 @@ class Upkeep:
         self._thread.start()
 
     def close(self) -> None:
+        if self._closed:
+            return
         self._closed = True
         self._wake.set()
         self._thread.join(1.0)
@@ -127,6 +129,8 @@ class Upkeep:
             self._gossip()
         self._connector.dial_due()
         for member in self.roster.listed.values():
+            for address in member.due_for_rescue():
+                self._connector.rescue(address)
             if member.bulk.backlog_bytes:
                 self.need_bulk(member)
             # One probe at a time, or they would measure each other.

@@ -72,6 +72,8 @@ class Wire:
 
     def on_pong(self, stamp_ns: int) -> None:
         elapsed_s = (time.perf_counter_ns() - stamp_ns) / 1e9
+        if elapsed_s <= 0:  # It answers no ping of ours.
+            return
         self.silent_s = 0.0
         if stamp_ns == self._probe_stamp:
             self._probe_s = elapsed_s

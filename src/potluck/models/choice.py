@@ -90,8 +90,8 @@ def _gguf_by_tag(files: Collection[str]) -> dict[str, str]:
     models = [file for file in files if is_gguf(file) and not _ACCESSORY.search(file)]
     by_tag: dict[str, str] = {}
     # Where several have one tag, the plainest name takes it; the rest go by their file names.
-    models.sort(key=lambda file: (len(_stem(file)), file))
-    for tag_of in (_quant, lambda file: _quant(file).removeprefix("UD-"), _stem):
+    models.sort(key=lambda file: (len(stem_of(file)), file))
+    for tag_of in (_quant, lambda file: _quant(file).removeprefix("UD-"), stem_of):
         for file in models:
             if tag := tag_of(file):
                 by_tag.setdefault(tag, file)
@@ -105,7 +105,8 @@ def _shortest_tags(by_tag: dict[str, str]) -> list[str]:
     return sorted({by_tag[tag]: tag for tag in longest_first}.values())
 
 
-def _stem(file: str) -> str:
+def stem_of(file: str) -> str:
+    """The same for all parts of one GGUF model."""
     base = file.rpartition("/")[2]
     match = _PART.fullmatch(base)
     return (match[1] if match else base[: -len(".gguf")]).upper()

@@ -13,7 +13,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from potluck.core.errors import InvalidRequestError, ModelNotFoundError
-from potluck.models.choice import Choice, choose, choose_file
+from potluck.models.choice import Choice, choose, choose_file, stem_of
+from potluck.models.files import POOLING_FILE
 from potluck.models.folder import Folder
 from potluck.models.inspection import files_of
 from potluck.models.manifest import REVISION
@@ -43,6 +44,17 @@ def looks_like_model(name: ModelName) -> bool:
         )
     except OSError:
         return False
+
+
+def may_read(path: Path) -> list[Path]:
+    """Every file that opening the model at `path` could touch: an index may name any sibling."""
+    try:
+        if path.is_dir():
+            return [*path.iterdir(), path / POOLING_FILE]
+        stem = stem_of(path.name)
+        return [other for other in path.parent.iterdir() if stem_of(other.name) == stem]
+    except OSError:
+        return []  # Nor could the model be read.
 
 
 def examine(name: ModelName) -> LocalModel:

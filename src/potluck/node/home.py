@@ -6,22 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
+from urllib.parse import urlsplit
 
 import filelock
 import msgspec
 import platformdirs
-from msgspec import Struct
 
-from potluck.core.errors import InvalidRequestError
-from potluck.disk import replacing, unwritable
-
-RECORD_VERSION = 1
+from potluck.core.errors import InvalidRequestError, PotluckError
+from potluck.disk import FORMAT, Versioned, read_versioned, unwritable, write_versioned
+from potluck.node.settings import is_loopback
 
 T = TypeVar("T")
 
 
-class _Versioned(Struct):
-    version: int
+class _Wrapped(Versioned, frozen=True):
     data: msgspec.Raw
 
 
@@ -31,26 +29,19 @@ class Record(Generic[T]):
 
     path: Path
     type: type[T]
+    private: bool = False
 
     def read(self) -> T | None:
         """None if it is missing or damaged: every record can be made again."""
+        stored = read_versioned(self.path, _Wrapped)
         try:
-            outer = msgspec.json.decode(self.path.read_bytes(), type=_Versioned)
-            if outer.version > RECORD_VERSION:
-                raise InvalidRequestError(
-                    f"{self.path} was written by a newer Potluck. Upgrade, or delete that file."
-                )
-            return msgspec.json.decode(outer.data, type=self.type)
-        except (OSError, msgspec.DecodeError):
+            return None if stored is None else msgspec.json.decode(stored.data, type=self.type)
+        except (msgspec.DecodeError, ValueError, RecursionError):
             return None
 
     def write(self, value: T) -> None:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path) as file:
-                file.write(msgspec.json.encode({"version": RECORD_VERSION, "data": value}))
-        except OSError as error:
-            raise unwritable(self.path, error) from error
+        stored = _Wrapped(FORMAT, msgspec.Raw(msgspec.json.encode(value)))
+        write_versioned(self.path, stored, private=self.private)
 
 
 @dataclass(frozen=True)
@@ -76,6 +67,19 @@ class Home:
         """Where this home's node listens, while one runs."""
         return Record(self.path / "url.json", str)
 
+    @property
+    def owner_token(self) -> Record[str]:
+        """Whoever can read this owns the running node."""
+        return Record(self.path / "owner.json", str, private=True)
+
+    def owner_headers(self, url: str) -> dict[str, str]:
+        """The proof to send to `url`, if that is this home's node. No other may learn it."""
+        with contextlib.suppress(PotluckError, ValueError):
+            own, token = self.url.read(), self.owner_token.read()
+            if own and token and _endpoint(own) == _endpoint(url):
+                return {"Potluck-Owner": token}
+        return {}
+
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """One node at a time uses a home. The system frees the lock however the node ends."""
@@ -94,7 +98,14 @@ class Home:
             yield
         finally:
             self.url.path.unlink(missing_ok=True)
+            self.owner_token.path.unlink(missing_ok=True)
             lock.release()
+
+
+def _endpoint(url: str) -> tuple[str, int | None]:
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    return "localhost" if is_loopback(host) else host, parts.port
 
 
 def cache_folder() -> Path:

@@ -20,6 +20,7 @@ REPOSITORY = [
     "Q4_K_M/Qwen3-8B-Q4_K_M-00002-of-00002.gguf",
     "Q4_K_M/Qwen3-8B-Q4_K_M-00001-of-00002.gguf",
     "BF16/model.gguf",
+    "mtp-Q8_0.gguf",
 ]
 
 

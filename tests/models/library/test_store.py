@@ -153,7 +153,9 @@ def test_a_damaged_unfinished_tensor_and_manifest_are_not_used(members, library,
 def test_too_little_room_is_found_before_downloading(hub, library, monkeypatch):
     manifest = library.resolve("org/gguf")
     hub.requests.clear()
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1 << 40, free=1 << 20))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: SimpleNamespace(total=1 << 40, free=1 << 20)
+    )
     with pytest.raises(DiskError, match=r"needs \d+ MiB.*has 1 MiB free"):
         pull(library, manifest)
     assert hub.requests == []

@@ -1,0 +1,53 @@
+import pytest
+
+from potluck.core.errors import InvalidRequestError
+from potluck.mesh import sealing
+from potluck.mesh.diagnosis import Outcome
+from potluck.mesh.identity import load_identity
+from tests.mesh.rig import SECRET, eventually, joined, outcomes
+
+
+def secret_of(rig, name):
+    return load_identity(rig.folder / name, None).secret
+
+
+def test_those_that_stay_move_together_and_the_other_is_out_until_it_is_invited(rig):
+    a = rig.mesh("a")
+    b, out = (rig.mesh(name, *a.addresses()) for name in ("b", "out"))
+    joined(a, b, out)
+    bonds, port = (a.peers()[b.id].bond, b.peers()[a.id].bond), a.port
+
+    failed = a.rotate([b.id, "0123456789abcdef"])
+    assert list(failed) == ["0123456789abcdef"] and "out of reach" in failed["0123456789abcdef"]
+    joined(a, b)
+    assert a.peers()[b.id].bond != bonds[0] and b.peers()[a.id].bond != bonds[1]
+    assert a.port == port and b.request(a.id, "echo", b"hi", 30, bulk=True) == b"hi"
+    new = secret_of(rig, "a")
+    assert secret_of(rig, "b") == new != SECRET == secret_of(rig, "out")
+    eventually(lambda: outcomes(out)[a.addresses()[0]] == Outcome.OTHER_SECRET)
+    assert not out.peers() and out.addresses()[0] not in outcomes(a) | outcomes(b)
+
+    b.close()
+    out.close()
+    joined(a, rig.mesh("b", secret=SECRET), rig.mesh("out", secret=new))
+
+
+def test_a_member_that_answers_for_another_is_sent_nothing(rig):
+    a = rig.mesh("a")
+    b = rig.mesh("b", *a.addresses())
+    joined(a, b)
+    heard = []
+    b.serve("public-key", lambda *_: sealing.public_key(bytes(range(32))))
+    b.serve("new-secret", lambda _, sealed: heard.append(sealed) or b"")
+    with pytest.raises(InvalidRequestError, match="couldn't read"):
+        b.request(a.id, "new-secret", bytes(100), 30)
+    assert "doesn't have its key" in a.rotate([b.id])[b.id]
+    assert heard == []
+
+
+def test_only_the_right_key_opens_a_seal():
+    right, wrong = bytes(range(32)), bytes(range(1, 33))
+    sealed = sealing.seal(b"the new secret", sealing.public_key(right))
+    assert b"secret" not in sealed and sealing.unseal(sealed, right) == b"the new secret"
+    with pytest.raises(ValueError, match="another key"):
+        sealing.unseal(sealed, wrong)
