@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.cluster import health, room
-from potluck.cluster.reconcile import reconcile
 from potluck.cluster.routing import Router
 from potluck.cluster.state import Cluster, Cores, Member, ModelRef, StageReport
 from potluck.core.errors import BusyError, DoesNotFitError, Failure
@@ -14,44 +13,7 @@ from potluck.core.requests import Message
 from potluck.core.shape import LayerShape, ModelShape
 from potluck.core.units import MIB
 from potluck.node import placing
-
-NAMES = "abc"
-DEVICE = Device(CPU, "cpu", "", RAM, {"q8": Speed(1e10, 1e11, 1e10, 1e11)})
-
-
-def member(name, **changes):
-    links = {other: Link(1, 1e8) for other in NAMES if other != name}
-    cores = Cores(name, (0, 1), 2)
-    plain = Member(
-        name, name, "1", ord(name), 0, (DEVICE,), {RAM: 1000 * MIB}, cores, links, (), (), ()
-    )
-    return replace(plain, **changes)
-
-
-def cluster_of(*members):
-    cluster = Cluster()
-    for one in members or map(member, NAMES):
-        cluster = cluster.hearing(one)
-    return cluster
-
-
-def wish(name, mib, *, pinned=False, draft=None, **wishes):
-    layers = (LayerShape(mib * MIB // 12, 1000, 8, 8),) * 12
-    shape = ModelShape("llama", layers, tuple(range(1, 12)), 64, 10, 512, "q8", 1, 1, True, 64)
-    target = placing.Candidate(ModelRef(name, name), shape)
-    return placing.Wish(target, draft, LoadOptions(Wishes(**wishes)), pinned)
-
-
-def load(cluster, wish, idle_s=10.0, requests=None):
-    """Places a model, and has its stages report that they are ready."""
-    orders = placing.orders_for(cluster, wish, placing.decide(cluster, wish), "a")
-    cluster = cluster.ordering(orders)
-    for placement in orders[0].placements:
-        for index, stage in enumerate(placement.plan.stages):
-            old = cluster.members[stage.node]
-            report = StageReport(placement.id, index, "ready", None, None, requests or {}, idle_s)
-            cluster = cluster.hearing(replace(old, stages=(*old.stages, report)))
-    return cluster
+from tests.cluster.members import NAMES, cluster_of, load, member, wish
 
 
 def loaded(cluster):
@@ -78,12 +40,18 @@ def test_the_longest_running_member_coordinates_and_twins_get_distinct_names():
     assert cluster.names() == {"a": "a-a", "b": "a-b"}
 
 
-def test_a_node_starts_what_is_ordered_and_drops_what_no_longer_is():
-    cluster = load(cluster_of(), wish("m", 600, split=("a", "b")))
-    (duty,) = reconcile(cluster, "b", []).start
-    assert duty.position == 1
-    assert reconcile(cluster, "b", [duty.id]) == ([], [], [])
-    assert reconcile(cluster, "c", [("old", 0)]) == ([("old", 0)], [], [])
+def test_changes_made_apart_merge_to_the_same_order_and_lose_no_new_placement():
+    first = load(cluster_of(), wish("m", 600)).orders["m"]
+    (old,) = first.placements
+    left = first.changing("b1", [old.id], [replace(old, id="left")])
+    later = left.changing("b1", ["left"], [replace(old, id="later")])
+    right = first.changing("c1", [old.id], [replace(old, id="right")])
+    restored = replace(first, placements=(), seen={})
+    for versions in itertools.permutations([first, left, later, right, restored]):
+        merged = Cluster().ordering(versions).orders["m"]
+        assert [placement.id for placement in merged.placements] == ["later", "right"]
+    unloaded = placing.unloading(first, (2, "a"))
+    assert Cluster().ordering([unloaded, later]).orders["m"] == unloaded
 
 
 @pytest.mark.parametrize("fault", ["gone", "restarted", "reported"])
@@ -93,14 +61,11 @@ def test_a_lost_stage_fails_its_placement_and_frees_its_memory(fault):
     assert health.state_of(cluster, placement) == "ready" and room.taken(cluster)
     report = StageReport(placement.id, 0, "failed", failure=Failure("unavailable", "Gone."))
     cluster = {
-        "gone": cluster.keeping("bc"),
+        "gone": cluster.keeping("b").hearing(member("b", links={})),
         "restarted": cluster.hearing(member("a", incarnation="2")),
         "reported": cluster.hearing(member("a", stages=(report,))),
     }[fault]
     assert health.state_of(cluster, placement) == "failed" and not room.taken(cluster)
-    assert [id for id, _ in reconcile(cluster, "b", [(placement.id, 1)]).fail] == [
-        (placement.id, 1)
-    ]
 
 
 def test_the_longest_idle_model_that_a_request_loaded_makes_room_and_no_more():

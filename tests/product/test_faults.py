@@ -1,4 +1,4 @@
-"""Lost stages, strangers and bad input: one clear message, and nothing hangs or is left behind."""
+"""Signals, strangers and bad input: one clear message, and nothing hangs or is left behind."""
 
 import signal
 import socket
@@ -35,25 +35,6 @@ def ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-@pytest.mark.parametrize("fault", ["stage killed", "stage frozen", "head killed", "node frozen"])
-def test_a_lost_stage_ends_its_requests_and_the_next_one_is_served(nodes, tiny, fault):
-    a, b, c = (nodes.start(name) for name in "abc")
-    nodes.wait_ready()
-    load(a, tiny, split=["a", "b", "c"], speculate=False)
-    before = say(a, tiny)
-    stream = endless(a, tiny)
-    {
-        "stage killed": lambda: b.children()[0].kill(),
-        "stage frozen": lambda: b.children()[0].suspend(),
-        "head killed": c.kill,
-        "node frozen": psutil.Process(b.process.pid).suspend,
-    }[fault]()
-    with pytest.raises(openai.APIError, match=r"[bc], which held layers|Layers \d-\d on b"):
-        list(stream)
-    assert say(a, tiny) == before
-    b.kill()
 
 
 @pytest.mark.parametrize("how", ["interrupt", "terminate", "kill"])

@@ -34,6 +34,7 @@ def nodes(cluster: Cluster) -> tuple[NodeView, ...]:
                 )
                 for d in member.devices
             ),
+            member.leaving,
         )
         for member in sorted(cluster.members.values(), key=lambda member: names[member.id])
     )
@@ -67,6 +68,7 @@ def placement(cluster: Cluster, order: Order, placement: Placement) -> Placement
     ids = (stage.node for stage in placement.plan.stages)
     planned = plan(placement.plan, dict(zip(ids, placement.names, strict=True)))
     failure = health.failure_of(cluster, placement)
+    state = health.state_of(cluster, placement)
     silent = "failed" if failure else "loading"
     stages = tuple(
         msgspec.structs.replace(
@@ -81,12 +83,22 @@ def placement(cluster: Cluster, order: Order, placement: Placement) -> Placement
         planned.predicted,
         id=placement.id,
         model=order.model.name,
-        state=health.state_of(cluster, placement),
+        state=state,
         error=failure.message if failure else None,
         pinned=order.pinned,
-        draft=order.draft.name if order.draft else None,
+        draft=order.draft.name if order.draft and placement.drafts else None,
         requests=sum(health.requests_of(cluster, placement).values()),
+        activity=health.activity_of(cluster, placement),
+        recovering=placement.mended and state == "loading",
     )
+
+
+def stuck(cluster: Cluster) -> dict[str, str]:
+    return {
+        order.model.name: failure.message
+        for order in cluster.orders.values()
+        if (failure := health.stuck(cluster, order))
+    }
 
 
 def proposal(
@@ -110,7 +122,7 @@ def models(cluster: Cluster) -> dict[str, ModelView]:
         for holding in member.holdings:
             order = cluster.orders.get(holding.model.key)
             view = ModelView(
-                order.model.name if order and order.placements else holding.model.name,
+                order.model.name if order and order.wanted else holding.model.name,
                 holding.architecture,
                 holding.quant,
                 holding.revision,

@@ -1,45 +1,59 @@
 """How a placement is doing, going by its members' reports."""
 
 from potluck.cluster.state import Cluster, Order, Placement, StageReport
-from potluck.core.errors import Failure, UnavailableError
+from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
+from potluck.core.timing import Activity
 from potluck.core.views import State
+
+MAX_STRIKES = 4
+_MAY_PASS = (UnavailableError.code, DoesNotFitError.code)
 
 
 def reports(cluster: Cluster, placement: Placement) -> list[StageReport | None]:
     """Each stage's latest report, in layer order."""
     found = {
         report.index: report
-        for node in {stage.node for stage in placement.plan.stages} & cluster.members.keys()
+        for node in placement.nodes & cluster.members.keys()
         for report in cluster.members[node].stages
         if report.placement == placement.id
     }
     return [found.get(index) for index in range(len(placement.plan.stages))]
 
 
+def culprit(cluster: Cluster, placement: Placement) -> StageReport | None:
+    """The stage that failed by its own fault, as in a crash."""
+    return next((r for r in reports(cluster, placement) if r and r.at_fault), None)
+
+
 def reported_failure(cluster: Cluster, placement: Placement) -> Failure | None:
-    failures = (report.failure for report in reports(cluster, placement) if report)
-    return next((failure for failure in failures if failure), None)
+    failed = [report for report in reports(cluster, placement) if report and report.failure]
+    return max(failed, key=lambda report: report.at_fault).failure if failed else None
 
 
-def missing_stage(cluster: Cluster, placement: Placement, index: int) -> Failure | None:
-    """Why that stage can't be running, if its node has gone or has restarted."""
+def is_present(cluster: Cluster, placement: Placement, index: int) -> bool:
+    """Whether that stage's node is in reach from here, and hasn't restarted."""
     member = cluster.members.get(placement.plan.stages[index].node)
-    if member and member.incarnation == placement.incarnations[index]:
-        return None
-    return lost(placement, index)
+    return member is not None and member.incarnation == placement.incarnations[index]
 
 
 def lost(placement: Placement, index: int) -> Failure:
     stage = placement.plan.stages[index]
-    return UnavailableError(
-        f"{placement.names[index]}, which held layers {stage.first}-{stage.end - 1}, has gone. "
-        "Ask again to load the model on the nodes that remain."
-    ).failure()
+    name, layers = placement.names[index], f"{stage.first}-{stage.end - 1}"
+    return UnavailableError(f"{name}, which held layers {layers}, has gone.").failure()
 
 
 def failure_of(cluster: Cluster, placement: Placement) -> Failure | None:
-    missing = (missing_stage(cluster, placement, i) for i in range(len(placement.plan.stages)))
-    return reported_failure(cluster, placement) or next((f for f in missing if f), None)
+    if failure := reported_failure(cluster, placement):
+        return failure
+    for index, stage in enumerate(placement.plan.stages):
+        if not (is_present(cluster, placement, index) or _is_only_out_of_sight(cluster, stage.node)):
+            return lost(placement, index)
+    return None
+
+
+def _is_only_out_of_sight(cluster: Cluster, node: str) -> bool:
+    """Otherwise two members that can't see each other would each keep replacing the other."""
+    return node not in cluster.members and any(node in m.links for m in cluster.members.values())
 
 
 def state_of(cluster: Cluster, placement: Placement) -> State:
@@ -54,6 +68,66 @@ def alive(cluster: Cluster, order: Order) -> list[Placement]:
     return [p for p in order.placements if failure_of(cluster, p) is None]
 
 
+def ranked(cluster: Cluster, order: Order) -> list[Placement]:
+    """Those that are alive, best first. A healed partition leaves more than were asked for."""
+
+    def rank(placement: Placement) -> tuple[bool, bool, float]:
+        loading = state_of(cluster, placement) != "ready"
+        return is_leaving(cluster, placement), loading, -placement.plan.tokens_per_s
+
+    return sorted(alive(cluster, order), key=rank)
+
+
+def is_leaving(cluster: Cluster, placement: Placement) -> bool:
+    return any(cluster.members[id].leaving for id in placement.nodes & cluster.members.keys())
+
+
+def strikes_of(cluster: Cluster, placement: Placement) -> int:
+    """For the one that takes over from it."""
+    proven = any(report and report.proven for report in reports(cluster, placement))
+    return (0 if proven else placement.strikes) + (culprit(cluster, placement) is not None)
+
+
+def hopeless(cluster: Cluster, placement: Placement) -> Failure | None:
+    """Its failure, if trying again can't help before a request or a new member comes."""
+    report = culprit(cluster, placement)
+    if not report or not report.failure or not set(cluster.staying) <= set(placement.among):
+        return None
+    failure, strikes = report.failure, strikes_of(cluster, placement)
+    if strikes >= MAX_STRIKES:
+        return Failure(failure.code, f"{failure.message} That happened {strikes} times running.")
+    return None if placement.mended or report.proven or failure.code in _MAY_PASS else failure
+
+
+def given_up(cluster: Cluster, order: Order) -> Failure | None:
+    failures = [hopeless(cluster, placement) for placement in order.placements]
+    return failures[0] if failures and all(failures) else None
+
+
+def stuck(cluster: Cluster, order: Order) -> Failure | None:
+    """Why a wanted model isn't running, and isn't about to."""
+    if not order.wanted:
+        return None
+    if not (placements := alive(cluster, order)):
+        told = cluster.members[cluster.coordinator].stuck.get(order.model.key)
+        return given_up(cluster, order) or told
+    unseen = [
+        [name for index, name in enumerate(p.names) if not is_present(cluster, p, index)]
+        for p in placements
+    ]
+    if not all(unseen):
+        return None
+    return UnavailableError(
+        f"{order.model.name} runs on {unseen[0][0]}, which other members reach and this one can't. "
+        "Check the firewalls between them with `potluck doctor`, or ask another node."
+    ).failure()
+
+
 def requests_of(cluster: Cluster, placement: Placement) -> dict[str, int]:
     head = reports(cluster, placement)[-1]
     return head.requests if head else {}
+
+
+def activity_of(cluster: Cluster, placement: Placement) -> Activity:
+    head = reports(cluster, placement)[-1]
+    return head.activity if head else Activity()

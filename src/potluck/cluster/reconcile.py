@@ -1,11 +1,22 @@
-"""Comparing the stages that a node should run with those that it runs."""
+"""Keeping a node's stage processes in line with the cluster's orders.
 
-from collections.abc import Collection
-from typing import NamedTuple
+Invariants:
+- Each duty of this node is either bound to one process or has failed. It stays failed, and is
+  reported so, until its placement is retired.
+- A process without a duty is a spare. It is kept while a plan is likely to want it: as a part of a
+  ring that has lost another part, or as a standby. Spares give their memory up to any duty.
+- Bound processes never pass the node's limits.
+"""
 
-from potluck.cluster.health import missing_stage, reported_failure
-from potluck.cluster.state import Cluster, Order, Placement
-from potluck.core.errors import Failure
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from potluck.cluster import health
+from potluck.cluster.state import Cluster, Member, Order, Placement, Role, StageReport
+from potluck.core.errors import DoesNotFitError, Failure
 
 StageId = tuple[str, int]  # A placement's id and a position in its ring.
 
@@ -19,34 +30,182 @@ class Duty(NamedTuple):
     def id(self) -> StageId:
         return self.placement.id, self.position
 
-
-class Changes(NamedTuple):
-    """To be made in this order, so that memory is freed before it is taken."""
-
-    drop: list[StageId]
-    start: list[Duty]
-    fail: list[tuple[StageId, Failure]]
-
-
-def reconcile(cluster: Cluster, node: str, present: Collection[StageId]) -> Changes:
-    """`present` includes failed stages: they stay failed, and reported, until they are dropped."""
-    duties = [
-        Duty(order, placement, index)
-        for order, placement in cluster.placements()
-        for index, stage in enumerate(placement.plan.stages)
-        if stage.node == node
-    ]
-    wanted = {duty.id for duty in duties}
-    return Changes(
-        drop=[id for id in present if id not in wanted],
-        start=[duty for duty in duties if duty.id not in present],
-        fail=[(duty.id, failure) for duty in duties if (failure := _doom(cluster, duty))],
-    )
+    @property
+    def role(self) -> Role:
+        order, plan = self.order, self.placement.plan
+        is_head = self.position == len(plan.stages) - 1
+        return Role(
+            order.model.key,
+            plan.stages[self.position],
+            plan.context,
+            plan.kv_type,
+            order.options.speculate,
+            order.options.activations,
+            order.draft.key if order.draft and is_head else None,
+        )
 
 
-def _doom(cluster: Cluster, duty: Duty) -> Failure | None:
+class Process(Protocol):
+    role: Role
+    failure: Failure | None  # Its own, after which it is of no use.
+    cut_off: int | None  # The position of a neighbour that it couldn't send to.
+
+    def bind(self, duty: Duty | None) -> None:
+        """Take up a duty with empty caches, or none."""
+
+    def report(self) -> StageReport: ...
+
+    def end(self) -> None: ...
+
+
+P = TypeVar("P", bound=Process)
+
+
+def duties(order: Order, placement: Placement, node: str) -> Iterator[Duty]:
+    order = order if placement.drafts else replace(order, draft=None)
+    for position, stage in enumerate(placement.plan.stages):
+        if stage.node == node:
+            yield Duty(order, placement, position)
+
+
+class Crew(Generic[P]):
+    def __init__(
+        self, node: str, limits: Mapping[str, int], start: Callable[[Duty], P], *, standby: bool
+    ) -> None:
+        """`start` makes a process for a duty's role, as yet unbound."""
+        self.bound: dict[StageId, P] = {}
+        self.spares: list[P] = []
+        self._node = node
+        self._limits = limits
+        self._start = start
+        self._standby = standby
+        self._failed: dict[StageId, StageReport] = {}
+        self._tried: list[Role] = []  # Standbys are started once, whatever becomes of them.
+
+    @property
+    def processes(self) -> list[P]:
+        return [p for p in (*self.bound.values(), *self.spares) if not p.failure]
+
+    def reports(self) -> tuple[StageReport, ...]:
+        return (*(process.report() for process in self.bound.values()), *self._failed.values())
+
+    def follow(self, cluster: Cluster) -> bool:
+        """True if other members should hear of the result at once."""
+        member = cluster.members[self._node]
+        ours = {d.id: d for entry in cluster.placements() for d in duties(*entry, self._node)}
+        before = set(self._failed)
+        self._release(cluster, ours)
+        fresh = [d for d in ours.values() if d.id not in self.bound and d.id not in self._failed]
+        unmanned = [duty for duty in fresh if not self._adopt(cluster, duty)]
+        standbys = list(self._standbys(cluster, member))
+        hoped_for = [
+            ours[id].role for id in self._failed if not health.hopeless(cluster, ours[id].placement)
+        ]
+        self._thin_out(hoped_for + [duty.role for duty in standbys])
+        for duty in unmanned:
+            self._man(member, duty)
+        self._make_room(member, Counter())
+        self._stand_by(member, standbys)
+        return not self._failed.keys() <= before
+
+    def _release(self, cluster: Cluster, ours: Mapping[StageId, Duty]) -> None:
+        self._failed = {id: report for id, report in self._failed.items() if id in ours}
+        for id, process in list(self.bound.items()):
+            if duty := ours.get(id):
+                failure = process.failure or _doom(cluster, duty, process.cut_off)
+                if failure is None:
+                    continue
+                self._fail(id, failure, process.failure is not None, process.report().proven)
+            process.bind(None)
+            self.spares.append(self.bound.pop(id))
+
+    def _adopt(self, cluster: Cluster, duty: Duty) -> bool:
+        """False if the duty needs a new process."""
+        if failure := _doom(cluster, duty, None):
+            self._fail(duty.id, failure, at_fault=False)
+            return True
+        for process in self.spares:
+            if not process.failure and process.role.matches(duty.role):
+                self.spares.remove(process)
+                self._bind(process, duty)
+                return True
+        return False
+
+    def _man(self, member: Member, duty: Duty) -> None:
+        needed = Counter(duty.role.stage.memory)
+        if not _within(memory_of(self.bound.values()) + needed, self._limits):
+            # Members that couldn't hear each other have promised the same memory twice.
+            message = f"Another model took the memory on {member.name} first."
+            self._fail(duty.id, DoesNotFitError(message).failure(), at_fault=True)
+            return
+        self._make_room(member, needed)
+        self._bind(self._start(duty), duty)
+
+    def _make_room(self, member: Member, needed: Counter[str]) -> None:
+        while self.spares and not _within(memory_of(self.processes) + needed, member.memory):
+            self.spares.pop().end()
+
+    def _thin_out(self, roles: list[Role]) -> None:
+        for process in list(self.spares):
+            role = next((role for role in roles if process.role.matches(role)), None)
+            if role and not process.failure:
+                roles.remove(role)
+            else:
+                self.spares.remove(process)
+                process.end()
+
+    def _standbys(self, cluster: Cluster, member: Member) -> Iterator[Duty]:
+        """This node's parts of each model's likeliest next plan, once it has their layers."""
+        if not self._standby or member.leaving:
+            return
+        stored = {holding.model.key: set(holding.layers) for holding in member.holdings}
+        for order in cluster.orders.values():
+            for placement in order.standby.placements[:1]:
+                for duty in duties(order, placement, self._node):
+                    stage, last = duty.role.stage, placement.plan.stages[-1].end
+                    layers = range(stage.first, stage.end + (stage.end == last))
+                    if stored.get(order.model.key, set()).issuperset(layers):
+                        yield duty
+
+    def _stand_by(self, member: Member, standbys: list[Duty]) -> None:
+        self._tried = [role for role in self._tried if any(role == d.role for d in standbys)]
+        for duty in standbys:
+            role, used = duty.role, memory_of(self.processes)
+            if role in self._tried or any(p.role.matches(role) for p in self.processes):
+                continue
+            # Under a cap, all that is left is ours. Otherwise other programs keep half of it.
+            room = {
+                pool: (size - used[pool]) // (1 if size >= self._limits.get(pool, 0) else 2)
+                for pool, size in member.memory.items()
+            }
+            if _within(role.stage.memory, room):
+                self._tried.append(role)
+                self.spares.append(self._start(duty))
+
+    def _bind(self, process: P, duty: Duty) -> None:
+        self.bound[duty.id] = process
+        process.bind(duty)
+
+    def _fail(self, id: StageId, failure: Failure, at_fault: bool, proven: bool = False) -> None:
+        self._failed[id] = StageReport(
+            *id, "failed", failure=failure, at_fault=at_fault, proven=proven
+        )
+
+
+def memory_of(processes: Iterable[Process]) -> Counter[str]:
+    return sum((Counter(process.role.stage.memory) for process in processes), Counter[str]())
+
+
+def _within(sizes: Mapping[str, int], room: Mapping[str, int]) -> bool:
+    return all(size <= room.get(pool, 0) for pool, size in sizes.items())
+
+
+def _doom(cluster: Cluster, duty: Duty, cut_off: int | None) -> Failure | None:
+    if failure := health.reported_failure(cluster, duty.placement):
+        return failure
     # A stage needs only its neighbours: it may have no link to the rest of a working ring.
     count = len(duty.placement.plan.stages)
-    near = [(duty.position + offset) % count for offset in (0, -1, 1)]
-    missing = (missing_stage(cluster, duty.placement, index) for index in near)
-    return reported_failure(cluster, duty.placement) or next((f for f in missing if f), None)
+    for index in ((duty.position + offset) % count for offset in (0, -1, 1)):
+        if index == cut_off or not health.is_present(cluster, duty.placement, index):
+            return health.lost(duty.placement, index)
+    return None

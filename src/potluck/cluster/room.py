@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from potluck.cluster.health import alive, reports, state_of
 from potluck.cluster.state import Cluster, Order
 from potluck.core.hardware import CPU, Links, Machine
-from potluck.core.plan import StagePlan
+from potluck.core.plan import Plan, Presence, StagePlan
 
 # A model that has only just loaded is about to get the request that loaded it.
 _LEAST_IDLE_S = 2.0
@@ -33,6 +33,7 @@ def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
             {pool: max(0, size - used[member.id, pool]) for pool, size in member.memory.items()},
         )
         for member in cluster.members.values()
+        if not member.leaving
     ]
 
 
@@ -46,6 +47,25 @@ def links(cluster: Cluster) -> Links:
     }
 
 
+def presence(cluster: Cluster, order: Order, plan: Plan | None) -> Presence:
+    """What is in place of a model: its layers on disk, and stages that `plan`'s kind can use."""
+    key, members = order.model.key, cluster.members.values()
+    hot = tuple(
+        role.stage
+        for member in members
+        for role in member.hot
+        if plan and (role.model, role.context, role.kv_type) == (key, plan.context, plan.kv_type)
+    )
+    busy = [stage for placement in alive(cluster, order) for stage in placement.plan.stages]
+    stored = {
+        member.id: frozenset(holding.layers)
+        for member in members
+        for holding in member.holdings
+        if holding.model.key == key
+    }
+    return Presence(tuple(stage for stage in hot if stage not in busy), stored)
+
+
 def unpinned(cluster: Cluster) -> list[Order]:
     """Models that hold memory only because a request once asked for them."""
     return [o for o in cluster.orders.values() if not o.pinned and alive(cluster, o)]
@@ -53,7 +73,7 @@ def unpinned(cluster: Cluster) -> list[Order]:
 
 def evictable(cluster: Cluster) -> list[Order]:
     """Those of them that nobody is using, longest idle first."""
-    idle = [(_idle_s(cluster, order), order) for order in unpinned(cluster)]
+    idle = [(idle_s(cluster, order), order) for order in unpinned(cluster)]
     idle.sort(key=lambda entry: -entry[0])
     return [order for seconds, order in idle if seconds >= _LEAST_IDLE_S]
 
@@ -73,9 +93,9 @@ def resources(cluster: Cluster, stages: Sequence[StagePlan]) -> list[int]:
     return numbers
 
 
-def _idle_s(cluster: Cluster, order: Order) -> float:
+def idle_s(cluster: Cluster, order: Order) -> float:
     heads = [
         reports(cluster, placement)[-1] if state_of(cluster, placement) == "ready" else None
         for placement in alive(cluster, order)
     ]
-    return min(head.idle_s if head and not head.requests else 0.0 for head in heads)
+    return min((head.idle_s if head and not head.requests else 0.0 for head in heads), default=0.0)

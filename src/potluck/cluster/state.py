@@ -1,21 +1,27 @@
 """What members tell each other, and what one node makes of it.
 
 Each member reports on itself alone, and repeats every order that it knows. An order says what
-should run for one model; of two for the same model the higher stamp wins, so members that have
-heard the same reports agree whatever the order of arrival.
+should run for one model. Members that have heard the same reports agree on it, whatever the order
+of arrival:
+
+- A load or an unload takes a new stamp, and the higher stamp wins.
+- Recovery changes an order's placements and keeps its stamp, so it never undoes what a user asked.
+  Two such versions merge: a placement stays unless one side has seen it and has retired it. Both
+  halves of a partition therefore keep theirs, and no answer is disturbed when they meet.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from potluck.core.errors import Failure
 from potluck.core.hardware import Device, Link
-from potluck.core.plan import LoadOptions, Plan
+from potluck.core.plan import LoadOptions, Plan, StagePlan
 from potluck.core.progress import Progress
-from potluck.core.timing import RingCost
+from potluck.core.shape import KvType
+from potluck.core.timing import Activity, RingCost
 from potluck.core.views import State
 
 
@@ -30,16 +36,82 @@ class Placement(Struct, frozen=True):
     incarnations: tuple[str, ...]  # Of each stage's node, when this was planned.
     names: tuple[str, ...]  # Their names, to tell users which one has gone.
     cost: RingCost
+    among: tuple[str, ...]  # The incarnations that the plan could choose from.
+    drafts: bool  # Whether its head has room for the order's draft model.
+    origin: tuple[str, int] = ("", 0)  # Its writer's incarnation, and a count of that one's.
+    mended: bool = False  # It takes over from one that was lost.
+    strikes: int = 0  # How many before it in a row failed by their own fault, without serving.
+
+    @property
+    def nodes(self) -> set[str]:
+        return {stage.node for stage in self.plan.stages}
+
+
+class Standby(Struct, frozen=True):
+    """Plans that may soon be needed, the likeliest first. Nodes prepare their parts of them."""
+
+    stamp: tuple[int, str] = (0, "")
+    placements: tuple[Placement, ...] = ()
 
 
 class Order(Struct, frozen=True):
     model: ModelRef
     stamp: tuple[int, str]  # A counter, then the id of the node that wrote it.
     options: LoadOptions
-    placements: tuple[Placement, ...] = ()  # None once unloaded; the order keeps its context.
+    wanted: bool = True  # False once unloaded; the order keeps its context.
     pinned: bool = False
     draft: ModelRef | None = None
-    among: tuple[str, ...] = ()  # The members that the plan could choose from.
+    placements: tuple[Placement, ...] = ()
+    seen: dict[str, int] = {}  # The last count of each writer that this version knows of.
+    standby: Standby = Standby()
+
+    def changing(self, writer: str, retire: Collection[str], add: Iterable[Placement]) -> "Order":
+        count = self.seen.get(writer, 0)
+        placements = [p for p in self.placements if p.id not in retire]
+        for placement in add:
+            count += 1
+            placements.append(structs.replace(placement, origin=(writer, count)))
+        seen = self.seen | {writer: count} if count else self.seen
+        return structs.replace(self, placements=_sorted(placements), seen=seen)
+
+    def merged(self, other: "Order") -> "Order":
+        if other.stamp != self.stamp or other == self:
+            return other if other.stamp > self.stamp else self
+        kept = {p.id: p for p in (*self._spared_by(other), *other._spared_by(self))}
+        writers = sorted(self.seen.keys() | other.seen.keys())
+        return structs.replace(
+            self,
+            placements=_sorted(kept.values()),
+            seen={w: max(self.seen.get(w, 0), other.seen.get(w, 0)) for w in writers},
+            standby=max(self.standby, other.standby, key=lambda standby: standby.stamp),
+        )
+
+    def _spared_by(self, other: "Order") -> Iterator[Placement]:
+        theirs = {placement.id for placement in other.placements}
+        for placement in self.placements:
+            writer, count = placement.origin
+            if placement.id in theirs or count > other.seen.get(writer, 0):
+                yield placement
+
+
+def _sorted(placements: Iterable[Placement]) -> tuple[Placement, ...]:
+    return tuple(sorted(placements, key=lambda placement: placement.origin))
+
+
+class Role(Struct, frozen=True):
+    """What is fixed when a stage's process starts. It can serve any placement with that role."""
+
+    model: str
+    stage: StagePlan
+    context: int
+    kv_type: KvType
+    speculate: bool
+    activations: str
+    draft: str | None
+
+    def matches(self, other: "Role") -> bool:
+        stage = structs.replace(other.stage, memory=self.stage.memory)
+        return structs.replace(other, stage=stage) == self
 
 
 class StageReport(Struct, frozen=True):
@@ -50,6 +122,9 @@ class StageReport(Struct, frozen=True):
     failure: Failure | None = None
     requests: dict[str, int] = {}  # On a head: how many each node has sent it and not seen end.
     idle_s: float = 0.0
+    activity: Activity = Activity()
+    at_fault: bool = False  # The failure is its own, and not a lost node or another stage's.
+    proven: bool = False  # It has answered, or has run for a while.
 
 
 class Holding(Struct, frozen=True):
@@ -62,6 +137,7 @@ class Holding(Struct, frozen=True):
     total_bytes: int
     held_bytes: int
     added_at: float
+    layers: tuple[int, ...] = ()  # Of a wanted model. Their number stands for the head's tensors.
 
 
 class Cores(Struct, frozen=True):
@@ -85,6 +161,10 @@ class Member(Struct, frozen=True):
     stages: tuple[StageReport, ...]
     holdings: tuple[Holding, ...]
     orders: tuple[Order, ...]
+    hot: tuple[Role, ...] = ()  # Its stages' processes, those kept in reserve included.
+    leaving: bool = False
+    portable: bool = False  # It has a battery, and so a lid.
+    stuck: dict[str, Failure] = {}  # On the coordinator: what it can't place, by model key.
 
 
 @dataclass(frozen=True)
@@ -102,17 +182,27 @@ class Cluster:
         merged = dict(self.orders)
         for order in orders:
             known = merged.get(order.model.key)
-            if known is None or order.stamp > known.stamp:
-                merged[order.model.key] = order
+            merged[order.model.key] = known.merged(order) if known else order
         return replace(self, orders=merged)
 
-    def keeping(self, ids: Iterable[str]) -> "Cluster":
-        return replace(self, members={id: self.members[id] for id in ids if id in self.members})
+    def keeping(self, ids: Collection[str]) -> "Cluster":
+        return replace(self, members={id: m for id, m in self.members.items() if id in ids})
+
+    def using(self, ids: Collection[str]) -> "Cluster":
+        """To plan on those members alone, while what runs on the others still counts."""
+        members = self.members.items()
+        idle = {id: structs.replace(m, leaving=True) for id, m in members if id not in ids}
+        return replace(self, members={**self.members, **idle})
 
     @property
     def coordinator(self) -> str:
         """The member that writes orders: the longest running, so a newcomer changes nothing."""
-        return min(self.members.values(), key=lambda member: (member.started_at, member.id)).id
+        return min(self.members.values(), key=lambda m: (m.leaving, m.started_at, m.id)).id
+
+    @property
+    def staying(self) -> tuple[str, ...]:
+        """The incarnations of the members that plans may use."""
+        return tuple(sorted(m.incarnation for m in self.members.values() if not m.leaving))
 
     def next_stamp(self, writer: str) -> tuple[int, str]:
         return max((order.stamp[0] for order in self.orders.values()), default=0) + 1, writer

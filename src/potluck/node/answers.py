@@ -1,129 +1,123 @@
-"""A request at the node that its client talks to: sent to a head, and turned back into text."""
+"""Requests at the node that their clients talk to: sent to a head, and to another if it is lost."""
 
 import asyncio
 import contextlib
 import secrets
+import time
 from collections import Counter
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 
 import msgspec
 
 from potluck.cluster import health
 from potluck.cluster.routing import Router
-from potluck.cluster.state import Cluster, ModelRef, Order, Placement
-from potluck.core.errors import Failure, UnavailableError
-from potluck.core.requests import Generation, Message
+from potluck.cluster.state import Cluster, ModelRef, Placement
+from potluck.core.errors import BusyError, DoesNotFitError, PotluckError, UnavailableError
 from potluck.mesh.mesh import Mesh
 from potluck.node import wire
+from potluck.node.errand import Errand, PromptTooLongError, Question, Reply, origin
 from potluck.node.gossip import Gossip
 from potluck.node.loader import Loader
 from potluck.node.threads import on_loop
 
-Reply = wire.Accepted | wire.Cached | wire.Piece | wire.Finished | wire.Embedded
+__all__ = ["Answers", "PromptTooLongError", "Question", "Reply"]
 
+MAX_WAITING_FOR_MODEL = 256
+_LOOK_S = 0.25
 
-@dataclass(frozen=True)
-class Question:
-    prompt: str | tuple[int, ...]
-    generation: Generation = field(default_factory=Generation)
-    task: wire.Task = "answer"
-    messages: tuple[Message, ...] = ()  # What the prompt was made from, to choose a replica by.
-
-
-class PromptTooLongError(Exception):
-    def __init__(self, tokens: int, context: int) -> None:
-        self.tokens = tokens
-        self.context = context
-
-
-@dataclass
-class _Open:
-    placement: Placement
-    # Bounded by the context, which ends every answer.
-    inbox: asyncio.Queue[wire.Answer | Failure] = field(default_factory=asyncio.Queue)
+# Bounded by the context, which ends every answer. None says only to look at the errand again.
+_Inbox = asyncio.Queue[Reply | Exception | None]
 
 
 class Answers:
-    def __init__(self, mesh: Mesh, gossip: Gossip, loader: Loader) -> None:
-        self._node_id = mesh.id
+    def __init__(self, mesh: Mesh, gossip: Gossip, loader: Loader, patience_s: float) -> None:
+        self.draining = False
+        self._mesh = mesh
         self._gossip = gossip
         self._loader = loader
-        self._mesh = mesh
+        self._patience_s = patience_s
         self._loop = asyncio.get_running_loop()
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, tuple[Errand, _Inbox]] = {}
+        self._stuck_at: dict[str, float] = {}  # By model key.
+        self._closed = False
         self._router = Router()
         self._decode = msgspec.msgpack.Decoder(wire.Answer).decode
         mesh.on("answer", self._receive)
 
-    def _choose(self, cluster: Cluster, order: Order, request: Question) -> Placement | None:
-        ready = {p.id: p for p in order.placements if health.state_of(cluster, p) == "ready"}
-        if not ready:
-            return None
-        # Reports lag, but this node knows its own requests at once.
-        ours = Counter(entry.placement.id for entry in self._open.values())
-        loads = {
-            id: sum((health.requests_of(cluster, placement) | {self._node_id: ours[id]}).values())
-            for id, placement in ready.items()
-        }
-        return ready[self._router.choose(loads, request.messages)]
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
 
     async def model(self, name: str) -> ModelRef:
-        """The model that a request names, loaded if need be."""
-        while not (order := self._loader.running(name)) or not health.alive(
-            self._gossip.cluster, order
-        ):
-            async for _ in self._loader.load(name, None, download=False):
-                pass
-        return order.model
+        """The model that a request names, with an order to load it if need be."""
+        if self.draining:
+            raise _shutting_down()
+        try:
+            return await self._loader.order(name, None, download=False)
+        except DoesNotFitError:
+            if order := self._loader.running(name):  # The node that it needs may come back.
+                return order.model
+            raise
 
     async def ask(self, model: ModelRef, question: Question) -> AsyncGenerator[Reply]:
         """One Accepted, and then what the task gives, each once and in order."""
-        while not (
-            placement := self._choose(
-                self._gossip.cluster, self._gossip.cluster.orders[model.key], question
-            )
-        ):
-            async for _ in self._loader.load(model.name, None, download=False):
-                pass
-        id = secrets.token_hex(8)
-        self._open[id] = entry = _Open(placement)
+        if not self._gossip.cluster.orders[model.key].wanted:  # Evicted a moment ago.
+            model = await self.model(model.name)
+        if sum(errand.waiting for errand, _ in self._open.values()) >= MAX_WAITING_FOR_MODEL:
+            raise BusyError("Too many requests are waiting for a model. Try again shortly.")
+        id = secrets.token_hex(6)
+        errand = Errand(id, self._mesh.id, model.key, question, self._send)
+        inbox: _Inbox = asyncio.Queue()
+        self._open[id] = errand, inbox
+        # One that comes when the model has long been stuck doesn't wait as long again.
+        now = time.monotonic()
+        patience_s = self._patience_s - (now - self._stuck_at.get(model.key, now))
+        choose = partial(self._choose, question)
         try:
-            start = wire.Start(
-                id, self._node_id, question.prompt, question.generation, (), question.task
-            )
-            self._send(placement, start)
-            while True:
-                message = await entry.inbox.get()
-                if isinstance(message, Failure):
-                    raise message.error()
-                if isinstance(message, wire.Refused):
-                    if message.prompt_tokens is not None:
-                        raise PromptTooLongError(message.prompt_tokens, placement.plan.context)
-                    raise message.failure.error()
-                yield message
-                if question.task == "count" or isinstance(message, wire.Finished | wire.Embedded):
-                    return
+            while not (errand.done and inbox.empty()):
+                if inbox.empty() and errand.waiting:
+                    if self._closed:
+                        raise _shutting_down()
+                    errand.advance(self._gossip.cluster, time.monotonic(), patience_s, choose)
+                    if errand.waiting:
+                        await self._gossip.change(_LOOK_S)
+                elif isinstance(reply := await inbox.get(), Exception):
+                    raise reply
+                elif reply:
+                    patience_s = self._patience_s
+                    yield reply
         finally:
             del self._open[id]
-            with contextlib.suppress(UnavailableError):
-                self._send(placement, wire.Stop(id))
+            errand.stop()
 
     def follow(self, cluster: Cluster) -> None:
-        """End the requests whose placement has gone."""
-        ordered = {placement.id for _, placement in cluster.placements()}
-        for entry in self._open.values():
-            if failure := health.failure_of(cluster, entry.placement):
-                entry.inbox.put_nowait(failure)
-            elif entry.placement.id not in ordered:
-                self._end(entry, "The model was unloaded or moved during the answer. Ask again.")
+        now = time.monotonic()
+        self._stuck_at = {
+            key: self._stuck_at.get(key, now)
+            for key, order in cluster.orders.items()
+            if health.stuck(cluster, order)
+        }
+        for errand, inbox in self._open.values():
+            if errand.placement:
+                errand.follow(cluster)
+                if errand.placement is None:
+                    inbox.put_nowait(None)
 
     def close(self) -> None:
-        for entry in self._open.values():
-            self._end(entry, "This node is shutting down. Ask another.")
+        self._closed = True
+        for _, inbox in self._open.values():
+            inbox.put_nowait(_shutting_down())
 
-    def _end(self, entry: _Open, why: str) -> None:
-        entry.inbox.put_nowait(UnavailableError(why).failure())
+    def _choose(self, question: Question, ready: Sequence[Placement]) -> Placement:
+        # Reports lag, but this node knows its own requests at once.
+        ours = Counter(errand.placement.id for errand, _ in self._open.values() if errand.placement)
+        cluster, by_id = self._gossip.cluster, {placement.id: placement for placement in ready}
+        loads = {
+            id: sum((health.requests_of(cluster, placement) | {self._mesh.id: ours[id]}).values())
+            for id, placement in by_id.items()
+        }
+        return by_id[self._router.choose(loads, question.messages)]
 
     def _send(self, placement: Placement, message: wire.Start | wire.Stop) -> None:
         stages = placement.plan.stages
@@ -131,6 +125,22 @@ class Answers:
         self._mesh.send(stages[-1].node, "stage", wire.encode(addressed))
 
     def _receive(self, _sender: str, payload: bytes) -> None:
-        message = self._decode(payload)
-        if entry := self._open.get(message.request):
-            on_loop(self._loop, lambda: entry.inbox.put_nowait(message))
+        on_loop(self._loop, partial(self._hear, self._decode(payload)))
+
+    def _hear(self, message: wire.Answer) -> None:
+        errand_id, placement_id = origin(message.request)
+        if (entry := self._open.get(errand_id)) and entry[0].is_current(message.request):
+            errand, inbox = entry
+            try:
+                inbox.put_nowait(errand.hear(message))
+            except (PotluckError, PromptTooLongError) as refusal:
+                inbox.put_nowait(refusal)
+        elif isinstance(message, wire.Piece):  # The head may have missed its Stop.
+            for _, placement in self._gossip.cluster.placements():
+                if placement.id == placement_id:
+                    with contextlib.suppress(UnavailableError):
+                        self._send(placement, wire.Stop(message.request))
+
+
+def _shutting_down() -> UnavailableError:
+    return UnavailableError("This node is shutting down. Ask another.")

@@ -1,8 +1,6 @@
 """A supervised child process that exchanges messages with its node."""
 
-import contextlib
 import os
-import queue
 import subprocess
 import sys
 import threading
@@ -10,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from potluck.node.pipes import read_message, write_message
+from potluck.node.pipes import Outbox, read_message
 
 _ENVIRONMENT = {
     # OpenMP's threads would spin for long when idle, taking the cores from the stage whose turn it
@@ -42,16 +40,16 @@ class Child:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self.heard_at = time.monotonic() + _START_S
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        assert self._process.stdin is not None
+        self._outbox = Outbox(self._process.stdin)
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._errors = threading.Thread(target=self._read_errors, daemon=True)
         self._errors.start()
-        threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, args=(on_message, on_exit), daemon=True).start()
 
     def send(self, body: bytes) -> None:
         """Never blocks, so that a frozen child can't stall the mesh."""
-        self._outbox.put(body)
+        self._outbox.send(body)
 
     @property
     def running(self) -> bool:
@@ -63,12 +61,6 @@ class Child:
     def wait(self) -> None:
         self._process.wait()
 
-    def _write(self) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError), self._process.stdin as pipe:
-            while (body := self._outbox.get()) is not None:
-                write_message(pipe, body)
-
     def _read(self, on_message: Callable[[bytes], None], on_exit: Callable[[str], None]) -> None:
         assert self._process.stdout is not None
         try:
@@ -77,7 +69,7 @@ class Child:
                     self.heard_at = time.monotonic()
                     on_message(body)
         finally:
-            self._outbox.put(None)  # Its input closes, so it leaves.
+            self._outbox.close()  # Its input closes, so it leaves.
             status = self._process.wait()
             self._errors.join()
             how = f"signal {-status}" if status < 0 else f"status {status}"

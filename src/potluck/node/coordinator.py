@@ -1,23 +1,43 @@
-"""Loading and unloading. Every member passes these to one of them, which takes them in turn."""
+"""Loading, unloading and recovery. One member writes all of these orders, taking them in turn."""
 
 import asyncio
 import contextlib
+import logging
+import time
 from collections.abc import Callable
+from functools import lru_cache
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from potluck.cluster.state import Cluster, Member, Order
-from potluck.core.errors import PotluckError
+from potluck.cluster.keeper import Chore, Keeper
+from potluck.cluster.state import Cluster, Member, ModelRef, Order
+from potluck.core.errors import PotluckError, UnavailableError
 from potluck.mesh.mesh import Mesh
-from potluck.node import placing
+from potluck.models.library import Library
+from potluck.models.shape import shape_of
+from potluck.node import mending, placing
 from potluck.node.calls import Call
 from potluck.node.gossip import Gossip
-from potluck.node.placing import Wish
+from potluck.node.placing import Candidate, Wish
 from potluck.node.threads import in_thread
+
+_LOOK_S = 0.25
+_HANDOVERS = 3
+
+Q = TypeVar("Q")
+A = TypeVar("A")
+
+log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    def __init__(self, mesh: Mesh, gossip: Gossip, refresh_memory: Callable[[], None]) -> None:
+    def __init__(
+        self, mesh: Mesh, gossip: Gossip, library: Library, refresh_memory: Callable[[], None]
+    ) -> None:
+        self.keeper = Keeper(mesh.id)
+        self._library = library
+        self._candidate = lru_cache(maxsize=32)(self._read_candidate)
         self._node_id = mesh.id
         self._gossip = gossip
         self._refresh_memory = refresh_memory
@@ -28,10 +48,10 @@ class Coordinator:
 
     async def load(self, wish: Wish) -> None:
         """Returns once the order stands, without waiting for its stages."""
-        self._gossip.order(await self._load(self._gossip.cluster.coordinator, wish))
+        self._gossip.order(await self._ask(self._load, wish))
 
     async def unload(self, key: str) -> None:
-        self._gossip.order([await self._unload(self._gossip.cluster.coordinator, key)])
+        self._gossip.order([await self._ask(self._unload, key)])
 
     async def survey(self) -> Cluster:
         """The cluster, with each member's memory and orders as they are at this moment."""
@@ -42,6 +62,55 @@ class Coordinator:
 
         await asyncio.gather(*map(hear, self._gossip.cluster.members))
         return self._gossip.cluster
+
+    def watch(self, cluster: Cluster) -> None:
+        self.keeper.watch(cluster, time.monotonic())
+
+    async def keep(self) -> None:
+        """Runs for as long as the node does, and acts while it is the coordinator."""
+        while True:
+            async with self._turn:
+                cluster = self._gossip.cluster
+                if chore := self.keeper.next_chore(cluster, time.monotonic()):
+                    await self._do(cluster, chore)
+                    continue
+            await self._gossip.change(_LOOK_S)
+
+    async def _do(self, cluster: Cluster, chore: Chore) -> None:
+        order, failure = chore.order, None
+
+        def work() -> Order:
+            draft = None
+            if order.draft:
+                with contextlib.suppress(PotluckError):  # Its node may be the one that has gone.
+                    draft = self._candidate(order.draft)
+            wish = Wish(self._candidate(order.model), draft, order.options, order.pinned)
+            return mending.carry_out(cluster, chore, wish, self._node_id)
+
+        try:
+            order = await in_thread(work)
+        except PotluckError as error:
+            failure = UnavailableError(str(error)).failure()
+        except Exception as error:
+            log.exception("%s could not be placed", order.model.name)
+            failure = PotluckError(f"Unexpected {error!r}. The log has the details.").failure()
+        self.keeper.finish(chore, failure, time.monotonic())
+        self._gossip.order([order])
+
+    def _read_candidate(self, model: ModelRef) -> Candidate:
+        return Candidate(model, shape_of(self._library.manifest(model.key).header))
+
+    async def _ask(self, call: Call[Q, A], question: Q) -> A:
+        """If the coordinator is lost meanwhile, the next one is asked."""
+        for _ in range(_HANDOVERS):
+            asked = self._gossip.cluster.coordinator
+            try:
+                return await call(asked, question)
+            except UnavailableError:
+                self._gossip.tell()
+                if self._gossip.cluster.coordinator == asked:
+                    raise
+        return await call(self._gossip.cluster.coordinator, question)
 
     async def _serve_offer(self, _: bool) -> Member:
         await in_thread(self._refresh_memory)

@@ -2,33 +2,27 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable, Iterable
 
 import msgspec
 
 from potluck.cluster.state import Cluster, Member, Order
-from potluck.core.errors import DiskError, UnavailableError
+from potluck.core.errors import UnavailableError
 from potluck.mesh.mesh import Mesh
 from potluck.node import wire
-from potluck.node.home import Home, Record
 from potluck.node.threads import on_loop
-
-log = logging.getLogger(__name__)
 
 
 class Gossip:
     def __init__(
-        self, node_id: str, mesh: Mesh, home: Home, describe: Callable[[], Member]
+        self, node_id: str, mesh: Mesh, describe: Callable[[], Member], orders: Iterable[Order]
     ) -> None:
         """`describe` gives this node's own report, which `tell` then sends."""
         self._node_id = node_id
         self._mesh = mesh
         self._describe = describe
         self._loop = asyncio.get_running_loop()
-        self._record = Record(home.path / "contexts.json", dict[str, int])
-        self.contexts = self._record.read() or {}  # What users have asked for, by model key.
-        self.cluster = Cluster()
+        self.cluster = Cluster().ordering(orders)
         self.watchers: list[Callable[[Cluster], None]] = []
         self._bonds: dict[str, int] = {}
         self._changed = asyncio.Event()
@@ -79,20 +73,9 @@ class Gossip:
             and peer.bond == self._bonds.get(id, peer.bond)
         ]
         self._bonds = {id: peers[id].bond for id in steady}
-        cluster = cluster.keeping([self._node_id, *steady])
+        cluster = cluster.keeping({self._node_id, *steady})
         self.cluster = cluster
-        self._remember_contexts()
         for watcher in self.watchers:
             watcher(cluster)
         self._changed.set()
         self._changed = asyncio.Event()
-
-    def _remember_contexts(self) -> None:
-        orders = self.cluster.orders.items()
-        asked = {key: size for key, order in orders if (size := order.options.wishes.context)}
-        if not asked.items() <= self.contexts.items():
-            self.contexts |= asked
-            try:
-                self._record.write(self.contexts)
-            except DiskError as error:
-                log.warning("%s", error)

@@ -37,6 +37,7 @@ class Hardware:
         self._cap = settings.memory_bytes
         self._survey = _look()
         self.cores = Cores(_host(), _allowed(), settings.threads or default_threads())
+        self.portable = _has_battery()
         measured = []
         for device in _chosen(self._survey, settings.device):
             try:
@@ -105,6 +106,13 @@ def _chosen(survey: Survey, names: tuple[str, ...]) -> list[Device]:
                 "`potluck doctor`."
             )
     return [known[name] for name in dict.fromkeys(map(str.lower, names or known))]
+
+
+def _has_battery() -> bool:
+    try:
+        return psutil.sensors_battery() is not None
+    except (AttributeError, OSError, ValueError):  # Not every system can tell.
+        return False
 
 
 def _host() -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -33,6 +33,7 @@ from potluck.node.threads import in_thread
 from potluck.planner.cluster_file import parse_cluster
 
 _ROOM_PATIENCE_S = 120  # How long to wait for a model that is in use to give up its memory.
+_STUCK_PATIENCE_S = 3.0
 
 T = TypeVar("T")
 
@@ -40,7 +41,10 @@ log = logging.getLogger(__name__)
 
 
 class Loader:
-    def __init__(self, library: Library, gossip: Gossip, coordinator: Coordinator) -> None:
+    def __init__(
+        self, library: Library, gossip: Gossip, coordinator: Coordinator, contexts: Mapping[str, int]
+    ) -> None:
+        self._contexts = contexts
         self._library = library
         self._gossip = gossip
         self._coordinator = coordinator
@@ -50,31 +54,44 @@ class Loader:
         name, orders = canonical_name(model), self._gossip.cluster.orders
         key = self._keys.get(name)
         matches = (o for o in orders.values() if o.model.name == name or o.model.key == key)
-        return next((order for order in matches if order.placements), None)
+        return next((order for order in matches if order.wanted), None)
 
     async def load(
         self, model: str, options: LoadOptions | None, *, download: bool
     ) -> AsyncGenerator[Working | Loaded]:
         """With options, as a user asks: the model stays. Without, as a request needs it."""
-        order = self.running(model)
-        if options is None and order and health.alive(self._gossip.cluster, order):
-            key = order.model.key
-        else:
-            manifest = await in_thread(lambda: self._library.resolve(model, download=download))
-            key = self._keys[canonical_name(model)] = manifest.key
-            wish = await self._wish(manifest, options, download=download)
-            await self._insist(wish, options, self._place)
+        key = (await self.order(model, options, download=download)).key
+        hopeful_at = time.monotonic()
         while (event := self._progress(key)) and isinstance(event, Working):
+            cluster = self._gossip.cluster
+            if failure := health.given_up(cluster, cluster.orders[key]):
+                raise failure.error()
+            if not (failure := health.stuck(cluster, cluster.orders[key])):
+                hopeful_at = time.monotonic()
+            elif time.monotonic() - hopeful_at > _STUCK_PATIENCE_S:
+                raise failure.error()
             yield event
             await self._gossip.change(timeout_s=1)
         yield event
+
+    async def order(self, model: str, options: LoadOptions | None, *, download: bool) -> ModelRef:
+        """Returns once an order for the model stands, without waiting for its stages."""
+        order, cluster = self.running(model), self._gossip.cluster
+        served = order and (health.alive(cluster, order) or not health.stuck(cluster, order))
+        if order and served and options is None:
+            return order.model
+        manifest = await in_thread(lambda: self._library.resolve(model, download=download))
+        self._keys[canonical_name(model)] = manifest.key
+        wish = await self._wish(manifest, options, download=download)
+        await self._insist(wish, options, self._place)
+        return wish.target.model
 
     async def unload(self, model: str) -> str:
         order = self.running(model)
         if order is None:
             manifest = await in_thread(lambda: self._library.resolve(model, download=False))
             order = self._gossip.cluster.orders.get(manifest.key)
-        if order is None or not order.placements:
+        if order is None or not order.wanted:
             raise ModelNotFoundError(f"{model} isn't loaded. `potluck status` shows what is.")
         await self._coordinator.unload(order.model.key)
         return order.model.name
@@ -100,9 +117,9 @@ class Loader:
 
     async def _wish(self, manifest: Manifest, asked: LoadOptions | None, *, download: bool) -> Wish:
         order = self._gossip.cluster.orders.get(manifest.key)
-        options = asked or (order.options if order and order.placements else LoadOptions())
+        options = asked or (order.options if order and order.wanted else LoadOptions())
         if options.wishes.context is None:
-            context = self._gossip.contexts.get(manifest.key)
+            context = self._contexts.get(manifest.key)
             options = replace(options, wishes=replace(options.wishes, context=context))
         target = await in_thread(lambda: _candidate(manifest))
         draft = await in_thread(lambda: self._draft(manifest, options, download=download))
@@ -147,13 +164,10 @@ class Loader:
     def _progress(self, key: str) -> Working | Loaded:
         cluster = self._gossip.cluster
         order = cluster.orders[key]
-        if not order.placements:
+        if not order.wanted:
             raise UnavailableError(f"{order.model.name} was unloaded while it was loading.")
-        alive = health.alive(cluster, order)
-        if not alive:
-            failure = health.failure_of(cluster, order.placements[0])
-            assert failure is not None
-            raise failure.error()
+        if not health.alive(cluster, order):
+            return Working({order.model.name: Progress("waiting")})
         views = tuple(describe.placement(cluster, order, p) for p in order.placements)
         if all(view.state != "loading" for view in views):
             return Loaded(views)

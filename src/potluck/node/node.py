@@ -1,14 +1,16 @@
 """A node: its parts wired together, and what the HTTP API may ask of it."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
 import time
 from collections.abc import AsyncGenerator
 
-from potluck.cluster import describe
-from potluck.cluster.state import Member
+from potluck.cluster import describe, health
+from potluck.cluster.journal import Journal
+from potluck.cluster.state import Cluster, Member
 from potluck.core.plan import LoadOptions
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
 from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
@@ -26,15 +28,18 @@ from potluck.node.gossip import Gossip
 from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
 from potluck.node.loader import Loader
+from potluck.node.recall import Recall
 from potluck.node.settings import Settings
 from potluck.node.shelf import MeshPeers, Shelf
 from potluck.node.stage_runner import Surroundings
 from potluck.node.stages import Stages
+from potluck.node.standby import Stockist
 from potluck.node.threads import in_thread
 
 _REPORT_S = 1.0
 _REPORT_WHILE_LOADING_S = 0.25
 _ADVISE_AFTER_S = 5.0  # Until then, a link may only be coming up.
+_BAD = ("lost", "stuck")
 
 log = logging.getLogger(__name__)
 
@@ -61,28 +66,74 @@ class Node:
         self._serials = itertools.count()
         self._started_at = time.time()
         self._stages: Stages | None = None
+        self._journal = Journal()
 
     async def start(self) -> None:
         mesh, library = self._mesh, self._library
         self._hardware = await in_thread(lambda: Hardware(self._settings, library.scratch()))
-        self._gossip = gossip = Gossip(mesh.id, mesh, self._home, self._describe)
-        self._shelf = shelf = Shelf(library, mesh, gossip)
+        settings = self._settings
+        recall = Recall(self._home, restore=not settings.no_restore)
+        self._gossip = gossip = Gossip(mesh.id, mesh, self._describe, recall.orders())
+        self._coordinator = coordinator = Coordinator(mesh, gossip, library, self._hardware.refresh)
+        self._shelf = shelf = Shelf(library, mesh, gossip, coordinator.unload)
         threads = self._hardware.cores.threads
         around = Surroundings(
-            self._settings.name, mesh, library, threads, gossip.tell_soon, shelf.take_stock
+            settings.name, mesh, library, threads, gossip.tell_soon, shelf.take_stock
         )
-        self._stages = Stages(mesh.id, around, self._hardware.limits())
-        self._loader = Loader(library, gossip, Coordinator(mesh, gossip, self._hardware.refresh))
-        self._answers = Answers(mesh, gossip, self._loader)
+        self._stages = Stages(around, self._hardware.limits(), standby=not settings.no_standby)
+        self._loader = Loader(library, gossip, coordinator, recall.contexts)
+        self._answers = Answers(mesh, gossip, self._loader, settings.patience)
         self._chats = Chats(library, gossip, self._answers)
         self._embedder = Embedder(library, self._answers)
-        gossip.watchers += [self._stages.follow, self._answers.follow]
+        gossip.watchers += [
+            self._stages.follow,
+            self._answers.follow,
+            coordinator.watch,
+            self._note,
+            recall.follow,
+            shelf.follow,
+        ]
         shelf.take_stock()
         gossip.tell()
         await in_thread(mesh.start)
 
     async def keep_up(self) -> None:
         """Runs for as long as the node does."""
+        stockist = Stockist(self._mesh.id, self._library, self._gossip, self._shelf.take_stock)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._coordinator.keep())
+            if not self._settings.no_standby:
+                tasks.create_task(stockist.keep())
+            await self._report()
+
+    async def drain(self) -> None:
+        """Beside `keep_up`: take no new request, and finish or hand over those under way."""
+        self._answers.draining = True
+        self._gossip.tell()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.drain):
+                if not self._answers.busy and not self._serving(await self._coordinator.survey()):
+                    return
+                log.info("Finishing the answers under way. Ctrl-C stops at once.")
+                while self._answers.busy or self._serving(self._gossip.cluster):
+                    await self._gossip.change(timeout_s=0.1)
+
+    def _serving(self, cluster: Cluster) -> bool:
+        """A placement that takes over may need layers that only this node has."""
+        return any(
+            health.requests_of(cluster, placement)
+            if self._mesh.id in placement.nodes
+            else placement.mended and health.state_of(cluster, placement) == "loading"
+            for order in cluster.orders.values()
+            for placement in health.alive(cluster, order)
+        )
+
+    def _note(self, cluster: Cluster) -> None:
+        for event in self._journal.watch(cluster, time.time()):
+            if event.kind not in ("joined", "left"):  # The mesh logs those.
+                log.log(logging.WARNING if event.kind in _BAD else logging.INFO, "%s", event.text)
+
+    async def _report(self) -> None:
         assert self._stages is not None
         since: dict[str, float] = {}  # When each line of advice began to hold.
         while True:
@@ -112,6 +163,8 @@ class Node:
             describe.links(cluster),
             tuple(describe.placement(cluster, *entry) for entry in cluster.placements()),
             tuple(self._mesh.diagnosis().advice()),
+            tuple(self._journal.events),
+            describe.stuck(cluster),
         )
 
     def models(self) -> list[ModelView]:
@@ -169,4 +222,8 @@ class Node:
             stages=self._stages.reports(),
             holdings=self._shelf.holdings,
             orders=tuple(self._gossip.cluster.orders.values()),
+            hot=self._stages.roles(),
+            leaving=self._answers.draining,
+            portable=self._hardware.portable,
+            stuck=dict(self._coordinator.keeper.stuck),
         )

@@ -4,14 +4,13 @@ import secrets
 from collections.abc import Collection
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from potluck import planner
 from potluck.cluster import health, room
 from potluck.cluster.state import Cluster, ModelRef, Order, Placement
 from potluck.core import memory
 from potluck.core.errors import BusyError, DoesNotFitError
-from potluck.core.plan import LoadOptions, Proposal
+from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.models.drafts import DRAFT_CONTEXT
 from potluck.planner.ring import ring_cost
@@ -44,8 +43,8 @@ def satisfied(cluster: Cluster, wish: Wish) -> Order | None:
         return None
     unchanged = (
         order.options == wish.options
-        and len(alive) == len(order.placements)
-        and set(order.among) >= cluster.members.keys()
+        and len(alive) == len(order.placements) == order.options.wishes.replicas
+        and all(set(p.among) >= set(cluster.staying) and not p.mended for p in alive)
     )
     return order if unchanged or not wish.pinned else None
 
@@ -57,7 +56,7 @@ def decide(cluster: Cluster, wish: Wish) -> Decision:
     own = {o.model.key for o in cluster.orders.values() if o.model.name == model.name} | {model.key}
     idle = [order.model.key for order in room.evictable(cluster)]
     try:
-        return _decide(cluster, wish, own)
+        return beside(cluster, wish, own)
     except DoesNotFitError as error:
         refusal = error
     if idle and (decision := _attempt(cluster, wish, own | set(idle))):
@@ -68,7 +67,7 @@ def decide(cluster: Cluster, wish: Wish) -> Decision:
     if in_use and _attempt(cluster, wish, own | {order.model.key for order in in_use}):
         names = ", ".join(order.model.name for order in in_use)
         raise BusyError(f"{model.name} needs memory that {names} is using. Try again shortly.")
-    others = [o.model.name for k, o in cluster.orders.items() if k not in own and o.placements]
+    others = [o.model.name for k, o in cluster.orders.items() if k not in own and o.wanted]
     if others and _attempt(cluster, wish, cluster.orders.keys()):
         raise DoesNotFitError(
             f"{refusal}\nOr make room with `potluck unload`: {', '.join(others)}."
@@ -78,57 +77,70 @@ def decide(cluster: Cluster, wish: Wish) -> Decision:
 
 def orders_for(cluster: Cluster, wish: Wish, decision: Decision, writer: str) -> list[Order]:
     """The new order first, then those that unload what it displaces."""
-    machines, links, names = room.machines(cluster), room.links(cluster), cluster.names()
-    placements = tuple(
-        Placement(
-            secrets.token_hex(6),
-            plan,
-            tuple(cluster.members[stage.node].incarnation for stage in plan.stages),
-            tuple(names[stage.node] for stage in plan.stages),
-            ring_cost(
-                wish.target.shape,
-                machines,
-                links,
-                plan.stages,
-                room.resources(cluster, plan.stages),
-            ),
-        )
-        for plan in decision.proposal.replicas
-    )
     stamp, model = cluster.next_stamp(writer), wish.target.model
     old = cluster.orders.get(model.key)
     pinned = wish.pinned or bool(old and old.pinned)
-    among = tuple(cluster.members)
-    order = Order(model, stamp, wish.options, placements, pinned, decision.draft, among)
+    placements = (
+        placement_of(cluster, wish.target.shape, plan, drafts=decision.draft is not None)
+        for plan in decision.proposal.replicas
+    )
+    order = Order(model, stamp, wish.options, pinned=pinned, draft=decision.draft)
+    order = order.changing(cluster.members[writer].incarnation, (), placements)
     return [order, *(unloading(cluster.orders[key], stamp) for key in decision.evicted)]
 
 
+def placement_of(cluster: Cluster, shape: ModelShape, plan: Plan, *, drafts: bool) -> Placement:
+    machines, links, names = room.machines(cluster), room.links(cluster), cluster.names()
+    return Placement(
+        secrets.token_hex(6),
+        plan,
+        tuple(cluster.members[stage.node].incarnation for stage in plan.stages),
+        tuple(names[stage.node] for stage in plan.stages),
+        ring_cost(shape, machines, links, plan.stages, room.resources(cluster, plan.stages)),
+        cluster.staying,
+        drafts,
+    )
+
+
 def unloading(order: Order, stamp: tuple[int, str]) -> Order:
-    return replace(order, stamp=stamp, placements=(), pinned=False, draft=None, among=())
+    return Order(order.model, stamp, order.options, wanted=False)
+
+
+def drafting(wish: Wish, *, with_model: bool) -> tuple[int, Drafting | None]:
+    """The memory that the head needs for guessing, and how it guesses."""
+    shape = wish.draft.shape if wish.draft and with_model else None
+    speculates = wish.options.speculate and not wish.target.shape.recurrent
+    return draft_bytes(shape) if shape else 0, Drafting(shape) if speculates else None
 
 
 def _attempt(cluster: Cluster, wish: Wish, ignoring: Collection[str]) -> Decision | None:
     try:
-        return _decide(cluster, wish, ignoring)
+        return beside(cluster, wish, ignoring)
     except DoesNotFitError:
         return None
 
 
-def _decide(cluster: Cluster, wish: Wish, ignoring: Collection[str]) -> Decision:
+def beside(cluster: Cluster, wish: Wish, ignoring: Collection[str]) -> Decision:
+    """A plan in the memory that is left by all models but those with these keys."""
     machines, links = room.machines(cluster, ignoring), room.links(cluster)
     evicted = frozenset(ignoring) - {wish.target.model.key}
+    if not machines:
+        raise DoesNotFitError("Every node is shutting down. Start one with `potluck up`.")
 
-    def propose(extra_bytes: int) -> Proposal:
+    def propose(with_model: bool) -> Proposal:
         shape, wishes = wish.target.shape, wish.options.wishes
-        return planner.plan(shape, machines, links, wishes, head_extra_bytes=extra_bytes)
+        extra, guessing = drafting(wish, with_model=with_model)
+        return planner.plan(
+            shape, machines, links, wishes, head_extra_bytes=extra, drafting=guessing
+        )
 
     if wish.draft is None:
-        return Decision(propose(0), None, evicted)
+        return Decision(propose(False), None, evicted)
     if wish.options.draft is not None:
-        return Decision(propose(draft_bytes(wish.draft.shape)), wish.draft.model, evicted)
-    plain = propose(0)
+        return Decision(propose(True), wish.draft.model, evicted)
+    plain = propose(False)
     try:
-        drafted = propose(draft_bytes(wish.draft.shape))
+        drafted = propose(True)
     except DoesNotFitError:
         return Decision(plain, None, evicted)
     if _request_s(drafted) > _DRAFT_MAY_COST * _request_s(plain):

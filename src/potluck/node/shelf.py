@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
 from potluck.cluster import describe, health
-from potluck.cluster.state import Holding, ModelRef
-from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError
+from potluck.cluster.state import Cluster, Holding, ModelRef
+from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, PotluckError
 from potluck.core.progress import Progress
 from potluck.core.views import Pulled, Working
 from potluck.mesh.mesh import Mesh
-from potluck.models.library import Library, StoredModel, canonical_name
+from potluck.models.architectures.layout import Layout
+from potluck.models.library import Library, Manifest, StoredModel, canonical_name
 from potluck.models.shape import shape_of
 from potluck.node.calls import Call
 from potluck.node.gossip import Gossip
@@ -32,7 +33,11 @@ class MeshPeers:
 
 
 class Shelf:
-    def __init__(self, library: Library, mesh: Mesh, gossip: Gossip) -> None:
+    def __init__(
+        self, library: Library, mesh: Mesh, gossip: Gossip, unload: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self._unload = unload
+        self._wanted: set[str] = set()
         self.holdings: tuple[Holding, ...] = ()
         self._library = library
         self._gossip = gossip
@@ -43,7 +48,31 @@ class Shelf:
     def take_stock(self) -> None:
         """Call after the store changes. Blocks on the disk."""
         with self._counting, contextlib.suppress(OSError):  # A removal will call again.
-            self.holdings = tuple(map(_holding, self._library.models()))
+            self.holdings = tuple(map(self._holding, self._library.models()))
+
+    def follow(self, cluster: Cluster) -> None:
+        """Layers are counted only for the models that are wanted."""
+        before, self._wanted = self._wanted, {k for k, o in cluster.orders.items() if o.wanted}
+        if not self._wanted <= before:
+            threading.Thread(target=self.take_stock, daemon=True).start()
+
+    def _holding(self, model: StoredModel) -> Holding:
+        layers: tuple[int, ...] = ()
+        order = self._gossip.cluster.orders.get(model.key)
+        if order and order.wanted:
+            with contextlib.suppress(PotluckError):
+                manifest = self._library.manifest(model.key)
+                layers = _whole_layers(manifest, self._library.held(manifest))
+        return Holding(
+            ModelRef(model.key, model.name),
+            model.architecture,
+            model.quant,
+            model.revision,
+            model.total_bytes,
+            model.held_bytes,
+            model.added_at,
+            layers,
+        )
 
     async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
         """Fetch the whole model to this node. Stopping keeps what has arrived."""
@@ -88,6 +117,9 @@ class Shelf:
                 raise BusyError(
                     f"{model} is in use. Run `potluck unload {order.model.name}` first."
                 )
+        for key in keys & cluster.orders.keys():
+            if cluster.orders[key].wanted:  # But stuck, and it would be fetched again.
+                await self._unload(key)
         removals = [self._remove(member, key) for member in cluster.members for key in keys]
         return sum(await asyncio.gather(*removals))
 
@@ -100,13 +132,8 @@ class Shelf:
         return freed
 
 
-def _holding(model: StoredModel) -> Holding:
-    return Holding(
-        ModelRef(model.key, model.name),
-        model.architecture,
-        model.quant,
-        model.revision,
-        model.total_bytes,
-        model.held_bytes,
-        model.added_at,
-    )
+def _whole_layers(manifest: Manifest, held: frozenset[str]) -> tuple[int, ...]:
+    layout = Layout(manifest.header)
+    # Of the tensors outside the layers, the token table is the one that only a head has.
+    parts = [*(layer.values() for layer in layout.layers), [layout.table]]
+    return tuple(i for i, part in enumerate(parts) if all(tensor.name in held for tensor in part))

@@ -1,10 +1,12 @@
-"""One stage on this node, from fetching its weights to the end of its process.
+"""One stage's process, from fetching its weights to its end. It may serve several duties in turn.
 
 The process's messages are passed on from its reader thread, without the event loop. Everything
-else here may be called from any thread.
+else here may be called from any thread. Messages pass, either way, only while the process has
+confirmed the present duty, so none of an earlier placement is taken for this one's.
 """
 
 import logging
+import secrets
 import shutil
 import threading
 import time
@@ -13,16 +15,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from potluck.cluster.health import lost
 from potluck.cluster.reconcile import Duty
 from potluck.cluster.state import StageReport
-from potluck.core.errors import (
-    CancelledError,
-    DiskError,
-    Failure,
-    PotluckError,
-    UnavailableError,
-)
+from potluck.core.errors import CancelledError, DiskError, Failure, PotluckError, UnavailableError
 from potluck.core.progress import Progress
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
@@ -30,7 +25,9 @@ from potluck.node import wire
 from potluck.node.child import Child
 from potluck.node.preparation import prepare
 
-_FROZEN_AFTER_S = 8.0
+_FROZEN_AFTER_S = 4.5
+_PROVEN_AFTER_S = 30.0
+_UNWANTED = CancelledError("The stage is no longer wanted.")
 
 log = logging.getLogger(__name__)
 
@@ -48,46 +45,57 @@ class Surroundings:
 class StageRunner:
     def __init__(self, duty: Duty, around: Surroundings, after: Sequence["StageRunner"]) -> None:
         """It takes its memory only once the stages in `after` have given theirs up."""
-        self.plan = duty.placement.plan.stages[duty.position]
-        self.ready = False
+        self.role = duty.role
+        self.loaded = False
         self.failure: Failure | None = None
-        self._duty = duty
+        self.cut_off: int | None = None
+        self._first = duty
+        self._duty: Duty | None = None
+        self._serving: Duty | None = None  # The duty, once the process has confirmed it.
         self._around = around
-        self._folder = around.library.scratch() / f"{duty.placement.id}-{duty.position}"
+        self._folder = around.library.scratch() / secrets.token_hex(6)
         self._progress = Progress("waiting")
-        self._requests: dict[str, int] = {}
-        self._used_at = time.monotonic()
+        self._busy = wire.Busy({})
+        self._ready_at = self._used_at = time.monotonic()
         self._child: Child | None = None
-        self._lock = threading.Lock()  # Over `failure` and `_child`, so no child starts too late.
+        self._set_up = False
+        self._lock = threading.Lock()  # Over the duty, `failure` and the start of the process.
         self._decode = msgspec.msgpack.Decoder(wire.FromStage).decode
         threading.Thread(target=self._launch, args=(list(after),), daemon=True).start()
 
-    def report(self) -> StageReport:
-        placement, index = self._duty.id
-        if self.failure:
-            return StageReport(placement, index, "failed", failure=self.failure)
-        if not self.ready:
-            return StageReport(placement, index, "loading", self._progress)
-        idle_s = time.monotonic() - self._used_at
-        return StageReport(placement, index, "ready", requests=self._requests, idle_s=idle_s)
+    def bind(self, duty: Duty | None) -> None:
+        with self._lock:
+            self._duty, self._serving, self.cut_off = duty, None, None
+            self._busy = wire.Busy({})
+            if self._set_up:
+                self._rebind()
 
-    def deliver(self, body: bytes) -> None:
-        if self._child and not self.failure:
-            self._child.send(body)
+    def report(self) -> StageReport:
+        assert self._duty is not None
+        if self._serving is None:
+            return StageReport(*self._duty.id, "loading", self._progress)
+        busy, now = self._busy, time.monotonic()
+        return StageReport(
+            *self._duty.id,
+            "ready",
+            requests=busy.requests,
+            idle_s=now - self._used_at,
+            activity=busy.activity,
+            proven=busy.activity.tokens > 0 or now - self._ready_at > _PROVEN_AFTER_S,
+        )
+
+    def deliver(self, placement: str, body: bytes) -> None:
+        with self._lock:
+            if self._child and self._serving and self._serving.placement.id == placement:
+                self._child.send(body)
 
     def check_pulse(self, since: float) -> None:
         """`since` is when this process last woke, as the child will have slept with it."""
         if self._child and time.monotonic() - max(since, self._child.heard_at) > _FROZEN_AFTER_S:
-            self._fail(UnavailableError("Its process is frozen. Ask again to load it anew."))
+            self._fail(UnavailableError("Its process froze."))
 
-    def end(self, failure: Failure) -> None:
-        with self._lock:
-            if self.failure:
-                return
-            self.failure = failure
-            if self._child:
-                self._child.kill()
-        self._around.changed()
+    def end(self) -> None:
+        self._end(_UNWANTED.failure())
 
     @property
     def has_process(self) -> bool:
@@ -100,14 +108,20 @@ class StageRunner:
 
     def _launch(self, after: list["StageRunner"]) -> None:
         try:
+            with self._lock:
+                if self.failure:
+                    return
+                # Its imports overlap with the preparing.
+                self._child = child = Child("potluck.node.worker", self._hear, self._exited)
             self._folder.mkdir(parents=True)
             setup = self._prepare()
             while after:
                 after.pop().wait()
             with self._lock:
                 if self.failure is None:
-                    self._child = Child("potluck.node.worker", self._hear, self._exited)
-                    self._child.send(wire.encode(setup))
+                    self._set_up = True
+                    child.send(wire.encode(msgspec.structs.replace(setup, placement="")))
+                    self._rebind()
                     return
         except PotluckError as error:
             self._fail(error)
@@ -121,68 +135,89 @@ class StageRunner:
     def _prepare(self) -> wire.Setup:
         around = self._around
         try:
-            return prepare(self._duty, around.library, self._folder, around.threads, self._advance)
+            return prepare(self._first, around.library, self._folder, around.threads, self._advance)
         finally:
             around.fetched()
 
     def _advance(self, progress: Progress) -> None:
         if self.failure:
-            raise CancelledError("The stage is no longer wanted.")
+            raise CancelledError(str(_UNWANTED))
         self._progress = progress
 
+    def _rebind(self) -> None:
+        assert self._child is not None
+        duty = self._duty or self._first
+        name = duty.placement.id if self._duty else ""
+        self._child.send(wire.encode(wire.Rebind(name, duty.position, duty.placement.cost)))
+
     def _hear(self, body: bytes) -> None:
-        message = self._decode(body)
-        if isinstance(message, wire.ForStage):
-            self._pass_on(message)
-        elif isinstance(message, wire.ForClient):
-            self._answer(message)
-        elif isinstance(message, wire.Busy):
-            self._requests, self._used_at = message.requests, time.monotonic()
+        message, duty = self._decode(body), self._serving
+        if isinstance(message, wire.ForStage) and duty:
+            self._pass_on(duty, message)
+        elif isinstance(message, wire.ForClient) and duty:
+            self._answer(duty, message)
+        elif isinstance(message, wire.Busy) and duty:
+            if message.requests or self._busy.requests:
+                self._used_at = time.monotonic()
+            self._busy = message
         elif isinstance(message, wire.Loading):
-            total = self._progress.total_bytes or sum(self.plan.memory.values())
+            total = self._progress.total_bytes or sum(self.role.stage.memory.values())
             self._progress = Progress("loading", int(total * (1 + message.fraction) / 2), total)
         elif isinstance(message, wire.Ready):
-            self._tidy()
-            self.ready, self._used_at = True, time.monotonic()
-            log.info("%s: layers %s are ready", self._duty.order.model.name, self._layers)
-            self._around.changed()
+            self._confirm(message.placement)
         elif isinstance(message, wire.Died):
             self._fail(message.failure.error())
 
-    def _pass_on(self, message: wire.ForStage) -> None:
-        placement = self._duty.placement
-        addressed = wire.encode(wire.Addressed(placement.id, message.position, message.body))
+    def _confirm(self, placement: str) -> None:
+        if not self.loaded:
+            self.loaded = True
+            self._tidy()
+            log.info("%s: layers %s are loaded", self._first.order.model.name, self._layers)
+        with self._lock:
+            if self._duty and self._duty.placement.id == placement:
+                self._serving = self._duty
+                self._ready_at = self._used_at = time.monotonic()
+                self._around.changed()
+
+    def _pass_on(self, duty: Duty, message: wire.ForStage) -> None:
+        stages = duty.placement.plan.stages
+        addressed = wire.encode(wire.Addressed(duty.placement.id, message.position, message.body))
         try:
-            self._around.mesh.send(placement.plan.stages[message.position].node, "stage", addressed)
+            self._around.mesh.send(stages[message.position].node, "stage", addressed)
         except UnavailableError:
             # Only withdrawals go to other stages than the next, and they can be done without.
-            if message.position == (self._duty.position + 1) % len(placement.plan.stages):
-                self.end(lost(placement, message.position))
+            with self._lock:
+                if duty is self._serving and message.position == (duty.position + 1) % len(stages):
+                    self.cut_off = message.position
+                    self._around.changed()
 
-    def _answer(self, message: wire.ForClient) -> None:
+    def _answer(self, duty: Duty, message: wire.ForClient) -> None:
         try:
             self._around.mesh.send(message.client, "answer", message.body)
         except UnavailableError:
-            self.deliver(wire.encode(wire.Stop(message.request)))
+            self.deliver(duty.placement.id, wire.encode(wire.Stop(message.request)))
 
     def _exited(self, how: str) -> None:
         self._tidy()
-        self._fail(
-            UnavailableError(
-                f"Its process ended ({how}). Ask again to load it anew; if memory ran out, lower "
-                "that node's --memory."
-            )
-        )
+        advice = "If memory ran out, lower that node's --memory; otherwise suspect the model's file."
+        self._fail(UnavailableError(f"Its process ended ({how}). {advice}"))
 
     def _fail(self, error: PotluckError) -> None:
-        if not self.failure:
-            message = f"Layers {self._layers} on {self._around.name} failed. {error}"
-            log.warning("%s: %s", self._duty.order.model.name, message)
-            self.end(Failure(error.code, message))
+        message = f"Layers {self._layers} on {self._around.name} failed. {error}"
+        self._end(Failure(error.code, message))
+
+    def _end(self, failure: Failure) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self.failure = failure
+            if self._child:
+                self._child.kill()
+        self._around.changed()
 
     def _tidy(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def _layers(self) -> str:
-        return f"{self.plan.first}-{self.plan.end - 1}"
+        return f"{self.role.stage.first}-{self.role.stage.end - 1}"

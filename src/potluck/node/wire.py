@@ -16,7 +16,7 @@ from potluck.engine.stage import StageOptions
 from potluck.scheduler.batch import Batch
 
 PROTOCOL = 2  # Raise it with any change here, or to what members report.
-PULSE_S = 1.0
+PULSE_S = 0.5
 
 Task = Literal["answer", "count", "embed", "embed truncated"]
 

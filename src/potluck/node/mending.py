@@ -1,0 +1,165 @@
+"""Turning the keeper's chores into orders: the planner, given what is already in place."""
+
+import contextlib
+import math
+import re
+from collections.abc import Collection, Iterator
+
+from msgspec.structs import replace
+
+from potluck import planner
+from potluck.cluster import health, room
+from potluck.cluster.keeper import Chore, Mend, Retire, Review
+from potluck.cluster.state import Cluster, Order, Placement, Standby
+from potluck.core.errors import DoesNotFitError, InvalidRequestError, UnavailableError
+from potluck.core.plan import Plan, Wishes
+from potluck.node import placing
+from potluck.node.placing import Wish
+
+_CLEARLY_BETTER = 0.8  # Of a request's time.
+_REQUESTS_TO_REPAY = 20  # A move has to win its cost back within this many.
+_LOSSES_PREPARED_FOR = 4
+
+_REFUSALS = (DoesNotFitError, InvalidRequestError)
+
+
+def carry_out(cluster: Cluster, chore: Chore, wish: Wish, node: str) -> Order:
+    """The order as it should now be. Raises a PotluckError that says what is missing."""
+    writer, order = cluster.members[node].incarnation, chore.order
+    if isinstance(chore, Retire):
+        return order.changing(writer, [chore.old.id], ())
+    retired = [chore.old.id] if chore.old else []
+    freed = cluster.ordering([order.changing(writer, retired, ())])
+    if isinstance(chore, Mend):
+        new, standby = _mend(cluster, freed, chore, wish), []
+    else:
+        new, standby = _review(cluster, freed, chore, wish)
+    if new:
+        order = order.changing(writer, retired, new)
+    if [p.plan.stages for p in standby] != [p.plan.stages for p in order.standby.placements]:
+        order = replace(order, standby=Standby((order.standby.stamp[0] + 1, node), tuple(standby)))
+    return order
+
+
+def _mend(cluster: Cluster, freed: Cluster, chore: Mend, wish: Wish) -> list[Placement]:
+    old, refusal = chore.old, None
+    if old is None:
+        try:
+            return _afresh(freed, chore.order, wish)
+        except _REFUSALS as error:
+            raise UnavailableError(f"{wish.target.model.name} can't be loaded. {error}") from None
+    strikes = health.strikes_of(cluster, old)
+    for nodes in _choices(cluster, chore.order, old, strikes):
+        try:
+            found = _patched(freed.using(nodes), wish, old) or _afresh(
+                freed.using(nodes), chore.order, wish
+            )
+        except _REFUSALS as error:
+            refusal = error
+        else:
+            return [
+                replace(placement, among=cluster.staying, mended=True, strikes=strikes)
+                for placement in found
+            ]
+    why = health.failure_of(cluster, old)
+    raise UnavailableError(
+        f"{wish.target.model.name} doesn't fit on the nodes that are left, and will be served again "
+        f"when there is room. {why.message if why else 'A node is shutting down.'} {refusal}"
+    )
+
+
+def _choices(
+    cluster: Cluster, order: Order, old: Placement, strikes: int
+) -> Iterator[Collection[str]]:
+    """Sets of members to try, in turn."""
+    everyone = cluster.members.keys()
+    by_hand = order.options.wishes.split is not None
+    culprit = health.culprit(cluster, old)
+    if by_hand and old.nodes <= everyone and not health.is_leaving(cluster, old):
+        yield old.nodes
+    elif culprit and strikes > 1 and len(everyone) > 1:
+        yield everyone - {old.plan.stages[culprit.index].node}
+    yield everyone
+
+
+def _patched(cluster: Cluster, wish: Wish, old: Placement) -> list[Placement]:
+    """What is quickest to get going at the old context, if anything fits."""
+    shape, machines, links = wish.target.shape, room.machines(cluster), room.links(cluster)
+    presence = room.presence(cluster, cluster.orders[wish.target.model.key], old.plan)
+    for drafts in dict.fromkeys([old.drafts and wish.draft is not None, False]) if machines else ():
+        extra, guessing = placing.drafting(wish, with_model=drafts)
+        with contextlib.suppress(DoesNotFitError):
+            plan = planner.mend(
+                shape, machines, links, old.plan, presence, head_extra_bytes=extra, drafting=guessing
+            )
+            return [placing.placement_of(cluster, shape, plan, drafts=drafts)]
+    return []
+
+
+def _afresh(cluster: Cluster, order: Order, wish: Wish) -> list[Placement]:
+    """As the user asked, or with less and less of that: the split, replicas, the context."""
+    asked = order.options.wishes
+    missing = asked.replicas - len(health.alive(cluster, cluster.orders[order.model.key]))
+    *sooner, last = dict.fromkeys(
+        [
+            replace(asked, replicas=max(1, missing)),
+            replace(asked, replicas=1, split=None),
+            replace(asked, replicas=1, split=None, context=None),
+        ]
+    )
+    for wishes in sooner:
+        with contextlib.suppress(*_REFUSALS):
+            return _planned(cluster, wish, wishes)
+    return _planned(cluster, wish, last)
+
+
+def _planned(cluster: Cluster, wish: Wish, wishes: Wishes) -> list[Placement]:
+    options = replace(wish.options, wishes=wishes, draft=None)  # The draft gives way too.
+    decision = placing.beside(cluster, replace(wish, options=options), ())
+    return [
+        placing.placement_of(cluster, wish.target.shape, plan, drafts=decision.draft is not None)
+        for plan in decision.proposal.replicas
+    ]
+
+
+def _review(
+    cluster: Cluster, freed: Cluster, chore: Review, wish: Wish
+) -> tuple[list[Placement], list[Placement]]:
+    """A placement to move to now, or else those to prepare for."""
+    old, better = chore.old, []
+    if old.mended or not set(cluster.staying) <= set(old.among):
+        with contextlib.suppress(*_REFUSALS):
+            fresh = _afresh(freed.using(chore.trusted), chore.order, wish)[0]
+            gain_s = _gain_s(chore.order.options.wishes, old, fresh)
+            if chore.idle and gain_s > _moving_s(freed, cluster, wish, old, fresh.plan):
+                return [fresh], []
+            better = [fresh] if gain_s > 0 else []
+    fallbacks = [
+        placement
+        for node in chore.risky_first[:_LOSSES_PREPARED_FOR]
+        for placement in _patched(freed.using(freed.members.keys() - {node}), wish, old)
+    ]
+    return [], better + fallbacks
+
+
+def _gain_s(asked: Wishes, old: Placement, new: Placement) -> float:
+    """What a move is worth. It is worth anything to give users what they asked for."""
+    if new.plan.stages == old.plan.stages:
+        return 0.0
+    if asked.split is not None:
+        named = [re.split("[:=]", entry)[0].strip().lower() for entry in asked.split]
+        for placement, gain_s in ((old, 0.0), (new, math.inf)):
+            if named == [name.lower() for name in placement.names]:
+                return gain_s
+    if new.plan.context >= (asked.context or 2 * old.plan.context) > old.plan.context:
+        return math.inf
+    old_s, new_s = (planner.request_s(p.plan.first_token_s, p.plan.tokens_per_s) for p in (old, new))
+    return _REQUESTS_TO_REPAY * (old_s - new_s) if new_s < _CLEARLY_BETTER * old_s else 0.0
+
+
+def _moving_s(freed: Cluster, cluster: Cluster, wish: Wish, old: Placement, plan: Plan) -> float:
+    """Loading the new stages, and reading again all that the old ones have cached."""
+    presence = room.presence(freed, freed.orders[wish.target.model.key], plan)
+    token_s = plan.first_token_s / wish.options.wishes.prompt_tokens
+    loading_s = planner.start_s(wish.target.shape, room.links(freed), plan, presence)
+    return loading_s + health.activity_of(cluster, old).held_tokens * token_s

@@ -1,0 +1,58 @@
+"""What a node remembers of the cluster's orders across a restart."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct
+
+from potluck.cluster.state import Cluster, ModelRef, Order
+from potluck.core.errors import DiskError
+from potluck.core.plan import LoadOptions
+from potluck.node.home import Home, Record
+
+log = logging.getLogger(__name__)
+
+
+class _Kept(Struct, frozen=True):
+    """An order without its placements, which no restart survives.
+
+    Unloads are kept too: a member that was away at the time would bring the model back.
+    """
+
+    model: ModelRef
+    stamp: tuple[int, str]
+    options: LoadOptions
+    wanted: bool
+    pinned: bool
+    draft: ModelRef | None
+
+
+class Recall:
+    def __init__(self, home: Home, *, restore: bool) -> None:
+        self._restore = restore
+        self._contexts = Record(home.path / "contexts.json", dict[str, int])
+        self._orders = Record(home.path / "orders.json", list[_Kept])
+        self.contexts = self._contexts.read() or {}  # What users have asked for, by model key.
+        self._kept = (self._orders.read() or []) if restore else []
+
+    def orders(self) -> list[Order]:
+        return [Order(k.model, k.stamp, k.options, k.wanted, k.pinned, k.draft) for k in self._kept]
+
+    def follow(self, cluster: Cluster) -> None:
+        orders = cluster.orders.values()
+        asked = {o.model.key: size for o in orders if (size := o.options.wishes.context)}
+        if not asked.items() <= self.contexts.items():
+            self.contexts.update(asked)
+            _save(partial(self._contexts.write, self.contexts))
+        kept = [_Kept(o.model, o.stamp, o.options, o.wanted, o.pinned, o.draft) for o in orders]
+        if self._restore and kept != self._kept:
+            self._kept = kept
+            _save(partial(self._orders.write, kept))
+
+
+def _save(write: Callable[[], None]) -> None:
+    try:
+        write()
+    except DiskError as error:
+        log.warning("%s", error)

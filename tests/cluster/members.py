@@ -1,0 +1,48 @@
+"""Members, models and clusters made up for tests of pure decisions."""
+
+from msgspec.structs import replace
+
+from potluck.cluster.state import Cluster, Cores, Member, ModelRef, StageReport
+from potluck.core.hardware import CPU, RAM, Device, Link, Speed
+from potluck.core.plan import LoadOptions, Wishes
+from potluck.core.shape import LayerShape, ModelShape
+from potluck.core.units import MIB
+from potluck.node import placing
+
+NAMES = "abc"
+DEVICE = Device(CPU, "cpu", "", RAM, {"q8": Speed(1e10, 1e11, 1e10, 1e11)})
+
+
+def member(name, **changes):
+    links = {other: Link(1, 1e8) for other in NAMES if other != name}
+    cores = Cores(name, (0, 1), 2)
+    plain = Member(
+        name, name, f"{name}1", ord(name), 0, (DEVICE,), {RAM: 1000 * MIB}, cores, links, (), (), ()
+    )
+    return replace(plain, **changes)
+
+
+def cluster_of(*members):
+    cluster = Cluster()
+    for one in members or map(member, NAMES):
+        cluster = cluster.hearing(one)
+    return cluster
+
+
+def wish(name, mib, *, pinned=False, draft=None, layers=12, **wishes):
+    cuts, layers = tuple(range(1, layers)), (LayerShape(mib * MIB // layers, 1000, 8, 8),) * layers
+    shape = ModelShape("llama", layers, cuts, 64, 10, 512, "q8", 1, 1, True, 64)
+    target = placing.Candidate(ModelRef(name, name), shape)
+    return placing.Wish(target, draft, LoadOptions(Wishes(**wishes)), pinned)
+
+
+def load(cluster, wish, idle_s=10.0, requests=None):
+    """Places a model, and has its stages report that they are ready."""
+    orders = placing.orders_for(cluster, wish, placing.decide(cluster, wish), "a")
+    cluster = cluster.ordering(orders)
+    for placement in orders[0].placements:
+        for index, stage in enumerate(placement.plan.stages):
+            old = cluster.members[stage.node]
+            report = StageReport(placement.id, index, "ready", None, None, requests or {}, idle_s)
+            cluster = cluster.hearing(replace(old, stages=(*old.stages, report)))
+    return cluster

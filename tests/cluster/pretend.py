@@ -1,0 +1,304 @@
+"""A node and its stage processes for the simulator: the real decisions, and pretend everything else."""
+
+import itertools
+from collections import Counter
+
+from msgspec.structs import replace
+
+from potluck.cluster.keeper import Keeper
+from potluck.cluster.reconcile import Crew, memory_of
+from potluck.cluster.state import Cluster, Cores, Holding, Member, StageReport
+from potluck.core.errors import PotluckError, UnavailableError
+from potluck.core.hardware import RAM, Link, Speed
+from potluck.core.timing import Activity
+from potluck.node import mending, wire
+from potluck.node.errand import Errand, origin
+from potluck.scheduler.cache import Cache
+from potluck.scheduler.costs import Costs
+from potluck.scheduler.scheduler import Scheduler
+from potluck.scheduler.speculation import Speculator
+from tests.cluster.members import DEVICE
+from tests.scheduler.simulator import END, PretendStage
+
+CONTEXT = 128
+LINK = Link(1, 1e8)
+
+
+class Process:
+    """Does for a stage what node/stage_runner.py and node/worker do."""
+
+    def __init__(self, node, duty):
+        self.node, self.world, self.role = node, node.world, duty.role
+        self.failure = self.cut_off = self.duty = None
+        self.loaded = False
+        self.bind(None)
+        self.world.started.append(self)
+        node.after(self.world.random.uniform(0.1, 1.5), self._load)
+
+    def _load(self):
+        self.loaded = True
+        if self.world.poisoned:
+            self.crash()
+        self.node.tell_soon()
+
+    def crash(self):
+        self.failure = self.failure or UnavailableError("Its process ended.").failure()
+        self.node.tell_soon()
+
+    def end(self):
+        self.failure = self.failure or UnavailableError("Unwanted.").failure()
+
+    def bind(self, duty):
+        self.duty, self.cut_off, self.clients, self.drawn = duty, None, {}, 0
+        self.stage, self.scheduler, self.used_at = PretendStage(CONTEXT, True), None, self.world.now
+        if duty and duty.position == len(duty.placement.plan.stages) - 1:
+            costs = Costs(duty.placement.cost)
+            speculator = Speculator(costs, None) if self.role.speculate else None
+            self.cache = Cache(CONTEXT, 4, can_trim=True)
+            self.scheduler = Scheduler(self.cache, costs, speculator, lambda token: token == END)
+        if duty and self.loaded:
+            self.node.tell_soon()
+
+    def report(self):
+        if not self.loaded:
+            return StageReport(*self.duty.id, "loading")
+        return StageReport(
+            *self.duty.id,
+            "ready",
+            requests=dict(Counter(self.clients.values())),
+            idle_s=self.world.now - self.used_at,
+            activity=Activity(tokens=self.drawn),
+            proven=self.drawn > 0,
+        )
+
+    def deliver(self, message):
+        if self.failure or not self.loaded:
+            return
+        if isinstance(message, wire.Withdraw):
+            self.stage.withdrawn.update(message.numbers)
+        elif isinstance(message, wire.Start):
+            if message.request not in self.clients:
+                self.clients[message.request] = message.client
+                self._tell(wire.Accepted(message.request, len(message.prompt)))
+                self.scheduler.submit(
+                    message.request, message.prompt, message.generation, message.said
+                )
+        elif isinstance(message, wire.Stop):
+            self.scheduler.cancel(message.request)
+            self.clients.pop(message.request, None)
+        else:
+            self._compute(message)
+        if self.scheduler:
+            self.used_at = self.world.now
+            self._schedule()
+
+    def _compute(self, frame):
+        self.stage.queue.append(frame)
+        batch, logits = self.stage.run()
+        if self.scheduler is None:
+            return self._pass(self.duty.position + 1, (batch, logits is None))
+        for drawn in self.scheduler.complete(batch.number, logits):
+            self.drawn += 1
+            piece = None
+            if drawn.token is not None:
+                piece = wire.Piece(drawn.request, drawn.index, drawn.token, b"", False, None)
+            if drawn.finish is None:
+                self._tell(piece)
+            else:
+                length = drawn.index + (piece is not None)
+                self._tell(wire.Finished(drawn.request, length, piece, drawn.finish, None))
+                del self.clients[drawn.request]
+        return None
+
+    def _schedule(self):
+        if numbers := self.scheduler.withdraw():
+            for position in range(self.duty.position + 1):
+                self._pass(position, wire.Withdraw(numbers))
+        while batch := self.scheduler.next_batch():
+            self._pass(0, (batch, False))
+
+    def _pass(self, position, message):
+        try:
+            self.node.to_stage(self.duty.placement, position, message)
+        except UnavailableError:
+            if not isinstance(message, wire.Withdraw):
+                self.cut_off = position
+                self.node.tell_soon()
+
+    def _tell(self, answer):
+        try:
+            self.world.send(self.node, self.clients[answer.request], "hear_answer", answer)
+        except UnavailableError:
+            self.node.to_stage(self.duty.placement, self.duty.position, wire.Stop(answer.request))
+
+
+class Asked:
+    def __init__(self, node, question):
+        self.node, self.question = node, question
+        self.tokens, self.error, self.errand, self.cancelled = [], None, None, False
+
+
+class Node:
+    """Wires the decisions together as node/node.py, gossip.py and answers.py do."""
+
+    def __init__(self, world, name, memory, speed, orders):
+        self.device = replace(DEVICE, speeds={"q8": Speed(*(speed * x for x in (1e10, 1e11) * 2))})
+        self.world, self.name, self.memory = world, name, {RAM: memory}
+        self.incarnation = f"{name}{next(world.serials)}"
+        self.started_at = world.now + world.random.uniform(-1000, 1000)  # A wrong clock.
+        self.peers = {}  # The incarnation of each that the mesh lists.
+        self.cluster = Cluster().ordering(orders)
+        self.keeper = Keeper(name)
+        self.crew = Crew(name, self.memory, lambda duty: Process(self, duty), standby=True)
+        self.asked = {}
+        self.alive, self.leaving, self.frozen_until = True, False, 0.0
+        self.doomed, self.backlog = False, []  # What falls due while it is frozen.
+        self.patience_s = world.patience_s
+        self._serials, self._due, self._told, self._working = itertools.count(), False, None, False
+        model = world.wish.target
+        layers = tuple(range(len(model.shape.layers) + 1))
+        self._holdings = (Holding(model.model, "llama", "Q8_0", "", 1, 1, 0.0, layers),)
+        self.tell()
+        self.after(world.random.random(), self._tick)
+
+    def after(self, delay_s, call, *args):
+        self.world.at(self.world.now + delay_s, self, call, *args)
+
+    def tell_soon(self):
+        if not self._due:
+            self._due = True
+            self.after(0.001, self.tell)
+
+    def tell(self):
+        self._due, self._told = False, self._news()
+        own = Member(
+            self.name,
+            self.name,
+            self.incarnation,
+            self.started_at,
+            next(self._serials),
+            (self.device,),
+            self.memory,
+            Cores(self.name, (0,), 1),
+            {id: LINK for id in self.peers if id in self.cluster.members},
+            self.crew.reports(),
+            self._holdings,
+            tuple(self.cluster.orders.values()),
+            tuple(process.role for process in self.crew.processes),
+            self.leaving,
+            stuck=dict(self.keeper.stuck),
+        )
+        for peer in self.peers:
+            self.world.send(self, peer, "hear", own)
+        self.hear(own)
+
+    def hear(self, member):
+        if member.id != self.name and self.peers.get(member.id) != member.incarnation:
+            return
+        if member.id not in self.cluster.members:
+            self.tell_soon()
+        self._become(self.cluster.hearing(member))
+
+    def order(self, orders):
+        self._become(self.cluster.ordering(orders))
+        self.tell()
+
+    def list_peer(self, name, incarnation):
+        """None unlists it."""
+        if self.peers.pop(name, None):
+            self._become(self.cluster.keeping({self.name, *self.peers}))
+        if incarnation:
+            self.peers[name] = incarnation
+        self.tell_soon()
+
+    def ask(self, question):
+        id, asked = str(next(self.world.serials)), Asked(self, question)
+
+        def send(placement, message):
+            self.to_stage(placement, len(placement.plan.stages) - 1, message)
+
+        asked.errand = Errand(id, self.name, self.world.wish.target.model.key, question, send)
+        self.asked[id] = asked
+        self._advance()
+        return asked
+
+    def cancel(self, asked):
+        asked.cancelled = not asked.errand.done
+        asked.errand.stop()
+        self.asked = {id: other for id, other in self.asked.items() if other is not asked}
+
+    def to_stage(self, placement, position, message):
+        node = placement.plan.stages[position].node
+        self.world.send(self, node, "hear_stage", ((placement.id, position), message))
+
+    def hear_stage(self, addressed):
+        if process := self.crew.bound.get(addressed[0]):
+            process.deliver(addressed[1])
+
+    def hear_answer(self, message):
+        errand_id, placement_id = origin(message.request)
+        asked = self.asked.get(errand_id)
+        if asked and asked.errand.is_current(message.request):
+            reply = asked.errand.hear(message)
+            piece = reply.last if isinstance(reply, wire.Finished) else reply
+            if isinstance(piece, wire.Piece):
+                asked.tokens.append(piece.token)
+            self._advance()
+        elif isinstance(message, wire.Piece):
+            for _, placement in self.cluster.placements():
+                if placement.id == placement_id and placement.plan.stages[-1].node in self.peers:
+                    self.to_stage(placement, len(placement.plan.stages) - 1, wire.Stop(message.request))
+
+    def _become(self, cluster):
+        self.cluster = cluster
+        if self.crew.follow(cluster):
+            self.tell_soon()
+        assert memory_of(self.crew.processes)[RAM] <= self.memory[RAM]
+        for asked in self.asked.values():
+            asked.errand.follow(cluster)
+        self._advance()
+        self._keep()
+
+    def _advance(self):
+        for id, asked in list(self.asked.items()):
+            try:
+                if asked.errand.model_key in self.cluster.orders:
+                    choose = self.world.random.choice
+                    asked.errand.advance(self.cluster, self.world.now, self.patience_s, choose)
+            except PotluckError as error:
+                asked.error = error
+            if asked.error or asked.errand.done:
+                del self.asked[id]
+
+    def _keep(self):
+        if self._working:
+            self.keeper.watch(self.cluster, self.world.now)
+        elif chore := self.keeper.next_chore(self.cluster, self.world.now):
+            self._working = True  # Planning takes time, in which the cluster may change.
+            self.after(self.world.random.uniform(0.001, 0.1), self._do, self.cluster, chore)
+
+    def _do(self, cluster, chore):
+        order, failure = chore.order, None
+        try:
+            order = mending.carry_out(cluster, chore, self.world.wish, self.name)
+        except PotluckError as error:
+            failure = error.failure()
+        self.keeper.finish(chore, failure, self.world.now)
+        if order.placements != chore.order.placements:
+            self.world.moves.append((self.world.now, self.name, type(chore).__name__))
+        self.cluster, self._working = self.cluster.ordering([order]), False
+        if order != chore.order or self._news() != self._told:
+            self.order([])
+
+    def _news(self):
+        """A real node reports each second. To save time, this one does only if it has any."""
+        stages = [(r.state, r.requests, r.idle_s > 2, r.proven) for r in self.crew.reports()]
+        return stages, self.cluster.orders, len(self.crew.processes), dict(self.keeper.stuck)
+
+    def _tick(self):
+        if self._news() != self._told:
+            self.tell()
+        else:
+            self._advance()
+            self._keep()
+        self.after(1.0, self._tick)

@@ -1,0 +1,267 @@
+"""A seeded world of nodes, links and faults, around the real cluster and scheduler code.
+
+`python -m tests.cluster.simulator FIRST [END]` runs those seeds. One seed alone prints its story.
+
+Links keep the mesh's promise and no more: messages are in order while two nodes list each other,
+and when one is lost, each of them sooner or later sees the other go. On top of that, reports and
+the messages of requests are repeated at random, and pieces of answers vanish without notice.
+"""
+
+import heapq
+import itertools
+import random
+import sys
+
+from msgspec.structs import replace
+
+from potluck.cluster import health
+from potluck.cluster.state import Standby
+from potluck.core.errors import UnavailableError
+from potluck.core.requests import Generation, Sampling
+from potluck.core.units import MIB
+from potluck.node import placing, wire
+from potluck.node.errand import Question
+from tests.cluster.members import wish
+from tests.cluster.pretend import CONTEXT, Node
+from tests.scheduler.simulator import VOCABULARY, plain_answer
+
+LEASE_S = 4.5
+
+
+class World:
+    def __init__(self, seed, memories, wanted, *, patience_s=1e9, noisy=False):
+        self.random, self.serials = random.Random(seed), itertools.count(1)
+        self.wish, self.patience_s, self.noisy, self.poisoned = wanted, patience_s, noisy, False
+        self.now, self._events = 0.0, []
+        self.story, self.moves, self.started, self.asked = [], [], [], []
+        self.nodes, self.cuts, self._arrivals, self._bonds = {}, set(), {}, {}
+        for name, mib in memories.items():
+            self.start(name, mib)
+        self.run(1.5)
+        first = self.nodes[next(iter(self.nodes.values())).cluster.coordinator]
+        decision = placing.decide(first.cluster, wanted)
+        first.order(placing.orders_for(first.cluster, wanted, decision, first.name))
+
+    def at(self, when, node, call, *args):
+        heapq.heappush(self._events, (when, next(self.serials), node, call, args))
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self._events and self._events[0][0] <= end:
+            self.now, _, node, call, args = heapq.heappop(self._events)
+            if node and node.frozen_until > self.now:
+                node.backlog.append((call, args))
+            elif node is None or node.alive:
+                call(*args)
+        self.now = end
+
+    def send(self, sender, receiver, method, message):
+        if receiver != sender.name and receiver not in sender.peers:
+            raise UnavailableError("Out of reach.")
+        target, pair = self.nodes[receiver], frozenset([sender.name, receiver])
+        if target is not sender and (pair in self.cuts or sender.peers[receiver] != target.incarnation):
+            return
+        inner = message[1] if method == "hear_stage" else message
+        copies = 1
+        if self.noisy and not isinstance(inner, tuple) and self.random.random() < 0.02:
+            copies = 0 if isinstance(inner, wire.Piece) and self.random.random() < 0.5 else 2
+        for _ in range(copies):
+            delay_s = self.random.uniform(0.01, 0.08) + 2 * (self.noisy and self.random.random() < 0.002)
+            arrival = max(self.now + delay_s, self._arrivals.get((sender, target), 0))
+            self._arrivals[sender, target] = arrival
+            bond = self._bonds.get(pair)
+            self.at(arrival, target, self._deliver, pair, bond, getattr(target, method), message)
+
+    def _deliver(self, pair, bond, handler, message):
+        if self._bonds.get(pair) == bond:
+            handler(message)
+
+    def note(self, text):
+        self.story.append(f"{self.now:7.2f} {text}")
+
+    def live(self):
+        return [node for node in self.nodes.values() if node.alive]
+
+    def start(self, name, mib=None, speed=1):
+        self.note(f"start {name}")
+        old = self.nodes.get(name)
+        kept = old.cluster.orders.values() if old else ()
+        orders = [replace(o, placements=(), seen={}, standby=Standby()) for o in kept]
+        memory = mib * MIB if mib else old.memory["ram"]
+        node = self.nodes[name] = Node(self, name, memory, speed, orders)
+        for other in self.live():
+            if other is not node:
+                self._join(node, other)
+
+    def kill(self, name):
+        self.note(f"kill {name}")
+        node = self.nodes[name]
+        node.alive = False
+        for other in self.live():
+            self._part(node, other, 0.05)
+
+    def drain(self, name):
+        self.note(f"drain {name}")
+        node = self.nodes[name]
+        node.leaving = True
+        node.after(0, node.tell)
+
+    def crash_stage(self, name):
+        self.note(f"crash a stage on {name}")
+        if processes := self.nodes[name].crew.processes:
+            self.random.choice(processes).crash()
+
+    def freeze(self, name, seconds):
+        self.note(f"freeze {name} for {seconds:.1f} s")
+        node = self.nodes[name]
+        node.frozen_until = self.now + seconds
+        self.at(node.frozen_until, None, self._thaw, node)
+        if seconds > LEASE_S:
+            self.cut([name], self.nodes.keys() - {name}, seconds)
+
+    def _thaw(self, node):
+        backlog, node.backlog = node.backlog, []
+        for call, args in backlog if node.alive else ():
+            call(*args)
+
+    def cut(self, some, others, seconds):
+        self.note(f"cut {sorted(some)} from {sorted(others)} for {seconds:.1f} s")
+        for one, other in itertools.product(sorted(some), sorted(others)):
+            if (pair := frozenset([one, other])) not in self.cuts:
+                self.cuts.add(pair)
+                self._part(self.nodes[one], self.nodes[other], min(seconds, LEASE_S))
+                self.at(self.now + seconds, None, self._mend, one, other)
+
+    def _mend(self, one, other):
+        self.cuts.discard(frozenset([one, other]))
+        self._join(self.nodes[one], self.nodes[other])
+
+    def _part(self, one, other, within_s):
+        pair = frozenset([one.name, other.name])
+        bond = self._bonds[pair] = next(self.serials)
+        for node, peer in ((one, other), (other, one)):
+            delay_s = self.random.uniform(0.7, 1) * within_s
+            node.after(delay_s, self._list, pair, bond, node, peer.name, None)
+
+    def _join(self, one, other):
+        pair = frozenset([one.name, other.name])
+        if pair not in self.cuts and one.alive and other.alive:
+            self._bonds[pair] = None  # Nothing that was sent before they meet arrives.
+            self.at(self.now + self.random.uniform(0.05, 1), None, self._meet, pair, one, other)
+
+    def _meet(self, pair, one, other):
+        if pair not in self.cuts and one.alive and other.alive:
+            bond = self._bonds[pair] = next(self.serials)
+            for node, peer in ((one, other), (other, one)):
+                node.after(0, self._list, pair, bond, node, peer.name, peer.incarnation)
+
+    def _list(self, pair, bond, node, peer, incarnation):
+        if self._bonds[pair] in (bond, None):
+            node.list_peer(peer, incarnation)
+
+    def ask(self, node, tokens=None):
+        rng = self.random
+        prompt = tuple(rng.randrange(1, VOCABULARY) for _ in range(rng.randint(1, 30)))
+        sampling = Sampling(rng.choice([0, 0.9]), seed=rng.randrange(99), presence_penalty=0.3)
+        generation = Generation(sampling, tokens or rng.randint(1, 24), ignore_eos=bool(tokens))
+        self.asked.append(node.ask(Question(prompt, generation)))
+        return self.asked[-1]
+
+    def order(self, name=None):
+        node = self.nodes[name] if name else self.live()[0]
+        return node.cluster.orders[self.wish.target.model.key]
+
+    def audit(self):
+        """For when all faults are over, and the cluster has had time."""
+        for asked in self.asked:
+            question = asked.question
+            right = plain_answer(question.prompt, question.generation, CONTEXT)
+            assert asked.tokens == right[: len(asked.tokens)], "A token was lost or repeated."
+            if asked.node.alive and not asked.cancelled:
+                assert asked.error is None, asked.error
+                assert asked.errand.done and asked.tokens == right, "An answer never ended."
+        order = self.order()
+        assert len(order.placements) == order.options.wishes.replicas
+        for node in self.live():
+            assert node.cluster.orders == {order.model.key: order}, "The members disagree."
+            assert all(health.state_of(node.cluster, p) == "ready" for p in order.placements)
+            for process in node.crew.bound.values():
+                assert not process.clients, "A head still works for a client that has left."
+                if process.scheduler:
+                    process.cache.audit()
+        running = {p for p in self.started if p.node.alive and not p.failure}
+        assert running == {p for node in self.live() for p in node.crew.processes}
+
+
+def strike(world):
+    rng, names = world.random, sorted(world.nodes)
+    awake = [node.name for node in world.live() if node.frozen_until <= world.now]
+    if not awake:
+        return
+    name, seconds = rng.choice(awake), rng.choice([0.1, 2, 6, 12]) * rng.uniform(0.8, 1.2)
+    fault = rng.choice(["kill", "drain", "stage", "freeze", "partition", "link", "blackout"])
+    if fault in ("kill", "drain", "blackout"):
+        grace_s = rng.uniform(0, 3) * (fault == "drain")
+        for victim in awake if fault == "blackout" and rng.random() < 0.3 else [name]:
+            if not (node := world.nodes[victim]).doomed:
+                node.doomed = True
+                if grace_s:
+                    world.drain(victim)
+                world.at(world.now + grace_s, None, world.kill, victim)
+                world.at(world.now + grace_s + seconds + rng.random(), None, world.start, victim)
+    elif fault == "stage":
+        world.crash_stage(name)
+    elif fault == "freeze":
+        world.freeze(name, seconds)
+    else:
+        some = rng.sample(names, rng.randint(1, len(names) - 1))
+        others = [other for other in names if other not in some]
+        world.cut(*((some[:1], others[:1]) if fault == "link" else (some, others)), seconds)
+
+
+def play(seed):
+    """Raises AssertionError if anything goes wrong."""
+    rng = random.Random(seed)
+    memories = {name: rng.choice([400, 500, 700]) for name in "abcd"[: rng.randint(2, 4)]}
+    replicas = 2 if len(memories) > 2 and rng.random() < 0.2 else 1
+    split = tuple(memories)[:2] if replicas == 1 and rng.random() < 0.3 else None
+    mib = rng.choice([250, 550]) if split or replicas > 1 else rng.uniform(0.2, 0.7) * sum(memories.values())
+    wanted = wish("m", 250 if replicas > 1 else int(mib), pinned=True, split=split, replicas=replicas, layers=6)
+    wanted = replace(wanted, options=replace(wanted.options, speculate=rng.random() < 0.5))
+    world = World(seed, memories, wanted, noisy=True)
+    try:
+        world.run(0.2)
+        for _ in range(rng.randint(2, 5)):
+            awake = [node for node in world.live() if node.frozen_until <= world.now]
+            for node in rng.sample(awake, min(len(awake), rng.randint(1, 2))):
+                asked = world.ask(node)
+                if rng.random() < 0.15:
+                    node.after(rng.uniform(0, 3), node.cancel, asked)
+            world.run(rng.choice([0.1, 1, 3, 5]) * rng.random())
+            strike(world)
+            world.run(rng.choice([0.1, 1, 8]) * rng.random())
+        world.run(20)
+        while world.now < 400 and (any(n.asked for n in world.live()) or _moved_lately(world)):
+            world.run(5)
+        assert not _moved_lately(world), "The plan keeps changing."
+        world.audit()
+    except Exception as error:
+        error.add_note(f"Seed {seed}: python -m tests.cluster.simulator {seed}\n{told(world)}")
+        raise
+    return world
+
+
+def _moved_lately(world):
+    return bool(world.moves) and world.now - world.moves[-1][0] < 12
+
+
+def told(world):
+    moves = (f"{when:7.2f} {name}: {kind}" for when, name, kind in world.moves)
+    return "\n".join(sorted([*world.story, *moves]))
+
+
+if __name__ == "__main__":
+    first, *end = map(int, sys.argv[1:])
+    for seed in range(first, end[0] if end else first + 1):
+        world = play(seed)
+    print(f"Seeds {first} to {seed} passed." if end else told(world))

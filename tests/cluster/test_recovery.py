@@ -1,0 +1,156 @@
+"""Recovery's decisions, in the seeded simulator."""
+
+import pytest
+
+from potluck.cluster import health
+from potluck.core.units import MIB
+from tests.cluster.members import wish
+from tests.cluster.simulator import World, play, told
+
+SEEDS = 200
+
+
+def world_of(memories, mib, patience_s=1e9, **wishes):
+    world = World(0, memories, wish("m", mib, pinned=True, **wishes), patience_s=patience_s)
+    world.run(5)
+    return world
+
+
+def where(world, name=None):
+    return [placement.names for placement in world.order(name).placements]
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, 20))
+def test_every_answer_comes_out_whole_through_any_faults(first):
+    for seed in range(first, first + 20):
+        play(seed)
+
+
+def test_a_seed_replays_and_the_seeds_do_interrupt_answers():
+    worlds = [play(seed) for seed in range(6)]
+    assert [told(play(seed)) for seed in range(3)] == [told(world) for world in worlds[:3]]
+    assert sum(asked.errand.attempts > 1 for world in worlds for asked in world.asked) > 3
+
+
+def test_the_stages_that_can_stay_are_kept():
+    world = world_of(dict.fromkeys("abcd", 400), 900, split=("a", "b", "c"))
+    asked = world.ask(world.nodes["a"], tokens=40)
+    world.run(1)
+    assert 0 < len(asked.tokens) < 40
+    world.kill("b")
+    world.run(30)
+    assert where(world) == [("a", "d", "c")]
+    assert sorted(process.node.name for process in world.started) == [*"abcd"]
+    world.audit()
+
+
+def test_a_spare_node_holds_the_stage_of_the_one_that_left_before():
+    world = world_of(dict.fromkeys("abcd", 400), 900, split=("a", "b", "c"))
+    world.kill("b")
+    world.run(5)
+    world.start("b")
+    world.run(60)
+    assert where(world) == [("a", "b", "c")], "A split by hand comes back with its nodes."
+    (spare,) = world.nodes["d"].crew.spares
+    assert spare.role.matches(*(process.role for process in world.nodes["b"].crew.bound.values()))
+    started = len(world.started)
+    world.kill("b")
+    world.run(0.5)
+    assert len(world.started) == started and spare in world.nodes["d"].crew.bound.values()
+
+
+def test_requests_wait_a_bounded_time_for_a_missing_node_and_service_returns_with_it():
+    world = world_of({"a": 400, "b": 400}, 600, patience_s=30)
+    world.kill("b")
+    early = world.ask(world.nodes["a"])
+    world.run(25)
+    late = world.ask(world.nodes["a"])
+    assert early.error is None
+    world.run(10)
+    assert "b, which held layers" in str(early.error) and "MiB" in str(early.error)
+    world.asked.remove(early)
+    world.start("b")
+    world.run(15)
+    assert late.errand.done
+    world.audit()
+
+
+def test_a_file_that_crashes_the_engine_is_retried_with_back_off_and_then_reported():
+    world = world_of({"a": 1000}, 600)
+    world.poisoned = True
+    world.crash_stage("a")
+    asked = world.ask(world.nodes["a"])
+    world.run(120)
+    times = [when for when, _, _ in world.moves]
+    assert len(times) == health.MAX_STRIKES - 1 and times[2] - times[1] > 3
+    assert "4 times running" in str(asked.error) and not world.nodes["a"].crew.processes
+
+
+def test_a_newcomer_is_used_only_between_requests_and_only_if_it_is_clearly_better():
+    world = world_of(dict.fromkeys("abcd", 300), 900)
+    world.start("e", 300)
+    world.run(60)
+    assert not world.moves
+    world.start("f", 2000, speed=4)
+    for _ in range(8):
+        asked = world.ask(world.nodes["a"], tokens=20)
+        while not asked.errand.done:
+            world.run(0.5)
+    assert world.now > 100 and not world.moves
+    world.run(200)
+    assert where(world) == [("f",)] and len(world.moves) == 1
+    assert all(asked.errand.attempts == 1 for asked in world.asked)
+
+
+def test_a_node_that_keeps_leaving_is_not_moved_to_each_time():
+    world = world_of({"a": 1000}, 600)
+    for _ in range(12):
+        world.start("b", 2000, speed=4)
+        world.run(45)
+        world.kill("b")
+        world.run(5)
+    assert 0 < sum(kind == "Review" for _, _, kind in world.moves) <= 4
+
+
+def test_both_halves_of_a_partition_serve_and_merge_without_disturbing_an_answer():
+    world = world_of(dict.fromkeys("abcd", 400), 600, split=("a", "c"))
+    world.cut("ab", "cd", 30)
+    world.run(28)
+    assert [set(*where(world, name)) for name in "ac"] == [{"a", "b"}, {"c", "d"}]
+    answers = [world.ask(world.nodes[name], tokens=90) for name in "ac"]
+    world.run(4)
+    assert len(where(world)) == 2 and not any(asked.errand.done for asked in answers)
+    world.run(90)
+    assert [asked.errand.attempts for asked in answers] == [1, 1]
+    world.audit()
+
+
+def test_two_members_that_cannot_see_each_other_do_not_fight_and_the_cause_is_named():
+    world = world_of(dict.fromkeys("abc", 400), 600, patience_s=5, split=("a", "b"))
+    world.cut("a", "c", 1000)
+    world.run(10)
+    near, far = (world.ask(world.nodes[name]) for name in "bc")
+    world.run(100)
+    assert not world.moves and near.errand.done
+    assert "which other members reach and this one can't" in str(far.error)
+
+
+def test_what_was_loaded_comes_back_after_the_whole_cluster_restarts():
+    world = world_of(dict.fromkeys("abc", 1000), 600, split=("c", "a"))
+    for name in "abc":
+        world.kill(name)
+    for name in "abc":
+        world.start(name)
+        world.run(0.5)
+    world.run(10)
+    assert where(world) == [("c", "a")] and len(world.moves) == 1
+
+
+def test_a_standby_gives_its_memory_up_when_other_programs_want_it():
+    world = world_of(dict.fromkeys("abcd", 400), 900, split=("a", "b", "c"))
+    world.run(20)
+    spare = world.nodes["d"]
+    assert spare.crew.spares
+    spare.memory = {"ram": 100 * MIB}
+    spare.tell()
+    assert not spare.crew.spares
