@@ -16,7 +16,7 @@ def run(model: Size = "1.7B", quick=False):
     path = models.path(model)
     work = Work((models.long_prompt(path, 256 if quick else 1024),), tokens=1)
     with (
-        pinned_pair(path, models.draft_path(), CONTEXT) as ours,
+        pinned_pair(path, models.draft_path(), CONTEXT, 1024) as ours,
         baseline.whole(path, 1, CONTEXT, machine.two_cores()[:1]) as whole,
     ):
         best = whole.tuned(quick, SETTINGS, [work], prompt_speed)

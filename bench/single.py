@@ -9,7 +9,7 @@ from bench.rig.ours import pinned_pair
 def run(model: Size = "1.7B", sampling: Sampling = "both", quick=False):
     path = models.path(model)
     with (
-        pinned_pair(path, models.draft_path(), CONTEXT) as ours,
+        pinned_pair(path, models.draft_path(), CONTEXT, 128) as ours,
         baseline.whole(path, 1, CONTEXT, machine.two_cores()[:1]) as whole,
     ):
         best = whole.tuned(quick)

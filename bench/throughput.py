@@ -27,7 +27,7 @@ def run(model: Size = "1.7B", sampling: Sampling = "both", quick=False):
     rounds = [prompts[i : i + REQUESTS] for i in range(0, len(prompts), REQUESTS)]
     rounds, tokens = (rounds[:1], 32) if quick else (rounds, 128)
     with (
-        pinned_pair(path, models.draft_path(), CONTEXT) as ours,
+        pinned_pair(path, models.draft_path(), CONTEXT, 128) as ours,
         baseline.whole(path, 1, CONTEXT, machine.two_cores()[:1], sequences=REQUESTS) as whole,
     ):
         best = whole.tuned(quick, SETTINGS, [Work(rounds[0], tokens // 2)], total_speed)

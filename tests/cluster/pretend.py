@@ -1,4 +1,4 @@
-"""A node and its stage processes for the simulator: the real decisions, and pretend everything else."""
+"""A node and its processes for the simulator: real decisions, and pretend everything else."""
 
 import itertools
 from collections import Counter
@@ -80,9 +80,9 @@ class Process:
             if message.request not in self.clients:
                 self.clients[message.request] = message.client
                 self._tell(wire.Accepted(message.request, len(message.prompt)))
-                self.scheduler.submit(
-                    message.request, message.prompt, message.generation, message.said
-                )
+                start = message.request, message.prompt, message.generation, message.said
+                if ending := self.scheduler.submit(*start):
+                    self._report(ending)
         elif isinstance(message, wire.Stop):
             self.scheduler.cancel(message.request)
             self.clients.pop(message.request, None)
@@ -98,17 +98,20 @@ class Process:
         if self.scheduler is None:
             return self._pass(self.duty.position + 1, (batch, logits is None))
         for drawn in self.scheduler.complete(batch.number, logits):
-            self.drawn += 1
-            piece = None
-            if drawn.token is not None:
-                piece = wire.Piece(drawn.request, drawn.index, drawn.token, b"", False, None)
-            if drawn.finish is None:
-                self._tell(piece)
-            else:
-                length = drawn.index + (piece is not None)
-                self._tell(wire.Finished(drawn.request, length, piece, drawn.finish, None))
-                del self.clients[drawn.request]
+            self._report(drawn)
         return None
+
+    def _report(self, drawn):
+        self.drawn += 1
+        piece = None
+        if drawn.token is not None:
+            piece = wire.Piece(drawn.request, drawn.index, drawn.token, b"", False, None)
+        if drawn.finish is None:
+            self._tell(piece)
+        else:
+            length = drawn.index + (piece is not None)
+            self._tell(wire.Finished(drawn.request, length, piece, drawn.finish, None))
+            del self.clients[drawn.request]
 
     def _schedule(self):
         if numbers := self.scheduler.withdraw():
@@ -247,7 +250,9 @@ class Node:
         elif isinstance(message, wire.Piece):
             for _, placement in self.cluster.placements():
                 if placement.id == placement_id and placement.plan.stages[-1].node in self.peers:
-                    self.to_stage(placement, len(placement.plan.stages) - 1, wire.Stop(message.request))
+                    self.to_stage(
+                        placement, len(placement.plan.stages) - 1, wire.Stop(message.request)
+                    )
 
     def _become(self, cluster):
         self.cluster = cluster

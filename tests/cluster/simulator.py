@@ -59,14 +59,18 @@ class World:
         if receiver != sender.name and receiver not in sender.peers:
             raise UnavailableError("Out of reach.")
         target, pair = self.nodes[receiver], frozenset([sender.name, receiver])
-        if target is not sender and (pair in self.cuts or sender.peers[receiver] != target.incarnation):
+        if target is not sender and (
+            pair in self.cuts or sender.peers[receiver] != target.incarnation
+        ):
             return
         inner = message[1] if method == "hear_stage" else message
         copies = 1
         if self.noisy and not isinstance(inner, tuple) and self.random.random() < 0.02:
             copies = 0 if isinstance(inner, wire.Piece) and self.random.random() < 0.5 else 2
         for _ in range(copies):
-            delay_s = self.random.uniform(0.01, 0.08) + 2 * (self.noisy and self.random.random() < 0.002)
+            delay_s = self.random.uniform(0.01, 0.08) + 2 * (
+                self.noisy and self.random.random() < 0.002
+            )
             arrival = max(self.now + delay_s, self._arrivals.get((sender, target), 0))
             self._arrivals[sender, target] = arrival
             bond = self._bonds.get(pair)
@@ -225,8 +229,19 @@ def play(seed):
     memories = {name: rng.choice([400, 500, 700]) for name in "abcd"[: rng.randint(2, 4)]}
     replicas = 2 if len(memories) > 2 and rng.random() < 0.2 else 1
     split = tuple(memories)[:2] if replicas == 1 and rng.random() < 0.3 else None
-    mib = rng.choice([250, 550]) if split or replicas > 1 else rng.uniform(0.2, 0.7) * sum(memories.values())
-    wanted = wish("m", 250 if replicas > 1 else int(mib), pinned=True, split=split, replicas=replicas, layers=6)
+    mib = (
+        rng.choice([250, 550])
+        if split or replicas > 1
+        else rng.uniform(0.2, 0.7) * sum(memories.values())
+    )
+    wanted = wish(
+        "m",
+        250 if replicas > 1 else int(mib),
+        pinned=True,
+        split=split,
+        replicas=replicas,
+        layers=6,
+    )
     wanted = replace(wanted, options=replace(wanted.options, speculate=rng.random() < 0.5))
     world = World(seed, memories, wanted, noisy=True)
     try:

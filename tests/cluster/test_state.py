@@ -5,13 +5,9 @@ from msgspec.structs import replace
 
 from potluck.cluster import health, room
 from potluck.cluster.routing import Router
-from potluck.cluster.state import Cluster, Cores, Member, ModelRef, StageReport
+from potluck.cluster.state import Cluster, Cores, StageReport
 from potluck.core.errors import BusyError, DoesNotFitError, Failure
-from potluck.core.hardware import CPU, RAM, Device, Link, Speed
-from potluck.core.plan import LoadOptions, Wishes
 from potluck.core.requests import Message
-from potluck.core.shape import LayerShape, ModelShape
-from potluck.core.units import MIB
 from potluck.node import placing
 from tests.cluster.members import NAMES, cluster_of, load, member, wish
 
@@ -91,9 +87,10 @@ def test_a_standing_order_is_kept_unless_the_user_asks_for_something_else():
     assert not placing.satisfied(cluster.hearing(member("c")), wish("m", 600, pinned=True))
 
 
-def test_the_usual_draft_is_taken_only_where_it_costs_the_plan_nothing():
-    draft = wish("small", 200).target
-    assert placing.decide(cluster_of(), wish("m", 600, draft=draft)).draft == draft.model
+def test_the_usual_draft_is_taken_only_where_it_pays():
+    draft = wish("small", 20).target
+    assert placing.decide(cluster_of(), wish("m", 2000, draft=draft)).draft == draft.model
+    draft = wish("large", 200).target
     assert placing.decide(cluster_of(), wish("m", 2900, draft=draft)).draft is None
 
 
@@ -101,7 +98,7 @@ def test_stages_compete_only_when_their_threads_outnumber_the_cores_they_share()
     def resources(*cores):
         members = (member(name, cores=c) for name, c in zip(NAMES, cores, strict=True))
         cluster = load(cluster_of(*members), wish("m", 600, split=tuple(NAMES)))
-        return room.resources(cluster, cluster.orders["m"].placements[0].plan.stages)
+        return [stage.resource for stage in cluster.orders["m"].placements[0].cost.stages]
 
     both = Cores("host", (0, 1), 2)
     assert resources(both, Cores("other", (0, 1), 2), both) == [0, 1, 0]

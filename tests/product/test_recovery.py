@@ -75,7 +75,12 @@ def losses(node):
         ("head killed", COUNT, 2),
         ("node frozen", COUNT, 8),
     ],
-    ids=["stage killed mid-prompt", "stage frozen", "head killed at the first token", "node frozen"],
+    ids=[
+        "stage killed mid-prompt",
+        "stage frozen",
+        "head killed at the first token",
+        "node frozen",
+    ],
 )
 def test_the_stream_goes_on_with_the_uninterrupted_text(ring, model, fault, prompt, after):
     a, b, c = ring
@@ -133,9 +138,7 @@ def test_sigterm_finishes_the_node_s_own_answers_and_hands_its_layers_over(ring,
     assert say(a, model, COUNT, max_tokens=40) == whole
 
 
-def test_a_node_that_is_needed_is_named_and_waited_for_and_a_restart_brings_the_model_back(
-    nodes
-):
+def test_a_node_that_is_needed_is_named_and_waited_for_and_a_restart_brings_the_model_back(nodes):
     model = str(real_models.gguf_path("135M", "Q8_0"))
     a, b = (nodes.start(name, memory="150M", flags=["--patience", "3"]) for name in "ab")
     nodes.wait_ready()
@@ -163,7 +166,9 @@ def test_a_standby_stage_takes_over_without_loading_anything(nodes, tiny, tmp_pa
     load(a, path, split=["a", "b"], context=512)
     whole = say(a, str(path))
     # Whichever is thought the likelier to go, the other has its stage running.
-    survivor = eventually(lambda: next((n for n in (a, b) if n.log().count("are loaded") > 1), None), 60)
+    survivor = eventually(
+        lambda: next((n for n in (a, b) if n.log().count("are loaded") > 1), None), 60
+    )
     path.unlink()
     (b if survivor is a else a).kill()
     assert say(survivor, str(path)) == whole and survivor.log().count("are loaded") == 2

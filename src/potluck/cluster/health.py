@@ -46,7 +46,9 @@ def failure_of(cluster: Cluster, placement: Placement) -> Failure | None:
     if failure := reported_failure(cluster, placement):
         return failure
     for index, stage in enumerate(placement.plan.stages):
-        if not (is_present(cluster, placement, index) or _is_only_out_of_sight(cluster, stage.node)):
+        if not (
+            is_present(cluster, placement, index) or _is_only_out_of_sight(cluster, stage.node)
+        ):
             return lost(placement, index)
     return None
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from potluck.cluster.health import alive, reports, state_of
-from potluck.cluster.state import Cluster, Order
+from potluck.cluster.state import Cluster, Member, Order
 from potluck.core.hardware import CPU, Links, Machine
 from potluck.core.plan import Plan, Presence, StagePlan
 
@@ -31,6 +31,7 @@ def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
             names[member.id],
             member.devices,
             {pool: max(0, size - used[member.id, pool]) for pool, size in member.memory.items()},
+            _cores(cluster, member),
         )
         for member in cluster.members.values()
         if not member.leaving
@@ -47,16 +48,16 @@ def links(cluster: Cluster) -> Links:
     }
 
 
-def presence(cluster: Cluster, order: Order, plan: Plan | None) -> Presence:
+def presence(cluster: Cluster, key: str, plan: Plan | None) -> Presence:
     """What is in place of a model: its layers on disk, and stages that `plan`'s kind can use."""
-    key, members = order.model.key, cluster.members.values()
+    members, order = cluster.members.values(), cluster.orders.get(key)
     hot = tuple(
         role.stage
         for member in members
         for role in member.hot
         if plan and (role.model, role.context, role.kv_type) == (key, plan.context, plan.kv_type)
     )
-    busy = [stage for placement in alive(cluster, order) for stage in placement.plan.stages]
+    busy = [stage for p in alive(cluster, order) for stage in p.plan.stages] if order else []
     stored = {
         member.id: frozenset(holding.layers)
         for member in members
@@ -78,24 +79,20 @@ def evictable(cluster: Cluster) -> list[Order]:
     return [order for seconds, order in idle if seconds >= _LEAST_IDLE_S]
 
 
-def resources(cluster: Cluster, stages: Sequence[StagePlan]) -> list[int]:
-    """A number for each stage, shared by CPU stages that would compete for the same cores."""
-    numbers = list(range(len(stages)))
-    cores = [cluster.members[stage.node].cores for stage in stages]
-    for later, mine in enumerate(cores):
-        for earlier, theirs in enumerate(cores[:later]):
-            if (
-                stages[earlier].device == stages[later].device == CPU
-                and mine.host == theirs.host
-                and mine.threads + theirs.threads > len({*mine.allowed, *theirs.allowed})
-            ):
-                numbers[later] = numbers[earlier]
-    return numbers
-
-
 def idle_s(cluster: Cluster, order: Order) -> float:
     heads = [
         reports(cluster, placement)[-1] if state_of(cluster, placement) == "ready" else None
         for placement in alive(cluster, order)
     ]
     return min((head.idle_s if head and not head.requests else 0.0 for head in heads), default=0.0)
+
+
+def _cores(cluster: Cluster, member: Member) -> str:
+    """A label shared by members whose CPU stages would compete for the same cores."""
+
+    def competes(other: Member) -> bool:
+        mine, theirs = member.cores, other.cores
+        crowded = mine.threads + theirs.threads > len({*mine.allowed, *theirs.allowed})
+        return other is member or (mine.host == theirs.host and crowded)
+
+    return min(other.id for other in cluster.members.values() if competes(other))

@@ -42,7 +42,11 @@ log = logging.getLogger(__name__)
 
 class Loader:
     def __init__(
-        self, library: Library, gossip: Gossip, coordinator: Coordinator, contexts: Mapping[str, int]
+        self,
+        library: Library,
+        gossip: Gossip,
+        coordinator: Coordinator,
+        contexts: Mapping[str, int],
     ) -> None:
         self._contexts = contexts
         self._library = library
@@ -105,7 +109,12 @@ class Loader:
         shape, wishes = wish.target.shape, wish.options.wishes
         if imagined:
             names = {machine.id: machine.name for machine in imagined[0]}
-            proposal = await in_thread(lambda: planner.plan(shape, *imagined, options.wishes))
+            extra, guessing = placing.drafting(wish, with_model=options.draft is not None)
+            proposal = await in_thread(
+                lambda: planner.plan(
+                    shape, *imagined, options.wishes, head_extra_bytes=extra, drafting=guessing
+                )
+            )
         else:
             cluster = await self._coordinator.survey()
             names = cluster.names()

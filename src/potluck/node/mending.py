@@ -30,8 +30,9 @@ def carry_out(cluster: Cluster, chore: Chore, wish: Wish, node: str) -> Order:
         return order.changing(writer, [chore.old.id], ())
     retired = [chore.old.id] if chore.old else []
     freed = cluster.ordering([order.changing(writer, retired, ())])
+    standby: list[Placement] = []
     if isinstance(chore, Mend):
-        new, standby = _mend(cluster, freed, chore, wish), []
+        new = _mend(cluster, freed, chore, wish)
     else:
         new, standby = _review(cluster, freed, chore, wish)
     if new:
@@ -63,8 +64,8 @@ def _mend(cluster: Cluster, freed: Cluster, chore: Mend, wish: Wish) -> list[Pla
             ]
     why = health.failure_of(cluster, old)
     raise UnavailableError(
-        f"{wish.target.model.name} doesn't fit on the nodes that are left, and will be served again "
-        f"when there is room. {why.message if why else 'A node is shutting down.'} {refusal}"
+        f"{wish.target.model.name} doesn't fit on the nodes that are left, and will be served "
+        f"again when there is room. {why.message if why else 'A node is shutting down.'} {refusal}"
     )
 
 
@@ -85,12 +86,18 @@ def _choices(
 def _patched(cluster: Cluster, wish: Wish, old: Placement) -> list[Placement]:
     """What is quickest to get going at the old context, if anything fits."""
     shape, machines, links = wish.target.shape, room.machines(cluster), room.links(cluster)
-    presence = room.presence(cluster, cluster.orders[wish.target.model.key], old.plan)
+    presence = room.presence(cluster, wish.target.model.key, old.plan)
     for drafts in dict.fromkeys([old.drafts and wish.draft is not None, False]) if machines else ():
         extra, guessing = placing.drafting(wish, with_model=drafts)
         with contextlib.suppress(DoesNotFitError):
             plan = planner.mend(
-                shape, machines, links, old.plan, presence, head_extra_bytes=extra, drafting=guessing
+                shape,
+                machines,
+                links,
+                old.plan,
+                presence,
+                head_extra_bytes=extra,
+                drafting=guessing,
             )
             return [placing.placement_of(cluster, shape, plan, drafts=drafts)]
     return []
@@ -114,8 +121,13 @@ def _afresh(cluster: Cluster, order: Order, wish: Wish) -> list[Placement]:
 
 
 def _planned(cluster: Cluster, wish: Wish, wishes: Wishes) -> list[Placement]:
-    options = replace(wish.options, wishes=wishes, draft=None)  # The draft gives way too.
-    decision = placing.beside(cluster, replace(wish, options=options), ())
+    options = replace(wish.options, wishes=wishes)
+    try:
+        decision = placing.beside(cluster, replace(wish, options=options), ())
+    except DoesNotFitError:
+        if wish.draft is None:
+            raise
+        decision = placing.beside(cluster, replace(wish, draft=None, options=options), ())
     return [
         placing.placement_of(cluster, wish.target.shape, plan, drafts=decision.draft is not None)
         for plan in decision.proposal.replicas
@@ -153,13 +165,15 @@ def _gain_s(asked: Wishes, old: Placement, new: Placement) -> float:
                 return gain_s
     if new.plan.context >= (asked.context or 2 * old.plan.context) > old.plan.context:
         return math.inf
-    old_s, new_s = (planner.request_s(p.plan.first_token_s, p.plan.tokens_per_s) for p in (old, new))
+    old_s, new_s = (
+        planner.request_s(p.plan.first_token_s, p.plan.tokens_per_s) for p in (old, new)
+    )
     return _REQUESTS_TO_REPAY * (old_s - new_s) if new_s < _CLEARLY_BETTER * old_s else 0.0
 
 
 def _moving_s(freed: Cluster, cluster: Cluster, wish: Wish, old: Placement, plan: Plan) -> float:
     """Loading the new stages, and reading again all that the old ones have cached."""
-    presence = room.presence(freed, freed.orders[wish.target.model.key], plan)
+    presence = room.presence(freed, wish.target.model.key, plan)
     token_s = plan.first_token_s / wish.options.wishes.prompt_tokens
     loading_s = planner.start_s(wish.target.shape, room.links(freed), plan, presence)
     return loading_s + health.activity_of(cluster, old).held_tokens * token_s

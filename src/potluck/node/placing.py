@@ -15,7 +15,6 @@ from potluck.core.shape import ModelShape
 from potluck.models.drafts import DRAFT_CONTEXT
 from potluck.planner.ring import ring_cost
 
-_DRAFT_MAY_COST = 1.03  # How much slower a plan may be for making room for an unasked draft.
 
 
 class Candidate(Struct, frozen=True):
@@ -96,7 +95,7 @@ def placement_of(cluster: Cluster, shape: ModelShape, plan: Plan, *, drafts: boo
         plan,
         tuple(cluster.members[stage.node].incarnation for stage in plan.stages),
         tuple(names[stage.node] for stage in plan.stages),
-        ring_cost(shape, machines, links, plan.stages, room.resources(cluster, plan.stages)),
+        ring_cost(shape, machines, links, plan.stages),
         cluster.staying,
         drafts,
     )
@@ -124,6 +123,7 @@ def beside(cluster: Cluster, wish: Wish, ignoring: Collection[str]) -> Decision:
     """A plan in the memory that is left by all models but those with these keys."""
     machines, links = room.machines(cluster, ignoring), room.links(cluster)
     evicted = frozenset(ignoring) - {wish.target.model.key}
+    stored = room.presence(cluster, wish.target.model.key, None)
     if not machines:
         raise DoesNotFitError("Every node is shutting down. Start one with `potluck up`.")
 
@@ -131,7 +131,7 @@ def beside(cluster: Cluster, wish: Wish, ignoring: Collection[str]) -> Decision:
         shape, wishes = wish.target.shape, wish.options.wishes
         extra, guessing = drafting(wish, with_model=with_model)
         return planner.plan(
-            shape, machines, links, wishes, head_extra_bytes=extra, drafting=guessing
+            shape, machines, links, wishes, head_extra_bytes=extra, drafting=guessing, presence=stored
         )
 
     if wish.draft is None:
@@ -143,7 +143,7 @@ def beside(cluster: Cluster, wish: Wish, ignoring: Collection[str]) -> Decision:
         drafted = propose(True)
     except DoesNotFitError:
         return Decision(plain, None, evicted)
-    if _request_s(drafted) > _DRAFT_MAY_COST * _request_s(plain):
+    if _request_s(drafted) > _request_s(plain):
         return Decision(plain, None, evicted)
     return Decision(drafted, wish.draft.model, evicted)
 

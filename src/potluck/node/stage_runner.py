@@ -199,7 +199,9 @@ class StageRunner:
 
     def _exited(self, how: str) -> None:
         self._tidy()
-        advice = "If memory ran out, lower that node's --memory; otherwise suspect the model's file."
+        advice = (
+            "If memory ran out, lower that node's --memory; otherwise suspect the model's file."
+        )
         self._fail(UnavailableError(f"Its process ended ({how}). {advice}"))
 
     def _fail(self, error: PotluckError) -> None:

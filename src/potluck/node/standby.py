@@ -66,6 +66,8 @@ class Stockist:
         except CancelledError:
             pass
         except PotluckError as error:
-            log.info("%s: layers %d-%d aren't kept in reserve: %s", model.name, first, end - 1, error)
+            log.info(
+                "%s: layers %d-%d aren't kept in reserve: %s", model.name, first, end - 1, error
+            )
         finally:
             self._fetched()
