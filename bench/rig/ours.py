@@ -34,7 +34,9 @@ def pinned_pair(model, draft, context, prompt_tokens):
     """Two nodes on one core each, with the planner's cut for prompts of about that length."""
     members = {name: {"cores": [core]} for name, core in zip("ab", two_cores(), strict=True)}
     with cluster(members) as ours:
-        ours.load(model, context, "--split", "a,b", "--draft", draft, "--prompt-tokens", prompt_tokens)
+        ours.load(
+            model, context, "--split", "a,b", "--draft", draft, "--prompt-tokens", prompt_tokens
+        )
         yield ours
 
 

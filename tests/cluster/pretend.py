@@ -190,6 +190,7 @@ class Node:
             tuple(process.role for process in self.crew.processes),
             self.leaving,
             stuck=dict(self.keeper.stuck),
+            departures=dict(self.keeper.departures),
         )
         for peer in self.peers:
             self.world.send(self, peer, "hear", own)

@@ -31,13 +31,14 @@ LEASE_S = 4.5
 class World:
     def __init__(self, seed, memories, wanted, *, patience_s=1e9, noisy=False):
         self.random, self.serials = random.Random(seed), itertools.count(1)
-        self.wish, self.patience_s, self.noisy, self.poisoned = wanted, patience_s, noisy, False
+        self.wish, self.patience_s, self.noisy, self.poisoned = wanted, patience_s, False, False
         self.now, self._events = 0.0, []
         self.story, self.moves, self.started, self.asked = [], [], [], []
         self.nodes, self.cuts, self._arrivals, self._bonds = {}, set(), {}, {}
         for name, mib in memories.items():
             self.start(name, mib)
         self.run(1.5)
+        self.noisy = noisy
         first = self.nodes[next(iter(self.nodes.values())).cluster.coordinator]
         decision = placing.decide(first.cluster, wanted)
         first.order(placing.orders_for(first.cluster, wanted, decision, first.name))
@@ -167,7 +168,9 @@ class World:
         rng = self.random
         prompt = tuple(rng.randrange(1, VOCABULARY) for _ in range(rng.randint(1, 30)))
         sampling = Sampling(rng.choice([0, 0.9]), seed=rng.randrange(99), presence_penalty=0.3)
-        generation = Generation(sampling, tokens or rng.randint(1, 24), ignore_eos=bool(tokens))
+        generation = Generation(
+            sampling, tokens or rng.randint(1, 40), rng.random() < 0.7 or bool(tokens)
+        )
         self.asked.append(node.ask(Question(prompt, generation)))
         return self.asked[-1]
 
@@ -252,9 +255,9 @@ def play(seed):
                 asked = world.ask(node)
                 if rng.random() < 0.15:
                     node.after(rng.uniform(0, 3), node.cancel, asked)
-            world.run(rng.choice([0.1, 1, 3, 5]) * rng.random())
+            world.run(rng.choice([0.1, 1, 1, 3]) * rng.random())
             strike(world)
-            world.run(rng.choice([0.1, 1, 8]) * rng.random())
+            world.run(rng.choice([0.1, 4, 12, 20]) * rng.random())
         world.run(20)
         while world.now < 400 and (any(n.asked for n in world.live()) or _moved_lately(world)):
             world.run(5)

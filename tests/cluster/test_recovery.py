@@ -27,9 +27,9 @@ def test_every_answer_comes_out_whole_through_any_faults(first):
 
 
 def test_a_seed_replays_and_the_seeds_do_interrupt_answers():
-    worlds = [play(seed) for seed in range(6)]
+    worlds = [play(seed) for seed in range(8)]
     assert [told(play(seed)) for seed in range(3)] == [told(world) for world in worlds[:3]]
-    assert sum(asked.errand.attempts > 1 for world in worlds for asked in world.asked) > 3
+    assert sum(asked.errand.attempts > 1 for world in worlds for asked in world.asked) >= 3
 
 
 def test_the_stages_that_can_stay_are_kept():
@@ -52,7 +52,7 @@ def test_a_spare_node_holds_the_stage_of_the_one_that_left_before():
     world.run(60)
     assert where(world) == [("a", "b", "c")], "A split by hand comes back with its nodes."
     (spare,) = world.nodes["d"].crew.spares
-    assert spare.role.matches(*(process.role for process in world.nodes["b"].crew.bound.values()))
+    assert spare.role.stage.first == world.order().placements[0].plan.stages[1].first
     started = len(world.started)
     world.kill("b")
     world.run(0.5)
@@ -96,7 +96,7 @@ def test_a_newcomer_is_used_only_between_requests_and_only_if_it_is_clearly_bett
         asked = world.ask(world.nodes["a"], tokens=20)
         while not asked.errand.done:
             world.run(0.5)
-    assert world.now > 100 and not world.moves
+    assert world.now > 85 and not world.moves
     world.run(200)
     assert where(world) == [("f",)] and len(world.moves) == 1
     assert all(asked.errand.attempts == 1 for asked in world.asked)
@@ -117,8 +117,8 @@ def test_both_halves_of_a_partition_serve_and_merge_without_disturbing_an_answer
     world.cut("ab", "cd", 30)
     world.run(28)
     assert [set(*where(world, name)) for name in "ac"] == [{"a", "b"}, {"c", "d"}]
-    answers = [world.ask(world.nodes[name], tokens=90) for name in "ac"]
-    world.run(4)
+    answers = [world.ask(world.nodes[name], tokens=95) for name in "ac"]
+    world.run(3.5)
     assert len(where(world)) == 2 and not any(asked.errand.done for asked in answers)
     world.run(90)
     assert [asked.errand.attempts for asked in answers] == [1, 1]

@@ -50,10 +50,11 @@ Chore = Mend | Retire | Review
 class Keeper:
     def __init__(self, node: str) -> None:
         self.stuck: dict[str, Failure] = {}
+        self.departures: Counter[str] = Counter()
         self._node = node
         self._watched_at = self._awake_at = self._changed_at = float("-inf")
         self._arrived_at: dict[str, float] = {}
-        self._departures: Counter[str] = Counter()
+        self._seen_alive: set[str] = set()
         self._states: dict[str, tuple[str, float]] = {}  # Each placement's, and since when.
         self._rests: dict[tuple[str, tuple[int, str], str], float] = {}  # Until when, by chore.
         self._basis: object = None
@@ -64,7 +65,7 @@ class Keeper:
             self._awake_at = now
         self._watched_at = now
         if now - self._awake_at > SETTLE_S:  # Before that, it was this node that was away.
-            self._departures.update(self._arrived_at.keys() - cluster.members.keys())
+            self.departures.update(self._arrived_at.keys() - cluster.members.keys())
         self._arrived_at = {id: self._arrived_at.get(id, now) for id in cluster.members}
         basis = cluster.staying, room.links(cluster).keys()
         if basis != self._basis:
@@ -75,6 +76,11 @@ class Keeper:
             state = health.state_of(cluster, placement)
             was = known.get(placement.id)
             self._states[placement.id] = was if was and was[0] == state else (state, now)
+        self._seen_alive = {
+            id
+            for id, (state, _) in self._states.items()
+            if state != "failed" or id in self._seen_alive
+        }
         self._rests = {chore: until for chore, until in self._rests.items() if until > now}
         self.stuck = {
             key: failure
@@ -101,8 +107,10 @@ class Keeper:
     def _chores(self, cluster: Cluster, order: Order, now: float) -> Iterator[Chore]:
         alive = health.ranked(cluster, order)
         asked = order.options.wishes.replicas
+        steady_s = now - max(self._changed_at, self._awake_at)
         for surplus in alive[asked:]:
-            if not health.requests_of(cluster, surplus):
+            heard = health.is_present(cluster, surplus, -1) and steady_s >= SETTLE_S
+            if heard and not health.requests_of(cluster, surplus):
                 yield Retire(order, surplus)
         # Alone after a start or a wake, this node can't yet tell who has really gone.
         woken = now - self._awake_at < SETTLE_S
@@ -110,11 +118,11 @@ class Keeper:
             if placement in alive:
                 if placement in alive[:asked] and health.is_leaving(cluster, placement):
                     yield Mend(order, placement)
-            elif len(alive) >= asked:
-                yield Retire(order, placement)
-            elif self._may_retry(cluster, placement, now, woken=woken):
-                yield Mend(order, placement)
-        steady_s = now - max(self._changed_at, self._awake_at)
+            elif self._is_due(cluster, placement, now, woken=woken):
+                if len(alive) >= asked:
+                    yield Retire(order, placement)
+                elif not health.hopeless(cluster, placement):
+                    yield Mend(order, placement)
         if len(order.placements) < asked and steady_s >= SETTLE_S:
             yield Mend(order, None)
         if len(order.placements) == asked == 1:
@@ -123,28 +131,34 @@ class Keeper:
             if state == "ready" and min(steady_s, now - since) >= STEADY_S:
                 yield self._review(cluster, order, only, now)
 
-    def _may_retry(
-        self, cluster: Cluster, placement: Placement, now: float, *, woken: bool
-    ) -> bool:
-        if health.hopeless(cluster, placement):
-            return False
+    def _is_due(self, cluster: Cluster, placement: Placement, now: float, *, woken: bool) -> bool:
+        """Whether a placement has looked failed for long enough to be replaced."""
         if woken and not placement.nodes <= cluster.members.keys():
             return False
-        wait_s = _BACK_OFF_S[min(health.strikes_of(cluster, placement), len(_BACK_OFF_S) - 1)]
         stages = range(len(placement.plan.stages))
-        if all(health.is_present(cluster, placement, index) for index in stages):
-            wait_s = wait_s if health.culprit(cluster, placement) else _SECOND_OPINION_S
+        if health.culprit(cluster, placement):
+            wait_s = _BACK_OFF_S[min(health.strikes_of(cluster, placement), len(_BACK_OFF_S) - 1)]
+        elif all(health.is_present(cluster, placement, index) for index in stages):
+            wait_s = _SECOND_OPINION_S
+        elif placement.id in self._seen_alive or health.reported_failure(cluster, placement):
+            wait_s = 0.0
+        else:
+            wait_s = SETTLE_S  # News of it may have come ahead of its nodes' own.
         return now - self._states[placement.id][1] >= wait_s
 
     def _review(self, cluster: Cluster, order: Order, placement: Placement, now: float) -> Review:
+        departures: Counter[str] = Counter()
+        for member in cluster.members.values():
+            departures |= Counter(member.departures)
+
         def probation_s(id: str) -> float:
             """Longer each time that it has left, so that a flapping node is left out."""
-            return min(_LONGEST_PROBATION_S, STEADY_S * 2.0 ** min(self._departures[id] - 1, 10))
+            return min(_LONGEST_PROBATION_S, STEADY_S * 2.0 ** min(departures[id] - 1, 10))
 
         def risk(id: str) -> tuple[int, bool, int, str]:
             member = cluster.members[id]
             nearest_ms = min((link.latency_ms for link in member.links.values()), default=0.0)
-            return self._departures[id], member.portable, int(nearest_ms / 2).bit_length(), id
+            return departures[id], member.portable, int(nearest_ms / 2).bit_length(), id
 
         trusted = {id for id, at in self._arrived_at.items() if now - at >= probation_s(id)}
         return Review(

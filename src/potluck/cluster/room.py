@@ -1,12 +1,12 @@
 """The memory that is left for another model, and which models could give theirs up."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from potluck.cluster.health import alive, reports, state_of
 from potluck.cluster.state import Cluster, Member, Order
-from potluck.core.hardware import CPU, Links, Machine
-from potluck.core.plan import Plan, Presence, StagePlan
+from potluck.core.hardware import Links, Machine
+from potluck.core.plan import Plan, Presence
 
 # A model that has only just loaded is about to get the request that loaded it.
 _LEAST_IDLE_S = 2.0

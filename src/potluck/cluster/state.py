@@ -165,6 +165,7 @@ class Member(Struct, frozen=True):
     leaving: bool = False
     portable: bool = False  # It has a battery, and so a lid.
     stuck: dict[str, Failure] = {}  # On the coordinator: what it can't place, by model key.
+    departures: dict[str, int] = {}  # How often it has seen each other member go.
 
 
 @dataclass(frozen=True)

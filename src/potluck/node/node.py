@@ -18,7 +18,7 @@ from potluck.engine.quantise import quantise
 from potluck.mesh.identity import load_identity
 from potluck.mesh.invitation import Invitation
 from potluck.mesh.mesh import Mesh, MeshSettings
-from potluck.models.library import Library
+from potluck.models.library import Library, Manifest
 from potluck.node import doctor, wire
 from potluck.node.answers import Answers
 from potluck.node.chats import Chats
@@ -174,6 +174,11 @@ class Node:
     def models(self) -> list[ModelView]:
         return sorted(describe.models(self._gossip.cluster).values(), key=lambda view: view.name)
 
+    async def manifest(self, model: str) -> Manifest:
+        if order := self._loader.running(model):
+            return await in_thread(lambda: self._library.manifest(order.model.key))
+        return await in_thread(lambda: self._library.resolve(model, download=False))
+
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
         return self._chats.chat(request)
 
@@ -230,4 +235,5 @@ class Node:
             leaving=self._answers.draining,
             portable=self._hardware.portable,
             stuck=dict(self._coordinator.keeper.stuck),
+            departures=dict(self._coordinator.keeper.departures),
         )

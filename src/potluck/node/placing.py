@@ -16,7 +16,6 @@ from potluck.models.drafts import DRAFT_CONTEXT
 from potluck.planner.ring import ring_cost
 
 
-
 class Candidate(Struct, frozen=True):
     model: ModelRef
     shape: ModelShape
@@ -131,7 +130,13 @@ def beside(cluster: Cluster, wish: Wish, ignoring: Collection[str]) -> Decision:
         shape, wishes = wish.target.shape, wish.options.wishes
         extra, guessing = drafting(wish, with_model=with_model)
         return planner.plan(
-            shape, machines, links, wishes, head_extra_bytes=extra, drafting=guessing, presence=stored
+            shape,
+            machines,
+            links,
+            wishes,
+            head_extra_bytes=extra,
+            drafting=guessing,
+            presence=stored,
         )
 
     if wish.draft is None:
