@@ -19,7 +19,6 @@ from potluck.core.errors import (
 )
 from potluck.core.timing import Activity
 from potluck.engine.encoder import Encoder
-from potluck.models.architectures.embedding import CANNOT_CHAT
 from potluck.node import wire
 from potluck.node.worker.parent import Parent
 from potluck.node.worker.tokeniser import Tokenised, Tokeniser
@@ -75,7 +74,8 @@ class EmbeddingHead:
     def _start(self, start: wire.Start) -> None:
         self._starts[start.request] = start
         if start.task == "answer":
-            self._refuse(start.request, InvalidRequestError(CANNOT_CHAT))
+            why = "This is an embedding model, so it can't continue a prompt. Choose a chat model."
+            self._refuse(start.request, InvalidRequestError(why))
         elif len(self._starts) > _MAX_INPUTS:
             self._refuse(start.request, BusyError("Too many inputs at once. Try again shortly."))
         elif isinstance(start.prompt, str):
