@@ -40,11 +40,7 @@ class Encoder:
     def check(self, tokens: Sequence[int]) -> None:
         if not tokens:
             raise InvalidRequestError("It is empty, and this model needs at least one token.")
-        if not 0 <= min(tokens) <= max(tokens) < self.vocabulary.size:
-            raise InvalidRequestError(
-                f"It has a token outside 0 to {self.vocabulary.size - 1}. Send text, or ids from "
-                "this model's own tokenizer."
-            )
+        self.vocabulary.check(tokens, "It")
 
     def batch_size(self, waiting: Iterable[Sequence[int]]) -> int:
         """How many of the first of these to embed together."""
@@ -67,7 +63,7 @@ class Encoder:
         for start in range(0, len(tokens), self._options.batch_rows):
             rows = slice(start, start + self._options.batch_rows)
             vectors = self._context.pool(sequences[rows], positions[rows], tokens[rows])
-        self._context.clear(zero=False)
+        self._context.clear()
         with np.errstate(all="ignore"):
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors

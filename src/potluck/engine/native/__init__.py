@@ -1,6 +1,13 @@
 """The only code that touches C. Nothing is loaded before it is needed, and no pointer gets out."""
 
-from potluck.engine.native.backends import Gpu, backend_names, cpu_description, gpus, multiply
+from potluck.engine.native.backends import (
+    Gpu,
+    backend_names,
+    cpu_description,
+    gpus,
+    multiply,
+    start,
+)
 from potluck.engine.native.blocks import dequantise_rows, quantise_rows, readable_row_bytes
 from potluck.engine.native.context import Context
 from potluck.engine.native.model import Model
@@ -16,4 +23,5 @@ __all__ = [
     "multiply",
     "quantise_rows",
     "readable_row_bytes",
+    "start",
 ]

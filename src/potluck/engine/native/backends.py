@@ -32,7 +32,7 @@ class Gpu(Struct, frozen=True):
 
 def started() -> Library:
     """libllama with its back ends registered."""
-    _start()
+    start()
     return llama()
 
 
@@ -123,7 +123,8 @@ def _gpu_handles() -> dict[str, int]:
 
 
 @cache
-def _start() -> None:
+def start() -> None:
+    """Loads libllama and starts its back ends, which on a GPU can take seconds."""
     c = llama()
     listen()
     # A build with loadable back ends would look beside python and in the working folder.

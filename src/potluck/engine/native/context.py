@@ -138,10 +138,10 @@ class Context:
         self._open()
         self._c.llama_memory_seq_cp(self._memory, source, target, start, end)
 
-    def clear(self, *, zero: bool = True) -> None:
-        """Without `zero` the cells are only marked as free, which is quicker."""
+    def clear(self) -> None:
+        """The cells are only marked as free, as in a trim."""
         self._open()
-        self._c.llama_memory_clear(self._memory, zero)
+        self._c.llama_memory_clear(self._memory, False)
 
     def close(self) -> None:
         handle, tap = self._handle, self._tap

@@ -5,6 +5,7 @@ import traceback
 import msgspec
 
 from potluck.core.errors import PotluckError
+from potluck.engine import native
 from potluck.node import wire
 from potluck.node.worker.embedder import EmbeddingHead
 from potluck.node.worker.head import Head
@@ -16,6 +17,7 @@ def main() -> None:
     parent = Parent()
     parent.keep_pulse()
     try:
+        native.start()  # The node is still writing the stage's file.
         setup = msgspec.msgpack.decode(parent.inbox.get()[1], type=wire.Setup)
         if setup.head and setup.head.embeds:
             EmbeddingHead(setup, parent).run()
