@@ -1,6 +1,6 @@
 """A node's models: what the rest of Potluck calls. Every method blocks and is thread-safe."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -65,9 +65,17 @@ class Library:
         return self._resolver.manifest(key)
 
     def fetch(
-        self, manifest: Manifest, tensors: Iterable[str], report: Report, *, spare: bool = False
+        self,
+        manifest: Manifest,
+        tensors: Iterable[str],
+        report: Report,
+        *,
+        spare: bool = False,
+        verify: bool = True,
     ) -> None:
-        """List the model, and make these tensors readable. Those already here are verified.
+        """List the model, and make these tensors readable.
+
+        Without `verify`, damage to one that is here already shows only when it is read.
 
         `spare` tensors are only kept in case a node is lost. They never come from the hub, and
         leave more of the disk free. Their fetch verifies nothing that is here, and raises
@@ -88,7 +96,7 @@ class Library:
         with turns.take(lambda: step(Progress("waiting")), spare=spare):
             self._store.enlist(manifest)
             transfer = Transfer(self._holdings(manifest), self._peers, self._quantise, step)
-            transfer.run(wanted, self._store, self._hub, spare=spare)
+            transfer.run(wanted, self._store, self._hub, spare=spare, verify=verify and not spare)
 
     def held(self, manifest: Manifest) -> frozenset[str]:
         """The tensors that need no network: in the store, or in the original files. Unverified."""
@@ -102,6 +110,11 @@ class Library:
     def read(self, manifest: Manifest, tensor: str) -> Iterator[bytes]:
         """A fetched tensor. Damage is raised after the last piece, so read to the end."""
         return self._holdings(manifest).read(manifest.tensor(tensor))
+
+    def reader(self, manifest: Manifest) -> Callable[[str], Iterator[bytes]]:
+        """`read`, for many tensors in a row."""
+        holdings, known = self._holdings(manifest), {t.name: t for t in manifest.header.tensors}
+        return lambda name: holdings.read(known[name])
 
     def locate(self, manifest: Manifest, tensor: str) -> tuple[Path, int]:
         """The file and offset of a fetched tensor."""

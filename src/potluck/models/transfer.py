@@ -55,13 +55,13 @@ class Transfer:
         self._total_bytes = self._finished_bytes = self._shown_bytes = 0
 
     def run(
-        self, tensors: Sequence[TensorInfo], store: Store, hub: HubSettings, *, spare: bool
+        self, tensors: Sequence[TensorInfo], store: Store, hub: HubSettings, *, spare: bool, verify: bool
     ) -> None:
         self._total_bytes = sum(tensor.nbytes for tensor in tensors)
         for tensor in sorted(tensors, key=self._extent):
             stored = self._holdings.stored(tensor)
             if self._holdings.is_in_place(tensor) or (
-                stored.is_present() if spare else stored.verify()
+                stored.verify() if verify else stored.is_present()
             ):
                 self._finished_bytes += tensor.nbytes
                 self._show("loading")
