@@ -37,6 +37,10 @@ export function placementsOf(model) {
   return feed.cluster.placements.filter((placement) => placement.model === model);
 }
 
+export function embeds(model) {
+  return feed.models.some((stored) => stored.name === model && stored.embeds);
+}
+
 /** What stages may take in all, and what they have taken. Devices can share a pool. */
 export function pooledMemory() {
   const pools = feed.cluster.nodes.flatMap((node) => [

@@ -49,6 +49,13 @@ export function notice(tone, text, ...actions) {
   return el("div.notice", { class: tone, role }, el("p", prose(text)), ...actions);
 }
 
+/** Machines' names often differ only at the end, so a long one loses its middle. */
+export function machineName(name, tag = "span") {
+  const letters = [...name];
+  const tail = letters.splice(Math.max(8, letters.length - 4)).join("");
+  return el(`${tag}.name`, { title: name }, el("span.clipped", letters.join("")), tail);
+}
+
 /** One line that may be too long for its place. */
 export function clipped(text, tag = "span") {
   return el(`${tag}.clipped`, { title: text }, text);

@@ -6,6 +6,7 @@ import * as history from "./history.js";
 import { settings } from "./settings.js";
 
 const SAVE_EVERY_MS = 1000;
+const DISCARDED = new DOMException("The chat was deleted.", "AbortError");
 
 const running = new Map(); // By chat: the turn being answered, and what stops it.
 
@@ -38,8 +39,6 @@ export async function ask(chat, earlier, model, question) {
   save();
 }
 
-const DISCARDED = new DOMException("The chat was deleted.", "AbortError");
-
 export function discard(chat) {
   running.get(chat.id)?.controller.abort(DISCARDED);
   history.forget(chat.turns);
@@ -70,7 +69,7 @@ async function stream(turn, body, signal) {
     const { error, choices, usage } = JSON.parse(line.slice("data: ".length));
     if (error) throw new ApiError(error);
     const { delta = {}, finish_reason } = choices[0] ?? {};
-    const [text, thought] = [delta.content ?? "", delta.reasoning_content ?? delta.reasoning ?? ""];
+    const [text, thought] = [delta.content ?? "", delta.reasoning_content ?? ""];
     if (text || thought) {
       last = performance.now();
       first ??= last;

@@ -1,7 +1,7 @@
 // The Chat tab.
 
 import { el, redraw } from "../dom.js";
-import { feed } from "../feed.js";
+import { embeds, feed } from "../feed.js";
 import { count, shortName } from "../format.js";
 import { iconButton, notice } from "../widgets.js";
 import { answering, ask, stop } from "./answer.js";
@@ -42,7 +42,8 @@ export function chatWith(model) {
 /** What runs, then what is stored and would be loaded by asking it. */
 function choices() {
   const running = feed.cluster.placements.map(({ model }) => model);
-  return [...new Set([...running, ...feed.models.map(({ name }) => name)])];
+  const stored = feed.models.map(({ name }) => name);
+  return [...new Set([...running, ...stored])].filter((model) => !embeds(model));
 }
 
 function open(id) {
@@ -105,7 +106,10 @@ function troubles() {
   const foreign =
     `${count(unreadable, "saved answer")} can't be shown here, and will be left untouched. ` +
     "A newer Potluck may have written them: upgrade this node.";
-  return [unsaved > 0 && notice("bad", full, exportButton()), unreadable > 0 && notice(null, foreign)];
+  return [
+    unsaved > 0 && notice("bad", full, exportButton()),
+    unreadable > 0 && notice(null, foreign),
+  ];
 }
 
 function composer(model) {

@@ -3,7 +3,7 @@
 import { el } from "../dom.js";
 import { feed } from "../feed.js";
 import { clock, duration, size } from "../format.js";
-import { badge, clipped, meter } from "../widgets.js";
+import { badge, clipped, machineName, meter } from "../widgets.js";
 import { tint } from "./colours.js";
 import { linkBetween } from "./stages.js";
 
@@ -17,10 +17,11 @@ function present({ id, name, devices, leaving }) {
   const { placements } = feed.cluster;
   const used = placements.some(({ stages }) => stages.some((stage) => stage.node === name));
   const unused = placements.length > 0 && !used && badge("Unused");
+  const status = leaving ? badge("Leaving", "busy") : unused;
   return el(
     "li.card.machine.tinted",
     { key: id, style: tint(name) },
-    el("header", el("span.dot"), clipped(name, "h3"), leaving ? badge("Leaving", "busy") : unused),
+    el("header", el("span.dot"), machineName(name, "h3"), status),
     el("p.muted", distance(name)),
     devices.length ? devices.map(device) : el("p.muted", "Offers no device."),
   );
@@ -56,7 +57,7 @@ function absent({ subject, at }) {
   return el(
     "li.card.machine.gone",
     { key: subject },
-    el("header", el("span.dot"), clipped(subject, "h3"), badge("Gone", "bad")),
+    el("header", el("span.dot"), machineName(subject, "h3"), badge("Gone", "bad")),
     el("p.muted", `Last seen at ${clock(1000 * at)}`),
     el("p.muted", "Wake it, or run ", el("code", "potluck up"), " on it, and it will rejoin."),
   );

@@ -1,9 +1,9 @@
 // One placement's card: its ring, its stages, and where a token's time goes.
 
 import { el } from "../dom.js";
-import { placementsOf } from "../feed.js";
+import { embeds, placementsOf } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
-import { badge, clipped, notice } from "../widgets.js";
+import { badge, clipped, machineName, notice } from "../widgets.js";
 import { tint } from "./colours.js";
 import { ring } from "./ring.js";
 import { stagesOf, statusOf } from "./stages.js";
@@ -16,6 +16,7 @@ export function placementCard(placement) {
   const status = statusOf(placement);
   const copies = placementsOf(model);
   const busy = state === "ready" && placement.requests > 0;
+  const timed = state === "ready" && !embeds(model);
   return el(
     "article.card.placement",
     { key: id, "aria-label": model },
@@ -28,7 +29,7 @@ export function placementCard(placement) {
     ),
     error && notice("bad", error),
     ring(stages, centre(placement, stages), { busy }),
-    el("div.details", table(stages, activity), state === "ready" && timing(stages, activity)),
+    el("div.details", table(stages, activity), timed && timing(stages, activity)),
   );
 }
 
@@ -41,13 +42,14 @@ function facts({ context, draft, pinned, activity }) {
   ].filter(Boolean);
 }
 
-function centre({ state, recovering, requests, activity, predicted }, stages) {
+function centre({ model, state, recovering, requests, activity, predicted }, stages) {
   const lines = (big, small, note) => [el("strong", big), el("span", small), el("small", note)];
   if (state === "failed") return el("strong.word", "Stopped");
   if (state === "loading") {
     const ready = stages.filter((stage) => stage.state === "ready").length;
     return lines(`${ready}/${stages.length}`, "stages ready", recovering && "recovering");
   }
+  if (embeds(model)) return lines(requests ? "Busy" : "Idle", "embeddings");
   if (!requests && !activity.tokens_per_s) {
     return lines("Idle", `${figure(predicted.tokens_per_s)} tokens/s`, "predicted");
   }
@@ -68,7 +70,7 @@ function table(stages, { stages_s }) {
         el(
           "div.who",
           el("span.dot", index + 1),
-          clipped(stage.node, "strong"),
+          machineName(stage.node, "strong"),
           clipped(notes(stage, index === stages.length - 1)),
         ),
       ),

@@ -3,7 +3,7 @@
 
 import { el } from "../dom.js";
 import { duration, layers } from "../format.js";
-import { clipped } from "../widgets.js";
+import { clipped, machineName } from "../widgets.js";
 import { tint } from "./colours.js";
 
 const WIDTH = 560;
@@ -28,8 +28,8 @@ export function ring(stages, centre, { busy }) {
         arcs.map(blocks),
         arcs.map((arc) => link(arc, named)),
         arcs.length <= MOST_NUMBERED && arcs.map(number),
-        busy && el("g.token", el("circle", { cy: -RADIUS - 23, r: 5 })),
       ),
+      busy && el("div.token"), // Outside the SVG, it moves without the picture being repainted.
       named && arcs.map(label),
       el("figcaption", centre),
     ),
@@ -79,7 +79,7 @@ function link({ stage, joint }, named) {
 
 function number({ stage, middle }, index) {
   const transform = `translate(${point(middle, RADIUS + 41)})`;
-  const props = { transform, style: tint(stage.node) };
+  const props = { transform, style: tint(stage.node), class: stage.lost && "lost" };
   return el("g.number.tinted", props, el("circle", { r: 11 }), el("text", index + 1));
 }
 
@@ -94,12 +94,12 @@ function label({ stage, middle }) {
     top: `${50 + (100 * y) / HEIGHT}%`,
     maxWidth: `${(100 * room) / WIDTH}%`,
     translate: `${50 * (hang - 1)}% -50%`,
-    textAlign: ["right", "center", "left"][hang + 1],
+    justifyItems: ["end", "center", "start"][hang + 1],
   };
   return el(
     "div.label",
     { style, class: stage.lost && "lost", "aria-hidden": true },
-    clipped(stage.node, "strong"),
+    machineName(stage.node, "strong"),
     clipped(stage.doing ?? `layers ${layers(stage)}`),
   );
 }

@@ -4,9 +4,9 @@ import { chatWith } from "../chat/tab.js";
 import { tint } from "../cluster/colours.js";
 import { stagesOf, statusOf } from "../cluster/stages.js";
 import { el } from "../dom.js";
-import { feed, placementsOf, pooledMemory } from "../feed.js";
+import { embeds, feed, placementsOf, pooledMemory } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
-import { badge, clipped, iconButton, meter, notice, prose } from "../widgets.js";
+import { badge, clipped, iconButton, machineName, meter, notice, prose } from "../widgets.js";
 import { check, fitOf } from "./fits.js";
 import { jobOf, load, remove, unload } from "./jobs.js";
 
@@ -26,6 +26,7 @@ export function modelRow(model) {
   const bytes = copies[0]?.total_bytes ?? fit.proposal?.weight_bytes;
   const weight = bytes ? size(bytes) : model.rough_bytes && `about ${size(model.rough_bytes)}`;
   const { doing, error } = jobOf(name);
+  const buttons = isActive(name) ? activeActions(name) : !doing && actions(model, name, fit, copies);
   return el(
     "li.model",
     { key: model.name, "aria-label": name },
@@ -36,7 +37,7 @@ export function modelRow(model) {
       clipped(name, "code"),
     ),
     el("div.verdict", isActive(name) ? running(name) : doing || verdict(model, fit)),
-    el("div.actions", isActive(name) ? activeActions(name) : !doing && actions(model, name, fit, copies)),
+    el("div.actions", buttons),
     error && notice("bad", error),
   );
 }
@@ -56,7 +57,7 @@ function running(name) {
   return placementsOf(name).map((placement) => {
     const { text, tone } = statusOf(placement);
     return [
-      el("p", badge(text, tone), placement.state === "ready" && speed(placement)),
+      el("p", badge(text, tone), placement.state === "ready" && speed(name, placement)),
       placement.state === "loading" ? stagesOf(placement).map(progress) : spread(placement),
       placement.error && el("p.muted", prose(placement.error)),
     ];
@@ -67,7 +68,7 @@ function progress({ node, share, doing, amount }) {
   return el(
     "div.progress.tinted",
     { style: tint(node), title: amount },
-    clipped(node),
+    machineName(node),
     meter(share, `Progress on ${node}`),
     el("span.muted", doing ?? "ready"),
   );
@@ -78,7 +79,7 @@ function verdict(model, { proposal, error, checking }) {
     const [plan] = proposal.placements;
     const reasons = proposal.unused.map((u) => el("p", `${u.node} ${u.device}: `, prose(u.reason)));
     const unused = el("details", el("summary", count(reasons.length, "unused device")), reasons);
-    return [el("p", badge("Fits", "good"), speed(plan)), spread(plan), reasons.length > 0 && unused];
+    return [el("p", badge("Fits", "good"), speed(proposal.model, plan)), spread(plan), reasons.length > 0 && unused];
   }
   if (checking) return el("p.pause", "Checking…");
   if (error) {
@@ -90,7 +91,8 @@ function verdict(model, { proposal, error, checking }) {
   return el("p", badge("Too large"), el("span.muted", `Add machines with ${more} or more`));
 }
 
-function speed({ predicted, context }) {
+function speed(name, { predicted, context }) {
+  if (embeds(name)) return "for embeddings";
   const title =
     `Predicted: the first token after ${duration(predicted.first_token_s)}, ` +
     `with room for ${count(context, "token")}`;
@@ -114,7 +116,7 @@ function activeActions(name) {
   const requests = placements.reduce((sum, placement) => sum + placement.requests, 0);
   const ready = placements.some(({ state }) => state === "ready");
   return [
-    ready && el("button.primary", { onClick: () => chatWith(name) }, "Chat"),
+    ready && !embeds(name) && el("button.primary", { onClick: () => chatWith(name) }, "Chat"),
     el("button", { onClick: () => unload(name, requests) }, "Unload"),
   ];
 }
