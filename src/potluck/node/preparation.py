@@ -9,7 +9,7 @@ import msgspec
 
 from potluck.cluster.reconcile import Duty
 from potluck.cluster.state import ModelRef, Order
-from potluck.core.errors import CancelledError, PotluckError
+from potluck.core.errors import CancelledError, PotluckError, UnavailableError
 from potluck.core.memory import batch_rows, sequence_slots
 from potluck.core.progress import Progress, Report
 from potluck.engine.stage import StageOptions
@@ -18,7 +18,7 @@ from potluck.models.drafts import DRAFT_CONTEXT
 from potluck.models.library import Library, Manifest
 from potluck.models.names import is_gguf
 from potluck.models.shape import shape_of
-from potluck.models.slicing import embedding_scale, slice_model, write_slice
+from potluck.models.slicing import Slice, embedding_scale, slice_model, write_slice
 from potluck.node import wire
 
 log = logging.getLogger(__name__)
@@ -104,21 +104,33 @@ def _slice_file(
     library: Library, manifest: Manifest, first: int, end: int, path: Path, report: Report
 ) -> str:
     part = slice_model(manifest.header, first, end)
-    library.fetch(manifest, part.needs, report)
+    # What goes into the file is verified as it is read, so only the rest is verified first.
+    copied = {source.name for source in part.sources.values()}
+    library.fetch(manifest, part.needs, report, verify=False)
+    library.fetch(manifest, set(part.needs) - copied, report)
     if part.header == manifest.header:
         files = {str(library.locate(manifest, name)[0]) for name in part.needs}
         if len(files) == 1 and is_gguf(whole := files.pop()):
             return whole
+    try:
+        _write(library, manifest, part, path, report)
+    except UnavailableError:  # A stored tensor was damaged.
+        library.fetch(manifest, part.needs, report)
+        _write(library, manifest, part, path, report)
+    return str(path)
+
+
+def _write(library: Library, manifest: Manifest, part: Slice, path: Path, report: Report) -> None:
+    pieces_of = library.reader(manifest)
     total_bytes = sum(tensor.nbytes for tensor in part.header.tensors)
     done_bytes = 0
 
     def read(name: str) -> Iterator[bytes]:
         nonlocal done_bytes
-        for piece in library.read(manifest, name):
+        for piece in pieces_of(name):
             done_bytes += len(piece)
             # Writing the file is the first half of loading; reading it is the second.
             report(Progress("loading", done_bytes // 2, total_bytes))
             yield piece
 
     write_slice(path, part, read)
-    return str(path)
