@@ -130,6 +130,7 @@ def models(cluster: Cluster) -> dict[str, ModelView]:
                 {},
                 holding.added_at,
                 loaded=bool(order and health.alive(cluster, order)),
+                embeds=holding.embeds,
             )
             view = found.setdefault(holding.model.key, view)
             view.held_bytes[names[member.id]] = holding.held_bytes

@@ -138,6 +138,7 @@ class Holding(Struct, frozen=True):
     held_bytes: int
     added_at: float
     layers: tuple[int, ...] = ()  # Of a wanted model. Their number stands for the head's tensors.
+    embeds: bool = False
 
 
 class Cores(Struct, frozen=True):

@@ -111,6 +111,7 @@ class ModelView(Struct, frozen=True):
     held_bytes: dict[str, int]  # How much of it each node has.
     added_at: float
     loaded: bool
+    embeds: bool = False  # It gives vectors, and can't chat.
 
 
 class Check(Struct, frozen=True):

@@ -11,6 +11,7 @@ from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, P
 from potluck.core.progress import Progress
 from potluck.core.views import Pulled, Working
 from potluck.mesh.mesh import Mesh
+from potluck.models.architectures.embedding import embeds
 from potluck.models.architectures.layout import Layout
 from potluck.models.library import Library, Manifest, StoredModel, canonical_name
 from potluck.models.shape import shape_of
@@ -38,6 +39,7 @@ class Shelf:
     ) -> None:
         self._unload = unload
         self._wanted: set[str] = set()
+        self._embeds: dict[str, bool] = {}  # By key, so that each header is read once.
         self.holdings: tuple[Holding, ...] = ()
         self._library = library
         self._gossip = gossip
@@ -63,6 +65,9 @@ class Shelf:
             with contextlib.suppress(PotluckError):
                 manifest = self._library.manifest(model.key)
                 layers = _whole_layers(manifest, self._library.held(manifest))
+        if model.key not in self._embeds:
+            with contextlib.suppress(PotluckError):
+                self._embeds[model.key] = embeds(self._library.manifest(model.key).header)
         return Holding(
             ModelRef(model.key, model.name),
             model.architecture,
@@ -72,6 +77,7 @@ class Shelf:
             model.held_bytes,
             model.added_at,
             layers,
+            self._embeds.get(model.key, False),
         )
 
     async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
