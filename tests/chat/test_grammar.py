@@ -140,6 +140,7 @@ def test_a_model_can_neither_pad_nor_invent_keys():
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"type": "string", "pattern": "(?=a)b"}, "look-around"),
         ({"properties": 7}, "properties"),
     ],
 )
@@ -156,7 +157,7 @@ def test_a_tools_schema_may_have_keywords_that_are_not_enforced(name):
 
     lenient = grammar(
         a={"type": "array", "uniqueItems": True},
-        b={"type": "string", "format": "colour"},
+        b={"type": "string", "format": "colour", "pattern": "^(?!x).*$"},
         c={"$ref": "#/properties/a"},
     )
     assert accepts(lenient, FORMATS[name].write([("t", {"a": [1], "b": "red", "c": []})]))

@@ -1,5 +1,6 @@
 """The grammar that holds an answer to a schema, or to a call, after any reasoning."""
 
+import re
 from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLParserLimits
@@ -7,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits
 from potluck.chat.formats import FORMATS, HARMONY, harmony
 from potluck.chat.formats.format import Format
 from potluck.chat.lark import Lark, literal
-from potluck.chat.schemas import Schema, closed
+from potluck.chat.schemas import Schema, closed, without_lookarounds
 from potluck.chat.style import Style
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import ChatRequest, Tool, Tools
@@ -16,6 +17,7 @@ MAX_FORCED_CALLS = 32
 
 _GAP = r"/[ \n]{1,2}/?"
 _MAX_REASON_CHARS = 300
+_EXCERPT = re.compile(r"\n *\d+ \| ")  # Of the grammar, which the client has never seen.
 
 
 def grammar_for(request: ChatRequest, style: Style | None) -> str | None:
@@ -52,7 +54,7 @@ def _callable(tools: Tools) -> list[Tool]:
 def _calls(lark: Lark, format: Format, tools: Sequence[Tool], *, several: bool) -> str:
     options = []
     for tool in tools:
-        schema = closed(tool.parameters) | {"type": "object"}
+        schema = without_lookarounds(closed(tool.parameters)) | {"type": "object"}
         if not tool.parameters or tool.parameters.get("properties") == {}:
             schema.setdefault("additionalProperties", False)
         _check(schema, f"The schema of the tool {tool.name!r}", lenient=True)
@@ -87,7 +89,9 @@ def _check(schema: Schema, what: str, *, lenient: bool) -> None:
     limits = LLParserLimits(verbose_errors=False)
     failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=limits)
     if failed:
-        reason = messages[0].splitlines()[0].rpartition("failed to compile JSON schema: ")[2]
+        reason = messages[0].rpartition("failed to compile JSON schema: ")[2]
+        reason = " ".join(_EXCERPT.split(reason)[0].split())
+        reason = reason.partition(". Enable '")[0]  # Advice about options that no client can set.
         raise InvalidRequestError(
             f"{what} can't be enforced: {reason[:_MAX_REASON_CHARS]}. Correct or remove that part."
         )

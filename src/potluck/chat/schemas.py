@@ -3,6 +3,7 @@
 A schema comes from a client, so it may have any shape.
 """
 
+import re
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
@@ -20,6 +21,7 @@ _KINDS = {
     dict: "object",
     type(None): "null",
 }
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 _COMBINING = {"allOf", "oneOf", "not", "if", "dependentSchemas", "dependentRequired"}
 
 
@@ -91,6 +93,15 @@ def closed(schema: Schema) -> Schema:
         needs_more = not all(isinstance(name, str) and name in names for name in required)
         if names and not needs_more and not {"patternProperties", "minProperties"} & node.keys():
             node.setdefault("additionalProperties", False)
+    return schema
+
+
+def without_lookarounds(schema: Schema) -> Schema:
+    """Drops the patterns that llguidance refuses even when it is lenient."""
+    schema = deepcopy(schema)
+    for node in _nodes(schema):
+        if _LOOKAROUND.search(str(node.get("pattern"))):
+            del node["pattern"]
     return schema
 
 
