@@ -37,6 +37,10 @@ export function placementsOf(model) {
   return feed.cluster.placements.filter((placement) => placement.model === model);
 }
 
+export function isStuck(model) {
+  return Object.hasOwn(feed.cluster.stuck, model);
+}
+
 export function embeds(model) {
   return feed.models.some((stored) => stored.name === model && stored.embeds);
 }

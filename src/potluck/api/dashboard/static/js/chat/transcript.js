@@ -3,7 +3,7 @@
 import { Component, createRef, h } from "../../vendor/preact.js";
 import { copyButton } from "../copy.js";
 import { el } from "../dom.js";
-import { feed, placementsOf } from "../feed.js";
+import { feed, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, shortName } from "../format.js";
 import { notice, prose } from "../widgets.js";
 import { answering } from "./answer.js";
@@ -64,7 +64,7 @@ function exchange(turn, retry) {
 function delay({ model, tokens }) {
   const placements = placementsOf(model);
   if (placements.some(({ state }) => state === "ready")) return !tokens && "Reading…";
-  if (Object.hasOwn(feed.cluster.stuck, model)) return prose(feed.cluster.stuck[model]);
+  if (isStuck(model)) return prose(feed.cluster.stuck[model]);
   if (placements.some(({ state, recovering }) => recovering || state === "failed")) {
     return "Part of the model was lost. The answer goes on once its layers have a new home…";
   }

@@ -2,7 +2,7 @@
 
 import { el } from "../dom.js";
 import { feed } from "../feed.js";
-import { clock } from "../format.js";
+import { clock, shortName } from "../format.js";
 import { prose } from "../widgets.js";
 
 const TONES = {
@@ -14,14 +14,19 @@ const TONES = {
   stuck: "bad",
 };
 
+function abridged(kind, subject, text) {
+  const ofMachine = kind === "joined" || kind === "left";
+  return ofMachine ? text : text.split(subject).join(shortName(subject));
+}
+
 export function events() {
   const latest = feed.cluster.events.toReversed();
   const item = ({ at, kind, subject, text }) =>
     el(
       "li",
-      { key: `${at} ${kind} ${subject}`, class: TONES[kind] },
+      { key: `${at} ${text}`, class: TONES[kind] },
       el("time", clock(1000 * at)),
-      el("p", prose(text)),
+      el("p", { title: text }, prose(abridged(kind, subject, text))),
     );
   return el(
     "div.card.events",

@@ -1,7 +1,7 @@
 // One placement's card: its ring, its stages, and where a token's time goes.
 
 import { el } from "../dom.js";
-import { embeds, placementsOf } from "../feed.js";
+import { embeds, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
 import { badge, clipped, machineName, notice } from "../widgets.js";
 import { tint } from "./colours.js";
@@ -27,7 +27,7 @@ export function placementCard(placement) {
       badge(status.text, status.tone),
       el("p.muted", facts(placement).join(" · ")),
     ),
-    error && notice("bad", error),
+    error && !isStuck(model) && notice("bad", error),
     ring(stages, centre(placement, stages), { busy }),
     el("div.details", table(stages, activity), timed && timing(stages, activity)),
   );

@@ -14,10 +14,7 @@ export function clusterTab() {
   const { nodes, placements, stuck, advice } = feed.cluster;
   const { total, used } = pooledMemory();
   for (const { name } of nodes) tint(name); // In this order, every member's page agrees.
-  const waiting = Object.entries(stuck).map(([model, missing]) => {
-    const again = "It starts by itself once there is room, or unload it under Models.";
-    return notice("bad", `${shortName(model)} can't run. ${missing} ${again}`);
-  });
+  const waiting = Object.entries(stuck).map(cantRun);
   return el(
     "div.sheet",
     el(
@@ -34,6 +31,11 @@ export function clusterTab() {
       el("section", el("h2", "Events"), events()),
     ),
   );
+}
+
+function cantRun([model, why]) {
+  const text = why.includes(model) ? why : `${shortName(model)} can't run. ${why}`;
+  return notice("bad", text, el("a.button", { href: "#models" }, "Manage models"));
 }
 
 function nothingLoaded(alone) {

@@ -4,14 +4,14 @@ import { chatWith } from "../chat/tab.js";
 import { tint } from "../cluster/colours.js";
 import { stagesOf, statusOf } from "../cluster/stages.js";
 import { el } from "../dom.js";
-import { embeds, feed, placementsOf, pooledMemory } from "../feed.js";
+import { embeds, feed, isStuck, placementsOf, pooledMemory } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
 import { badge, clipped, iconButton, machineName, meter, notice, prose } from "../widgets.js";
 import { check, fitOf } from "./fits.js";
 import { jobOf, load, remove, unload } from "./jobs.js";
 
 export function isActive(name) {
-  return placementsOf(name).length > 0 || Object.hasOwn(feed.cluster.stuck, name);
+  return placementsOf(name).length > 0 || isStuck(name);
 }
 
 /** Far enough past the cluster's memory that reading its header would only cost the user time. */
@@ -51,7 +51,7 @@ function holders(copies) {
 }
 
 function running(name) {
-  if (Object.hasOwn(feed.cluster.stuck, name)) {
+  if (isStuck(name)) {
     return [badge("Can't run", "bad"), el("p.muted", prose(feed.cluster.stuck[name]))];
   }
   return placementsOf(name).map((placement) => {
