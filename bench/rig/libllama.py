@@ -88,19 +88,25 @@ class Model:
         template = c.llama_model_chat_template(self.handle, None).decode()
         self._template = ImmutableSandboxedEnvironment().from_string(template)
 
-    def tokenize(self, prompt):
-        messages = [{"role": "user", "content": prompt}]
+    def tokenize(self, prompt, system=None):
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": prompt})
         text = self._template.render(messages=messages, add_generation_prompt=True).encode()
         tokens = (c.llama_token * (len(text) + 2))()
         count = c.llama_tokenize(self.vocab, text, len(text), tokens, len(tokens), True, True)
         return tokens[:count]
 
+    def piece(self, token):
+        piece = ctypes.create_string_buffer(256)
+        length = c.llama_token_to_piece(self.vocab, token, piece, len(piece), 0, False)
+        return piece.raw[:length]
+
     def text(self, tokens):
-        piece, pieces = ctypes.create_string_buffer(256), b""
-        for token in tokens:
-            length = c.llama_token_to_piece(self.vocab, token, piece, len(piece), 0, False)
-            pieces += piece.raw[:length]
-        return pieces.decode(errors="replace")
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    @property
+    def size(self):
+        return c.llama_vocab_n_tokens(self.vocab)
 
     def ends(self, token):
         return c.llama_vocab_is_eog(self.vocab, token)

@@ -18,14 +18,12 @@ def ring_cost(
     machines: Sequence[Machine],
     links: Links,
     stages: Sequence[StagePlan],
-    resources: Sequence[int] | None = None,
 ) -> RingCost:
     work = Work(shape, _PROMPT_TOKENS, ring=len(stages) > 1)
     rows = _PROMPT_TOKENS / work.chunks
     by_id = {machine.id: machine for machine in machines}
     costs = []
-    resources = resources or resource_numbers(machines, stages)
-    for stage, resource in zip(stages, resources, strict=True):
+    for stage, resource in zip(stages, resource_numbers(machines, stages), strict=True):
         machine = by_id[stage.node]
         device = next(device for device in machine.devices if device.name == stage.device)
         token_s, chunk_s = work.layers_s(machine, device, stage.experts_in_ram, stage.prompt_gpu)

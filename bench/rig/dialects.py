@@ -1,0 +1,80 @@
+"""The three chat APIs as their clients see them.
+
+`read` takes a whole answer, or a stream's events, and gives its text, its number of tokens, and
+whether it says that it reached the limit. `text_in` gives the text of one event.
+"""
+
+from bench.rig.quartet import SYSTEM
+
+
+def _messages(prompt):
+    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
+
+
+class OpenAi:
+    path = "/v1/chat/completions"
+
+    def body(self, prompt, tokens, stream):
+        usage = {"stream_options": {"include_usage": True}} if stream else {}
+        return {"messages": _messages(prompt), "max_tokens": tokens, "temperature": 0} | usage
+
+    def text_in(self, event):
+        return "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+
+    def read(self, answer):
+        if isinstance(answer, dict):
+            (last,) = answer["choices"]
+            text, usage = last["message"]["content"], answer["usage"]
+        else:
+            last = [choice for event in answer for choice in event["choices"]][-1]
+            text, usage = "".join(map(self.text_in, answer)), answer[-1]["usage"]
+        return text, usage["completion_tokens"], last["finish_reason"] == "length"
+
+    def error(self, answer):
+        return answer["error"]["message"]
+
+
+class Anthropic:
+    path = "/v1/messages"
+
+    def body(self, prompt, tokens, stream):
+        messages = _messages(prompt)[1:]
+        return {"system": SYSTEM, "messages": messages, "max_tokens": tokens, "temperature": 0}
+
+    def text_in(self, event):
+        return event["delta"]["text"] if event["type"] == "content_block_delta" else ""
+
+    def read(self, answer):
+        if isinstance(answer, dict):
+            text = "".join(block["text"] for block in answer["content"])
+            usage, reason = answer["usage"], answer["stop_reason"]
+        else:
+            assert (answer[0]["type"], answer[-1]["type"]) == ("message_start", "message_stop")
+            text = "".join(map(self.text_in, answer))
+            usage, reason = answer[-2]["usage"], answer[-2]["delta"]["stop_reason"]
+        return text, usage["output_tokens"], reason == "max_tokens"
+
+    def error(self, answer):
+        assert answer["type"] == "error", answer
+        return answer["error"]["message"]
+
+
+class Ollama:
+    path = "/api/chat"
+
+    def body(self, prompt, tokens, stream):
+        return {"messages": _messages(prompt), "options": {"num_predict": tokens, "temperature": 0}}
+
+    def text_in(self, event):
+        return event["message"]["content"]
+
+    def read(self, answer):
+        events = [answer] if isinstance(answer, dict) else answer
+        text, last = "".join(map(self.text_in, events)), events[-1]
+        return text, last["eval_count"], last["done"] and last["done_reason"] == "length"
+
+    def error(self, answer):
+        return answer["error"]
+
+
+DIALECTS = (OpenAi(), Anthropic(), Ollama())

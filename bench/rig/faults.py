@@ -1,0 +1,115 @@
+"""Ways to hurt a node. Entering one strikes, and leaving it heals."""
+
+import contextlib
+import subprocess
+import time
+from contextlib import contextmanager
+
+import psutil
+
+_STALL_S = 2
+_LOSS = 0.05
+_EXIT_S = 60
+_AT_WORK_S = 0.03
+
+
+class Victim:
+    """Made before the requests are sent, so as to tell which of the node's processes serves."""
+
+    def __init__(self, node):
+        self.node = node
+        self._spent_s = self._cpu_s()
+
+    def stage(self):
+        """The child that has computed most since then."""
+        deadline = time.monotonic() + 5
+        while True:
+            spent_s = {p: s - self._spent_s.get(p, 0) for p, s in self._cpu_s().items()}
+            if max(spent_s.values(), default=0) >= _AT_WORK_S:
+                return max(spent_s, key=spent_s.get)
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"No process of {self.node.name} is computing.")
+            time.sleep(0.01)
+
+    def _cpu_s(self):
+        spent_s = {}
+        for child in self.node.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                spent_s[child] = sum(child.cpu_times()[:2])
+        return spent_s
+
+
+@contextmanager
+def kill_node(victim):
+    victim.node.kill()
+    yield
+    victim.node.restart()
+
+
+@contextmanager
+def kill_stage(victim):
+    victim.stage().kill()
+    yield
+
+
+def freeze_node(victim):
+    """As a closed lid does."""
+    return _frozen([psutil.Process(victim.node.process.pid), *victim.node.children()])
+
+
+def freeze_stage(victim):
+    return _frozen([victim.stage()])
+
+
+@contextmanager
+def partition(victim):
+    victim.node.host.cut()
+    yield
+    victim.node.host.mend()
+
+
+@contextmanager
+def loss(victim):
+    victim.node.host.set_loss(_LOSS)
+    yield
+    victim.node.host.set_loss(0.0)
+
+
+@contextmanager
+def stall(victim):
+    with partition(victim):
+        time.sleep(_STALL_S)
+    yield
+
+
+@contextmanager
+def restart(victim):
+    node = victim.node
+    node.process.terminate()
+    yield
+    try:
+        status = node.process.wait(_EXIT_S)
+    except subprocess.TimeoutExpired:
+        raise RuntimeError(f"{node.name} outlived SIGTERM by {_EXIT_S} s.") from None
+    if status:
+        raise RuntimeError(f"{node.name} exited with {status} after SIGTERM.")
+    node.restart()
+
+
+@contextmanager
+def _frozen(processes):
+    def signal_each(send):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):  # A node kills a frozen stage.
+                send(process)
+
+    signal_each(psutil.Process.suspend)
+    try:
+        yield
+    finally:
+        signal_each(psutil.Process.resume)
+
+
+KINDS = (kill_node, freeze_stage, loss, restart, kill_stage, partition, stall, freeze_node)
+OF_A_STAGE = (kill_stage, freeze_stage)
+NODE_STAYS = (*OF_A_STAGE, loss, stall)  # Its own clients must be served through these.
