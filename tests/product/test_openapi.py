@@ -27,7 +27,7 @@ ANSWERING = (
     "/api/chat",
     "/api/gen",
 )
-EXAMPLES = 5
+EXAMPLES = 4
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,9 @@ from potluck.api.ollama.request import NamedBody
 from potluck.api.ollama.store import digest, find
 from potluck.api.openapi import documented
 from potluck.api.streams import Json, json_response
+from potluck.chat.style import thinking_of
 from potluck.core.views import ModelView, PlacementView
+from potluck.models.architectures.embedding import embeds
 from potluck.models.header import Header, Single
 from potluck.models.names import parse_name
 
@@ -106,7 +108,6 @@ def _running(replicas: list[PlacementView]) -> Json:
 
 def _capabilities(header: Header, template: str) -> list[str]:
     """Any model that writes can call tools, since a grammar can make it."""
-    if header.get_int("{arch}.pooling_type", 0):
+    if embeds(header):
         return ["embedding"]
-    thinks = any(sign in template for sign in ("<think>", "[THINK]", "thinking", "reasoning"))
-    return ["completion", "tools", "thinking"] if thinks else ["completion", "tools"]
+    return ["completion", "tools", "thinking"] if thinking_of(template) else ["completion", "tools"]
