@@ -15,6 +15,7 @@ import openai
 import uvicorn
 
 from potluck.api.app import make_app
+from potluck.api.guard import Policy
 from potluck.core.requests import (
     Begun,
     CallArguments,
@@ -90,7 +91,9 @@ def serving():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         node = Scripted(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        config = uvicorn.Config(make_app(node, KEY), log_config=None, lifespan="off", ws="none")
+        config = uvicorn.Config(
+            make_app(node, Policy(KEY)), log_config=None, lifespan="off", ws="none"
+        )
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -9,18 +9,18 @@ from potluck.api import anthropic, cluster, dashboard, ollama, openai, openapi
 from potluck.api.backend import Backend
 from potluck.api.bodies import BadBodyError
 from potluck.api.errors import error_response
-from potluck.api.guard import Guard
+from potluck.api.guard import Policy, guarded
 from potluck.api.metrics import Metrics
 from potluck.api.streams import json_response
 from potluck.core.errors import Failure, PotluckError
 
 
-def make_app(backend: Backend, api_key: str | None) -> ASGIApp:
+def make_app(backend: Backend, policy: Policy, *more: APIRouter) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     metrics = Metrics(backend)
     own = APIRouter()
     dialects = [*openai.routes(backend), anthropic.routes(backend), *ollama.routes(backend)]
-    routers = [own, *dialects, cluster.routes(backend), dashboard.routes()]
+    routers = [own, *dialects, cluster.routes(backend), dashboard.routes(), *more]
 
     @own.get("/health")
     async def health() -> Response:
@@ -38,7 +38,7 @@ def make_app(backend: Backend, api_key: str | None) -> ASGIApp:
     for router in routers:
         app.include_router(router)
     _answer_errors(app)
-    return metrics.around(Guard(app, api_key))
+    return metrics.around(guarded(app, policy))
 
 
 def _answer_errors(app: FastAPI) -> None:

@@ -3,13 +3,20 @@
 import codecs
 from typing import TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from potluck.core.errors import Failure
 from potluck.core.units import MIB
 
 MAX_BODY_BYTES = 16 * MIB
+MAX_HELD_BYTES = 32 * MAX_BODY_BYTES  # Of all the requests that are open.
+MAX_DEPTH = 128
+MAX_CONTAINERS = 500_000  # Parsed, an empty list takes thirty times its two bytes.
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_SQUARED = bytes.maketrans(b"{}", b"[]")
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -20,14 +27,42 @@ class BadBodyError(Exception):
         self.param = param
 
 
+class Intake:
+    """Bounds the bodies in memory together. A body lives for as long as its request is answered."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._held_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        own_bytes = 0
+
+        async def receive_counted() -> Message:
+            nonlocal own_bytes
+            message = await receive()
+            size = len(message.get("body", b""))
+            own_bytes += size
+            self._held_bytes += size
+            if size and self._held_bytes > MAX_HELD_BYTES:
+                advice = "This node is holding too many large requests. Try again shortly."
+                raise BadBodyError(Failure("too_many_requests", advice))
+            return message
+
+        try:
+            await self._app(scope, receive_counted, send)
+        finally:
+            self._held_bytes -= own_bytes
+
+
 async def read_body(request: Request, model: type[M]) -> M:
     """Whatever its Content-Type says, since `curl -d` calls JSON a form."""
+    announced = request.headers.get("content-length", "")
+    _check_size(int(announced) if announced.isdecimal() else 0)
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
-            message = f"The request is over {MAX_BODY_BYTES // MIB} MiB. Send less."
-            raise BadBodyError(Failure("request_too_large", message))
+        _check_size(len(body))
+    _check_structure(body)
     try:
         return model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as invalid:
@@ -36,3 +71,24 @@ async def read_body(request: Request, model: type[M]) -> M:
         problem = error["msg"].removeprefix("Value error, ")
         message = f"{param}: {problem}." if param else f"{problem}. Send one JSON object, in UTF-8."
         raise BadBodyError(Failure("invalid_request", message), param) from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The request is over {MAX_BODY_BYTES // MIB} MiB. Send less."
+        raise BadBodyError(Failure("request_too_large", message))
+
+
+def _check_structure(body: bytearray) -> None:
+    """Counts the brackets outside strings, at C's speed and before anything is built."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(_SQUARED, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    opens = marks[~(np.logical_xor.accumulate(quotes) | quotes)] == ord("[")
+    steps = np.where(opens[: 2 * MAX_CONTAINERS], 1, -1)
+    if steps.cumsum().max(initial=0) > MAX_DEPTH:
+        message = f"The request's JSON is nested more than {MAX_DEPTH} deep. Flatten it."
+        raise BadBodyError(Failure("invalid_request", message))
+    if np.count_nonzero(opens) > MAX_CONTAINERS:
+        message = f"The request has over {MAX_CONTAINERS:,} lists and objects. Send less."
+        raise BadBodyError(Failure("request_too_large", message))

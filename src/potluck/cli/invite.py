@@ -1,32 +1,101 @@
-import os
+import sys
+from typing import Annotated
+
+import typer
 
 from potluck.cli import connection
 from potluck.cli.arguments import Json
-from potluck.cli.output import note, print_json
-from potluck.core.errors import InvalidRequestError
+from potluck.cli.client import Client
+from potluck.cli.output import note, print_json, printable
+from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.core.views import ClusterView
 from potluck.node.home import Home
 
 
-def invite(json: Json = False) -> None:
-    """Print the line that joins another machine to this cluster."""
+def invite(
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="Change the secret first, to shut a machine out.")
+    ] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Shut this member out, and keep the rest. Repeatable."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Keep this member, and shut the rest out. Repeatable."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Print the line that joins another machine to this cluster.
+
+    With --rotate, the members that stay move to the new secret by themselves. A terminal asks
+    which those are, unless --without or --keep says; a script that says neither keeps none.
+    """
+    if (without or keep) and not rotate:
+        raise typer.BadParameter("--without and --keep need --rotate.")
+    if without and keep:
+        raise typer.BadParameter("Give --without or --keep, not both.")
+    client = connection.running()
+    cluster = client.cluster()
+    report: dict[str, object] = {}
+    failed: dict[str, str] = {}
+    if rotate:
+        ids = {node.name: node.id for node in cluster.nodes if node.name != cluster.node}
+        staying = _staying(cluster, without or [], keep or [], ask=sys.stdin.isatty() and not json)
+        body = {"keep": [ids[name] for name in staying]}
+        reply = client.ask("POST", "/v1/cluster/rotate", body, dict[str, dict[str, str]])
+        failed = {name: why for name in staying if (why := reply["failed"].get(ids[name]))}
+        moved = [name for name in staying if name not in failed]
+        shut_out = [name for name in ids if name not in staying]
+        report = {"moved": moved, "shut_out": shut_out, "failed": failed}
+        if not json:
+            note(f"The secret has changed on {', '.join([cluster.node, *moved])}.")
+            note(f"Shut out: {', '.join([*shut_out, 'every machine that is away now'])}.")
+        cluster = client.cluster()  # Our home's node may be one of those shut out.
+    code = _code(client, cluster)
+    line = f"potluck up --join {code}"
+    if json:
+        print_json({"command": line, "code": code, "addresses": cluster.addresses, **report})
+    else:
+        which = "each machine that should come back" if rotate else "the other machine"
+        note(f"Run this on {which}. It holds the cluster's secret, so keep it private.")
+        print(line)
+    if failed:
+        reasons = " ".join(f"{name}: {why}" for name, why in failed.items())
+        raise UnavailableError(f"Not every member came along. {reasons} Run the line there.")
+
+
+def _staying(cluster: ClusterView, without: list[str], keep: list[str], *, ask: bool) -> list[str]:
+    others = [node.name for node in cluster.nodes if node.name != cluster.node]
+    if cluster.node in without:
+        raise InvalidRequestError(
+            f"{cluster.node} is this node, and would know the new secret. Run this on another."
+        )
+    # A slip of the pen must not hand the secret to the very machine that should lose it.
+    for name in [*without, *keep]:
+        if name not in (*others, cluster.node):
+            raise InvalidRequestError(
+                f"No member called {name} is here, so nothing was changed. Those here are "
+                f"{', '.join([cluster.node, *others])}. To shut out a machine that is away, name "
+                "the ones that stay with --keep."
+            )
+    if without:
+        return [name for name in others if name not in without]
+    if ask and not keep:
+        return [
+            name for name in others if typer.confirm(f"Keep {printable(name)}?", None, err=True)
+        ]
+    return [name for name in others if name in keep]
+
+
+def _code(client: Client, cluster: ClusterView) -> str:
     from potluck.mesh.identity import IDENTITY_FILE, load_identity
     from potluck.mesh.invitation import Invitation
 
-    cluster = connection.running().cluster()
-    # The secret comes from the disk: the API never hands it out.
+    # The disk comes first, since the API gives the secret only to callers on its own machine.
     home = Home.default().path
     identity = load_identity(home, None) if (home / IDENTITY_FILE).exists() else None
-    ours = identity and identity.node_id in {node.id for node in cluster.nodes}
-    secret = identity.secret if identity and ours else os.environ.get("POTLUCK_SECRET")
-    if not secret:
-        raise InvalidRequestError(
-            f"{home} doesn't hold {cluster.node}'s secret. Run `potluck invite` on a member, as "
-            "the user and with the POTLUCK_HOME that its node has."
-        )
-    code = Invitation(secret, cluster.addresses).code()
-    line = f"potluck up --join {code}"
-    if json:
-        print_json({"command": line, "code": code, "addresses": cluster.addresses})
-    else:
-        note("Run this on the other machine. It holds the cluster's secret, so keep it private.")
-        print(line)
+    if identity and identity.node_id in {node.id for node in cluster.nodes}:
+        return Invitation(identity.secret, cluster.addresses).code()
+    reply = client.ask("POST", "/v1/cluster/invitation", {}, dict[str, str])
+    return reply["command"].split()[-1]

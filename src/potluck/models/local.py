@@ -47,12 +47,16 @@ def looks_like_model(name: ModelName) -> bool:
 
 
 def may_read(path: Path) -> list[Path]:
-    """Every file that opening the model at `path` could touch: an index may name any sibling."""
+    """The other files that opening the model at `path` could touch: an index may name any."""
     try:
         if path.is_dir():
             return [*path.iterdir(), path / POOLING_FILE]
         stem = stem_of(path.name)
-        return [other for other in path.parent.iterdir() if stem_of(other.name) == stem]
+        return [
+            other
+            for other in path.parent.iterdir()
+            if is_gguf(other.name) and stem_of(other.name) == stem
+        ]
     except OSError:
         return []  # Nor could the model be read.
 

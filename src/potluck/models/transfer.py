@@ -55,7 +55,13 @@ class Transfer:
         self._total_bytes = self._finished_bytes = self._shown_bytes = 0
 
     def run(
-        self, tensors: Sequence[TensorInfo], store: Store, hub: HubSettings, *, spare: bool, verify: bool
+        self,
+        tensors: Sequence[TensorInfo],
+        store: Store,
+        hub: HubSettings,
+        *,
+        spare: bool,
+        verify: bool,
     ) -> None:
         self._total_bytes = sum(tensor.nbytes for tensor in tensors)
         for tensor in sorted(tensors, key=self._extent):

@@ -62,7 +62,9 @@ class Node:
             version=f"protocol {wire.PROTOCOL}, engine {ENGINE}",
         )
         self._mesh = Mesh(identity, mesh_settings, home.path)
-        self._library = Library(home.path / "models", quantise, MeshPeers(self._mesh))
+        self._library = Library(
+            home.path / "models", quantise, MeshPeers(self._mesh), settings.disk_bytes
+        )
         self._serials = itertools.count()
         self._started_at = time.time()
         self._stages: Stages | None = None

@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 import errno
 import os
+import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 
 import uvicorn
 
+from potluck.api import rotation
 from potluck.api.app import make_app
+from potluck.api.guard import Policy
 from potluck.core.errors import InvalidRequestError
+from potluck.node import connections
+from potluck.node.access import GuardedNode
 from potluck.node.home import Home
-from potluck.node.node import Node
 from potluck.node.settings import Settings
 
 
@@ -28,19 +32,23 @@ class _Http(uvicorn.Server):
 def running_node(settings: Settings, home: Home) -> Iterator[tuple[str, Future[None]]]:
     """Runs a node on a thread of its own. Gives its URL, and a future that ends with it.
 
-    The calling thread stays free to take Ctrl-C, which works alike on every system.
+    The calling thread stays free to take Ctrl-C, which works alike on every system. If it
+    leaves by SystemExit, as on SIGTERM, answers may finish first; a second signal ends that wait.
     """
+    connections.raise_descriptor_limit()
     with home.claim(), _listen(settings) as listener:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         started: Future[None] = Future()
         ended: Future[None] = Future()
         loop = asyncio.new_event_loop()
-        task = loop.create_task(_serve(settings, home, listener, lambda: started.set_result(None)))
+        leaving = asyncio.Event()
+        task = loop.create_task(_serve(settings, home, listener, started, leaving))
 
         def run() -> None:
             try:
                 loop.run_until_complete(task)
+                ended.set_result(None)
             except asyncio.CancelledError:
                 ended.set_result(None)
             except BaseException as error:
@@ -51,7 +59,12 @@ def running_node(settings: Settings, home: Home) -> Iterator[tuple[str, Future[N
         try:
             wait_for(started)
             home.url.write(url)
-            yield url, ended
+            try:
+                yield url, ended
+            except SystemExit:
+                loop.call_soon_threadsafe(leaving.set)
+                wait_for(ended)
+                raise
         finally:
             loop.call_soon_threadsafe(task.cancel)
             thread.join()
@@ -65,17 +78,32 @@ def wait_for(future: Future[None]) -> None:
 
 
 async def _serve(
-    settings: Settings, home: Home, listener: socket.socket, on_started: Callable[[], None]
+    settings: Settings,
+    home: Home,
+    listener: socket.socket,
+    started: Future[None],
+    leaving: asyncio.Event,
 ) -> None:
-    node = Node(settings, home, os.environ.get("POTLUCK_SECRET") or None)
+    node = GuardedNode(settings, home, os.environ.get("POTLUCK_SECRET") or None)
+    owner_token = secrets.token_urlsafe(32)
+    home.owner_token.write(owner_token)
+    policy = Policy(
+        settings.api_key,
+        owner_token,
+        origins=tuple(origin.lower().rstrip("/") for origin in settings.allow_origin),
+        hosts=tuple(host.lower().strip("[]") for host in settings.allow_host),
+        draining=leaving.is_set,
+    )
     config = uvicorn.Config(
-        make_app(node, settings.api_key),
+        make_app(node, policy, rotation.routes(node.rotate)),
+        http=connections.LimitedConnection,
+        h11_max_incomplete_event_size=connections.MAX_HEADER_BYTES,
         log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
         proxy_headers=False,
-        timeout_keep_alive=75,
+        timeout_keep_alive=connections.PATIENCE_S,
         timeout_graceful_shutdown=2,
     )
     http = _Http(config)
@@ -83,13 +111,28 @@ async def _serve(
     try:
         await node.start()
         serving = asyncio.create_task(http.serve([listener]))
-        on_started()
-        await node.keep_up()
+        started.set_result(None)
+        await _keep_up_until(leaving, node)
     finally:
         node.close()
         http.should_exit = True
         if serving:
             await serving
+
+
+async def _keep_up_until(leaving: asyncio.Event, node: GuardedNode) -> None:
+    async def drain() -> None:
+        await leaving.wait()
+        await node.drain()
+
+    tasks = [asyncio.create_task(node.keep_up()), asyncio.create_task(drain())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -1,0 +1,102 @@
+"""The node as the API sees it: the one place that says which paths a caller may name.
+
+Only load, pull and plan ever open a new path. Every other route finds models by the names in the
+stores. A refusal depends on nothing outside the allowed folders, so it tells nothing about them.
+"""
+
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+
+from potluck.api.caller import CALLER, Caller
+from potluck.core.errors import ForbiddenError
+from potluck.core.plan import LoadOptions
+from potluck.core.views import JobEvent, ProposalView
+from potluck.models.local import may_read
+from potluck.models.names import parse_name
+from potluck.node.home import Home
+from potluck.node.node import Node
+from potluck.node.settings import Settings
+from potluck.node.threads import in_thread
+
+
+class GuardedNode(Node):
+    def __init__(self, settings: Settings, home: Home, secret: str | None) -> None:
+        super().__init__(settings, home, secret)
+        self._keyless = not settings.api_key
+        self._folders = [Path(text).expanduser().absolute() for text in settings.model_dir]
+
+    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]:
+        job = partial(super().load, model, options)
+        return self._checked(CALLER.get(), model, options, job)
+
+    def pull(self, model: str) -> AsyncGenerator[JobEvent]:
+        return self._checked(CALLER.get(), model, None, partial(super().pull, model))
+
+    async def plan(
+        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+    ) -> ProposalView:
+        await self._check(CALLER.get(), model, options)
+        return await super().plan(model, options, cluster_file)
+
+    async def rotate(self, keep: Sequence[str]) -> dict[str, str]:
+        caller = CALLER.get()
+        if not (caller.owner or (caller.local and self._keyless)):
+            raise ForbiddenError(
+                "Only a node's owner can change the secret. Run `potluck invite --rotate` on its "
+                "machine, as the user and with the POTLUCK_HOME that the node has."
+            )
+        return await in_thread(lambda: self._mesh.rotate(keep))
+
+    async def _checked(
+        self,
+        caller: Caller,
+        model: str,
+        options: LoadOptions | None,
+        job: Callable[[], AsyncGenerator[JobEvent]],
+    ) -> AsyncGenerator[JobEvent]:
+        await self._check(caller, model, options)
+        async with aclosing(job()) as events:
+            async for event in events:
+                yield event
+
+    async def _check(self, caller: Caller, model: str, options: LoadOptions | None) -> None:
+        trusting = self._keyless and not self._folders
+        if caller.owner or (trusting and caller.local and caller.managing):
+            return
+        draft = options.draft if options else None
+        known = {view.name for view in self.models()}  # The owner has let these in already.
+        for name in map(
+            parse_name, [model, draft] if draft and draft.lower() != "none" else [model]
+        ):
+            if not name.is_path or str(name) in known:
+                continue
+            if not await in_thread(partial(is_within, Path(name.source), self._folders)):
+                raise ForbiddenError(
+                    f"{name.source} is outside the folders that this node's owner allows, or links "
+                    "to a file that is. Start the node with --model-dir and that folder, or run "
+                    "the potluck command on its machine, as its user."
+                )
+
+
+def is_within(path: Path, folders: Sequence[Path]) -> bool:
+    """Whether the model at `path`, and every file that reading it could open, is in `folders`."""
+    real_folders = list(map(_real, folders))
+    # First by its spelling alone: a way in from outside would show that the way exists.
+    if ".." in path.parts or not _is_under(path, [*folders, *real_folders]):
+        return False
+    # A link out and another back in would show the same, so every step counts.
+    steps = [step for step in (path, *path.parents) if _is_under(step, [*folders, *real_folders])]
+    return all(_is_under(_real(each), real_folders) for each in steps) and all(
+        _is_under(_real(file), real_folders) for file in may_read(path)
+    )
+
+
+def _is_under(path: Path, folders: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Unlike Path.resolve, it survives a loop of links.

@@ -1,0 +1,242 @@
+"""Each parser that we wrote, on damaged input: it gives a result or a typed error.
+
+FUZZ_ROUNDS=20000 makes a longer run. A failure names its round, which is also its seed.
+"""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import random
+import struct
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import sentencepiece
+
+from potluck.core.errors import PotluckError
+from potluck.engine.quantise import quantise
+from potluck.mesh import frames
+from potluck.mesh.addresses import Address, parse_bind
+from potluck.mesh.credentials import Credentials
+from potluck.mesh.frames import Card, Frame, Kind
+from potluck.mesh.identity import IDENTITY_FILE, load_identity
+from potluck.mesh.invitation import Invitation
+from potluck.mesh.roster import Contact, Events, Roster
+from potluck.mesh.wire import Wire
+from potluck.models import peer_protocol as protocol
+from potluck.models.convert import describe
+from potluck.models.gguf_format import read_header
+from potluck.models.library import Library
+from potluck.models.manifest import decode_manifest
+from potluck.models.shape import shape_of
+from potluck.node.settings import load_settings
+from potluck.planner.cluster_file import parse_cluster
+from tests.convert.checkpoints import write_llama
+from tests.safety.mutation import mutate_bytes, mutate_value
+from tests.support.random_models import random_model
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
+ROOT = Path(__file__).parents[2]
+CONFIG = b"""name = "attic"\nport = 1\nmemory = "1.5G"\npeer = ["den:1"]\npatience = 2.5
+disk = "9G"
+allow-origin = "http://den:80"\nmodel-dir = ["/models"]\napi-key = "key"\nversion = 1"""
+
+
+def fuzz(parse, *samples, codec=None):
+    """With a `codec`, most rounds keep the syntax and spoil the meaning."""
+    for sample in samples:
+        parse(sample)  # Or the damage would never get past the first check.
+    for seed in range(ROUNDS):
+        chance = random.Random(seed)
+        sample = chance.choice(samples)
+        if codec and chance.random() < 0.7:
+            data = codec.encode(mutate_value(chance, codec.decode(sample)))
+        else:
+            data = mutate_bytes(chance, sample)
+        try:
+            with suppress(PotluckError):
+                parse(data)
+        except Exception as error:
+            error.add_note(f"In round {seed}")
+            raise
+
+
+def files_of(contents):
+    return SimpleNamespace(
+        label="memory",
+        sizes=lambda: {name: len(data) for name, data in contents.items()},
+        stream=lambda name, start, length: [contents[name][start : start + length]],
+    )
+
+
+def use(header):
+    shape_of(header)
+    header.chat_format()
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    path = tmp_path_factory.mktemp("fuzz") / "tiny.gguf"
+    random_model(path, layers=1)
+    return path
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fuzz")
+    write_llama(folder, rows=400)
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_gguf(gguf):
+    whole = gguf.read_bytes()
+    end = min(read_header(files_of({"m": whole}), "m")[1].values())
+    for start, stop in (0, 1000), (end - 1000, end):  # Between them lies only the vocabulary.
+
+        def parse(data, start=start, stop=stop):
+            use(read_header(files_of({"m": whole[:start] + data + whole[stop:]}), "m")[0])
+
+        fuzz(parse, whole[start:stop])
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_checkpoints_documents(checkpoint, name):
+    def parse(data):
+        use(describe(files_of(checkpoint | {name: data}), "Q8_0").header)
+
+    fuzz(parse, checkpoint[name], codec=msgspec.json)
+
+
+def test_safetensors_and_their_index(checkpoint):
+    rest = dict(checkpoint)
+    weights = rest.pop("model.safetensors")
+    end = 8 + int.from_bytes(weights[:8], "little")
+    index = json.dumps({"weight_map": {"a": "shard", "b": "shard"}}).encode()
+
+    def parse(header=weights[8:end], index=index):
+        shard = struct.pack("<Q", len(header)) + header + weights[end:]
+        describe(files_of(rest | {"shard": shard, "model.safetensors.index.json": index}), "F16")
+
+    fuzz(parse, weights[8:end], codec=msgspec.json)
+    fuzz(lambda data: parse(index=data), index, codec=msgspec.json)
+
+
+def test_sentencepiece(checkpoint):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["everyone brings a dish to the table"]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=280,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    rest = {name: checkpoint[name] for name in ("config.json", "model.safetensors")}
+    rest["tokenizer_config.json"] = b'{"eos_token": "</s>"}'
+    fuzz(lambda data: describe(files_of(rest | {"tokenizer.model": data}), "F16"), model.getvalue())
+
+
+def test_the_peer_protocol(gguf, tmp_path):
+    library = Library(tmp_path, quantise, SimpleNamespace(ids=list))
+    manifest = library.resolve(str(gguf))
+    key, tensor = manifest.key, manifest.header.tensors[0].name
+    requests = [
+        protocol.Find(str(gguf), False),
+        protocol.GetStock(key),
+        protocol.GetChunk(key, tensor, True, 0),
+        protocol.Recheck(key, tensor),
+    ]
+    fuzz(library.answer, *map(msgspec.msgpack.encode, requests), codec=msgspec.msgpack)
+    reply = library.answer(msgspec.msgpack.encode(protocol.GetManifest(key)))
+    fuzz(lambda data: use(decode_manifest(data, key).header), reply, codec=msgspec.msgpack)
+
+
+def test_frames_at_every_step_of_a_connection():
+    credentials = Credentials("a secret for fuzzing")
+    card = Card("b", "1", "b", "1", 8374, ("10.0.0.2:8374",))
+    talk = [
+        Frame(Kind.CHALLENGE, payload=bytes(32)),
+        Frame(Kind.CARD, payload=msgspec.msgpack.encode(card)),
+        Frame(Kind.PING, 1, 7),
+        Frame(Kind.PONG, 1, 7),
+        Frame(Kind.PART, 0, payload=b"a"),
+        Frame(Kind.MESSAGE, 1, ack=1, name=b"channel", payload=b"b"),
+        Frame(Kind.ACK, ack=1),
+    ]
+    sound = [[frames.pack(1, frame), frame.payload] for frame in talk]
+
+    def hear(samples):
+        heard = []
+        events = Events(lambda *args: heard.append(args[2].payload), *[lambda *_: None] * 4)
+        roster = Roster(credentials, Card("a", "1", "a", "1", 8374, ()), events)
+        wire = Wire(1, lambda *_: None, lambda: None, Address("10.0.0.2", 0), dialled=False)
+        roster.add(Contact(wire, lambda *_: None))
+        for header, payload in samples:
+            if found := frames.unpack(header, payload):
+                roster.on_frame(*found)
+            roster.tick(0.1)
+        assert all(member.stream.wire.link().latency_ms > 0 for member in roster.listed.values())
+        return heard
+
+    assert hear(sound) == [b"ab"]
+    for at, (header, payload) in enumerate(sound):
+        fuzz(lambda data, n=at, p=payload: hear([*sound[:n], [data, p], *sound[n + 1 :]]), header)
+    fuzz(lambda data: hear([sound[0], [sound[1][0], data], *sound[2:]]), sound[1][1])
+
+
+def test_invitations_whose_checksum_holds():
+    def parse(body):
+        digits = base64.b32encode(body + hashlib.sha256(body).digest()[:4]).decode().rstrip("=")
+        Invitation.parse(f"pl1{digits}").code()
+
+    code = Invitation("a passphrase", ("10.0.0.2:1", "[fd00::2]:2", "den:3")).code()[3:].upper()
+    fuzz(parse, base64.b32decode(code + "=" * (-len(code) % 8))[:-4])
+
+
+def test_addresses():
+    def parse(data):
+        text = data.decode(errors="surrogateescape")
+        with suppress(PotluckError):
+            parse_bind(text)
+        address = Address.parse(text, "--peer")
+        assert Address.parse(str(address), "--peer") == address
+        assert not set(str(address)) & set("/#?;= \0")
+
+    fuzz(parse, b"10.0.0.2:8374", b"[fe80::1%eth0]:1", b"den.local", b"::ffff:10.0.0.2")
+
+
+def test_cluster_files():
+    samples = [path.read_bytes() for path in sorted(ROOT.glob("examples/clusters/*.toml"))]
+    fuzz(lambda data: parse_cluster(data, "cluster.toml"), *samples)
+
+
+def test_the_files_in_a_home(tmp_path):
+    def read_config(data):
+        (tmp_path / "config.toml").write_bytes(data)
+        load_settings(tmp_path / "config.toml", {})
+
+    def read_identity(data):
+        (tmp_path / IDENTITY_FILE).write_bytes(data)
+        load_identity(tmp_path, None)
+
+    fuzz(read_config, CONFIG)
+    load_identity(tmp_path, None)
+    fuzz(read_identity, (tmp_path / IDENTITY_FILE).read_bytes(), codec=msgspec.json)
+
+
+def test_bodies(serve):
+    http = serve()
+
+    def post(data):
+        assert http.post("/body", content=data).status_code in (200, 400)
+
+    fuzz(
+        post, json.dumps({"a": [{"b": 'c\\"[', "d": 1.5}], "e": None}).encode(), codec=msgspec.json
+    )
