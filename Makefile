@@ -4,10 +4,11 @@
 # prebuilt one instead. CMAKE_ARGS reaches the build, as in CMAKE_ARGS=-DGGML_CUDA=ON.
 
 PYTHON ?= python3
+WORKERS ?= 3
 BIN := .venv/bin
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint pytest
 
 install: .venv/.installed
 	@echo "Ready: $(BIN)/potluck --help"
@@ -15,8 +16,11 @@ install: .venv/.installed
 demo: .venv/.installed
 	@$(BIN)/potluck demo
 
-test: lint
-	$(BIN)/pytest
+test: lint pytest
+
+# Three workers keep two cores busy, since many tests mostly wait.
+pytest: .venv/.installed-for-tests
+	$(BIN)/pytest --numprocesses $(WORKERS)
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
@@ -51,6 +55,7 @@ endif
 
 .venv/.installed: pyproject.toml .venv/.$(subst ==,-,$(ENGINE))
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/.installed-for-tests: .venv/.installed

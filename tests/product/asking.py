@@ -56,7 +56,7 @@ def placements(node):
     return node.http.get("/v1/cluster").json()["placements"]
 
 
-def eventually(condition, timeout_s=30):
+def eventually(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "It never happened."

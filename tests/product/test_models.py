@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -190,7 +191,9 @@ def alone(nodes, tmp_path):
     """The environment of a machine where no node runs and none ever has."""
     clean = {key: value for key, value in os.environ.items() if not key.startswith("POTLUCK_")}
     home = {"POTLUCK_HOME": str(tmp_path / "home"), "POTLUCK_CACHE": str(nodes.cache)}
-    return clean | home | {"POTLUCK_PORT": "1"}
+    with socket.socket() as held:  # Ours, and nothing listens there.
+        held.bind(("127.0.0.1", 0))
+        yield clean | home | {"POTLUCK_PORT": str(held.getsockname()[1])}
 
 
 def test_run_without_a_node_starts_one_that_listens_on_loopback_alone(alone, tiny):
@@ -201,7 +204,7 @@ def test_run_without_a_node_starts_one_that_listens_on_loopback_alone(alone, tin
         sockets = psutil.Process(process.pid).net_connections()
         process.stdout.read()
     assert process.returncode == 0
-    assert sockets and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+    assert sockets and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
 
 
 def test_plan_works_for_machines_that_are_only_described(alone, tiny):

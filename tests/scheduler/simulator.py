@@ -6,6 +6,7 @@ A pretend model's logits depend on every token in the stage's own cache, so any 
 import random
 import zlib
 from collections import defaultdict, deque
+from itertools import chain
 
 import numpy as np
 
@@ -63,7 +64,7 @@ class PretendStage:
         self.rows_computed = 0
 
     def used(self):
-        return len({id(cell) for cells in self.slots.values() for cell in cells})
+        return len(set(map(id, chain.from_iterable(self.slots.values()))))
 
     def run(self):
         batch, skipped = self.queue.popleft()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -15,6 +16,9 @@ import psutil
 
 POTLUCK = [sys.executable, "-m", "potluck"]
 LOG_TAIL_CHARS = 6000
+# A port is free for a while before its node takes it, so pytest's workers draw from separate ones.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(12000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
 
 
 def pinned(argv, cores):
@@ -38,6 +42,7 @@ class Node:
             base_url=self.url,
             transport=host.transport() if host else None,
             timeout=httpx.Timeout(240, connect=5),
+            verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # Spares loading certificates.
             trust_env=False,
         )
         self._orphans = []
@@ -55,12 +60,15 @@ class Node:
         """Runs a client command against this node, with its output captured as text."""
         return subprocess.run(
             self._on_host([*POTLUCK, *map(str, args)]),
-            env=self._environment() | {"POTLUCK_URL": self.url},
+            env=self.client_environment(),
             input=input or "",
             capture_output=True,
             encoding="utf-8",
             timeout=timeout,
         )
+
+    def client_environment(self):
+        return self._environment() | {"POTLUCK_URL": self.url}
 
     def children(self):
         """Every descendant, as a `psutil.Process`."""
@@ -198,7 +206,7 @@ class Nodes:
     def _free_port(self):
         """Below the ports given to outgoing connections, which could take one before the node."""
         for _ in range(100):
-            port = 12000 + secrets.randbelow(20000)
+            port = secrets.choice(_PORTS)
             with socket.socket() as probe, contextlib.suppress(OSError):
                 probe.bind(("127.0.0.1", port))
                 if port not in self._ports:

@@ -118,8 +118,11 @@ class Cache:
         self._edits.append(Trim(slot.index, keep))
 
     def audit(self) -> None:
-        assert self._holders == Counter(c for s in self.slots for c in s.cells)
-        assert self._busy_holders == Counter(c for s in self.slots if s.busy for c in s.cells)
+        busy = [slot for slot in self.slots if slot.busy]
+        for holders, slots in ((self._holders, self.slots), (self._busy_holders, busy)):
+            # Counters' own == runs in Python, which would be most of a simulation's time.
+            counted = Counter(itertools.chain.from_iterable(slot.cells for slot in slots))
+            assert holders.items() == counted.items()
         assert all(s.firm <= len(s.tokens) == len(s.cells) for s in self.slots)
         assert self.used <= self.capacity
 

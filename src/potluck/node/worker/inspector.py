@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from potluck.core.errors import PotluckError
-from potluck.engine import devices, probe
+from potluck.engine import devices
 from potluck.node.questions import Build, Kernel, Look, Question, Reply
 from potluck.node.worker.parent import Parent
 
@@ -17,6 +17,8 @@ def answer(question: Question) -> object:
         return devices.check_kernel(question.device)
     if isinstance(question, Build):
         return devices.build_advice()
+    from potluck.engine import probe  # Slow to import, and every node's start waits for a Look.
+
     return probe.measure(question.device, question.threads, Path(question.scratch))
 
 
