@@ -1,1 +1,69 @@
-"""Pool the computers you own to run language models too big for any one of them."""
+"""Pool the computers you own to run language models too big for any one of them.
+
+These names are the Python API. They are imported on first use, since every stage's process runs
+this file and needs none of them.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "Answer",
+    "AnswerStream",
+    "AuthenticationError",
+    "BadModelError",
+    "BusyError",
+    "Client",
+    "ClusterView",
+    "ContextExceededError",
+    "DiskError",
+    "DoesNotFitError",
+    "ForbiddenError",
+    "InvalidRequestError",
+    "Message",
+    "ModelNotFoundError",
+    "ModelView",
+    "PlacementView",
+    "PotluckError",
+    "Progress",
+    "ProposalView",
+    "UnavailableError",
+]
+
+if TYPE_CHECKING:
+    from potluck.client.answers import Answer, AnswerStream
+    from potluck.client.client import Client
+    from potluck.core.errors import (
+        AuthenticationError,
+        BadModelError,
+        BusyError,
+        ContextExceededError,
+        DiskError,
+        DoesNotFitError,
+        ForbiddenError,
+        InvalidRequestError,
+        ModelNotFoundError,
+        PotluckError,
+        UnavailableError,
+    )
+    from potluck.core.progress import Progress
+    from potluck.core.requests import Message
+    from potluck.core.views import ClusterView, ModelView, PlacementView, ProposalView
+else:
+    _HOMES = (
+        "core.errors",
+        "core.progress",
+        "core.requests",
+        "core.views",
+        "client.answers",
+        "client.client",
+    )
+
+    def __getattr__(name):
+        for home in _HOMES if name in __all__ else ():
+            if value := getattr(import_module(f"potluck.{home}"), name, None):
+                return value
+        raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

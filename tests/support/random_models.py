@@ -42,6 +42,7 @@ def random_header(
     quant="F32",
     tied=None,
     tokenizer=True,
+    template=CHAT_TEMPLATE,
     keys=None,
 ):
     """`quant` is F32, F16, Q8_0, Q4_0 or Q4_K. `keys` go in without the architecture's prefix.
@@ -60,7 +61,7 @@ def random_header(
     for key, value in (plan.keys | (keys or {})).items():
         if value is not None:
             values[f"{plan.architecture}.{key}"] = value
-    values |= _tokenizer(vocabulary) if tokenizer else {"tokenizer.ggml.model": "none"}
+    values |= _tokenizer(vocabulary, template) if tokenizer else {"tokenizer.ggml.model": "none"}
 
     shapes = dict(plan.shared)
     for index, block in enumerate(plan.blocks):
@@ -69,7 +70,7 @@ def random_header(
     return Header({key: _value(value) for key, value in values.items()}, tensors)
 
 
-def _tokenizer(vocabulary):
+def _tokenizer(vocabulary, template):
     """SentencePiece with byte fallback, so that it can spell any text."""
     special = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]
     tokens = special + [f"<0x{byte:02X}>" for byte in range(256)]
@@ -89,7 +90,7 @@ def _tokenizer(vocabulary):
         "tokenizer.ggml.eos_token_id": 2,
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.ggml.add_space_prefix": False,
-        "tokenizer.chat_template": CHAT_TEMPLATE,
+        "tokenizer.chat_template": template,
     }
 
 

@@ -1,26 +1,17 @@
 """Arguments that several commands share."""
 
 import enum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from potluck.cli.completion import loaded_models, stored_models
+from potluck.client.options import PlanOptions
 
-def _absolute(model: str | None) -> str | None:
-    """The node has its own working folder, so a path must be whole before it is sent."""
-    if model is None:
-        return None
-    if not model.strip():
+
+def _named(model: str | None) -> str | None:
+    if model is not None and not model.strip():
         raise typer.BadParameter("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
-    base, colon, quant = model.rpartition(":")
-    for text, suffix in ((model, ""), (base, colon + quant)):
-        try:
-            path = Path(text).expanduser()
-            if text and (path.exists() or text.startswith((".", "~")) or path.suffix == ".gguf"):
-                return f"{path.resolve()}{suffix}"
-        except (OSError, RuntimeError):
-            pass
     return model
 
 
@@ -33,12 +24,22 @@ class KvCache(enum.StrEnum):
 Model = Annotated[
     str,
     typer.Argument(
-        callback=_absolute,
+        callback=_named,
+        autocompletion=stored_models,
         metavar="MODEL",
         help="A GGUF file, a folder of safetensors or org/repo; the last two may end in :QUANT.",
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON.")]
+LoadedModel = Annotated[
+    str,
+    typer.Argument(
+        callback=_named,
+        autocompletion=loaded_models,
+        metavar="MODEL",
+        help="As `potluck status` names it.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON, for an error too.")]
 Split = Annotated[
     str | None,
     typer.Option(
@@ -62,7 +63,8 @@ PromptTokens = Annotated[int, typer.Option(min=1, help="The length of a typical 
 Draft = Annotated[
     str | None,
     typer.Option(
-        callback=lambda name: name if name == "none" else _absolute(name),
+        callback=_named,
+        autocompletion=stored_models,
         metavar="MODEL|none",
         help="A small model that guesses ahead. Default: the family's usual one, if it fits.",
     ),
@@ -76,10 +78,9 @@ def plan_options(
     kv_cache: KvCache,
     prompt_tokens: int,
     draft: str | None,
-) -> dict[str, object]:
-    names = None if split is None else [name.strip() for name in split.split(",") if name.strip()]
+) -> PlanOptions:
     return {
-        "split": names,
+        "split": split,
         "replicas": replicas,
         "context": context,
         "kv_cache": kv_cache.value,

@@ -7,12 +7,11 @@ import msgspec
 import typer
 
 from potluck.cli import connection, progress
-from potluck.cli.answer import collect
+from potluck.cli.answer import summary
 from potluck.cli.arguments import Json, Model
 from potluck.cli.output import note, print_json, print_table, say
 from potluck.cli.timeline import timeline
-from potluck.core.errors import DiskError
-from potluck.core.requests import Message
+from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.timing import Trace
 from potluck.core.views import ClusterView, PlacementView
 from potluck.disk import replacing
@@ -35,15 +34,24 @@ def bench(
 ) -> None:
     """Time one request, and show where a token's time goes."""
     filler = " ".join(random.Random(0).choices(_FILLER, k=max(0, prompt_tokens - 40)))
-    messages = [Message("user", f"{filler}\n\n{_QUESTION}")]
-    options = {"temperature": 0, "ignore_eos": True, "cache_prompt": False, "trace": True}
     with connection.running_or_embedded() as client:
-        progress.load(client, model, {"on_demand": True})
-        answer = collect(client.chat(model, messages, max_tokens=max_tokens, **options))
-        cluster = client.cluster()
-    traced, usage = answer.done.trace, answer.done.usage
+        with progress.shown() as show:
+            client.prepare(model, on_progress=show)
+        answer = client.chat(
+            model,
+            f"{filler}\n\n{_QUESTION}",
+            max_tokens=max_tokens,
+            temperature=0,
+            ignore_eos=True,
+            cache_prompt=False,
+            trace=True,
+        )
+        cluster = client.status()
+    traced, usage = answer.trace, answer.usage
     assert traced is not None
-    placement = next(p for p in cluster.placements if p.id == traced.placement)
+    placement = next((p for p in cluster.placements if p.id == traced.placement), None)
+    if placement is None:
+        raise UnavailableError("The model was moved or unloaded as it was timed. Try again.")
     report: dict[str, Any] = {
         "model": placement.model,
         "prompt_tokens": usage.prompt_tokens,
@@ -60,7 +68,7 @@ def bench(
     if json:
         print_json(report)
         return
-    say(f"{placement.model}: a prompt of {usage.prompt_tokens} tokens, then {answer.summary()}.\n")
+    say(f"{placement.model}: a prompt of {usage.prompt_tokens} tokens, then {summary(answer)}.\n")
     print_table(
         ("One trip round the ring", "ms"), ((k, f"{v:.2f}") for k, v in report["lap_ms"].items())
     )

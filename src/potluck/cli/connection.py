@@ -5,14 +5,14 @@ import os
 import time
 from collections.abc import Iterator
 
-import httpx
 from msgspec.structs import replace
 
-from potluck.cli.client import Client
 from potluck.cli.output import note
-from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.client.client import Client
+from potluck.client.defaults import named_url
+from potluck.core.errors import UnavailableError
 from potluck.node.home import Home
-from potluck.node.settings import Settings, load_settings
+from potluck.node.settings import load_settings
 
 _FINDING_MEMBERS_S = 3.0
 
@@ -37,7 +37,9 @@ def running_or_embedded() -> Iterator[Client]:
     from potluck.node.server import running_node
 
     home = Home.default()
-    settings = replace(_settings(home), host="127.0.0.1", port=0)
+    settings = replace(load_settings(home.config, {}), host="127.0.0.1", port=0)
+    # It ends with the command, so it loads only what that needs, and waits for nobody.
+    settings = replace(settings, no_restore=True, no_standby=True, drain=0)
     member = bool(
         belongs_to_cluster(home.path)
         or settings.peer
@@ -53,30 +55,15 @@ def running_or_embedded() -> Iterator[Client]:
         yield client
 
 
-def _settings(home: Home) -> Settings:
-    return load_settings(home.config, {})
-
-
 def _find() -> Client | None:
-    home = Home.default()
-    settings = _settings(home)
-    if given := os.environ.get("POTLUCK_URL", "").strip():
-        url = (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
-        try:
-            client = Client(url, settings.api_key)
-        except httpx.InvalidURL:
-            raise InvalidRequestError(
-                f"POTLUCK_URL is {given!r}. Write it like http://127.0.0.1:8373."
-            ) from None
-        if not client.is_up():
-            raise UnavailableError(
-                f"No node answers at {url}. Check POTLUCK_URL; a node listens to other machines "
-                "only with --host and --api-key."
-            )
+    client = Client()
+    if client.is_up():
         return client
-    for url in filter(None, [home.url.read(), f"http://127.0.0.1:{settings.port}"]):
-        if (client := Client(url, settings.api_key)).is_up():
-            return client
+    if named_url():
+        raise UnavailableError(
+            f"No node answers at {client.url}. Check POTLUCK_URL; a node listens to other machines "
+            "only with --host and --api-key."
+        )
     return None
 
 
@@ -85,7 +72,7 @@ def _wait_for_members(client: Client) -> None:
     count, deadline = 0, time.monotonic() + _FINDING_MEMBERS_S
     while time.monotonic() < deadline:
         time.sleep(0.1)
-        if (now := len(client.cluster().links)) > count:
+        if (now := len(client.status().links)) > count:
             count, deadline = now, time.monotonic() + 1
     if count == 0:
         note("No other member answered, so this machine works alone.")

@@ -11,15 +11,14 @@ from typing import Annotated
 import typer
 
 from potluck.cli import progress
-from potluck.cli.answer import collect, stream
+from potluck.cli.answer import show_answer, summary
 from potluck.cli.arguments import Json
-from potluck.cli.client import Client
 from potluck.cli.output import note, print_json, say
 from potluck.cli.placements import show_placements
+from potluck.client.client import Client
+from potluck.client.options import ChatOptions
 from potluck.core.errors import UnavailableError
-from potluck.core.requests import Message
 from potluck.core.units import format_size, parse_size
-from potluck.core.views import ModelView
 from potluck.node.home import Home
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -39,20 +38,21 @@ def demo(
     note(f"Starting three nodes on loopback, each capped at {format_size(parse_size(_CAP))}.")
     with _cluster(Home.default().path / "demo") as client:
         # The same order every time, so that each node already has its layers.
-        (placement,) = progress.load(client, MODEL, {"split": _NAMES}).placements
-        events = client.chat(MODEL, [Message("user", prompt)], temperature=0, max_tokens=200)
+        with progress.shown() as show:
+            (placement,) = client.load(MODEL, split=_NAMES, on_progress=show)
+        options = ChatOptions(temperature=0, max_tokens=200)
         if json:
-            answer = collect(events)
+            answer = client.chat(MODEL, prompt, **options)
             print_json(
                 {"placement": placement, "text": answer.text, "tokens_per_s": answer.tokens_per_s}
             )
             return
-        stored = client.ask("GET", "/v1/cluster/models", None, dict[str, list[ModelView]])
-        weights = format_size(max(model.total_bytes for model in stored["models"]))
+        weights = format_size(max(model.total_bytes for model in client.models()))
         say(f"\nThe weights alone take {weights}, so no node could hold them.")
         show_placements([placement])
         say(f"\n>>> {prompt}", "bold")
-        say(f"\n{stream(events).summary()}", "bold")
+        answer = show_answer(lambda _: client.stream(MODEL, prompt, **options))
+        say(f"\n{summary(answer)}", "bold")
 
 
 @contextlib.contextmanager
@@ -67,11 +67,11 @@ def _cluster(folder: Path) -> Iterator[Client]:
             return stack.enter_context(_node(name, home, secret, flags)), home
 
         client = _wait(*start(_NAMES[0]))
-        peer = ("--peer", client.cluster().addresses[0])
+        peer = ("--peer", client.status().addresses[0])
         for node in [start(name, *peer) for name in _NAMES[1:]]:
             _wait(*node)
         deadline = time.monotonic() + 30
-        while len(client.cluster().links) < _LINKS and time.monotonic() < deadline:
+        while len(client.status().links) < _LINKS and time.monotonic() < deadline:
             time.sleep(0.1)
         yield client
 
@@ -86,6 +86,7 @@ def _node(
     own = {k: v for k, v in os.environ.items() if k == "POTLUCK_CACHE" or "POTLUCK_" not in k}
     command = [sys.executable, "-P", "-m", "potluck", "up", "--name", name, "--memory", _CAP]
     command += ["--port", "0", "--mesh-port", "0", "--bind", "127.0.0.1", "--no-discovery"]
+    command += ["--no-standby", "--no-restore", "--drain", "0"]
     with (home.path / "log.txt").open("wb") as log:
         process = subprocess.Popen(
             [*command, "--device", "cpu", "--until-input-closes", *flags],
@@ -105,4 +106,4 @@ def _wait(process: subprocess.Popen[bytes], home: Home) -> Client:
             log = (home.path / "log.txt").read_text("utf-8", errors="replace").strip()
             raise UnavailableError(f"The demo's node {home.path.name} didn't start:\n{log}")
         time.sleep(0.1)
-    return Client(url, None)
+    return Client(url, api_key="")

@@ -18,9 +18,7 @@ def doctor(json: Json = False) -> None:
     checks = _ports()
     try:
         with connection.running_or_embedded() as client:
-            checks += client.ask("POST", "/v1/cluster/doctor", None, dict[str, list[Check]])[
-                "checks"
-            ]
+            checks += client.doctor()
     except PotluckError as error:
         checks.append(Check("node", "problem", str(error)))
     if json:

@@ -5,8 +5,8 @@ import typer
 
 from potluck.cli import connection
 from potluck.cli.arguments import Json
-from potluck.cli.client import Client
 from potluck.cli.output import note, print_json, printable
+from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.views import ClusterView
 from potluck.node.home import Home
@@ -36,14 +36,14 @@ def invite(
     if without and keep:
         raise typer.BadParameter("Give --without or --keep, not both.")
     client = connection.running()
-    cluster = client.cluster()
+    cluster = client.status()
     report: dict[str, object] = {}
     failed: dict[str, str] = {}
     if rotate:
         ids = {node.name: node.id for node in cluster.nodes if node.name != cluster.node}
         staying = _staying(cluster, without or [], keep or [], ask=sys.stdin.isatty() and not json)
         body = {"keep": [ids[name] for name in staying]}
-        reply = client.ask("POST", "/v1/cluster/rotate", body, dict[str, dict[str, str]])
+        reply = client.request("POST", "/v1/cluster/rotate", body, dict[str, dict[str, str]])
         failed = {name: why for name in staying if (why := reply["failed"].get(ids[name]))}
         moved = [name for name in staying if name not in failed]
         shut_out = [name for name in ids if name not in staying]
@@ -51,7 +51,7 @@ def invite(
         if not json:
             note(f"The secret has changed on {', '.join([cluster.node, *moved])}.")
             note(f"Shut out: {', '.join([*shut_out, 'every machine that is away now'])}.")
-        cluster = client.cluster()  # Our home's node may be one of those shut out.
+        cluster = client.status()  # Our home's node may be one of those shut out.
     code = _code(client, cluster)
     line = f"potluck up --join {code}"
     if json:
@@ -97,5 +97,5 @@ def _code(client: Client, cluster: ClusterView) -> str:
     identity = load_identity(home, None) if (home / IDENTITY_FILE).exists() else None
     if identity and identity.node_id in {node.id for node in cluster.nodes}:
         return Invitation(identity.secret, cluster.addresses).code()
-    reply = client.ask("POST", "/v1/cluster/invitation", {}, dict[str, str])
+    reply = client.request("POST", "/v1/cluster/invitation", {}, dict[str, str])
     return reply["command"].split()[-1]

@@ -5,7 +5,7 @@ import typer
 
 from potluck.cli import arguments as given
 from potluck.cli import connection, progress
-from potluck.cli.output import print_json
+from potluck.cli.output import complain, print_json
 from potluck.cli.placements import show_placements
 from potluck.core.errors import PotluckError
 from potluck.core.plan import TYPICAL_PROMPT_TOKENS
@@ -34,11 +34,24 @@ def load(
 ) -> None:
     """Load a model on the cluster and keep it there. Returns when it is ready."""
     options = given.plan_options(split, replicas, context, kv_cache, prompt_tokens, draft)
-    options |= {"speculate": not no_speculation, "activations": activations.value}
-    placements = progress.load(connection.running(), model, options).placements
+    client = connection.running()
+    with progress.shown() as show:
+        placements = client.load(
+            model,
+            speculate=not no_speculation,
+            activations=activations.value,
+            on_progress=show,
+            **options,
+        )
+    report: dict[str, object] = {"placements": placements}
+    failed = [placement.error for placement in placements if placement.error]
+    if failed:
+        error = PotluckError(f"{len(failed)} of {len(placements)} replicas failed. {failed[0]}")
+        report["error"] = error.failure()
     if json:
-        print_json({"placements": placements})
+        print_json(report)
     else:
         show_placements(placements)
-    if failed := [placement.error for placement in placements if placement.error]:
-        raise PotluckError(f"{len(failed)} of {len(placements)} replicas failed. {failed[0]}")
+    if failed:
+        complain(error)
+        raise typer.Exit(1)

@@ -4,13 +4,14 @@ import io
 import os
 import signal
 import sys
-from importlib.metadata import version
+from itertools import takewhile
 from typing import Annotated
 
 import typer
 
 from potluck.cli import (
     bench,
+    completion,
     demo,
     doctor,
     invite,
@@ -24,10 +25,11 @@ from potluck.cli import (
     unload,
     up,
 )
-from potluck.cli.output import complain
-from potluck.core.errors import PotluckError
+from potluck.cli.examples import epilog
+from potluck.cli.output import complain, print_json
+from potluck.core.errors import InvalidRequestError, PotluckError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, epilog=epilog("potluck"))
 for command in (
     up.up,
     invite.invite,
@@ -42,12 +44,15 @@ for command in (
     bench.bench,
     doctor.doctor,
     demo.demo,
+    completion.completion,
 ):
-    app.command()(command)
+    app.command(epilog=epilog(command.__name__))(command)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"potluck {version('potluck')} (llama-cpp-python {version('llama-cpp-python')})")
         raise typer.Exit
 
@@ -73,6 +78,18 @@ def main() -> None:
         app(prog_name="potluck")
     except PotluckError as error:
         complain(error)
+        _tell_script(error)
         sys.exit(1)
+    except SystemExit as ending:
+        # Typer has explained wrong usage already, and exits while it handles the error.
+        if ending.code == 2 and isinstance(cause := ending.__context__, typer.TyperException):
+            _tell_script(InvalidRequestError(cause.format_message()))
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _tell_script(error: PotluckError) -> None:
+    """From the words themselves, since they may be what couldn't be parsed."""
+    if "--json" in takewhile(lambda word: word != "--", sys.argv[1:]):
+        print_json({"error": error.failure()})

@@ -8,13 +8,13 @@ from potluck.core.views import ModelView
 def models(json: Json = False) -> None:
     """List the models in the members' stores."""
     with connection.running_or_embedded() as client:
-        listing = client.ask("GET", "/v1/cluster/models", None, dict[str, list[ModelView]])
+        stored = client.models()
     if json:
-        print_json(listing)
-    elif not listing["models"]:
+        print_json({"models": stored})
+    elif not stored:
         say("No models yet. Try `potluck pull HuggingFaceTB/SmolLM2-360M-Instruct`.")
     else:
-        print_table(("Model", "Quant", "Size", "Held by", ""), map(_row, listing["models"]))
+        print_table(("Model", "Quant", "Size", "Held by", ""), map(_row, stored))
 
 
 def _row(model: ModelView) -> tuple[str, ...]:

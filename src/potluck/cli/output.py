@@ -33,7 +33,7 @@ def complain(error: Exception) -> None:
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.encode(value).decode())
+    print(msgspec.json.encode(value).decode(), flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

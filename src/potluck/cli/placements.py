@@ -4,16 +4,22 @@ from collections.abc import Sequence
 
 from potluck.cli.output import print_table, say
 from potluck.core.units import format_size
-from potluck.core.views import PlacementView, PlanView, Prediction, StageView
+from potluck.core.views import ClusterView, PlacementView, PlanView, Prediction, StageView
 
-_STYLES = {"ready": "bold green", "loading": "bold yellow", "failed": "bold red"}
+STATE_STYLES = {
+    "ready": "bold green",
+    "loading": "bold yellow",
+    "recovering": "bold yellow",
+    "failed": "bold red",
+}
 
 
 def show_placements(placements: Sequence[PlacementView]) -> None:
     for placement in placements:
         copies = [other.id for other in placements if other.model == placement.model]
         copy = f" (replica {copies.index(placement.id) + 1} of {len(copies)})" * (len(copies) > 1)
-        say(f"\n{placement.model}{copy}: {placement.state}", _STYLES[placement.state])
+        state = state_of(placement)
+        say(f"\n{placement.model}{copy}: {state}", STATE_STYLES[state])
         if placement.error:
             say(placement.error)
         show_plan(placement)
@@ -26,9 +32,9 @@ def show_plan(plan: PlanView) -> None:
         (
             stage.node,
             stage.device,
-            f"{stage.layers[0]}-{stage.layers[1] - 1}",
+            layer_range(stage),
             format_size(stage.memory_bytes),
-            _notes(stage, head=stage is plan.stages[-1]),
+            stage_notes(stage, head=stage is plan.stages[-1]),
         )
         for stage in plan.stages
     ]
@@ -41,7 +47,26 @@ def speeds(predicted: Prediction) -> str:
     return f"{predicted.tokens_per_s:.1f} tokens/s, first token in {predicted.first_token_s:.2f} s"
 
 
-def _notes(stage: StageView, *, head: bool) -> str:
+def state_of(placement: PlacementView) -> str:
+    return (
+        "recovering" if placement.recovering and placement.state == "loading" else placement.state
+    )
+
+
+def layer_range(stage: StageView) -> str:
+    return f"{stage.layers[0]}-{stage.layers[1] - 1}"
+
+
+def link_to(cluster: ClusterView, node: str, *, brief: bool = False) -> str:
+    """From the node that was asked."""
+    for link in cluster.links:
+        if (link.sender, link.receiver) == (cluster.node, node):
+            speed = "" if brief else f", {link.bytes_per_s / 125e3:,.0f} Mbit/s"
+            return f"{link.latency_ms:.1f} ms{speed}"
+    return "this node" if node == cluster.node else "none"
+
+
+def stage_notes(stage: StageView, *, head: bool) -> str:
     notes = ["head"] * head + ["experts in RAM"] * stage.experts_in_ram
     if stage.prompt_gpu:
         notes.append(f"reads prompts on {stage.prompt_gpu}")

@@ -1,4 +1,3 @@
-import base64
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +8,9 @@ from potluck.cli import connection
 from potluck.cli.output import print_json, say
 from potluck.cli.placements import show_plan, speeds
 from potluck.core.plan import TYPICAL_PROMPT_TOKENS
-from potluck.core.units import MIB, format_size
+from potluck.core.units import format_size
 from potluck.core.views import ProposalView
 
-_MOST_BYTES_SENT = 4 * MIB  # Past the node's own limit on such a file, which it names.
 _MOST_UNUSED_SHOWN = 12
 
 
@@ -33,14 +31,9 @@ def plan(
     json: given.Json = False,
 ) -> None:
     """Show where a model would run and how fast, reading only its header."""
-    body = given.plan_options(split, replicas, context, kv_cache, prompt_tokens, draft)
-    body["model"] = model
-    if cluster:
-        with cluster.open("rb") as file:
-            body["cluster_file"] = base64.b64encode(file.read(_MOST_BYTES_SENT)).decode()
-        body["cluster_file_name"] = str(cluster)
+    options = given.plan_options(split, replicas, context, kv_cache, prompt_tokens, draft)
     with connection.running_or_embedded() as client:
-        proposal = client.ask("POST", "/v1/cluster/plan", body, ProposalView)
+        proposal = client.plan(model, cluster=cluster, **options)
     if json:
         print_json(proposal)
     else:

@@ -3,60 +3,54 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TaskID,
-    TextColumn,
-    TimeRemainingColumn,
-)
-
-from potluck.cli.client import Client
 from potluck.cli.output import err, note, printable
-from potluck.core.errors import UnavailableError
+from potluck.client.client import OnProgress
+from potluck.core.progress import Progress
 from potluck.core.units import format_size
-from potluck.core.views import JobEvent, Loaded, Pulled, Working
 
 _WORTH_A_LINE = ("downloading", "converting", "copying", "loading")
 
 
-def load(client: Client, model: str, options: Mapping[str, object]) -> Loaded:
-    result = _follow(client.job("/v1/cluster/load", {"model": model, **options}))
-    assert isinstance(result, Loaded)
-    return result
+def shown() -> contextlib.AbstractContextManager[OnProgress]:
+    """Gives what to pass as `on_progress`."""
+    return _bars() if err.is_terminal else _lines()
 
 
-def pull(client: Client, model: str) -> Pulled:
-    result = _follow(client.job("/v1/cluster/pull", {"model": model}))
-    assert isinstance(result, Pulled)
-    return result
+@contextlib.contextmanager
+def _bars() -> Iterator[OnProgress]:
+    from rich import progress
 
-
-def _follow(events: Iterator[JobEvent]) -> JobEvent:
-    bars = Progress(
-        TextColumn("{task.description}", markup=False),
-        TextColumn("{task.fields[phase]:<11}", style="cyan", markup=False),
-        BarColumn(),
-        DownloadColumn(binary_units=True),
-        TimeRemainingColumn(),
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TextColumn("{task.fields[phase]:<11}", style="cyan", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(),
         console=err,
         transient=True,
     )
-    tasks: dict[str, TaskID] = {}
+    tasks: dict[str, progress.TaskID] = {}
+
+    def show(parts: Mapping[str, Progress]) -> None:
+        for label, part in parts.items():
+            if label not in tasks:
+                tasks[label] = bars.add_task(printable(label), total=None, phase=part.phase)
+            total = part.total_bytes or bars.tasks[tasks[label]].total
+            done = total if part.phase == "ready" else part.done_bytes
+            bars.update(tasks[label], total=total, completed=done, phase=part.phase)
+
+    with bars:
+        yield show
+
+
+@contextlib.contextmanager
+def _lines() -> Iterator[OnProgress]:
     seen: set[tuple[str, str]] = set()
-    with bars if err.is_terminal else contextlib.nullcontext():
-        for event in events:
-            if not isinstance(event, Working):
-                return event
-            for label, part in event.parts.items():
-                if label not in tasks:
-                    tasks[label] = bars.add_task(printable(label), total=None, phase=part.phase)
-                total = part.total_bytes or bars.tasks[tasks[label]].total
-                done = total if part.phase == "ready" else part.done_bytes
-                bars.update(tasks[label], total=total, completed=done, phase=part.phase)
-                if not err.is_terminal and part.phase in _WORTH_A_LINE:
-                    if (label, part.phase) not in seen:
-                        note(f"{label}: {part.phase} {format_size(part.total_bytes)}")
-                    seen.add((label, part.phase))
-    raise UnavailableError("The node stopped before it had finished. Start it, and try again.")
+
+    def show(parts: Mapping[str, Progress]) -> None:
+        for label, part in parts.items():
+            if part.phase in _WORTH_A_LINE and (label, part.phase) not in seen:
+                seen.add((label, part.phase))
+                note(f"{label}: {part.phase} {format_size(part.total_bytes)}")
+
+    yield show

@@ -6,8 +6,8 @@ from potluck.core.units import format_size
 
 def pull(model: Model, json: Json = False) -> None:
     """Fetch a whole model to this node. `load` and `run` fetch only each node's own layers."""
-    with connection.running_or_embedded() as client:
-        pulled = progress.pull(client, model).model
+    with connection.running_or_embedded() as client, progress.shown() as show:
+        pulled = client.pull(model, on_progress=show)
     if json:
         print_json(pulled)
     else:

@@ -3,23 +3,24 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from potluck.cli import connection, progress
-from potluck.cli.answer import collect, stream
+from potluck.cli.answer import show_answer, summary
 from potluck.cli.arguments import Json, Model
 from potluck.cli.output import complain, note, print_json
+from potluck.client.answers import Answer
+from potluck.client.options import ChatOptions
 from potluck.core.errors import InvalidRequestError, PotluckError
-from potluck.core.requests import Done, Message, Text
+from potluck.core.requests import Message
 from potluck.core.units import MIB
 
 _MAX_INPUT_BYTES = 8 * MIB
+_REPORTED = ("text", "reasoning", "finish_reason", "usage", "first_token_s", "tokens_per_s")
 _KEYS = "Ctrl-C stops an answer, /clear starts again, and /bye or Ctrl-D leaves."
-
-Ask = Callable[[list[Message]], Iterable[Text | Done]]
 
 
 def run(
@@ -33,31 +34,37 @@ def run(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     json: Json = False,
 ) -> None:
-    """Ask a model, loading it if need be. Only the answer goes to standard output."""
+    """Ask a model, loading it if need be. Only the answer goes to standard output.
+
+    A model's reasoning goes to standard error.
+    """
     chatting = prompt is None and sys.stdin.isatty() and not json
     text = "" if chatting else "\n\n".join(filter(None, [_text(prompt), _piped(prompt)]))
     if not chatting and not text.strip():
         raise typer.BadParameter("Give a prompt, or pipe one in.", param_hint="PROMPT")
     start = [Message("system", _text(system))] if system else []
+    options = ChatOptions(temperature=temperature, max_tokens=max_tokens, seed=seed)
     with connection.running_or_embedded() as client:
-        progress.load(client, model, {"on_demand": True})
+        with progress.shown() as show:
+            client.prepare(model, on_progress=show)
 
-        def ask(messages: list[Message]) -> Iterable[Text | Done]:
-            options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
-            return client.chat(model, messages, **options)
+        def ask(messages: list[Message]) -> Answer:
+            answer = show_answer(
+                lambda think: client.stream(model, messages, on_reasoning=think, **options)
+            )
+            note(summary(answer))
+            return answer
 
         if chatting:
             _chat(ask, start)
         elif json:
-            answer = collect(ask([*start, Message("user", text)]))
-            timing = {"first_token_s": answer.first_token_s, "tokens_per_s": answer.tokens_per_s}
-            done = {"finish_reason": answer.done.reason, "usage": answer.done.usage}
-            print_json({"text": answer.text} | done | timing)
+            answer = client.chat(model, [*start, Message("user", text)], **options)
+            print_json({field: getattr(answer, field) for field in _REPORTED})
         else:
-            note(stream(ask([*start, Message("user", text)])).summary())
+            ask([*start, Message("user", text)])
 
 
-def _chat(ask: Ask, start: list[Message]) -> None:
+def _chat(ask: Callable[[list[Message]], Answer], start: list[Message]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - Importing it gives `input` editing and history.
     note(_KEYS)
@@ -75,14 +82,13 @@ def _chat(ask: Ask, start: list[Message]) -> None:
             note(_KEYS)
         elif line:
             try:
-                answer = stream(ask([*history, Message("user", line)]))
+                answer = ask([*history, Message("user", line)])
             except KeyboardInterrupt:
                 note("Stopped.")
             except PotluckError as error:
                 complain(error)
             else:
-                history += [Message("user", line), Message("assistant", answer.text)]
-                note(answer.summary())
+                history += [Message("user", line), answer.message]
 
 
 def _text(argument: str | None) -> str:

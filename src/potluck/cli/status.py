@@ -1,20 +1,37 @@
+from typing import Annotated
+
+import typer
+
 from potluck.cli import connection
 from potluck.cli.arguments import Json
 from potluck.cli.output import print_json, print_table, say
-from potluck.cli.placements import show_placements
+from potluck.cli.placements import link_to, show_placements
 from potluck.core.units import format_size
 from potluck.core.views import ClusterView
 
 
-def status(json: Json = False) -> None:
+def status(
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Show each model's ring, live, until Ctrl-C.")
+    ] = False,
+    json: Json = False,
+) -> None:
     """Show the nodes, and who holds which layers."""
-    cluster = connection.running().cluster()
+    if watch:
+        from potluck.cli.watch import keep_watching
+
+        keep_watching(json=json)
+        return
+    cluster = connection.running().status()
     if json:
         print_json(cluster)
         return
     _show_nodes(cluster)
     show_placements(cluster.placements)
-    if not cluster.placements:
+    for model, reason in cluster.stuck.items():
+        say(f"\n{model}: stuck", "bold red")
+        say(reason)
+    if not cluster.placements and not cluster.stuck:
         say("\nNo model is loaded. Try `potluck run HuggingFaceTB/SmolLM2-360M-Instruct`.")
     if cluster.advice:
         say("\nThis node is alone." if len(cluster.nodes) == 1 else "", "bold")
@@ -25,19 +42,12 @@ def status(json: Json = False) -> None:
 def _show_nodes(cluster: ClusterView) -> None:
     rows = [
         (
-            node.name,
+            node.name + " (leaving)" * node.leaving,
             f"{device.name} ({device.description})",
             f"{format_size(device.used_bytes)} of {format_size(device.memory_bytes)}",
-            _link(cluster, node.name),
+            link_to(cluster, node.name),
         )
         for node in cluster.nodes
         for device in node.devices
     ]
     print_table(("Node", "Device", "Memory used", "Link"), rows)
-
-
-def _link(cluster: ClusterView, node: str) -> str:
-    for link in cluster.links:
-        if (link.sender, link.receiver) == (cluster.node, node):
-            return f"{link.latency_ms:.1f} ms, {link.bytes_per_s / 125e3:,.0f} Mbit/s"
-    return "this node" if node == cluster.node else "none"

@@ -1,13 +1,12 @@
 from potluck.cli import connection
-from potluck.cli.arguments import Json, Model
+from potluck.cli.arguments import Json, LoadedModel
 from potluck.cli.output import print_json, say
 
 
-def unload(model: Model, json: Json = False) -> None:
+def unload(model: LoadedModel, json: Json = False) -> None:
     """Free a model's memory on every node. It stays in the store."""
-    body = {"model": model}
-    result = connection.running().ask("POST", "/v1/cluster/unload", body, dict[str, str])
+    name = connection.running().unload(model)
     if json:
-        print_json(result)
+        print_json({"unloaded": name})
     else:
-        say(f"Unloaded {result['unloaded']}.")
+        say(f"Unloaded {name}.")

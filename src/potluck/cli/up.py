@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -7,12 +8,16 @@ from typing import IO, Annotated
 
 import typer
 
-from potluck.cli.client import Client
-from potluck.cli.output import printable, say
+from potluck.cli.logs import start_logging
+from potluck.cli.output import say
+from potluck.client.client import Client
+from potluck.core.errors import PotluckError
 from potluck.core.units import format_size
 from potluck.node.home import Home
 from potluck.node.pipes import take_standard_input
-from potluck.node.settings import load_settings
+from potluck.node.settings import Settings, load_settings
+
+log = logging.getLogger(__name__)
 
 
 def _text(help: str, metavar: str) -> typer.models.OptionInfo:
@@ -27,6 +32,9 @@ def up(
     memory: Annotated[
         str | None, _text("The most that stages take of each device, such as 6G.", "SIZE")
     ] = None,
+    disk: Annotated[
+        str | None, _text("The most that the model store takes, such as 200G.", "SIZE")
+    ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="Default: one a core.")] = None,
     device: Annotated[
         list[str] | None, _text("Offer only this device, such as cpu or CUDA0. Repeatable.", "D")
@@ -38,6 +46,17 @@ def up(
         str | None, _text("For HTTP. Default: 127.0.0.1; others need --api-key.", "ADDR")
     ] = None,
     api_key: Annotated[str | None, _text("The key that HTTP clients must send.", "KEY")] = None,
+    model_dir: Annotated[
+        list[str] | None, _text("A folder whose models API callers may load. Repeatable.", "FOLDER")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        _text("A web page that may use the API, as http://localhost:3000. Repeatable.", "ORIGIN"),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        _text("Without a key, also answer requests for this host name. Repeatable.", "NAME"),
+    ] = None,
     mesh_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="For other nodes. Default: 8374.")
     ] = None,
@@ -55,11 +74,17 @@ def up(
     no_standby: Annotated[
         bool, typer.Option("--no-standby", help="Keep no layers ready for another node's loss.")
     ] = False,
+    no_restore: Annotated[
+        bool, typer.Option("--no-restore", help="Don't load again what was loaded before.")
+    ] = False,
     patience: Annotated[
         str | None, _text("How long requests wait for a lost node. Default: 30.", "SECONDS")
     ] = None,
     drain: Annotated[
         str | None, _text("How long SIGTERM lets answers finish. Default: 25.", "SECONDS")
+    ] = None,
+    log_format: Annotated[
+        str | None, _text("json gives one object a line. Default: text.", "text|json")
     ] = None,
     until_input_closes: Annotated[bool, typer.Option("--until-input-closes", hidden=True)] = False,
 ) -> None:
@@ -67,24 +92,49 @@ def up(
 
     Each flag is also a variable, such as POTLUCK_MEMORY, and a key in config.toml.
     """
-    from potluck.node.server import running_node, wait_for
-
     home = Home.default()
     flags = {k: v for k, v in context.params.items() if v is not False and v not in ((), [])}
     settings = load_settings(home.config, flags)
-    _start_logging()
+    start_logging(as_json=settings.log_format == "json")
     if until_input_closes:
         threading.Thread(target=_end_with, args=(take_standard_input(),), daemon=True).start()
+    try:
+        _serve(settings, home)
+    except PotluckError as error:
+        if settings.log_format != "json":
+            raise
+        log.error("%s", error, extra={"code": error.code})
+        raise typer.Exit(1) from None
+
+
+def _serve(settings: Settings, home: Home) -> None:
+    # Modules are never garbage, so collecting during and after their import only takes time.
+    gc.disable()
+    from potluck.node.server import running_node, wait_for
+
+    gc.freeze()
+    gc.enable()
+
     with (
         contextlib.suppress(KeyboardInterrupt, SystemExit),
         running_node(settings, home) as (url, ended),
     ):
-        cluster = Client(url, settings.api_key).cluster()
-        say(f"{cluster.node} is up. API: {url}/v1  Mesh: {', '.join(cluster.addresses)}", "bold")
-        for offered in next(node for node in cluster.nodes if node.name == cluster.node).devices:
-            say(f"  {offered.name}: {offered.description}, {format_size(offered.memory_bytes)}")
-        say("In another terminal: `potluck invite` adds a machine; `potluck run MODEL` chats.")
+        _announce(url, settings)
         wait_for(ended)
+
+
+def _announce(url: str, settings: Settings) -> None:
+    with Client(url, settings.api_key or "") as client:
+        cluster = client.status()
+    if settings.log_format == "json":
+        fields = {"api": f"{url}/v1", "dashboard": f"{url}/", "mesh": cluster.addresses}
+        log.info("%s is up.", cluster.node, extra=fields)
+        return
+    say(f"{cluster.node} is up. API: {url}/v1  Mesh: {', '.join(cluster.addresses)}", "bold")
+    say(f"Dashboard: {url}/", "bold")
+    for offered in next(node for node in cluster.nodes if node.name == cluster.node).devices:
+        say(f"  {offered.name}: {offered.description}, {format_size(offered.memory_bytes)}")
+    say("In another terminal: `potluck invite` adds a machine; `potluck run MODEL` chats.")
 
 
 def _end_with(pipe: IO[bytes]) -> None:
@@ -92,15 +142,3 @@ def _end_with(pipe: IO[bytes]) -> None:
     while os.read(pipe.fileno(), 1024):
         pass
     signal.raise_signal(signal.SIGTERM)
-
-
-class _Plain(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
-def _start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Plain("%(asctime)s %(message)s", "%H:%M:%S"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    logging.getLogger("potluck").setLevel(logging.INFO)

@@ -1,0 +1,38 @@
+"""The examples that end each command's help. Each fits a line of an 80-column terminal."""
+
+_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_EXAMPLES = {
+    "potluck": ["potluck demo", "potluck up", f"potluck run {_MODEL}"],
+    "up": ["potluck up", "potluck up --name attic --memory 12G --peer 192.168.1.20:8374"],
+    "invite": ["potluck invite", "potluck invite --rotate --without old-laptop"],
+    "run": [
+        f'potluck run {_MODEL} "Why is the sky blue?"',
+        'cat notes.txt | potluck run ./model.gguf "Summarise this." --temperature 0',
+    ],
+    "load": [
+        f"potluck load {_MODEL}",
+        "potluck load ./model.gguf --split laptop,desktop --context 8192",
+    ],
+    "unload": [f"potluck unload {_MODEL}"],
+    "status": ["potluck status", "potluck status --watch"],
+    "plan": [
+        "potluck plan Qwen/Qwen3-32B:Q4_K_M",
+        "potluck plan Qwen/Qwen3-32B:Q4_K_M --cluster examples/clusters/home.toml",
+    ],
+    "pull": [f"potluck pull {_MODEL}:Q4_K_M"],
+    "models": ["potluck models --json"],
+    "rm": [f"potluck rm {_MODEL}"],
+    "bench": [f"potluck bench {_MODEL} --trace trace.json"],
+    "doctor": ["potluck doctor"],
+    "demo": ['potluck demo "What should I bring to a potluck?"'],
+    "completion": [
+        "potluck completion bash >> ~/.bashrc",
+        "potluck completion fish > ~/.config/fish/completions/potluck.fish",
+    ],
+}
+
+
+def epilog(command: str) -> str:
+    lines = _EXAMPLES[command]
+    return "\n\n".join(["Examples:" if len(lines) > 1 else "Example:", "\n".join(lines)])

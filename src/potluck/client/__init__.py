@@ -1,0 +1,1 @@
+"""The Python API, `potluck.Client`, through which the commands also talk to a node."""

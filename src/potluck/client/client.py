@@ -1,0 +1,186 @@
+"""`potluck.Client`. docs/python.md is its manual, and what that names keeps working."""
+
+import base64
+import os
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack
+
+import msgspec
+
+from potluck.client import defaults
+from potluck.client.answers import Answer, AnswerStream, OnText
+from potluck.client.defaults import ModelName, whole_name
+from potluck.client.options import (
+    ChatOptions,
+    LoadOptions,
+    Messages,
+    PlanOptions,
+    chat_body,
+    placing_body,
+)
+from potluck.client.transport import Body, Transport
+from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.core.progress import Progress
+from potluck.core.units import MIB
+from potluck.core.views import (
+    Check,
+    ClusterView,
+    Failed,
+    JobEvent,
+    Loaded,
+    ModelView,
+    PlacementView,
+    ProposalView,
+    Pulled,
+    Working,
+)
+
+_MOST_FILE_BYTES = 4 * MIB  # Past the node's own limit on a cluster file, which it names.
+_JOB_EVENTS: "msgspec.json.Decoder[JobEvent]" = msgspec.json.Decoder(JobEvent)
+
+T = TypeVar("T")
+OnProgress = Callable[[Mapping[str, Progress]], object]
+
+
+class Client:
+    """A cluster, through any one of its nodes. Threads may share it.
+
+    `url` defaults to POTLUCK_URL, or else this machine's node, and `api_key` to POTLUCK_API_KEY,
+    or else the one in config.toml. `timeout_s` is the longest silence to wait through.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, timeout_s: float = 600
+    ) -> None:
+        key = defaults.api_key() if api_key is None else api_key
+        named = url or defaults.named_url()
+        *recorded, last = [named] if named else defaults.local_urls()
+        for each in recorded:  # A node that was killed leaves its record behind.
+            self._transport = Transport(each, key, timeout_s)
+            if self.is_up():
+                return
+            self.close()
+        self._transport = Transport(last, key, timeout_s)
+
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
+    def is_up(self) -> bool:
+        return self._transport.is_up()
+
+    def status(self) -> ClusterView:
+        """The nodes, their links, and who holds which layers."""
+        return self.request("GET", "/v1/cluster", None, ClusterView)
+
+    def models(self) -> list[ModelView]:
+        """The models in the members' stores."""
+        return self.request("GET", "/v1/cluster/models", None, dict[str, list[ModelView]])["models"]
+
+    def chat(
+        self,
+        model: ModelName,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Answer:
+        """The whole answer to a prompt or a conversation. A model in the store is loaded."""
+        return self.stream(model, messages, system=system, **options).answer()
+
+    def stream(
+        self,
+        model: ModelName,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        on_reasoning: OnText | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AnswerStream:
+        """As `chat`, but piece by piece."""
+        body = chat_body(model, messages, system, options)
+        return AnswerStream(self._transport, body, on_reasoning)
+
+    def load(
+        self,
+        model: ModelName,
+        *,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[LoadOptions],
+    ) -> tuple[PlacementView, ...]:
+        """Fetches and loads a model, and keeps it. Gives its replicas, once one at least serves."""
+        body = placing_body(model, options, LoadOptions)
+        return self._job("/v1/cluster/load", body, Loaded, on_progress).placements
+
+    def prepare(
+        self, model: ModelName, *, on_progress: OnProgress | None = None
+    ) -> tuple[PlacementView, ...]:
+        """As `load`, but it leaves a running model as it is, and the model may later make room."""
+        body = {"model": whole_name(model), "on_demand": True}
+        return self._job("/v1/cluster/load", body, Loaded, on_progress).placements
+
+    def unload(self, model: ModelName) -> str:
+        """Frees a model's memory on every node. Gives its name as the cluster knew it."""
+        body = {"model": whole_name(model)}
+        return self.request("POST", "/v1/cluster/unload", body, dict[str, str])["unloaded"]
+
+    def pull(self, model: ModelName, *, on_progress: OnProgress | None = None) -> ModelView:
+        """Fetches a whole model to this client's node."""
+        body = {"model": whole_name(model)}
+        return self._job("/v1/cluster/pull", body, Pulled, on_progress).model
+
+    def remove(self, model: ModelName) -> int:
+        """Deletes a model from every member's store. Gives the bytes freed."""
+        body = {"model": whole_name(model)}
+        return int(self.request("POST", "/v1/cluster/remove", body, dict[str, Any])["freed_bytes"])
+
+    def plan(
+        self,
+        model: ModelName,
+        *,
+        cluster: str | os.PathLike[str] | None = None,
+        **options: Unpack[PlanOptions],
+    ) -> ProposalView:
+        """Where a model would run and how fast: here, or on the machines that a file describes."""
+        body = placing_body(model, options, PlanOptions)
+        if cluster is not None:
+            try:
+                with Path(cluster).open("rb") as file:
+                    body["cluster_file"] = base64.b64encode(file.read(_MOST_FILE_BYTES)).decode()
+            except OSError as error:
+                raise InvalidRequestError(f"Can't read {cluster}: {error.strerror}.") from error
+            body["cluster_file_name"] = os.fspath(cluster)
+        return self.request("POST", "/v1/cluster/plan", body, ProposalView)
+
+    def doctor(self) -> list[Check]:
+        """Checks the node's build, devices and links."""
+        return self.request("POST", "/v1/cluster/doctor", None, dict[str, list[Check]])["checks"]
+
+    def request(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
+        """Asks any other route that answers in JSON, and reads that as a `kind`."""
+        return self._transport.ask(method, path, body, kind)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Client({self.url!r})"
+
+    def _job(self, path: str, body: Body, result: type[T], on_progress: OnProgress | None) -> T:
+        with closing(self._transport.follow(path, body, _JOB_EVENTS)) as events:
+            for event in events:
+                if isinstance(event, Failed):
+                    raise event.error.error()
+                if isinstance(event, result):
+                    return event
+                if isinstance(event, Working) and on_progress:
+                    on_progress(event.parts)
+        raise UnavailableError("The node stopped before it had finished. Start it, and try again.")

@@ -1,0 +1,119 @@
+"""HTTP to one node. Whatever goes wrong on the way is raised as a `PotluckError`."""
+
+import contextlib
+import ssl
+from collections.abc import Generator, Iterator, Mapping
+from typing import TypeVar
+
+import httpx
+import msgspec
+from msgspec import Struct
+
+from potluck.core.errors import Failure, InvalidRequestError, UnavailableError
+from potluck.node.home import Home
+
+_CONNECT_S = 5.0
+_HEALTH_S = 60.0
+_HEALTH = (b'{"status":"ok"}', b'{"status":"draining"}')
+
+T = TypeVar("T")
+Body = Mapping[str, object]
+
+
+class _Refusal(Struct):
+    error: Failure
+
+
+class Transport:
+    def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
+        self.url = _base_url(url)
+        self._timeout_s = timeout_s
+        headers = {b"Content-Type": b"application/json"}
+        if api_key:
+            if not api_key.isprintable():
+                raise InvalidRequestError("The API key holds a control character. Copy it again.")
+            headers[b"Authorization"] = f"Bearer {api_key}".strip().encode()
+        self._http = httpx.Client(
+            base_url=self.url,
+            headers=headers,
+            timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_S)),
+            limits=httpx.Limits(max_connections=None),  # The node has the limit, and names it.
+            # Loading certificates is slow, and plain HTTP needs none.
+            verify=self.url.startswith("https:") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            trust_env=False,  # A proxy would not reach a node on this machine or its network.
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def is_up(self) -> bool:
+        try:
+            response = self._http.get("/health", timeout=min(self._timeout_s, _HEALTH_S))
+        except httpx.HTTPError:
+            return False
+        return response.content in _HEALTH
+
+    def ask(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
+        with self._request(method, path, body) as response:
+            return msgspec.json.decode(response.read(), type=kind)
+
+    def follow(
+        self, path: str, body: Body, decoder: "msgspec.json.Decoder[T]", prefix: bytes = b""
+    ) -> Generator[T, None, None]:
+        """The objects that follow `prefix` on a stream's lines. Closing it hangs up."""
+        with self._request("POST", path, body) as response:
+            for line in _lines(response):
+                if line.startswith(prefix + b"{"):
+                    yield decoder.decode(line.removeprefix(prefix))
+
+    @contextlib.contextmanager
+    def _request(self, method: str, path: str, body: Body | None) -> Iterator[httpx.Response]:
+        try:
+            content = None if body is None else msgspec.json.encode(body)
+        except UnicodeEncodeError:
+            raise InvalidRequestError("The request holds text that isn't valid Unicode.") from None
+        proof = Home.default().owner_headers(self.url)  # It is new each time the node starts.
+        try:
+            with self._http.stream(method, path, content=content, headers=proof) as response:
+                if response.is_error:
+                    raise msgspec.json.decode(response.read(), type=_Refusal).error.error()
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise UnavailableError(
+                f"No node answers at {self.url}. Start one with `potluck up`, or set POTLUCK_URL "
+                "to another's."
+            ) from error
+        except httpx.HTTPError as error:
+            raise UnavailableError(
+                f"The node at {self.url} stopped answering ({error}). Start it with `potluck up`, "
+                "or set POTLUCK_URL to another."
+            ) from error
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise UnavailableError(
+                f"What answers at {self.url} isn't a node of this version. Check POTLUCK_URL."
+            ) from error
+
+
+def _base_url(given: str) -> str:
+    """People also write `attic:8373`, and paste the URL that their OpenAI client has."""
+    text = given.strip()
+    text = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+    with contextlib.suppress(httpx.InvalidURL, UnicodeError):
+        url = httpx.URL(text)
+        url.raw_host.decode().encode("idna")  # As the resolver will.
+        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) <= 65535:
+            return str(url)
+    raise InvalidRequestError(
+        f"{given!r} isn't a node's URL. Write it, or POTLUCK_URL, like http://127.0.0.1:8373."
+    )
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """Split at newlines alone. `iter_lines` also splits at separators that an answer may hold."""
+    begun = bytearray()
+    for piece in response.iter_bytes():
+        *ends, rest = piece.split(b"\n")
+        for end in ends:
+            yield bytes(begun) + end
+            begun.clear()
+        begun += rest

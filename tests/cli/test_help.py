@@ -1,0 +1,47 @@
+"""The commands' help, and what importing the package costs."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import potluck
+from potluck.cli.main import app
+from tests.engine.child import run
+
+ROOT = Path(__file__).parents[2]
+GROUP = typer.main.get_command(app)
+
+
+@pytest.mark.parametrize("command", ["", *GROUP.commands])
+def test_every_help_ends_with_examples_that_parse(command, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    shown = CliRunner().invoke(app, [*command.split(), "--help"], env={"COLUMNS": "80"}).output
+    _, examples = re.split(r"Examples?:", re.sub(r"\x1b\[[\d;]*m", "", shown))
+    lines = examples.strip().splitlines()
+    assert lines
+    for line in lines:
+        words = shlex.split(line.rpartition("|")[2].partition(" >")[0])
+        assert words[0] == "potluck" and command in ("", words[1])
+        GROUP.commands[words[1]].make_context(words[1], words[2:])
+
+
+def test_the_manual_names_every_command_and_every_flag_of_up():
+    manual = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    flags = [flag for p in GROUP.commands["up"].params if not p.hidden for flag in p.opts]
+    assert [name for name in (*GROUP.commands, *flags) if f"`{name}" not in manual] == []
+
+
+def test_importing_the_package_imports_nothing_else_of_ours():
+    loaded = run("import potluck; result = list(sys.modules)")
+    assert [name for name in loaded if name.startswith(("potluck.", "httpx", "msgspec"))] == []
+
+
+def test_every_public_name_exists_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+    for name in potluck.__all__:
+        assert getattr(potluck, name).__name__ == name and name in manual
+    assert not hasattr(potluck, "Transport")
