@@ -1,6 +1,5 @@
 """Potluck's own routes, for the command line and the dashboard: the cluster, plans and models."""
 
-import ipaddress
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Literal
@@ -11,6 +10,7 @@ from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
+from potluck.api.caller import CALLER
 from potluck.api.errors import error_response
 from potluck.api.openapi import documented
 from potluck.api.streams import LINES, Attended, Stream, json_line, json_response
@@ -23,7 +23,6 @@ from potluck.models.catalogue import CATALOGUE, Suggestion
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
 _Count = Annotated[int, Field(ge=1, le=1 << 24)]
 
-_PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _NOT_HERE = Failure(
     "forbidden",
     "The invitation holds the cluster's secret, so a node gives it only to its own machine. Run "
@@ -105,9 +104,9 @@ def routes(backend: Backend) -> APIRouter:
         return json_response(Catalogue(CATALOGUE))
 
     @router.post("/invitation", openapi_extra=documented(answer=Invited))
-    async def invitation(http: Request) -> Response:
+    async def invitation() -> Response:
         """The line that joins another machine. Only a caller on the node's own gets it."""
-        if not _asked_from_here(http):
+        if not CALLER.get().local:
             return error_response(_NOT_HERE)
         response = json_response(Invited(backend.invitation()))
         response.headers["Cache-Control"] = "no-store"
@@ -153,24 +152,6 @@ def routes(backend: Backend) -> APIRouter:
         return json_response(Examined(await backend.doctor()))
 
     return router
-
-
-def _asked_from_here(http: Request) -> bool:
-    """A proxy on this machine connects from loopback too, so any sign of one counts against."""
-    host = http.headers.get("host", "")
-    return (
-        _is_loopback(http.client.host if http.client else "")
-        and _is_loopback(host.rpartition(":")[0].strip("[]") or host)
-        and http.headers.get("origin") in (None, f"http://{host}")
-        and not any(name.startswith(_PROXY_HEADERS) for name in http.headers)
-    )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _job(events: AsyncGenerator[JobEvent]) -> Response:

@@ -19,8 +19,17 @@ export async function refresh() {
     .catch(() => ({ silent: true }));
   if (turn < shown) return;
   shown = turn;
+  news.cluster?.placements.forEach(keepLastLap);
   Object.assign(feed, news);
   redraw();
+}
+
+/** An idle head reports no times, and the user often looks only once the answer has ended. */
+function keepLastLap({ id, activity }) {
+  const before = feed.cluster?.placements.find((placement) => placement.id === id)?.activity;
+  if (!before || activity.stages_s.length) return;
+  const { stages_s, links_s, queued_s } = before;
+  Object.assign(activity, { stages_s, links_s, queued_s });
 }
 
 export async function follow(onNews) {
