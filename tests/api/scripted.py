@@ -5,6 +5,7 @@ It gives what no small model gives on demand: reasoning, parallel calls, stalls 
 
 import asyncio
 import socket
+import struct
 import threading
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ from potluck.core.requests import (
     CallArguments,
     CallBegun,
     Done,
+    Embeddings,
     Logprob,
     Reasoning,
     Text,
@@ -71,6 +73,10 @@ class Scripted:
     @property
     def last(self):
         return self.requests[-1]
+
+    async def embed(self, request):
+        self.requests.append(request)
+        return Embeddings((struct.pack("<3f", 0.36, 0.48, 0.8),) * len(request.inputs), 5)
 
     async def chat(self, request):
         self.requests.append(request)
