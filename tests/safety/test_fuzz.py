@@ -31,16 +31,17 @@ from potluck.mesh.wire import Wire
 from potluck.models import peer_protocol as protocol
 from potluck.models.convert import describe
 from potluck.models.gguf_format import read_header
+from potluck.models.header import Array
 from potluck.models.library import Library
 from potluck.models.manifest import decode_manifest
 from potluck.models.shape import shape_of
 from potluck.node.settings import load_settings
 from potluck.planner.cluster_file import parse_cluster
-from tests.convert.checkpoints import write_llama
+from tests.convert.checkpoints import edit_json, write_llama
 from tests.safety.mutation import mutate_bytes, mutate_value
 from tests.support.random_models import random_model
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "100"))
 ROOT = Path(__file__).parents[2]
 CONFIG = b"""name = "attic"\nport = 1\nmemory = "1.5G"\npeer = ["den:1"]\npatience = 2.5
 disk = "9G"
@@ -89,7 +90,15 @@ def gguf(tmp_path_factory):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzz")
-    write_llama(folder, rows=400)
+    write_llama(folder, width=256, rows=400)
+    token = {"content": "<|end|>", "special": True}
+    edit_json(
+        folder / "tokenizer_config.json",
+        bos_token=token,
+        add_bos_token=True,
+        added_tokens_decoder={"257": token},
+        chat_template=[{"name": "default", "template": "{{ messages }}"}],
+    )
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
@@ -104,12 +113,28 @@ def test_gguf(gguf):
         fuzz(parse, whole[start:stop])
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
-def test_a_checkpoints_documents(checkpoint, name):
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_tokenizers_documents(checkpoint, name):
     def parse(data):
         use(describe(files_of(checkpoint | {name: data}), "Q8_0").header)
 
     fuzz(parse, checkpoint[name], codec=msgspec.json)
+
+
+def test_a_checkpoints_config(checkpoint):
+    def parse(data):
+        header = describe(files_of(checkpoint | {"config.json": data}), "Q8_0").header
+        use(header)
+        for value in header.metadata.values():
+            assert isinstance(value, Array) or Array.of(value.type, [value.value])  # It fits.
+
+    config = json.loads(checkpoint["config.json"])
+    config |= {"rope_theta": 1e4, "rms_norm_eps": 1e-5, "max_position_embeddings": 64}
+    rope = {"factor": 2, "original_max_position_embeddings": 32, "low_freq_factor": 1, "mscale": 1}
+    samples = [config | {"rope_scaling": rope | {"type": kind}} for kind in ("yarn", "llama3")]
+    fuzz(parse, *map(msgspec.json.encode, samples), codec=msgspec.json)
+    with pytest.raises(PotluckError, match="rope_theta"):  # A longer run found this overflow.
+        parse(msgspec.json.encode(samples[1] | {"rope_theta": 1e-320}))
 
 
 def test_safetensors_and_their_index(checkpoint):

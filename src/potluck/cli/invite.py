@@ -2,10 +2,12 @@ import sys
 from typing import Annotated
 
 import typer
+from rich.prompt import Confirm
+from rich.text import Text
 
 from potluck.cli import connection
 from potluck.cli.arguments import Json
-from potluck.cli.output import note, print_json, printable
+from potluck.cli.output import err, note, print_json, printable
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.views import ClusterView
@@ -82,10 +84,12 @@ def _staying(cluster: ClusterView, without: list[str], keep: list[str], *, ask: 
     if without:
         return [name for name in others if name not in without]
     if ask and not keep:
-        return [
-            name for name in others if typer.confirm(f"Keep {printable(name)}?", None, err=True)
-        ]
+        return [name for name in others if Confirm.ask(_question(name), console=err)]
     return [name for name in others if name in keep]
+
+
+def _question(name: str) -> Text:
+    return Text(printable(f"Keep {name}?"))  # A string would be read as markup.
 
 
 def _code(client: Client, cluster: ClusterView) -> str:
