@@ -61,9 +61,11 @@ class Member:
         TCP doubles its wait after each loss, so a connection stays silent for up to twice as long
         as its network did. A new one starts at once, and from the address that we have now.
         """
-        silent = all(wire.silent_s > _RESCUE_S for wire in self.wires if wire.works)
+        working = [wire for wire in self.wires if wire.works]
+        silent = all(wire.silent_s > _RESCUE_S for wire in working)
         due, self._rescuing = silent and not self._rescuing, silent
-        return {wire.remote for wire in self.wires} if due else set()
+        # Where an incoming connection came from may be a router, and no address of the member's.
+        return {wire.remote for wire in working if due and wire.dialled}
 
     def due_for_probe(self) -> Wire | None:
         """A new connection is probed at once. Later probes wait for a pause in the traffic."""
