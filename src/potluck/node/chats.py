@@ -36,6 +36,7 @@ class Chats:
         self._answers = answers
         self._prompter = Prompter()
         self._templates = lru_cache(maxsize=16)(self._read_templates)
+        self._trained_context = lru_cache(maxsize=16)(self._read_trained_context)
         gossip.watchers.append(self._follow)
 
     async def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
@@ -50,8 +51,7 @@ class Chats:
                 async for event in _events(replies, answer):
                     yield event
         except PromptTooLongError as error:
-            manifest = await in_thread(lambda: self._library.manifest(model.key))
-            trained = shape_of(manifest.header).trained_context
+            trained = await in_thread(lambda: self._trained_context(model.key))
             raise _too_long(request.model, error, trained) from None
 
     async def count_tokens(self, request: ChatRequest) -> int:
@@ -88,6 +88,9 @@ class Chats:
             names = sorted({view.name for view in describe.models(self._gossip.cluster).values()})
             step = f"It has: {', '.join(names)}." if names else "Get one with `potluck pull`."
             raise ModelNotFoundError(f"This cluster has no model {model!r}. {step}") from None
+
+    def _read_trained_context(self, key: str) -> int:
+        return shape_of(self._library.manifest(key).header).trained_context
 
     def _read_templates(self, key: str) -> Templates:
         header = self._library.manifest(key).header
