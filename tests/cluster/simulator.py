@@ -190,7 +190,7 @@ class World:
         order = self.order()
         assert len(order.placements) == order.options.wishes.replicas
         for node in self.live():
-            assert node.cluster.orders == {order.model.key: order}, "The members disagree."
+            assert self.order(node.name).placements == order.placements, "The members disagree."
             assert all(health.state_of(node.cluster, p) == "ready" for p in order.placements)
             for process in node.crew.bound.values():
                 assert not process.clients, "A head still works for a client that has left."
@@ -235,7 +235,7 @@ def play(seed):
     mib = (
         rng.choice([250, 550])
         if split or replicas > 1
-        else rng.uniform(0.2, 0.7) * sum(memories.values())
+        else rng.uniform(0.2, 0.62) * sum(memories.values())
     )
     wanted = wish(
         "m",

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +41,7 @@ def ring(three, model):
     three.wait_ready()
     eventually(lambda: all(len(status(node)["links"]) == 6 for node in three.all))
     load(three.all[0], model, split=["a=10", "b=10", "c"], context=1024)
+    eventually(lambda: all(len(stages_of(node)) == 1 for node in three.all))
     return three.all
 
 
@@ -50,7 +50,16 @@ def status(node):
 
 
 def stage_of(node):
-    return max(node.children(), key=lambda child: child.memory_info().rss)
+    (stage,) = stages_of(node)
+    return stage
+
+
+def stages_of(node):
+    found = []
+    for child in node.children():
+        with contextlib.suppress(psutil.Error):
+            found += [child] * (child.cmdline()[-1:] == ["potluck.node.worker"])
+    return found
 
 
 def interrupted(node, model, prompt, after, fault, **options):
@@ -180,10 +189,9 @@ def test_a_crashing_engine_is_retried_and_then_reported(nodes, tiny):
     with ThreadPoolExecutor() as pool:
         loading = pool.submit(node.http.post, "/v1/cluster/load", json={"model": tiny})
         while not loading.done():
-            for child in node.children():
+            for stage in stages_of(node):
                 with contextlib.suppress(psutil.Error):
-                    if child.cmdline()[-1:] == ["potluck.node.worker"]:
-                        child.send_signal(signal.SIGABRT)
+                    stage.kill()
             time.sleep(0.02)
     assert "4 times running" in loading.result().text
     assert [placement["state"] for placement in placements(node)] == ["failed"]

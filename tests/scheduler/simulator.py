@@ -126,6 +126,8 @@ class Ring:
         while batch := self.scheduler.next_batch():
             self.batches.append(batch)
             self.stages[0].queue.append((batch, False))
+        while self.random.random() < 0.3 and self.scheduler.use_pause():
+            pass
         self.most_in_flight = max(self.most_in_flight, sum(len(s.queue) for s in self.stages))
         self.cache.audit()
 

@@ -37,8 +37,9 @@ def is_present(cluster: Cluster, placement: Placement, index: int) -> bool:
 
 
 def lost(placement: Placement, index: int) -> Failure:
-    stage = placement.plan.stages[index]
-    name, layers = placement.names[index], f"{stage.first}-{stage.end - 1}"
+    name, stages = placement.names[index], placement.plan.stages
+    held = [stage for stage in stages if stage.node == stages[index].node]
+    layers = " and ".join(f"{stage.first}-{stage.end - 1}" for stage in held)
     return UnavailableError(f"{name}, which held layers {layers}, has gone.").failure()
 
 

@@ -93,6 +93,13 @@ class Costs:
         """Batches in flight, guesses included, past which more would only queue."""
         return min(MAX_DEPTH, math.ceil(self.lap_s / self.gap_s - 0.1))
 
+    @property
+    def slack_s(self) -> float:
+        """How long the head can work after sending a batch, without taking time from it."""
+        if self._resources.count(self._resources[-1]) > 1:
+            return self._links.value / len(self._step)
+        return self.lap_s - self._step[-1].value
+
     def _derive(self) -> None:
         self._compute_s = max(sum(step.value for step in self._step), 1e-9)
         self.lap_s = self._compute_s + self._links.value

@@ -116,6 +116,12 @@ class Scheduler:
         self._flights.append(flight)
         return flight.batch
 
+    def use_pause(self) -> bool:
+        """Does a little for later batches. Call while it is True and nothing else is to be done."""
+        if self._speculator is None or len(self.running) != 1 or self.running[0].unread:
+            return False
+        return self._speculator.draft_ahead(self.running[0])
+
     def withdraw(self) -> list[int]:
         """Numbers of batches in flight that stages need no longer compute."""
         stale = [

@@ -10,6 +10,7 @@ A grammar rules some guesses out, and makes others certain.
 """
 
 import bisect
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -25,7 +26,9 @@ MAX_GUESSES = 24  # Unverified at once.
 _MARGINS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.5, 6.0)  # Bounds of the draft model's classes.
 _SURE_LOOKUP = 0.85  # Past this the draft model isn't asked.
 _HOPELESS = 0.1
-_LEAST_GAIN = 0.1  # Of a lap. Smaller gains are within the error of the costs.
+_AHEAD = 2  # Guesses made before any batch needs them,
+_WORTH_AHEAD = 0.3  # if those before them are at least this likely to be right.
+_LEAST_GAIN = 0.03  # Of a lap. Smaller gains are within the error of the costs.
 
 
 class Draft(Protocol):
@@ -48,7 +51,7 @@ class Speculator:
         self._costs = costs
         self._draft = draft
         self._lookup_odds = [matched / (matched + 3) for matched in range(LONGEST_MATCH + 1)]
-        self._draft_odds = [0.35, 0.42, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98]
+        self._draft_odds = [0.35, 0.4, 0.5, 0.62, 0.7, 0.85, 0.95, 0.98, 0.99]
         self.sent = 0
         self.accepted = 0
 
@@ -80,6 +83,23 @@ class Speculator:
         request.guesses += free[len(made) : choice.guesses]
         self.sent += choice.guesses
         return [guess.token for guess in free[: choice.guesses]]
+
+    def draft_ahead(self, request: Request) -> bool:
+        """Makes one guess for a later batch, while the head has nothing to do. False if it won't."""
+        known = len(request.tokens) + len(request.guesses)
+        if (
+            self._draft is None
+            or self._costs.slack_s < self._draft.step_s
+            or not 0 <= known - request.sent < _AHEAD
+            or known >= request.limit - 1
+            or math.prod(guess.chance for guess in request.guesses) <= _WORTH_AHEAD
+        ):
+            return False
+        with contextlib.suppress(InvalidRequestError):
+            if guess := self._better_guess(request, self._draft, self._free_guesses(request, 1)):
+                request.guesses.append(guess)
+                return True
+        return False
 
     def settle(self, request: Request, token: int) -> bool:
         """Learn from the token just drawn, before it is added. True if it was the guess."""
@@ -134,8 +154,8 @@ class Speculator:
         if grammar and not _goes_on(grammar, token):
             return None
         draft_class = bisect.bisect(_MARGINS, margin)
-        drafted = Guess(token, self._draft_odds[draft_class], draft_class)
-        return max([drafted, *free], key=lambda guess: guess.chance)
+        # However unsure the draft model is, a lookup that it disagrees with is nearly always wrong.
+        return Guess(token, self._draft_odds[draft_class], draft_class)
 
     def _best(self, chances: Sequence[float], chain: float, rows: int, made: int) -> _Choice:
         """How many of these to send. Those past the first `made` would have to be drafted."""

@@ -91,6 +91,11 @@ class Head:
                 sent = self._send_batch()
             if time.perf_counter() >= self._report_due_s:
                 self._report_load()
+            while self._is_idle() and self._scheduler.use_pause():
+                pass
+
+    def _is_idle(self) -> bool:
+        return not self._layers.queue and self._parent.inbox.empty()
 
     def _receive(self, arrived_s: float, message: _Incoming) -> None:
         if isinstance(message, wire.Frame):
