@@ -85,7 +85,7 @@ class Speculator:
         return [guess.token for guess in free[: choice.guesses]]
 
     def draft_ahead(self, request: Request) -> bool:
-        """Makes one guess for a later batch, while the head has nothing to do. False if it won't."""
+        """Makes one guess for a later batch, while the head is idle. False if it won't."""
         known = len(request.tokens) + len(request.guesses)
         if (
             self._draft is None
