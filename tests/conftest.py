@@ -41,8 +41,8 @@ def pytest_sessionstart(session):
 def _measure_the_cpu():
     """Before the workers make it busy, since every node of every test plans by the result."""
     with tempfile.TemporaryDirectory() as folder, Nodes(folder) as nodes:
-        for threads in (1, 2):
-            nodes.wait_ready([nodes.start(str(threads), threads=threads, peers=[])], timeout_s=300)
+        nodes.start("a")
+        nodes.wait_ready(timeout_s=300)
 
 
 def pytest_collection_modifyitems(items):

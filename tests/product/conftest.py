@@ -27,7 +27,7 @@ def split(tmp_path_factory, tiny):
     """Two nodes that share SmolLM2-135M and `tiny`. A test leaves them as it found them."""
     model = str(real_models.gguf_path("135M", "F16"))
     with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
-        a, b = (nodes.start(name, threads=2, flags=["--no-standby"]) for name in "ab")
+        a, b = (nodes.start(name, flags=["--no-standby"]) for name in "ab")
         nodes.wait_ready()
         for path in (model, tiny):
             load(a, path, split=["a", "b"], context=2048)

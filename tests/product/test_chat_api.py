@@ -173,7 +173,7 @@ def test_an_unknown_model_is_not_downloaded(node):
     [
         (b'{"model": "x", ', "Invalid JSON"),
         (b"\xff\xfe", "Invalid JSON"),
-        (b"[" * 100_000, "Invalid JSON"),
+        (b"[" * 100_000, "nested"),
         (b"[]", "JSON object"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),

@@ -14,7 +14,7 @@ from tests.product.asking import ask, endless, eventually, load, placements, ref
 from tests.support import rpc_server
 from tests.support.hub import StandInHub
 from tests.support.network import Network
-from tests.support.nodes import POTLUCK
+from tests.support.nodes import POTLUCK, Nodes
 from tests.support.random_models import random_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
@@ -113,12 +113,18 @@ def test_a_context_is_remembered_across_unloading_and_a_restart(nodes, tiny):
     assert placements(node)[0]["context"] == 768
 
 
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
+        a, _ = (nodes.start(name, flags=["--no-standby"]) for name in "ab")
+        nodes.wait_ready()
+        yield a
+
+
 @pytest.mark.parametrize("variant", ["gemma3", "qwen35", "gpt-oss"])
-def test_sliding_and_recurrent_models_are_split_batched_and_cached(nodes, tmp_path, variant):
-    path = str(tmp_path / "model.gguf")
+def test_sliding_and_recurrent_models_are_split_batched_and_cached(pair, tmp_path, variant):
+    a, path = pair, str(tmp_path / "model.gguf")
     random_model(path, variant, layers=8)
-    a, _ = (nodes.start(name) for name in "ab")
-    nodes.wait_ready()
     start = "The quick brown fox jumps over the lazy dog. " * 3
     prompts = [start + ending for ending in ("Why?", "And then what happened?", "Where to?")]
     options = {"max_tokens": 16, "extra": {"ignore_eos": True}}
