@@ -8,7 +8,7 @@ WORKERS ?= 3
 BIN := .venv/bin
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
-.PHONY: install demo test lint pytest
+.PHONY: install demo test lint pytest browser
 
 install: .venv/.installed
 	@echo "Ready: $(BIN)/potluck --help"
@@ -16,7 +16,15 @@ install: .venv/.installed
 demo: .venv/.installed
 	@$(BIN)/potluck demo
 
-test: lint pytest
+test: lint browser pytest
+
+# The dashboard's tests need one. It is installed only for root on Debian, as in a container.
+browser:
+	@command -v chromium chromium-browser google-chrome >/dev/null \
+	  || [ -n "$$POTLUCK_TEST_BROWSER" ] \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+	       apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; } \
+	  || echo "There is no Chromium, so the dashboard's tests will be skipped."
 
 # Three workers keep two cores busy, since many tests mostly wait.
 pytest: .venv/.installed-for-tests

@@ -148,6 +148,6 @@ def test_a_full_disk_is_named_and_the_node_serves_on(nodes, tiny, tmp_path):
     node.argv = ["unshare", "--mount", "sh", "-c", mount, "sh", *node.argv]
     node.restart()
     nodes.wait_ready()
-    assert "disk is full" in refusal(node, "load", big, "--split", "a,b")
+    assert "Free some space" in refusal(node, "load", big, "--split", "a,b")
     load(node, tiny, split=["a", "b"], context=512)
     assert say(node, tiny)
