@@ -13,6 +13,7 @@ from potluck.mesh.invitation import Invitation
 from potluck.models.architectures import RULES
 from potluck.models.catalogue import CATALOGUE
 from potluck.models.names import canonical_name
+from potluck.node.home import Home
 from tests.product.asking import load, placements
 from tests.product.browsing import Visitor, button, chromium, scrolls_sideways
 from tests.support.hub import StandInHub
@@ -107,14 +108,14 @@ def test_the_page_is_locked_down_and_serves_only_its_own_files(split):
     assert http.get("/dashboard/%2e%2e/sign-in.html").status_code == 404
 
 
-def test_the_invitation_goes_only_to_this_machine(pair):
+def test_the_invitation_goes_only_to_this_machine_and_with_a_key_only_to_the_owner(pair):
     def ask(headers):
-        return pair.keyed.http.post("/v1/cluster/invitation", headers=headers)
+        return pair.a.http.post("/v1/cluster/invitation", headers=headers)
 
     given = ask({})
     assert given.headers["cache-control"] == "no-store"
     assert Invitation.parse(given.json()["command"].split()[-1]).secret == pair.nodes.secret
-    assert pair.keyed.http.get("/v1/cluster/invitation").status_code == 405
+    assert pair.a.http.get("/v1/cluster/invitation").status_code == 405
     for header, value in {
         "X-Forwarded-For": "127.0.0.1",
         "Forwarded": "for=127.0.0.1",
@@ -122,6 +123,9 @@ def test_the_invitation_goes_only_to_this_machine(pair):
         "Origin": "http://localhost:1",
     }.items():
         assert ask({header: value}).status_code == 403, header
+    assert pair.keyed.http.post("/v1/cluster/invitation").status_code == 403
+    proof = Home.at(pair.keyed.home).owner_headers(pair.keyed.url)
+    assert pair.keyed.http.post("/v1/cluster/invitation", headers=proof).status_code == 200
 
 
 def test_a_chat_streams_stops_and_is_shared_between_tabs(visitor, split):
@@ -281,11 +285,11 @@ def test_a_lost_node_and_the_recovery_show_as_they_happen(visitor, pair):
 
 
 def crowd(count):
-    """A cluster too large to start here, with long names, two replicas and a spare machine."""
+    """A cluster too large to start here: long names, two replicas, a move and a spare machine."""
     names = [f"the-workstation-under-the-stairs-that-nobody-uses-{n}" for n in range(count)]
     device = views.DeviceView("CUDA0", "A very long description " * 4, "CUDA0", 8 << 30, 5 << 30)
 
-    def replica(members):
+    def replica(members, state="ready"):
         stages = tuple(
             views.StageView(name, "CUDA0", (6 * n, 6 * n + 6), 5 << 30, False, None, "ready")
             for n, name in enumerate(members)
@@ -293,14 +297,14 @@ def crowd(count):
         activity = Activity(tokens_per_s=12.5, stages_s=(0.004,) * len(members), links_s=0.02)
         plan = (stages, 8192, "f16", views.Prediction(2, 12))
         model = "example/" + "A-Model-With-A-Long-Name-" * 4
-        return views.PlacementView(*plan, members[0], model, "ready", None, True, None, 1, activity)
+        return views.PlacementView(*plan, members[0], model, state, None, True, None, 1, activity)
 
     return views.ClusterView(
         names[0],
         (),
         tuple(views.NodeView(name, name, (device,)) for name in names),
         tuple(views.LinkView(a, b, 1.5, 1e8) for a in names for b in names if a != b),
-        (replica(names[:3]), replica(names[3:-1])),
+        (replica(names[:3]), replica(names[3:-1]), replica(names[1:3], "loading")),
         (),
         stuck={"example/large": "It needs 4.0 GiB more."},
     )
@@ -313,6 +317,7 @@ def test_sixteen_long_names_fit_any_screen_in_either_theme(visitor, split):
     expect(page.locator(".machine")).to_have_count(16)
     for text in ("Replica 2 of 2", "Unused", "It needs 4.0 GiB more."):
         expect(page.get_by_text(text)).to_be_visible()
+    expect(page.get_by_text("Replica")).to_have_count(2)
     for size in (page.viewport_size, {"width": 800, "height": 600}, PHONE):
         page.set_viewport_size(size)
         assert not scrolls_sideways(page)

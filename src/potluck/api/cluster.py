@@ -10,11 +10,8 @@ from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
-from potluck.api.caller import CALLER
-from potluck.api.errors import error_response
 from potluck.api.openapi import documented
 from potluck.api.streams import LINES, Attended, Stream, json_line, json_response
-from potluck.core.errors import Failure
 from potluck.core.plan import TYPICAL_PROMPT_TOKENS, LoadOptions, Wishes
 from potluck.core.shape import KvType
 from potluck.core.views import Check, ClusterView, Failed, JobEvent, ModelView, ProposalView
@@ -22,12 +19,6 @@ from potluck.models.catalogue import CATALOGUE, Suggestion
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
 _Count = Annotated[int, Field(ge=1, le=1 << 24)]
-
-_NOT_HERE = Failure(
-    "forbidden",
-    "The invitation holds the cluster's secret, so a node gives it only to its own machine. Run "
-    "`potluck invite` on any member, or open its dashboard there as localhost.",
-)
 
 
 class _ModelBody(BaseModel):
@@ -105,9 +96,7 @@ def routes(backend: Backend) -> APIRouter:
 
     @router.post("/invitation", openapi_extra=documented(answer=Invited))
     async def invitation() -> Response:
-        """The line that joins another machine. Only a caller on the node's own gets it."""
-        if not CALLER.get().local:
-            return error_response(_NOT_HERE)
+        """The line that joins another machine. Only the node's owner gets it."""
         response = json_response(Invited(backend.invitation()))
         response.headers["Cache-Control"] = "no-store"
         return response

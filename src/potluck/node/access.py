@@ -1,4 +1,4 @@
-"""The node as the API sees it: the one place that says which paths a caller may name.
+"""The node as the API sees it: which paths a caller may name, and who gets the secret.
 
 Only load, pull and plan ever open a new path. Every other route finds models by the names in the
 stores. A refusal depends on nothing outside the allowed folders, so it tells nothing about them.
@@ -41,14 +41,26 @@ class GuardedNode(Node):
         await self._check(CALLER.get(), model, options)
         return await super().plan(model, options, cluster_file)
 
+    def invitation(self) -> str:
+        if not self._owner_asks():
+            raise ForbiddenError(
+                "The invitation holds the cluster's secret, so only a node's owner gets it. Run "
+                "`potluck invite` on any member, as the user that runs Potluck there."
+            )
+        return super().invitation()
+
     async def rotate(self, keep: Sequence[str]) -> dict[str, str]:
-        caller = CALLER.get()
-        if not (caller.owner or (caller.local and self._keyless)):
+        if not self._owner_asks():
             raise ForbiddenError(
                 "Only a node's owner can change the secret. Run `potluck invite --rotate` on its "
                 "machine, as the user and with the POTLUCK_HOME that the node has."
             )
         return await in_thread(lambda: self._mesh.rotate(keep))
+
+    def _owner_asks(self) -> bool:
+        """A key means that others call, and behind a proxy they too can seem to be local."""
+        caller = CALLER.get()
+        return caller.owner or (caller.local and self._keyless)
 
     async def _checked(
         self,

@@ -14,7 +14,9 @@ export function placementCard(placement) {
   const { id, model, state, error, activity } = placement;
   const stages = stagesOf(placement);
   const status = statusOf(placement);
-  const copies = placementsOf(model);
+  // One that isn't ready may be the model's next place, or its last, and no further copy.
+  const copies = placementsOf(model).filter((other) => other.state === "ready");
+  const replica = copies.length > 1 && copies.indexOf(placement) + 1;
   const busy = state === "ready" && placement.requests > 0;
   const timed = state === "ready" && !embeds(model);
   return el(
@@ -23,7 +25,7 @@ export function placementCard(placement) {
     el(
       "header",
       el("h2.clipped", { title: model }, shortName(model)),
-      copies.length > 1 && badge(`Replica ${copies.indexOf(placement) + 1} of ${copies.length}`),
+      replica > 0 && badge(`Replica ${replica} of ${copies.length}`),
       badge(status.text, status.tone),
       el("p.muted", facts(placement).join(" · ")),
     ),
