@@ -168,3 +168,16 @@ def test_a_tools_schema_may_have_keywords_that_are_not_enforced(name):
 def test_references_that_multiply_allow_anything():
     schema = json.loads('{"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}')
     assert branches(schema, schema) == branches({}, {})
+
+
+def test_alternatives_that_each_repeat_a_long_list_allow_anything():
+    schema = {"anyOf": [{}] * 500, "enum": list(range(1000))}
+    assert branches(schema, schema) == branches({}, {})
+    assert len(branches({"enum": schema["enum"] * 100}, {})) == 100_000
+
+
+def test_a_reference_may_lead_into_a_list():
+    root = {"anyOf": [{"type": "null"}, {"type": "string"}]}
+    assert branches({"$ref": "#/anyOf/1"}, root) == [{"type": "string"}]
+    for step in "2", "x", "9" * 5000:
+        assert branches({"$ref": f"#/anyOf/{step}"}, root) == branches({}, {})

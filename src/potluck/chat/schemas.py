@@ -12,6 +12,8 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _MAX_STEPS = 1024  # References can loop, or multiply.
+_MAX_SIZE = 1 << 18  # Of all that the steps go through: each may repeat a long list.
+_WALKED = ("$ref", "type", "enum", "properties", "required")
 _KINDS = {
     str: "string",
     bool: "boolean",
@@ -32,19 +34,20 @@ def kind_of(value: object) -> str:
 def branches(schema: object, root: Schema) -> list[Schema]:
     """The alternatives that a schema allows, each with one `type`, and `const` for an enum's."""
     found: list[Schema] = []
-    waiting = [_object(schema)]
-    steps = 0
+    waiting: list[tuple[object, ...]] = [(schema,)]  # Each as the parts that make it up.
+    steps = size = 0
     while waiting:
-        if steps + len(waiting) > _MAX_STEPS:
+        size += sum(map(_size, waiting[-1]))
+        if max(steps + len(waiting), len(waiting[-1])) > _MAX_STEPS or size > _MAX_SIZE:
             return branches({}, {})
         steps += 1
-        rest = dict(waiting.pop())
+        rest = _merged(*waiting.pop())
         if isinstance(reference := rest.pop("$ref", None), str):
-            waiting.append(_merged(_follow(reference, root), rest))
+            waiting.append((_follow(reference, root), rest))
         elif parts := _list(rest.pop("allOf", None)):
-            waiting.append(_merged(*parts, rest))
+            waiting.append((*parts, rest))
         elif options := _list(rest.pop("anyOf", None) or rest.pop("oneOf", None)):
-            waiting += [_merged(option, rest) for option in reversed(options[:_MAX_STEPS])]
+            waiting += [(option, rest) for option in reversed(options[:_MAX_STEPS])]
         elif values := [rest["const"]] if "const" in rest else _list(rest.get("enum")):
             found += [{"type": kind_of(value), "const": value} for value in values]
         else:
@@ -123,9 +126,15 @@ def _follow(reference: str, root: Schema) -> object:
     target: object = root
     for step in unquote(reference).split("/")[1:]:
         if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
+            index = int(step) if step.isdecimal() and len(step) < 10 else len(target)
+            target = {step: target[index]} if index < len(target) else {}
         target = _object(target).get(step.replace("~1", "/").replace("~0", "~"))
     return target
+
+
+def _size(schema: object) -> int:
+    walked = map(_object(schema).get, _WALKED)
+    return len(_object(schema)) + sum(len(v) for v in walked if isinstance(v, str | list | dict))
 
 
 def _merged(*parts: object) -> Schema:
