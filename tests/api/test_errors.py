@@ -67,6 +67,14 @@ def test_keep_alives_change_nothing_and_a_late_fault_is_raised(node, monkeypatch
             ask(node)
 
 
+@every_client
+def test_a_bug_in_mid_stream_is_an_error_event_and_a_traceback_in_the_log(node, caplog, ask):
+    node.script = [*HELLO[:2], ZeroDivisionError("A bug.")]
+    with pytest.raises(REFUSALS, match="failed unexpectedly"):
+        ask(node)
+    assert "ZeroDivisionError: A bug." in caplog.text
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_a_stalled_stream_keeps_sending_and_stops_its_work_on_a_hang_up(node, monkeypatch, path):
     monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.02)
@@ -120,6 +128,7 @@ FUNCTION = {"type": "function", "function": {"name": "f"}}
         ("/v1/chat/completions", {"tool_choice": "required"}, "Give `tools`"),
         ("/v1/chat/completions", {"tools": [FUNCTION] * 513}, "at most 512"),
         ("/v1/chat/completions", {"messages": HI * 10_001}, "at most 10000"),
+        ("/v1/chat/completions", {"logit_bias": dict.fromkeys(range(999))}, "999 wrong values"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 1}, "logprobs"),
         ("/v1/completions", {"prompt": ["a"] * 65, "n": 2}, "over 128"),
@@ -138,7 +147,7 @@ FUNCTION = {"type": "function", "function": {"name": "f"}}
         ("/api/chat", {"format": {"title": "x" * (1 << 20)}}, "1 MiB"),
         ("/api/generate", {"prompt": "a", "context": [1]}, "/api/chat"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_what_is_unsupported_or_past_a_limit_is_refused_by_name(node, path, change, named):
     response = node.http.post(path, json=BODY | change)

@@ -62,12 +62,21 @@ def test_a_chat_request_keeps_every_option(node):
     assert (generation.sampling.logit_bias, generation.sampling.temperature) == (((7, -100),), 1)
 
 
+def test_thinking_is_switched_in_either_place(node):
+    for extra in (
+        {"enable_thinking": False, "chat_template_kwargs": {}},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ):
+        chat(node, False, extra_body=extra)
+        assert node.last.think is False
+
+
 def test_tool_choice_narrows_the_tools(node):
     tools = [*FUNCTIONS, {"type": "function", "function": {"name": "time"}}]
     named = {"type": "function", "function": {"name": "weather"}}
     chat(node, False, tools=tools, tool_choice=named)
     assert (len(node.last.tools.offered), node.last.tools.only) == (2, "weather")
-    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named]}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named] * 3}}
     chat(node, False, tools=tools, tool_choice=allowed)
     assert node.last.tools == Tools((TOOL,))
     with pytest.raises(openai.BadRequestError, match="names 'weather'"):
@@ -121,11 +130,14 @@ def test_a_response_is_built_on_by_id_by_reference_or_by_its_items(node, stream)
     assert (node.last.tools.offered, first.tools[0].parameters) == ((TOOL,), CITY)
     assert (first.status, first.output_text) == ("completed", "Looking.")
     assert node.openai.responses.retrieve(first.id).usage == first.usage
+    with pytest.raises(openai.BadRequestError, match="can't be streamed"):
+        node.openai.responses.retrieve(first.id, stream=True)
     result = {"type": "function_call_output", "call_id": "one", "output": "Snow"}
     references = [{"type": "item_reference", "id": item.id} for item in first.output]
     for options in (
         {"input": [result], "previous_response_id": first.id},
         {"input": [*HI, *references, result]},
+        {"input": [*HI, *({"id": item.id} for item in first.output), result]},
         {"input": [*HI, *(item.to_dict() for item in first.output), result]},
     ):
         respond(node, False, **options)

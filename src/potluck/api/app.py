@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 from potluck.api import anthropic, cluster, dashboard, ollama, openai, openapi
 from potluck.api.backend import Backend
 from potluck.api.bodies import BadBodyError
-from potluck.api.errors import error_response
+from potluck.api.errors import UNEXPECTED, error_response
 from potluck.api.guard import Policy, guarded
 from potluck.api.metrics import Metrics
 from potluck.api.streams import json_response
@@ -68,5 +68,4 @@ def _answer_errors(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def fault(_: Request, __: Exception) -> Response:
-        message = "Potluck failed unexpectedly. Please report this, with the node's log."
-        return error_response(Failure("error", message))
+        return error_response(UNEXPECTED)

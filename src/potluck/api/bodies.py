@@ -15,6 +15,7 @@ MAX_BODY_BYTES = 16 * MIB
 MAX_HELD_BYTES = 32 * MAX_BODY_BYTES  # Of all the requests that are open.
 MAX_DEPTH = 128
 MAX_CONTAINERS = 500_000  # Parsed, an empty list takes thirty times its two bytes.
+_MAX_ERRORS = 100  # Listing a million would take seconds, and a gigabyte.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SQUARED = bytes.maketrans(b"{}", b"[]")
 
@@ -66,6 +67,9 @@ async def read_body(request: Request, model: type[M]) -> M:
     try:
         return model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as invalid:
+        if (count := invalid.error_count()) > _MAX_ERRORS:
+            message = f"The request has {count:,} wrong values. GET /openapi.json has its fields."
+            raise BadBodyError(Failure("invalid_request", message)) from None
         error = invalid.errors(include_url=False, include_input=False)[0]
         param = ".".join(map(str, error["loc"])) or None
         problem = error["msg"].removeprefix("Value error, ")

@@ -27,6 +27,9 @@ STATUSES = {
     "cancelled": 503,
     "disk_error": 507,
 }
+UNEXPECTED = Failure(
+    "error", "Potluck failed unexpectedly. Please report this, with the node's log."
+)
 _RETRY_AFTER_S = {429: 2, 503: 5}
 _PREFIXES: dict[str, Dialect] = {
     "/v1/messages/": "anthropic",

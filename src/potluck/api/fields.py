@@ -175,6 +175,7 @@ def tools_of(
 ) -> Tools:
     """`among` narrows the choice to some of the tools."""
     by_name = {tool.name: tool for tool in offered}
+    among = among and list(dict.fromkeys(among))  # Or each repeat would copy the tool's schema.
     for name in among or ():
         if name not in by_name:
             raise InvalidRequestError(f"`tool_choice` names {name!r}. Add that to `tools`.")

@@ -1,6 +1,7 @@
 """Responses that take a while, and stop their work when the client hangs up."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any
@@ -9,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from potluck.api.errors import error_response
+from potluck.api.errors import UNEXPECTED, error_response
 from potluck.api.tally import tally_of
 from potluck.core.errors import Failure, PotluckError
 
@@ -19,6 +20,8 @@ LINES = "application/x-ndjson"
 COMMENT = b": waiting\n\n"
 
 Json = dict[str, Any]
+
+log = logging.getLogger(__name__)
 
 
 def json_response(value: object) -> Response:
@@ -82,7 +85,7 @@ class Stream(Response):
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         pulse = asyncio.create_task(self._pulse(send))
-        last = b""
+        failure = None
         try:
             async with aclosing(self._chunks):
                 async for chunk in self._chunks:
@@ -90,13 +93,19 @@ class Stream(Response):
                         self._quiet = False
                         await self._send(send, chunk)
         except PotluckError as error:
-            if not self._begun:
-                return await error_response(error.failure())(scope, receive, send)
-            tally_of(scope).failure = error.code
-            last = self._on_error(error.failure())
+            failure = error.failure()
+        except Exception:
+            log.exception("A stream failed unexpectedly")
+            failure = UNEXPECTED
         finally:
             pulse.cancel()
-        return await self._send(send, last, more=False)
+        if failure is None:
+            await self._send(send, b"", more=False)
+        elif self._begun:
+            tally_of(scope).failure = failure.code
+            await self._send(send, self._on_error(failure), more=False)
+        else:
+            await error_response(failure)(scope, receive, send)
 
     async def _pulse(self, send: Send) -> None:
         while True:

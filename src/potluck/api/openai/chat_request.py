@@ -127,7 +127,8 @@ class ChatBody(ChoicesBody):
 
     def request(self) -> ChatRequest:
         rivals = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        switch = (self.chat_template_kwargs or self).enable_thinking
+        inner = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
+        switch = self.enable_thinking if inner is None else inner
         return ChatRequest(
             fields.plain_name(self.model),
             tuple(message.message() for message in self.messages),

@@ -13,6 +13,7 @@ from potluck.api.openai.responses_store import Store
 from potluck.api.openapi import documented
 from potluck.api.streams import COMMENT, EVENTS, Attended, Json, Stream, json_response
 from potluck.api.tally import tally_of
+from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Done
 
 
@@ -59,8 +60,10 @@ def routes(backend: Backend) -> APIRouter:
         return Attended(count)
 
     @router.get("/{id}")
-    async def get_response(id: str) -> Response:
+    async def get_response(id: str, http: Request) -> Response:
         """A response that this node still keeps."""
+        if http.query_params.get("stream") == "true":
+            raise InvalidRequestError("A stored response can't be streamed. Leave `stream` out.")
         return json_response(store.response(id))
 
     @router.delete("/{id}")

@@ -75,8 +75,15 @@ class _Reference(Body):
     id: str
 
 
+def _typed(item: object) -> object:
+    """A reference may leave its type out, as a message may."""
+    if isinstance(item, dict) and "id" in item and "role" not in item and not item.get("type"):
+        return item | {"type": "item_reference"}
+    return item
+
+
 _Item = _Message | _Call | _Output | _Reasoning | _Reference
-_Items = Annotated[list[Annotated[_Item, BY_TYPE, only(*_ITEMS)]], MANY]
+_Items = Annotated[list[Annotated[_Item, BY_TYPE, only(*_ITEMS), BeforeValidator(_typed)]], MANY]
 _Input = Annotated[
     _Items,
     BeforeValidator(
