@@ -25,9 +25,9 @@ class Members:
         self.chunk_bytes = 0
         self.tamper = lambda peer, request, reply: reply
 
-    def start(self, name):
+    def start(self, name, cap_bytes=None):
         """Starting a name again is a restart on the same store."""
-        self.libraries[name] = Library(self.root / name, quantise, _Link(self, name))
+        self.libraries[name] = Library(self.root / name, quantise, _Link(self, name), cap_bytes)
         return self.libraries[name]
 
 

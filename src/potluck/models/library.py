@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from potluck.core.errors import BusyError, ModelNotFoundError
+from potluck.core.errors import BusyError, DiskError, ModelNotFoundError
 from potluck.core.progress import Progress, Report
+from potluck.models.header import TensorInfo
 from potluck.models.holdings import Holdings, source_paths
 from potluck.models.hub_client import settings_from_environment
 from potluck.models.local import HubCache
@@ -79,13 +80,34 @@ class Library:
 
         `spare` tensors are only kept in case a node is lost. They never come from the hub, and
         leave more of the disk free. Their fetch verifies nothing that is here, and raises
-        CancelledError as soon as another fetch of the model, or its removal, waits.
+        CancelledError as soon as another fetch of the model, or its removal, waits. They are
+        deleted when another fetch has no room, unless one has asked for them meanwhile.
         """
         known = {tensor.name: tensor for tensor in manifest.header.tensors}
         wanted = [known.get(name) or manifest.tensor(name) for name in dict.fromkeys(tensors)]
         if not wanted:
             self._store.enlist(manifest)
             return
+        run = partial(self._fetch, manifest, wanted, report, spare=spare, verify=verify)
+        try:
+            run()
+        except DiskError:
+            if spare or not (keys := self._store.keys_with_spares()):
+                raise
+            for key in keys:
+                with self._turns(key).take(lambda: report(Progress("waiting"))):
+                    self._store.delete_spares(key)
+            run()
+
+    def _fetch(
+        self,
+        manifest: Manifest,
+        wanted: list[TensorInfo],
+        report: Report,
+        *,
+        spare: bool,
+        verify: bool,
+    ) -> None:
         turns = self._turns(manifest.key)
 
         def step(progress: Progress) -> None:
@@ -95,7 +117,13 @@ class Library:
 
         with turns.take(lambda: step(Progress("waiting")), spare=spare):
             self._store.enlist(manifest)
-            transfer = Transfer(self._holdings(manifest), self._peers, self._quantise, step)
+            holdings = self._holdings(manifest)
+            if spare:
+                absent = (tensor for tensor in wanted if not holdings.stored(tensor).is_present())
+                self._store.mark_spare(manifest.key, absent)
+            else:
+                self._store.mark_needed(manifest.key, wanted)
+            transfer = Transfer(holdings, self._peers, self._quantise, step)
             transfer.run(wanted, self._store, self._hub, spare=spare, verify=verify and not spare)
 
     def held(self, manifest: Manifest) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """The model store's folders: models/KEY/{entry.json, manifest, tensors/}, and scratch/.
 
 - A model exists once its entry does; the entry is written last and deleted first.
+- An empty NAME.spare beside a tensor says that nothing has needed it yet, so it may be deleted.
 - No name from outside becomes a path: keys are checked, and tensors go by their name's digest.
 - `Entry.folder` is the only thing that lets this node read a user's files, and only looking at
   its own disk sets it.
@@ -10,7 +11,7 @@ import hashlib
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -122,6 +123,28 @@ class Store:
     def tensor_file(self, key: str, tensor: TensorInfo) -> TensorFile:
         name = hashlib.sha256(tensor.name.encode()).hexdigest()[:32]
         return TensorFile(self._folder(key) / "tensors" / name, tensor.nbytes)
+
+    def mark_spare(self, key: str, tensors: Iterable[TensorInfo]) -> None:
+        with writing(self._folder(key)):
+            for tensor in tensors:
+                self.tensor_file(key, tensor).path.with_suffix(".spare").touch()
+
+    def mark_needed(self, key: str, tensors: Iterable[TensorInfo]) -> None:
+        with writing(self._folder(key)):
+            for tensor in tensors:
+                self.tensor_file(key, tensor).path.with_suffix(".spare").unlink(missing_ok=True)
+
+    def keys_with_spares(self) -> list[str]:
+        return [key for key in self._keys() if any(self._folder(key).glob("tensors/*.spare"))]
+
+    def delete_spares(self, key: str) -> None:
+        """Unfinished ones too."""
+        paths = sorted(self._folder(key).glob("tensors/*"), key=lambda p: p.suffix == ".spare")
+        spares = {path.stem for path in paths if path.suffix == ".spare"}
+        for path in paths:
+            if path.name.partition(".")[0] in spares:
+                with suppress(OSError):
+                    path.unlink()
 
     def tensor_bytes(self, key: str) -> int:
         finished = (path for path in self._folder(key).glob("tensors/*") if not path.suffix)

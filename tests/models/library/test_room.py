@@ -69,6 +69,23 @@ def test_a_spare_fetch_gives_way(members, library, rival):
             spare.result()
 
 
+def test_spare_tensors_make_room_unless_they_have_been_needed(members, library, originals):
+    first, second = library.resolve("org/gguf"), library.resolve("org/safetensors")
+    pull(library, first)
+    pull(library, second)
+    cap = sum(model.disk_bytes for model in library.models()) - 10_000
+    b = members.start("b", cap)
+    b.fetch(first, names(first), quietly, spare=True)
+    pull(b, first, [TENSOR])
+    b.fetch(first, names(first), quietly, spare=True)
+    b = members.start("b", cap)
+    assert b.held(first) == set(names(first))
+    assert pull(b, second) == originals.tensors["safetensors"]
+    assert b.held(first) == {TENSOR}
+    with pytest.raises(DiskError, match="--disk"):
+        b.fetch(first, names(first), quietly, spare=True)
+
+
 def test_a_reserve_stays_free_and_a_larger_one_for_spare_tensors(library, originals, monkeypatch):
     manifest = library.resolve(str(originals.safetensors))
     with_free(monkeypatch, 10 * GIB)
