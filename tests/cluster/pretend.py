@@ -22,6 +22,7 @@ from tests.scheduler.simulator import END, PretendStage
 
 CONTEXT = 128
 LINK = Link(1, 1e8)
+CRASH = UnavailableError("Its process ended.").failure()
 
 
 class Process:
@@ -33,16 +34,16 @@ class Process:
         self.loaded = False
         self.bind(None)
         self.world.started.append(self)
-        node.after(self.world.random.uniform(0.1, 1.5), self._load)
+        load_s = self.world.random.uniform(0.1, 1.5) + self.world.slow_s.get(node.name, 0)
+        node.after(load_s, self._load)
 
     def _load(self):
-        self.loaded = True
-        if self.world.poisoned:
-            self.crash()
+        self.loaded, self.ready_at = True, self.world.now
+        self.failure = self.failure or self.world.poisoned.get(self.node.name)
         self.node.tell_soon()
 
     def crash(self):
-        self.failure = self.failure or UnavailableError("Its process ended.").failure()
+        self.failure = self.failure or CRASH
         self.node.tell_soon()
 
     def end(self):
@@ -50,7 +51,8 @@ class Process:
 
     def bind(self, duty):
         self.duty, self.cut_off, self.clients, self.drawn = duty, None, {}, 0
-        self.stage, self.scheduler, self.used_at = PretendStage(CONTEXT, True), None, self.world.now
+        self.stage, self.scheduler = PretendStage(CONTEXT, True), None
+        self.ready_at = self.used_at = self.world.now
         if duty and duty.position == len(duty.placement.plan.stages) - 1:
             costs = Costs(duty.placement.cost)
             speculator = Speculator(costs, None) if self.role.speculate else None
@@ -68,7 +70,8 @@ class Process:
             requests=dict(Counter(self.clients.values())),
             idle_s=self.world.now - self.used_at,
             activity=Activity(tokens=self.drawn),
-            proven=self.drawn > 0,
+            served=self.drawn > 0,
+            steady=self.world.now - self.ready_at > 30,
         )
 
     def deliver(self, message):
@@ -298,7 +301,8 @@ class Node:
 
     def _news(self):
         """A real node reports each second. To save time, this one does only if it has any."""
-        stages = [(r.state, r.requests, r.idle_s > 2, r.proven) for r in self.crew.reports()]
+        reports = self.crew.reports()
+        stages = [(r.state, r.requests, r.idle_s > 2, r.served, r.steady) for r in reports]
         return stages, self.cluster.orders, len(self.crew.processes), dict(self.keeper.stuck)
 
     def _tick(self):

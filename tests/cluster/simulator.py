@@ -31,7 +31,8 @@ LEASE_S = 4.5
 class World:
     def __init__(self, seed, memories, wanted, *, patience_s=1e9, noisy=False):
         self.random, self.serials = random.Random(seed), itertools.count(1)
-        self.wish, self.patience_s, self.noisy, self.poisoned = wanted, patience_s, False, False
+        self.wish, self.patience_s, self.noisy = wanted, patience_s, False
+        self.poisoned, self.slow_s = {}, {}  # By node: how its loads fail, and their extra time.
         self.now, self._events = 0.0, []
         self.story, self.moves, self.started, self.asked = [], [], [], []
         self.nodes, self.cuts, self._arrivals, self._bonds = {}, set(), {}, {}

@@ -3,8 +3,10 @@
 import pytest
 
 from potluck.cluster import health
+from potluck.core.errors import DiskError
 from potluck.core.units import MIB
 from tests.cluster.members import wish
+from tests.cluster.pretend import CRASH
 from tests.cluster.simulator import World, play, told
 
 SEEDS = 200
@@ -77,13 +79,59 @@ def test_requests_wait_a_bounded_time_for_a_missing_node_and_service_returns_wit
 
 def test_a_file_that_crashes_the_engine_is_retried_with_back_off_and_then_reported():
     world = world_of({"a": 1000}, 600)
-    world.poisoned = True
+    world.poisoned["a"] = CRASH
     world.crash_stage("a")
     asked = world.ask(world.nodes["a"])
     world.run(120)
     times = [when for when, _, _ in world.moves]
     assert len(times) == health.MAX_STRIKES - 1 and times[2] - times[1] > 3
     assert "4 times running" in str(asked.error) and not world.nodes["a"].crew.processes
+
+
+def test_a_stage_that_crashes_after_a_long_load_is_reported_too():
+    world = world_of({"a": 400, "b": 400}, 600)
+    world.poisoned["b"], world.slow_s["b"] = CRASH, 40
+    world.crash_stage("b")
+    asked = world.ask(world.nodes["a"])
+    world.run(200)
+    assert "4 times running" in str(asked.error)
+
+
+@pytest.mark.parametrize("failure", [CRASH, DiskError("Full.").failure()], ids=["crash", "disk"])
+def test_a_move_to_a_newcomer_that_cannot_load_is_undone_and_not_repeated(failure):
+    world = world_of({"a": 1000}, 600)
+    world.poisoned["b"] = failure
+    world.start("b", 2000, speed=4)
+    world.run(200)
+    assert where(world) == [("a",)] and sum(kind == "Review" for _, _, kind in world.moves) == 1
+    world.audit()
+    world.poisoned.clear()
+    world.kill("b")
+    world.start("b", speed=4)
+    world.run(60)
+    assert where(world) == [("b",)]
+
+
+def test_a_draining_node_answers_a_request_that_was_waiting_for_the_model():
+    world = World(0, {"a": 1000}, wish("m", 600))
+    asked = world.ask(world.nodes["a"], tokens=5)
+    assert asked.errand.waiting
+    world.drain("a")
+    world.run(10)
+    assert asked.errand.done
+
+
+def test_the_wait_is_bounded_on_a_node_that_cannot_see_the_coordinator():
+    world = world_of({"a": 100, "b": 100, "c": 100, "d": 1000}, 600, patience_s=5, split=("d",))
+    for started_at, node in enumerate(world.nodes.values()):
+        node.started_at = started_at
+        node.tell()
+    world.cut("a", "c", 1000)
+    world.run(10)
+    world.kill("d")
+    asked = world.ask(world.nodes["c"])
+    world.run(40)
+    assert "no new plan" in str(asked.error) and "d, which held layers" in str(asked.error)
 
 
 def test_a_newcomer_is_used_only_between_requests_and_only_if_it_is_clearly_better():

@@ -69,6 +69,7 @@ def interrupted(node, model, prompt, after, fault, **options):
         parts.append(chunk.choices[0].delta.content or "")
         if len(parts) == after:
             fault()
+    assert len(parts) > after, "The stream was over before the fault."
     return "".join(parts)
 
 
@@ -165,6 +166,16 @@ def test_a_node_that_is_needed_is_named_and_waited_for_and_a_restart_brings_the_
     nodes.wait_ready()
     eventually(lambda: [p["state"] for p in placements(b)] == ["ready"], timeout_s=60)
     assert placements(b)[0]["context"] == 256 and say(b, model) == whole
+
+
+def test_a_node_without_any_of_the_model_names_the_lost_one_too(nodes, tiny):
+    a, b = nodes.start("a", memory="1M", flags=["--patience", "2"]), nodes.start("b")
+    nodes.wait_ready()
+    load(a, tiny, context=256)
+    b.kill()
+    eventually(lambda: status(a)["stuck"])
+    with pytest.raises(openai.InternalServerError, match="b, which held layers"):
+        say(a, tiny)
 
 
 def test_a_standby_stage_takes_over_without_loading_anything(nodes, tiny, tmp_path):

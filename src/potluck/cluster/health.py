@@ -85,10 +85,16 @@ def is_leaving(cluster: Cluster, placement: Placement) -> bool:
     return any(cluster.members[id].leaving for id in placement.nodes & cluster.members.keys())
 
 
+def is_proven(cluster: Cluster, placement: Placement) -> bool:
+    """One steady stage proves nothing: it may only have waited for another to load and crash."""
+    heard = [report for report in reports(cluster, placement) if report]
+    return any(r.served for r in heard) or (bool(heard) and all(r.steady for r in heard))
+
+
 def strikes_of(cluster: Cluster, placement: Placement) -> int:
     """For the one that takes over from it."""
-    proven = any(report and report.proven for report in reports(cluster, placement))
-    return (0 if proven else placement.strikes) + (culprit(cluster, placement) is not None)
+    before = 0 if is_proven(cluster, placement) else placement.strikes
+    return before + (culprit(cluster, placement) is not None)
 
 
 def hopeless(cluster: Cluster, placement: Placement) -> Failure | None:
@@ -99,7 +105,8 @@ def hopeless(cluster: Cluster, placement: Placement) -> Failure | None:
     failure, strikes = report.failure, strikes_of(cluster, placement)
     if strikes >= MAX_STRIKES:
         return Failure(failure.code, f"{failure.message} That happened {strikes} times running.")
-    return None if placement.mended or report.proven or failure.code in _MAY_PASS else failure
+    has_worked = placement.mended or placement.moved or is_proven(cluster, placement)
+    return None if has_worked or failure.code in _MAY_PASS else failure
 
 
 def given_up(cluster: Cluster, order: Order) -> Failure | None:

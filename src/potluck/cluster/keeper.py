@@ -40,7 +40,7 @@ class Review(NamedTuple):
     order: Order
     old: Placement
     idle: bool
-    trusted: frozenset[str]  # The members that have stayed long enough to be moved to.
+    trusted: frozenset[str]  # The members that have stayed, and not failed, for long enough.
     risky_first: tuple[str, ...]  # The placement's nodes.
 
 
@@ -54,6 +54,7 @@ class Keeper:
         self._node = node
         self._watched_at = self._awake_at = self._changed_at = float("-inf")
         self._arrived_at: dict[str, float] = {}
+        self._blamed_at: dict[str, float] = {}  # By incarnation: a stage of its never got going.
         self._seen_alive: set[str] = set()
         self._states: dict[str, tuple[str, float]] = {}  # Each placement's, and since when.
         self._rests: dict[tuple[str, tuple[int, str], str], float] = {}  # Until when, by chore.
@@ -76,6 +77,12 @@ class Keeper:
             state = health.state_of(cluster, placement)
             was = known.get(placement.id)
             self._states[placement.id] = was if was and was[0] == state else (state, now)
+            culprit = health.culprit(cluster, placement) if state == "failed" else None
+            if culprit and not health.is_proven(cluster, placement):
+                self._blamed_at[placement.incarnations[culprit.index]] = now
+        self._blamed_at = {
+            id: at for id, at in self._blamed_at.items() if now - at < _LONGEST_PROBATION_S
+        }
         self._seen_alive = {
             id
             for id, (state, _) in self._states.items()
@@ -160,7 +167,12 @@ class Keeper:
             nearest_ms = min((link.latency_ms for link in member.links.values()), default=0.0)
             return departures[id], member.portable, int(nearest_ms / 2).bit_length(), id
 
-        trusted = {id for id, at in self._arrived_at.items() if now - at >= probation_s(id)}
+        trusted = {
+            id
+            for id, at in self._arrived_at.items()
+            if now - at >= probation_s(id)
+            and cluster.members[id].incarnation not in self._blamed_at
+        }
         return Review(
             order,
             placement,

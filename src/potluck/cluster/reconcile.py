@@ -115,7 +115,9 @@ class Crew(Generic[P]):
                 failure = process.failure or _doom(cluster, duty, process.cut_off)
                 if failure is None:
                     continue
-                self._fail(id, failure, process.failure is not None, process.report().proven)
+                self._fail(id, failure, at_fault=process.failure is not None)
+                last = process.report()
+                self._failed[id] = replace(self._failed[id], served=last.served, steady=last.steady)
             process.bind(None)
             self.spares.append(self.bound.pop(id))
 
@@ -186,10 +188,8 @@ class Crew(Generic[P]):
         self.bound[duty.id] = process
         process.bind(duty)
 
-    def _fail(self, id: StageId, failure: Failure, at_fault: bool, proven: bool = False) -> None:
-        self._failed[id] = StageReport(
-            *id, "failed", failure=failure, at_fault=at_fault, proven=proven
-        )
+    def _fail(self, id: StageId, failure: Failure, at_fault: bool) -> None:
+        self._failed[id] = StageReport(*id, "failed", failure=failure, at_fault=at_fault)
 
 
 def memory_of(processes: Iterable[Process]) -> Counter[str]:

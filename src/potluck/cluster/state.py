@@ -40,6 +40,7 @@ class Placement(Struct, frozen=True):
     drafts: bool  # Whether its head has room for the order's draft model.
     origin: tuple[str, int] = ("", 0)  # Its writer's incarnation, and a count of that one's.
     mended: bool = False  # It takes over from one that was lost.
+    moved: bool = False  # It takes over from one that worked, as a better plan.
     strikes: int = 0  # How many before it in a row failed by their own fault, without serving.
 
     @property
@@ -124,7 +125,8 @@ class StageReport(Struct, frozen=True):
     idle_s: float = 0.0
     activity: Activity = Activity()
     at_fault: bool = False  # The failure is its own, and not a lost node or another stage's.
-    proven: bool = False  # It has answered, or has run for a while.
+    served: bool = False  # On a head: it has answered.
+    steady: bool = False  # It has been ready for a while.
 
 
 class Holding(Struct, frozen=True):

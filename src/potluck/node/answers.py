@@ -13,7 +13,13 @@ import msgspec
 from potluck.cluster import health
 from potluck.cluster.routing import Router
 from potluck.cluster.state import Cluster, ModelRef, Placement
-from potluck.core.errors import BusyError, DoesNotFitError, PotluckError, UnavailableError
+from potluck.core.errors import (
+    BusyError,
+    DoesNotFitError,
+    ModelNotFoundError,
+    PotluckError,
+    UnavailableError,
+)
 from potluck.mesh.mesh import Mesh
 from potluck.node import wire
 from potluck.node.errand import Errand, PromptTooLongError, Question, Reply, origin
@@ -55,7 +61,7 @@ class Answers:
             raise _shutting_down()
         try:
             return await self._loader.order(name, None, download=False)
-        except DoesNotFitError:
+        except (DoesNotFitError, ModelNotFoundError):
             if order := self._loader.running(name):  # The node that it needs may come back.
                 return order.model
             raise

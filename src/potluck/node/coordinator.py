@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Callable
 from functools import lru_cache
@@ -64,14 +65,14 @@ class Coordinator:
         return self._gossip.cluster
 
     def watch(self, cluster: Cluster) -> None:
-        self.keeper.watch(cluster, time.monotonic())
+        self.keeper.watch(cluster, _now())
 
     async def keep(self) -> None:
         """Runs for as long as the node does, and acts while it is the coordinator."""
         while True:
             async with self._turn:
                 cluster = self._gossip.cluster
-                if chore := self.keeper.next_chore(cluster, time.monotonic()):
+                if chore := self.keeper.next_chore(cluster, _now()):
                     await self._do(cluster, chore)
                     continue
             await self._gossip.change(_LOOK_S)
@@ -94,7 +95,7 @@ class Coordinator:
         except Exception as error:
             log.exception("%s could not be placed", order.model.name)
             failure = PotluckError(f"Unexpected {error!r}. The log has the details.").failure()
-        self.keeper.finish(chore, failure, time.monotonic())
+        self.keeper.finish(chore, failure, _now())
         self._gossip.order([order])
 
     def _read_candidate(self, model: ModelRef) -> Candidate:
@@ -139,3 +140,12 @@ class Coordinator:
             order = placing.unloading(cluster.orders[key], cluster.next_stamp(self._node_id))
             self._gossip.order([order])
             return order
+
+
+def _now() -> float:
+    """The keeper tells sleep by a jump in this, but on Linux and macOS `monotonic` sleeps too."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    if sys.platform == "darwin":
+        return time.clock_gettime(time.CLOCK_MONOTONIC)
+    return time.monotonic()

@@ -19,6 +19,7 @@ Reply = wire.Accepted | wire.Cached | wire.Piece | wire.Finished | wire.Embedded
 
 _MAX_CRASHES = 2 * health.MAX_STRIKES  # In a row, without a new token.
 _LEAST_PATIENCE_S = 2.0
+_PLANNING_S = 30.0  # The coordinator may be out of this node's sight, and so its verdict too.
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,11 @@ class Errand:
         if ready := self._ready(cluster, order):
             self._stuck_at = None
             self._start(choose(ready))
-        elif failure := health.stuck(cluster, order):
+        elif (failure := health.stuck(cluster, order)) or not health.alive(cluster, order):
             self._stuck_at = now if self._stuck_at is None else self._stuck_at
-            if now - self._stuck_at >= max(patience_s, _LEAST_PATIENCE_S):
-                raise failure.error()
+            least_s = _LEAST_PATIENCE_S if failure else _PLANNING_S
+            if now - self._stuck_at >= max(patience_s, least_s):
+                raise failure.error() if failure else _unplanned(cluster, order)
         else:
             self._stuck_at = None
 
@@ -146,11 +148,13 @@ class Errand:
         self.placement, self.done = None, True
 
     def _ready(self, cluster: Cluster, order: Order) -> list[Placement]:
+        # A draining node refuses new requests, so those that it has are under way.
+        under_way = self.accepted or cluster.members[self._node].leaving
         return [
             placement
             for placement in health.ranked(cluster, order)[: order.options.wishes.replicas]
             if health.state_of(cluster, placement) == "ready"
-            and (self.accepted or not health.is_leaving(cluster, placement))
+            and (under_way or not health.is_leaving(cluster, placement))
         ]
 
     def _start(self, placement: Placement) -> None:
@@ -175,6 +179,15 @@ def origin(request: str) -> tuple[str, str]:
     """The ids of the errand and of the placement that an attempt belongs to."""
     errand, _, placement = request.split("/")
     return errand, placement
+
+
+def _unplanned(cluster: Cluster, order: Order) -> UnavailableError:
+    failures = filter(None, (health.failure_of(cluster, p) for p in order.placements))
+    why = next((f"{failure.message} " for failure in failures), "")
+    return UnavailableError(
+        f"{order.model.name} isn't running, and no new plan for it has reached this node. {why}"
+        "Check the links between the members with `potluck doctor`, or ask another node."
+    )
 
 
 def _pieces_before(message: Reply) -> int:

@@ -144,7 +144,7 @@ def _review(
             fresh = _afresh(freed.using(chore.trusted), chore.order, wish)[0]
             gain_s = _gain_s(chore.order.options.wishes, old, fresh)
             if chore.idle and gain_s > _moving_s(freed, cluster, wish, old, fresh.plan):
-                return [fresh], []
+                return [replace(fresh, moved=True)], []
             better = [fresh] if gain_s > 0 else []
     fallbacks = [
         placement

@@ -26,7 +26,7 @@ from potluck.node.child import Child
 from potluck.node.preparation import prepare
 
 _FROZEN_AFTER_S = 4.5
-_PROVEN_AFTER_S = 30.0
+_STEADY_AFTER_S = 30.0
 _UNWANTED = CancelledError("The stage is no longer wanted.")
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,8 @@ class StageRunner:
             requests=busy.requests,
             idle_s=now - self._used_at,
             activity=busy.activity,
-            proven=busy.activity.tokens > 0 or now - self._ready_at > _PROVEN_AFTER_S,
+            served=busy.activity.tokens > 0,
+            steady=now - self._ready_at > _STEADY_AFTER_S,
         )
 
     def deliver(self, placement: str, body: bytes) -> None:

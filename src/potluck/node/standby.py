@@ -69,5 +69,7 @@ class Stockist:
             log.info(
                 "%s: layers %d-%d aren't kept in reserve: %s", model.name, first, end - 1, error
             )
+        except Exception:  # It would end the node, for the sake of a precaution.
+            log.exception("%s: layers could not be kept in reserve", model.name)
         finally:
             self._fetched()

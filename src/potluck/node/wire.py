@@ -15,7 +15,7 @@ from potluck.core.timing import Activity, RingCost, Trace, Visit
 from potluck.engine.stage import StageOptions
 from potluck.scheduler.batch import Batch
 
-PROTOCOL = 2  # Raise it with any change here, or to what members report.
+PROTOCOL = 3  # Raise it with any change here, or to what members report.
 PULSE_S = 0.5
 
 Task = Literal["answer", "count", "embed", "embed truncated"]
