@@ -14,7 +14,7 @@ from bench.rig.race import ring_and_star
 from bench.rig.work import Work
 from bench.wifi import JITTER_SHARE
 
-DELAYS_MS = (20, 0, 10, 40)  # The peer is tuned at the first.
+DELAYS_MS = (20, 0, 5, 40)  # The peer is tuned at the first.
 LABELS = {"ours": "Potluck", "baseline": "llama.cpp RPC"}
 
 

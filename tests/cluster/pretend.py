@@ -300,7 +300,7 @@ class Node:
             self.order([])
 
     def _news(self):
-        """A real node reports each second. To save time, this one does only if it has any."""
+        """A real node also reports every few seconds without any."""
         reports = self.crew.reports()
         stages = [(r.state, r.requests, r.idle_s > 2, r.served, r.steady) for r in reports]
         return stages, self.cluster.orders, len(self.crew.processes), dict(self.keeper.stuck)

@@ -16,8 +16,10 @@ STATE_STYLES = {
 
 def show_placements(placements: Sequence[PlacementView]) -> None:
     for placement in placements:
-        copies = [other.id for other in placements if other.model == placement.model]
-        copy = f" (replica {copies.index(placement.id) + 1} of {len(copies)})" * (len(copies) > 1)
+        copies = [p.id for p in placements if p.model == placement.model and p.state == "ready"]
+        copy = ""
+        if len(copies) > 1 and placement.id in copies:
+            copy = f" (replica {copies.index(placement.id) + 1} of {len(copies)})"
         state = state_of(placement)
         say(f"\n{placement.model}{copy}: {state}", STATE_STYLES[state])
         if placement.error:

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from potluck.cluster import health
 from potluck.cluster.keeper import Chore, Keeper
 from potluck.cluster.state import Cluster, Member, ModelRef, Order
 from potluck.core.errors import PotluckError, UnavailableError
@@ -23,7 +24,8 @@ from potluck.node.gossip import Gossip
 from potluck.node.placing import Candidate, Wish
 from potluck.node.threads import in_thread
 
-_LOOK_S = 0.25
+_LOOK_S = 1.0
+_LOOK_IN_TROUBLE_S = 0.25
 _HANDOVERS = 3
 
 Q = TypeVar("Q")
@@ -75,7 +77,8 @@ class Coordinator:
                 if chore := self.keeper.next_chore(cluster, _now()):
                     await self._do(cluster, chore)
                     continue
-            await self._gossip.change(_LOOK_S)
+            troubled = any(health.failure_of(cluster, p) for _, p in cluster.placements())
+            await self._gossip.change(_LOOK_IN_TROUBLE_S if troubled else _LOOK_S)
 
     async def _do(self, cluster: Cluster, chore: Chore) -> None:
         order, failure = chore.order, None

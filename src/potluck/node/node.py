@@ -8,6 +8,8 @@ import math
 import time
 from collections.abc import AsyncGenerator
 
+from msgspec.structs import replace
+
 from potluck.cluster import describe, health
 from potluck.cluster.journal import Journal
 from potluck.cluster.state import Cluster, Member
@@ -37,6 +39,7 @@ from potluck.node.standby import Stockist
 from potluck.node.threads import in_thread
 
 _REPORT_S = 1.0
+_REPORT_WITHOUT_NEWS_S = 4.5
 _REPORT_WHILE_LOADING_S = 0.25
 _ADVISE_AFTER_S = 5.0  # Until then, a link may only be coming up.
 _BAD = ("lost", "stuck")
@@ -69,6 +72,7 @@ class Node:
         self._started_at = time.time()
         self._stages: Stages | None = None
         self._journal = Journal()
+        self._advice_since: dict[str, float] = {}  # Infinite once that line has been logged.
 
     async def start(self) -> None:
         mesh, library = self._mesh, self._library
@@ -140,18 +144,32 @@ class Node:
                 log.log(logging.WARNING if event.kind in _BAD else logging.INFO, "%s", event.text)
 
     async def _report(self) -> None:
+        """A report takes time from the stages of every node, so one without news is put off."""
         assert self._stages is not None
-        since: dict[str, float] = {}  # When each line of advice began to hold.
+        told, told_at = None, -math.inf
         while True:
             self._stages.check_pulses()
-            loading = any(stage.state == "loading" for stage in self._gossip.tell().stages)
-            now = time.monotonic()
-            since = {line: since.get(line, now) for line in self._mesh.diagnosis().advice()}
-            for line in since:
-                if now - since[line] > _ADVISE_AFTER_S:
-                    log.info("%s", line)
-                    since[line] = math.inf
+            stages, now = self._stages.reports(), time.monotonic()
+            news = [replace(s, idle_s=0.0) for s in stages], self._stages.roles()
+            if news != told or now - told_at > _REPORT_WITHOUT_NEWS_S or self._is_unsettled():
+                told, told_at = news, now
+                self._gossip.tell()
+                self._advise(now)
+            loading = any(stage.state == "loading" for stage in stages)
             await asyncio.sleep(_REPORT_WHILE_LOADING_S if loading else _REPORT_S)
+
+    def _is_unsettled(self) -> bool:
+        cluster = self._gossip.cluster
+        stuck = (health.stuck(cluster, order) for order in cluster.orders.values())
+        return any(stuck) or any(map(math.isfinite, self._advice_since.values()))
+
+    def _advise(self, now: float) -> None:
+        advice = self._mesh.diagnosis().advice()
+        self._advice_since = since = {line: self._advice_since.get(line, now) for line in advice}
+        for line in since:
+            if now - since[line] > _ADVISE_AFTER_S:
+                log.info("%s", line)
+                since[line] = math.inf
 
     def close(self) -> None:
         if self._stages:

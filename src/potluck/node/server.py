@@ -6,6 +6,7 @@ import errno
 import os
 import secrets
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -23,6 +24,20 @@ from potluck.node.settings import Settings
 
 
 class _Http(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, and each time holds up a stage's threads."""
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), 1)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The node ends its answers first, or uvicorn would wait for them.
@@ -73,7 +88,7 @@ def running_node(settings: Settings, home: Home) -> Iterator[tuple[str, Future[N
 def wait_for(future: Future[None]) -> None:
     """In short waits, since Windows delivers Ctrl-C only between them."""
     while not future.done():
-        wait([future], timeout=0.25)
+        wait([future], timeout=0.25 if sys.platform == "win32" else 1)
     future.result()
 
 
@@ -115,7 +130,7 @@ async def _serve(
         await _keep_up_until(leaving, node)
     finally:
         node.close()
-        http.should_exit = True
+        http.stop()
         if serving:
             await serving
 
