@@ -260,7 +260,7 @@ def play(seed):
             strike(world)
             world.run(rng.choice([0.1, 4, 12, 20]) * rng.random())
         world.run(20)
-        while world.now < 400 and (any(n.asked for n in world.live()) or _moved_lately(world)):
+        while world.now < 400 and (_is_at_work(world) or _moved_lately(world)):
             world.run(5)
         assert not _moved_lately(world), "The plan keeps changing."
         world.audit()
@@ -268,6 +268,14 @@ def play(seed):
         error.add_note(f"Seed {seed}: python -m tests.cluster.simulator {seed}\n{told(world)}")
         raise
     return world
+
+
+def _is_at_work(world):
+    return any(
+        node.asked or len(health.alive(node.cluster, order)) != order.options.wishes.replicas
+        for node in world.live()
+        for order in node.cluster.orders.values()
+    )
 
 
 def _moved_lately(world):

@@ -114,11 +114,19 @@ class Node:
         self.expected = True  # To be running.
 
     def _close(self):
-        self.stop()
+        """False if it was running, and had to be killed."""
+        try:
+            self.process.wait(90)
+        except subprocess.TimeoutExpired:
+            stopped = psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+            self.kill()
+        else:
+            stopped = True
         self.http.close()
         for orphan in self._orphans:
             with contextlib.suppress(psutil.NoSuchProcess):
                 orphan.kill()
+        return stopped
 
     def _on_host(self, argv):
         return self.host.wrap(argv) if self.host else argv
@@ -144,11 +152,11 @@ class Nodes:
     def __exit__(self, error_type, *_):
         for node in self.all:
             node._signal(node.process.terminate)
-        for node in self.all:
-            node._close()
+        hung = [node.name for node in self.all if not node._close()]
         # pytest shows captured output only for a failure, which a fixture's `with` doesn't see.
         if error_type is not None or "PYTEST_CURRENT_TEST" in os.environ:
             print(self.logs(), file=sys.stderr)
+        assert not hung or error_type, f"{hung} didn't stop on SIGTERM."
 
     def start(
         self,

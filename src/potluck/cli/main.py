@@ -29,6 +29,8 @@ from potluck.cli.examples import epilog
 from potluck.cli.output import complain, print_json
 from potluck.core.errors import InvalidRequestError, PotluckError
 
+_FROM_OLLAMA = {"serve": "up", "list": "models", "ls": "models", "ps": "status", "stop": "unload"}
+
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, epilog=epilog("potluck"))
 for command in (
     up.up,
@@ -75,6 +77,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
+        _point_the_way()
         app(prog_name="potluck")
     except PotluckError as error:
         complain(error)
@@ -87,6 +90,12 @@ def main() -> None:
         raise
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _point_the_way() -> None:
+    if ours := _FROM_OLLAMA.get(word := "".join(sys.argv[1:2])):
+        complain(InvalidRequestError(f"There is no `potluck {word}`. Use `potluck {ours}`."))
+        sys.exit(2)
 
 
 def _tell_script(error: PotluckError) -> None:

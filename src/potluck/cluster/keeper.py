@@ -95,6 +95,10 @@ class Keeper:
             if cluster.orders[key].wanted and not health.alive(cluster, cluster.orders[key])
         }
 
+    def wake(self, now: float) -> None:
+        """The other members are about to go and come back."""
+        self._awake_at = now
+
     def next_chore(self, cluster: Cluster, now: float) -> Chore | None:
         self.watch(cluster, now)
         if cluster.coordinator != self._node:

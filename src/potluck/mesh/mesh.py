@@ -60,6 +60,8 @@ class Mesh:
         self._calls = Calls(self.id)
         self._watchers: list[Callable[[], None]] = []
         self._upkeep: Upkeep | None = None
+        self.rotations = 0
+        self._staying: Collection[str] | None = None  # While the secret is changing.
         self._closed = False
         self._life = threading.Lock()  # Held while an upkeep starts or ends.
         self._rotation = Rotation(self, identity, home)
@@ -78,6 +80,12 @@ class Mesh:
         """Changes the secret here and on these peers. Blocks, and says why any didn't follow."""
         return self._rotation.lead(keep)
 
+    def narrow(self, staying: Collection[str]) -> None:
+        """Until `reconnect`, no other member is listed or sent anything."""
+        self._staying = staying
+        self.rotations += 1
+        self._notify()
+
     def reconnect(self, secret: str, staying: Collection[str]) -> None:
         """Drops every peer, and starts anew on the same port. Blocks."""
         credentials, port = Credentials(secret), self.port
@@ -90,6 +98,7 @@ class Mesh:
             while not self._closed:
                 try:
                     self._open(credentials, port, staying)
+                    self._staying = None
                     return
                 except InvalidRequestError as error:  # A frozen peer can hold the old listener up.
                     if not complained:
@@ -196,7 +205,8 @@ class Mesh:
         return self._upkeep
 
     def _listed(self) -> dict[str, Member]:
-        return self._upkeep.roster.listed if self._upkeep else {}
+        listed, staying = self._upkeep.roster.listed if self._upkeep else {}, self._staying
+        return listed if staying is None else {id: m for id, m in listed.items() if id in staying}
 
     def _member(self, peer: str) -> Member | None:
         if self._closed:

@@ -38,6 +38,8 @@ class _Mesh(Protocol):
 
     def peers(self) -> Mapping[str, object]: ...
 
+    def narrow(self, staying: Collection[str]) -> None: ...
+
     def reconnect(self, secret: str, staying: Collection[str]) -> None: ...
 
 
@@ -103,6 +105,7 @@ class Rotation:
         except BaseException:
             self._turn.release()
             raise
+        self._mesh.narrow(handover.staying)
         _log.info("The cluster's secret has changed")
 
     def _reconnect(self, handover: _Handover) -> None:

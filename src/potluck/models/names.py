@@ -72,6 +72,7 @@ def _split_tag(text: str) -> tuple[str, str]:
 
 def _not_a_name(text: str) -> InvalidRequestError:
     return InvalidRequestError(
-        f"{text[:200]!r} is not a model name. Give org/repo, org/repo:QUANT, or the absolute "
-        "path of a GGUF file or of a folder of safetensors."
+        f"{text[:200]!r} is not a model name. Give a repository on huggingface.co, as org/repo or "
+        "org/repo:QUANT (such as HuggingFaceTB/SmolLM2-360M-Instruct), or the absolute path of a "
+        "GGUF file or of a folder of safetensors. Names from Ollama's library don't work."
     )

@@ -93,6 +93,8 @@ class Answers:
                 elif reply:
                     patience_s = self._patience_s
                     yield reply
+                    if not inbox.empty():  # Lets the server notice a client that has hung up.
+                        await asyncio.sleep(0)
         finally:
             del self._open[id]
             errand.stop()

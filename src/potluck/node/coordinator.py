@@ -39,6 +39,8 @@ class Coordinator:
         self, mesh: Mesh, gossip: Gossip, library: Library, refresh_memory: Callable[[], None]
     ) -> None:
         self.keeper = Keeper(mesh.id)
+        self._mesh = mesh
+        self._rotations = 0
         self._library = library
         self._candidate = lru_cache(maxsize=32)(self._read_candidate)
         self._node_id = mesh.id
@@ -67,6 +69,9 @@ class Coordinator:
         return self._gossip.cluster
 
     def watch(self, cluster: Cluster) -> None:
+        if self._rotations != self._mesh.rotations:
+            self._rotations = self._mesh.rotations
+            self.keeper.wake(_now())
         self.keeper.watch(cluster, _now())
 
     async def keep(self) -> None:

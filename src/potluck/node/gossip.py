@@ -55,7 +55,9 @@ class Gossip:
 
     async def change(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), timeout_s)
+            # Python 3.11's wait_for loses a cancellation that comes together with the event.
+            async with asyncio.timeout(timeout_s):
+                await self._changed.wait()
 
     def _receive(self, _sender: str, payload: bytes) -> None:
         member = self._decode(payload)

@@ -73,7 +73,9 @@ def _choices(
     cluster: Cluster, order: Order, old: Placement, strikes: int
 ) -> Iterator[Collection[str]]:
     """Sets of members to try, in turn."""
-    everyone = cluster.members.keys()
+    # A replica that shared another's machine would only slow both, so it waits for its own.
+    taken = {node for p in health.alive(cluster, order) if p.id != old.id for node in p.nodes}
+    everyone = cluster.members.keys() - (taken - old.nodes)
     by_hand = order.options.wishes.split is not None
     culprit = health.culprit(cluster, old)
     if by_hand and old.nodes <= everyone and not health.is_leaving(cluster, old):

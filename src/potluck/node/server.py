@@ -36,7 +36,8 @@ class _Http(uvicorn.Server):
         """uvicorn's own wakes ten times a second, and each time holds up a stage's threads."""
         while not await self.on_tick(0):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), 1)
+                async with asyncio.timeout(1):
+                    await self._stopping.wait()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

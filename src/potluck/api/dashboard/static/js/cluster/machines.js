@@ -31,7 +31,7 @@ function distance(name) {
   if (name === feed.cluster.node) return "Serves this page";
   const link = linkBetween(feed.cluster.node, name);
   if (!link) return "No link measured yet";
-  return `${duration(link.latency_ms / 1000)} away · ${size(link.bytes_per_s)}/s`;
+  return `${duration(link.latency_ms / 1000)} away · ${Math.round(link.bytes_per_s / 125e3).toLocaleString("en")} Mbit/s`;
 }
 
 function device({ name, description, memory_bytes, used_bytes }) {
