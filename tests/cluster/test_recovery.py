@@ -202,3 +202,13 @@ def test_a_standby_gives_its_memory_up_when_other_programs_want_it():
     spare.memory = {"ram": 100 * MIB}
     spare.tell()
     assert not spare.crew.spares
+
+
+def test_a_lost_replica_waits_for_a_machine_that_the_other_does_not_use():
+    world = world_of({"a": 1000, "b": 1000}, 300, replicas=2)
+    world.kill("b")
+    world.run(30)
+    assert not world.moves
+    world.start("b")
+    world.run(10)
+    assert sorted(where(world)) == [("a",), ("b",)]

@@ -1,6 +1,7 @@
 """What real nodes let callers do, changing their secret, and stopping them."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -61,6 +62,7 @@ def test_a_rotation_shuts_one_out_and_sigterm_drains(nodes, tiny):
     report = succeed(a, "invite", "--rotate", "--without", "out")
     assert (report["moved"], report["shut_out"], report["failed"]) == (["b"], ["out"], {})
     eventually(lambda: names(a) == names(b) == {"a", "b"} and names(out) == {"out"})
+    assert not re.search(r"is ready on .*\bout\b", a.log() + b.log())
     assert say(b, tiny) == before and report["code"] not in nodes.logs()
 
     b.restart()  # With the old secret still in POTLUCK_SECRET.

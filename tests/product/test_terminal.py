@@ -14,7 +14,7 @@ import pytest
 
 import potluck
 from potluck.cli.output import printable
-from tests.product.asking import endless, eventually, load, succeed
+from tests.product.asking import endless, eventually, load, refusal, succeed
 from tests.support.nodes import POTLUCK
 from tests.support.random_models import CHAT_TEMPLATE, random_model
 
@@ -74,6 +74,7 @@ def test_watch_follows_a_loss_and_outlives_its_nodes_restart(nodes, tiny):
         screen.shows("tiny.gguf: ready", "╭─► ")
         b.kill()
         pipe.shows("1 node,", "b left.", "layers 0-5")
+        assert "b, which held layers" in a.cli("status").stdout.partition("In the last hour")[2]
         a.kill()
         pipe.shows("Still trying")
         a.restart()
@@ -119,6 +120,13 @@ def test_bash_completes_commands_and_models(split, tmp_path):
     done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
     command, models = done.stdout.splitlines()
     assert command == "status" and {split.model, split.tiny} <= set(models.split())
+
+
+@pytest.mark.parametrize(
+    ("args", "words"), [(["ps"], "potluck status"), (["up", "--memory", "lots"], "not a size")]
+)
+def test_wrong_usage_says_what_to_type_instead(split, args, words):
+    assert words in refusal(split.node, *args, status=2)
 
 
 def test_up_names_its_dashboard(split):

@@ -80,6 +80,8 @@ def test_a_prompt_is_read_in_chunks_that_are_in_flight_together():
     ring.ask("long", text(random.Random(2), 1024), exactly(1))
     assert ring.most_in_flight > len(ring.stages)
     assert 8 <= len(ring.batches) <= 40
+    odd, *whole, step = (len(batch.tokens) for batch in ring.batches if batch.tokens)
+    assert (odd % 64, {rows % 64 for rows in whole}, step) == (63, {0}, 1)
 
 
 def test_a_long_prompt_does_not_stall_a_running_answer():

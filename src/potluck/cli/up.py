@@ -11,7 +11,7 @@ import typer
 from potluck.cli.logs import start_logging
 from potluck.cli.output import say
 from potluck.client.client import Client
-from potluck.core.errors import PotluckError
+from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.units import format_size
 from potluck.node.home import Home
 from potluck.node.pipes import take_standard_input
@@ -94,7 +94,11 @@ def up(
     """
     home = Home.default()
     flags = {k: v for k, v in context.params.items() if v is not False and v not in ((), [])}
-    settings = load_settings(home.config, flags)
+    try:
+        settings = load_settings(home.config, flags)
+    except InvalidRequestError as error:
+        load_settings(home.config, {})  # If that is wrong by itself, the flags aren't to blame.
+        raise typer.BadParameter(str(error)) from None
     start_logging(as_json=settings.log_format == "json")
     if until_input_closes:
         threading.Thread(target=_end_with, args=(take_standard_input(),), daemon=True).start()

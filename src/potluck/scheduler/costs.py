@@ -13,6 +13,8 @@ MAX_DEPTH = 16
 SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
 _FORGETTING = 0.001
 _CHUNK_STEP = 16
+# libllama's attention on a CPU works on tiles of this many rows, and far more slowly on fewer.
+TILE_ROWS = 64
 _SHARED_CHUNK_S = 0.1  # How long a prompt chunk may hold up running answers at one stage.
 
 

@@ -22,11 +22,13 @@ from potluck.core.requests import Generation
 from potluck.scheduler.admission import Admission
 from potluck.scheduler.batch import Batch
 from potluck.scheduler.cache import Cache
-from potluck.scheduler.costs import SMALL_BATCHES, Costs
+from potluck.scheduler.costs import SMALL_BATCHES, TILE_ROWS, Costs
 from potluck.scheduler.grammar import Grammar
 from potluck.scheduler.request import Drawn, Request
 from potluck.scheduler.sampling import Logits, draw, odds
 from potluck.scheduler.speculation import Speculator
+
+_LONG_PROMPT = 4 * TILE_ROWS  # From here on, attention is a large part of reading it.
 
 
 @dataclass
@@ -222,6 +224,10 @@ class Scheduler:
         reading.sort(key=lambda request: request.unread if request.said else math.inf)
         total = sum(len(request.tokens) - (request.cached or 0) for request in reading)
         room = self._costs.chunk_rows(total, shared=shared)
+        if not shared and len(reading[0].tokens) >= _LONG_PROMPT:
+            # Whole tiles, with the odd rows first, where there is least to attend to.
+            tiles = max(1, round(room / TILE_ROWS))
+            room = (tiles - 1) * TILE_ROWS + (reading[0].unread % TILE_ROWS or TILE_ROWS)
         room = min(room, BATCH_ROWS - len(flight.steps))
         for request in reading:
             assert request.slot is not None
