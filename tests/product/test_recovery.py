@@ -73,10 +73,6 @@ def interrupted(node, model, prompt, after, fault, **options):
     return "".join(parts)
 
 
-def losses(node):
-    return sum(event["kind"] == "lost" for event in status(node)["events"])
-
-
 @pytest.mark.parametrize(
     ("fault", "prompt", "after"),
     [
@@ -95,7 +91,7 @@ def losses(node):
 def test_the_stream_goes_on_with_the_uninterrupted_text(ring, model, fault, prompt, after):
     a, b, c = ring
     options = {"max_tokens": 30, "temperature": 0.7, "seed": 3, "presence_penalty": 0.2}
-    whole, kept, before = say(a, model, prompt, **options), stage_of(a), losses(a)
+    whole, kept, before = say(a, model, prompt, **options), stage_of(a), placements(a)[0]["id"]
     strike = {
         "stage killed": stage_of(b).kill,
         "stage frozen": stage_of(b).suspend,
@@ -104,9 +100,10 @@ def test_the_stream_goes_on_with_the_uninterrupted_text(ring, model, fault, prom
     }[fault]
     try:
         assert interrupted(a, model, prompt, after, strike, **options) == whole
+        eventually(lambda: placements(a)[0]["id"] != before)
     finally:
         psutil.Process(b.process.pid).resume()
-    assert losses(a) > before and kept.is_running()
+    assert kept.is_running()
 
 
 def test_a_stop_string_and_a_schema_hold_across_a_lost_head(ring, model):
