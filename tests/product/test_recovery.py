@@ -15,7 +15,8 @@ from tests.product.asking import ask, eventually, load, placements, say
 from tests.support import real_models
 from tests.support.nodes import Nodes
 
-COUNT = "Count from one to thirty in words, separated by commas."
+# Greedy, or with the seed below, each token of their answers wins by 0.12 logits or more.
+MONTHS = "List the twelve months of the year, numbered."
 LONG = "Here is a list of fruit: " + "apple, pear, plum, " * 70 + "fig. Name the first three."
 
 
@@ -77,9 +78,9 @@ def interrupted(node, model, prompt, after, fault, **options):
     ("fault", "prompt", "after"),
     [
         ("stage killed", LONG, 1),  # The first chunk comes before the prompt is read.
-        ("stage frozen", COUNT, 5),
-        ("head killed", COUNT, 2),
-        ("node frozen", COUNT, 8),
+        ("stage frozen", MONTHS, 5),
+        ("head killed", MONTHS, 2),
+        ("node frozen", MONTHS, 8),
     ],
     ids=[
         "stage killed mid-prompt",
@@ -112,7 +113,7 @@ def test_a_stop_string_and_a_schema_hold_across_a_lost_head(ring, model):
     schema = {"type": "array", "items": item, "minItems": 6, "maxItems": 6}
     form = {"type": "json_schema", "json_schema": {"name": "fruit", "schema": schema}}
     requests = [
-        (COUNT, {"max_tokens": 60, "stop": [say(a, model, COUNT, max_tokens=30)[-12:]]}),
+        (MONTHS, {"max_tokens": 60, "stop": [say(a, model, MONTHS, max_tokens=30)[-12:]]}),
         ("List six fruits.", {"max_tokens": 60, "response_format": form}),
     ]
     for prompt, options in requests:
@@ -132,17 +133,17 @@ def test_a_stall_of_two_seconds_is_no_loss(ring, model):
         for process in stalled:
             process.resume()
 
-    assert interrupted(a, model, COUNT, 3, stall) == say(a, model, COUNT)
+    assert interrupted(a, model, MONTHS, 3, stall) == say(a, model, MONTHS)
     assert placements(a)[0]["id"] == before
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM.")
 def test_sigterm_finishes_the_node_s_own_answers_and_hands_its_layers_over(ring, model):
     a, _, c = ring
-    whole = say(a, model, COUNT, max_tokens=40)
-    text = interrupted(c, model, COUNT, 2, c.process.terminate, max_tokens=40)
+    whole = say(a, model, MONTHS, max_tokens=40)
+    text = interrupted(c, model, MONTHS, 2, c.process.terminate, max_tokens=40)
     assert text == whole and c.process.wait(60) == 0
-    assert say(a, model, COUNT, max_tokens=40) == whole
+    assert say(a, model, MONTHS, max_tokens=40) == whole
 
 
 def test_a_node_that_is_needed_is_named_and_waited_for_and_a_restart_brings_the_model_back(nodes):
