@@ -1,4 +1,4 @@
-"""One request's speed against link delay, on three nodes, beside llama.cpp RPC: the README's chart.
+"""One request's speed against link delay, on three nodes, beside llama.cpp RPC.
 
 It is `wifi`'s arrangement with less work at each point: one prompt of each kind, 64 tokens, greedy.
 The ratio is that at 20 ms. `--chart FILE` draws the result as SVG.
