@@ -124,10 +124,6 @@ class Node:
                 while self._answers.busy or self._serving(self._gossip.cluster):
                     await self._gossip.change(timeout_s=0.1)
 
-    @property
-    def draining(self) -> bool:
-        return self._answers.draining
-
     def _serving(self, cluster: Cluster) -> bool:
         """A placement that takes over may need layers that only this node has."""
         return any(
