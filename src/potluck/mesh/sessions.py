@@ -20,6 +20,7 @@ from potluck.mesh import frames
 from potluck.mesh.addresses import Address, parse_all
 from potluck.mesh.credentials import Credentials
 from potluck.mesh.frames import Frame
+from potluck.mesh.thread_state import keep_thread_state
 
 CONNECT_TIMEOUT_S = 4.0
 _QUEUE_BATCHES = 16  # For each lane. zenoh allows no more.
@@ -156,6 +157,7 @@ def _attach(
     on_link: Callable[[zenoh.LinkEvent], None],
 ) -> None:
     def on_sample(sample: zenoh.Sample) -> None:
+        keep_thread_state()
         header = sample.attachment
         if header and (found := frames.unpack(header.to_bytes(), sample.payload.to_bytes())):
             on_frame(*found)

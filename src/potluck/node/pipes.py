@@ -6,14 +6,19 @@ import select
 import struct
 import sys
 import threading
+import time
 from collections import deque
+from collections.abc import Callable
 from typing import IO
 
-_LENGTH = struct.Struct("<I")
+Stamped = tuple[float, bytes]  # With when it was sent: all processes share `time.perf_counter`.
+
+_PREFIX = struct.Struct("<Id")
+_MOST_READ_BYTES = 1 << 20  # A read allocates all that it asks for, however little it gets.
 
 
 def write_message(pipe: IO[bytes], body: bytes) -> None:
-    pipe.write(_LENGTH.pack(len(body)) + body)
+    pipe.write(_framed(body))
     pipe.flush()
 
 
@@ -34,7 +39,7 @@ class Outbox:
         threading.Thread(target=self._work_off, daemon=True).start()
 
     def send(self, body: bytes) -> None:
-        rest = memoryview(_LENGTH.pack(len(body)) + body)
+        rest = memoryview(_framed(body))
         with self._change:
             if self._closed:
                 return
@@ -77,20 +82,49 @@ class Outbox:
             return 0
 
 
-def read_message(pipe: IO[bytes]) -> bytes | None:
+def read_stamped(pipe: IO[bytes]) -> Stamped | None:
     """None once the other end has closed."""
-    prefix = pipe.read(_LENGTH.size)
-    if len(prefix) < _LENGTH.size:
+    if (prefix := _read(pipe, _PREFIX.size)) is None:
         return None
-    (length,) = _LENGTH.unpack(prefix)
-    body = pipe.read(length)
-    return body if len(body) == length else None
+    length, sent_s = _PREFIX.unpack(prefix)
+    body = _read(pipe, length)
+    return None if body is None else (sent_s, body)
+
+
+def read_message(pipe: IO[bytes]) -> bytes | None:
+    message = read_stamped(pipe)
+    return message[1] if message else None
+
+
+def listen(pipe: IO[bytes], hear: Callable[[Stamped], None], closed: Callable[[], object]) -> None:
+    """Calls back from a thread of its own."""
+
+    def read() -> None:
+        while message := read_stamped(pipe):
+            hear(message)
+        closed()
+
+    threading.Thread(target=read, daemon=True).start()
 
 
 def take_standard_input() -> IO[bytes]:
     """For a thread to wait on. On Windows, a read of descriptor 0 can hold up loading a library."""
-    private = os.fdopen(os.dup(0), "rb")
+    private = os.fdopen(os.dup(0), "rb", buffering=0)
     empty = os.open(os.devnull, os.O_RDONLY)
     os.dup2(empty, 0)
     os.close(empty)
     return private
+
+
+def _framed(body: bytes) -> bytes:
+    return _PREFIX.pack(len(body), time.perf_counter()) + body
+
+
+def _read(pipe: IO[bytes], length: int) -> bytes | None:
+    parts = []
+    while length:
+        if not (part := pipe.read(min(length, _MOST_READ_BYTES))):
+            return None
+        parts.append(part)
+        length -= len(part)
+    return b"".join(parts)

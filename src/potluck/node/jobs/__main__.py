@@ -23,10 +23,11 @@ _DECODER: "msgspec.msgpack.Decoder[ToProcess]" = msgspec.msgpack.Decoder(ToProce
 
 class _Node(Parent):
     def __init__(self) -> None:
-        self.begun: Future[tuple[Begin, PipeOffice]] = Future()
         super().__init__()
+        self.begun: Future[tuple[Begin, PipeOffice]] = Future()
+        self.listen(self._arrive)
 
-    def arrive(self, body: bytes) -> None:
+    def _arrive(self, body: bytes) -> None:
         message = _DECODER.decode(body)
         if isinstance(message, Begin):
             self.begun.set_result((message, PipeOffice(self.send, message)))

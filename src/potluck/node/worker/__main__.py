@@ -6,6 +6,7 @@ import msgspec
 
 from potluck.core.errors import PotluckError
 from potluck.engine import native
+from potluck.engine.host import wake_politely
 from potluck.node import wire
 from potluck.node.worker.embedder import EmbeddingHead
 from potluck.node.worker.head import Head
@@ -16,9 +17,11 @@ from potluck.node.worker.relay import relay
 def main() -> None:
     parent = Parent()
     parent.keep_pulse()
+    inbox = parent.inbox
+    wake_politely()
     try:
         native.start()  # The node is still writing the stage's file.
-        setup = msgspec.msgpack.decode(parent.inbox.get()[1], type=wire.Setup)
+        setup = msgspec.msgpack.decode(inbox.get()[1], type=wire.Setup)
         if setup.head and setup.head.embeds:
             EmbeddingHead(setup, parent).run()
         if setup.head:

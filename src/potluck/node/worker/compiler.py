@@ -73,7 +73,7 @@ class Compiler:
             request = self._turns.get()
             if job := self._jobs.get(request):
                 job.outcome = self._compile(job)
-                self._parent.inbox.put((0.0, wire.encode(Compiled(request))))
+                self._parent.inbox.post(wire.encode(Compiled(request)))
 
     def _compile(self, job: _Job) -> Grammar | PotluckError:
         try:

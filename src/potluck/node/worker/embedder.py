@@ -44,7 +44,7 @@ class EmbeddingHead:
         decode = msgspec.msgpack.Decoder(_Incoming).decode
         self._begin(self._setup.placement)
         while True:
-            for _, body in self._parent.take(wait=not self._waiting):
+            for _, body in self._parent.inbox.take(wait=not self._waiting):
                 self._receive(decode(body))
             if self._waiting:
                 self._report_load()

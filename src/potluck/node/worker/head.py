@@ -79,7 +79,7 @@ class Head:
     def run(self) -> NoReturn:
         self._begin(self._setup.placement, self._setup.position, self._head.cost)
         while True:
-            for arrived_s, body in self._parent.take(wait=not self._layers.queue):
+            for arrived_s, body in self._parent.inbox.take(wait=not self._layers.queue):
                 self._receive(arrived_s, self._decode.decode(body))
             drawn = self._finish_batch() if self._layers.queue else []
             self._withdraw()

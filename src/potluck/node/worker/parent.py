@@ -5,26 +5,34 @@ it however the node ends, so no child outlives its node.
 """
 
 import os
-import queue
 import sys
 import threading
 import time
+from collections.abc import Callable
+from functools import cached_property
 from typing import NoReturn
 
 from potluck.node import wire
-from potluck.node.pipes import read_message, take_standard_input, write_message
+from potluck.node.pipes import listen, take_standard_input, write_message
+from potluck.node.worker.inbox import Inbox, open_inbox
 
 
 class Parent:
+    """A child uses either `inbox` or `listen`, and does so at once."""
+
     def __init__(self) -> None:
         # Native code prints to standard output, which must not reach the pipe.
         self._output = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         self._input = take_standard_input()
         self._writing = threading.Lock()
-        # Each message with its time of arrival. The scheduler's window bounds the length.
-        self.inbox: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
+
+    @cached_property
+    def inbox(self) -> Inbox:
+        return open_inbox(self._input, self.leave)
+
+    def listen(self, hear: Callable[[bytes], None]) -> None:
+        listen(self._input, lambda message: hear(message[1]), self.leave)
 
     def send(self, message: object) -> None:
         body = wire.encode(message)
@@ -42,21 +50,6 @@ class Parent:
 
         threading.Thread(target=beat, daemon=True).start()
 
-    def take(self, *, wait: bool) -> list[tuple[float, bytes]]:
-        """Everything that has arrived."""
-        messages = [self.inbox.get()] if wait else []
-        while not self.inbox.empty():
-            messages.append(self.inbox.get())
-        return messages
-
-    def arrive(self, body: bytes) -> None:
-        self.inbox.put((time.perf_counter(), body))
-
     @staticmethod
     def leave() -> NoReturn:
         os._exit(0)
-
-    def _read(self) -> None:
-        while (body := read_message(self._input)) is not None:
-            self.arrive(body)
-        self.leave()

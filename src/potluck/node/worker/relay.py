@@ -16,7 +16,7 @@ def relay(setup: wire.Setup, parent: Parent) -> NoReturn:
     position = setup.position
     parent.send(wire.Ready(setup.placement))
     while True:
-        for arrived_s, body in parent.take(wait=not layers.queue):
+        for arrived_s, body in parent.inbox.take(wait=not layers.queue):
             message = decode(body)
             if isinstance(message, wire.Withdraw):
                 layers.withdraw(message.numbers)

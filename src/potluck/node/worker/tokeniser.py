@@ -86,4 +86,4 @@ class Tokeniser:
         return self._vocabulary.tokenize(prompt, add_special=True)
 
     def _post(self, message: Tokenised | wire.Refused) -> None:
-        self._parent.inbox.put((0.0, wire.encode(message)))
+        self._parent.inbox.post(wire.encode(message))

@@ -1,0 +1,101 @@
+"""What comes for a child's main thread: its node's messages, and its own threads' results.
+
+Each comes with its time of arrival. The scheduler's window bounds how many can be waiting.
+"""
+
+import contextlib
+import os
+import queue
+import select
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import IO, NoReturn
+
+from potluck.core.units import MIB
+from potluck.node.pipes import Stamped, listen, read_stamped
+
+
+class Inbox(ABC):
+    @abstractmethod
+    def post(self, body: bytes) -> None:
+        """From any thread."""
+
+    @abstractmethod
+    def get(self) -> Stamped: ...
+
+    @abstractmethod
+    def empty(self) -> bool: ...
+
+    def take(self, *, wait: bool) -> list[Stamped]:
+        """Everything that has arrived."""
+        messages = [self.get()] if wait else []
+        while not self.empty():
+            messages.append(self.get())
+        return messages
+
+
+class ThreadedInbox(Inbox):
+    def __init__(self, pipe: IO[bytes], leave: Callable[[], NoReturn]) -> None:
+        self._messages: queue.SimpleQueue[Stamped] = queue.SimpleQueue()
+        listen(pipe, self._messages.put, leave)
+
+    def post(self, body: bytes) -> None:
+        self._messages.put((0.0, body))
+
+    def get(self) -> Stamped:
+        return self._messages.get()
+
+    def empty(self) -> bool:
+        return self._messages.empty()
+
+
+if sys.platform == "linux":
+    import fcntl
+
+    class DirectInbox(Inbox):
+        """The main thread reads the unbuffered pipe itself, which spares every hop a wake-up."""
+
+        def __init__(self, pipe: IO[bytes], leave: Callable[[], NoReturn]) -> None:
+            self._pipe = pipe
+            self._leave = leave
+            self._posted: deque[bytes] = deque()
+            self._bell = os.eventfd(0)
+            self._news = select.poll()
+            self._news.register(pipe, select.POLLIN)
+            self._news.register(self._bell, select.POLLIN)
+            # Batches wait in the pipe while one is computed, and so must their withdrawals.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, MIB)
+            threading.Thread(target=self._leave_on_hang_up, daemon=True).start()
+
+        def post(self, body: bytes) -> None:
+            self._posted.append(body)
+            os.eventfd_write(self._bell, 1)
+
+        def get(self) -> Stamped:
+            while not self._posted:
+                if self._pipe_has_news(None):
+                    return read_stamped(self._pipe) or self._leave()
+            return 0.0, self._posted.popleft()
+
+        def empty(self) -> bool:
+            return not (self._pipe_has_news(0) or self._posted)
+
+        def _pipe_has_news(self, timeout_ms: int | None) -> bool:
+            ready = dict(self._news.poll(timeout_ms))
+            if ready.pop(self._bell, None):
+                os.eventfd_read(self._bell)
+            return bool(ready)
+
+        def _leave_on_hang_up(self) -> None:
+            hang_up = select.poll()
+            hang_up.register(self._pipe, 0)  # Messages don't wake it.
+            hang_up.poll()
+            self._leave()
+
+    open_inbox = DirectInbox
+else:
+    open_inbox = ThreadedInbox

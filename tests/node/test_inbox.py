@@ -1,0 +1,61 @@
+"""Both kinds of inbox, on real pipes."""
+
+import os
+import random
+import threading
+import time
+
+import pytest
+
+from potluck.node.pipes import Outbox
+from potluck.node.worker.inbox import ThreadedInbox, open_inbox
+
+
+@pytest.fixture(params=[ThreadedInbox, open_inbox], ids=["threaded", "this system's"])
+def line(request):
+    reading, writing = os.pipe()
+    left = threading.Event()
+    with os.fdopen(reading, "rb", buffering=0) as pipe:
+        outbox = Outbox(os.fdopen(writing, "wb"))
+        yield outbox, request.param(pipe, left.set), left
+        outbox.close()
+        assert left.wait(10)
+
+
+def test_messages_of_any_size_come_whole_and_in_order(line):
+    outbox, inbox, _ = line
+    rng = random.Random(0)
+    sizes = [0, 1, 4096, 65_536, 1 << 20, 5 << 20] * 3
+    bodies = [rng.randbytes(size) for size in rng.sample(sizes, len(sizes))]
+    for body in bodies:
+        outbox.send(body)
+    taken = []
+    while len(taken) < len(bodies):
+        taken += inbox.take(wait=True)
+    assert [body for _, body in taken] == bodies
+    assert inbox.take(wait=False) == []
+
+
+def test_a_message_that_waited_keeps_its_time_of_arrival(line):
+    outbox, inbox, _ = line
+    before_s = time.perf_counter()
+    outbox.send(b"batch")
+    after_s = time.perf_counter()
+    time.sleep(0.02)
+    assert before_s <= inbox.get()[0] <= after_s
+
+
+def test_each_result_of_another_thread_wakes_the_reader(line):
+    _, inbox, _ = line
+    for turn in range(200):
+        threading.Timer(turn % 3 / 1000, inbox.post, [b"%d" % turn]).start()
+        assert [body for _, body in inbox.take(wait=True)] == [b"%d" % turn]
+        assert inbox.empty()
+
+
+def test_it_leaves_when_the_pipe_closes_though_nobody_reads(line):
+    outbox, _, left = line
+    outbox.send(b"unread")
+    assert not left.wait(0.05)
+    outbox.close()
+    assert left.wait(10)
