@@ -27,6 +27,21 @@ def ends(request, rig):
     return request.getfixturevalue("pair") if request.param == "remote" else (rig.mesh("a"),) * 2
 
 
+def test_a_network_thread_keeps_its_state_from_one_message_to_the_next(pair):
+    a, b = pair
+    local, found = threading.local(), []
+
+    def handle(_sender, _payload):
+        found.append((threading.get_native_id(), hasattr(local, "seen")))
+        local.seen = True
+
+    b.on("x", handle)
+    for _ in range(50):
+        a.send(b.id, "x", b"")
+    eventually(lambda: len(found) == 50)
+    assert sum(not seen for _, seen in found) == len(dict(found)) < 50
+
+
 def test_messages_of_every_size_keep_their_order_across_channels(ends):
     a, b = ends
     chance = random.Random(1)
