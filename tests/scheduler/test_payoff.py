@@ -21,13 +21,22 @@ def gain(setting, acceptance):
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_poor_guesses_cost_little_however_wrong_the_prediction_was(misjudged, noise):
     setting = Setting(STEPS_S, (0, 0, 0), 0.001, DEAR_ROWS, 0.012, noise, misjudged)
-    assert gain(setting, acceptance=0.55) > 0.92
+    assert gain(setting, acceptance=0.55) > 0.95
 
 
 @pytest.mark.parametrize("misjudged", [0.2, 1, 6])
 def test_guesses_hide_slow_links(misjudged):
     setting = Setting(STEPS_S, (0, 1, 2), 0.02, DEAR_ROWS, 0.01, 0.1, misjudged)
     assert gain(setting, acceptance=0.8) > 1.9
+
+
+def test_the_draft_model_rests_where_it_could_barely_pay():
+    ring = TimedRing(Setting(STEPS_S, (0, 0, 0), 0.001, DEAR_ROWS, 0.012, 0.1), speculate=True)
+    ring.tokens_per_s(invented_text(0, 0.55))  # It learns what batches cost.
+    ring.drafting_s, began_s = 0.0, ring.now
+    for seed in range(1, 4):
+        ring.tokens_per_s(invented_text(seed, 0.55))
+    assert ring.drafting_s < 0.01 * (ring.now - began_s)
 
 
 def test_guesses_ride_where_rows_are_nearly_free():

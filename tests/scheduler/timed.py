@@ -80,6 +80,7 @@ class _Draft:
         self._held[keep:] = rows
         spent_s = self._ring.setting.draft_s * (0.75 + 0.25 * len(rows)) * self._ring.slowness()
         self.owed_s += spent_s
+        self._ring.drafting_s += spent_s
         if len(rows) == 1:
             self._step.observe(spent_s)
         text = self._ring.text
@@ -90,7 +91,7 @@ class _Draft:
 
 class TimedRing:
     def __init__(self, setting, *, speculate, seed=0):
-        self.setting, self.now = setting, 0.0
+        self.setting, self.now, self.drafting_s = setting, 0.0, 0.0
         self._random = random.Random(seed)
         wrong = setting.misjudged
         stages = tuple(

@@ -71,9 +71,10 @@ class Costs:
             for step, visit in zip(self._step, lap.visits, strict=True):
                 step.observe(visit.compute_s / self.sizes.factor(lap.rows))
 
-    def extra_s(self, rows: int) -> float:
+    def extra_s(self, rows: int, *, hopeful: bool) -> float:
         """How much longer a small batch's lap takes than a single row's."""
-        computing_s = max(0.0, self.sizes.hoped(rows) - 1) * self._compute_s
+        factor = self.sizes.hoped(rows) if hopeful else self.sizes.factor(rows)
+        computing_s = max(0.0, factor - 1) * self._compute_s
         return computing_s + (rows - 1) * self._link_row_s
 
     def chunk_rows(self, prompt_rows: int, *, shared: bool) -> int:

@@ -30,6 +30,7 @@ _HOPELESS = 0.1
 _AHEAD = 2  # Guesses made before any batch needs them,
 _WORTH_AHEAD = 0.3  # if those before them are at least this likely to be right.
 _LEAST_GAIN = 0.03  # Of a lap. Smaller gains are within the error of the costs.
+_IN_STEP_TOKENS = 8  # A draft model that has missed more than these has fallen behind.
 
 
 class Draft(Protocol):
@@ -76,7 +77,9 @@ class Speculator:
             if draft is None or len(made) >= room:
                 break
             hopes = [guess.chance for guess in made] + [request.draft_luck] * (room - len(made))
-            drafting = self._best(hopes, chain, rows, len(made))
+            # Catching up costs more than the mere hope of a cheaper batch is worth.
+            in_step = len(request.tokens) - request.drafted <= _IN_STEP_TOKENS
+            drafting = self._best(hopes, chain, rows, len(made), hopeful=in_step)
             if drafting.guesses <= len(made) or drafting.gain_s <= choice.gain_s:
                 break
             guess = self._better_guess(request, draft, free[len(made) : len(made) + 1])
@@ -148,6 +151,7 @@ class Speculator:
         logits = draft.logits(tokens)
         if logits is None:
             return None
+        request.drafted = len(tokens)
         grammar = _after(request.grammar, guessed) if request.grammar else None
         allowed = grammar.allowed()[: len(logits)] if grammar else None
         if allowed is not None and not allowed.any():
@@ -160,7 +164,9 @@ class Speculator:
         # However unsure the draft model is, a lookup that it disagrees with is nearly always wrong.
         return Guess(token, self._draft_odds[draft_class], draft_class)
 
-    def _best(self, chances: Sequence[float], chain: float, rows: int, made: int) -> _Choice:
+    def _best(
+        self, chances: Sequence[float], chain: float, rows: int, made: int, *, hopeful: bool = True
+    ) -> _Choice:
         """How many of these to send. Those past the first `made` would have to be drafted."""
         costs = self._costs
         best = _Choice(_LEAST_GAIN * costs.lap_s, 0)
@@ -180,7 +186,7 @@ class Speculator:
                 # Riding gives up what the guess would have gained by following.
                 gain_s -= drafting_s + max(0.0, chain * costs.lap_s - following_s)
             if (size := rows + index + 1) in SMALL_BATCHES:
-                cost_s = paid * dearness * costs.extra_s(size)
+                cost_s = paid * dearness * costs.extra_s(size, hopeful=hopeful)
                 best = max(best, _Choice(gain_s - cost_s, index + 1))
         return best
 
