@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from potluck.cluster import health
 from potluck.cluster.state import Cluster, Order, Placement
+from potluck.cluster.waiting import Wait
 from potluck.core.errors import UnavailableError
 from potluck.core.requests import Generation, Message
 from potluck.node import wire
@@ -18,8 +19,6 @@ from potluck.node import wire
 Reply = wire.Accepted | wire.Cached | wire.Piece | wire.Finished | wire.Embedded
 
 _MAX_CRASHES = 2 * health.MAX_STRIKES  # In a row, without a new token.
-_LEAST_PATIENCE_S = 2.0
-_PLANNING_S = 30.0  # The coordinator may be out of this node's sight, and so its verdict too.
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Errand:
         self._attempt = ""
         self.attempts = 0
         self._crashes = 0
-        self._stuck_at: float | None = None
+        self._wait = Wait()
         self._told_cached = False
 
     @property
@@ -98,15 +97,10 @@ class Errand:
                 "cause. The nodes' logs have the details."
             )
         if ready := self._ready(cluster, order):
-            self._stuck_at = None
+            self._wait.restart()
             self._start(choose(ready))
-        elif (failure := health.stuck(cluster, order)) or not health.alive(cluster, order):
-            self._stuck_at = now if self._stuck_at is None else self._stuck_at
-            least_s = _LEAST_PATIENCE_S if failure else _PLANNING_S
-            if now - self._stuck_at >= max(patience_s, least_s):
-                raise failure.error() if failure else _unplanned(cluster, order)
         else:
-            self._stuck_at = None
+            self._wait.check(cluster, order, now, patience_s)
 
     def is_current(self, request: str) -> bool:
         return self.placement is not None and request == self._attempt
@@ -179,15 +173,6 @@ def origin(request: str) -> tuple[str, str]:
     """The ids of the errand and of the placement that an attempt belongs to."""
     errand, _, placement = request.split("/")
     return errand, placement
-
-
-def _unplanned(cluster: Cluster, order: Order) -> UnavailableError:
-    failures = filter(None, (health.failure_of(cluster, p) for p in order.placements))
-    why = next((f"{failure.message} " for failure in failures), "")
-    return UnavailableError(
-        f"{order.model.name} isn't running, and no new plan for it has reached this node. {why}"
-        "Check the links between the members with `potluck doctor`, or ask another node."
-    )
 
 
 def _pieces_before(message: Reply) -> int:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from potluck import planner
 from potluck.cluster import describe, health
 from potluck.cluster.state import ModelRef, Order
+from potluck.cluster.waiting import Wait
 from potluck.core.errors import (
     BusyError,
     DoesNotFitError,
@@ -66,15 +67,12 @@ class Loader:
     ) -> AsyncGenerator[Working | Loaded]:
         """With options, as a user asks: the model stays. Without, as a request needs it."""
         key = (await self.order(model, options, download=download)).key
-        hopeful_at = time.monotonic()
+        wait = Wait()
         while (event := self._progress(key)) and isinstance(event, Working):
             cluster = self._gossip.cluster
             if failure := health.given_up(cluster, cluster.orders[key]):
                 raise failure.error()
-            if not (failure := health.stuck(cluster, cluster.orders[key])):
-                hopeful_at = time.monotonic()
-            elif time.monotonic() - hopeful_at > _STUCK_PATIENCE_S:
-                raise failure.error()
+            wait.check(cluster, cluster.orders[key], time.monotonic(), _STUCK_PATIENCE_S)
             yield event
             await self._gossip.change(timeout_s=1)
         yield event
