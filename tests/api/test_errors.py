@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from potluck.api import streams
-from potluck.core.errors import ContextExceededError, UnavailableError
+from potluck.core.errors import BusyError, ContextExceededError, UnavailableError
 from tests.api.scripted import HELLO, HI, STALL
 from tests.product.asking import eventually
 
@@ -96,11 +96,14 @@ def test_every_refusal_has_its_dialects_form(node, path):
         405: node.http.put(path),
         503: node.http.post(path, json=BODY),
     }
+    node.script = [BusyError("64 requests are already waiting.")]
+    responses[429] = node.http.post(path, json=BODY)
     node.script = [ZeroDivisionError("A bug.")]
     responses[500] = node.http.post(path, json=BODY, headers={"connection": "close"})
     for status, response in responses.items():
         assert response.status_code == status and message_of(response).endswith(".")
-    assert responses[405].headers["allow"] == "POST" and responses[503].headers["retry-after"]
+    assert responses[405].headers["allow"] == "POST"
+    assert [responses[status].headers["retry-after"] for status in (429, 503)] == ["2", "5"]
 
 
 def test_anthropics_agents_recognise_a_full_context(node):

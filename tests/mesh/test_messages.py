@@ -27,6 +27,16 @@ def ends(request, rig):
     return request.getfixturevalue("pair") if request.param == "remote" else (rig.mesh("a"),) * 2
 
 
+def test_a_relayed_message_to_this_node_is_handled_on_the_senders_thread(ends):
+    a, b = ends
+    got = []
+    b.on("x", lambda *message: got.append((*message, threading.get_ident())))
+    a.relay(b.id, "x", b"row")
+    sender, payload, thread = eventually(lambda: got)[0]
+    assert (sender, payload) == (a.id, b"row")
+    assert (thread == threading.get_ident()) == (a is b)
+
+
 def test_a_network_thread_keeps_its_state_from_one_message_to_the_next(pair):
     a, b = pair
     local, found = threading.local(), []

@@ -142,6 +142,15 @@ def test_sliding_and_recurrent_models_are_split_batched_and_cached(pair, tmp_pat
     assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
 
 
+def test_bf16_activations_go_round_the_ring_and_move_the_odds_only_slightly(pair, tiny):
+    odds = []
+    for activations in ("f32", "bf16"):
+        load(pair, tiny, split=["a", "b"], activations=activations)
+        (first,) = ask(pair, tiny, max_tokens=1, logprobs=True).choices[0].logprobs.content
+        odds.append(first.logprob)
+    assert 0 < abs(odds[0] - odds[1]) < 0.1
+
+
 @pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")
 def test_a_gpu_and_a_cpu_on_one_node_share_a_model(nodes, tiny):
     with rpc_server.running(threads=1) as address:
@@ -161,7 +170,7 @@ def test_a_gpu_and_a_cpu_on_one_node_share_a_model(nodes, tiny):
 
 @pytest.mark.netns
 @pytest.mark.skipif(not Network.available(), reason="Needs root on Linux.")
-def test_three_hosts_discover_each_other_and_guess_ahead_without_changing_the_text(nodes, tiny):
+def test_three_hosts_discover_each_other_and_guess_ahead_without_changing_the_text(nodes):
     with Network(3, delay_ms=5) as net:
         a, b, c = (
             nodes.start(name, host=host, discovery=True)
@@ -171,23 +180,25 @@ def test_three_hosts_discover_each_other_and_guess_ahead_without_changing_the_te
         checks = {check["subject"]: check["status"] for check in succeed(a, "doctor")["checks"]}
         assert checks["multicast"] == "ok" and {"peer b", "peer c"} <= checks.keys()
 
-        def answers():
+        def answers(model):
             extra = {"ignore_eos": True, "trace": True, "cache_prompt": False}
             return [
-                ask(b, tiny, max_tokens=60, temperature=temperature, seed=3, extra=extra)
+                ask(b, model, max_tokens=60, temperature=temperature, seed=3, extra=extra)
                 for temperature in (0, 0.7)
             ]
 
-        load(a, tiny, split=["a", "b", "c"], speculate=False)
-        plain = answers()
-        # A coarser copy of the same weights is right often, but not always.
-        draft = Path(nodes.root) / "draft.gguf"
-        random_model(draft, layers=6, context=32768, quant="Q4_0")
-        load(c, tiny, split=["a", "b", "c"], draft=str(draft))
-        for guessed, expected in zip(answers(), plain, strict=True):
-            assert guessed.choices[0].message.content == expected.choices[0].message.content
-            assert 10 < guessed.trace["guesses_accepted"] < guessed.trace["guesses_sent"]
-            assert expected.trace["guesses_sent"] == 0
+        for variant in ("llama", "gemma3"):  # The second has sliding windows to roll back.
+            model, draft = (str(Path(nodes.root) / f"{variant}-{role}.gguf") for role in "md")
+            random_model(model, variant, layers=6, context=32768)
+            # A coarser copy of the same weights is right often, but not always.
+            random_model(draft, variant, layers=6, context=32768, quant="Q4_0")
+            load(a, model, split=["a", "b", "c"], speculate=False)
+            plain = answers(model)
+            load(c, model, split=["a", "b", "c"], draft=draft)
+            for guessed, expected in zip(answers(model), plain, strict=True):
+                assert guessed.choices[0].message.content == expected.choices[0].message.content
+                assert 10 < guessed.trace["guesses_accepted"] < guessed.trace["guesses_sent"]
+                assert expected.trace["guesses_sent"] == 0
         for node in (a, b, c):
             node.stop()
 

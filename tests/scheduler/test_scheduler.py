@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from potluck.core.errors import BusyError, ContextExceededError, InvalidRequestError
 from potluck.core.requests import Generation, Sampling
@@ -59,9 +60,11 @@ def test_any_mix_of_requests_gets_the_answers_that_each_would_get_alone(seed):
     assert ring.cache.pinned == 0
 
 
+@pytest.mark.parametrize("temperature", [0, 0.7])
 @pytest.mark.parametrize("can_trim", [True, False])
-def test_a_request_cancelled_at_any_point_leaves_a_cache_that_its_retry_can_use(can_trim):
-    prompt, generation = text(random.Random(1), 150), exactly(12)
+def test_a_request_cancelled_at_any_point_leaves_a_cache_for_its_retry(can_trim, temperature):
+    prompt = text(random.Random(1), 150)
+    generation = replace(exactly(12), sampling=Sampling(temperature, seed=1))
     expected = plain_answer(prompt, generation, 512)
     reused = []
     for steps in range(60):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
@@ -12,7 +12,7 @@ from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.openapi import documented
 from potluck.api.streams import LINES, Attended, Stream, json_line, json_response
-from potluck.core.plan import TYPICAL_PROMPT_TOKENS, LoadOptions, Wishes
+from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, LoadOptions, Wishes
 from potluck.core.shape import KvType
 from potluck.core.views import Check, ClusterView, Failed, JobEvent, ModelView, ProposalView
 from potluck.models.catalogue import CATALOGUE, Suggestion
@@ -35,7 +35,7 @@ class _OptionsBody(_ModelBody):
     prompt_tokens: _Count = TYPICAL_PROMPT_TOKENS
     draft: _Name | None = None
     speculate: bool = True
-    activations: Literal["f32", "bf16"] = "f32"
+    activations: Activations = "f32"
 
     def options(self) -> LoadOptions:
         wishes = Wishes(self.context, self.kv_cache, self.split, self.replicas, self.prompt_tokens)

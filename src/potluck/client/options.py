@@ -1,9 +1,10 @@
 """The keywords that the client's methods take, and the bodies that they become."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 from potluck.client.defaults import ModelName, whole_name
+from potluck.core.plan import Activations
 from potluck.core.requests import Message
 from potluck.core.shape import KvType
 
@@ -23,7 +24,7 @@ class PlanOptions(TypedDict, total=False):
 
 class LoadOptions(PlanOptions, total=False):
     speculate: bool | None
-    activations: Literal["f32", "bf16"] | None
+    activations: Activations | None
 
 
 class ChatOptions(TypedDict, total=False):

@@ -8,6 +8,8 @@ from potluck.core.shape import KvType, ModelShape
 
 TYPICAL_PROMPT_TOKENS = 512
 
+Activations = Literal["f32", "bf16"]  # How hidden states travel between stages.
+
 
 class StagePlan(Struct, frozen=True):
     node: str  # A machine's id.
@@ -70,4 +72,4 @@ class LoadOptions(Struct, frozen=True):
     wishes: Wishes = Wishes()
     draft: str | None = None  # A model's name, "none", or None for the family's usual one.
     speculate: bool = True
-    activations: Literal["f32", "bf16"] = "f32"
+    activations: Activations = "f32"

@@ -3,6 +3,14 @@
 from msgspec import Struct
 
 
+def wasted_share(*, shared_cores: bool) -> float:
+    """What a wrong guess has had of a stage's time before it is withdrawn.
+
+    Where stages share cores, it also takes time from the batch ahead.
+    """
+    return 0.6 if shared_cores else 0.15
+
+
 class StageCost(Struct, frozen=True):
     """A stage's predicted times, which the scheduler starts from and then corrects."""
 

@@ -42,9 +42,10 @@ def wake_politely() -> None:
     A stage would otherwise stop its node in the middle of handing a batch over, with the node's
     interpreter locked, and be stopped in turn for the rest of that work.
     """
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # musl has neither call.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:

@@ -42,7 +42,7 @@ class Calls:
         name, payload = _checked(channel, payload)
         if member:
             (member.bulk if bulk else member.stream).send(Kind.MESSAGE, name, payload)
-        elif not self._local.submit(partial(self._handle, self._own_id, name, payload)):
+        elif not self._local.submit(partial(self.handle, self._own_id, name, payload)):
             raise UnavailableError("This node isn't keeping up with its own messages.")
 
     def request(
@@ -70,7 +70,7 @@ class Calls:
     def deliver(self, member: Member, bulk: bool, frame: Frame) -> None:
         payload = bytes(frame.payload)
         if frame.kind == Kind.MESSAGE:
-            self._handle(member.card.id, frame.name, payload)
+            self.handle(member.card.id, frame.name, payload)
         elif frame.kind == Kind.REQUEST:
             stream, number = member.bulk if bulk else member.stream, frame.token
 
@@ -81,6 +81,13 @@ class Calls:
             self._accept(member.card.id, frame.name, payload, bulk, respond)
         elif frame.kind in (Kind.REPLY, Kind.FAILURE):
             self._settle(frame.token, frame.kind, payload)
+
+    def handle(self, sender: str, channel: bytes, payload: bytes) -> None:
+        if handler := self.channels.get(channel):
+            try:
+                handler(sender, payload)
+            except Exception:
+                _log.exception("The handler of %r failed", channel)
 
     def abandon(self, member: Member | None) -> None:
         """Fails the requests that wait for `member`."""
@@ -99,13 +106,6 @@ class Calls:
     def _settle(self, number: int, kind: int, reply: bytes) -> None:
         if waiting := self._waiting.pop(number, None):
             waiting[1].set_result((kind, reply))
-
-    def _handle(self, sender: str, channel: bytes, payload: bytes) -> None:
-        if handler := self.channels.get(channel):
-            try:
-                handler(sender, payload)
-            except Exception:
-                _log.exception("The handler of %r failed", channel)
 
     def _accept(
         self, sender: str, name: bytes, payload: bytes, bulk: bool, respond: _Respond

@@ -184,6 +184,16 @@ class Mesh:
             self._running().need_bulk(member)
         self._calls.send(member, channel, payload, bulk)
 
+    def relay(self, peer: str, channel: str, payload: bytes) -> None:
+        """Like `send`, but if the peer is this node, the handler runs at once on this thread.
+
+        That spares a hand-off. The caller must hold no lock that the handler may take.
+        """
+        if member := self._member(peer):
+            self._calls.send(member, channel, payload, bulk=False)
+        else:
+            self._calls.handle(peer, channel.encode(), payload)
+
     def serve(self, method: str, handler: Callable[[str, bytes], bytes]) -> None:
         """`handler(sender, payload)` may block. Its PotluckError is raised again in the caller."""
         self._calls.methods[method.encode()] = handler

@@ -1,13 +1,13 @@
 """An entry of `up --load`: a model's name, then options such as `replicas=2`."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.plan import TYPICAL_PROMPT_TOKENS, LoadOptions, Wishes
+from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, LoadOptions, Wishes
 from potluck.core.shape import KvType
 from potluck.models.names import canonical_name
 
@@ -22,7 +22,7 @@ class _Options(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
     prompt_tokens: _Count = TYPICAL_PROMPT_TOKENS
     draft: str | None = None
     speculation: bool = True
-    activations: Literal["f32", "bf16"] = "f32"
+    activations: Activations = "f32"
 
 
 def parse_entry(entry: str) -> tuple[str, LoadOptions]:

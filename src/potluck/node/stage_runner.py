@@ -188,7 +188,7 @@ class StageRunner:
         stages = duty.placement.plan.stages
         addressed = wire.encode(wire.Addressed(duty.placement.id, message.position, message.body))
         try:
-            self._around.mesh.send(stages[message.position].node, "stage", addressed)
+            self._around.mesh.relay(stages[message.position].node, "stage", addressed)
         except UnavailableError:
             # Only withdrawals go to other stages than the next, and they can be done without.
             with self._lock:
@@ -198,7 +198,7 @@ class StageRunner:
 
     def _answer(self, duty: Duty, message: wire.ForClient) -> None:
         try:
-            self._around.mesh.send(message.client, "answer", message.body)
+            self._around.mesh.relay(message.client, "answer", message.body)
         except UnavailableError:
             self.deliver(duty.placement.id, wire.encode(wire.Stop(message.request)))
 

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core.errors import Failure
+from potluck.core.plan import Activations
 from potluck.core.requests import FinishReason, Generation, Logprob
 from potluck.core.timing import Activity, RingCost, Trace, Visit
 from potluck.engine.stage import StageOptions
@@ -58,7 +59,7 @@ class Setup(Struct, frozen=True):
     path: str
     options: StageOptions
     width: int
-    activations: Literal["f32", "bf16"]
+    activations: Activations
     head: HeadSetup | None
 
 
@@ -98,11 +99,8 @@ class Rebind(Wire, frozen=True):
     cost: RingCost
 
 
-ToStage = Frame | Withdraw | Start | Stop
-
-
 class Addressed(Struct, frozen=True, array_like=True):
-    """A ToStage on the mesh."""
+    """A message for a stage, on the mesh."""
 
     placement: str
     position: int

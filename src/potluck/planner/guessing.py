@@ -9,6 +9,7 @@ import math
 import numpy as np
 from msgspec import Struct
 
+from potluck.core.timing import wasted_share
 from potluck.planner.timing import Floats, Ints
 
 ACCEPTANCE = 0.75
@@ -17,8 +18,6 @@ LOOKUP_SHARE = 0.2  # Of an answer, the part for which its own text offers guess
 _BATCH_SIZES = (1, 2, 3, 4, 6, 8)
 _MOST_IN_FLIGHT = 16
 _SMALL_BATCH_ROW = 1.4  # What a row costs in a small batch, over its cost in a prompt's chunk.
-_WASTED_SHARE = 0.15  # Of a stage's time: what a withdrawn batch still costs the next one.
-_WASTED_SHARE_SHARING = 0.6  # The same where stages share cores.
 
 
 class Steps(Struct, frozen=True):
@@ -61,8 +60,8 @@ def _at_size_s(steps: Steps, draft_s: float, rows: int) -> float:
     slowest_s = float(busy_s.max())
     head_s = float(busy_s[steps.resources[-1]]) + rows * draft_s
     follower_s = max(slowest_s, head_s, rows * steps.link_row_s, (lap_s + rows * draft_s) / depth)
-    sharing = np.count_nonzero(busy_s) < len(stages_s)
-    wasted_s = (_WASTED_SHARE_SHARING if sharing else _WASTED_SHARE) * slowest_s
+    sharing = int(np.count_nonzero(busy_s)) < len(stages_s)
+    wasted_s = wasted_share(shared_cores=sharing) * slowest_s
     # A stage that takes over half of the lap is still at a wrong guess when its correction comes.
     wasted_s += max(0.0, 2 * float(stages_s[:-1].max()) - lap_s)
     run_s = first_s + wasted_s + follower_s * all_right / (1 - all_right)  # Up to a wrong guess.

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from potluck.core.memory import BATCH_ROWS
-from potluck.core.timing import Lap, RingCost
+from potluck.core.timing import Lap, RingCost, wasted_share
 from potluck.scheduler.sizes import SMALL_BATCHES, Sizes
 
 MAX_DEPTH = 16
@@ -41,9 +41,7 @@ class Costs:
         self._overlap = len(set(self._resources))
         self.shares_cores = self._overlap < len(stages)
         self._returned_s = -math.inf
-        # What a wrong guess has had of a stage's time before it is withdrawn. Where stages share
-        # cores, it also takes time from the batch ahead.
-        self.wasted_share = 0.6 if self.shares_cores else 0.15
+        self.wasted_share = wasted_share(shared_cores=self.shares_cores)
         self._derive()
 
     def observe(self, lap: Lap, *, followed: bool) -> None:

@@ -34,7 +34,7 @@ class Request:
     guesses: list[Guess] = field(default_factory=list)  # They follow `tokens`; sent or not.
     lookup: Lookup = field(default_factory=Lookup)
     draft_luck: float = FIRST_LUCK  # How often the draft model has lately been right here.
-    drafted: int = 0  # How far the draft model has read.
+    drafted: int = 0  # The text's length, guesses included, when the draft model last answered.
     era: int = 0  # Raised to disown the steps in flight.
     served: int = -1  # The last batch that held a step of it.
     checkpoint: int | None = None  # Where to save recurrent state for a later request.

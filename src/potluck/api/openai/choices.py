@@ -112,7 +112,9 @@ class Choices:
         return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind} | self._head
 
     async def _events(self) -> AsyncGenerator[_Numbered]:
-        async with aclosing(_merged(self._sources)) as events:
+        sources = self._sources
+        numbered = _merged(sources) if len(sources) > 1 else _alone(sources[0])
+        async with aclosing(numbered) as events:
             async for index, event in events:
                 self.answers[index].add(event)
                 yield index, event
@@ -139,6 +141,12 @@ def _reseeded(request: ChatRequest, index: int) -> ChatRequest:
     sampling = request.generation.sampling
     sampling = replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % (1 << 63))
     return replace(request, generation=replace(request.generation, sampling=sampling))
+
+
+async def _alone(source: AsyncGenerator[ChatEvent]) -> AsyncGenerator[_Numbered]:
+    async with aclosing(source):
+        async for event in source:
+            yield 0, event
 
 
 async def _merged(sources: Sequence[AsyncGenerator[ChatEvent]]) -> AsyncGenerator[_Numbered]:

@@ -3,15 +3,13 @@
 bfloat16 keeps float32's range. Some models' activations overflow float16.
 """
 
-from typing import Literal
-
 import numpy as np
 from numpy.typing import NDArray
 
-Precision = Literal["f32", "bf16"]
+from potluck.core.plan import Activations
 
 
-def pack(rows: NDArray[np.float32], precision: Precision) -> bytes:
+def pack(rows: NDArray[np.float32], precision: Activations) -> bytes:
     if precision == "f32":
         return rows.tobytes()
     bits = rows.view(np.uint32)
@@ -19,7 +17,7 @@ def pack(rows: NDArray[np.float32], precision: Precision) -> bytes:
     return (to_nearest_even >> 16).astype(np.uint16).tobytes()
 
 
-def unpack(data: bytes, precision: Precision) -> NDArray[np.float32]:
+def unpack(data: bytes, precision: Activations) -> NDArray[np.float32]:
     if precision == "f32":
         return np.frombuffer(data, np.float32)
     return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)

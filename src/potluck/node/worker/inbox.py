@@ -9,6 +9,7 @@ import queue
 import select
 import sys
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -76,9 +77,12 @@ if sys.platform == "linux":
             os.eventfd_write(self._bell, 1)
 
         def get(self) -> Stamped:
+            asked_s = time.perf_counter()
             while not self._posted:
                 if self._pipe_has_news(None):
-                    return read_stamped(self._pipe) or self._leave()
+                    sent_s, body = read_stamped(self._pipe) or self._leave()
+                    # One that was waited for has been travelling until now, and never queued.
+                    return sent_s if sent_s < asked_s else time.perf_counter(), body
             return 0.0, self._posted.popleft()
 
         def empty(self) -> bool:
