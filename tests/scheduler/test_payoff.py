@@ -39,5 +39,14 @@ def test_the_draft_model_rests_where_it_could_barely_pay():
     assert ring.drafting_s < 0.01 * (ring.now - began_s)
 
 
+def test_batches_that_were_dear_for_a_while_are_tried_again():
+    ring = TimedRing(Setting(STEPS_S, (0, 0, 0), 0.001, CHEAP_ROWS, 0.004), speculate=True)
+    ring.setting.factors = {1: 1, 2: 5, 16: 40}
+    before = ring.tokens_per_s(invented_text(0, 0.8))
+    ring.setting.factors = CHEAP_ROWS
+    speeds = [ring.tokens_per_s(invented_text(seed, 0.8)) for seed in range(1, 16)]
+    assert speeds[-1] > 1.8 * before
+
+
 def test_guesses_ride_where_rows_are_nearly_free():
     assert gain(Setting(STEPS_S, (0, 0, 0), 0.001, CHEAP_ROWS, 0.004), acceptance=0.8) > 2

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
 _PACE_RATE = 0.4
 _FADING = 0.003  # Of the weight of earlier timings, with each batch.
+_FORGOTTEN = 0.05  # A size with less weight is judged afresh, however dear it once seemed.
 _DOUBT = 0.3  # One unlucky timing isn't the last word.
 _MOST_BETWEEN_SINGLES = 64
 
@@ -59,8 +60,10 @@ class Sizes:
             timed.weight += 1
             timed.factor *= self._surprise(rows, compute_s) ** (1 / timed.weight)
         self._pace_s *= self._surprise(rows, compute_s) ** _PACE_RATE
-        for timed in self._timed.values():
+        for size, timed in list(self._timed.items()):
             timed.weight *= 1 - _FADING
+            if timed.weight < _FORGOTTEN:
+                del self._timed[size]
 
     def _surprise(self, rows: int, compute_s: float) -> float:
         return min(2.0, max(0.5, compute_s / (self._pace_s * self.factor(rows))))
