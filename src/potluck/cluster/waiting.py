@@ -4,7 +4,7 @@ from potluck.cluster import health
 from potluck.cluster.state import Cluster, Order
 from potluck.core.errors import UnavailableError
 
-_LEAST_PATIENCE_S = 2.0
+_LEAST_PATIENCE_S = 2.0  # A verdict may come from a view that is about to change.
 _PLANNING_S = 30.0  # The coordinator may be out of this node's sight, and so its verdict too.
 
 
@@ -13,9 +13,10 @@ class Wait:
 
     def __init__(self) -> None:
         self._stuck_at: float | None = None
+        self._failed_at: float | None = None
 
     def restart(self) -> None:
-        self._stuck_at = None
+        self._stuck_at = self._failed_at = None
 
     def check(self, cluster: Cluster, order: Order, now: float, patience_s: float) -> None:
         """Raises, with the reason, once patience has run out."""
@@ -25,8 +26,16 @@ class Wait:
             return
         if self._stuck_at is None:
             self._stuck_at = now
-        if now - self._stuck_at >= max(patience_s, _LEAST_PATIENCE_S if failure else _PLANNING_S):
-            raise failure.error() if failure else _unplanned(cluster, order)
+        stuck_s = now - self._stuck_at
+        if not failure:
+            self._failed_at = None
+            if stuck_s >= max(patience_s, _PLANNING_S):
+                raise _unplanned(cluster, order)
+            return
+        if self._failed_at is None:
+            self._failed_at = now
+        if stuck_s >= patience_s and now - self._failed_at >= _LEAST_PATIENCE_S:
+            raise failure.error()
 
 
 def _unplanned(cluster: Cluster, order: Order) -> UnavailableError:
