@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import threading
 import time
 
@@ -40,9 +41,47 @@ def test_a_message_that_waited_keeps_its_time_of_arrival(line):
     outbox, inbox, _ = line
     before_s = time.perf_counter()
     outbox.send(b"batch")
-    after_s = time.perf_counter()
+    while inbox.empty():
+        time.sleep(0.001)
+    there_s = time.perf_counter()
     time.sleep(0.02)
-    assert before_s <= inbox.get()[0] <= after_s
+    assert before_s <= inbox.get()[0] <= there_s
+
+
+def test_a_message_that_was_waited_for_arrives_when_it_is_whole(line):
+    outbox, inbox, _ = line
+    sent = []
+
+    def send():
+        outbox.send(bytes(64 << 20))  # It returns long before the pipe has carried it all.
+        sent.append(time.perf_counter())
+
+    sender = threading.Timer(0.2, send)
+    sender.start()
+    arrived_s, _ = inbox.get()
+    sender.join()
+    assert arrived_s > sent[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Scheduling policies are Linux's.")
+def test_a_stage_is_polite_only_while_it_waits(line):
+    outbox, inbox, _ = line
+    policies = []
+
+    def work():
+        inbox.get()
+        policies.append(os.sched_getscheduler(0))
+
+    stage = threading.Thread(target=work, daemon=True)
+    stage.start()
+    if not isinstance(inbox, ThreadedInbox):
+        deadline = time.monotonic() + 10
+        while os.sched_getscheduler(stage.native_id) != os.SCHED_BATCH:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+    outbox.send(b"batch")
+    stage.join()
+    assert policies == [os.SCHED_OTHER]
 
 
 def test_each_result_of_another_thread_wakes_the_reader(line):

@@ -1,6 +1,5 @@
 """The RAM and the cores that this process may really use. Needs no libllama."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -34,18 +33,6 @@ def cpu_tuning(threads: int, root: Path = _ROOT) -> dict[str, str]:
     if 1 < threads == _physical_cores(root):
         return {**HUGE_PAGES, "OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
     return dict(HUGE_PAGES)
-
-
-def wake_politely() -> None:
-    """This thread, and those that it starts, keep their share of a core but never seize it.
-
-    A stage would otherwise stop its node in the middle of handing a batch over, with the node's
-    interpreter locked, and be stopped in turn for the rest of that work.
-    """
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # musl has neither call.
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:

@@ -96,12 +96,12 @@ def read_message(pipe: IO[bytes]) -> bytes | None:
     return message[1] if message else None
 
 
-def listen(pipe: IO[bytes], hear: Callable[[Stamped], None], closed: Callable[[], object]) -> None:
+def listen(pipe: IO[bytes], hear: Callable[[bytes], None], closed: Callable[[], object]) -> None:
     """Calls back from a thread of its own."""
 
     def read() -> None:
-        while message := read_stamped(pipe):
-            hear(message)
+        while (body := read_message(pipe)) is not None:
+            hear(body)
         closed()
 
     threading.Thread(target=read, daemon=True).start()

@@ -6,7 +6,6 @@ import msgspec
 
 from potluck.core.errors import PotluckError
 from potluck.engine import native
-from potluck.engine.host import wake_politely
 from potluck.node import wire
 from potluck.node.worker.embedder import EmbeddingHead
 from potluck.node.worker.head import Head
@@ -18,7 +17,6 @@ def main() -> None:
     parent = Parent()
     parent.keep_pulse()
     inbox = parent.inbox
-    wake_politely()
     try:
         native.start()  # The node is still writing the stage's file.
         setup = msgspec.msgpack.decode(inbox.get()[1], type=wire.Setup)

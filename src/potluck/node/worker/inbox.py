@@ -12,7 +12,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, NoReturn
 
 from potluck.core.units import MIB
@@ -41,7 +41,7 @@ class Inbox(ABC):
 class ThreadedInbox(Inbox):
     def __init__(self, pipe: IO[bytes], leave: Callable[[], NoReturn]) -> None:
         self._messages: queue.SimpleQueue[Stamped] = queue.SimpleQueue()
-        listen(pipe, self._messages.put, leave)
+        listen(pipe, lambda body: self._messages.put((time.perf_counter(), body)), leave)
 
     def post(self, body: bytes) -> None:
         self._messages.put((0.0, body))
@@ -67,7 +67,7 @@ if sys.platform == "linux":
             self._news = select.poll()
             self._news.register(pipe, select.POLLIN)
             self._news.register(self._bell, select.POLLIN)
-            # Batches wait in the pipe while one is computed, and so must their withdrawals.
+            # A withdrawal is seen in time only if the batches before it fit in the pipe.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, MIB)
             threading.Thread(target=self._leave_on_hang_up, daemon=True).start()
@@ -79,7 +79,9 @@ if sys.platform == "linux":
         def get(self) -> Stamped:
             asked_s = time.perf_counter()
             while not self._posted:
-                if self._pipe_has_news(None):
+                with _waking_politely():
+                    has_news = self._pipe_has_news(None)
+                if has_news:
                     sent_s, body = read_stamped(self._pipe) or self._leave()
                     # One that was waited for has been travelling until now, and never queued.
                     return sent_s if sent_s < asked_s else time.perf_counter(), body
@@ -99,6 +101,27 @@ if sys.platform == "linux":
             hang_up.register(self._pipe, 0)  # Messages don't wake it.
             hang_up.poll()
             self._leave()
+
+    @contextlib.contextmanager
+    def _waking_politely() -> Iterator[None]:
+        """A thread that wakes in here waits for a core, instead of seizing it.
+
+        A stage would otherwise stop its node in the middle of handing a batch over, with the
+        node's interpreter locked. Its kernels keep the usual policy, to wake at once at barriers.
+        """
+        changed = _change_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+        try:
+            yield
+        finally:
+            if changed:
+                _change_policy(os.SCHED_BATCH, os.SCHED_OTHER)
+
+    def _change_policy(old: int, new: int) -> bool:
+        with contextlib.suppress(OSError):  # musl has neither call.
+            if os.sched_getscheduler(0) == old:
+                os.sched_setscheduler(0, new, os.sched_param(0))
+                return True
+        return False
 
     open_inbox = DirectInbox
 else:

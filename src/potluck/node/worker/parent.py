@@ -32,7 +32,7 @@ class Parent:
         return open_inbox(self._input, self.leave)
 
     def listen(self, hear: Callable[[bytes], None]) -> None:
-        listen(self._input, lambda message: hear(message[1]), self.leave)
+        listen(self._input, hear, self.leave)
 
     def send(self, message: object) -> None:
         body = wire.encode(message)
