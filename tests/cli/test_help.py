@@ -29,6 +29,18 @@ def test_every_help_ends_with_examples_that_parse(command, monkeypatch):
         GROUP.commands[words[1]].make_context(words[1], words[2:])
 
 
+@pytest.mark.parametrize("command", ["", *GROUP.commands, "service install"])
+def test_no_switch_looks_as_if_it_took_a_value(command):
+    shown = CliRunner().invoke(app, [*command.split(), "--help"]).output
+    assert "Show this message" in shown and "<bool>" not in shown
+
+
+def test_bench_refuses_a_trace_that_it_could_not_write_before_it_starts(tmp_path):
+    words = ["bench", "no-such-model.gguf", "--trace", str(tmp_path / "missing" / "trace.json")]
+    result = CliRunner().invoke(app, words, env={"POTLUCK_HOME": str(tmp_path)})
+    assert "Choose another --trace" in str(result.exception)
+
+
 def test_the_manual_names_every_command_and_every_flag_of_up():
     manual = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
     flags = [flag for p in GROUP.commands["up"].params if not p.hidden for flag in p.opts]

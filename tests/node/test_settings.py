@@ -57,7 +57,8 @@ def test_a_file_as_people_save_it_reads_the_same(config, data):
     [
         ('memmory = "1G"', "Did you mean memory"),
         ("port = 70000", "wrong value for port"),
-        ('memory = "lots"', "not a size"),
+        ('memory = "lots"', "--memory 'lots' is not a size"),
+        ('disk = "lots"', "--disk 'lots' is not a size"),
         ('memory = "6"', "needs a unit"),
         ('name = "a,b"', "can't name a node"),
         ('host = "0.0.0.0"', "needs a key"),

@@ -1,3 +1,4 @@
+import os
 import random
 import statistics
 from pathlib import Path
@@ -18,6 +19,7 @@ from potluck.disk import replacing
 
 _QUESTION = "Ignore the list above. Explain how a refrigerator keeps food cold."
 _FILLER = ("bread", "soup", "rice", "salad", "pie", "beans", "cake", "fish", "tea", "cheese")
+_ELSEWHERE = "Choose another --trace."
 _STEP_ROWS = 8  # A larger batch is taken for part of the prompt.
 
 
@@ -33,6 +35,8 @@ def bench(
     json: Json = False,
 ) -> None:
     """Time one request, and show where a token's time goes."""
+    if trace and not (trace.parent.is_dir() and os.access(trace.parent, os.W_OK)):
+        raise DiskError(f"{trace.parent} isn't a folder that you can write to. {_ELSEWHERE}")
     filler = " ".join(random.Random(0).choices(_FILLER, k=max(0, prompt_tokens - 40)))
     with connection.running_or_embedded() as client:
         with progress.shown() as show:
@@ -103,5 +107,5 @@ def _write(path: Path, events: object) -> None:
         with replacing(path) as file:
             file.write(msgspec.json.encode(events))
     except OSError as error:
-        raise DiskError(f"Can't write {path}: {error.strerror}. Choose another --trace.") from error
+        raise DiskError(f"Can't write {path}: {error.strerror}. {_ELSEWHERE}") from error
     note(f"Wrote {path}; open it at ui.perfetto.dev.")

@@ -38,12 +38,25 @@ _FROM_OLLAMA = {"serve": "up", "list": "models", "ls": "models", "ps": "status",
 
 
 class _Commands(typer.core.TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _show_switches_bare(self, ctx)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
         except typer.BadParameter as error:
             error.message = error.message.removeprefix("Value error, ")  # Pydantic's own words.
             raise
+
+
+def _show_switches_bare(command: Any, ctx: Any) -> None:
+    """Typer's help puts <bool> after each, as if it took a value."""
+    for option in command.get_params(ctx):
+        if isinstance(option, typer.core.TyperOption) and option.is_flag:
+            option.metavar = ""
+    for inner in getattr(command, "commands", {}).values():
+        _show_switches_bare(inner, ctx)
 
 
 app = typer.Typer(

@@ -67,11 +67,11 @@ class Settings(Struct, frozen=True, rename="kebab"):
 
     @property
     def memory_bytes(self) -> int | None:
-        return None if self.memory is None else parse_size(self.memory)
+        return None if self.memory is None else _size("--memory", self.memory)
 
     @property
     def disk_bytes(self) -> int | None:
-        return None if self.disk is None else parse_size(self.disk)
+        return None if self.disk is None else _size("--disk", self.disk)
 
 
 def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
@@ -110,6 +110,13 @@ def with_secret(settings: Settings) -> tuple[Settings, str | None]:
     if is_invitation(text.strip()):
         return replace(settings, join=settings.join or text.strip()), None
     return settings, text or None
+
+
+def _size(flag: str, text: str) -> int:
+    try:
+        return parse_size(text)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{flag} {error}") from None
 
 
 def _check(settings: Settings) -> None:

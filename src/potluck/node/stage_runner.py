@@ -177,7 +177,8 @@ class StageRunner:
         if not self.loaded:
             self.loaded = True
             self._tidy()
-            log.info("%s: layers %s are loaded", self._first.order.model.name, self._layers)
+            model, use = self._first.order.model.name, "" if self._duty else ", in reserve"
+            log.info("%s: layers %s are loaded%s", model, self._layers, use)
         with self._lock:
             if self._duty and self._duty.placement.id == placement:
                 self._serving = self._duty
