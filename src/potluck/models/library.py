@@ -173,11 +173,10 @@ class Library:
         Raises ModelNotFoundError if this store has none, and BusyError during a fetch of it.
         Files outside the store are never touched.
         """
-        entries = self._store.entries()
         if KEY.fullmatch(name):
-            keys = [entry.key for entry in entries if entry.key == name]
+            keys = [name] if name in self._store else []
         else:
-            keys = [entry.key for entry in entries if entry.answers_to(parse_name(name))]
+            keys = [e.key for e in self._store.entries() if e.answers_to(parse_name(name))]
         if not keys:
             raise ModelNotFoundError(f"{name} is not in the store. `potluck models` lists what is.")
         writers = [self._turns(key) for key in sorted(keys)]

@@ -1,6 +1,9 @@
 """The model store's folders: models/KEY/{entry.json, manifest, tensors/}, and scratch/.
 
-- A model exists once its entry does; the entry is written last and deleted first.
+- The manifest is written before the entry, and both are deleted before the tensors. A folder with
+  neither is what a kill left behind.
+- A file that can't be read is never a reason to delete anything. An entry is rebuilt from the
+  manifest, and pulling the model again writes both and reuses the tensors.
 - An empty NAME.spare beside a tensor says that nothing has needed it yet, so it may be deleted.
 - No name from outside becomes a path: keys are checked, and tensors go by their name's digest.
 - `Entry.folder` is the only thing that lets this node read a user's files, and only looking at
@@ -8,6 +11,7 @@
 """
 
 import hashlib
+import logging
 import shutil
 import threading
 import time
@@ -33,9 +37,16 @@ KEEP_UNLISTED_S = 7 * 24 * 3600
 MAX_UNLISTED_BYTES = 256 * MIB
 MAX_UNLISTED = 256
 
+_UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError, InvalidRequestError)
+
+log = logging.getLogger(__name__)
+
 
 class Entry(Struct, frozen=True):
-    """What listing and looking up need, so that neither decodes a header."""
+    """What listing and looking up need, so that neither decodes a header.
+
+    No field has a default: an entry without `listed` would pass for one that may be deleted.
+    """
 
     key: str
     name: str
@@ -47,9 +58,9 @@ class Entry(Struct, frozen=True):
     files: dict[str, int]
     ready_bytes: dict[str, int]  # For each file, the tensors in it that need no conversion.
     added_at: float
-    listed: bool = False  # False while it has only been looked at.
-    folder: str | None = None
-    base: Source | None = None  # An adapter's. If it is a path, `folder` lets us read that too.
+    listed: bool  # False while it has only been looked at.
+    folder: str | None
+    base: Source | None  # An adapter's. If it is a path, `folder` lets us read that too.
 
     def answers_to(self, name: ModelName) -> bool:
         return name.tag in self.tags and parse_name(self.name).identity == name.identity
@@ -62,18 +73,24 @@ class Store:
         self.scratch = root / "scratch"
         self._models = root / "models"
         self._lock = threading.RLock()  # Windows can't replace a file that is being read.
+        self._reported: set[Path] = set()  # Unreadable files, so that each is logged once.
         _check_version(root / "version")
         shutil.rmtree(self.scratch, ignore_errors=True)
         with writing(root):
             self.scratch.mkdir(exist_ok=True)
             self._models.mkdir(exist_ok=True)
-        for key in set(self._keys()) - _worth_keeping(self.entries()):
-            self.delete(key)
+        self._delete_obsolete()
+
+    def __contains__(self, key: str) -> bool:
+        """Whether there is a model with this key, readable or not."""
+        try:
+            return any(p.name in ("entry.json", "manifest") for p in self._folder(key).iterdir())
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
     def entry(self, key: str) -> Entry | None:
-        with self._lock, suppress(OSError, msgspec.DecodeError, ValueError):
-            return msgspec.json.decode((self._folder(key) / "entry.json").read_bytes(), type=Entry)
-        return None
+        with self._lock:
+            return self._read_entry(key) or (self._rebuild_entry(key) if key in self else None)
 
     def entries(self) -> list[Entry]:
         """Listed ones before the rest, then the newest first."""
@@ -81,26 +98,33 @@ class Store:
         return sorted(found, key=lambda entry: (entry.listed, entry.added_at), reverse=True)
 
     def manifest(self, key: str) -> Manifest | None:
-        with self._lock, suppress(OSError, BadModelError):
-            data = (self._folder(key) / "manifest").read_bytes()
-            if self.entry(key) and hashlib.sha256(data[32:]).digest() == data[:32]:
-                return decode_manifest(data[32:], key)
-        return None
+        with self._lock:
+            if (entry := self.entry(key)) is None:
+                return None
+            if (manifest := self._read_manifest(key)) is None:
+                self._report(
+                    self._folder(key) / "manifest",
+                    f"Pull {entry.name} again, which reuses the tensors that are here.",
+                )
+            return manifest
 
     def add(self, manifest: Manifest, folder: Path | None = None) -> None:
         """Remember a manifest without listing it. `folder`: where we ourselves just read it."""
         with self._lock:
             data = msgspec.msgpack.encode(manifest)
             self._forget_unlisted(len(data))
+            old = self.entry(manifest.key)
+            was_unreadable = old is None and manifest.key in self
             if (growth := len(data) - size_of(self._folder(manifest.key) / "manifest")) > 0:
                 self._require_room(manifest.name, growth, spare=False)
             with writing(self._models):
                 (self._folder(manifest.key) / "tensors").mkdir(parents=True, exist_ok=True)
             _write(self._folder(manifest.key) / "manifest", hashlib.sha256(data).digest() + data)
             entry = _entry_for(manifest, folder)
-            old = self.entry(manifest.key)
             if old and old.listed:
                 entry = replace(entry, listed=True, name=old.name, added_at=old.added_at)
+            elif was_unreadable:  # Unlisted, its tensors would be deleted to make room.
+                entry = replace(entry, listed=True)
             self._save(entry)
 
     def enlist(self, manifest: Manifest) -> None:
@@ -117,7 +141,8 @@ class Store:
         """Returns the bytes freed."""
         with self._lock, writing(self._folder(key)):
             before = self.disk_bytes(key)
-            (self._folder(key) / "entry.json").unlink(missing_ok=True)
+            for name in ("manifest", "entry.json"):
+                (self._folder(key) / name).unlink(missing_ok=True)
             shutil.rmtree(self._folder(key), ignore_errors=True)
             return before - self.disk_bytes(key)
 
@@ -183,6 +208,63 @@ class Store:
             if coming_bytes > most_bytes or count >= MAX_UNLISTED:
                 self.delete(entry.key)
 
+    def _delete_obsolete(self) -> None:
+        """Only an entry that was read as it was written can make a model obsolete."""
+        intact = {key for key in self._keys() if self._read_entry(key)}
+        entries = [entry for entry in self.entries() if entry.key in intact]
+        leftovers = {key for key in self._keys() if key not in self}
+        for key in leftovers | (intact - _worth_keeping(entries)):
+            self.delete(key)
+
+    def _read_entry(self, key: str) -> Entry | None:
+        path = self._folder(key) / "entry.json"
+        with suppress(OSError, *_UNDECODABLE):
+            entry = msgspec.json.decode(path.read_bytes(), type=Entry)
+            parse_name(entry.name)
+            return entry if entry.key == key else None
+        return None
+
+    def _read_manifest(self, key: str) -> Manifest | None:
+        with suppress(OSError, BadModelError):
+            data = (self._folder(key) / "manifest").read_bytes()
+            if hashlib.sha256(data[32:]).digest() == data[:32]:
+                return decode_manifest(data[32:], key)
+        return None
+
+    def _rebuild_entry(self, key: str) -> Entry | None:
+        """Writes the entry anew from the manifest, and keeps the unreadable one beside it."""
+        path = self._folder(key) / "entry.json"
+        if (manifest := self._read_manifest(key)) is None:
+            self._report(
+                path,
+                "Nor can the manifest beside it, so the model is not listed. Pull it again, which "
+                f"reuses the tensors that are here, or delete {path.parent} to free the space.",
+            )
+            return None
+        entry = replace(_entry_for(manifest, None), listed=True)
+        with suppress(OSError):  # The order of a name's revisions goes by this time.
+            entry = replace(entry, added_at=path.with_name("manifest").stat().st_mtime)
+        entry = _salvage(entry, path)
+        try:
+            with writing(path), suppress(FileNotFoundError):
+                path.replace(path.with_name("entry.json.damaged"))
+            self._save(entry)
+        except DiskError as error:
+            self._report(path, f"The manifest of {entry.name} stands in for it. {error}")
+        else:
+            log.warning(
+                "%s couldn't be read, so it was rebuilt from the manifest. Nothing was deleted. "
+                "If %s doesn't load, pull it again.",
+                path,
+                entry.name,
+            )
+        return entry
+
+    def _report(self, path: Path, remedy: str) -> None:
+        if path not in self._reported:
+            self._reported.add(path)
+            log.warning("%s can't be read. %s", path, remedy)
+
     def _keys(self) -> list[str]:
         return [path.name for path in self._models.glob("*") if KEY.fullmatch(path.name)]
 
@@ -207,6 +289,19 @@ def _worth_keeping(newest_first: list[Entry]) -> set[str]:
     return set(kept.values())
 
 
+def _salvage(entry: Entry, damaged: Path) -> Entry:
+    """With what only the entry knows, as far as the damaged file still says it."""
+    with suppress(OSError, *_UNDECODABLE):
+        fields = msgspec.json.decode(damaged.read_bytes(), type=dict[str, object])
+        if fields.get("key") != entry.key:
+            return entry
+        if isinstance(folder := fields.get("folder"), str):
+            entry = replace(entry, folder=folder)
+        if isinstance(added_at := fields.get("added_at"), float):
+            entry = replace(entry, added_at=added_at)
+    return entry
+
+
 def _entry_for(manifest: Manifest, folder: Path | None) -> Entry:
     ready_bytes = dict.fromkeys(manifest.files, 0)
     if not manifest.recipes:
@@ -223,6 +318,7 @@ def _entry_for(manifest: Manifest, folder: Path | None) -> Entry:
         files=manifest.files,
         ready_bytes=ready_bytes,
         added_at=time.time(),
+        listed=False,
         folder=None if folder is None else str(folder),
         base=manifest.base,
     )
@@ -233,7 +329,12 @@ def _check_version(path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
             _write(path, b"%d\n" % VERSION)
-        if path.read_bytes().strip() != b"%d" % VERSION:
+        found = path.read_bytes().strip()
+        if not found.isdigit():
+            raise DiskError(
+                f"{path} is damaged. Delete that one file and start again: the models are kept."
+            )
+        if found != b"%d" % VERSION:
             raise DiskError(
                 f"The model store in {path.parent} was made by a newer version of Potluck. "
                 "Upgrade Potluck, or set POTLUCK_HOME to another folder."

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import shutil
 from pathlib import Path
@@ -148,6 +149,106 @@ def test_a_damaged_unfinished_tensor_and_manifest_are_not_used(members, library,
     flip_a_bit(next(members.root.rglob("manifest")), 2000)
     assert library.resolve("org/gguf") == manifest
     assert pull(library, manifest) == originals.tensors["gguf"]
+
+
+def edited(change):
+    return lambda path: path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def renamed(field):
+    return edited(lambda entry: {"other" if k == field else k: v for k, v in entry.items()})
+
+
+DAMAGE = {
+    "empty": lambda path: path.write_bytes(b""),
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:50]),
+    "missing": Path.unlink,
+    "unreadable": lambda path: (path.unlink(), path.mkdir()),
+    "newer": edited(lambda entry: {"version": 2, "data": entry}),
+    "renamed": renamed("quant"),
+    "renamed flag": lambda path: (
+        edited(lambda entry: entry | {"added_at": 1.0})(path),  # Too old to keep if unlisted.
+        renamed("listed")(path),
+    ),
+    "another key": edited(lambda entry: entry | {"key": "0" * 16}),
+    "no name": edited(lambda entry: entry | {"name": "?"}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(hub, members, library, originals, caplog, damage):
+    pull(library, library.resolve("org/gguf"))
+    (before,) = library.models()
+    path = next(members.root.rglob("entry.json"))
+    DAMAGE[damage](path)
+    hub.requests.clear()
+    for _ in range(2):
+        library = members.start("a")
+    (warning,) = caplog.messages
+    assert str(path) in warning
+    assert "pull it again" in warning
+    assert path.with_name("entry.json.damaged").exists() == (damage != "missing")
+    (after,) = library.models()
+    assert (after.name, after.key, after.held_bytes) == ("org/gguf", before.key, before.held_bytes)
+    assert pull(library, library.resolve("org/gguf", download=False)) == originals.tensors["gguf"]
+    assert hub.requests == []
+    library.remove("org/gguf")
+    assert not path.parent.exists()
+
+
+def test_a_rebuilt_entry_still_reads_the_users_file(members, library, originals):
+    manifest = library.resolve(str(originals.gguf))
+    library.fetch(manifest, [], None)
+    renamed("quant")(next(members.root.rglob("entry.json")))
+    assert members.start("a").locate(manifest, TENSOR)[0] == originals.gguf
+
+
+@pytest.mark.parametrize("files", [["manifest"], ["entry.json", "manifest"]], ids="+".join)
+def test_tensors_outlast_a_damaged_manifest(hub, members, library, originals, caplog, files):
+    manifest = library.resolve("org/gguf")
+    pull(library, manifest)
+    folder = next(members.root.rglob("manifest")).parent
+    for file in files:
+        DAMAGE["truncated"](folder / file)
+    assert members.start("a").resolve("org/gguf") == manifest
+    (warning,) = caplog.messages
+    assert str(folder / files[0]) in warning
+    assert "again, which reuses the tensors" in warning
+    library = members.start("a")
+    assert [model.key for model in library.models()] == [manifest.key]
+    hub.sent.clear()
+    assert pull(library, manifest) == originals.tensors["gguf"]
+    assert hub.sent_bytes == 0
+
+
+def test_a_model_that_nothing_describes_can_be_removed(members, library):
+    manifest = library.resolve("org/gguf")
+    pull(library, manifest, [TENSOR])
+    folder = next(members.root.rglob("manifest")).parent
+    for file in ("entry.json", "manifest"):
+        DAMAGE["empty"](folder / file)
+    assert members.start("a").remove(manifest.key) >= manifest.tensor(TENSOR).nbytes
+    assert not folder.exists()
+
+
+def test_an_interrupted_removal_is_finished(members, library, monkeypatch):
+    pull(library, library.resolve("org/gguf"), [TENSOR])
+    folder = next(members.root.rglob("manifest")).parent
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda path, ignore_errors: None)
+        library.remove("org/gguf")
+    assert folder.exists()
+    assert members.start("a").models() == []
+    assert not folder.exists()
+
+
+def test_a_damaged_version_file_names_itself(members, library):
+    library.fetch(library.resolve("org/gguf"), [], None)
+    (members.root / "a" / "version").write_text("")
+    with pytest.raises(DiskError, match="version is damaged"):
+        members.start("a")
+    (members.root / "a" / "version").unlink()
+    assert [model.name for model in members.start("a").models()] == ["org/gguf"]
 
 
 def test_too_little_room_is_found_before_downloading(hub, library, monkeypatch):
