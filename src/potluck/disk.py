@@ -13,13 +13,14 @@ import msgspec
 
 from potluck.core.errors import DiskError, InvalidRequestError
 
-FORMAT = 1
 _MAX_JSON_BYTES = 16 << 20
 
 T = TypeVar("T")
 
 
 class Versioned(msgspec.Struct, frozen=True):
+    """A stored format. Each has a number of its own, beside the struct that describes it."""
+
     version: int
 
 
@@ -42,12 +43,15 @@ def replacing(path: Path, *, mode: int = 0o666, durable: bool = True) -> Iterato
             partial.unlink()
 
 
-def read_versioned(path: Path, kind: type[T], remedy: str | None = None) -> T | None:
-    """None if there is no file. So it is for a damaged one, unless there is a `remedy` to tell."""
+def read_versioned(path: Path, kind: type[T], version: int, remedy: str | None = None) -> T | None:
+    """None if there is no file. So it is for a damaged one, unless there is a `remedy` to tell.
+
+    A file whose version is above `version` is refused.
+    """
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_JSON_BYTES).removeprefix(b"\xef\xbb\xbf")
-        if msgspec.json.decode(text, type=Versioned).version > FORMAT:
+        if msgspec.json.decode(text, type=Versioned).version > version:
             raise InvalidRequestError(f"{path} was written by a newer Potluck. Upgrade this one.")
         return msgspec.json.decode(text, type=kind)
     except (FileNotFoundError, NotADirectoryError):

@@ -96,12 +96,17 @@ def test_models_to_load_carry_their_options(config, monkeypatch):
 
 
 def test_a_record_is_versioned_and_survives_damage(tmp_path):
-    record = Record(tmp_path / "contexts.json", dict[str, int])
+    record = Record(tmp_path / "contexts.json", dict[str, int], 1)
     record.path.write_text('{"version": 1, "data": {"key": 2048}}')
     assert record.read() == {"key": 2048}
     record.path.write_text('{"version": 1, "da')
     assert record.read() is None
     record.path.write_text('{"version": 2, "data": []}')
+    with pytest.raises(InvalidRequestError, match="newer Potluck"):
+        record.read()
+    raised = Record(record.path, list[int], 2)
+    assert raised.read() == []
+    raised.write([1])
     with pytest.raises(InvalidRequestError, match="newer Potluck"):
         record.read()
 

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.evolution import EvolveSettings
-from potluck.disk import FORMAT
 from potluck.evolve import noise
 from potluck.evolve.search import WORST, Individual, State, to_bytes, to_vector
 from potluck.jobs.checkpoints import Checkpoint, Checkpoints
 
+HISTORY_VERSION = 1
 _BEST = "best"
 
 
@@ -78,12 +78,12 @@ def save(checkpoints: Checkpoints, history: History, state: State) -> None:
     with checkpoints.writing(state.generation) as writer:
         for name, data in vectors.items():
             writer.add({name: torch.from_numpy(to_vector(data))})
-        writer.record(_Record(FORMAT, history, replace(state, vectors={})))
+        writer.record(_Record(HISTORY_VERSION, history, replace(state, vectors={})))
 
 
 def load(checkpoint: Checkpoint) -> tuple[History, State]:
     record = checkpoint.record(_Record)
-    if record.version > FORMAT:
+    if record.version > HISTORY_VERSION:
         raise InvalidRequestError("The checkpoint is from a newer Potluck. Upgrade this one.")
     vectors = {name: to_bytes(checkpoint.tensor(name).numpy()) for name in checkpoint.names()}
     history = record.history

@@ -18,10 +18,11 @@ import torch
 from safetensors import safe_open
 
 from potluck.core.errors import InvalidRequestError
-from potluck.disk import FORMAT, Versioned, read_versioned
+from potluck.disk import Versioned, read_versioned
 from potluck.jobs import out as folders
 from potluck.jobs.tensors import pack
 
+CHECKPOINT_VERSION = 1
 _INDEX = "index.json"
 _RECORD = "record.json"
 
@@ -64,7 +65,7 @@ class Writer:
     def __init__(self, out: Path, folder: Path, step: int) -> None:
         self._out = out
         self._folder = folder
-        self._index = _Index(FORMAT, step, {}, {})
+        self._index = _Index(CHECKPOINT_VERSION, step, {}, {})
 
     def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """They go to disk at once, and are copied in memory meanwhile: give a few at a time."""
@@ -123,7 +124,7 @@ class Checkpoints:
         """The newest that is sound. None if there is none at all, but an error if all are bad."""
         found = folders.checkpoint_folders(self._out)
         for folder in reversed(found):
-            index = read_versioned(folder / _INDEX, _Index)
+            index = read_versioned(folder / _INDEX, _Index, CHECKPOINT_VERSION)
             if folder not in self._sound:
                 self._sound[folder] = index is not None and _is_sound(folder, index)
                 if not self._sound[folder]:

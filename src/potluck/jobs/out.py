@@ -21,9 +21,10 @@ from msgspec.structs import replace
 
 from potluck.core.errors import DiskError, InvalidRequestError
 from potluck.core.jobs import LEDGER, JobSpec
-from potluck.disk import FORMAT, Versioned, read_versioned, replacing
+from potluck.disk import Versioned, read_versioned, replacing
 
 CHECKPOINTS = "checkpoints"
+LEDGER_VERSION = 1
 
 _CHECKPOINT = re.compile(r"(\d{6,})-step-\d+")
 _LEFTOVER = re.compile(rf"({_CHECKPOINT.pattern}|result)\.partial")
@@ -59,7 +60,7 @@ def claim(spec: JobSpec) -> None:
         for folder in checkpoint_folders(out):
             discard(folder)
         sweep(out)
-        _write_ledger(out, _Ledger(FORMAT, spec.kind, ledger.files if ledger else ()))
+        _write_ledger(out, _Ledger(LEDGER_VERSION, spec.kind, ledger.files if ledger else ()))
 
 
 def _check_resumable(spec: JobSpec, out: Path, ledger: _Ledger) -> None:
@@ -116,7 +117,7 @@ def publishing(out: Path, *, last: str) -> Iterator[Path]:
 
 
 def _publish(staging: Path, out: Path, last: str) -> None:
-    ledger = _read_ledger(out) or _Ledger(FORMAT)
+    ledger = _read_ledger(out) or _Ledger(LEDGER_VERSION)
     files = (*sorted(path.name for path in staging.iterdir() if path.name != last), last)
     for file in files:
         with (staging / file).open("rb+") as opened:
@@ -183,7 +184,7 @@ def writing(out: Path) -> Iterator[None]:
 
 
 def _read_ledger(out: Path) -> _Ledger | None:
-    return read_versioned(out / LEDGER, _Ledger, "Choose another --out.")
+    return read_versioned(out / LEDGER, _Ledger, LEDGER_VERSION, "Choose another --out.")
 
 
 def _write_ledger(out: Path, ledger: _Ledger) -> None:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from potluck.core.errors import PotluckError
-from potluck.disk import FORMAT, Versioned, read_versioned, write_versioned
+from potluck.disk import Versioned, read_versioned, write_versioned
 from potluck.mesh.addresses import Address, parse_all
 from potluck.mesh.diagnosis import Attempt, Outcome, Source
 from potluck.mesh.frames import MAX_MEMBERS
 from potluck.mesh.identity import MEMBERS_FILE
 
+MEMBERS_VERSION = 1
 _FIRST_RETRY_S = 0.2
 _EAGER_RETRY_S = 3.0  # The longest wait for an address that the user gave, or that has worked.
 _IDLE_RETRY_S = 30.0
@@ -62,7 +63,9 @@ class Directory:
         self._incoming: dict[str, Attempt] = {}
         self._saved: _Remembered | None = None
         try:
-            self._saved = read_versioned(self._path, _Remembered, "It will be written anew.")
+            self._saved = read_versioned(
+                self._path, _Remembered, MEMBERS_VERSION, "It will be written anew."
+            )
         except PotluckError as error:
             _log.warning("%s", error)  # Only a shortcut: members are found in other ways too.
         for member_id, texts in self._saved.members.items() if self._saved else ():
@@ -144,7 +147,7 @@ class Directory:
         with self._lock:
             book = self._books[Source.LEARNT]
             members = {key: tuple(map(str, addresses)) for key, addresses in book.items()}
-        remembered = _Remembered(FORMAT, members)
+        remembered = _Remembered(MEMBERS_VERSION, members)
         if (members or self._saved) and remembered != self._saved:
             self._saved = remembered
             try:

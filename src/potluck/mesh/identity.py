@@ -14,10 +14,11 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
-from potluck.disk import FORMAT, Versioned, read_versioned, unwritable, write_versioned
+from potluck.disk import Versioned, read_versioned, unwritable, write_versioned
 from potluck.mesh import lineage, sealing
 
 IDENTITY_FILE = "identity.json"
+IDENTITY_VERSION = 1
 MEMBERS_FILE = "members.json"
 MIN_SECRET_CHARACTERS = 8
 MAX_SECRET_BYTES = 1024
@@ -85,11 +86,11 @@ def belongs_to_cluster(home: Path) -> bool:
 
 def _read(path: Path) -> _Stored | None:
     remedy = "Restore it, or delete it and join again with the line from `potluck invite`."
-    return read_versioned(path, _Stored, remedy)
+    return read_versioned(path, _Stored, IDENTITY_VERSION, remedy)
 
 
 def _updated(stored: _Stored | None, given: str | None) -> _Stored:
-    stored = stored or _Stored(FORMAT, "", given or lineage.new_secret())
+    stored = stored or _Stored(IDENTITY_VERSION, "", given or lineage.new_secret())
     if stored.key is None:  # Also in a file from before nodes had keys.
         key = secrets.token_bytes(sealing.KEY_BYTES)
         stored = replace(stored, key=key, node_id=sealing.id_of(sealing.public_key(key)))

@@ -24,6 +24,7 @@ from potluck.node.home import Record, cache_folder
 from potluck.node.questions import Look, Measure, ask
 from potluck.node.settings import Settings
 
+SPEED_VERSION = 1
 ENGINE = version("llama-cpp-python")
 _MEASUREMENT_LIFE_S = 30 * 24 * 3600
 _LEFT_FOR_OTHERS = 400 * MIB  # In each pool: our own processes, a GPU's context, the desktop.
@@ -74,7 +75,8 @@ class Hardware:
         threads = self.cores.threads
         facts = (ENGINE, sys.prefix, device, threads, len(self.cores.allowed), cpu_tuning(threads))
         key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
-        record = Record(cache_folder() / f"speed-{key}.json", tuple[float, dict[Family, Speed]])
+        path = cache_folder() / f"speed-{key}.json"
+        record = Record(path, tuple[float, dict[Family, Speed]], SPEED_VERSION)
         with contextlib.ExitStack() as stack:
             # Nodes that start together on one machine would spoil each other's measurements.
             with contextlib.suppress(OSError):

@@ -14,7 +14,10 @@ import msgspec
 import platformdirs
 
 from potluck.core.errors import InvalidRequestError, PotluckError
-from potluck.disk import FORMAT, Versioned, read_versioned, unwritable, write_versioned
+from potluck.disk import Versioned, read_versioned, unwritable, write_versioned
+
+URL_VERSION = 1
+OWNER_VERSION = 1
 
 T = TypeVar("T")
 
@@ -29,18 +32,19 @@ class Record(Generic[T]):
 
     path: Path
     type: type[T]
+    version: int
     private: bool = False
 
     def read(self) -> T | None:
         """None if it is missing or damaged: every record can be made again."""
-        stored = read_versioned(self.path, _Wrapped)
+        stored = read_versioned(self.path, _Wrapped, self.version)
         try:
             return None if stored is None else msgspec.json.decode(stored.data, type=self.type)
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
 
     def write(self, value: T) -> None:
-        stored = _Wrapped(FORMAT, msgspec.Raw(msgspec.json.encode(value)))
+        stored = _Wrapped(self.version, msgspec.Raw(msgspec.json.encode(value)))
         write_versioned(self.path, stored, private=self.private)
 
 
@@ -65,12 +69,12 @@ class Home:
     @property
     def url(self) -> Record[str]:
         """Where this home's node listens, while one runs."""
-        return Record(self.path / "url.json", str)
+        return Record(self.path / "url.json", str, URL_VERSION)
 
     @property
     def owner_token(self) -> Record[str]:
         """Whoever can read this owns the running node."""
-        return Record(self.path / "owner.json", str, private=True)
+        return Record(self.path / "owner.json", str, OWNER_VERSION, private=True)
 
     def owner_headers(self, url: str) -> dict[str, str]:
         """The proof to send to `url`, if that is this home's node. No other may learn it."""

@@ -11,6 +11,9 @@ from potluck.core.errors import DiskError
 from potluck.core.plan import LoadOptions
 from potluck.node.home import Home, Record
 
+CONTEXTS_VERSION = 1
+ORDERS_VERSION = 1
+
 log = logging.getLogger(__name__)
 
 
@@ -31,8 +34,8 @@ class _Kept(Struct, frozen=True):
 class Recall:
     def __init__(self, home: Home, *, restore: bool) -> None:
         self._restore = restore
-        self._contexts = Record(home.path / "contexts.json", dict[str, int])
-        self._orders = Record(home.path / "orders.json", list[_Kept])
+        self._contexts = Record(home.path / "contexts.json", dict[str, int], CONTEXTS_VERSION)
+        self._orders = Record(home.path / "orders.json", list[_Kept], ORDERS_VERSION)
         self.contexts = self._contexts.read() or {}  # What users have asked for, by model key.
         self._kept = (self._orders.read() or []) if restore else []
 

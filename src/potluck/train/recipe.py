@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from potluck.core.train_settings import TrainSettings
-from potluck.disk import FORMAT, Versioned, read_versioned, replacing
+from potluck.disk import Versioned, read_versioned, replacing
 from potluck.jobs.out import CHECKPOINTS, writing
 
+SETTINGS_VERSION = 1
 _FILE = Path(CHECKPOINTS, "settings.json")
 
 
@@ -20,7 +21,7 @@ class _Recipe(Versioned, frozen=True):
 
 
 def remember(out: Path, settings: TrainSettings) -> None:
-    text = msgspec.json.encode(_Recipe(FORMAT, msgspec.to_builtins(settings)))
+    text = msgspec.json.encode(_Recipe(SETTINGS_VERSION, msgspec.to_builtins(settings)))
     with writing(out):
         (out / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
         with replacing(out / _FILE) as file:
@@ -28,5 +29,6 @@ def remember(out: Path, settings: TrainSettings) -> None:
 
 
 def recall(out: Path) -> dict[str, Any]:
-    found = read_versioned(out / _FILE, _Recipe, "Delete it, and give the job's flags again.")
+    remedy = "Delete it, and give the job's flags again."
+    found = read_versioned(out / _FILE, _Recipe, SETTINGS_VERSION, remedy)
     return found.settings if found else {}

@@ -11,6 +11,8 @@ from potluck.core.errors import InvalidRequestError
 from potluck.core.jobs import JobSpec, JobView
 from potluck.node.home import Home, Record
 
+JOB_VERSION = 1
+
 
 class Stored(Struct, frozen=True):
     spec: JobSpec
@@ -45,7 +47,7 @@ class JobStore:
             self._record(id).path.unlink()
 
     def _record(self, id: str) -> Record[Stored]:
-        return Record(self.folder / f"{id}.json", Stored, private=True)
+        return Record(self.folder / f"{id}.json", Stored, JOB_VERSION, private=True)
 
 
 def paused(view: JobView) -> JobView:

@@ -1,13 +1,14 @@
 // Versioned records in the browser's storage. One of another version is never read or changed.
 
-const VERSION = 1;
+// By a name's first word. `export` is the file that chats are downloaded as.
+const VERSIONS = { turn: 1, settings: 1, theme: 1, export: 1 };
 export const PREFIX = "potluck.";
 
 /** The record, null if there is none, or undefined if it isn't ours to read. */
 export function read(name) {
   try {
     const record = JSON.parse(localStorage.getItem(PREFIX + name));
-    return record === null || record.version === VERSION ? record : undefined;
+    return record === null || record.version === versionOf(name) ? record : undefined;
   } catch {
     return undefined;
   }
@@ -17,7 +18,7 @@ export function read(name) {
 export function write(name, record) {
   if (read(name) === undefined) return false;
   try {
-    localStorage.setItem(PREFIX + name, JSON.stringify(stamped(record)));
+    localStorage.setItem(PREFIX + name, JSON.stringify(stamped(name, record)));
     return true;
   } catch {
     return false;
@@ -37,6 +38,10 @@ export function names() {
   }
 }
 
-export function stamped(record) {
-  return { ...record, version: VERSION };
+export function stamped(name, record) {
+  return { ...record, version: versionOf(name) };
+}
+
+function versionOf(name) {
+  return VERSIONS[name.split(".")[0]];
 }

@@ -47,7 +47,7 @@ export function troubles() {
 }
 
 export function exported() {
-  return JSON.stringify(storage.stamped({ chats: chats() }), null, 2);
+  return JSON.stringify(storage.stamped("export", { chats: chats() }), null, 2);
 }
 
 function saveAgain() {
