@@ -13,7 +13,7 @@ from bench.rig import machine, models
 from bench.rig.libllama import Model
 from bench.rig.models import Size
 from potluck.core.memory import OUTPUT_ROWS
-from potluck.node.worker.activations import pack, unpack
+from potluck.stage.runner import pack, unpack
 from tests.engine.chain import Chain
 
 

@@ -10,7 +10,7 @@ from bench.rig import compare, machine, models
 from bench.rig.models import CONTEXT, Size
 from bench.rig.ours import cluster, split_flag
 from bench.rig.work import Work
-from potluck.core.plan import Wishes
+from potluck.core.plan import Constraints
 
 NAMES = ("far", "near1", "near2")
 DELAYS_MS = [20, 1, 1]
@@ -23,7 +23,7 @@ def run(model: Size = "1.7B", quick=False):
     whole_mib = models.stage_mib(path, 0, len(models.shape(path).layers))
     caps_mib = [round(share * whole_mib) for share in MEMORY_SHARES]
     # Predictions are for the typical request, so that is what is sent.
-    prompt = models.long_prompt(path, 128 if quick else Wishes().prompt_tokens)
+    prompt = models.long_prompt(path, 128 if quick else Constraints().prompt_tokens)
     works = [Work((prompt,), 16 if quick else 64, ignore_eos=True)] * (1 if quick else 5)
     with machine.network(len(NAMES)) as net:
         net.set_delay(DELAYS_MS)

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from potluck.core.hardware import RAM, Device, Link, Links, Machine, Speed
-from potluck.core.plan import Wishes
+from potluck.core.plan import Constraints
 from potluck.core.shape import LayerShape, ModelShape
 from potluck.core.units import GIB
 from potluck.planner import plan
@@ -60,7 +60,7 @@ def _measure(count: int, clusters: int) -> dict[str, Any]:
     for seed in range(clusters):
         machines, links = cluster(count, seed)
         wall_s, cpu_s = time.perf_counter(), time.process_time()
-        chosen = plan(shape, machines, links, Wishes()).replicas[0]
+        chosen = plan(shape, machines, links, Constraints()).replicas[0]
         runs.append(
             {
                 "seconds": time.perf_counter() - wall_s,

@@ -3,7 +3,7 @@
 import time
 
 from potluck.cluster import health
-from potluck.node import wire
+from potluck.stage import protocol
 from tests.cluster.members import wish
 from tests.cluster.simulator import World
 
@@ -44,5 +44,5 @@ def simulate(count, replicas):
     world.run(2)
     world.audit()
     node = others[0]
-    figures["report_bytes"] = len(wire.encode(node.cluster.members[node.name]))
+    figures["report_bytes"] = len(protocol.encode(node.cluster.members[node.name]))
     return figures | {"cpu_s": time.process_time() - start_s}

@@ -6,10 +6,12 @@ import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Generic, TypeVar
 
 import msgspec
+import platformdirs
 
 from potluck.core.errors import DiskError, InvalidRequestError
 
@@ -90,3 +92,35 @@ def unwritable(path: Path, error: OSError) -> DiskError:
         f"Can't write {path}: {error.strerror}. "
         "Free some space, or set POTLUCK_HOME to a folder that you can write."
     )
+
+
+class _Wrapped(Versioned, frozen=True):
+    data: msgspec.Raw
+
+
+@dataclass(frozen=True)
+class Record(Generic[T]):
+    """A versioned JSON file, replaced whole."""
+
+    path: Path
+    type: type[T]
+    version: int
+    private: bool = False
+
+    def read(self) -> T | None:
+        """None if it is missing or damaged: every record can be made again."""
+        stored = read_versioned(self.path, _Wrapped, self.version)
+        try:
+            return None if stored is None else msgspec.json.decode(stored.data, type=self.type)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return None
+
+    def write(self, value: T) -> None:
+        stored = _Wrapped(self.version, msgspec.Raw(msgspec.json.encode(value)))
+        write_versioned(self.path, stored, private=self.private)
+
+
+def cache_folder() -> Path:
+    """For what belongs to the machine and not to one node."""
+    given = os.environ.get("POTLUCK_CACHE")
+    return Path(given) if given else platformdirs.user_cache_path("potluck", appauthor=False)

@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 from transformers import AutoTokenizer
 
-from potluck.chat.job import Job, Templates
+from potluck.chat.job import RenderRequest, Templates
 from potluck.chat.prompt import compose
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import Message, Tool, ToolCall, Tools
@@ -38,7 +38,9 @@ HERMES = template("<tool_call>{{ c.function | tojson }}</tool_call>")
 
 def prompt(source, *messages, tool_use=None, **options):
     return compose(
-        Job(Templates(source, "<s>", "</s>", tool_use), request(*messages, **options), NOW)
+        RenderRequest(
+            Templates(source, "<s>", "</s>", tool_use), request(*messages, **options), NOW
+        )
     )
 
 

@@ -6,10 +6,10 @@ from datetime import datetime
 import psutil
 import pytest
 
-from potluck.chat.job import Job, Templates
+from potluck.chat.job import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import Message
-from potluck.node.prompter import Prompter
+from potluck.serving.renderer import Renderer
 from tests.chat.answering import request
 
 ECHO = "{{ messages[0].content }}"
@@ -20,13 +20,15 @@ DOUBLING = (
 
 
 async def render(prompter, source, text="hi", **options):
-    job = Job(Templates(source), request(Message("user", text), **options), datetime.now())
+    job = RenderRequest(
+        Templates(source), request(Message("user", text), **options), datetime.now()
+    )
     return (await prompter.compose(source, job)).text
 
 
 def run(scenario, cpu_s):
     async def main():
-        prompter = Prompter(cpu_s)
+        prompter = Renderer(cpu_s)
         try:
             await scenario(prompter)
         finally:

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
+from potluck.cluster import placement as placing
 from potluck.cluster.state import Cluster, Cores, Member, ModelRef, StageReport
 from potluck.core.hardware import CPU, RAM, Device, Link, Speed
-from potluck.core.plan import LoadOptions, Wishes
+from potluck.core.plan import Constraints, LoadOptions
 from potluck.core.shape import LayerShape, ModelShape
 from potluck.core.units import MIB
-from potluck.node import placing
 
 NAMES = "abc"
 DEVICE = Device(CPU, "cpu", "", RAM, {"q8": Speed(1e10, 1e11, 1e10, 1e11)})
@@ -29,11 +29,11 @@ def cluster_of(*members):
     return cluster
 
 
-def wish(name, mib, *, pinned=False, draft=None, layers=12, **wishes):
+def wish(name, mib, *, pinned=False, draft=None, layers=12, **constraints):
     cuts, layers = tuple(range(1, layers)), (LayerShape(mib * MIB // layers, 1000, 8, 8),) * layers
     shape = ModelShape("llama", layers, cuts, 64, 10, 512, "q8", 1, 1, True, 64)
     target = placing.Candidate(ModelRef(name, name), shape)
-    return placing.Wish(target, draft, LoadOptions(Wishes(**wishes)), pinned)
+    return placing.LoadRequest(target, draft, LoadOptions(Constraints(**constraints)), pinned)
 
 
 def load(cluster, wish, idle_s=10.0, requests=None):

@@ -6,18 +6,19 @@ from functools import reduce
 
 from msgspec.structs import replace
 
-from potluck.cluster.keeper import Keeper
-from potluck.cluster.reconcile import Crew, memory_of
+from potluck.cluster import recovery
+from potluck.cluster.reconcile import Reconciler, memory_of
+from potluck.cluster.recovery_policy import RecoveryPolicy
 from potluck.cluster.state import Cluster, Cores, Holding, Member, StageReport
 from potluck.core.errors import PotluckError, UnavailableError
 from potluck.core.hardware import RAM, Link, Speed
 from potluck.core.timing import Activity
-from potluck.node import mending, wire
-from potluck.node.errand import Errand, origin
 from potluck.scheduler.cache import Cache
 from potluck.scheduler.costs import Costs
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
+from potluck.serving.request_state import RequestState, origin
+from potluck.stage import protocol
 from tests.cluster.members import DEVICE
 from tests.scheduler.simulator import END, PretendStage
 
@@ -29,9 +30,9 @@ CRASH = UnavailableError("Its process ended.").failure()
 class Process:
     """Does for a stage what node/stage_runner.py and node/worker do."""
 
-    def __init__(self, node, duty):
-        self.node, self.world, self.role = node, node.world, duty.role
-        self.failure = self.cut_off = self.duty = None
+    def __init__(self, node, assignment):
+        self.node, self.world, self.spec = node, node.world, assignment.spec
+        self.failure = self.cut_off = self.assignment = None
         self.loaded = False
         self.bind(None)
         self.world.started.append(self)
@@ -50,23 +51,23 @@ class Process:
     def end(self):
         self.failure = self.failure or UnavailableError("Unwanted.").failure()
 
-    def bind(self, duty):
-        self.duty, self.cut_off, self.clients, self.drawn = duty, None, {}, 0
+    def bind(self, assignment):
+        self.assignment, self.cut_off, self.clients, self.drawn = assignment, None, {}, 0
         self.stage, self.scheduler = PretendStage(CONTEXT, True), None
         self.ready_at = self.used_at = self.world.now
-        if duty and duty.position == len(duty.placement.plan.stages) - 1:
-            costs = Costs(duty.placement.cost)
-            speculator = Speculator(costs, None) if self.role.speculate else None
+        if assignment and assignment.position == len(assignment.placement.plan.stages) - 1:
+            costs = Costs(assignment.placement.cost)
+            speculator = Speculator(costs, None) if self.spec.speculate else None
             self.cache = Cache(CONTEXT, 4, can_trim=True)
             self.scheduler = Scheduler(self.cache, costs, speculator, lambda token: token == END)
-        if duty and self.loaded:
+        if assignment and self.loaded:
             self.node.tell_soon()
 
     def report(self):
         if not self.loaded:
-            return StageReport(*self.duty.id, "loading")
+            return StageReport(*self.assignment.id, "loading")
         return StageReport(
-            *self.duty.id,
+            *self.assignment.id,
             "ready",
             requests=dict(Counter(self.clients.values())),
             idle_s=self.world.now - self.used_at,
@@ -78,16 +79,16 @@ class Process:
     def deliver(self, message):
         if self.failure or not self.loaded:
             return
-        if isinstance(message, wire.Withdraw):
+        if isinstance(message, protocol.CancelBatches):
             self.stage.withdrawn.update(message.numbers)
-        elif isinstance(message, wire.Start):
+        elif isinstance(message, protocol.StartRequest):
             if message.request not in self.clients:
                 self.clients[message.request] = message.client
-                self._tell(wire.Accepted(message.request, len(message.prompt)))
-                start = message.request, message.prompt, message.generation, message.said
+                self._tell(protocol.Accepted(message.request, len(message.prompt)))
+                start = message.request, message.prompt, message.generation, message.output_tokens
                 if ending := self.scheduler.submit(*start):
                     self._report(ending)
-        elif isinstance(message, wire.Stop):
+        elif isinstance(message, protocol.StopRequest):
             self.scheduler.cancel(message.request)
             self.clients.pop(message.request, None)
         else:
@@ -100,7 +101,7 @@ class Process:
         self.stage.queue.append(frame)
         batch, logits = self.stage.run()
         if self.scheduler is None:
-            return self._pass(self.duty.position + 1, (batch, logits is None))
+            return self._pass(self.assignment.position + 1, (batch, logits is None))
         for drawn in self.scheduler.complete(batch.number, logits):
             self._report(drawn)
         return None
@@ -109,26 +110,26 @@ class Process:
         self.drawn += 1
         piece = None
         if drawn.token is not None:
-            piece = wire.Piece(drawn.request, drawn.index, drawn.token, b"", False, None)
+            piece = protocol.TokenOutput(drawn.request, drawn.index, drawn.token, b"", False, None)
         if drawn.finish is None:
             self._tell(piece)
         else:
             length = drawn.index + (piece is not None)
-            self._tell(wire.Finished(drawn.request, length, piece, drawn.finish, None))
+            self._tell(protocol.Finished(drawn.request, length, piece, drawn.finish, None))
             del self.clients[drawn.request]
 
     def _schedule(self):
         if numbers := self.scheduler.withdraw():
-            for position in range(self.duty.position + 1):
-                self._pass(position, wire.Withdraw(numbers))
+            for position in range(self.assignment.position + 1):
+                self._pass(position, protocol.CancelBatches(numbers))
         while batch := self.scheduler.next_batch():
             self._pass(0, (batch, False))
 
     def _pass(self, position, message):
         try:
-            self.node.to_stage(self.duty.placement, position, message)
+            self.node.to_stage(self.assignment.placement, position, message)
         except UnavailableError:
-            if not isinstance(message, wire.Withdraw):
+            if not isinstance(message, protocol.CancelBatches):
                 self.cut_off = position
                 self.node.tell_soon()
 
@@ -136,7 +137,11 @@ class Process:
         try:
             self.world.send(self.node, self.clients[answer.request], "hear_answer", answer)
         except UnavailableError:
-            self.node.to_stage(self.duty.placement, self.duty.position, wire.Stop(answer.request))
+            self.node.to_stage(
+                self.assignment.placement,
+                self.assignment.position,
+                protocol.StopRequest(answer.request),
+            )
 
 
 class Asked:
@@ -155,8 +160,10 @@ class Node:
         self.started_at = world.now + world.random.uniform(-1000, 1000)  # A wrong clock.
         self.peers = {}  # The incarnation of each that the mesh lists.
         self.cluster = Cluster().ordering(orders)
-        self.keeper = Keeper(name)
-        self.crew = Crew(name, self.memory, lambda duty: Process(self, duty), standby=True)
+        self.keeper = RecoveryPolicy(name)
+        self.crew = Reconciler(
+            name, self.memory, lambda assignment: Process(self, assignment), standby=True
+        )
         self.asked = {}
         self.alive, self.leaving, self.frozen_until = True, False, 0.0
         self._unread = []
@@ -191,8 +198,8 @@ class Node:
             {id: LINK for id in self.peers if id in self.cluster.members},
             self.crew.reports(),
             self._holdings,
-            tuple(self.cluster.orders.values()),
-            tuple(process.role for process in self.crew.processes),
+            tuple(self.cluster.deployments.values()),
+            tuple(process.spec for process in self.crew.processes),
             self.leaving,
             stuck=dict(self.keeper.stuck),
             departures=dict(self.keeper.departures),
@@ -234,7 +241,7 @@ class Node:
         def send(placement, message):
             self.to_stage(placement, len(placement.plan.stages) - 1, message)
 
-        asked.errand = Errand(id, self.name, self.world.wish.target.model.key, question, send)
+        asked.errand = RequestState(id, self.name, self.world.wish.target.model.key, question, send)
         self.asked[id] = asked
         self._advance()
         return asked
@@ -257,15 +264,17 @@ class Node:
         asked = self.asked.get(errand_id)
         if asked and asked.errand.is_current(message.request):
             reply = asked.errand.hear(message)
-            piece = reply.last if isinstance(reply, wire.Finished) else reply
-            if isinstance(piece, wire.Piece):
+            piece = reply.last if isinstance(reply, protocol.Finished) else reply
+            if isinstance(piece, protocol.TokenOutput):
                 asked.tokens.append(piece.token)
             self._advance()
-        elif isinstance(message, wire.Piece):
+        elif isinstance(message, protocol.TokenOutput):
             for _, placement in self.cluster.placements():
                 if placement.id == placement_id and placement.plan.stages[-1].node in self.peers:
                     self.to_stage(
-                        placement, len(placement.plan.stages) - 1, wire.Stop(message.request)
+                        placement,
+                        len(placement.plan.stages) - 1,
+                        protocol.StopRequest(message.request),
                     )
 
     def _become(self, cluster):
@@ -281,7 +290,7 @@ class Node:
     def _advance(self):
         for id, asked in list(self.asked.items()):
             try:
-                if asked.errand.model_key in self.cluster.orders:
+                if asked.errand.model_key in self.cluster.deployments:
                     choose = self.world.random.choice
                     asked.errand.advance(self.cluster, self.world.now, self.patience_s, choose)
             except PotluckError as error:
@@ -299,7 +308,7 @@ class Node:
     def _do(self, cluster, chore):
         order, failure = chore.order, None
         try:
-            order = mending.carry_out(cluster, chore, self.world.wish, self.name)
+            order = recovery.carry_out(cluster, chore, self.world.wish, self.name)
         except PotluckError as error:
             failure = error.failure()
         self.keeper.finish(chore, failure, self.world.now)
@@ -313,7 +322,7 @@ class Node:
         """A real node also reports every few seconds without any."""
         reports = self.crew.reports()
         stages = [(r.state, r.requests, r.idle_s > 2, r.served, r.steady) for r in reports]
-        return stages, self.cluster.orders, len(self.crew.processes), dict(self.keeper.stuck)
+        return stages, self.cluster.deployments, len(self.crew.processes), dict(self.keeper.stuck)
 
     def _tick(self):
         if self._news() != self._told:

@@ -14,13 +14,13 @@ import sys
 
 from msgspec.structs import replace
 
-from potluck.cluster import health
+from potluck.cluster import health, placement
 from potluck.cluster.state import Standby
 from potluck.core.errors import UnavailableError
 from potluck.core.requests import Generation, Sampling
 from potluck.core.units import MIB
-from potluck.node import placing, wire
-from potluck.node.errand import Question
+from potluck.serving.request_state import Request
+from potluck.stage import protocol
 from tests.cluster.members import wish
 from tests.cluster.pretend import CONTEXT, Node
 from tests.scheduler.simulator import VOCABULARY, plain_answer
@@ -44,8 +44,8 @@ class World:
         self.run(2 * self.live()[0].cluster.pace_s)  # For the reports of the last links.
         self.noisy = noisy
         first = self.nodes[next(iter(self.nodes.values())).cluster.coordinator]
-        decision = placing.decide(first.cluster, wanted)
-        first.order(placing.orders_for(first.cluster, wanted, decision, first.name))
+        decision = placement.decide(first.cluster, wanted)
+        first.order(placement.orders_for(first.cluster, wanted, decision, first.name))
 
     def at(self, when, node, call, *args):
         heapq.heappush(self._events, (when, next(self.serials), node, call, args))
@@ -71,7 +71,9 @@ class World:
         inner = message[1] if method == "hear_stage" else message
         copies = 1
         if self.noisy and not isinstance(inner, tuple) and self.random.random() < 0.02:
-            copies = 0 if isinstance(inner, wire.Piece) and self.random.random() < 0.5 else 2
+            copies = (
+                0 if isinstance(inner, protocol.TokenOutput) and self.random.random() < 0.5 else 2
+            )
         for _ in range(copies):
             delay_s = self.random.uniform(0.01, 0.08) + 2 * (
                 self.noisy and self.random.random() < 0.002
@@ -94,7 +96,7 @@ class World:
     def start(self, name, mib=None, speed=1):
         self.note(f"start {name}")
         old = self.nodes.get(name)
-        kept = old.cluster.orders.values() if old else ()
+        kept = old.cluster.deployments.values() if old else ()
         orders = [replace(o, placements=(), seen={}, standby=Standby()) for o in kept]
         memory = mib * MIB if mib else old.memory["ram"]
         node = self.nodes[name] = Node(self, name, memory, speed, orders)
@@ -175,12 +177,12 @@ class World:
         generation = Generation(
             sampling, tokens or rng.randint(1, 40), rng.random() < 0.7 or bool(tokens)
         )
-        self.asked.append(node.ask(Question(prompt, generation)))
+        self.asked.append(node.ask(Request(prompt, generation)))
         return self.asked[-1]
 
     def order(self, name=None):
         node = self.nodes[name] if name else self.live()[0]
-        return node.cluster.orders[self.wish.target.model.key]
+        return node.cluster.deployments[self.wish.target.model.key]
 
     def audit(self):
         """For when all faults are over, and the cluster has had time."""
@@ -192,7 +194,7 @@ class World:
                 assert asked.error is None, asked.error
                 assert asked.errand.done and asked.tokens == right, "An answer never ended."
         order = self.order()
-        assert len(order.placements) == order.options.wishes.replicas
+        assert len(order.placements) == order.options.constraints.replicas
         for node in self.live():
             assert self.order(node.name).placements == order.placements, "The members disagree."
             assert all(health.state_of(node.cluster, p) == "ready" for p in order.placements)
@@ -275,9 +277,9 @@ def play(seed):
 
 def _is_at_work(world):
     return any(
-        node.asked or len(health.alive(node.cluster, order)) != order.options.wishes.replicas
+        node.asked or len(health.alive(node.cluster, order)) != order.options.constraints.replicas
         for node in world.live()
-        for order in node.cluster.orders.values()
+        for order in node.cluster.deployments.values()
     )
 
 

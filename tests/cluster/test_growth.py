@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from potluck.cluster import placement as placing
 from potluck.cluster.state import ModelRef
-from potluck.node import placing
 from tests.cluster.members import cluster_of, load, wish
 from tests.cluster.simulator import World
 
@@ -74,11 +74,12 @@ def test_declaring_changes_only_what_differs():
 
     longer = wish("m", 300, pinned=True, context=512)
     assert (
-        cluster.ordering(placing.declaring(cluster, longer)).orders["m"].options == longer.options
+        cluster.ordering(placing.declaring(cluster, longer)).deployments["m"].options
+        == longer.options
     )
 
     revised = replace(wanted, target=replace(wanted.target, model=ModelRef("new", "m")))
-    orders = cluster.ordering(placing.declaring(cluster, revised)).orders
+    orders = cluster.ordering(placing.declaring(cluster, revised)).deployments
     assert {key: order.wanted for key, order in orders.items()} == {"m": False, "new": True}
 
 

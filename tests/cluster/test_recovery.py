@@ -12,8 +12,8 @@ from tests.cluster.simulator import World, play, told
 SEEDS = 200
 
 
-def world_of(memories, mib, patience_s=1e9, **wishes):
-    world = World(0, memories, wish("m", mib, pinned=True, **wishes), patience_s=patience_s)
+def world_of(memories, mib, patience_s=1e9, **constraints):
+    world = World(0, memories, wish("m", mib, pinned=True, **constraints), patience_s=patience_s)
     world.run(5)
     return world
 
@@ -54,7 +54,7 @@ def test_a_spare_node_holds_the_stage_of_the_one_that_left_before():
     world.run(60)
     assert where(world) == [("a", "b", "c")], "A split by hand comes back with its nodes."
     (spare,) = world.nodes["d"].crew.spares
-    assert spare.role.stage.first == world.order().placements[0].plan.stages[1].first
+    assert spare.spec.stage.first == world.order().placements[0].plan.stages[1].first
     started = len(world.started)
     world.kill("b")
     world.run(0.5)
@@ -84,7 +84,7 @@ def test_a_file_that_crashes_the_engine_is_retried_with_back_off_and_then_report
     asked = world.ask(world.nodes["a"])
     world.run(120)
     times = [when for when, _, _ in world.moves]
-    assert len(times) == health.MAX_STRIKES - 1 and times[2] - times[1] > 3
+    assert len(times) == health.MAX_CRASHES - 1 and times[2] - times[1] > 3
     assert "4 times running" in str(asked.error) and not world.nodes["a"].crew.processes
 
 

@@ -3,25 +3,27 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from potluck.cluster import health, room
-from potluck.cluster.routing import Router
+from potluck.cluster import capacity, health
+from potluck.cluster import placement as placing
 from potluck.cluster.state import Cluster, Cores, StageReport
 from potluck.core.errors import BusyError, DoesNotFitError, Failure
 from potluck.core.requests import Message
-from potluck.node import placing
+from potluck.serving.routing import ReplicaRouter
 from tests.cluster.members import NAMES, cluster_of, load, member, wish
 
 
 def loaded(cluster):
-    return {order.model.name for order in cluster.orders.values() if order.placements}
+    return {order.model.name for order in cluster.deployments.values() if order.placements}
 
 
 def test_members_agree_on_orders_whatever_order_they_hear_them_in():
-    mine = load(cluster_of(), wish("m", 600)).orders["m"]
+    mine = load(cluster_of(), wish("m", 600)).deployments["m"]
     rivals = [mine, replace(mine, stamp=(1, "b")), placing.unloading(mine, (1, "c"))]
     for orders in itertools.permutations(rivals):
-        heard = cluster_of(*(member(n, orders=(o,)) for n, o in zip(NAMES, orders, strict=True)))
-        assert heard.orders == {"m": rivals[2]}
+        heard = cluster_of(
+            *(member(n, deployments=(o,)) for n, o in zip(NAMES, orders, strict=True))
+        )
+        assert heard.deployments == {"m": rivals[2]}
 
 
 def test_a_late_report_is_ignored_unless_the_node_has_restarted():
@@ -37,31 +39,31 @@ def test_the_longest_running_member_coordinates_and_twins_get_distinct_names():
 
 
 def test_changes_made_apart_merge_to_the_same_order_and_lose_no_new_placement():
-    first = load(cluster_of(), wish("m", 600)).orders["m"]
+    first = load(cluster_of(), wish("m", 600)).deployments["m"]
     (old,) = first.placements
     left = first.changing("b1", [old.id], [replace(old, id="left")])
     later = left.changing("b1", ["left"], [replace(old, id="later")])
     right = first.changing("c1", [old.id], [replace(old, id="right")])
     restored = replace(first, placements=(), seen={})
     for versions in itertools.permutations([first, left, later, right, restored]):
-        merged = Cluster().ordering(versions).orders["m"]
+        merged = Cluster().ordering(versions).deployments["m"]
         assert [placement.id for placement in merged.placements] == ["later", "right"]
     unloaded = placing.unloading(first, (2, "a"))
-    assert Cluster().ordering([unloaded, later]).orders["m"] == unloaded
+    assert Cluster().ordering([unloaded, later]).deployments["m"] == unloaded
 
 
 @pytest.mark.parametrize("fault", ["gone", "restarted", "reported"])
 def test_a_lost_stage_fails_its_placement_and_frees_its_memory(fault):
     cluster = load(cluster_of(), wish("m", 600, split=("a", "b")))
-    (placement,) = cluster.orders["m"].placements
-    assert health.state_of(cluster, placement) == "ready" and room.taken(cluster)
+    (placement,) = cluster.deployments["m"].placements
+    assert health.state_of(cluster, placement) == "ready" and capacity.taken(cluster)
     report = StageReport(placement.id, 0, "failed", failure=Failure("unavailable", "Gone."))
     cluster = {
         "gone": cluster.keeping("b").hearing(member("b", links={})),
         "restarted": cluster.hearing(member("a", incarnation="2")),
         "reported": cluster.hearing(member("a", stages=(report,))),
     }[fault]
-    assert health.state_of(cluster, placement) == "failed" and not room.taken(cluster)
+    assert health.state_of(cluster, placement) == "failed" and not capacity.taken(cluster)
 
 
 def test_the_longest_idle_model_that_a_request_loaded_makes_room_and_no_more():
@@ -98,7 +100,7 @@ def test_stages_compete_only_when_their_threads_outnumber_the_cores_they_share()
     def resources(*cores):
         members = (member(name, cores=c) for name, c in zip(NAMES, cores, strict=True))
         cluster = load(cluster_of(*members), wish("m", 600, split=tuple(NAMES)))
-        return [stage.resource for stage in cluster.orders["m"].placements[0].cost.stages]
+        return [stage.resource for stage in cluster.deployments["m"].placements[0].cost.stages]
 
     both = Cores("host", (0, 1), 2)
     assert resources(both, Cores("other", (0, 1), 2), both) == [0, 1, 0]
@@ -106,7 +108,7 @@ def test_stages_compete_only_when_their_threads_outnumber_the_cores_they_share()
 
 
 def test_a_chat_returns_to_its_replica_unless_that_one_is_much_busier():
-    router, system = Router(), Message("system", "Be brief.")
+    router, system = ReplicaRouter(), Message("system", "Be brief.")
     chat = [system, Message("user", "one " * 300)]
     assert router.choose({"x": 1, "y": 0}, chat) == "y"
     assert router.choose({"x": 0, "y": 1}, [system, Message("user", "two")]) == "x"

@@ -8,7 +8,7 @@ import pytest
 
 from potluck.models.convert import QUANTS
 from potluck.models.folder import Folder
-from potluck.models.gguf_format import read_header
+from potluck.models.gguf.format import read_header
 from tests.convert.checkpoints import write_llama
 from tests.support.real_models import convert_folder
 

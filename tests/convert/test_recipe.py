@@ -15,7 +15,7 @@ from potluck.core.errors import BadModelError
 from potluck.core.units import MIB
 from potluck.engine.quantise import quantise
 from potluck.models.convert import Recipe, convert
-from potluck.models.header import TensorInfo
+from potluck.models.gguf.header import TensorInfo
 
 TENSOR = TensorInfo("t", (32, 8), Type.Q8_0.value)
 RECIPE = Recipe("f", 0, 1024, "F32", head_rows=4)

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import yaml
 
-from potluck.core.plan import LoadOptions, Wishes
+from potluck.core.plan import Constraints, LoadOptions
 from potluck.node.load_entry import parse_entry
 from potluck.node.settings import load_settings
 from tests.deploy.api_server import api_server
@@ -145,7 +145,7 @@ def test_a_node_reads_from_the_variables_what_the_values_say(monkeypatch, tmp_pa
     assert settings.drain == 600 < pod["terminationGracePeriodSeconds"]
     assert list(map(parse_entry, settings.load)) == [
         ("a/b:Q8_0", LoadOptions()),
-        ("/a/my.gguf", LoadOptions(Wishes(context=1048576, split=("x", "y=8")))),
+        ("/a/my.gguf", LoadOptions(Constraints(context=1048576, split=("x", "y=8")))),
     ]
     assert pod["containers"][0]["resources"]["limits"] == {"amd.com/gpu": 2, "memory": "8Gi"}
 

@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 
 from potluck.cli import service as command
 from potluck.cli.main import app
+from potluck.cli.services import account, manager
 from potluck.core.errors import PotluckError
 from potluck.mesh.invitation import Invitation
 from potluck.node.home import Home
-from potluck.node.service import account, manager
 from tests.deploy.units import verify
 from tests.support.nodes import Nodes
 

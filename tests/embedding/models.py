@@ -8,8 +8,8 @@ from huggingface_hub import snapshot_download
 
 from potluck.core import memory
 from potluck.engine.encoder import Encoder
-from potluck.models.gguf_format import write_gguf
-from potluck.models.header import Header, Single
+from potluck.models.gguf.format import write_gguf
+from potluck.models.gguf.header import Header, Single
 from potluck.models.shape import shape_of
 from tests.engine.chain import header_of, options
 from tests.support import blueprints

@@ -7,8 +7,8 @@ import pytest
 
 from potluck.core.requests import Generation
 from potluck.core.timing import RingCost
-from potluck.node import wire
-from potluck.node.child import Child
+from potluck.process.supervisor import ChildProcess
+from potluck.stage import protocol
 from tests.embedding.models import LAST, random_embedder
 from tests.engine.chain import options
 from tests.engine.child import run
@@ -19,25 +19,25 @@ COST = RingCost(())
 class Line:
     def __init__(self):
         self._heard = queue.SimpleQueue()
-        self.child = Child("potluck.node.worker", self._heard.put, self._heard.put)
+        self.child = ChildProcess("potluck.stage", self._heard.put, self._heard.put)
 
     def send(self, message):
-        self.child.send(wire.encode(message))
+        self.child.send(protocol.encode(message))
 
     def next(self, kind):
         while True:
             body = self._heard.get(timeout=60)
             assert isinstance(body, bytes), body
-            message = msgspec.msgpack.decode(body, type=wire.FromStage)
-            assert not isinstance(message, wire.Died), message
+            message = msgspec.msgpack.decode(body, type=protocol.FromStage)
+            assert not isinstance(message, protocol.Died), message
             if isinstance(message, kind):
                 return message
 
     def answer(self):
-        return msgspec.msgpack.decode(self.next(wire.ForClient).body, type=wire.Answer)
+        return msgspec.msgpack.decode(self.next(protocol.ForClient).body, type=protocol.Response)
 
     def ask(self, prompt, task):
-        self.send(wire.Start("r", "client", prompt, Generation(), task=task))
+        self.send(protocol.StartRequest("r", "client", prompt, Generation(), task=task))
         return self.answer()
 
 
@@ -45,9 +45,11 @@ class Line:
 def line(tmp_path):
     path = tmp_path / "model.gguf"
     random_embedder(path, "qwen3", LAST)
-    head = wire.HeadSetup(COST, True, False, None, None, embeds=True)
+    head = protocol.HeadSetup(COST, True, False, None, None, embeds=True)
     line = Line()
-    line.send(wire.Setup("first", 0, str(path), options(context=10, threads=1), 64, "f32", head))
+    line.send(
+        protocol.Setup("first", 0, str(path), options(context=10, threads=1), 64, "f32", head)
+    )
     yield line
     line.child.kill()
     line.child.wait()
@@ -56,21 +58,21 @@ def line(tmp_path):
 def test_each_task_before_and_after_a_rebind(line):
     vectors = []
     for placement in ("first", "second"):
-        assert line.next(wire.Ready).placement == placement
-        assert line.ask("A" * 12, "count") == wire.Accepted("r", 12)
+        assert line.next(protocol.Ready).placement == placement
+        assert line.ask("A" * 12, "count") == protocol.Accepted("r", 12)
         assert "embedding model" in line.ask("A", "answer").failure.message
         assert line.ask("A" * 12, "embed").prompt_tokens == 12
         assert "empty" in line.ask("", "embed").failure.message
-        assert line.ask("A" * 12, "embed truncated") == wire.Accepted("r", 10)
-        assert line.next(wire.Busy).requests == {"client": 1}
+        assert line.ask("A" * 12, "embed truncated") == protocol.Accepted("r", 10)
+        assert line.next(protocol.HeadStatus).requests == {"client": 1}
         vectors.append(line.answer().vector)
-        busy = line.next(wire.Busy)
+        busy = line.next(protocol.HeadStatus)
         assert (busy.requests, busy.activity.prompt_tokens, busy.activity.tokens) == ({}, 10, 1)
-        line.send(wire.Stop("r"))
-        line.send(wire.Rebind("second", 0, COST))
+        line.send(protocol.StopRequest("r"))
+        line.send(protocol.Rebind("second", 0, COST))
     assert vectors[0] == vectors[1] and len(vectors[0]) == 4 * 64
 
 
 def test_a_stage_starts_without_the_libraries_that_only_a_node_needs():
-    loaded = run("import potluck.node.worker.__main__\nresult = list(sys.modules)")
+    loaded = run("import potluck.stage.__main__\nresult = list(sys.modules)")
     assert not {"gguf", "httpx", "jinja2", "zenoh"} & set(loaded)

@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from potluck.engine.embeddings import Embeddings
+from potluck.engine.embeddings import EmbeddingRows
 from potluck.engine.stage import Stage, StageOptions
 from potluck.models.folder import Folder
-from potluck.models.gguf_format import read_header
+from potluck.models.gguf.format import read_header
 from potluck.models.shape import shape_of
 from potluck.models.slicing import embedding_scale, slice_model, write_slice
 
@@ -37,7 +37,7 @@ class Chain:
         header, offsets = header_of(path)
         layers = len(shape_of(header).layers)
         table = next(tensor for tensor in header.tensors if tensor.name == "token_embd.weight")
-        self.table = Embeddings(
+        self.table = EmbeddingRows(
             path, offsets[table.name], table.type, *table.dims, embedding_scale(header)
         )
         self.stages = []

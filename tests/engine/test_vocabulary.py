@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from potluck.core.errors import BadModelError, InvalidRequestError, UnavailableError
 from potluck.engine.stage import Stage
 from potluck.engine.vocabulary import Vocabulary
-from potluck.models.gguf_format import write_gguf
-from potluck.models.header import Single
+from potluck.models.gguf.format import write_gguf
+from potluck.models.gguf.header import Single
 from tests.engine.chain import Chain, options, tokens_of
 from tests.support.random_models import random_header, random_model
 from tests.support.real_models import gguf_path

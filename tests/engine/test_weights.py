@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
-from potluck.engine.embeddings import Embeddings
+from potluck.engine.embeddings import EmbeddingRows
 from potluck.engine.quantise import quantise
 
 ROWS = np.random.default_rng(0).standard_normal((10, 512), np.float32)
@@ -33,7 +33,7 @@ def test_a_table_is_read_back_by_row(tmp_path, kind, error):
     expected = quants.dequantize(np.frombuffer(blocks, np.uint8).reshape(10, -1), kind)
     assert np.linalg.norm(expected - ROWS) <= error * np.linalg.norm(ROWS)
     (tmp_path / "table").write_bytes(b"pad" + blocks)
-    table = Embeddings(tmp_path / "table", 3, kind, 512, 10, scale=1.7)
+    table = EmbeddingRows(tmp_path / "table", 3, kind, 512, 10, scale=1.7)
     assert np.array_equal(table.rows([9, 0, 9]), expected[[9, 0, 9]] * np.float32(1.7))
     assert table.rows([]).shape == (0, 512)
 
@@ -55,11 +55,11 @@ def test_an_impossible_format_is_refused(kind, width):
 def test_a_bad_table_or_token_is_refused(tmp_path):
     path = tmp_path / "table"
     with pytest.raises(DiskError):
-        Embeddings(path, 0, Type.F32, 512, 10)
+        EmbeddingRows(path, 0, Type.F32, 512, 10)
     path.write_bytes(ROWS.tobytes())
     for offset, kind, width in ((1, Type.F32, 512), (0, 999, 512), (0, 4, 512), (0, Type.Q4_K, 32)):
         with pytest.raises(BadModelError):
-            Embeddings(path, offset, kind, width, 10)
+            EmbeddingRows(path, offset, kind, width, 10)
     for token in (-1, 10):
         with pytest.raises(InvalidRequestError):
-            Embeddings(path, 0, Type.F32, 512, 10).rows([token])
+            EmbeddingRows(path, 0, Type.F32, 512, 10).rows([token])

@@ -32,7 +32,7 @@ def fitness(model, seed):
 """
 
 
-def offers(names, **arguments):
+def resources(names, **arguments):
     return [offer(name, is_submitter=name == "a", **arguments) for name in names]
 
 
@@ -44,7 +44,7 @@ def evolve(folder, task=LINE, nodes="a", *, on_status=None, resume=False, **opti
         task, options = folder / "task.py", {"generations": 6, "population": 10} | options
     spec = evolve_spec(task, folder / "out", options, resume=resume, overwrite=True)
     claim(spec)
-    with _Office(_named, offers(nodes) if isinstance(nodes, str) else nodes) as office:
+    with _Office(_named, resources(nodes) if isinstance(nodes, str) else nodes) as office:
         office.on_status = on_status
         result = lead(spec, office)
     return SimpleNamespace(

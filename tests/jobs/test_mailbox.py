@@ -8,20 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.jobs.mailbox import WINDOW_BYTES, Mailbox
-from potluck.jobs.parcels import Ended, Parcel
-from potluck.jobs.post import Gone, Interrupted
+from potluck.jobs.channel import Gone, Interrupted
+from potluck.jobs.fragments import WINDOW_BYTES, FragmentChannel
+from potluck.jobs.protocol import Ended, Fragment
 from tests.jobs.errand_nodes import until
 from tests.support.post import posts
 
 
 def mailbox(address, emit):
     facts = {"node": address, "host": "", "threads": 1, "may_run_code": False}
-    return Mailbox(emit, address=address, leader="a", **facts)
+    return FragmentChannel(emit, address=address, leader="a", **facts)
 
 
 def parcels(mail):
-    return [each for each in list(mail) if isinstance(each, Parcel)]
+    return [each for each in list(mail) if isinstance(each, Fragment)]
 
 
 @given(

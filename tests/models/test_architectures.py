@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from potluck.core.errors import BadModelError
-from potluck.engine.embeddings import Embeddings
+from potluck.engine.embeddings import EmbeddingRows
 from potluck.engine.stage import Stage, StageOptions
 from potluck.models.architectures import RULES
 from potluck.models.architectures.rule import Rule
 from potluck.models.folder import Folder, read_range
-from potluck.models.gguf_format import read_header
+from potluck.models.gguf.format import read_header
 from potluck.models.shape import shape_of
 from potluck.models.slicing import embedding_scale, slice_model, write_slice
 from tests.support.blueprints import VARIANTS, WINDOW
@@ -45,7 +45,9 @@ class Model:
     def embedded(self):
         table = self.tensors["token_embd.weight"]
         scale = embedding_scale(self.header)
-        rows = Embeddings(self.path, self.offsets[table.name], table.type, *table.dims, scale).rows
+        rows = EmbeddingRows(
+            self.path, self.offsets[table.name], table.type, *table.dims, scale
+        ).rows
         return [rows(TOKENS[batch]) for batch in BATCHES]
 
     def run(self, first, end, signal):

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from potluck.core.errors import BadModelError, DiskError
-from potluck.models import gguf_format
 from potluck.models.folder import Folder
-from potluck.models.gguf_format import read_header, write_gguf
-from potluck.models.header import Array, Header, Single, TensorInfo
+from potluck.models.gguf import format
+from potluck.models.gguf.format import read_header, write_gguf
+from potluck.models.gguf.header import Array, Header, Single, TensorInfo
 from tests.support.random_models import CHAT_TEMPLATE, random_header
 
 SAMPLE = Header(
@@ -168,7 +168,7 @@ def test_a_large_header_takes_few_requests_and_little_more_than_itself(tmp_path)
     files = Memory(data, size=50 << 30)
     assert read_header(files, "m.gguf")[0].metadata == {"words": words}
     assert len(files.requests) <= 6
-    assert sum(files.requests) < len(data) + gguf_format.LONGEST_REQUEST_BYTES
+    assert sum(files.requests) < len(data) + format.LONGEST_REQUEST_BYTES
 
 
 def zipped():
@@ -229,7 +229,7 @@ def test_a_file_past_a_limit_is_refused_after_one_request(data, message):
     files = Memory(data, size=1 << 40)
     with pytest.raises(BadModelError, match=message):
         read_header(files, "m.gguf")
-    assert files.requests == [gguf_format.FIRST_REQUEST_BYTES]
+    assert files.requests == [format.FIRST_REQUEST_BYTES]
 
 
 @pytest.mark.parametrize("extra", [-1, 1])

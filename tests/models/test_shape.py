@@ -8,7 +8,7 @@ import pytest
 from potluck.core.errors import BadModelError
 from potluck.core.memory import buffer_bytes, sequence_slots
 from potluck.engine.stage import Stage, StageOptions
-from potluck.models.header import Header
+from potluck.models.gguf.header import Header
 from potluck.models.shape import shape_of
 from potluck.models.slicing import slice_model, write_slice
 from tests.support.blueprints import VARIANTS, WINDOW

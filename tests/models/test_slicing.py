@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from potluck.core.errors import BadModelError
-from potluck.models.header import Array, Header, Single, TensorInfo
+from potluck.models.gguf.header import Array, Header, Single, TensorInfo
 from potluck.models.shape import shape_of
 from potluck.models.slicing import embedding_scale, slice_model
 from tests.support.blueprints import VARIANTS

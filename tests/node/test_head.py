@@ -11,8 +11,8 @@ import pytest
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
 from potluck.engine.vocabulary import Vocabulary
-from potluck.node import wire
-from potluck.node.child import Child
+from potluck.process.supervisor import ChildProcess
+from potluck.stage import protocol
 from tests.engine.chain import options
 from tests.support.real_models import gguf_path
 from tests.support.reference import Reference
@@ -36,30 +36,34 @@ class RunningHead:
         self.loads = []
         self._ids = map(str, itertools.count())
         self._heard = queue.SimpleQueue()
-        self.child = Child("potluck.node.worker", self._heard.put, self._heard.put)
-        head = wire.HeadSetup(COST, can_trim=True, speculate=True, table=None, draft=None)
-        self.send(wire.Setup("first", 0, str(path), options(context=CONTEXT), 576, "f32", head))
+        self.child = ChildProcess("potluck.stage", self._heard.put, self._heard.put)
+        head = protocol.HeadSetup(COST, can_trim=True, speculate=True, table=None, draft=None)
+        self.send(protocol.Setup("first", 0, str(path), options(context=CONTEXT), 576, "f32", head))
 
     def send(self, *messages):
         for message in messages:
-            self.child.send(wire.encode(message))
+            self.child.send(protocol.encode(message))
 
     def hear(self):
         body = self._heard.get(timeout=80)
         assert isinstance(body, bytes), f"The head ended: {body}"
-        message = msgspec.msgpack.decode(body, type=wire.FromStage)
-        if isinstance(message, wire.Busy):
+        message = msgspec.msgpack.decode(body, type=protocol.FromStage)
+        if isinstance(message, protocol.HeadStatus):
             self.loads.append(message)
-        if isinstance(message, wire.ForClient):
-            return msgspec.msgpack.decode(message.body, type=wire.Answer)
+        if isinstance(message, protocol.ForClient):
+            return msgspec.msgpack.decode(message.body, type=protocol.Response)
         return message
 
     def start(self, prompt=PROMPT, said=(), task="answer", sampling=GREEDY, **generation):
         generation = Generation(sampling, **{"max_tokens": 6} | generation)
-        return wire.Start(next(self._ids), "client", prompt, generation, tuple(said), task)
+        return protocol.StartRequest(
+            next(self._ids), "client", prompt, generation, tuple(said), task
+        )
 
     def replies(self, start):
-        last = wire.Refused | (wire.Accepted if start.task == "count" else wire.Finished)
+        last = protocol.Refused | (
+            protocol.Accepted if start.task == "count" else protocol.Finished
+        )
         replies = []
         while not (replies and isinstance(replies[-1], last)):
             if getattr(message := self.hear(), "request", None) == start.request:
@@ -72,8 +76,10 @@ class RunningHead:
 
 
 def pieces(replies):
-    assert isinstance(replies[-1], wire.Finished), replies[-1]
-    return [piece for piece in [*replies, replies[-1].last] if isinstance(piece, wire.Piece)]
+    assert isinstance(replies[-1], protocol.Finished), replies[-1]
+    return [
+        piece for piece in [*replies, replies[-1].last] if isinstance(piece, protocol.TokenOutput)
+    ]
 
 
 def tokens(replies):
@@ -98,7 +104,7 @@ def test_logprobs_are_the_reference_models_whatever_steers_the_draw(head):
     for piece, logits in zip(answer, rows, strict=True):
         expected = logits - np.logaddexp.reduce(logits.astype(float))
         top = np.argsort(-expected)[:3]
-        rivals = piece.logprob.rivals
+        rivals = piece.logprob.top_logprobs
         assert [rival.piece for rival in rivals] == [head.vocabulary.name(token) for token in top]
         found = [piece.logprob.logprob, *(rival.logprob for rival in rivals)]
         assert found == pytest.approx(expected[[1, *top]], abs=0.05)
@@ -110,7 +116,7 @@ def test_a_constrained_answer_is_valid_and_resumes(head):
     answer = json.loads(b"".join(piece.text for piece in pieces(whole)))
     assert answer["first"] in ("one", "two") and isinstance(answer["more"], bool)
     for cut in (4, whole[-1].length):
-        resumed = head.ask(said=tokens(whole)[:cut], **grammar)
+        resumed = head.ask(output_tokens=tokens(whole)[:cut], **grammar)
         assert [(p.index, p.token) for p in pieces(resumed)] == [*enumerate(tokens(whole))][cut:]
         assert (resumed[-1].length, resumed[-1].reason) == (whole[-1].length, "stop")
         assert resumed[1].tokens <= resumed[0].prompt_tokens == whole[0].prompt_tokens
@@ -153,14 +159,14 @@ def test_repeats_are_harmless_and_nothing_crosses_a_rebind(head):
     expected = head.ask()
     stale = head.start("pass the salt, " * 4000)
     fresh = msgspec.structs.replace(head.start(), request=stale.request)
-    stop = wire.Stop("unknown")
-    head.send(stale, wire.Rebind("second", 0, COST), fresh, fresh, stop, stop)
-    while head.hear() != wire.Ready("second"):
+    stop = protocol.StopRequest("unknown")
+    head.send(stale, protocol.Rebind("second", 0, COST), fresh, fresh, stop, stop)
+    while head.hear() != protocol.Ready("second"):
         pass
     head.loads.clear()
     replies = head.replies(fresh)
     assert tokens(replies) == tokens(expected) and len(replies) == len(expected)
-    assert replies[1] == wire.Cached(fresh.request, 0)
+    assert replies[1] == protocol.Cached(fresh.request, 0)
 
     head.loads.clear()
     while not head.loads:
@@ -172,10 +178,10 @@ def test_repeats_are_harmless_and_nothing_crosses_a_rebind(head):
 
 def test_the_speed_is_reported_with_the_first_token(head):
     head.send(start := head.start(max_tokens=200, ignore_eos=True))
-    while not isinstance(head.hear(), wire.Piece):
+    while not isinstance(head.hear(), protocol.TokenOutput):
         pass
-    while not isinstance(load := head.hear(), wire.Busy):
-        assert not isinstance(load, wire.Piece) or load.index < 16  # One batch's worth.
-    head.send(wire.Stop(start.request))
+    while not isinstance(load := head.hear(), protocol.HeadStatus):
+        assert not isinstance(load, protocol.TokenOutput) or load.index < 16  # One batch's worth.
+    head.send(protocol.StopRequest(start.request))
     assert load.requests == {"client": 1} and load.activity.held_tokens > 0
     assert load.activity.tokens_per_s > 0 and len(load.activity.stages_s) == 1

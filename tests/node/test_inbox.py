@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from potluck.node.pipes import Outbox
-from potluck.node.worker.inbox import ThreadedInbox, open_inbox
+from potluck.process.child import ThreadedInbox, open_inbox
+from potluck.process.pipes import PipeWriter
 
 
 @pytest.fixture(params=[ThreadedInbox, open_inbox], ids=["threaded", "this system's"])
@@ -17,7 +17,7 @@ def line(request):
     reading, writing = os.pipe()
     left = threading.Event()
     with os.fdopen(reading, "rb", buffering=0) as pipe:
-        outbox = Outbox(os.fdopen(writing, "wb"))
+        outbox = PipeWriter(os.fdopen(writing, "wb"))
         yield outbox, request.param(pipe, left.set), left
         outbox.close()
         assert left.wait(10)

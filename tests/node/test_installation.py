@@ -8,8 +8,9 @@ import pytest
 from potluck.cli import connection
 from potluck.core.errors import InvalidRequestError
 from potluck.core.jobs import JobSpec
+from potluck.engine import installation
 from potluck.engine.advice import advise
-from potluck.node import doctor, installation
+from potluck.node import doctor
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Reads a POSIX shell's command.")

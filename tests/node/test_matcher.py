@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
 from potluck.engine.vocabulary import Vocabulary
-from potluck.models.gguf_format import write_gguf
-from potluck.models.header import Single
-from potluck.node.worker.matcher import Alphabet
+from potluck.models.gguf.format import write_gguf
+from potluck.models.gguf.header import Single
+from potluck.stage.grammar import Alphabet
 from tests.support.random_models import random_header
 from tests.support.real_models import gguf_path
 

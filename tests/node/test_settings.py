@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.plan import LoadOptions, Wishes
+from potluck.core.plan import Constraints, LoadOptions
+from potluck.disk import Record
 from potluck.mesh.invitation import Invitation
-from potluck.node.home import Home, Record
+from potluck.node.home import Home
 from potluck.node.load_entry import parse_entry
 from potluck.node.settings import load_settings, with_secret
-from potluck.node.worker.activations import pack, unpack
+from potluck.stage.runner import pack, unpack
 
 CONFIG = 'name = "attic"\nmesh-port = 9000\npeer = "10.0.0.2:8374"\nmemory = "1.5G"\n'
 
@@ -87,10 +88,10 @@ def test_models_to_load_carry_their_options(config, monkeypatch):
     monkeypatch.setenv(
         "POTLUCK_LOAD", f"a/b:q8_0 replicas=2, /my models/x=1.gguf {options}\r\nc/d,"
     )
-    wishes = Wishes(4096, "q8_0", ("a", "b:CUDA0=8"))
+    constraints = Constraints(4096, "q8_0", ("a", "b:CUDA0=8"))
     assert list(map(parse_entry, load_settings(config, {}).load)) == [
-        ("a/b:Q8_0", LoadOptions(Wishes(replicas=2))),
-        ("/my models/x=1.gguf", LoadOptions(wishes, "none", speculate=False)),
+        ("a/b:Q8_0", LoadOptions(Constraints(replicas=2))),
+        ("/my models/x=1.gguf", LoadOptions(constraints, "none", speculate=False)),
         ("c/d", LoadOptions()),
     ]
 

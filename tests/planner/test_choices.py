@@ -2,15 +2,15 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError, InvalidRequestError
-from potluck.core.plan import StagePlan, Wishes
+from potluck.core.plan import Constraints, StagePlan
 from potluck.core.units import MIB
 from potluck.planner import plan, predict
 from tests.planner.clusters import LAYER, check, mesh, model, pc, seconds
 
 
-def propose(machines, shape=None, links=None, **wishes):
+def propose(machines, shape=None, links=None, **constraints):
     shape, links = shape or model(), mesh(machines) if links is None else links
-    proposal = plan(shape, machines, links, Wishes(**wishes))
+    proposal = plan(shape, machines, links, Constraints(**constraints))
     check(shape, machines, links, proposal.replicas)
     return proposal
 
@@ -127,12 +127,12 @@ def test_a_named_node_uses_several_devices_when_it_must():
         (model(), {"replicas": 0}, "at least 1"),
     ],
 )
-def test_impossible_wishes(shape, wishes, message):
+def test_impossible_wishes(shape, constraints, message):
     machines = [pc("alpha", 64), pc("b", 64), pc("c", 64)]
     links = mesh(machines)
     del links["id-c", "id-b"]
     with pytest.raises(InvalidRequestError, match=message):
-        propose(machines, shape, links, **wishes)
+        propose(machines, shape, links, **constraints)
 
 
 @pytest.mark.parametrize("pairs", [2, 5])

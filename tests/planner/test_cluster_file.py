@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.plan import Wishes
+from potluck.core.plan import Constraints
 from potluck.core.units import GIB
 from potluck.planner import plan
 from potluck.planner.cluster_file import parse_cluster
@@ -35,7 +35,7 @@ def test_reads_a_spec_sheet():
 @pytest.mark.parametrize("name", ["home", "64-weak-gpus"])
 def test_examples_hold_a_large_model(name):
     machines, links = parse_cluster((EXAMPLES / f"{name}.toml").read_bytes(), name)
-    proposal = plan(model(80), machines, links, Wishes(8192))
+    proposal = plan(model(80), machines, links, Constraints(8192))
     check(model(80), machines, links, proposal.replicas)
 
 

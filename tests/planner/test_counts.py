@@ -1,7 +1,7 @@
 import pytest
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.plan import Wishes
+from potluck.core.plan import Constraints
 from potluck.core.shape import LayerShape, ModelShape
 from potluck.planner.counts import with_fixed_cuts
 
@@ -10,8 +10,8 @@ SHAPE = ModelShape("smollm3", LAYERS, (4, 8), 64, 10, 512, "q8", 1, 1, True, 64)
 
 
 def fixed(split):
-    shape, wishes = with_fixed_cuts(SHAPE, Wishes(split=tuple(split.split(","))))
-    return shape.cuts, wishes.split
+    shape, constraints = with_fixed_cuts(SHAPE, Constraints(split=tuple(split.split(","))))
+    return shape.cuts, constraints.split
 
 
 @pytest.mark.parametrize("split", ["a=8,b:cpu=4", "a=8,b:cpu", "a,b:cpu=4"])

@@ -3,7 +3,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from potluck.core.plan import Drafting, StagePlan, Wishes
+from potluck.core.plan import Constraints, Drafting, StagePlan
 from potluck.core.units import MIB
 from potluck.planner import plan, predict
 from potluck.planner.ring import ring_cost
@@ -38,7 +38,7 @@ def test_stages_that_share_cores_do_not_overlap():
     assert predict(model(), sharing, links, HALVES, 512)[0] == pytest.approx(whole_s, rel=0.02)
     for machines, resources in ((apart, [0, 1]), (sharing, [0, 0])):
         assert [s.resource for s in ring_cost(model(), machines, links, HALVES).stages] == resources
-        chosen = plan(model(), machines, links, Wishes(4096)).replicas[0]
+        chosen = plan(model(), machines, links, Constraints(4096)).replicas[0]
         assert len(chosen.stages) == len(set(resources))
 
 
@@ -47,8 +47,8 @@ def test_the_head_hands_over_layers_within_limits(split):
     machines, shape = [pc(name, 16) for name in "abc"], model(60)
 
     def chosen(drafting, prompt_tokens=256):
-        wishes = Wishes(4096, split=split, prompt_tokens=prompt_tokens)
-        return plan(shape, machines, mesh(machines), wishes, drafting=drafting).replicas[0]
+        constraints = Constraints(4096, split=split, prompt_tokens=prompt_tokens)
+        return plan(shape, machines, mesh(machines), constraints, drafting=drafting).replicas[0]
 
     even, drafted = chosen(None), chosen(Drafting(model(8)))
     assert counts(even) == [20, 20, 20]
@@ -60,8 +60,8 @@ def test_the_head_hands_over_layers_within_limits(split):
 
 def test_counts_given_by_hand_stay():
     machines = [pc("a", 20), pc("b", 20)]
-    wishes = Wishes(4096, split=("a=10", "b"), prompt_tokens=8)
-    proposal = plan(model(), machines, mesh(machines), wishes, drafting=DRAFT)
+    constraints = Constraints(4096, split=("a=10", "b"), prompt_tokens=8)
+    proposal = plan(model(), machines, mesh(machines), constraints, drafting=DRAFT)
     assert counts(proposal.replicas[0]) == [10, 22]
 
 
@@ -70,8 +70,8 @@ def test_moved_cuts_still_fit(seed):
     rng = random.Random(seed)
     shape, replicas = model(32, cuts=sorted(rng.sample(range(1, 32), 24))), 1 + seed % 2
     machines = [pc(f"n{n}", rng.uniform(7, 9) * replicas, rng.uniform(38, 42)) for n in range(4)]
-    links, wishes = mesh(machines), Wishes(replicas=replicas, prompt_tokens=128)
-    plans = plan(shape, machines, links, wishes, head_extra_bytes=MIB, drafting=DRAFT).replicas
+    links, constraints = mesh(machines), Constraints(replicas=replicas, prompt_tokens=128)
+    plans = plan(shape, machines, links, constraints, head_extra_bytes=MIB, drafting=DRAFT).replicas
     check(shape, machines, links, plans, MIB)
-    plain = plan(shape, machines, links, wishes, head_extra_bytes=MIB).replicas
+    plain = plan(shape, machines, links, constraints, head_extra_bytes=MIB).replicas
     assert all(seconds(a) < seconds(b) for a, b in zip(plans, plain, strict=True))

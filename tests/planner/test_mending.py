@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError
-from potluck.core.plan import Presence, StagePlan, Wishes
+from potluck.core.plan import Constraints, Presence, StagePlan
 from potluck.core.units import MIB
 from potluck.planner import mend, plan, start_s
 from tests.planner.clusters import check, mesh, model, pc, random_cluster, random_model, seconds
@@ -14,8 +14,8 @@ EVERYTHING = frozenset(range(31))
 
 
 def thirds(machines):
-    wishes = Wishes(4096, split=("a=10", "b=10", "c"))
-    return plan(SHAPE, machines, mesh(machines), wishes).replicas[0]
+    constraints = Constraints(4096, split=("a=10", "b=10", "c"))
+    return plan(SHAPE, machines, mesh(machines), constraints).replicas[0]
 
 
 def mended(machines, old, hot, stored=None, links=None):
@@ -83,7 +83,9 @@ def test_survivors_take_second_stages_beside_their_first():
 def test_stages_are_redone_when_second_ones_have_no_room():
     machines = [pc(name, 9) for name in "abc"]
     old = thirds(machines)
-    halves = plan(SHAPE, machines, mesh(machines), Wishes(4096, split=("a=15", "c"))).replicas[0]
+    halves = plan(SHAPE, machines, mesh(machines), Constraints(4096, split=("a=15", "c"))).replicas[
+        0
+    ]
     tight = [replace(m, memory=s.memory) for m, s in zip(machines[::2], halves.stages, strict=True)]
     new, _ = mended(tight, old, old.stages[::2])
     assert spans(new) == spans(halves)
@@ -112,7 +114,9 @@ def test_mends_whatever_can_be_planned_in_any_order(seed):
 
     def afresh(machines):
         try:
-            return plan(shape, machines, links, Wishes(2048), head_extra_bytes=extra).replicas[0]
+            return plan(shape, machines, links, Constraints(2048), head_extra_bytes=extra).replicas[
+                0
+            ]
         except DoesNotFitError:
             return None
 
@@ -146,8 +150,13 @@ def test_a_hundred_losses_leave_a_ring_about_as_good_as_new():
 def test_stored_layers_settle_a_near_tie_but_no_more():
     def chosen(speed):
         machines = [pc("a", 20, speed), pc("b", 20, 40)]
-        presence, wishes = Presence(stored={"id-b": EVERYTHING}), Wishes(4096, prompt_tokens=8)
-        return spans(plan(SHAPE, machines, mesh(machines), wishes, presence=presence).replicas[0])
+        presence, constraints = (
+            Presence(stored={"id-b": EVERYTHING}),
+            Constraints(4096, prompt_tokens=8),
+        )
+        return spans(
+            plan(SHAPE, machines, mesh(machines), constraints, presence=presence).replicas[0]
+        )
 
     assert chosen(41.5) == [("b", 0, 30)]
     assert chosen(46) == [("a", 0, 30)]

@@ -5,15 +5,15 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError
-from potluck.core.plan import Wishes
+from potluck.core.plan import Constraints
 from potluck.core.units import MIB
 from potluck.planner import plan
 from tests.planner.clusters import brute_force, check, random_cluster, random_model, seconds
 
 
-def best_s(shape, machines, links, wishes, extra=0):
+def best_s(shape, machines, links, constraints, extra=0):
     try:
-        proposal = plan(shape, machines, links, wishes, head_extra_bytes=extra)
+        proposal = plan(shape, machines, links, constraints, head_extra_bytes=extra)
     except DoesNotFitError:
         return None
     check(shape, machines, links, proposal.replicas, extra)
@@ -28,7 +28,7 @@ def test_equals_brute_force(seed):
     machines, links = random_cluster(rng, devices, shape)
     prompt, extra = rng.choice((8, 512, 4000)), rng.choice((0, 200 * MIB))
     expected = brute_force(shape, machines, links, 4096, prompt, extra)
-    found = best_s(shape, machines, links, Wishes(4096, prompt_tokens=prompt), extra)
+    found = best_s(shape, machines, links, Constraints(4096, prompt_tokens=prompt), extra)
     assert found == (None if expected is None else pytest.approx(expected, rel=1e-8))
 
 
@@ -45,7 +45,7 @@ def test_adding_a_device_never_worsens_the_prediction(seed):
             replace(m, devices=tuple(d for d in m.devices if (m.id, d.name) in order[:count]))
             for m in machines
         ]
-        times.append(best_s(shape, some, links, Wishes(4096)) or float("inf"))
+        times.append(best_s(shape, some, links, Constraints(4096)) or float("inf"))
     assert times[-1] < float("inf")
     assert all(after <= before * (1 + 1e-9) for before, after in pairwise(times))
 
@@ -55,7 +55,7 @@ def test_input_order_does_not_matter_and_caps_hold(devices):
     rng = random.Random(devices)
     shape = random_model(rng, 80, 79)
     machines, links = random_cluster(rng, devices, shape)
-    proposal = plan(shape, machines, links, Wishes())
+    proposal = plan(shape, machines, links, Constraints())
     check(shape, machines, links, proposal.replicas)
     shuffled = [replace(m, devices=m.devices[::-1]) for m in rng.sample(machines, len(machines))]
-    assert plan(shape, shuffled, dict(reversed(links.items())), Wishes()) == proposal
+    assert plan(shape, shuffled, dict(reversed(links.items())), Constraints()) == proposal

@@ -46,11 +46,11 @@ def plan(config, mode, machines, workload=FULL, links=None, how=plan_training):
 
 
 def sizes(group):
-    return [end - first for first, end in (seat.layers for seat in group.seats)]
+    return [end - first for first, end in (seat.layers for seat in group.ranks)]
 
 
 def members(result):
-    return [sorted(seat.machine[3:] for seat in group.seats) for group in result.groups]
+    return [sorted(seat.machine[3:] for seat in group.ranks) for group in result.groups]
 
 
 def test_parameters_are_counted_as_published():
@@ -63,12 +63,12 @@ def test_a_pipeline_uses_both_machines_and_counts_the_head():
     (group,) = plan(SMOL, "pipeline", pcs(16, 16)).groups
     assert sizes(group) == [18, 12]
     assert FULL.batch_rows // group.micro_rows >= 4  # Or each would often wait for the other.
-    assert not any(seat.checkpointing for seat in group.seats)
+    assert not any(seat.checkpointing for seat in group.ranks)
 
 
 def test_a_faster_machine_takes_more_layers():
     (group,) = plan(SMOL, "pipeline", [pc("slow", 16, 8), pc("fast", 16, 24)]).groups
-    layers = dict(zip((seat.machine for seat in group.seats), sizes(group), strict=True))
+    layers = dict(zip((seat.machine for seat in group.ranks), sizes(group), strict=True))
     assert layers["id-fast"] >= 20
 
 
@@ -77,7 +77,7 @@ def test_a_tiny_model_uses_every_node_of_one_computer(mode, groups):
     machines = [replace(one, cores="shared") for one in pcs(1, 1, 1)]
     result = plan(TINY, mode, machines, links=mesh(machines, latency_ms=10))
     assert len(result.groups) == groups
-    assert sum(len(group.seats) for group in result.groups) == 3
+    assert sum(len(group.ranks) for group in result.groups) == 3
 
 
 def test_a_pipeline_leaves_out_a_harmful_machine_and_says_so():
@@ -93,7 +93,7 @@ def test_a_pipeline_leaves_out_a_harmful_machine_and_says_so():
 
 def test_averaging_leaves_out_a_small_machine_and_a_cpu_beside_a_gpu():
     result = plan(SMOL, "average", [*pcs(8, 1), pc("rig", 16, 8, [(8, 300), (8, 300)])])
-    assert sorted(group.seats[0].device for group in result.groups) == ["CUDA0", "CUDA1", CPU]
+    assert sorted(group.ranks[0].device for group in result.groups) == ["CUDA0", "CUDA1", CPU]
     assert any(line.startswith("m1 is left out: it has 1.0 GiB free") for line in result.reasons)
     assert any(line.startswith("rig's cpu is left out: it is much") for line in result.reasons)
 
@@ -103,13 +103,13 @@ def test_a_mac_trains_on_its_gpu_and_vulkan_is_left_out():
     devices = (device(CPU, 8), device("Vulkan0", 99))
     other = Machine("id-pc", "pc", devices, {RAM: 16 * GIB, "Vulkan0": 16 * GIB})
     result = plan(SMOL, "average", [mac, other])
-    assert [group.seats[0].device for group in result.groups] == ["MTL0", CPU]
+    assert [group.ranks[0].device for group in result.groups] == ["MTL0", CPU]
     assert "pc's Vulkan0 is left out: torch can't use it." in result.reasons
 
 
 def test_auto_makes_pipelines_that_average():
     result = plan(SMOL, "auto", pcs(*[2.5] * 4))
-    assert [len(group.seats) for group in result.groups] == [2, 2]
+    assert [len(group.ranks) for group in result.groups] == [2, 2]
     assert result.averaging
     assert result.reasons[0].startswith("Chose averaging between 2 groups")
 
@@ -122,7 +122,7 @@ def test_auto_makes_one_pipeline_where_only_one_copy_fits():
 
 def test_activations_are_recomputed_only_where_they_do_not_fit():
     long = replace(LORA, length=2048)
-    roomy, tight = (plan(SMOL, "auto", pcs(gib), long).groups[0].seats[0] for gib in (16, 2))
+    roomy, tight = (plan(SMOL, "auto", pcs(gib), long).groups[0].ranks[0] for gib in (16, 2))
     assert (roomy.checkpointing, tight.checkpointing) == (False, True)
 
 
@@ -171,20 +171,20 @@ def random_machine(rng, name, mib):
 def check(result, config, workload, machines, links):
     model, by_id = Footprint(config, workload), {one.id: one for one in machines}
     taken = Counter()
-    seats = [(seat.machine, seat.device) for group in result.groups for seat in group.seats]
+    seats = [(seat.machine, seat.device) for group in result.groups for seat in group.ranks]
     assert len(seats) == len(set(seats))
     assert result.averaging or len(result.groups) == 1
     for group in result.groups:
         batches, rest = divmod(workload.batch_rows, group.micro_rows)
         assert not rest and min(sizes(group)) >= 1
-        edges = [0, *(edge for seat in group.seats for edge in seat.layers), model.layers]
+        edges = [0, *(edge for seat in group.ranks for edge in seat.layers), model.layers]
         assert edges[::2] == edges[1::2]
-        for one, other in pairwise((*group.seats, group.seats[0])):
+        for one, other in pairwise((*group.ranks, group.ranks[0])):
             pair = (one.machine, other.machine)
             assert one.machine == other.machine or (pair in links and pair[::-1] in links)
-        for rank, (seat, layers) in enumerate(zip(group.seats, sizes(group), strict=True)):
+        for rank, (seat, layers) in enumerate(zip(group.ranks, sizes(group), strict=True)):
             (own,) = (one for one in by_id[seat.machine].devices if one.name == seat.device)
-            flight, last = min(len(group.seats) - rank, batches), seat is group.seats[-1]
+            flight, last = min(len(group.ranks) - rank, batches), seat is group.ranks[-1]
             load = Load(
                 layers, group.micro_rows, flight, last, seat.checkpointing, result.averaging
             )
@@ -214,7 +214,7 @@ def test_plans_for_random_clusters_are_sound():
             continue
         check(result, config, workload, machines, links)
         assert result == plan(config, mode, machines[::-1], workload, links)
-        outcomes[len(result.groups) > 1, max(len(group.seats) for group in result.groups) > 1] += 1
+        outcomes[len(result.groups) > 1, max(len(group.ranks) for group in result.groups) > 1] += 1
     assert len(outcomes) == 5
 
 
@@ -224,4 +224,4 @@ def test_sixty_four_machines(mode):
     machines = [pc(f"m{n}", rng.uniform(4, 16), rng.uniform(10, 20)) for n in range(64)]
     result = plan(LARGE, mode, machines, LORA)
     check(result, LARGE, LORA, machines, mesh(machines))
-    assert sum(len(group.seats) for group in result.groups) >= (48 if mode == "auto" else 16)
+    assert sum(len(group.ranks) for group in result.groups) >= (48 if mode == "auto" else 16)

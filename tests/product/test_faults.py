@@ -11,8 +11,8 @@ import pytest
 from gguf import GGUFValueType
 
 from potluck.models.folder import Folder
-from potluck.models.gguf_format import write_gguf
-from potluck.models.header import Single
+from potluck.models.gguf.format import write_gguf
+from potluck.models.gguf.header import Single
 from tests.engine.chain import header_of
 from tests.product.asking import (
     client,

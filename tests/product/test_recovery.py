@@ -59,7 +59,7 @@ def stages_of(node):
     found = []
     for child in node.children():
         with contextlib.suppress(psutil.Error):
-            found += [child] * (child.cmdline()[-1:] == ["potluck.node.worker"])
+            found += [child] * (child.cmdline()[-1:] == ["potluck.stage"])
     return found
 
 

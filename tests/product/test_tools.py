@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 from pydantic import BaseModel
 
-from potluck.models.gguf_format import write_gguf
+from potluck.models.gguf.format import write_gguf
 from tests.product.asking import ask, client, load, say
 from tests.support.random_models import random_header
 

@@ -113,7 +113,7 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
         machines = [offer("a").machine, offer("b", cap).machine, offer("c", cap).machine]
         workload, links = Workload(length=32, batch_rows=8), rig.Office("abc").links()
         plan = plan_training(rig.CONFIG | sizes, workload, "auto", machines, {}, links)
-        return sorted(len(group.seats) for group in plan.groups)
+        return sorted(len(group.ranks) for group in plan.groups)
 
     caps = [cap for cap in range(1, 100) if shape(cap << 20) == [1, 2]]
     a = nodes.start("a")

@@ -1,6 +1,6 @@
 import pytest
 
-from potluck.models import hub_client
+from potluck.models.hub import client
 from tests.results.tuned import save_model
 from tests.support.hub import StandInHub
 
@@ -22,7 +22,7 @@ def _own_cache(tmp_path, monkeypatch):
 def hub(base, monkeypatch):
     for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(hub_client, "FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(client, "FIRST_DELAY_S", 0.001)
     with StandInHub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         # Or huggingface_hub would ask the real hub for a list, whatever endpoint it is given.

@@ -30,8 +30,8 @@ from potluck.mesh.roster import Contact, Events, Roster
 from potluck.mesh.wire import Wire
 from potluck.models import peer_protocol as protocol
 from potluck.models.convert import describe
-from potluck.models.gguf_format import read_header
-from potluck.models.header import Array
+from potluck.models.gguf.format import read_header
+from potluck.models.gguf.header import Array
 from potluck.models.library import Library
 from potluck.models.manifest import decode_manifest
 from potluck.models.shape import shape_of

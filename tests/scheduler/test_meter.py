@@ -1,13 +1,15 @@
 import pytest
 
-from potluck.core.timing import Activity, Lap, Visit
+from potluck.core.timing import Activity, RoundTrip, StageTiming
 from potluck.scheduler.meter import Meter
 
 
 def run(meter, start_s, lap_s, laps):
-    visits = (Visit(0.0, 0.2 * lap_s), Visit(0.1 * lap_s, 0.4 * lap_s))
+    visits = (StageTiming(0.0, 0.2 * lap_s), StageTiming(0.1 * lap_s, 0.4 * lap_s))
     for number in range(laps):
-        meter.note(Lap(start_s + number * lap_s, start_s + (number + 1) * lap_s, 2, visits), 2)
+        meter.note(
+            RoundTrip(start_s + number * lap_s, start_s + (number + 1) * lap_s, 2, visits), 2
+        )
     return read(meter, start_s + laps * lap_s)
 
 

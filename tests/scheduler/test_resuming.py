@@ -7,8 +7,8 @@ import pytest
 
 from potluck.core.errors import BusyError, InvalidRequestError, UnavailableError
 from potluck.core.requests import Generation, Sampling
-from potluck.node.worker.matcher import Alphabet
 from potluck.scheduler.admission import MAX_WAITING_RESUMED
+from potluck.stage.grammar import Alphabet
 from tests.scheduler.simulator import END, VOCABULARY, PretendDraft, Ring, plain_answer
 
 TEXTS = b"a b c d ab cd abc bc 0 1 2 3 12 [ ] , ], ( ) : x".split()

@@ -86,7 +86,7 @@ def test_odds_are_the_models_own_and_always_finite():
     assert own == pytest.approx(np.log(0.1), abs=1e-4)
     assert [token for token, _ in rivals] == [4, 3]
     assert [value for _, value in rivals] == pytest.approx(np.log([0.4, 0.25]), abs=1e-4)
-    assert odds(LOGITS, 0, 0).rivals == []
+    assert odds(LOGITS, 0, 0).top_logprobs == []
     assert odds(np.array([0, -np.inf], np.float32), 1, 20) == (-9999, [(0, 0), (1, -9999)])
 
 

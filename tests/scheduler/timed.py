@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from potluck.core.requests import Generation, Sampling
-from potluck.core.timing import Lap, RingCost, StageCost, Visit
+from potluck.core.timing import RingCost, RoundTrip, StageCost, StageTiming
 from potluck.scheduler.cache import Cache, common_length
 from potluck.scheduler.costs import Costs, Estimate
 from potluck.scheduler.scheduler import Scheduler
@@ -160,9 +160,9 @@ class TimedRing:
             if batch.tokens and len(visits) == index and batch.number not in self._withdrawn[index]:
                 start_s, factor = self.now, self.setting.factor(len(batch.tokens))
                 yield self.setting.steps_s[index] * factor * self.slowness()
-                visits += (Visit(start_s - arrived_s, self.now - start_s),)
+                visits += (StageTiming(start_s - arrived_s, self.now - start_s),)
             if is_head:
-                self._finish(batch, Lap(sent_s, self.now, len(batch.tokens), visits))
+                self._finish(batch, RoundTrip(sent_s, self.now, len(batch.tokens), visits))
             else:
                 self._post(index + 1, (batch, sent_s, visits))
 

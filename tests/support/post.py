@@ -7,9 +7,9 @@ from collections import Counter
 
 from potluck.core.errors import DoesNotFitError, UnavailableError
 from potluck.core.hardware import CPU, RAM, Device, Link, Machine, Speed
-from potluck.jobs.mailbox import Mailbox
-from potluck.jobs.parcels import Ended, Parcel
-from potluck.jobs.post import Offer
+from potluck.jobs.channel import NodeResources
+from potluck.jobs.fragments import FragmentChannel
+from potluck.jobs.protocol import Ended, Fragment
 
 HOST = "127.0.0.1"
 
@@ -18,7 +18,7 @@ class Killed(BaseException):
     """Ends the thread of a worker that was dismissed or killed, when it next uses its post."""
 
 
-class _Post(Mailbox):
+class _Post(FragmentChannel):
     killed = False
 
     def send(self, to, topic, body):
@@ -56,7 +56,7 @@ class Exchange:
             if ending := self._ended.get(mail.to):
                 self.posts[mail.sender].take(Ended(mail.to, mail.sender, *ending))
                 return
-            if isinstance(mail, Parcel):
+            if isinstance(mail, Fragment):
                 self.sent_bytes[mail.sender, mail.to] += len(mail.piece)
             self.posts[mail.to].take(mail)
 
@@ -80,10 +80,10 @@ def offer(name, memory=8 << 30, *, is_submitter=False, threads=1, refusal=None):
     """A machine with one CPU, whose id is its name."""
     speeds = {"f16": Speed(1e10, 3e10, 1e10, 1e10)}
     machine = Machine(name, name, (Device(CPU, "cpu", "A CPU", RAM, speeds),), {RAM: memory}, name)
-    return Offer(machine, threads, f"{name}-1", is_submitter, refusal)
+    return NodeResources(machine, threads, f"{name}-1", is_submitter, refusal)
 
 
-class ThreadOffice(Mailbox):
+class ThreadOffice(FragmentChannel):
     """`with ThreadOffice(work, [offer("a", is_submitter=True), offer("b")]) as office: lead(...)`
 
     A test may change `offered` and `stopping` at any time, and reads `statuses` and `hired`.
@@ -108,18 +108,18 @@ class ThreadOffice(Mailbox):
 
     def __exit__(self, *_):
         for worker in list(self.hired):
-            self.dismiss(worker)
+            self.stop_worker(worker)
         for thread in self._threads:
             thread.join(10)
 
-    def offers(self):
+    def resources(self):
         return list(self.offered)
 
     def links(self):
         ids = [each.machine.id for each in self.offered]
         return {pair: Link(0.1, 1e9) for pair in itertools.permutations(ids, 2)}
 
-    def hire(self, machine, memory):
+    def spawn(self, machine, memory):
         found = next((each for each in self.offered if each.machine.id == machine), None)
         if found is None or found.refusal:
             raise UnavailableError(found.refusal if found else f"{machine} is out of reach.")
@@ -141,7 +141,7 @@ class ThreadOffice(Mailbox):
         self._check_room(machine, memory, without=worker)
         self.hired[worker] = machine, memory
 
-    def dismiss(self, worker, reason="It was dismissed.", *, crashed=False):
+    def stop_worker(self, worker, reason="It was dismissed.", *, crashed=False):
         self.hired.pop(worker, None)
         self.exchange.end(worker, reason, crashed=crashed)
 
@@ -150,7 +150,7 @@ class ThreadOffice(Mailbox):
         self.offered = [each for each in self.offered if each.machine.id != machine]
         for worker, (where, _) in list(self.hired.items()):
             if where == machine:
-                self.dismiss(worker, f"{machine} is out of reach.")
+                self.stop_worker(worker, f"{machine} is out of reach.")
 
     def publish(self, status, *, waiting=False):
         self.statuses.append(status)
@@ -172,4 +172,4 @@ class ThreadOffice(Mailbox):
         except Exception as error:
             traceback.print_exc()
             reason = f"The worker on {post.node} failed: {error}"
-        self.dismiss(post.address, reason, crashed=True)
+        self.stop_worker(post.address, reason, crashed=True)

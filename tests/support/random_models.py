@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, TokenType, quants
 
-from potluck.models.gguf_format import write_gguf
-from potluck.models.header import Array, Header, Single, TensorInfo
+from potluck.models.gguf.format import write_gguf
+from potluck.models.gguf.header import Array, Header, Single, TensorInfo
 from tests.support.blueprints import VARIANTS, Blueprint
 
 CHAT_TEMPLATE = (

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from potluck.engine.quantise import quantise
 from potluck.models.convert import CONVERTER_VERSION, convert, describe
 from potluck.models.folder import Folder
-from potluck.models.gguf_format import write_gguf
+from potluck.models.gguf.format import write_gguf
 
 _NEEDED = [
     "config.json",

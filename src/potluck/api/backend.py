@@ -5,7 +5,7 @@ from typing import Protocol
 
 from potluck.core.plan import LoadOptions
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
-from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
+from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
 from potluck.models.manifest import Manifest
 
 
@@ -28,9 +28,9 @@ class Backend(Protocol):
     def invitation(self) -> str:
         """The line to run on another machine."""
 
-    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]: ...
+    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]: ...
 
-    def pull(self, model: str) -> AsyncGenerator[JobEvent]: ...
+    def pull(self, model: str) -> AsyncGenerator[ProgressEvent]: ...
 
     async def unload(self, model: str) -> str: ...
 

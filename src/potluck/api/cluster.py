@@ -12,9 +12,9 @@ from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.openapi import documented
 from potluck.api.streams import LINES, Attended, Stream, json_line, json_response
-from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, LoadOptions, Wishes
+from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, Constraints, LoadOptions
 from potluck.core.shape import KvType
-from potluck.core.views import Check, ClusterView, Failed, JobEvent, ModelView, ProposalView
+from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
 from potluck.models.catalogue import CATALOGUE, Suggestion
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
@@ -38,8 +38,10 @@ class _OptionsBody(_ModelBody):
     activations: Activations = "f32"
 
     def options(self) -> LoadOptions:
-        wishes = Wishes(self.context, self.kv_cache, self.split, self.replicas, self.prompt_tokens)
-        return LoadOptions(wishes, self.draft, self.speculate, self.activations)
+        constraints = Constraints(
+            self.context, self.kv_cache, self.split, self.replicas, self.prompt_tokens
+        )
+        return LoadOptions(constraints, self.draft, self.speculate, self.activations)
 
 
 class _LoadBody(_OptionsBody):
@@ -101,13 +103,13 @@ def routes(backend: Backend) -> APIRouter:
         response.headers["Cache-Control"] = "no-store"
         return response
 
-    @router.post("/load", openapi_extra=documented(_LoadBody, lines=JobEvent))
+    @router.post("/load", openapi_extra=documented(_LoadBody, lines=ProgressEvent))
     async def load(http: Request) -> Response:
         """Fetches and starts a model, and reports progress until it serves."""
         body = await read_body(http, _LoadBody)
         return _job(backend.load(body.model, None if body.on_demand else body.options()))
 
-    @router.post("/pull", openapi_extra=documented(_ModelBody, lines=JobEvent))
+    @router.post("/pull", openapi_extra=documented(_ModelBody, lines=ProgressEvent))
     async def pull(http: Request) -> Response:
         """Fetches a whole model to this node."""
         return _job(backend.pull((await read_body(http, _ModelBody)).model))
@@ -143,7 +145,7 @@ def routes(backend: Backend) -> APIRouter:
     return router
 
 
-def _job(events: AsyncGenerator[JobEvent]) -> Response:
+def _job(events: AsyncGenerator[ProgressEvent]) -> Response:
     async def lines() -> AsyncGenerator[bytes]:
         async with aclosing(events):
             async for event in events:

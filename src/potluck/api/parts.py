@@ -140,7 +140,9 @@ def logprobs_json(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
         text, logprob = entry.piece.decode(errors="replace"), max(entry.logprob, _IMPOSSIBLE)
         return {"token": text, "logprob": logprob, "bytes": list(entry.piece)}
 
-    return [token(entry) | {"top_logprobs": list(map(token, entry.rivals))} for entry in logprobs]
+    return [
+        token(entry) | {"top_logprobs": list(map(token, entry.top_logprobs))} for entry in logprobs
+    ]
 
 
 def turns(messages: Iterable[Message]) -> tuple[Message, ...]:

@@ -15,7 +15,7 @@ class Templates(Struct, frozen=True):
     tool_use: str | None = None  # Some models have a second template, for requests with tools.
 
 
-class Job(Struct, frozen=True):
+class RenderRequest(Struct, frozen=True):
     templates: Templates
     request: ChatRequest
     now: datetime

@@ -10,7 +10,7 @@ from potluck.chat.abilities import Abilities, abilities_of
 from potluck.chat.conversation import for_template
 from potluck.chat.formats import HARMONY
 from potluck.chat.grammar import grammar_for
-from potluck.chat.job import Job, Prompt
+from potluck.chat.job import Prompt, RenderRequest
 from potluck.chat.style import Style, Thinking, thinking_of
 from potluck.chat.template import ChatTemplate
 from potluck.core.errors import BadModelError, InvalidRequestError
@@ -20,7 +20,7 @@ from potluck.core.requests import ChatRequest
 _END_OF_PREFILL = "\ue000end of prefill\ue000"
 
 
-def compose(job: Job) -> Prompt:
+def compose(job: RenderRequest) -> Prompt:
     request = job.request
     if request.prompt is not None:
         return Prompt(request.prompt, None, grammar_for(request, None))
@@ -44,13 +44,13 @@ def compose(job: Job) -> Prompt:
     return Prompt(text, style, grammar_for(request, style))
 
 
-def render(job: Job) -> str:
+def render(job: RenderRequest) -> str:
     """The template's text alone. With `prefill`, the last message is closed and nothing follows."""
     template, can, _ = _chosen(job)
     return _render(job.request, template, can, job.now)
 
 
-def _chosen(job: Job) -> tuple[ChatTemplate, Abilities, Thinking | None]:
+def _chosen(job: RenderRequest) -> tuple[ChatTemplate, Abilities, Thinking | None]:
     templates = job.templates
     source = (templates.tool_use if _shows_tools(job.request) else None) or templates.default
     return _prepared(source, templates.bos, templates.eos)

@@ -13,8 +13,8 @@ from potluck.client.client import Client
 from potluck.client.defaults import named_url
 from potluck.core.errors import UnavailableError
 from potluck.core.jobs import JobSpec
+from potluck.jobhost.store import JobStore, real_out
 from potluck.node.home import Home
-from potluck.node.jobs.store import JobStore, real_out
 from potluck.node.settings import Settings, load_settings
 
 _FINDING_MEMBERS_S = 3.0
@@ -48,7 +48,7 @@ def running_or_embedded() -> Iterator[Client]:
                 _wait_for_members(client)
             yield client
     finally:
-        views = [stored.view for stored in JobStore(home).read()]
+        views = [stored.view for stored in JobStore(home.path).read()]
         if any(view.started_at > began and not view.ended for view in views):
             note("A job was started on this node. It goes on in the background: `potluck jobs`.")
             background.start(home).close()
@@ -66,7 +66,7 @@ def running_or_background(spec: JobSpec | None = None) -> Client:
     if client := find():
         return client
     # Imported here, so that commands that only ask a node start quickly.
-    from potluck.node.installation import has_extra, without_extra
+    from potluck.engine.installation import has_extra, without_extra
 
     if spec and not has_extra():
         raise without_extra("This machine")
@@ -74,7 +74,7 @@ def running_or_background(spec: JobSpec | None = None) -> Client:
     settings = load_settings(home.config, {})
     if spec and (spec.resume or spec.overwrite):
         # Or the node would resume that folder's job by itself, and with its old settings.
-        store = JobStore(home)
+        store = JobStore(home.path)
         for stored in store.read():
             if real_out(stored.spec) == real_out(spec):
                 store.cancel(stored)

@@ -12,8 +12,8 @@ from potluck.cli.following import follow, print_result
 from potluck.cli.job_progress import latest, pace, steps
 from potluck.cli.output import note, print_json, print_table, say
 from potluck.core.jobs import JobView, no_such_job
+from potluck.jobhost.store import JobStore, Stored
 from potluck.node.home import Home
-from potluck.node.jobs.store import JobStore, Stored
 
 _Id = Annotated[str, typer.Argument(metavar="ID", help="As `potluck jobs` lists it.")]
 
@@ -27,7 +27,9 @@ def jobs(context: typer.Context, json: Json = False) -> None:
     if context.invoked_subcommand:
         return
     client = connection.find()
-    views = client.jobs() if client else [each.view for each in JobStore(Home.default()).read()]
+    views = (
+        client.jobs() if client else [each.view for each in JobStore(Home.default().path).read()]
+    )
     if json:
         print_json({"jobs": views})
     elif not views:
@@ -44,7 +46,7 @@ def cancel(context: typer.Context, id: _Id, json: Json = False) -> None:
     client = connection.find()
     if client and (found := client.job(id)).status.step and not found.ended:
         note("Waiting for its checkpoint. Cancel it again to end it without one.")
-    view = client.cancel_job(id) if client else JobStore(Home.default()).cancel(_stored(id))
+    view = client.cancel_job(id) if client else JobStore(Home.default().path).cancel(_stored(id))
     if json or context.obj:
         print_json(view)
     elif view.state == "cancelled":
@@ -65,7 +67,7 @@ def watch(context: typer.Context, id: _Id, json: Json = False) -> None:
 
 
 def _stored(id: str) -> Stored:
-    for stored in JobStore(Home.default()).read():
+    for stored in JobStore(Home.default().path).read():
         if stored.view.id == id:
             return stored
     raise no_such_job(id)

@@ -8,13 +8,13 @@ from potluck.cli import background
 from potluck.cli.arguments import Json
 from potluck.cli.examples import epilog
 from potluck.cli.output import note, print_json, say
+from potluck.cli.services.account import find_manager
+from potluck.cli.services.definition import define
+from potluck.cli.services.manager import Manager
 from potluck.cli.up import given_flags, settings_from
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.node.home import Home
-from potluck.node.service.account import find_manager
-from potluck.node.service.definition import define
-from potluck.node.service.manager import Manager
 
 _START_S = 90  # A first start measures the devices.
 

@@ -32,17 +32,17 @@ from potluck.core.views import (
     Check,
     ClusterView,
     Failed,
-    JobEvent,
     Loaded,
     ModelView,
     PlacementView,
+    ProgressEvent,
     ProposalView,
     Pulled,
     Working,
 )
 
 _MOST_FILE_BYTES = 4 * MIB  # Past the node's own limit on a cluster file, which it names.
-_JOB_EVENTS: "msgspec.json.Decoder[JobEvent]" = msgspec.json.Decoder(JobEvent)
+_JOB_EVENTS: "msgspec.json.Decoder[ProgressEvent]" = msgspec.json.Decoder(ProgressEvent)
 
 T = TypeVar("T")
 OnProgress = Callable[[Mapping[str, Progress]], object]

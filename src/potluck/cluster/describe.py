@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import msgspec
 
-from potluck.cluster import health, room
-from potluck.cluster.state import Cluster, Order, Placement
-from potluck.core.plan import Plan, Proposal, Wishes
+from potluck.cluster import capacity, health
+from potluck.cluster.state import Cluster, Deployment, Placement
+from potluck.core.plan import Constraints, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.core.views import (
     DeviceView,
@@ -23,7 +23,7 @@ from potluck.core.views import (
 
 
 def nodes(cluster: Cluster) -> tuple[NodeView, ...]:
-    names, used = cluster.names(), room.taken(cluster)
+    names, used = cluster.names(), capacity.taken(cluster)
     return tuple(
         NodeView(
             names[member.id],
@@ -44,7 +44,7 @@ def links(cluster: Cluster) -> tuple[LinkView, ...]:
     names = cluster.names()
     return tuple(
         LinkView(names[sender], names[receiver], link.latency_ms, link.bytes_per_s)
-        for (sender, receiver), link in room.links(cluster).items()
+        for (sender, receiver), link in capacity.links(cluster).items()
     )
 
 
@@ -64,7 +64,7 @@ def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
     return PlanView(stages, plan.context, plan.kv_type, predicted)
 
 
-def placement(cluster: Cluster, order: Order, placement: Placement) -> PlacementView:
+def placement(cluster: Cluster, order: Deployment, placement: Placement) -> PlacementView:
     ids = (stage.node for stage in placement.plan.stages)
     planned = plan(placement.plan, dict(zip(ids, placement.names, strict=True)))
     failure = health.failure_of(cluster, placement)
@@ -89,12 +89,12 @@ def placement(cluster: Cluster, order: Order, placement: Placement) -> Placement
         draft=order.draft.name if order.draft and placement.drafts else None,
         requests=sum(health.requests_of(cluster, placement).values()),
         activity=health.activity_of(cluster, placement),
-        recovering=placement.mended and state == "loading",
+        recovering=placement.recovered and state == "loading",
         embeds=_embeds(cluster, order),
     )
 
 
-def _embeds(cluster: Cluster, order: Order) -> bool:
+def _embeds(cluster: Cluster, order: Deployment) -> bool:
     holdings = (holding for member in cluster.members.values() for holding in member.holdings)
     return any(holding.embeds for holding in holdings if holding.model.key == order.model.key)
 
@@ -102,18 +102,22 @@ def _embeds(cluster: Cluster, order: Order) -> bool:
 def stuck(cluster: Cluster) -> dict[str, str]:
     return {
         order.model.name: failure.message
-        for order in cluster.orders.values()
+        for order in cluster.deployments.values()
         if (failure := health.stuck(cluster, order))
     }
 
 
 def proposal(
-    proposal: Proposal, model: str, shape: ModelShape, wishes: Wishes, names: Mapping[str, str]
+    proposal: Proposal,
+    model: str,
+    shape: ModelShape,
+    constraints: Constraints,
+    names: Mapping[str, str],
 ) -> ProposalView:
     return ProposalView(
         model,
         shape.weight_bytes,
-        wishes.prompt_tokens,
+        constraints.prompt_tokens,
         tuple(plan(replica, names) for replica in proposal.replicas),
         tuple(UnusedView(names[u.node], u.device, u.reason) for u in proposal.unused),
         plan(proposal.single, names) if proposal.single else None,
@@ -127,7 +131,7 @@ def models(cluster: Cluster) -> dict[str, ModelView]:
     found: dict[str, ModelView] = {}
     for member in cluster.members.values():
         for holding in member.holdings:
-            order = cluster.orders.get(holding.model.key)
+            order = cluster.deployments.get(holding.model.key)
             view = ModelView(
                 order.model.name if order and order.wanted else holding.model.name,
                 holding.architecture,

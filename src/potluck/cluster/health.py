@@ -1,11 +1,11 @@
 """How a placement is doing, going by its members' reports."""
 
-from potluck.cluster.state import Cluster, Order, Placement, StageReport
+from potluck.cluster.state import Cluster, Deployment, Placement, StageReport
 from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
 from potluck.core.timing import Activity
 from potluck.core.views import State
 
-MAX_STRIKES = 4
+MAX_CRASHES = 4
 _MAY_PASS = (UnavailableError.code, DoesNotFitError.code)
 
 
@@ -20,7 +20,7 @@ def reports(cluster: Cluster, placement: Placement) -> list[StageReport | None]:
     return [found.get(index) for index in range(len(placement.plan.stages))]
 
 
-def culprit(cluster: Cluster, placement: Placement) -> StageReport | None:
+def failed_stage(cluster: Cluster, placement: Placement) -> StageReport | None:
     """The stage that failed by its own fault, as in a crash."""
     return next((r for r in reports(cluster, placement) if r and r.at_fault), None)
 
@@ -66,12 +66,12 @@ def state_of(cluster: Cluster, placement: Placement) -> State:
     return "ready" if ready else "loading"
 
 
-def alive(cluster: Cluster, order: Order) -> list[Placement]:
+def alive(cluster: Cluster, order: Deployment) -> list[Placement]:
     """The order's placements that are loading or ready."""
     return [p for p in order.placements if failure_of(cluster, p) is None]
 
 
-def ranked(cluster: Cluster, order: Order) -> list[Placement]:
+def ranked(cluster: Cluster, order: Deployment) -> list[Placement]:
     """Those that are alive, best first. A healed partition leaves more than were asked for."""
 
     def rank(placement: Placement) -> tuple[bool, bool, float]:
@@ -91,30 +91,32 @@ def is_proven(cluster: Cluster, placement: Placement) -> bool:
     return any(r.served for r in heard) or (bool(heard) and all(r.steady for r in heard))
 
 
-def strikes_of(cluster: Cluster, placement: Placement) -> int:
+def crash_count_of(cluster: Cluster, placement: Placement) -> int:
     """For the one that takes over from it."""
-    before = 0 if is_proven(cluster, placement) else placement.strikes
-    return before + (culprit(cluster, placement) is not None)
+    before = 0 if is_proven(cluster, placement) else placement.crash_count
+    return before + (failed_stage(cluster, placement) is not None)
 
 
 def hopeless(cluster: Cluster, placement: Placement) -> Failure | None:
     """Its failure, if trying again can't help before a request or a new member comes."""
-    report = culprit(cluster, placement)
+    report = failed_stage(cluster, placement)
     if not report or not report.failure or not set(cluster.staying) <= set(placement.among):
         return None
-    failure, strikes = report.failure, strikes_of(cluster, placement)
-    if strikes >= MAX_STRIKES:
-        return Failure(failure.code, f"{failure.message} That happened {strikes} times running.")
-    has_worked = placement.mended or placement.moved or is_proven(cluster, placement)
+    failure, crash_count = report.failure, crash_count_of(cluster, placement)
+    if crash_count >= MAX_CRASHES:
+        return Failure(
+            failure.code, f"{failure.message} That happened {crash_count} times running."
+        )
+    has_worked = placement.recovered or placement.moved or is_proven(cluster, placement)
     return None if has_worked or failure.code in _MAY_PASS else failure
 
 
-def given_up(cluster: Cluster, order: Order) -> Failure | None:
+def given_up(cluster: Cluster, order: Deployment) -> Failure | None:
     failures = [hopeless(cluster, placement) for placement in order.placements]
     return failures[0] if failures and all(failures) else None
 
 
-def stuck(cluster: Cluster, order: Order) -> Failure | None:
+def stuck(cluster: Cluster, order: Deployment) -> Failure | None:
     """Why a wanted model isn't running, and isn't about to."""
     if not order.wanted:
         return None

@@ -42,9 +42,9 @@ class Placement(Struct, frozen=True):
     among: tuple[str, ...]  # The incarnations that the plan could choose from.
     drafts: bool  # Whether its head has room for the order's draft model.
     origin: tuple[str, int] = ("", 0)  # Its writer's incarnation, and a count of that one's.
-    mended: bool = False  # It takes over from one that was lost.
+    recovered: bool = False  # It takes over from one that was lost.
     moved: bool = False  # It takes over from one that worked, as a better plan.
-    strikes: int = 0  # How many before it in a row failed by their own fault, without serving.
+    crash_count: int = 0  # How many before it in a row failed by their own fault, without serving.
 
     @property
     def nodes(self) -> set[str]:
@@ -58,7 +58,7 @@ class Standby(Struct, frozen=True):
     placements: tuple[Placement, ...] = ()
 
 
-class Order(Struct, frozen=True):
+class Deployment(Struct, frozen=True):
     model: ModelRef
     stamp: tuple[int, str]  # A counter, then the id of the node that wrote it.
     options: LoadOptions
@@ -69,7 +69,9 @@ class Order(Struct, frozen=True):
     seen: dict[str, int] = {}  # The last count of each writer that this version knows of.
     standby: Standby = Standby()
 
-    def changing(self, writer: str, retire: Collection[str], add: Iterable[Placement]) -> "Order":
+    def changing(
+        self, writer: str, retire: Collection[str], add: Iterable[Placement]
+    ) -> "Deployment":
         count = self.seen.get(writer, 0)
         placements = [p for p in self.placements if p.id not in retire]
         for placement in add:
@@ -78,7 +80,7 @@ class Order(Struct, frozen=True):
         seen = self.seen | {writer: count} if count else self.seen
         return structs.replace(self, placements=_sorted(placements), seen=seen)
 
-    def merged(self, other: "Order") -> "Order":
+    def merged(self, other: "Deployment") -> "Deployment":
         if other.stamp != self.stamp or other == self:
             return other if other.stamp > self.stamp else self
         kept = {p.id: p for p in (*self._spared_by(other), *other._spared_by(self))}
@@ -90,7 +92,7 @@ class Order(Struct, frozen=True):
             standby=max(self.standby, other.standby, key=lambda standby: standby.stamp),
         )
 
-    def _spared_by(self, other: "Order") -> Iterator[Placement]:
+    def _spared_by(self, other: "Deployment") -> Iterator[Placement]:
         theirs = {placement.id for placement in other.placements}
         for placement in self.placements:
             writer, count = placement.origin
@@ -102,7 +104,7 @@ def _sorted(placements: Iterable[Placement]) -> tuple[Placement, ...]:
     return tuple(sorted(placements, key=lambda placement: placement.origin))
 
 
-class Role(Struct, frozen=True):
+class StageSpec(Struct, frozen=True):
     """What is fixed when a stage's process starts. It can serve any placement with that role."""
 
     model: str
@@ -113,7 +115,7 @@ class Role(Struct, frozen=True):
     activations: str
     draft: str | None
 
-    def matches(self, other: "Role") -> bool:
+    def matches(self, other: "StageSpec") -> bool:
         stage = structs.replace(other.stage, memory=self.stage.memory)
         return structs.replace(other, stage=stage) == self
 
@@ -166,8 +168,8 @@ class Member(Struct, frozen=True):
     links: dict[str, Link]
     stages: tuple[StageReport, ...]
     holdings: tuple[Holding, ...]
-    orders: tuple[Order, ...]
-    hot: tuple[Role, ...] = ()  # Its stages' processes, those kept in reserve included.
+    deployments: tuple[Deployment, ...]
+    hot: tuple[StageSpec, ...] = ()  # Its stages' processes, those kept in reserve included.
     leaving: bool = False
     portable: bool = False  # It has a battery, and so a lid.
     stuck: dict[str, Failure] = {}  # On the coordinator: what it can't place, by model key.
@@ -180,20 +182,22 @@ class Member(Struct, frozen=True):
 @dataclass(frozen=True)
 class Cluster:
     members: Mapping[str, Member] = field(default_factory=dict)
-    orders: Mapping[str, Order] = field(default_factory=dict)  # By model key.
+    deployments: Mapping[str, Deployment] = field(default_factory=dict)  # By model key.
 
     def hearing(self, member: Member) -> "Cluster":
         known = self.members.get(member.id)
         if known and known.incarnation == member.incarnation and known.serial > member.serial:
             return self
-        return replace(self.ordering(member.orders), members={**self.members, member.id: member})
+        return replace(
+            self.ordering(member.deployments), members={**self.members, member.id: member}
+        )
 
-    def ordering(self, orders: Iterable[Order]) -> "Cluster":
-        merged = dict(self.orders)
+    def ordering(self, orders: Iterable[Deployment]) -> "Cluster":
+        merged = dict(self.deployments)
         for order in orders:
             known = merged.get(order.model.key)
             merged[order.model.key] = known.merged(order) if known else order
-        return replace(self, orders=merged)
+        return replace(self, deployments=merged)
 
     def keeping(self, ids: Collection[str]) -> "Cluster":
         return replace(self, members={id: m for id, m in self.members.items() if id in ids})
@@ -223,10 +227,10 @@ class Cluster:
         return max(0, len(self.members) - _UNPACED_MEMBERS) * _PACE_S
 
     def next_stamp(self, writer: str) -> tuple[int, str]:
-        return max((order.stamp[0] for order in self.orders.values()), default=0) + 1, writer
+        return max((order.stamp[0] for order in self.deployments.values()), default=0) + 1, writer
 
-    def placements(self) -> Iterator[tuple[Order, Placement]]:
-        for order in self.orders.values():
+    def placements(self) -> Iterator[tuple[Deployment, Placement]]:
+        for order in self.deployments.values():
             for placement in order.placements:
                 yield order, placement
 

@@ -1,7 +1,7 @@
 """How long a request or a load waits for a model that isn't running."""
 
 from potluck.cluster import health
-from potluck.cluster.state import Cluster, Order
+from potluck.cluster.state import Cluster, Deployment
 from potluck.core.errors import UnavailableError
 
 _LEAST_PATIENCE_S = 2.0  # A verdict may come from a view that is about to change.
@@ -18,7 +18,7 @@ class Wait:
     def restart(self) -> None:
         self._stuck_at = self._failed_at = None
 
-    def check(self, cluster: Cluster, order: Order, now: float, patience_s: float) -> None:
+    def check(self, cluster: Cluster, order: Deployment, now: float, patience_s: float) -> None:
         """Raises, with the reason, once patience has run out."""
         failure = health.stuck(cluster, order)
         if not failure and health.alive(cluster, order):
@@ -38,7 +38,7 @@ class Wait:
             raise failure.error()
 
 
-def _unplanned(cluster: Cluster, order: Order) -> UnavailableError:
+def _unplanned(cluster: Cluster, order: Deployment) -> UnavailableError:
     failures = filter(None, (health.failure_of(cluster, p) for p in order.placements))
     why = next((f"{failure.message} " for failure in failures), "")
     return UnavailableError(

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from potluck.core.shape import KvType, ModelShape
 
@@ -46,7 +46,7 @@ class Drafting(Struct, frozen=True):
     shape: ModelShape | None  # The draft model's. None guesses from the request's text alone.
 
 
-class Wishes(Struct, frozen=True):
+class Constraints(Struct, frozen=True):
     """What a user may ask of a plan. None leaves the choice to the planner."""
 
     context: int | None = None
@@ -69,7 +69,7 @@ class Proposal(Struct, frozen=True):
 
 
 class LoadOptions(Struct, frozen=True):
-    wishes: Wishes = Wishes()
+    constraints: Constraints = field(default=Constraints(), name="wishes")  # The stored name.
     draft: str | None = None  # A model's name, "none", or None for the family's usual one.
     speculate: bool = True
     activations: Activations = "f32"

@@ -83,7 +83,9 @@ class Usage(Struct, frozen=True):
 class Logprob(Struct, frozen=True, array_like=True):
     piece: bytes
     logprob: float
-    rivals: tuple["Logprob", ...] = ()  # The likeliest tokens, this one too if it is among them.
+    top_logprobs: tuple[
+        "Logprob", ...
+    ] = ()  # The likeliest tokens, this one too if it is among them.
 
 
 class Begun(Struct, frozen=True):

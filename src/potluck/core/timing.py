@@ -25,20 +25,20 @@ class RingCost(Struct, frozen=True):
     link_row_s: float = 0.0  # Each further row on the slowest link.
 
 
-class Visit(Struct, frozen=True, array_like=True):
+class StageTiming(Struct, frozen=True, array_like=True):
     """One batch at one stage. Durations only, so that no two clocks need agree."""
 
     queued_s: float
     compute_s: float
 
 
-class Lap(Struct, frozen=True, array_like=True):
+class RoundTrip(Struct, frozen=True, array_like=True):
     """One batch's whole trip, timed by the head."""
 
     sent_s: float
     returned_s: float
     rows: int
-    visits: tuple[Visit, ...]  # In layer order; fewer than the stages if it was withdrawn.
+    visits: tuple[StageTiming, ...]  # In layer order; fewer than the stages if it was withdrawn.
 
     @property
     def links_s(self) -> float:
@@ -64,7 +64,7 @@ class Trace(Struct, frozen=True):
     """The batches that went round while one request ran."""
 
     placement: str
-    laps: tuple[Lap, ...]
+    laps: tuple[RoundTrip, ...]
     guesses_sent: int
     guesses_accepted: int
     drafting_s: float

@@ -28,7 +28,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     seed: int = 0
 
 
-class Seat(Struct, frozen=True, kw_only=True):
+class Rank(Struct, frozen=True, kw_only=True):
     """One worker: a run of layers on a device. A group's last also has the embedding and head."""
 
     machine: str  # Its id.
@@ -39,14 +39,14 @@ class Seat(Struct, frozen=True, kw_only=True):
     checkpointing: bool  # It recomputes activations in place of keeping them.
 
 
-class Group(Struct, frozen=True, kw_only=True):
+class Replica(Struct, frozen=True, kw_only=True):
     """Holds one copy of the model, as a pipeline if it has several seats."""
 
-    seats: tuple[Seat, ...]
+    ranks: tuple[Rank, ...]
     micro_rows: int  # Rows in a micro-batch. It divides the batch.
 
 
 class TrainingPlan(Struct, frozen=True, kw_only=True):
-    groups: tuple[Group, ...]  # They average.
+    groups: tuple[Replica, ...]  # They average.
     reasons: tuple[str, ...]  # Why this arrangement, and why any machine is left out.
     averaging: bool = True  # The seats have room to average, so further groups may join.

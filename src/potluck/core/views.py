@@ -142,4 +142,4 @@ class Failed(Struct, frozen=True, tag="failed"):
     error: Failure
 
 
-JobEvent = Working | Loaded | Pulled | Failed
+ProgressEvent = Working | Loaded | Pulled | Failed

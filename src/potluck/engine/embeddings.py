@@ -10,7 +10,7 @@ from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
 from potluck.engine import native
 
 
-class Embeddings:
+class EmbeddingRows:
     """`count` rows of `width` numbers, stored as `ggml_type` from `offset` of a file."""
 
     def __init__(

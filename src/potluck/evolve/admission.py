@@ -9,19 +9,19 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.evolve import letters
+from potluck.evolve import protocol
 from potluck.evolve.crew import Crew, Evaluator
 from potluck.evolve.dealing import Dealer
-from potluck.evolve.letters import Built
+from potluck.evolve.protocol import Built
 from potluck.evolve.run import Run
 from potluck.evolve.search import WEIGHTS, digest_of
-from potluck.jobs.post import Office
+from potluck.jobs.channel import LeaderContext
 
 
 class Admission:
     def __init__(
         self,
-        office: Office,
+        office: LeaderContext,
         crew: Crew,
         dealer: Dealer,
         run: Run | None,
@@ -47,9 +47,9 @@ class Admission:
                 self._admit(each, self.run)
             elif not any(other.donor for other in everyone.values()):
                 each.donor = each.address
-                letters.send(self._office, each.address, letters.Give(None))
+                protocol.send(self._office, each.address, protocol.Give(None))
 
-    def given(self, donor: Evaluator, letter: letters.Given) -> None:
+    def given(self, donor: Evaluator, letter: protocol.Given) -> None:
         assert donor.built
         if letter.to is None:
             self.run = Run.fresh(donor.built, letter.data)
@@ -67,8 +67,8 @@ class Admission:
             self._dealer.remove(each.hand)
         each.joins += 1
         self._dealer.hands.append(each.hand)
-        order = letters.Join(self.run.settings, state, self.run.check_seed, fixed)
-        letters.send(self._office, each.address, order)
+        order = protocol.Join(self.run.settings, state, self.run.check_seed, fixed)
+        protocol.send(self._office, each.address, order)
 
     def _admit(self, each: Evaluator, run: Run) -> None:
         assert each.built
@@ -95,7 +95,7 @@ class Admission:
             self.join(each)
         elif donors := self._crew.joined():
             each.donor = donors[0].address
-            letters.send(self._office, each.donor, letters.Give(each.address, names))
+            protocol.send(self._office, each.donor, protocol.Give(each.address, names))
         else:
             self._note(
                 f"Nobody has the job's frozen weights now, so it goes on with {each.place}'s."

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from potluck.core.errors import BusyError, DoesNotFitError, PotluckError, UnavailableError
 from potluck.core.hardware import RAM, Device
 from potluck.core.units import MIB, format_size
-from potluck.evolve import letters
+from potluck.evolve import protocol
 from potluck.evolve.dealing import Hand
-from potluck.evolve.letters import Built, Memory
-from potluck.jobs.post import Address, Offer, Office
+from potluck.evolve.protocol import Built, Memory
+from potluck.jobs.channel import Address, LeaderContext, NodeResources
 
 _FIRST_BYTES = 16 * MIB  # Until the task has run there, and its need is known.
 _REST_S = 300.0
@@ -22,7 +22,7 @@ class Place:
     """One device of a node, for as long as that node runs."""
 
     key: str
-    offer: Offer
+    offer: NodeResources
     device: Device
     present: bool = True
     need: Memory = field(default_factory=dict)  # Of one evaluator.
@@ -56,7 +56,10 @@ class Evaluator:
 
 class Crew:
     def __init__(
-        self, office: Office, begin: Callable[[Device], letters.Begin], note: Callable[[str], None]
+        self,
+        office: LeaderContext,
+        begin: Callable[[Device], protocol.Begin],
+        note: Callable[[str], None],
     ) -> None:
         self.places: dict[str, Place] = {}
         self.evaluators: dict[Address, Evaluator] = {}
@@ -80,7 +83,7 @@ class Crew:
         """Sees who is here, and hires wherever there is room."""
         for place in self.places.values():
             place.present = False
-        for offer in sorted(self._office.offers(), key=lambda offer: not offer.is_submitter):
+        for offer in sorted(self._office.resources(), key=lambda offer: not offer.is_submitter):
             if offer.refusal:
                 self._note(f"{offer.machine.name} is left out. {offer.refusal}")
                 continue
@@ -109,9 +112,9 @@ class Crew:
             pass  # It is found gone in a moment.
         return None
 
-    def dismiss(self, evaluator: Evaluator) -> None:
+    def stop_worker(self, evaluator: Evaluator) -> None:
         del self.evaluators[evaluator.address]
-        self._office.dismiss(evaluator.address)
+        self._office.stop_worker(evaluator.address)
 
     def rest(self, place: Place, trouble: PotluckError, now: float) -> None:
         """It is tried again later, in case its owner has put it right."""
@@ -143,14 +146,14 @@ class Crew:
             try:
                 if total - Counter(machine.memory):
                     raise _too_small(place, claim)
-                address = self._office.hire(machine.id, claim)
+                address = self._office.spawn(machine.id, claim)
             except PotluckError as error:
                 self._refused(place, count, error, now)
                 return
             place.trouble = None
             hand = Hand(place.key)
             self.evaluators[address] = Evaluator(address, place, hand, now, is_first, claim)
-            letters.send(self._office, address, self._begin(place.device))
+            protocol.send(self._office, address, self._begin(place.device))
 
     def _refused(self, place: Place, count: int, error: PotluckError, now: float) -> None:
         place.rests_until = now + 5

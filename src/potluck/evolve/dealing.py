@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from potluck.evolve.letters import Lot
+from potluck.evolve.protocol import Lot
 from potluck.evolve.search import WORST
 
 _LOT_S = 0.025  # Quick candidates travel in lots of about this much work.

@@ -61,7 +61,7 @@ class Faults:
 
     def remove(self, evaluator: Evaluator, *, crashed: bool = False) -> None:
         """Its place gets another, unless it is left out."""
-        self._crew.dismiss(evaluator)
+        self._crew.stop_worker(evaluator)
         if evaluator.joins:
             self._dealer.remove(evaluator.hand, crashed=crashed)
 

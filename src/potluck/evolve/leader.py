@@ -10,21 +10,21 @@ import msgspec
 from potluck.core.errors import DiskError, InvalidRequestError, PotluckError
 from potluck.core.evolution import EvolveJob
 from potluck.core.jobs import JobSpec
-from potluck.evolve import history, letters, result
-from potluck.evolve.letters import CHECK
+from potluck.evolve import history, protocol, result
 from potluck.evolve.methods import describe, unused
+from potluck.evolve.protocol import CHECK
 from potluck.evolve.run import Run
 from potluck.evolve.team import Team
+from potluck.jobs.channel import Address, LeaderContext
 from potluck.jobs.checkpoints import Checkpoints
 from potluck.jobs.out import publishing
-from potluck.jobs.post import Address, Office
 from potluck.jobs.task import TaskError, read_task
 
 _GATHERING_S = 30.0
 _MOST_EXPORTS = 4
 
 
-def lead(spec: JobSpec, office: Office) -> dict[str, Any]:
+def lead(spec: JobSpec, office: LeaderContext) -> dict[str, Any]:
     try:
         job = msgspec.convert(spec.settings, EvolveJob)
     except msgspec.ValidationError as error:
@@ -44,7 +44,9 @@ def lead(spec: JobSpec, office: Office) -> dict[str, Any]:
 
 
 class _Leader:
-    def __init__(self, office: Office, team: Team, checkpoints: Checkpoints, out: Path) -> None:
+    def __init__(
+        self, office: LeaderContext, team: Team, checkpoints: Checkpoints, out: Path
+    ) -> None:
         self._office, self._team, self._checkpoints, self._out = office, team, checkpoints, out
         team.tend()
         while not (team.admission.run and team.crew.joined()):
@@ -142,7 +144,7 @@ class _Leader:
                     raise TaskError(f"The model can't be saved. {team.faults.latest}")
                 nearest = min(team.crew.joined(), key=lambda e: (e.hand.behind, e.hand.trip_s))
                 asked.append(nearest.address)
-                letters.send(self._office, asked[-1], letters.Export(best.weights, best.genome))
+                protocol.send(self._office, asked[-1], protocol.Export(best.weights, best.genome))
             team.turn()
         is_adapter = result.ADAPTER in team.files
         names = [result.ADAPTER_CONFIG, result.ADAPTER] if is_adapter else [result.MODEL]

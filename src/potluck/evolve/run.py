@@ -7,10 +7,10 @@ import msgspec
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.evolution import settle
-from potluck.evolve import letters
+from potluck.evolve import protocol
 from potluck.evolve.history import History
-from potluck.evolve.letters import CHECK, Built
 from potluck.evolve.methods import open_search
+from potluck.evolve.protocol import CHECK, Built
 from potluck.evolve.search import WEIGHTS, Individual, State, digest_of, fittest
 
 _FOR_GOOD = ("seed", "method")
@@ -80,15 +80,15 @@ class Run:
         best, target = self.history.best, self.settings.target
         return best is not None and target is not None and best.fitness >= target
 
-    def record(self, scores: Mapping[int, float], genomes: Mapping[int, str]) -> letters.Next:
+    def record(self, scores: Mapping[int, float], genomes: Mapping[int, str]) -> protocol.Next:
         """Gives what everyone needs for the next generation."""
         champion = Individual(genome=genomes[CHECK]) if CHECK in genomes else self.search.champion()
         ordered = [scores[index] for index in range(len(scores) - 1)]
         self.history.add(self.generation, champion, scores[CHECK], ordered)
         chosen = fittest(ordered, self.settings.parent_count) if genomes else []
         check_seed = self.history.check_seed(self.generation + 1)
-        return letters.Next(ordered, {index: genomes[index] for index in chosen}, check_seed)
+        return protocol.Next(ordered, {index: genomes[index] for index in chosen}, check_seed)
 
-    def advance(self, step: letters.Next) -> None:
+    def advance(self, step: protocol.Next) -> None:
         self.search.advance(step.scores, step.genomes)
         self.digests[self.generation] = self.search.digest()

@@ -7,7 +7,7 @@ from typing import Any
 from potluck.core.errors import CancelledError
 from potluck.core.evolution import settle
 from potluck.core.hardware import Device
-from potluck.evolve import letters
+from potluck.evolve import protocol
 from potluck.evolve.admission import Admission
 from potluck.evolve.crew import Crew, Evaluator
 from potluck.evolve.dealing import Dealer
@@ -15,7 +15,7 @@ from potluck.evolve.faults import Faults
 from potluck.evolve.progress import Progress
 from potluck.evolve.run import Run
 from potluck.evolve.watchdog import PULSE_S
-from potluck.jobs.post import Office
+from potluck.jobs.channel import LeaderContext
 from potluck.jobs.task import TaskError, TaskSource
 
 _IDLE_S = 0.1
@@ -26,13 +26,13 @@ _MOST_REPAIRS = 3
 class Team:
     def __init__(
         self,
-        office: Office,
+        office: LeaderContext,
         source: TaskSource,
         options: dict[str, Any],
         run: Run | None,
     ) -> None:
-        def begin(device: Device) -> letters.Begin:
-            return letters.Begin(source, options, device.name, device.pool)
+        def begin(device: Device) -> protocol.Begin:
+            return protocol.Begin(source, options, device.name, device.pool)
 
         self.progress, self.dealer = Progress(), Dealer()
         self.crew = Crew(office, begin, self.progress.note)
@@ -52,10 +52,10 @@ class Team:
         self._settings = settle(options)  # Until there is a run.
         self._tended_at = -_TEND_S
 
-    def begin(self, indices: Iterable[int], step: letters.Next | None) -> None:
+    def begin(self, indices: Iterable[int], step: protocol.Next | None) -> None:
         if step:
             for each in self.crew.joined():
-                letters.send(self._office, each.address, step)
+                protocol.send(self._office, each.address, step)
         self.genomes = {}
         self.dealer.begin(indices)
         self._deal(time.monotonic())
@@ -97,51 +97,51 @@ class Team:
     def _deal(self, now: float) -> None:
         addresses = {each.hand: each.address for each in self.crew.evaluators.values()}
         for hand, lots in self.dealer.deal(now, self.crew.working()).items():
-            letters.send(self._office, addresses[hand], letters.Deal(lots))
+            protocol.send(self._office, addresses[hand], protocol.Deal(lots))
 
     def _read(self, wait: bool = True) -> None:
         patience = _IDLE_S if wait else 0
         while True:
             try:
-                letter = self._office.receive(letters.TOPIC, timeout_s=patience)
+                letter = self._office.receive(protocol.TOPIC, timeout_s=patience)
             except TimeoutError:
                 return
             patience = 0
             if each := self.crew.evaluators.get(letter.sender):
                 each.heard_at = time.monotonic()
-                self._hear(each, letters.ANSWERS.decode(letter.body), each.heard_at)
+                self._hear(each, protocol.ANSWERS.decode(letter.body), each.heard_at)
 
-    def _hear(self, each: Evaluator, answer: letters.Answer, now: float) -> None:
+    def _hear(self, each: Evaluator, answer: protocol.Answer, now: float) -> None:
         match answer:
-            case letters.Scores():
+            case protocol.Scores():
                 if self._fits(each, answer.memory, now):
                     self._scores(each, answer, now)
-            case letters.Built():
+            case protocol.Built():
                 each.built, each.place.overhead = answer, answer.overhead
                 self._fits(each, answer.memory, now)
-            case letters.Given():
+            case protocol.Given():
                 self.admission.given(each, answer)
-            case letters.Exported():
+            case protocol.Exported():
                 self.files = answer.files
-            case letters.Slow():
+            case protocol.Slow():
                 self.progress.note(f"On {each.place}: {answer.report}", f"{each.place} is slow")
-            case letters.Stuck(candidate=(generation, index)):
+            case protocol.Stuck(candidate=(generation, index)):
                 assert self.admission.run
                 self.faults.report(each.place, answer.report, now, fatal=True)
                 if generation == self.admission.run.generation:
                     self.dealer.failed(index, each.place.key)
                 self.faults.remove(each)
-            case letters.Stuck():
+            case protocol.Stuck():
                 self.faults.cannot_start(each, answer.report, now)
 
-    def _fits(self, each: Evaluator, memory: letters.Memory | None, now: float) -> bool:
+    def _fits(self, each: Evaluator, memory: protocol.Memory | None, now: float) -> bool:
         if trouble := memory and self.crew.grow(each, memory):
             self.faults.remove(each)
             if not self.crew.at(each.place):
                 self.faults.leave_out(each.place, trouble, now)
         return not trouble
 
-    def _scores(self, each: Evaluator, letter: letters.Scores, now: float) -> None:
+    def _scores(self, each: Evaluator, letter: protocol.Scores, now: float) -> None:
         run, place = self.admission.run, each.place
         assert run
         if letter.joins != each.joins:

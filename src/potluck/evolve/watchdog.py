@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from potluck.evolve.letters import Answer, Pulse, Slow, Stuck
+from potluck.evolve.protocol import Answer, Pulse, Slow, Stuck
 
 PULSE_S = 5.0
 _TICK_S = 0.2

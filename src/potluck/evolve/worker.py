@@ -16,14 +16,14 @@ from msgspec.structs import replace
 from potluck.core.errors import PotluckError
 from potluck.core.evolution import EvolveSettings, settle
 from potluck.core.hardware import RAM
-from potluck.evolve import letters, noise, result
-from potluck.evolve.letters import CHECK, Memory, Outcome
+from potluck.evolve import noise, protocol, result
 from potluck.evolve.methods import open_search
+from potluck.evolve.protocol import CHECK, Memory, Outcome
 from potluck.evolve.search import WEIGHTS, Individual, digest_of, to_bytes, to_vector
 from potluck.evolve.subject import Subject
 from potluck.evolve.watchdog import Watchdog
+from potluck.jobs.channel import Channel
 from potluck.jobs.devices import torch_device
-from potluck.jobs.post import Post
 from potluck.jobs.seeding import IMPORT_SEED, seed_everything
 from potluck.jobs.task import Task, TaskError, blaming, load_task
 from potluck.jobs.tensors import unpack
@@ -31,31 +31,31 @@ from potluck.jobs.tensors import unpack
 _HEADROOM = 1.25  # So that memory that creeps up isn't reported with every score.
 
 
-def work(post: Post) -> None:
-    tell = functools.partial(letters.send, post, post.leader)
-    begin = letters.ORDERS.decode(post.receive(letters.TOPIC, post.leader).body)
-    assert isinstance(begin, letters.Begin)
+def work(post: Channel) -> None:
+    tell = functools.partial(protocol.send, post, post.leader)
+    begin = protocol.ORDERS.decode(post.receive(protocol.TOPIC, post.leader).body)
+    assert isinstance(begin, protocol.Begin)
     torch.set_num_threads(1)  # More would also make a score depend on their number.
     with Watchdog(tell, begin.source.path) as watchdog:
         try:
             _Evaluator(post, begin, watchdog, tell).serve()
         except PotluckError as error:
-            tell(letters.Stuck(str(error)))
+            tell(protocol.Stuck(str(error)))
 
 
 class _Evaluator:
     def __init__(
         self,
-        post: Post,
-        begin: letters.Begin,
+        post: Channel,
+        begin: protocol.Begin,
         watchdog: Watchdog,
-        tell: Callable[[letters.Answer], None],
+        tell: Callable[[protocol.Answer], None],
     ) -> None:
         self._post, self._watchdog, self._tell = post, watchdog, tell
         self._name = Path(begin.source.path).name
         self._device, self._pool = torch_device(begin.device, post.node), begin.pool
         self._claimed: Memory = {}
-        self._lots: deque[letters.Lot] = deque()
+        self._lots: deque[protocol.Lot] = deque()
         self._outcomes: list[Outcome] = []  # Of the first lot, so far.
         self._spent_s = 0.0
         self._joins = 0
@@ -70,39 +70,39 @@ class _Evaluator:
         shapes = {name: list(each.shape) for name, each in self._subject.evolving.items()}
         digest, fixed = digest_of(self._subject.weights()), self._subject.fixed_digests()
         memory = self._grown_memory(look=True) or {}
-        tell(letters.Built(self._settings, own, shapes, digest, fixed, memory, watchdog.overhead))
+        tell(protocol.Built(self._settings, own, shapes, digest, fixed, memory, watchdog.overhead))
 
     def serve(self) -> None:
         while True:
             letter, patience = None, 0 if self._lots else None
             with contextlib.suppress(TimeoutError):
-                letter = self._post.receive(letters.TOPIC, self._post.leader, patience)
+                letter = self._post.receive(protocol.TOPIC, self._post.leader, patience)
             if letter:
-                self._obey(letters.ORDERS.decode(letter.body))
+                self._obey(protocol.ORDERS.decode(letter.body))
             else:
                 self._score_one()
 
-    def _obey(self, order: letters.Order) -> None:
+    def _obey(self, order: protocol.Order) -> None:
         match order:
-            case letters.Deal():
+            case protocol.Deal():
                 self._lots += order.lots
-            case letters.Next():
+            case protocol.Next():
                 self._drop_lots()
                 self._search.advance(order.scores, order.genomes)
                 self._enter(order.check_seed)
-            case letters.Join():
+            case protocol.Join():
                 self._drop_lots()
                 self._join(order)
-            case letters.Give(to=None):
-                self._tell(letters.Given(None, to_bytes(self._subject.weights())))
-            case letters.Give():
+            case protocol.Give(to=None):
+                self._tell(protocol.Given(None, to_bytes(self._subject.weights())))
+            case protocol.Give():
                 tensors = {name: self._subject.fixed_tensor(name) for name in order.names}
-                self._tell(letters.Given(order.to, result.saved(tensors)))
-            case letters.Export():
+                self._tell(protocol.Given(order.to, result.saved(tensors)))
+            case protocol.Export():
                 self._drop_lots()
                 self._export(order)
 
-    def _join(self, order: letters.Join) -> None:
+    def _join(self, order: protocol.Join) -> None:
         self._joins += 1
         self._settings, state = order.settings, order.state
         if order.fixed:
@@ -143,7 +143,7 @@ class _Evaluator:
     def _report(self) -> None:
         memory = self._grown_memory(look=self._spent_s > 1 or self._search.generation == 0)
         where = self._joins, self._search.generation, self._digest
-        self._tell(letters.Scores(*where, self._outcomes, self._spent_s, memory))
+        self._tell(protocol.Scores(*where, self._outcomes, self._spent_s, memory))
         self._outcomes, self._spent_s = [], 0.0
 
     def _grown_memory(self, *, look: bool) -> Memory | None:
@@ -158,7 +158,7 @@ class _Evaluator:
         self._claimed = {pool: int(_HEADROOM * size) for pool, size in used.items()}
         return self._claimed
 
-    def _export(self, order: letters.Export) -> None:
+    def _export(self, order: protocol.Export) -> None:
         what = f"Saving the model of {self._name}"
         with self._watchdog.timing(what, self._settings.setup_timeout), blaming(what):
             if self._subject.evolving:
@@ -167,7 +167,7 @@ class _Evaluator:
                 self._subject.become(Individual(genome=order.genome))
                 self._subject.score(self._check_seed)  # It may train the model.
             files = result.files_of(self._subject.model)
-        self._tell(letters.Exported(files))
+        self._tell(protocol.Exported(files))
 
 
 def _own_settings(task: Task) -> dict[str, object]:

@@ -18,7 +18,7 @@ from potluck.core.errors import (
 )
 from potluck.mesh.frames import MAX_MESSAGE_BYTES, MAX_NAME_BYTES, Frame, Kind
 from potluck.mesh.member import Member
-from potluck.mesh.workers import Workers
+from potluck.threads import ThreadPool
 
 _log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ class Calls:
         self._own_id = own_id
         self.channels: dict[bytes, Callable[[str, bytes], None]] = {}
         self.methods: dict[bytes, Callable[[str, bytes], bytes]] = {}
-        self._pool = Workers("serve", threads=32, backlog=256)
-        self._bulk_pool = Workers("serve-bulk", threads=4, backlog=256)
-        self._local = Workers("local", threads=1, backlog=65_536)
+        self._pool = ThreadPool("serve", threads=32, backlog=256)
+        self._bulk_pool = ThreadPool("serve-bulk", threads=4, backlog=256)
+        self._local = ThreadPool("local", threads=1, backlog=65_536)
         self._numbers = itertools.count(1)
         self._waiting: dict[int, tuple[Member | None, Future[tuple[int, bytes]]]] = {}
 

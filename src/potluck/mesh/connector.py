@@ -17,7 +17,7 @@ from potluck.mesh.knock import knock
 from potluck.mesh.roster import Contact, Roster
 from potluck.mesh.sessions import Dialled, Listener
 from potluck.mesh.wire import Wire
-from potluck.mesh.workers import Workers
+from potluck.threads import ThreadPool
 
 _CLOSE_TIMEOUT_S = 1.5
 _MAX_CANDIDATES = 4  # Of a name that a member advertises.
@@ -72,10 +72,10 @@ class Connector:
         self._bind = bind
         self._confined = confined  # To this machine.
         self._wake = wake  # Asks for `dial_due` soon.
-        self._dialling = Workers("dial", threads=12, backlog=4096)
-        self._bulk_dialling = Workers("dial-bulk", threads=4, backlog=256)
-        self._rescuing = Workers("rescue", threads=16, backlog=256)
-        self._closing = Workers("close", threads=8, backlog=4096)
+        self._dialling = ThreadPool("dial", threads=12, backlog=4096)
+        self._bulk_dialling = ThreadPool("dial-bulk", threads=4, backlog=256)
+        self._rescuing = ThreadPool("rescue", threads=16, backlog=256)
+        self._closing = ThreadPool("close", threads=8, backlog=4096)
         self._lock = threading.Lock()
         self._bulk_pending: set[int] = set()
         listener.start(self._on_incoming, self._on_lost)

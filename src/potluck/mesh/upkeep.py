@@ -21,7 +21,7 @@ from potluck.mesh.member import Member
 from potluck.mesh.roster import Events, Roster
 from potluck.mesh.sessions import Listener
 from potluck.mesh.wire import Wire
-from potluck.mesh.workers import Workers
+from potluck.threads import ThreadPool
 
 if TYPE_CHECKING:
     from potluck.mesh.discovery import Discovery
@@ -59,11 +59,11 @@ class Upkeep:
         self._ips: list[IP] = []
         self._looked_at = self._announced_at = 0.0
         self._gossip_due = False
-        self._notices = Workers("notice", threads=1, backlog=64)
-        self._probes = Workers("probe", threads=1, backlog=1)
+        self._notices = ThreadPool("notice", threads=1, backlog=64)
+        self._probes = ThreadPool("probe", threads=1, backlog=1)
         self._probing = False
-        self._saving = Workers("save", threads=1, backlog=1)
-        self._announcing = Workers("mdns", threads=1, backlog=8)
+        self._saving = ThreadPool("save", threads=1, backlog=1)
+        self._announcing = ThreadPool("mdns", threads=1, backlog=8)
         self.discovery: Discovery | None = None
         if discovery:
             from potluck.mesh import discovery as mdns  # zeroconf takes megabytes: only if wanted.

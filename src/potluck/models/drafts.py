@@ -3,7 +3,7 @@
 import re
 
 from potluck.core.errors import InvalidRequestError
-from potluck.models.header import Header
+from potluck.models.gguf.header import Header
 from potluck.models.shape import shape_of
 
 DRAFT_CONTEXT = 4096  # Past this length only the request's own text drafts.

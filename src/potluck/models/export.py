@@ -14,9 +14,9 @@ from potluck.models.convert.adapter import Adapted
 from potluck.models.convert.documents import read_range
 from potluck.models.convert.recipe import Quantise
 from potluck.models.folder import Folder
-from potluck.models.gguf_format import write_gguf
-from potluck.models.header import TensorInfo
-from potluck.models.hub_client import settings_from_environment
+from potluck.models.gguf.format import write_gguf
+from potluck.models.gguf.header import TensorInfo
+from potluck.models.hub.client import settings_from_environment
 from potluck.models.inspection import Original, inspect
 from potluck.models.manifest import Manifest, Source
 from potluck.models.names import ModelName

@@ -9,10 +9,10 @@ from potluck.core.errors import BadModelError, UnavailableError
 from potluck.models.convert.adapter import BASE
 from potluck.models.convert.adapter_config import ADAPTER_WEIGHTS
 from potluck.models.folder import read_range
-from potluck.models.header import TensorInfo
+from potluck.models.gguf.header import TensorInfo
 from potluck.models.local import HubCache, stamp
 from potluck.models.manifest import Manifest, Source
-from potluck.models.store import Entry, Store
+from potluck.models.store.folders import Entry, Store
 from potluck.models.tensor_file import TensorFile
 
 

@@ -10,8 +10,8 @@ from potluck.models.choice import Choice
 from potluck.models.convert import Recipe, describe
 from potluck.models.convert.adapter import Adapted
 from potluck.models.files import POOLING_FILE, Files
-from potluck.models.gguf_format import read_header
-from potluck.models.header import Header, Single, TensorInfo
+from potluck.models.gguf.format import read_header
+from potluck.models.gguf.header import Header, Single, TensorInfo
 from potluck.models.manifest import Extent, Manifest, Source, model_key
 from potluck.models.names import ModelName
 

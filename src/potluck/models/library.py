@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from potluck.core.errors import BusyError, DiskError, ModelNotFoundError
 from potluck.core.progress import Progress, Report
-from potluck.models.header import TensorInfo
+from potluck.models.gguf.header import TensorInfo
 from potluck.models.holdings import Holdings, has_changed, source_paths
-from potluck.models.hub_client import settings_from_environment
+from potluck.models.hub.client import settings_from_environment
 from potluck.models.local import HubCache
 from potluck.models.manifest import KEY, Manifest
 from potluck.models.names import canonical_name, parse_name
@@ -20,7 +20,7 @@ from potluck.models.peer_client import PeerClient
 from potluck.models.peer_protocol import Peers
 from potluck.models.peer_server import PeerServer
 from potluck.models.resolver import Resolver
-from potluck.models.store import Entry, Store
+from potluck.models.store.folders import Entry, Store
 from potluck.models.transfer import Quantise, Transfer
 from potluck.models.turns import Turns
 

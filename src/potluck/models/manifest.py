@@ -14,7 +14,7 @@ from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.models.convert import CONVERTER_VERSION, Recipe
 from potluck.models.convert.adapter import BASE
 from potluck.models.convert.adapter_config import ADAPTER_WEIGHTS
-from potluck.models.header import Header, Single, TensorInfo
+from potluck.models.gguf.header import Header, Single, TensorInfo
 from potluck.models.names import ModelName, is_relative_file, parse_name
 
 KEY = re.compile(r"[0-9a-f]{16}")

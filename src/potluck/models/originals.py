@@ -11,8 +11,8 @@ from potluck.models.ancestry import base_of
 from potluck.models.convert.adapter_config import ADAPTER_CONFIG, is_adapter
 from potluck.models.files import Files
 from potluck.models.folder import Folder
-from potluck.models.hub import HubFiles, list_files, newest_commit
-from potluck.models.hub_client import HubClient, HubSettings
+from potluck.models.hub.client import HubClient, HubSettings
+from potluck.models.hub.repository import HubFiles, list_files, newest_commit
 from potluck.models.inspection import Original, convertible_files
 from potluck.models.manifest import REVISION
 from potluck.models.names import ModelName

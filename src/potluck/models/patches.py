@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import closing
 
 from potluck.core.errors import PotluckError, UnavailableError
-from potluck.models.header import TensorInfo
+from potluck.models.gguf.header import TensorInfo
 from potluck.models.holdings import Holdings
-from potluck.models.hub_reader import HubReader
+from potluck.models.hub.reader import HubReader
 from potluck.models.peer_client import PeerClient
 from potluck.models.peer_protocol import CHUNK_BYTES, GetChunk
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_digest
 
 from potluck.core.errors import InvalidRequestError, ModelNotFoundError
 from potluck.models.folder import read_range
-from potluck.models.header import Header
+from potluck.models.gguf.header import Header
 from potluck.models.holdings import Holdings
 from potluck.models.local import HubCache
 from potluck.models.manifest import Manifest
@@ -29,7 +29,7 @@ from potluck.models.peer_protocol import (
     Stock,
 )
 from potluck.models.resolver import Resolver
-from potluck.models.store import Store
+from potluck.models.store.folders import Store
 
 
 class PeerServer:

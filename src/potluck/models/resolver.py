@@ -20,15 +20,15 @@ from potluck.models.convert.adapter_config import is_adapter
 from potluck.models.files import Files
 from potluck.models.folder import Folder
 from potluck.models.holdings import has_changed
-from potluck.models.hub import HubFiles, list_files, newest_commit
-from potluck.models.hub_client import HubClient, HubSettings
+from potluck.models.hub.client import HubClient, HubSettings
+from potluck.models.hub.repository import HubFiles, list_files, newest_commit
 from potluck.models.inspection import inspect, key_of
 from potluck.models.manifest import Manifest
 from potluck.models.names import ModelName, parse_name
 from potluck.models.originals import Originals
 from potluck.models.peer_client import PeerClient
 from potluck.models.peer_protocol import Find, Offer
-from potluck.models.store import Entry, Store
+from potluck.models.store.folders import Entry, Store
 
 
 class Resolver:

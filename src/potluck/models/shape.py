@@ -16,7 +16,7 @@ from potluck.core.shape import Family, KvType, LayerShape, ModelShape
 from potluck.models.architectures import RULES, embedding, head_holds_table, legal_cuts
 from potluck.models.architectures.layout import OUTPUT, TABLE, Layout
 from potluck.models.architectures.rule import Rule
-from potluck.models.header import Header, TensorInfo, bad_key
+from potluck.models.gguf.header import Header, TensorInfo, bad_key
 
 _PER_LAYER_TABLE = "per_layer_token_embd.weight"
 _BERT_TABLES = (TABLE, "position_embd.weight", "token_types.weight")

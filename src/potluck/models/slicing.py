@@ -19,8 +19,8 @@ from potluck.core.errors import BadModelError
 from potluck.models.architectures import HEAD_TENSORS, RULES, head_holds_table, legal_cuts
 from potluck.models.architectures.layout import OUTPUT, OUTPUT_NORM, TABLE, Layout
 from potluck.models.architectures.rule import WINDOW_PATTERN, Keys, Rule, uint32
-from potluck.models.gguf_format import write_gguf
-from potluck.models.header import Array, Header, Single, TensorInfo, Value
+from potluck.models.gguf.format import write_gguf
+from potluck.models.gguf.header import Array, Header, Single, TensorInfo, Value
 
 # The keys that libllama accepts as a list with an item for each layer.
 _PER_LAYER_KEYS = (

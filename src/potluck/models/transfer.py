@@ -23,15 +23,15 @@ from potluck.core.progress import Phase, Progress, Report
 from potluck.core.units import KIB
 from potluck.models.convert import convert
 from potluck.models.folder import read_range
-from potluck.models.header import TensorInfo
+from potluck.models.gguf.header import TensorInfo
 from potluck.models.holdings import Holdings
-from potluck.models.hub_client import HubSettings
-from potluck.models.hub_reader import HubReader
+from potluck.models.hub.client import HubSettings
+from potluck.models.hub.reader import HubReader
 from potluck.models.manifest import Extent
 from potluck.models.patches import Patches
 from potluck.models.peer_client import PeerClient
 from potluck.models.peer_protocol import CHUNK_BYTES, Chunk, GetChunk
-from potluck.models.store import Store
+from potluck.models.store.folders import Store
 from potluck.models.tensor_file import DIGEST_BYTES, Partial, size_of
 
 Quantise = Callable[[np.ndarray, int], bytes]

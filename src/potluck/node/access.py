@@ -14,13 +14,13 @@ from potluck.api.caller import CALLER, Caller
 from potluck.core.errors import ForbiddenError
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
-from potluck.core.views import JobEvent, ProposalView
+from potluck.core.views import ProgressEvent, ProposalView
 from potluck.models.local import may_read
 from potluck.models.names import parse_name
 from potluck.node.home import Home
 from potluck.node.node import Node
 from potluck.node.settings import Settings
-from potluck.node.threads import in_thread
+from potluck.threads import in_thread
 
 
 class GuardedNode(Node):
@@ -29,11 +29,11 @@ class GuardedNode(Node):
         self._keyless = not settings.api_key
         self._folders = [Path(text).expanduser().absolute() for text in settings.model_dir]
 
-    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]:
+    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
         job = partial(super().load, model, options)
         return self._checked(CALLER.get(), model, options, job)
 
-    def pull(self, model: str) -> AsyncGenerator[JobEvent]:
+    def pull(self, model: str) -> AsyncGenerator[ProgressEvent]:
         return self._checked(CALLER.get(), model, None, partial(super().pull, model))
 
     async def plan(
@@ -81,8 +81,8 @@ class GuardedNode(Node):
         caller: Caller,
         model: str,
         options: LoadOptions | None,
-        job: Callable[[], AsyncGenerator[JobEvent]],
-    ) -> AsyncGenerator[JobEvent]:
+        job: Callable[[], AsyncGenerator[ProgressEvent]],
+    ) -> AsyncGenerator[ProgressEvent]:
         await self._check(caller, model, options)
         async with aclosing(job()) as events:
             async for event in events:

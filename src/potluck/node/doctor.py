@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from potluck.core.errors import PotluckError
 from potluck.core.hardware import Device
 from potluck.core.views import Check
+from potluck.engine import installation
 from potluck.engine.advice import Advice
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
-from potluck.node import installation
+from potluck.node.device_query import Build, Kernel, ask
 from potluck.node.hardware import ENGINE
-from potluck.node.questions import Build, Kernel, ask
 
 
 def examine(devices: tuple[Device, ...], mesh: Mesh) -> list[Check]:

@@ -18,10 +18,10 @@ from potluck.core.errors import DiskError, InvalidRequestError, PotluckError
 from potluck.core.hardware import CPU, RAM, Device, Speed
 from potluck.core.shape import Family
 from potluck.core.units import MIB
+from potluck.disk import Record, cache_folder
 from potluck.engine.devices import Pool, Survey
 from potluck.engine.host import cpu_tuning, default_threads, free_ram
-from potluck.node.home import Record, cache_folder
-from potluck.node.questions import Look, Measure, ask
+from potluck.node.device_query import Look, Measure, ask
 from potluck.node.settings import Settings
 
 SPEED_VERSION = 1

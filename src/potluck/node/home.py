@@ -6,46 +6,22 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import filelock
-import msgspec
 import platformdirs
 
 from potluck.core.errors import InvalidRequestError, PotluckError
-from potluck.disk import Versioned, read_versioned, unwritable, write_versioned
+from potluck.disk import (
+    Record,
+    unwritable,
+)
 
 URL_VERSION = 1
 OWNER_VERSION = 1
 
 T = TypeVar("T")
-
-
-class _Wrapped(Versioned, frozen=True):
-    data: msgspec.Raw
-
-
-@dataclass(frozen=True)
-class Record(Generic[T]):
-    """A versioned JSON file, replaced whole."""
-
-    path: Path
-    type: type[T]
-    version: int
-    private: bool = False
-
-    def read(self) -> T | None:
-        """None if it is missing or damaged: every record can be made again."""
-        stored = read_versioned(self.path, _Wrapped, self.version)
-        try:
-            return None if stored is None else msgspec.json.decode(stored.data, type=self.type)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            return None
-
-    def write(self, value: T) -> None:
-        stored = _Wrapped(self.version, msgspec.Raw(msgspec.json.encode(value)))
-        write_versioned(self.path, stored, private=self.private)
 
 
 @dataclass(frozen=True)
@@ -122,9 +98,3 @@ def _endpoint(url: str) -> tuple[str | None, int | None]:
     """Another user can listen on the same port of any other loopback address."""
     parts = urlsplit(url)
     return parts.hostname, parts.port
-
-
-def cache_folder() -> Path:
-    """For what belongs to the machine and not to one node."""
-    given = os.environ.get("POTLUCK_CACHE")
-    return Path(given) if given else platformdirs.user_cache_path("potluck", appauthor=False)

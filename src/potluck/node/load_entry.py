@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, LoadOptions, Wishes
+from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, Constraints, LoadOptions
 from potluck.core.shape import KvType
 from potluck.models.names import canonical_name
 
@@ -44,5 +44,7 @@ def parse_entry(entry: str) -> tuple[str, LoadOptions]:
             f"replicas=2'. They are {', '.join(_Options.__struct_encode_fields__)}."
         ) from None
     split = None if given.split is None else tuple(given.split.split("+"))
-    wishes = Wishes(given.context, given.kv_cache, split, given.replicas, given.prompt_tokens)
-    return model, LoadOptions(wishes, given.draft, given.speculation, given.activations)
+    constraints = Constraints(
+        given.context, given.kv_cache, split, given.replicas, given.prompt_tokens
+    )
+    return model, LoadOptions(constraints, given.draft, given.speculation, given.activations)

@@ -10,43 +10,42 @@ from collections.abc import AsyncGenerator
 
 from msgspec.structs import replace
 
-from potluck.cluster import describe, health, room
-from potluck.cluster.journal import Journal
+from potluck.cluster import capacity, describe, health
+from potluck.cluster.events import Journal
 from potluck.cluster.state import Cluster, Member
+from potluck.control.coordinator import Coordinator
+from potluck.control.inventory import Inventory, MeshPeers, Prefetcher
+from potluck.control.model_manager import ModelManager
+from potluck.control.persistence import DeploymentStore
+from potluck.control.state_sync import StateSync
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
+from potluck.core.protocol import PROTOCOL
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
-from potluck.core.views import Check, ClusterView, JobEvent, ModelView, ProposalView
+from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
+from potluck.engine.installation import has_extra
 from potluck.engine.quantise import quantise
+from potluck.jobhost.board import brief
+from potluck.jobhost.logs import Logs
+from potluck.jobhost.process import HostEnvironment
+from potluck.jobhost.router import PacketRouter
+from potluck.jobhost.service import JobService
+from potluck.jobhost.store import JobStore
+from potluck.jobhost.workers import Workers
 from potluck.mesh.identity import load_identity
 from potluck.mesh.invitation import Invitation
 from potluck.mesh.mesh import Mesh, MeshSettings
 from potluck.models.library import Library, Manifest
-from potluck.node import doctor, wire
-from potluck.node.answers import Answers
-from potluck.node.chats import Chats
-from potluck.node.coordinator import Coordinator
-from potluck.node.embedding import Embedder
-from potluck.node.gossip import Gossip
+from potluck.node import doctor
 from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
-from potluck.node.installation import has_extra
-from potluck.node.jobs.board import brief
-from potluck.node.jobs.logs import Logs
-from potluck.node.jobs.process import Premises
-from potluck.node.jobs.service import Jobs
-from potluck.node.jobs.store import JobStore
-from potluck.node.jobs.switchboard import Switchboard
-from potluck.node.jobs.workers import Workers
-from potluck.node.loader import Loader
-from potluck.node.recall import Recall
 from potluck.node.settings import Settings
-from potluck.node.shelf import MeshPeers, Shelf
-from potluck.node.stage_runner import Surroundings
-from potluck.node.stages import Stages
-from potluck.node.standby import Stockist
 from potluck.node.start_up import load_at_start
-from potluck.node.threads import in_thread
+from potluck.serving.chats import Chats
+from potluck.serving.embeddings import Embedder
+from potluck.serving.requests import RequestClient
+from potluck.stage.manager import StageEnvironment, StageManager
+from potluck.threads import in_thread
 
 _REPORT_S = 1.0
 _REPORT_WITHOUT_NEWS_S = 4.5
@@ -74,7 +73,7 @@ class Node:
             peers=settings.peer + (invitation.addresses if invitation else ()),
             advertise=settings.advertise,
             discovery=not settings.no_discovery,
-            version=f"protocol {wire.PROTOCOL}, engine {ENGINE}",
+            version=f"protocol {PROTOCOL}, engine {ENGINE}",
         )
         self._mesh = Mesh(identity, mesh_settings, home.path)
         self._library = Library(
@@ -82,7 +81,7 @@ class Node:
         )
         self._serials = itertools.count()
         self._started_at = time.time()
-        self._stages: Stages | None = None
+        self._stages: StageManager | None = None
         self._has_extra = has_extra()
         self._journal = Journal()
         self._advice_since: dict[str, float] = {}  # Infinite once that line has been logged.
@@ -91,24 +90,28 @@ class Node:
         mesh, library = self._mesh, self._library
         self._hardware = await in_thread(lambda: Hardware(self._settings, library.scratch()))
         settings = self._settings
-        recall = Recall(self._home, restore=not settings.no_restore)
-        self._gossip = gossip = Gossip(mesh.id, mesh, self._describe, recall.orders())
-        self._coordinator = coordinator = Coordinator(mesh, gossip, library, self._hardware.refresh)
-        self._shelf = shelf = Shelf(library, mesh, gossip, coordinator.unload)
+        recall = DeploymentStore(self._home.path, restore=not settings.no_restore)
+        self._sync = sync = StateSync(mesh.id, mesh, self._describe, recall.deployments())
+        self._coordinator = coordinator = Coordinator(mesh, sync, library, self._hardware.refresh)
+        self._shelf = shelf = Inventory(library, mesh, sync, coordinator.unload)
         threads = self._hardware.cores.threads
-        around = Surroundings(
-            settings.name, mesh, library, threads, gossip.tell_soon, shelf.take_stock
+        around = StageEnvironment(
+            settings.name, mesh, library, threads, sync.tell_soon, shelf.take_stock
         )
-        store, switchboard = JobStore(self._home), Switchboard(mesh, settings.name)
-        premises = Premises(settings.name, threads, mesh, gossip, switchboard, Logs(store.folder))
+        store, switchboard = JobStore(self._home.path), PacketRouter(mesh, settings.name)
+        premises = HostEnvironment(
+            settings.name, threads, mesh, sync, switchboard, Logs(store.folder)
+        )
         workers = Workers(premises, self._hardware.limits(), coordinator.unload)
-        self._jobs = Jobs(premises, workers, store)
-        self._stages = Stages(around, self._hardware.limits(), standby=not settings.no_standby)
-        self._loader = Loader(library, gossip, coordinator, recall.contexts)
-        self._answers = Answers(mesh, gossip, self._loader, settings.patience)
-        self._chats = Chats(library, gossip, self._answers)
+        self._jobs = JobService(premises, workers, store)
+        self._stages = StageManager(
+            around, self._hardware.limits(), standby=not settings.no_standby
+        )
+        self._loader = ModelManager(library, sync, coordinator, recall.contexts)
+        self._answers = RequestClient(mesh, sync, self._loader, settings.patience)
+        self._chats = Chats(library, sync, self._answers)
         self._embedder = Embedder(library, self._answers)
-        gossip.watchers += [
+        sync.watchers += [
             self._stages.follow,
             self._answers.follow,
             coordinator.watch,
@@ -117,12 +120,12 @@ class Node:
             shelf.follow,
         ]
         shelf.take_stock()
-        gossip.tell()
+        sync.tell()
         await in_thread(mesh.start)
 
     async def keep_up(self) -> None:
         """Runs for as long as the node does."""
-        stockist = Stockist(self._mesh.id, self._library, self._gossip, self._shelf.take_stock)
+        stockist = Prefetcher(self._mesh.id, self._library, self._sync, self._shelf.take_stock)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._coordinator.keep())
             for entry in self._settings.load:
@@ -134,14 +137,14 @@ class Node:
     async def drain(self) -> None:
         """Beside `keep_up`: take no new request, and finish or hand over those under way."""
         self._answers.draining = True
-        self._gossip.tell()
+        self._sync.tell()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain):
                 if not self._answers.busy and not self._serving(await self._coordinator.survey()):
                     return
                 log.info("Finishing the answers under way. Ctrl-C stops at once.")
-                while self._answers.busy or self._serving(self._gossip.cluster):
-                    await self._gossip.change(timeout_s=0.1)
+                while self._answers.busy or self._serving(self._sync.cluster):
+                    await self._sync.change(timeout_s=0.1)
 
     def resume_jobs(self) -> None:
         self._jobs.resume()
@@ -152,21 +155,21 @@ class Node:
         if ending or workers.training:
             log.info("Jobs are saving their work. Ctrl-C stops at once.")
             self._answers.draining = True
-            self._gossip.tell()
+            self._sync.tell()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 while workers.training:
-                    await self._gossip.change(timeout_s=0.1)
+                    await self._sync.change(timeout_s=0.1)
         if ending:
             await asyncio.wait(ending)
 
     @property
     def in_use(self) -> bool:
         """By a job, or by a model that has been asked something lately."""
-        cluster = self._gossip.cluster
+        cluster = self._sync.cluster
         return self._jobs.busy or any(
-            room.idle_s(cluster, order) < _UNUSED_AFTER_S
-            for order in cluster.orders.values()
+            capacity.idle_s(cluster, order) < _UNUSED_AFTER_S
+            for order in cluster.deployments.values()
             if any(self._mesh.id in placement.nodes for placement in health.alive(cluster, order))
         )
 
@@ -175,8 +178,8 @@ class Node:
         return any(
             health.requests_of(cluster, placement)
             if self._mesh.id in placement.nodes
-            else placement.mended and health.state_of(cluster, placement) == "loading"
-            for order in cluster.orders.values()
+            else placement.recovered and health.state_of(cluster, placement) == "loading"
+            for order in cluster.deployments.values()
             for placement in health.alive(cluster, order)
         )
 
@@ -193,17 +196,17 @@ class Node:
             self._stages.check_pulses()
             stages, now = self._stages.reports(), time.monotonic()
             news = [replace(s, idle_s=0.0) for s in stages], self._stages.roles()
-            quiet_s = max(_REPORT_WITHOUT_NEWS_S, len(self._gossip.cluster.members) * _QUIET_S)
+            quiet_s = max(_REPORT_WITHOUT_NEWS_S, len(self._sync.cluster.members) * _QUIET_S)
             if news != told or now - told_at > quiet_s or self._is_unsettled():
                 told, told_at = news, now
-                self._gossip.tell()
+                self._sync.tell()
                 self._advise(now)
             loading = any(stage.state == "loading" for stage in stages)
             await asyncio.sleep(_REPORT_WHILE_LOADING_S if loading else _REPORT_S)
 
     def _is_unsettled(self) -> bool:
-        cluster = self._gossip.cluster
-        stuck = (health.stuck(cluster, order) for order in cluster.orders.values())
+        cluster = self._sync.cluster
+        stuck = (health.stuck(cluster, order) for order in cluster.deployments.values())
         return any(stuck) or any(map(math.isfinite, self._advice_since.values()))
 
     def _advise(self, now: float) -> None:
@@ -216,14 +219,14 @@ class Node:
 
     def close(self) -> None:
         if self._stages:
-            self._gossip.watchers.clear()
+            self._sync.watchers.clear()
             self._answers.close()
             self._jobs.close()
             self._mesh.close()
             self._stages.close()
 
     def cluster(self) -> ClusterView:
-        cluster, id = self._gossip.cluster, self._mesh.id
+        cluster, id = self._sync.cluster, self._mesh.id
         return ClusterView(
             cluster.names()[id],
             tuple(self._mesh.addresses()),
@@ -237,7 +240,7 @@ class Node:
         )
 
     def models(self) -> list[ModelView]:
-        return sorted(describe.models(self._gossip.cluster).values(), key=lambda view: view.name)
+        return sorted(describe.models(self._sync.cluster).values(), key=lambda view: view.name)
 
     async def manifest(self, model: str) -> Manifest:
         if order := self._loader.running(model):
@@ -257,10 +260,10 @@ class Node:
         secret = load_identity(self._home.path, None).secret
         return f"potluck up --join {Invitation(secret, tuple(self._mesh.addresses())).code()}"
 
-    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[JobEvent]:
+    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
         return self._loader.load(model, options, download=True)
 
-    def pull(self, model: str) -> AsyncGenerator[JobEvent]:
+    def pull(self, model: str) -> AsyncGenerator[ProgressEvent]:
         return self._shelf.pull(model)
 
     async def unload(self, model: str) -> str:
@@ -303,11 +306,11 @@ class Node:
             links={
                 id: peer.link
                 for id, peer in self._mesh.peers().items()
-                if id in self._gossip.cluster.members
+                if id in self._sync.cluster.members
             },
             stages=self._stages.reports(),
             holdings=self._shelf.holdings,
-            orders=tuple(self._gossip.cluster.orders.values()),
+            deployments=tuple(self._sync.cluster.deployments.values()),
             hot=self._stages.roles(),
             leaving=self._answers.draining,
             portable=self._hardware.portable,

@@ -3,17 +3,17 @@
 import asyncio
 import logging
 
-from potluck.cluster.keeper import SETTLE_S
+from potluck.cluster.recovery_policy import SETTLE_S
+from potluck.control.model_manager import ModelManager
 from potluck.core.errors import PotluckError
 from potluck.node.load_entry import parse_entry
-from potluck.node.loader import Loader
 
 _LONGEST_WAIT_S = 120.0
 
 log = logging.getLogger(__name__)
 
 
-async def load_at_start(loader: Loader, entry: str) -> None:
+async def load_at_start(loader: ModelManager, entry: str) -> None:
     """Keeps trying, since the hub, or the member that has the file, may come up later."""
     model, options = parse_entry(entry)
     wait_s = SETTLE_S  # The other members may know of the model, or run it already.

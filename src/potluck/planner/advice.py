@@ -35,9 +35,11 @@ def does_not_fit(job: Job, fits: Fits) -> DoesNotFitError:
     if not any(machine.devices for machine in job.machines):
         return DoesNotFitError("No node offers a device. Start one with `potluck up`.")
     context = starting_contexts(job)[-1]
-    wanted = job.wishes.replicas
+    wanted = job.constraints.replicas
     copies = last_true(
-        lambda count: bool(fits(replace(job, wishes=replace(job.wishes, replicas=count)))),
+        lambda count: bool(
+            fits(replace(job, constraints=replace(job.constraints, replicas=count)))
+        ),
         0,
         min(wanted - 1, sum(len(machine.devices) for machine in job.machines)),
     )
@@ -49,7 +51,7 @@ def does_not_fit(job: Job, fits: Fits) -> DoesNotFitError:
         )
         options.insert(0, f"fewer copies (--replicas {copies})")
     else:
-        one = replace(job, wishes=replace(job.wishes, replicas=1))
+        one = replace(job, constraints=replace(job.constraints, replicas=1))
         cause, remedy = _missing_links(one, fits) or _missing_memory(one, context, fits)
         if remedy:
             options.append(remedy if wanted == 1 else f"for one copy, {remedy}")
@@ -59,14 +61,16 @@ def does_not_fit(job: Job, fits: Fits) -> DoesNotFitError:
 
 def _smaller(job: Job, context: int, fits: Fits) -> Iterator[str]:
     def shorter(steps: int) -> bool:
-        return bool(fits(replace(job, wishes=replace(job.wishes, context=steps * CONTEXT_STEP))))
+        return bool(
+            fits(replace(job, constraints=replace(job.constraints, context=steps * CONTEXT_STEP)))
+        )
 
     if context > CONTEXT_STEP and shorter(1):
         steps = last_true(shorter, 1, (context - 1) // CONTEXT_STEP)
         yield f"a shorter context (--context {steps * CONTEXT_STEP})"
-    for kv_type in _KV_TYPES[_KV_TYPES.index(job.wishes.kv_type) + 1 :]:
+    for kv_type in _KV_TYPES[_KV_TYPES.index(job.constraints.kv_type) + 1 :]:
         if kv_type in job.shape.kv_types and fits(
-            replace(job, wishes=replace(job.wishes, kv_type=kv_type))
+            replace(job, constraints=replace(job.constraints, kv_type=kv_type))
         ):
             yield f"a quantised cache (--kv-cache {kv_type})"
             break
@@ -125,8 +129,10 @@ def _missing_links(job: Job, fits: Fits) -> tuple[str, str] | None:
 def _missing_memory(job: Job, context: int, fits: Fits) -> tuple[str, str | None]:
     problem = Problem(job)
     devices = list(range(len(problem.devices)))
-    if job.wishes.split is not None:
-        devices = [device for slot in Split(problem, job.wishes.split).slots for device in slot]
+    if job.constraints.split is not None:
+        devices = [
+            device for slot in Split(problem, job.constraints.split).slots for device in slot
+        ]
     pools = {
         d: problem.pools[problem.devices[d][0].id, problem.devices[d][1].pool] for d in devices
     }
@@ -137,7 +143,7 @@ def _missing_memory(job: Job, context: int, fits: Fits) -> tuple[str, str | None
         for device in (largest, devices[-1])
     )
     have = int(problem.room[list(set(pools.values()))].clip(0).sum())
-    nodes = "the cluster has" if job.wishes.split is None else "the nodes in --split have"
+    nodes = "the cluster has" if job.constraints.split is None else "the nodes in --split have"
     cause = f"At a context of {context} this model needs at least {format_size(need)}"
     if problem.pieces == 1:
         cause = f"This {job.shape.architecture} model can't be split. {cause} on one device"
@@ -148,7 +154,7 @@ def _missing_memory(job: Job, context: int, fits: Fits) -> tuple[str, str | None
 
     # In a split any named node may be the one that is short, and so may a GPU's RAM.
     by_size = sorted(devices, key=lambda device: -problem.room[pools[device]])
-    owners = [problem.devices[device] for device in by_size[: 8 if job.wishes.split else 1]]
+    owners = [problem.devices[device] for device in by_size[: 8 if job.constraints.split else 1]]
     places = [([machine], {device.pool}) for machine, device in owners]
     places.append(([owners[0][0]], {owners[0][1].pool, RAM}))
     everyone = list({problem.devices[d][0].id: problem.devices[d][0] for d in devices}.values())

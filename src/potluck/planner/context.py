@@ -33,10 +33,10 @@ def longest_context(shape: ModelShape) -> int:
 
 def starting_contexts(job: Job) -> list[int]:
     """Contexts to try in turn. The last is the least that the wishes accept."""
-    if job.wishes.context is not None:
-        return [job.wishes.context]
+    if job.constraints.context is not None:
+        return [job.constraints.context]
     longest = longest_context(job.shape)
-    request = -(-(job.wishes.prompt_tokens + ANSWER_TOKENS) // CONTEXT_STEP) * CONTEXT_STEP
+    request = -(-(job.constraints.prompt_tokens + ANSWER_TOKENS) // CONTEXT_STEP) * CONTEXT_STEP
     return sorted({min(max(request, _LEAST), longest), min(_LEAST, longest)}, reverse=True)
 
 

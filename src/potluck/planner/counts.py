@@ -5,15 +5,15 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.plan import Wishes
+from potluck.core.plan import Constraints
 from potluck.core.shape import ModelShape
 
 
-def with_fixed_cuts(shape: ModelShape, wishes: Wishes) -> tuple[ModelShape, Wishes]:
+def with_fixed_cuts(shape: ModelShape, constraints: Constraints) -> tuple[ModelShape, Constraints]:
     """The same problem with plain names, on a model that can be cut only where the user said."""
-    parts = [entry.partition("=") for entry in wishes.split or ()]
+    parts = [entry.partition("=") for entry in constraints.split or ()]
     if not any(equals for _, equals, _ in parts):
-        return shape, wishes
+        return shape, constraints
     total = len(shape.layers)
     given = [count.strip() for _, equals, count in parts if equals]
     counts = [int(count) for count in given if count.isdecimal() and len(count) < 6]
@@ -32,4 +32,4 @@ def with_fixed_cuts(shape: ModelShape, wishes: Wishes) -> tuple[ModelShape, Wish
             f"{', '.join(map(str, shape.cuts))}. Change the counts in --split, or leave them out."
         )
     names = tuple(name for name, _, _ in parts)
-    return replace(shape, cuts=shape.cuts and cuts), replace(wishes, split=names)
+    return replace(shape, cuts=shape.cuts and cuts), replace(constraints, split=names)

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from potluck.core.hardware import Links, Machine
-from potluck.core.plan import Drafting, Plan, Presence, Wishes
+from potluck.core.plan import Constraints, Drafting, Plan, Presence
 from potluck.core.shape import ModelShape
 from potluck.planner.loading import Loading, start_s
 from potluck.planner.patching import PAUSE_WEIGHT, Part, Patch, Patcher
@@ -38,7 +38,7 @@ def mend(
 
     `machines` are those that are left, and their memory includes what hot stages hold.
     """
-    job = Job(shape, machines, links, Wishes(old.context, old.kv_type), head_extra_bytes)
+    job = Job(shape, machines, links, Constraints(old.context, old.kv_type), head_extra_bytes)
     problem = Problem(job)
     if problem.devices and (plan := _patched(problem, old, presence, drafting)):
         return plan

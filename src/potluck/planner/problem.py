@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from potluck.core import memory
 from potluck.core.hardware import CPU, RAM, Device, Links, Machine
-from potluck.core.plan import Drafting, Plan, Presence, StagePlan, Wishes
+from potluck.core.plan import Constraints, Drafting, Plan, Presence, StagePlan
 from potluck.core.shape import ModelShape
 from potluck.planner.prediction import predict
 from potluck.planner.timing import ANSWER_TOKENS, Floats, Ints, Work, working_link
@@ -30,7 +30,7 @@ class Job(Struct, frozen=True):
     shape: ModelShape
     machines: Sequence[Machine]
     links: Links
-    wishes: Wishes
+    constraints: Constraints
     head_extra_bytes: int
     any_fit: bool = False  # Whether the question is only if something fits.
     presence: Presence | None = None
@@ -81,7 +81,7 @@ class Problem:
                 self.pools[machine.id, name] = len(room)
                 room.append(machine.memory.get(name, 0))
         self.room = np.array(room, dtype=np.int64)
-        self.work = Work(shape, job.wishes.prompt_tokens, ring=True)
+        self.work = Work(shape, job.constraints.prompt_tokens, ring=True)
         self.later_chunks = self.work.chunks - 1
         self.roles = [self._roles(index) for index in range(len(self.devices))]
 
@@ -127,7 +127,7 @@ class Problem:
 
     @cached_property
     def _whole_work(self) -> Work:
-        return Work(self.job.shape, self.job.wishes.prompt_tokens, ring=False)
+        return Work(self.job.shape, self.job.constraints.prompt_tokens, ring=False)
 
     def _surcharge(self, machine: Machine) -> Floats | float:
         if self.job.presence is None:
@@ -173,7 +173,7 @@ class Packing:
         self.problem = problem
         self.any_fit = any_fit or problem.job.any_fit  # Whether the first layout found will do.
         self.context = context
-        shape, kv_type = problem.job.shape, problem.job.wishes.kv_type
+        shape, kv_type = problem.job.shape, problem.job.constraints.kv_type
         slots = memory.sequence_slots(shape)
         sizes = [memory.layer_bytes(layer, context, kv_type, slots) for layer in shape.layers]
         experts = [layer.expert_bytes for layer in shape.layers]
@@ -242,9 +242,9 @@ class Packing:
                     prompt_gpu=role.prompt_gpu.name if role.prompt_gpu else None,
                 )
             )
-        prompt_tokens = job.wishes.prompt_tokens
+        prompt_tokens = job.constraints.prompt_tokens
         speed = predict(job.shape, job.machines, job.links, stages, prompt_tokens, drafting)
-        return Plan(tuple(stages), self.context, job.wishes.kv_type, *speed)
+        return Plan(tuple(stages), self.context, job.constraints.kv_type, *speed)
 
     def _count(self, role: Role, head: bool, whole: bool) -> list[Draw]:
         job = self.problem.job

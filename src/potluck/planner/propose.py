@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import Links, Machine
 from potluck.core.memory import CONTEXT_STEP
-from potluck.core.plan import Drafting, Plan, Presence, Proposal, Wishes
+from potluck.core.plan import Constraints, Drafting, Plan, Presence, Proposal
 from potluck.core.shape import ModelShape
 from potluck.planner.advice import does_not_fit
 from potluck.planner.context import Solver, starting_contexts, stretch
@@ -28,7 +28,7 @@ def plan(
     shape: ModelShape,
     machines: Sequence[Machine],
     links: Links,
-    wishes: Wishes,
+    constraints: Constraints,
     *,
     head_extra_bytes: int = 0,
     drafting: Drafting | None = None,
@@ -40,12 +40,12 @@ def plan(
     win near ties. Raises InvalidRequestError for wishes that no cluster could meet, and
     DoesNotFitError for those that this one can't.
     """
-    _check(shape, wishes)
-    shape, wishes = with_fixed_cuts(shape, wishes)
-    job = Job(shape, machines, links, wishes, head_extra_bytes)
+    _check(shape, constraints)
+    shape, constraints = with_fixed_cuts(shape, constraints)
+    job = Job(shape, machines, links, constraints, head_extra_bytes)
     # The search knows nothing of shared cores or of guesses. They come in once it has chosen.
     plain = Problem(replace(job, machines=[replace(machine, cores="") for machine in machines]))
-    free = wishes.split is None
+    free = constraints.split is None
     found = place(Problem(replace(plain.job, presence=presence)) if presence and free else plain)
     plans: list[Plan] = []
     for index, each in enumerate(found):
@@ -62,7 +62,7 @@ def plan(
 
 def place(problem: Problem) -> list[Plan]:
     """A plan for each copy, or DoesNotFitError."""
-    plans = _place(problem, problem.job.wishes.replicas)
+    plans = _place(problem, problem.job.constraints.replicas)
     if plans is None:
         raise does_not_fit(replace(problem.job, presence=None), _fits)
     return plans
@@ -74,27 +74,27 @@ def _lead(one: Plan, other: Plan) -> float:
     return other_s / one_s
 
 
-def _check(shape: ModelShape, wishes: Wishes) -> None:
-    if wishes.context is not None and not 1 <= wishes.context <= shape.trained_context:
+def _check(shape: ModelShape, constraints: Constraints) -> None:
+    if constraints.context is not None and not 1 <= constraints.context <= shape.trained_context:
         raise InvalidRequestError(
-            f"A context of {wishes.context} is outside what this model was trained for. "
+            f"A context of {constraints.context} is outside what this model was trained for. "
             f"Ask for at least 1 and at most --context {shape.trained_context}."
         )
-    if wishes.kv_type not in shape.kv_types:
+    if constraints.kv_type not in shape.kv_types:
         raise InvalidRequestError(
-            f"This model can't use a {wishes.kv_type} cache. "
+            f"This model can't use a {constraints.kv_type} cache. "
             f"Give --kv-cache one of: {', '.join(shape.kv_types)}."
         )
-    if not 1 <= wishes.prompt_tokens <= _MOST_PROMPT_TOKENS:
+    if not 1 <= constraints.prompt_tokens <= _MOST_PROMPT_TOKENS:
         raise InvalidRequestError(f"--prompt-tokens must be from 1 to {_MOST_PROMPT_TOKENS}.")
-    if wishes.replicas < 1:
+    if constraints.replicas < 1:
         raise InvalidRequestError("--replicas must be at least 1.")
-    if wishes.replicas > 1 and wishes.split is not None:
+    if constraints.replicas > 1 and constraints.split is not None:
         raise InvalidRequestError("--split places one copy. Leave out --split or --replicas.")
 
 
 def _solver(problem: Problem) -> Solver:
-    names = problem.job.wishes.split
+    names = problem.job.constraints.split
     return FreeChoice() if names is None else Split(problem, names)
 
 
@@ -102,9 +102,9 @@ def _fits(job: Job) -> Plan | None:
     """Some plan that meets these wishes, without the search for a longer context."""
     context = starting_contexts(job)[-1]
     # One copy's choices decide whether the next fits, so replicas take no short cut.
-    job = replace(job, wishes=replace(job.wishes, context=context))
-    problem = Problem(replace(job, any_fit=job.wishes.replicas == 1))
-    plans = _place(problem, job.wishes.replicas)
+    job = replace(job, constraints=replace(job.constraints, context=context))
+    problem = Problem(replace(job, any_fit=job.constraints.replicas == 1))
+    plans = _place(problem, job.constraints.replicas)
     return plans[0] if plans else None
 
 
@@ -113,12 +113,14 @@ def _place(problem: Problem, replicas: int) -> list[Plan] | None:
     for context in starting_contexts(job):
         if replicas > 1:
             if plans := Replicator(problem, context).plans(replicas):
-                return plans if job.wishes.context else _stretch_replicas(job, plans)
+                return plans if job.constraints.context else _stretch_replicas(job, plans)
             continue
         packing = Packing(problem, context)
         if layout := solver.best(packing, np.inf):
             return [
-                packing.plan(layout) if job.wishes.context else stretch(packing, layout, solver)
+                packing.plan(layout)
+                if job.constraints.context
+                else stretch(packing, layout, solver)
             ]
     return None
 
@@ -128,7 +130,7 @@ def _stretch_replicas(job: Job, plans: list[Plan]) -> list[Plan]:
 
     def replan(context: int | None) -> list[Plan]:
         done: list[Plan] = []
-        wished = replace(job, wishes=replace(job.wishes, context=context))
+        wished = replace(job, constraints=replace(job.constraints, context=context))
         for place, old in enumerate(plans):
             others = [*(done if context else plans[:place]), *plans[place + 1 :]]
             done += _place(Problem(remainder(wished, seats([old]), others)), 1) or [old]
@@ -146,10 +148,10 @@ def _stretch_replicas(job: Job, plans: list[Plan]) -> list[Plan]:
 
 def _single(problem: Problem) -> Plan | None:
     job = problem.job
-    wishes = replace(job.wishes, split=None)
+    constraints = replace(job.constraints, split=None)
     weights = sum(layer.weight_bytes for layer in job.shape.layers)
     alone = [
-        Problem(replace(job, machines=[machine], wishes=wishes))
+        Problem(replace(job, machines=[machine], constraints=constraints))
         for machine in problem.machines
         if sum(machine.memory.values()) >= weights
     ]
@@ -162,6 +164,8 @@ def _single(problem: Problem) -> Plan | None:
         if best:
             packing, layout = best
             return (
-                packing.plan(layout) if wishes.context else stretch(packing, layout, FreeChoice())
+                packing.plan(layout)
+                if constraints.context
+                else stretch(packing, layout, FreeChoice())
             )
     return None

@@ -19,8 +19,8 @@ def recut(job: Job, plan: Plan, drafting: Drafting | None) -> Plan:
     seated = [seat for stage in plan.stages if (seat := problem.seated(stage))]
     roles, ends = [role for role, _, _ in seated], [end for _, _, end in seated]
     if drafting is not None and len(roles) > 1:
-        timed = levelled(problem, [role.device for role in roles]) if job.wishes.split else job
-        prompt_tokens = job.wishes.prompt_tokens
+        timed = levelled(problem, [role.device for role in roles]) if job.constraints.split else job
+        prompt_tokens = job.constraints.prompt_tokens
         ring = Ring(job.shape, timed.machines, timed.links, plan.stages, prompt_tokens, drafting)
 
         def pace(ends: list[int]) -> Pace:

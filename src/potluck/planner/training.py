@@ -197,7 +197,7 @@ def _recomputing(choice: _Choice) -> Iterator[str]:
     names = [
         place.name
         for pipeline in choice.groups
-        for place, seat in zip(pipeline.places, pipeline.group.seats, strict=True)
+        for place, seat in zip(pipeline.places, pipeline.group.ranks, strict=True)
         if seat.checkpointing
     ]
     if names:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from potluck.core.hardware import Link, Links
-from potluck.core.training import Group, Seat
+from potluck.core.training import Rank, Replica
 from potluck.planner.timing import working_link
 from potluck.planner.training_memory import Footprint, Load
 from potluck.planner.training_places import Place
@@ -28,7 +28,7 @@ _LOCAL = Link(0.0, 1e9)
 @dataclass(frozen=True)
 class Pipeline:
     places: tuple[Place, ...]
-    group: Group
+    group: Replica
     step_s: float
 
 
@@ -117,7 +117,7 @@ class Builder:
             again = layers > limits[rank][0]
             load = Load(layers, micro_rows, flights[rank], rank == count - 1, again, self.averaging)
             seats.append(
-                Seat(
+                Rank(
                     machine=place.machine.id,
                     device=place.device.name,
                     layers=(first, first := first + layers),
@@ -127,7 +127,7 @@ class Builder:
                 )
             )
         times_s = [seat_s(rank, layers) for rank, layers in enumerate(counts)]
-        group = Group(seats=tuple(seats), micro_rows=micro_rows)
+        group = Replica(ranks=tuple(seats), micro_rows=micro_rows)
         return Pipeline(order, group, self._step_s(order, times_s, micro_rows))
 
     def _count_most_layers(

@@ -39,7 +39,7 @@ class _Judge:
 
     def reason(self, device: int) -> str:
         problem = self._problem
-        if problem.job.wishes.split is not None:
+        if problem.job.constraints.split is not None:
             return "not chosen by --split"
         if lack := self._lack(device):
             return lack

@@ -29,13 +29,14 @@ class Admission:
 
     def add(self, request: Request) -> None:
         """An answer that has begun goes before new ones, and before longer ones like it."""
-        most = MAX_WAITING_RESUMED if request.said else MAX_WAITING
+        most = MAX_WAITING_RESUMED if request.output_tokens else MAX_WAITING
         if len(self.running) + len(self.waiting) >= len(self._cache.slots) + most:
             raise BusyError(f"{most} requests are already waiting. Try again shortly.")
         later = (
             place
             for place, other in enumerate(self.waiting)
-            if request.said and (not other.said or len(other.tokens) > len(request.tokens))
+            if request.output_tokens
+            and (not other.output_tokens or len(other.tokens) > len(request.tokens))
         )
         self.waiting.insert(next(later, len(self.waiting)), request)
         self._may_admit = True

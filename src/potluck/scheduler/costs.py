@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from potluck.core.memory import BATCH_ROWS
-from potluck.core.timing import Lap, RingCost, wasted_share
+from potluck.core.timing import RingCost, RoundTrip, wasted_share
 from potluck.scheduler.sizes import SMALL_BATCHES, Sizes
 
 MAX_DEPTH = 16
@@ -44,7 +44,7 @@ class Costs:
         self.wasted_share = wasted_share(shared_cores=self.shares_cores)
         self._derive()
 
-    def observe(self, lap: Lap, *, followed: bool) -> None:
+    def observe(self, lap: RoundTrip, *, followed: bool) -> None:
         """`followed` says that a later batch is in flight."""
         alone = not followed and lap.sent_s >= self._returned_s
         self._returned_s = lap.returned_s
@@ -59,7 +59,7 @@ class Costs:
             self._links.observe(lap.links_s)
         self._derive()
 
-    def _observe_small(self, lap: Lap, *, disturbed: bool) -> None:
+    def _observe_small(self, lap: RoundTrip, *, disturbed: bool) -> None:
         compute_s = sum(visit.compute_s for visit in lap.visits)
         behind_prompt = sum(visit.queued_s for visit in lap.visits) > compute_s
         # A single row that was held up would make every other size look cheap.

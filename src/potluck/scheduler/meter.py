@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import fmean
 
-from potluck.core.timing import Activity, Lap
+from potluck.core.timing import Activity, RoundTrip
 
 _WINDOW_S = 2.0
 
@@ -13,10 +13,10 @@ class Meter:
 
     def __init__(self) -> None:
         self._tokens = 0
-        self._laps: deque[tuple[Lap, int]] = deque()
+        self._laps: deque[tuple[RoundTrip, int]] = deque()
         self._since_s = 0.0  # When the time began in which those laps drew their tokens.
 
-    def note(self, lap: Lap, tokens: int) -> None:
+    def note(self, lap: RoundTrip, tokens: int) -> None:
         if not self._laps:
             self._since_s = lap.sent_s
         self._laps.append((lap, tokens))

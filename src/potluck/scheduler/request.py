@@ -50,7 +50,7 @@ class Request:
         return max(0, len(self.tokens) - 1 - self.sent)
 
     @property
-    def said(self) -> int:
+    def output_tokens(self) -> int:
         """The answer's tokens so far, whichever head drew them."""
         return len(self.tokens) - self.prompt_length
 
@@ -62,7 +62,7 @@ class Request:
         return "length" if len(self.tokens) >= self.limit else None
 
 
-class Drawn(Struct, frozen=True):
+class Sampled(Struct, frozen=True):
     request: str
     index: int  # The answer's tokens before this one.
     token: int | None  # None where the answer ends without another.

@@ -35,7 +35,7 @@ class Odds(NamedTuple):
     """Log probabilities by the model alone: before penalties, bias, grammar and temperature."""
 
     own: float
-    rivals: list[tuple[int, float]]  # The likeliest tokens, in order.
+    top_logprobs: list[tuple[int, float]]  # The likeliest tokens, in order.
 
 
 def draw(

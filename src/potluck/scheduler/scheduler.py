@@ -24,7 +24,7 @@ from potluck.scheduler.batch import Batch
 from potluck.scheduler.cache import Cache
 from potluck.scheduler.costs import TILE_ROWS, Costs
 from potluck.scheduler.grammar import Grammar
-from potluck.scheduler.request import Drawn, Request
+from potluck.scheduler.request import Request, Sampled
 from potluck.scheduler.sampling import Logits, draw, odds
 from potluck.scheduler.sizes import SMALL_BATCHES
 from potluck.scheduler.speculation import Speculator
@@ -72,7 +72,7 @@ class Scheduler:
         said: Sequence[int] = (),
         *,
         grammar: Grammar | None = None,
-    ) -> Drawn | None:
+    ) -> Sampled | None:
         """The answer carries on after `said`, which `grammar` has read.
 
         If that is all of the answer already, its end is returned and nothing runs.
@@ -97,7 +97,7 @@ class Scheduler:
                 "or shorten the chat, and ask again."
             )
         if said and request.finish:
-            return Drawn(request_id, len(said), None, 0, request.finish)
+            return Sampled(request_id, len(said), None, 0, request.finish)
         self._admission.add(request)
         self.prompt_rows += 1
         return None
@@ -138,7 +138,7 @@ class Scheduler:
             flight.withdrawn = True
         return [flight.batch.number for flight in stale]
 
-    def complete(self, number: int, logits: Logits | None) -> list[Drawn]:
+    def complete(self, number: int, logits: Logits | None) -> list[Sampled]:
         """Take a returned batch's logits, one row an output; None if it was not computed."""
         flight = self._flights.popleft()
         assert flight.batch.number == number
@@ -151,9 +151,9 @@ class Scheduler:
                 drawn.append(self._advance(request, logits[index]))
         return drawn
 
-    def _advance(self, request: Request, logits: Logits) -> Drawn:
+    def _advance(self, request: Request, logits: Logits) -> Sampled:
         assert request.slot is not None
-        generation, grammar, index = request.generation, request.grammar, request.said
+        generation, grammar, index = request.generation, request.grammar, request.output_tokens
         cached = min(request.cached or 0, request.prompt_length)
         try:
             allowed = grammar.allowed() if grammar else None
@@ -164,7 +164,7 @@ class Scheduler:
                 grammar.advance(token)
         except InvalidRequestError as error:
             self._admission.remove(request)
-            return Drawn(request.id, index, None, cached, "stop", failure=error.failure())
+            return Sampled(request.id, index, None, cached, "stop", failure=error.failure())
         guessed = self._speculator is not None and self._speculator.settle(request, token)
         if not guessed:
             self._cache.trim(request.slot, len(request.tokens))
@@ -173,11 +173,11 @@ class Scheduler:
         request.tokens.append(token)
         if self._is_end(token) and (grammar or not generation.ignore_eos):
             self._admission.remove(request)
-            return Drawn(request.id, index, None, cached, "stop")
+            return Sampled(request.id, index, None, cached, "stop")
         if finish := request.finish:
             self._admission.remove(request)
         chances = None if generation.logprobs is None else odds(logits, token, generation.logprobs)
-        return Drawn(request.id, index, token, cached, finish, chances)
+        return Sampled(request.id, index, token, cached, finish, chances)
 
     def _add_steps(self, flight: _Flight) -> None:
         answering = [request for request in self.running if not request.unread]
@@ -222,7 +222,7 @@ class Scheduler:
         # have paused come before both, shortest first, which makes the median pause least.
         if self._number % 2:
             reading.sort(key=lambda request: request.unread)
-        reading.sort(key=lambda request: request.unread if request.said else math.inf)
+        reading.sort(key=lambda request: request.unread if request.output_tokens else math.inf)
         total = sum(len(request.tokens) - (request.cached or 0) for request in reading)
         room = self._costs.chunk_rows(total, shared=shared)
         if not shared and len(reading[0].tokens) >= _LONG_PROMPT:

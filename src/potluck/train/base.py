@@ -20,7 +20,7 @@ from potluck.models.convert.checkpoint import PICKLES, weight_files
 from potluck.models.convert.description import read_weights
 from potluck.models.convert.documents import USE_GGUF, read_json
 from potluck.models.convert.layout import match_slots
-from potluck.models.hub_client import settings_from_environment
+from potluck.models.hub.client import settings_from_environment
 from potluck.models.inspection import Original
 from potluck.models.names import ModelName, is_gguf, parse_name
 from potluck.models.originals import Originals

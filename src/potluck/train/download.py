@@ -13,7 +13,7 @@ from potluck.core.errors import DiskError, PotluckError, UnavailableError
 from potluck.core.progress import Progress, Report
 from potluck.core.units import format_size
 from potluck.disk import replacing
-from potluck.models.hub_client import HubSettings
+from potluck.models.hub.client import HubSettings
 from potluck.models.inspection import Original
 from potluck.models.local import HubCache
 

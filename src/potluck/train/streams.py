@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import Tensor
 
 from potluck.core.units import MIB
-from potluck.jobs.post import Address, Post
+from potluck.jobs.channel import Address, Channel
 from potluck.jobs.tensors import pack, unpack
 
 _BUNDLE_BYTES = 16 * MIB
@@ -14,7 +14,7 @@ _PATIENCE_S = 0.2
 
 
 def send_tensors(
-    post: Post, to: Address, topic: str, tensors: Iterable[tuple[str, Tensor]]
+    post: Channel, to: Address, topic: str, tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
     sent = 0
     for sent, bundle in enumerate(_bundles(tensors), 1):
@@ -27,7 +27,7 @@ def send_tensors(
 
 
 def receive_tensors(
-    post: Post, sender: Address, topic: str, meanwhile: Callable[[], object] = lambda: None
+    post: Channel, sender: Address, topic: str, meanwhile: Callable[[], object] = lambda: None
 ) -> Iterator[dict[str, Tensor]]:
     """`meanwhile` is called several times a second while nothing comes."""
     while True:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from potluck.core.errors import BadModelError, CancelledError, PotluckError
 from potluck.core.jobs import Status
-from potluck.jobs.post import Gone
+from potluck.jobs.channel import Gone
 
 
 def lead(spec, office):
@@ -39,9 +39,9 @@ def ask(office, worker, *words):
     return json.loads(office.receive("done", worker).body)
 
 
-def hire(office, name, ram=0):
-    machine = next(offer.machine for offer in office.offers() if offer.machine.name == name)
-    return office.hire(machine.id, {"ram": ram})
+def spawn(office, name, ram=0):
+    machine = next(offer.machine for offer in office.resources() if offer.machine.name == name)
+    return office.spawn(machine.id, {"ram": ram})
 
 
 def attempt(call, *arguments):
@@ -107,17 +107,17 @@ def drain(post, count):
 
 def survey(spec, office):
     found = {"leader": about(office)}
-    for offer in office.offers():
+    for offer in office.resources():
         name = offer.machine.name
         if offer.refusal:
-            found[name] = {"refusal": offer.refusal, "forced": attempt(hire, office, name)}
+            found[name] = {"refusal": offer.refusal, "forced": attempt(spawn, office, name)}
         else:
-            found[name] = ask(office, hire(office, name), "about")
+            found[name] = ask(office, spawn(office, name), "about")
     return found
 
 
 def exchange(spec, office, sizes):
-    a, b = hire(office, "a"), hire(office, "b")
+    a, b = spawn(office, "a"), spawn(office, "b")
     tell(office, a, "swap", b, sizes)
     whole = [ask(office, b, "swap", a, sizes), json.loads(office.receive("done", a).body)]
     tell(office, b, "last_words", sizes)
@@ -126,29 +126,29 @@ def exchange(spec, office, sizes):
 
 
 def mishaps(spec, office):
-    frozen, dismissed, crashing = (hire(office, "b") for _ in range(3))
+    frozen, dismissed, crashing = (spawn(office, "b") for _ in range(3))
     children = [ask(office, worker, "start_child") for worker in (frozen, dismissed, crashing)]
     tell(office, frozen, "freeze")
     tell(office, crashing, "last_words", [])
-    office.dismiss(dismissed)
+    office.stop_worker(dismissed)
     ends = [await_end(office, worker) for worker in (frozen, dismissed, crashing)]
     return {"children": children, "ends": ends, "send": attempt(office.send, frozen, "do", b"")}
 
 
 def memory(spec, office, ram):
-    first = hire(office, "b", ram)
-    steps = [attempt(hire, office, "b", ram), attempt(office.resize, first, {"ram": 2 * ram})]
-    office.dismiss(first)
-    second = hire(office, "b", ram)
+    first = spawn(office, "b", ram)
+    steps = [attempt(spawn, office, "b", ram), attempt(office.resize, first, {"ram": 2 * ram})]
+    office.stop_worker(first)
+    second = spawn(office, "b", ram)
     office.resize(second, {"ram": 0})
-    return {"steps": [*steps, attempt(hire, office, "b", ram)]}
+    return {"steps": [*steps, attempt(spawn, office, "b", ram)]}
 
 
 def count(spec, office, steps=10**6, on=(), ram=0):
     """Counts until it is stopped, with workers on those nodes, and keeps its place."""
     place = Path(spec.out) / "place"
     start = int(place.read_text()) if spec.resume and place.exists() else 0
-    workers = [hire(office, name, ram) for name in on]
+    workers = [spawn(office, name, ram) for name in on]
     pids = [os.getpid(), *(ask(office, w, "about")["pid"] for w in workers)]
     pids += [ask(office, worker, "start_child") for worker in workers]
     notes, curve = (f"pids {json.dumps(pids)}", f"from {start}"), []
@@ -168,10 +168,10 @@ def count(spec, office, steps=10**6, on=(), ram=0):
 
 
 def see_off(spec, office, name_of_node):
-    worker = hire(office, name_of_node)
+    worker = spawn(office, name_of_node)
     ask(office, worker, "about")
     office.publish(Status(phase="hired"))
-    while any(offer.machine.name == name_of_node for offer in office.offers()):
+    while any(offer.machine.name == name_of_node for offer in office.resources()):
         time.sleep(0.05)
     time.sleep(1)  # As a checkpoint takes.
     return {"last_words_from": ask(office, worker, "about")["node"]}
@@ -183,9 +183,9 @@ def dawdle(spec, office):
 
 
 def take_all(spec, office, ram):
-    while office.offers()[0].machine.memory["ram"] < ram:
+    while office.resources()[0].machine.memory["ram"] < ram:
         time.sleep(0.1)
-    hire(office, "a", ram)
+    spawn(office, "a", ram)
     return {}
 
 
@@ -203,7 +203,7 @@ def crash(spec, office, times):
 
 
 def pace(spec, office, size, count):
-    worker = hire(office, "b")
+    worker = spawn(office, "b")
     ask(office, worker, "about")
     began = time.perf_counter()
     for _ in range(50):

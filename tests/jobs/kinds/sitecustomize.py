@@ -3,7 +3,7 @@
 import os
 import sys
 
-if "potluck.node.jobs" in sys.orig_argv:
+if "potluck.jobhost" in sys.orig_argv:
     import errands
 
     sys.modules["potluck.train.leader"] = sys.modules["potluck.train.worker"] = errands

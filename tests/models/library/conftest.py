@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from potluck.models import hub_client
+from potluck.models.hub import client
 from tests.support.hub import StandInHub
 from tests.support.libraries import Members, random_safetensors, tensors_in
 from tests.support.random_models import random_model
@@ -36,7 +36,7 @@ def hub(originals, tmp_path, monkeypatch):
     # The stand-in speaks plain HTTP, and loading certificates would be most of a test's time.
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-    monkeypatch.setattr(hub_client, "FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(client, "FIRST_DELAY_S", 0.001)
     with StandInHub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")

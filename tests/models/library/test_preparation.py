@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from potluck.cluster.reconcile import Duty
+from potluck.cluster.reconcile import Assignment
 from potluck.cluster.state import ModelRef
 from potluck.core.plan import LoadOptions, Plan, StagePlan
-from potluck.node.preparation import prepare
+from potluck.stage.preparation import prepare
 
 
 @pytest.mark.parametrize("tensor", ["blk.5.ffn_down.weight", "token_embd.weight"])
@@ -21,7 +21,7 @@ def test_a_damaged_tensor_is_fetched_again(tensor, library, tmp_path):
     placement = SimpleNamespace(id="p", plan=Plan(stages, 256, "f16", 1.0, 1.0), cost=None)
 
     def files():
-        setup = prepare(Duty(order, placement, 1), library, tmp_path, 1, lambda _: None)
+        setup = prepare(Assignment(order, placement, 1), library, tmp_path, 1, lambda _: None)
         return Path(setup.path).read_bytes(), Path(setup.head.table.path).read_bytes()
 
     sound = files()

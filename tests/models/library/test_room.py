@@ -11,8 +11,8 @@ import pytest
 from potluck.core.errors import CancelledError, DiskError, UnavailableError
 from potluck.core.units import GIB
 from potluck.engine.quantise import quantise
-from potluck.models import store
 from potluck.models.library import Library
+from potluck.models.store import folders
 from tests.support.libraries import names, pull
 
 TENSOR = "blk.0.attn_q.weight"
@@ -118,7 +118,7 @@ def test_the_cap_counts_what_a_running_fetch_has_yet_to_write(hub, originals, tm
 
 
 def test_models_that_were_only_looked_at_do_not_pile_up(members, library, monkeypatch):
-    monkeypatch.setattr(store, "MAX_UNLISTED", 2)
+    monkeypatch.setattr(folders, "MAX_UNLISTED", 2)
     pull(library, library.resolve("org/gguf"), [TENSOR])
     keys = [library.resolve(f"org/safetensors:{q}").key for q in ("F16", "F32", "Q8_0", "Q4_0")]
     kept = {path.name for path in (members.root / "a" / "models").iterdir()}

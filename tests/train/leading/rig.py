@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from potluck.client.training import training_spec
 from potluck.jobs.out import claim
-from potluck.train import orders
+from potluck.train import protocol
 from potluck.train.leader import lead
 from potluck.train.worker import work
 from tests.convert.checkpoints import write_byte_tokenizer, write_json
@@ -65,7 +65,7 @@ def write_text(path, lines=400):
     return path
 
 
-def offers(names):
+def resources(names):
     return [offer(name, is_submitter=not place) for place, name in enumerate(names)]
 
 
@@ -73,17 +73,17 @@ class Office(ThreadOffice):
     """`before(office, node, order)` is called as each order is sent, and may give another."""
 
     def __init__(self, names, before=None):
-        super().__init__(work, offers(names))
+        super().__init__(work, resources(names))
         self.orders = []
         self.digests = []
         self._before = before
 
     def send(self, to, topic, body):
-        if topic == orders.ORDERS:
-            node, order = to.partition("/")[0], orders.order_decoder.decode(body)
+        if topic == protocol.ORDERS:
+            node, order = to.partition("/")[0], protocol.order_decoder.decode(body)
             self.orders.append((node, order))
             if self._before and (other := self._before(self, node, order)):
-                body = orders.encode(other)
+                body = protocol.encode(other)
         super().send(to, topic, body)
 
     def sent(self, kind, node=None):

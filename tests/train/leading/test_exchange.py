@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from potluck.train.orders import Commit, Exchange, Route
 from potluck.train.packed_rows import pack_rows, unpack_rows
+from potluck.train.protocol import Commit, Exchange, Route
 from potluck.train.rows import IGNORED, Rows
 from potluck.train.worker.exchange import Round
 from potluck.train.worker.outer import Outer
@@ -25,7 +25,7 @@ class Groups:
 
     def __init__(self, count, seed=0):
         draw, self.exchange, self.rounds = random.Random(seed), office.Exchange(), 0
-        self.seats = []
+        self.ranks = []
         for member in range(count):
             owners = {name: draw.randrange(3) for name in SHAPES}
             for seat in set(owners.values()):
@@ -33,14 +33,14 @@ class Groups:
                     n: nn.Parameter(torch.zeros(SHAPES[n])) for n in SHAPES if owners[n] == seat
                 }
                 post = self.exchange.open(f"{member}.{seat}", "leader", "node")
-                self.seats.append((member, post, held, Outer(held)))
+                self.ranks.append((member, post, held, Outer(held)))
 
     def move(self, member, deltas):
         for name, parameter in self.tensors(member, lambda held, _: held).items():
             parameter.data += deltas[name]
 
     def tensors(self, member, which=lambda _, outer: outer.anchor):
-        found = (which(held, outer) for m, _, held, outer in self.seats if m == member)
+        found = (which(held, outer) for m, _, held, outer in self.ranks if m == member)
         return {name: tensor for each in found for name, tensor in each.items()}
 
     def average(self, shares, bits, commit=PLAIN):
@@ -49,7 +49,7 @@ class Groups:
         def take_part(seat):
             member, post, held, outer = seat
             routes = [[] for _ in shares]
-            for other, theirs, also, _ in self.seats:
+            for other, theirs, also, _ in self.ranks:
                 places = [place for place, name in enumerate(sorted(held)) if name in also]
                 routes[other].append(Route(theirs.address, places))
             order = Exchange(f"{self.rounds}/", member, shares, routes, bits)
@@ -57,8 +57,8 @@ class Groups:
             exchange.gather(outer.delta)
             outer.commit(exchange, commit)
 
-        with ThreadPoolExecutor(len(self.seats)) as pool:
-            list(pool.map(take_part, self.seats))
+        with ThreadPoolExecutor(len(self.ranks)) as pool:
+            list(pool.map(take_part, self.ranks))
 
 
 def noise(seed):

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from potluck.core.errors import CancelledError, DoesNotFitError, InvalidRequestError, PotluckError
 from potluck.jobs.out import checkpoint_folders
-from potluck.jobs.parcels import Ended
-from potluck.train import orders
+from potluck.jobs.protocol import Ended
+from potluck.train import protocol
 from potluck.train.leader import job, staffing
 from potluck.train.leader.task import TaskSubject
-from potluck.train.orders import Commit, Exchange, Give, Step
+from potluck.train.protocol import Commit, Exchange, Give, Step
 from tests.support.post import offer
 from tests.train.leading import rig
 from tests.train.leading.rig import Office, at, distance, stop, train
@@ -128,12 +128,13 @@ def test_an_adapter_resumes_exactly_but_not_on_other_data_or_another_model(text,
 
 
 @pytest.mark.parametrize(
-    ("count", "kind"), [(1, orders.Build), (2, Step), (17, Step), (3, Give), (2, orders.Evaluate)]
+    ("count", "kind"),
+    [(1, protocol.Build), (2, Step), (17, Step), (3, Give), (2, protocol.Evaluate)],
 )
 def test_a_lone_worker_killed_at_any_moment_changes_nothing(task, tmp_path, count, kind):
     settings = task() | {"steps": 30, "checkpoint_every": 1e-3}
     train(Office("a"), tmp_path / "whole", **settings)
-    kill = at(count, kind, "a", lambda office: office.dismiss(office.worker("a"), "Killed."))
+    kill = at(count, kind, "a", lambda office: office.stop_worker(office.worker("a"), "Killed."))
     train(office := Office("a", kill), tmp_path / "cut", **settings)
     assert "Lost a" in office.notes and distance(tmp_path / "whole", tmp_path / "cut") == 0
 
@@ -142,7 +143,7 @@ def test_a_lone_worker_killed_during_the_last_checkpoint_is_replaced(task, tmp_p
     def kill(office, node, order):
         assert len(office.sent(Give)) < 3, "It keeps asking a worker that is gone."
         if isinstance(order, Give) and len(office.sent(Give)) == 1:
-            office.dismiss(office.worker("a"), "Killed.")
+            office.stop_worker(office.worker("a"), "Killed.")
 
     assert train(office := Office("a", kill), tmp_path / "out", **task(), steps=5)["steps"] == 5
     assert "Lost a" in office.notes
@@ -225,7 +226,7 @@ def test_a_group_with_no_room_to_average_saves_and_plans_again_for_a_new_node(
 
     def before(office, node, order):
         if isinstance(order, Step):
-            office.offered = rig.offers("ab")
+            office.offered = rig.resources("ab")
             office.stopping = node == "b"
 
     monkeypatch.setattr(TaskSubject, "arrange", cramped)
@@ -239,7 +240,7 @@ def test_a_group_with_no_room_to_average_saves_and_plans_again_for_a_new_node(
 def test_a_member_whose_weights_drift_takes_the_others(task, tmp_path):
     other_step = at(2, Commit, "b", lambda _: Commit(0.123, 0.0, spoilt=False, last=False))
     train(office := Office("abc", other_step), tmp_path / "out", **task(), steps=30, round_steps=3)
-    assert "on b had drifted" in office.notes and len(office.sent(orders.Take)) == 1
+    assert "on b had drifted" in office.notes and len(office.sent(protocol.Take)) == 1
 
 
 @pytest.mark.parametrize("poisoned", [[7], [10], range(1, 1000)], ids=["once", "last", "always"])

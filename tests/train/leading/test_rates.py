@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import get_scheduler
 
-from potluck.train import orders
+from potluck.train import protocol
 from tests.train.leading.rig import TASK, Office, train
 
 
@@ -17,4 +17,4 @@ def test_the_rate_falls_from_the_end_of_the_warmup_as_in_transformers(schedule, 
     optimiser = torch.optim.SGD([torch.zeros(1)], 0.01)
     (share,) = get_scheduler(schedule, optimiser, warmup, steps).lr_lambdas
     wanted = [0.01 * share(max(step, warmup)) for step in range(steps)]  # A worker warms up itself.
-    assert [step.lr for step in office.sent(orders.Step)] == pytest.approx(wanted)
+    assert [step.lr for step in office.sent(protocol.Step)] == pytest.approx(wanted)

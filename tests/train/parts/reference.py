@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from potluck.core.training import Group, Lora, Seat, Workload
+from potluck.core.training import Lora, Rank, Replica, Workload
 from potluck.train.model import libraries
 from potluck.train.rows import IGNORED, Rows
 
@@ -68,8 +68,8 @@ class Case:
     @property
     def group(self):
         same = {"device": "cpu", "memory": {}, "threads": 1, "checkpointing": self.checkpointing}
-        seats = (Seat(machine="m", layers=run, **same) for run in itertools.pairwise(self.cuts))
-        return Group(seats=tuple(seats), micro_rows=self.micro_rows)
+        seats = (Rank(machine="m", layers=run, **same) for run in itertools.pairwise(self.cuts))
+        return Replica(ranks=tuple(seats), micro_rows=self.micro_rows)
 
 
 def drawn(name, shape):

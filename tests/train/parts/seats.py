@@ -9,8 +9,8 @@ from contextlib import closing
 import msgspec
 import torch
 
-from potluck.jobs.mailbox import Mailbox
-from potluck.jobs.parcels import Ended, Mail
+from potluck.jobs.fragments import FragmentChannel
+from potluck.jobs.protocol import Ended, Packet
 from potluck.train.pipeline import build_part
 from tests.train.parts.reference import base_weights, draw_adapters
 
@@ -90,7 +90,7 @@ class InSeat:
 def _serve(rank, inboxes, notices, pipe):
     torch.set_num_threads(1)
     facts = {"leader": "0", "node": f"node{rank}", "threads": 1, "may_run_code": False}
-    post = Mailbox(
+    post = FragmentChannel(
         lambda mail: inboxes[int(mail.to)].put(msgspec.msgpack.encode(mail)),
         address=str(rank),
         host="127.0.0.1",
@@ -99,7 +99,7 @@ def _serve(rank, inboxes, notices, pipe):
 
     def deliver(queue):
         while True:
-            post.take(msgspec.msgpack.decode(queue.get(), type=Mail))
+            post.take(msgspec.msgpack.decode(queue.get(), type=Packet))
 
     def audit(event, args):
         if seat and event == "pickle.find_class":

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from potluck.core.errors import InvalidRequestError
-from potluck.jobs.post import Gone, Interrupted
+from potluck.jobs.channel import Gone, Interrupted
 from tests.train.parts import work
 from tests.train.parts.reference import (
     FEATURES,
@@ -23,7 +23,7 @@ THREE = (0, 1, 3, 4)
 
 
 @pytest.fixture(scope="module")
-def seats():
+def ranks():
     with closing(Seats(3)) as started:
         yield started
 

@@ -15,7 +15,7 @@ from potluck.api.streams import Json, json_response
 from potluck.chat.style import thinking_of
 from potluck.core.views import ModelView, PlacementView
 from potluck.models.architectures.embedding import embeds
-from potluck.models.header import Header, Single
+from potluck.models.gguf.header import Header, Single
 from potluck.models.names import parse_name
 
 # Clients decide from this what they may send, so it is Ollama's number and not ours.

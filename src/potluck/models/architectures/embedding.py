@@ -2,7 +2,7 @@
 
 from gguf.constants import PoolingType
 
-from potluck.models.header import Header, Single
+from potluck.models.gguf.header import Header, Single
 
 MAX_INPUT_TOKENS = 8192  # Read in one pass, an input takes memory by the square of its length.
 

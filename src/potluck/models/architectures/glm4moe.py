@@ -4,7 +4,7 @@ from gguf.constants import GGUFValueType
 
 from potluck.models.architectures.layout import Layout
 from potluck.models.architectures.rule import Keys, Rule, leading_dense_keys
-from potluck.models.header import Array
+from potluck.models.gguf.header import Array
 
 _SECTIONS = "rope.dimension_sections"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from potluck.models.architectures.layout import Layout
 from potluck.models.architectures.rule import Keys, Rule
-from potluck.models.header import bad_key
+from potluck.models.gguf.header import bad_key
 
 
 class Granite(Rule):

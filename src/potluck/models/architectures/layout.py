@@ -3,7 +3,7 @@
 import re
 
 from potluck.core.errors import BadModelError
-from potluck.models.header import Array, Header, TensorInfo, bad_key
+from potluck.models.gguf.header import Array, Header, TensorInfo, bad_key
 
 TABLE = "token_embd.weight"
 OUTPUT = "output.weight"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gguf.constants import GGUFValueType
 
 from potluck.models.architectures.layout import Layout
-from potluck.models.header import Array, Single, Value
+from potluck.models.gguf.header import Array, Single, Value
 
 # Keys without the architecture's prefix. None removes a key.
 Keys = dict[str, Value | None]

@@ -12,7 +12,7 @@ from potluck.models.convert.config import Sizes, Width
 from potluck.models.convert.documents import FETCH_AGAIN, read_json, read_optional_json
 from potluck.models.convert.layout import Slot, check_slots, linear
 from potluck.models.files import Files
-from potluck.models.header import Single, Value
+from potluck.models.gguf.header import Single, Value
 
 _MODULES = "modules.json"
 _POOLINGS = {

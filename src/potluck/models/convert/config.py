@@ -9,7 +9,7 @@ from potluck.core.errors import BadModelError
 from potluck.models.convert.documents import FETCH_AGAIN, USE_GGUF, read_json
 from potluck.models.convert.rope import Count, Positive, Rope, RopeSettings, translate
 from potluck.models.files import Files
-from potluck.models.header import Single, Value
+from potluck.models.gguf.header import Single, Value
 
 MAX_HEAD_DIM = 1024
 MAX_WIDTH = 1 << 20

@@ -14,7 +14,7 @@ from potluck.models.convert.recipe import Recipe
 from potluck.models.convert.tokenizer import tokenizer_metadata
 from potluck.models.convert.wordpiece import wordpiece_metadata
 from potluck.models.files import Files
-from potluck.models.header import Header, Single, TensorInfo
+from potluck.models.gguf.header import Header, Single, TensorInfo
 
 
 class Conversion(Struct, frozen=True):

@@ -6,7 +6,7 @@ from msgspec import Struct
 from potluck.core.errors import BadModelError
 from potluck.models.convert.documents import FETCH_AGAIN, USE_GGUF
 from potluck.models.convert.splitting import Style
-from potluck.models.header import Array
+from potluck.models.gguf.header import Array
 
 BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 

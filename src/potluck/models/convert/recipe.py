@@ -25,7 +25,7 @@ from potluck.models.convert.config import MAX_HEAD_DIM
 from potluck.models.convert.documents import FETCH_AGAIN
 from potluck.models.convert.lora import Change, Delta
 from potluck.models.convert.mix import FLOAT_TYPES, TENSOR_TYPES
-from potluck.models.header import TensorInfo
+from potluck.models.gguf.header import TensorInfo
 
 Quantise = Callable[[NDArray[np.float32], int], bytes]
 

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from potluck.core.errors import BadModelError
 from potluck.models.convert.documents import FETCH_AGAIN, USE_GGUF
-from potluck.models.header import Single, Value
+from potluck.models.gguf.header import Single, Value
 
 Count = Annotated[int, Meta(gt=0, lt=1 << 31)]
 Positive = Annotated[float, Meta(gt=1e-30, lt=1e30)]  # GGUF keeps these as 32-bit floats.

@@ -12,7 +12,7 @@ from potluck.models.convert.config import Config
 from potluck.models.convert.documents import FETCH_AGAIN, read_optional_json, read_text
 from potluck.models.convert.pieces import AddedToken, Pieces
 from potluck.models.files import Files
-from potluck.models.header import Array, Single, Value
+from potluck.models.gguf.header import Array, Single, Value
 
 # GGUF has no list of end tokens, but libllama ends an answer at the token in any of these roles.
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")

@@ -12,7 +12,7 @@ from potluck.models.convert.documents import FETCH_AGAIN, USE_GGUF, parse_json, 
 from potluck.models.convert.pieces import BYTE_TOKENS, AddedToken, Pieces
 from potluck.models.convert.splitting import Step, recognise
 from potluck.models.files import Files
-from potluck.models.header import Array
+from potluck.models.gguf.header import Array
 
 NAME = "tokenizer.json"
 MAX_TOKENIZER_BYTES = 64 * MIB

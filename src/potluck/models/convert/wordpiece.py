@@ -16,7 +16,7 @@ from potluck.models.convert.pieces import AddedToken, Pieces
 from potluck.models.convert.splitting import Style
 from potluck.models.convert.tokenizer_json import MAX_TOKENIZER_BYTES, NAME
 from potluck.models.files import Files
-from potluck.models.header import Array, Single, Value
+from potluck.models.gguf.header import Array, Single, Value
 
 _CONTINUES = "##"
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from potluck.chat.job import Job
+from potluck.chat.job import RenderRequest
 from potluck.chat.prompt import render
 from potluck.chat.style import thinking_of
 from potluck.core.errors import BadModelError, InvalidRequestError
@@ -109,7 +109,7 @@ class Turns:
         tools = Tools(chat.tools)
         request = ChatRequest("", tuple(messages), Generation(), tools=tools, prefill=closed)
         try:
-            text = render(Job(self._tokenizer.templates, request, self._now))
+            text = render(RenderRequest(self._tokenizer.templates, request, self._now))
         except (InvalidRequestError, BadModelError) as error:
             raise BadRow(f"{str(error)[0].lower()}{str(error)[1:]}") from error
         if not text:

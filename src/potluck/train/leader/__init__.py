@@ -6,8 +6,8 @@ from typing import Any
 from potluck.core.errors import CancelledError, InvalidRequestError
 from potluck.core.jobs import JobSpec
 from potluck.core.train_settings import TrainSettings, read_settings
+from potluck.jobs.channel import LeaderContext
 from potluck.jobs.checkpoints import Checkpoints
-from potluck.jobs.post import Office
 from potluck.train.leader.board import Board
 from potluck.train.leader.history import History
 from potluck.train.leader.job import Job
@@ -15,7 +15,7 @@ from potluck.train.leader.subject import Subject
 from potluck.train.recipe import remember
 
 
-def lead(spec: JobSpec, office: Office) -> dict[str, Any]:
+def lead(spec: JobSpec, office: LeaderContext) -> dict[str, Any]:
     settings, out = read_settings(spec.settings), Path(spec.out)
     board, checkpoints = Board(office), Checkpoints(out, settings.keep)
     saved = checkpoints.latest()
@@ -40,7 +40,7 @@ def lead(spec: JobSpec, office: Office) -> dict[str, Any]:
     return _result(final.record(History), subject, out)
 
 
-def _open(settings: TrainSettings, out: Path, office: Office, board: Board) -> Subject:
+def _open(settings: TrainSettings, out: Path, office: LeaderContext, board: Board) -> Subject:
     def report(phase: str) -> None:
         if office.stopping:
             raise CancelledError("The job was stopped before its first step.")

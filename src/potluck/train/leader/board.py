@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from potluck.core.jobs import Share, Status
-from potluck.jobs.post import Office
+from potluck.jobs.channel import LeaderContext
 from potluck.train.leader.crew import Team
 from potluck.train.leader.history import History
 
@@ -16,7 +16,7 @@ _MOST_NOTES = 1000
 
 
 class Board:
-    def __init__(self, office: Office) -> None:
+    def __init__(self, office: LeaderContext) -> None:
         self.phase = "starting"
         self.waiting = False
         self.unit = "tokens"
@@ -83,7 +83,7 @@ def _shares(teams: Sequence[Team]) -> list[Share]:
     shares = []
     for number, team in enumerate(teams, 1):
         rate = team.batch / team.pace.step_s if team.pace.step_s else 0.0
-        for node, seat in zip(team.nodes, team.group.seats, strict=True):
+        for node, seat in zip(team.nodes, team.group.ranks, strict=True):
             first, end = seat.layers
             role = f"layers {first}-{end - 1}" if len(team.nodes) > 1 else "the whole model"
             if len(teams) > 1:

@@ -10,18 +10,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from potluck.core.training import Group
-from potluck.jobs.post import Address, Gone, Office
-from potluck.train import orders
+from potluck.core.training import Replica
+from potluck.jobs.channel import Address, Gone, LeaderContext
+from potluck.train import protocol
 from potluck.train.leader.dealing import Pace
-from potluck.train.orders import Answer, Failed, Order, Stepped
+from potluck.train.protocol import Answer, Failed, Order, Stepped
 
 _CHECK_EVERY_S = 0.1
 
 
 @dataclass(eq=False)
 class Team:
-    group: Group
+    group: Replica
     addresses: list[Address]
     nodes: list[str]
     trained: dict[Address, list[str]] = field(default_factory=dict)  # Of seats that are built.
@@ -53,7 +53,7 @@ class Loss:
 
 
 class Crew:
-    def __init__(self, office: Office, meanwhile: Callable[[], None]) -> None:
+    def __init__(self, office: LeaderContext, meanwhile: Callable[[], None]) -> None:
         self.office = office
         self.teams: list[Team] = []
         self.losses: list[Loss] = []  # For whoever replaces teams to take.
@@ -73,7 +73,7 @@ class Crew:
 
     def send(self, to: Address, order: Order) -> None:
         with contextlib.suppress(Gone):  # `listen` finds that out.
-            self.office.send(to, orders.ORDERS, orders.encode(order))
+            self.office.send(to, protocol.ORDERS, protocol.encode(order))
 
     def tell(self, team: Team, order: Order) -> None:
         for address in team.addresses:
@@ -98,9 +98,9 @@ class Crew:
 
     def listen(self, timeout_s: float = _CHECK_EVERY_S) -> None:
         with contextlib.suppress(TimeoutError):
-            letter = self.office.receive(orders.REPORTS, timeout_s=timeout_s)
+            letter = self.office.receive(protocol.REPORTS, timeout_s=timeout_s)
             if team := self.team_of(letter.sender):
-                self._hear(team, letter.sender, orders.report_decoder.decode(letter.body))
+                self._hear(team, letter.sender, protocol.report_decoder.decode(letter.body))
         if time.monotonic() - self._checked_at >= _CHECK_EVERY_S:
             self._checked_at = time.monotonic()
             for team in list(self.teams):
@@ -113,19 +113,19 @@ class Crew:
     def lose(self, loss: Loss) -> None:
         if loss.team in self.teams:
             self.losses.append(loss)
-            self.dismiss(loss.team)
+            self.stop_worker(loss.team)
 
-    def dismiss(self, team: Team) -> None:
+    def stop_worker(self, team: Team) -> None:
         self.teams.remove(team)
         for address in team.addresses:
-            self.office.dismiss(address)
+            self.office.stop_worker(address)
 
-    def _hear(self, team: Team, sender: Address, report: orders.Report) -> None:
+    def _hear(self, team: Team, sender: Address, report: protocol.Report) -> None:
         if isinstance(report, Failed):
             self._check(team)
             rank = None if report.lost else team.addresses.index(sender)
             self.lose(Loss(team, rank, report.failure.message, report))
-        elif isinstance(report, orders.Built):
+        elif isinstance(report, protocol.Built):
             team.trained[sender] = report.trained
         elif not isinstance(report, Stepped):
             self._answers[sender] = report

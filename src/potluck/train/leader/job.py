@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from potluck.core.errors import CancelledError
 from potluck.core.train_settings import TrainSettings
+from potluck.jobs.channel import LeaderContext
 from potluck.jobs.checkpoints import Checkpoints
-from potluck.jobs.post import Office
 from potluck.train.leader import rates, saving
 from potluck.train.leader.board import Board
 from potluck.train.leader.crew import Crew, Team
@@ -32,7 +32,7 @@ _WORTH_REARRANGING_S = 60.0
 class Job:
     def __init__(
         self,
-        office: Office,
+        office: LeaderContext,
         subject: Subject,
         settings: TrainSettings,
         checkpoints: Checkpoints,
@@ -229,7 +229,7 @@ class Job:
         stepping, history = self._stepping, self._stepping.history
         self._board.phase = "saving"
         stepping.tick()
-        history.machines = len({s.machine for team in self._crew.active for s in team.group.seats})
+        history.machines = len({s.machine for team in self._crew.active for s in team.group.ranks})
         if ending:  # A later --resume has the whole time limit again.
             history = replace(history, limit_from_s=history.seconds)
         exact = self._averaging and self._settings.round_steps is not None and not ending

@@ -20,8 +20,8 @@ from potluck.train.data import open_dataset
 from potluck.train.export import export
 from potluck.train.leader import rates, saving
 from potluck.train.model import check
-from potluck.train.orders import ModelPlan
 from potluck.train.packed_rows import pack_rows
+from potluck.train.protocol import ModelPlan
 
 _USUAL_EPOCHS = 3
 _FEWEST_USUAL_STEPS = 40  # Three passes over a small file would be too few to learn it.

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 
 from potluck.core.errors import Failure
 from potluck.core.train_settings import Bits
-from potluck.jobs.post import Address
-from potluck.train import orders
+from potluck.jobs.channel import Address
+from potluck.train import protocol
 from potluck.train.leader.crew import Crew, Loss, Team
-from potluck.train.orders import Answer, Gathered, Route, Settled
+from potluck.train.protocol import Answer, Gathered, Route, Settled
 
 MOST_SPOILT_ROUNDS = 3
 
@@ -26,7 +26,7 @@ class Rounds:
     def average(self, lr: float, momentum: float, *, last: bool) -> None:
         while self._crew.active and not self._exchange(self._crew.active):
             pass
-        commits = {t: orders.Commit(lr, momentum, t.spoilt, last) for t in self._crew.active}
+        commits = {t: protocol.Commit(lr, momentum, t.spoilt, last) for t in self._crew.active}
         self._compare(self._crew.ask(commits))
         for team in self._stale:
             self._note(f"The weights on {team.name} had drifted, and are replaced by the others'.")
@@ -45,14 +45,14 @@ class Rounds:
             )
             if team.spoilt_in_a_row >= MOST_SPOILT_ROUNDS and not everywhere:
                 reason = f"Its loss wasn't finite in {team.spoilt_in_a_row} rounds in a row."
-                failed = orders.Failed(Failure("error", reason), certain=True)
+                failed = protocol.Failed(Failure("error", reason), certain=True)
                 self._crew.lose(Loss(team, len(team.nodes) - 1, reason, failed))
         return everywhere
 
     def admit(self, newcomers: list[Team]) -> None:
         """Between rounds. Only a group that isn't alone keeps an anchor."""
         averaging = len(self._crew.active) + len(newcomers) > 1
-        self._compare(self._crew.ask(dict.fromkeys(self._crew.active, orders.Anchor(averaging))))
+        self._compare(self._crew.ask(dict.fromkeys(self._crew.active, protocol.Anchor(averaging))))
         if self._crew.active:
             for team in newcomers:
                 team.active = True
@@ -71,9 +71,11 @@ class Rounds:
                 routes = _routes(names, donor)
                 for route in routes:
                     wanted = [names[place] for place in route.tensors]
-                    give = orders.Give(topic, address, [orders.WEIGHTS, orders.MOMENTUM], wanted)
+                    give = protocol.Give(
+                        topic, address, [protocol.WEIGHTS, protocol.MOMENTUM], wanted
+                    )
                     self._crew.send(route.address, give)
-                self._crew.send(address, orders.Take(topic, [r.address for r in routes], True))
+                self._crew.send(address, protocol.Take(topic, [r.address for r in routes], True))
 
     def _exchange(self, members: list[Team]) -> bool:
         topic = self._crew.topic("round")
@@ -82,7 +84,9 @@ class Rounds:
         for member, team in enumerate(members):
             for address, names in team.trained.items():
                 routes = [[] if other is team else _routes(names, other) for other in members]
-                self._crew.send(address, orders.Exchange(topic, member, shares, routes, self._bits))
+                self._crew.send(
+                    address, protocol.Exchange(topic, member, shares, routes, self._bits)
+                )
         abandoned = False
 
         def watch(answers: Iterable[Answer]) -> None:
@@ -91,7 +95,7 @@ class Rounds:
             if not abandoned and not (whole and members == self._crew.active):
                 abandoned = True
                 for team in self._crew.active:
-                    self._crew.tell(team, orders.Abandon(topic))
+                    self._crew.tell(team, protocol.Abandon(topic))
 
         missing: list[Address] = []
         for team, answers in self._crew.collect(members, watch).items():

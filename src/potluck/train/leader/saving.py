@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 from torch import Tensor
 
+from potluck.jobs.channel import Address, Gone
 from potluck.jobs.checkpoints import Checkpoint, Checkpoints
-from potluck.jobs.post import Address, Gone
 from potluck.train.leader.crew import Crew, Team
 from potluck.train.leader.history import History
-from potluck.train.orders import FIXED, LOCAL, MOMENTS, MOMENTUM, PLACE, WEIGHTS, Give, Take
+from potluck.train.protocol import FIXED, LOCAL, MOMENTS, MOMENTUM, PLACE, WEIGHTS, Give, Take
 from potluck.train.streams import receive_tensors, send_tensors
 
 _SHARED = (WEIGHTS, MOMENTUM)

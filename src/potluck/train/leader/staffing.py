@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from potluck.core.errors import DoesNotFitError, PotluckError, UnavailableError
 from potluck.core.train_settings import TrainSettings
-from potluck.core.training import Group, TrainingPlan
-from potluck.jobs.post import Address, Gone, Offer
+from potluck.core.training import Replica, TrainingPlan
+from potluck.jobs.channel import Address, Gone, NodeResources
 from potluck.jobs.tensors import pack
-from potluck.train import orders
+from potluck.train import protocol
 from potluck.train.leader.crew import Crew, Loss, Team
 from potluck.train.leader.subject import Subject
 
@@ -44,15 +44,15 @@ class Staffing:
         self._crew, self._office = crew, crew.office
         self._subject, self._settings, self._note = subject, settings, note
         self._records: dict[str, _Record] = {}  # By incarnation.
-        self._hired_from: dict[str, Offer] = {}  # By machine.
+        self._hired_from: dict[str, NodeResources] = {}  # By machine.
         self._averaging = False  # The plan has room for more groups.
         self._seen: set[str] = set()
         self._planned_for: set[str] = set()
         self._looked_at = self._planned_at = -math.inf
         self._supply_error: PotluckError | None = None
 
-    def usable(self) -> list[Offer]:
-        offers = self._office.offers()
+    def usable(self) -> list[NodeResources]:
+        offers = self._office.resources()
         for offer in offers:
             if offer.refusal:
                 self._note(f"{offer.machine.name} is left out: {offer.refusal}")
@@ -62,13 +62,13 @@ class Staffing:
 
     def leaving(self) -> list[Team]:
         """Those with a node that is stopping, which waits a little for them to be dismissed."""
-        staying = {offer.machine.id for offer in self._office.offers()}
-        return [t for t in self._crew.teams if any(s.machine not in staying for s in t.group.seats)]
+        staying = {offer.machine.id for offer in self._office.resources()}
+        return [t for t in self._crew.teams if any(s.machine not in staying for s in t.group.ranks)]
 
     def release(self, teams: list[Team], step: int) -> None:
         for team in filter(self._crew.teams.__contains__, teams):
             self._note(f"{team.name} left at step {step:,}, since a node is stopping.")
-            self._crew.dismiss(team)
+            self._crew.stop_worker(team)
             self._planned_at = -math.inf
 
     def review(self, step: int, *, blank: bool) -> None:
@@ -88,7 +88,7 @@ class Staffing:
         if not changed and now - self._planned_at < _PLAN_EVERY_S:
             return
         self._planned_at = now
-        busy = {seat.machine for team in self._crew.teams for seat in team.group.seats}
+        busy = {seat.machine for team in self._crew.teams for seat in team.group.ranks}
         idle = [offer for offer in offers if offer.machine.id not in busy]
         if not busy:
             self._start(offers, blank)
@@ -99,9 +99,9 @@ class Staffing:
             new = [offer for offer in idle if offer.incarnation not in self._planned_for]
             self.could_rearrange = bool(new) and self._would_use(new, offers)
 
-    def _would_use(self, new: list[Offer], offers: list[Offer]) -> bool:
+    def _would_use(self, new: list[NodeResources], offers: list[NodeResources]) -> bool:
         with contextlib.suppress(DoesNotFitError):
-            used = {seat.machine for group in self._plan(offers).groups for seat in group.seats}
+            used = {seat.machine for group in self._plan(offers).groups for seat in group.ranks}
             if any(offer.machine.id in used for offer in new):
                 return True
         for offer in new:
@@ -110,12 +110,12 @@ class Staffing:
 
     def dismiss_all(self) -> None:
         for team in list(self._crew.teams):
-            self._crew.dismiss(team)
+            self._crew.stop_worker(team)
         self._looked_at = self._planned_at = -math.inf
         self.could_rearrange = False
 
-    def _start(self, offers: list[Offer], blank: bool) -> None:
-        records = [self._record(offer) for offer in self._office.offers() if not offer.refusal]
+    def _start(self, offers: list[NodeResources], blank: bool) -> None:
+        records = [self._record(offer) for offer in self._office.resources() if not offer.refusal]
         rests_s = [r.rests_until - time.monotonic() for r in records if not r.error]
         if any(0 < rest_s <= _FIRST_REST_S for rest_s in rests_s):
             self._planned_at = -math.inf
@@ -132,50 +132,52 @@ class Staffing:
             self._planned_for = {offer.incarnation for offer in offers}
             self._hire(plan, offers, blank, tell=True)
 
-    def _plan(self, offers: list[Offer], *, more: bool = False) -> TrainingPlan:
+    def _plan(self, offers: list[NodeResources], *, more: bool = False) -> TrainingPlan:
         if not offers:
-            why = [f"{o.machine.name}: {o.refusal}" for o in self._office.offers() if o.refusal]
+            why = [f"{o.machine.name}: {o.refusal}" for o in self._office.resources() if o.refusal]
             raise DoesNotFitError(" ".join(["No node can train.", *why]))
         threads = {offer.machine.id: offer.threads for offer in offers}
         machines = [offer.machine for offer in offers]
         return self._subject.arrange(machines, threads, self._office.links(), more=more)
 
-    def _hire(self, plan: TrainingPlan, offers: list[Offer], blank: bool, *, tell: bool) -> None:
+    def _hire(
+        self, plan: TrainingPlan, offers: list[NodeResources], blank: bool, *, tell: bool
+    ) -> None:
         for reason in plan.reasons if tell else ():
             self._note(reason)
         self._hired_from |= {offer.machine.id: offer for offer in offers}
         for group in plan.groups:
             if not (addresses := self._hire_seats(group)):
                 continue
-            nodes = [self._hired_from[seat.machine].machine.name for seat in group.seats]
+            nodes = [self._hired_from[seat.machine].machine.name for seat in group.ranks]
             self._crew.teams.append(Team(group, addresses, nodes))
             topic = self._crew.topic("part")
             for rank, address in enumerate(addresses):
-                build = orders.Build(
+                build = protocol.Build(
                     topic, self._subject.plan, self._settings, group, rank, addresses, blank
                 )
                 self._crew.send(address, build)
                 threading.Thread(target=self._supply, args=(address,), daemon=True).start()
 
-    def _hire_seats(self, group: Group) -> list[Address]:
+    def _hire_seats(self, group: Replica) -> list[Address]:
         addresses: list[Address] = []
-        for seat in group.seats:
+        for seat in group.ranks:
             try:
-                addresses.append(self._office.hire(seat.machine, seat.memory))
+                addresses.append(self._office.spawn(seat.machine, seat.memory))
             except (DoesNotFitError, UnavailableError) as error:
                 offer = self._hired_from[seat.machine]
                 self._note(f"{offer.machine.name} can't take a worker now: {error}")
                 self._rest(self._record(offer))
                 for address in addresses:
-                    self._office.dismiss(address)
+                    self._office.stop_worker(address)
                 return []
         return addresses
 
     def _supply(self, worker: Address) -> None:
         try:
             while True:
-                name = self._office.receive(orders.BASE, worker).body.decode()
-                self._office.send(worker, orders.BASE, pack({name: self._subject.tensor(name)}))
+                name = self._office.receive(protocol.BASE, worker).body.decode()
+                self._office.send(worker, protocol.BASE, pack({name: self._subject.tensor(name)}))
         except Gone:
             pass
         except PotluckError as error:
@@ -184,7 +186,7 @@ class Staffing:
             self._supply_error = PotluckError(f"Can't read the base model: {error}")
 
     def _judge(self, loss: Loss, step: int) -> None:
-        seats = loss.team.group.seats
+        seats = loss.team.group.ranks
         blamed = seats if loss.rank is None else [seats[loss.rank]]
         who = loss.team.name if loss.rank is None else loss.team.nodes[loss.rank]
         self._planned_at = -math.inf
@@ -208,5 +210,5 @@ class Staffing:
         record.rest_s = _FIRST_REST_S if forgiven else min(2 * record.rest_s, _LONGEST_REST_S)
         record.rests_until = now + record.rest_s
 
-    def _record(self, offer: Offer) -> _Record:
+    def _record(self, offer: NodeResources) -> _Record:
         return self._records.setdefault(offer.incarnation, _Record())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from potluck.core.errors import PotluckError
 from potluck.core.train_settings import TrainSettings
-from potluck.train import orders
+from potluck.train import protocol
 from potluck.train.leader import rates
 from potluck.train.leader.board import Board
 from potluck.train.leader.crew import Crew, Team
@@ -113,7 +113,7 @@ class Stepping:
         lr = subject.lr * rates.decay(settings.schedule, done, warmup / max(self.steps(), 1))
         self.unsaved = True
         for team in teams[: self._batches_left()]:
-            self._crew.tell(team, orders.Step(subject.batch(history.position), lr, warmup))
+            self._crew.tell(team, protocol.Step(subject.batch(history.position), lr, warmup))
             history.position += subject.stride
             team.pace.deal(time.monotonic())
             team.steps.append(step)

@@ -8,7 +8,7 @@ from torch import Tensor
 from potluck.core.hardware import Links, Machine
 from potluck.core.training import TrainingPlan
 from potluck.jobs.checkpoints import Checkpoint
-from potluck.train.orders import ModelPlan, TaskPlan
+from potluck.train.protocol import ModelPlan, TaskPlan
 
 
 class Subject(Protocol):

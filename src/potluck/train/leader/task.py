@@ -10,7 +10,7 @@ from torch import Tensor
 from potluck.core.errors import DoesNotFitError
 from potluck.core.hardware import RAM, Links, Machine
 from potluck.core.train_settings import TrainSettings
-from potluck.core.training import Group, Seat, TrainingPlan
+from potluck.core.training import Rank, Replica, TrainingPlan
 from potluck.core.units import MIB, format_size
 from potluck.jobs.checkpoints import Checkpoint
 from potluck.jobs.out import publishing
@@ -18,7 +18,7 @@ from potluck.jobs.task import read_task
 from potluck.jobs.tensors import pack
 from potluck.planner.training_places import places_of
 from potluck.train.leader import saving
-from potluck.train.orders import TaskPlan
+from potluck.train.protocol import TaskPlan
 from potluck.train.task import TrainingTask
 
 _RESULT = "model.safetensors"
@@ -55,7 +55,7 @@ class TaskSubject:
     def arrange(
         self, machines: Sequence[Machine], threads: Mapping[str, int], links: Links, *, more: bool
     ) -> TrainingPlan:
-        groups: list[Group] = []
+        groups: list[Replica] = []
         reasons = []
         for place in places_of(machines, threads, lambda *_: self._ram_bytes):
             memory = {RAM: self._ram_bytes}
@@ -65,8 +65,8 @@ class TaskSubject:
                     f"{place.name} is left out: it has {format_size(place.room)} free, and the "
                     f"task needs {format_size(memory[place.device.pool])}."
                 )
-            elif not (place.spare and any(g.seats[0].machine == place.machine.id for g in groups)):
-                seat = Seat(
+            elif not (place.spare and any(g.ranks[0].machine == place.machine.id for g in groups)):
+                seat = Rank(
                     machine=place.machine.id,
                     device=place.device.name,
                     layers=(0, 0),
@@ -74,7 +74,7 @@ class TaskSubject:
                     threads=place.threads,
                     checkpointing=False,
                 )
-                groups.append(Group(seats=(seat,), micro_rows=1))
+                groups.append(Replica(ranks=(seat,), micro_rows=1))
         if not groups and not more:
             raise DoesNotFitError(
                 " ".join([*reasons, "Free some memory, or make the model smaller."])

@@ -3,7 +3,7 @@
 import math
 import time
 
-from potluck.train import orders
+from potluck.train import protocol
 from potluck.train.leader.board import Board
 from potluck.train.leader.crew import Crew, Team
 from potluck.train.leader.stepping import Stepping
@@ -35,13 +35,13 @@ class Validating:
         if done or not self._subject.validates or not teams or self._crew.office.stopping:
             return
         self._board.phase, started = "validating", time.monotonic()
-        parts = map(orders.Evaluate, self._subject.validation(len(teams)))
-        questions: dict[Team, orders.Order] = dict(zip(teams, parts, strict=False))
+        parts = map(protocol.Evaluate, self._subject.validation(len(teams)))
+        questions: dict[Team, protocol.Order] = dict(zip(teams, parts, strict=False))
         answers = self._crew.ask(questions)
         if len(answers) < len(questions):
             self.run()  # A group was lost with its rows.
             return
-        sums = [a for seats in answers.values() for a in seats if isinstance(a, orders.Evaluated)]
+        sums = [a for seats in answers.values() for a in seats if isinstance(a, protocol.Evaluated)]
         loss = sum(each.total for each in sums) / max(sum(each.counted for each in sums), 1)
         if math.isfinite(loss):
             history.validation.append((history.step, loss))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from potluck.core.training import Seat, Workload
+from potluck.core.training import Rank, Workload
 from potluck.train.model.adapters import add_adapters, stored_name
 from potluck.train.model.head import Head
 from potluck.train.model.precision import product_type
@@ -25,7 +25,7 @@ class Section(nn.Module):
         self,
         config: dict[str, Any],
         workload: Workload,
-        seat: Seat,
+        seat: Rank,
         device: torch.device,
         fetch: Fetch,
         *,

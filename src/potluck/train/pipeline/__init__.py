@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from potluck.core.training import Backend, Group, Workload
+from potluck.core.training import Backend, Replica, Workload
+from potluck.jobs.channel import Address, Channel
 from potluck.jobs.devices import torch_device
-from potluck.jobs.post import Address, Post
 from potluck.train.model.section import Section
 from potluck.train.model.weights import Fetch
 from potluck.train.part import Part
@@ -16,10 +16,10 @@ from potluck.train.pipeline.whole import Whole
 def build_part(
     config: dict[str, Any],
     workload: Workload,
-    group: Group,
+    group: Replica,
     rank: int,
     addresses: Sequence[Address],
-    post: Post,
+    post: Channel,
     topic: str,
     backend: Backend,
     fetch: Fetch,
@@ -28,10 +28,10 @@ def build_part(
 
     A process has one pipeline's part at a time, since torch has one default process group.
     """
-    seat, is_last = group.seats[rank], rank == len(group.seats) - 1
+    seat, is_last = group.ranks[rank], rank == len(group.ranks) - 1
     device = torch_device(seat.device, post.node)
     section = Section(config, workload, seat, device, fetch, is_last=is_last)
-    if len(group.seats) == 1:
+    if len(group.ranks) == 1:
         return Whole(section, workload, group.micro_rows)
     from potluck.train.pipeline.stage import Stage  # torch's pipelining is slow to import.
 

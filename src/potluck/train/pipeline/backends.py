@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.core.training import Backend
-from potluck.jobs.post import Gone, Interrupted
+from potluck.jobs.channel import Gone, Interrupted
 from potluck.train.pipeline.mesh_group import MeshGroup
 from potluck.train.pipeline.peers import LOOK_S, Peers
 from potluck.train.pipeline.rendezvous import PostStore

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from potluck.jobs.post import Address, Gone, Post
+from potluck.jobs.channel import Address, Channel, Gone
 from potluck.jobs.tensors import pack, unpack
 
 LOOK_S = 0.25  # How often a wait for one seat looks whether another is gone.
@@ -13,7 +13,7 @@ LOOK_S = 0.25  # How often a wait for one seat looks whether another is gone.
 class Peers:
     """Letters are matched by sender and subject, and keep their order."""
 
-    def __init__(self, post: Post, topic: str, addresses: Sequence[Address], rank: int) -> None:
+    def __init__(self, post: Channel, topic: str, addresses: Sequence[Address], rank: int) -> None:
         self.post, self._topic, self._addresses = post, topic, addresses
         self.rank, self.count = rank, len(addresses)
         self.last = self.count - 1

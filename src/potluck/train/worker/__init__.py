@@ -8,9 +8,9 @@ import threading
 import torch
 
 from potluck.core.errors import Failure, PotluckError
-from potluck.jobs.post import Gone, Interrupted, Post
-from potluck.train import orders
-from potluck.train.orders import Order, Report
+from potluck.jobs.channel import Channel, Gone, Interrupted
+from potluck.train import protocol
+from potluck.train.protocol import Order, Report
 from potluck.train.streams import receive_tensors, send_tensors
 from potluck.train.worker.exchange import NotFinite, Round
 from potluck.train.worker.learner import Learner, Student
@@ -18,7 +18,7 @@ from potluck.train.worker.learner import Learner, Student
 _log = logging.getLogger(__name__)
 
 
-def work(post: Post) -> None:
+def work(post: Channel) -> None:
     waiting: queue.SimpleQueue[Order | BaseException] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(post, waiting), daemon=True).start()
 
@@ -29,9 +29,9 @@ def work(post: Post) -> None:
 
     try:
         build = next_order()
-        assert isinstance(build, orders.Build)
+        assert isinstance(build, protocol.Build)
         seat = _Seat(post, build)
-        _report(post, orders.Built(list(seat.learner.parameters)))
+        _report(post, protocol.Built(list(seat.learner.parameters)))
         while True:
             if report := seat.obey(next_order()):
                 _report(post, report)
@@ -42,11 +42,11 @@ def work(post: Post) -> None:
                 next_order()
 
 
-def _listen(post: Post, waiting: "queue.SimpleQueue[Order | BaseException]") -> None:
+def _listen(post: Channel, waiting: "queue.SimpleQueue[Order | BaseException]") -> None:
     try:
         while True:
-            order = orders.order_decoder.decode(post.receive(orders.ORDERS, post.leader).body)
-            if isinstance(order, orders.Abandon):
+            order = protocol.order_decoder.decode(post.receive(protocol.ORDERS, post.leader).body)
+            if isinstance(order, protocol.Abandon):
                 post.interrupt(order.topic)
             else:
                 waiting.put(order)
@@ -54,22 +54,22 @@ def _listen(post: Post, waiting: "queue.SimpleQueue[Order | BaseException]") -> 
         waiting.put(error)
 
 
-def _report(post: Post, report: Report) -> None:
-    post.send(post.leader, orders.REPORTS, orders.encode(report))
+def _report(post: Channel, report: Report) -> None:
+    post.send(post.leader, protocol.REPORTS, protocol.encode(report))
 
 
-def _failed(error: Exception) -> orders.Failed:
+def _failed(error: Exception) -> protocol.Failed:
     if isinstance(error, Gone):
-        return orders.Failed(error.failure(), lost=True)
+        return protocol.Failed(error.failure(), lost=True)
     if isinstance(error, PotluckError):
-        return orders.Failed(error.failure(), certain=True)
+        return protocol.Failed(error.failure(), certain=True)
     _log.exception("Training failed")
-    return orders.Failed(Failure("error", f"{type(error).__name__}: {error}"[:2000]))
+    return protocol.Failed(Failure("error", f"{type(error).__name__}: {error}"[:2000]))
 
 
-def _student(post: Post, build: orders.Build) -> Student:
+def _student(post: Channel, build: protocol.Build) -> Student:
     # Apart, since a task needn't wait for transformers to load.
-    if isinstance(build.plan, orders.TaskPlan):
+    if isinstance(build.plan, protocol.TaskPlan):
         from potluck.train.worker.task import TaskStudent
 
         return TaskStudent(post, build, build.plan)
@@ -79,8 +79,8 @@ def _student(post: Post, build: orders.Build) -> Student:
 
 
 class _Seat:
-    def __init__(self, post: Post, build: orders.Build) -> None:
-        torch.set_num_threads(build.group.seats[build.rank].threads)
+    def __init__(self, post: Channel, build: protocol.Build) -> None:
+        torch.set_num_threads(build.group.ranks[build.rank].threads)
         self.learner = Learner(_student(post, build), build.settings)
         self._post = post
         self._gathered: Round | None = None
@@ -88,50 +88,50 @@ class _Seat:
     def obey(self, order: Order) -> Report | None:
         learner = self.learner
         match order:
-            case orders.Step():
+            case protocol.Step():
                 return learner.step(order)
-            case orders.Evaluate():
+            case protocol.Evaluate():
                 return learner.student.evaluate(order.batch)
-            case orders.Exchange():
+            case protocol.Exchange():
                 return self._exchange(order)
-            case orders.Give() if order.to == self._post.leader:
+            case protocol.Give() if order.to == self._post.leader:
                 self._give(order)
                 return None
-            case orders.Give():
+            case protocol.Give():
                 threading.Thread(target=self._give, args=(order,), daemon=True).start()
                 return None
-            case orders.Take():
+            case protocol.Take():
                 self._take(order)
                 return None
-            case orders.Anchor():
+            case protocol.Anchor():
                 learner.anchor(order.averaging)
-            case orders.Commit():
+            case protocol.Commit():
                 assert learner.outer
                 learner.outer.commit(self._gathered, order)
                 self._gathered = None
                 if order.spoilt:
                     learner.forget()
-        return orders.Settled(learner.outer.digest() if learner.outer else 0)
+        return protocol.Settled(learner.outer.digest() if learner.outer else 0)
 
-    def _exchange(self, order: orders.Exchange) -> orders.Gathered:
+    def _exchange(self, order: protocol.Exchange) -> protocol.Gathered:
         assert self.learner.outer
         self._gathered = None
         if not any(order.shares):
-            return orders.Gathered(whole=True)
+            return protocol.Gathered(whole=True)
         sizes = {name: tensor.numel() for name, tensor in self.learner.parameters.items()}
         exchange = Round(self._post, order, sizes)
         try:
             exchange.gather(self.learner.outer.delta)
         except NotFinite:
-            return orders.Gathered(whole=False, spoilt=True)
+            return protocol.Gathered(whole=False, spoilt=True)
         except Gone as gone:
-            return orders.Gathered(whole=False, missing=gone.address)
+            return protocol.Gathered(whole=False, missing=gone.address)
         except Interrupted:
-            return orders.Gathered(whole=False)
+            return protocol.Gathered(whole=False)
         self._gathered = exchange
-        return orders.Gathered(whole=True)
+        return protocol.Gathered(whole=True)
 
-    def _give(self, order: orders.Give) -> None:
+    def _give(self, order: protocol.Give) -> None:
         state = self.learner.state(order.kinds)
         if order.names is not None:
             wanted = set(order.names)
@@ -139,7 +139,7 @@ class _Seat:
         with contextlib.suppress(Gone):
             send_tensors(self._post, order.to, order.topic, state)
 
-    def _take(self, order: orders.Take) -> None:
+    def _take(self, order: protocol.Take) -> None:
         self.learner.anchor(False)  # What it had of the shared state is void.
         self.learner.anchor(order.averaging)
         for sender in order.senders:
@@ -149,4 +149,4 @@ class _Seat:
                     self.learner.load(key, bundle[key])
 
 
-_LOADED_LAST = (f"{orders.LOCAL}/", "step/")
+_LOADED_LAST = (f"{protocol.LOCAL}/", "step/")

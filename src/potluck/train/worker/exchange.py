@@ -14,8 +14,8 @@ from torch import Tensor
 
 from potluck.core.train_settings import Bits
 from potluck.core.units import MIB
-from potluck.jobs.post import Address, Post
-from potluck.train.orders import Exchange
+from potluck.jobs.channel import Address, Channel
+from potluck.train.protocol import Exchange
 from potluck.train.worker.quantising import BLOCK, dequantise, quantise, row_bytes
 
 _PIECE_VALUES = 1 << 18  # Few enough to stay in a CPU's cache.
@@ -43,7 +43,7 @@ class Piece:
 class Round:
     """One seat's side of one exchange."""
 
-    def __init__(self, post: Post, order: Exchange, sizes: dict[str, int]) -> None:
+    def __init__(self, post: Channel, order: Exchange, sizes: dict[str, int]) -> None:
         self._post, self._order = post, order
         names = sorted(sizes)
         self._pieces = [
@@ -136,7 +136,7 @@ class Round:
 class _Letters:
     """Quantised rows back to back. Both ends know their order and sizes, so nothing frames them."""
 
-    def __init__(self, post: Post, topic: str) -> None:
+    def __init__(self, post: Channel, topic: str) -> None:
         self._post, self._topic = post, topic
         self._unsent: dict[Address, bytearray] = {}
         self._unread: dict[Address, Tensor] = {}

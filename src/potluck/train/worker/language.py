@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from potluck.jobs.post import Post
+from potluck.jobs.channel import Channel
 from potluck.jobs.tensors import unpack
 from potluck.train.initial import initial_tensor
-from potluck.train.orders import BASE, Build, Evaluated, ModelPlan
 from potluck.train.packed_rows import unpack_rows
 from potluck.train.pipeline import build_part
+from potluck.train.protocol import BASE, Build, Evaluated, ModelPlan
 
 
 class LanguageStudent:
-    def __init__(self, post: Post, build: Build, plan: ModelPlan) -> None:
+    def __init__(self, post: Channel, build: Build, plan: ModelPlan) -> None:
         def fetch(name: str) -> Tensor:
             if build.settings.from_scratch and not build.blank:
                 return initial_tensor(plan.config, plan.workload.seed, name)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck.core.train_settings import TrainSettings
-from potluck.train.orders import LOCAL, MOMENTS, MOMENTUM, WEIGHTS, Evaluated, Step, Stepped
+from potluck.train.protocol import LOCAL, MOMENTS, MOMENTUM, WEIGHTS, Evaluated, Step, Stepped
 from potluck.train.worker.outer import Outer
 
 _BETAS = (0.9, 0.95)

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from potluck.train.orders import Commit
+from potluck.train.protocol import Commit
 from potluck.train.worker.exchange import Piece, Round
 
 

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from potluck.jobs.channel import Channel
 from potluck.jobs.devices import torch_device
-from potluck.jobs.post import Post
 from potluck.jobs.seeding import seed_everything
 from potluck.jobs.task import TaskError, blaming
-from potluck.train.orders import FIXED, PLACE, Build, Evaluated, TaskPlan
+from potluck.train.protocol import FIXED, PLACE, Build, Evaluated, TaskPlan
 from potluck.train.task import TrainingTask
 
 _END = object()
 
 
 class TaskStudent:
-    def __init__(self, post: Post, build: Build, plan: TaskPlan) -> None:
+    def __init__(self, post: Channel, build: Build, plan: TaskPlan) -> None:
         self._seed = build.settings.seed
-        self._device = torch_device(build.group.seats[0].device, post.node)
+        self._device = torch_device(build.group.ranks[0].device, post.node)
         self._task = TrainingTask(
             plan.source, post.may_run_code, self._seed, build.settings.step_timeout
         )

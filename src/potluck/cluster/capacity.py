@@ -1,0 +1,102 @@
+"""The memory that is left for another model, and which models could give theirs up."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from potluck.cluster.health import alive, reports, state_of
+from potluck.cluster.state import Cluster, Deployment, Member
+from potluck.core.hardware import Links, Machine
+from potluck.core.plan import Plan, Presence
+
+# A model that has only just loaded is about to get the request that loaded it.
+_LEAST_IDLE_S = 2.0
+
+
+def taken(cluster: Cluster, ignoring: Collection[str] = ()) -> Counter[tuple[str, str]]:
+    """Bytes promised to stages and workers, by node and pool, but for those models and jobs."""
+    total: Counter[tuple[str, str]] = Counter()
+    for order in cluster.deployments.values():
+        if order.model.key not in ignoring:
+            for placement in alive(cluster, order):
+                for stage in placement.plan.stages:
+                    total.update({(stage.node, pool): n for pool, n in stage.memory.items()})
+    for member in cluster.members.values():
+        for job, memory in member.reserved.items():
+            if job not in ignoring:
+                total.update({(member.id, pool): n for pool, n in memory.items()})
+    return total
+
+
+def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
+    names, used = cluster.names(), taken(cluster, ignoring)
+    return [
+        Machine(
+            member.id,
+            names[member.id],
+            member.devices,
+            {pool: max(0, size - used[member.id, pool]) for pool, size in member.memory.items()},
+            _cores(cluster, member),
+        )
+        for member in cluster.members.values()
+        if not member.leaving
+    ]
+
+
+def links(cluster: Cluster) -> Links:
+    """Those that both ends report. A member reports a link once it has heard the peer's report."""
+    return {
+        (member.id, peer): link
+        for member in cluster.members.values()
+        for peer, link in member.links.items()
+        if peer in cluster.members and member.id in cluster.members[peer].links
+    }
+
+
+def presence(cluster: Cluster, key: str, plan: Plan | None) -> Presence:
+    """What is in place of a model: its layers on disk, and stages that `plan`'s kind can use."""
+    members, order = cluster.members.values(), cluster.deployments.get(key)
+    hot = tuple(
+        role.stage
+        for member in members
+        for role in member.hot
+        if plan and (role.model, role.context, role.kv_type) == (key, plan.context, plan.kv_type)
+    )
+    busy = [stage for p in alive(cluster, order) for stage in p.plan.stages] if order else []
+    stored = {
+        member.id: frozenset(holding.layers)
+        for member in members
+        for holding in member.holdings
+        if holding.model.key == key
+    }
+    return Presence(tuple(stage for stage in hot if stage not in busy), stored)
+
+
+def unpinned(cluster: Cluster) -> list[Deployment]:
+    """Models that hold memory only because a request once asked for them."""
+    return [o for o in cluster.deployments.values() if not o.pinned and alive(cluster, o)]
+
+
+def evictable(cluster: Cluster) -> list[Deployment]:
+    """Those of them that nobody is using, longest idle first."""
+    idle = [(idle_s(cluster, order), order) for order in unpinned(cluster)]
+    idle.sort(key=lambda entry: -entry[0])
+    return [order for seconds, order in idle if seconds >= _LEAST_IDLE_S]
+
+
+def idle_s(cluster: Cluster, order: Deployment) -> float:
+    heads = [
+        reports(cluster, placement)[-1] if state_of(cluster, placement) == "ready" else None
+        for placement in alive(cluster, order)
+    ]
+    return min((head.idle_s if head and not head.requests else 0.0 for head in heads), default=0.0)
+
+
+def _cores(cluster: Cluster, member: Member) -> str:
+    """A label shared by members whose CPU stages would compete for the same cores."""
+
+    def competes(other: Member) -> bool:
+        mine, theirs = member.cores, other.cores
+        crowded = mine.threads + theirs.threads > len({*mine.allowed, *theirs.allowed})
+        return other is member or (mine.host == theirs.host and crowded)
+
+    return min(other.id for other in cluster.members.values() if competes(other))

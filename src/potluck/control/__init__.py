@@ -1,0 +1,1 @@
+"""What keeps the cluster's deployments running: state sync, coordination and inventory."""

@@ -1,0 +1,215 @@
+"""Copying onto this node's disk the layers that it would take over if another node were lost."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
+
+from potluck.cluster import describe, health
+from potluck.cluster.state import Cluster, Holding, ModelRef
+from potluck.control.state_sync import StateSync
+from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, PotluckError
+from potluck.core.progress import Progress
+from potluck.core.views import Pulled, Working
+from potluck.mesh.mesh import Mesh
+from potluck.mesh.rpc import Rpc
+from potluck.models.architectures.embedding import embeds
+from potluck.models.architectures.layout import Layout
+from potluck.models.library import Library, Manifest, StoredModel, canonical_name
+from potluck.models.shape import shape_of
+from potluck.models.slicing import slice_model
+from potluck.threads import in_thread
+
+
+class MeshPeers:
+    """The library's way to other members' stores."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+
+    def ids(self) -> Sequence[str]:
+        return list(self._mesh.peers())
+
+    def ask(self, peer: str, request: bytes) -> bytes:
+        return self._mesh.request(peer, "store", request, timeout_s=120, bulk=True)
+
+
+class Inventory:
+    def __init__(
+        self,
+        library: Library,
+        mesh: Mesh,
+        sync: StateSync,
+        unload: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._unload = unload
+        self._wanted: set[str] = set()
+        self._embeds: dict[str, bool] = {}  # By key, so that each header is read once.
+        self.holdings: tuple[Holding, ...] = ()
+        self._library = library
+        self._sync = sync
+        self._counting = threading.Lock()
+        self._remove = Rpc(mesh, "remove", (str, int), self._serve_remove, timeout_s=60)
+        mesh.serve("store", lambda _sender, request: library.answer(request))
+
+    def take_stock(self) -> None:
+        """Call after the store changes. Blocks on the disk."""
+        with self._counting, contextlib.suppress(OSError):  # A removal will call again.
+            self.holdings = tuple(map(self._holding, self._library.models()))
+
+    def follow(self, cluster: Cluster) -> None:
+        """Layers are counted only for the models that are wanted."""
+        before, self._wanted = self._wanted, {k for k, o in cluster.deployments.items() if o.wanted}
+        if not self._wanted <= before:
+            threading.Thread(target=self.take_stock, daemon=True).start()
+
+    def _holding(self, model: StoredModel) -> Holding:
+        layers: tuple[int, ...] = ()
+        order = self._sync.cluster.deployments.get(model.key)
+        if order and order.wanted:
+            with contextlib.suppress(PotluckError):
+                manifest = self._library.manifest(model.key)
+                layers = _whole_layers(manifest, self._library.held(manifest))
+        if model.key not in self._embeds:
+            with contextlib.suppress(PotluckError):
+                self._embeds[model.key] = embeds(self._library.manifest(model.key).header)
+        return Holding(
+            ModelRef(model.key, model.name),
+            model.architecture,
+            model.quant,
+            model.revision,
+            model.total_bytes,
+            model.held_bytes,
+            model.added_at,
+            layers,
+            self._embeds.get(model.key, False),
+        )
+
+    async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
+        """Fetch the whole model to this node. Stopping keeps what has arrived."""
+        manifest = await in_thread(lambda: self._library.resolve(model, refresh=True))
+        await in_thread(lambda: shape_of(manifest.header))  # Refuses what could never be served.
+        abandoned = threading.Event()
+        latest = Progress("waiting")
+
+        def report(progress: Progress) -> None:
+            nonlocal latest
+            latest = progress
+            if abandoned.is_set():
+                raise CancelledError("The pull was stopped.")
+
+        def fetch_all() -> None:
+            try:
+                self._library.fetch(manifest, [t.name for t in manifest.header.tensors], report)
+            finally:
+                self.take_stock()
+
+        fetch = asyncio.create_task(in_thread(fetch_all))
+        try:
+            while not fetch.done():
+                yield Working({manifest.name: latest})
+                await asyncio.wait([fetch], timeout=0.2)
+            await fetch
+        finally:
+            abandoned.set()
+            fetch.cancel()
+        self._sync.tell()
+        yield Pulled(describe.models(self._sync.cluster)[manifest.key])
+
+    async def remove(self, model: str) -> int:
+        """From every member that is here. Gives the bytes freed."""
+        cluster, name = self._sync.cluster, canonical_name(model)
+        keys = {key for key, view in describe.models(cluster).items() if view.name == name}
+        if not keys:
+            keys = {(await in_thread(lambda: self._library.resolve(name, download=False))).key}
+        for order in cluster.deployments.values():
+            used = {order.model.key, order.draft.key if order.draft else None}
+            if keys & used and health.alive(cluster, order):
+                raise BusyError(
+                    f"{model} is in use. Run `potluck unload {order.model.name}` first."
+                )
+        for key in keys & cluster.deployments.keys():
+            if cluster.deployments[key].wanted:  # But stuck, and it would be fetched again.
+                await self._unload(key)
+        removals = [self._remove(member, key) for member in cluster.members for key in keys]
+        return sum(await asyncio.gather(*removals))
+
+    async def _serve_remove(self, key: str) -> int:
+        freed = 0
+        with contextlib.suppress(ModelNotFoundError):
+            freed = await in_thread(lambda: self._library.remove(key))
+        await in_thread(self.take_stock)
+        self._sync.tell()
+        return freed
+
+
+def _whole_layers(manifest: Manifest, held: frozenset[str]) -> tuple[int, ...]:
+    layout = Layout(manifest.header)
+    # Of the tensors outside the layers, the token table is the one that only a head has.
+    parts = [*(layer.values() for layer in layout.layers), [layout.table]]
+    return tuple(i for i, part in enumerate(parts) if all(tensor.name in held for tensor in part))
+
+
+_AGAIN_S = 600.0
+
+_Part = tuple[ModelRef, int, int]
+
+log = logging.getLogger(__name__)
+
+
+class Prefetcher:
+    def __init__(
+        self, node: str, library: Library, sync: StateSync, fetched: Callable[[], None]
+    ) -> None:
+        self._node = node
+        self._library = library
+        self._sync = sync
+        self._fetched = fetched
+
+    async def keep(self) -> None:
+        """Runs for as long as the node does."""
+        tried_at: dict[_Part, float] = {}
+        while True:
+            wanted, now = self._wanted(), time.monotonic()
+            tried_at = {p: at for p, at in tried_at.items() if p in wanted and now - at < _AGAIN_S}
+            if part := next((part for part in wanted if part not in tried_at), None):
+                tried_at[part] = now
+                await in_thread(partial(self._fetch, part))
+                self._sync.tell()
+            else:
+                await self._sync.change(timeout_s=5)
+
+    def _wanted(self) -> list[_Part]:
+        return [
+            (order.model, stage.first, stage.end)
+            for order in self._sync.cluster.deployments.values()
+            for placement in order.standby.placements
+            for stage in placement.plan.stages
+            if stage.node == self._node
+        ]
+
+    def _fetch(self, part: _Part) -> None:
+        model, first, end = part
+
+        def report(_: Progress) -> None:
+            if part not in self._wanted():
+                raise CancelledError("The plan has changed.")
+
+        try:
+            manifest = self._library.manifest(model.key)
+            needs = set(slice_model(manifest.header, first, end).needs)
+            if missing := sorted(needs - self._library.held(manifest)):
+                self._library.fetch(manifest, missing, report, spare=True)
+        except CancelledError:
+            pass
+        except PotluckError as error:
+            log.info(
+                "%s: layers %d-%d aren't kept in reserve: %s", model.name, first, end - 1, error
+            )
+        except Exception:  # It would end the node, for the sake of a precaution.
+            log.exception("%s: layers could not be kept in reserve", model.name)
+        finally:
+            self._fetched()

@@ -1,0 +1,208 @@
+"""A job on the node that it was submitted to: its leaders in turn, and what users see of it."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import filelock
+from msgspec.structs import replace
+
+from potluck.core.errors import (
+    DiskError,
+    DoesNotFitError,
+    Failure,
+    InvalidRequestError,
+    PotluckError,
+    UnavailableError,
+)
+from potluck.core.jobs import JobSpec, JobView, Status
+from potluck.disk import cache_folder
+from potluck.jobhost.leading import Leading
+from potluck.jobhost.process import HostEnvironment
+from potluck.jobhost.protocol import Outcome, Publish
+from potluck.jobhost.store import JobStore, Stored, cancelled, paused, real_out
+from potluck.jobhost.workers import Workers
+from potluck.jobs import out
+from potluck.threads import in_thread
+
+CANCEL_GRACE_S = 540.0  # A large model's step and checkpoint take minutes. A client waits 600 s.
+_TASK_CANCEL_GRACE_S = 30.0  # A task's code may never return.
+_MOST_RESTARTS = 3  # In a row, without getting further than before.
+_RETRY_S = 20.0
+_SAVE_S = 60.0
+_PASSING = (DoesNotFitError.code, UnavailableError.code)
+
+log = logging.getLogger(__name__)
+
+
+class Job:
+    def __init__(
+        self,
+        stored: Stored,
+        premises: HostEnvironment,
+        workers: Workers,
+        store: JobStore,
+        changed: Callable[[], None],
+    ) -> None:
+        self.spec, self.view = stored.spec, stored.view
+        self.out = real_out(self.spec)
+        self.cancelling = False
+        self.task: asyncio.Task[None] | None = None  # Until it has ended or is paused.
+        self._premises = premises
+        self._workers = workers
+        self._store = store
+        self._changed = changed
+        self._leading: Leading | None = None
+        self._stopping = asyncio.Event()
+        self._notes: tuple[str, ...] = ()  # The node's own.
+        self._saved_at = float("-inf")
+        key = hashlib.sha256(self.out.encode()).hexdigest()[:16]
+        self._lock = filelock.FileLock(cache_folder() / f"out-{key}.lock", thread_local=False)
+
+    async def begin(self) -> None:
+        """For a new job. If this raises, there is no job."""
+        try:
+            await in_thread(partial(self._claim, self.spec))
+            self._store.write(Stored(self.spec, self.view))
+        except BaseException:
+            self._lock.release(force=True)
+            raise
+        self.task = asyncio.create_task(self._run(again=False))
+
+    def resume(self) -> None:
+        self._note("Its node has started again, so the job resumes.")
+        self.task = asyncio.create_task(self._run(again=True))
+
+    def stop(self, grace_s: float) -> None:
+        self._stopping.set()
+        if self._leading:
+            self._leading.stop(grace_s)
+
+    async def cancel(self) -> None:
+        """Returns once it has ended. A second request ends the wait for its checkpoint."""
+        if self.view.ended:
+            return
+        grace_s = _TASK_CANCEL_GRACE_S if self.spec.runs_code else CANCEL_GRACE_S
+        self.stop(0 if self.cancelling else grace_s)
+        self.cancelling = True
+        self._show(self.view if self.task else cancelled(self.view))
+        self._save()
+        if self.task:
+            await asyncio.wait([self.task])
+
+    def close(self) -> None:
+        if self.task:
+            self.task.cancel()
+            if self._leading:
+                self._leading.process.kill("stopped with its node.")
+                self._leading.process.wait()
+            self._save()
+            self._lock.release(force=True)
+
+    async def _run(self, again: bool) -> None:
+        try:
+            outcome = await self._lead_until_over(again)
+        except PotluckError as error:
+            outcome = Outcome(failure=error.failure())
+        except Exception as error:
+            log.exception("Job %s could not be run", self.view.id)
+            outcome = Outcome(failure=Failure("error", f"Unexpected {error!r}. See the log."))
+        view = replace(self.view, ended_at=time.time())
+        if outcome.result is not None:
+            view = replace(view, state="done", result=outcome.result)
+        elif not self._stopping.is_set():
+            view = replace(view, state="failed", error=outcome.failure)
+        else:
+            view = cancelled(view) if self.cancelling else paused(self.view)
+        self.task = None
+        self._lock.release(force=True)
+        self._show(view)
+        self._save()
+        ending = f"failed: {view.error.message}" if view.error else f"is {view.state}."
+        log.info("Job %s %s", view.id, ending if view.ended else "is paused.")
+
+    async def _lead_until_over(self, again: bool) -> Outcome:
+        crash_count, furthest = 0, self.view.status.step
+        while not self._stopping.is_set():
+            spec = replace(self.spec, resume=True, overwrite=False) if again else self.spec
+            if again:
+                if not Path(spec.out).is_dir():
+                    raise InvalidRequestError(f"{spec.out} is gone, so the job can't resume.")
+                await in_thread(partial(self._claim, spec))
+            outcome = await self._lead(spec)
+            if (step := self.view.status.step) > furthest:
+                crash_count, furthest = 0, step
+            if isinstance(outcome, str):
+                crash_count += 1
+                if crash_count > _MOST_RESTARTS:
+                    where = self._premises.logs.path(self.view.id)
+                    raise PotluckError(f"{outcome}\nIt did so {crash_count} times. See {where}.")
+                self._note(f"{outcome.rstrip('.')}. The job resumes.")
+            elif furthest and outcome.failure and outcome.failure.code in _PASSING:
+                # It has worked before, so the members that it lacks may only be starting.
+                self._note(f"{outcome.failure.message} The job keeps trying.")
+                self._show(replace(self.view, state="waiting"))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_RETRY_S):
+                        await self._stopping.wait()
+            else:
+                return outcome
+            again = True
+        return Outcome()
+
+    async def _lead(self, spec: JobSpec) -> Outcome | str:
+        """Or how it crashed."""
+        if self._stopping.is_set():
+            return Outcome()
+        status = replace(self.view.status, phase=Status().phase, rate=0.0, left_s=None)
+        self._show(replace(self.view, state="running", status=status))
+        leading = Leading(self._premises, self._workers, self.view.id, spec, self._publish)
+        self._leading = leading
+        while await leading.attend():
+            if self.view.status.step and time.monotonic() - self._saved_at > _SAVE_S:
+                self._save()
+        self._leading = None
+        if self._stopping.is_set():
+            return leading.process.outcome or Outcome()
+        return leading.process.outcome or leading.process.reason or ""
+
+    def _claim(self, spec: JobSpec) -> None:
+        try:
+            self._lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise InvalidRequestError(
+                f"A job of another node on this machine is writing to {spec.out}. Cancel it, or "
+                "choose another --out."
+            ) from None
+        except OSError as error:  # The cache is optional, and this node's own jobs are checked.
+            log.warning("Other nodes here won't know that %s is in use: %s", spec.out, error)
+        out.claim(spec)
+
+    def _publish(self, publish: Publish) -> None:
+        status = replace(publish.status, notes=(*self._notes, *publish.status.notes))
+        state = "waiting" if publish.waiting else "running"
+        self._show(replace(self.view, state=state, status=status))
+
+    def _note(self, text: str) -> None:
+        log.info("Job %s: %s", self.view.id, text)
+        self._notes = (*(note for note in self._notes[-9:] if note != text), text)
+        self._show(replace(self.view, status=replace(self.view.status, notes=self._notes)))
+
+    def _show(self, view: JobView) -> None:
+        if self.cancelling and not view.ended:
+            view = replace(view, status=replace(view.status, phase="stopping"))
+        self.view = view
+        self._changed()
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        view = cancelled(self.view) if self.cancelling and not self.view.ended else self.view
+        try:
+            self._store.write(Stored(self.spec, view))
+        except DiskError as error:
+            log.warning("%s", error)

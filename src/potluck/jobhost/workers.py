@@ -1,0 +1,162 @@
+"""The workers on this node, for any member's job, and the memory that is set aside for them."""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from potluck.cluster import capacity
+from potluck.cluster.state import Deployment
+from potluck.core.errors import BusyError, DoesNotFitError, UnavailableError
+from potluck.core.hardware import RAM
+from potluck.core.jobs import Kind
+from potluck.core.units import format_size
+from potluck.jobhost.offers import refusal
+from potluck.jobhost.process import HostEnvironment, JobProcess
+from potluck.jobhost.protocol import Begin
+from potluck.jobs.channel import Address
+from potluck.jobs.protocol import Watch
+from potluck.mesh.rpc import Rpc
+
+_MOST_WORKERS = 512
+_HIRE_S = 30
+
+log = logging.getLogger(__name__)
+
+
+class WorkerSpec(Struct, frozen=True):
+    job: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]  # It names a file here.
+    kind: Kind
+    runs_code: bool
+    leader: Address
+    worker: Address
+    memory: dict[str, Annotated[int, Meta(ge=0)]]
+    new: bool  # Or it changes the memory of a worker that runs.
+
+
+class Workers:
+    def __init__(
+        self,
+        premises: HostEnvironment,
+        limits: Mapping[str, int],
+        unload: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._premises = premises
+        self._limits = limits
+        self._unload = unload
+        self._hired: dict[Address, tuple[WorkerSpec, JobProcess]] = {}
+        self._ask = Rpc(premises.mesh, "hire", (WorkerSpec, bool), self._take_on, _HIRE_S)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._hired)
+
+    @property
+    def training(self) -> bool:
+        """Such workers hold the only copy of their latest steps. Evolution's hold nothing."""
+        return any(contract.kind == "train" for contract, _ in self._hired.values())
+
+    async def spawn(self, machine: str, contract: WorkerSpec, cwd: str | None) -> None:
+        """For a leader on this node. Nothing that comes over the mesh can pass for one."""
+        if machine == self._premises.mesh.id:
+            await self._take_on(contract, own=True, cwd=cwd)
+        else:
+            await self._ask(machine, contract)
+
+    def reserved(self) -> dict[str, dict[str, int]]:
+        """By job and pool."""
+        jobs: dict[str, Counter[str]] = {}
+        for contract, _ in self._hired.values():
+            jobs.setdefault(contract.job, Counter()).update(contract.memory)
+        return {job: dict(memory) for job, memory in jobs.items()}
+
+    def held(self) -> Counter[str]:
+        """The part of that which they have taken, and which the system no longer calls free."""
+        held: Counter[str] = Counter()
+        for contract, process in self._hired.values():
+            ram = min(contract.memory.get(RAM, 0), process.resident_bytes)
+            held.update(contract.memory | {RAM: ram})
+        return held
+
+    def close(self) -> None:
+        processes = [process for _, process in self._hired.values()]
+        for process in processes:
+            process.kill("stopped with its node.")
+        for process in processes:
+            process.wait()
+
+    async def _take_on(
+        self, contract: WorkerSpec, own: bool = False, cwd: str | None = None
+    ) -> bool:
+        if not contract.new:
+            return await self._resize(contract)
+        here = self._premises
+        member = here.sync.tell()
+        if why_not := refusal(member, here.name, foreign_code=contract.runs_code and not own):
+            raise UnavailableError(why_not)
+        if member.leaving:
+            raise UnavailableError(f"{here.name} is stopping.")
+        if len(self._hired) >= _MOST_WORKERS:
+            raise BusyError(f"{here.name} has {_MOST_WORKERS} workers already. Cancel a job.")
+        await self._make_room(contract.memory, member.memory)
+        begin = Begin(
+            contract.kind,
+            contract.worker,
+            contract.leader,
+            here.name,
+            here.mesh.host(),
+            here.threads,
+            own or member.allows_code,
+            cwd,
+        )
+        try:
+            process = JobProcess(here, contract.job, begin, on_end=partial(self._release, contract))
+        except OSError as error:
+            raise UnavailableError(f"{here.name} can't start a worker: {error}.") from error
+        self._hired[contract.worker] = contract, process
+        here.switchboard.post(Watch(contract.worker, contract.leader))
+        here.sync.tell()
+        log.info("A worker of job %s has started.", contract.job)
+        return True
+
+    async def _resize(self, contract: WorkerSpec) -> bool:
+        sync = self._premises.sync
+        if hired := self._hired.get(contract.worker):
+            more = Counter(contract.memory) - Counter(hired[0].memory)
+            await self._make_room(more, sync.tell().memory)
+        if not (hired := self._hired.get(contract.worker)):
+            raise UnavailableError(f"That worker on {self._premises.name} has ended.")
+        self._hired[contract.worker] = replace(hired[0], memory=contract.memory), hired[1]
+        sync.tell()
+        return True
+
+    async def _make_room(self, memory: dict[str, int], available: Mapping[str, int]) -> None:
+        """Free memory wavers, so as for a stage it is only the node's limits that refuse."""
+        sync, id = self._premises.sync, self._premises.mesh.id
+        idle = [order for order in capacity.evictable(sync.cluster) if _runs_on(order, id)]
+        if self._lacking(memory, self._limits, [order.model.key for order in idle]) == 0:
+            for order in idle:
+                if self._lacking(memory, available, []):
+                    await self._unload(order.model.key)
+        if lacking := self._lacking(memory, self._limits, []):
+            raise DoesNotFitError(
+                f"{self._premises.name} lacks {format_size(lacking)} for a worker. Unload a model, "
+                "cancel a job, or raise its --memory."
+            )
+
+    def _lacking(self, memory: dict[str, int], sizes: Mapping[str, int], without: list[str]) -> int:
+        id, taken = self._premises.mesh.id, capacity.taken(self._premises.sync.cluster, without)
+        return sum(max(0, taken[id, pool] + n - sizes.get(pool, 0)) for pool, n in memory.items())
+
+    def _release(self, contract: WorkerSpec) -> None:
+        _, process = self._hired.pop(contract.worker)
+        log.info("Job %s: %s", contract.job, process.reason)
+        self._premises.sync.tell()
+
+
+def _runs_on(order: Deployment, node: str) -> bool:
+    return any(node in placement.nodes for placement in order.placements)

@@ -1,0 +1,1 @@
+"""Reading models from the Hugging Face hub."""

@@ -1,0 +1,192 @@
+"""One commit of a hub repository as `Files`, read by range.
+
+One response stays open between reads. Reads in file order therefore share a request, and a
+server that ignores ranges sends each file once, not once for each tensor.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+from msgspec import Struct
+
+from potluck.core.errors import BadModelError, UnavailableError
+from potluck.core.units import MIB
+from potluck.models.folder import read_range
+from potluck.models.hub.client import HubClient, Patience, SetbackError
+from potluck.models.manifest import REVISION
+from potluck.models.names import is_relative_file
+
+LISTING_RETRIES = 3
+DOWNLOAD_RETRIES = 7
+MAX_PAGES = 100
+MAX_PAGE_BYTES = 16 * MIB
+
+T = TypeVar("T")
+
+
+class _Revision(Struct):
+    sha: str
+
+
+class _TreeItem(Struct):
+    type: str
+    path: str
+    size: int = 0
+
+
+def newest_commit(client: HubClient, branch: str = "main") -> str:
+    url = f"{_api(client)}/revision/{quote(branch, safe='')}"
+    commit = _get_json(client, url, _Revision)[0].sha
+    if not REVISION.fullmatch(commit):
+        raise _not_a_hub(client)
+    return commit
+
+
+def list_files(client: HubClient, commit: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    url: str | None = f"{_api(client)}/tree/{commit}?recursive=true"
+    for _ in range(MAX_PAGES):
+        assert url is not None
+        items, url = _get_json(client, url, list[_TreeItem])
+        sizes |= {i.path: i.size for i in items if i.type == "file" and is_relative_file(i.path)}
+        if url is None:
+            return sizes
+    raise BadModelError(f"{client.repo} has too many files to be a model. Choose another.")
+
+
+def _api(client: HubClient) -> str:
+    return f"{client.settings.endpoint}/api/models/{client.repo}"
+
+
+def _get_json(client: HubClient, url: str, kind: type[T]) -> tuple[T, str | None]:
+    """The page, and the address of the next one."""
+    patience = Patience(client.settings.endpoint, LISTING_RETRIES, lambda: None)
+    while True:
+        try:
+            with closing(client.get(url, {})) as response:
+                body = bytearray()
+                for piece in response.iter_bytes():
+                    body += piece
+                    if len(body) > MAX_PAGE_BYTES:
+                        raise _not_a_hub(client)
+            return msgspec.json.decode(body, type=kind), response.links.get("next", {}).get("url")
+        except (SetbackError, httpx.RequestError) as error:
+            patience.wait_after(error)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise _not_a_hub(client) from error
+
+
+def _not_a_hub(client: HubClient) -> UnavailableError:
+    return UnavailableError(
+        f"{client.settings.endpoint} does not answer as a model hub does. Check HF_ENDPOINT, "
+        "and whether this network wants you to log in."
+    )
+
+
+class _Cursor:
+    """A place in an open response, which holds the bytes of `file` up to `end`."""
+
+    def __init__(self, file: str, response: httpx.Response, position: int, end: int) -> None:
+        self.file = file
+        self.response = response
+        self.position = position
+        self.end = end
+        self._pieces = response.iter_bytes()
+        self._rest = b""
+
+    def take(self, most: int) -> bytes:
+        piece = self._rest or next(self._pieces, b"")
+        if not piece:
+            raise SetbackError(f"{self.file} ended early")
+        piece, self._rest = piece[:most], piece[most:]
+        self.position += len(piece)
+        if self.position == self.end:
+            next(self._pieces, None)  # Seeing the end frees the connection for the next request.
+        return piece
+
+
+class HubFiles:
+    """`cached` files are read from disk. `pulse` is called while nothing useful arrives."""
+
+    def __init__(
+        self,
+        client: HubClient,
+        commit: str,
+        sizes: Mapping[str, int],
+        cached: Mapping[str, Path],
+        pulse: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._client = client
+        self._commit = commit
+        self._sizes = sizes
+        self._cached = cached
+        self._pulse = pulse
+        self._cursor: _Cursor | None = None
+
+    @property
+    def label(self) -> str:
+        return self._client.repo
+
+    def sizes(self) -> Mapping[str, int]:
+        return self._sizes
+
+    def close(self) -> None:
+        if self._cursor is not None:
+            self._cursor.response.close()
+            self._cursor = None
+
+    def stream(self, name: str, start: int, length: int, ahead_to: int = 0) -> Iterator[bytes]:
+        """`ahead_to` promises further reads up to that offset, so one request can cover them."""
+        end = start + length
+        if end > self._sizes.get(name, 0):
+            raise BadModelError(f"{name} in {self.label} is truncated. Choose another upload.")
+        if name in self._cached:
+            yield from read_range(self._cached[name], start, length)
+            return
+        patience = None
+        while start < end:
+            try:
+                piece = self._seek(name, start, max(end, ahead_to)).take(end - start)
+            except (SetbackError, httpx.RequestError) as error:
+                self.close()
+                endpoint = self._client.settings.endpoint
+                patience = patience or Patience(endpoint, DOWNLOAD_RETRIES, self._pulse)
+                patience.wait_after(error)
+            else:
+                patience = None
+                start += len(piece)
+                yield piece
+
+    def _seek(self, name: str, start: int, end: int) -> _Cursor:
+        cursor = self._cursor
+        if cursor is None or cursor.file != name or not cursor.position <= start < cursor.end:
+            self.close()
+            cursor = self._cursor = self._open(name, start, end)
+        while cursor.position < start:
+            cursor.take(start - cursor.position)
+            self._pulse()
+        return cursor
+
+    def _open(self, name: str, start: int, end: int) -> _Cursor:
+        client, size = self._client, self._sizes[name]
+        response = client.get(
+            f"{client.settings.endpoint}/{client.repo}/resolve/{self._commit}/{quote(name)}",
+            {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"},
+        )
+        headers = response.headers
+        if response.status_code == 206:
+            match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", headers.get("Content-Range", ""))
+            if match and int(match[1]) <= start <= int(match[2]) and match[3] in (str(size), "*"):
+                return _Cursor(name, response, int(match[1]), int(match[2]) + 1)
+        elif "text/html" not in headers.get("Content-Type", "") and (
+            "Content-Encoding" in headers or headers.get("Content-Length") in (None, str(size))
+        ):
+            return _Cursor(name, response, 0, size)
+        response.close()
+        raise SetbackError(f"it sent something other than the bytes of {name} that we asked for")

@@ -1,0 +1,1 @@
+"""The models that a node keeps on its disk."""

@@ -1,0 +1,346 @@
+"""The model store's folders: models/KEY/{entry.json, manifest, tensors/}, and scratch/.
+
+- The manifest is written before the entry, and both are deleted before the tensors. A folder with
+  neither is what a kill left behind.
+- A file that can't be read is never a reason to delete anything. An entry is rebuilt from the
+  manifest, and pulling the model again writes both and reuses the tensors.
+- An empty NAME.spare beside a tensor says that nothing has needed it yet, so it may be deleted.
+- No name from outside becomes a path: keys are checked, and tensors go by their name's digest.
+- `Entry.folder` is the only thing that lets this node read a user's files, and only looking at
+  its own disk sets it.
+"""
+
+import hashlib
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
+from potluck.core.units import MIB
+from potluck.disk import replacing
+from potluck.models.gguf.header import TensorInfo
+from potluck.models.manifest import KEY, Manifest, Source, decode_manifest
+from potluck.models.names import ModelName, parse_name
+from potluck.models.room import require_free, require_under_cap
+from potluck.models.tensor_file import DIGEST_BYTES, TensorFile, size_of, writing
+
+VERSION = 1
+KEEP_UNLISTED_S = 7 * 24 * 3600
+MAX_UNLISTED_BYTES = 256 * MIB
+MAX_UNLISTED = 256
+
+_UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError, InvalidRequestError)
+
+log = logging.getLogger(__name__)
+
+
+class Entry(Struct, frozen=True):
+    """What listing and looking up need, so that neither decodes a header.
+
+    No field has a default: an entry without `listed` would pass for one that may be deleted.
+    """
+
+    key: str
+    name: str
+    tags: tuple[str, ...]
+    revision: str
+    quant: str
+    architecture: str
+    total_bytes: int
+    files: dict[str, int]
+    ready_bytes: dict[str, int]  # For each file, the tensors in it that need no conversion.
+    added_at: float
+    listed: bool  # False while it has only been looked at.
+    folder: str | None
+    base: Source | None  # An adapter's. If it is a path, `folder` lets us read that too.
+
+    def answers_to(self, name: ModelName) -> bool:
+        return name.tag in self.tags and parse_name(self.name).identity == name.identity
+
+
+class Store:
+    def __init__(self, root: Path, cap_bytes: int | None = None) -> None:
+        self._cap_bytes = cap_bytes
+        self._promised: dict[str, int] = {}  # By key: its size once the running fetch is done.
+        self.scratch = root / "scratch"
+        self._models = root / "models"
+        self._lock = threading.RLock()  # Windows can't replace a file that is being read.
+        self._reported: set[Path] = set()  # Unreadable files, so that each is logged once.
+        _check_version(root / "version")
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        with writing(root):
+            self.scratch.mkdir(exist_ok=True)
+            self._models.mkdir(exist_ok=True)
+        self._delete_obsolete()
+
+    def __contains__(self, key: str) -> bool:
+        """Whether there is a model with this key, readable or not."""
+        try:
+            return any(p.name in ("entry.json", "manifest") for p in self._folder(key).iterdir())
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def entry(self, key: str) -> Entry | None:
+        with self._lock:
+            return self._read_entry(key) or (self._rebuild_entry(key) if key in self else None)
+
+    def entries(self) -> list[Entry]:
+        """Listed ones before the rest, then the newest first."""
+        found = filter(None, map(self.entry, self._keys()))
+        return sorted(found, key=lambda entry: (entry.listed, entry.added_at), reverse=True)
+
+    def manifest(self, key: str) -> Manifest | None:
+        with self._lock:
+            if (entry := self.entry(key)) is None:
+                return None
+            if (manifest := self._read_manifest(key)) is None:
+                self._report(
+                    self._folder(key) / "manifest",
+                    f"Pull {entry.name} again, which reuses the tensors that are here.",
+                )
+            return manifest
+
+    def add(self, manifest: Manifest, folder: Path | None = None) -> None:
+        """Remember a manifest without listing it. `folder`: where we ourselves just read it."""
+        with self._lock:
+            data = msgspec.msgpack.encode(manifest)
+            self._forget_unlisted(len(data))
+            old = self.entry(manifest.key)
+            was_unreadable = old is None and manifest.key in self
+            if (growth := len(data) - size_of(self._folder(manifest.key) / "manifest")) > 0:
+                self._require_room(manifest.name, growth, spare=False)
+            with writing(self._models):
+                (self._folder(manifest.key) / "tensors").mkdir(parents=True, exist_ok=True)
+            _write(self._folder(manifest.key) / "manifest", hashlib.sha256(data).digest() + data)
+            entry = _entry_for(manifest, folder)
+            if old and old.listed:
+                entry = replace(entry, listed=True, name=old.name, added_at=old.added_at)
+            elif was_unreadable:  # Unlisted, its tensors would be deleted to make room.
+                entry = replace(entry, listed=True)
+            self._save(entry)
+
+    def enlist(self, manifest: Manifest) -> None:
+        with self._lock:
+            if self.entry(manifest.key) is None:
+                self.add(manifest)
+            entry = self.entry(manifest.key)
+            if entry and not entry.listed:
+                # The latest must sort first, even if the clock has been set back.
+                now = max(time.time(), self.entries()[0].added_at + 0.001)
+                self._save(replace(entry, listed=True, name=manifest.name, added_at=now))
+
+    def delete(self, key: str) -> int:
+        """Returns the bytes freed."""
+        with self._lock, writing(self._folder(key)):
+            before = self.disk_bytes(key)
+            for name in ("manifest", "entry.json"):
+                (self._folder(key) / name).unlink(missing_ok=True)
+            shutil.rmtree(self._folder(key), ignore_errors=True)
+            return before - self.disk_bytes(key)
+
+    def tensor_file(self, key: str, tensor: TensorInfo) -> TensorFile:
+        name = hashlib.sha256(tensor.name.encode()).hexdigest()[:32]
+        return TensorFile(self._folder(key) / "tensors" / name, tensor.nbytes)
+
+    def mark_spare(self, key: str, tensors: Iterable[TensorInfo]) -> None:
+        with writing(self._folder(key)):
+            for tensor in tensors:
+                self.tensor_file(key, tensor).path.with_suffix(".spare").touch()
+
+    def mark_needed(self, key: str, tensors: Iterable[TensorInfo]) -> None:
+        with writing(self._folder(key)):
+            for tensor in tensors:
+                self.tensor_file(key, tensor).path.with_suffix(".spare").unlink(missing_ok=True)
+
+    def keys_with_spares(self) -> list[str]:
+        return [key for key in self._keys() if any(self._folder(key).glob("tensors/*.spare"))]
+
+    def delete_spares(self, key: str) -> None:
+        """Unfinished ones too."""
+        paths = sorted(self._folder(key).glob("tensors/*"), key=lambda p: p.suffix == ".spare")
+        spares = {path.stem for path in paths if path.suffix == ".spare"}
+        for path in paths:
+            if path.name.partition(".")[0] in spares:
+                with suppress(OSError):
+                    path.unlink()
+
+    def tensor_bytes(self, key: str) -> int:
+        finished = (path for path in self._folder(key).glob("tensors/*") if not path.suffix)
+        return sum(max(0, size_of(path) - DIGEST_BYTES) for path in finished)
+
+    def disk_bytes(self, key: str) -> int:
+        return sum(size_of(path) for path in self._folder(key).rglob("*") if path.is_file())
+
+    @contextmanager
+    def room_for(self, manifest: Manifest, nbytes: int, *, spare: bool) -> Iterator[None]:
+        """Sets room aside for one fetch, so that fetches of other models can't count on it."""
+        with self._lock:
+            self._require_room(manifest.name, nbytes, spare=spare)
+            self._promised[manifest.key] = self.disk_bytes(manifest.key) + nbytes
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._promised[manifest.key]
+
+    def _require_room(self, name: str, nbytes: int, *, spare: bool) -> None:
+        coming = sum(max(0, size - self.disk_bytes(key)) for key, size in self._promised.items())
+        require_free(self._models, name, coming + nbytes, spare=spare)
+        if self._cap_bytes is not None:
+            taken = coming + sum(map(self.disk_bytes, self._keys()))
+            require_under_cap(name, nbytes, taken, self._cap_bytes)
+
+    def _forget_unlisted(self, coming_bytes: int) -> None:
+        """Planning leaves manifests behind. Those of our own files go last: peers read by them."""
+        most_bytes = min(MAX_UNLISTED_BYTES, (self._cap_bytes or 1 << 62) // 4)
+        unlisted = [entry for entry in self.entries() if not entry.listed]
+        unlisted.sort(key=lambda entry: entry.folder is None)
+        for count, entry in enumerate(unlisted, 1):
+            coming_bytes += self.disk_bytes(entry.key)
+            if coming_bytes > most_bytes or count >= MAX_UNLISTED:
+                self.delete(entry.key)
+
+    def _delete_obsolete(self) -> None:
+        """Only an entry that was read as it was written can make a model obsolete."""
+        intact = {key for key in self._keys() if self._read_entry(key)}
+        entries = [entry for entry in self.entries() if entry.key in intact]
+        leftovers = {key for key in self._keys() if key not in self}
+        for key in leftovers | (intact - _worth_keeping(entries)):
+            self.delete(key)
+
+    def _read_entry(self, key: str) -> Entry | None:
+        path = self._folder(key) / "entry.json"
+        with suppress(OSError, *_UNDECODABLE):
+            entry = msgspec.json.decode(path.read_bytes(), type=Entry)
+            parse_name(entry.name)
+            return entry if entry.key == key else None
+        return None
+
+    def _read_manifest(self, key: str) -> Manifest | None:
+        with suppress(OSError, BadModelError):
+            data = (self._folder(key) / "manifest").read_bytes()
+            if hashlib.sha256(data[32:]).digest() == data[:32]:
+                return decode_manifest(data[32:], key)
+        return None
+
+    def _rebuild_entry(self, key: str) -> Entry | None:
+        """Writes the entry anew from the manifest, and keeps the unreadable one beside it."""
+        path = self._folder(key) / "entry.json"
+        if (manifest := self._read_manifest(key)) is None:
+            self._report(
+                path,
+                "Nor can the manifest beside it, so the model is not listed. Pull it again, which "
+                f"reuses the tensors that are here, or delete {path.parent} to free the space.",
+            )
+            return None
+        entry = replace(_entry_for(manifest, None), listed=True)
+        with suppress(OSError):  # The order of a name's revisions goes by this time.
+            entry = replace(entry, added_at=path.with_name("manifest").stat().st_mtime)
+        entry = _salvage(entry, path)
+        try:
+            with writing(path), suppress(FileNotFoundError):
+                path.replace(path.with_name("entry.json.damaged"))
+            self._save(entry)
+        except DiskError as error:
+            self._report(path, f"The manifest of {entry.name} stands in for it. {error}")
+        else:
+            log.warning(
+                "%s couldn't be read, so it was rebuilt from the manifest. Nothing was deleted. "
+                "If %s doesn't load, pull it again.",
+                path,
+                entry.name,
+            )
+        return entry
+
+    def _report(self, path: Path, remedy: str) -> None:
+        if path not in self._reported:
+            self._reported.add(path)
+            log.warning("%s can't be read. %s", path, remedy)
+
+    def _keys(self) -> list[str]:
+        return [path.name for path in self._models.glob("*") if KEY.fullmatch(path.name)]
+
+    def _folder(self, key: str) -> Path:
+        if not KEY.fullmatch(key):
+            raise InvalidRequestError(f"{key[:100]!r} is not a model's key.")
+        return self._models / key
+
+    def _save(self, entry: Entry) -> None:
+        _write(self._folder(entry.key) / "entry.json", msgspec.json.encode(entry))
+
+
+def _worth_keeping(newest_first: list[Entry]) -> set[str]:
+    """All but models looked at long ago, and earlier states of a path, which no name reaches."""
+    kept: dict[object, str] = {}
+    for entry in newest_first:
+        name = parse_name(entry.name)
+        if entry.listed and name.is_path:
+            kept.setdefault((name.source, entry.tags), entry.key)
+        elif entry.listed or time.time() - entry.added_at < KEEP_UNLISTED_S:
+            kept[entry.key] = entry.key
+    return set(kept.values())
+
+
+def _salvage(entry: Entry, damaged: Path) -> Entry:
+    """With what only the entry knows, as far as the damaged file still says it."""
+    with suppress(OSError, *_UNDECODABLE):
+        fields = msgspec.json.decode(damaged.read_bytes(), type=dict[str, object])
+        if fields.get("key") != entry.key:
+            return entry
+        if isinstance(folder := fields.get("folder"), str):
+            entry = replace(entry, folder=folder)
+        if isinstance(added_at := fields.get("added_at"), float):
+            entry = replace(entry, added_at=added_at)
+    return entry
+
+
+def _entry_for(manifest: Manifest, folder: Path | None) -> Entry:
+    ready_bytes = dict.fromkeys(manifest.files, 0)
+    if not manifest.recipes:
+        for extent in manifest.extents.values():
+            ready_bytes[extent.file] += extent.length
+    return Entry(
+        key=manifest.key,
+        name=manifest.name,
+        tags=manifest.tags,
+        revision=manifest.revision,
+        quant=manifest.quant,
+        architecture=manifest.architecture,
+        total_bytes=sum(tensor.nbytes for tensor in manifest.header.tensors),
+        files=manifest.files,
+        ready_bytes=ready_bytes,
+        added_at=time.time(),
+        listed=False,
+        folder=None if folder is None else str(folder),
+        base=manifest.base,
+    )
+
+
+def _check_version(path: Path) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            _write(path, b"%d\n" % VERSION)
+        found = path.read_bytes().strip()
+        if not found.isdigit():
+            raise DiskError(
+                f"{path} is damaged. Delete that one file and start again: the models are kept."
+            )
+        if found != b"%d" % VERSION:
+            raise DiskError(
+                f"The model store in {path.parent} was made by a newer version of Potluck. "
+                "Upgrade Potluck, or set POTLUCK_HOME to another folder."
+            )
+
+
+def _write(path: Path, data: bytes) -> None:
+    with writing(path), replacing(path) as file:
+        file.write(data)

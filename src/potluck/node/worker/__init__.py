@@ -1,1 +1,0 @@
-"""The child processes that run libllama, which aborts on a bad file or a failed allocation."""

@@ -1,0 +1,104 @@
+"""Embedding texts with a model that is loaded like any other.
+
+Each input is a question of its own, so replicas share a request and a lost node costs only the
+inputs that it held. The stage batches them again.
+"""
+
+import asyncio
+import contextlib
+import shlex
+from functools import partial
+
+from potluck.cluster.state import ModelRef
+from potluck.core.errors import (
+    BadModelError,
+    ContextExceededError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    PotluckError,
+)
+from potluck.core.requests import Embeddings, EmbedRequest
+from potluck.models.architectures.embedding import embeds
+from potluck.models.library import Library, canonical_name
+from potluck.models.shape import shape_of
+from potluck.serving.request_state import PromptTooLongError, Request
+from potluck.serving.requests import RequestClient
+from potluck.stage import protocol
+from potluck.threads import in_thread
+
+_INPUTS_PER_REQUEST = 64  # In flight: one batch at work, and the next one ready.
+_INPUTS_PER_NODE = 128
+_USE_ANOTHER = (
+    "Use an embedding model, such as the one that "
+    "`potluck pull sentence-transformers/all-MiniLM-L6-v2` gets."
+)
+
+
+class Embedder:
+    def __init__(self, library: Library, answers: RequestClient) -> None:
+        self._library = library
+        self._answers = answers
+        self._room = asyncio.Semaphore(_INPUTS_PER_NODE)
+        self._checked: set[str] = set()  # Names that were found to be embedding models.
+
+    async def embed(self, request: EmbedRequest) -> Embeddings:
+        if not request.inputs:
+            raise InvalidRequestError("There is nothing to embed. Give at least one input.")
+        await self._check_model(request.model)
+        model = await self._answers.model(request.model)
+        vectors, counts = [b""] * len(request.inputs), [0] * len(request.inputs)
+        indices = iter(range(len(request.inputs)))
+
+        async def work() -> None:
+            for index in indices:
+                async with self._room:
+                    counts[index], vectors[index] = await self._embed_one(model, request, index)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in request.inputs[:_INPUTS_PER_REQUEST]:
+                    group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return Embeddings(tuple(vectors), sum(counts))
+
+    async def _check_model(self, model: str) -> None:
+        """Before it is loaded, which could take minutes and evict another."""
+        try:
+            name = canonical_name(model)
+        except InvalidRequestError:  # Clients come set to another service's model.
+            raise ModelNotFoundError(
+                f"This cluster has no model {model[:200]!r}. {_USE_ANOTHER}"
+            ) from None
+        if name not in self._checked:
+            manifest = await in_thread(lambda: self._library.resolve(model, download=False))
+            if not embeds(manifest.header):
+                raise InvalidRequestError(f"{name} is not an embedding model. {_USE_ANOTHER}")
+            self._checked.add(name)
+
+    async def _embed_one(
+        self, model: ModelRef, request: EmbedRequest, index: int
+    ) -> tuple[int, bytes]:
+        task: protocol.RequestKind = "embed truncated" if request.truncate else "embed"
+        tokens, vector = 0, b""
+        try:
+            question = Request(request.inputs[index], task=task)
+            async with contextlib.aclosing(self._answers.ask(model, question)) as replies:
+                async for reply in replies:
+                    if isinstance(reply, protocol.Accepted):
+                        tokens = reply.prompt_tokens
+                    elif isinstance(reply, protocol.Embedded):
+                        vector = reply.vector
+        except PromptTooLongError as error:
+            raise await in_thread(partial(self._too_long, model, index, error)) from None
+        except (InvalidRequestError, BadModelError) as error:
+            raise type(error)(f"Input {index} can't be embedded. {error}") from None
+        return tokens, vector
+
+    def _too_long(self, model: ModelRef, index: int, error: PromptTooLongError) -> PotluckError:
+        longest = shape_of(self._library.manifest(model.key).header).trained_context
+        facts = f"Input {index} has {error.tokens:,} tokens, and the limit is {error.context:,}."
+        if error.tokens > longest:
+            return ContextExceededError(f"{facts} Split it into shorter texts.")
+        command = f"potluck load {shlex.quote(model.name)} --context {longest}"
+        return ContextExceededError(f"{facts} Split it, or run `{command}`.")

@@ -1,0 +1,149 @@
+"""Making prompts in child processes, so that no template or schema can stall or exhaust a node.
+
+One process serves every model, one job at a time. Another is started only when a job has
+had to wait, and no model can hold them all.
+"""
+
+import asyncio
+import contextlib
+import json
+import signal
+from collections import defaultdict
+
+import msgspec
+import psutil
+
+from potluck.chat.job import Prompt, RenderRequest
+from potluck.chat.limits import MAX_CPU_S, MAX_MEMORY_BYTES
+from potluck.core.errors import BadModelError, Failure, InvalidRequestError, UnavailableError
+from potluck.core.units import MIB
+from potluck.process.supervisor import ChildProcess
+from potluck.threads import on_loop
+
+_MAX_PROCESSES = 4
+_MAX_FOR_A_MODEL = 2
+_WAIT_S = 0.25
+_WATCH_S = 0.05
+_FROZEN_S = 60
+_OUT_OF_TIME = f"signal {int(getattr(signal, 'SIGPROF', 0))}"
+_OUT_OF_STACK = ("signal 6", "signal 10", "signal 11", f"status {0xC00000FD}")
+
+
+class Renderer:
+    def __init__(self, cpu_s: float = MAX_CPU_S) -> None:
+        self._cpu_s = cpu_s
+        self._all = [_Process()]
+        self._free: asyncio.Queue[_Process] = asyncio.Queue()
+        self._free.put_nowait(self._all[0])
+        self._turns = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_MAX_FOR_A_MODEL)
+        )
+
+    async def compose(self, model: str, job: RenderRequest) -> Prompt:
+        # Python's own JSON carries integers of any size, and half of a surrogate pair.
+        body = json.dumps([self._cpu_s, msgspec.to_builtins(job)]).encode()
+        async with self._turns[model]:
+            process = await self._take()
+            try:
+                reply = await process.ask(body)
+            finally:
+                self._give_back(process)
+        if isinstance(reply, str):
+            raise self._blame(job, reply)
+        prompt, failure = json.loads(reply)
+        if failure:
+            raise msgspec.convert(failure, Failure).error()
+        return msgspec.convert(prompt, Prompt)
+
+    def rest(self) -> None:
+        """End the idle process. The next job starts another."""
+        for process in self._all:
+            if not process.busy:
+                process.end()
+
+    async def _take(self) -> "_Process":
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WAIT_S):
+                    return await self._free.get()
+            if len(self._all) < _MAX_PROCESSES:
+                self._all.append(_Process())
+                return self._all[-1]
+
+    def _give_back(self, process: "_Process") -> None:
+        if self._free.empty():
+            self._free.put_nowait(process)
+        else:
+            process.end()
+            self._all.remove(process)
+
+    def _blame(self, job: RenderRequest, how: str) -> Exception:
+        status = how.partition(";")[0]
+        if status == _OUT_OF_TIME or "Timeout" in how:
+            problem = f"took over {self._cpu_s:g} s"
+        elif "memory" in how.lower():
+            problem = f"took over {MAX_MEMORY_BYTES // MIB} MiB of memory"
+        elif status in _OUT_OF_STACK:
+            problem = "is nested too deeply"
+        else:
+            return UnavailableError(f"The process that makes prompts ended ({how}). Ask again.")
+        if job.request.schema is not None or job.request.tools.choice == "required":
+            return InvalidRequestError(
+                f"The request's schema, or the model's chat template, {problem}. "
+                "Simplify the schema, or use another copy of the model."
+            )
+        return BadModelError(
+            f"The model's chat template {problem}. "
+            "Send fewer messages, or use another copy of the model."
+        )
+
+
+class _Process:
+    """Started when it is first needed, and again after it ends."""
+
+    def __init__(self) -> None:
+        self._child: ChildProcess | None = None
+        self._heard: asyncio.Queue[bytes | str] = asyncio.Queue()
+        self._pid: int | None = None
+        self.busy = False
+
+    async def ask(self, body: bytes) -> bytes | str:
+        """The reply, or how the process ended."""
+        self.busy, reply = True, None
+        try:
+            reply = await self._exchange(body)
+            return reply
+        finally:
+            self.busy = False
+            if not isinstance(reply, bytes):
+                self.end()
+
+    def end(self) -> None:
+        if self._child:
+            self._child.kill()
+        self._child = self._pid = None
+
+    async def _exchange(self, body: bytes) -> bytes | str:
+        if not self._child or not self._child.running:
+            loop, heard = asyncio.get_running_loop(), asyncio.Queue[bytes | str]()
+
+            def hear(message: bytes | str) -> None:
+                on_loop(loop, lambda: heard.put_nowait(message))
+
+            self._heard, self._pid = heard, None
+            self._child = ChildProcess("potluck.serving.renderer_process", hear, hear)
+            if isinstance(greeting := await self._next(), str):
+                return greeting
+            self._pid = int(greeting)
+        self._child.send(body)
+        return await self._next()
+
+    async def _next(self) -> bytes | str:
+        for _ in range(round(_FROZEN_S / _WATCH_S)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_S):
+                    return await self._heard.get()
+            with contextlib.suppress(psutil.Error):
+                if self._pid and psutil.Process(self._pid).memory_info().rss > MAX_MEMORY_BYTES:
+                    return "out of memory"
+        return f"no answer in {_FROZEN_S} s"

@@ -1,0 +1,1 @@
+"""A stage's process, and the node's side of it."""

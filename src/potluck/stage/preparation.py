@@ -1,0 +1,138 @@
+"""Getting a stage's weights onto this node, and into the files that its process loads."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from potluck.cluster.reconcile import Assignment
+from potluck.cluster.state import Deployment, ModelRef
+from potluck.core.errors import CancelledError, PotluckError, UnavailableError
+from potluck.core.memory import batch_rows, sequence_slots
+from potluck.core.progress import Progress, Report
+from potluck.engine.stage import StageOptions
+from potluck.models.architectures.layout import TABLE
+from potluck.models.drafts import DRAFT_CONTEXT
+from potluck.models.library import Library, Manifest
+from potluck.models.names import is_gguf
+from potluck.models.shape import shape_of
+from potluck.models.slicing import Slice, embedding_scale, slice_model, write_slice
+from potluck.stage import protocol
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    assignment: Assignment, library: Library, folder: Path, threads: int, report: Report
+) -> protocol.Setup:
+    """Blocks. What it writes in `folder` can go once the stage has loaded."""
+    order, plan = assignment.deployment, assignment.placement.plan
+    stage = plan.stages[assignment.position]
+    manifest = _manifest(library, order.model)
+    shape = shape_of(manifest.header)
+    options = StageOptions(
+        device=stage.device,
+        threads=threads,
+        context=plan.context,
+        kv_type=plan.kv_type,
+        slots=sequence_slots(shape),
+        head=assignment.position == len(plan.stages) - 1,
+        whole=len(plan.stages) == 1,
+        experts_in_ram=stage.experts_in_ram,
+        prompt_gpu=stage.prompt_gpu,
+        batch_rows=batch_rows(shape, plan.context),
+    )
+    path = _slice_file(library, manifest, stage.first, stage.end, folder / "stage.gguf", report)
+    head = None
+    if options.head:
+        head = protocol.HeadSetup(
+            assignment.placement.cost,
+            can_trim=not shape.recurrent,
+            speculate=order.options.speculate and not shape.recurrent,
+            table=None if options.whole else _token_table(library, manifest),
+            draft=None if shape.embeds else _draft(library, order, options, folder, report),
+            embeds=shape.embeds,
+        )
+    activations = order.options.activations
+    return protocol.Setup(
+        assignment.placement.id, assignment.position, path, options, shape.width, activations, head
+    )
+
+
+def _manifest(library: Library, model: ModelRef) -> Manifest:
+    # The same files may be at the same path here, as on a shared disk, and need no copy.
+    if Path(model.name).is_absolute():
+        with contextlib.suppress(PotluckError):
+            library.resolve(model.name)
+    return library.manifest(model.key)
+
+
+def _draft(
+    library: Library, order: Deployment, head: StageOptions, folder: Path, report: Report
+) -> protocol.DraftSetup | None:
+    if order.draft is None:
+        return None
+    try:
+        manifest = _manifest(library, order.draft)
+        layers = len(shape_of(manifest.header).layers)
+        path = _slice_file(library, manifest, 0, layers, folder / "draft.gguf", report)
+    except PotluckError as error:
+        if order.options.draft or isinstance(error, CancelledError):
+            raise
+        log.warning("%s runs without its usual draft model: %s", order.model.name, error)
+        return None
+    options = msgspec.structs.replace(
+        head,
+        context=DRAFT_CONTEXT,
+        kv_type="f16",
+        slots=1,
+        whole=True,
+        experts_in_ram=False,
+        prompt_gpu=None,
+    )
+    return protocol.DraftSetup(path, options)
+
+
+def _token_table(library: Library, manifest: Manifest) -> protocol.EmbeddingMatrix:
+    path, offset = library.locate(manifest, TABLE)
+    tensor = manifest.tensor(TABLE)
+    scale = embedding_scale(manifest.header)
+    return protocol.EmbeddingMatrix(str(path), offset, tensor.type, tensor.dims[1], scale)
+
+
+def _slice_file(
+    library: Library, manifest: Manifest, first: int, end: int, path: Path, report: Report
+) -> str:
+    part = slice_model(manifest.header, first, end)
+    # What goes into the file is verified as it is read, so only the rest is verified first.
+    copied = {source.name for source in part.sources.values()}
+    library.fetch(manifest, part.needs, report, verify=False)
+    library.fetch(manifest, set(part.needs) - copied, report)
+    if part.header == manifest.header:
+        files = {str(library.locate(manifest, name)[0]) for name in part.needs}
+        if len(files) == 1 and is_gguf(whole := files.pop()):
+            return whole
+    try:
+        _write(library, manifest, part, path, report)
+    except UnavailableError:  # A stored tensor was damaged.
+        library.fetch(manifest, part.needs, report)
+        _write(library, manifest, part, path, report)
+    return str(path)
+
+
+def _write(library: Library, manifest: Manifest, part: Slice, path: Path, report: Report) -> None:
+    pieces_of = library.reader(manifest)
+    total_bytes = sum(tensor.nbytes for tensor in part.header.tensors)
+    done_bytes = 0
+
+    def read(name: str) -> Iterator[bytes]:
+        nonlocal done_bytes
+        for piece in pieces_of(name):
+            done_bytes += len(piece)
+            # Writing the file is the first half of loading; reading it is the second.
+            report(Progress("loading", done_bytes // 2, total_bytes))
+            yield piece
+
+    write_slice(path, part, read)
