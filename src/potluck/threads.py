@@ -1,95 +1,110 @@
-"""Blocking work beside the event loop."""
+"""The one thread pool, and the ways between threads and the event loop."""
 
 import asyncio
-import concurrent.futures
+import contextlib
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from potluck.core.errors import BusyError
 
 _IDLE_S = 5.0
-_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 class ThreadPool:
+    """Runs blocking work on a bounded number of threads, with a bounded queue.
+
+    Its threads exist only while there is work, and never keep the process alive. The standard
+    executor joins its threads at exit, so one stalled download would hang a node's shutdown.
+    """
+
     def __init__(self, name: str, threads: int, backlog: int) -> None:
-        self._name = f"mesh-{name}"
+        self._name = name
         self._max_threads = threads
         self._backlog = backlog
-        self._jobs: deque[Callable[[], object]] = deque()
+        self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._lock = threading.Lock()
-        self._work = threading.Condition(self._lock)
-        self._done = threading.Condition(self._lock)
+        self._has_work = threading.Condition(self._lock)
+        self._finished = threading.Condition(self._lock)
         self._threads = 0
         self._unfinished = 0
         self._closed = False
 
-    def submit(self, job: Callable[[], object]) -> bool:
-        """Never blocks. False if the backlog is full or the pool closed."""
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Never blocks. Raises BusyError if the queue is full or the pool is closed."""
+        future: Future[T] = Future()
         with self._lock:
-            if self._closed or len(self._jobs) >= self._backlog:
-                return False
-            self._jobs.append(job)
+            if self._closed or len(self._queue) >= self._backlog:
+                raise BusyError("The node is too busy. Try again shortly.")
+            self._queue.append((work, future))
             self._unfinished += 1
             if self._threads < min(self._unfinished, self._max_threads):
                 threading.Thread(target=self._run, name=self._name, daemon=True).start()
                 self._threads += 1
-            self._work.notify()
-            return True
+            self._has_work.notify()
+        return future
+
+    def post(self, work: Callable[[], object]) -> bool:
+        """Submits work that nobody waits for, so its exception is logged. False if refused."""
+        try:
+            self.submit(work).add_done_callback(self._log_failure)
+        except BusyError:
+            return False
+        return True
 
     def drain(self, timeout_s: float) -> None:
         with self._lock:
-            self._done.wait_for(lambda: not self._unfinished, timeout_s)
+            self._finished.wait_for(lambda: not self._unfinished, timeout_s)
 
     def close(self) -> None:
-        """Forgets the jobs that haven't begun, and doesn't wait for the others."""
+        """Cancels the work that hasn't begun, and doesn't wait for the rest."""
         with self._lock:
             self._closed = True
-            self._unfinished -= len(self._jobs)
-            self._jobs.clear()
-            self._work.notify_all()
+            dropped, self._queue = self._queue, deque()
+            self._unfinished -= len(dropped)
+            self._has_work.notify_all()
+        for _, future in dropped:
+            future.cancel()
 
     def _run(self) -> None:
         while True:
             with self._lock:
-                self._work.wait_for(lambda: self._jobs or self._closed, _IDLE_S)
-                if not self._jobs:
+                self._has_work.wait_for(lambda: self._queue or self._closed, _IDLE_S)
+                if not self._queue:
                     self._threads -= 1
                     return
-                job = self._jobs.popleft()
-            try:
-                job()
-            except Exception:
-                _log.exception("A job on %s failed", self._name)
-            del job  # It may hold megabytes.
+                work, future = self._queue.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+            del work, future  # An idle thread would otherwise hold on to their megabytes.
             with self._lock:
                 self._unfinished -= 1
-                self._done.notify_all()
+                self._finished.notify_all()
+
+    def _log_failure(self, future: Future[Any]) -> None:
+        if not future.cancelled() and (error := future.exception()):
+            log.error("Work on the thread %s failed", self._name, exc_info=error)
 
 
-T = TypeVar("T")
+# Much of this work waits for a hub or a disk, so there are far more threads than cores.
+BACKGROUND = ThreadPool("background", threads=128, backlog=4096)
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a download in progress doesn't keep the process alive."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    """Runs blocking work beside the event loop. Once begun, it runs on if its caller leaves."""
+    return await asyncio.wrap_future(BACKGROUND.submit(work))
 
 
 def on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[], object]) -> None:
-    """Schedule a call from another thread, unless the node has shut down."""
-    try:
+    """Schedules a call from another thread, unless the node has shut down and closed the loop."""
+    with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(call)
-    except RuntimeError:
-        if not loop.is_closed():
-            raise

@@ -7,7 +7,7 @@ import pytest
 
 from potluck.core.requests import Generation
 from potluck.core.timing import RingCost
-from potluck.process.supervisor import ChildProcess
+from potluck.process.supervisor import ChildProcess, Liveness
 from potluck.stage import protocol
 from tests.embedding.models import LAST, random_embedder
 from tests.engine.chain import options
@@ -19,7 +19,7 @@ COST = RingCost(())
 class Line:
     def __init__(self):
         self._heard = queue.SimpleQueue()
-        self.child = ChildProcess("potluck.stage", self._heard.put, self._heard.put)
+        self.child = ChildProcess("potluck.stage", Liveness(60), self._heard.put, self._heard.put)
 
     def send(self, message):
         self.child.send(protocol.encode(message))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from potluck.core.protocol import Method
 from potluck.mesh.identity import load_identity
 from potluck.mesh.mesh import Mesh, MeshSettings
 
@@ -38,8 +39,8 @@ def main():
 
     mesh.on("number", lambda _, payload: numbers.append(int.from_bytes(payload[:4])))
     mesh.on("echo", lambda sender, payload: mesh.send(sender, "echoed", payload))
-    mesh.serve("echo", lambda _, payload: payload)
-    mesh.serve("hang", lambda *_: time.sleep(3600))
+    mesh.serve_blocking(Method("echo", bytes, bytes, 30), lambda payload: payload)
+    mesh.serve_blocking(Method("hang", bytes, bytes, 30), lambda *_: time.sleep(3600))
     mesh.on_peers(lambda: changes.append(sorted(mesh.peers())))
     mesh.start()
     commands = {
@@ -51,7 +52,9 @@ def main():
         "numbers": lambda: numbers,
         "start_counting": start_counting,
         "stop_counting": stop_counting,
-        "echo": lambda peer, bulk: len(mesh.request(peer, "echo", bytes(300_000), 30, bulk=bulk)),
+        "echo": lambda peer, bulk: len(
+            mesh.call(peer, Method("echo", bytes, bytes, 30, bulk), bytes(300_000)).result()
+        ),
     }
     for line in sys.stdin:  # At the end of input it exits without closing the mesh.
         name, *args = json.loads(line)

@@ -12,4 +12,4 @@ def rig(tmp_path, caplog):
         yield Rig(tmp_path, stack)
     # The mesh's threads log what they can't raise.
     errors = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
-    assert not [record for record in errors if record.name != "potluck.mesh.calls"]
+    assert not [record for record in errors if not record.msg.startswith("The handler of")]

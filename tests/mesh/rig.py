@@ -9,11 +9,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from potluck.core.protocol import Method
 from potluck.mesh.identity import load_identity
 from potluck.mesh.mesh import Mesh, MeshSettings
 
 SECRET = "correct horse battery staple"
 LOCAL = {"bind": "127.0.0.1", "port": 0, "discovery": False, "version": "protocol 1"}
+
+
+def method(name, timeout_s=30, bulk=False):
+    return Method(name, bytes, bytes, timeout_s, bulk)
+
+
+def request(mesh, peer, name, payload, timeout_s, bulk=False):
+    return mesh.call(peer, method(name, timeout_s, bulk), payload).result()
 
 
 def eventually(condition, timeout_s=40):
@@ -114,7 +123,7 @@ class Rig:
         home = self.folder / name
         settings = MeshSettings(name=name, peers=peers, **(LOCAL | settings))
         mesh = self.own(Mesh(load_identity(home, secret), settings, home))
-        mesh.serve("echo", lambda _, payload: payload)
+        mesh.serve_blocking(method("echo"), lambda payload: payload)
         mesh.start()
         return mesh
 

@@ -5,8 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from potluck.core.errors import DiskError, InvalidRequestError
-from potluck.mesh import sealing
-from potluck.mesh.identity import IDENTITY_FILE, belongs_to_cluster, load_identity
+from potluck.mesh.identity import (
+    IDENTITY_FILE,
+    belongs_to_cluster,
+    id_of,
+    load_identity,
+    public_key,
+)
 from potluck.mesh.lineage import successor
 
 
@@ -43,7 +48,7 @@ def test_a_file_from_before_nodes_had_keys_keeps_its_secret_and_gains_one(tmp_pa
     (tmp_path / IDENTITY_FILE).write_text(json.dumps(old))
     identity = load_identity(tmp_path, None)
     assert identity.secret == "long enough" and belongs_to_cluster(tmp_path)
-    assert identity.node_id == sealing.id_of(sealing.public_key(identity.key))
+    assert identity.node_id == id_of(public_key(identity.key))
     assert load_identity(tmp_path, None) == identity
 
 

@@ -12,7 +12,7 @@ from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.mesh import stream
 from potluck.mesh.diagnosis import Outcome, Source
 from potluck.mesh.identity import MEMBERS_FILE, belongs_to_cluster, load_identity
-from tests.mesh.rig import closed_address, eventually, joined, outcomes
+from tests.mesh.rig import closed_address, eventually, joined, outcomes, request
 
 
 def test_one_address_gives_a_full_mesh_that_forms_again_after_a_restart(rig):
@@ -62,7 +62,7 @@ def test_a_killed_peer_goes_and_fails_its_requests(rig):
     a.on_peers(lambda: seen.append(list(a.peers())))
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(a.request, child.id, "hang", b"", 120)
-        a.request(child.id, "echo", b"", 30)
+        request(a, child.id, "echo", b"", 30)
         child.close()
         with pytest.raises(UnavailableError, match="has left"):
             waiting.result()
@@ -89,7 +89,7 @@ def test_a_stall_is_survived_and_a_freeze_is_a_death_that_blocks_nobody(rig):
     megabyte = bytes(1 << 20)
     for _ in range(20):
         a.send(child.id, "unheard", megabyte)
-    assert a.request(b.id, "echo", b"hi", 30) == b"hi"
+    assert request(a, b.id, "echo", b"hi", 30) == b"hi"
     assert child.id in a.peers()  # So neither of those waited for it to be given up.
     joined(a, b)
 
@@ -99,7 +99,7 @@ def test_a_stall_is_survived_and_a_freeze_is_a_death_that_blocks_nobody(rig):
     after = a.peers()[child.id]
     assert after.incarnation == before.incarnation and after.bond != before.bond
     assert child.peers()[a.id]["bond"] != theirs
-    assert a.request(child.id, "echo", b"back", 30) == b"back"
+    assert request(a, child.id, "echo", b"back", 30) == b"back"
 
 
 def test_a_message_refused_for_its_backlog_changes_the_bond_on_both_sides(rig, monkeypatch):
@@ -119,7 +119,7 @@ def test_a_link_that_only_one_side_can_dial_works_both_ways_and_is_named(rig):
     b = rig.mesh("b", *a.addresses(), advertise=closed_address())
     joined(a, b)
     for bulk in False, True:
-        assert a.request(b.id, "echo", b"hi", 30, bulk=bulk) == b"hi"
+        assert request(a, b.id, "echo", b"hi", 30, bulk=bulk) == b"hi"
     assert "This node can't dial b" in a.diagnosis().advice()[0]
     assert "a can't dial this node" in b.diagnosis().advice()[0]
 
@@ -138,7 +138,7 @@ def test_exit_without_close_and_with_a_stuck_handler(rig):
     a = rig.mesh("a", *child.addresses)
     joined(a, child)
     with pytest.raises(UnavailableError):
-        a.request(child.id, "hang", b"", 0.2)
+        request(a, child.id, "hang", b"", 0.2)
     child.process.stdin.close()
     assert child.process.wait(30) == 0
 

@@ -1,3 +1,4 @@
+import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,9 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
+from potluck.core.protocol import Method
 from potluck.mesh.frames import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
-from tests.mesh.rig import closed_address, eventually, joined
+from tests.mesh.rig import closed_address, eventually, joined, method, request
 
 
 @pytest.fixture
@@ -86,39 +88,71 @@ def test_handlers_may_send_and_may_fail(ends):
 def test_requests_get_their_own_replies_and_errors(ends):
     a, b = ends
 
-    def refuse(sender, _):
-        raise DoesNotFitError(f"No room for {sender}")
+    def refuse(payload):
+        raise DoesNotFitError(f"No room for {payload.decode()}")
 
     release = threading.Event()
-    b.serve("refuse", refuse)
-    b.serve("crash", lambda *_: 1 / 0)
-    b.serve("slow", lambda *_: release.wait() and b"")
+    b.serve_blocking(method("refuse"), refuse)
+    b.serve_blocking(method("crash"), lambda *_: 1 / 0)
+    b.serve_blocking(method("slow"), lambda *_: release.wait() and b"")
     payloads = [bytes([n]) * n * 5000 for n in range(64)]
     with ThreadPoolExecutor(8) as pool:
-        replies = pool.map(lambda p: a.request(b.id, "echo", p, 30, bulk=len(p) % 3 == 0), payloads)
+        replies = pool.map(
+            lambda p: request(a, b.id, "echo", p, 30, bulk=len(p) % 3 == 0), payloads
+        )
         assert list(replies) == payloads
     with pytest.raises(DoesNotFitError, match=f"No room for {a.id}"):
-        a.request(b.id, "refuse", b"", 30)
+        request(a, b.id, "refuse", a.id.encode(), 30)
     with pytest.raises(PotluckError, match="ZeroDivisionError"):
-        a.request(b.id, "crash", b"", 30)
+        request(a, b.id, "crash", b"", 30)
     with pytest.raises(UnavailableError, match="doesn't serve"):
-        a.request(b.id, "unknown", b"", 30)
+        request(a, b.id, "unknown", b"", 30)
     with pytest.raises(UnavailableError, match="didn't answer slow"):
-        a.request(b.id, "slow", b"", 0.05)
+        request(a, b.id, "slow", b"", 0.05)
     release.set()
     with pytest.raises(UnavailableError, match="out of reach"):
         a.send("nobody", "x", b"")
 
 
+def test_hundreds_of_calls_wait_without_a_thread_each(ends):
+    a, b = ends
+    double = Method("double", int, tuple[int, str], 60)
+
+    async def scenario():
+        begun, release = [], asyncio.Event()
+
+        async def handle(number):
+            begun.append(number)
+            await release.wait()
+            return 2 * number, "ok"
+
+        b.serve(double, handle)
+        threads = threading.active_count()
+        calls = asyncio.gather(*(a.ask(b.id, double, number) for number in range(300)))
+        while len(begun) < 300 and not calls.done():
+            await asyncio.sleep(0.01)
+        assert threading.active_count() < threads + 20
+        release.set()
+        assert await calls == [(2 * number, "ok") for number in range(300)]
+        with pytest.raises(InvalidRequestError, match="can't be read"):
+            await a.ask(b.id, double, "not a number")
+        with pytest.raises(UnavailableError, match="response can't be read"):
+            await a.ask(b.id, Method("double", int, str, 60), 1)
+
+    asyncio.run(scenario())
+
+
 def test_a_full_bulk_pool_leaves_other_requests_alone(pair):
     a, b = pair
     begun, release = [], threading.Event()
-    b.serve("file", lambda *_: begun.append(1) or (release.wait() and b"data"))
+    b.serve_blocking(
+        method("file", bulk=True), lambda *_: begun.append(1) or (release.wait() and b"data")
+    )
     with ThreadPoolExecutor(40) as pool:
-        transfers = [pool.submit(a.request, b.id, "file", b"", 60, bulk=True) for _ in range(40)]
+        transfers = [pool.submit(request, a, b.id, "file", b"", 60, bulk=True) for _ in range(40)]
         try:
             eventually(lambda: len(begun) >= 4)
-            assert a.request(b.id, "echo", b"hi", 30) == b"hi"
+            assert request(a, b.id, "echo", b"hi", 30) == b"hi"
         finally:
             release.set()
         assert {transfer.result() for transfer in transfers} == {b"data"}
@@ -129,8 +163,8 @@ def test_a_connection_that_only_one_side_can_dial_serves_both(rig):
     b = rig.mesh("b", *a.addresses(), advertise=closed_address())
     joined(a, b)
     for bulk in False, True:
-        assert a.request(b.id, "echo", b"down", 30, bulk=bulk) == b"down"
-        assert b.request(a.id, "echo", b"up", 30, bulk=bulk) == b"up"
+        assert request(a, b.id, "echo", b"down", 30, bulk=bulk) == b"down"
+        assert request(b, a.id, "echo", b"up", 30, bulk=bulk) == b"up"
     assert [(r.outbound, r.inbound) for r in a.diagnosis().peers] == [(False, True)]
     assert [(r.outbound, r.inbound) for r in b.diagnosis().peers] == [(True, False)]
     assert "can't dial b" in a.diagnosis().advice()[0]

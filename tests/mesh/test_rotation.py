@@ -1,10 +1,10 @@
 import pytest
 
 from potluck.core.errors import InvalidRequestError
-from potluck.mesh import sealing
 from potluck.mesh.diagnosis import Outcome
-from potluck.mesh.identity import load_identity
-from tests.mesh.rig import SECRET, eventually, joined, outcomes
+from potluck.mesh.identity import load_identity, public_key
+from potluck.mesh.rotation import NEW_SECRET, PUBLIC_KEY
+from tests.mesh.rig import SECRET, eventually, joined, outcomes, request
 
 
 def secret_of(rig, name):
@@ -21,7 +21,7 @@ def test_those_that_stay_move_together_and_the_other_is_out_until_it_is_invited(
     assert list(failed) == ["0123456789abcdef"] and "out of reach" in failed["0123456789abcdef"]
     joined(a, b)
     assert a.peers()[b.id].bond != bonds[0] and b.peers()[a.id].bond != bonds[1]
-    assert a.port == port and b.request(a.id, "echo", b"hi", 30, bulk=True) == b"hi"
+    assert a.port == port and request(b, a.id, "echo", b"hi", 30, bulk=True) == b"hi"
     new = secret_of(rig, "a")
     assert secret_of(rig, "b") == new != SECRET == secret_of(rig, "out")
     eventually(lambda: outcomes(out)[a.addresses()[0]] == Outcome.OTHER_SECRET)
@@ -37,17 +37,27 @@ def test_a_member_that_answers_for_another_is_sent_nothing(rig):
     b = rig.mesh("b", *a.addresses())
     joined(a, b)
     heard = []
-    b.serve("public-key", lambda *_: sealing.public_key(bytes(range(32))))
-    b.serve("new-secret", lambda _, sealed: heard.append(sealed) or b"")
+    b.serve_blocking(PUBLIC_KEY, lambda _: public_key(bytes(range(32))))
+    b.serve_blocking(NEW_SECRET, heard.append)
     with pytest.raises(InvalidRequestError, match="couldn't read"):
-        b.request(a.id, "new-secret", bytes(100), 30)
+        request(b, a.id, "new-secret", bytes(100), 30)
     assert "doesn't have its key" in a.rotate([b.id])[b.id]
     assert heard == []
 
 
-def test_only_the_right_key_opens_a_seal():
-    right, wrong = bytes(range(32)), bytes(range(1, 33))
-    sealed = sealing.seal(b"the new secret", sealing.public_key(right))
-    assert b"secret" not in sealed and sealing.unseal(sealed, right) == b"the new secret"
-    with pytest.raises(ValueError, match="another key"):
-        sealing.unseal(sealed, wrong)
+def test_only_the_member_that_a_new_secret_is_for_can_read_it(rig):
+    a = rig.mesh("a")
+    b, c = (rig.mesh(name, *a.addresses()) for name in "bc")
+    joined(a, b, c)
+    heard = []
+
+    def keep(encrypted):
+        heard.append(encrypted)
+        raise InvalidRequestError("Kept for the test.")
+
+    b.serve_blocking(NEW_SECRET, keep)
+    assert a.rotate([b.id]) == {b.id: "Kept for the test."}
+    assert secret_of(rig, "a").encode() not in heard[0]
+    with pytest.raises(InvalidRequestError, match="couldn't read"):
+        b.call(c.id, NEW_SECRET, heard[0]).result()
+    assert secret_of(rig, "c") == SECRET

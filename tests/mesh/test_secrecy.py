@@ -12,7 +12,7 @@ from potluck.mesh.credentials import Credentials
 from potluck.mesh.diagnosis import Outcome
 from potluck.mesh.frames import Frame, Kind
 from potluck.mesh.sessions import Dialled, Lane
-from tests.mesh.rig import SECRET, closed_address, eventually, joined, outcomes
+from tests.mesh.rig import SECRET, closed_address, eventually, joined, outcomes, request
 
 
 def test_the_wire_the_logs_and_the_disk_hold_no_secrets(rig, caplog):
@@ -24,7 +24,7 @@ def test_the_wire_the_logs_and_the_disk_hold_no_secrets(rig, caplog):
     joined(a, b)
     text = b"a private prompt " * 1000
     for bulk in False, True:
-        assert b.request(a.id, "echo", text, 30, bulk=bulk) == text
+        assert request(b, a.id, "echo", text, 30, bulk=bulk) == text
     assert len(relay.seen) > 4 * len(text)
     for word in "private prompt", "kitchen-laptop", "attic-desktop", SECRET, a.id, "protocol 1":
         assert word.encode() not in relay.seen

@@ -11,7 +11,7 @@ import pytest
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
 from potluck.engine.vocabulary import Vocabulary
-from potluck.process.supervisor import ChildProcess
+from potluck.process.supervisor import ChildProcess, Liveness
 from potluck.stage import protocol
 from tests.engine.chain import options
 from tests.support.real_models import gguf_path
@@ -36,7 +36,7 @@ class RunningHead:
         self.loads = []
         self._ids = map(str, itertools.count())
         self._heard = queue.SimpleQueue()
-        self.child = ChildProcess("potluck.stage", self._heard.put, self._heard.put)
+        self.child = ChildProcess("potluck.stage", Liveness(60), self._heard.put, self._heard.put)
         head = protocol.HeadSetup(COST, can_trim=True, speculate=True, table=None, draft=None)
         self.send(protocol.Setup("first", 0, str(path), options(context=CONTEXT), 576, "f32", head))
 

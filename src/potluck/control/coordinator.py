@@ -15,10 +15,11 @@ from potluck.cluster import health, placement, recovery
 from potluck.cluster.placement import Candidate, LoadRequest
 from potluck.cluster.recovery_policy import Action, RecoveryPolicy
 from potluck.cluster.state import Cluster, Deployment, Member, ModelRef
+from potluck.control.protocol import LOAD, POLL, UNLOAD
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import PotluckError, UnavailableError
+from potluck.core.protocol import Method
 from potluck.mesh.mesh import Mesh
-from potluck.mesh.rpc import Rpc
 from potluck.models.library import Library
 from potluck.models.shape import shape_of
 from potluck.threads import in_thread
@@ -46,25 +47,23 @@ class Coordinator:
         self._sync = sync
         self._refresh_memory = refresh_memory
         self._turn = asyncio.Lock()
-        self._offer = Rpc(mesh, "offer", (bool, Member), self._serve_offer, timeout_s=15)
-        self._load = Rpc(
-            mesh, "load", (LoadRequest, tuple[Deployment, ...]), self._serve_load, timeout_s=120
-        )
-        self._unload = Rpc(mesh, "unload", (str, Deployment), self._serve_unload, timeout_s=120)
+        mesh.serve(POLL, self._serve_offer)
+        mesh.serve(LOAD, self._serve_load)
+        mesh.serve(UNLOAD, self._serve_unload)
 
     async def load(self, wish: LoadRequest) -> None:
         """Returns once the order stands, without waiting for its stages."""
-        self._sync.order(await self._ask(self._load, wish))
+        self._sync.order(await self._ask(LOAD, wish))
 
     async def unload(self, key: str) -> None:
-        self._sync.order([await self._ask(self._unload, key)])
+        self._sync.order([await self._ask(UNLOAD, key)])
 
     async def survey(self) -> Cluster:
         """The cluster, with each member's memory and orders as they are at this moment."""
 
         async def hear(member: str) -> None:
             with contextlib.suppress(PotluckError):  # Its last report will have to do.
-                self._sync.hear(await self._offer(member, True))
+                self._sync.hear(await self._mesh.ask(member, POLL, None))
 
         await asyncio.gather(*map(hear, self._sync.cluster.members))
         return self._sync.cluster
@@ -110,19 +109,19 @@ class Coordinator:
     def _read_candidate(self, model: ModelRef) -> Candidate:
         return Candidate(model, shape_of(self._library.manifest(model.key).header))
 
-    async def _ask(self, call: Rpc[Q, A], question: Q) -> A:
+    async def _ask(self, method: Method[Q, A], question: Q) -> A:
         """If the coordinator is lost meanwhile, the next one is asked."""
         for _ in range(_HANDOVERS):
             asked = self._sync.cluster.coordinator
             try:
-                return await call(asked, question)
+                return await self._mesh.ask(asked, method, question)
             except UnavailableError:
                 self._sync.tell()
                 if self._sync.cluster.coordinator == asked:
                     raise
-        return await call(self._sync.cluster.coordinator, question)
+        return await self._mesh.ask(self._sync.cluster.coordinator, method, question)
 
-    async def _serve_offer(self, _: bool) -> Member:
+    async def _serve_offer(self, _: None) -> Member:
         await in_thread(self._refresh_memory)
         return self._sync.tell()
 

@@ -10,18 +10,18 @@ from functools import partial
 
 from potluck.cluster import describe, health
 from potluck.cluster.state import Cluster, Holding, ModelRef
+from potluck.control.protocol import REMOVE, STORE
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, PotluckError
 from potluck.core.progress import Progress
 from potluck.core.views import Pulled, Working
 from potluck.mesh.mesh import Mesh
-from potluck.mesh.rpc import Rpc
 from potluck.models.architectures.embedding import embeds
 from potluck.models.architectures.layout import Layout
 from potluck.models.library import Library, Manifest, StoredModel, canonical_name
 from potluck.models.shape import shape_of
 from potluck.models.slicing import slice_model
-from potluck.threads import in_thread
+from potluck.threads import BACKGROUND, in_thread
 
 
 class MeshPeers:
@@ -34,7 +34,7 @@ class MeshPeers:
         return list(self._mesh.peers())
 
     def ask(self, peer: str, request: bytes) -> bytes:
-        return self._mesh.request(peer, "store", request, timeout_s=120, bulk=True)
+        return self._mesh.call(peer, STORE, request).result()
 
 
 class Inventory:
@@ -52,8 +52,9 @@ class Inventory:
         self._library = library
         self._sync = sync
         self._counting = threading.Lock()
-        self._remove = Rpc(mesh, "remove", (str, int), self._serve_remove, timeout_s=60)
-        mesh.serve("store", lambda _sender, request: library.answer(request))
+        self._mesh = mesh
+        mesh.serve(REMOVE, self._serve_remove)
+        mesh.serve_blocking(STORE, library.answer)
 
     def take_stock(self) -> None:
         """Call after the store changes. Blocks on the disk."""
@@ -64,7 +65,7 @@ class Inventory:
         """Layers are counted only for the models that are wanted."""
         before, self._wanted = self._wanted, {k for k, o in cluster.deployments.items() if o.wanted}
         if not self._wanted <= before:
-            threading.Thread(target=self.take_stock, daemon=True).start()
+            BACKGROUND.post(self.take_stock)
 
     def _holding(self, model: StoredModel) -> Holding:
         layers: tuple[int, ...] = ()
@@ -134,7 +135,9 @@ class Inventory:
         for key in keys & cluster.deployments.keys():
             if cluster.deployments[key].wanted:  # But stuck, and it would be fetched again.
                 await self._unload(key)
-        removals = [self._remove(member, key) for member in cluster.members for key in keys]
+        removals = [
+            self._mesh.ask(member, REMOVE, key) for member in cluster.members for key in keys
+        ]
         return sum(await asyncio.gather(*removals))
 
     async def _serve_remove(self, key: str) -> int:

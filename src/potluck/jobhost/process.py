@@ -1,14 +1,10 @@
 """A leader or a worker, as its node sees it. Lives on the event loop."""
 
 import asyncio
-import contextlib
-import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
-import psutil
 
 from potluck.control.state_sync import StateSync
 from potluck.engine.host import HUGE_PAGES
@@ -17,15 +13,11 @@ from potluck.jobhost.protocol import Begin, FromProcess, Outcome, Request
 from potluck.jobhost.router import PacketRouter
 from potluck.jobs.protocol import Ended, Packet
 from potluck.mesh.mesh import Mesh
-from potluck.process.child import Heartbeat
-from potluck.process.supervisor import ChildProcess, kill_descendants, kill_group
+from potluck.process.supervisor import ChildProcess, Exit, Liveness
 from potluck.stage import protocol
 from potluck.threads import on_loop
 
-_CHECK_S = 2.0
-_FROZEN_AFTER_S = 8.0
-_SPINNING_AFTER_S = 3600.0  # Native code can hold Python's lock, and so the pulse, as it works.
-_MEASURE_S = 6.0
+_LIVENESS = Liveness(silence_s=8.0, working_silence_s=3600.0, check_s=2.0)
 _DECODER: "msgspec.msgpack.Decoder[FromProcess]" = msgspec.msgpack.Decoder(FromProcess)
 
 
@@ -55,7 +47,6 @@ class JobProcess:
         self.outcome: Outcome | None = None
         self.reason: str | None = None  # Why it is gone.
         self.exited = asyncio.Event()
-        self.resident_bytes = 0  # With its descendants'.
         role = "leader" if begin.spec else "worker"
         self._who = f"The {role} on {premises.name}"
         self._leader = begin.leader
@@ -65,39 +56,33 @@ class JobProcess:
         self._loop = asyncio.get_running_loop()
         self._child = ChildProcess(
             "potluck.jobhost",
+            _LIVENESS,
             self._read,
             lambda how: on_loop(self._loop, lambda: self._exit(how)),
-            on_print=lambda line: premises.logs.write(job, role, line),
+            owns_descendants=True,
+            on_stderr=lambda line: premises.logs.write(job, role, line),
             secrets=("HF_TOKEN",) if begin.spec else (),
             # Or a task's `list(set(words))` would mean something else in each process.
             tuning={"PYTHONHASHSEED": "0", **({} if begin.spec else HUGE_PAGES)},
         )
-        threading.Thread(target=self._bury, daemon=True).start()
         self.send(begin)
         self._switchboard.attach(self.address, self._deliver)
-        self._cpu_s = 0.0
-        self._moved_at = self._awake_at = self._checked_at = time.monotonic()
-        self._measured_at = float("-inf")
-        self._checking = self._loop.call_later(_CHECK_S, self._check)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._child.resident_bytes
 
     def send(self, message: object) -> None:
         self._child.send(protocol.encode(message))
 
-    def kill(self, how: str, *, crashed: bool = False) -> None:
+    def kill(self, how: str) -> None:
         if self.reason is None:
-            if self._child.running:
-                kill_descendants(self._child.pid)
             self._child.kill()
-            self._end(how, crashed)
+            self._end(how, False)
 
     def wait(self) -> None:
         """After `kill`, until its memory is free. Blocks."""
         self._child.wait()
-
-    def _bury(self) -> None:
-        """Those that it started would hold its pipes open, and so hide its end."""
-        self._child.wait()
-        kill_group(self._child.pid)
 
     def _deliver(self, mail: Packet, body: bytes) -> None:
         if isinstance(mail, Ended) and mail.sender == self._leader:
@@ -111,12 +96,14 @@ class JobProcess:
             self._switchboard.post(message, body)
         elif isinstance(message, Outcome):
             self.outcome = message
-        elif not isinstance(message, Heartbeat):
+        else:
             on_loop(self._loop, lambda: self._on_request(message))
 
-    def _exit(self, how: str) -> None:
+    def _exit(self, how: Exit) -> None:
         if self.reason is None:
-            if self.outcome is None:
+            if how.cause == "frozen":
+                self._end("froze.", True)
+            elif self.outcome is None:
                 self._end(f"crashed with {how}", True)
             else:
                 failure = self.outcome.failure
@@ -125,25 +112,5 @@ class JobProcess:
 
     def _end(self, how: str, crashed: bool) -> None:
         self.reason = f"{self._who} {how}"
-        self._checking.cancel()
         self._switchboard.detach(self.address, self.reason, crashed)
         self._on_end()
-
-    def _check(self) -> None:
-        now = time.monotonic()
-        if now - self._checked_at > 2 * _CHECK_S:  # This node slept, and the process with it.
-            self._awake_at = now
-        self._checked_at = now
-        self._checking = self._loop.call_later(_CHECK_S, self._check)
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self._child.pid)
-            cpu_s = sum(process.cpu_times()[:2])
-            if cpu_s != self._cpu_s or process.status() == psutil.STATUS_DISK_SLEEP:
-                self._cpu_s, self._moved_at = cpu_s, now
-            if now - self._measured_at > _MEASURE_S:
-                self._measured_at = now
-                family = [process, *process.children(recursive=True)]
-                self.resident_bytes = sum(each.memory_info().rss for each in family)
-        silent_s = now - max(self._child.heard_at, self._awake_at)
-        if min(silent_s, now - self._moved_at) > _FROZEN_AFTER_S or silent_s > _SPINNING_AFTER_S:
-            self.kill("froze.", crashed=True)

@@ -8,7 +8,6 @@ from potluck.core.jobs import JobSpec, Kind, Status
 from potluck.core.protocol import WireMessage
 from potluck.jobs.channel import Address, NodeResources
 from potluck.jobs.protocol import Packet
-from potluck.process.child import Heartbeat
 
 # To a process.
 
@@ -76,4 +75,4 @@ class Outcome(WireMessage, frozen=True):
 
 
 Request = Hire | Resize | Dismiss | Publish
-FromProcess = Packet | Heartbeat | Request | Outcome
+FromProcess = Packet | Request | Outcome

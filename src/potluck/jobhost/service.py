@@ -9,14 +9,15 @@ from msgspec.structs import replace
 
 from potluck.core.errors import BusyError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
+from potluck.core.protocol import Method
 from potluck.engine.installation import without_extra
 from potluck.jobhost.board import Board
 from potluck.jobhost.job import CANCEL_GRACE_S, Job
 from potluck.jobhost.process import HostEnvironment
 from potluck.jobhost.store import JobStore, Stored, real_out
 from potluck.jobhost.workers import Workers
-from potluck.mesh.rpc import Rpc
 
+CANCEL = Method[str, JobView]("cancel job", str, JobView, CANCEL_GRACE_S + 15)
 _MOST_RUNNING = 16
 _MOST_ENDED = 20
 
@@ -34,9 +35,7 @@ class JobService:
         self._jobs = {stored.view.id: self._job(stored) for stored in store.read()}
         self._board.changed()
         premises.sync.watchers.append(self._board.follow)
-        self._cancel = Rpc(
-            premises.mesh, "cancel job", (str, JobView), self._cancel_own, CANCEL_GRACE_S + 15
-        )
+        premises.mesh.serve(CANCEL, self._cancel_own)
 
     @property
     def busy(self) -> bool:
@@ -100,7 +99,7 @@ class JobService:
 
     async def cancel(self, id: str) -> JobView:
         if id not in self._jobs and (known := self._board.others().get(id)):
-            return await self._cancel(known[0], id)
+            return await self._premises.mesh.ask(known[0], CANCEL, id)
         return await self._cancel_own(id)
 
     def stop(self, grace_s: float) -> list[asyncio.Task[None]]:

@@ -14,16 +14,15 @@ from potluck.cluster.state import Deployment
 from potluck.core.errors import BusyError, DoesNotFitError, UnavailableError
 from potluck.core.hardware import RAM
 from potluck.core.jobs import Kind
+from potluck.core.protocol import Method
 from potluck.core.units import format_size
 from potluck.jobhost.offers import refusal
 from potluck.jobhost.process import HostEnvironment, JobProcess
 from potluck.jobhost.protocol import Begin
 from potluck.jobs.channel import Address
 from potluck.jobs.protocol import Watch
-from potluck.mesh.rpc import Rpc
 
 _MOST_WORKERS = 512
-_HIRE_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,9 @@ class WorkerSpec(Struct, frozen=True):
     new: bool  # Or it changes the memory of a worker that runs.
 
 
+SPAWN = Method[WorkerSpec, bool]("spawn", WorkerSpec, bool, timeout_s=30)
+
+
 class Workers:
     def __init__(
         self,
@@ -49,7 +51,7 @@ class Workers:
         self._limits = limits
         self._unload = unload
         self._hired: dict[Address, tuple[WorkerSpec, JobProcess]] = {}
-        self._ask = Rpc(premises.mesh, "hire", (WorkerSpec, bool), self._take_on, _HIRE_S)
+        premises.mesh.serve(SPAWN, self._take_on)
 
     @property
     def busy(self) -> bool:
@@ -65,7 +67,7 @@ class Workers:
         if machine == self._premises.mesh.id:
             await self._take_on(contract, own=True, cwd=cwd)
         else:
-            await self._ask(machine, contract)
+            await self._premises.mesh.ask(machine, SPAWN, contract)
 
     def reserved(self) -> dict[str, dict[str, int]]:
         """By job and pool."""

@@ -83,7 +83,7 @@ class Connector:
     def dial_due(self) -> None:
         for target in self._directory.take_due():
             look_up = target.is_given_name and self._may_dial(target.address)
-            if not self._dialling.submit(partial(self._look_up if look_up else self._try, target)):
+            if not self._dialling.post(partial(self._look_up if look_up else self._try, target)):
                 self._directory.release(target)
 
     def open_bulk(self, parent: Wire) -> None:
@@ -101,7 +101,7 @@ class Connector:
             if not self._dial(parent.remote, lambda *_: None, over, parent):
                 over()
 
-        if not self._bulk_dialling.submit(dial):
+        if not self._bulk_dialling.post(dial):
             self._bulk_pending.discard(parent.id)
 
     def rescue(self, address: Address) -> None:
@@ -111,13 +111,13 @@ class Connector:
             for candidate in self._candidates(address, lambda *_: None):
                 self._dial(candidate, lambda *_: None, lambda: None, stand_in=True)
 
-        self._rescuing.submit(dial)
+        self._rescuing.post(dial)
 
     def close(self) -> None:
         self._rescuing.close()
         self._dialling.close()
         self._bulk_dialling.close()
-        self._closing.submit(self._listener.close)
+        self._closing.post(self._listener.close)
         self._roster.close()
         self._closing.drain(_CLOSE_TIMEOUT_S)
 
@@ -202,7 +202,7 @@ class Connector:
             return False
 
         def release() -> None:
-            self._closing.submit(session.close)
+            self._closing.post(session.close)
             over()
 
         wire = Wire(session.id, session.put, release, address, dialled=True)

@@ -1,5 +1,6 @@
 """Who this node is, and the secret that makes its cluster."""
 
+import hashlib
 import logging
 import secrets
 import sys
@@ -9,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from filelock import FileLock, Timeout
 from msgspec import Meta
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.disk import Versioned, read_versioned, unwritable, write_versioned
-from potluck.mesh import lineage, sealing
+from potluck.mesh import lineage
 
 IDENTITY_FILE = "identity.json"
 IDENTITY_VERSION = 1
@@ -78,6 +80,15 @@ def load_identity(home: Path, secret: str | None) -> Identity:
     return Identity(stored.node_id, stored.secret, stored.key)
 
 
+def public_key(private: bytes) -> bytes:
+    return X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
+
+
+def id_of(public: bytes) -> str:
+    """A node's id is a digest of its public key, so no member can answer for another."""
+    return hashlib.sha256(public).hexdigest()[:16]
+
+
 def belongs_to_cluster(home: Path) -> bool:
     """Whether this home has ever met another member, or was given a secret."""
     stored = _read(home / IDENTITY_FILE)
@@ -92,8 +103,8 @@ def _read(path: Path) -> _Stored | None:
 def _updated(stored: _Stored | None, given: str | None) -> _Stored:
     stored = stored or _Stored(IDENTITY_VERSION, "", given or lineage.new_secret())
     if stored.key is None:  # Also in a file from before nodes had keys.
-        key = secrets.token_bytes(sealing.KEY_BYTES)
-        stored = replace(stored, key=key, node_id=sealing.id_of(sealing.public_key(key)))
+        key = secrets.token_bytes(32)
+        stored = replace(stored, key=key, node_id=id_of(public_key(key)))
     if given is None or lineage.replaces(stored.secret, given):
         return stored
     previous = tuple(old for old in (stored.secret, *stored.previous_secrets) if old != given)

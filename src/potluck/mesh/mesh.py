@@ -1,31 +1,39 @@
 """The mesh as the rest of Potluck sees it. Every method may be called from any thread."""
 
+import asyncio
 import atexit
 import logging
 import platform
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.hardware import Link
+from potluck.core.protocol import Method
 from potluck.mesh.addresses import DEFAULT_PORT, Address, parse_bind
-from potluck.mesh.calls import Calls
 from potluck.mesh.connector import listen
 from potluck.mesh.credentials import Credentials
 from potluck.mesh.diagnosis import Diagnosis, Reach
 from potluck.mesh.directory import Directory
-from potluck.mesh.frames import MAX_NAME_BYTES, Card
+from potluck.mesh.frames import MAX_NAME_BYTES, Card, Kind
 from potluck.mesh.identity import Identity
 from potluck.mesh.member import Member
 from potluck.mesh.rotation import Rotation
+from potluck.mesh.rpc import Rpc
+from potluck.mesh.stream import check_size
 from potluck.mesh.upkeep import Upkeep
+from potluck.threads import ThreadPool
 
+Q = TypeVar("Q")
+A = TypeVar("A")
 _log = logging.getLogger(__name__)
 
 
@@ -57,7 +65,9 @@ class Mesh:
         self._identity = identity
         self._settings = settings
         self._home = home
-        self._calls = Calls(self.id)
+        self._rpc = Rpc()
+        self._channels: dict[bytes, Callable[[str, bytes], None]] = {}
+        self._loopback = ThreadPool("loopback", threads=1, backlog=65_536)
         self._watchers: list[Callable[[], None]] = []
         self._upkeep: Upkeep | None = None
         self.rotations = 0
@@ -120,7 +130,8 @@ class Mesh:
                 listener,
                 Card(settings.name, settings.version, self.id, self.incarnation, port, ()),
                 self._directory,
-                self._calls,
+                self._rpc,
+                self._dispatch,
                 self._notify,
                 bind=bind,
                 advertise=advertise,
@@ -139,7 +150,8 @@ class Mesh:
         with self._life:
             if self._upkeep:
                 self._upkeep.close()
-        self._calls.close()
+        self._loopback.close()
+        self._rpc.close()
 
     @property
     def port(self) -> int:
@@ -172,40 +184,51 @@ class Mesh:
 
     def on(self, channel: str, handler: Callable[[str, bytes], None]) -> None:
         """`handler(sender, payload)` runs on a network thread. It may send, but never block."""
-        self._calls.channels[channel.encode()] = handler
+        self._channels[channel.encode()] = handler
 
     def send(self, peer: str, channel: str, payload: bytes, *, bulk: bool = False) -> None:
         """Never waits for the network. In order and lossless while the peer's bond lasts.
 
         `bulk` takes the connection for transfers, whose order is its own.
         """
-        member = self._member(peer)
-        if bulk and member:
-            self._running().need_bulk(member)
-        self._calls.send(member, channel, payload, bulk)
+        payload = bytes(payload)  # Free for bytes. A buffer could change while it awaits its ack.
+        check_size(channel, payload)
+        if member := self._member(peer, bulk=bulk):
+            (member.bulk if bulk else member.stream).send(Kind.MESSAGE, channel.encode(), payload)
+        elif not self._loopback.post(partial(self._dispatch, peer, channel.encode(), payload)):
+            raise UnavailableError("This node isn't keeping up with its own messages.")
 
     def relay(self, peer: str, channel: str, payload: bytes) -> None:
         """Like `send`, but if the peer is this node, the handler runs at once on this thread.
 
         That spares a hand-off. The caller must hold no lock that the handler may take.
         """
-        if member := self._member(peer):
-            self._calls.send(member, channel, payload, bulk=False)
+        if peer == self.id and not self._closed:
+            self._dispatch(peer, channel.encode(), payload)
         else:
-            self._calls.handle(peer, channel.encode(), payload)
+            self.send(peer, channel, payload)
 
-    def serve(self, method: str, handler: Callable[[str, bytes], bytes]) -> None:
-        """`handler(sender, payload)` may block. Its PotluckError is raised again in the caller."""
-        self._calls.methods[method.encode()] = handler
+    def serve(self, method: Method[Q, A], handler: Callable[[Q], Coroutine[Any, Any, A]]) -> None:
+        """Call it on the event loop, where `handler` will run. Its PotluckError is raised again
+        in the caller."""
+        self._rpc.serve(method, handler)
 
-    def request(
-        self, peer: str, method: str, payload: bytes, timeout_s: float, *, bulk: bool = False
-    ) -> bytes:
-        """Blocks for the reply. `bulk` takes a connection and a pool of its own, for transfers."""
-        member = self._member(peer)
-        if bulk and member:
-            self._running().need_bulk(member)
-        return self._calls.request(member, method, payload, timeout_s, bulk)
+    def serve_blocking(self, method: Method[Q, A], handler: Callable[[Q], A]) -> None:
+        """Like `serve`, for a handler that blocks and so runs on a thread pool."""
+        self._rpc.serve_blocking(method, handler)
+
+    def call(self, peer: str, method: Method[Q, A], request: Q) -> Future[A]:
+        """Calls any member, this one included. Never blocks, and the future always ends."""
+        try:
+            return self._rpc.call(self._member(peer, bulk=method.bulk), method, request)
+        except UnavailableError as error:
+            failed: Future[A] = Future()
+            failed.set_exception(error)
+            return failed
+
+    async def ask(self, peer: str, method: Method[Q, A], request: Q) -> A:
+        """`call`, for the event loop."""
+        return await asyncio.wrap_future(self.call(peer, method, request))
 
     def diagnosis(self) -> Diagnosis:
         upkeep = self._running()
@@ -233,13 +256,23 @@ class Mesh:
         listed, staying = self._upkeep.roster.listed if self._upkeep else {}, self._staying
         return listed if staying is None else {id: m for id, m in listed.items() if id in staying}
 
-    def _member(self, peer: str) -> Member | None:
+    def _member(self, peer: str, *, bulk: bool) -> Member | None:
+        """None for this node itself."""
         if self._closed:
             raise UnavailableError("This node is stopping.")
         member = self._listed().get(peer)
         if member is None and peer != self.id:
             raise UnavailableError(f"Node {peer} is out of reach. See `potluck status`.")
+        if member and bulk:
+            self._running().need_bulk(member)
         return member
+
+    def _dispatch(self, sender: str, channel: bytes, payload: bytes) -> None:
+        if handler := self._channels.get(channel):
+            try:
+                handler(sender, payload)
+            except Exception:
+                _log.exception("The handler of %r failed", channel)
 
     def _notify(self) -> None:
         for callback in tuple(self._watchers):

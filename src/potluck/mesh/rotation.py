@@ -1,6 +1,7 @@
 """Changing the cluster's secret, and taking the members that stay along.
 
-- The new secret goes only to the members that were named, each sealed for that member's own key.
+- The new secret goes only to the members that were named, each encrypted for that member's own key
+  (HPKE, RFC 9180), so a machine in between that knows the old secret learns nothing.
 - Each node saves it before it acts on it, so a crash at any point ends in one secret or the other.
 - Each then closes all its connections and starts anew, so none made under the old secret lasts.
 """
@@ -9,20 +10,31 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from msgspec import Struct
 
 from potluck.core.errors import BusyError, InvalidRequestError, PotluckError, UnavailableError
-from potluck.mesh import lineage, sealing
-from potluck.mesh.identity import Identity, load_identity
+from potluck.core.protocol import Method
+from potluck.mesh import lineage
+from potluck.mesh.identity import Identity, id_of, load_identity, public_key
+from potluck.threads import BACKGROUND
 
-_ASK_S = 10.0
+PUBLIC_KEY = Method[None, bytes]("public-key", None, bytes, timeout_s=10)
+NEW_SECRET = Method[bytes, None]("new-secret", bytes, None, timeout_s=10)
+_HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
+_HPKE_INFO = b"potluck new secret"
 _RETURN_S = 30.0
 _REPLY_S = 0.2  # For our answer to get on its way before we hang up.
+Q = TypeVar("Q")
+A = TypeVar("A")
 _log = logging.getLogger(__name__)
 
 
@@ -32,10 +44,8 @@ class _Handover(Struct, frozen=True):
 
 
 class _Mesh(Protocol):
-    def serve(self, method: str, handler: Callable[[str, bytes], bytes]) -> None: ...
-
-    def request(self, peer: str, method: str, payload: bytes, timeout_s: float) -> bytes: ...
-
+    def serve_blocking(self, method: Method[Q, A], handler: Callable[[Q], A]) -> None: ...
+    def call(self, peer: str, method: Method[Q, A], request: Q) -> Future[A]: ...
     def peers(self) -> Mapping[str, object]: ...
 
     def narrow(self, staying: Collection[str]) -> None: ...
@@ -49,8 +59,8 @@ class Rotation:
         self._identity = identity
         self._home = home
         self._turn = threading.Lock()
-        mesh.serve("public-key", lambda *_: sealing.public_key(identity.key))
-        mesh.serve("new-secret", self._follow)
+        mesh.serve_blocking(PUBLIC_KEY, lambda _: public_key(identity.key))
+        mesh.serve_blocking(NEW_SECRET, self._follow)
 
     def lead(self, keep: Collection[str]) -> dict[str, str]:
         """Blocks. Gives, for each member to keep that didn't come along, the reason."""
@@ -60,11 +70,10 @@ class Rotation:
         )
         self._adopt(handover)
         try:
-            with ThreadPoolExecutor(32) as pool:
-                told = {peer: pool.submit(self._tell, peer, handover) for peer in others}
+            told = {peer: BACKGROUND.submit(partial(self._tell, peer, handover)) for peer in others}
+            failed = {peer: why for peer, telling in told.items() if (why := telling.result())}
         finally:
             self._reconnect(handover)
-        failed = {peer: why for peer, telling in told.items() if (why := telling.result())}
         deadline = time.monotonic() + _RETURN_S
         while others - failed.keys() - self._mesh.peers().keys() and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -73,26 +82,27 @@ class Rotation:
 
     def _tell(self, peer: str, handover: _Handover) -> str | None:
         try:
-            public = self._mesh.request(peer, "public-key", b"", _ASK_S)
-            if sealing.id_of(public) != peer:
+            public = self._mesh.call(peer, PUBLIC_KEY, None).result()
+            if id_of(public) != peer:
                 raise UnavailableError("What answered for it doesn't have its key.")
-            sealed = sealing.seal(msgspec.msgpack.encode(handover), public)
-            self._mesh.request(peer, "new-secret", sealed, _ASK_S)
+            key = X25519PublicKey.from_public_bytes(public)
+            encrypted = _HPKE.encrypt(msgspec.msgpack.encode(handover), key, _HPKE_INFO)
+            self._mesh.call(peer, NEW_SECRET, encrypted).result()
         except (PotluckError, ValueError) as error:
             return str(error)
         return None
 
-    def _follow(self, _sender: str, sealed: bytes) -> bytes:
+    def _follow(self, encrypted: bytes) -> None:
         try:
-            message = sealing.unseal(sealed, self._identity.key)
+            key = X25519PrivateKey.from_private_bytes(self._identity.key)
+            message = _HPKE.decrypt(encrypted, key, _HPKE_INFO)
             handover = msgspec.msgpack.decode(message, type=_Handover)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except (InvalidTag, msgspec.DecodeError, ValueError, RecursionError):
             raise InvalidRequestError("It couldn't read the new secret.") from None
         self._adopt(handover)
         later = threading.Timer(_REPLY_S, self._reconnect, [handover])
         later.daemon = True
         later.start()
-        return b""
 
     def _adopt(self, handover: _Handover) -> None:
         """Takes the turn, which `_reconnect` gives back."""

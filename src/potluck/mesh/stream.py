@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from potluck.core.errors import UnavailableError
+from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.mesh.frames import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES, Frame, Kind
 from potluck.mesh.sessions import BATCH_BYTES, WINDOW_BYTES, Lane
 from potluck.mesh.wire import Wire
@@ -21,6 +21,14 @@ MAX_BACKLOG_BYTES = 8 * MAX_MESSAGE_BYTES
 _OVERHEAD_BYTES = 512  # More than a frame's header and name.
 _EXPRESS_BELOW_BYTES = WINDOW_BYTES * 2 // 3
 _ACK_EVERY_BYTES = WINDOW_BYTES // 3
+
+
+def check_size(name: str, payload: bytes) -> None:
+    if len(payload) > MAX_MESSAGE_BYTES:
+        raise InvalidRequestError(
+            f"{name} has {len(payload):,} bytes, and the mesh carries at most "
+            f"{MAX_MESSAGE_BYTES:,} at once. Send it in pieces."
+        )
 
 
 class Stream:

@@ -12,13 +12,13 @@ import msgspec
 
 from potluck.core.errors import UnavailableError
 from potluck.mesh.addresses import IP, Address, listening_ips, parse_all
-from potluck.mesh.calls import Calls
 from potluck.mesh.connector import Connector
 from potluck.mesh.credentials import Credentials
 from potluck.mesh.directory import Directory
 from potluck.mesh.frames import Card, Frame, Gossip, Kind
 from potluck.mesh.member import Member
 from potluck.mesh.roster import Events, Roster
+from potluck.mesh.rpc import Rpc
 from potluck.mesh.sessions import Listener
 from potluck.mesh.wire import Wire
 from potluck.threads import ThreadPool
@@ -42,7 +42,8 @@ class Upkeep:
         listener: Listener,
         card: Card,
         directory: Directory,
-        calls: Calls,
+        rpc: Rpc,
+        on_message: Callable[[str, bytes, bytes], None],
         on_peers: Callable[[], None],
         *,
         bind: IP,
@@ -50,7 +51,8 @@ class Upkeep:
         discovery: bool,
     ) -> None:
         self._directory = directory
-        self._calls = calls
+        self._rpc = rpc
+        self._on_message = on_message
         self._on_peers = on_peers
         self._bind = bind
         self._advertise = advertise
@@ -91,7 +93,7 @@ class Upkeep:
         self._notices.close()
         self._probes.close()
         if self.discovery:
-            self._announcing.submit(self.discovery.close)
+            self._announcing.post(self.discovery.close)
         deadline = time.monotonic() + _FLUSH_S  # Last words, such as a goodbye, get a chance.
         for member in self.roster.listed.values():
             if member.stream.backlog_bytes and member.stream.wire:
@@ -124,6 +126,7 @@ class Upkeep:
 
     def _tick(self, elapsed_s: float) -> None:
         self.roster.tick(elapsed_s)
+        self._rpc.expire(time.monotonic())
         if time.monotonic() - self._looked_at > _INTERFACES_EVERY_S:
             self._watch_interfaces()
         if self._gossip_due:
@@ -138,7 +141,7 @@ class Upkeep:
             # One probe at a time, or they would measure each other.
             if not self._probing and (wire := member.due_for_probe(len(self.roster.listed))):
                 self._probing = True
-                self._probes.submit(partial(self._probe, wire, member.bond))
+                self._probes.post(partial(self._probe, wire, member.bond))
 
     def _probe(self, wire: Wire, bond: int) -> None:
         try:
@@ -165,7 +168,7 @@ class Upkeep:
             )
             if changed or retry:
                 self._announced_at = now
-                self._announcing.submit(
+                self._announcing.post(
                     partial(self.discovery.announce, ips, card.port, card.addresses)
                 )
 
@@ -178,9 +181,14 @@ class Upkeep:
                 member.stream.send(Kind.GOSSIP, b"", payload)
 
     def _deliver(self, member: Member, bulk: bool, frame: Frame) -> None:
-        if frame.kind != Kind.GOSSIP:
-            self._calls.deliver(member, bulk, frame)
-            return
+        if frame.kind == Kind.MESSAGE:
+            self._on_message(member.card.id, frame.name, bytes(frame.payload))
+        elif frame.kind == Kind.GOSSIP:
+            self._learn(member, frame)
+        else:
+            self._rpc.receive(member, bulk, frame)
+
+    def _learn(self, member: Member, frame: Frame) -> None:
         try:
             gossip: dict[str, tuple[str, ...]] = msgspec.msgpack.decode(frame.payload, type=Gossip)
         except (msgspec.DecodeError, ValueError):
@@ -191,18 +199,18 @@ class Upkeep:
                 self._directory.learn(member_id, _addresses(member))
             elif member_id != self.roster.card.id and member_id not in self.roster.listed:
                 self._directory.learn(member_id, _usable(member, parse_all(texts)))
-        self._saving.submit(self._directory.save)
+        self._saving.post(self._directory.save)
         self._wake.set()
 
     def _came(self, member: Member) -> None:
         self._directory.learn(member.card.id, _addresses(member))
-        self._saving.submit(self._directory.save)
+        self._saving.post(self._directory.save)
         self._gossip_due = True
-        self._notices.submit(self._on_peers)
+        self._notices.post(self._on_peers)
 
     def _went(self, member: Member) -> None:
-        self._calls.abandon(member)
-        self._notices.submit(self._on_peers)
+        self._rpc.abandon(member)
+        self._notices.post(self._on_peers)
 
     def _want_bulk(self, wire: Wire) -> None:
         self._connector.open_bulk(wire)

@@ -13,10 +13,10 @@ from potluck.core.protocol import WireMessage
 from potluck.engine import devices
 from potluck.engine.host import cpu_tuning
 from potluck.process.child import Parent
-from potluck.process.supervisor import ChildProcess
-from potluck.stage import protocol
+from potluck.process.supervisor import ChildProcess, Exit, Liveness
 
-_PATIENCE_S = 300  # A GPU's first start may compile its shaders.
+# A GPU's first start may compile its shaders, which takes minutes.
+_LIVENESS = Liveness(silence_s=300, heartbeats=False)
 
 T = TypeVar("T")
 
@@ -48,20 +48,20 @@ class Reply(Struct, frozen=True):
 
 
 def ask(question: Question, answer_type: type[T]) -> T | None:
-    heard: queue.SimpleQueue[bytes | str] = queue.SimpleQueue()
+    heard: queue.SimpleQueue[bytes | Exit] = queue.SimpleQueue()
     tuning = {}
     if isinstance(question, Measure) and question.device == CPU:
         tuning = cpu_tuning(question.threads)
-    child = ChildProcess("potluck.node.device_query", heard.put, heard.put, tuning=tuning)
-    child.send(protocol.encode(question))
+    child = ChildProcess(
+        "potluck.node.device_query", _LIVENESS, heard.put, heard.put, tuning=tuning
+    )
+    child.send(msgspec.msgpack.encode(question))
     try:
-        body = heard.get(timeout=_PATIENCE_S)
-    except queue.Empty:
-        body = f"no answer in {_PATIENCE_S} s"
+        body = heard.get()
     finally:
         child.kill()
         child.wait()
-    if isinstance(body, str):
+    if isinstance(body, Exit):
         raise UnavailableError(
             f"libllama failed on this machine ({body}). Install a build of llama-cpp-python that "
             "matches its processor and GPU driver; docs/install.md has the commands."

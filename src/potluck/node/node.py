@@ -193,7 +193,6 @@ class Node:
         assert self._stages is not None
         told, told_at = None, -math.inf
         while True:
-            self._stages.check_pulses()
             stages, now = self._stages.reports(), time.monotonic()
             news = [replace(s, idle_s=0.0) for s in stages], self._stages.roles()
             quiet_s = max(_REPORT_WITHOUT_NEWS_S, len(self._sync.cluster.members) * _QUIET_S)

@@ -19,9 +19,10 @@ from typing import IO, NoReturn
 
 import msgspec
 
-from potluck.core.protocol import WireMessage
 from potluck.core.units import MIB
 from potluck.process.pipes import Stamped, listen, read_stamped, take_standard_input, write_message
+
+HEARTBEAT_S = 0.5
 
 
 class Inbox(ABC):
@@ -151,7 +152,9 @@ class Parent:
         listen(self._input, hear, self.leave)
 
     def send(self, message: object) -> None:
-        body = msgspec.msgpack.encode(message)
+        self.send_bytes(msgspec.msgpack.encode(message))
+
+    def send_bytes(self, body: bytes) -> None:
         try:
             with self._writing:
                 write_message(self._output, body)
@@ -161,7 +164,7 @@ class Parent:
     def start_heartbeat(self) -> None:
         def beat() -> None:
             while True:
-                self.send(Heartbeat())
+                self.send_bytes(b"")
                 time.sleep(HEARTBEAT_S)
 
         threading.Thread(target=beat, daemon=True).start()
@@ -169,10 +172,3 @@ class Parent:
     @staticmethod
     def leave() -> NoReturn:
         os._exit(0)
-
-
-HEARTBEAT_S = 0.5
-
-
-class Heartbeat(WireMessage, frozen=True):
-    """Shows that the process isn't frozen, however long a batch takes."""

@@ -1,4 +1,4 @@
-"""A supervised child process that exchanges messages with its node."""
+"""Starting a child process, exchanging messages with it, and noticing when it ends or hangs."""
 
 import contextlib
 import os
@@ -9,25 +9,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 import psutil
 
 from potluck.process.pipes import PipeWriter, read_message
-
-
-def kill_descendants(pid: int) -> None:
-    """While it lives. This finds those in other groups too, and is all that Windows has."""
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
-
-def kill_group(pid: int) -> None:
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
-
 
 _ENVIRONMENT = {
     # OpenMP's threads would spin for long when idle, taking the cores from the stage whose turn it
@@ -38,31 +25,73 @@ _ENVIRONMENT = {
     "GGML_NO_BACKTRACE": "1",
 }
 _SECRETS = ("POTLUCK_SECRET", "POTLUCK_API_KEY", "POTLUCK_JOIN", "HF_TOKEN")
-_LAST_LINES = 4
-_LAST_WORDS_S = 5
-_START_S = 120  # Imports from a cold disk come before its first word.
+_STDERR_TAIL_LINES = 4
+_STDERR_WAIT_S = 5  # A process that the child started may hold its standard error open.
+_START_S = 120  # Allowed before the first message, since imports from a cold disk are slow.
+_OVERSLEPT_S = 1.0  # A check that is this late shows that the machine slept, and the child too.
+_MEASURE_EVERY_S = 6.0  # Finding a process's descendants means listing every process.
+
+Cause = Literal["ended", "frozen", "memory limit"]
+
+
+@dataclass(frozen=True)
+class Liveness:
+    """When the supervisor gives a child up and kills it."""
+
+    silence_s: float  # The longest that it may send nothing.
+    heartbeats: bool = True  # Without them, silence counts only while a message awaits its reply.
+    # The longest silence while it still uses the CPU or the disk. Native code can hold Python's
+    # lock, and so delay the heartbeat, as it works.
+    working_silence_s: float = 0.0
+    memory_bytes: int | None = None  # The most that it and its descendants may hold.
+    check_s: float = 1.0
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a child ended: by itself or by `kill` ("ended"), or at one of its `Liveness` limits."""
+
+    cause: Cause
+    status: int | None = None  # Of one that ended. A signal's number is negative.
+    stderr_tail: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.status is None:
+            return "it stopped answering" if self.cause == "frozen" else "it took too much memory"
+        how = f"signal {-self.status}" if self.status < 0 else f"status {self.status}"
+        return "; ".join([how, *self.stderr_tail])
 
 
 class ChildProcess:
-    """Calls `on_message` and then, once, `on_exit` with how it ended, from a thread of its own."""
+    """Runs `python -m module`, which uses `potluck.process.child` to talk back.
+
+    `on_message` is called for each message, and `on_exit` exactly once, on the supervisor's own
+    threads. The child's input is a pipe from this process, so it ends when this process does.
+    """
 
     def __init__(
         self,
         module: str,
+        liveness: Liveness,
         on_message: Callable[[bytes], None],
-        on_exit: Callable[[str], None],
+        on_exit: Callable[[Exit], None],
         *,
-        on_print: Callable[[str], None] = lambda _: None,
+        on_stderr: Callable[[str], None] = lambda _: None,
         secrets: Collection[str] = (),
         tuning: Mapping[str, str] = {},
+        owns_descendants: bool = False,
     ) -> None:
-        """`secrets` names those of the node's secret variables that it needs.
-
-        `tuning` adds variables, where the user hasn't set them.
+        """`secrets` names those of the node's secret variables that the child needs, and `tuning`
+        adds variables where the user hasn't set them. With `owns_descendants`, the processes that
+        it starts are measured with it and end with it.
         """
+        self.resident_bytes = 0  # Measured only with a memory limit or `owns_descendants`.
+        self._liveness = liveness
+        self._on_exit = on_exit
+        self._on_stderr = on_stderr
+        self._owns_descendants = owns_descendants
         hidden = set(_SECRETS) - set(secrets)
         inherited = {k: v for k, v in os.environ.items() if k not in hidden}
-        self._on_print = on_print
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
@@ -73,17 +102,27 @@ class ChildProcess:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        self.heard_at = time.monotonic() + _START_S
         assert self._process.stdin is not None
-        self._outbox = PipeWriter(self._process.stdin)
-        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
-        self._errors = threading.Thread(target=self._read_errors, daemon=True)
-        self._errors.start()
-        threading.Thread(target=self._read, args=(on_message, on_exit), daemon=True).start()
+        self._writer = PipeWriter(self._process.stdin)
+        self._stderr_tail: deque[str] = deque(maxlen=_STDERR_TAIL_LINES)
+        self._heard_at = time.monotonic() + _START_S
+        self._expecting = threading.Event()  # Set while silence counts against the child.
+        if liveness.heartbeats:
+            self._expecting.set()
+        self._over = threading.Event()
+        self._reporting = threading.Lock()  # Taken for good by whoever reports the exit.
+        self._stderr_reader = _start(self._read_stderr)
+        _start(lambda: self._read_messages(on_message))
+        _start(self._watch)
+        if owns_descendants:
+            _start(self._kill_orphans)
 
     def send(self, body: bytes) -> None:
-        """Never blocks, so that a frozen child can't stall the mesh."""
-        self._outbox.send(body)
+        """Never blocks, so that a frozen child can't stall its caller."""
+        if not self._liveness.heartbeats:
+            self._heard_at = max(self._heard_at, time.monotonic())
+            self._expecting.set()
+        self._writer.send(body)
 
     @property
     def pid(self) -> int:
@@ -94,29 +133,100 @@ class ChildProcess:
         return self._process.poll() is None
 
     def kill(self) -> None:
+        if self._owns_descendants and self.running:
+            kill_descendants(self.pid)
         self._process.kill()
 
     def wait(self) -> None:
+        """Blocks until the process has gone, and so its memory is free."""
         self._process.wait()
 
-    def _read(self, on_message: Callable[[bytes], None], on_exit: Callable[[str], None]) -> None:
+    def _read_messages(self, on_message: Callable[[bytes], None]) -> None:
         assert self._process.stdout is not None
         try:
             with self._process.stdout as pipe:
                 while (body := read_message(pipe)) is not None:
-                    self.heard_at = time.monotonic()
-                    on_message(body)
+                    self._heard_at = time.monotonic()
+                    if not self._liveness.heartbeats:
+                        self._expecting.clear()
+                    if body:  # An empty message is a heartbeat.
+                        on_message(body)
         finally:
-            self._outbox.close()  # Its input closes, so it leaves.
+            self._writer.close()  # A child ends when its input closes.
             status = self._process.wait()
-            self._errors.join(_LAST_WORDS_S)  # A process that it started may hold the pipe.
-            how = f"signal {-status}" if status < 0 else f"status {status}"
-            on_exit("; ".join([how, *self._last_lines]))
+            self._stderr_reader.join(_STDERR_WAIT_S)
+            self._report(Exit("ended", status, tuple(self._stderr_tail)))
 
-    def _read_errors(self) -> None:
+    def _read_stderr(self) -> None:
         assert self._process.stderr is not None
         with self._process.stderr as pipe:
             while line := pipe.readline(500):
                 if text := line.decode(errors="replace").rstrip():
-                    self._last_lines.append(text.lstrip())
-                    self._on_print(text)
+                    self._stderr_tail.append(text.lstrip())
+                    self._on_stderr(text)
+
+    def _watch(self) -> None:
+        """Enforces the liveness policy."""
+        limits, cpu_s = self._liveness, 0.0
+        awake_at = worked_at = measured_at = float("-inf")
+        while not self._over.is_set() and self._expecting.wait():
+            before = time.monotonic()
+            if self._over.wait(limits.check_s) or not self._expecting.is_set():
+                continue
+            now = time.monotonic()
+            if now - before > limits.check_s + _OVERSLEPT_S:
+                awake_at = now
+            with contextlib.suppress(psutil.Error):
+                if limits.working_silence_s:
+                    process = psutil.Process(self.pid)
+                    last_s, cpu_s = cpu_s, sum(process.cpu_times()[:2])
+                    if cpu_s != last_s or process.status() == psutil.STATUS_DISK_SLEEP:
+                        worked_at = now
+                is_due = self._owns_descendants and now - measured_at > _MEASURE_EVERY_S
+                if limits.memory_bytes or is_due:
+                    measured_at, self.resident_bytes = now, _resident_bytes(self.pid)
+            silent_s = now - max(self._heard_at, awake_at)
+            is_working = now - worked_at <= limits.silence_s
+            if silent_s > (limits.working_silence_s if is_working else limits.silence_s):
+                self._report(Exit("frozen"))
+            elif limits.memory_bytes and self.resident_bytes > limits.memory_bytes:
+                self._report(Exit("memory limit"))
+
+    def _report(self, exit: Exit) -> None:
+        """A child that is given up is reported at once: a hung disk can delay even its death."""
+        if self._reporting.acquire(blocking=False):
+            self.kill()
+            self._over.set()
+            self._expecting.set()
+            self._on_exit(exit)
+
+    def _kill_orphans(self) -> None:
+        """Processes that the child started would hold its pipes open, and so hide its exit."""
+        self._process.wait()
+        kill_group(self.pid)
+
+
+def kill_descendants(pid: int) -> None:
+    """For a process that still runs. It finds those in other groups too, and works on Windows."""
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def kill_group(pid: int) -> None:
+    """Every child leads a process group, which outlasts it."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def _resident_bytes(pid: int) -> int:
+    process = psutil.Process(pid)
+    return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+
+
+def _start(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread

@@ -7,26 +7,22 @@ had to wait, and no model can hold them all.
 import asyncio
 import contextlib
 import json
-import signal
 from collections import defaultdict
 
 import msgspec
-import psutil
 
 from potluck.chat.job import Prompt, RenderRequest
 from potluck.chat.limits import MAX_CPU_S, MAX_MEMORY_BYTES
 from potluck.core.errors import BadModelError, Failure, InvalidRequestError, UnavailableError
 from potluck.core.units import MIB
-from potluck.process.supervisor import ChildProcess
+from potluck.process.supervisor import ChildProcess, Exit, Liveness
+from potluck.serving import renderer_process
 from potluck.threads import on_loop
 
 _MAX_PROCESSES = 4
 _MAX_FOR_A_MODEL = 2
 _WAIT_S = 0.25
-_WATCH_S = 0.05
-_FROZEN_S = 60
-_OUT_OF_TIME = f"signal {int(getattr(signal, 'SIGPROF', 0))}"
-_OUT_OF_STACK = ("signal 6", "signal 10", "signal 11", f"status {0xC00000FD}")
+_LIVENESS = Liveness(60, heartbeats=False, memory_bytes=MAX_MEMORY_BYTES, check_s=0.05)
 
 
 class Renderer:
@@ -48,7 +44,7 @@ class Renderer:
                 reply = await process.ask(body)
             finally:
                 self._give_back(process)
-        if isinstance(reply, str):
+        if isinstance(reply, Exit):
             raise self._blame(job, reply)
         prompt, failure = json.loads(reply)
         if failure:
@@ -77,14 +73,16 @@ class Renderer:
             process.end()
             self._all.remove(process)
 
-    def _blame(self, job: RenderRequest, how: str) -> Exception:
-        status = how.partition(";")[0]
-        if status == _OUT_OF_TIME or "Timeout" in how:
+    def _blame(self, job: RenderRequest, how: Exit) -> Exception:
+        too_large = f"took over {MAX_MEMORY_BYTES // MIB} MiB of memory"
+        if how.status == renderer_process.OUT_OF_TIME:
             problem = f"took over {self._cpu_s:g} s"
-        elif "memory" in how.lower():
-            problem = f"took over {MAX_MEMORY_BYTES // MIB} MiB of memory"
-        elif status in _OUT_OF_STACK:
+        elif how.cause == "memory limit" or how.status == renderer_process.OUT_OF_MEMORY:
+            problem = too_large
+        elif how.status in renderer_process.OUT_OF_STACK:
             problem = "is nested too deeply"
+        elif how.status == renderer_process.ABORTED:
+            problem = f"is nested too deeply, or {too_large}"
         else:
             return UnavailableError(f"The process that makes prompts ended ({how}). Ask again.")
         if job.request.schema is not None or job.request.tools.choice == "required":
@@ -103,11 +101,10 @@ class _Process:
 
     def __init__(self) -> None:
         self._child: ChildProcess | None = None
-        self._heard: asyncio.Queue[bytes | str] = asyncio.Queue()
-        self._pid: int | None = None
+        self._heard: asyncio.Queue[bytes | Exit] = asyncio.Queue()
         self.busy = False
 
-    async def ask(self, body: bytes) -> bytes | str:
+    async def ask(self, body: bytes) -> bytes | Exit:
         """The reply, or how the process ended."""
         self.busy, reply = True, None
         try:
@@ -121,29 +118,16 @@ class _Process:
     def end(self) -> None:
         if self._child:
             self._child.kill()
-        self._child = self._pid = None
+        self._child = None
 
-    async def _exchange(self, body: bytes) -> bytes | str:
+    async def _exchange(self, body: bytes) -> bytes | Exit:
         if not self._child or not self._child.running:
-            loop, heard = asyncio.get_running_loop(), asyncio.Queue[bytes | str]()
+            loop, heard = asyncio.get_running_loop(), asyncio.Queue[bytes | Exit]()
 
-            def hear(message: bytes | str) -> None:
+            def hear(message: bytes | Exit) -> None:
                 on_loop(loop, lambda: heard.put_nowait(message))
 
-            self._heard, self._pid = heard, None
-            self._child = ChildProcess("potluck.serving.renderer_process", hear, hear)
-            if isinstance(greeting := await self._next(), str):
-                return greeting
-            self._pid = int(greeting)
+            self._heard = heard
+            self._child = ChildProcess(renderer_process.__name__, _LIVENESS, hear, hear)
         self._child.send(body)
-        return await self._next()
-
-    async def _next(self) -> bytes | str:
-        for _ in range(round(_FROZEN_S / _WATCH_S)):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_S):
-                    return await self._heard.get()
-            with contextlib.suppress(psutil.Error):
-                if self._pid and psutil.Process(self._pid).memory_info().rss > MAX_MEMORY_BYTES:
-                    return "out of memory"
-        return f"no answer in {_FROZEN_S} s"
+        return await self._heard.get()

@@ -11,14 +11,22 @@ import json
 import os
 import signal
 import sys
+import traceback
+from collections.abc import Callable
 
 import msgspec
 
 from potluck.chat.job import Prompt, RenderRequest
 from potluck.chat.limits import MAX_MEMORY_BYTES
-from potluck.chat.prompt import compose
 from potluck.core.errors import Failure, InvalidRequestError, PotluckError
 from potluck.process.pipes import read_message, write_message
+
+# Exit statuses, by which the node tells what went wrong. A signal's number is negative.
+OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF
+OUT_OF_MEMORY = 12
+OUT_OF_STACK = (-10, -11, 0xC00000FD)  # SIGBUS on macOS, SIGSEGV, and Windows' stack overflow.
+ABORTED = -6  # Rust aborts alike when llguidance runs out of stack and when it runs out of memory.
+_UNEXPECTED = 70
 
 
 def main() -> None:
@@ -28,15 +36,20 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(ValueError):  # The owner has set a lower one.
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    write_message(sys.stdout.buffer, str(os.getpid()).encode())
+    from potluck.chat.prompt import compose  # The node imports this module, and needs no Jinja.
+
     while (body := read_message(sys.stdin.buffer)) is not None:
         seconds, job = msgspec.convert(json.loads(body), tuple[float, RenderRequest])
         _end_after(seconds)
-        write_message(sys.stdout.buffer, json.dumps(msgspec.to_builtins(_reply(job))).encode())
+        write_message(
+            sys.stdout.buffer, json.dumps(msgspec.to_builtins(_reply(compose, job))).encode()
+        )
         _end_after(0)
 
 
-def _reply(job: RenderRequest) -> tuple[Prompt | None, Failure | None]:
+def _reply(
+    compose: Callable[[RenderRequest], Prompt], job: RenderRequest
+) -> tuple[Prompt | None, Failure | None]:
     try:
         return compose(job), None
     except PotluckError as error:
@@ -56,4 +69,10 @@ def _end_after(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except MemoryError:
+        os._exit(OUT_OF_MEMORY)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(_UNEXPECTED)

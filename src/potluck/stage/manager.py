@@ -19,11 +19,11 @@ from potluck.core.progress import Progress
 from potluck.engine.host import cpu_tuning
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
-from potluck.process.supervisor import ChildProcess
+from potluck.process.supervisor import ChildProcess, Exit, Liveness
 from potluck.stage import protocol
 from potluck.stage.preparation import prepare
 
-_FROZEN_AFTER_S = 4.5
+_LIVENESS = Liveness(silence_s=4.5)
 _STEADY_AFTER_S = 30.0
 _UNWANTED = CancelledError("The stage is no longer wanted.")
 
@@ -90,11 +90,6 @@ class StageProcess:
             if self._child and self._serving and self._serving.placement.id == placement:
                 self._child.send(body)
 
-    def check_pulse(self, since: float) -> None:
-        """`since` is when this process last woke, as the child will have slept with it."""
-        if self._child and time.monotonic() - max(since, self._child.heard_at) > _FROZEN_AFTER_S:
-            self._fail(UnavailableError("Its process froze."))
-
     def end(self) -> None:
         self._end(_UNWANTED.failure())
 
@@ -114,7 +109,9 @@ class StageProcess:
                 if self.failure:
                     return
                 # Its imports overlap with the preparing.
-                child = ChildProcess("potluck.stage", self._hear, self._exited, tuning=tuning)
+                child = ChildProcess(
+                    "potluck.stage", _LIVENESS, self._hear, self._exited, tuning=tuning
+                )
                 self._child = child
             self._folder.mkdir(parents=True)
             setup = self._prepare()
@@ -209,8 +206,11 @@ class StageProcess:
                 assignment.placement.id, protocol.encode(protocol.StopRequest(message.request))
             )
 
-    def _exited(self, how: str) -> None:
+    def _exited(self, how: Exit) -> None:
         self._tidy()
+        if how.cause == "frozen":
+            self._fail(UnavailableError("Its process froze."))
+            return
         advice = (
             "If memory ran out, lower that node's --memory; otherwise suspect the model's file."
         )
@@ -237,9 +237,6 @@ class StageProcess:
         return f"{self.spec.stage.first}-{self.spec.stage.end - 1}"
 
 
-_STALL_S = 2.0
-
-
 class StageManager:
     def __init__(
         self, around: StageEnvironment, limits: Mapping[str, int], *, standby: bool
@@ -247,7 +244,6 @@ class StageManager:
         self._around = around
         self._crew = Reconciler(around.mesh.id, limits, self._start, standby=standby)
         self._runners: list[StageProcess] = []  # Ended ones too, until their processes have gone.
-        self._checked_at = self._awake_since = time.monotonic()
         self._decode = msgspec.msgpack.Decoder(protocol.Addressed).decode
         around.mesh.on("stage", self._receive)
 
@@ -265,14 +261,6 @@ class StageManager:
     def held(self) -> Counter[str]:
         """Memory that loaded stages hold, by pool."""
         return memory_of(runner for runner in self._crew.processes if runner.loaded)
-
-    def check_pulses(self) -> None:
-        now = time.monotonic()
-        if now - self._checked_at > _STALL_S:
-            self._awake_since = now
-        self._checked_at = now
-        for runner in self._runners:
-            runner.check_pulse(self._awake_since)
 
     def close(self) -> None:
         for runner in self._runners:

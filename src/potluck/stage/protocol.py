@@ -15,7 +15,6 @@ from potluck.core.protocol import WireMessage
 from potluck.core.requests import FinishReason, Generation, Logprob
 from potluck.core.timing import Activity, RingCost, StageTiming, Trace
 from potluck.engine.stage import StageOptions
-from potluck.process.child import Heartbeat
 from potluck.scheduler.batch import Batch
 
 RequestKind = Literal["answer", "count", "embed", "embed truncated"]
@@ -183,4 +182,4 @@ class ForClient(WireMessage, frozen=True):
     body: bytes
 
 
-FromStage = Loading | Ready | Heartbeat | HeadStatus | Died | ForStage | ForClient
+FromStage = Loading | Ready | HeadStatus | Died | ForStage | ForClient
