@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import potluck
-from potluck.jobs.hub_code import refuse_hub_code
+from potluck.jobs.task import refuse_hub_code
 from tests.support.nodes import Nodes
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

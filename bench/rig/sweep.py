@@ -10,7 +10,7 @@ import torch
 
 from bench.rig import ddp, machine, prose
 from bench.rig.compare import say
-from tests.train.leading.rig import Office, train
+from tests.train.leader.harness import RecordingContext, train
 
 
 def sweep(folder, steps, seed, grid):
@@ -41,6 +41,6 @@ def _loss(side, folder, steps, seed, settings):
     if side == "ours":  # The real leader and workers, as threads.
         with tempfile.TemporaryDirectory(prefix="potluck-bench-") as root:
             flags = prose.flags(folder, steps, seed) | settings
-            return train(Office("ab"), Path(root, "out"), **flags)["validation_loss"]
+            return train(RecordingContext("ab"), Path(root, "out"), **flags)["validation_loss"]
     rows = prose.BATCH_ROWS * (2 if side == "ddp" else 1)  # DDP's step is that of both ranks' rows.
     return ddp.train(folder, steps, seed, rows=rows, **settings)["validation_loss"]

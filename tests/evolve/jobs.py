@@ -8,7 +8,7 @@ from potluck.client.evolution import evolve_spec
 from potluck.evolve.leader import lead
 from potluck.evolve.worker import work
 from potluck.jobs.out import claim
-from tests.support.post import ThreadOffice, offer
+from tests.support.channels import ThreadLeaderContext, node_resources
 
 # Threads share torch's generator, so this has its own. A thread is named after its node.
 LINE = """
@@ -33,7 +33,7 @@ def fitness(model, seed):
 
 
 def resources(names, **arguments):
-    return [offer(name, is_submitter=name == "a", **arguments) for name in names]
+    return [node_resources(name, is_submitter=name == "a", **arguments) for name in names]
 
 
 def evolve(folder, task=LINE, nodes="a", *, on_status=None, resume=False, **options):
@@ -57,7 +57,7 @@ def evolve(folder, task=LINE, nodes="a", *, on_status=None, resume=False, **opti
     )
 
 
-class _Office(ThreadOffice):
+class _Office(ThreadLeaderContext):
     def publish(self, status, *, waiting=False):
         super().publish(status, waiting=waiting)
         if self.on_status:

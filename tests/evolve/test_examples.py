@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.evolve.jobs import evolve
-from tests.train.leading.rig import Office, train, weights
+from tests.train.leader.harness import RecordingContext, train, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -38,7 +38,7 @@ def test_an_architecture_grows_and_is_saved_with_its_trained_weights(tmp_path):
 
 def test_the_spirals_are_learnt(tmp_path):
     # One worker, since threads would share the generator that build() draws from.
-    done = train(Office("a"), tmp_path / "out", model=EXAMPLES / "train_spirals.py")
+    done = train(RecordingContext("a"), tmp_path / "out", model=EXAMPLES / "train_spirals.py")
     task = runpy.run_path(str(EXAMPLES / "train_spirals.py"))
     model = task["build"]()
     model.load_state_dict(weights(tmp_path / "out"))

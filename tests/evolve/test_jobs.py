@@ -11,8 +11,8 @@ from potluck import DoesNotFitError, InvalidRequestError
 from potluck.core.errors import CancelledError
 from potluck.core.units import MIB
 from potluck.evolve.watchdog import Watchdog
-from tests.evolve.jobs import LINE, evolve, offers
-from tests.support.post import offer
+from tests.evolve.jobs import LINE, evolve, resources
+from tests.support.channels import node_resources
 
 WIDTHS = f"""{LINE}
 def genome(seed):
@@ -38,7 +38,7 @@ def test_five_nodes_that_come_and_go_give_one_node_s_result(tmp_path, task):
     def churn(office, status):
         if status.step >= 2 and "b" in [each.machine.id for each in office.offered]:
             office.lose("b")
-            office.offered.append(offer("f", threads=2))
+            office.offered.append(node_resources("f", threads=2))
 
     alone = evolve(tmp_path / "1", task, generations=40)
     five = evolve(tmp_path / "5", task, "abcde", generations=40, on_status=churn)
@@ -161,11 +161,17 @@ def test_bytes_a_generation_do_not_grow_with_the_model(tmp_path, method):
 def test_each_core_gets_an_evaluator_as_far_as_memory_goes(tmp_path, monkeypatch):
     monkeypatch.setattr(Watchdog, "_ram", lambda _: 100 * MIB)
     monkeypatch.setattr(Watchdog, "task_ram", lambda _, look: 80 * MIB)
-    nodes = [*offers("a", threads=3), offer("b", 350 * MIB, threads=8), offer("c", 50 * MIB)]
-    done = evolve(tmp_path, nodes=[*nodes, offer("d", refusal="Start it with --allow-code.")])
+    nodes = [
+        *resources("a", threads=3),
+        node_resources("b", 350 * MIB, threads=8),
+        node_resources("c", 50 * MIB),
+    ]
+    done = evolve(
+        tmp_path, nodes=[*nodes, node_resources("d", refusal="Start it with --allow-code.")]
+    )
     roles = {share.node: share.role for share in done.status.shares}
     assert roles == {"a": "3 evaluators", "b": "2 evaluators"}
     for note in ("b has memory for 2 of its 8", "100 MiB on c", "d is left out. Start it"):
         assert note in done.notes
     with pytest.raises(DoesNotFitError, match="100 MiB on a"):
-        evolve(tmp_path, nodes=offers("a", memory=50 * MIB))
+        evolve(tmp_path, nodes=resources("a", memory=50 * MIB))

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck import InvalidRequestError
-from potluck.core.evolution import EvolveSettings, settle
+from potluck.core.evolution import EvolveSettings, read_evolve_settings
 from potluck.evolve import noise
 from potluck.evolve.genetic import grown
 from potluck.evolve.methods import open_search
@@ -149,4 +149,4 @@ def test_the_earlier_of_equals_is_chosen_and_never_one_that_failed():
 )
 def test_a_wrong_setting_is_named(wrong):
     with pytest.raises(InvalidRequestError, match=next(iter(wrong))):
-        settle(wrong)
+        read_evolve_settings(wrong)

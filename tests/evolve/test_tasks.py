@@ -6,9 +6,9 @@ import safetensors.torch
 import torch
 
 from potluck.evolve import result
-from potluck.jobs.seeding import seed_everything
+from potluck.jobs.pytorch import seed_everything
 from potluck.jobs.task import TaskSource
-from potluck.train.task import TrainingTask
+from potluck.train.task import TaskRunner
 from tests.evolve.jobs import LINE, evolve
 
 
@@ -44,6 +44,6 @@ batches = loss = lambda *_: None
 
     def drawn(state):
         seed_everything(state)  # As each process begins with its own.
-        return TrainingTask(TaskSource("task.py", text), True, 0, 60).code.value("DRAWN")
+        return TaskRunner(TaskSource("task.py", text), True, 0, 60).code.value("DRAWN")
 
     assert drawn(1) == drawn(2)

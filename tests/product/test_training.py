@@ -10,9 +10,9 @@ from potluck.core.training import Workload
 from potluck.jobs.out import checkpoint_folders
 from potluck.planner.training import plan_training
 from tests.support import real_models
+from tests.support.channels import node_resources
 from tests.support.nodes import Nodes
-from tests.support.post import offer
-from tests.train.leading import rig
+from tests.train.leader import harness
 
 OFFLINE = {"HF_HUB_OFFLINE": 1}
 FACTS = {
@@ -34,8 +34,8 @@ def pair(tmp_path_factory):
 
 @pytest.fixture
 def text(tmp_path):
-    model = rig.write_model(tmp_path / "model", num_hidden_layers=4)
-    return model, "--data", rig.write_text(tmp_path / "data.txt"), "--length", 32
+    model = harness.write_model(tmp_path / "model", num_hidden_layers=4)
+    return model, "--data", harness.write_text(tmp_path / "data.txt"), "--length", 32
 
 
 def last_line(finished):
@@ -87,13 +87,13 @@ def test_a_pipeline_outlives_a_stage_and_its_submitter_and_ends_as_one_process_w
         done = client.wait_job(job)
     assert any("Going on from the checkpoint" in note for note in done.status.notes)
     settings = {"model": text[0], "data": text[2], "length": 32, "steps": 100, "precision": "fp32"}
-    alone = rig.train(rig.Office("a"), tmp_path / "alone", **settings)
+    alone = harness.train(harness.RecordingContext("a"), tmp_path / "alone", **settings)
     assert done.result["final_loss"] == pytest.approx(alone["final_loss"], rel=1e-3)
-    assert rig.distance(out, tmp_path / "alone") < 2e-3
+    assert harness.distance(out, tmp_path / "alone") < 2e-3
 
 
 def test_a_task_runs_only_where_code_is_allowed(pair, tmp_path, monkeypatch):
-    (task := tmp_path / "task.py").write_text(rig.TASK)
+    (task := tmp_path / "task.py").write_text(harness.TASK)
     with potluck.Client(pair.all[0].url) as client:
         done = client.train(task, out=tmp_path / "out", steps=50, lr=0.02)
         with pytest.raises(potluck.InvalidRequestError, match="--resume"):
@@ -105,14 +105,18 @@ def test_a_task_runs_only_where_code_is_allowed(pair, tmp_path, monkeypatch):
 def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 1024}
     model, data = (
-        rig.write_model(tmp_path / "model", **sizes),
-        rig.write_text(tmp_path / "data.txt"),
+        harness.write_model(tmp_path / "model", **sizes),
+        harness.write_text(tmp_path / "data.txt"),
     )
 
     def shape(cap):
-        machines = [offer("a").machine, offer("b", cap).machine, offer("c", cap).machine]
-        workload, links = Workload(length=32, batch_rows=8), rig.Office("abc").links()
-        plan = plan_training(rig.CONFIG | sizes, workload, "auto", machines, {}, links)
+        machines = [
+            node_resources("a").machine,
+            node_resources("b", cap).machine,
+            node_resources("c", cap).machine,
+        ]
+        workload, links = Workload(length=32, batch_rows=8), harness.RecordingContext("abc").links()
+        plan = plan_training(harness.CONFIG | sizes, workload, "auto", machines, {}, links)
         return sorted(len(group.ranks) for group in plan.groups)
 
     caps = [cap for cap in range(1, 100) if shape(cap << 20) == [1, 2]]
@@ -126,5 +130,7 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
         both = client.train(model, out=tmp_path / "both", **settings)
     assert both.result["nodes"] == 3 and both.result["rounds"] == 3, both.status.notes
     assert sum(share.role.startswith("layers") for share in both.status.shares) == 2
-    rig.train(rig.Office("ab"), tmp_path / "whole", model=model, mode="average", **settings)
-    assert rig.distance(tmp_path / "both", tmp_path / "whole") < 1e-3
+    harness.train(
+        harness.RecordingContext("ab"), tmp_path / "whole", model=model, mode="average", **settings
+    )
+    assert harness.distance(tmp_path / "both", tmp_path / "whole") < 1e-3

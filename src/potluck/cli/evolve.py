@@ -8,7 +8,7 @@ from potluck.cli import arguments as given
 from potluck.cli.following import run_job
 from potluck.client.evolution import evolve_spec
 from potluck.core.errors import InvalidRequestError
-from potluck.core.evolution import settle
+from potluck.core.evolution import read_evolve_settings
 
 
 class Method(enum.StrEnum):
@@ -19,7 +19,7 @@ class Method(enum.StrEnum):
 def _setting(help: str, metavar: str) -> Any:
     def check(option: typer.CallbackParam, value: float | None) -> float | None:
         try:
-            settle({} if value is None else {str(option.name): value})
+            read_evolve_settings({} if value is None else {str(option.name): value})
         except InvalidRequestError as error:
             raise typer.BadParameter(str(error)) from None
         return value

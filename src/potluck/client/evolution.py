@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from potluck.core.evolution import EvolveJob, Method, settle
+from potluck.core.evolution import Algorithm, EvolveSpec, read_evolve_settings
 from potluck.core.jobs import JobSpec
 from potluck.jobs.task import read_task
 
@@ -18,7 +18,7 @@ class EvolveOptions(TypedDict, total=False):
     generations: int | None
     population: int | None
     seed: int | None
-    method: Method | None
+    method: Algorithm | None
     sigma: float | None
     lr: float | None
     weight_decay: float | None
@@ -40,14 +40,14 @@ def evolve_spec(
     if unknown := options.keys() - EvolveOptions.__annotations__.keys():
         raise TypeError(f"evolve() has no option {min(unknown)!r}.")
     given = {name: value for name, value in options.items() if value is not None}
-    settle(given)
+    read_evolve_settings(given)
     path = Path(task).expanduser().absolute()
     read_task(path)
     return JobSpec(
         kind="evolve",
         name=path.name,
         out=str(Path(out).expanduser().absolute()),
-        settings=msgspec.to_builtins(EvolveJob(str(path), given)),
+        settings=msgspec.to_builtins(EvolveSpec(str(path), given)),
         runs_code=True,
         resume=resume,
         overwrite=overwrite,

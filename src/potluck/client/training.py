@@ -12,7 +12,7 @@ from potluck.core.errors import InvalidRequestError
 from potluck.core.jobs import JobSpec
 from potluck.core.train_settings import read_settings
 from potluck.jobs.task import read_task
-from potluck.train.recipe import recall
+from potluck.train.saved_settings import load_settings
 
 # To give one of a pair on resuming replaces the other too.
 _RIVALS = (("steps", "epochs"), ("round_steps", "round_time"))
@@ -30,7 +30,7 @@ def training_spec(
         said["data"] = str(Path(said["data"]).expanduser().absolute())
     if isinstance(targets := said.get("lora_targets"), str):
         said["lora_targets"] = targets.replace(",", " ").split()
-    earlier = recall(folder) if resume else {}
+    earlier = load_settings(folder) if resume else {}
     for rivals in _RIVALS:
         if said.keys() & rivals:
             earlier |= dict.fromkeys(rivals)

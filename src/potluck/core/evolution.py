@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 
 from potluck.core.errors import InvalidRequestError
 
-Method = Literal["es", "ga"]
-MOST_CANDIDATES = 65536
+Algorithm = Literal["es", "ga"]
+MAX_POPULATION = 65536
 
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
@@ -19,13 +19,13 @@ class EvolveSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """None stands for a default that depends on the task."""
 
     generations: Annotated[int, Meta(ge=1, le=10**9)] = 100
-    population: Annotated[int, Meta(ge=2, le=MOST_CANDIDATES)] = 64
+    population: Annotated[int, Meta(ge=2, le=MAX_POPULATION)] = 64
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    method: Method | None = None
+    method: Algorithm | None = None
     sigma: _Positive | None = None
     lr: _Positive | None = None
     weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    parents: Annotated[int, Meta(ge=1, le=MOST_CANDIDATES)] | None = None
+    parents: Annotated[int, Meta(ge=1, le=MAX_POPULATION)] | None = None
     target: Annotated[float, Meta(ge=-1e300, le=1e300)] | None = None
     timeout: _Positive = 300.0  # Seconds, as is the next.
     checkpoint_every: Annotated[float, Meta(ge=0, le=1e9)] = 60.0
@@ -45,14 +45,14 @@ class EvolveSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.sigma or min(0.1, 0.2 / math.sqrt(math.sqrt(weights)))
 
 
-class EvolveJob(Struct, frozen=True):
+class EvolveSpec(Struct, frozen=True):
     """A `JobSpec`'s settings."""
 
     task: str  # The file's absolute path.
     options: dict[str, Any] = {}  # Those settings that the user gave. They outrank the task's.
 
 
-def settle(options: Mapping[str, Any], where: str = "The options") -> EvolveSettings:
+def read_evolve_settings(options: Mapping[str, Any], where: str = "The options") -> EvolveSettings:
     names = EvolveSettings.__struct_fields__
     if unknown := [name for name in options if name not in names]:
         raise InvalidRequestError(

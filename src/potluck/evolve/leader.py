@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from potluck.core.errors import DiskError, InvalidRequestError, PotluckError
-from potluck.core.evolution import EvolveJob
+from potluck.core.evolution import EvolveSpec
 from potluck.core.jobs import JobSpec
 from potluck.evolve import history, protocol, result
 from potluck.evolve.methods import describe, unused
@@ -26,7 +26,7 @@ _MOST_EXPORTS = 4
 
 def lead(spec: JobSpec, office: LeaderContext) -> dict[str, Any]:
     try:
-        job = msgspec.convert(spec.settings, EvolveJob)
+        job = msgspec.convert(spec.settings, EvolveSpec)
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"These are not an evolution's settings: {error}.") from None
     source = read_task(Path(job.task))

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.evolution import settle
+from potluck.core.evolution import read_evolve_settings
 from potluck.evolve import protocol
 from potluck.evolve.history import History
 from potluck.evolve.methods import open_search
@@ -47,7 +47,7 @@ class Run:
                     f"This job began with --{name} {before[name]}, which can't change. "
                     "Go back to that, or start again with --overwrite in place of --resume."
                 )
-        history.settings = settle(before | dict(options))
+        history.settings = read_evolve_settings(before | dict(options))
         return cls(history, state, set(options))
 
     def adopt(self, built: Built, text: str) -> list[str]:

@@ -12,8 +12,8 @@ from torch import nn
 
 from potluck.evolve import noise
 from potluck.evolve.search import Individual, digest_of
-from potluck.jobs.seeding import seed_everything
-from potluck.jobs.task import Task, TaskError, blaming
+from potluck.jobs.pytorch import seed_everything
+from potluck.jobs.task import TaskError, TaskFile, blaming
 
 _MOST_GENOME_CHARS = 1 << 20
 _FITNESS = "fitness(model, seed)"
@@ -22,7 +22,7 @@ _FITNESS = "fitness(model, seed)"
 class Subject:
     """A score depends on the individual and the seed alone, not on what was scored before."""
 
-    def __init__(self, task: Task, seed: int, device: torch.device) -> None:
+    def __init__(self, task: TaskFile, seed: int, device: torch.device) -> None:
         self.evolving: dict[str, torch.Tensor] = {}
         self.fixed: dict[str, torch.Tensor] = {}
         self._task = task

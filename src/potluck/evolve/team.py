@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from potluck.core.errors import CancelledError
-from potluck.core.evolution import settle
+from potluck.core.evolution import read_evolve_settings
 from potluck.core.hardware import Device
 from potluck.evolve import protocol
 from potluck.evolve.admission import Admission
@@ -49,7 +49,7 @@ class Team:
         self.genomes: dict[int, str] = {}  # Of this generation, where the task makes them.
         self.files: dict[str, bytes] = {}  # The result.
         self._office = office
-        self._settings = settle(options)  # Until there is a run.
+        self._settings = read_evolve_settings(options)  # Until there is a run.
         self._tended_at = -_TEND_S
 
     def begin(self, indices: Iterable[int], step: protocol.Next | None) -> None:

@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from potluck.core.errors import PotluckError
-from potluck.core.evolution import EvolveSettings, settle
+from potluck.core.evolution import EvolveSettings, read_evolve_settings
 from potluck.core.hardware import RAM
 from potluck.evolve import noise, protocol, result
 from potluck.evolve.methods import open_search
@@ -23,10 +23,8 @@ from potluck.evolve.search import WEIGHTS, Individual, digest_of, to_bytes, to_v
 from potluck.evolve.subject import Subject
 from potluck.evolve.watchdog import Watchdog
 from potluck.jobs.channel import Channel
-from potluck.jobs.devices import torch_device
-from potluck.jobs.seeding import IMPORT_SEED, seed_everything
-from potluck.jobs.task import Task, TaskError, blaming, load_task
-from potluck.jobs.tensors import unpack
+from potluck.jobs.pytorch import IMPORT_SEED, seed_everything, torch_device, unpack
+from potluck.jobs.task import TaskError, TaskFile, blaming, load_task
 
 _HEADROOM = 1.25  # So that memory that creeps up isn't reported with every score.
 
@@ -60,10 +58,12 @@ class _Evaluator:
         self._spent_s = 0.0
         self._joins = 0
         seed_everything(IMPORT_SEED, self._device)
-        with watchdog.timing(f"Importing {self._name}", settle(begin.options).setup_timeout):
+        with watchdog.timing(
+            f"Importing {self._name}", read_evolve_settings(begin.options).setup_timeout
+        ):
             task = load_task(begin.source, may_run_code=post.may_run_code)
         own = _own_settings(task)
-        self._settings = settle(own | begin.options)
+        self._settings = read_evolve_settings(own | begin.options)
         what = f"build() in {self._name}"
         with watchdog.timing(what, self._settings.setup_timeout), blaming(what):
             self._subject = Subject(task, self._settings.seed, self._device)
@@ -170,12 +170,12 @@ class _Evaluator:
         self._tell(protocol.Exported(files))
 
 
-def _own_settings(task: Task) -> dict[str, object]:
+def _own_settings(task: TaskFile) -> dict[str, object]:
     own = task.value("SETTINGS")
     if own is None:
         return {}
     if not isinstance(own, dict):
         example = ", ".join(f'"{name}": 50' for name in EvolveSettings.__struct_fields__[:2])
         raise TaskError(f"SETTINGS in {task.name} must be a dict, such as {{{example}}}.")
-    settings = settle(own, f"SETTINGS in {task.name}")
+    settings = read_evolve_settings(own, f"SETTINGS in {task.name}")
     return {name: getattr(settings, name) for name in own}

@@ -14,7 +14,7 @@ import msgspec
 from potluck.core.errors import PotluckError
 from potluck.jobhost.office import PipeLeaderContext
 from potluck.jobhost.protocol import Begin, Outcome, ToProcess
-from potluck.jobs.hub_code import refuse_hub_code
+from potluck.jobs.task import refuse_hub_code
 from potluck.process.child import Parent
 from potluck.process.supervisor import kill_descendants, kill_group
 

@@ -13,8 +13,7 @@ from potluck.core.errors import Failure
 from potluck.core.hardware import Links
 from potluck.core.jobs import Status
 from potluck.jobhost.protocol import Begin, Dismiss, Hire, Hired, Market, Publish, Resize, Stop
-from potluck.jobs.channel import Address, NodeResources
-from potluck.jobs.fragments import FragmentChannel
+from potluck.jobs.channel import Address, FragmentChannel, NodeResources
 from potluck.jobs.protocol import Ended, Packet
 
 _PUBLISH_EVERY_S = 0.25
@@ -62,7 +61,7 @@ class PipeLeaderContext(FragmentChannel):
         elif isinstance(message, Stop):
             self.stopping = True
         else:
-            self.take(message)
+            self.deliver(message)
 
     def resources(self) -> list[NodeResources]:
         return list(self._market.resources)
@@ -85,7 +84,7 @@ class PipeLeaderContext(FragmentChannel):
 
     def stop_worker(self, worker: Address) -> None:
         self._tell(Dismiss(worker))
-        self.take(Ended(worker, self.address, "It was dismissed."))
+        self.deliver(Ended(worker, self.address, "It was dismissed."))
 
     def publish(self, status: Status, *, waiting: bool = False) -> None:
         publish = Publish(_presentable(status), waiting)

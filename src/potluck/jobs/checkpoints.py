@@ -20,7 +20,7 @@ from safetensors import safe_open
 from potluck.core.errors import InvalidRequestError
 from potluck.disk import Versioned, read_versioned
 from potluck.jobs import out as folders
-from potluck.jobs.tensors import pack
+from potluck.jobs.pytorch import pack
 
 CHECKPOINT_VERSION = 1
 _INDEX = "index.json"

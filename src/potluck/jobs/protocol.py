@@ -2,12 +2,10 @@
 
 from msgspec import Struct
 
-from potluck.jobs.channel import Address
-
 
 class _Between(Struct, frozen=True, tag=True, array_like=True):
-    sender: Address
-    to: Address
+    sender: str
+    to: str
 
 
 class Fragment(_Between, frozen=True):
@@ -16,7 +14,7 @@ class Fragment(_Between, frozen=True):
     number: int  # Counts from 0 for each sender and receiver.
     topic: str | None  # On a letter's last parcel.
     bulk: bool
-    piece: memoryview
+    payload: memoryview
 
 
 class Ack(_Between, frozen=True):

@@ -6,6 +6,7 @@ Reading one runs nothing. Only `load_task` does, and only where the node allows 
 import contextlib
 import importlib.util
 import linecache
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -57,7 +58,7 @@ def read_task(path: Path) -> TaskSource:
     return TaskSource(str(path), text)
 
 
-class Task:
+class TaskFile:
     def __init__(self, module: ModuleType, name: str) -> None:
         self._module = module
         self.name = name
@@ -82,7 +83,7 @@ class Task:
             return getattr(self._module, function)(*arguments)
 
 
-def load_task(source: TaskSource, *, may_run_code: bool) -> Task:
+def load_task(source: TaskSource, *, may_run_code: bool) -> TaskFile:
     """Runs the file's top level in this process, which must be one that can be thrown away."""
     if not may_run_code:
         raise ForbiddenError("This node runs no task files. Start it with --allow-code.")
@@ -97,7 +98,7 @@ def load_task(source: TaskSource, *, may_run_code: bool) -> Task:
     sys.path.append(str(path.parent))
     with blaming(path.name):
         exec(compile(source.text, source.path, "exec", dont_inherit=True), module.__dict__)
-    return Task(module, path.name)
+    return TaskFile(module, path.name)
 
 
 @contextlib.contextmanager
@@ -123,3 +124,19 @@ def _shortened(text: str) -> str:
     half = _MAX_REPORT_CHARS // 2
     text = text.encode(errors="replace").decode()  # Lone surrogates can't travel.
     return text if len(text) <= _MAX_REPORT_CHARS else f"{text[:half]}\n...\n{text[-half:]}"
+
+
+# JOINED: Keeps libraries from downloading code and running it.
+
+
+def refuse_hub_code() -> None:
+    """From now on, `kernels` seems not to be installed. Its users all have code to fall back on.
+
+    transformers would fetch layers through it in `from_pretrained`. bitsandbytes, which peft
+    imports, would fetch a kernel when it is imported on some CPUs, or is used on Apple's GPUs.
+    """
+    modules: dict[str, Any] = sys.modules
+    modules["kernels"] = None
+    # These reach the processes that this one starts. Without the first, transformers would raise.
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    os.environ["LOCAL_KERNELS"] = "kernels-community/quantization-bitsandbytes=none"

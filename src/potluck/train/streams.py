@@ -6,7 +6,7 @@ from torch import Tensor
 
 from potluck.core.units import MIB
 from potluck.jobs.channel import Address, Channel
-from potluck.jobs.tensors import pack, unpack
+from potluck.jobs.pytorch import pack, unpack
 
 _BUNDLE_BYTES = 16 * MIB
 _UNREAD_BUNDLES = 2

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from potluck.jobs.seeding import IMPORT_SEED, seed_everything
+from potluck.jobs.pytorch import IMPORT_SEED, seed_everything
 from potluck.jobs.task import TaskError, TaskSource, load_task
 
 T = TypeVar("T")
 
 
-class TrainingTask:
+class TaskRunner:
     """Its code runs on a thread of its own, so that a hang can be reported with its place."""
 
     def __init__(self, source: TaskSource, may_run_code: bool, seed: int, timeout_s: float) -> None:

@@ -9,7 +9,7 @@ from contextlib import closing
 import msgspec
 import torch
 
-from potluck.jobs.fragments import FragmentChannel
+from potluck.jobs.channel import FragmentChannel
 from potluck.jobs.protocol import Ended, Packet
 from potluck.train.pipeline import build_part
 from tests.train.parts.reference import base_weights, draw_adapters
@@ -99,7 +99,7 @@ def _serve(rank, inboxes, notices, pipe):
 
     def deliver(queue):
         while True:
-            post.take(msgspec.msgpack.decode(queue.get(), type=Packet))
+            post.deliver(msgspec.msgpack.decode(queue.get(), type=Packet))
 
     def audit(event, args):
         if seat and event == "pickle.find_class":

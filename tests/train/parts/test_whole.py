@@ -9,11 +9,11 @@ import torch
 from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.jobs.devices import torch_device
+from potluck.jobs.pytorch import torch_device
 from potluck.train.model import check, head, libraries, projections
 from potluck.train.pipeline import build_part
 from potluck.train.rows import IGNORED
-from tests.support.post import posts
+from tests.support.channels import channels
 from tests.train.parts.reference import (
     FEATURES,
     LORA,
@@ -30,7 +30,7 @@ FOUR_BIT = replace(LORA, four_bit=True)
 
 
 def build(case, weights=None):
-    (post,), fetch = posts(1), (weights or base_weights(case)).__getitem__
+    (post,), fetch = channels(1), (weights or base_weights(case)).__getitem__
     return build_part(case.config, case.workload, case.group, 0, ["p0"], post, "t", "mesh", fetch)
 
 

@@ -12,7 +12,7 @@ from potluck.train.leader.board import Board
 from potluck.train.leader.history import History
 from potluck.train.leader.job import Job
 from potluck.train.leader.subject import Subject
-from potluck.train.recipe import remember
+from potluck.train.saved_settings import save_settings
 
 
 def lead(spec: JobSpec, office: LeaderContext) -> dict[str, Any]:
@@ -20,11 +20,11 @@ def lead(spec: JobSpec, office: LeaderContext) -> dict[str, Any]:
     board, checkpoints = Board(office), Checkpoints(out, settings.keep)
     saved = checkpoints.latest()
     if saved is None:
-        remember(out, settings)
+        save_settings(out, settings)
     subject = _open(settings, out, office, board)
     if saved:
         _check_unchanged(saved.record(History).identity, subject.identity, out)
-        remember(out, settings)
+        save_settings(out, settings)
     board.unit = subject.unit
     for note in subject.notes:
         board.note(note)

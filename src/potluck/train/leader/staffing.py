@@ -11,7 +11,7 @@ from potluck.core.errors import DoesNotFitError, PotluckError, UnavailableError
 from potluck.core.train_settings import TrainSettings
 from potluck.core.training import Replica, TrainingPlan
 from potluck.jobs.channel import Address, Gone, NodeResources
-from potluck.jobs.tensors import pack
+from potluck.jobs.pytorch import pack
 from potluck.train import protocol
 from potluck.train.leader.crew import Crew, Loss, Team
 from potluck.train.leader.subject import Subject

@@ -14,12 +14,12 @@ from potluck.core.training import Rank, Replica, TrainingPlan
 from potluck.core.units import MIB, format_size
 from potluck.jobs.checkpoints import Checkpoint
 from potluck.jobs.out import publishing
+from potluck.jobs.pytorch import pack
 from potluck.jobs.task import read_task
-from potluck.jobs.tensors import pack
 from potluck.planner.training_places import places_of
 from potluck.train.leader import saving
 from potluck.train.protocol import TaskPlan
-from potluck.train.task import TrainingTask
+from potluck.train.task import TaskRunner
 
 _RESULT = "model.safetensors"
 _USUAL_STEPS = 1000
@@ -36,7 +36,7 @@ class TaskSubject:
     def __init__(self, settings: TrainSettings, out: Path, may_run_code: bool) -> None:
         self._out = out
         self.plan = TaskPlan(read_task(Path(settings.model)))
-        task = TrainingTask(self.plan.source, may_run_code, settings.seed, settings.step_timeout)
+        task = TaskRunner(self.plan.source, may_run_code, settings.seed, settings.step_timeout)
         state = {n: t for n, t in task.model.state_dict().items() if isinstance(t, Tensor)}
         trained = {n: p.numel() for n, p in task.model.named_parameters() if p.requires_grad}
         self._types = {name: tensor.dtype for name, tensor in state.items()}

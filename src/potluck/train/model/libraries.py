@@ -4,7 +4,7 @@ import importlib
 import logging
 from typing import Any
 
-from potluck.jobs.hub_code import refuse_hub_code
+from potluck.jobs.task import refuse_hub_code
 
 
 def bitsandbytes() -> Any:

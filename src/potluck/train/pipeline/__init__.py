@@ -5,7 +5,7 @@ from typing import Any
 
 from potluck.core.training import Backend, Replica, Workload
 from potluck.jobs.channel import Address, Channel
-from potluck.jobs.devices import torch_device
+from potluck.jobs.pytorch import torch_device
 from potluck.train.model.section import Section
 from potluck.train.model.weights import Fetch
 from potluck.train.part import Part

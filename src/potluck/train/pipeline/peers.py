@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from potluck.jobs.channel import Address, Channel, Gone
-from potluck.jobs.tensors import pack, unpack
+from potluck.jobs.pytorch import pack, unpack
 
 LOOK_S = 0.25  # How often a wait for one seat looks whether another is gone.
 

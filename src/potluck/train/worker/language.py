@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck.jobs.channel import Channel
-from potluck.jobs.tensors import unpack
+from potluck.jobs.pytorch import unpack
 from potluck.train.initial import initial_tensor
 from potluck.train.packed_rows import unpack_rows
 from potluck.train.pipeline import build_part

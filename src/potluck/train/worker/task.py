@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from potluck.jobs.channel import Channel
-from potluck.jobs.devices import torch_device
-from potluck.jobs.seeding import seed_everything
+from potluck.jobs.pytorch import seed_everything, torch_device
 from potluck.jobs.task import TaskError, blaming
 from potluck.train.protocol import FIXED, PLACE, Build, Evaluated, TaskPlan
-from potluck.train.task import TrainingTask
+from potluck.train.task import TaskRunner
 
 _END = object()
 
@@ -22,7 +21,7 @@ class TaskStudent:
     def __init__(self, post: Channel, build: Build, plan: TaskPlan) -> None:
         self._seed = build.settings.seed
         self._device = torch_device(build.group.ranks[0].device, post.node)
-        self._task = TrainingTask(
+        self._task = TaskRunner(
             plan.source, post.may_run_code, self._seed, build.settings.step_timeout
         )
         self._model = self._task.model.to(self._device)

@@ -11,7 +11,7 @@ from potluck.train import protocol
 from potluck.train.leader import lead
 from potluck.train.worker import work
 from tests.convert.checkpoints import write_byte_tokenizer, write_json
-from tests.support.post import ThreadOffice, offer
+from tests.support.channels import ThreadLeaderContext, node_resources
 
 CONFIG = {
     "model_type": "llama",
@@ -66,10 +66,10 @@ def write_text(path, lines=400):
 
 
 def resources(names):
-    return [offer(name, is_submitter=not place) for place, name in enumerate(names)]
+    return [node_resources(name, is_submitter=not place) for place, name in enumerate(names)]
 
 
-class Office(ThreadOffice):
+class RecordingContext(ThreadLeaderContext):
     """`before(office, node, order)` is called as each order is sent, and may give another."""
 
     def __init__(self, names, before=None):

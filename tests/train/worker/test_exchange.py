@@ -14,7 +14,7 @@ from potluck.train.rows import IGNORED, Rows
 from potluck.train.worker.exchange import Round
 from potluck.train.worker.outer import Outer
 from potluck.train.worker.quantising import BLOCK, dequantise, quantise
-from tests.support import post as office
+from tests.support import channels as office
 
 SHAPES = {"a": (3,), "b": (64, 5), "c": (600, 500), "d": (), "e": (7, 11)}
 PLAIN = Commit(lr=1.0, momentum=0.0, spoilt=False, last=False)
@@ -24,7 +24,7 @@ class Groups:
     """Each is cut into seats in a way of its own."""
 
     def __init__(self, count, seed=0):
-        draw, self.exchange, self.rounds = random.Random(seed), office.Exchange(), 0
+        draw, self.exchange, self.rounds = random.Random(seed), office.LocalRouter(), 0
         self.ranks = []
         for member in range(count):
             owners = {name: draw.randrange(3) for name in SHAPES}

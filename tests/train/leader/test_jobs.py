@@ -15,9 +15,9 @@ from potluck.train import protocol
 from potluck.train.leader import job, staffing
 from potluck.train.leader.task import TaskSubject
 from potluck.train.protocol import Commit, Exchange, Give, Step
-from tests.support.post import offer
-from tests.train.leading import rig
-from tests.train.leading.rig import Office, at, distance, stop, train
+from tests.support.channels import node_resources
+from tests.train.leader import harness
+from tests.train.leader.harness import RecordingContext, at, distance, stop, train
 
 
 @pytest.fixture(autouse=True)
@@ -33,14 +33,14 @@ def _impatient(monkeypatch):
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
-    model, data = rig.write_model(folder / "model"), rig.write_text(folder / "data.txt")
+    model, data = harness.write_model(folder / "model"), harness.write_text(folder / "data.txt")
     return {"model": model, "data": data, "length": 32, "batch_size": 4, "precision": "fp32"}
 
 
 @pytest.fixture
 def task(tmp_path):
     def write(more=""):
-        (tmp_path / "task.py").write_text(rig.TASK + more)
+        (tmp_path / "task.py").write_text(harness.TASK + more)
         return {"model": tmp_path / "task.py", "lr": 0.02}
 
     return write
@@ -54,10 +54,12 @@ def test_averaging_every_step_with_sgd_is_synchronous_training(text, tmp_path):
         )
     )
     plain = text | {"data": data, "optimizer": "sgd", "lr": 0.3, "clip": 0, "steps": 6}
-    train(Office("a"), tmp_path / "one", **plain | {"batch_size": 12})
+    train(RecordingContext("a"), tmp_path / "one", **plain | {"batch_size": 12})
     every_step = {"round_steps": 1, "outer_lr": 1, "outer_momentum": 0, "delta_bits": 32}
-    result = train(Office("abc"), tmp_path / "three", **plain, **every_step, mode="average")
-    train(Office("a"), tmp_path / "less", **plain)
+    result = train(
+        RecordingContext("abc"), tmp_path / "three", **plain, **every_step, mode="average"
+    )
+    train(RecordingContext("a"), tmp_path / "less", **plain)
     assert (result["nodes"], result["rounds"]) == (3, 6)
     assert distance(tmp_path / "one", tmp_path / "three") < 1e-6
     assert distance(tmp_path / "one", tmp_path / "less") > 1e-3
@@ -66,8 +68,8 @@ def test_averaging_every_step_with_sgd_is_synchronous_training(text, tmp_path):
 def test_a_short_job_on_two_nodes_ends_no_worse_than_on_one(text, tmp_path):
     # Rounds as long as such a job's are by default, but counted, so that no clock moves the loss.
     short = text | {"steps": 32, "round_steps": 4, "validation": 0.1, "mode": "average"}
-    one = train(Office("a"), tmp_path / "one", **short)
-    two = train(office := Office("ab"), tmp_path / "two", **short)
+    one = train(RecordingContext("a"), tmp_path / "one", **short)
+    two = train(office := RecordingContext("ab"), tmp_path / "two", **short)
     assert two["validation_loss"] < 1.03 * one["validation_loss"] < 0.8 * one["first_loss"]
     status = office.statuses[-1]
     assert status.step == status.steps == 32 and status.rate > 0
@@ -81,7 +83,7 @@ def test_resumed_on_other_nodes_equals_uninterrupted(text, tmp_path, nodes, monk
         raise AssertionError("Something was unpickled.")
 
     settings = text | {"steps": 60, "round_steps": 20, "outer_momentum": 0.5, "mode": "average"}
-    whole = train(Office(nodes), tmp_path / "whole", **settings)
+    whole = train(RecordingContext(nodes), tmp_path / "whole", **settings)
     for module, name in (
         (pickle, "load"),
         (pickle, "loads"),
@@ -90,8 +92,8 @@ def test_resumed_on_other_nodes_equals_uninterrupted(text, tmp_path, nodes, monk
     ):
         monkeypatch.setattr(module, name, refuse)
     with pytest.raises(CancelledError):
-        train(Office(nodes, at(30, Step, "a", stop)), tmp_path / "cut", **settings)
-    resumed = train(office := Office("xy"[: len(nodes)]), tmp_path / "cut", resume=True)
+        train(RecordingContext(nodes, at(30, Step, "a", stop)), tmp_path / "cut", **settings)
+    resumed = train(office := RecordingContext("xy"[: len(nodes)]), tmp_path / "cut", resume=True)
     assert len(office.sent(Step, "x")) == 30
     assert distance(tmp_path / "whole", tmp_path / "cut") == 0
     assert resumed["final_loss"] == pytest.approx(whole["final_loss"])
@@ -101,29 +103,34 @@ def test_resumed_on_other_nodes_equals_uninterrupted(text, tmp_path, nodes, monk
 
 def test_epochs_use_each_row_once_across_a_change_of_nodes(text, tmp_path):
     settings = text | {"epochs": 1, "mode": "average", "batch_size": 8}
-    train(whole := Office("a"), tmp_path / "whole", **settings)
+    train(whole := RecordingContext("a"), tmp_path / "whole", **settings)
     with pytest.raises(CancelledError):
-        train(first := Office("ab", at(5, Step, "a", stop)), tmp_path / "cut", **settings)
-    train(second := Office("xyz"), tmp_path / "cut", resume=True)
+        train(first := RecordingContext("ab", at(5, Step, "a", stop)), tmp_path / "cut", **settings)
+    train(second := RecordingContext("xyz"), tmp_path / "cut", resume=True)
     batches = [step.batch for step in first.sent(Step) + second.sent(Step)]
     assert batches == [step.batch for step in whole.sent(Step)]
 
 
 def test_an_adapter_resumes_exactly_but_not_on_other_data_or_another_model(text, tmp_path):
-    train(Office("a"), tmp_path / "base", **text, steps=2)
-    train(Office("a"), tmp_path / "other", **text, steps=3)
+    train(RecordingContext("a"), tmp_path / "base", **text, steps=2)
+    train(RecordingContext("a"), tmp_path / "other", **text, steps=3)
     settings = text | {"model": tmp_path / "base", "lora": 2, "steps": 8}
-    train(Office("a"), tmp_path / "whole", **settings)
+    train(RecordingContext("a"), tmp_path / "whole", **settings)
     with pytest.raises(CancelledError):
-        train(Office("a", at(3, Step, "a", stop)), tmp_path / "cut", **settings)
+        train(RecordingContext("a", at(3, Step, "a", stop)), tmp_path / "cut", **settings)
     for change, named in [
         ({"model": tmp_path / "other"}, "the model"),
-        ({"data": rig.write_text(tmp_path / "more.txt", 401)}, "the data"),
+        ({"data": harness.write_text(tmp_path / "more.txt", 401)}, "the data"),
         ({"lora": 4}, "--lora"),
     ]:
         with pytest.raises(InvalidRequestError, match=f"Can't resume: {named}"):
-            train(Office("a"), tmp_path / "cut", resume=True, **change)
-    train(Office("a"), tmp_path / "cut", resume=True, data=shutil.copy(text["data"], tmp_path))
+            train(RecordingContext("a"), tmp_path / "cut", resume=True, **change)
+    train(
+        RecordingContext("a"),
+        tmp_path / "cut",
+        resume=True,
+        data=shutil.copy(text["data"], tmp_path),
+    )
     assert distance(tmp_path / "whole", tmp_path / "cut") == 0
 
 
@@ -133,9 +140,9 @@ def test_an_adapter_resumes_exactly_but_not_on_other_data_or_another_model(text,
 )
 def test_a_lone_worker_killed_at_any_moment_changes_nothing(task, tmp_path, count, kind):
     settings = task() | {"steps": 30, "checkpoint_every": 1e-3}
-    train(Office("a"), tmp_path / "whole", **settings)
+    train(RecordingContext("a"), tmp_path / "whole", **settings)
     kill = at(count, kind, "a", lambda office: office.stop_worker(office.worker("a"), "Killed."))
-    train(office := Office("a", kill), tmp_path / "cut", **settings)
+    train(office := RecordingContext("a", kill), tmp_path / "cut", **settings)
     assert "Lost a" in office.notes and distance(tmp_path / "whole", tmp_path / "cut") == 0
 
 
@@ -145,17 +152,20 @@ def test_a_lone_worker_killed_during_the_last_checkpoint_is_replaced(task, tmp_p
         if isinstance(order, Give) and len(office.sent(Give)) == 1:
             office.stop_worker(office.worker("a"), "Killed.")
 
-    assert train(office := Office("a", kill), tmp_path / "out", **task(), steps=5)["steps"] == 5
+    assert (
+        train(office := RecordingContext("a", kill), tmp_path / "out", **task(), steps=5)["steps"]
+        == 5
+    )
     assert "Lost a" in office.notes
 
 
 @pytest.mark.parametrize("helpers", ["", "c"])
 def test_a_node_that_is_stopped_in_good_order_costs_no_step(task, tmp_path, helpers):
     def replace_b(office):
-        office.offered[1] = offer("d")
+        office.offered[1] = node_resources("d")
 
-    office = Office(f"ab{helpers}", at(9, Step, "b", replace_b))
-    office.offered[0] = offer("a", 1, is_submitter=True)
+    office = RecordingContext(f"ab{helpers}", at(9, Step, "b", replace_b))
+    office.offered[0] = node_resources("a", 1, is_submitter=True)
     result = train(office, tmp_path / "out", **task(), steps=400)
     assert "b left at step" in office.notes and "Lost" not in office.notes
     batches = [step.batch for step in office.sent(Step)]
@@ -166,19 +176,22 @@ def test_a_node_that_is_stopped_in_good_order_costs_no_step(task, tmp_path, help
 
 
 def test_with_no_node_that_fits_a_new_job_fails_and_a_started_one_waits(task, tmp_path):
-    class Returning(Office):
+    class Returning(RecordingContext):
         def publish(self, status, *, waiting=False):
             super().publish(status, waiting=waiting)
             if waiting:
-                self.offered = [offer("a", 1, is_submitter=True), offer("c")]
+                self.offered = [node_resources("a", 1, is_submitter=True), node_resources("c")]
 
-    small = Office("a")
-    small.offered = [offer("a", 1, is_submitter=True), offer("z", refusal="It lacks torch.")]
+    small = RecordingContext("a")
+    small.offered = [
+        node_resources("a", 1, is_submitter=True),
+        node_resources("z", refusal="It lacks torch."),
+    ]
     with pytest.raises(DoesNotFitError, match="a is left out"):
         train(small, tmp_path / "none", **task())
     assert "z is left out: It lacks torch." in small.notes
     office = Returning("ab", at(9, Step, "b", lambda office: office.lose("b")))
-    office.offered[0] = offer("a", 1, is_submitter=True)
+    office.offered[0] = node_resources("a", 1, is_submitter=True)
     result = train(office, tmp_path / "out", **task(), steps=20, checkpoint_every=1e-3)
     assert "Waiting for nodes" in office.notes and result["node_names"] == ["b", "c"]
 
@@ -186,7 +199,7 @@ def test_with_no_node_that_fits_a_new_job_fails_and_a_started_one_waits(task, tm
 @pytest.mark.parametrize("kind", [Step, Exchange, Commit])
 @pytest.mark.parametrize("nodes", ["ab", "abcd"])
 def test_a_member_that_dies_costs_its_share_of_one_round(task, tmp_path, nodes, kind):
-    office = Office(nodes, at(3, kind, "b", lambda office: office.lose("b")))
+    office = RecordingContext(nodes, at(3, kind, "b", lambda office: office.lose("b")))
     result = train(office, tmp_path / "out", **task(), steps=100, round_steps=5)
     assert len(office.sent(Step, "a")) == 100 and result["validation_loss"] < 0.1
     assert "Lost b" in office.notes and "drifted" not in office.notes
@@ -196,9 +209,9 @@ def test_of_two_members_that_cannot_reach_each_other_one_goes_on(task, tmp_path)
     def cut(office):
         a, b = office.worker("a"), office.worker("b")
         for ours, theirs in ((a, b), (b, a)):
-            office.exchange.posts[ours].take(Ended(theirs, ours, "Out of reach."))
+            office.exchange.posts[ours].deliver(Ended(theirs, ours, "Out of reach."))
 
-    office = Office("ab", at(2, Exchange, "a", cut))
+    office = RecordingContext("ab", at(2, Exchange, "a", cut))
     result = train(office, tmp_path / "out", **task(), steps=100, round_steps=5)
     assert "couldn't reach it" in office.notes and result["validation_loss"] < 0.1
 
@@ -207,12 +220,12 @@ def test_nodes_that_join_take_the_weights_and_the_momentum(task, tmp_path):
     def before(office, node, order):
         if isinstance(order, Step) and node == office.offered[-1].machine.name:
             if node != "c":
-                office.offered.append(offer({"a": "b", "b": "c"}[node]))
+                office.offered.append(node_resources({"a": "b", "b": "c"}[node]))
             office.stopping = len(office.sent(Step, "c")) == 20
 
     settings = task() | {"steps": 10**6, "round_steps": 4, "warmup": 0}
     with pytest.raises(CancelledError):
-        train(office := Office("a", before), tmp_path / "out", **settings)
+        train(office := RecordingContext("a", before), tmp_path / "out", **settings)
     assert "b joined" in office.notes and "c joined" in office.notes
     assert len(office.sent(Commit, "c")) >= 4 and "drifted" not in office.notes
 
@@ -226,12 +239,18 @@ def test_a_group_with_no_room_to_average_saves_and_plans_again_for_a_new_node(
 
     def before(office, node, order):
         if isinstance(order, Step):
-            office.offered = rig.resources("ab")
+            office.offered = harness.resources("ab")
             office.stopping = node == "b"
 
     monkeypatch.setattr(TaskSubject, "arrange", cramped)
     with pytest.raises(CancelledError):
-        train(office := Office("a", before), tmp_path / "out", **task(), steps=10**8, round_steps=4)
+        train(
+            office := RecordingContext("a", before),
+            tmp_path / "out",
+            **task(),
+            steps=10**8,
+            round_steps=4,
+        )
     assert "Planning again" in office.notes
     batches = [int(step.batch) for step in office.sent(Step)]
     assert batches == list(range(len(batches)))
@@ -239,7 +258,13 @@ def test_a_group_with_no_room_to_average_saves_and_plans_again_for_a_new_node(
 
 def test_a_member_whose_weights_drift_takes_the_others(task, tmp_path):
     other_step = at(2, Commit, "b", lambda _: Commit(0.123, 0.0, spoilt=False, last=False))
-    train(office := Office("abc", other_step), tmp_path / "out", **task(), steps=30, round_steps=3)
+    train(
+        office := RecordingContext("abc", other_step),
+        tmp_path / "out",
+        **task(),
+        steps=30,
+        round_steps=3,
+    )
     assert "on b had drifted" in office.notes and len(office.sent(protocol.Take)) == 1
 
 
@@ -250,7 +275,7 @@ def test_a_member_that_turns_nan_poisons_nobody(task, tmp_path, poisoned):
             return replace(order, lr=float("inf"))
         return None
 
-    office = Office("abc", before)
+    office = RecordingContext("abc", before)
     result = train(office, tmp_path / "out", **task(), steps=100, round_steps=5)
     assert result["validation_loss"] < 0.1 and "The loss on b wasn't finite" in office.notes
     always = len(poisoned) > 1
@@ -261,23 +286,34 @@ def test_a_member_that_turns_nan_poisons_nobody(task, tmp_path, poisoned):
 @pytest.mark.parametrize("nodes", ["a", "ab"])
 def test_a_job_that_diverges_says_so_and_writes_no_result(task, tmp_path, nodes):
     with pytest.raises(PotluckError, match="Lower --lr"):
-        train(Office(nodes), tmp_path / "out", **task() | {"lr": 1e9}, optimizer="sgd", clip=0)
+        train(
+            RecordingContext(nodes),
+            tmp_path / "out",
+            **task() | {"lr": 1e9},
+            optimizer="sgd",
+            clip=0,
+        )
     assert not list((tmp_path / "out").glob("*.safetensors"))
 
 
 def test_the_time_limit_leaves_a_result_and_resume_has_it_again(task, tmp_path):
-    first = train(office := Office("ab"), tmp_path / "out", **task(), steps=10**8, time_limit=0.2)
-    assert "The time limit came" in office.notes and rig.weights(tmp_path / "out")
-    second = train(Office("a"), tmp_path / "out", resume=True)
+    first = train(
+        office := RecordingContext("ab"), tmp_path / "out", **task(), steps=10**8, time_limit=0.2
+    )
+    assert "The time limit came" in office.notes and harness.weights(tmp_path / "out")
+    second = train(RecordingContext("a"), tmp_path / "out", resume=True)
     assert second["steps"] > first["steps"] and second["seconds"] >= first["seconds"] + 0.19
 
 
 def test_a_finished_job_resumes_to_its_result_or_to_more_steps(task, tmp_path):
     settings = task() | {"schedule": "constant", "warmup": 2}
-    train(Office("a"), tmp_path / "whole", **settings, steps=20)
-    first = train(Office("a"), tmp_path / "cut", **settings, steps=10)
-    assert train(idle := Office("a"), tmp_path / "cut", resume=True) == first and not idle.orders
-    train(Office("a"), tmp_path / "cut", resume=True, steps=20)
+    train(RecordingContext("a"), tmp_path / "whole", **settings, steps=20)
+    first = train(RecordingContext("a"), tmp_path / "cut", **settings, steps=10)
+    assert (
+        train(idle := RecordingContext("a"), tmp_path / "cut", resume=True) == first
+        and not idle.orders
+    )
+    train(RecordingContext("a"), tmp_path / "cut", resume=True, steps=20)
     assert distance(tmp_path / "whole", tmp_path / "cut") == 0
 
 
@@ -291,9 +327,9 @@ def build():
     model[0].bias = model[0].weight
     return model
 """
-    train(Office(nodes), tmp_path / "out", **task(more), steps=9, round_steps=3)
-    state, code = rig.weights(tmp_path / "out"), {}
-    exec(rig.TASK + more, code)
+    train(RecordingContext(nodes), tmp_path / "out", **task(more), steps=9, round_steps=3)
+    state, code = harness.weights(tmp_path / "out"), {}
+    exec(harness.TASK + more, code)
     assert torch.equal(state["1.0.bias"], code["build"]()[1][0].bias)
     assert torch.equal(state["0.bias"], state["0.weight"]) and state["0.num_batches_tracked"] == 9
     code["build"]().load_state_dict(state)
@@ -312,4 +348,4 @@ def build():
 )
 def test_a_faulty_task_is_reported(task, tmp_path, more, said):
     with pytest.raises(InvalidRequestError, match=said):
-        train(Office("ab"), tmp_path / "out", **task(more), step_timeout=2)
+        train(RecordingContext("ab"), tmp_path / "out", **task(more), step_timeout=2)

@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from potluck.jobs.channel import Gone, Interrupted
-from potluck.jobs.fragments import WINDOW_BYTES, FragmentChannel
+from potluck.jobs.channel import WINDOW_BYTES, FragmentChannel, Gone, Interrupted
 from potluck.jobs.protocol import Ended, Fragment
 from tests.jobs.errand_nodes import until
-from tests.support.post import posts
+from tests.support.channels import channels
 
 
 def mailbox(address, emit):
@@ -37,7 +36,7 @@ def test_whatever_overtakes_what_every_letter_is_read_in_order_before_the_end(le
     chance.shuffle(mail)
     for each in mail:
         assert b.gone("a") is None
-        b.take(each)
+        b.deliver(each)
     for topic, body in sorted(sent, key=lambda letter: letter[0]):
         assert b.receive(topic, "a", 0).body == body
     with pytest.raises(Gone, match="It ended"):
@@ -47,18 +46,18 @@ def test_whatever_overtakes_what_every_letter_is_read_in_order_before_the_end(le
 def test_a_sender_stops_at_its_window_until_parcels_arrive_or_the_receiver_is_gone():
     mail = []
     a = mailbox("a", mail.append)
-    b = mailbox("b", a.take)
+    b = mailbox("b", a.deliver)
 
     def sent_bytes():
-        return sum(len(parcel.piece) for parcel in parcels(mail))
+        return sum(len(parcel.payload) for parcel in parcels(mail))
 
     with ThreadPoolExecutor() as pool:
         sending = pool.submit(a.send, "b", "x", bytes(4 * WINDOW_BYTES))
         until(lambda: sent_bytes() > 0.99 * WINDOW_BYTES)
         for parcel in parcels(mail):
-            b.take(parcel)
+            b.deliver(parcel)
         until(lambda: sent_bytes() > 1.98 * WINDOW_BYTES)
-        a.take(Ended("b", "a", "It is out of reach."))
+        a.deliver(Ended("b", "a", "It is out of reach."))
         assert isinstance(sending.exception(), Gone)
     assert sent_bytes() < 2.1 * WINDOW_BYTES
 
@@ -66,18 +65,18 @@ def test_a_sender_stops_at_its_window_until_parcels_arrive_or_the_receiver_is_go
 def test_only_what_could_hold_up_a_model_takes_the_bulk_connection():
     mail = []
     a = mailbox("a", mail.append)
-    b = mailbox("b", a.take)
+    b = mailbox("b", a.deliver)
     for size in [100] * 1000 + [100_000, 100]:
         a.send("b", "x", bytes(size))
-        b.take(mail[-1])
-    assert [len(parcel.piece) for parcel in parcels(mail) if parcel.bulk] == [100_000]
+        b.deliver(mail[-1])
+    assert [len(parcel.payload) for parcel in parcels(mail) if parcel.bulk] == [100_000]
     for _ in range(10):  # A flood of small ones is a transfer too.
         a.send("b", "x", bytes(10_000))
     assert mail[-1].bulk
 
 
 def test_an_interrupt_frees_waiters_and_spares_other_topics():
-    a, b = posts(2)
+    a, b = channels(2)
     with pytest.raises(TimeoutError):
         b.receive("round 1/x", timeout_s=0)
     a.send(b.address, "round 2/x", b"kept")

@@ -7,8 +7,7 @@ from collections import Counter
 
 from potluck.core.errors import DoesNotFitError, UnavailableError
 from potluck.core.hardware import CPU, RAM, Device, Link, Machine, Speed
-from potluck.jobs.channel import NodeResources
-from potluck.jobs.fragments import FragmentChannel
+from potluck.jobs.channel import FragmentChannel, NodeResources
 from potluck.jobs.protocol import Ended, Fragment
 
 HOST = "127.0.0.1"
@@ -36,7 +35,7 @@ class _Post(FragmentChannel):
             raise Killed
 
 
-class Exchange:
+class LocalRouter:
     def __init__(self):
         self.posts = {}
         self.sent_bytes = Counter()  # By sender and receiver.
@@ -54,11 +53,11 @@ class Exchange:
             if mail.sender in self._ended:
                 return
             if ending := self._ended.get(mail.to):
-                self.posts[mail.sender].take(Ended(mail.to, mail.sender, *ending))
+                self.posts[mail.sender].deliver(Ended(mail.to, mail.sender, *ending))
                 return
             if isinstance(mail, Fragment):
-                self.sent_bytes[mail.sender, mail.to] += len(mail.piece)
-            self.posts[mail.to].take(mail)
+                self.sent_bytes[mail.sender, mail.to] += len(mail.payload)
+            self.posts[mail.to].deliver(mail)
 
     def end(self, address, reason="It was killed.", *, crashed=False):
         with self._lock:
@@ -67,30 +66,30 @@ class Exchange:
             ended.killed = True
             ended.interrupt("")
             for other in list(self.posts.values()):
-                other.take(Ended(address, other.address, *ending))
+                other.deliver(Ended(address, other.address, *ending))
 
 
-def posts(count, exchange=None):
+def channels(count, exchange=None):
     """The first is the others' leader. `exchange.end(address)` kills one."""
-    exchange = exchange or Exchange()
+    exchange = exchange or LocalRouter()
     return [exchange.open(f"p{i}", "p0", f"node{i}") for i in range(count)]
 
 
-def offer(name, memory=8 << 30, *, is_submitter=False, threads=1, refusal=None):
+def node_resources(name, memory=8 << 30, *, is_submitter=False, threads=1, refusal=None):
     """A machine with one CPU, whose id is its name."""
     speeds = {"f16": Speed(1e10, 3e10, 1e10, 1e10)}
     machine = Machine(name, name, (Device(CPU, "cpu", "A CPU", RAM, speeds),), {RAM: memory}, name)
     return NodeResources(machine, threads, f"{name}-1", is_submitter, refusal)
 
 
-class ThreadOffice(FragmentChannel):
+class ThreadLeaderContext(FragmentChannel):
     """`with ThreadOffice(work, [offer("a", is_submitter=True), offer("b")]) as office: lead(...)`
 
     A test may change `offered` and `stopping` at any time, and reads `statuses` and `hired`.
     """
 
     def __init__(self, work, offers, *, may_run_code=True):
-        self.exchange = Exchange()
+        self.exchange = LocalRouter()
         facts = {"node": offers[0].machine.name, "host": HOST, "threads": 1, "may_run_code": True}
         super().__init__(self.exchange.route, address="leader", leader="leader", **facts)
         self.exchange.posts[self.address] = self

@@ -5,13 +5,13 @@ import torch
 from transformers import get_scheduler
 
 from potluck.train import protocol
-from tests.train.leading.rig import TASK, Office, train
+from tests.train.leader.harness import TASK, RecordingContext, train
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear"])
 def test_the_rate_falls_from_the_end_of_the_warmup_as_in_transformers(schedule, tmp_path):
     (task := tmp_path / "task.py").write_text(TASK)
-    office, steps, warmup = Office("a"), 12, 4
+    office, steps, warmup = RecordingContext("a"), 12, 4
     settings = {"steps": steps, "warmup": warmup, "lr": 0.01, "schedule": schedule}
     train(office, tmp_path / "out", model=task, **settings)
     optimiser = torch.optim.SGD([torch.zeros(1)], 0.01)

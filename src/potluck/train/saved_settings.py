@@ -20,7 +20,7 @@ class _Recipe(Versioned, frozen=True):
     settings: dict[str, Any]
 
 
-def remember(out: Path, settings: TrainSettings) -> None:
+def save_settings(out: Path, settings: TrainSettings) -> None:
     text = msgspec.json.encode(_Recipe(SETTINGS_VERSION, msgspec.to_builtins(settings)))
     with writing(out):
         (out / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
@@ -28,7 +28,7 @@ def remember(out: Path, settings: TrainSettings) -> None:
             file.write(msgspec.json.format(text) + b"\n")
 
 
-def recall(out: Path) -> dict[str, Any]:
+def load_settings(out: Path) -> dict[str, Any]:
     remedy = "Delete it, and give the job's flags again."
     found = read_versioned(out / _FILE, _Recipe, SETTINGS_VERSION, remedy)
     return found.settings if found else {}

@@ -11,7 +11,7 @@ from potluck.cli import train as command
 from potluck.cli.main import app
 from potluck.core.errors import InvalidRequestError
 from potluck.core.train_settings import TrainSettings, read_settings
-from potluck.train.recipe import remember
+from potluck.train.saved_settings import save_settings
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_resuming_keeps_the_earlier_flags_but_for_those_given(spec_of, tmp_path)
     flags = "--steps 9 --lora 4 --four-bit --lora-targets q_proj,v_proj --delta-bits 8"
     first = spec_of(f"org/model --data d.txt {flags} --time-limit 1h30m").settings
     assert first["time_limit"] == 5400 and first["data"] == str(tmp_path / "d.txt")
-    remember(tmp_path / "out", read_settings(first))
+    save_settings(tmp_path / "out", read_settings(first))
     assert spec_of("--resume").settings == first
     assert spec_of("--resume --epochs 2").settings == first | {"steps": None, "epochs": 2}
 
