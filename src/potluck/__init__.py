@@ -55,14 +55,12 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from potluck.core.jobs import JobSpec, JobView
-    from potluck.core.progress import Progress
     from potluck.core.requests import Message
-    from potluck.core.views import ClusterView, ModelView, PlacementView, ProposalView
+    from potluck.core.views import ClusterView, ModelView, PlacementView, Progress, ProposalView
 else:
     _HOMES = (
         "core.errors",
         "core.jobs",
-        "core.progress",
         "core.requests",
         "core.views",
         "client.answers",

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from potluck.cli.ring import picture
 from potluck.core import views
-from potluck.core.progress import Progress
 from potluck.core.timing import Activity
 from potluck.core.units import GIB
+from potluck.core.views import Progress
 
 
 def cluster(names=("attic", "den"), model="org/model", **changes):

@@ -18,7 +18,7 @@ from potluck.cli import service as command
 from potluck.cli.main import app
 from potluck.cli.services import account, manager
 from potluck.core.errors import PotluckError
-from potluck.mesh.invitation import Invitation
+from potluck.mesh.identity import Invitation
 from potluck.node.home import Home
 from tests.deploy.units import verify
 from tests.support.nodes import Nodes

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from potluck.jobs.channel import WINDOW_BYTES, FragmentChannel, Gone, Interrupted
 from potluck.jobs.protocol import Ended, Fragment
-from tests.jobs.errand_nodes import until
+from tests.jobhost.rig import until
 from tests.support.channels import channels
 
 

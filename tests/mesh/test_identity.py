@@ -10,9 +10,9 @@ from potluck.mesh.identity import (
     belongs_to_cluster,
     id_of,
     load_identity,
+    next_secret,
     public_key,
 )
-from potluck.mesh.lineage import successor
 
 
 def test_an_identity_is_stable_and_its_own(tmp_path):
@@ -54,12 +54,12 @@ def test_a_file_from_before_nodes_had_keys_keeps_its_secret_and_gains_one(tmp_pa
 
 def test_a_rotated_secret_yields_to_later_ones_and_to_other_clusters_only(tmp_path, caplog):
     first = "the first secret"
-    second = successor(first)
-    third = successor(second)
+    second = next_secret(first)
+    third = next_secret(second)
     load_identity(tmp_path, third)  # This machine has never had the others.
     assert [load_identity(tmp_path, old).secret for old in (first, second)] == [third, third]
     assert "from before `potluck invite --rotate`" in caplog.text and third not in caplog.text
-    for secret in successor(third), "another cluster's":
+    for secret in next_secret(third), "another cluster's":
         assert load_identity(tmp_path, secret).secret == secret
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from potluck.core.errors import InvalidRequestError
 from potluck.mesh.addresses import Address
-from potluck.mesh.invitation import Invitation
+from potluck.mesh.identity import Invitation
 
 INVITATION = Invitation("abcdefghijklmnopqrstuvwx", ("192.168.1.20:8374",))
 CODE = INVITATION.code()

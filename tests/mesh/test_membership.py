@@ -10,7 +10,7 @@ import pytest
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.mesh import stream
-from potluck.mesh.diagnosis import Outcome, Source
+from potluck.mesh.diagnosis import AddressSource, DialOutcome
 from potluck.mesh.identity import MEMBERS_FILE, belongs_to_cluster, load_identity
 from tests.mesh.rig import closed_address, eventually, joined, outcomes, request
 
@@ -31,7 +31,7 @@ def test_one_address_gives_a_full_mesh_that_forms_again_after_a_restart(rig):
     c = rig.mesh("c", secret=None)  # On another port, and told of nobody.
     joined(a, b, c)
     assert a.peers()[c.id].incarnation == c.incarnation != before.incarnation
-    assert Source.REMEMBERED in {attempt.source for attempt in c.diagnosis().attempts}
+    assert AddressSource.REMEMBERED in {attempt.source for attempt in c.diagnosis().attempts}
 
 
 def test_a_member_that_starts_later_is_found_despite_a_damaged_address_file(rig):
@@ -39,7 +39,7 @@ def test_a_member_that_starts_later_is_found_despite_a_damaged_address_file(rig)
     (rig.folder / "a").mkdir()
     (rig.folder / "a" / MEMBERS_FILE).write_text("{")
     a = rig.mesh("a", address)
-    eventually(lambda: outcomes(a)[address] == Outcome.REFUSED)
+    eventually(lambda: outcomes(a)[address] == DialOutcome.REFUSED)
     joined(a, rig.mesh("b", port=int(address.split(":")[1])))
 
 
@@ -82,9 +82,9 @@ def test_a_stall_is_survived_and_a_freeze_is_a_death_that_blocks_nobody(rig):
     time.sleep(2)
     process.resume()
     eventually(lambda: child.ask("numbers") == list(range(300)))
-    assert a.peers()[child.id].bond == before.bond
+    assert a.peers()[child.id].session_id == before.session_id
 
-    theirs = child.peers()[a.id]["bond"]
+    theirs = child.peers()[a.id]["session_id"]
     process.suspend()
     megabyte = bytes(1 << 20)
     for _ in range(20):
@@ -97,8 +97,8 @@ def test_a_stall_is_survived_and_a_freeze_is_a_death_that_blocks_nobody(rig):
     joined(a, b, child)
     eventually(lambda: child.id in a.peers() and a.id in child.peers())
     after = a.peers()[child.id]
-    assert after.incarnation == before.incarnation and after.bond != before.bond
-    assert child.peers()[a.id]["bond"] != theirs
+    assert after.incarnation == before.incarnation and after.session_id != before.session_id
+    assert child.peers()[a.id]["session_id"] != theirs
     assert request(a, child.id, "echo", b"back", 30) == b"back"
 
 
@@ -111,7 +111,9 @@ def test_a_message_refused_for_its_backlog_changes_the_bond_on_both_sides(rig, m
     with pytest.raises(UnavailableError, match="isn't keeping up"):
         a.send(b.id, "unheard", bytes(200_000))
     for mesh, old in before.items():
-        eventually(lambda mesh=mesh, old=old: mesh.peers().get(old.id, old).bond != old.bond)
+        eventually(
+            lambda mesh=mesh, old=old: mesh.peers().get(old.id, old).session_id != old.session_id
+        )
 
 
 def test_a_link_that_only_one_side_can_dial_works_both_ways_and_is_named(rig):
@@ -159,12 +161,12 @@ def test_a_lone_node_says_what_it_tried(rig):
     shutil.copytree(rig.folder / "original", rig.folder / "a")
     own = closed_address()
     expected = {
-        closed_address(): Outcome.REFUSED,
-        f"127.0.0.1:{web.server_port}": Outcome.NOT_POTLUCK,
-        f"127.0.0.1:{silent.getsockname()[1]}": Outcome.NO_ANSWER,
-        stranger.addresses()[0]: Outcome.OTHER_SECRET,
-        original.addresses()[0]: Outcome.DUPLICATE,
-        own: Outcome.SELF,
+        closed_address(): DialOutcome.REFUSED,
+        f"127.0.0.1:{web.server_port}": DialOutcome.NOT_POTLUCK,
+        f"127.0.0.1:{silent.getsockname()[1]}": DialOutcome.NO_ANSWER,
+        stranger.addresses()[0]: DialOutcome.OTHER_SECRET,
+        original.addresses()[0]: DialOutcome.DUPLICATE,
+        own: DialOutcome.SELF,
     }
     a = rig.mesh("a", *expected, port=int(own.split(":")[1]))
     try:

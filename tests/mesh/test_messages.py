@@ -12,7 +12,7 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.protocol import Method
-from potluck.mesh.frames import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
+from potluck.mesh.protocol import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 from tests.mesh.rig import closed_address, eventually, joined, method, request
 
 
@@ -191,7 +191,7 @@ def test_losing_the_connection_in_use_loses_no_message(rig):
     eventually(lambda: len(got) >= 1000)
     assert got == list(range(1000))
     after = b.peers()[a.id]
-    assert after.bond == before.bond and after.address != before.address
+    assert after.session_id == before.session_id and after.address != before.address
 
 
 def test_what_is_sent_just_before_closing_arrives(pair):

@@ -113,7 +113,7 @@ def test_loss_is_survived_and_a_cut_heals_even_at_a_new_address(rig):
         eventually(lambda: len(a.ask("numbers")) > 400)
         count = b.ask("stop_counting")
         eventually(lambda: a.ask("numbers") == list(range(count)))
-        assert b.peers()[a.id]["bond"] == before["bond"]
+        assert b.peers()[a.id]["session_id"] == before["session_id"]
 
         net.hosts[0].set_loss(0)
         net.hosts[0].cut()
@@ -129,7 +129,7 @@ def test_a_blackout_of_two_seconds_and_a_new_address_cost_no_message(rig):
         a = rig.child("a", host=net.hosts[0], **OPEN)
         b = rig.child("b", *a.addresses, host=net.hosts[1], **OPEN)
         joined(a, b)
-        bonds = a.peers()[b.id]["bond"], b.peers()[a.id]["bond"]
+        bonds = a.peers()[b.id]["session_id"], b.peers()[a.id]["session_id"]
         b.ask("start_counting", a.id)
         net.hosts[0].cut()
         time.sleep(2)
@@ -140,7 +140,7 @@ def test_a_blackout_of_two_seconds_and_a_new_address_cost_no_message(rig):
         eventually(lambda: b.peers()[a.id]["address"] == "10.77.0.50:8374")
         count = b.ask("stop_counting")
         eventually(lambda: a.ask("numbers") == list(range(count)))
-        assert (a.peers()[b.id]["bond"], b.peers()[a.id]["bond"]) == bonds
+        assert (a.peers()[b.id]["session_id"], b.peers()[a.id]["session_id"]) == bonds
 
 
 def test_the_faster_link_wins_and_its_loss_costs_no_message(rig):
@@ -149,7 +149,7 @@ def test_the_faster_link_wins_and_its_loss_costs_no_message(rig):
         a = rig.child("a", host=near, **OPEN)
         b = rig.child("b", *a.addresses, host=far, **OPEN)
         joined(a, b)
-        bond = b.peers()[a.id]["bond"]
+        bond = b.peers()[a.id]["session_id"]
         b.ask("start_counting", a.id)
 
         run(near, f"ip link add cable type veth peer name cable netns {b.process.pid}")
@@ -164,7 +164,7 @@ def test_the_faster_link_wins_and_its_loss_costs_no_message(rig):
         assert b.ask("echo", a.id, True) == 300_000
         count = b.ask("stop_counting")
         eventually(lambda: a.ask("numbers") == list(range(count)))
-        assert b.peers()[a.id]["bond"] == bond
+        assert b.peers()[a.id]["session_id"] == bond
 
 
 def test_a_node_on_loopback_without_discovery_sends_nothing_out(rig):

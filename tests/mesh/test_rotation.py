@@ -1,7 +1,7 @@
 import pytest
 
 from potluck.core.errors import InvalidRequestError
-from potluck.mesh.diagnosis import Outcome
+from potluck.mesh.diagnosis import DialOutcome
 from potluck.mesh.identity import load_identity, public_key
 from potluck.mesh.rotation import NEW_SECRET, PUBLIC_KEY
 from tests.mesh.rig import SECRET, eventually, joined, outcomes, request
@@ -15,16 +15,16 @@ def test_those_that_stay_move_together_and_the_other_is_out_until_it_is_invited(
     a = rig.mesh("a")
     b, out = (rig.mesh(name, *a.addresses()) for name in ("b", "out"))
     joined(a, b, out)
-    bonds, port = (a.peers()[b.id].bond, b.peers()[a.id].bond), a.port
+    bonds, port = (a.peers()[b.id].session_id, b.peers()[a.id].session_id), a.port
 
     failed = a.rotate([b.id, "0123456789abcdef"])
     assert list(failed) == ["0123456789abcdef"] and "out of reach" in failed["0123456789abcdef"]
     joined(a, b)
-    assert a.peers()[b.id].bond != bonds[0] and b.peers()[a.id].bond != bonds[1]
+    assert a.peers()[b.id].session_id != bonds[0] and b.peers()[a.id].session_id != bonds[1]
     assert a.port == port and request(b, a.id, "echo", b"hi", 30, bulk=True) == b"hi"
     new = secret_of(rig, "a")
     assert secret_of(rig, "b") == new != SECRET == secret_of(rig, "out")
-    eventually(lambda: outcomes(out)[a.addresses()[0]] == Outcome.OTHER_SECRET)
+    eventually(lambda: outcomes(out)[a.addresses()[0]] == DialOutcome.OTHER_SECRET)
     assert not out.peers() and out.addresses()[0] not in outcomes(a) | outcomes(b)
 
     b.close()

@@ -8,10 +8,9 @@ from cryptography import x509
 
 from potluck.mesh.addresses import Address, parse_bind
 from potluck.mesh.connector import listen
-from potluck.mesh.credentials import Credentials
-from potluck.mesh.diagnosis import Outcome
-from potluck.mesh.frames import Frame, Kind
-from potluck.mesh.sessions import Dialled, Lane
+from potluck.mesh.diagnosis import DialOutcome
+from potluck.mesh.protocol import Frame, FrameKind
+from potluck.mesh.transport import Credentials, Dialler, Priority
 from tests.mesh.rig import SECRET, closed_address, eventually, joined, outcomes, request
 
 
@@ -44,7 +43,7 @@ def test_certificates_hold_whatever_a_clock_says():
 def test_another_secret_is_told_why_and_learns_nothing(rig, caplog):
     a = rig.mesh("kitchen-laptop")
     stranger = rig.mesh("stranger", *a.addresses(), secret="another secret")
-    eventually(lambda: Outcome.OTHER_SECRET in outcomes(stranger).values())
+    eventually(lambda: DialOutcome.OTHER_SECRET in outcomes(stranger).values())
     assert not a.peers() and not stranger.peers()
     assert "kitchen" not in repr(stranger.diagnosis())
     assert "potluck invite" in stranger.diagnosis().advice()[0]
@@ -54,10 +53,10 @@ def test_another_secret_is_told_why_and_learns_nothing(rig, caplog):
 def test_the_listener_refuses_a_dialler_that_trusts_it_but_has_another_certificate(rig):
     address = Address("127.0.0.1", rig.mesh("a").port)
     ours, theirs = Credentials(SECRET), Credentials("another secret")
-    Dialled(ours, address).close()
+    Dialler(ours, address).close()
     theirs.authority_pem = ours.authority_pem
     with pytest.raises(ConnectionError):
-        Dialled(theirs, address)
+        Dialler(theirs, address)
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "tls"])
@@ -83,7 +82,7 @@ def impostor(rig):
 
     def on_frame(wire_id, frame):
         heard.put(frame.kind)
-        listener.put_to(wire_id)(Frame(Kind.PROOF, payload=bytes(32)), Lane.CONTROL, True)
+        listener.put_to(wire_id)(Frame(FrameKind.PROOF, payload=bytes(32)), Priority.CONTROL, True)
 
     rig.own(listener).start(on_frame, lambda _: heard.put("hung up"))
     return f"127.0.0.1:{port}", heard
@@ -92,8 +91,8 @@ def impostor(rig):
 def test_a_listener_without_the_proof_hears_only_a_nonce(rig, impostor):
     address, heard = impostor
     a = rig.mesh("a", address)
-    assert [heard.get(timeout=30), heard.get(timeout=30)] == [Kind.CHALLENGE, "hung up"]
-    assert outcomes(a)[address] == Outcome.NOT_POTLUCK and not a.peers()
+    assert [heard.get(timeout=30), heard.get(timeout=30)] == [FrameKind.CHALLENGE, "hung up"]
+    assert outcomes(a)[address] == DialOutcome.NOT_POTLUCK and not a.peers()
 
 
 def test_trust_does_not_outlive_the_connection_that_earned_it(rig, impostor):
@@ -105,6 +104,6 @@ def test_trust_does_not_outlive_the_connection_that_earned_it(rig, impostor):
     relay.target = address
     relay.hang_up()
     kinds = set()
-    while Kind.CHALLENGE not in kinds:
+    while FrameKind.CHALLENGE not in kinds:
         kinds.add(heard.get(timeout=30))
-    assert kinds <= {Kind.CHALLENGE, "hung up"} and not b.peers()
+    assert kinds <= {FrameKind.CHALLENGE, "hung up"} and not b.peers()

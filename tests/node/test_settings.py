@@ -7,7 +7,7 @@ import torch
 from potluck.core.errors import InvalidRequestError
 from potluck.core.plan import Constraints, LoadOptions
 from potluck.disk import Record
-from potluck.mesh.invitation import Invitation
+from potluck.mesh.identity import Invitation
 from potluck.node.home import Home
 from potluck.node.load_entry import parse_entry
 from potluck.node.settings import load_settings, with_secret

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from potluck.core import views
 from potluck.core.timing import Activity
-from potluck.mesh.invitation import Invitation
+from potluck.mesh.identity import Invitation
 from potluck.models.architectures import RULES
 from potluck.models.catalogue import CATALOGUE
 from potluck.models.names import canonical_name

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from potluck import Client
 from potluck.core.errors import Failure
 from potluck.core.jobs import JobView, Share, Status
-from tests.jobs.errand_nodes import ERRANDS, errand
+from tests.jobhost.rig import SAMPLE_JOBS_ENV, sample_job
 from tests.product.browsing import button, scrolls_sideways
 
 ODD = "<img src=x><b>&amp;"
@@ -99,10 +99,10 @@ def test_jobs_show_their_curves_and_shares_as_text_on_any_screen(visitor, split)
 
 
 def test_a_real_job_is_followed_and_stopped(nodes, visitor, tmp_path):
-    node = nodes.start("a", env=ERRANDS)
+    node = nodes.start("a", env=SAMPLE_JOBS_ENV)
     nodes.wait_ready()
     with Client(node.url) as client:
-        id = client.submit(errand("count", tmp_path / "out")).id
+        id = client.submit(sample_job("count", tmp_path / "out")).id
         card = (page := visitor.open(node, "#jobs")).get_by_role("article", name="count")
         expect(card).to_contain_text(re.compile(r"counting · step [\d,]+ of 1,000,000"))
         expect(card.get_by_role("img")).to_have_accessible_name(re.compile("loss: from 1 at step"))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from potluck import Client
-from tests.jobs.errand_nodes import until
+from tests.jobhost.rig import until
 from tests.support.nodes import Nodes
 
 # It leans on every generator being seeded, and on a set's order. While `slow` exists it lingers,

@@ -20,14 +20,13 @@ import sentencepiece
 
 from potluck.core.errors import PotluckError
 from potluck.engine.quantise import quantise
-from potluck.mesh import frames
+from potluck.mesh import protocol as frames
 from potluck.mesh.addresses import Address, parse_bind
-from potluck.mesh.credentials import Credentials
-from potluck.mesh.frames import Card, Frame, Kind
-from potluck.mesh.identity import IDENTITY_FILE, load_identity
-from potluck.mesh.invitation import Invitation
-from potluck.mesh.roster import Contact, Events, Roster
-from potluck.mesh.wire import Wire
+from potluck.mesh.identity import IDENTITY_FILE, Invitation, load_identity
+from potluck.mesh.peers import ConnectionState, PeerEvents, PeerTable
+from potluck.mesh.protocol import Frame, FrameKind, Greeting
+from potluck.mesh.stream import Connection
+from potluck.mesh.transport import Credentials
 from potluck.models import peer_protocol as protocol
 from potluck.models.convert import describe
 from potluck.models.gguf.format import read_header
@@ -185,24 +184,24 @@ def test_the_peer_protocol(gguf, tmp_path):
 
 def test_frames_at_every_step_of_a_connection():
     credentials = Credentials("a secret for fuzzing")
-    card = Card("b", "1", "b", "1", 8374, ("10.0.0.2:8374",))
+    card = Greeting("b", "1", "b", "1", 8374, ("10.0.0.2:8374",))
     talk = [
-        Frame(Kind.CHALLENGE, payload=bytes(32)),
-        Frame(Kind.CARD, payload=msgspec.msgpack.encode(card)),
-        Frame(Kind.PING, 1, 7),
-        Frame(Kind.PONG, 1, 7),
-        Frame(Kind.PART, 0, payload=b"a"),
-        Frame(Kind.MESSAGE, 1, ack=1, name=b"channel", payload=b"b"),
-        Frame(Kind.ACK, ack=1),
+        Frame(FrameKind.CHALLENGE, payload=bytes(32)),
+        Frame(FrameKind.GREETING, payload=msgspec.msgpack.encode(card)),
+        Frame(FrameKind.PING, 1, 7),
+        Frame(FrameKind.PONG, 1, 7),
+        Frame(FrameKind.PART, 0, payload=b"a"),
+        Frame(FrameKind.MESSAGE, 1, ack=1, name=b"channel", payload=b"b"),
+        Frame(FrameKind.ACK, ack=1),
     ]
     sound = [[frames.pack(1, frame), frame.payload] for frame in talk]
 
     def hear(samples):
         heard = []
-        events = Events(lambda *args: heard.append(args[2].payload), *[lambda *_: None] * 4)
-        roster = Roster(credentials, Card("a", "1", "a", "1", 8374, ()), events)
-        wire = Wire(1, lambda *_: None, lambda: None, Address("10.0.0.2", 0), dialled=False)
-        roster.add(Contact(wire, lambda *_: None))
+        events = PeerEvents(lambda *args: heard.append(args[2].payload), *[lambda *_: None] * 4)
+        roster = PeerTable(credentials, Greeting("a", "1", "a", "1", 8374, ()), events)
+        wire = Connection(1, lambda *_: None, lambda: None, Address("10.0.0.2", 0), dialled=False)
+        roster.add(ConnectionState(wire, lambda *_: None))
         for header, payload in samples:
             if found := frames.unpack(header, payload):
                 roster.on_frame(*found)

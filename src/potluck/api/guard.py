@@ -21,7 +21,7 @@ from potluck.api.dashboard import sign_in_page
 from potluck.api.errors import error_response
 from potluck.api.provenance import Provenance
 from potluck.core.errors import Failure
-from potluck.core.hosts import is_loopback
+from potluck.core.units import is_loopback
 
 _READING = ("GET", "HEAD")
 _PROTECTIONS = {

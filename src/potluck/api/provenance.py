@@ -5,7 +5,7 @@ from urllib.parse import SplitResult, urlsplit
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from potluck.core.hosts import is_loopback
+from potluck.core.units import is_loopback
 
 _PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 

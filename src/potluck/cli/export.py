@@ -9,8 +9,8 @@ from potluck.cli.arguments import Json, Model
 from potluck.cli.output import print_json, say
 from potluck.client.defaults import whole_name
 from potluck.core.errors import InvalidRequestError
-from potluck.core.progress import Progress
 from potluck.core.units import format_size
+from potluck.core.views import Progress
 
 
 def export(

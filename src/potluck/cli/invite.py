@@ -93,8 +93,7 @@ def _question(name: str) -> Text:
 
 
 def _code(client: Client, cluster: ClusterView) -> str:
-    from potluck.mesh.identity import IDENTITY_FILE, load_identity
-    from potluck.mesh.invitation import Invitation
+    from potluck.mesh.identity import IDENTITY_FILE, Invitation, load_identity
 
     # The disk comes first, since the API gives the secret only to callers on its own machine.
     home = Home.default().path

@@ -12,7 +12,7 @@ from potluck.cli.following import follow, print_result
 from potluck.cli.job_progress import latest, pace, steps
 from potluck.cli.output import note, print_json, print_table, say
 from potluck.core.jobs import JobView, no_such_job
-from potluck.jobhost.store import JobStore, Stored
+from potluck.jobhost.store import JobRecord, JobStore
 from potluck.node.home import Home
 
 _Id = Annotated[str, typer.Argument(metavar="ID", help="As `potluck jobs` lists it.")]
@@ -66,7 +66,7 @@ def watch(context: typer.Context, id: _Id, json: Json = False) -> None:
         follow(client, client.job(id), as_json=as_json)
 
 
-def _stored(id: str) -> Stored:
+def _stored(id: str) -> JobRecord:
     for stored in JobStore(Home.default().path).read():
         if stored.view.id == id:
             return stored

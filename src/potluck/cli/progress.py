@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from potluck.cli.output import err, note, printable
 from potluck.client.client import OnProgress
-from potluck.core.progress import Progress
 from potluck.core.units import format_size
+from potluck.core.views import Progress
 
 _WORTH_A_LINE = ("downloading", "converting", "copying", "loading")
 

@@ -13,10 +13,9 @@ from potluck.cli.arguments import Json, Model
 from potluck.cli.output import complain, note, print_json
 from potluck.client.answers import Answer
 from potluck.client.options import ChatOptions
-from potluck.core.encodings import encoding_of
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.requests import Message
-from potluck.core.units import MIB
+from potluck.core.units import MIB, encoding_of
 
 _MAX_INPUT_BYTES = 8 * MIB
 _REPORTED = ("text", "reasoning", "finish_reason", "usage", "first_token_s", "tokens_per_s")

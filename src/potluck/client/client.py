@@ -26,7 +26,6 @@ from potluck.client.training import training_spec
 from potluck.client.transport import Body, Transport
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobView
-from potluck.core.progress import Progress
 from potluck.core.units import MIB
 from potluck.core.views import (
     Check,
@@ -35,6 +34,7 @@ from potluck.core.views import (
     Loaded,
     ModelView,
     PlacementView,
+    Progress,
     ProgressEvent,
     ProposalView,
     Pulled,

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core.errors import Failure, ForbiddenError, InvalidRequestError, UnavailableError
-from potluck.core.hosts import is_loopback
+from potluck.core.units import is_loopback
 from potluck.node.home import Home
 
 _CONNECT_S = 5.0

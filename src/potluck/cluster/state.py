@@ -19,10 +19,9 @@ from msgspec import Struct, structs
 from potluck.core.errors import Failure
 from potluck.core.hardware import Device, Link
 from potluck.core.plan import LoadOptions, Plan, StagePlan
-from potluck.core.progress import Progress
 from potluck.core.shape import KvType
 from potluck.core.timing import Activity, RingCost
-from potluck.core.views import State
+from potluck.core.views import Progress, State
 
 _UNPACED_MEMBERS = 8
 _PACE_S = 0.002  # For each further member.

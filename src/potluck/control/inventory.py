@@ -13,8 +13,7 @@ from potluck.cluster.state import Cluster, Holding, ModelRef
 from potluck.control.protocol import REMOVE, STORE
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, PotluckError
-from potluck.core.progress import Progress
-from potluck.core.views import Pulled, Working
+from potluck.core.views import Progress, Pulled, Working
 from potluck.mesh.mesh import Mesh
 from potluck.models.architectures.embedding import embeds
 from potluck.models.architectures.layout import Layout

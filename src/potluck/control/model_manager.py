@@ -24,8 +24,7 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.plan import Constraints, LoadOptions
-from potluck.core.progress import Progress
-from potluck.core.views import Loaded, ProposalView, Working
+from potluck.core.views import Loaded, Progress, ProposalView, Working
 from potluck.models.drafts import check_draft, usual_draft
 from potluck.models.library import Library, Manifest, canonical_name
 from potluck.models.names import is_gguf, parse_name

@@ -103,9 +103,9 @@ class StateSync:
             for id, member in cluster.members.items()
             if (peer := peers.get(id))
             and peer.incarnation == member.incarnation
-            and peer.bond == self._bonds.get(id, peer.bond)
+            and peer.session_id == self._bonds.get(id, peer.session_id)
         ]
-        self._bonds = {id: peers[id].bond for id in steady}
+        self._bonds = {id: peers[id].session_id for id in steady}
         cluster = cluster.keeping({self._node_id, *steady})
         self.cluster = cluster
         for watcher in self.watchers:

@@ -1,5 +1,7 @@
 """Sizes as people write and read them. K, M, G and T are powers of 1,024."""
 
+import codecs
+import ipaddress
 import re
 
 from potluck.core.errors import InvalidRequestError
@@ -25,3 +27,21 @@ def format_size(size: float) -> str:
     if size >= MIB:
         return f"{size / MIB:.0f} MiB"
     return f"{size / KIB:.0f} KiB"
+
+
+# JOINED: Text as editors and shells save it.
+
+
+def encoding_of(data: bytes) -> str:
+    """UTF-16 if its byte order mark leads, and otherwise UTF-8. Decoding drops either's mark."""
+    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+# JOINED: Host names and addresses, as settings and headers spell them.
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,14 +1,29 @@
 """What a node reports about the cluster over HTTP. Nodes are named, as users know them."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
 
 from potluck.core.errors import Failure
 from potluck.core.jobs import JobView
-from potluck.core.progress import Progress
 from potluck.core.shape import KvType
 from potluck.core.timing import Activity
+
+# JOINED: How far a long job has come.
+
+Phase = Literal["waiting", "downloading", "converting", "copying", "loading", "ready"]
+
+
+class Progress(Struct, frozen=True):
+    phase: Phase
+    done_bytes: int = 0
+    total_bytes: int = 0
+
+
+# Called often. It raises CancelledError to stop the job, which must then lose no finished work.
+Report = Callable[[Progress], None]
+
 
 State = Literal["loading", "ready", "failed"]
 

@@ -22,13 +22,107 @@ from potluck.core.errors import (
 )
 from potluck.core.jobs import JobSpec, JobView, Status
 from potluck.disk import cache_folder
-from potluck.jobhost.leading import Leading
-from potluck.jobhost.process import HostEnvironment
-from potluck.jobhost.protocol import Outcome, Publish
-from potluck.jobhost.store import JobStore, Stored, cancelled, paused, real_out
-from potluck.jobhost.workers import Workers
+from potluck.jobhost import processes
+from potluck.jobhost.processes import HostEnvironment, JobProcess, WorkerHost, WorkerSpec
+from potluck.jobhost.protocol import (
+    Initialise,
+    LeaderRequest,
+    ProcessResult,
+    ResizeWorker,
+    ResourceUpdate,
+    SpawnResult,
+    SpawnWorker,
+    StatusUpdate,
+    StopJob,
+    StopWorker,
+)
+from potluck.jobhost.router import new_address, node_of
+from potluck.jobhost.store import JobRecord, JobStore, cancelled, paused, real_out
 from potluck.jobs import out
+from potluck.jobs.channel import Address
+from potluck.jobs.protocol import Ended
 from potluck.threads import in_thread
+
+# JOINED: One leader's process from start to end, with what it asks of its node.
+
+_LOOK_S = 0.5
+
+
+class LeaderProcess:
+    def __init__(
+        self,
+        premises: HostEnvironment,
+        workers: WorkerHost,
+        job: str,
+        spec: JobSpec,
+        on_publish: Callable[[StatusUpdate], None],
+    ) -> None:
+        self._premises = premises
+        self._workers = workers
+        self._job = job
+        self._spec = spec
+        self._on_publish = on_publish
+        self._market: ResourceUpdate | None = None
+        self._hirings: set[asyncio.Task[None]] = set()
+        self._kill_at = float("inf")
+        mesh, address = premises.mesh, new_address(premises.mesh.id)
+        name, threads = premises.name, premises.threads
+        begin = Initialise(
+            spec.kind, address, address, name, mesh.host(), threads, True, spec.cwd, spec
+        )
+        self.process = JobProcess(premises, job, begin, self._serve)
+
+    def stop(self, grace_s: float) -> None:
+        self.process.send(StopJob())
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
+
+    async def attend(self) -> bool:
+        """For a moment. False once the process has exited."""
+        self._inform()
+        if time.monotonic() >= self._kill_at:
+            self.process.kill("took too long to stop.")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_S):
+                await self.process.exited.wait()
+        return not self.process.exited.is_set()
+
+    def _inform(self) -> None:
+        cluster, id = self._premises.sync.cluster, self._premises.mesh.id
+        market = processes.market(cluster, id, self._job, runs_code=self._spec.runs_code)
+        if market != self._market:
+            self._market = market
+            self.process.send(market)
+
+    def _serve(self, request: LeaderRequest) -> None:
+        if isinstance(request, SpawnWorker | ResizeWorker):
+            task = asyncio.create_task(self._hire(request))
+            self._hirings.add(task)
+            task.add_done_callback(self._hirings.discard)
+        elif isinstance(request, StopWorker):
+            self._dismiss(request.worker)
+        else:
+            self._on_publish(request)
+
+    async def _hire(self, spawn: SpawnWorker | ResizeWorker) -> None:
+        spec, leader, new = self._spec, self.process.address, isinstance(spawn, SpawnWorker)
+        worker = new_address(spawn.machine) if isinstance(spawn, SpawnWorker) else spawn.worker
+        contract = WorkerSpec(
+            self._job, spec.kind, spec.runs_code, leader, worker, spawn.memory, new
+        )
+        answer: Address | Failure = worker
+        try:
+            await self._workers.spawn(node_of(worker), contract, spec.cwd)
+        except PotluckError as error:
+            if new:
+                self._dismiss(worker)  # It may have started, and only the answer been lost.
+            self._inform()
+            answer = error.failure()
+        self.process.send(SpawnResult(spawn.number, answer))
+
+    def _dismiss(self, worker: Address) -> None:
+        """A worker's node ends it when its leader is gone, so that is what it is told."""
+        self._premises.switchboard.post(Ended(self.process.address, worker, "Dismissed."))
+
 
 CANCEL_GRACE_S = 540.0  # A large model's step and checkpoint take minutes. A client waits 600 s.
 _TASK_CANCEL_GRACE_S = 30.0  # A task's code may never return.
@@ -43,9 +137,9 @@ log = logging.getLogger(__name__)
 class Job:
     def __init__(
         self,
-        stored: Stored,
+        stored: JobRecord,
         premises: HostEnvironment,
-        workers: Workers,
+        workers: WorkerHost,
         store: JobStore,
         changed: Callable[[], None],
     ) -> None:
@@ -57,7 +151,7 @@ class Job:
         self._workers = workers
         self._store = store
         self._changed = changed
-        self._leading: Leading | None = None
+        self._leading: LeaderProcess | None = None
         self._stopping = asyncio.Event()
         self._notes: tuple[str, ...] = ()  # The node's own.
         self._saved_at = float("-inf")
@@ -68,7 +162,7 @@ class Job:
         """For a new job. If this raises, there is no job."""
         try:
             await in_thread(partial(self._claim, self.spec))
-            self._store.write(Stored(self.spec, self.view))
+            self._store.write(JobRecord(self.spec, self.view))
         except BaseException:
             self._lock.release(force=True)
             raise
@@ -108,10 +202,10 @@ class Job:
         try:
             outcome = await self._lead_until_over(again)
         except PotluckError as error:
-            outcome = Outcome(failure=error.failure())
+            outcome = ProcessResult(failure=error.failure())
         except Exception as error:
             log.exception("Job %s could not be run", self.view.id)
-            outcome = Outcome(failure=Failure("error", f"Unexpected {error!r}. See the log."))
+            outcome = ProcessResult(failure=Failure("error", f"Unexpected {error!r}. See the log."))
         view = replace(self.view, ended_at=time.time())
         if outcome.result is not None:
             view = replace(view, state="done", result=outcome.result)
@@ -126,7 +220,7 @@ class Job:
         ending = f"failed: {view.error.message}" if view.error else f"is {view.state}."
         log.info("Job %s %s", view.id, ending if view.ended else "is paused.")
 
-    async def _lead_until_over(self, again: bool) -> Outcome:
+    async def _lead_until_over(self, again: bool) -> ProcessResult:
         crash_count, furthest = 0, self.view.status.step
         while not self._stopping.is_set():
             spec = replace(self.spec, resume=True, overwrite=False) if again else self.spec
@@ -153,22 +247,22 @@ class Job:
             else:
                 return outcome
             again = True
-        return Outcome()
+        return ProcessResult()
 
-    async def _lead(self, spec: JobSpec) -> Outcome | str:
+    async def _lead(self, spec: JobSpec) -> ProcessResult | str:
         """Or how it crashed."""
         if self._stopping.is_set():
-            return Outcome()
+            return ProcessResult()
         status = replace(self.view.status, phase=Status().phase, rate=0.0, left_s=None)
         self._show(replace(self.view, state="running", status=status))
-        leading = Leading(self._premises, self._workers, self.view.id, spec, self._publish)
+        leading = LeaderProcess(self._premises, self._workers, self.view.id, spec, self._publish)
         self._leading = leading
         while await leading.attend():
             if self.view.status.step and time.monotonic() - self._saved_at > _SAVE_S:
                 self._save()
         self._leading = None
         if self._stopping.is_set():
-            return leading.process.outcome or Outcome()
+            return leading.process.outcome or ProcessResult()
         return leading.process.outcome or leading.process.reason or ""
 
     def _claim(self, spec: JobSpec) -> None:
@@ -183,7 +277,7 @@ class Job:
             log.warning("Other nodes here won't know that %s is in use: %s", spec.out, error)
         out.claim(spec)
 
-    def _publish(self, publish: Publish) -> None:
+    def _publish(self, publish: StatusUpdate) -> None:
         status = replace(publish.status, notes=(*self._notes, *publish.status.notes))
         state = "waiting" if publish.waiting else "running"
         self._show(replace(self.view, state=state, status=status))
@@ -203,6 +297,6 @@ class Job:
         self._saved_at = time.monotonic()
         view = cancelled(self.view) if self.cancelling and not self.view.ended else self.view
         try:
-            self._store.write(Stored(self.spec, view))
+            self._store.write(JobRecord(self.spec, view))
         except DiskError as error:
             log.warning("%s", error)

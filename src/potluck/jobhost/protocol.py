@@ -12,7 +12,7 @@ from potluck.jobs.protocol import Packet
 # To a process.
 
 
-class Begin(WireMessage, frozen=True):
+class Initialise(WireMessage, frozen=True):
     kind: Kind
     address: Address
     leader: Address
@@ -24,55 +24,55 @@ class Begin(WireMessage, frozen=True):
     spec: JobSpec | None = None  # For the leader.
 
 
-class Market(WireMessage, frozen=True):
+class ResourceUpdate(WireMessage, frozen=True):
     resources: list[NodeResources]
     links: Links
 
 
-class Hired(WireMessage, frozen=True):
+class SpawnResult(WireMessage, frozen=True):
     """The answer to the `Hire` or `Resize` of that number."""
 
     number: int
     worker: Address | Failure
 
 
-class Stop(WireMessage, frozen=True):
+class StopJob(WireMessage, frozen=True):
     pass
 
 
-ToProcess = Packet | Begin | Market | Hired | Stop
+ToProcess = Packet | Initialise | ResourceUpdate | SpawnResult | StopJob
 
 
 # From a process.
 
 
-class Hire(WireMessage, frozen=True):
+class SpawnWorker(WireMessage, frozen=True):
     number: int
     machine: str
     memory: dict[str, int]
 
 
-class Resize(WireMessage, frozen=True):
+class ResizeWorker(WireMessage, frozen=True):
     number: int
     worker: Address
     memory: dict[str, int]
 
 
-class Dismiss(WireMessage, frozen=True):
+class StopWorker(WireMessage, frozen=True):
     worker: Address
 
 
-class Publish(WireMessage, frozen=True):
+class StatusUpdate(WireMessage, frozen=True):
     status: Status
     waiting: bool
 
 
-class Outcome(WireMessage, frozen=True):
+class ProcessResult(WireMessage, frozen=True):
     """Its last word. A process that ends without one has crashed."""
 
     result: dict[str, Any] | None = None
     failure: Failure | None = None
 
 
-Request = Hire | Resize | Dismiss | Publish
-FromProcess = Packet | Request | Outcome
+LeaderRequest = SpawnWorker | ResizeWorker | StopWorker | StatusUpdate
+FromProcess = Packet | LeaderRequest | ProcessResult

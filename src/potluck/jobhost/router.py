@@ -35,7 +35,7 @@ def node_of(address: Address) -> str:
 
 @dataclass
 class _Contact:
-    bond: int | None
+    session_id: int | None
     parcels: int = 0  # Sent to it.
     parted: bool = False
 
@@ -110,7 +110,7 @@ class PacketRouter:
         ended = Ended(own, other, f"The connection to {self._name} broke.")
         if line := self._ended.get(own):
             contact = line.contacts.get(other)
-            sure = contact and not contact.parted and contact.bond == self._bond(other)
+            sure = contact and not contact.parted and contact.session_id == self._bond(other)
             parcels = contact.parcels if contact and sure else 0
             ended = Ended(own, other, line.reason, parcels, line.crashed)
         with contextlib.suppress(UnavailableError):  # Its node will find that out for itself.
@@ -120,7 +120,7 @@ class PacketRouter:
         """None once the two are parted."""
         bond = self._bond(other)
         contact = line.contacts.setdefault(other, _Contact(bond))
-        if not contact.parted and (bond is None or bond != contact.bond):
+        if not contact.parted and (bond is None or bond != contact.session_id):
             self._part(own, line, other)
         return None if contact.parted else contact
 
@@ -133,7 +133,7 @@ class PacketRouter:
 
     def _bond(self, address: Address) -> int | None:
         node = node_of(address)
-        return 0 if node == self._mesh.id else self._mesh.bond(node)
+        return 0 if node == self._mesh.id else self._mesh.session_id(node)
 
     def _review(self) -> None:
         with self._lock:

@@ -1,21 +1,103 @@
 """A node's jobs: those submitted to it, its workers, and its knowledge of the others'."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
+from collections.abc import Callable
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
+from potluck.cluster.state import Cluster
 from potluck.core.errors import BusyError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.core.protocol import Method
 from potluck.engine.installation import without_extra
-from potluck.jobhost.board import Board
 from potluck.jobhost.job import CANCEL_GRACE_S, Job
-from potluck.jobhost.process import HostEnvironment
-from potluck.jobhost.store import JobStore, Stored, real_out
-from potluck.jobhost.workers import Workers
+from potluck.jobhost.processes import HostEnvironment, WorkerHost
+from potluck.jobhost.store import JobRecord, JobStore, real_out
+from potluck.mesh.mesh import Mesh
+from potluck.stage import protocol
+from potluck.threads import on_loop
+
+# JOINED: Every member's jobs, as this node knows them.
+# JOINED: Views stay out of members' reports, which are repeated. A member sends one when it changes, and all
+# JOINED: of its own to a newcomer, so jobs add nothing to an idle cluster's traffic.
+
+_PROGRESS_EVERY_S = 3.0
+_POINTS = 100
+
+
+class _News(Struct, frozen=True):
+    ids: list[str]  # All of the sender's.
+    changed: list[JobView]
+
+
+def with_thinned_curves(view: JobView) -> JobView:
+    return replace(view, status=view.status.thinned(_POINTS))
+
+
+class JobDirectory:
+    def __init__(self, mesh: Mesh, own: Callable[[], list[JobView]]) -> None:
+        self._mesh = mesh
+        self._own = own
+        self._loop = asyncio.get_running_loop()
+        self._heard: dict[str, dict[str, JobView]] = {}  # By member and job.
+        self._told: dict[str, JobView] = {}
+        self._bonds: dict[str, int | None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        mesh.on("jobs", self._receive)
+
+    def others(self) -> dict[str, tuple[str, JobView]]:
+        """By id, each with the member that leads it."""
+        return {
+            id: (member, view)
+            for member, views in self._heard.items()
+            if self._mesh.session_id(member)
+            for id, view in views.items()
+        }
+
+    def changed(self) -> None:
+        told = {id: view.state for id, view in self._told.items()}
+        if told != {view.id: view.state for view in self._own()}:
+            self._tell()
+        elif self._timer is None:
+            self._timer = self._loop.call_later(_PROGRESS_EVERY_S, self._tell)
+
+    def follow(self, cluster: Cluster) -> None:
+        bonds = {id: self._mesh.session_id(id) for id in cluster.members if id != self._mesh.id}
+        newcomers = [id for id, bond in bonds.items() if bond != self._bonds.get(id)]
+        self._bonds = bonds
+        self._send(newcomers, list(self._told.values()))
+
+    def _tell(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        told, self._timer = self._told, None
+        self._told = {view.id: view for view in self._own()}
+        changed = [view for id, view in self._told.items() if view != told.get(id)]
+        if changed or told.keys() != self._told.keys():
+            self._send(list(self._bonds), changed)
+
+    def _send(self, members: list[str], views: list[JobView]) -> None:
+        if members:
+            body = protocol.encode(_News(list(self._told), list(map(with_thinned_curves, views))))
+            for member in members:
+                with contextlib.suppress(UnavailableError):
+                    self._mesh.send(member, "jobs", body)
+
+    def _receive(self, sender: str, payload: bytes) -> None:
+        news = msgspec.msgpack.decode(payload, type=_News)
+
+        def hear() -> None:
+            views = self._heard.get(sender, {}) | {view.id: view for view in news.changed}
+            self._heard[sender] = {id: views[id] for id in news.ids if id in views}
+
+        on_loop(self._loop, hear)
+
 
 CANCEL = Method[str, JobView]("cancel job", str, JobView, CANCEL_GRACE_S + 15)
 _MOST_RUNNING = 16
@@ -25,13 +107,13 @@ log = logging.getLogger(__name__)
 
 
 class JobService:
-    def __init__(self, premises: HostEnvironment, workers: Workers, store: JobStore) -> None:
+    def __init__(self, premises: HostEnvironment, workers: WorkerHost, store: JobStore) -> None:
         self.workers = workers
         self._premises = premises
         self._store = store
         self._turn = asyncio.Lock()
         self._closing = False
-        self._board = Board(premises.mesh, lambda: [job.view for job in self._jobs.values()])
+        self._board = JobDirectory(premises.mesh, lambda: [job.view for job in self._jobs.values()])
         self._jobs = {stored.view.id: self._job(stored) for stored in store.read()}
         self._board.changed()
         premises.sync.watchers.append(self._board.follow)
@@ -89,7 +171,7 @@ class JobService:
                 state="running",
                 started_at=time.time(),
             )
-            job = self._job(Stored(spec, view))
+            job = self._job(JobRecord(spec, view))
             await job.begin()
             for rival in rivals:  # A paused one would otherwise resume beside its successor.
                 await rival.cancel()
@@ -120,7 +202,7 @@ class JobService:
         await job.cancel()
         return job.view
 
-    def _job(self, stored: Stored) -> Job:
+    def _job(self, stored: JobRecord) -> Job:
         return Job(stored, self._premises, self.workers, self._store, self._board.changed)
 
     def _rivals(self, spec: JobSpec) -> list[Job]:

@@ -1,16 +1,25 @@
 """HOST:PORT as users write it, and the addresses of this machine."""
 
 import ipaddress
+import logging
+import random
 import re
 import socket
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import psutil
 from msgspec import Struct
 
-from potluck.core.errors import InvalidRequestError
+from potluck.core.errors import InvalidRequestError, PotluckError
+from potluck.disk import Versioned, read_versioned, write_versioned
+from potluck.mesh.diagnosis import AddressSource, DialAttempt, DialOutcome
+from potluck.mesh.protocol import MAX_MEMBERS
 
 DEFAULT_PORT = 8374
 MAX_PER_NODE = 12
@@ -120,3 +129,191 @@ def listening_ips(bind: IP) -> list[IP]:
         return [bind]
     ips = [ip for ip in interface_ips() if ip.version <= bind.version]
     return ips[:MAX_PER_NODE] or [ipaddress.ip_address("127.0.0.1" if bind.version == 4 else "::1")]
+
+
+# JOINED: The addresses worth dialling, where each came from, and when to try it next.
+
+MEMBERS_FILE = "members.json"
+MEMBERS_VERSION = 1
+_FIRST_RETRY_S = 0.2
+_EAGER_RETRY_S = 3.0  # The longest wait for an address that the user gave, or that has worked.
+_IDLE_RETRY_S = 30.0
+_EAGER_FAILURES = 200  # About ten minutes. A replaced container never comes back to its address.
+_LOOK_UP_AGAIN_S = 10.0  # While one of a name's addresses is connected, and tells of the others.
+_MAX_INCOMING = 32
+_FAULTS = (DialOutcome.OTHER_SECRET, DialOutcome.OTHER_VERSION, DialOutcome.DUPLICATE)
+_log = logging.getLogger(__name__)
+
+
+class _Remembered(Versioned, frozen=True):
+    members: dict[str, tuple[str, ...]]
+
+
+@dataclass
+class DialTarget:
+    address: Address
+    source: AddressSource
+    outcome: DialOutcome = DialOutcome.TRYING
+    detail: str = ""
+    busy: bool = False  # Being dialled, or connected.
+    worked: bool = False
+    failures: int = 0
+    due_at: float = 0.0
+
+    @property
+    def is_given_name(self) -> bool:
+        """It may stand for many machines, so each of its addresses becomes a target."""
+        return self.source == AddressSource.GIVEN and self.address.ip is None
+
+
+class AddressBook:
+    def __init__(
+        self, home: Path, given: Iterable[Address], only: Collection[str] | None = None
+    ) -> None:
+        """With `only`, every other member that was remembered is forgotten."""
+        self._path = home / MEMBERS_FILE
+        self._lock = threading.Lock()
+        self._targets = {address: DialTarget(address, AddressSource.GIVEN) for address in given}
+        self._books: dict[AddressSource, dict[str, tuple[Address, ...]]] = {
+            AddressSource.LEARNT: {},  # By member id.
+            AddressSource.MDNS: {},  # By record name.
+            AddressSource.NAMED: {},  # By the name that was given.
+        }
+        self._incoming: dict[str, DialAttempt] = {}
+        self._saved: _Remembered | None = None
+        try:
+            self._saved = read_versioned(
+                self._path, _Remembered, MEMBERS_VERSION, "It will be written anew."
+            )
+        except PotluckError as error:
+            _log.warning("%s", error)  # Only a shortcut: members are found in other ways too.
+        for member_id, texts in self._saved.members.items() if self._saved else ():
+            if only is None or member_id in only:
+                self._enter(
+                    AddressSource.LEARNT, member_id, parse_all(texts), AddressSource.REMEMBERED
+                )
+        self.save()
+
+    def learn(self, member_id: str, addresses: tuple[Address, ...]) -> None:
+        with self._lock:
+            self._enter(AddressSource.LEARNT, member_id, addresses, AddressSource.LEARNT)
+
+    def discover(self, record: str, addresses: tuple[Address, ...]) -> None:
+        """No addresses means that the record was withdrawn."""
+        with self._lock:
+            self._enter(AddressSource.MDNS, record, addresses, AddressSource.MDNS)
+
+    def looked_up(self, name: DialTarget, addresses: Sequence[Address]) -> None:
+        """After a failed look-up the old addresses stay, since DNS may only be down."""
+        if not addresses:
+            return self.report(name, DialOutcome.UNKNOWN_NAME, "")
+        # Servers shuffle their answers, which is no news.
+        found = tuple(sorted(addresses, key=str)[:MAX_MEMBERS])
+        with self._lock:
+            self._enter(AddressSource.NAMED, str(name.address), found, AddressSource.NAMED)
+        detail = found[0].host if len(found) == 1 else f"{len(found)} addresses"
+        return self.report(name, DialOutcome.LOOKED_UP, detail)
+
+    def hurry(self) -> None:
+        """Our own network changed, so what failed before may work now."""
+        with self._lock:
+            for target in self._targets.values():
+                target.due_at = 0.0
+
+    def take_due(self) -> list[DialTarget]:
+        now = time.monotonic()
+        with self._lock:
+            due = [t for t in self._targets.values() if not t.busy and t.due_at <= now]
+            for target in due:
+                target.busy = True
+        return sorted(due, key=lambda target: target.failures)
+
+    def report(self, target: DialTarget, outcome: DialOutcome, detail: str) -> None:
+        with self._lock:
+            news = (outcome, detail) != (target.outcome, target.detail)
+            target.outcome, target.detail = outcome, detail
+            if outcome == DialOutcome.CONNECTED:
+                target.worked, target.failures = True, 0
+        if news and outcome in _FAULTS:
+            _log.warning("Can't join %s", _attempt(target))
+
+    def release(self, target: DialTarget) -> None:
+        """The attempt or the connection is over."""
+        with self._lock:
+            if target.outcome == DialOutcome.CONNECTED:
+                target.outcome = DialOutcome.LOST
+            wait_s = min(_FIRST_RETRY_S * 2 ** min(target.failures, 10), self._longest_s(target))
+            target.failures += 1
+            target.due_at = time.monotonic() + wait_s * random.uniform(0.5, 1)
+            target.busy = False
+            self._prune()
+
+    def report_incoming(self, host: str, outcome: DialOutcome, detail: str) -> None:
+        attempt = DialAttempt(host, AddressSource.INCOMING, outcome, detail)
+        with self._lock:
+            previous = self._incoming.pop(host, None)
+            if outcome not in _FAULTS:
+                return
+            self._incoming[host] = attempt
+            if len(self._incoming) > _MAX_INCOMING:
+                del self._incoming[next(iter(self._incoming))]
+        if attempt != previous:
+            _log.warning("Turned away %s", attempt)
+
+    def attempts(self) -> tuple[DialAttempt, ...]:
+        with self._lock:
+            return (*map(_attempt, self._targets.values()), *self._incoming.values())
+
+    def save(self) -> None:
+        with self._lock:
+            book = self._books[AddressSource.LEARNT]
+            members = {key: tuple(map(str, addresses)) for key, addresses in book.items()}
+        remembered = _Remembered(MEMBERS_VERSION, members)
+        if (members or self._saved) and remembered != self._saved:
+            self._saved = remembered
+            try:
+                write_versioned(self._path, remembered, private=True)
+            except PotluckError as error:
+                _log.warning("Members' addresses won't be remembered. %s", error)
+
+    def _longest_s(self, target: DialTarget) -> float:
+        names = self._books[AddressSource.NAMED]
+        found = (self._targets[address] for address in names.get(str(target.address), ()))
+        if any(each.outcome == DialOutcome.CONNECTED for each in found):
+            return _LOOK_UP_AGAIN_S
+        eager = (
+            target.source == AddressSource.GIVEN
+            or any(target.address in addresses for addresses in names.values())
+            or (target.worked and target.failures < _EAGER_FAILURES)
+        )
+        return _EAGER_RETRY_S if eager and target.outcome != DialOutcome.SELF else _IDLE_RETRY_S
+
+    def _enter(
+        self, book: AddressSource, key: str, addresses: tuple[Address, ...], source: AddressSource
+    ) -> None:
+        entries = self._books[book]
+        before = entries.pop(key, ())
+        if addresses or book == AddressSource.LEARNT:
+            entries[key] = addresses
+        if len(entries) > MAX_MEMBERS:
+            del entries[next(iter(entries))]
+        elif before == addresses:
+            return
+        for address in addresses:
+            target = self._targets.setdefault(address, DialTarget(address, source))
+            if address not in before:
+                target.due_at = 0.0
+        self._prune()
+
+    def _prune(self) -> None:
+        """A busy target stays, or its address could come back and be dialled a second time."""
+        wanted = {a for each in self._books.values() for known in each.values() for a in known}
+        self._targets = {
+            address: target
+            for address, target in self._targets.items()
+            if address in wanted or target.busy or target.source == AddressSource.GIVEN
+        }
+
+
+def _attempt(target: DialTarget) -> DialAttempt:
+    return DialAttempt(str(target.address), target.source, target.outcome, target.detail)

@@ -3,20 +3,25 @@
 import errno
 import os
 import socket
+import ssl
 import threading
 from collections.abc import Callable
 from functools import partial
 
 from potluck.core.errors import InvalidRequestError
-from potluck.mesh.addresses import IP, Address, interface_ips, listening_ips
-from potluck.mesh.credentials import Credentials
-from potluck.mesh.diagnosis import Outcome
-from potluck.mesh.directory import Directory, Target
-from potluck.mesh.frames import Frame, Kind
-from potluck.mesh.knock import knock
-from potluck.mesh.roster import Contact, Roster
-from potluck.mesh.sessions import Dialled, Listener
-from potluck.mesh.wire import Wire
+from potluck.mesh.addresses import (
+    IP,
+    Address,
+    AddressBook,
+    DialTarget,
+    interface_ips,
+    listening_ips,
+)
+from potluck.mesh.diagnosis import DialOutcome
+from potluck.mesh.peers import ConnectionState, PeerTable
+from potluck.mesh.protocol import Frame, FrameKind
+from potluck.mesh.stream import Connection
+from potluck.mesh.transport import Credentials, Dialler, Listener
 from potluck.threads import ThreadPool
 
 _CLOSE_TIMEOUT_S = 1.5
@@ -59,8 +64,8 @@ class Connector:
         self,
         credentials: Credentials,
         listener: Listener,
-        roster: Roster,
-        directory: Directory,
+        roster: PeerTable,
+        directory: AddressBook,
         bind: IP,
         confined: bool,
         wake: Callable[[], None],
@@ -86,10 +91,10 @@ class Connector:
             if not self._dialling.post(partial(self._look_up if look_up else self._try, target)):
                 self._directory.release(target)
 
-    def open_bulk(self, parent: Wire) -> None:
+    def open_bulk(self, parent: Connection) -> None:
         """Gets a second connection along `parent`'s path, from whichever side can dial it."""
         if not parent.dialled:
-            parent.put(Frame(Kind.WANT_BULK))
+            parent.put(Frame(FrameKind.WANT_BULK))
             return
         with self._lock:
             if parent.id in self._bulk_pending:
@@ -124,12 +129,14 @@ class Connector:
     def _on_incoming(self, wire_id: int, frame: Frame) -> None:
         if wire_id not in self._roster.contacts:
             put = self._listener.put_to(wire_id)
-            wire = Wire(wire_id, put, lambda: None, Address(self._listener.host(wire_id), 0), False)
-            if frame.kind != Kind.CHALLENGE:
+            wire = Connection(
+                wire_id, put, lambda: None, Address(self._listener.host(wire_id), 0), False
+            )
+            if frame.kind != FrameKind.CHALLENGE:
                 wire.close()  # We gave this connection up, and the other side hasn't noticed.
                 return
             report = partial(self._directory.report_incoming, wire.remote.host)
-            self._roster.add(Contact(wire, report))
+            self._roster.add(ConnectionState(wire, report))
         self._roster.on_frame(wire_id, frame)
 
     def _on_lost(self, wire_id: int) -> None:
@@ -137,14 +144,14 @@ class Connector:
         if contact and not contact.wire.dialled:
             self._roster.lose(contact.wire)
 
-    def _look_up(self, name: Target) -> None:
+    def _look_up(self, name: DialTarget) -> None:
         try:
             self._directory.looked_up(name, name.address.resolve())
         finally:
             self._directory.release(name)
             self._wake()
 
-    def _try(self, target: Target) -> None:
+    def _try(self, target: DialTarget) -> None:
         report = partial(self._directory.report, target)
         release = partial(self._directory.release, target)
         connected = False
@@ -153,11 +160,14 @@ class Connector:
             for address in self._candidates(target.address, report):
                 # A knock costs the listener a pause, so a first attempt goes without. Later ones
                 # knock first, as that is far cheaper than a session that fails.
-                failure = knock(address, self._credentials) if target.failures else None
+                failure = diagnose_address(address, self._credentials) if target.failures else None
                 if failure is None:
                     if connected := self._dial(address, report, release):
                         return
-                    failure = knock(address, self._credentials) or (Outcome.NO_ANSWER, "")
+                    failure = diagnose_address(address, self._credentials) or (
+                        DialOutcome.NO_ANSWER,
+                        "",
+                    )
                 failures.append(failure)
             if failures:
                 report(*failures[0])
@@ -166,17 +176,19 @@ class Connector:
                 release()
 
     def _candidates(
-        self, address: Address, report: Callable[[Outcome, str], None]
+        self, address: Address, report: Callable[[DialOutcome, str], None]
     ) -> list[Address]:
         if not self._may_dial(address):
-            report(Outcome.NOT_TRIED, "--bind on loopback with --no-discovery keeps a node local")
+            report(
+                DialOutcome.NOT_TRIED, "--bind on loopback with --no-discovery keeps a node local"
+            )
         elif found := address.resolve()[:_MAX_CANDIDATES]:
             own = [each for each in found if self._is_own(each)]
             if own == found:
-                report(Outcome.SELF, "")
+                report(DialOutcome.SELF, "")
             return [each for each in found if each not in own]
         else:
-            report(Outcome.UNKNOWN_NAME, "")
+            report(DialOutcome.UNKNOWN_NAME, "")
         return []
 
     def _may_dial(self, address: Address) -> bool:
@@ -189,15 +201,15 @@ class Connector:
     def _dial(
         self,
         address: Address,
-        report: Callable[[Outcome, str], None],
+        report: Callable[[DialOutcome, str], None],
         over: Callable[[], None],
-        parent: Wire | None = None,
+        parent: Connection | None = None,
         *,
         stand_in: bool = False,
     ) -> bool:
         """True if a connection was made; `over` is then called when it ends."""
         try:
-            session = Dialled(self._credentials, address)
+            session = Dialler(self._credentials, address)
         except ConnectionError:
             return False
 
@@ -205,7 +217,40 @@ class Connector:
             self._closing.post(session.close)
             over()
 
-        wire = Wire(session.id, session.put, release, address, dialled=True)
+        wire = Connection(session.id, session.put, release, address, dialled=True)
         session.start(partial(self._roster.on_frame, wire.id), partial(self._roster.lose, wire))
-        self._roster.add(Contact(wire, report, parent, stand_in_s=0.0 if stand_in else None))
+        self._roster.add(
+            ConnectionState(wire, report, parent, stand_in_s=0.0 if stand_in else None)
+        )
         return True
+
+
+# JOINED: Finds out, without presenting anything, what listens at an address that zenoh couldn't dial.
+
+_TIMEOUT_S = 2.5  # Windows takes two seconds to report a refusal.
+
+
+def diagnose_address(address: Address, credentials: Credentials) -> tuple[DialOutcome, str] | None:
+    """Why dialling can't work, or None if the address shows one of our cluster's certificates."""
+    try:
+        connection = socket.create_connection((address.host, address.port), _TIMEOUT_S)
+    except ConnectionRefusedError:
+        return DialOutcome.REFUSED, ""
+    except TimeoutError:
+        return DialOutcome.NO_ANSWER, ""
+    except OSError as error:
+        return DialOutcome.NO_ROUTE, error.strerror or ""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE  # The certificate is only looked at.
+    try:
+        with connection, context.wrap_socket(connection) as secured:
+            certificate = secured.getpeercert(binary_form=True) or b""
+    except TimeoutError:
+        return DialOutcome.NO_ANSWER, "the port is open: a frozen node, or not a Potluck mesh port"
+    except OSError:
+        return DialOutcome.NOT_POTLUCK, ""
+    whose = credentials.classify(certificate)
+    if whose == "ours":
+        return None
+    return DialOutcome.NOT_POTLUCK if whose == "foreign" else DialOutcome.OTHER_SECRET, ""

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class Source(StrEnum):
+class AddressSource(StrEnum):
     GIVEN = "given by --peer or an invitation"
     NAMED = "an address of a name that was given"
     MDNS = "found by mDNS"
@@ -15,7 +15,7 @@ class Source(StrEnum):
     INCOMING = "it dialled this node"
 
 
-class Outcome(StrEnum):
+class DialOutcome(StrEnum):
     TRYING = "still trying"
     CONNECTED = "connected"
     LOST = "the connection was lost"
@@ -32,10 +32,10 @@ class Outcome(StrEnum):
     NOT_TRIED = "not tried"
 
 
-class Attempt(Struct, frozen=True):
+class DialAttempt(Struct, frozen=True):
     address: str
-    source: Source
-    outcome: Outcome
+    source: AddressSource
+    outcome: DialOutcome
     detail: str = ""
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ class Attempt(Struct, frozen=True):
         return f"{self.address} ({self.source}): {self.outcome}{detail}"
 
 
-class Reach(Struct, frozen=True):
+class Reachability(Struct, frozen=True):
     """Which side can open a connection to the other. Either one carries traffic both ways."""
 
     id: str
@@ -57,13 +57,13 @@ Multicast = Literal["off", "works", "silent", "failed"]
 
 _JOIN = "run `potluck invite` on a member, and its line on the machine that should join"
 _REMEDIES = {
-    Outcome.REFUSED: "Nothing listens there: start `potluck up` on it, and check its --mesh-port "
+    DialOutcome.REFUSED: "Nothing listens there: start `potluck up` on it, and check its --mesh-port "
     "and --bind.",
-    Outcome.UNKNOWN_NAME: "Check the name's spelling, or give an IP address.",
-    Outcome.OTHER_SECRET: f"To be one cluster, {_JOIN}.",
-    Outcome.OTHER_VERSION: "Install the same version of Potluck on both.",
-    Outcome.NOT_POTLUCK: "Give that node's --mesh-port, not its HTTP port.",
-    Outcome.DUPLICATE: "One's POTLUCK_HOME is a copy of the other's: delete identity.json in the "
+    DialOutcome.UNKNOWN_NAME: "Check the name's spelling, or give an IP address.",
+    DialOutcome.OTHER_SECRET: f"To be one cluster, {_JOIN}.",
+    DialOutcome.OTHER_VERSION: "Install the same version of Potluck on both.",
+    DialOutcome.NOT_POTLUCK: "Give that node's --mesh-port, not its HTTP port.",
+    DialOutcome.DUPLICATE: "One's POTLUCK_HOME is a copy of the other's: delete identity.json in the "
     "copy and join again.",
 }
 
@@ -73,8 +73,8 @@ class Diagnosis(Struct, frozen=True):
     addresses: tuple[str, ...]
     loopback_only: bool
     system: Literal["linux", "wsl", "macos", "windows"]
-    attempts: tuple[Attempt, ...]
-    peers: tuple[Reach, ...]
+    attempts: tuple[DialAttempt, ...]
+    peers: tuple[Reachability, ...]
     discovery: bool
     multicast: Multicast
     multicast_error: str
@@ -82,7 +82,7 @@ class Diagnosis(Struct, frozen=True):
 
     def advice(self) -> list[str]:
         """For a node that is alone, all it tried and what to check. Otherwise only the faults."""
-        faults = (Outcome.OTHER_SECRET, Outcome.OTHER_VERSION, Outcome.DUPLICATE)
+        faults = (DialOutcome.OTHER_SECRET, DialOutcome.OTHER_VERSION, DialOutcome.DUPLICATE)
         lines = [
             f"{attempt}. {_REMEDIES.get(attempt.outcome, '')}".rstrip()
             for attempt in self.attempts
@@ -101,7 +101,7 @@ class Diagnosis(Struct, frozen=True):
             return [*lines, "This node listens on loopback only. For other machines, drop --bind."]
         return [*lines, *self._discovery_advice(), *self._network_advice()]
 
-    def _one_way(self, peer: Reach) -> str:
+    def _one_way(self, peer: Reachability) -> str:
         if peer.outbound:
             blocked = f"{peer.name} can't dial this node (check that TCP port {self.port} is open)"
         else:

@@ -16,8 +16,8 @@ from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
 from zeroconf import ServiceStateChange as Change
 
 from potluck.mesh.addresses import IP, MAX_PER_NODE, Address, parse_all
-from potluck.mesh.credentials import Credentials
 from potluck.mesh.diagnosis import Multicast
+from potluck.mesh.transport import Credentials
 
 SERVICE = "_potluck._tcp.local."
 _GROUP = ("224.0.0.251", 5353)

@@ -1,12 +1,16 @@
 """Who this node is, and the secret that makes its cluster."""
 
+import base64
 import hashlib
+import ipaddress
 import logging
+import re
 import secrets
 import sys
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import Annotated
 
@@ -17,11 +21,38 @@ from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.disk import Versioned, read_versioned, unwritable, write_versioned
-from potluck.mesh import lineage
+from potluck.mesh.addresses import MEMBERS_FILE, Address
+
+# JOINED: Secrets that know what they replace, so that an old one left in a script can't undo a rotation.
+# JOINED: A rotated secret is a random one, a mark of the cluster's first secret, and a count of rotations.
+
+RANDOM_SECRET_BYTES = 15
+
+_ROTATED = re.compile(r"[a-z2-7]{24}-([0-9a-f]{8})-([1-9][0-9]{0,8})")
+
+
+def new_secret() -> str:
+    return base64.b32encode(secrets.token_bytes(RANDOM_SECRET_BYTES)).decode().lower()
+
+
+def next_secret(secret: str) -> str:
+    family, count = _descent(secret)
+    return f"{new_secret()}-{family}-{count + 1}"
+
+
+def supersedes(secret: str, other: str) -> bool:
+    (family, count), (other_family, other_count) = _descent(secret), _descent(other)
+    return family == other_family and count > other_count
+
+
+def _descent(secret: str) -> tuple[str, int]:
+    if match := _ROTATED.fullmatch(secret):
+        return match[1], int(match[2])
+    return hashlib.sha256(b"potluck family\0" + secret.encode()).hexdigest()[:8], 0
+
 
 IDENTITY_FILE = "identity.json"
 IDENTITY_VERSION = 1
-MEMBERS_FILE = "members.json"
 MIN_SECRET_CHARACTERS = 8
 MAX_SECRET_BYTES = 1024
 _KEPT_SECRETS = 16
@@ -101,11 +132,11 @@ def _read(path: Path) -> _Stored | None:
 
 
 def _updated(stored: _Stored | None, given: str | None) -> _Stored:
-    stored = stored or _Stored(IDENTITY_VERSION, "", given or lineage.new_secret())
+    stored = stored or _Stored(IDENTITY_VERSION, "", given or new_secret())
     if stored.key is None:  # Also in a file from before nodes had keys.
         key = secrets.token_bytes(32)
         stored = replace(stored, key=key, node_id=id_of(public_key(key)))
-    if given is None or lineage.replaces(stored.secret, given):
+    if given is None or supersedes(stored.secret, given):
         return stored
     previous = tuple(old for old in (stored.secret, *stored.previous_secrets) if old != given)
     return replace(stored, secret=given, invited=True, previous_secrets=previous[:_KEPT_SECRETS])
@@ -125,3 +156,97 @@ def clean_secret(secret: str) -> str:
             "`potluck invite` instead."
         )
     return secret
+
+
+# JOINED: The word that `potluck invite` prints: the cluster's secret and where to find a member.
+# JOINED: It is `pl`, a version digit, and base 32 of: the secret, each address, and a checksum.
+
+_PREFIX = "pl1"
+_CHECKSUM_BYTES = 4
+_MAX_CHARACTERS = 16_384
+_IPV4, _IPV6, _NAME = range(3)
+_RANDOM_SECRET = re.compile(f"[a-z2-7]{{{RANDOM_SECRET_BYTES * 8 // 5}}}")
+_AGAIN = "Run `potluck invite` on a member and copy the whole line."
+
+
+@dataclass(frozen=True)
+class Invitation:
+    secret: str = field(repr=False)
+    addresses: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "addresses", tuple(self.addresses))
+
+    def code(self) -> str:
+        if _RANDOM_SECRET.fullmatch(self.secret):
+            body = bytes(2) + base64.b32decode(self.secret.upper())
+        else:
+            body = _counted(self.secret)
+        body += b"".join(_pack(Address.parse(text, "--advertise")) for text in self.addresses)
+        return _PREFIX + base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
+
+    @classmethod
+    def parse(cls, code: str) -> "Invitation":
+        word = re.sub(r"[\s\\'\"`\u2018\u2019\u201c\u201d\ufeff\u200b]", "", code).lower()
+        word = word.rpartition("--join")[2].removeprefix("=")  # The whole line was pasted.
+        if len(word) > _MAX_CHARACTERS or not re.match(r"pl[1-9]", word):
+            raise InvalidRequestError(f"That isn't an invitation: they start {_PREFIX}. {_AGAIN}")
+        if not word.startswith(_PREFIX):
+            raise InvalidRequestError("That invitation is from a newer Potluck. Upgrade this one.")
+        try:
+            return cls._decode(word.removeprefix(_PREFIX))
+        except (ValueError, InvalidRequestError):
+            raise InvalidRequestError(
+                f"The invitation is cut short or mistyped. {_AGAIN}"
+            ) from None
+
+    @classmethod
+    def _decode(cls, digits: str) -> "Invitation":
+        raw = base64.b32decode(digits.upper() + "=" * (-len(digits) % 8))
+        body = raw[:-_CHECKSUM_BYTES]
+        if raw[-_CHECKSUM_BYTES:] != _checksum(body):
+            raise ValueError("wrong checksum")
+        source = BytesIO(body)
+        secret = _take_counted(source)
+        secret = secret or base64.b32encode(_take(source, RANDOM_SECRET_BYTES)).decode().lower()
+        addresses = []
+        while source.tell() < len(body):
+            addresses.append(str(Address.parse(str(_unpack(source)), "--join")))
+        return cls(secret, tuple(addresses))
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest()[:_CHECKSUM_BYTES]
+
+
+def _counted(text: str) -> bytes:
+    return len(text.encode()).to_bytes(2) + text.encode()
+
+
+def _pack(address: Address) -> bytes:
+    ip = address.ip
+    if ip is None or "%" in address.host:
+        host = bytes([_NAME]) + _counted(address.host)
+    else:
+        host = bytes([_IPV4 if ip.version == 4 else _IPV6]) + ip.packed
+    return host + address.port.to_bytes(2)
+
+
+def _unpack(source: BytesIO) -> Address:
+    kind = _take(source, 1)[0]
+    if kind == _NAME:
+        host = _take_counted(source)
+    else:
+        host = str(ipaddress.ip_address(_take(source, 4 if kind == _IPV4 else 16)))
+    return Address(host, int.from_bytes(_take(source, 2)))
+
+
+def _take_counted(source: BytesIO) -> str:
+    return _take(source, int.from_bytes(_take(source, 2))).decode()
+
+
+def _take(source: BytesIO, count: int) -> bytes:
+    data = source.read(count)
+    if len(data) < count:
+        raise ValueError("cut short")
+    return data

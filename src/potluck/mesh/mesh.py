@@ -18,18 +18,17 @@ from msgspec import Struct
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.hardware import Link
 from potluck.core.protocol import Method
-from potluck.mesh.addresses import DEFAULT_PORT, Address, parse_bind
+from potluck.mesh.addresses import DEFAULT_PORT, Address, AddressBook, parse_bind
 from potluck.mesh.connector import listen
-from potluck.mesh.credentials import Credentials
-from potluck.mesh.diagnosis import Diagnosis, Reach
-from potluck.mesh.directory import Directory
-from potluck.mesh.frames import MAX_NAME_BYTES, Card, Kind
+from potluck.mesh.diagnosis import Diagnosis, Reachability
 from potluck.mesh.identity import Identity
-from potluck.mesh.member import Member
+from potluck.mesh.peers import PeerSession
+from potluck.mesh.protocol import MAX_NAME_BYTES, FrameKind, Greeting
 from potluck.mesh.rotation import Rotation
 from potluck.mesh.rpc import Rpc
+from potluck.mesh.runtime import MeshRuntime
 from potluck.mesh.stream import check_size
-from potluck.mesh.upkeep import Upkeep
+from potluck.mesh.transport import Credentials
 from potluck.threads import ThreadPool
 
 Q = TypeVar("Q")
@@ -53,7 +52,7 @@ class Peer(Struct, frozen=True):
     address: str
     incarnation: str  # New each time its process starts.
     link: Link
-    bond: int  # New each time it is listed. If this changed, messages may have been lost.
+    session_id: int  # New each time it is listed. If this changed, messages may have been lost.
 
 
 class Mesh:
@@ -69,7 +68,7 @@ class Mesh:
         self._channels: dict[bytes, Callable[[str, bytes], None]] = {}
         self._loopback = ThreadPool("loopback", threads=1, backlog=65_536)
         self._watchers: list[Callable[[], None]] = []
-        self._upkeep: Upkeep | None = None
+        self._upkeep: MeshRuntime | None = None
         self.rotations = 0
         self._staying: Collection[str] | None = None  # While the secret is changing.
         self._closed = False
@@ -124,11 +123,11 @@ class Mesh:
         try:
             text = settings.advertise
             advertise = Address.parse(text, "--advertise", port) if text else None
-            self._directory = Directory(self._home, given, only)
-            self._upkeep = Upkeep(
+            self._directory = AddressBook(self._home, given, only)
+            self._upkeep = MeshRuntime(
                 credentials,
                 listener,
-                Card(settings.name, settings.version, self.id, self.incarnation, port, ()),
+                Greeting(settings.name, settings.version, self.id, self.incarnation, port, ()),
                 self._directory,
                 self._rpc,
                 self._dispatch,
@@ -165,15 +164,17 @@ class Mesh:
         """Of the likeliest of those."""
         return next((Address.parse(text, "").host for text in self.addresses()), "127.0.0.1")
 
-    def bond(self, peer: str) -> int | None:
+    def session_id(self, peer: str) -> int | None:
         """As in `peers`, or None for one that isn't listed."""
         member = self._listed().get(peer)
-        return member.bond if member else None
+        return member.session_id if member else None
 
     def peers(self) -> dict[str, Peer]:
         """The other members to which a round trip works, by id."""
         return {
-            key: Peer(key, m.card.name, str(wire.remote), m.card.incarnation, wire.link(), m.bond)
+            key: Peer(
+                key, m.card.name, str(wire.remote), m.card.incarnation, wire.link(), m.session_id
+            )
             for key, m in self._listed().items()
             if (wire := m.stream.wire)
         }
@@ -194,7 +195,9 @@ class Mesh:
         payload = bytes(payload)  # Free for bytes. A buffer could change while it awaits its ack.
         check_size(channel, payload)
         if member := self._member(peer, bulk=bulk):
-            (member.bulk if bulk else member.stream).send(Kind.MESSAGE, channel.encode(), payload)
+            (member.bulk if bulk else member.stream).send(
+                FrameKind.MESSAGE, channel.encode(), payload
+            )
         elif not self._loopback.post(partial(self._dispatch, peer, channel.encode(), payload)):
             raise UnavailableError("This node isn't keeping up with its own messages.")
 
@@ -248,15 +251,15 @@ class Mesh:
             else (),
         )
 
-    def _running(self) -> Upkeep:
+    def _running(self) -> MeshRuntime:
         assert self._upkeep, "The mesh hasn't started"
         return self._upkeep
 
-    def _listed(self) -> dict[str, Member]:
+    def _listed(self) -> dict[str, PeerSession]:
         listed, staying = self._upkeep.roster.listed if self._upkeep else {}, self._staying
         return listed if staying is None else {id: m for id, m in listed.items() if id in staying}
 
-    def _member(self, peer: str, *, bulk: bool) -> Member | None:
+    def _member(self, peer: str, *, bulk: bool) -> PeerSession | None:
         """None for this node itself."""
         if self._closed:
             raise UnavailableError("This node is stopping.")
@@ -282,9 +285,9 @@ class Mesh:
                 _log.exception("A callback for changed peers failed")
 
 
-def _reach(member: Member) -> Reach:
+def _reach(member: PeerSession) -> Reachability:
     directions = {wire.dialled for wire in member.wires if wire.works}
-    return Reach(member.card.id, member.card.name, True in directions, False in directions)
+    return Reachability(member.card.id, member.card.name, True in directions, False in directions)
 
 
 def _system() -> Literal["linux", "wsl", "macos", "windows"]:

@@ -23,7 +23,7 @@ from msgspec import Struct
 
 from potluck.core.errors import BusyError, InvalidRequestError, PotluckError, UnavailableError
 from potluck.core.protocol import Method
-from potluck.mesh import lineage
+from potluck.mesh import identity as lineage
 from potluck.mesh.identity import Identity, id_of, load_identity, public_key
 from potluck.threads import BACKGROUND
 
@@ -66,7 +66,7 @@ class Rotation:
         """Blocks. Gives, for each member to keep that didn't come along, the reason."""
         others = set(keep) - {self._identity.node_id}
         handover = _Handover(
-            lineage.successor(self._identity.secret), frozenset({*others, self._identity.node_id})
+            lineage.next_secret(self._identity.secret), frozenset({*others, self._identity.node_id})
         )
         self._adopt(handover)
         try:
@@ -109,7 +109,7 @@ class Rotation:
         if not self._turn.acquire(blocking=False):
             raise BusyError("The secret is being changed already. Wait for that to end.")
         try:
-            if not lineage.replaces(handover.secret, self._identity.secret):
+            if not lineage.supersedes(handover.secret, self._identity.secret):
                 raise InvalidRequestError("The new secret doesn't follow from the present one.")
             self._identity = load_identity(self._home, handover.secret)
         except BaseException:

@@ -22,8 +22,8 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.protocol import Method
-from potluck.mesh.frames import Frame, Kind
-from potluck.mesh.member import Member
+from potluck.mesh.peers import PeerSession
+from potluck.mesh.protocol import Frame, FrameKind
 from potluck.mesh.stream import check_size
 from potluck.threads import ThreadPool
 
@@ -31,7 +31,7 @@ _MAX_SERVED_ON_LOOP = 1024
 
 Q = TypeVar("Q")
 A = TypeVar("A")
-_Respond = Callable[[Kind, bytes], None]
+_Respond = Callable[[FrameKind, bytes], None]
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 class _Call:
     """A call that awaits its response. A `member` of None is this node itself."""
 
-    member: Member | None
+    member: PeerSession | None
     method: Method[Any, Any]
     deadline: float
     future: Future[Any]
@@ -85,7 +85,7 @@ class Rpc:
             lambda: _encode(method, handler(_request(method, payload)))
         )
 
-    def call(self, member: Member | None, method: Method[Q, A], request: Q) -> Future[A]:
+    def call(self, member: PeerSession | None, method: Method[Q, A], request: Q) -> Future[A]:
         name, payload = method.name.encode(), _encode(method, request)
         number, future = next(self._numbers), Future[A]()
         self._calls[number] = _Call(member, method, time.monotonic() + method.timeout_s, future)
@@ -94,21 +94,21 @@ class Rpc:
             return future
         try:
             stream = member.bulk if method.bulk else member.stream
-            stream.send(Kind.REQUEST, name, payload, number)
+            stream.send(FrameKind.REQUEST, name, payload, number)
         except UnavailableError as error:
             self._fail(number, error)
         return future
 
-    def receive(self, member: Member, bulk: bool, frame: Frame) -> None:
-        if frame.kind == Kind.REQUEST:
+    def receive(self, member: PeerSession, bulk: bool, frame: Frame) -> None:
+        if frame.kind == FrameKind.REQUEST:
             stream, number = member.bulk if bulk else member.stream, frame.token
 
-            def respond(kind: Kind, payload: bytes) -> None:
+            def respond(kind: FrameKind, payload: bytes) -> None:
                 with contextlib.suppress(UnavailableError):  # The caller has gone.
                     stream.send(kind, b"", payload, number)
 
             self._handle(frame.name, bytes(frame.payload), respond)
-        elif frame.kind in (Kind.REPLY, Kind.FAILURE):
+        elif frame.kind in (FrameKind.REPLY, FrameKind.FAILURE):
             self._complete(frame.token, frame.kind, bytes(frame.payload))
 
     def expire(self, now: float) -> None:
@@ -119,7 +119,7 @@ class Rpc:
                 message = f"{who} didn't answer {method.name} in {method.timeout_s:g} s."
                 self._fail(number, UnavailableError(message))
 
-    def abandon(self, member: Member) -> None:
+    def abandon(self, member: PeerSession) -> None:
         for number, call in self._calls.copy().items():
             if call.member is member:
                 self._fail(number, UnavailableError(f"{member.card.name} has left the cluster."))
@@ -138,7 +138,7 @@ class Rpc:
                 log.error("The handler of %s failed", method, exc_info=error)
                 kind = type(error).__name__
                 error = PotluckError(f"{method} failed with {kind}. See the serving node's log.")
-            respond(Kind.FAILURE, msgspec.msgpack.encode(error.failure()))
+            respond(FrameKind.FAILURE, msgspec.msgpack.encode(error.failure()))
 
         def finish(future: Future[bytes]) -> None:
             if future.cancelled():
@@ -146,7 +146,7 @@ class Rpc:
             elif error := future.exception():
                 fail(error)
             else:
-                respond(Kind.REPLY, future.result())
+                respond(FrameKind.REPLY, future.result())
 
         try:
             if name not in self._handlers:
@@ -159,13 +159,13 @@ class Rpc:
         if (call := self._calls.get(number)) is None:
             return
         try:
-            expected = call.method.response if kind == Kind.REPLY else Failure
+            expected = call.method.response if kind == FrameKind.REPLY else Failure
             response = msgspec.msgpack.decode(payload, type=expected)
         except _UNREADABLE:
             message = "A member's response can't be read. Run one version on all of them."
             self._fail(number, UnavailableError(message))
             return
-        if kind != Kind.REPLY:
+        if kind != FrameKind.REPLY:
             self._fail(number, response.error())
         elif self._calls.pop(number, None):
             with contextlib.suppress(InvalidStateError):  # Its caller has cancelled it.

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from potluck.core.errors import BadModelError, DiskError, ModelNotFoundError
-from potluck.core.progress import Progress, Report
 from potluck.core.units import format_size
+from potluck.core.views import Progress, Report
 from potluck.models import local
 from potluck.models.choice import choose
 from potluck.models.convert import convert

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import BusyError, DiskError, ModelNotFoundError
-from potluck.core.progress import Progress, Report
+from potluck.core.views import Progress, Report
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.holdings import Holdings, has_changed, source_paths
 from potluck.models.hub.client import settings_from_environment

@@ -19,8 +19,8 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
-from potluck.core.progress import Phase, Progress, Report
 from potluck.core.units import KIB
+from potluck.core.views import Phase, Progress, Report
 from potluck.models.convert import convert
 from potluck.models.folder import read_range
 from potluck.models.gguf.header import TensorInfo

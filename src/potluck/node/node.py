@@ -25,15 +25,11 @@ from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedReque
 from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
 from potluck.engine.installation import has_extra
 from potluck.engine.quantise import quantise
-from potluck.jobhost.board import brief
-from potluck.jobhost.logs import Logs
-from potluck.jobhost.process import HostEnvironment
+from potluck.jobhost.processes import HostEnvironment, WorkerHost
 from potluck.jobhost.router import PacketRouter
-from potluck.jobhost.service import JobService
-from potluck.jobhost.store import JobStore
-from potluck.jobhost.workers import Workers
-from potluck.mesh.identity import load_identity
-from potluck.mesh.invitation import Invitation
+from potluck.jobhost.service import JobService, with_thinned_curves
+from potluck.jobhost.store import JobLogs, JobStore
+from potluck.mesh.identity import Invitation, load_identity
 from potluck.mesh.mesh import Mesh, MeshSettings
 from potluck.models.library import Library, Manifest
 from potluck.node import doctor
@@ -100,9 +96,9 @@ class Node:
         )
         store, switchboard = JobStore(self._home.path), PacketRouter(mesh, settings.name)
         premises = HostEnvironment(
-            settings.name, threads, mesh, sync, switchboard, Logs(store.folder)
+            settings.name, threads, mesh, sync, switchboard, JobLogs(store.folder)
         )
-        workers = Workers(premises, self._hardware.limits(), coordinator.unload)
+        workers = WorkerHost(premises, self._hardware.limits(), coordinator.unload)
         self._jobs = JobService(premises, workers, store)
         self._stages = StageManager(
             around, self._hardware.limits(), standby=not settings.no_standby
@@ -235,7 +231,7 @@ class Node:
             tuple(self._mesh.diagnosis().advice()),
             tuple(self._journal.events),
             describe.stuck(cluster),
-            tuple(map(brief, self.jobs())),
+            tuple(map(with_thinned_curves, self.jobs())),
         )
 
     def models(self) -> list[ModelView]:

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from potluck.core.encodings import encoding_of
 from potluck.core.errors import InvalidRequestError
+from potluck.core.units import encoding_of
 
 _MAX_BYTES = 1 << 16
 # A secret that Potluck made has no digit 1, so it is never taken for an invitation.

@@ -13,10 +13,8 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from potluck.core.encodings import encoding_of
 from potluck.core.errors import InvalidRequestError
-from potluck.core.hosts import is_loopback
-from potluck.core.units import MIB, parse_size
+from potluck.core.units import MIB, encoding_of, is_loopback, parse_size
 from potluck.node.load_entry import parse_entry
 from potluck.node.secret_file import is_invitation, read_secret
 

@@ -6,11 +6,10 @@ from difflib import get_close_matches
 from itertools import permutations, product
 from typing import Any, get_args
 
-from potluck.core.encodings import encoding_of
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import CPU, RAM, Device, Link, Links, Machine, Speed
 from potluck.core.shape import Family
-from potluck.core.units import MIB, parse_size
+from potluck.core.units import MIB, encoding_of, parse_size
 
 VERSION = 1
 MAX_BYTES = MIB

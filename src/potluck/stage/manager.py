@@ -15,7 +15,7 @@ from potluck.cluster.reconcile import Assignment, Reconciler, memory_of
 from potluck.cluster.state import Cluster, StageReport, StageSpec
 from potluck.core.errors import CancelledError, DiskError, Failure, PotluckError, UnavailableError
 from potluck.core.hardware import CPU
-from potluck.core.progress import Progress
+from potluck.core.views import Progress
 from potluck.engine.host import cpu_tuning
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library

@@ -11,7 +11,7 @@ from potluck.cluster.reconcile import Assignment
 from potluck.cluster.state import Deployment, ModelRef
 from potluck.core.errors import CancelledError, PotluckError, UnavailableError
 from potluck.core.memory import batch_rows, sequence_slots
-from potluck.core.progress import Progress, Report
+from potluck.core.views import Progress, Report
 from potluck.engine.stage import StageOptions
 from potluck.models.architectures.layout import TABLE
 from potluck.models.drafts import DRAFT_CONTEXT

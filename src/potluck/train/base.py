@@ -12,7 +12,7 @@ import torch
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.core.progress import Report
+from potluck.core.views import Report
 from potluck.models.ancestry import cached_repository
 from potluck.models.convert.adapter import Adapted
 from potluck.models.convert.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter

@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from potluck.core.errors import DiskError, PotluckError, UnavailableError
-from potluck.core.progress import Progress, Report
 from potluck.core.units import format_size
+from potluck.core.views import Progress, Report
 from potluck.disk import replacing
 from potluck.models.hub.client import HubSettings
 from potluck.models.inspection import Original

@@ -41,8 +41,7 @@ class Service:
 def define(settings: Settings, flags: Mapping[str, object], secrets_folder: Path) -> Service:
     """What came from flags or variables is carried. The node reads config.toml by itself."""
     # Imported here, so that other commands start quickly.
-    from potluck.mesh.identity import clean_secret
-    from potluck.mesh.invitation import Invitation
+    from potluck.mesh.identity import Invitation, clean_secret
 
     given = read_environment().keys() | {name.replace("_", "-") for name in flags}
     values = {key: value for key, value in msgspec.to_builtins(settings).items() if key in given}

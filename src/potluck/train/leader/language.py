@@ -9,9 +9,9 @@ import xxhash
 from torch import Tensor
 
 from potluck.core.hardware import Links, Machine
-from potluck.core.progress import Progress
 from potluck.core.train_settings import TrainSettings
 from potluck.core.training import TrainingPlan, Workload
+from potluck.core.views import Progress
 from potluck.jobs.checkpoints import Checkpoint
 from potluck.jobs.out import CHECKPOINTS
 from potluck.planner.training import plan_more, plan_training

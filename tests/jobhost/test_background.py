@@ -14,7 +14,7 @@ import pytest
 from potluck import Client
 from potluck.cli import background
 from potluck.node.home import Home
-from tests.jobs.errand_nodes import ERRANDS, all_end, counting, errand, run, until
+from tests.jobhost.rig import SAMPLE_JOBS_ENV, all_end, counting, run, sample_job, until
 from tests.support.nodes import POTLUCK, Nodes
 from tests.support.random_models import random_model
 
@@ -42,7 +42,7 @@ class Terminal:
         self.home = Home.at(nodes.root / "a" / "home")
         own = {"POTLUCK_HOME": str(self.home.path), "POTLUCK_CACHE": str(nodes.cache)}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("POTLUCK_")}
-        self.env = inherited | ERRANDS | own | {"POTLUCK_PORT": "0", "POTLUCK_THREADS": "1"}
+        self.env = inherited | SAMPLE_JOBS_ENV | own | {"POTLUCK_PORT": "0", "POTLUCK_THREADS": "1"}
 
     def start(self, spec, program=COMMAND):
         argv = [sys.executable, "-c", program, msgspec.json.encode(spec).decode()]
@@ -70,19 +70,19 @@ def terminal(tmp_path):
 
 
 def test_it_outlives_its_command_and_passes_to_potluck_up(terminal, tmp_path):
-    command = terminal.start(errand("count", tmp_path / "out"))
+    command = terminal.start(sample_job("count", tmp_path / "out"))
     id, pids, node = terminal.counting()
     assert all(ip_address(each.laddr.ip).is_loopback for each in node.net_connections())
     assert any(line.startswith("counting  ") for line in command.stderr)
     command.send_signal(signal.SIGINT)
     assert f"`potluck jobs watch {id}`" in command.communicate()[1]
 
-    attached = terminal.start(errand("count", tmp_path / "out", resume=True))
+    attached = terminal.start(sample_job("count", tmp_path / "out", resume=True))
     line = next(line for line in attached.stderr if line.startswith("counting"))
     assert "loss 0." in line and line.endswith("1,234 tokens/s, 0:01:01 left\n")
     assert terminal.counting()[:2] == (id, pids)
 
-    up = terminal.nodes.start("a", env=ERRANDS)
+    up = terminal.nodes.start("a", env=SAMPLE_JOBS_ENV)
     terminal.nodes.wait_ready()
     all_end([node.pid, *pids])
     place = int((tmp_path / "out" / "place").read_text())
@@ -92,7 +92,7 @@ def test_it_outlives_its_command_and_passes_to_potluck_up(terminal, tmp_path):
 
 
 def test_after_a_kill_resume_takes_new_settings_and_the_node_ends_when_idle(terminal, tmp_path):
-    command = terminal.start(errand("count", tmp_path / "out"))
+    command = terminal.start(sample_job("count", tmp_path / "out"))
     id, pids, node = terminal.counting()
     command.kill()
     node.kill()
@@ -100,7 +100,7 @@ def test_after_a_kill_resume_takes_new_settings_and_the_node_ends_when_idle(term
     all_end(pids)
     assert f"{id}   paused" in terminal.potluck("jobs").stdout
 
-    command = terminal.start(errand("count", tmp_path / "out", resume=True, steps=2))
+    command = terminal.start(sample_job("count", tmp_path / "out", resume=True, steps=2))
     assert json.loads(command.communicate()[0]) == {"start": 0, "final_loss": None, "nodes": []}
     until(lambda: not background.is_running(terminal.home))
     old, new = json.loads(terminal.potluck("jobs", "--json").stdout)["jobs"]
@@ -110,7 +110,7 @@ def test_after_a_kill_resume_takes_new_settings_and_the_node_ends_when_idle(term
 
 
 def test_it_outlives_a_node_that_ends_with_its_program(terminal, tmp_path):
-    program = terminal.start(errand("count", tmp_path / "out"), SCRIPT)
+    program = terminal.start(sample_job("count", tmp_path / "out"), SCRIPT)
     assert "goes on in the background" in program.communicate()[1]
     place = int((tmp_path / "out" / "place").read_text())
     with Client(terminal.home.url.read()) as client:
@@ -118,10 +118,10 @@ def test_it_outlives_a_node_that_ends_with_its_program(terminal, tmp_path):
 
 
 def test_an_idle_model_that_a_request_loaded_makes_room(terminal, tmp_path):
-    node = terminal.nodes.start("a", memory="400M", env=ERRANDS)
+    node = terminal.nodes.start("a", memory="400M", env=SAMPLE_JOBS_ENV)
     random_model(model := tmp_path / "tiny.gguf", layers=2, context=512)
     terminal.nodes.wait_ready()
     with Client(node.url) as client:
         client.prepare(model)
-        assert run(client, errand("take_all", tmp_path / "out", ram=400 << 20)) == {}
+        assert run(client, sample_job("take_all", tmp_path / "out", ram=400 << 20)) == {}
         assert not client.status().placements

@@ -23,7 +23,7 @@ from potluck import (
 )
 from potluck.core.units import MIB
 from potluck.node.home import Home, owner_proof
-from tests.jobs.errand_nodes import ERRANDS, all_end, counting, errand, run, until
+from tests.jobhost.rig import SAMPLE_JOBS_ENV, all_end, counting, run, sample_job, until
 from tests.support.nodes import Nodes
 from tests.support.random_models import random_model
 
@@ -33,7 +33,7 @@ CAP = 400 * MIB
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
-        env = ERRANDS | {"HF_TOKEN": "hf_secret", "POTLUCK_DRAIN": 20}
+        env = SAMPLE_JOBS_ENV | {"HF_TOKEN": "hf_secret", "POTLUCK_DRAIN": 20}
         a = nodes.start("a", env=env)
         b = nodes.start("b", memory="400M", env=env, flags=["--allow-code", "--no-standby"])
         c = nodes.start("c", env=env, flags=["--no-standby"])
@@ -57,7 +57,7 @@ def test_code_runs_only_where_it_may_and_secrets_stay_with_the_leader(
     cluster, client, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    view = client.submit(errand("survey", "out", runs_code=True))
+    view = client.submit(sample_job("survey", "out", runs_code=True))
     found = client.wait_job(view.id).result
     assert view.out == str(tmp_path / "out")
     assert [found[who]["token"] for who in ("leader", "a", "b")] == ["hf_secret", None, None]
@@ -68,19 +68,19 @@ def test_code_runs_only_where_it_may_and_secrets_stay_with_the_leader(
     all_end(found[who]["pid"] for who in ("leader", "a", "b"))
     log = (cluster.b.home / "jobs" / f"{view.id}.log").read_text(encoding="utf-8")
     assert "worker: A worker prints." in log and "So does its native code." in log
-    assert run(client, errand("survey", "plain"))["c"]["code"] is False
+    assert run(client, sample_job("survey", "plain"))["c"]["code"] is False
 
 
 def test_letters_of_any_size_arrive_whole_and_in_order_even_as_last_words(client, tmp_path):
     sizes = [0, 1, 34 * MIB, 5, 140_000, 140_001, 9, 2 * MIB, 3]
-    result = run(client, errand("exchange", tmp_path / "out", sizes=sizes))
+    result = run(client, sample_job("exchange", tmp_path / "out", sizes=sizes))
     assert result["whole"] == [True] * 3
     reason, crashed = result["end"]
     assert crashed and "on b crashed with status 3" in reason and "Out of cheese" in reason
 
 
 def test_a_worker_that_freezes_crashes_or_is_dismissed_is_gone_with_its_children(client, tmp_path):
-    result = run(client, errand("mishaps", tmp_path / "out"))
+    result = run(client, sample_job("mishaps", tmp_path / "out"))
     frozen, dismissed, crashed = result["ends"]
     assert frozen == ["The worker on b froze.", True] and "froze" in result["send"]
     assert dismissed == ["It was dismissed.", False] and crashed[1]
@@ -88,15 +88,17 @@ def test_a_worker_that_freezes_crashes_or_is_dismissed_is_gone_with_its_children
 
 
 def test_workers_and_models_share_one_cap(client, tmp_path):
-    twice, grown, after = run(client, errand("memory", tmp_path / "a", ram=CAP * 2 // 3))["steps"]
+    twice, grown, after = run(client, sample_job("memory", tmp_path / "a", ram=CAP * 2 // 3))[
+        "steps"
+    ]
     assert twice.startswith("model_does_not_fit: b lacks") and grown and after is None
     random_model(model := tmp_path / "tiny.gguf", layers=2, context=512)
     until(lambda: used_on_b(client) == 0)
     client.load(model, split="b")
     with pytest.raises(DoesNotFitError):
-        run(client, errand("count", tmp_path / "b", on=["b"], ram=CAP))
+        run(client, sample_job("count", tmp_path / "b", on=["b"], ram=CAP))
     client.unload(model)
-    id = client.submit(errand("count", tmp_path / "c", on=["b"], ram=CAP)).id
+    id = client.submit(sample_job("count", tmp_path / "c", on=["b"], ram=CAP)).id
     counting(client, id)
     assert used_on_b(client) == CAP
     with pytest.raises(DoesNotFitError, match=f"jobs cancel`: {id}"):
@@ -107,14 +109,14 @@ def test_workers_and_models_share_one_cap(client, tmp_path):
 
 def test_a_refusal_fails_a_job_and_a_crash_restarts_it_a_few_times(client, tmp_path):
     with pytest.raises(BadModelError, match="That is no model"):
-        run(client, errand("refuse", tmp_path / "a"))
-    assert run(client, errand("crash", tmp_path / "b", times=1)) == {"tries": "nr"}
+        run(client, sample_job("refuse", tmp_path / "a"))
+    assert run(client, sample_job("crash", tmp_path / "b", times=1)) == {"tries": "nr"}
     with pytest.raises(PotluckError, match=r"(?s)ZeroDivisionError: by design.*4 times.*\.log"):
-        run(client, errand("crash", tmp_path / "c", times=99))
+        run(client, sample_job("crash", tmp_path / "c", times=99))
 
 
 def test_any_member_lists_and_cancels_and_a_folder_has_one_job(cluster, client, tmp_path):
-    spec = errand("count", tmp_path / "out", on=["b"])
+    spec = sample_job("count", tmp_path / "out", on=["b"])
     id = client.submit(spec).id
     pids = counting(client, id)
     (tmp_path / "link").symlink_to(tmp_path / "out")
@@ -134,7 +136,7 @@ def test_any_member_lists_and_cancels_and_a_folder_has_one_job(cluster, client, 
     assert answer["state"] == "cancelled"
     all_end(pids)
     place = int((tmp_path / "out" / "place").read_text())
-    again = errand("count", tmp_path / "out", resume=True, steps=place + 1)
+    again = sample_job("count", tmp_path / "out", resume=True, steps=place + 1)
     assert run(client, again) == {"start": place, "final_loss": None, "nodes": []}
     assert cluster.c.http.delete("/v1/jobs/none").json()["error"]["code"] == "job_not_found"
 
@@ -156,7 +158,7 @@ def test_only_the_owner_submits(cluster, client, tmp_path, monkeypatch):
     hidden = record.rename(record.with_suffix(".hidden"))  # As it is to another user.
     try:
         with pytest.raises(ForbiddenError, match="only the node's owner"):
-            client.submit(errand("refuse", out))
+            client.submit(sample_job("refuse", out))
     finally:
         hidden.rename(record)
     assert not out.exists()
@@ -182,22 +184,22 @@ def test_no_proof_goes_to_the_same_port_of_another_loopback_address(cluster, tmp
     with TCPServer(("127.0.0.2", node.port), Neighbour) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         with Client(f"http://127.0.0.2:{node.port}") as client, pytest.raises(UnavailableError):
-            client.submit(errand("refuse", tmp_path / "a"))
+            client.submit(sample_job("refuse", tmp_path / "a"))
         with Client(f"http://localhost:{node.port}") as client, pytest.raises(BadModelError):
-            run(client, errand("refuse", tmp_path / "b"))
+            run(client, sample_job("refuse", tmp_path / "b"))
         server.shutdown()
     assert shown and not any(shown)
 
 
 def test_resuming_a_running_job_with_other_settings_applies_them(client, tmp_path):
-    first = client.submit(errand("count", tmp_path / "out")).id
+    first = client.submit(sample_job("count", tmp_path / "out")).id
     until(lambda: client.job(first).status.step > 1)
-    result = run(client, errand("count", tmp_path / "out", resume=True, steps=1))
+    result = run(client, sample_job("count", tmp_path / "out", resume=True, steps=1))
     assert result["start"] > 1 and client.job(first).state == "cancelled"
 
 
 def test_a_second_cancel_ends_the_wait_for_a_checkpoint(client, tmp_path):
-    id = client.submit(errand("dawdle", tmp_path / "out")).id
+    id = client.submit(sample_job("dawdle", tmp_path / "out")).id
     until(lambda: client.job(id).status.phase == "deaf")
     with ThreadPoolExecutor() as pool:
         first = pool.submit(client.cancel_job, id)
@@ -207,7 +209,7 @@ def test_a_second_cancel_ends_the_wait_for_a_checkpoint(client, tmp_path):
 
 
 def test_a_stopping_node_keeps_its_workers_until_their_leader_has_done(cluster, client, tmp_path):
-    id = client.submit(errand("see_off", tmp_path / "out", name_of_node="b")).id
+    id = client.submit(sample_job("see_off", tmp_path / "out", name_of_node="b")).id
     until(lambda: client.job(id).status.phase == "hired")
     assert cluster.b.stop() == 0  # Well before its --drain, or it would have been killed.
     cluster.b.restart()
@@ -216,7 +218,7 @@ def test_a_stopping_node_keeps_its_workers_until_their_leader_has_done(cluster, 
 
 
 def test_a_frozen_node_is_gone_and_ends_its_workers_when_it_wakes(cluster, client, tmp_path):
-    id = client.submit(errand("count", tmp_path / "out", on=["b"])).id
+    id = client.submit(sample_job("count", tmp_path / "out", on=["b"])).id
     _, *on_b = counting(client, id)
     cluster.b.process.send_signal(signal.SIGSTOP)
     try:
@@ -230,7 +232,7 @@ def test_a_frozen_node_is_gone_and_ends_its_workers_when_it_wakes(cluster, clien
 
 
 def test_a_job_resumes_when_its_node_starts_again(cluster, client, tmp_path):
-    id = client.submit(errand("count", tmp_path / "out", on=["a"])).id
+    id = client.submit(sample_job("count", tmp_path / "out", on=["a"])).id
     first = counting(client, id)
     cluster.a.restart()
     cluster.nodes.wait_ready()
@@ -251,7 +253,7 @@ def test_a_member_without_the_extra_is_left_out(cluster, client, tmp_path):
     cluster.c.env["WITHOUT_TORCH"] = "1"
     cluster.c.restart()
     cluster.nodes.wait_ready()
-    assert "`train` extra" in run(client, errand("survey", tmp_path / "a"))["c"]["refusal"]
+    assert "`train` extra" in run(client, sample_job("survey", tmp_path / "a"))["c"]["refusal"]
     with Client(cluster.c.url) as other, pytest.raises(InvalidRequestError, match="pip install"):
-        other.submit(errand("survey", tmp_path / "b"))
+        other.submit(sample_job("survey", tmp_path / "b"))
     assert "Traceback" not in cluster.nodes.logs()

@@ -12,17 +12,94 @@ import hmac
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
-from potluck.mesh.credentials import Credentials
-from potluck.mesh.diagnosis import Outcome
-from potluck.mesh.frames import MAX_MEMBERS, Card, Frame, Introduction, Kind
-from potluck.mesh.member import STALLED_S, Member
-from potluck.mesh.stream import Stream
-from potluck.mesh.wire import Wire
+from potluck.mesh.addresses import Address
+from potluck.mesh.diagnosis import DialOutcome
+from potluck.mesh.protocol import MAX_MEMBERS, Frame, FrameKind, Greeting, Introduction
+from potluck.mesh.stream import Connection, Stream
+from potluck.mesh.transport import Credentials, Priority
+
+# JOINED: Another node while we are in touch with it: its connections, the best of them, its streams.
+
+STALLED_S = 2.0  # A connection this silent is left for one that answers.
+_RESCUE_S = 2.8  # By then a stall of 2 s is over, and there is still time for a handshake.
+_BETTER_SHARE = 0.7  # Another takes over when it costs less than this share,
+_BETTER_MS = 0.3  # less this much,
+_BETTER_FOR_S = 2.0  # for this long.
+_PROBE_AFTER_S = (0.0, 10.0, 60.0, 300.0)  # By the number of probes so far.
+_PROBED_AT_FULL_RATE = 4  # With more peers, each is probed less often, and the traffic stays.
+_QUIET_S = 1.0
+
+
+class PeerSession:
+    def __init__(
+        self, card: Greeting, deliver: Callable[["PeerSession", bool, Frame], None]
+    ) -> None:
+        self.card = card
+        # Streams count from zero for each Member, so both sides must start afresh together. Pings
+        # carry the bond; a new one shows that the other side gave us up and has started again.
+        self.session_id = secrets.randbits(63) + 1
+        self.their_bond = 0
+        self.wires: tuple[Connection, ...] = ()
+        self.stream = Stream(card.name, Priority.DATA, partial(deliver, self, False))
+        self.bulk = Stream(card.name, Priority.BULK, partial(deliver, self, True))
+        self.bulk_asked_at = float("-inf")
+        self._rival: Connection | None = None
+        self._rival_s = 0.0
+        self._rescuing = False
+
+    def choose(self, elapsed_s: float) -> None:
+        """Points the streams at the best connection."""
+        working = [wire for wire in self.wires if wire.works]
+        if not working:
+            return
+        current = self.stream.wire
+        answering = [wire for wire in working if wire.silent_s < STALLED_S]
+        if current is None or current.dead or (answering and current not in answering):
+            current = min(answering or working, key=Connection.cost_ms)
+        elif current.rates:
+            bar_ms = current.cost_ms() * _BETTER_SHARE - _BETTER_MS
+            better = [w for w in answering if w.rates and w.cost_ms() < bar_ms]
+            if self._rival not in better:
+                self._rival, self._rival_s = min(better, key=Connection.cost_ms, default=None), 0.0
+            self._rival_s += elapsed_s
+            if self._rival and self._rival_s >= _BETTER_FOR_S:
+                current = self._rival
+        self.stream.use(current)
+        self.bulk.use(current.bulk if current.bulk and current.bulk.works else None)
+
+    def due_for_rescue(self) -> set[Address]:
+        """Where to dial anew, once, when every connection has gone silent.
+
+        TCP doubles its wait after each loss, so a connection stays silent for up to twice as long
+        as its network did. A new one starts at once, and from the address that we have now.
+        """
+        working = [wire for wire in self.wires if wire.works]
+        silent = all(wire.silent_s > _RESCUE_S for wire in working)
+        due, self._rescuing = silent and not self._rescuing, silent
+        # Where an incoming connection came from may be a router, and no address of the member's.
+        return {wire.remote for wire in working if due and wire.dialled}
+
+    def due_for_probe(self, peers: int) -> Connection | None:
+        """A new connection is probed at once. Later probes wait for a pause in the traffic."""
+        now = time.monotonic()
+        quiet = now - max(self.stream.used_at, self.bulk.used_at) > _QUIET_S
+        rarity = max(1.0, peers / _PROBED_AT_FULL_RATE)
+        paths = set()  # Both sides dial, so most paths have two connections.
+        for wire in sorted(self.wires, key=lambda wire: wire is not self.stream.wire):
+            if wire.works and wire.remote not in paths:
+                paths.add(wire.remote)
+                stale = now - wire.probed_at > _PROBE_AFTER_S[len(wire.rates)] * rarity
+                if not wire.rates or (quiet and stale):
+                    return wire
+        return None
+
 
 DEAD_S = 4.6
 _PING_ACTIVE_S = 0.7
@@ -33,40 +110,42 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Contact:
+class ConnectionState:
     """A connection, and how far its handshake has come."""
 
-    wire: Wire
-    report: Callable[[Outcome, str], None]  # Hears how the handshake ends.
-    parent: Wire | None = None  # Set on a bulk connection.
+    wire: Connection
+    report: Callable[[DialOutcome, str], None]  # Hears how the handshake ends.
+    parent: Connection | None = None  # Set on a bulk connection.
     nonce: bytes | None = None  # Set while the listener has yet to prove itself.
-    member: Member | None = None
+    member: PeerSession | None = None
     stream: Stream | None = None
     refused: bool = False
     stand_in_s: float | None = None  # For how long a stand-in for stalled ones has been needless.
 
 
 @dataclass(frozen=True)
-class Events:
-    deliver: Callable[[Member, bool, Frame], None]
-    came: Callable[[Member], None]
-    went: Callable[[Member], None]
-    want_bulk: Callable[[Wire], None]
+class PeerEvents:
+    deliver: Callable[[PeerSession, bool, Frame], None]
+    came: Callable[[PeerSession], None]
+    went: Callable[[PeerSession], None]
+    want_bulk: Callable[[Connection], None]
     wake: Callable[[], None]  # Asks for a tick soon.
 
 
-class Roster:
-    def __init__(self, credentials: Credentials, card: Card, events: Events) -> None:
+class PeerTable:
+    def __init__(self, credentials: Credentials, card: Greeting, events: PeerEvents) -> None:
         self.card = card
-        self.contacts: dict[int, Contact] = {}
-        self.listed: dict[str, Member] = {}  # Replaced, never changed, so readers need no lock.
+        self.contacts: dict[int, ConnectionState] = {}
+        self.listed: dict[
+            str, PeerSession
+        ] = {}  # Replaced, never changed, so readers need no lock.
         self._credentials = credentials
         self._events = events
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, PeerSession] = {}
         self._lock = threading.Lock()
         self._closed = False
 
-    def add(self, contact: Contact) -> None:
+    def add(self, contact: ConnectionState) -> None:
         with self._lock:
             if self._closed:
                 contact.wire.close()
@@ -74,9 +153,9 @@ class Roster:
             self.contacts[contact.wire.id] = contact
             if contact.wire.dialled:
                 contact.nonce = secrets.token_bytes(32)
-                contact.wire.put(Frame(Kind.CHALLENGE, payload=contact.nonce))
+                contact.wire.put(Frame(FrameKind.CHALLENGE, payload=contact.nonce))
 
-    def lose(self, wire: Wire) -> None:
+    def lose(self, wire: Connection) -> None:
         wire.dead = True
         self._events.wake()
 
@@ -84,12 +163,12 @@ class Roster:
         contact = self.contacts.get(wire_id)
         if contact is None or contact.wire.dead:
             return
-        if contact.stream and frame.kind >= Kind.PART:
+        if contact.stream and frame.kind >= FrameKind.PART:
             contact.stream.receive(contact.wire, frame)
-        elif contact.stream and frame.kind == Kind.ACK:
+        elif contact.stream and frame.kind == FrameKind.ACK:
             contact.wire.silent_s = 0.0  # A long transfer may hold pings up.
             contact.stream.acknowledge(frame.ack)
-        elif frame.kind == Kind.BYE:
+        elif frame.kind == FrameKind.BYE:
             self.lose(contact.wire)
         else:
             with self._lock:
@@ -113,7 +192,7 @@ class Roster:
                 elif member:
                     active = wire is member.stream.wire
                     if wire.unpinged_s > (_PING_ACTIVE_S if active else _PING_SPARE_S):
-                        wire.ping(member.bond)
+                        wire.ping(member.session_id)
             for member in list(self._members.values()):
                 listed = member.card.id in self.listed
                 reachable = any(wire.works or not listed for wire in member.wires)
@@ -130,7 +209,9 @@ class Roster:
             for contact in list(self.contacts.values()):
                 self._remove(contact)
 
-    def _has_stood_in(self, contact: Contact, member: Member, elapsed_s: float) -> bool:
+    def _has_stood_in(
+        self, contact: ConnectionState, member: PeerSession, elapsed_s: float
+    ) -> bool:
         if contact.stand_in_s is None:
             return False
         # Only a connection that we dialled counts, or both sides could close theirs at once.
@@ -142,51 +223,51 @@ class Roster:
         contact.stand_in_s = contact.stand_in_s + elapsed_s if relieved else 0.0
         return contact.stand_in_s > _STAND_IN_S
 
-    def _handshake(self, contact: Contact, frame: Frame) -> None:
+    def _handshake(self, contact: ConnectionState, frame: Frame) -> None:
         wire, payload = contact.wire, bytes(frame.payload)
         if contact.nonce is not None:
             proof = self._credentials.mac("listener", contact.nonce)
-            if frame.kind == Kind.PROOF and hmac.compare_digest(payload, proof):
+            if frame.kind == FrameKind.PROOF and hmac.compare_digest(payload, proof):
                 contact.nonce = None
                 self._send_card(contact)
             else:
-                contact.report(Outcome.NOT_POTLUCK, "")
+                contact.report(DialOutcome.NOT_POTLUCK, "")
                 self.lose(wire)
-        elif frame.kind == Kind.CHALLENGE and not wire.dialled:
-            wire.put(Frame(Kind.PROOF, payload=self._credentials.mac("listener", payload)))
+        elif frame.kind == FrameKind.CHALLENGE and not wire.dialled:
+            wire.put(Frame(FrameKind.PROOF, payload=self._credentials.mac("listener", payload)))
             self._send_card(contact)
-        elif frame.kind == Kind.CARD:
+        elif frame.kind == FrameKind.GREETING:
             try:
                 refusal = self._admit(contact, payload)
             except (msgspec.DecodeError, ValueError, RecursionError):
-                refusal = Outcome.OTHER_VERSION, "its greeting can't be read"
+                refusal = DialOutcome.OTHER_VERSION, "its greeting can't be read"
             if refusal:
                 # Left open until it falls silent, so that our own card gets there.
                 contact.refused = True
                 wire.silent_s = DEAD_S - 1
                 contact.report(*refusal)
 
-    def _send_card(self, contact: Contact) -> None:
+    def _send_card(self, contact: ConnectionState) -> None:
         card = msgspec.structs.replace(
             self.card, bulk_of=contact.parent.id if contact.parent else 0
         )
-        contact.wire.put(Frame(Kind.CARD, payload=msgspec.msgpack.encode(card)))
+        contact.wire.put(Frame(FrameKind.GREETING, payload=msgspec.msgpack.encode(card)))
 
-    def _admit(self, contact: Contact, payload: bytes) -> tuple[Outcome, str] | None:
+    def _admit(self, contact: ConnectionState, payload: bytes) -> tuple[DialOutcome, str] | None:
         """Joins the connection to its member, or says why not."""
         wire = contact.wire
         them = msgspec.msgpack.decode(payload, type=Introduction)
         if them.version != self.card.version:
             detail = f"{them.name} runs {them.version}, and this node {self.card.version}"
-            return Outcome.OTHER_VERSION, detail
-        card = msgspec.msgpack.decode(payload, type=Card)
+            return DialOutcome.OTHER_VERSION, detail
+        card = msgspec.msgpack.decode(payload, type=Greeting)
         if card.id == self.card.id:
             same = card.incarnation == self.card.incarnation
-            return (Outcome.SELF, "") if same else (Outcome.DUPLICATE, card.name)
+            return (DialOutcome.SELF, "") if same else (DialOutcome.DUPLICATE, card.name)
         member = self._members.get(card.id)
         if member and member.card.incarnation != card.incarnation:
             if any(old.works and old.silent_s < STALLED_S for old in member.wires):
-                return Outcome.DUPLICATE, card.name
+                return DialOutcome.DUPLICATE, card.name
             self._drop(member)
             member = None
         if not wire.dialled:
@@ -196,57 +277,59 @@ class Roster:
                 next((w for w in member.wires if w.id == parent_id), None) if member else None
             )
             if member is None or contact.parent is None:
-                return Outcome.NO_ANSWER, ""
+                return DialOutcome.NO_ANSWER, ""
             if contact.parent.bulk:
                 self.lose(contact.parent.bulk)
             contact.parent.bulk, contact.stream = wire, member.bulk
         else:
             if member is None and len(self._members) >= MAX_MEMBERS:
-                return Outcome.NOT_TRIED, f"a cluster has at most {MAX_MEMBERS} members"
-            member = self._members[card.id] = member or Member(card, self._events.deliver)
+                return DialOutcome.NOT_TRIED, f"a cluster has at most {MAX_MEMBERS} members"
+            member = self._members[card.id] = member or PeerSession(card, self._events.deliver)
             member.wires += (wire,)
             contact.stream = member.stream
         contact.member = member
         wire.silent_s = 0.0
-        wire.ping(member.bond)
+        wire.ping(member.session_id)
         return None
 
-    def _control(self, contact: Contact, member: Member, stream: Stream, frame: Frame) -> None:
+    def _control(
+        self, contact: ConnectionState, member: PeerSession, stream: Stream, frame: Frame
+    ) -> None:
         wire = contact.wire
-        if frame.kind == Kind.WANT_BULK and wire.dialled:
+        if frame.kind == FrameKind.WANT_BULK and wire.dialled:
             self._events.want_bulk(wire)
-        if frame.kind not in (Kind.PING, Kind.PONG):
+        if frame.kind not in (FrameKind.PING, FrameKind.PONG):
             return
         member.their_bond = member.their_bond or frame.token
         if frame.token != member.their_bond:
             self._drop(member)
-        elif frame.kind == Kind.PING:
-            wire.put(Frame(Kind.PONG, frame.number, member.bond, stream.received))
+        elif frame.kind == FrameKind.PING:
+            wire.put(Frame(FrameKind.PONG, frame.number, member.session_id, stream.received))
         else:
             first = not wire.round_trips_s
             wire.on_pong(frame.number)
             stream.acknowledge(frame.ack)
             if len(wire.round_trips_s) < _FIRST_PINGS:
-                wire.ping(member.bond)
+                wire.ping(member.session_id)
             if first and wire.works:
                 member.choose(0.0)
                 self._list(member)
-                contact.report(Outcome.CONNECTED, member.card.name)
+                contact.report(DialOutcome.CONNECTED, member.card.name)
                 self._events.wake()
 
-    def _list(self, member: Member) -> None:
+    def _list(self, member: PeerSession) -> None:
         if member.card.id not in self.listed:
             self.listed = self.listed | {member.card.id: member}
             _log.info("%s joined", member.card.name)
             self._events.came(member)
 
-    def _remove(self, contact: Contact) -> None:
+    def _remove(self, contact: ConnectionState) -> None:
         del self.contacts[contact.wire.id]
         contact.wire.close()
         if member := contact.member:
             member.wires = tuple(wire for wire in member.wires if wire is not contact.wire)
 
-    def _drop(self, member: Member) -> None:
+    def _drop(self, member: PeerSession) -> None:
         del self._members[member.card.id]
         listed = member.card.id in self.listed
         self.listed = {key: other for key, other in self.listed.items() if other is not member}

@@ -6,21 +6,99 @@ must never block.
 """
 
 import base64
+import ctypes
+import hmac
+import itertools
 import json
 import secrets
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import zenoh
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from zenoh.handlers import Callback
 
-from potluck.mesh import frames
+from potluck.mesh import protocol
 from potluck.mesh.addresses import Address, parse_all
-from potluck.mesh.credentials import Credentials
-from potluck.mesh.frames import Frame
-from potluck.mesh.thread_state import keep_thread_state
+from potluck.mesh.protocol import Frame
+
+# JOINED: Keys and certificates derived from the cluster secret. They live in memory only.
+# JOINED: Anyone who connects sees a node's certificate, so it names nothing, and the secret is stretched to
+# JOINED: make guessing it from the signature slow. Certificates are valid at every date, so clocks don't
+# JOINED: matter.
+
+_AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Potluck cluster")])
+_NODE = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Potluck node")])
+
+
+class Credentials:
+    def __init__(self, secret: str) -> None:
+        stretch = Scrypt(salt=b"potluck cluster secret 1", length=32, n=1 << 15, r=8, p=1)
+        self._root = stretch.derive(secret.encode())
+        self._authority = Ed25519PrivateKey.from_private_bytes(self.mac("authority", b""))
+        key = Ed25519PrivateKey.generate()
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        self.authority_pem = self._sign(_AUTHORITY, self._authority, x509.BasicConstraints(True, 0))
+        self.certificate_pem = self._sign(_NODE, key, x509.ExtendedKeyUsage(uses))
+        self.key_pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+
+    def mac(self, purpose: Literal["authority", "listener", "mdns"], message: bytes) -> bytes:
+        return hmac.digest(self._root, purpose.encode() + b"\0" + message, "sha256")
+
+    def classify(self, certificate_der: bytes) -> Literal["ours", "another cluster's", "foreign"]:
+        try:
+            certificate = x509.load_der_x509_certificate(certificate_der)
+            if certificate.issuer != _AUTHORITY:
+                return "foreign"
+            public = self._authority.public_key()
+            public.verify(certificate.signature, certificate.tbs_certificate_bytes)
+        except InvalidSignature:
+            return "another cluster's"
+        except (ValueError, x509.InvalidVersion):
+            return "foreign"
+        return "ours"
+
+    def _sign(self, name: x509.Name, key: Ed25519PrivateKey, role: x509.ExtensionType) -> bytes:
+        return (
+            x509.CertificateBuilder()
+            .subject_name(name)
+            .issuer_name(_AUTHORITY)
+            .public_key(key.public_key())
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(datetime(1970, 1, 1, tzinfo=UTC))
+            .not_valid_after(datetime(9999, 12, 31, tzinfo=UTC))
+            .add_extension(role, critical=True)
+            .sign(self._authority, None)
+            .public_bytes(Encoding.PEM)
+        )
+
+
+# JOINED: Python's state for the threads that zenoh calls back on.
+
+_MOST_KEPT = 256  # zenoh seldom ends a thread, but a kept state would outlive it.
+
+_kept = threading.local()
+_count = itertools.count()
+
+
+def keep_thread_state() -> None:
+    """Call from a callback. Python would otherwise build and free the thread's state for each.
+
+    That maps and unmaps memory every time. It keeps the state until each `PyGILState_Ensure` has
+    been matched by a release, and this one never is.
+    """
+    if not hasattr(_kept, "state") and next(_count) < _MOST_KEPT:
+        _kept.state = ctypes.pythonapi.PyGILState_Ensure()
+
 
 CONNECT_TIMEOUT_S = 4.0
 _QUEUE_BATCHES = 16  # For each lane. zenoh allows no more.
@@ -30,7 +108,7 @@ WINDOW_BYTES = (_QUEUE_BATCHES - 1) * BATCH_BYTES  # A lane takes this much with
 _UP = "up"
 
 
-class Lane(IntEnum):
+class Priority(IntEnum):
     """Each has its own queue. CONTROL drops a frame rather than wait; the others wait."""
 
     CONTROL = 0
@@ -39,7 +117,7 @@ class Lane(IntEnum):
 
 
 # The flag sends at once rather than in a batch. Raises ConnectionError once the session is closed.
-Put = Callable[[Frame, Lane, bool], None]
+Put = Callable[[Frame, Priority, bool], None]
 
 _QUALITY = (
     (zenoh.Priority.REAL_TIME, zenoh.CongestionControl.DROP),
@@ -78,7 +156,7 @@ class Listener:
         _close(self._session)
 
 
-class Dialled:
+class Dialler:
     """One outgoing connection. Whoever answered is NOT yet known to be a member.
 
     zenoh's dialler trusts the public web roots besides our authority.
@@ -138,7 +216,7 @@ def _open(credentials: Credentials, role: dict[str, Any]) -> zenoh.Session:
             "protocols": ["tls"],
             "tls": tls,
             "tx": {"lease": 15_000, "queue": queue},
-            "rx": {"max_message_size": 2 * frames.MAX_PAYLOAD_BYTES},
+            "rx": {"max_message_size": 2 * protocol.MAX_PAYLOAD_BYTES},
         },
     }
     scouting = {"delay": 0, "multicast": {"enabled": False}, "gossip": {"enabled": False}}
@@ -159,7 +237,7 @@ def _attach(
     def on_sample(sample: zenoh.Sample) -> None:
         keep_thread_state()
         header = sample.attachment
-        if header and (found := frames.unpack(header.to_bytes(), sample.payload.to_bytes())):
+        if header and (found := protocol.unpack(header.to_bytes(), sample.payload.to_bytes())):
             on_frame(*found)
 
     session.info.declare_link_events_listener(Callback(on_link, indirect=False), history=True)
@@ -170,13 +248,13 @@ def _putter(session: zenoh.Session, key: str, wire_id: int) -> Put:
     # Not a declared publisher: that discards samples until it has heard of the subscriber.
     key_expr = zenoh.KeyExpr(key)
 
-    def put(frame: Frame, lane: Lane, express: bool) -> None:
+    def put(frame: Frame, lane: Priority, express: bool) -> None:
         priority, congestion_control = _QUALITY[lane]
         try:
             session.put(
                 key_expr,
                 bytes(frame.payload),
-                attachment=frames.pack(wire_id, frame),
+                attachment=protocol.pack(wire_id, frame),
                 priority=priority,
                 congestion_control=congestion_control,
                 express=express,

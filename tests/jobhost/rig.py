@@ -1,4 +1,4 @@
-"""Running the jobs of kinds/errands.py on real nodes."""
+"""Running the jobs of kinds/sample_jobs.py on real nodes."""
 
 import json
 import os
@@ -10,10 +10,12 @@ import psutil
 from potluck.core.jobs import JobSpec
 
 KINDS = str(Path(__file__).parent / "kinds")
-ERRANDS = {"PYTHONPATH": os.pathsep.join(filter(None, [KINDS, os.environ.get("PYTHONPATH")]))}
+SAMPLE_JOBS_ENV = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [KINDS, os.environ.get("PYTHONPATH")]))
+}
 
 
-def errand(name, out, *, runs_code=False, resume=False, **settings):
+def sample_job(name, out, *, runs_code=False, resume=False, **settings):
     settings = {"errand": name, **settings}
     flags = {"runs_code": runs_code, "resume": resume}
     return JobSpec(kind="train", name=name, out=str(out), settings=settings, **flags)

@@ -11,16 +11,13 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from potluck.core.errors import UnavailableError
-from potluck.mesh.addresses import IP, Address, listening_ips, parse_all
+from potluck.mesh.addresses import IP, Address, AddressBook, listening_ips, parse_all
 from potluck.mesh.connector import Connector
-from potluck.mesh.credentials import Credentials
-from potluck.mesh.directory import Directory
-from potluck.mesh.frames import Card, Frame, Gossip, Kind
-from potluck.mesh.member import Member
-from potluck.mesh.roster import Events, Roster
+from potluck.mesh.peers import PeerEvents, PeerSession, PeerTable
+from potluck.mesh.protocol import Frame, FrameKind, Greeting, PeerAddresses
 from potluck.mesh.rpc import Rpc
-from potluck.mesh.sessions import Listener
-from potluck.mesh.wire import Wire
+from potluck.mesh.stream import Connection
+from potluck.mesh.transport import Credentials, Listener
 from potluck.threads import ThreadPool
 
 if TYPE_CHECKING:
@@ -35,13 +32,13 @@ _FLUSH_S = 0.3
 _log = logging.getLogger(__name__)
 
 
-class Upkeep:
+class MeshRuntime:
     def __init__(
         self,
         credentials: Credentials,
         listener: Listener,
-        card: Card,
-        directory: Directory,
+        card: Greeting,
+        directory: AddressBook,
         rpc: Rpc,
         on_message: Callable[[str, bytes, bytes], None],
         on_peers: Callable[[], None],
@@ -71,8 +68,8 @@ class Upkeep:
             from potluck.mesh import discovery as mdns  # zeroconf takes megabytes: only if wanted.
 
             self.discovery = mdns.Discovery(credentials, self._discovered)
-        events = Events(self._deliver, self._came, self._went, self._want_bulk, self._wake.set)
-        self.roster = Roster(credentials, card, events)
+        events = PeerEvents(self._deliver, self._came, self._went, self._want_bulk, self._wake.set)
+        self.roster = PeerTable(credentials, card, events)
         self._watch_interfaces()
         confined = bind.is_loopback and not discovery
         self._connector = Connector(
@@ -98,13 +95,13 @@ class Upkeep:
         for member in self.roster.listed.values():
             if member.stream.backlog_bytes and member.stream.wire:
                 while member.stream.backlog_bytes and time.monotonic() < deadline:
-                    member.stream.wire.ping(member.bond)  # The answer acknowledges.
+                    member.stream.wire.ping(member.session_id)  # The answer acknowledges.
                     time.sleep(0.005)
         self._connector.close()
         self._saving.drain(1.0)
         self._announcing.drain(1.0)
 
-    def need_bulk(self, member: Member) -> None:
+    def need_bulk(self, member: PeerSession) -> None:
         wire, now = member.stream.wire, time.monotonic()
         if wire and not member.bulk.wire and now - member.bulk_asked_at > _ASK_BULK_EVERY_S:
             member.bulk_asked_at = now
@@ -141,9 +138,9 @@ class Upkeep:
             # One probe at a time, or they would measure each other.
             if not self._probing and (wire := member.due_for_probe(len(self.roster.listed))):
                 self._probing = True
-                self._probes.post(partial(self._probe, wire, member.bond))
+                self._probes.post(partial(self._probe, wire, member.session_id))
 
-    def _probe(self, wire: Wire, bond: int) -> None:
+    def _probe(self, wire: Connection, bond: int) -> None:
         try:
             wire.probe(bond)
         finally:
@@ -178,19 +175,21 @@ class Upkeep:
         payload = msgspec.msgpack.encode(known | {card.id: card.addresses})
         for member in listed.values():
             with suppress(UnavailableError):
-                member.stream.send(Kind.GOSSIP, b"", payload)
+                member.stream.send(FrameKind.GOSSIP, b"", payload)
 
-    def _deliver(self, member: Member, bulk: bool, frame: Frame) -> None:
-        if frame.kind == Kind.MESSAGE:
+    def _deliver(self, member: PeerSession, bulk: bool, frame: Frame) -> None:
+        if frame.kind == FrameKind.MESSAGE:
             self._on_message(member.card.id, frame.name, bytes(frame.payload))
-        elif frame.kind == Kind.GOSSIP:
+        elif frame.kind == FrameKind.GOSSIP:
             self._learn(member, frame)
         else:
             self._rpc.receive(member, bulk, frame)
 
-    def _learn(self, member: Member, frame: Frame) -> None:
+    def _learn(self, member: PeerSession, frame: Frame) -> None:
         try:
-            gossip: dict[str, tuple[str, ...]] = msgspec.msgpack.decode(frame.payload, type=Gossip)
+            gossip: dict[str, tuple[str, ...]] = msgspec.msgpack.decode(
+                frame.payload, type=PeerAddresses
+            )
         except (msgspec.DecodeError, ValueError):
             return
         for member_id, texts in gossip.items():
@@ -202,17 +201,17 @@ class Upkeep:
         self._saving.post(self._directory.save)
         self._wake.set()
 
-    def _came(self, member: Member) -> None:
+    def _came(self, member: PeerSession) -> None:
         self._directory.learn(member.card.id, _addresses(member))
         self._saving.post(self._directory.save)
         self._gossip_due = True
         self._notices.post(self._on_peers)
 
-    def _went(self, member: Member) -> None:
+    def _went(self, member: PeerSession) -> None:
         self._rpc.abandon(member)
         self._notices.post(self._on_peers)
 
-    def _want_bulk(self, wire: Wire) -> None:
+    def _want_bulk(self, wire: Connection) -> None:
         self._connector.open_bulk(wire)
 
     def _discovered(self, record: str, addresses: tuple[Address, ...]) -> None:
@@ -220,13 +219,13 @@ class Upkeep:
         self._wake.set()
 
 
-def _addresses(member: Member) -> tuple[Address, ...]:
+def _addresses(member: PeerSession) -> tuple[Address, ...]:
     """Those it gave, and those at which we reached it, which a port forward may make different."""
     reached = [wire.remote for wire in member.wires if wire.dialled and wire.works]
     return parse_all(map(str, [*reached, *_usable(member, parse_all(member.card.addresses))]))
 
 
-def _usable(teller: Member, addresses: tuple[Address, ...]) -> tuple[Address, ...]:
+def _usable(teller: PeerSession, addresses: tuple[Address, ...]) -> tuple[Address, ...]:
     """Another machine's loopback isn't ours."""
     local = any(wire.remote.is_loopback for wire in teller.wires)
     return tuple(address for address in addresses if local or not address.is_loopback)

@@ -18,7 +18,7 @@ MAX_MEMBERS = 256
 _HEADER = struct.Struct("<BQQQQ")
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     CHALLENGE = 0  # A nonce from the dialler.
     PROOF = 1  # The listener's MAC of it.
     CARD = 2
@@ -51,7 +51,7 @@ class Introduction(Struct, frozen=True):
     version: Annotated[str, Meta(max_length=255)]
 
 
-class Card(Introduction, frozen=True):
+class Greeting(Introduction, frozen=True):
     id: Annotated[str, Meta(max_length=64)]
     incarnation: Annotated[str, Meta(max_length=64)]
     port: Annotated[int, Meta(ge=1, le=65535)]
@@ -60,7 +60,7 @@ class Card(Introduction, frozen=True):
 
 
 # Members' addresses by their ids, the sender's own included.
-Gossip = Annotated[dict[str, tuple[str, ...]], Meta(max_length=MAX_MEMBERS + 1)]
+PeerAddresses = Annotated[dict[str, tuple[str, ...]], Meta(max_length=MAX_MEMBERS + 1)]
 
 
 def pack(wire_id: int, frame: Frame) -> bytes:

@@ -1,26 +1,167 @@
 """The workers on this node, for any member's job, and the memory that is set aside for them."""
 
+import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from potluck.cluster import capacity
-from potluck.cluster.state import Deployment
+from potluck.cluster.state import Cluster, Deployment, Member
+from potluck.control.state_sync import StateSync
 from potluck.core.errors import BusyError, DoesNotFitError, UnavailableError
 from potluck.core.hardware import RAM
 from potluck.core.jobs import Kind
 from potluck.core.protocol import Method
 from potluck.core.units import format_size
-from potluck.jobhost.offers import refusal
-from potluck.jobhost.process import HostEnvironment, JobProcess
-from potluck.jobhost.protocol import Begin
-from potluck.jobs.channel import Address
-from potluck.jobs.protocol import Watch
+from potluck.engine.host import HUGE_PAGES
+from potluck.jobhost.protocol import (
+    FromProcess,
+    Initialise,
+    LeaderRequest,
+    ProcessResult,
+    ResourceUpdate,
+)
+from potluck.jobhost.router import PacketRouter
+from potluck.jobhost.store import JobLogs
+from potluck.jobs.channel import Address, NodeResources
+from potluck.jobs.protocol import Ended, Packet, Watch
+from potluck.mesh.mesh import Mesh
+from potluck.process.supervisor import ChildProcess, Exit, Liveness
+from potluck.stage import protocol
+from potluck.threads import on_loop
+
+# JOINED: A leader or a worker, as its node sees it. Lives on the event loop.
+
+_LIVENESS = Liveness(silence_s=8.0, working_silence_s=3600.0, check_s=2.0)
+_DECODER: "msgspec.msgpack.Decoder[FromProcess]" = msgspec.msgpack.Decoder(FromProcess)
+
+
+@dataclass(frozen=True)
+class HostEnvironment:
+    """What the parts of a node's job service share."""
+
+    name: str
+    threads: int
+    mesh: Mesh
+    sync: StateSync
+    switchboard: PacketRouter
+    logs: JobLogs
+
+
+class JobProcess:
+    def __init__(
+        self,
+        premises: HostEnvironment,
+        job: str,
+        begin: Initialise,
+        on_request: Callable[[LeaderRequest], None] = lambda _: None,
+        on_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_end` is called once it is killed or has exited, whichever comes first."""
+        self.address = begin.address
+        self.outcome: ProcessResult | None = None
+        self.reason: str | None = None  # Why it is gone.
+        self.exited = asyncio.Event()
+        role = "leader" if begin.spec else "worker"
+        self._who = f"The {role} on {premises.name}"
+        self._leader = begin.leader
+        self._switchboard = premises.switchboard
+        self._on_request = on_request
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        self._child = ChildProcess(
+            "potluck.jobhost",
+            _LIVENESS,
+            self._read,
+            lambda how: on_loop(self._loop, lambda: self._exit(how)),
+            owns_descendants=True,
+            on_stderr=lambda line: premises.logs.write(job, role, line),
+            secrets=("HF_TOKEN",) if begin.spec else (),
+            # Or a task's `list(set(words))` would mean something else in each process.
+            tuning={"PYTHONHASHSEED": "0", **({} if begin.spec else HUGE_PAGES)},
+        )
+        self.send(begin)
+        self._switchboard.attach(self.address, self._deliver)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._child.resident_bytes
+
+    def send(self, message: object) -> None:
+        self._child.send(protocol.encode(message))
+
+    def kill(self, how: str) -> None:
+        if self.reason is None:
+            self._child.kill()
+            self._end(how, False)
+
+    def wait(self) -> None:
+        """After `kill`, until its memory is free. Blocks."""
+        self._child.wait()
+
+    def _deliver(self, mail: Packet, body: bytes) -> None:
+        if isinstance(mail, Ended) and mail.sender == self._leader:
+            on_loop(self._loop, lambda: self.kill("is no longer needed."))
+        else:
+            self._child.send(body)
+
+    def _read(self, body: bytes) -> None:
+        message = _DECODER.decode(body)
+        if isinstance(message, Packet):
+            self._switchboard.post(message, body)
+        elif isinstance(message, ProcessResult):
+            self.outcome = message
+        else:
+            on_loop(self._loop, lambda: self._on_request(message))
+
+    def _exit(self, how: Exit) -> None:
+        if self.reason is None:
+            if how.cause == "frozen":
+                self._end("froze.", True)
+            elif self.outcome is None:
+                self._end(f"crashed with {how}", True)
+            else:
+                failure = self.outcome.failure
+                self._end(f"failed: {failure.message}" if failure else "has finished.", True)
+        self.exited.set()
+
+    def _end(self, how: str, crashed: bool) -> None:
+        self.reason = f"{self._who} {how}"
+        self._switchboard.detach(self.address, self.reason, crashed)
+        self._on_end()
+
+
+# JOINED: What each member could give a job.
+
+
+def refusal(member: Member, name: str, *, foreign_code: bool) -> str | None:
+    if not member.has_extra:
+        return f"{name} lacks Potluck's `train` extra. `potluck doctor` there says how to add it."
+    if foreign_code and not member.allows_code:
+        return f"{name} runs no code from other machines. Start its node with --allow-code."
+    return None
+
+
+def market(cluster: Cluster, submitter: str, job: str, *, runs_code: bool) -> ResourceUpdate:
+    """The job's own memory counts as free, and so does that of models that would make room."""
+    idle = [order.model.key for order in capacity.evictable(cluster)]
+    offers = []
+    for machine in capacity.machines(cluster, ignoring=[job, *idle]):
+        member, own = cluster.members[machine.id], machine.id == submitter
+        why_not = refusal(member, machine.name, foreign_code=runs_code and not own)
+        offers.append(
+            NodeResources(machine, member.cores.threads, member.incarnation, own, why_not)
+        )
+    offers.sort(key=lambda offer: (not offer.is_submitter, offer.machine.name))
+    return ResourceUpdate(offers, capacity.links(cluster))
+
 
 _MOST_WORKERS = 512
 
@@ -40,7 +181,7 @@ class WorkerSpec(Struct, frozen=True):
 SPAWN = Method[WorkerSpec, bool]("spawn", WorkerSpec, bool, timeout_s=30)
 
 
-class Workers:
+class WorkerHost:
     def __init__(
         self,
         premises: HostEnvironment,
@@ -105,7 +246,7 @@ class Workers:
         if len(self._hired) >= _MOST_WORKERS:
             raise BusyError(f"{here.name} has {_MOST_WORKERS} workers already. Cancel a job.")
         await self._make_room(contract.memory, member.memory)
-        begin = Begin(
+        begin = Initialise(
             contract.kind,
             contract.worker,
             contract.leader,
