@@ -16,7 +16,7 @@ import openai
 import uvicorn
 
 from potluck.api.app import make_app
-from potluck.api.guard import Policy
+from potluck.api.auth import AccessPolicy
 from potluck.core.requests import (
     Begun,
     CallArguments,
@@ -98,7 +98,7 @@ def serving():
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         node = Scripted(f"http://127.0.0.1:{listener.getsockname()[1]}")
         config = uvicorn.Config(
-            make_app(node, Policy(KEY)), log_config=None, lifespan="off", ws="none"
+            make_app(node, AccessPolicy(KEY)), log_config=None, lifespan="off", ws="none"
         )
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

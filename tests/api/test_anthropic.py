@@ -36,7 +36,7 @@ def test_thinking_and_parallel_calls_come_back_as_they_went_out(node, stream):
         Message("tool", "Error: No data", tool_call_id="two"),
         Message("user", "Thanks."),
     )
-    assert (node.last.think, node.last.prefill) == (False, False)
+    assert (node.last.think, node.last.continue_final_message) == (False, False)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from potluck.api.openai import responses_store
+from potluck.api.openai import responses_request
 from potluck.core.requests import Message, Tool, ToolCall, Tools
 from tests.api.scripted import CALLS, CITY, CUT_CALL, HI, WEATHER
 
@@ -160,7 +160,7 @@ def test_a_response_that_is_cut_short_says_so(node, stream):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 25_000)])
 def test_the_store_forgets_what_was_used_longest_ago(node, monkeypatch, limit, value):
-    monkeypatch.setattr(responses_store, limit, value)
+    monkeypatch.setattr(responses_request, limit, value)
     retrieve = node.openai.responses.retrieve
     first, second = (respond(node, False, input="x" * 10_000).id for _ in range(2))
     retrieve(first)

@@ -4,7 +4,7 @@ import itertools
 import json
 from dataclasses import dataclass, field
 
-from potluck.chat.answer import Answer
+from potluck.chat.output_processor import OutputProcessor
 from potluck.core.requests import (
     CallArguments,
     CallBegun,
@@ -62,14 +62,14 @@ def split(text, cuts):
     return [data[start:end] for start, end in itertools.pairwise(ends)]
 
 
-def hear(pieces, style, reason="stop", controls=(), **options):
+def hear(pieces, syntax, reason="stop", controls=(), **options):
     """`pieces` may be a string, which is then read a byte at a time."""
     if isinstance(pieces, str):
         pieces = [bytes([byte]) for byte in pieces.encode()]
-    answer = Answer(request(**options), style, map(str, itertools.count()).__next__)
+    answer = OutputProcessor(request(**options), syntax, map(str, itertools.count()).__next__)
     events = []
     for piece in pieces:
-        if not answer.over:
+        if not answer.finished:
             events += answer.feed(piece, piece in controls, Logprob(piece, -1.0))
     *events, done = events + answer.finish(reason, 1, 0, None)
     heard, latest = Heard(done=done), None

@@ -4,17 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from potluck.chat.answer import Answer
 from potluck.chat.formats import FORMATS
-from potluck.chat.style import THINK_TAGS, Style, thinking_of
+from potluck.chat.output_processor import OutputProcessor
+from potluck.chat.protocol import THINK_TAGS, ChatSyntax, reasoning_tags_of
 from potluck.core.requests import CallArguments, CallBegun, Tools
 from tests.chat.answering import TOOLS, Heard, hear, request, split
 
 QUICK = settings(max_examples=12, deadline=None, derandomize=True, database=None)
 CUTS = st.lists(st.integers(0, 1000), max_size=60)
-PLAIN = Style("Hermes", None)
-THINKS = Style("Hermes", THINK_TAGS)
-HARMONY = Style("harmony", thinking_of("<|channel|>analysis<|message|>"))
+PLAIN = ChatSyntax("Hermes", None)
+THINKS = ChatSyntax("Hermes", THINK_TAGS)
+HARMONY = ChatSyntax("harmony", reasoning_tags_of("<|channel|>analysis<|message|>"))
 
 OSLO = ("weather", {"city": "Oslo", "days": 2})
 CLOCK = ("clock", {})
@@ -63,7 +63,7 @@ def spoken(name):
             "<|channel|>analysis<|message|>Hm, é.<|end|>"
             "<|start|>assistant<|channel|>commentary<|message|>One 😀.<|end|>"
         )
-    return Style(name, THINK_TAGS), "<think>\nHm, é.\n</think>\n\nOne 😀.\n"
+    return ChatSyntax(name, THINK_TAGS), "<think>\nHm, é.\n</think>\n\nOne 😀.\n"
 
 
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -73,8 +73,8 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 @QUICK
 @given(cuts=CUTS)
 def test_each_family_is_read_however_the_tokens_fall(name, cuts):
-    style, opening = spoken(name)
-    heard = hear(split(opening + SAMPLES[name], cuts), style, tools=TOOLS)
+    syntax, opening = spoken(name)
+    heard = hear(split(opening + SAMPLES[name], cuts), syntax, tools=TOOLS)
     assert (heard.reasoning, heard.text, heard.calls) == ("Hm, é.", "One 😀.", [OSLO, CLOCK])
     assert heard.done.reason == "tool_calls"
 
@@ -103,14 +103,14 @@ def test_any_arguments_come_back_as_they_were_written(name, city, exact, more, c
 @QUICK
 @given(data=st.data(), cuts=CUTS, reason=st.sampled_from(["stop", "length"]))
 def test_a_mangled_answer_reads_the_same_however_the_tokens_fall(name, data, cuts, reason):
-    style, opening = spoken(name)
+    syntax, opening = spoken(name)
     good = opening + SAMPLES[name]
     places = st.integers(0, len(good))
     spans = data.draw(st.lists(st.tuples(places, places).map(sorted), min_size=1, max_size=3))
     text = "".join(good[start:end] for start, end in spans)
-    whole = hear([text.encode()], style, reason, tools=TOOLS)
-    assert hear(split(text, cuts), style, reason, tools=TOOLS) == whole
-    assert hear(text, style, reason, tools=TOOLS) == whole
+    whole = hear([text.encode()], syntax, reason, tools=TOOLS)
+    assert hear(split(text, cuts), syntax, reason, tools=TOOLS) == whole
+    assert hear(text, syntax, reason, tools=TOOLS) == whole
 
 
 @every_format
@@ -125,7 +125,7 @@ def test_a_call_cut_off_anywhere_keeps_its_arguments_and_shows_no_markup(name):
 
 @every_format
 def test_arguments_are_passed_on_as_they_come(name):
-    answer = Answer(request(tools=TOOLS), spoken(name)[0], lambda: "id")
+    answer = OutputProcessor(request(tools=TOOLS), spoken(name)[0], lambda: "id")
     begun, arguments = answer.feed(SAMPLES[name].split("lo", 1)[0].encode(), False, None)
     assert (begun, arguments) == (CallBegun("id", "weather"), CallArguments('{"city": "Os'))
     assert answer.feed(b"lo", False, None) == [CallArguments("lo")]
@@ -153,19 +153,21 @@ def test_a_malformed_call_loses_nothing(body, text, calls):
 def test_tagged_values_take_their_types_from_the_schema():
     values = {"city": "7", "days": "7", "exact": "True", "note": "None", "other": "[1]", "x": "a"}
     tags = "".join(f"<parameter={key}>\n{value}\n" for key, value in values.items())
-    heard = hear(f"<function=weather>\n{tags}</function>", Style("Qwen XML", None), tools=TOOLS)
+    heard = hear(
+        f"<function=weather>\n{tags}</function>", ChatSyntax("Qwen XML", None), tools=TOOLS
+    )
     typed = {"city": "7", "days": 7, "exact": True, "note": None, "other": [1], "x": "a"}
     assert (heard.text, heard.calls) == ("", [("weather", typed)])
 
 
 @pytest.mark.parametrize("name", ["Llama 3", "Hermes"])
 def test_bare_json_is_a_call_only_if_it_names_a_tool(name):
-    style = Style(name, None)
+    syntax = ChatSyntax(name, None)
     call = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
-    assert hear(f"{call}; {call}", style, tools=TOOLS).calls == [OSLO, OSLO]
+    assert hear(f"{call}; {call}", syntax, tools=TOOLS).calls == [OSLO, OSLO]
     for text in ['{"name": "Ada", "parameters": {}}', ' {"a": 1}\n', '{"name": "clock", "a": 1}']:
-        assert hear(text, style, tools=TOOLS) == Heard(text)
-    assert hear(call, style) == Heard(call)
+        assert hear(text, syntax, tools=TOOLS) == Heard(text)
+    assert hear(call, syntax) == Heard(call)
 
 
 def test_tool_choice_limits_the_calls():
@@ -181,15 +183,15 @@ def test_tool_choice_limits_the_calls():
     [
         (THINKS, "\n<think>\nA\n\nB\n</think>\n\nC"),
         (PLAIN, "<think>A\n\nB</think>C"),
-        (Style("Hermes", THINK_TAGS, "reasoning"), "A\n\nB\n</think>\n\nC"),
-        (Style("Hermes", THINK_TAGS, "reasoning"), "<think>A\n\nB</think>C</think>"),
-        (Style("Mistral", thinking_of("[THINK]")), "[THINK]A\n\nB[/THINK]C"),
+        (ChatSyntax("Hermes", THINK_TAGS, "reasoning"), "A\n\nB\n</think>\n\nC"),
+        (ChatSyntax("Hermes", THINK_TAGS, "reasoning"), "<think>A\n\nB</think>C</think>"),
+        (ChatSyntax("Mistral", reasoning_tags_of("[THINK]")), "[THINK]A\n\nB[/THINK]C"),
         (
-            Style("Gemma 4", thinking_of("<|channel>thought")),
+            ChatSyntax("Gemma 4", reasoning_tags_of("<|channel>thought")),
             "<|channel>thought\nA\n\nB<channel|>C",
         ),
         (
-            Style("Granite 3", thinking_of("<think><response></response>")),
+            ChatSyntax("Granite 3", reasoning_tags_of("<think><response></response>")),
             "<think>A\n\nB</think><response>C</response>",
         ),
         (
@@ -199,8 +201,8 @@ def test_tool_choice_limits_the_calls():
         ),
     ],
 )
-def test_reasoning_is_kept_apart(style, text):
-    assert hear(text, style) == Heard("C", "A\n\nB")
+def test_reasoning_is_kept_apart(syntax, text):
+    assert hear(text, syntax) == Heard("C", "A\n\nB")
 
 
 def test_tokens_are_counted_and_their_logprobs_follow_the_text():
@@ -221,7 +223,7 @@ def test_a_stop_string_does_not_cut_a_call():
 def test_control_tokens_that_mean_nothing_are_not_text():
     pieces = [b"a", b"<pad>", b"b", b"[TOOL_CALLS]", b"clock", b"[ARGS]", b"{}"]
     controls = pieces[1::2]
-    heard = hear(pieces, Style("Mistral", None), controls=controls, tools=TOOLS)
+    heard = hear(pieces, ChatSyntax("Mistral", None), controls=controls, tools=TOOLS)
     assert (heard.text, heard.calls) == ("ab", [CLOCK])
     raw = hear(pieces[:4], None, controls=controls)
     assert (raw.text, raw.logprobs) == ("ab", pieces[:4])
@@ -238,7 +240,7 @@ def test_plain_text_comes_through_up_to_the_first_stop_string(text, stops, cuts)
     ends = [text[:n] for n in range(len(text) + 1) if text[:n].endswith(tuple(stops))]
     stop = max((s for s in stops if ends and ends[0].endswith(s)), key=len, default=None)
     pieces = split(text, cuts)
-    for style in (None, PLAIN, THINKS):
-        heard = hear(pieces, style, stop=tuple(stops))
+    for syntax in (None, PLAIN, THINKS):
+        heard = hear(pieces, syntax, stop=tuple(stops))
         assert (heard.text, heard.done.stop) == (ends[0].removesuffix(stop) if stop else text, stop)
         assert stop or heard.logprobs == pieces

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from potluck.chat.formats import FORMATS
 from potluck.chat.grammar import grammar_for
+from potluck.chat.protocol import THINK_TAGS, ChatSyntax, reasoning_tags_of
 from potluck.chat.schemas import branches
-from potluck.chat.style import THINK_TAGS, Style, thinking_of
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Tool, Tools
 from tests.chat.answering import CLOCK, TOOLS, hear, request
@@ -42,8 +42,8 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 
 
 def style_of(name, start="fresh"):
-    harmony = thinking_of("<|channel|>analysis<|message|>")
-    return Style(name, harmony if name == "harmony" else THINK_TAGS, start)
+    harmony = reasoning_tags_of("<|channel|>analysis<|message|>")
+    return ChatSyntax(name, harmony if name == "harmony" else THINK_TAGS, start)
 
 
 def thought(name):
@@ -71,11 +71,11 @@ def draw(grammar, opening, seed):
 
 @every_format
 def test_a_forced_call_fits_its_schema(name):
-    tools, style = Tools((TRIP, CLOCK), "required"), style_of(name)
-    grammar = grammar_for(request(tools=tools), style)
+    tools, syntax = Tools((TRIP, CLOCK), "required"), style_of(name)
+    grammar = grammar_for(request(tools=tools), syntax)
     names = set()
     for seed in range(8):
-        heard = hear(draw(grammar, thought(name), seed), style, tools=tools, grammar=grammar)
+        heard = hear(draw(grammar, thought(name), seed), syntax, tools=tools, grammar=grammar)
         assert (heard.reasoning, heard.text, heard.done.reason) == ("Hm", "", "tool_calls")
         for called, arguments in heard.raw_calls:
             (Trip if called == "trip" else Strict).model_validate_json(arguments)
@@ -86,10 +86,10 @@ def test_a_forced_call_fits_its_schema(name):
 @every_format
 def test_the_grammar_allows_the_familys_own_form_and_only_the_chosen_calls(name):
     def allows(calls, **choice):
-        grammar = grammar_for(request(tools=Tools(TOOLS.offered, "required", **choice)), style)
+        grammar = grammar_for(request(tools=Tools(TOOLS.offered, "required", **choice)), syntax)
         return accepts(grammar, FORMATS[name].write(calls))
 
-    style, clock = style_of(name), ("clock", {})
+    syntax, clock = style_of(name), ("clock", {})
     weather = ("weather", {"city": 'a\n"b"', "days": 1, "more": {"k": [1, "x"]}, "note": None})
     assert allows([weather]) and allows([clock], only="clock")
     assert allows([weather, clock]) == (FORMATS[name].between is not None)
@@ -100,11 +100,11 @@ def test_the_grammar_allows_the_familys_own_form_and_only_the_chosen_calls(name)
 
 @every_format
 def test_with_a_schema_and_tools_the_answer_is_either(name):
-    style, tools = style_of(name), Tools((CLOCK,), parallel=False)
-    grammar = grammar_for(request(tools=tools, schema=Trip.model_json_schema()), style)
+    syntax, tools = style_of(name), Tools((CLOCK,), parallel=False)
+    grammar = grammar_for(request(tools=tools, schema=Trip.model_json_schema()), syntax)
     kinds = set()
     for seed in range(10):
-        heard = hear(draw(grammar, thought(name), seed), style, tools=tools, grammar=grammar)
+        heard = hear(draw(grammar, thought(name), seed), syntax, tools=tools, grammar=grammar)
         assert heard.calls == [("clock", {})] if not heard.text else not heard.calls
         kinds.add(type(heard.text and Trip.model_validate_json(heard.text)))
     assert Trip in kinds
@@ -113,14 +113,14 @@ def test_with_a_schema_and_tools_the_answer_is_either(name):
 
 
 def test_reasoning_comes_first_only_where_the_prompt_leaves_room():
-    def allowed(style, **options):
-        grammar = grammar_for(request(schema=OBJECT, **options), style)
+    def allowed(syntax, **options):
+        grammar = grammar_for(request(schema=OBJECT, **options), syntax)
         return [accepts(grammar, text) for text in ("{}", "<think>a</think>{}", "a</think>\n{}")]
 
     assert allowed(style_of("Hermes")) == [True, True, False]
     assert allowed(style_of("Hermes", "reasoning")) == [False, True, True]
-    for style in (style_of("Hermes", "text"), Style("Hermes", None), None):
-        assert allowed(style) == [True, False, False]
+    for syntax in (style_of("Hermes", "text"), ChatSyntax("Hermes", None), None):
+        assert allowed(syntax) == [True, False, False]
     assert allowed(style_of("Hermes"), think=False) == [True, False, False]
 
 

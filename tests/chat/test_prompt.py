@@ -3,8 +3,8 @@ from datetime import datetime
 import pytest
 from transformers import AutoTokenizer
 
-from potluck.chat.job import RenderRequest, Templates
-from potluck.chat.prompt import compose
+from potluck.chat.prompt import build_prompt
+from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import Message, Tool, ToolCall, Tools
 from tests.chat.answering import CLOCK, TOOLS, request
@@ -37,7 +37,7 @@ HERMES = template("<tool_call>{{ c.function | tojson }}</tool_call>")
 
 
 def prompt(source, *messages, tool_use=None, **options):
-    return compose(
+    return build_prompt(
         RenderRequest(
             Templates(source, "<s>", "</s>", tool_use), request(*messages, **options), NOW
         )
@@ -52,7 +52,7 @@ def test_templates_render_as_transformers_does():
     expected = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     assert prompt(source, *messages).text == expected
     begun = tokenizer.apply_chat_template(chat[:2], tokenize=False, continue_final_message=True)
-    assert prompt(source, *messages[:2], prefill=True).text == begun
+    assert prompt(source, *messages[:2], continue_final_message=True).text == begun
 
 
 def test_templates_get_what_transformers_gives_them():
@@ -86,7 +86,7 @@ def test_a_second_template_is_used_for_tools():
 def test_mistral_gets_ids_of_nine_characters():
     source = template("[TOOL_CALLS]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}")
     made = prompt(source, *HISTORY)
-    assert made.style.format == "Mistral"
+    assert made.syntax.format == "Mistral"
     assert made.text.endswith("call00001[ARGS]{}[tool call00001]noon[tool call00000]rain")
 
 
@@ -108,7 +108,7 @@ def test_a_template_that_shows_calls_but_no_tools_gets_them_described_in_its_for
 @pytest.mark.parametrize("source", [PLAIN, STRICT + PLAIN], ids=["any roles", "two roles"])
 def test_a_template_that_knows_no_tools_gets_it_all_as_text(source):
     made = prompt(source, Message("system", "Be brief."), *HISTORY, USER, tools=TOOLS)
-    assert made.style.format == "Hermes" and "Be brief.\n\nYou can use these tools" in made.text
+    assert made.syntax.format == "Hermes" and "Be brief.\n\nYou can use these tools" in made.text
     assert "The forecast" in made.text
     assert made.text.endswith(
         'hi[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -141,23 +141,26 @@ def test_system_messages_are_folded_only_where_the_template_needs_it():
 
 def test_the_prompts_end_says_whether_reasoning_has_begun():
     switched = PLAIN + "<think>{{ '</think>' if enable_thinking is false }}"
-    assert prompt(switched).style.start == "reasoning"
-    assert prompt(switched, think=False).style.start == "text"
-    assert prompt("<think></think>" + PLAIN).style.start == "fresh"
+    assert prompt(switched).syntax.start == "reasoning"
+    assert prompt(switched, think=False).syntax.start == "text"
+    assert prompt("<think></think>" + PLAIN).syntax.start == "fresh"
     closed = prompt(PLAIN + "<think>", think=False)
-    assert (closed.text, closed.style.start) == ("[user]hi<think></think>\n\n", "text")
+    assert (closed.text, closed.syntax.start) == ("[user]hi<think></think>\n\n", "text")
     for begun, start in [("<think>So", "reasoning"), ("So", "text")]:
         made = prompt(
-            "{# <think> #}" + PLAIN + "!", USER, Message("assistant", begun), prefill=True
+            "{# <think> #}" + PLAIN + "!",
+            USER,
+            Message("assistant", begun),
+            continue_final_message=True,
         )
-        assert (made.text, made.style.start) == (f"[user]hi[assistant]{begun}", start)
+        assert (made.text, made.syntax.start) == (f"[user]hi[assistant]{begun}", start)
 
 
 def test_requests_that_cannot_be_met_are_the_callers_error():
     with pytest.raises(InvalidRequestError, match="Take turns"):
         prompt(STRICT, USER, USER)
     with pytest.raises(InvalidRequestError, match="already begun"):
-        prompt(PLAIN, USER, Message("assistant", "{"), prefill=True, schema={})
+        prompt(PLAIN, USER, Message("assistant", "{"), continue_final_message=True, schema={})
     with pytest.raises(InvalidRequestError, match="no tool is named 'other'"):
         prompt(PLAIN, tools=Tools(TOOLS.offered, "required", "other"))
 

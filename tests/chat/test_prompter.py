@@ -6,7 +6,7 @@ from datetime import datetime
 import psutil
 import pytest
 
-from potluck.chat.job import RenderRequest, Templates
+from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import Message
 from potluck.serving.renderer import Renderer

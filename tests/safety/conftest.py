@@ -10,10 +10,9 @@ from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict
 
+from potluck.api.auth import CALLER, AccessPolicy, guarded
 from potluck.api.bodies import BadBodyError, read_body
-from potluck.api.caller import CALLER
 from potluck.api.errors import error_response
-from potluck.api.guard import Policy, guarded
 from potluck.node.connections import LimitedConnection
 
 
@@ -53,7 +52,7 @@ def serve():
     """Serves that app on loopback, behind the node's guard and limits, and gives a client."""
 
     def start(**policy):
-        app = guarded(echo_app(), Policy(**policy))
+        app = guarded(echo_app(), AccessPolicy(**policy))
         config = uvicorn.Config(
             app, http=LimitedConnection, log_config=None, lifespan="off", proxy_headers=False
         )

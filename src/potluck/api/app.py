@@ -5,22 +5,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from potluck.api import anthropic, cluster, dashboard, ollama, openai, openapi
+from potluck.api import anthropic, cluster, dashboard, embeddings, jobs, ollama, openai, openapi
+from potluck.api.auth import AccessPolicy, guarded
 from potluck.api.backend import Backend
 from potluck.api.bodies import BadBodyError
 from potluck.api.errors import UNEXPECTED, error_response
-from potluck.api.guard import Policy, guarded
 from potluck.api.metrics import Metrics
 from potluck.api.streams import json_response
 from potluck.core.errors import Failure, PotluckError
 
 
-def make_app(backend: Backend, policy: Policy, *more: APIRouter) -> ASGIApp:
+def make_app(backend: Backend, policy: AccessPolicy) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     metrics = Metrics(backend)
     own = APIRouter()
     dialects = [*openai.routes(backend), anthropic.routes(backend), *ollama.routes(backend)]
-    routers = [own, *dialects, cluster.routes(backend), dashboard.routes(), *more]
+    dialects += [embeddings._openai_routes(backend), embeddings._ollama_routes(backend)]
+    routers = [own, *dialects, cluster.routes(backend), dashboard.routes(), jobs.routes(backend)]
 
     @own.get("/health")
     async def health() -> Response:

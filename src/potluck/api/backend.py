@@ -1,8 +1,10 @@
 """What the HTTP API needs of a node."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
 from typing import Protocol
 
+from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
 from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
@@ -41,3 +43,17 @@ class Backend(Protocol):
     ) -> ProposalView: ...
 
     async def doctor(self) -> list[Check]: ...
+
+    async def rotate(self, keep: Sequence[str]) -> dict[str, str]:
+        """Changes the secret for the members in `keep`. Returns why it failed on any of them."""
+
+    def home(self) -> Path:
+        """The folder that holds the owner's token."""
+
+    async def submit(self, spec: JobSpec) -> JobView: ...
+
+    def jobs(self) -> list[JobView]: ...
+
+    def job(self, id: str) -> JobView: ...
+
+    async def cancel_job(self, id: str) -> JobView: ...

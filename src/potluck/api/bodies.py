@@ -28,7 +28,7 @@ class BadBodyError(Exception):
         self.param = param
 
 
-class Intake:
+class BodyMemoryLimit:
     """Bounds the bodies in memory together. A body lives for as long as its request is answered."""
 
     def __init__(self, app: ASGIApp) -> None:

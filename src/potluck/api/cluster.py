@@ -11,7 +11,7 @@ from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.openapi import documented
-from potluck.api.streams import LINES, Attended, Stream, json_line, json_response
+from potluck.api.streams import LINES, CancellableResponse, StreamResponse, json_line, json_response
 from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, Constraints, LoadOptions
 from potluck.core.shape import KvType
 from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
@@ -53,6 +53,14 @@ class _PlanBody(_OptionsBody):
     cluster_file_name: _Name = "The cluster file"
 
 
+class _RotateBody(BaseModel):
+    """The ids of the members that get the new secret."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    keep: Annotated[tuple[Annotated[str, Field(max_length=64)], ...], Field(max_length=1024)]
+
+
 class StoredModels(Struct):
     models: list[ModelView]
 
@@ -81,22 +89,22 @@ class Examined(Struct):
 def routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/v1/cluster")
 
-    @router.get("", openapi_extra=documented(answer=ClusterView))
+    @router.get("", openapi_extra=documented(response=ClusterView))
     async def cluster() -> Response:
         """The machines, their links, and what runs on them."""
         return json_response(backend.cluster())
 
-    @router.get("/models", openapi_extra=documented(answer=StoredModels))
+    @router.get("/models", openapi_extra=documented(response=StoredModels))
     async def models() -> Response:
         """Every model that any member has part of."""
         return json_response(StoredModels(backend.models()))
 
-    @router.get("/catalogue", openapi_extra=documented(answer=Catalogue))
+    @router.get("/catalogue", openapi_extra=documented(response=Catalogue))
     async def catalogue() -> Response:
         """A few good models to begin with."""
         return json_response(Catalogue(CATALOGUE))
 
-    @router.post("/invitation", openapi_extra=documented(answer=Invited))
+    @router.post("/invitation", openapi_extra=documented(response=Invited))
     async def invitation() -> Response:
         """The line that joins another machine. Only the node's owner gets it."""
         response = json_response(Invited(backend.invitation()))
@@ -114,19 +122,19 @@ def routes(backend: Backend) -> APIRouter:
         """Fetches a whole model to this node."""
         return _job(backend.pull((await read_body(http, _ModelBody)).model))
 
-    @router.post("/unload", openapi_extra=documented(_ModelBody, answer=Unloaded))
+    @router.post("/unload", openapi_extra=documented(_ModelBody, response=Unloaded))
     async def unload(http: Request) -> Response:
         """Stops a model. It stays in the store."""
         body = await read_body(http, _ModelBody)
         return json_response(Unloaded(await backend.unload(body.model)))
 
-    @router.post("/remove", openapi_extra=documented(_ModelBody, answer=Removed))
+    @router.post("/remove", openapi_extra=documented(_ModelBody, response=Removed))
     async def remove(http: Request) -> Response:
         """Deletes a model from the store of every member that is up."""
         body = await read_body(http, _ModelBody)
         return json_response(Removed(body.model, await backend.remove(body.model)))
 
-    @router.post("/plan", openapi_extra=documented(_PlanBody, answer=ProposalView))
+    @router.post("/plan", openapi_extra=documented(_PlanBody, response=ProposalView))
     async def plan(http: Request) -> Response:
         """Where a model would run and how fast, from its header alone."""
         body = await read_body(http, _PlanBody)
@@ -135,12 +143,18 @@ def routes(backend: Backend) -> APIRouter:
         async def work() -> Response:
             return json_response(await backend.plan(body.model, body.options(), file))
 
-        return Attended(work)
+        return CancellableResponse(work)
 
-    @router.post("/doctor", openapi_extra=documented(answer=Examined))
+    @router.post("/doctor", openapi_extra=documented(response=Examined))
     async def doctor() -> Response:
         """Checks this node's devices and network."""
         return json_response(Examined(await backend.doctor()))
+
+    # Left out of the schema, so that no tool that tries every route breaks up a cluster.
+    @router.post("/rotate", include_in_schema=False)
+    async def rotate(http: Request) -> Response:
+        body = await read_body(http, _RotateBody)
+        return json_response({"failed": await backend.rotate(body.keep)})
 
     return router
 
@@ -151,4 +165,4 @@ def _job(events: AsyncGenerator[ProgressEvent]) -> Response:
             async for event in events:
                 yield json_line(event)
 
-    return Stream(lines(), LINES, b"\n", lambda failure: json_line(Failed(failure)))
+    return StreamResponse(lines(), LINES, b"\n", lambda failure: json_line(Failed(failure)))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from potluck.api.tally import tally_of
+from potluck.api.middleware import stats_of
 from potluck.core.errors import Failure
 
 Dialect = Literal["openai", "anthropic", "ollama", "potluck"]
@@ -83,6 +83,6 @@ class _Refusal(Response):
             self.headers["retry-after"] = str(_RETRY_AFTER_S[self.status_code])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tally_of(scope).failure = self._failure.code
+        stats_of(scope).failure = self._failure.code
         body = error_body(dialect_of(scope["path"]), self._failure, self._param)
         await JSONResponse(body, self.status_code, self.headers)(scope, receive, send)

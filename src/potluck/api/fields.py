@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,7 +18,12 @@ from pydantic import (
 )
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.requests import Sampling, Tool, Tools
+from potluck.core.requests import (
+    Message,
+    Sampling,
+    Tool,
+    Tools,
+)
 from potluck.core.units import MIB
 
 MAX_ITEMS = 10_000  # Messages, and parts of one message.
@@ -27,7 +33,7 @@ MAX_INPUTS = 2048
 MAX_PROMPT_TOKENS = 1 << 21
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
-MAX_RIVALS = 20
+MAX_TOP_LOGPROBS = 20
 
 MANY = Field(max_length=MAX_ITEMS, fail_fast=True)
 SOME = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
@@ -103,9 +109,9 @@ Unsupported = Annotated[None, unsupported()]
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Count = Annotated[int, Field(ge=1, le=1 << 31)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Rivals = Annotated[int, Field(ge=0, le=MAX_RIVALS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Schema = Annotated[dict[str, Any], AfterValidator(_within_size)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Think = bool | Literal["low", "medium", "high"] | None
@@ -126,11 +132,11 @@ Inputs = Annotated[
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
 
 
-class Sampled(Body):
+class SamplingBody(Body):
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 0
-    top_p: Share = 1.0
-    min_p: Share = 0.0
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repeat_penalty: Annotated[float, Field(ge=0.01, le=10)] = 1.0
@@ -201,3 +207,18 @@ def think_of(effort: Effort | bool | None) -> Think:
 def plain_name(model: str) -> str:
     """Without what Ollama adds to a name, which its users bring to every dialect."""
     return re.sub(r"^(https://)?(hf|huggingface)\.co/|:latest$", "", model, flags=re.IGNORECASE)
+
+
+def turns(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Joins neighbours of one role, for the dialects that give a turn as several parts."""
+    joined: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        if role == "tool":
+            joined += group
+            continue
+        run = list(group)
+        content = "\n\n".join(message.content for message in run if message.content)
+        reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
+        calls = tuple(call for message in run for call in message.tool_calls)
+        joined.append(Message(role, content, reasoning, calls))
+    return tuple(joined)

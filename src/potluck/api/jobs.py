@@ -1,29 +1,17 @@
 """The routes for training and evolution."""
 
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.openapi import documented
 from potluck.api.streams import json_response
 from potluck.core.jobs import JobSpec, JobView, Kind
-
-
-class JobsBackend(Protocol):
-    def home(self) -> Path:
-        """Where a caller can find the proof that it is the owner, if it is."""
-
-    async def submit(self, spec: JobSpec) -> JobView: ...
-
-    def jobs(self) -> list[JobView]: ...
-
-    def job(self, id: str) -> JobView: ...
-
-    async def cancel_job(self, id: str) -> JobView: ...
 
 
 def _whole(path: str) -> str:
@@ -57,31 +45,31 @@ class NodeHome(Struct):
     home: str
 
 
-def routes(backend: JobsBackend) -> APIRouter:
+def routes(backend: Backend) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/v1/cluster/home", openapi_extra=documented(answer=NodeHome))
+    @router.get("/v1/cluster/home", openapi_extra=documented(response=NodeHome))
     async def home() -> Response:
         """The folder with the owner's token. Only callers on the node's machine are told."""
         return json_response(NodeHome(str(backend.home())))
 
-    @router.post("/v1/jobs", openapi_extra=documented(_JobBody, answer=JobView))
+    @router.post("/v1/jobs", openapi_extra=documented(_JobBody, response=JobView))
     async def submit(http: Request) -> Response:
         """Starts a job, which goes on without the caller. Only the node's owner may."""
         body = await read_body(http, _JobBody)
         return json_response(await backend.submit(JobSpec(**dict(body))))
 
-    @router.get("/v1/jobs", openapi_extra=documented(answer=JobList))
+    @router.get("/v1/jobs", openapi_extra=documented(response=JobList))
     async def jobs() -> Response:
         """Every member's jobs, oldest first."""
         return json_response(JobList(backend.jobs()))
 
-    @router.get("/v1/jobs/{id}", openapi_extra=documented(answer=JobView))
+    @router.get("/v1/jobs/{id}", openapi_extra=documented(response=JobView))
     async def job(id: str) -> Response:
         """How far a job has come, and at its end the result or the error."""
         return json_response(backend.job(id))
 
-    @router.delete("/v1/jobs/{id}", openapi_extra=documented(answer=JobView))
+    @router.delete("/v1/jobs/{id}", openapi_extra=documented(response=JobView))
     async def cancel_job(id: str) -> Response:
         """Cancels a job, and answers once it has saved a checkpoint and ended."""
         return json_response(await backend.cancel_job(id))

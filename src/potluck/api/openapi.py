@@ -29,7 +29,7 @@ _KEYS = {
 def documented(
     body: type[BaseModel] | None = None,
     *,
-    answer: object = None,
+    response: object = None,
     lines: object = None,
     events: bool = False,
 ) -> Json:
@@ -38,8 +38,8 @@ def documented(
     With neither, the answer is an object in the form that its dialect's specification gives.
     """
     answers: dict[str, object] = {LINES: lines} if lines else {}
-    if answer or not lines:
-        answers["application/json"] = answer or Json
+    if response or not lines:
+        answers["application/json"] = response or Json
     if events:
         answers["text/event-stream"] = Any
     return {"body": body, "answers": answers}

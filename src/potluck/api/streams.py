@@ -2,17 +2,158 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextlib import aclosing
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import msgspec
+from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from potluck.api.errors import UNEXPECTED, error_response
-from potluck.api.tally import tally_of
+from potluck.api.middleware import stats_of
 from potluck.core.errors import Failure, PotluckError
+from potluck.core.requests import (
+    Begun,
+    CallArguments,
+    CallBegun,
+    ChatEvent,
+    Done,
+    Logprob,
+    Reasoning,
+    Text,
+    Usage,
+)
+
+# JOINED: An answer's events gathered into parts: runs of reasoning or of text, and tool calls.
+
+BlockKind = Literal["reasoning", "text", "call"]
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity.
+
+
+@dataclass
+class Block:
+    index: int
+    kind: BlockKind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    cut_short: bool = False
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
+
+
+@dataclass(frozen=True)
+class BlockStart:
+    part: Block
+
+
+@dataclass(frozen=True)
+class BlockDelta:
+    part: Block
+    text: str
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class BlockStop:
+    part: Block
+
+
+BlockEvent = Begun | BlockStart | BlockDelta | BlockStop | Done
+
+
+class ResponseBuilder:
+    """One part is open at a time."""
+
+    def __init__(self) -> None:
+        self.parts: list[Block] = []
+        self.logprobs: list[Logprob] = []
+        self.done = Done("stop", Usage(0, 0, 0))  # Until the real one comes.
+
+    def text(self, kind: BlockKind = "text") -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
+
+    def calls(self) -> list[Block]:
+        return [part for part in self.parts if part.kind == "call"]
+
+    async def steps(self, events: AsyncGenerator[ChatEvent]) -> AsyncGenerator[BlockEvent]:
+        async with aclosing(events):
+            async for event in events:
+                for step in self.add(event):
+                    yield step
+
+    async def gather(self, events: AsyncGenerator[ChatEvent]) -> "ResponseBuilder":
+        async with aclosing(events):
+            async for event in events:
+                self.add(event)
+        return self
+
+    def add(self, event: ChatEvent) -> list[BlockEvent]:
+        match event:
+            case Begun():
+                return [event]
+            case Reasoning():
+                return self._grow("reasoning", event.text)
+            case Text():
+                self.logprobs += event.logprobs
+                return self._grow("text", event.text, event.logprobs)
+            case CallBegun():
+                return self._open(Block(len(self.parts), "call", event.id, event.name))
+            case CallArguments():
+                return self._grow("call", event.text)
+            case Done():
+                self.done = event
+                for part in self.parts[-1:]:
+                    part.cut_short = event.reason == "length"
+                return [*map(BlockStop, self.parts[-1:]), event]
+
+    def _open(self, part: Block) -> list[BlockEvent]:
+        self.parts.append(part)
+        return [*map(BlockStop, self.parts[-2:-1]), BlockStart(part)]
+
+    def _grow(
+        self, kind: BlockKind, text: str, logprobs: tuple[Logprob, ...] = ()
+    ) -> list[BlockEvent]:
+        if self.parts and self.parts[-1].kind == kind:
+            steps = []
+        elif text:
+            steps = self._open(Block(len(self.parts), kind))
+        else:
+            return []
+        part = self.parts[-1]
+        part.pieces.append(text)
+        part.logprobs += logprobs
+        return [*steps, BlockDelta(part, text, logprobs)]
+
+
+def arguments_of(call: Block) -> dict[str, Any]:
+    """As much of them as there is."""
+    try:
+        arguments = from_json(call.text, allow_partial=True)
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def logprobs_json(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
+    """The form that OpenAI and Ollama share."""
+
+    def token(entry: Logprob) -> dict[str, Any]:
+        text, logprob = entry.piece.decode(errors="replace"), max(entry.logprob, _IMPOSSIBLE)
+        return {"token": text, "logprob": logprob, "bytes": list(entry.piece)}
+
+    return [
+        token(entry) | {"top_logprobs": list(map(token, entry.top_logprobs))} for entry in logprobs
+    ]
+
 
 KEEP_ALIVE_S = 5.0
 EVENTS = "text/event-stream; charset=utf-8"
@@ -40,7 +181,7 @@ def named_event(value: Json) -> bytes:
     return f"event: {value['type']}\n".encode() + data_event(value)
 
 
-class Attended(Response):
+class CancellableResponse(Response):
     """Works out a response for as long as the client waits for it."""
 
     def __init__(self, work: Callable[[], Coroutine[Any, Any, Response]]) -> None:
@@ -54,7 +195,7 @@ class Attended(Response):
         await _while_connected(receive, respond())
 
 
-class Stream(Response):
+class StreamResponse(Response):
     """Sends chunks as they come, and `keep_alive` when none has for a while.
 
     The status waits for the first of either, so that an early error gets a status of its own.
@@ -102,7 +243,7 @@ class Stream(Response):
         if failure is None:
             await self._send(send, b"", more=False)
         elif self._begun:
-            tally_of(scope).failure = failure.code
+            stats_of(scope).failure = failure.code
             await self._send(send, self._on_error(failure), more=False)
         else:
             await error_response(failure)(scope, receive, send)

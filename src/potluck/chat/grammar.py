@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from llguidance import LLMatcher, LLParserLimits
 
 from potluck.chat.formats import FORMATS, HARMONY, harmony
-from potluck.chat.formats.format import Format
-from potluck.chat.lark import Lark, literal
+from potluck.chat.formats.format import ToolCallFormat
+from potluck.chat.lark import LarkBuilder, literal
+from potluck.chat.protocol import ChatSyntax
 from potluck.chat.schemas import Schema, closed, without_lookarounds
-from potluck.chat.style import Style
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import ChatRequest, Tool, Tools
 
@@ -20,11 +20,11 @@ _MAX_REASON_CHARS = 300
 _EXCERPT = re.compile(r"\n *\d+ \| ")  # Of the grammar, which the client has never seen.
 
 
-def grammar_for(request: ChatRequest, style: Style | None) -> str | None:
-    tools, lark = request.tools, Lark()
+def grammar_for(request: ChatRequest, syntax: ChatSyntax | None) -> str | None:
+    tools, lark = request.tools, LarkBuilder()
     if tools.choice != "required" and request.schema is None:
         return None
-    format = FORMATS[style.format] if style else None
+    format = FORMATS[syntax.format] if syntax else None
     options = []
     if request.schema is not None and tools.choice != "required":
         schema = closed(request.schema)
@@ -37,7 +37,7 @@ def grammar_for(request: ChatRequest, style: Style | None) -> str | None:
             # Only the opener tells such a call from JSON text.
             calls = f"{literal(format.openers[0])}{'' if options else '?'} {calls}"
         options.append(calls)
-    reasoning = _reasoning(lark, style, wanted=request.think is not False) if style else ""
+    reasoning = _reasoning(lark, syntax, wanted=request.think is not False) if syntax else ""
     return lark.source(f"{reasoning} {lark.rule(*options)}")
 
 
@@ -51,7 +51,9 @@ def _callable(tools: Tools) -> list[Tool]:
     return allowed
 
 
-def _calls(lark: Lark, format: Format, tools: Sequence[Tool], *, several: bool) -> str:
+def _calls(
+    lark: LarkBuilder, format: ToolCallFormat, tools: Sequence[Tool], *, several: bool
+) -> str:
     options = []
     for tool in tools:
         schema = without_lookarounds(closed(tool.parameters)) | {"type": "object"}
@@ -70,21 +72,21 @@ def _calls(lark: Lark, format: Format, tools: Sequence[Tool], *, several: bool) 
     return f"{literal(format.before)} {call} {more} {literal(format.after)}"
 
 
-def _reasoning(lark: Lark, style: Style, *, wanted: bool) -> str:
-    if not style.thinking:
+def _reasoning(lark: LarkBuilder, syntax: ChatSyntax, *, wanted: bool) -> str:
+    if not syntax.thinking:
         return ""
-    is_harmony = FORMATS[style.format] is HARMONY
+    is_harmony = FORMATS[syntax.format] is HARMONY
     lead, gap = ("", literal(harmony.NEXT)) if is_harmony else (_GAP, _GAP)
-    if style.start == "text" or (style.start == "fresh" and not wanted):
+    if syntax.start == "text" or (syntax.start == "fresh" and not wanted):
         return lead
-    rest = f"{lark.through(style.thinking.close)} {gap}"
+    rest = f"{lark.through(syntax.thinking.close)} {gap}"
     return (
-        rest if style.start == "reasoning" else f"{lead} ({literal(style.thinking.open)} {rest})?"
+        rest if syntax.start == "reasoning" else f"{lead} ({literal(syntax.thinking.open)} {rest})?"
     )
 
 
 def _check(schema: Schema, what: str, *, lenient: bool) -> None:
-    lark = Lark()
+    lark = LarkBuilder()
     source = lark.source(lark.json(schema, lenient=lenient))
     limits = LLParserLimits(verbose_errors=False)
     failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=limits)

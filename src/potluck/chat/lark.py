@@ -21,7 +21,7 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
-class Lark:
+class LarkBuilder:
     """Methods return an expression, for use in a rule."""
 
     def __init__(self) -> None:

@@ -1,47 +1,59 @@
 """From a request and a model's templates to the text that the model continues."""
 
 import dataclasses
+import json
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import lru_cache
+from itertools import count, takewhile
+from typing import Any
 
 from msgspec.structs import replace
 
-from potluck.chat.abilities import Abilities, abilities_of
-from potluck.chat.conversation import for_template
 from potluck.chat.formats import HARMONY
 from potluck.chat.grammar import grammar_for
-from potluck.chat.job import Prompt, RenderRequest
-from potluck.chat.style import Style, Thinking, thinking_of
-from potluck.chat.template import ChatTemplate
+from potluck.chat.protocol import (
+    ChatSyntax,
+    Prompt,
+    ReasoningTags,
+    RenderRequest,
+    reasoning_tags_of,
+)
+from potluck.chat.template import Capabilities, ChatTemplate, capabilities_of
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.core.requests import ChatRequest
+from potluck.core.requests import ChatRequest, Message, Tool, ToolCall
 
 # Put after a prefill, to find where it ends in what the template makes of it.
 _END_OF_PREFILL = "\ue000end of prefill\ue000"
 
 
-def compose(job: RenderRequest) -> Prompt:
+def build_prompt(job: RenderRequest) -> Prompt:
     request = job.request
     if request.prompt is not None:
         return Prompt(request.prompt, None, grammar_for(request, None))
     if not request.messages:
         raise InvalidRequestError("There are no messages. Send at least one.")
     last = request.messages[-1]
-    if request.prefill and not last.content and len(request.messages) > 1 and not last.tool_calls:
-        request = replace(request, messages=request.messages[:-1], prefill=False)
+    if (
+        request.continue_final_message
+        and not last.content
+        and len(request.messages) > 1
+        and not last.tool_calls
+    ):
+        request = replace(request, messages=request.messages[:-1], continue_final_message=False)
     template, can, thinking = _chosen(job)
-    if request.prefill:
+    if request.continue_final_message:
         return _prefilled(request, template, can, thinking, job.now)
     text = _render(request, template, can, job.now)
-    style = Style(can.format.name, thinking)
+    syntax = ChatSyntax(can.format.name, thinking)
     if thinking and text.rstrip().endswith(thinking.open):
         if request.think is False:  # The template has no switch of its own.
-            text, style = f"{text}{thinking.close}\n\n", replace(style, start="text")
+            text, syntax = f"{text}{thinking.close}\n\n", replace(syntax, start="text")
         else:
-            style = replace(style, start="reasoning")
+            syntax = replace(syntax, start="reasoning")
     elif thinking and can.format is not HARMONY and text.rstrip().endswith(thinking.close):
-        style = replace(style, start="text")
-    return Prompt(text, style, grammar_for(request, style))
+        syntax = replace(syntax, start="text")
+    return Prompt(text, syntax, grammar_for(request, syntax))
 
 
 def render(job: RenderRequest) -> str:
@@ -50,7 +62,7 @@ def render(job: RenderRequest) -> str:
     return _render(job.request, template, can, job.now)
 
 
-def _chosen(job: RenderRequest) -> tuple[ChatTemplate, Abilities, Thinking | None]:
+def _chosen(job: RenderRequest) -> tuple[ChatTemplate, Capabilities, ReasoningTags | None]:
     templates = job.templates
     source = (templates.tool_use if _shows_tools(job.request) else None) or templates.default
     return _prepared(source, templates.bos, templates.eos)
@@ -59,16 +71,16 @@ def _chosen(job: RenderRequest) -> tuple[ChatTemplate, Abilities, Thinking | Non
 @lru_cache(maxsize=16)
 def _prepared(
     source: str | None, bos: str, eos: str
-) -> tuple[ChatTemplate, Abilities, Thinking | None]:
+) -> tuple[ChatTemplate, Capabilities, ReasoningTags | None]:
     template = ChatTemplate(source, bos, eos)
-    return template, abilities_of(template), thinking_of(template.source)
+    return template, capabilities_of(template), reasoning_tags_of(template.source)
 
 
 def _prefilled(
     request: ChatRequest,
     template: ChatTemplate,
-    can: Abilities,
-    thinking: Thinking | None,
+    can: Capabilities,
+    thinking: ReasoningTags | None,
     now: datetime,
 ) -> Prompt:
     *earlier, last = request.messages
@@ -84,20 +96,23 @@ def _prefilled(
         raise InvalidRequestError(
             "The model's chat template doesn't show a last assistant message. Leave it out."
         )
-    style = Style(can.format.name, thinking, "text")
+    syntax = ChatSyntax(can.format.name, thinking, "text")
     if thinking and last.content.rfind(thinking.open) > last.content.rfind(thinking.close):
-        style = replace(style, start="reasoning")
-    return Prompt(text, style, None)
+        syntax = replace(syntax, start="reasoning")
+    return Prompt(text, syntax, None)
 
 
 def _shows_tools(request: ChatRequest) -> bool:
     return bool(request.tools.offered) and request.tools.choice != "none"
 
 
-def _render(request: ChatRequest, template: ChatTemplate, can: Abilities, now: datetime) -> str:
+def _render(request: ChatRequest, template: ChatTemplate, can: Capabilities, now: datetime) -> str:
     offered = request.tools.offered if _shows_tools(request) else ()
-    messages, tools = for_template(request.messages, offered, can)
-    variables: dict[str, object] = {"tools": tools, "add_generation_prompt": not request.prefill}
+    messages, tools = _template_inputs(request.messages, offered, can)
+    variables: dict[str, object] = {
+        "tools": tools,
+        "add_generation_prompt": not request.continue_final_message,
+    }
     if request.think is not None:
         variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(request.think))
     if isinstance(request.think, str):
@@ -112,3 +127,143 @@ def _render(request: ChatRequest, template: ChatTemplate, can: Abilities, now: d
         # Templates that turn schemas into signatures trip over many a valid one.
         return _render(request, template, dataclasses.replace(can, tools=False), now)
     return text.encode(errors="replace").decode()  # JSON can carry half of a surrogate pair.
+
+
+# JOINED: A request's messages as a template takes them. What it can't show itself is written out.
+
+
+def _template_inputs(
+    messages: Sequence[Message], tools: Sequence[Tool], can: Capabilities
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]] | None]:
+    """The template's `messages` and `tools`."""
+    turns = list(_linked(messages, can))
+    if can.calls and not can.several_calls:
+        turns = list(_one_call_each(turns))
+    if tools and not can.tools:
+        turns = _with_instructions(turns, _describe(tools, can))
+    entries = [_entry(turn, can) for turn in _in_known_roles(turns, can)]
+    return entries, [_signature(tool) for tool in tools] if tools and can.tools else None
+
+
+def _linked(messages: Sequence[Message], can: Capabilities) -> Iterator[Message]:
+    """Gives every result the id and the name of its call. A dialect may have only one, or none."""
+    numbers = count()
+    waiting: list[tuple[str, ToolCall]] = []  # With the id that the client knows.
+    for message in messages:
+        if message.tool_calls:
+            waiting = []
+            for call in message.tool_calls:
+                number, ids = next(numbers), can.format.ids
+                id = ids.convert(call.name, number) if ids else call.id or f"call_{number}"
+                waiting.append((call.id, replace(call, id=id)))
+            message = replace(message, tool_calls=tuple(call for _, call in waiting))
+        elif message.role == "tool" and waiting:
+            ranks = [(id != message.tool_call_id, c.name != message.name) for id, c in waiting]
+            _, call = waiting.pop(ranks.index(min(ranks)))
+            message = replace(message, tool_call_id=call.id, name=call.name)
+        yield message
+
+
+def _one_call_each(turns: list[Message]) -> Iterator[Message]:
+    """Several calls become a turn each, followed by its result."""
+    index = 0
+    while index < len(turns):
+        turn, first = turns[index], index + 1
+        index = first
+        if len(turn.tool_calls) < 2:
+            yield turn
+            continue
+        while index < len(turns) and turns[index].role == "tool":
+            index += 1
+        results = turns[first:index]
+        for call in turn.tool_calls:
+            yield replace(turn, tool_calls=(call,))
+            turn = Message("assistant", "")
+            if result := next((one for one in results if one.tool_call_id == call.id), None):
+                results.remove(result)
+                yield result
+        yield from results
+
+
+def _with_instructions(turns: list[Message], text: str) -> list[Message]:
+    if turns[0].role != "system":
+        return [Message("system", text), *turns]
+    return [Message("system", f"{turns[0].content}\n\n{text}"), *turns[1:]]
+
+
+def _describe(tools: Sequence[Tool], can: Capabilities) -> str:
+    listed = "\n".join(json.dumps(_signature(t)["function"], ensure_ascii=False) for t in tools)
+    example = can.format.write([("tool_name", {"parameter_name": "value"})])
+    return (
+        f"You can use these tools:\n{listed}\n\n"
+        f"To use one, write a call in exactly this form, and then wait for its result:\n{example}\n"
+        "If you need no tool, answer as usual."
+    )
+
+
+def _in_known_roles(turns: list[Message], can: Capabilities) -> Iterator[Message]:
+    """What has no role of its own joins the user's turn, so that turns still alternate."""
+    opening = [turn.content for turn in takewhile(lambda turn: turn.role == "system", turns)]
+    if can.system and opening and not can.late_system:
+        yield Message("system", "\n\n".join(opening))
+        turns = turns[len(opening) :]
+    run: list[Message] = []
+    for turn in turns:
+        is_result = turn.role == "tool" and not can.results
+        if is_result or turn.role == "user" or (turn.role == "system" and not can.late_system):
+            run.append(turn)
+        else:
+            yield from _as_user(run)
+            run = []
+            yield turn
+    yield from _as_user(run)
+
+
+def _as_user(run: list[Message]) -> list[Message]:
+    if all(turn.role == "user" for turn in run):
+        return run
+    texts = (
+        f"<tool_response>\n{turn.content}\n</tool_response>"
+        if turn.role == "tool"
+        else turn.content
+        for turn in run
+    )
+    return [Message("user", "\n\n".join(texts))]
+
+
+def _entry(turn: Message, can: Capabilities) -> dict[str, Any]:
+    entry: dict[str, Any] = {"role": turn.role, "content": turn.content}
+    if turn.role == "tool":
+        entry |= {"tool_call_id": turn.tool_call_id or "", "name": turn.name or ""}
+    if turn.reasoning:
+        entry["reasoning_content"] = turn.reasoning
+        if not (turn.content and turn.tool_calls):  # gpt-oss refuses all three together.
+            entry["thinking"] = turn.reasoning
+    if turn.tool_calls and can.calls:
+        entry["tool_calls"] = [_call(call, can) for call in turn.tool_calls]
+        entry["content"] = None if can.null_content else turn.content
+    elif turn.tool_calls:
+        written = can.format.write([(call.name, _arguments(call)) for call in turn.tool_calls])
+        entry["content"] = f"{turn.content}\n{written}" if turn.content else written
+    return entry
+
+
+def _call(call: ToolCall, can: Capabilities) -> dict[str, Any]:
+    arguments = (call.arguments or "{}") if can.text_arguments else _arguments(call)
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _arguments(call: ToolCall) -> dict[str, Any]:
+    """A call that was cut short comes back in the history, and mustn't end the conversation."""
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"arguments": call.arguments}
+
+
+def _signature(tool: Tool) -> dict[str, Any]:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}

@@ -8,11 +8,14 @@ which keeps the time linear.
 import io
 import re
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
+from potluck.core.requests import CallArguments, CallBegun, Reasoning, Tools
+
 T = TypeVar("T")
-Steps: TypeAlias = Generator[None, None, T]
+Parsing: TypeAlias = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
@@ -55,7 +58,7 @@ class Scanner:
         """Put back the marker that was just read."""
         self._at -= len(marker or "")
 
-    def until(self, sink: Sink, *markers: str) -> Steps[str | None]:
+    def until(self, sink: Sink, *markers: str) -> Parsing[str | None]:
         """Pass text to `sink` up to a marker, and read that. None if the text ends first."""
         while True:
             found = self._pattern(markers).search(self._window, self._at)
@@ -66,12 +69,12 @@ class Scanner:
                 return None
             yield
 
-    def gather(self, *markers: str) -> Steps[tuple[str, str | None]]:
+    def gather(self, *markers: str) -> Parsing[tuple[str, str | None]]:
         parts: list[str] = []
         marker = yield from self.until(parts.append, *markers)
         return "".join(parts), marker
 
-    def take(self, *markers: str) -> Steps[str | None]:
+    def take(self, *markers: str) -> Parsing[str | None]:
         """Read a marker, if one comes next."""
         while True:
             found = self._pattern(markers).match(self._window, self._at)
@@ -81,12 +84,12 @@ class Scanner:
                 return None
             yield
 
-    def peek(self, *markers: str) -> Steps[str | None]:
+    def peek(self, *markers: str) -> Parsing[str | None]:
         marker = yield from self.take(*markers)
         self.unread(marker)
         return marker
 
-    def space(self, sink: Sink = len) -> Steps[None]:
+    def space(self, sink: Sink = len) -> Parsing[None]:
         while True:
             found = _SPACE.match(self._window, self._at)
             assert found is not None
@@ -95,7 +98,7 @@ class Scanner:
                 return
             yield
 
-    def skip(self, *markers: str) -> Steps[str | None]:
+    def skip(self, *markers: str) -> Parsing[str | None]:
         """Like `take`, after any space."""
         yield from self.space()
         return (yield from self.take(*markers))
@@ -122,3 +125,84 @@ def pattern(markers: tuple[str, ...], unfinished: bool = False) -> re.Pattern[st
     starts = {marker[:n] for marker in markers for n in range(1, len(marker)) if unfinished}
     start = "|".join(map(re.escape, starts)) or "(?!)"
     return re.compile(rf"(?:{start})\Z|(?P<whole>{whole})")
+
+
+# JOINED: What the reader of an answer has found so far: text, reasoning and calls.
+
+_NAME = re.compile(r"[\w.:/-]{1,256}")
+
+
+@dataclass(frozen=True)
+class TextSpan:
+    text: str
+    position: int  # In all that the model wrote, markup included.
+
+
+Parsed = TextSpan | Reasoning | CallBegun | CallArguments
+
+
+class ParseState:
+    """Space around reasoning, and between markup and either end of the text, is only layout."""
+
+    def __init__(self, tools: Tools, new_id: Callable[[], str], *, may_think: bool) -> None:
+        self.scanner = Scanner(drop_unfinished=bool(tools.offered))
+        self.schemas = {tool.name: tool.parameters for tool in tools.offered}
+        self.may_call = bool(tools.offered) and tools.choice != "none"
+        self.must_call = tools.choice == "required"
+        self.parts: list[Parsed] = []
+        self.thoughts: list[range] = []  # Where reasoning was, its tags included.
+        self.thinking_since: int | None = None
+        self.spoke = False
+        self._may_think = may_think
+        self._new_id = new_id
+        self._after_markup = False
+        self._space: list[TextSpan] = []
+        self._thought_space: list[str] | None = None  # None until there is a thought.
+
+    def say(self, text: str, position: int | None = None) -> None:
+        """The text was just read, unless `position` says where it was."""
+        start = self.scanner.position - len(text) if position is None else position
+        if not self.spoke and self._after_markup:
+            self._space.clear()
+            start += len(text) - len(text := text.lstrip())
+        markup_may_follow = self.may_call or (self._may_think and not self.spoke)
+        if words := text.rstrip() if markup_may_follow else text:
+            self.parts += [*self._space, TextSpan(words, start)]
+            self._space.clear()
+            self.spoke, self._after_markup = True, False
+        if space := text[len(words) :]:
+            self._space.append(TextSpan(space, start + len(words)))
+
+    def think(self, text: str) -> None:
+        if self._thought_space is None:
+            text = text.lstrip()
+        if words := text.rstrip():
+            self.parts.append(Reasoning("".join([*(self._thought_space or ()), words])))
+            self._thought_space = []
+        if self._thought_space is not None:
+            self._thought_space.append(text[len(words) :])
+
+    def end_thought(self) -> None:
+        if self.thinking_since is not None:
+            self.thoughts.append(range(self.thinking_since, self.scanner.position))
+            self.thinking_since = None
+            self.think("\n")
+
+    def saw_markup(self) -> None:
+        self._after_markup = True
+
+    def is_name(self, name: str) -> bool:
+        """A call of a tool that doesn't exist is still a call, for the client to refuse."""
+        return self.may_call and (name in self.schemas or bool(_NAME.fullmatch(name)))
+
+    def begin_call(self, name: str) -> None:
+        self._after_markup = True
+        self.parts.append(CallBegun(self._new_id(), name))
+
+    def argue(self, text: str) -> None:
+        if text:
+            self.parts.append(CallArguments(text))
+
+    def end(self) -> None:
+        if not self._after_markup:
+            self.parts += self._space

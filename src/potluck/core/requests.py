@@ -69,7 +69,8 @@ class ChatRequest(Struct, frozen=True):
     tools: Tools = Tools()
     schema: dict[str, Any] | None = None  # A JSON Schema for the text. JSON mode is any object.
     think: bool | Literal["low", "medium", "high"] | None = None  # None leaves it to the model.
-    prefill: bool = False  # The last message is the assistant's, and the answer continues it.
+    # The last message is the assistant's, and the answer continues it.
+    continue_final_message: bool = False
     prompt: str | tuple[int, ...] | None = None  # Continued as it is, in place of messages.
 
 

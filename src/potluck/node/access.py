@@ -10,7 +10,7 @@ from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
-from potluck.api.caller import CALLER, Caller
+from potluck.api.auth import CALLER, Caller
 from potluck.core.errors import ForbiddenError
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions

@@ -13,9 +13,8 @@ from typing import Literal
 
 import uvicorn
 
-from potluck.api import jobs, rotation
 from potluck.api.app import make_app
-from potluck.api.guard import Policy
+from potluck.api.auth import AccessPolicy
 from potluck.core.errors import InvalidRequestError
 from potluck.node import connections
 from potluck.node.access import GuardedNode
@@ -115,7 +114,7 @@ async def _serve(
     node = GuardedNode(settings, home, secret)
     owner_token = secrets.token_urlsafe(32)
     home.owner_token.write(owner_token)
-    policy = Policy(
+    policy = AccessPolicy(
         settings.api_key,
         owner_token,
         origins=tuple(origin.lower().rstrip("/") for origin in settings.allow_origin),
@@ -124,7 +123,7 @@ async def _serve(
         owner_proof=owner_proof(owner_token, listener.getsockname()[1]),
     )
     config = uvicorn.Config(
-        make_app(node, policy, rotation.routes(node.rotate), jobs.routes(node)),
+        make_app(node, policy),
         http=connections.LimitedConnection,
         h11_max_incomplete_event_size=connections.MAX_HEADER_BYTES,
         log_config=None,

@@ -9,9 +9,8 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from potluck.chat.answer import Answer
-from potluck.chat.job import Prompt, RenderRequest, Templates
-from potluck.chat.limits import check_prompt, check_template
+from potluck.chat.output_processor import OutputProcessor
+from potluck.chat.protocol import Prompt, RenderRequest, Templates, check_prompt, check_template
 from potluck.cluster import describe
 from potluck.cluster.state import Cluster, ModelRef
 from potluck.control.state_sync import StateSync
@@ -46,7 +45,7 @@ class Chats:
             generation = replace(request.generation, grammar=prompt.grammar)
             request = replace(request, generation=generation)
         question = Request(prompt.text, request.generation, messages=request.messages)
-        answer = Answer(request, prompt.style, lambda: f"call_{secrets.token_hex(12)}")
+        answer = OutputProcessor(request, prompt.syntax, lambda: f"call_{secrets.token_hex(12)}")
         try:
             async with aclosing(self._answers.ask(model, question)) as replies:
                 async for event in _events(replies, answer):
@@ -103,7 +102,9 @@ class Chats:
         return Templates(default, bos, eos, tool_use or None)
 
 
-async def _events(replies: AsyncGenerator[Reply], answer: Answer) -> AsyncGenerator[ChatEvent]:
+async def _events(
+    replies: AsyncGenerator[Reply], answer: OutputProcessor
+) -> AsyncGenerator[ChatEvent]:
     prompt_tokens = cached = 0
     async for message in replies:
         if isinstance(message, protocol.Accepted):
@@ -117,11 +118,11 @@ async def _events(replies: AsyncGenerator[Reply], answer: Answer) -> AsyncGenera
             events = answer.feed(piece.text, piece.control, piece.logprob) if piece else []
             if finished:
                 events += answer.finish(finished.reason, prompt_tokens, cached, finished.trace)
-            elif answer.over:
+            elif answer.finished:
                 events += answer.finish("stop", prompt_tokens, cached, None)
             for event in events:
                 yield event
-            if finished or answer.over:
+            if finished or answer.finished:
                 return
 
 

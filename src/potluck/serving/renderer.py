@@ -11,8 +11,7 @@ from collections import defaultdict
 
 import msgspec
 
-from potluck.chat.job import Prompt, RenderRequest
-from potluck.chat.limits import MAX_CPU_S, MAX_MEMORY_BYTES
+from potluck.chat.protocol import MAX_CPU_S, MAX_MEMORY_BYTES, Prompt, RenderRequest
 from potluck.core.errors import BadModelError, Failure, InvalidRequestError, UnavailableError
 from potluck.core.units import MIB
 from potluck.process.supervisor import ChildProcess, Exit, Liveness

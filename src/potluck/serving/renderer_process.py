@@ -16,8 +16,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from potluck.chat.job import Prompt, RenderRequest
-from potluck.chat.limits import MAX_MEMORY_BYTES
+from potluck.chat.protocol import MAX_MEMORY_BYTES, Prompt, RenderRequest
 from potluck.core.errors import Failure, InvalidRequestError, PotluckError
 from potluck.process.pipes import read_message, write_message
 
@@ -36,22 +35,23 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(ValueError):  # The owner has set a lower one.
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    from potluck.chat.prompt import compose  # The node imports this module, and needs no Jinja.
+    # The node imports this module, and needs no Jinja.
+    from potluck.chat.prompt import build_prompt
 
     while (body := read_message(sys.stdin.buffer)) is not None:
         seconds, job = msgspec.convert(json.loads(body), tuple[float, RenderRequest])
         _end_after(seconds)
         write_message(
-            sys.stdout.buffer, json.dumps(msgspec.to_builtins(_reply(compose, job))).encode()
+            sys.stdout.buffer, json.dumps(msgspec.to_builtins(_reply(build_prompt, job))).encode()
         )
         _end_after(0)
 
 
 def _reply(
-    compose: Callable[[RenderRequest], Prompt], job: RenderRequest
+    build_prompt: Callable[[RenderRequest], Prompt], job: RenderRequest
 ) -> tuple[Prompt | None, Failure | None]:
     try:
-        return compose(job), None
+        return build_prompt(job), None
     except PotluckError as error:
         return None, error.failure()
     except RecursionError:

@@ -5,8 +5,8 @@ import pytest
 import sentencepiece
 from tokenizers import Tokenizer, processors
 
-from potluck.chat.job import RenderRequest, Templates
-from potluck.chat.prompt import compose
+from potluck.chat.prompt import build_prompt
+from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message
 from potluck.engine.vocabulary import Vocabulary
@@ -41,7 +41,7 @@ def test_smollm2_learns_after_the_tokens_that_serving_gives_it(tmp_path):
 
     def served(count):
         request = ChatRequest("", tuple(Message(**turn) for turn in turns[:count]), Generation())
-        text = compose(RenderRequest(templates, request, datetime.now())).text
+        text = build_prompt(RenderRequest(templates, request, datetime.now())).text
         assert "You are a helpful AI assistant" in text
         return vocabulary.tokenize(text, add_special=True)
 

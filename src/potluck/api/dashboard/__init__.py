@@ -1,5 +1,85 @@
-"""The dashboard: static files that use the same routes as any other client."""
+"""Serving the dashboard's files, under a policy that lets nothing else run or load."""
 
-from potluck.api.dashboard.pages import routes, sign_in_page
+import base64
+import hashlib
+import re
+from functools import cache
+from pathlib import Path
 
-__all__ = ["routes", "sign_in_page"]
+from fastapi import APIRouter, HTTPException, Request, Response
+
+_FOLDER = Path(__file__).parent
+# Not `mimetypes`: Windows' registry can call scripts plain text, which browsers then refuse.
+_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+
+def routes() -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def page(http: Request) -> Response:
+        return _file("index.html", http)
+
+    @router.get("/dashboard/{name:path}")
+    async def file(name: str, http: Request) -> Response:
+        return _file(name, http)
+
+    return router
+
+
+def sign_in_page() -> Response:
+    """Self-contained, since every other file needs the key."""
+    page = (_FOLDER / "sign-in.html").read_text(encoding="utf-8")
+    headers = _headers(_inline(page, "script"), _inline(page, "style"), images="data:")
+    headers |= {"Cache-Control": "no-store", "WWW-Authenticate": "Bearer"}
+    return Response(page, 401, headers, "text/html")
+
+
+def _file(name: str, http: Request) -> Response:
+    if name not in _files():
+        raise HTTPException(404)
+    content, tag = _files()[name]
+    headers = _headers("'self'", "'self'", images="'self'")
+    headers |= {"Cache-Control": "private, no-cache", "ETag": tag}
+    if http.headers.get("if-none-match") == tag:
+        return Response(status_code=304, headers=headers)
+    return Response(content, 200, headers, _TYPES[Path(name).suffix])
+
+
+@cache
+def _files() -> dict[str, tuple[bytes, str]]:
+    """Each file and its ETag. A request chooses among these, and never names a path on disk."""
+    static = _FOLDER / "static"
+    contents = {path: path.read_bytes() for path in static.rglob("*") if path.suffix in _TYPES}
+    return {
+        path.relative_to(static).as_posix(): (content, f'"{_digest(content)}"')
+        for path, content in contents.items()
+    }
+
+
+def _headers(scripts: str, styles: str, *, images: str) -> dict[str, str]:
+    policy = (
+        f"default-src 'none'; script-src {scripts}; style-src {styles}; img-src {images}; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    )
+    return {
+        "Content-Security-Policy": policy,
+        "X-Frame-Options": "DENY",
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "same-origin",
+    }
+
+
+def _inline(page: str, tag: str) -> str:
+    (content,) = re.findall(f"<{tag}>(.*?)</{tag}>", page, re.DOTALL)
+    return f"'sha256-{_digest(content.encode())}'"
+
+
+def _digest(content: bytes) -> str:
+    return base64.b64encode(hashlib.sha256(content).digest()).decode()

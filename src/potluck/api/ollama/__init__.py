@@ -3,8 +3,8 @@
 from fastapi import APIRouter
 
 from potluck.api.backend import Backend
-from potluck.api.ollama import chat, embed, listing, store
+from potluck.api.ollama import chat, models
 
 
 def routes(backend: Backend) -> list[APIRouter]:
-    return [part.routes(backend) for part in (chat, embed, listing, store)]
+    return [module.routes(backend) for module in (chat, models)]

@@ -1,41 +1,174 @@
 """Chat and generate, which differ in where an answer's text goes."""
 
+import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field
 
+from potluck.api import fields
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
-from potluck.api.ollama.lines import respond
-from potluck.api.ollama.request import ChatBody, GenerateBody
-from potluck.api.ollama.store import load, unload
+from potluck.api.fields import MANY, Body, Unsupported, unsupported
+from potluck.api.middleware import RequestStats, stats_of
+from potluck.api.ollama.models import (
+    KeepAliveBody,
+    load,
+    respond,
+    unload,
+)
 from potluck.api.openapi import documented
-from potluck.api.parts import Answer, Closed, Grown, Part, arguments_of, logprobs_json
-from potluck.api.streams import Json
-from potluck.api.tally import Tally, tally_of
-from potluck.core.requests import ChatRequest, Done, Logprob
+from potluck.api.streams import (
+    Block,
+    BlockDelta,
+    BlockStop,
+    Json,
+    ResponseBuilder,
+    arguments_of,
+    logprobs_json,
+)
+from potluck.core.requests import ChatRequest, Done, Generation, Logprob, Message, ToolCall
+
+# JOINED: Ollama's requests, and their translation into ours.
+
+
+def _schema_of(form: object) -> object:
+    return fields.ANY_OBJECT if form == "json" else form or None
+
+
+_Format = Annotated[
+    fields.Schema | None,
+    BeforeValidator(_schema_of, json_schema_input_type=Literal["", "json"] | fields.Schema),
+]
+
+
+class _Options(fields.SamplingBody):
+    """With Ollama's defaults. Options of a load, such as `num_ctx`, belong to `potluck load`."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
+    top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 40
+    top_p: fields.Probability = 0.9
+    num_predict: Annotated[int, Field(le=1 << 31)] = -1
+    stop: fields.Stops = Field(default_factory=list)
+
+
+class _AskBody(KeepAliveBody):
+    """One with nothing to answer asks for a load or an unload, and its `request` is None."""
+
+    stream: bool = True
+    format: _Format = None
+    think: bool | fields.Effort | None = None
+    options: _Options = Field(default_factory=_Options)
+    logprobs: bool = False
+    top_logprobs: fields.TopLogprobs = 0
+
+    def _request(self, messages: tuple[Message, ...], **more: Any) -> ChatRequest:
+        options = self.options
+        generation = Generation(
+            options.sampling(),
+            options.num_predict if options.num_predict > 0 else None,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+        return ChatRequest(
+            self.name,
+            messages,
+            generation,
+            tuple(options.stop),
+            schema=self.format,
+            think=fields.think_of(self.think),
+            **more,
+        )
+
+
+class _Called(Body):
+    name: fields.Name
+    arguments: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Call(Body):
+    id: str = ""
+    function: _Called
+
+    def call(self, fallback_id: str) -> ToolCall:
+        arguments = json.dumps(self.function.arguments, ensure_ascii=False)
+        return ToolCall(self.id or fallback_id, self.function.name, arguments)
+
+
+class _Message(Body):
+    role: Annotated[
+        Literal["system", "user", "assistant", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
+    ]
+    content: str = ""
+    thinking: str = ""
+    tool_calls: Annotated[list[_Call], MANY] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+    images: Unsupported = None
+
+    def message(self, index: int) -> Message:
+        calls = tuple(c.call(f"{index:05}{i:04}") for i, c in enumerate(self.tool_calls))
+        return Message(
+            self.role, self.content, self.thinking, calls, self.tool_call_id, self.tool_name
+        )
+
+
+class ChatBody(_AskBody):
+    messages: Annotated[list[_Message], MANY] = Field(default_factory=list)
+    tools: fields.FunctionTools = Field(default_factory=list)
+
+    def request(self) -> ChatRequest | None:
+        if not self.messages:
+            return None
+        last = self.messages[-1]
+        return self._request(
+            tuple(message.message(index) for index, message in enumerate(self.messages)),
+            tools=fields.tools_of(tool.function.tool() for tool in self.tools),
+            continue_final_message=last.role == "assistant" and not last.tool_calls,
+        )
+
+
+class GenerateBody(_AskBody):
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+    images: Unsupported = None
+    context: Annotated[None, unsupported("Use /api/chat")] = None
+    template: Annotated[None, unsupported("Fill it in yourself, and set `raw`")] = None
+    suffix: Annotated[None, unsupported("Write the model's fill-in tokens, and set `raw`")] = None
+
+    def request(self) -> ChatRequest | None:
+        if not self.prompt:
+            return None
+        if self.raw:
+            return self._request((), prompt=self.prompt)
+        system = [Message("system", self.system)] if self.system else []
+        return self._request((*system, Message("user", self.prompt)))
 
 
 def routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/api")
 
-    @router.post("/chat", openapi_extra=documented(ChatBody, answer=Json, lines=Json))
+    @router.post("/chat", openapi_extra=documented(ChatBody, response=Json, lines=Json))
     async def chat(http: Request) -> Response:
         """Answers a conversation. An empty one loads the model, or with keep_alive 0 unloads it."""
-        return _Reply(backend, tally_of(http.scope), await read_body(http, ChatBody)).response()
+        return _Reply(backend, stats_of(http.scope), await read_body(http, ChatBody)).response()
 
-    @router.post("/generate", openapi_extra=documented(GenerateBody, answer=Json, lines=Json))
+    @router.post("/generate", openapi_extra=documented(GenerateBody, response=Json, lines=Json))
     async def generate(http: Request) -> Response:
         """Answers a prompt. An empty one loads the model, or with keep_alive 0 unloads it."""
-        return _Reply(backend, tally_of(http.scope), await read_body(http, GenerateBody)).response()
+        return _Reply(backend, stats_of(http.scope), await read_body(http, GenerateBody)).response()
 
     return router
 
 
 class _Reply:
-    def __init__(self, backend: Backend, tally: Tally, body: ChatBody | GenerateBody) -> None:
+    def __init__(
+        self, backend: Backend, tally: RequestStats, body: ChatBody | GenerateBody
+    ) -> None:
         self._backend = backend
         self._tally = tally
         self._body = body
@@ -54,7 +187,7 @@ class _Reply:
         }
 
     async def _answer(self, request: ChatRequest) -> AsyncGenerator[Json]:
-        answer, events = Answer(), self._tally.chat(self._backend, request)
+        answer, events = ResponseBuilder(), self._tally.chat(self._backend, request)
         if not self._body.stream:
             await answer.gather(events)
             calls = _calls(answer, answer.calls())
@@ -64,11 +197,11 @@ class _Reply:
         async with aclosing(answer.steps(events)) as steps:
             async for step in steps:
                 match step:
-                    case Grown(Part(kind="text"), text, logprobs):
+                    case BlockDelta(Block(kind="text"), text, logprobs):
                         yield self._line(text, logprobs=logprobs)
-                    case Grown(Part(kind="reasoning"), text):
+                    case BlockDelta(Block(kind="reasoning"), text):
                         yield self._line(thinking=text)
-                    case Closed(Part(kind="call") as call):
+                    case BlockStop(Block(kind="call") as call):
                         yield self._line(calls=_calls(answer, [call]))
                     case Done():
                         yield self._line() | self._ending(step)
@@ -105,7 +238,7 @@ class _Reply:
         }
 
 
-def _calls(answer: Answer, parts: Sequence[Part]) -> list[Json]:
+def _calls(answer: ResponseBuilder, parts: Sequence[Block]) -> list[Json]:
     """Ollama gives a call whole or not at all."""
     places = {call.index: place for place, call in enumerate(answer.calls())}
     return [

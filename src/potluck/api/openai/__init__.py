@@ -3,8 +3,8 @@
 from fastapi import APIRouter
 
 from potluck.api.backend import Backend
-from potluck.api.openai import chat, completions, embeddings, models, responses
+from potluck.api.openai import chat, completions, models, responses
 
 
 def routes(backend: Backend) -> list[APIRouter]:
-    return [part.routes(backend) for part in (chat, completions, responses, embeddings, models)]
+    return [module.routes(backend) for module in (chat, completions, responses, models)]

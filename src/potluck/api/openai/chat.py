@@ -1,15 +1,366 @@
 """Chat completions."""
 
-from fastapi import APIRouter, Request, Response
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import Annotated, Literal
 
+from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
+from pydantic import AliasChoices, Field
+
+from potluck.api import fields
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
-from potluck.api.openai.chat_request import ChatBody
-from potluck.api.openai.choices import Choices
+from potluck.api.errors import error_body
+from potluck.api.fields import (
+    ANY_OBJECT,
+    BY_TYPE,
+    MANY,
+    SOME,
+    TOOLS,
+    Body,
+    Count,
+    ModelName,
+    Name,
+    SamplingBody,
+    Stops,
+    Unsupported,
+    only,
+    or_text,
+    unsupported,
+)
+from potluck.api.middleware import stats_of
 from potluck.api.openapi import documented
-from potluck.api.parts import Answer, logprobs_json
-from potluck.api.streams import Json
-from potluck.core.requests import Begun, CallArguments, CallBegun, ChatEvent, Done, Reasoning, Text
+from potluck.api.streams import (
+    COMMENT,
+    EVENTS,
+    CancellableResponse,
+    Json,
+    ResponseBuilder,
+    StreamResponse,
+    data_event,
+    json_response,
+    logprobs_json,
+)
+from potluck.core.errors import InvalidRequestError
+from potluck.core.requests import (
+    Begun,
+    CallArguments,
+    CallBegun,
+    ChatEvent,
+    ChatRequest,
+    Done,
+    Generation,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    Tools,
+)
+
+# JOINED: What chat completions and completions share: their options, and several answers at once.
+
+MAX_CHOICES = 128
+MAX_BIASES = 1024
+_AT_ONCE = 8  # One client mustn't fill a head's queue.
+_SEED_STEP = 0x9E3779B97F4A7C15  # So that seeds 1 and 2 share no choice.
+
+_Token = Annotated[int, Field(ge=0, lt=1 << 31)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_Numbered = tuple[int, ChatEvent]
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+
+class ChoicesBody(SamplingBody):
+    model: ModelName
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    max_tokens: Count | None = None
+    stop: Stops = Field(default_factory=list)
+    logit_bias: Annotated[dict[_Token, _Bias], Field(max_length=MAX_BIASES)] = Field(
+        default_factory=dict
+    )
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    trace: bool = False
+
+    def generation(self, max_tokens: int | None, logprobs: int | None) -> Generation:
+        sampling = replace(
+            self.sampling(),
+            logit_bias=tuple(self.logit_bias.items()),
+            repeat_penalty=self.repetition_penalty or self.repeat_penalty,
+        )
+        return Generation(
+            sampling, max_tokens, self.ignore_eos, self.cache_prompt, self.trace, logprobs
+        )
+
+
+class Choices:
+    """`n` answers to each request, numbered in that order."""
+
+    def __init__(
+        self, backend: Backend, http: Request, body: ChoicesBody, requests: Sequence[ChatRequest]
+    ) -> None:
+        if len(requests) * body.n > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"Prompts times `n` is over {MAX_CHOICES}. Send them in several requests."
+            )
+        tally = stats_of(http.scope)
+        self._body = body
+        self._sources = [
+            tally.chat(backend, _reseeded(request, i))
+            for request in requests
+            for i in range(body.n)
+        ]
+        self.answers = [ResponseBuilder() for _ in self._sources]
+        self._head = {"created": int(time.time()), "model": body.model}
+
+    def whole(self, prefix: str, kind: str, choice: Callable[[int], Json]) -> Response:
+        async def respond() -> Response:
+            async with aclosing(self._events()) as events:
+                async for _ in events:
+                    pass
+            choices = [{"index": i} | choice(i) for i in range(len(self.answers))]
+            return json_response(self._named(prefix, kind) | {"choices": choices} | self._totals())
+
+        return CancellableResponse(respond)
+
+    def streamed(
+        self, prefix: str, kind: str, choice: Callable[[int, ChatEvent], Json | None]
+    ) -> Response:
+        options = self._body.stream_options
+        with_usage = options and options.include_usage
+        head = self._named(prefix, kind) | ({"usage": None} if with_usage else {})
+
+        async def chunks() -> AsyncGenerator[bytes]:
+            async with aclosing(self._events()) as events:
+                async for index, event in events:
+                    if fields := choice(index, event):
+                        yield data_event(head | {"choices": [{"index": index} | fields]})
+            if with_usage:
+                yield data_event(head | {"choices": []} | self._totals())
+            yield b"data: [DONE]\n\n"
+
+        return StreamResponse(
+            chunks(), EVENTS, COMMENT, lambda f: data_event(error_body("openai", f))
+        )
+
+    def _named(self, prefix: str, kind: str) -> Json:
+        return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind} | self._head
+
+    async def _events(self) -> AsyncGenerator[_Numbered]:
+        sources = self._sources
+        numbered = _merged(sources) if len(sources) > 1 else _alone(sources[0])
+        async with aclosing(numbered) as events:
+            async for index, event in events:
+                self.answers[index].add(event)
+                yield index, event
+
+    def _totals(self) -> Json:
+        usages = [answer.done.usage for answer in self.answers]
+        prompts = usages[:: self._body.n]  # A prompt counts once, however many answers it has.
+        read = sum(usage.prompt_tokens for usage in prompts)
+        made = sum(usage.completion_tokens for usage in usages)
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": made,
+            "total_tokens": read + made,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(u.reasoning_tokens for u in usages)
+            },
+        }
+        trace = self.answers[0].done.trace
+        return {"usage": usage, "trace": trace} if trace else {"usage": usage}
+
+
+def _reseeded(request: ChatRequest, index: int) -> ChatRequest:
+    sampling = request.generation.sampling
+    sampling = replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % (1 << 63))
+    return replace(request, generation=replace(request.generation, sampling=sampling))
+
+
+async def _alone(source: AsyncGenerator[ChatEvent]) -> AsyncGenerator[_Numbered]:
+    async with aclosing(source):
+        async for event in source:
+            yield 0, event
+
+
+async def _merged(sources: Sequence[AsyncGenerator[ChatEvent]]) -> AsyncGenerator[_Numbered]:
+    """Events as they come. The first error ends every source."""
+    waiting = enumerate(sources)
+    inbox: asyncio.Queue[_Numbered | Exception | None] = asyncio.Queue(_AT_ONCE)
+
+    async def work() -> None:
+        try:
+            for index, source in waiting:
+                async with aclosing(source):
+                    async for event in source:
+                        await inbox.put((index, event))
+        except Exception as error:
+            await inbox.put(error)
+        else:
+            await inbox.put(None)
+
+    workers = [asyncio.create_task(work()) for _ in sources[:_AT_ONCE]]
+    try:
+        for _ in workers:
+            while (item := await inbox.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.wait(workers)
+
+
+# JOINED: A chat completion request, and its translation into ours.
+
+
+class _Part(Body):
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+_Parts = Annotated[list[Annotated[_Part, only("text", "refusal")]], MANY]
+_UseTools = Annotated[None, unsupported("Use `tools`")]
+
+
+class _Called(Body):
+    name: Name
+    arguments: str = ""
+
+
+class _Call(Body):
+    id: str
+    function: _Called
+
+    def call(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, self.function.arguments or "{}")
+
+
+class _Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[_Parts, or_text(str | _Parts)] = Field(default_factory=list)
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Annotated[list[Annotated[_Call, only("function")]], MANY] = Field(
+        default_factory=list
+    )
+    tool_call_id: str | None = None
+    name: str | None = None
+    audio: Unsupported = None
+    function_call: _UseTools = None
+
+    def message(self) -> Message:
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            "\n".join(part.text for part in self.content),
+            self.reasoning,
+            tuple(call.call() for call in self.tool_calls),
+            self.tool_call_id,
+            self.name if self.role == "tool" else None,
+        )
+
+
+class _Named(Body):
+    name: Name
+
+
+class _One(Body):
+    type: Literal["function"]
+    function: _Named
+
+
+class _Allowed(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Annotated[_One, only("function")]], TOOLS]
+
+
+class _Some(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+class Mode(Body):
+    type: Literal["auto", "none", "required"]
+
+
+_Choice = Annotated[Mode | _One | _Some, BY_TYPE]
+
+
+class _JsonSchema(Body):
+    shape: fields.Schema = Field(ANY_OBJECT, alias="schema")
+
+
+class _Format(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+
+class _TemplateOptions(Body):
+    enable_thinking: bool | None = None
+
+
+class ChatBody(ChoicesBody):
+    messages: Annotated[list[_Message], SOME]
+    max_completion_tokens: fields.Count | None = None
+    logprobs: bool = False
+    top_logprobs: fields.TopLogprobs = 0
+    tools: fields.FunctionTools = Field(default_factory=list)
+    tool_choice: Annotated[_Choice, fields.or_type(_Choice)] | None = None
+    parallel_tool_calls: bool = True
+    response_format: _Format | None = None
+    reasoning_effort: fields.Effort | None = None
+    enable_thinking: bool | None = None  # exo's spelling.
+    chat_template_kwargs: _TemplateOptions | None = None  # vLLM's and llama.cpp's.
+    modalities: Annotated[list[Literal["text"]], MANY] = Field(default_factory=list)
+    functions: _UseTools = None
+    audio: Unsupported = None
+    moderation: Unsupported = None
+    web_search_options: Unsupported = None
+
+    def request(self) -> ChatRequest:
+        rivals = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        inner = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
+        switch = self.enable_thinking if inner is None else inner
+        return ChatRequest(
+            fields.plain_name(self.model),
+            tuple(message.message() for message in self.messages),
+            self.generation(self.max_completion_tokens or self.max_tokens, rivals),
+            tuple(self.stop),
+            self._tools(),
+            self._schema(),
+            fields.think_of(self.reasoning_effort or switch),
+        )
+
+    def _tools(self) -> Tools:
+        offered = [tool.function.tool() for tool in self.tools]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, _One):
+            return fields.tools_of(offered, "required", [choice.function.name], parallel=False)
+        if isinstance(choice, _Some):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return fields.tools_of(offered, choice.allowed_tools.mode, names, parallel=parallel)
+        return fields.tools_of(offered, choice.type if choice else "auto", parallel=parallel)
+
+    def _schema(self) -> dict[str, object] | None:
+        form = self.response_format
+        if form is None or form.type == "text":
+            return None
+        if form.type == "json_object":
+            return ANY_OBJECT
+        if form.json_schema is None:
+            raise InvalidRequestError("`response_format` has no schema. Add `json_schema` to it.")
+        return form.json_schema.shape
 
 
 def routes(backend: Backend) -> APIRouter:
@@ -33,7 +384,7 @@ def routes(backend: Backend) -> APIRouter:
     return router
 
 
-def _choice(answer: Answer, with_logprobs: bool) -> Json:
+def _choice(answer: ResponseBuilder, with_logprobs: bool) -> Json:
     calls = [_call(part.call_id, part.name, part.text) for part in answer.calls()]
     content = answer.text() or (None if calls else "")
     message: Json = {"role": "assistant", "content": content, "refusal": None}
@@ -49,7 +400,7 @@ def _choice(answer: Answer, with_logprobs: bool) -> Json:
     }
 
 
-def _chunk(answer: Answer, event: ChatEvent) -> Json:
+def _chunk(answer: ResponseBuilder, event: ChatEvent) -> Json:
     choice: Json = {"delta": {}, "logprobs": None, "finish_reason": None}
     match event:
         case Begun():

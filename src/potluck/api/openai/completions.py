@@ -8,11 +8,10 @@ from fastapi import APIRouter, Request, Response
 
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
-from potluck.api.fields import Count, Inputs, Rivals, plain_name, unsupported
-from potluck.api.openai.choices import Choices, ChoicesBody
+from potluck.api.fields import Count, Inputs, TopLogprobs, plain_name, unsupported
+from potluck.api.openai.chat import Choices, ChoicesBody
 from potluck.api.openapi import documented
-from potluck.api.parts import logprobs_json
-from potluck.api.streams import Json
+from potluck.api.streams import Json, logprobs_json
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Logprob, Text
 
@@ -21,7 +20,7 @@ class CompletionBody(ChoicesBody):
     prompt: Inputs
     max_tokens: Count | None = 16
     echo: bool = False
-    logprobs: Rivals | None = None
+    logprobs: TopLogprobs | None = None
     best_of: int | None = None
     suffix: Annotated[None, unsupported("Write the model's fill-in tokens in `prompt`")] = None
 

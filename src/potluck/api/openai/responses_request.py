@@ -1,18 +1,88 @@
 """A request for a response, and its translation into ours."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import msgspec
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from potluck.api import fields
-from potluck.api.fields import BY_TYPE, MANY, TOOLS, Body, Name, Unsupported, only, or_text
-from potluck.api.openai.chat_request import Mode
-from potluck.api.openai.responses_store import Store
-from potluck.api.parts import turns
+from potluck.api.bodies import BadBodyError
+from potluck.api.fields import BY_TYPE, MANY, TOOLS, Body, Name, Unsupported, only, or_text, turns
+from potluck.api.openai.chat import Mode
 from potluck.api.streams import Json
-from potluck.core.errors import InvalidRequestError
+from potluck.core.errors import Failure, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message, ToolCall, Tools
+from potluck.core.units import MIB
+
+# JOINED: The latest responses, in memory, for later requests to build on.
+
+MAX_RESPONSES = 1000
+MAX_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class _Kept:
+    response: bytes
+    history: tuple[Message, ...]  # The whole conversation, ending with the response's items.
+    items: dict[str, Message]
+    size: int
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It says where the item is kept."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+class ResponseStore:
+    """The one that was used longest ago goes first."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._size = 0
+
+    def keep(self, response: Json, asked: tuple[Message, ...], items: dict[str, Message]) -> None:
+        data, history = msgspec.json.encode(response), (*asked, *items.values())
+        kept = _Kept(data, history, items, len(data) + len(msgspec.json.encode(history)))
+        if kept.size > MAX_BYTES:
+            return
+        self._kept[response["id"]] = kept
+        self._size += kept.size
+        while len(self._kept) > MAX_RESPONSES or self._size > MAX_BYTES:
+            self.forget(next(iter(self._kept)))
+
+    def forget(self, id: str) -> None:
+        self._size -= self._find(id).size
+        del self._kept[id]
+
+    def response(self, id: str) -> msgspec.Raw:
+        return msgspec.Raw(self._find(id).response)
+
+    def history(self, id: str) -> tuple[Message, ...]:
+        return self._find(id).history
+
+    def item(self, id: str) -> Message:
+        owner = self._kept.get("resp_" + id.partition("_")[2].partition("_")[0])
+        if owner is None or id not in owner.items:
+            raise _missing(id)
+        return owner.items[id]
+
+    def _find(self, id: str) -> _Kept:
+        if id not in self._kept:
+            raise _missing(id)
+        self._kept.move_to_end(id)
+        return self._kept[id]
+
+
+def _missing(id: str) -> BadBodyError:
+    message = (
+        f"{id[:100]!r} is not here. A node keeps only its own latest responses, until it stops. "
+        "Send the whole conversation as `input`."
+    )
+    return BadBodyError(Failure("not_found", message))
+
 
 _TEXTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
 _ITEMS = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
@@ -126,7 +196,7 @@ class _Effort(Body):
     effort: fields.Effort | None = None
 
 
-class ResponseBody(fields.Sampled):
+class ResponseBody(fields.SamplingBody):
     model: fields.ModelName
     input: _Input = Field(default_factory=list)
     instructions: str | None = None
@@ -140,7 +210,7 @@ class ResponseBody(fields.Sampled):
     text: _Text = Field(default_factory=_Text)
     reasoning: _Effort = Field(default_factory=_Effort)
     include: Annotated[list[str], MANY] = Field(default_factory=list)
-    top_logprobs: fields.Rivals = 0
+    top_logprobs: fields.TopLogprobs = 0
     metadata: Annotated[dict[str, Any], Field(max_length=_MAX_METADATA)] = Field(
         default_factory=dict
     )
@@ -151,7 +221,7 @@ class ResponseBody(fields.Sampled):
     moderation: Unsupported = None
     prompt: Unsupported = None
 
-    def history(self, store: Store) -> tuple[Message, ...]:
+    def history(self, store: ResponseStore) -> tuple[Message, ...]:
         """Without the instructions, which a later response doesn't inherit."""
         earlier = store.history(self.previous_response_id) if self.previous_response_id else ()
         references = [item.id for item in self.input if isinstance(item, _Reference)]

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from potluck.chat.formats import gemma, harmony, json_calls, tagged
-from potluck.chat.formats.format import Format, Ids
+from potluck.chat.formats import harmony, json_calls, tagged
+from potluck.chat.formats.format import CallIds, ToolCallFormat
 
 _JSON = json_calls.Json()
 _OBJECT_HEAD = '{"name": "{name}", "arguments": '
 
 # Also for a template that has no format, or one that isn't here.
-HERMES = Format(
+HERMES = ToolCallFormat(
     "Hermes",
     signs=("<tool_call>", '"arguments"'),
     read=json_calls.read_objects,
@@ -21,7 +21,7 @@ HERMES = Format(
     between="\n",
     bare=True,
 )
-HARMONY = Format(
+HARMONY = ToolCallFormat(
     "harmony",
     signs=("<|channel|>analysis", "<|call|>"),
     read=json_calls.read_objects,
@@ -31,7 +31,7 @@ HARMONY = Format(
     head="<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>",
     between=None,
 )
-_QWEN_XML = Format(
+_QWEN_XML = ToolCallFormat(
     "Qwen XML",
     signs=("<tool_call>", "<function=", "<parameter="),
     read=tagged.read_qwen,
@@ -42,7 +42,7 @@ _QWEN_XML = Format(
     tail="</function>\n</tool_call>",
     between="\n",
 )
-_GLM_4_7 = Format(
+_GLM_4_7 = ToolCallFormat(
     "GLM 4.7",
     signs=("<tool_call>", "</arg_key><arg_value>"),
     read=tagged.read_glm,
@@ -60,17 +60,17 @@ _GLM_4_5 = replace(
     head="<tool_call>{name}\n",
     between="\n",
 )
-_GEMMA_4 = Format(
+_GEMMA_4 = ToolCallFormat(
     "Gemma 4",
     signs=("<|tool_call>call:",),
-    read=gemma.read,
+    read=tagged.read_gemma,
     openers=("<|tool_call>",),
-    markup=(gemma.CLOSE, gemma.QUOTE, "<|tool_response>"),
-    notation=gemma.Gemma(),
+    markup=(tagged.CLOSE, tagged.QUOTE, "<|tool_response>"),
+    notation=tagged.Gemma(),
     head="<|tool_call>call:{name}",
-    tail=gemma.CLOSE,
+    tail=tagged.CLOSE,
 )
-_LLAMA_3 = Format(
+_LLAMA_3 = ToolCallFormat(
     "Llama 3",
     signs=("<|start_header_id|>", "ipython", '"parameters"'),
     read=json_calls.read_objects,
@@ -82,7 +82,7 @@ _LLAMA_3 = Format(
     between=None,
     bare=True,
 )
-_MISTRAL_LIST = Format(
+_MISTRAL_LIST = ToolCallFormat(
     "Mistral list",
     signs=("[TOOL_CALLS]",),
     read=json_calls.read_mistral,
@@ -94,7 +94,7 @@ _MISTRAL_LIST = Format(
     tail="}",
     between=", ",
     after="]",
-    ids=Ids("[A-Za-z0-9]{9}", lambda _, number: f"call{number:05}"),
+    ids=CallIds("[A-Za-z0-9]{9}", lambda _, number: f"call{number:05}"),
 )
 _MISTRAL = replace(
     _MISTRAL_LIST,
@@ -112,7 +112,7 @@ _MISTRAL_WITH_IDS = replace(
     signs=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]",
 )
-_DEEPSEEK_V3_1 = Format(
+_DEEPSEEK_V3_1 = ToolCallFormat(
     "DeepSeek V3.1",
     signs=("<｜tool▁call▁begin｜>",),
     read=json_calls.read_deepseek,
@@ -137,7 +137,7 @@ _DEEPSEEK_V3 = replace(
     tail="\n```<｜tool▁call▁end｜>",
     between="\n",
 )
-_KIMI_K2 = Format(
+_KIMI_K2 = ToolCallFormat(
     "Kimi K2",
     signs=("<|tool_call_begin|>", json_calls.KIMI_SEPARATOR),
     read=json_calls.read_kimi,
@@ -153,7 +153,7 @@ _KIMI_K2 = Format(
     head="<|tool_call_begin|>functions.{name}:{id}" + json_calls.KIMI_SEPARATOR,
     tail="<|tool_call_end|>",
     after="<|tool_calls_section_end|>",
-    ids=Ids("[0-9]{1,9}", lambda name, number: f"functions.{name}:{number}"),
+    ids=CallIds("[0-9]{1,9}", lambda name, number: f"functions.{name}:{number}"),
 )
 _GRANITE_3 = replace(
     _MISTRAL_LIST,
@@ -188,5 +188,5 @@ FORMATS = {
 }
 
 
-def format_of(template: str) -> Format | None:
+def format_of(template: str) -> ToolCallFormat | None:
     return next((one for one in FORMATS.values() if all(s in template for s in one.signs)), None)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from potluck.chat.lark import Lark
-from potluck.chat.reading import Reading
-from potluck.chat.scanner import Steps
+from potluck.chat.lark import LarkBuilder
+from potluck.chat.scanner import ParseState, Parsing
 from potluck.chat.schemas import Schema
 
 
@@ -15,11 +14,11 @@ class Notation(Protocol):
 
     def write(self, arguments: dict[str, Any]) -> str: ...
 
-    def rule(self, lark: Lark, schema: Schema) -> str: ...
+    def rule(self, lark: LarkBuilder, schema: Schema) -> str: ...
 
 
 @dataclass(frozen=True)
-class Ids:
+class CallIds:
     """For a family that wants ids of its own kind."""
 
     pattern: str  # Of what the model writes in place of {id}.
@@ -27,12 +26,12 @@ class Ids:
 
 
 @dataclass(frozen=True)
-class Format:
+class ToolCallFormat:
     """Calls are written as `before`, then `head`, arguments and `tail` for each, then `after`."""
 
     name: str
     signs: tuple[str, ...]  # A template that has all of these uses this format.
-    read: Callable[[Reading], Steps[bool]]  # What follows an opener. False if that is no call.
+    read: Callable[[ParseState], Parsing[bool]]  # What follows an opener. False if that is no call.
     openers: tuple[str, ...]
     markup: tuple[str, ...]  # The other markers, which are never text.
     notation: Notation
@@ -42,7 +41,7 @@ class Format:
     between: str | None = ""  # None if an answer can hold only one call.
     after: str = ""
     bare: bool = False  # Whether the model also writes calls with no opener.
-    ids: Ids | None = None
+    ids: CallIds | None = None
 
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         written = (

@@ -3,8 +3,7 @@
 import re
 
 from potluck.chat.formats.json_calls import read_arguments
-from potluck.chat.reading import Reading
-from potluck.chat.scanner import Steps
+from potluck.chat.scanner import ParseState, Parsing
 
 MESSAGE = "<|message|>"
 NEXT = "<|start|>assistant"
@@ -17,7 +16,7 @@ _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 _HEADER_WORDS = re.compile(r"<[\w|]*>?\w*|\bto\b=?(?:functions\.?)?")
 
 
-def read(reading: Reading, *, in_text: bool, constrained: bool) -> Steps[None]:
+def _read_harmony(reading: ParseState, *, in_text: bool, constrained: bool) -> Parsing[None]:
     scanner = reading.scanner
     more = in_text or (yield from _read_header(reading))
     while more:
@@ -32,7 +31,7 @@ def read(reading: Reading, *, in_text: bool, constrained: bool) -> Steps[None]:
         more = bool(marker) and (yield from _read_header(reading))
 
 
-def _read_header(reading: Reading) -> Steps[bool]:
+def _read_header(reading: ParseState) -> Parsing[bool]:
     """And a call's arguments, if it begins one. False at the end of the answer."""
     scanner = reading.scanner
     start = scanner.position

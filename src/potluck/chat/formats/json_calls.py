@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
-from potluck.chat.lark import Lark
-from potluck.chat.reading import Reading
-from potluck.chat.scanner import Scanner, Sink, Steps
+from potluck.chat.lark import LarkBuilder
+from potluck.chat.scanner import ParseState, Parsing, Scanner, Sink
 from potluck.chat.schemas import Schema
 
 DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
@@ -24,11 +23,11 @@ class Json:
     def write(self, arguments: dict[str, Any]) -> str:
         return json.dumps(arguments, ensure_ascii=False)
 
-    def rule(self, lark: Lark, schema: Schema) -> str:
+    def rule(self, lark: LarkBuilder, schema: Schema) -> str:
         return lark.json(schema, lenient=True)
 
 
-def read_objects(reading: Reading) -> Steps[bool]:
+def read_objects(reading: ParseState) -> Parsing[bool]:
     """`{"name": ..., "arguments": ...}`, or a list of them."""
     scanner = reading.scanner
     listed = yield from scanner.skip("[")
@@ -44,7 +43,7 @@ def read_objects(reading: Reading) -> Steps[bool]:
     return True
 
 
-def read_object(reading: Reading, *, bare: bool = False) -> Steps[bool]:
+def read_object(reading: ParseState, *, bare: bool = False) -> Parsing[bool]:
     """A `bare` object is given up as soon as it can be, since text waits for it."""
     scanner = reading.scanner
     if not (yield from scanner.skip("{")):
@@ -81,7 +80,7 @@ def read_object(reading: Reading, *, bare: bool = False) -> Steps[bool]:
     return True
 
 
-def read_mistral(reading: Reading) -> Steps[bool]:
+def read_mistral(reading: ParseState) -> Parsing[bool]:
     """A list of objects, or `NAME[CALL_ID]ID[ARGS]{...}` with or without the two markers."""
     scanner = reading.scanner
     yield from scanner.space()
@@ -95,7 +94,7 @@ def read_mistral(reading: Reading) -> Steps[bool]:
     return marker in ("[ARGS]", "{") and (yield from read_arguments(reading, name))
 
 
-def read_deepseek(reading: Reading) -> Steps[bool]:
+def read_deepseek(reading: ParseState) -> Parsing[bool]:
     """`function<sep>NAME` and a fenced block (V3 and R1), or `NAME<sep>{...}` (V3.1)."""
     scanner = reading.scanner
     name, marker = yield from scanner.gather(DEEPSEEK_SEPARATOR, "\n")
@@ -114,14 +113,14 @@ def read_deepseek(reading: Reading) -> Steps[bool]:
     return True
 
 
-def read_kimi(reading: Reading) -> Steps[bool]:
+def read_kimi(reading: ParseState) -> Parsing[bool]:
     """`functions.NAME:NUMBER`, a separator, and the arguments."""
     label, marker = yield from reading.scanner.gather(KIMI_SEPARATOR, "\n")
     name = label.strip().removeprefix("functions.").rsplit(":", 1)[0]
     return marker == KIMI_SEPARATOR and (yield from read_arguments(reading, name))
 
 
-def read_arguments(reading: Reading, name: str) -> Steps[bool]:
+def read_arguments(reading: ParseState, name: str) -> Parsing[bool]:
     """Begin a call. If no object follows, it has no arguments, and what does follow is text."""
     if not reading.is_name(name.strip()):
         return False
@@ -134,7 +133,7 @@ def read_arguments(reading: Reading, name: str) -> Steps[bool]:
     return True
 
 
-def copy(scanner: Scanner, sink: Sink) -> Steps[None]:
+def copy(scanner: Scanner, sink: Sink) -> Parsing[None]:
     """Pass on the object, list or string that comes next.
 
     Two slips are mended: a line break in a string, and brackets that the model leaves open.
@@ -157,7 +156,7 @@ def copy(scanner: Scanner, sink: Sink) -> Steps[None]:
         sink("".join(reversed(closers)))
 
 
-def _copy_string(scanner: Scanner, sink: Sink) -> Steps[bool]:
+def _copy_string(scanner: Scanner, sink: Sink) -> Parsing[bool]:
     def escaped(text: str) -> None:
         sink(text.translate(_CONTROLS))
 
@@ -168,7 +167,7 @@ def _copy_string(scanner: Scanner, sink: Sink) -> Steps[bool]:
     return False
 
 
-def _key(scanner: Scanner) -> Steps[str | None]:
+def _key(scanner: Scanner) -> Parsing[str | None]:
     yield from scanner.space()
     if not (yield from scanner.peek('"')):
         return None
@@ -179,7 +178,7 @@ def _key(scanner: Scanner) -> Steps[str | None]:
     return key
 
 
-def _value(scanner: Scanner) -> Steps[str]:
+def _value(scanner: Scanner) -> Parsing[str]:
     parts: list[str] = []
     if (yield from scanner.peek('"', "{", "[")):
         yield from copy(scanner, parts.append)

@@ -4,15 +4,17 @@ A string is written as it is and any other value as JSON, so only the schema tel
 """
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from potluck.chat import schemas
-from potluck.chat.formats.values import as_json, quoted, stream_string
-from potluck.chat.lark import Lark, literal
-from potluck.chat.reading import Reading
-from potluck.chat.scanner import Scanner, Steps
+from potluck.chat.lark import LarkBuilder, literal
+from potluck.chat.scanner import ParseState, Parsing, Scanner
+from potluck.chat.schemas import kind_of
 
 # Qwen at times forgets to close a parameter.
 _QWEN_NEXT = ("\n<parameter=", "\n</function>")
@@ -32,14 +34,14 @@ class Tags:
             for key, value in arguments.items()
         )
 
-    def rule(self, lark: Lark, schema: schemas.Schema) -> str:
+    def rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
         items = []
         for key, (part, required) in schemas.properties(schema, schema).items():
             opening, value = self.open.replace("{key}", key), self._value(lark, part, schema)
             items.append((f"{literal(opening)} {value} {literal(self.gap)}", required))
         return lark.some(items, "")
 
-    def _value(self, lark: Lark, part: object, root: schemas.Schema) -> str:
+    def _value(self, lark: LarkBuilder, part: object, root: schemas.Schema) -> str:
         options, close = schemas.branches(part, root), self.ends[0]
         values = [lark.string(one, close, self.ends) for one in options if one["type"] == "string"]
         others = [one for one in options if one["type"] != "string"]
@@ -51,13 +53,13 @@ class Tags:
         return lark.rule(*values)
 
 
-def read_qwen(reading: Reading) -> Steps[bool]:
+def read_qwen(reading: ParseState) -> Parsing[bool]:
     """`NAME>`, then `<parameter=KEY>`, a value and `</parameter>` for each argument."""
     name, marker = yield from reading.scanner.gather(">", "\n")
     return marker == ">" and (yield from _read_call(reading, name.strip(), _qwen_key, QWEN_ENDS))
 
 
-def read_glm(reading: Reading) -> Steps[bool]:
+def read_glm(reading: ParseState) -> Parsing[bool]:
     """`NAME`, then `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>` for each argument."""
     yield from reading.scanner.space()
     name, marker = yield from reading.scanner.gather("<", "\n")
@@ -65,7 +67,7 @@ def read_glm(reading: Reading) -> Steps[bool]:
     return bool(marker) and (yield from _read_call(reading, name.strip(), _glm_key, GLM_ENDS))
 
 
-def _qwen_key(scanner: Scanner) -> Steps[str | None]:
+def _qwen_key(scanner: Scanner) -> Parsing[str | None]:
     if not (yield from scanner.skip("<parameter=")):
         return None
     key, closed = yield from scanner.gather(">")
@@ -73,7 +75,7 @@ def _qwen_key(scanner: Scanner) -> Steps[str | None]:
     return key if closed else None
 
 
-def _glm_key(scanner: Scanner) -> Steps[str | None]:
+def _glm_key(scanner: Scanner) -> Parsing[str | None]:
     if not (yield from scanner.skip("<arg_key>")):
         return None
     key, closed = yield from scanner.gather("</arg_key>")
@@ -82,11 +84,11 @@ def _glm_key(scanner: Scanner) -> Steps[str | None]:
 
 
 def _read_call(
-    reading: Reading,
+    reading: ParseState,
     name: str,
-    read_key: Callable[[Scanner], Steps[str | None]],
+    read_key: Callable[[Scanner], Parsing[str | None]],
     ends: tuple[str, ...],
-) -> Steps[bool]:
+) -> Parsing[bool]:
     if not reading.is_name(name):
         return False
     scanner, schema = reading.scanner, reading.schemas.get(name, {})
@@ -113,3 +115,148 @@ def _read_call(
 
 def _spelt(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+# JOINED: Gemma 4's calls: like JSON, but keys are bare, and strings lie unescaped between two markers.
+
+QUOTE = '<|"|>'
+CLOSE = "<tool_call|>"
+
+_PUNCTUATION = (QUOTE, CLOSE, "{", "}", "[", "]", ",")
+_BARE_KEY = re.compile(r"[\w$@.-]+")
+
+
+class Gemma:
+    def write(self, arguments: dict[str, Any]) -> str:
+        return _written(arguments)
+
+    def rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
+        return _Rules(lark, schema).value(schema)
+
+
+def read_gemma(reading: ParseState) -> Parsing[bool]:
+    """`call:NAME{...}`."""
+    scanner = reading.scanner
+    yield from scanner.skip("call:")
+    name, marker = yield from scanner.gather("{", "\n", CLOSE)
+    if marker != "{" or not reading.is_name(name.strip()):
+        return False
+    reading.begin_call(name.strip())
+    reading.argue("{")
+    closers, at_key = ["}"], True
+    while closers:
+        word, marker = yield from scanner.gather(*_PUNCTUATION, *[":"] * at_key)
+        if not marker and scanner.cut_off:
+            reading.argue(f'"{word}' if at_key and word else word)
+            return True
+        if word := word.strip():
+            reading.argue(quoted(word.strip('"')) if at_key else as_json(word))
+        if marker is None or marker == CLOSE:
+            break
+        if marker == QUOTE:
+            yield from stream_string(reading, QUOTE)
+            continue
+        reading.argue(f"{marker} " if marker in ",:" else marker)
+        if marker in "{[":
+            closers.append("}" if marker == "{" else "]")
+        elif marker in "}]":
+            closers.pop()
+        at_key = marker in "{," and closers[-1] == "}"
+    reading.argue("".join(reversed(closers)))
+    return True
+
+
+class _Rules:
+    """llguidance compiles schemas only to JSON, so here it gets the numbers and no more."""
+
+    def __init__(self, lark: LarkBuilder, root: schemas.Schema) -> None:
+        self._lark = lark
+        self._root = root
+        self._names: dict[str, str] = {}
+
+    def value(self, schema: object) -> str:
+        key = json.dumps(schema)
+        if key not in self._names:
+            self._names[key] = name = self._lark.reserve()
+            self._lark.define(name, *map(self._option, schemas.branches(schema, self._root)))
+        return self._names[key]
+
+    def _option(self, schema: schemas.Schema) -> str:
+        if schema["type"] == "string":
+            return f"{literal(QUOTE)} {self._lark.string(schema, QUOTE, [QUOTE])}"
+        if "const" in schema:
+            return literal(_written(schema["const"]))
+        if schema["type"] == "object":
+            return f'"{{" {self._members(schema)} "}}"'
+        if schema["type"] == "array":
+            return f'"[" {self._items(schema)} "]"'
+        return self._lark.json(schemas.standalone(schema, self._root), lenient=True)
+
+    def _members(self, schema: schemas.Schema) -> str:
+        if listed := schemas.properties(schema, self._root):
+            # In the order in which the template shows them to the model.
+            ordered = sorted(listed.items(), key=lambda item: item[0].lower())
+            members = [
+                (f"{literal(_key(key) + ':')} {self.value(part)}", required)
+                for key, (part, required) in ordered
+            ]
+            return self._lark.some(members, ",")
+        if (others := schema.get("additionalProperties", {})) is False:
+            return ""
+        return _repeated(f"/[A-Za-z0-9_-]{{1,64}}:/ {self.value(others)}", 0, None)
+
+    def _items(self, schema: schemas.Schema) -> str:
+        if fixed := schema.get("prefixItems"):
+            return ' "," '.join(map(self.value, fixed))
+        item = self.value(schema.get("items", {}))
+        return _repeated(item, int(schema.get("minItems", 0)), schema.get("maxItems"))
+
+
+def _repeated(item: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return ""
+    count = f"{max(0, least - 1)},{'' if most is None else int(most) - 1}"
+    more = "" if most == 1 else f'("," {item}){{{count}}}'
+    return f"({item} {more})" + ("" if least else "?")
+
+
+def _key(key: str) -> str:
+    return key if _BARE_KEY.fullmatch(key) else _written(key)
+
+
+def _written(value: object) -> str:
+    if isinstance(value, str):
+        return QUOTE + value + QUOTE
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_key(key)}:{_written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_written, value)) + "]"
+    return json.dumps(value)
+
+
+# JOINED: Making JSON of values that a model writes without JSON's quotes.
+
+_PYTHON = {"True": "true", "False": "false", "None": "null"}  # Templates write them so.
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def as_json(text: str, kinds: Collection[str] = ()) -> str:
+    """The value that the text spells, unless it spells none or `kinds` says that it is a string."""
+    spelt = _PYTHON.get(text.strip(), text.strip())
+    try:
+        kind = kind_of(msgspec.json.decode(spelt))
+    except (msgspec.DecodeError, RecursionError):
+        return quoted(text)
+    allowed = kind in kinds or (kind == "integer" and "number" in kinds)
+    return quoted(text) if "string" in kinds and (kind == "string" or not allowed) else spelt
+
+
+def stream_string(reading: ParseState, *ends: str) -> Parsing[str | None]:
+    reading.argue('"')
+    end = yield from reading.scanner.until(lambda text: reading.argue(quoted(text)[1:-1]), *ends)
+    if end or not reading.scanner.cut_off:
+        reading.argue('"')
+    return end

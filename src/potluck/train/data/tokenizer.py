@@ -4,8 +4,7 @@ from pathlib import Path
 
 import tokenizers
 
-from potluck.chat.job import Templates
-from potluck.chat.limits import check_template
+from potluck.chat.protocol import Templates, check_template
 from potluck.core.errors import BadModelError
 from potluck.models.convert.tokenizer import read_conventions
 from potluck.models.folder import Folder

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from potluck.chat.job import RenderRequest
 from potluck.chat.prompt import render
-from potluck.chat.style import thinking_of
+from potluck.chat.protocol import RenderRequest, reasoning_tags_of
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message, Tools
 from potluck.train.data.conversations import Chat
@@ -41,7 +40,7 @@ class Turns:
         self._tokenizer = tokenizer
         self._now = now
         self._most_tokens = most_tokens
-        self._thinking = thinking_of(tokenizer.templates.default or "")
+        self._thinking = reasoning_tags_of(tokenizer.templates.default or "")
 
     def write(self, chat: Chat) -> Iterator[Turn]:
         """Stops at the first that can't fit a row."""
@@ -107,7 +106,9 @@ class Turns:
 
     def _render(self, chat: Chat, messages: list[Message], *, closed: bool) -> str:
         tools = Tools(chat.tools)
-        request = ChatRequest("", tuple(messages), Generation(), tools=tools, prefill=closed)
+        request = ChatRequest(
+            "", tuple(messages), Generation(), tools=tools, continue_final_message=closed
+        )
         try:
             text = render(RenderRequest(self._tokenizer.templates, request, self._now))
         except (InvalidRequestError, BadModelError) as error:

@@ -12,7 +12,7 @@ from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Embedding
 
 
 @dataclass
-class Tally:
+class RequestStats:
     """Times are from the request's arrival."""
 
     arrived_at: float = field(default_factory=time.perf_counter)
@@ -48,6 +48,6 @@ class Tally:
         return embeddings
 
 
-def tally_of(scope: Scope) -> Tally:
-    tally: Tally = scope.setdefault("potluck.tally", Tally())
+def stats_of(scope: Scope) -> RequestStats:
+    tally: RequestStats = scope.setdefault("potluck.tally", RequestStats())
     return tally

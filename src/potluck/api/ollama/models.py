@@ -1,0 +1,261 @@
+"""Pulling, deleting, loading and unloading models."""
+
+import hashlib
+import math
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
+
+from potluck.api import fields
+from potluck.api.backend import Backend
+from potluck.api.bodies import read_body
+from potluck.api.errors import error_body
+from potluck.api.fields import Body
+from potluck.api.openapi import documented
+from potluck.api.streams import (
+    LINES,
+    CancellableResponse,
+    Json,
+    StreamResponse,
+    json_line,
+    json_response,
+)
+from potluck.chat.protocol import reasoning_tags_of
+from potluck.core.errors import InvalidRequestError, ModelNotFoundError
+from potluck.core.views import ModelView, PlacementView, Working
+from potluck.models.architectures.embedding import embeds
+from potluck.models.gguf.header import Header, Single
+from potluck.models.manifest import Manifest
+from potluck.models.names import parse_name
+
+# JOINED: Ollama's two ways to answer: every line as it comes, or only the last.
+
+
+def respond(lines: AsyncGenerator[Json], idle: Json, *, stream: bool) -> Response:
+    """`idle` is the keep-alive. Clients parse every line, so a blank one would break them."""
+
+    async def last() -> Response:
+        async with aclosing(lines):
+            latest = idle
+            async for line in lines:
+                latest = line
+        return json_response(latest)
+
+    async def chunks() -> AsyncGenerator[bytes]:
+        async with aclosing(lines):
+            async for line in lines:
+                yield json_line(line)
+
+    if not stream:
+        return CancellableResponse(last)
+    return StreamResponse(
+        chunks(), LINES, json_line(idle), lambda f: json_line(error_body("ollama", f))
+    )
+
+
+_NO_TIME = re.compile(r"[-+]?(0+(\.0+)?(ns|us|µs|ms|s|m|h)?){1,3}")
+
+
+class ModelBody(Body):
+    model: fields.ModelName
+
+    @property
+    def name(self) -> str:
+        return fields.plain_name(self.model)
+
+
+class NamedBody(ModelBody):
+    """For the routes that once took `name`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _renamed(cls, body: Any) -> Any:
+        old = isinstance(body, dict) and not body.get("model") and body.get("name")
+        return body | {"model": old} if old else body
+
+
+class KeepAliveBody(ModelBody):
+    keep_alive: float | Annotated[str, Field(max_length=64)] | None = None
+
+    @property
+    def unloads(self) -> bool:
+        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
+
+
+# JOINED: What there is: the models, the loaded ones, one in detail, and the version.
+
+# Clients decide from this what they may send, so it is Ollama's number and not ours.
+_VERSION = "0.14.0"
+_UNTIL_NEEDED = timedelta(days=36_500)  # What Ollama's clients show as "Forever".
+_TEMPLATE = "tokenizer.chat_template"
+
+
+def _listing_routes(backend: Backend) -> APIRouter:
+    router = APIRouter(prefix="/api")
+
+    @router.get("/tags")
+    async def tags() -> Response:
+        """The models in any member's store."""
+        by_name = {view.name: _entry(view) for view in backend.models()}
+        return json_response({"models": list(by_name.values())})
+
+    @router.get("/ps")
+    async def ps() -> Response:
+        """The loaded models."""
+        placements = [p for p in backend.cluster().placements if p.state != "failed"]
+        by_name = {
+            view.name: _entry(view) | _running(replicas)
+            for view in backend.models()
+            if (replicas := [p for p in placements if p.model == view.name])
+        }
+        return json_response({"models": list(by_name.values())})
+
+    @router.post("/show", openapi_extra=documented(NamedBody))
+    async def show(http: Request) -> Response:
+        """A model's metadata and what it can do."""
+        manifest = await find(backend, (await read_body(http, NamedBody)).name)
+        header = manifest.header
+        count = sum(math.prod(tensor.dims) for tensor in header.tensors)
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
+        info = {key: v.value for key, v in header.metadata.items() if isinstance(v, Single)}
+        template = str(info.pop(_TEMPLATE, ""))
+        added = [v.added_at for v in backend.models() if v.revision == manifest.revision]
+        answer = {
+            "modified_at": datetime.fromtimestamp(max(added, default=0), UTC),
+            "modelfile": f"FROM {manifest.name}\n",
+            "parameters": "",
+            "template": template,
+            "details": _details(manifest.architecture, manifest.quant, size),
+            "model_info": info | {"general.parameter_count": count},
+            "capabilities": _capabilities(header, template),
+        }
+        return json_response(answer)
+
+    @router.get("/version")
+    async def api_version() -> Response:
+        """The version of Ollama whose API this follows, and Potluck's own."""
+        return json_response({"version": _VERSION, "potluck": version("potluck")})
+
+    return router
+
+
+def _entry(view: ModelView) -> Json:
+    name = view.name if parse_name(view.name).tag else f"{view.name}:latest"
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": datetime.fromtimestamp(view.added_at, UTC),
+        "size": view.total_bytes,
+        "digest": digest(view.name, view.revision, view.quant),
+        "details": _details(view.architecture, view.quant),
+    }
+
+
+def _details(architecture: str, quant: str, parameters: str = "") -> Json:
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": architecture,
+        "families": [architecture],
+        "parameter_size": parameters,
+        "quantization_level": quant,
+    }
+
+
+def _running(replicas: list[PlacementView]) -> Json:
+    stages = [stage for replica in replicas for stage in replica.stages]
+    return {
+        "size": sum(stage.memory_bytes for stage in stages),
+        "size_vram": sum(stage.memory_bytes for stage in stages if stage.device != "cpu"),
+        "context_length": min(replica.context for replica in replicas),
+        "expires_at": datetime.now(UTC) + _UNTIL_NEEDED,
+    }
+
+
+def _capabilities(header: Header, template: str) -> list[str]:
+    """Any model that writes can call tools, since a grammar can make it."""
+    if embeds(header):
+        return ["embedding"]
+    return (
+        ["completion", "tools", "thinking"]
+        if reasoning_tags_of(template)
+        else ["completion", "tools"]
+    )
+
+
+_LOOKING = {"status": "pulling manifest"}
+
+
+class PullBody(NamedBody):
+    stream: bool = True
+
+
+def routes(backend: Backend) -> APIRouter:
+    router = APIRouter(prefix="/api")
+    router.routes += _listing_routes(backend).routes
+
+    @router.post("/pull", openapi_extra=documented(PullBody, response=Json, lines=Json))
+    async def pull(http: Request) -> Response:
+        """Fetches a model from the hub, by its name there."""
+        body = await read_body(http, PullBody)
+        return respond(_pull(backend, body.name), _LOOKING, stream=body.stream)
+
+    @router.delete("/delete", openapi_extra=documented(NamedBody))
+    async def delete(http: Request) -> Response:
+        """Unloads a model, and removes it from every member."""
+        model = (await read_body(http, NamedBody)).name
+        await unload(backend, model)
+        await backend.remove(model)
+        return json_response({})
+
+    return router
+
+
+async def find(backend: Backend, model: str) -> Manifest:
+    try:
+        parse_name(model)
+    except InvalidRequestError as error:  # Such as a name from Ollama's own library.
+        raise ModelNotFoundError(str(error)) from None
+    return await backend.manifest(model)
+
+
+async def load(backend: Backend, model: str) -> None:
+    await find(backend, model)  # A load would download it.
+    async with aclosing(backend.load(model, None)) as events:
+        async for _ in events:
+            pass
+
+
+async def unload(backend: Backend, model: str) -> None:
+    await find(backend, model)
+    with suppress(ModelNotFoundError):  # It wasn't loaded.
+        await backend.unload(model)
+
+
+def digest(*facts: str) -> str:
+    """Clients need one of this form, and use it only to tell things apart."""
+    return hashlib.sha256("\n".join(facts).encode()).hexdigest()
+
+
+async def _pull(backend: Backend, model: str) -> AsyncGenerator[Json]:
+    bar: Json = {}
+    async with aclosing(backend.pull(model)) as events:
+        async for event in events:
+            if not isinstance(event, Working):
+                continue
+            if total := sum(part.total_bytes for part in event.parts.values()):
+                done = sum(part.done_bytes for part in event.parts.values())
+                id = digest(model)
+                bar = {"status": f"pulling {id[:12]}", "digest": f"sha256:{id}", "total": total}
+                yield bar | {"completed": done}
+            elif not bar:
+                yield _LOOKING
+    if bar:
+        yield bar | {"completed": bar["total"]}
+    yield {"status": "success"}
