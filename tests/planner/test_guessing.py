@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from potluck.core.plan import Constraints, Drafting, StagePlan
 from potluck.core.units import MIB
 from potluck.planner import plan, predict
-from potluck.planner.ring import ring_cost
+from potluck.planner.prediction import ring_cost
 from tests.planner.clusters import LAYER, check, mesh, model, pc, seconds
 
 DRAFT = Drafting(model(4))

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from potluck.core.errors import DoesNotFitError
 from potluck.core.plan import Constraints, Presence, StagePlan
 from potluck.core.units import MIB
-from potluck.planner import mend, plan, start_s
+from potluck.planner import load_time_s, plan, replan
 from tests.planner.clusters import check, mesh, model, pc, random_cluster, random_model, seconds
 
 SHAPE = model(30)
@@ -22,10 +22,10 @@ def mended(machines, old, hot, stored=None, links=None):
     links = mesh(machines) if links is None else links
     stored = {m.id: EVERYTHING for m in machines} if stored is None else stored
     presence = Presence(tuple(hot), stored)
-    new = mend(SHAPE, machines, links, old, presence)
+    new = replan(SHAPE, machines, links, old, presence)
     check(SHAPE, machines, links, [new], stages_on_a_device=2)
     assert (new.context, new.kv_type) == (old.context, old.kv_type)
-    return new, start_s(SHAPE, links, new, presence)
+    return new, load_time_s(SHAPE, links, new, presence)
 
 
 def spans(new):
@@ -37,12 +37,12 @@ def test_start_time_matches_arithmetic():
     old, links = thirds(machines), mesh(machines, bytes_per_s=1e8)
     a, b, c = old.stages
     layers = 5000 * MIB
-    assert start_s(SHAPE, links, old, Presence(old.stages)) == 0
+    assert load_time_s(SHAPE, links, old, Presence(old.stages)) == 0
     for stored, fetch_s in (({"id-b": EVERYTHING}, 0), ({"id-a": EVERYTHING}, layers / 1e8)):
-        found_s = start_s(SHAPE, links, old, Presence((a, c), stored))
+        found_s = load_time_s(SHAPE, links, old, Presence((a, c), stored))
         assert found_s == pytest.approx(0.7 + layers / 400e6 + fetch_s)
     headless = Presence((a, b, replace(c, device="CUDA0")), {"id-c": frozenset(range(30))})
-    assert start_s(SHAPE, links, old, headless) == pytest.approx(
+    assert load_time_s(SHAPE, links, old, headless) == pytest.approx(
         0.7 + (layers + 266 * MIB) / 400e6 + 266 * MIB / 12e6
     )
 
@@ -127,14 +127,14 @@ def test_mends_whatever_can_be_planned_in_any_order(seed):
     stored = {m.id: frozenset(range(rng.randrange(34), rng.randrange(34))) for m in machines}
     presence = Presence(old.stages, stored)
     try:
-        new = mend(shape, left, links, old, presence, head_extra_bytes=extra)
+        new = replan(shape, left, links, old, presence, head_extra_bytes=extra)
     except DoesNotFitError:
         assert afresh(left) is None
         return
     check(shape, left, links, [new], extra, stages_on_a_device=2)
     left = [replace(machine, devices=machine.devices[::-1]) for machine in reversed(left)]
     presence = Presence(old.stages[::-1], dict(reversed(stored.items())))
-    assert mend(shape, left, links, old, presence, head_extra_bytes=extra) == new
+    assert replan(shape, left, links, old, presence, head_extra_bytes=extra) == new
 
 
 def test_a_hundred_losses_leave_a_ring_about_as_good_as_new():

@@ -15,7 +15,7 @@ from potluck.core.errors import BusyError, DoesNotFitError
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.models.drafts import DRAFT_CONTEXT
-from potluck.planner.ring import ring_cost
+from potluck.planner.prediction import ring_cost
 
 
 class Candidate(Struct, frozen=True):

@@ -98,7 +98,7 @@ def _patched(cluster: Cluster, wish: LoadRequest, old: Placement) -> list[Placem
     for drafts in dict.fromkeys([old.drafts and wish.draft is not None, False]) if machines else ():
         extra, guessing = placing.drafting(wish, with_model=drafts)
         with contextlib.suppress(DoesNotFitError):
-            plan = planner.mend(
+            plan = planner.replan(
                 shape,
                 machines,
                 links,
@@ -191,5 +191,5 @@ def _moving_s(
     """Loading the new stages, and reading again all that the old ones have cached."""
     presence = capacity.presence(freed, wish.target.model.key, plan)
     token_s = plan.first_token_s / wish.options.constraints.prompt_tokens
-    loading_s = planner.start_s(wish.target.shape, capacity.links(freed), plan, presence)
+    loading_s = planner.load_time_s(wish.target.shape, capacity.links(freed), plan, presence)
     return loading_s + health.activity_of(cluster, old).held_tokens * token_s

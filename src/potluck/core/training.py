@@ -36,7 +36,7 @@ class Rank(Struct, frozen=True, kw_only=True):
     layers: tuple[int, int]  # First and end.
     memory: dict[str, int]  # Bytes that it takes from each pool.
     threads: int
-    checkpointing: bool  # It recomputes activations in place of keeping them.
+    recompute: bool  # It recomputes activations in place of keeping them.
 
 
 class Replica(Struct, frozen=True, kw_only=True):
@@ -47,6 +47,6 @@ class Replica(Struct, frozen=True, kw_only=True):
 
 
 class TrainingPlan(Struct, frozen=True, kw_only=True):
-    groups: tuple[Replica, ...]  # They average.
+    replicas: tuple[Replica, ...]  # They average.
     reasons: tuple[str, ...]  # Why this arrangement, and why any machine is left out.
     averaging: bool = True  # The seats have room to average, so further groups may join.

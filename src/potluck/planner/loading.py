@@ -43,7 +43,7 @@ class Loading:
         return self._running_s[node]
 
 
-def start_s(shape: ModelShape, links: Links, plan: Plan, presence: Presence) -> float:
+def load_time_s(shape: ModelShape, links: Links, plan: Plan, presence: Presence) -> float:
     """Predicted seconds until all of the plan's stages are ready."""
     loading, hot = Loading(shape, links, presence), set(map(_identity, presence.hot))
     busy_s: defaultdict[str, float] = defaultdict(lambda: PROCESS_S)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from potluck.core.hardware import Links, Machine
 from potluck.core.plan import Constraints, Drafting, Plan, Presence
 from potluck.core.shape import ModelShape
-from potluck.planner.loading import Loading, start_s
+from potluck.planner.loading import Loading, load_time_s
 from potluck.planner.patching import PAUSE_WEIGHT, Part, Patch, Patcher
 from potluck.planner.problem import Job, Packing, Problem
 from potluck.planner.propose import place
@@ -24,7 +24,7 @@ _MOST_TRIES = 20_000  # Stages tried, after which no further way of keeping stag
 _MUCH_SOONER = 0.25  # What it takes to change a ring that could simply start again.
 
 
-def mend(
+def replan(
     shape: ModelShape,
     machines: Sequence[Machine],
     links: Links,
@@ -58,7 +58,7 @@ def _patched(
     intact = misfit is None and len(before) == len(old.stages)
 
     def wait_s(plan: Plan) -> float:
-        return start_s(job.shape, job.links, plan, presence)
+        return load_time_s(job.shape, job.links, plan, presence)
 
     def total_s(plan: Plan) -> float:
         return PAUSE_WEIGHT * wait_s(plan) + request_s(plan.first_token_s, plan.tokens_per_s)

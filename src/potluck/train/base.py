@@ -46,7 +46,7 @@ _NAME_A_TOKENIZER = "Copy one there. From scratch, --tokenizer can name a model 
 _NAME_THE_ORIGINAL = "Name the original model: a repository or folder of safetensors."
 
 
-class Base(Struct, frozen=True, kw_only=True):
+class BaseModel(Struct, frozen=True, kw_only=True):
     name: str  # org/repo, or a path.
     revision: str  # The commit, or a digest of the files' sizes and times.
     config: dict[str, Any]
@@ -61,7 +61,7 @@ class Base(Struct, frozen=True, kw_only=True):
 
 def open_base(
     model: str, *, from_scratch: bool, seed: int, report: Report, tokenizer: str | None = None
-) -> Base:
+) -> BaseModel:
     """`model` is a folder or org/repo, of a model or of an adapter, which is merged into its base.
 
     From scratch only its configuration is used. A JSON file is one, and implies `from_scratch`.
@@ -100,7 +100,7 @@ def _is_config_file(name: ModelName) -> bool:
     return name.source.lower().endswith(".json") and name.is_path and Path(name.source).is_file()
 
 
-def _trained(originals: Originals, name: ModelName, report: Report) -> Base:
+def _trained(originals: Originals, name: ModelName, report: Report) -> BaseModel:
     model = originals.open(name)
     sizes = model.files.sizes()
     if not any(file.endswith((".safetensors", *PICKLES)) for file in sizes):
@@ -119,7 +119,7 @@ def _trained(originals: Originals, name: ModelName, report: Report) -> Base:
     config["vocab_size"] = weights.config.vocabulary_size
     config["tie_word_embeddings"] = stored.is_tied()
     repository = cached_repository(name.source) if name.is_path else None
-    return Base(
+    return BaseModel(
         name=str(repository[0]) if repository else name.source,
         revision=repository[1] if repository else model.revision,
         config=config,
@@ -132,7 +132,7 @@ def _trained(originals: Originals, name: ModelName, report: Report) -> Base:
 
 def _new(
     originals: Originals, name: ModelName, seed: int, tokenizer: str | None, report: Report
-) -> Base:
+) -> BaseModel:
     file = Path(name.source).name if _is_config_file(name) else "config.json"
     place = parse_name(f"{Path(name.source).parent}/") if _is_config_file(name) else name
     model = originals.open(place)
@@ -141,7 +141,7 @@ def _new(
     folder = _with_tokenizer([_fetch(originals, lender, report, weights=False)])
     config = complete_config(stated, folder, borrowed=tokenizer is not None)
     tensor_shapes(config)
-    return Base(
+    return BaseModel(
         name=name.source,
         revision=hashlib.sha256(msgspec.json.encode(config)).hexdigest()[:40],
         config=config,

@@ -17,7 +17,7 @@ from potluck.core.units import GIB
 from potluck.jobs.out import publishing
 from potluck.models.convert.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from potluck.models.names import parse_name
-from potluck.train.base import GENERATION_CONFIG, TOKENIZER_FILES, Base
+from potluck.train.base import GENERATION_CONFIG, TOKENIZER_FILES, BaseModel
 
 SHARD_BYTES = 4 * GIB
 
@@ -25,7 +25,9 @@ _Read = Callable[[str], torch.Tensor]
 _Shapes = Mapping[str, tuple[int, ...]]
 
 
-def export(base: Base, lora: Lora | None, names: Iterable[str], tensor: _Read, out: Path) -> None:
+def export(
+    base: BaseModel, lora: Lora | None, names: Iterable[str], tensor: _Read, out: Path
+) -> None:
     """`names` are the tensors that were trained, and `tensor` is asked for each of them once.
 
     An adapter that has no base model to name, such as one over another, is merged in.
@@ -74,7 +76,7 @@ def _factor_shapes(shapes: _Shapes, lora: Lora) -> _Shapes:
     return factors
 
 
-def _adapter_config(base: Base, lora: Lora) -> dict[str, object]:
+def _adapter_config(base: BaseModel, lora: Lora) -> dict[str, object]:
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -89,7 +91,7 @@ def _adapter_config(base: Base, lora: Lora) -> dict[str, object]:
     }
 
 
-def _model_config(base: Base) -> dict[str, object]:
+def _model_config(base: BaseModel) -> dict[str, object]:
     stale = ("_name_or_path", "auto_map")
     config = {key: value for key, value in base.config.items() if key not in stale}
     architecture = f"{config['model_type'].capitalize()}ForCausalLM"

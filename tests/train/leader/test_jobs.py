@@ -235,7 +235,7 @@ def test_a_group_with_no_room_to_average_saves_and_plans_again_for_a_new_node(
 ):
     def cramped(*arguments, arrange=TaskSubject.arrange, **more):
         plan = arrange(*arguments, **more)
-        return replace(plan, averaging=len(plan.groups) > 1)
+        return replace(plan, averaging=len(plan.replicas) > 1)
 
     def before(office, node, order):
         if isinstance(order, Step):

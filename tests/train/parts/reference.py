@@ -48,7 +48,7 @@ class Case:
     lora: Lora | None = None
     cuts: tuple = (0, 4)
     micro_rows: int = 1
-    checkpointing: bool = False
+    recompute: bool = False
     precision: str = "fp32"
     backend: str = "mesh"
     seed: int = 0
@@ -67,7 +67,7 @@ class Case:
 
     @property
     def group(self):
-        same = {"device": "cpu", "memory": {}, "threads": 1, "checkpointing": self.checkpointing}
+        same = {"device": "cpu", "memory": {}, "threads": 1, "recompute": self.recompute}
         seats = (Rank(machine="m", layers=run, **same) for run in itertools.pairwise(self.cuts))
         return Replica(ranks=tuple(seats), micro_rows=self.micro_rows)
 

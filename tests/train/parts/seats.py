@@ -11,7 +11,7 @@ import torch
 
 from potluck.jobs.channel import FragmentChannel
 from potluck.jobs.protocol import Ended, Packet
-from potluck.train.pipeline import build_part
+from potluck.train.pipeline import build_runner
 from tests.train.parts.reference import base_weights, draw_adapters
 
 PATIENCE_S = 120
@@ -82,7 +82,7 @@ class InSeat:
             return weights[name]
 
         place = self.rank, self.addresses, self.post, self.topic
-        part = build_part(case.config, case.workload, case.group, *place, case.backend, fetch)
+        part = build_runner(case.config, case.workload, case.group, *place, case.backend, fetch)
         draw_adapters(part)
         return closing(part)
 

@@ -55,8 +55,8 @@ def test_gradients_equal_one_process(seats, kind, tied, lora):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("qwen2", cuts=THREE, checkpointing=True),
-        Case("qwen3", lora=LORA, cuts=THREE, checkpointing=True),
+        Case("qwen2", cuts=THREE, recompute=True),
+        Case("qwen3", lora=LORA, cuts=THREE, recompute=True),
         Case(cuts=(0, 1, 4), micro_rows=2),
         Case(cuts=THREE, micro_rows=2),
         Case(lora=LORA, cuts=(0, 4, 4)),

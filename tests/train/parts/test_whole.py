@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.jobs.pytorch import torch_device
 from potluck.train.model import check, head, libraries, projections
-from potluck.train.pipeline import build_part
+from potluck.train.pipeline import build_runner
 from potluck.train.rows import IGNORED
 from tests.support.channels import channels
 from tests.train.parts.reference import (
@@ -31,7 +31,7 @@ FOUR_BIT = replace(LORA, four_bit=True)
 
 def build(case, weights=None):
     (post,), fetch = channels(1), (weights or base_weights(case)).__getitem__
-    return build_part(case.config, case.workload, case.group, 0, ["p0"], post, "t", "mesh", fetch)
+    return build_runner(case.config, case.workload, case.group, 0, ["p0"], post, "t", "mesh", fetch)
 
 
 def compare(case, tolerance=1e-5, seen_as=None):
@@ -61,7 +61,7 @@ def test_the_loss_in_pieces_is_the_whole_loss(monkeypatch):
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 def test_mixed_precision_is_close(kind, lora):
-    case = Case(kind, lora=lora, precision="bf16", checkpointing=kind == "llama")
+    case = Case(kind, lora=lora, precision="bf16", recompute=kind == "llama")
     compare(case, tolerance=0.05)
     with pytest.raises(AssertionError):
         compare(case)
@@ -101,8 +101,8 @@ def test_bitsandbytes_gets_no_code_from_the_hub(monkeypatch, tmp_path):
 
 
 def test_checkpointing_keeps_less():
-    def kept_bytes(checkpointing):
-        part, sizes = build(Case(checkpointing=checkpointing)), []
+    def kept_bytes(recompute):
+        part, sizes = build(Case(recompute=recompute)), []
 
         def keep(tensor):
             sizes.append(tensor.nbytes)

@@ -14,13 +14,13 @@ from potluck.core.training import TrainingPlan, Workload
 from potluck.core.views import Progress
 from potluck.jobs.checkpoints import Checkpoint
 from potluck.jobs.out import CHECKPOINTS
-from potluck.planner.training import plan_more, plan_training
-from potluck.train.base import Base, open_base
+from potluck.train.base import BaseModel, open_base
 from potluck.train.data import open_dataset
 from potluck.train.export import export
 from potluck.train.leader import rates, saving
 from potluck.train.model import check
 from potluck.train.packed_rows import pack_rows
+from potluck.train.planner import plan_more, plan_training
 from potluck.train.protocol import ModelPlan
 
 _USUAL_EPOCHS = 3
@@ -112,7 +112,7 @@ class LanguageSubject:
         )
 
 
-def _fingerprint(base: Base) -> str:
+def _fingerprint(base: BaseModel) -> str:
     """Of its shape and its first and last layers, so that a model may be moved or fetched anew."""
     shapes = base.shapes()
     facts = [sorted(shapes.items()), [base.config.get(key) for key in _SHAPING]]

@@ -94,14 +94,14 @@ class Staffing:
             self._start(offers, blank)
         elif idle and self._averaging:
             plan = self._plan(idle, more=True)
-            self._hire(plan, idle, blank, tell=grown or bool(plan.groups))
+            self._hire(plan, idle, blank, tell=grown or bool(plan.replicas))
         elif not self._averaging:
             new = [offer for offer in idle if offer.incarnation not in self._planned_for]
             self.could_rearrange = bool(new) and self._would_use(new, offers)
 
     def _would_use(self, new: list[NodeResources], offers: list[NodeResources]) -> bool:
         with contextlib.suppress(DoesNotFitError):
-            used = {seat.machine for group in self._plan(offers).groups for seat in group.ranks}
+            used = {seat.machine for group in self._plan(offers).replicas for seat in group.ranks}
             if any(offer.machine.id in used for offer in new):
                 return True
         for offer in new:
@@ -146,7 +146,7 @@ class Staffing:
         for reason in plan.reasons if tell else ():
             self._note(reason)
         self._hired_from |= {offer.machine.id: offer for offer in offers}
-        for group in plan.groups:
+        for group in plan.replicas:
             if not (addresses := self._hire_seats(group)):
                 continue
             nodes = [self._hired_from[seat.machine].machine.name for seat in group.ranks]

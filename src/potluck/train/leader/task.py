@@ -16,8 +16,8 @@ from potluck.jobs.checkpoints import Checkpoint
 from potluck.jobs.out import publishing
 from potluck.jobs.pytorch import pack
 from potluck.jobs.task import read_task
-from potluck.planner.training_places import places_of
 from potluck.train.leader import saving
+from potluck.train.planner.memory import training_devices
 from potluck.train.protocol import TaskPlan
 from potluck.train.task import TaskRunner
 
@@ -57,29 +57,31 @@ class TaskSubject:
     ) -> TrainingPlan:
         groups: list[Replica] = []
         reasons = []
-        for place in places_of(machines, threads, lambda *_: self._ram_bytes):
+        for place in training_devices(machines, threads, lambda *_: self._ram_bytes):
             memory = {RAM: self._ram_bytes}
             memory[place.device.pool] = memory.get(place.device.pool, 0) + self._own_bytes
             if not place.holds(memory):
                 reasons.append(
-                    f"{place.name} is left out: it has {format_size(place.room)} free, and the "
+                    f"{place.name} is left out: it has {format_size(place.free_bytes)} free, and the "
                     f"task needs {format_size(memory[place.device.pool])}."
                 )
-            elif not (place.spare and any(g.ranks[0].machine == place.machine.id for g in groups)):
+            elif not (
+                place.memory_only and any(g.ranks[0].machine == place.machine.id for g in groups)
+            ):
                 seat = Rank(
                     machine=place.machine.id,
                     device=place.device.name,
                     layers=(0, 0),
                     memory=memory,
                     threads=place.threads,
-                    checkpointing=False,
+                    recompute=False,
                 )
                 groups.append(Replica(ranks=(seat,), micro_rows=1))
         if not groups and not more:
             raise DoesNotFitError(
                 " ".join([*reasons, "Free some memory, or make the model smaller."])
             )
-        return TrainingPlan(groups=tuple(groups), reasons=tuple(reasons))
+        return TrainingPlan(replicas=tuple(groups), reasons=tuple(reasons))
 
     def tensor(self, name: str) -> Tensor:
         raise KeyError(name)  # Each worker builds the model itself.

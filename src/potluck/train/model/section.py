@@ -47,7 +47,7 @@ class Section(nn.Module):
             decoder.embed_tokens, decoder.norm = None, nn.Identity()
         decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(device)
         fill(model, workload, device, self.dtype, fetch)
-        for index in range(*seat.layers) if seat.checkpointing else ():
+        for index in range(*seat.layers) if seat.recompute else ():
             decoder.layers[index] = _Checkpointed(decoder.layers[index])
         self._model: Any = model
         # Kept from step to step, even if an optimiser drops them: fresh memory is slow to touch.

@@ -13,7 +13,7 @@ from potluck.train.pipeline.peers import Peers
 from potluck.train.pipeline.whole import Whole
 
 
-def build_part(
+def build_runner(
     config: dict[str, Any],
     workload: Workload,
     group: Replica,

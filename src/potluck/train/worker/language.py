@@ -7,7 +7,7 @@ from potluck.jobs.channel import Channel
 from potluck.jobs.pytorch import unpack
 from potluck.train.initial import initial_tensor
 from potluck.train.packed_rows import unpack_rows
-from potluck.train.pipeline import build_part
+from potluck.train.pipeline import build_runner
 from potluck.train.protocol import BASE, Build, Evaluated, ModelPlan
 
 
@@ -22,7 +22,7 @@ class LanguageStudent:
             return unpack(post.receive(BASE, post.leader).body)[name]
 
         self._length = plan.workload.length
-        self._part = build_part(
+        self._part = build_runner(
             plan.config,
             plan.workload,
             build.group,

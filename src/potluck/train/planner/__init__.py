@@ -7,11 +7,15 @@ from typing import Any
 from potluck.core.hardware import RAM, Device, Links, Machine
 from potluck.core.training import Mode, TrainingPlan, Workload
 from potluck.core.units import format_size
-from potluck.planner import training_groups as grouping
-from potluck.planner.training_advice import refusal
-from potluck.planner.training_memory import Footprint, Load
-from potluck.planner.training_pipeline import Builder, Pipeline
-from potluck.planner.training_places import Place, places_of, torch_can_use
+from potluck.train.planner.advice import refusal
+from potluck.train.planner.memory import (
+    Footprint,
+    Load,
+    TrainingDevice,
+    torch_can_use,
+    training_devices,
+)
+from potluck.train.planner.replicas import Builder, Pipeline, alone, many, quickest, widest
 
 _ROUND_STEPS = 50  # A typical round. Each group sends and gets a byte for each trained value.
 _AVERAGED_WORTH = 0.9  # A token teaches a little less than when every step is shared.
@@ -55,7 +59,7 @@ def plan_more(
 ) -> TrainingPlan:
     """Further groups, perhaps none, from machines that a plan with `averaging` doesn't use."""
     planner = _Planner(config, workload, machines, threads, links)
-    form = grouping.alone if mode == "average" else grouping.many
+    form = alone if mode == "average" else many
     groups = [] if mode == "pipeline" else form(planner.averaged, planner.places)
     return planner.plan(planner.rate(groups, averaging=True), mode, [])
 
@@ -73,22 +77,22 @@ class _Planner:
         self._machines = machines
         self._lone = Builder(self._model, links, averaging=False)
         self.averaged = Builder(self._model, links, averaging=True)
-        self.places = places_of(machines, threads, self._ram_for)
+        self.places = training_devices(machines, threads, self._ram_for)
 
     def fits(self, mode: Mode) -> bool:
         if mode == "average":
-            return bool(grouping.alone(self.averaged, self.places))
-        return grouping.quickest(self._lone, self.places) is not None
+            return bool(alone(self.averaged, self.places))
+        return quickest(self._lone, self.places) is not None
 
     def head_fits(self) -> bool:
-        least = Load(1, 1, 1, last=True, checkpointing=True, averaging=False)
+        least = Load(1, 1, 1, last=True, recompute=True, averaging=False)
         return any(place.holds(self._model.memory(place.device, least)) for place in self.places)
 
     def choices(self, mode: Mode) -> list[_Choice]:
         if mode == "average":
-            groups = grouping.alone(self.averaged, self.places)
+            groups = alone(self.averaged, self.places)
             return [self.rate(groups, averaging=True)] if groups else []
-        form = grouping.widest if mode == "pipeline" else grouping.quickest
+        form = widest if mode == "pipeline" else quickest
         if (one := form(self._lone, self.places)) is None:
             return []
         if mode == "pipeline":
@@ -99,7 +103,7 @@ class _Planner:
             choices = [self.rate([ready], averaging=True)]
         else:
             choices = [self.rate([one], averaging=False)]
-        if len(groups := grouping.many(self.averaged, self.places)) > 1:
+        if len(groups := many(self.averaged, self.places)) > 1:
             choices.append(self.rate(groups, averaging=True))
         return choices
 
@@ -116,7 +120,7 @@ class _Planner:
 
     def plan(self, choice: _Choice, mode: Mode, reasons: list[str]) -> TrainingPlan:
         return TrainingPlan(
-            groups=tuple(pipeline.group for pipeline in choice.groups),
+            replicas=tuple(pipeline.group for pipeline in choice.groups),
             reasons=(*reasons, *_recomputing(choice), *self._left_out(choice, mode)),
             averaging=choice.averaging,
         )
@@ -131,7 +135,7 @@ class _Planner:
             return f"Chose {what}: predicted to be {gain:.1f} times as quick as {rival}."
         if len(self.places) == 1:
             return f"Chose {what}: there is no other device."
-        if not grouping.alone(self._lone, self.places):
+        if not alone(self._lone, self.places):
             return (
                 f"Chose {what}: no device has the {self._whole(averaging=False)} that training "
                 "needs, and there isn't room for two copies."
@@ -148,11 +152,11 @@ class _Planner:
             if place not in used:
                 yield f"{place.name} is left out: {self._obstacle(place, choice, mode)}."
 
-    def _obstacle(self, place: Place, choice: _Choice, mode: Mode) -> str:
+    def _obstacle(self, place: TrainingDevice, choice: _Choice, mode: Mode) -> str:
         builder = self.averaged if choice.averaging else self._lone
         members = [other for group in choice.groups for other in group.places]
-        free = format_size(place.room)
-        if place.spare and any(other.machine is place.machine for other in members):
+        free = format_size(place.free_bytes)
+        if place.memory_only and any(other.machine is place.machine for other in members):
             return "it is much slower than that machine's GPU"
         if mode == "pipeline" and not members:
             return "a running pipeline takes no more machines"
@@ -168,7 +172,7 @@ class _Planner:
         return "it or its link is so slow that the others would wait for it"
 
     def _whole(self, *, averaging: bool, device: Device | None = None) -> str:
-        device = device or max(self.places, key=lambda place: place.room).device
+        device = device or max(self.places, key=lambda place: place.free_bytes).device
         memory = self._model.memory(device, Load(self._model.layers, 1, 1, True, True, averaging))
         own = format_size(memory[device.pool])
         return own if device.pool == RAM else f"{own} and {format_size(memory[RAM])} of RAM"
@@ -198,7 +202,7 @@ def _recomputing(choice: _Choice) -> Iterator[str]:
         place.name
         for pipeline in choice.groups
         for place, seat in zip(pipeline.places, pipeline.group.ranks, strict=True)
-        if seat.checkpointing
+        if seat.recompute
     ]
     if names:
         yield f"To save memory, activations are computed twice on {', '.join(names)}."

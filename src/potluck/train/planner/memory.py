@@ -3,14 +3,90 @@
 As with serving, the process itself (Python and torch) is not counted.
 """
 
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from potluck.core.errors import BadModelError
-from potluck.core.hardware import RAM, Device
+from potluck.core.hardware import RAM, Device, Machine
 from potluck.core.training import Workload
+
+# JOINED: The devices that can train, each with its own share of its machine.
+
+_TORCH_GPUS = ("CUDA", "ROCm", "MTL", "Metal")
+_USEFUL_BESIDE_A_GPU = 0.25  # Of its speed. A slower CPU adds less than it takes by competing.
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingDevice:
+    """Room for one seat. No two places count the same bytes."""
+
+    machine: Machine
+    device: Device
+    budget: dict[str, int]
+    threads: int
+    params_per_s: float  # Multiply-adds against weights.
+    memory_only: bool = False  # A CPU that is worth using only for its memory.
+
+    @property
+    def name(self) -> str:
+        several = len(self.machine.devices) > 1
+        return f"{self.machine.name}'s {self.device.name}" if several else self.machine.name
+
+    @property
+    def free_bytes(self) -> int:
+        return self.budget[self.device.pool]
+
+    def holds(self, memory: dict[str, int]) -> bool:
+        return all(size <= self.budget[pool] for pool, size in memory.items())
+
+
+def training_devices(
+    machines: Sequence[Machine], threads: Mapping[str, int], ram_for: Callable[[Device, int], int]
+) -> list[TrainingDevice]:
+    """`ram_for` is the most RAM that a seat could need on a GPU with so many bytes of its own."""
+    rivals = Counter(machine.cores for machine in machines if machine.cores)
+    return [
+        place
+        for machine in sorted(machines, key=lambda machine: (machine.name, machine.id))
+        for place in _shares(machine, threads.get(machine.id, 1), rivals[machine.cores], ram_for)
+    ]
+
+
+def torch_can_use(device: Device) -> bool:
+    return device.kind == "cpu" or device.name.startswith(_TORCH_GPUS)
+
+
+def _shares(
+    machine: Machine, threads: int, rivals: int, ram_for: Callable[[Device, int], int]
+) -> Iterator[TrainingDevice]:
+    def speed(device: Device) -> float:
+        # Of the measured kernels, those for unquantised weights are most like torch's.
+        measured = device.speeds.get("f16") or min(
+            device.speeds.values(), key=lambda speed: speed.prompt_params_per_s
+        )
+        return measured.prompt_params_per_s / (max(1, rivals) if device.kind == "cpu" else 1)
+
+    # Of the devices that share a pool, the fastest gets all of it.
+    usable = sorted(filter(torch_can_use, machine.devices), key=speed)
+    owners = {device.pool: device for device in usable}
+    in_ram = owners.pop(RAM, None)
+    ram = machine.memory[RAM]
+    for number, (pool, card) in enumerate(owners.items()):
+        own = machine.memory.get(pool, 0)
+        share = min(ram_for(card, own), ram // (len(owners) - number))
+        ram -= share
+        yield TrainingDevice(machine, card, {pool: own, RAM: share}, 1, speed(card))
+    if in_ram:
+        fastest = max(map(speed, owners.values()), default=0.0)
+        spare = speed(in_ram) < _USEFUL_BESIDE_A_GPU * fastest
+        left = max(1, threads - len(owners))
+        yield TrainingDevice(machine, in_ram, {RAM: ram}, left, speed(in_ram), spare)
+
 
 _FP32 = 4
 _TRAINED_BYTES = 4 * _FP32  # The weight, its gradient, and AdamW's two moments.
@@ -46,7 +122,7 @@ class Load(Struct, frozen=True):
     micro_rows: int
     in_flight: int  # Micro-batches that it has run forward and not yet backward.
     last: bool
-    checkpointing: bool
+    recompute: bool
     averaging: bool
 
 
@@ -128,7 +204,7 @@ class Footprint:
         # A row of the mask. Apple's GPUs also keep each head's attention weights.
         attention = length * (1 + 2 * self._heads * (device.kind == "gpu" and device.pool == RAM))
         layer = self.kept + attention
-        kept = load.in_flight * load.layers * (self.width if load.checkpointing else layer)
+        kept = load.in_flight * load.layers * (self.width if load.recompute else layer)
         # The layer at work has its activations and their gradients, and one matrix converted.
         values = tokens * (kept + 2 * layer) + 2 * self._largest_matrix
         if load.last:

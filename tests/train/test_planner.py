@@ -9,8 +9,8 @@ from potluck.core.errors import BadModelError, DoesNotFitError
 from potluck.core.hardware import CPU, RAM, Link, Machine
 from potluck.core.training import Lora, Workload
 from potluck.core.units import GIB, MIB, parse_size
-from potluck.planner.training import plan_more, plan_training
-from potluck.planner.training_memory import Footprint, Load
+from potluck.train.planner import plan_more, plan_training
+from potluck.train.planner.memory import Footprint, Load
 from tests.planner.clusters import device, mesh, pc
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -50,7 +50,7 @@ def sizes(group):
 
 
 def members(result):
-    return [sorted(seat.machine[3:] for seat in group.ranks) for group in result.groups]
+    return [sorted(seat.machine[3:] for seat in group.ranks) for group in result.replicas]
 
 
 def test_parameters_are_counted_as_published():
@@ -60,14 +60,14 @@ def test_parameters_are_counted_as_published():
 
 
 def test_a_pipeline_uses_both_machines_and_counts_the_head():
-    (group,) = plan(SMOL, "pipeline", pcs(16, 16)).groups
+    (group,) = plan(SMOL, "pipeline", pcs(16, 16)).replicas
     assert sizes(group) == [18, 12]
     assert FULL.batch_rows // group.micro_rows >= 4  # Or each would often wait for the other.
-    assert not any(seat.checkpointing for seat in group.ranks)
+    assert not any(seat.recompute for seat in group.ranks)
 
 
 def test_a_faster_machine_takes_more_layers():
-    (group,) = plan(SMOL, "pipeline", [pc("slow", 16, 8), pc("fast", 16, 24)]).groups
+    (group,) = plan(SMOL, "pipeline", [pc("slow", 16, 8), pc("fast", 16, 24)]).replicas
     layers = dict(zip((seat.machine for seat in group.ranks), sizes(group), strict=True))
     assert layers["id-fast"] >= 20
 
@@ -76,8 +76,8 @@ def test_a_faster_machine_takes_more_layers():
 def test_a_tiny_model_uses_every_node_of_one_computer(mode, groups):
     machines = [replace(one, cores="shared") for one in pcs(1, 1, 1)]
     result = plan(TINY, mode, machines, links=mesh(machines, latency_ms=10))
-    assert len(result.groups) == groups
-    assert sum(len(group.ranks) for group in result.groups) == 3
+    assert len(result.replicas) == groups
+    assert sum(len(group.ranks) for group in result.replicas) == 3
 
 
 def test_a_pipeline_leaves_out_a_harmful_machine_and_says_so():
@@ -93,7 +93,7 @@ def test_a_pipeline_leaves_out_a_harmful_machine_and_says_so():
 
 def test_averaging_leaves_out_a_small_machine_and_a_cpu_beside_a_gpu():
     result = plan(SMOL, "average", [*pcs(8, 1), pc("rig", 16, 8, [(8, 300), (8, 300)])])
-    assert sorted(group.ranks[0].device for group in result.groups) == ["CUDA0", "CUDA1", CPU]
+    assert sorted(group.ranks[0].device for group in result.replicas) == ["CUDA0", "CUDA1", CPU]
     assert any(line.startswith("m1 is left out: it has 1.0 GiB free") for line in result.reasons)
     assert any(line.startswith("rig's cpu is left out: it is much") for line in result.reasons)
 
@@ -103,13 +103,13 @@ def test_a_mac_trains_on_its_gpu_and_vulkan_is_left_out():
     devices = (device(CPU, 8), device("Vulkan0", 99))
     other = Machine("id-pc", "pc", devices, {RAM: 16 * GIB, "Vulkan0": 16 * GIB})
     result = plan(SMOL, "average", [mac, other])
-    assert [group.ranks[0].device for group in result.groups] == ["MTL0", CPU]
+    assert [group.ranks[0].device for group in result.replicas] == ["MTL0", CPU]
     assert "pc's Vulkan0 is left out: torch can't use it." in result.reasons
 
 
 def test_auto_makes_pipelines_that_average():
     result = plan(SMOL, "auto", pcs(*[2.5] * 4))
-    assert [len(group.ranks) for group in result.groups] == [2, 2]
+    assert [len(group.ranks) for group in result.replicas] == [2, 2]
     assert result.averaging
     assert result.reasons[0].startswith("Chose averaging between 2 groups")
 
@@ -122,18 +122,18 @@ def test_auto_makes_one_pipeline_where_only_one_copy_fits():
 
 def test_activations_are_recomputed_only_where_they_do_not_fit():
     long = replace(LORA, length=2048)
-    roomy, tight = (plan(SMOL, "auto", pcs(gib), long).groups[0].ranks[0] for gib in (16, 2))
-    assert (roomy.checkpointing, tight.checkpointing) == (False, True)
+    roomy, tight = (plan(SMOL, "auto", pcs(gib), long).replicas[0].ranks[0] for gib in (16, 2))
+    assert (roomy.recompute, tight.recompute) == (False, True)
 
 
 def test_machines_that_join_form_further_groups():
     assert plan(SMOL, "auto", pcs(16)).averaging
     waiting = plan(SMOL, "auto", pcs(2.5), how=plan_more)
-    assert not waiting.groups
+    assert not waiting.replicas
     assert waiting.reasons[0].startswith("m0 is left out: it has 2.5 GiB free")
     assert members(plan(SMOL, "auto", pcs(2.5, 2.5), how=plan_more)) == [["m0", "m1"]]
     for mode in ("average", "pipeline"):
-        assert not plan(SMOL, mode, pcs(2.5, 2.5), how=plan_more).groups
+        assert not plan(SMOL, mode, pcs(2.5, 2.5), how=plan_more).replicas
 
 
 def test_a_refusal_names_what_is_missing_and_what_would_fit():
@@ -171,10 +171,10 @@ def random_machine(rng, name, mib):
 def check(result, config, workload, machines, links):
     model, by_id = Footprint(config, workload), {one.id: one for one in machines}
     taken = Counter()
-    seats = [(seat.machine, seat.device) for group in result.groups for seat in group.ranks]
+    seats = [(seat.machine, seat.device) for group in result.replicas for seat in group.ranks]
     assert len(seats) == len(set(seats))
-    assert result.averaging or len(result.groups) == 1
-    for group in result.groups:
+    assert result.averaging or len(result.replicas) == 1
+    for group in result.replicas:
         batches, rest = divmod(workload.batch_rows, group.micro_rows)
         assert not rest and min(sizes(group)) >= 1
         edges = [0, *(edge for seat in group.ranks for edge in seat.layers), model.layers]
@@ -185,9 +185,7 @@ def check(result, config, workload, machines, links):
         for rank, (seat, layers) in enumerate(zip(group.ranks, sizes(group), strict=True)):
             (own,) = (one for one in by_id[seat.machine].devices if one.name == seat.device)
             flight, last = min(len(group.ranks) - rank, batches), seat is group.ranks[-1]
-            load = Load(
-                layers, group.micro_rows, flight, last, seat.checkpointing, result.averaging
-            )
+            load = Load(layers, group.micro_rows, flight, last, seat.recompute, result.averaging)
             assert seat.memory == model.memory(own, load)
             taken.update({(seat.machine, pool): size for pool, size in seat.memory.items()})
     assert all(size <= by_id[id].memory[pool] for (id, pool), size in taken.items())
@@ -214,7 +212,9 @@ def test_plans_for_random_clusters_are_sound():
             continue
         check(result, config, workload, machines, links)
         assert result == plan(config, mode, machines[::-1], workload, links)
-        outcomes[len(result.groups) > 1, max(len(group.ranks) for group in result.groups) > 1] += 1
+        outcomes[
+            len(result.replicas) > 1, max(len(group.ranks) for group in result.replicas) > 1
+        ] += 1
     assert len(outcomes) == 5
 
 
@@ -224,4 +224,4 @@ def test_sixty_four_machines(mode):
     machines = [pc(f"m{n}", rng.uniform(4, 16), rng.uniform(10, 20)) for n in range(64)]
     result = plan(LARGE, mode, machines, LORA)
     check(result, LARGE, LORA, machines, mesh(machines))
-    assert sum(len(group.ranks) for group in result.groups) >= (48 if mode == "auto" else 16)
+    assert sum(len(group.ranks) for group in result.replicas) >= (48 if mode == "auto" else 16)
