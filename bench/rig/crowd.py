@@ -4,7 +4,7 @@ import time
 
 from potluck.cluster import health
 from potluck.stage import protocol
-from tests.cluster.members import wish
+from tests.cluster.members import load_request
 from tests.cluster.simulator import World
 
 PATIENCE_S = 300
@@ -15,7 +15,7 @@ def simulate(count, replicas):
     """Times are the simulator's, but for `cpu_s`."""
     start_s = time.process_time()
     memories = {f"{number:016x}": 500 for number in range(count)}  # As long as real ids.
-    world = World(0, memories, wish("m", 1200, pinned=True, replicas=replicas))
+    world = World(0, memories, load_request("m", 1200, pinned=True, replicas=replicas))
 
     def until(holds):
         while not holds():

@@ -25,24 +25,24 @@ def member(name, **changes):
 def cluster_of(*members):
     cluster = Cluster()
     for one in members or map(member, NAMES):
-        cluster = cluster.hearing(one)
+        cluster = cluster.with_report(one)
     return cluster
 
 
-def wish(name, mib, *, pinned=False, draft=None, layers=12, **constraints):
+def load_request(name, mib, *, pinned=False, draft=None, layers=12, **constraints):
     cuts, layers = tuple(range(1, layers)), (LayerShape(mib * MIB // layers, 1000, 8, 8),) * layers
     shape = ModelShape("llama", layers, cuts, 64, 10, 512, "q8", 1, 1, True, 64)
-    target = placing.Candidate(ModelRef(name, name), shape)
+    target = placing.ModelInfo(ModelRef(name, name), shape)
     return placing.LoadRequest(target, draft, LoadOptions(Constraints(**constraints)), pinned)
 
 
-def load(cluster, wish, idle_s=10.0, requests=None):
+def load(cluster, load_request, idle_s=10.0, requests=None):
     """Places a model, and has its stages report that they are ready."""
-    orders = placing.orders_for(cluster, wish, placing.decide(cluster, wish), "a")
-    cluster = cluster.ordering(orders)
+    orders = placing.orders_for(cluster, load_request, placing.decide(cluster, load_request), "a")
+    cluster = cluster.with_deployments(orders)
     for placement in orders[0].placements:
         for index, stage in enumerate(placement.plan.stages):
             old = cluster.members[stage.node]
             report = StageReport(placement.id, index, "ready", None, None, requests or {}, idle_s)
-            cluster = cluster.hearing(replace(old, stages=(*old.stages, report)))
+            cluster = cluster.with_report(replace(old, stages=(*old.stages, report)))
     return cluster

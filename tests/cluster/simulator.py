@@ -19,10 +19,10 @@ from potluck.cluster.state import Standby
 from potluck.core.errors import UnavailableError
 from potluck.core.requests import Generation, Sampling
 from potluck.core.units import MIB
-from potluck.serving.request_state import Request
+from potluck.serving.request_table import InferenceRequest
 from potluck.stage import protocol
-from tests.cluster.members import wish
-from tests.cluster.pretend import CONTEXT, Node
+from tests.cluster.fakes import CONTEXT, Node
+from tests.cluster.members import load_request
 from tests.scheduler.simulator import VOCABULARY, plain_answer
 
 LEASE_S = 4.5
@@ -177,7 +177,7 @@ class World:
         generation = Generation(
             sampling, tokens or rng.randint(1, 40), rng.random() < 0.7 or bool(tokens)
         )
-        self.asked.append(node.ask(Request(prompt, generation)))
+        self.asked.append(node.ask(InferenceRequest(prompt, generation)))
         return self.asked[-1]
 
     def order(self, name=None):
@@ -243,7 +243,7 @@ def play(seed):
         if split or replicas > 1
         else rng.uniform(0.2, 0.62) * sum(memories.values())
     )
-    wanted = wish(
+    wanted = load_request(
         "m",
         250 if replicas > 1 else int(mib),
         pinned=True,

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from potluck.cluster import placement as placing
 from potluck.cluster.state import ModelRef
-from tests.cluster.members import cluster_of, load, wish
+from tests.cluster.members import cluster_of, load, load_request
 from tests.cluster.simulator import World
 
 
@@ -28,7 +28,7 @@ def emptied(memories, wanted):
 
 
 def test_members_that_declare_before_they_meet_keep_what_runs():
-    world = emptied(dict.fromkeys("abcd", 1000), wish("m", 300, pinned=True, replicas=2))
+    world = emptied(dict.fromkeys("abcd", 1000), load_request("m", 300, pinned=True, replicas=2))
     world.cut("ab", "cd", 20)
     world.run(2)
     for node in world.live():
@@ -43,7 +43,7 @@ def test_members_that_declare_before_they_meet_keep_what_runs():
 
 
 def test_replicas_wait_for_machines_of_their_own():
-    world = emptied({"a": 1000}, wish("m", 200, pinned=True, replicas=3))
+    world = emptied({"a": 1000}, load_request("m", 200, pinned=True, replicas=3))
     declare(world.nodes["a"])
     world.run(20)
     assert names(world) == [("a",)]
@@ -56,7 +56,7 @@ def test_replicas_wait_for_machines_of_their_own():
 
 
 def test_the_slowest_replica_moves_to_a_quicker_machine_that_comes_late():
-    world = emptied({"a": 1000}, wish("m", 300, pinned=True, replicas=2))
+    world = emptied({"a": 1000}, load_request("m", 300, pinned=True, replicas=2))
     world.start("b", 1000, speed=4)
     declare(world.nodes["a"])
     world.run(20)
@@ -68,24 +68,26 @@ def test_the_slowest_replica_moves_to_a_quicker_machine_that_comes_late():
 
 
 def test_declaring_changes_only_what_differs():
-    wanted = wish("m", 300, pinned=True, context=256)
+    wanted = load_request("m", 300, pinned=True, context=256)
     cluster = load(cluster_of(), wanted)
     assert placing.declaring(cluster, wanted) == []
 
-    longer = wish("m", 300, pinned=True, context=512)
+    longer = load_request("m", 300, pinned=True, context=512)
     assert (
-        cluster.ordering(placing.declaring(cluster, longer)).deployments["m"].options
+        cluster.with_deployments(placing.declaring(cluster, longer)).deployments["m"].options
         == longer.options
     )
 
     revised = replace(wanted, target=replace(wanted.target, model=ModelRef("new", "m")))
-    orders = cluster.ordering(placing.declaring(cluster, revised)).deployments
+    orders = cluster.with_deployments(placing.declaring(cluster, revised)).deployments
     assert {key: order.wanted for key, order in orders.items()} == {"m": False, "new": True}
 
 
 def test_a_cluster_that_paces_its_reports_recovers():
     memories = {f"n{number}": 500 for number in range(20)}
-    world = World(0, memories, wish("m", 700, pinned=True, replicas=3, layers=6), noisy=True)
+    world = World(
+        0, memories, load_request("m", 700, pinned=True, replicas=3, layers=6), noisy=True
+    )
     assert world.live()[0].cluster.pace_s > 0
     world.run(5)
     for node in world.live():

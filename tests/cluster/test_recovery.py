@@ -5,15 +5,17 @@ import pytest
 from potluck.cluster import health
 from potluck.core.errors import DiskError
 from potluck.core.units import MIB
-from tests.cluster.members import wish
-from tests.cluster.pretend import CRASH
+from tests.cluster.fakes import CRASH
+from tests.cluster.members import load_request
 from tests.cluster.simulator import World, play, told
 
 SEEDS = 200
 
 
 def world_of(memories, mib, patience_s=1e9, **constraints):
-    world = World(0, memories, wish("m", mib, pinned=True, **constraints), patience_s=patience_s)
+    world = World(
+        0, memories, load_request("m", mib, pinned=True, **constraints), patience_s=patience_s
+    )
     world.run(5)
     return world
 
@@ -113,7 +115,7 @@ def test_a_move_to_a_newcomer_that_cannot_load_is_undone_and_not_repeated(failur
 
 
 def test_a_draining_node_answers_a_request_that_was_waiting_for_the_model():
-    world = World(0, {"a": 1000}, wish("m", 600))
+    world = World(0, {"a": 1000}, load_request("m", 600))
     asked = world.ask(world.nodes["a"], tokens=5)
     assert asked.errand.waiting
     world.drain("a")

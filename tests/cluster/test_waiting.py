@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from potluck.cluster import health
-from potluck.cluster.waiting import Wait
+from potluck.cluster.health import ModelWait
 from potluck.core.errors import DoesNotFitError, UnavailableError
 
 ORDER = SimpleNamespace(model=SimpleNamespace(name="m"), placements=())
@@ -14,7 +14,7 @@ TOO_BIG = DoesNotFitError("It is too big.").failure()
 
 @pytest.fixture
 def check(monkeypatch):
-    wait = Wait()
+    wait = ModelWait()
 
     def check(now, failure=None, alive=()):
         monkeypatch.setattr(health, "stuck", lambda *_: failure)

@@ -18,14 +18,14 @@ from potluck.models.drafts import DRAFT_CONTEXT
 from potluck.planner.prediction import ring_cost
 
 
-class Candidate(Struct, frozen=True):
+class ModelInfo(Struct, frozen=True):
     model: ModelRef
     shape: ModelShape
 
 
 class LoadRequest(Struct, frozen=True):
-    target: Candidate
-    draft: Candidate | None
+    target: ModelInfo
+    draft: ModelInfo | None
     options: LoadOptions
     pinned: bool  # From `potluck load`. Otherwise any running placement will do.
 
@@ -87,7 +87,7 @@ def orders_for(
     cluster: Cluster, wish: LoadRequest, decision: Decision, writer: str
 ) -> list[Deployment]:
     """The new order first, then those that unload what it displaces."""
-    stamp, model = cluster.next_stamp(writer), wish.target.model
+    stamp, model = cluster.next_version(writer), wish.target.model
     old = cluster.deployments.get(model.key)
     pinned = wish.pinned or bool(old and old.pinned)
     placements = (
@@ -110,13 +110,13 @@ def declaring(cluster: Cluster, wish: LoadRequest) -> list[Deployment]:
     if old and old.wanted and old.pinned and old.options == wish.options:
         return []
     mark = hashlib.sha256(msgspec.json.encode((wish.options, draft))).hexdigest()[:16]
-    stamp = (old.stamp[0] + 1 if old else 0, mark)
+    stamp = (old.version[0] + 1 if old else 0, mark)
     revisions = [
         o for o in cluster.deployments.values() if o.model.name == model.name and o is not old
     ]
     return [
         Deployment(model, stamp, wish.options, pinned=True, draft=draft),
-        *(unloading(order, (order.stamp[0] + 1, mark)) for order in revisions if order.wanted),
+        *(unloading(order, (order.version[0] + 1, mark)) for order in revisions if order.wanted),
     ]
 
 

@@ -45,7 +45,7 @@ class Assignment(NamedTuple):
         )
 
 
-class Process(Protocol):
+class StageHandle(Protocol):
     spec: StageSpec
     failure: Failure | None  # Its own, after which it is of no use.
     cut_off: int | None  # The position of a neighbour that it couldn't send to.
@@ -58,7 +58,7 @@ class Process(Protocol):
     def end(self) -> None: ...
 
 
-P = TypeVar("P", bound=Process)
+P = TypeVar("P", bound=StageHandle)
 
 
 def assignments(order: Deployment, placement: Placement, node: str) -> Iterator[Assignment]:
@@ -197,11 +197,11 @@ class Reconciler(Generic[P]):
         self._failed[id] = StageReport(*id, "failed", failure=failure, at_fault=at_fault)
 
 
-def memory_of(processes: Iterable[Process]) -> Counter[str]:
+def memory_of(processes: Iterable[StageHandle]) -> Counter[str]:
     return sum((Counter(process.spec.stage.memory) for process in processes), Counter[str]())
 
 
-def _used(member: Member, processes: Iterable[Process]) -> Counter[str]:
+def _used(member: Member, processes: Iterable[StageHandle]) -> Counter[str]:
     return sum(map(Counter, member.reserved.values()), memory_of(processes))
 
 

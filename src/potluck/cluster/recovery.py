@@ -11,7 +11,7 @@ from potluck import planner
 from potluck.cluster import capacity, health
 from potluck.cluster import placement as placing
 from potluck.cluster.placement import LoadRequest
-from potluck.cluster.recovery_policy import Action, Recover, Retire, Review
+from potluck.cluster.recovery_policy import Recover, RecoveryAction, Retire, Review
 from potluck.cluster.state import Cluster, Deployment, Placement, Standby
 from potluck.core.errors import DoesNotFitError, InvalidRequestError, UnavailableError
 from potluck.core.plan import Constraints, Plan
@@ -23,13 +23,13 @@ _LOSSES_PREPARED_FOR = 4
 _REFUSALS = (DoesNotFitError, InvalidRequestError)
 
 
-def carry_out(cluster: Cluster, chore: Action, wish: LoadRequest, node: str) -> Deployment:
+def carry_out(cluster: Cluster, chore: RecoveryAction, wish: LoadRequest, node: str) -> Deployment:
     """The order as it should now be. Raises a PotluckError that says what is missing."""
     writer, order = cluster.members[node].incarnation, chore.deployment
     if isinstance(chore, Retire):
         return order.changing(writer, [chore.old.id], ())
     retired = [chore.old.id] if chore.old else []
-    freed = cluster.ordering([order.changing(writer, retired, ())])
+    freed = cluster.with_deployments([order.changing(writer, retired, ())])
     standby: list[Placement] = []
     if isinstance(chore, Recover):
         new = _mend(cluster, freed, chore, wish)
@@ -38,7 +38,9 @@ def carry_out(cluster: Cluster, chore: Action, wish: LoadRequest, node: str) -> 
     if new:
         order = order.changing(writer, retired, new)
     if [p.plan.stages for p in standby] != [p.plan.stages for p in order.standby.placements]:
-        order = replace(order, standby=Standby((order.standby.stamp[0] + 1, node), tuple(standby)))
+        order = replace(
+            order, standby=Standby((order.standby.version[0] + 1, node), tuple(standby))
+        )
     return order
 
 

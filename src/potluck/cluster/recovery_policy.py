@@ -44,7 +44,7 @@ class Review(NamedTuple):
     risky_first: tuple[str, ...]  # The placement's nodes.
 
 
-Action = Recover | Retire | Review
+RecoveryAction = Recover | Retire | Review
 
 
 class RecoveryPolicy:
@@ -101,7 +101,7 @@ class RecoveryPolicy:
         """The other members are about to go and come back."""
         self._awake_at = now
 
-    def next_chore(self, cluster: Cluster, now: float) -> Action | None:
+    def next_chore(self, cluster: Cluster, now: float) -> RecoveryAction | None:
         self.watch(cluster, now)
         if cluster.coordinator != self._node:
             return None
@@ -110,14 +110,14 @@ class RecoveryPolicy:
         due = [chore for chore in chores if _name(chore) not in self._rests]
         return min(due, key=lambda chore: isinstance(chore, Review), default=None)
 
-    def finish(self, chore: Action, failure: Failure | None, now: float) -> None:
+    def finish(self, chore: RecoveryAction, failure: Failure | None, now: float) -> None:
         if isinstance(chore, Review):
             self._rests[_name(chore)] = now + _REVIEW_AGAIN_S
         elif failure:
             self._rests[_name(chore)] = now + _RETRY_S
             self.stuck[chore.deployment.model.key] = failure
 
-    def _chores(self, cluster: Cluster, order: Deployment, now: float) -> Iterator[Action]:
+    def _chores(self, cluster: Cluster, order: Deployment, now: float) -> Iterator[RecoveryAction]:
         alive = health.ranked(cluster, order)
         asked = order.options.constraints.replicas
         steady_s = now - max(self._changed_at, self._awake_at)
@@ -192,7 +192,7 @@ class RecoveryPolicy:
         )
 
 
-def _name(chore: Action) -> tuple[str, tuple[int, str], str]:
+def _name(chore: RecoveryAction) -> tuple[str, tuple[int, str], str]:
     # A review that found the model busy is due again as soon as it is idle.
     kind = f"{type(chore).__name__} {isinstance(chore, Review) and chore.idle}"
-    return kind, chore.deployment.stamp, chore.old.id if chore.old else chore.deployment.model.key
+    return kind, chore.deployment.version, chore.old.id if chore.old else chore.deployment.model.key

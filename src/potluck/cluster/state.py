@@ -53,13 +53,13 @@ class Placement(Struct, frozen=True):
 class Standby(Struct, frozen=True):
     """Plans that may soon be needed, the likeliest first. Nodes prepare their parts of them."""
 
-    stamp: tuple[int, str] = (0, "")
+    version: tuple[int, str] = (0, "")
     placements: tuple[Placement, ...] = ()
 
 
 class Deployment(Struct, frozen=True):
     model: ModelRef
-    stamp: tuple[int, str]  # A counter, then the id of the node that wrote it.
+    version: tuple[int, str]  # A counter, then the id of the node that wrote it.
     options: LoadOptions
     wanted: bool = True  # False once unloaded; the order keeps its context.
     pinned: bool = False
@@ -80,15 +80,15 @@ class Deployment(Struct, frozen=True):
         return structs.replace(self, placements=_sorted(placements), seen=seen)
 
     def merged(self, other: "Deployment") -> "Deployment":
-        if other.stamp != self.stamp or other == self:
-            return other if other.stamp > self.stamp else self
+        if other.version != self.version or other == self:
+            return other if other.version > self.version else self
         kept = {p.id: p for p in (*self._spared_by(other), *other._spared_by(self))}
         writers = sorted(self.seen.keys() | other.seen.keys())
         return structs.replace(
             self,
             placements=_sorted(kept.values()),
             seen={w: max(self.seen.get(w, 0), other.seen.get(w, 0)) for w in writers},
-            standby=max(self.standby, other.standby, key=lambda standby: standby.stamp),
+            standby=max(self.standby, other.standby, key=lambda standby: standby.version),
         )
 
     def _spared_by(self, other: "Deployment") -> Iterator[Placement]:
@@ -183,15 +183,15 @@ class Cluster:
     members: Mapping[str, Member] = field(default_factory=dict)
     deployments: Mapping[str, Deployment] = field(default_factory=dict)  # By model key.
 
-    def hearing(self, member: Member) -> "Cluster":
+    def with_report(self, member: Member) -> "Cluster":
         known = self.members.get(member.id)
         if known and known.incarnation == member.incarnation and known.serial > member.serial:
             return self
         return replace(
-            self.ordering(member.deployments), members={**self.members, member.id: member}
+            self.with_deployments(member.deployments), members={**self.members, member.id: member}
         )
 
-    def ordering(self, orders: Iterable[Deployment]) -> "Cluster":
+    def with_deployments(self, orders: Iterable[Deployment]) -> "Cluster":
         merged = dict(self.deployments)
         for order in orders:
             known = merged.get(order.model.key)
@@ -225,8 +225,8 @@ class Cluster:
         """
         return max(0, len(self.members) - _UNPACED_MEMBERS) * _PACE_S
 
-    def next_stamp(self, writer: str) -> tuple[int, str]:
-        return max((order.stamp[0] for order in self.deployments.values()), default=0) + 1, writer
+    def next_version(self, writer: str) -> tuple[int, str]:
+        return max((order.version[0] for order in self.deployments.values()), default=0) + 1, writer
 
     def placements(self) -> Iterator[tuple[Deployment, Placement]]:
         for order in self.deployments.values():

@@ -12,8 +12,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from potluck.cluster import health, placement, recovery
-from potluck.cluster.placement import Candidate, LoadRequest
-from potluck.cluster.recovery_policy import Action, RecoveryPolicy
+from potluck.cluster.placement import LoadRequest, ModelInfo
+from potluck.cluster.recovery_policy import RecoveryAction, RecoveryPolicy
 from potluck.cluster.state import Cluster, Deployment, Member, ModelRef
 from potluck.control.protocol import LOAD, POLL, UNLOAD
 from potluck.control.state_sync import StateSync
@@ -85,7 +85,7 @@ class Coordinator:
             troubled = any(health.failure_of(cluster, p) for _, p in cluster.placements())
             await self._sync.change(_LOOK_IN_TROUBLE_S if troubled else _LOOK_S)
 
-    async def _do(self, cluster: Cluster, chore: Action) -> None:
+    async def _do(self, cluster: Cluster, chore: RecoveryAction) -> None:
         order, failure = chore.deployment, None
 
         def work() -> Deployment:
@@ -106,8 +106,8 @@ class Coordinator:
         self.keeper.finish(chore, failure, _now())
         self._sync.order([order])
 
-    def _read_candidate(self, model: ModelRef) -> Candidate:
-        return Candidate(model, shape_of(self._library.manifest(model.key).header))
+    def _read_candidate(self, model: ModelRef) -> ModelInfo:
+        return ModelInfo(model, shape_of(self._library.manifest(model.key).header))
 
     async def _ask(self, method: Method[Q, A], question: Q) -> A:
         """If the coordinator is lost meanwhile, the next one is asked."""
@@ -116,14 +116,14 @@ class Coordinator:
             try:
                 return await self._mesh.ask(asked, method, question)
             except UnavailableError:
-                self._sync.tell()
+                self._sync.publish()
                 if self._sync.cluster.coordinator == asked:
                     raise
         return await self._mesh.ask(self._sync.cluster.coordinator, method, question)
 
     async def _serve_offer(self, _: None) -> Member:
         await in_thread(self._refresh_memory)
-        return self._sync.tell()
+        return self._sync.publish()
 
     async def _serve_load(self, wish: LoadRequest) -> tuple[Deployment, ...]:
         async with self._turn:
@@ -132,7 +132,7 @@ class Coordinator:
                 orders = [standing]
                 if wish.pinned and not standing.pinned:
                     orders = [
-                        replace(standing, pinned=True, stamp=cluster.next_stamp(self._node_id))
+                        replace(standing, pinned=True, version=cluster.next_version(self._node_id))
                     ]
             else:
                 decision = await in_thread(lambda: placement.decide(cluster, wish))
@@ -145,7 +145,9 @@ class Coordinator:
             cluster = self._sync.cluster
             if key not in cluster.deployments:
                 cluster = await self.survey()
-            order = placement.unloading(cluster.deployments[key], cluster.next_stamp(self._node_id))
+            order = placement.unloading(
+                cluster.deployments[key], cluster.next_version(self._node_id)
+            )
             self._sync.order([order])
             return order
 

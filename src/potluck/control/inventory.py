@@ -55,7 +55,7 @@ class Inventory:
         mesh.serve(REMOVE, self._serve_remove)
         mesh.serve_blocking(STORE, library.answer)
 
-    def take_stock(self) -> None:
+    def refresh(self) -> None:
         """Call after the store changes. Blocks on the disk."""
         with self._counting, contextlib.suppress(OSError):  # A removal will call again.
             self.holdings = tuple(map(self._holding, self._library.models()))
@@ -64,7 +64,7 @@ class Inventory:
         """Layers are counted only for the models that are wanted."""
         before, self._wanted = self._wanted, {k for k, o in cluster.deployments.items() if o.wanted}
         if not self._wanted <= before:
-            BACKGROUND.post(self.take_stock)
+            BACKGROUND.post(self.refresh)
 
     def _holding(self, model: StoredModel) -> Holding:
         layers: tuple[int, ...] = ()
@@ -105,7 +105,7 @@ class Inventory:
             try:
                 self._library.fetch(manifest, [t.name for t in manifest.header.tensors], report)
             finally:
-                self.take_stock()
+                self.refresh()
 
         fetch = asyncio.create_task(in_thread(fetch_all))
         try:
@@ -116,7 +116,7 @@ class Inventory:
         finally:
             abandoned.set()
             fetch.cancel()
-        self._sync.tell()
+        self._sync.publish()
         yield Pulled(describe.models(self._sync.cluster)[manifest.key])
 
     async def remove(self, model: str) -> int:
@@ -143,8 +143,8 @@ class Inventory:
         freed = 0
         with contextlib.suppress(ModelNotFoundError):
             freed = await in_thread(lambda: self._library.remove(key))
-        await in_thread(self.take_stock)
-        self._sync.tell()
+        await in_thread(self.refresh)
+        self._sync.publish()
         return freed
 
 
@@ -180,7 +180,7 @@ class Prefetcher:
             if part := next((part for part in wanted if part not in tried_at), None):
                 tried_at[part] = now
                 await in_thread(partial(self._fetch, part))
-                self._sync.tell()
+                self._sync.publish()
             else:
                 await self._sync.change(timeout_s=5)
 

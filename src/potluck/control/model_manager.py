@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from potluck import planner
 from potluck.cluster import describe, health, placement
-from potluck.cluster.placement import Candidate, LoadRequest
+from potluck.cluster.health import ModelWait
+from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.state import Deployment, ModelRef
-from potluck.cluster.waiting import Wait
 from potluck.control.coordinator import Coordinator
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import (
@@ -65,7 +65,7 @@ class ModelManager:
     ) -> AsyncGenerator[Working | Loaded]:
         """With options, as a user asks: the model stays. Without, as a request needs it."""
         key = (await self.order(model, options, download=download)).key
-        wait = Wait()
+        wait = ModelWait()
         while (event := self._progress(key)) and isinstance(event, Working):
             cluster = self._sync.cluster
             if failure := health.given_up(cluster, cluster.deployments[key]):
@@ -161,7 +161,7 @@ class ModelManager:
         draft = await in_thread(lambda: self._draft(manifest, options, download=download))
         return LoadRequest(target, draft, options, pinned=asked is not None)
 
-    def _draft(self, target: Manifest, options: LoadOptions, *, download: bool) -> Candidate | None:
+    def _draft(self, target: Manifest, options: LoadOptions, *, download: bool) -> ModelInfo | None:
         name = options.draft or usual_draft(target.name)
         if name is None or name.lower() == "none" or not options.speculate:
             return None
@@ -224,5 +224,5 @@ class ModelManager:
         )
 
 
-def _candidate(manifest: Manifest) -> Candidate:
-    return Candidate(ModelRef(manifest.key, manifest.name), shape_of(manifest.header))
+def _candidate(manifest: Manifest) -> ModelInfo:
+    return ModelInfo(ModelRef(manifest.key, manifest.name), shape_of(manifest.header))

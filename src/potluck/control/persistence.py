@@ -51,7 +51,7 @@ class DeploymentStore:
         if not asked.items() <= self.contexts.items():
             self.contexts.update(asked)
             _save(partial(self._contexts.write, self.contexts))
-        kept = [_Kept(o.model, o.stamp, o.options, o.wanted, o.pinned, o.draft) for o in orders]
+        kept = [_Kept(o.model, o.version, o.options, o.wanted, o.pinned, o.draft) for o in orders]
         if self._restore and kept != self._kept:
             self._kept = kept
             _save(partial(self._orders.write, kept))

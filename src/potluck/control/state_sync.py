@@ -23,7 +23,7 @@ class StateSync:
         self._mesh = mesh
         self._describe = describe
         self._loop = asyncio.get_running_loop()
-        self.cluster = Cluster().ordering(orders)
+        self.cluster = Cluster().with_deployments(orders)
         self.watchers: list[Callable[[Cluster], None]] = []
         self._bonds: dict[str, int] = {}
         self._changed = asyncio.Event()
@@ -33,7 +33,7 @@ class StateSync:
         mesh.on("member", self._receive)
         mesh.on_peers(lambda: on_loop(self._loop, self._note_peers))
 
-    def tell(self) -> Member:
+    def publish(self) -> Member:
         own = self._describe()
         body = protocol.encode(own)
         for peer in self._mesh.peers():
@@ -48,13 +48,13 @@ class StateSync:
 
     def hear(self, *members: Member) -> None:
         known = {self._node_id, *self.cluster.members}
-        self._become(reduce(Cluster.hearing, members, self.cluster))
+        self._become(reduce(Cluster.with_report, members, self.cluster))
         if not self.cluster.members.keys() <= known:
             self.tell_soon()
 
     def order(self, orders: Iterable[Deployment]) -> None:
-        self._become(self.cluster.ordering(orders))
-        self.tell()
+        self._become(self.cluster.with_deployments(orders))
+        self.publish()
 
     async def change(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -73,7 +73,7 @@ class StateSync:
     def _tell_in_pace(self) -> None:
         def tell() -> None:
             self._telling = False
-            self.tell()
+            self.publish()
 
         if not self._telling:
             self._telling = True

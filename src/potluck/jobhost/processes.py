@@ -238,7 +238,7 @@ class WorkerHost:
         if not contract.new:
             return await self._resize(contract)
         here = self._premises
-        member = here.sync.tell()
+        member = here.sync.publish()
         if why_not := refusal(member, here.name, foreign_code=contract.runs_code and not own):
             raise UnavailableError(why_not)
         if member.leaving:
@@ -262,7 +262,7 @@ class WorkerHost:
             raise UnavailableError(f"{here.name} can't start a worker: {error}.") from error
         self._hired[contract.worker] = contract, process
         here.switchboard.post(Watch(contract.worker, contract.leader))
-        here.sync.tell()
+        here.sync.publish()
         log.info("A worker of job %s has started.", contract.job)
         return True
 
@@ -270,11 +270,11 @@ class WorkerHost:
         sync = self._premises.sync
         if hired := self._hired.get(contract.worker):
             more = Counter(contract.memory) - Counter(hired[0].memory)
-            await self._make_room(more, sync.tell().memory)
+            await self._make_room(more, sync.publish().memory)
         if not (hired := self._hired.get(contract.worker)):
             raise UnavailableError(f"That worker on {self._premises.name} has ended.")
         self._hired[contract.worker] = replace(hired[0], memory=contract.memory), hired[1]
-        sync.tell()
+        sync.publish()
         return True
 
     async def _make_room(self, memory: dict[str, int], available: Mapping[str, int]) -> None:
@@ -298,7 +298,7 @@ class WorkerHost:
     def _release(self, contract: WorkerSpec) -> None:
         _, process = self._hired.pop(contract.worker)
         log.info("Job %s: %s", contract.job, process.reason)
-        self._premises.sync.tell()
+        self._premises.sync.publish()
 
 
 def _runs_on(order: Deployment, node: str) -> bool:

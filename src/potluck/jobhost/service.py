@@ -146,7 +146,7 @@ class JobService:
         If its settings differ, it saves and ends, and the new one goes on from there.
         """
         here = self._premises
-        if not here.sync.tell().has_extra:
+        if not here.sync.publish().has_extra:
             raise without_extra(here.name)
         async with self._turn:
             rivals = self._rivals(spec)

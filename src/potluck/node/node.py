@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator
 from msgspec.structs import replace
 
 from potluck.cluster import capacity, describe, health
-from potluck.cluster.events import Journal
+from potluck.cluster.describe import EventLog
 from potluck.cluster.state import Cluster, Member
 from potluck.control.coordinator import Coordinator
 from potluck.control.inventory import Inventory, MeshPeers, Prefetcher
@@ -37,9 +37,8 @@ from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings
 from potluck.node.start_up import load_at_start
-from potluck.serving.chats import Chats
 from potluck.serving.embeddings import Embedder
-from potluck.serving.requests import RequestClient
+from potluck.serving.requests import Chats, RequestClient
 from potluck.stage.manager import StageEnvironment, StageManager
 from potluck.threads import in_thread
 
@@ -79,7 +78,7 @@ class Node:
         self._started_at = time.time()
         self._stages: StageManager | None = None
         self._has_extra = has_extra()
-        self._journal = Journal()
+        self._journal = EventLog()
         self._advice_since: dict[str, float] = {}  # Infinite once that line has been logged.
 
     async def start(self) -> None:
@@ -92,7 +91,7 @@ class Node:
         self._shelf = shelf = Inventory(library, mesh, sync, coordinator.unload)
         threads = self._hardware.cores.threads
         around = StageEnvironment(
-            settings.name, mesh, library, threads, sync.tell_soon, shelf.take_stock
+            settings.name, mesh, library, threads, sync.tell_soon, shelf.refresh
         )
         store, switchboard = JobStore(self._home.path), PacketRouter(mesh, settings.name)
         premises = HostEnvironment(
@@ -115,13 +114,13 @@ class Node:
             recall.follow,
             shelf.follow,
         ]
-        shelf.take_stock()
-        sync.tell()
+        shelf.refresh()
+        sync.publish()
         await in_thread(mesh.start)
 
     async def keep_up(self) -> None:
         """Runs for as long as the node does."""
-        stockist = Prefetcher(self._mesh.id, self._library, self._sync, self._shelf.take_stock)
+        stockist = Prefetcher(self._mesh.id, self._library, self._sync, self._shelf.refresh)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._coordinator.keep())
             for entry in self._settings.load:
@@ -133,7 +132,7 @@ class Node:
     async def drain(self) -> None:
         """Beside `keep_up`: take no new request, and finish or hand over those under way."""
         self._answers.draining = True
-        self._sync.tell()
+        self._sync.publish()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain):
                 if not self._answers.busy and not self._serving(await self._coordinator.survey()):
@@ -151,7 +150,7 @@ class Node:
         if ending or workers.training:
             log.info("Jobs are saving their work. Ctrl-C stops at once.")
             self._answers.draining = True
-            self._sync.tell()
+            self._sync.publish()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 while workers.training:
@@ -194,7 +193,7 @@ class Node:
             quiet_s = max(_REPORT_WITHOUT_NEWS_S, len(self._sync.cluster.members) * _QUIET_S)
             if news != told or now - told_at > quiet_s or self._is_unsettled():
                 told, told_at = news, now
-                self._sync.tell()
+                self._sync.publish()
                 self._advise(now)
             loading = any(stage.state == "loading" for stage in stages)
             await asyncio.sleep(_REPORT_WHILE_LOADING_S if loading else _REPORT_S)

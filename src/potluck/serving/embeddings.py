@@ -21,7 +21,7 @@ from potluck.core.requests import Embeddings, EmbedRequest
 from potluck.models.architectures.embedding import embeds
 from potluck.models.library import Library, canonical_name
 from potluck.models.shape import shape_of
-from potluck.serving.request_state import PromptTooLongError, Request
+from potluck.serving.request_table import InferenceRequest, PromptTooLongError
 from potluck.serving.requests import RequestClient
 from potluck.stage import protocol
 from potluck.threads import in_thread
@@ -82,7 +82,7 @@ class Embedder:
         task: protocol.RequestKind = "embed truncated" if request.truncate else "embed"
         tokens, vector = 0, b""
         try:
-            question = Request(request.inputs[index], task=task)
+            question = InferenceRequest(request.inputs[index], task=task)
             async with contextlib.aclosing(self._answers.ask(model, question)) as replies:
                 async for reply in replies:
                     if isinstance(reply, protocol.Accepted):

@@ -1,20 +1,21 @@
-"""One request's way through as many heads as it takes. No I/O: time is passed in.
+"""Choosing a replica for a request."""
 
-The request's truth is its question and the tokens said so far, and it is kept here, at the node
-that the client talks to. Each attempt has an id of its own, so a late message from an earlier one
-is never taken for an answer. Pieces are numbered, so none is repeated, and a gap starts a new
-attempt.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
 
 from potluck.cluster import health
+from potluck.cluster.health import ModelWait
 from potluck.cluster.state import Cluster, Deployment, Placement
-from potluck.cluster.waiting import Wait
 from potluck.core.errors import UnavailableError
 from potluck.core.requests import Generation, Message
 from potluck.stage import protocol
+
+# JOINED: One request's way through as many heads as it takes. No I/O: time is passed in.
+# JOINED: The request's truth is its question and the tokens said so far, and it is kept here, at the node
+# JOINED: that the client talks to. Each attempt has an id of its own, so a late message from an earlier one
+# JOINED: is never taken for an answer. Pieces are numbered, so none is repeated, and a gap starts a new
+# JOINED: attempt.
 
 Reply = (
     protocol.Accepted
@@ -28,7 +29,7 @@ _MAX_CRASHES = 2 * health.MAX_CRASHES  # In a row, without a new token.
 
 
 @dataclass(frozen=True)
-class Request:
+class InferenceRequest:
     prompt: str | tuple[int, ...]
     generation: Generation = field(default_factory=Generation)
     task: protocol.RequestKind = "answer"
@@ -47,7 +48,7 @@ class RequestState:
         id: str,
         node: str,
         model_key: str,
-        question: Request,
+        question: InferenceRequest,
         send: Callable[[Placement, protocol.StartRequest | protocol.StopRequest], None],
     ) -> None:
         """`send` may raise UnavailableError."""
@@ -63,7 +64,7 @@ class RequestState:
         self._attempt = ""
         self.attempts = 0
         self._crashes = 0
-        self._wait = Wait()
+        self._wait = ModelWait()
         self._told_cached = False
 
     @property
@@ -187,3 +188,33 @@ def _pieces_before(message: Reply) -> int:
     if isinstance(message, protocol.Finished):
         return message.length - (message.last is not None)
     return message.index if isinstance(message, protocol.TokenOutput) else 0
+
+
+_REMEMBERED = 4096
+_WORTH_SHARING_CHARS = 1000
+
+
+class ReplicaRouter:
+    """Sends a request to the least loaded replica, unless another has read its start before."""
+
+    def __init__(self) -> None:
+        self._readers: dict[int, set[str]] = {}  # By a hash of the first so many messages.
+
+    def choose(self, loads: Mapping[str, int], messages: Sequence[Message]) -> str:
+        prefixes = [0]
+        for message in messages:
+            prefixes.append(hash((prefixes[-1], message)))
+        known = dict.fromkeys(loads, 0)
+        for count, prefix in enumerate(prefixes[1:], start=1):
+            known.update(dict.fromkeys(self._readers.get(prefix, set()) & loads.keys(), count))
+        # A chat's own history is worth sharing a replica with one more request. A short one, or a
+        # system prompt alone, only settles ties.
+        opening = sum(1 for _ in takewhile(lambda message: message.role == "system", messages))
+        chars = [0, *accumulate(len(message.content) for message in messages)]
+        worth = {id: n > opening and chars[n] >= _WORTH_SHARING_CHARS for id, n in known.items()}
+        choice = min(loads, key=lambda id: (loads[id] - worth[id], -known[id]))
+        for prefix in prefixes[1:]:
+            self._readers[prefix] = self._readers.pop(prefix, set()) | {choice}
+        while len(self._readers) > _REMEMBERED:
+            del self._readers[next(iter(self._readers))]
+        return choice

@@ -17,7 +17,7 @@ from potluck.scheduler.cache import Cache
 from potluck.scheduler.costs import Costs
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
-from potluck.serving.request_state import RequestState, origin
+from potluck.serving.request_table import RequestState, origin
 from potluck.stage import protocol
 from tests.cluster.members import DEVICE
 from tests.scheduler.simulator import END, PretendStage
@@ -159,7 +159,7 @@ class Node:
         self.incarnation = f"{name}{next(world.serials)}"
         self.started_at = world.now + world.random.uniform(-1000, 1000)  # A wrong clock.
         self.peers = {}  # The incarnation of each that the mesh lists.
-        self.cluster = Cluster().ordering(orders)
+        self.cluster = Cluster().with_deployments(orders)
         self.keeper = RecoveryPolicy(name)
         self.crew = Reconciler(
             name, self.memory, lambda assignment: Process(self, assignment), standby=True
@@ -206,7 +206,7 @@ class Node:
         )
         for peer in self.peers:
             self.world.send(self, peer, "hear", own)
-        self._become(self.cluster.hearing(own))
+        self._become(self.cluster.with_report(own))
 
     def hear(self, member):
         self._unread.append(member)
@@ -221,10 +221,10 @@ class Node:
         if any(member.id not in self.cluster.members for member in unread):
             self.tell_soon()
         if unread:
-            self._become(reduce(Cluster.hearing, unread, self.cluster))
+            self._become(reduce(Cluster.with_report, unread, self.cluster))
 
     def order(self, orders):
-        self._become(self.cluster.ordering(orders))
+        self._become(self.cluster.with_deployments(orders))
         self.tell()
 
     def list_peer(self, name, incarnation):
@@ -306,16 +306,16 @@ class Node:
             self.after(self.world.random.uniform(0.001, 0.1), self._do, self.cluster, chore)
 
     def _do(self, cluster, chore):
-        order, failure = chore.order, None
+        order, failure = chore.deployment, None
         try:
             order = recovery.carry_out(cluster, chore, self.world.wish, self.name)
         except PotluckError as error:
             failure = error.failure()
         self.keeper.finish(chore, failure, self.world.now)
-        if order.placements != chore.order.placements:
+        if order.placements != chore.deployment.placements:
             self.world.moves.append((self.world.now, self.name, type(chore).__name__))
-        self.cluster, self._working = self.cluster.ordering([order]), False
-        if order != chore.order or self._news() != self._told:
+        self.cluster, self._working = self.cluster.with_deployments([order]), False
+        if order != chore.deployment or self._news() != self._told:
             self.order([])
 
     def _news(self):
