@@ -9,8 +9,7 @@ import pytest
 import yaml
 
 from potluck.core.plan import Constraints, LoadOptions
-from potluck.node.load_entry import parse_entry
-from potluck.node.settings import load_settings
+from potluck.node.settings import load_settings, parse_entry
 from tests.deploy.api_server import api_server
 from tests.deploy.chart import CHART, DEPLOY, helm, of_kind, render
 from tests.deploy.pods import environment

@@ -14,9 +14,8 @@ import httpx
 import pytest
 from typer.testing import CliRunner
 
-from potluck.cli import service as command
 from potluck.cli.main import app
-from potluck.cli.services import account, manager
+from potluck.cli.services import commands, managers
 from potluck.core.errors import PotluckError
 from potluck.mesh.identity import Invitation
 from potluck.node.home import Home
@@ -50,7 +49,7 @@ def machine(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("POTLUCK_", "XDG_", "SUDO_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
-    monkeypatch.setattr(manager, "ROOT", tmp_path / "root")
+    monkeypatch.setattr(managers, "ROOT", tmp_path / "root")
     monkeypatch.chdir(tmp_path)
 
     def answering():
@@ -59,7 +58,7 @@ def machine(tmp_path, monkeypatch):
     def run(*words, status=0):
         with monkeypatch.context() as patch:
             patch.setenv("PATH", str(programs))
-            patch.setattr(command, "_answering", answering)
+            patch.setattr(commands, "_answering", answering)
             result = CliRunner().invoke(app, ["service", *words], catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result.stdout
@@ -77,7 +76,7 @@ def files_with(text, folder):
 
 
 def pretend(monkeypatch, platform):
-    monkeypatch.setattr(account, "sys", SimpleNamespace(platform=platform, executable="python"))
+    monkeypatch.setattr(commands, "sys", SimpleNamespace(platform=platform, executable="python"))
 
 
 def test_the_unit_starts_a_node_with_its_settings_and_secrets(machine, tmp_path, monkeypatch):
@@ -105,7 +104,7 @@ def test_the_unit_starts_a_node_with_its_settings_and_secrets(machine, tmp_path,
     monkeypatch.setenv("POTLUCK_HOME", str(home.path))
     with subprocess.Popen(unit.argv, env=unit.environment, cwd="/") as node:
         try:
-            while not (url := command._answering()):
+            while not (url := commands._answering()):
                 assert node.poll() is None
                 time.sleep(0.2)
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:

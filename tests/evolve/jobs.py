@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
-from potluck.client.evolution import evolve_spec
+from potluck.client.options import evolve_spec
 from potluck.evolve.leader import lead
 from potluck.evolve.worker import work
 from potluck.jobs.out import claim

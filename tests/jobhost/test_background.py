@@ -21,7 +21,7 @@ from tests.support.random_models import random_model
 # As `potluck train` does, but for any job.
 COMMAND = """
 import signal, sys, msgspec
-from potluck.cli.following import run_job
+from potluck.cli.jobs import run_job
 from potluck.core.jobs import JobSpec
 signal.signal(signal.SIGINT, signal.default_int_handler)
 run_job(msgspec.json.decode(sys.argv[1], type=JobSpec), as_json=True, detach=False)

@@ -10,7 +10,7 @@ from potluck.core.errors import InvalidRequestError
 from potluck.core.jobs import JobSpec
 from potluck.engine import installation
 from potluck.engine.advice import advise
-from potluck.node import doctor
+from potluck.node import hardware
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Reads a POSIX shell's command.")
@@ -42,6 +42,6 @@ def test_the_step_suits_the_installation(tmp_path, monkeypatch, packaging, extra
     assert not list(tmp_path.iterdir())  # No node was started only to refuse.
 
     advice = advise({"AMD"}, built=["CPU"], working=[], cuda=None)
-    monkeypatch.setattr(doctor, "ask", lambda *_: advice)
-    detail = doctor._build().detail
+    monkeypatch.setattr(hardware, "ask", lambda *_: advice)
+    detail = hardware._build().detail
     assert gpu in detail and ("pip install" in detail) == (not packaging)

@@ -9,8 +9,7 @@ from potluck.core.plan import Constraints, LoadOptions
 from potluck.disk import Record
 from potluck.mesh.identity import Invitation
 from potluck.node.home import Home
-from potluck.node.load_entry import parse_entry
-from potluck.node.settings import load_settings, with_secret
+from potluck.node.settings import load_settings, parse_entry, with_secret
 from potluck.stage.runner import pack, unpack
 
 CONFIG = 'name = "attic"\nmesh-port = 9000\npeer = "10.0.0.2:8374"\nmemory = "1.5G"\n'

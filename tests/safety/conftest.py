@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from potluck.api.auth import CALLER, AccessPolicy, guarded
 from potluck.api.bodies import BadBodyError, read_body
 from potluck.api.errors import error_response
-from potluck.node.connections import LimitedConnection
+from potluck.node.server import LimitedConnection
 
 
 class Anything(BaseModel):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from potluck.api import bodies
-from potluck.node import connections
+from potluck.node import server
 from tests.mesh.rig import eventually
 
 HEAD = b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
@@ -76,7 +76,7 @@ def test_the_bodies_of_open_requests_are_limited_together(http, monkeypatch):
 
 
 def test_idle_connections_give_way_and_busy_ones_do_not(http, connect, monkeypatch):
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 3)
     silent = [connect(b"GET / HT") for _ in range(3)]
     assert http.get("/").status_code == 200
     read_to_the_end(silent[0])
@@ -86,7 +86,7 @@ def test_idle_connections_give_way_and_busy_ones_do_not(http, connect, monkeypat
 
 
 def test_a_slow_client_is_cut_off_and_a_long_answer_is_not(connect, monkeypatch):
-    monkeypatch.setattr(connections, "PATIENCE_S", 0.5)
+    monkeypatch.setattr(server, "CLIENT_TIMEOUT_S", 0.5)
     answer = connect(HEAD % (b"/endless/1", 2) + b"{}")
     deaf = connect(HEAD % (b"/endless/4000000", 2) + b"{}")
     mute = connect()

@@ -7,7 +7,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from potluck.cli import train as command
+from potluck.cli import jobs as command
 from potluck.cli.main import app
 from potluck.core.errors import InvalidRequestError
 from potluck.core.train_settings import TrainSettings, read_settings

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from potluck.cli import background
 from potluck.cli.output import note
 from potluck.client.client import Client
-from potluck.client.defaults import named_url
+from potluck.client.transport import named_url
 from potluck.core.errors import UnavailableError
 from potluck.core.jobs import JobSpec
 from potluck.jobhost.store import JobStore, real_out

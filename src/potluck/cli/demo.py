@@ -11,9 +11,8 @@ from typing import Annotated
 import typer
 
 from potluck.cli import progress
-from potluck.cli.answer import show_answer, summary
 from potluck.cli.arguments import Json
-from potluck.cli.output import note, print_json, say
+from potluck.cli.output import note, print_json, say, show_answer, summary
 from potluck.cli.placements import show_placements
 from potluck.client.client import Client
 from potluck.client.options import ChatOptions

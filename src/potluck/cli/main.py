@@ -9,29 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from potluck.cli import (
-    bench,
-    completion,
-    demo,
-    doctor,
-    evolve,
-    export,
-    invite,
-    jobs,
-    load,
-    models,
-    plan,
-    pull,
-    rm,
-    run,
-    service,
-    status,
-    train,
-    unload,
-    up,
-)
+from potluck.cli import arguments, bench, demo, doctor, invite, jobs, load, models, run, status, up
 from potluck.cli.examples import epilog
 from potluck.cli.output import complain, print_json
+from potluck.cli.services import commands
 from potluck.core.errors import InvalidRequestError, PotluckError
 
 _FROM_OLLAMA = {"serve": "up", "list": "models", "ls": "models", "ps": "status", "stop": "unload"}
@@ -67,22 +48,22 @@ for command in (
     invite.invite,
     run.run,
     load.load,
-    unload.unload,
+    load.unload,
     status.status,
-    plan.plan,
-    pull.pull,
+    load.plan,
+    models.pull,
     models.models,
-    rm.rm,
-    export.export,
-    evolve.evolve,
-    train.train,
+    models.rm,
+    models.export,
+    jobs.evolve,
+    jobs.train,
     bench.bench,
     doctor.doctor,
     demo.demo,
-    completion.completion,
+    arguments.completion,
 ):
     app.command(epilog=epilog(command.__name__))(command)
-app.add_typer(service.app)
+app.add_typer(commands.app)
 app.add_typer(jobs.app, name="jobs")
 
 

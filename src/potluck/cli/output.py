@@ -1,13 +1,16 @@
 """Printing. Names and messages are shown as text, never read as markup or terminal codes."""
 
 import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from potluck.client.answers import Answer, AnswerStream, OnText
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -45,3 +48,53 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # A console never prints wider than itself, and a script wants each row on one line.
     (out if out.is_terminal else Console(width=1000)).print(table, crop=False)
+
+
+# JOINED: Showing one answer as it comes.
+
+
+def summary(answer: Answer) -> str:
+    count = answer.usage.completion_tokens
+    speed = f" at {answer.tokens_per_s:.1f} tokens/s" if answer.tokens_per_s else ""
+    cut = ", stopped at the length limit" if answer.finish_reason == "length" else ""
+    return f"{count} tokens{speed}, the first after {answer.first_token_s:.2f} s{cut}"
+
+
+def show_answer(ask: Callable[[OnText], AnswerStream]) -> Answer:
+    """The text goes to standard output, and reasoning to standard error.
+
+    `ask` is given what to call with reasoning.
+    """
+    text, reasoning = _Lines(_write_text), _Lines(_write_reasoning)
+    try:
+        with ask(reasoning.write) as stream:
+            for piece in stream:
+                reasoning.end()
+                text.write(piece)
+            return stream.answer()
+    finally:
+        reasoning.end()
+        text.end()
+
+
+class _Lines:
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write = write
+        self._open = False
+
+    def write(self, text: str) -> None:
+        self._write(text)
+        self._open = not text.endswith("\n")
+
+    def end(self) -> None:
+        if self._open:
+            self.write("\n")
+
+
+def _write_text(text: str) -> None:
+    """A terminal is spared any control codes that the model writes."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _write_reasoning(text: str) -> None:
+    err.out(printable(text), style="dim", end="")

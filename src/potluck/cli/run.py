@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from potluck.cli import connection, progress
-from potluck.cli.answer import show_answer, summary
 from potluck.cli.arguments import Json, Model
-from potluck.cli.output import complain, note, print_json
+from potluck.cli.output import complain, note, print_json, show_answer, summary
 from potluck.client.answers import Answer
 from potluck.client.options import ChatOptions
 from potluck.core.errors import InvalidRequestError, PotluckError

@@ -1,12 +1,21 @@
+import contextlib
+import os
+import sys
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
+from rich.live import Live
+from rich.text import Text
 
 from potluck.cli import connection
 from potluck.cli.arguments import Json
-from potluck.cli.output import print_json, print_table, say
+from potluck.cli.output import out, print_json, print_table, say
 from potluck.cli.placements import link_to, show_placements
+from potluck.cli.ring import picture, wrapped
+from potluck.client.client import Client
+from potluck.core.errors import BusyError, PotluckError, UnavailableError
 from potluck.core.units import format_size
 from potluck.core.views import ClusterView
 
@@ -22,8 +31,6 @@ def status(
 ) -> None:
     """Show the nodes, and who holds which layers."""
     if watch:
-        from potluck.cli.watch import keep_watching
-
         keep_watching(json=json)
         return
     cluster = connection.running().status()
@@ -64,3 +71,70 @@ def _show_nodes(cluster: ClusterView) -> None:
         for device in node.devices
     ]
     print_table(("Node", "Device", "Memory used", "Link"), rows)
+
+
+# JOINED: `potluck status --watch`: the cluster, asked again and again until Ctrl-C.
+
+_SCREEN_EVERY_S = 0.5
+_PIPE_EVERY_S = 1.0
+_PIPE_COLUMNS = 160
+_SILENCE_S = 5.0
+
+Sight = ClusterView | PotluckError
+
+
+def keep_watching(*, json: bool) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        if out.is_terminal and not out.is_dumb_terminal and not json:
+            _on_screen()
+        else:
+            _in_a_pipe(json=json)
+
+
+def _on_screen() -> None:
+    last: ClusterView | None = None
+    with Live(console=out, screen=True, auto_refresh=False) as screen:
+        for sight in _sights(_SCREEN_EVERY_S):
+            last = sight if isinstance(sight, ClusterView) else last
+            width, height = out.size
+            heading = _heading(sight, width)
+            lines = picture(last, width, max(0, height - len(heading))) if last else []
+            if sight is not last:  # What was last known stays, greyed.
+                lines = [Text(line.plain, "dim") for line in lines]
+            screen.update(Text("\n").join(heading + lines), refresh=True)
+
+
+def _in_a_pipe(*, json: bool) -> None:
+    width = out.width if out.is_terminal else _PIPE_COLUMNS
+    try:
+        for sight in _sights(_PIPE_EVERY_S):
+            if json:
+                print_json(sight if isinstance(sight, ClusterView) else {"error": sight.failure()})
+            else:
+                lines = picture(sight, width) if isinstance(sight, ClusterView) else []
+                print(*(line.plain for line in _heading(sight, width) + lines), "", sep="\n")
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has had enough. Python would otherwise fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _sights(every_s: float) -> Iterator[Sight]:
+    while True:
+        # A new client after each failure, since the node may come back on another port.
+        with Client(timeout_s=_SILENCE_S) as client:
+            try:
+                while True:
+                    yield client.status()
+                    time.sleep(every_s)
+            except (UnavailableError, BusyError) as error:
+                yield error
+        time.sleep(every_s)
+
+
+def _heading(sight: Sight, width: int) -> list[Text]:
+    now = time.strftime("%H:%M:%S")
+    if isinstance(sight, PotluckError):
+        return wrapped(f"{now} {sight} Still trying.", width, "bold red")
+    count = len(sight.nodes)
+    return wrapped(f"{now} {count} node{'s' * (count != 1)}, seen from {sight.node}", width, "bold")

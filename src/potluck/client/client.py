@@ -1,31 +1,36 @@
 """`potluck.Client`. docs/python.md is its manual, and what that names keeps working."""
 
 import base64
+import contextlib
 import os
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
+from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
-from potluck.client import defaults
+from potluck.client import transport
 from potluck.client.answers import Answer, AnswerStream, OnText
-from potluck.client.defaults import ModelName, whole_name
-from potluck.client.evolution import EvolveOptions, evolve_spec
-from potluck.client.jobs import JobMethods, OnStatus
 from potluck.client.options import (
     ChatOptions,
+    EvolveOptions,
     LoadOptions,
     Messages,
+    ModelName,
     PlanOptions,
     chat_body,
+    evolve_spec,
     placing_body,
+    training_spec,
+    whole_name,
 )
-from potluck.client.training import training_spec
 from potluck.client.transport import Body, Transport
-from potluck.core.errors import InvalidRequestError, UnavailableError
-from potluck.core.jobs import JobView
+from potluck.core.errors import CancelledError, InvalidRequestError, UnavailableError
+from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.core.units import MIB
 from potluck.core.views import (
     Check,
@@ -40,6 +45,61 @@ from potluck.core.views import (
     Pulled,
     Working,
 )
+
+# JOINED: The part of `potluck.Client` that is about training and evolution.
+
+OnStatus = Callable[[JobView], object]
+
+_LOOK_S = 0.5
+
+
+class JobMethods:
+    _transport: Transport
+
+    def submit(self, spec: JobSpec) -> JobView:
+        """Starts a job, which goes on without this program. Only the node's owner may."""
+        spec = replace(spec, out=str(Path(spec.out).expanduser().absolute()))
+        with contextlib.suppress(OSError):
+            spec = replace(spec, cwd=spec.cwd or str(Path.cwd()))
+        body = msgspec.to_builtins(spec)
+        return self._transport.ask_as_owner("POST", "/v1/jobs", body, JobView)
+
+    def jobs(self) -> list[JobView]:
+        """Every member's, oldest first."""
+        return self._transport.ask("GET", "/v1/jobs", None, dict[str, list[JobView]])["jobs"]
+
+    def job(self, id: str) -> JobView:
+        return self._transport.ask("GET", _path(id), None, JobView)
+
+    def cancel_job(self, id: str) -> JobView:
+        """Returns once the job has saved a checkpoint and ended."""
+        return self._transport.ask("DELETE", _path(id), None, JobView)
+
+    def wait_job(self, id: str, *, on_status: OnStatus | None = None) -> JobView:
+        """The job, once it is done. Raises its error if it fails or is cancelled."""
+        while True:
+            view = self.job(id)
+            if on_status:
+                on_status(view)
+            if view.ended:
+                return succeeded(view)
+            time.sleep(_LOOK_S)
+
+
+def succeeded(view: JobView) -> JobView:
+    """For a job that has ended."""
+    if view.error:
+        raise view.error.error()
+    if view.state == "cancelled":
+        raise CancelledError(f"Job {view.id} was cancelled. --resume continues it.")
+    return view
+
+
+def _path(id: str) -> str:
+    if not id.isalnum():
+        raise no_such_job(id)
+    return f"/v1/jobs/{quote(id)}"
+
 
 _MOST_FILE_BYTES = 4 * MIB  # Past the node's own limit on a cluster file, which it names.
 _JOB_EVENTS: "msgspec.json.Decoder[ProgressEvent]" = msgspec.json.Decoder(ProgressEvent)
@@ -58,9 +118,9 @@ class Client(JobMethods):
     def __init__(
         self, url: str | None = None, api_key: str | None = None, *, timeout_s: float = 600
     ) -> None:
-        key = defaults.api_key() if api_key is None else api_key
-        named = url or defaults.named_url()
-        *recorded, last = [named] if named else defaults.local_urls()
+        key = transport.api_key() if api_key is None else api_key
+        named = url or transport.named_url()
+        *recorded, last = [named] if named else transport.local_urls()
         for each in recorded:  # A node that was killed leaves its record behind.
             self._transport = Transport(each, key, timeout_s)
             if self.is_up():

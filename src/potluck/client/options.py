@@ -1,13 +1,23 @@
 """The keywords that the client's methods take, and the bodies that they become."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
-from potluck.client.defaults import ModelName, whole_name
+import msgspec
+
+from potluck.core.errors import InvalidRequestError
+from potluck.core.evolution import Algorithm, EvolveSpec, read_evolve_settings
+from potluck.core.jobs import JobSpec
 from potluck.core.plan import Activations
 from potluck.core.requests import Message
 from potluck.core.shape import KvType
+from potluck.core.train_settings import read_settings
+from potluck.jobs.task import read_task
+from potluck.train.saved_settings import load_settings
 
+ModelName = str | os.PathLike[str]
 Messages = str | Sequence[Message | Mapping[str, Any]]
 
 
@@ -91,3 +101,107 @@ def _message(message: Message) -> dict[str, object]:
     }
     given = {key: value for key, value in extras.items() if value}
     return {"role": message.role, "content": message.content, **given}
+
+
+def whole_name(model: ModelName) -> str:
+    """The node has its own working folder, so a path must be whole before it is sent."""
+    if not isinstance(model, str):
+        return str(Path(model).expanduser().resolve())
+    base, colon, quant = model.rpartition(":")
+    for text, suffix in ((model, ""), (base, colon + quant)):
+        try:
+            path = Path(text).expanduser()
+            if text and (path.exists() or text.startswith((".", "~")) or path.suffix == ".gguf"):
+                return f"{path.resolve()}{suffix}"
+        except (OSError, RuntimeError, ValueError):
+            pass
+    return model
+
+
+# JOINED: The job that `potluck evolve` and `Client.evolve` submit.
+
+
+class EvolveOptions(TypedDict, total=False):
+    """None leaves a setting to the task's `SETTINGS`, or to its default."""
+
+    generations: int | None
+    population: int | None
+    seed: int | None
+    method: Algorithm | None
+    sigma: float | None
+    lr: float | None
+    weight_decay: float | None
+    parents: int | None
+    target: float | None
+    timeout: float | None
+    checkpoint_every: float | None
+
+
+def evolve_spec(
+    task: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    options: Mapping[str, Any],
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> JobSpec:
+    """What can be refused without running the task is refused here, before `out` is touched."""
+    if unknown := options.keys() - EvolveOptions.__annotations__.keys():
+        raise TypeError(f"evolve() has no option {min(unknown)!r}.")
+    given = {name: value for name, value in options.items() if value is not None}
+    read_evolve_settings(given)
+    path = Path(task).expanduser().absolute()
+    read_task(path)
+    return JobSpec(
+        kind="evolve",
+        name=path.name,
+        out=str(Path(out).expanduser().absolute()),
+        settings=msgspec.to_builtins(EvolveSpec(str(path), given)),
+        runs_code=True,
+        resume=resume,
+        overwrite=overwrite,
+    )
+
+
+# JOINED: A training job's spec, from what a caller says and what an earlier run of it was told.
+
+# To give one of a pair on resuming replaces the other too.
+_RIVALS = (("steps", "epochs"), ("round_steps", "round_time"))
+
+
+def training_spec(
+    out: str | os.PathLike[str], given: Mapping[str, Any], *, resume: bool, overwrite: bool
+) -> JobSpec:
+    """None in `given` is the same as leaving that setting out."""
+    folder = Path(out).expanduser().absolute()
+    said = {name: value for name, value in given.items() if value is not None}
+    for name in said.keys() & {"model", "tokenizer"}:
+        said[name] = whole_name(said[name])
+    if "data" in said:
+        said["data"] = str(Path(said["data"]).expanduser().absolute())
+    if isinstance(targets := said.get("lora_targets"), str):
+        said["lora_targets"] = targets.replace(",", " ").split()
+    earlier = load_settings(folder) if resume else {}
+    for rivals in _RIVALS:
+        if said.keys() & rivals:
+            earlier |= dict.fromkeys(rivals)
+    if "model" not in earlier | said:
+        raise InvalidRequestError(
+            f"{folder} holds no training job to resume. Check --out, or name a model and --data."
+            if resume
+            else "Name a model to train, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    settings = read_settings(earlier | said)
+    if settings.is_task:
+        read_task(Path(settings.model))
+    elif settings.data and not os.path.lexists(settings.data):
+        raise InvalidRequestError(f"There is no file {settings.data}. Check --data.")
+    return JobSpec(
+        kind="train",
+        name=settings.model,
+        out=str(folder),
+        settings=msgspec.to_builtins(settings),
+        runs_code=settings.is_task,
+        resume=resume,
+        overwrite=overwrite,
+    )

@@ -1,6 +1,7 @@
 """HTTP to one node. Whatever goes wrong on the way is raised as a `PotluckError`."""
 
 import contextlib
+import os
 import ssl
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from msgspec import Struct
 from potluck.core.errors import Failure, ForbiddenError, InvalidRequestError, UnavailableError
 from potluck.core.units import is_loopback
 from potluck.node.home import Home
+from potluck.node.settings import load_settings
 
 _CONNECT_S = 5.0
 _HEALTH_S = 60.0
@@ -145,3 +147,21 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
             yield bytes(begun) + end
             begun.clear()
         begun += rest
+
+
+# JOINED: What a caller may leave unsaid: the node, its key, and the folder that a path starts from.
+
+
+def named_url() -> str | None:
+    return os.environ.get("POTLUCK_URL", "").strip() or None
+
+
+def local_urls() -> list[str]:
+    """Where this home's node last said that it listens, and where one would by its settings."""
+    home = Home.default()
+    configured = f"http://127.0.0.1:{load_settings(home.config, {}).port}"
+    return list(dict.fromkeys([home.url.read() or configured, configured]))
+
+
+def api_key() -> str | None:
+    return load_settings(Home.default().config, {}).api_key

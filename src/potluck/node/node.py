@@ -32,7 +32,7 @@ from potluck.jobhost.store import JobLogs, JobStore
 from potluck.mesh.identity import Invitation, load_identity
 from potluck.mesh.mesh import Mesh, MeshSettings
 from potluck.models.library import Library, Manifest
-from potluck.node import doctor
+from potluck.node import hardware
 from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings
@@ -272,7 +272,7 @@ class Node:
         return await self._loader.plan(model, options, cluster_file)
 
     async def doctor(self) -> list[Check]:
-        return await in_thread(lambda: doctor.examine(self._hardware.devices, self._mesh))
+        return await in_thread(lambda: hardware.examine(self._hardware.devices, self._mesh))
 
     async def submit(self, spec: JobSpec) -> JobView:
         return await self._jobs.submit(spec)

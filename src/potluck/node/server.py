@@ -9,14 +9,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Literal
 
+import h11
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from potluck.api.app import make_app
 from potluck.api.auth import AccessPolicy
 from potluck.core.errors import InvalidRequestError
-from potluck.node import connections
 from potluck.node.access import GuardedNode
 from potluck.node.home import Home, owner_proof
 from potluck.node.settings import Settings, with_secret
@@ -60,7 +62,7 @@ def running_node(
     The calling thread stays free to take Ctrl-C, which works alike on every system. If it
     leaves by SystemExit, as on SIGTERM, answers may finish first; a second signal ends that wait.
     """
-    connections.raise_descriptor_limit()
+    raise_descriptor_limit()
     with home.claim(), _listen(settings) as listener:
         host = _OWN_ADDRESSES.get(settings.host.lower(), settings.host)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
@@ -124,14 +126,14 @@ async def _serve(
     )
     config = uvicorn.Config(
         make_app(node, policy),
-        http=connections.LimitedConnection,
-        h11_max_incomplete_event_size=connections.MAX_HEADER_BYTES,
+        http=LimitedConnection,
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
         proxy_headers=False,
-        timeout_keep_alive=connections.PATIENCE_S,
+        timeout_keep_alive=CLIENT_TIMEOUT_S,
         timeout_graceful_shutdown=2,
     )
     http = _Http(config)
@@ -200,3 +202,87 @@ def _listen(settings: Settings) -> socket.socket:
     # Connections inherit this. Without it, a token can wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+# JOINED: Limits on HTTP connections, which uvicorn would hold for as long as a client likes.
+
+MAX_CONNECTIONS = 1024
+MAX_HEADER_BYTES = 64 << 10
+CLIENT_TIMEOUT_S = (
+    75  # For a request's headers, again for its body, and for a client that won't read.
+)
+
+_WANTED_DESCRIPTORS = 8 * MAX_CONNECTIONS
+_FULL = (
+    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\n"
+    b"content-type: text/plain\r\n\r\nThis node has too many requests open. Try again shortly.\n"
+)
+
+
+class LimitedConnection(H11Protocol):
+    _reading: asyncio.TimerHandle | None = None
+    _writing: asyncio.TimerHandle | None = None
+    _awaited: object = None  # What `_reading` waits for.
+    _waiting_since = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        super().connection_made(transport)
+        self._await_client()
+        if len(self.connections) > MAX_CONNECTIONS:
+            self._make_room()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, (self._reading, self._writing)):
+            timer.cancel()
+        super().connection_lost(exc)
+
+    def handle_events(self) -> None:
+        super().handle_events()
+        self._await_client()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._writing = self.loop.call_later(CLIENT_TIMEOUT_S, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._writing:
+            self._writing.cancel()
+
+    def _await_client(self) -> None:
+        """The clock starts anew with each part of a request, and not with each byte."""
+        state = self.conn.their_state
+        if (state, self.cycle) == self._awaited:
+            return
+        self._awaited, self._waiting_since = (state, self.cycle), self.loop.time()
+        if self._reading:
+            self._reading.cancel()
+        if state in (h11.IDLE, h11.SEND_BODY):
+            self._reading = self.loop.call_later(CLIENT_TIMEOUT_S, self.transport.abort)
+
+    def _make_room(self) -> None:
+        """The longest idle goes, so that silent connections can't keep real clients out."""
+        idle = [
+            other
+            for other in self.connections
+            if isinstance(other, LimitedConnection)
+            and (other.cycle is None or other.cycle.response_complete)
+        ]
+        leaving = min(idle, key=lambda other: other._waiting_since)
+        self.connections.discard(leaving)
+        if leaving is self:
+            self.transport.write(_FULL)
+        leaving.transport.close()
+
+
+def raise_descriptor_limit() -> None:
+    """macOS starts a program with 256, which connections could take from the mesh and the store."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)
+        if 0 <= soft < most:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

@@ -14,9 +14,10 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
+from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, Constraints, LoadOptions
+from potluck.core.shape import KvType
 from potluck.core.units import MIB, encoding_of, is_loopback, parse_size
-from potluck.node.load_entry import parse_entry
-from potluck.node.secret_file import is_invitation, read_secret
+from potluck.models.names import canonical_name
 
 CONFIG_VERSION = 1
 _MAX_CONFIG_BYTES = 1 << 16
@@ -202,3 +203,75 @@ def _read_config(path: Path) -> dict[str, object]:
         hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
         raise InvalidRequestError(f"{path} has an unknown key, {key}. {hint}")
     return {k: [v] if k in _LISTS and isinstance(v, str) else v for k, v in values.items()}
+
+
+# JOINED: An entry of `up --load`: a model's name, then options such as `replicas=2`.
+
+_Count = Annotated[int, Meta(ge=1, le=1 << 24)]
+
+
+class _Options(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
+    replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
+    context: _Count | None = None
+    kv_cache: KvType = "f16"
+    split: str | None = None
+    prompt_tokens: _Count = TYPICAL_PROMPT_TOKENS
+    draft: str | None = None
+    speculation: bool = True
+    activations: Activations = "f32"
+
+
+def parse_entry(entry: str) -> tuple[str, LoadOptions]:
+    # Split only before an option, since a path may hold spaces.
+    model, *words = re.split(r"\s(?=[A-Za-z_-]+=)", entry.strip())
+    pairs = (word.strip().partition("=") for word in words)
+    values = {key.lower().replace("_", "-"): value for key, _, value in pairs}
+    try:
+        given = msgspec.convert(values, _Options, strict=False)
+        if given.draft is not None and given.draft.lower() != "none":
+            canonical_name(given.draft)
+        if given.split is not None and given.replicas > 1:
+            raise InvalidRequestError("A split places one copy, so leave out split or replicas.")
+        model = canonical_name(model)
+    except (msgspec.ValidationError, InvalidRequestError) as error:
+        problem = str(error).replace(" - at `$.", " for `").rstrip(".")
+        raise InvalidRequestError(
+            f"--load {entry[:200]!r}: {problem}. Options follow the model, as in 'org/repo "
+            f"replicas=2'. They are {', '.join(_Options.__struct_encode_fields__)}."
+        ) from None
+    split = None if given.split is None else tuple(given.split.split("+"))
+    constraints = Constraints(
+        given.context, given.kv_cache, split, given.replicas, given.prompt_tokens
+    )
+    return model, LoadOptions(constraints, given.draft, given.speculation, given.activations)
+
+
+# JOINED: A secret in a file of its own, as service managers and secret stores hand them over.
+
+_MAX_BYTES = 1 << 16
+# A secret that Potluck made has no digit 1, so it is never taken for an invitation.
+_INVITATION = re.compile(r"(potluck up --join\s|pl1[a-z2-7]{20})")
+
+
+def read_secret(name: str, flag: str) -> str:
+    """The file's one line. No message repeats what it holds."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "No file can have that name"
+        raise InvalidRequestError(
+            f"Can't read {flag} {name}: {why}. Check the path, and who may read the file."
+        ) from None
+    text = data.decode(encoding_of(data), errors="replace").strip()
+    if not text:
+        raise InvalidRequestError(f"{flag} {name} is empty. Write the value into it.")
+    if len(data) > _MAX_BYTES or "\ufffd" in text or not text.isprintable():
+        raise InvalidRequestError(
+            f"{flag} {name} isn't one line of UTF-8 text. Leave only the value in it."
+        )
+    return text
+
+
+def is_invitation(text: str) -> bool:
+    return _INVITATION.match(text) is not None

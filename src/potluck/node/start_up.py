@@ -6,7 +6,7 @@ import logging
 from potluck.cluster.recovery_policy import SETTLE_S
 from potluck.control.model_manager import ModelManager
 from potluck.core.errors import PotluckError
-from potluck.node.load_entry import parse_entry
+from potluck.node.settings import parse_entry
 
 _LONGEST_WAIT_S = 120.0
 

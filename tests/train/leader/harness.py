@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from potluck.client.training import training_spec
+from potluck.client.options import training_spec
 from potluck.jobs.out import claim
 from potluck.train import protocol
 from potluck.train.leader import lead

@@ -1,0 +1,320 @@
+"""A node as a launchd agent or daemon."""
+
+import contextlib
+import plistlib
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+from potluck.cli.services.definition import SECRET_NAMES, Service
+from potluck.core.errors import DiskError, InvalidRequestError, UnavailableError
+from potluck.disk import replacing
+from potluck.node.home import Home
+
+# JOINED: What systemd and launchd have in common: one file to write, and a program to tell.
+
+ROOT = Path("/")
+MARK = "Written by `potluck service install`, which replaces this file whole."
+
+State = Literal["running", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class Manager(ABC):
+    system: bool  # The machine's manager, and not the user's own.
+    user: str  # Whom the node runs as.
+    uid: int
+
+    @property
+    @abstractmethod
+    def file(self) -> Path: ...
+
+    @property
+    @abstractmethod
+    def log_command(self) -> str: ...
+
+    @abstractmethod
+    def render(self, service: Service) -> str: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises if this manager can't be reached."""
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def when_it_runs(self) -> str: ...
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Now, from the file as it is, and at each boot or login. One that runs stops first."""
+
+    @abstractmethod
+    def _remove(self) -> None:
+        """Stops the service, and deletes its file."""
+
+    @property
+    def secrets_folder(self) -> Path:
+        # Root doesn't write into a folder that another user could have filled with links.
+        return (ROOT / "etc" / "potluck" if self.system else Home.default().path) / "service"
+
+    def install(self, service: Service) -> None:
+        text = self.render(service)
+        self._refuse_a_strangers_file()
+        try:
+            if not self.system:
+                Home.default().path.mkdir(parents=True, exist_ok=True, mode=0o700)
+            for path, secret in service.secrets.items():
+                _write(path, f"{secret}\n", 0o600)
+                if self.system:
+                    shutil.chown(path, self.uid)
+                    for folder in path.parents[:2]:  # Whatever root's umask is.
+                        folder.chmod(folder.stat().st_mode | 0o011)
+            _write(self.file, text, 0o644)
+            for name in SECRET_NAMES:
+                if not service.names(path := self.secrets_folder / name):
+                    path.unlink(missing_ok=True)
+        except OSError as error:
+            raise _unwritable(error) from error
+        self._start()
+
+    def uninstall(self) -> None:
+        self._refuse_a_strangers_file()
+        try:
+            self._remove()
+            for name in SECRET_NAMES:
+                (self.secrets_folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise _unwritable(error) from error
+        with contextlib.suppress(OSError):
+            self.secrets_folder.rmdir()
+
+    def _refuse_a_strangers_file(self) -> None:
+        try:
+            ours = MARK.encode() in self.file.read_bytes()
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise _unwritable(error) from error
+        if not ours:
+            raise InvalidRequestError(
+                f"{self.file} wasn't written by `potluck service install`, so it is left alone. "
+                "Move it away first. On NixOS, use services.potluck instead."
+            )
+
+
+def ask(*command: str) -> str | None:
+    """What it prints, or None if it fails."""
+    try:
+        return tell(*command)
+    except UnavailableError:
+        return None
+
+
+def tell(*command: str) -> str:
+    """With no time limit, since stopping a node lasts as long as its drain."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise UnavailableError(f"Can't run {command[0]}: {error.strerror}.") from None
+    if done.returncode:
+        why = done.stderr.strip() or f"status {done.returncode}"
+        raise UnavailableError(f"`{shlex.join(command)}` failed: {why}")
+    return done.stdout
+
+
+def _write(path: Path, text: str, mode: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, mode=mode) as file:
+        file.write(text.encode())
+
+
+def _unwritable(error: OSError) -> DiskError:
+    return DiskError(
+        f"Can't change {error.filename or 'the service'}: {error.strerror}. Check who owns it, "
+        "and the free space. `potluck service install --print` shows the file and writes nothing."
+    )
+
+
+# JOINED: A node as a systemd unit.
+
+_UNIT = "potluck.service"
+_STATES: dict[str, State] = {"running": "running", "dead": "stopped", "stop-sigterm": "running"}
+
+
+class Systemd(Manager):
+    @property
+    def file(self) -> Path:
+        if self.system:
+            return ROOT / "etc" / "systemd" / "system" / _UNIT
+        return platformdirs.user_config_path() / "systemd" / "user" / _UNIT
+
+    @property
+    def log_command(self) -> str:
+        return f"journalctl {'--unit' if self.system else '--user-unit'} potluck"
+
+    def render(self, service: Service) -> str:
+        program, *arguments = service.command
+        if set(program) & set("\"'\\"):
+            raise InvalidRequestError(
+                f"systemd won't run {program}, since its path has a quote or a backslash. Install "
+                "Potluck in another folder."
+            )
+        online = ["Wants=network-online.target", "After=network-online.target"]
+        lines = [
+            f"# {MARK}",
+            "[Unit]",
+            "Description=Potluck node",
+            *(online if self.system else []),
+            "",
+            "[Service]",
+            "Type=exec",
+            *([f"User={self.user}"] if self.system else []),
+            *(f"Environment={_quoted(f'{k}={v}')}" for k, v in service.environment.items()),
+            "# The colon keeps each $ as it is.",
+            f"ExecStart=:{' '.join(map(_quoted, [program, *arguments]))}",
+            "Restart=on-failure",
+            "RestartSec=5",
+            "# Wrong settings.",
+            "RestartPreventExitStatus=2",
+            "# Stages have to outlive SIGTERM, to finish their answers.",
+            "KillMode=mixed",
+            f"TimeoutStopSec={service.stop_timeout_s}",
+            "# The node recovers from the loss of a stage.",
+            "OOMPolicy=continue",
+            "",
+            "[Install]",
+            f"WantedBy={'multi-user' if self.system else 'default'}.target",
+        ]
+        return "\n".join([*lines, ""])
+
+    def check(self) -> None:
+        if ask(*self._systemctl, "show", "--property=Version") is not None:
+            return
+        if self.system or not (ROOT / "run" / "systemd" / "system").exists():
+            raise UnavailableError(
+                "systemd doesn't run this machine. Have your init system or container run "
+                "`potluck up`; `potluck service install --print` shows the command and its "
+                "variables. In WSL2, set systemd=true under [boot] in /etc/wsl.conf."
+            )
+        raise UnavailableError(
+            f"{self.user} has no systemd of their own here, as happens under su and sudo. Log in "
+            "as that user, or use sudo and --system."
+        )
+
+    def state(self) -> State:
+        answer = tell(*self._systemctl, "show", "--property=SubState", "--value", _UNIT)
+        return _STATES.get(answer.strip(), "failed")
+
+    def when_it_runs(self) -> str:
+        if self.system or (ROOT / "var/lib/systemd/linger" / self.user).exists():
+            return f"It starts at boot, as {self.user}."
+        return "It runs while you are logged in. After `loginctl enable-linger`, it starts at boot."
+
+    def _start(self) -> None:
+        tell(*self._systemctl, "daemon-reload")
+        tell(*self._systemctl, "enable", _UNIT)
+        tell(*self._systemctl, "restart", _UNIT)
+
+    def _remove(self) -> None:
+        tell(*self._systemctl, "disable", "--now", _UNIT)
+        self.file.unlink()
+        tell(*self._systemctl, "daemon-reload")
+
+    @property
+    def _systemctl(self) -> tuple[str, str]:
+        return "systemctl", "--system" if self.system else "--user"
+
+
+def _quoted(word: str) -> str:
+    escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    return f'"{escaped}"'
+
+
+_LABEL = "local.potluck"
+
+
+class Launchd(Manager):
+    @property
+    def file(self) -> Path:
+        if self.system:
+            return ROOT / "Library" / "LaunchDaemons" / f"{_LABEL}.plist"
+        return Path.home() / "Library" / "LaunchAgents" / f"{_LABEL}.plist"
+
+    @property
+    def log_command(self) -> str:
+        return shlex.join(["tail", str(self._log)])
+
+    def render(self, service: Service) -> str:
+        job = {
+            "Label": _LABEL,
+            "ProgramArguments": service.command,
+            "EnvironmentVariables": service.environment,
+            "RunAtLoad": True,
+            "KeepAlive": {"SuccessfulExit": False},
+            "ExitTimeOut": service.stop_timeout_s,
+            "ProcessType": "Interactive",  # launchd throttles the CPU and disk of other kinds.
+            "StandardOutPath": str(self._log),
+            "StandardErrorPath": str(self._log),
+        } | ({"UserName": self.user} if self.system else {})
+        return plistlib.dumps(job).decode().replace("<plist", f"<!-- {MARK} -->\n<plist", 1)
+
+    def check(self) -> None:
+        if ask("launchctl", "print", self._domain) is None:
+            raise UnavailableError(
+                f"launchd has no desktop session of {self.user}. Log in on the Mac's own screen, "
+                "or use sudo and --system."
+            )
+
+    def state(self) -> State:
+        report = ask("launchctl", "print", self._target) or ""
+        if re.search(r"^\s*pid = \d", report, re.MULTILINE):
+            return "running"
+        return "failed" if re.search(r"last exit code = [1-9]", report) else "stopped"
+
+    def when_it_runs(self) -> str:
+        if self.system:
+            return f"It starts at boot, as {self.user}."
+        return "It runs while you are logged in. With sudo and --system, it starts at boot."
+
+    def _start(self) -> None:
+        self._stop()
+        tell("launchctl", "enable", self._target)
+        tell("launchctl", "bootstrap", self._domain, str(self.file))
+
+    def _remove(self) -> None:
+        self._stop()
+        self.file.unlink()
+
+    def _stop(self) -> None:
+        """`bootout` can return, or even fail, while the node drains. ExitTimeOut ends the wait."""
+        if ask("launchctl", "print", self._target) is None:
+            return
+        try:
+            tell("launchctl", "bootout", self._target)
+        except UnavailableError as error:
+            if "in progress" not in str(error):
+                raise
+        while ask("launchctl", "print", self._target) is not None:
+            time.sleep(0.5)
+
+    @property
+    def _log(self) -> Path:
+        return Path.home() / "Library" / "Logs" / "potluck.log"
+
+    @property
+    def _domain(self) -> str:
+        return "system" if self.system else f"gui/{self.uid}"
+
+    @property
+    def _target(self) -> str:
+        return f"{self._domain}/{_LABEL}"
