@@ -7,7 +7,7 @@ from bench.rig import machine
 from bench.rig.libllama import Context, ContextSettings, Model
 from bench.rig.quartet import SYSTEM
 from potluck.core.requests import Sampling
-from potluck.scheduler.sampling import draw
+from potluck.scheduler.sampling import sample
 
 _CELLS = 2048
 _SEQUENCES = 8
@@ -94,5 +94,5 @@ class Judge:
 def _behind(logits, token, sampling, before, prompt_length):
     boosted = logits.copy()
     boosted[token] += _BOOST
-    drawn = draw(boosted, sampling, before, prompt_length)
+    drawn = sample(boosted, sampling, before, prompt_length)
     return max(0.0, _BOOST - drawn.margin) if drawn.token == token else _BOOST

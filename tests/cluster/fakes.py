@@ -13,14 +13,14 @@ from potluck.cluster.state import Cluster, Cores, Holding, Member, StageReport
 from potluck.core.errors import PotluckError, UnavailableError
 from potluck.core.hardware import RAM, Link, Speed
 from potluck.core.timing import Activity
-from potluck.scheduler.cache import Cache
-from potluck.scheduler.costs import Costs
+from potluck.scheduler.costs import CostModel
+from potluck.scheduler.kv_cache import KVCacheManager
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.serving.request_table import RequestState, origin
 from potluck.stage import protocol
 from tests.cluster.members import DEVICE
-from tests.scheduler.simulator import END, PretendStage
+from tests.scheduler.simulator import END, FakeStage
 
 CONTEXT = 128
 LINK = Link(1, 1e8)
@@ -53,12 +53,12 @@ class Process:
 
     def bind(self, assignment):
         self.assignment, self.cut_off, self.clients, self.drawn = assignment, None, {}, 0
-        self.stage, self.scheduler = PretendStage(CONTEXT, True), None
+        self.stage, self.scheduler = FakeStage(CONTEXT, True), None
         self.ready_at = self.used_at = self.world.now
         if assignment and assignment.position == len(assignment.placement.plan.stages) - 1:
-            costs = Costs(assignment.placement.cost)
+            costs = CostModel(assignment.placement.cost)
             speculator = Speculator(costs, None) if self.spec.speculate else None
-            self.cache = Cache(CONTEXT, 4, can_trim=True)
+            self.cache = KVCacheManager(CONTEXT, 4, can_trim=True)
             self.scheduler = Scheduler(self.cache, costs, speculator, lambda token: token == END)
         if assignment and self.loaded:
             self.node.tell_soon()
@@ -80,7 +80,7 @@ class Process:
         if self.failure or not self.loaded:
             return
         if isinstance(message, protocol.CancelBatches):
-            self.stage.withdrawn.update(message.numbers)
+            self.stage.cancelled.update(message.numbers)
         elif isinstance(message, protocol.StartRequest):
             if message.request not in self.clients:
                 self.clients[message.request] = message.client
@@ -119,7 +119,7 @@ class Process:
             del self.clients[drawn.request]
 
     def _schedule(self):
-        if numbers := self.scheduler.withdraw():
+        if numbers := self.scheduler.cancel_batches():
             for position in range(self.assignment.position + 1):
                 self._pass(position, protocol.CancelBatches(numbers))
         while batch := self.scheduler.next_batch():

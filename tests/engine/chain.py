@@ -4,8 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from potluck.engine.embeddings import EmbeddingRows
-from potluck.engine.stage import Stage, StageOptions
+from potluck.engine.stage import EmbeddingRows, Stage, StageOptions
 from potluck.models.folder import Folder
 from potluck.models.gguf.format import read_header
 from potluck.models.shape import shape_of

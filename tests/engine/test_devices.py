@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.units import GIB, MIB
 from potluck.engine import devices, host, native
-from potluck.engine.advice import advise, cuda_version, gpu_vendors
+from potluck.engine.installation import advise, cuda_version, gpu_vendors
 from potluck.engine.probe import measure
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's files and calls")
@@ -24,7 +24,7 @@ def tree(root, files):
 
 
 def test_the_cpu_is_surveyed_and_multiplies():
-    survey = devices.survey()
+    survey = devices.detect_devices()
     cpu, ram = survey.devices[0], survey.pools["ram"]
     assert (cpu.name, cpu.kind, cpu.pool) == ("cpu", "cpu", "ram")
     assert 0 < ram.free_bytes < ram.total_bytes
@@ -48,7 +48,7 @@ def test_unified_memory_is_counted_once_and_within_its_limit(monkeypatch):
     monkeypatch.setattr(native, "gpus", lambda: gpus)
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     monkeypatch.setattr(devices, "free_ram", lambda: 14 * GIB)
-    survey = devices.survey()
+    survey = devices.detect_devices()
     assert [device.pool for device in survey.devices] == ["ram", "ram", "ram", "CUDA0"]
     assert survey.free_memory(["cpu", "MTL0"]) == {"ram": 10 * GIB}
     assert survey.free_memory(["Vulkan0", "CUDA0"]) == {"ram": 14 * GIB, "CUDA0": 7 * GIB}

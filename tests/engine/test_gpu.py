@@ -27,7 +27,7 @@ ROUNDING = 11_000  # libllama logs sizes in hundredths of a MiB.
 def beside_gpu(request):
     """Runs a function in a process whose last device is a GPU."""
     if request.param == "real":
-        if len(devices.survey().devices) == 1:
+        if len(devices.detect_devices().devices) == 1:
             pytest.skip("libllama sees no GPU")
         yield in_child
     else:
@@ -39,7 +39,7 @@ def beside_gpu(request):
 
 def trial(path, layouts):
     """For each pair of stages' options: the worst error, and where each stage's bytes are."""
-    gpu, path, reports = devices.survey().devices[-1].name, Path(path), []
+    gpu, path, reports = devices.detect_devices().devices[-1].name, Path(path), []
     prompt = tokens_of(64)
     feeds = [(prompt, 0), ([5], 64), ([6], 65), ([7, 8], 66)]
     with Reference(path) as reference:
@@ -94,7 +94,7 @@ def test_weights_stay_in_ram_when_asked(beside_gpu, tmp_path):
 
 
 def inspect():
-    survey = devices.survey()
+    survey = devices.detect_devices()
     gpu = survey.devices[-1]
     pool = survey.pools[gpu.pool]
     assert gpu.kind == "gpu" and 0 < pool.free_bytes <= pool.total_bytes
@@ -108,7 +108,7 @@ def test_a_gpu_is_surveyed_and_its_kernels_checked(beside_gpu):
 
 def refusal():
     with pytest.raises(PotluckError) as refused:
-        devices.survey()
+        devices.detect_devices()
     return str(refused.value)
 
 

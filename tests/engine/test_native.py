@@ -21,7 +21,7 @@ def layout(structure):
     [
         (abi.ModelParams, llama_cpp.llama_model_params),
         (abi.ContextParams, llama_cpp.llama_context_params),
-        (abi.Batch, llama_cpp.llama_batch),
+        (abi.LlamaBatch, llama_cpp.llama_batch),
         (abi.SamplerConfig, llama_cpp.llama_sampler_seq_config),
         (abi.ChainParams, llama_cpp.llama_sampler_chain_params),
     ],
@@ -38,7 +38,7 @@ def test_every_declared_function_exists():
 def test_importing_loads_nothing_and_quantising_only_ggml_base():
     loaded = run(
         "import re, numpy\n"
-        "from potluck.engine import devices, embeddings, probe, quantise, stage, vocabulary\n"
+        "from potluck.engine import devices, probe, quantise, stage\n"
         "def loaded():\n"
         "    maps = open('/proc/self/maps').read()\n"
         "    return sorted(set(re.findall(r'lib(llama|ggml[-a-z]*)', maps)))\n"
@@ -53,8 +53,8 @@ def test_importing_loads_nothing_and_quantising_only_ggml_base():
 def test_a_missing_library_is_named(tmp_path):
     message = run(
         "from potluck.core.errors import PotluckError\n"
-        "from potluck.engine.devices import survey\n"
-        "try: survey()\n"
+        "from potluck.engine.devices import detect_devices\n"
+        "try: detect_devices()\n"
         "except PotluckError as error: result = str(error)",
         LLAMA_CPP_LIB_PATH=str(tmp_path),
     )

@@ -6,8 +6,8 @@ from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
-from potluck.engine.embeddings import EmbeddingRows
 from potluck.engine.quantise import quantise
+from potluck.engine.stage import EmbeddingRows
 
 ROWS = np.random.default_rng(0).standard_normal((10, 512), np.float32)
 

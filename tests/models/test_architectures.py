@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from potluck.core.errors import BadModelError
-from potluck.engine.embeddings import EmbeddingRows
-from potluck.engine.stage import Stage, StageOptions
+from potluck.engine.stage import EmbeddingRows, Stage, StageOptions
 from potluck.models.architectures import RULES
 from potluck.models.architectures.rule import Rule
 from potluck.models.folder import Folder, read_range

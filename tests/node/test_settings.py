@@ -10,7 +10,7 @@ from potluck.disk import Record
 from potluck.mesh.identity import Invitation
 from potluck.node.home import Home
 from potluck.node.settings import load_settings, parse_entry, with_secret
-from potluck.stage.runner import pack, unpack
+from potluck.stage.runner import narrow, widen
 
 CONFIG = 'name = "attic"\nmesh-port = 9000\npeer = "10.0.0.2:8374"\nmemory = "1.5G"\n'
 
@@ -139,8 +139,8 @@ def test_one_node_at_a_time_uses_a_home(tmp_path):
 def test_bf16_activations_round_as_torch_does():
     rows = (np.random.default_rng(0).normal(size=4096) * 1e5).astype(np.float32)
     expected = torch.from_numpy(rows).bfloat16().float().numpy()
-    assert np.array_equal(unpack(pack(rows, "bf16"), "bf16"), expected)
-    assert np.array_equal(unpack(pack(rows, "f32"), "f32"), rows)
+    assert np.array_equal(widen(narrow(rows, "bf16"), "bf16"), expected)
+    assert np.array_equal(widen(narrow(rows, "f32"), "f32"), rows)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

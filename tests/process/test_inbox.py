@@ -9,7 +9,7 @@ import time
 import pytest
 
 from potluck.process.child import ThreadedInbox, open_inbox
-from potluck.process.pipes import PipeWriter
+from potluck.process.supervisor import PipeWriter
 
 
 @pytest.fixture(params=[ThreadedInbox, open_inbox], ids=["threaded", "this system's"])

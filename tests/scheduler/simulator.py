@@ -12,10 +12,10 @@ import numpy as np
 
 from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
 from potluck.core.timing import RingCost, StageCost
-from potluck.scheduler.batch import Trim
-from potluck.scheduler.cache import Cache
-from potluck.scheduler.costs import Costs
-from potluck.scheduler.sampling import draw
+from potluck.scheduler.costs import CostModel
+from potluck.scheduler.kv_cache import KVCacheManager
+from potluck.scheduler.protocol import Trim
+from potluck.scheduler.sampling import sample
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
 
@@ -37,7 +37,7 @@ def plain_answer(prompt, generation, context, grammar=None):
     tokens = list(prompt)
     while len(tokens) < min(context, len(prompt) + (generation.max_tokens or context)):
         allowed = grammar.allowed() if grammar else None
-        token = draw(model(tokens), generation.sampling, tokens, len(prompt), allowed).token
+        token = sample(model(tokens), generation.sampling, tokens, len(prompt), allowed).token
         if token == END and (grammar or not generation.ignore_eos):
             break
         if grammar:
@@ -46,21 +46,21 @@ def plain_answer(prompt, generation, context, grammar=None):
     return tokens[len(prompt) :]
 
 
-class PretendDraft:
+class FakeDrafter:
     step_s = 0.001
 
     def logits(self, tokens):
         return (3 * model(tokens) + model(tokens, noise_seed=1)) / 4
 
 
-class PretendStage:
+class FakeStage:
     """As strict as libllama: no gaps, no overflow, and no trimming of recurrent state."""
 
     def __init__(self, capacity, can_trim):
         self.capacity, self.can_trim = capacity, can_trim
         self.slots = defaultdict(list)
         self.queue = deque()
-        self.withdrawn = set()
+        self.cancelled = set()
         self.rows_computed = 0
 
     def used(self):
@@ -77,7 +77,7 @@ class PretendStage:
                 assert not self.slots[edit.target] and len(source) >= edit.length
                 assert self.can_trim or len(source) == edit.length
                 self.slots[edit.target] = source[: edit.length]
-        if skipped or batch.number in self.withdrawn:
+        if skipped or batch.number in self.cancelled:
             return batch, None
         assert len(batch.tokens) <= BATCH_ROWS and len(batch.outputs) <= OUTPUT_ROWS
         logits = []
@@ -107,12 +107,12 @@ class Ring:
         row_s=0.004,
     ):
         self.random = random.Random(seed)
-        self.cache = Cache(context, slots, can_trim=can_trim)
+        self.cache = KVCacheManager(context, slots, can_trim=can_trim)
         stage_costs = tuple(StageCost(0.02, row_s, index) for index in range(stages))
-        costs = Costs(RingCost(stage_costs, links_s if stages > 1 else 0.0))
+        costs = CostModel(RingCost(stage_costs, links_s if stages > 1 else 0.0))
         self.speculator = Speculator(costs, draft) if speculate else None
         self.scheduler = Scheduler(self.cache, costs, self.speculator, lambda token: token == END)
-        self.stages = [PretendStage(context, can_trim) for _ in range(stages)]
+        self.stages = [FakeStage(context, can_trim) for _ in range(stages)]
         self.answers = defaultdict(list)
         self.finished = {}
         self.most_in_flight = 0
@@ -120,7 +120,7 @@ class Ring:
         self._withdrawals = [deque() for _ in range(stages)]
 
     def send(self):
-        if numbers := self.scheduler.withdraw():
+        if numbers := self.scheduler.cancel_batches():
             for inbox in self._withdrawals:
                 inbox.append(numbers)
         while batch := self.scheduler.next_batch():
@@ -140,7 +140,7 @@ class Ring:
         index = self.random.choice(busy)
         # A withdrawal may reach a stage at any time, or too late to matter.
         while self._withdrawals[index] and self.random.random() < 0.6:
-            self.stages[index].withdrawn.update(self._withdrawals[index].popleft())
+            self.stages[index].cancelled.update(self._withdrawals[index].popleft())
         batch, logits = self.stages[index].run()
         if index + 1 < len(self.stages):
             self.stages[index + 1].queue.append((batch, logits is None))

@@ -1,7 +1,7 @@
 import pytest
 
 from potluck.core.timing import Activity, RoundTrip, StageTiming
-from potluck.scheduler.meter import Meter
+from potluck.scheduler.costs import ThroughputMeter
 
 
 def run(meter, start_s, lap_s, laps):
@@ -19,7 +19,7 @@ def read(meter, now_s):
 
 @pytest.mark.parametrize("lap_s", [0.01, 5.0])
 def test_the_meter_follows_the_latest_speed_and_leaves_idle_time_out(lap_s):
-    meter = Meter()
+    meter = ThroughputMeter()
     assert run(meter, 100, 0.1, 1).tokens_per_s == pytest.approx(20)
     activity = run(meter, 100.1, lap_s, 300)
     assert activity.tokens_per_s == pytest.approx(2 / lap_s)

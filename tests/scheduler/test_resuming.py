@@ -7,9 +7,9 @@ import pytest
 
 from potluck.core.errors import BusyError, InvalidRequestError, UnavailableError
 from potluck.core.requests import Generation, Sampling
-from potluck.scheduler.admission import MAX_WAITING_RESUMED
-from potluck.stage.grammar import Alphabet
-from tests.scheduler.simulator import END, VOCABULARY, PretendDraft, Ring, plain_answer
+from potluck.scheduler.scheduler import MAX_WAITING_RESUMED
+from potluck.stage.grammar import GrammarCompiler
+from tests.scheduler.simulator import END, VOCABULARY, FakeDrafter, Ring, plain_answer
 
 TEXTS = b"a b c d ab cd abc bc 0 1 2 3 12 [ ] , ], ( ) : x".split()
 NAMES = [b"<end>", b"<call>", b"<other>", *TEXTS]
@@ -37,7 +37,7 @@ class PretendVocabulary:
         return [NAMES.index(name) for name in re.findall(longest_first, text.encode())]
 
 
-ALPHABET = Alphabet(PretendVocabulary())
+ALPHABET = GrammarCompiler(PretendVocabulary())
 
 
 def matcher(generation, said=()):
@@ -74,7 +74,7 @@ def any_ring(rng):
         slots=rng.choice([2, 8]),
         can_trim=can_trim,
         speculate=can_trim,
-        draft=rng.choice([None, PretendDraft()]),
+        draft=rng.choice([None, FakeDrafter()]),
         row_s=rng.choice([0.0002, 0.015]),
     )
 
@@ -130,7 +130,7 @@ def test_forced_tokens_are_guessed_and_always_right():
 
 
 def test_no_guess_breaks_the_grammar():
-    ring = Ring(speculate=True, draft=PretendDraft())
+    ring = Ring(speculate=True, draft=FakeDrafter())
     prompt = text(random.Random(1), 50)
     ring.resume("it", prompt, exactly(80), [], ALPHABET.matcher("start: /[0-3]{200}/"))
     ring.drain()
@@ -140,7 +140,7 @@ def test_no_guess_breaks_the_grammar():
 
 
 def test_a_grammar_that_fails_ends_its_own_request_alone():
-    ring = Ring(speculate=True, draft=PretendDraft())
+    ring = Ring(speculate=True, draft=FakeDrafter())
     ring.resume("stuck", [3], exactly(50), [], ALPHABET.matcher("start: /[a-d]{6}[yz]/"))
     ring.ask("free", [4], exactly(50))
     assert isinstance(ring.finished["stuck"].failure.error(), InvalidRequestError)

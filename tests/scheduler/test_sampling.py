@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.core.requests import Sampling
-from potluck.scheduler.lookup import Lookup
-from potluck.scheduler.sampling import _candidates, draw, odds
+from potluck.scheduler.sampling import _candidates, logprobs_of, sample
+from potluck.scheduler.speculation import NgramProposer
 
 LOGITS = np.log(np.array([0.4, 0.25, 0.2, 0.1, 0.05], np.float32))
 
@@ -48,22 +48,22 @@ def test_the_filters_keep_what_a_full_sort_would(seed, temperature, top_k, top_p
 def test_draws_follow_the_distribution(varying, options, expected):
     count = 3000
     draws = [
-        draw(LOGITS, Sampling(seed=n, **options), [0], 1).token
+        sample(LOGITS, Sampling(seed=n, **options), [0], 1).token
         if varying == "seed"
-        else draw(LOGITS, Sampling(seed=7, **options), range(n + 1), 1).token
+        else sample(LOGITS, Sampling(seed=7, **options), range(n + 1), 1).token
         for n in range(count)
     ]
     assert np.bincount(draws, minlength=5) / count == pytest.approx(expected, abs=0.03)
 
 
 def test_a_seed_gives_the_same_draws_in_every_version():
-    draws = [draw(LOGITS, Sampling(seed=-5), [0] * (n + 1), 1).token for n in range(12)]
+    draws = [sample(LOGITS, Sampling(seed=-5), [0] * (n + 1), 1).token for n in range(12)]
     assert draws == [0, 0, 0, 1, 0, 0, 1, 1, 1, 0, 3, 0]
 
 
 def test_penalties_count_the_answer_and_the_repeat_penalty_the_prompt_too():
     def best(tokens, prompt_length, **options):
-        return draw(LOGITS, Sampling(temperature=0, **options), tokens, prompt_length).token
+        return sample(LOGITS, Sampling(temperature=0, **options), tokens, prompt_length).token
 
     assert best([0], 1, presence_penalty=2) == 0
     assert best([4, 0], 1, presence_penalty=0.5) == 1
@@ -76,22 +76,22 @@ def test_penalties_count_the_answer_and_the_repeat_penalty_the_prompt_too():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_mask_comes_before_the_filters_and_outranks_the_bias_and_the_model(temperature):
     sampling = Sampling(temperature, top_k=1, logit_bias=((0, 100), (7, 100)))
-    assert draw(LOGITS, sampling, [0], 1, np.arange(5) >= 3).token == 3
+    assert sample(LOGITS, sampling, [0], 1, np.arange(5) >= 3).token == 3
     ruled_out = np.array([0, -np.inf], np.float32)
-    assert draw(ruled_out, sampling, [0], 1, np.array([False, True])).token == 1
+    assert sample(ruled_out, sampling, [0], 1, np.array([False, True])).token == 1
 
 
 def test_odds_are_the_models_own_and_always_finite():
-    own, rivals = odds(LOGITS[::-1] + 50, 1, 2)
+    own, rivals = logprobs_of(LOGITS[::-1] + 50, 1, 2)
     assert own == pytest.approx(np.log(0.1), abs=1e-4)
     assert [token for token, _ in rivals] == [4, 3]
     assert [value for _, value in rivals] == pytest.approx(np.log([0.4, 0.25]), abs=1e-4)
-    assert odds(LOGITS, 0, 0).top_logprobs == []
-    assert odds(np.array([0, -np.inf], np.float32), 1, 20) == (-9999, [(0, 0), (1, -9999)])
+    assert logprobs_of(LOGITS, 0, 0).top_logprobs == []
+    assert logprobs_of(np.array([0, -np.inf], np.float32), 1, 20) == (-9999, [(0, 0), (1, -9999)])
 
 
 def test_lookup_continues_the_longest_recent_match():
-    lookup = Lookup()
+    lookup = NgramProposer()
     assert lookup.guess([1, 2, 3], []) is None
     tokens = [1, 2, 3, 4, 5, 9, 3, 7, 8, 1, 2, 3]
     assert lookup.guess(tokens, []) == (4, 3)

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from potluck.core.errors import BusyError, ContextExceededError, InvalidRequestError
 from potluck.core.requests import Generation, Sampling
-from potluck.scheduler.admission import MAX_WAITING
-from tests.scheduler.simulator import VOCABULARY, PretendDraft, Ring, plain_answer
+from potluck.scheduler.scheduler import MAX_WAITING
+from tests.scheduler.simulator import VOCABULARY, FakeDrafter, Ring, plain_answer
 
 GREEDY = Sampling(temperature=0)
 
@@ -31,7 +31,7 @@ def test_any_mix_of_requests_gets_the_answers_that_each_would_get_alone(seed):
         slots=rng.choice([1, 2, 4, 40]),
         can_trim=can_trim,
         speculate=can_trim and rng.random() < 0.8,
-        draft=rng.choice([None, PretendDraft()]),
+        draft=rng.choice([None, FakeDrafter()]),
         links_s=rng.choice([0.0, 0.06, 0.5]),
         row_s=rng.choice([0.0002, 0.004, 0.015]),
     )
@@ -68,7 +68,7 @@ def test_a_request_cancelled_at_any_point_leaves_a_cache_for_its_retry(can_trim,
     expected = plain_answer(prompt, generation, 512)
     reused = []
     for steps in range(60):
-        ring = Ring(steps, can_trim=can_trim, speculate=can_trim, draft=PretendDraft())
+        ring = Ring(steps, can_trim=can_trim, speculate=can_trim, draft=FakeDrafter())
         ring.scheduler.submit("first", prompt, generation)
         for _ in range(steps):
             ring.step()
@@ -167,7 +167,7 @@ def test_a_request_that_opts_out_neither_reads_nor_fills_the_cache():
 
 
 def test_guesses_fill_a_slow_ring_and_stale_ones_are_withdrawn():
-    ring = Ring(speculate=True, draft=PretendDraft(), row_s=0.015)
+    ring = Ring(speculate=True, draft=FakeDrafter(), row_s=0.015)
     ring.ask("alone", [1, 2, 3], exactly(200))
     assert ring.speculator.accepted > 100
     assert ring.most_in_flight >= 4
@@ -175,19 +175,19 @@ def test_guesses_fill_a_slow_ring_and_stale_ones_are_withdrawn():
 
 
 def test_nothing_is_guessed_where_it_cannot_pay():
-    ring = Ring(stages=1, speculate=True, draft=PretendDraft(), row_s=0.02)
+    ring = Ring(stages=1, speculate=True, draft=FakeDrafter(), row_s=0.02)
     ring.ask("alone", [1, 2, 3], exactly(100))
     assert ring.speculator.sent == 0
 
 
 def test_guesses_share_a_batch_where_rows_are_nearly_free():
-    ring = Ring(stages=1, speculate=True, draft=PretendDraft(), row_s=0.0002)
+    ring = Ring(stages=1, speculate=True, draft=FakeDrafter(), row_s=0.0002)
     ring.ask("alone", [1, 2, 3], exactly(200))
     assert len(ring.batches) < 100
 
 
 def test_nothing_is_guessed_while_other_requests_fill_the_ring():
-    ring = Ring(stages=2, links_s=0.0, speculate=True, draft=PretendDraft())
+    ring = Ring(stages=2, links_s=0.0, speculate=True, draft=FakeDrafter())
     for number in range(4):
         ring.scheduler.submit(str(number), [number + 1], exactly(60))
     while not ring.finished:

@@ -14,8 +14,8 @@ import numpy as np
 
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, RoundTrip, StageCost, StageTiming
-from potluck.scheduler.cache import Cache, common_length
-from potluck.scheduler.costs import Costs, Estimate
+from potluck.scheduler.costs import CostModel, Estimate
+from potluck.scheduler.kv_cache import KVCacheManager, common_length
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
 
@@ -98,10 +98,10 @@ class TimedRing:
             StageCost(step_s * wrong, step_s * wrong * setting.factor(32) / 32, resource)
             for step_s, resource in zip(setting.steps_s, setting.resources, strict=True)
         )
-        self._costs = Costs(RingCost(stages, setting.hop_s * len(stages)))
+        self._costs = CostModel(RingCost(stages, setting.hop_s * len(stages)))
         self._draft = _Draft(self)
         speculator = Speculator(self._costs, self._draft) if speculate else None
-        cache = Cache(4096, 4, can_trim=True)
+        cache = KVCacheManager(4096, 4, can_trim=True)
         self._scheduler = Scheduler(cache, self._costs, speculator, lambda token: False)
         self._queues = [deque() for _ in stages]
         self._withdrawn = [set() for _ in stages]
@@ -173,7 +173,7 @@ class TimedRing:
         after = [tokens[(batch.positions[row] + 1) % len(tokens)] for row in batch.outputs]
         drawn = self._scheduler.complete(batch.number, [_logits(token, 1) for token in after])
         self._drawn_at += [self.now] * len(drawn)
-        if numbers := self._scheduler.withdraw():
+        if numbers := self._scheduler.cancel_batches():
             self._withdrawn[-1].update(numbers)
             for index in range(len(self._queues) - 1):
                 self._post(index, numbers)

@@ -17,7 +17,7 @@ from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.units import format_size
 from potluck.node.home import Home
 from potluck.node.settings import Settings, load_settings
-from potluck.process.pipes import take_standard_input
+from potluck.process.child import take_standard_input
 
 log = logging.getLogger(__name__)
 

@@ -12,33 +12,33 @@ from msgspec import Struct
 from potluck.core.errors import UnavailableError
 from potluck.core.hardware import CPU, RAM, Device
 from potluck.engine import native
-from potluck.engine.advice import Advice, advise, cuda_version, gpu_vendors
 from potluck.engine.host import default_threads, free_ram, total_ram
+from potluck.engine.installation import BuildAdvice, advise, cuda_version, gpu_vendors
 from potluck.engine.quantise import quantise
 
 __all__ = [
-    "Advice",
-    "Pool",
-    "Survey",
+    "BuildAdvice",
+    "MemoryPool",
+    "DetectedDevices",
     "build_advice",
     "check_kernel",
     "default_threads",
     "free_ram",
-    "survey",
+    "detect_devices",
 ]
 
 _CHECKED_TYPES = {"F16": 1, "Q8_0": 8, "Q4_K": 12}
 _KERNEL_TOLERANCE = 0.03  # Kernels round activations to 8 bits, which costs about 0.007.
 
 
-class Pool(Struct, frozen=True):
+class MemoryPool(Struct, frozen=True):
     free_bytes: int
     total_bytes: int
 
 
-class Survey(Struct, frozen=True):
+class DetectedDevices(Struct, frozen=True):
     devices: tuple[Device, ...]  # The CPU comes first. Their speeds are empty.
-    pools: dict[str, Pool]
+    pools: dict[str, MemoryPool]
     ram_limits: dict[str, int]  # The most RAM that each GPU with unified memory may use.
 
     def free_memory(self, offered: Collection[str]) -> dict[str, int]:
@@ -49,10 +49,10 @@ class Survey(Struct, frozen=True):
         return free | {RAM: min([free[RAM], *limits])}
 
 
-def survey() -> Survey:
+def detect_devices() -> DetectedDevices:
     devices = [Device(CPU, "cpu", native.cpu_description(), RAM, {})]
     gpus = native.gpus()
-    pools = {RAM: Pool(free_ram(), total_ram())}
+    pools = {RAM: MemoryPool(free_ram(), total_ram())}
     ram_limits = {}
     for gpu in gpus:
         # Metal calls itself a dedicated GPU, and reports its working-set limit as its memory.
@@ -61,8 +61,8 @@ def survey() -> Survey:
         if unified:
             ram_limits[gpu.name] = gpu.free_bytes
         else:
-            pools[gpu.name] = Pool(gpu.free_bytes, gpu.total_bytes)
-    return Survey(tuple(devices), pools, ram_limits)
+            pools[gpu.name] = MemoryPool(gpu.free_bytes, gpu.total_bytes)
+    return DetectedDevices(tuple(devices), pools, ram_limits)
 
 
 def check_kernel(device: str) -> float:
@@ -86,7 +86,7 @@ def check_kernel(device: str) -> float:
     return worst
 
 
-def build_advice() -> Advice | None:
+def build_advice() -> BuildAdvice | None:
     """How to put a GPU to use that this machine has and libllama doesn't see."""
     vendors = gpu_vendors()
     return advise(

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck.core.errors import InvalidRequestError
-from potluck.engine.stage import StageOptions, load
-from potluck.engine.vocabulary import Vocabulary
+from potluck.engine.stage import StageOptions, Vocabulary, load
 
 # A batch's attention costs the square of its rows, even between inputs that can't see each other.
 _SHARED_ROWS = 512

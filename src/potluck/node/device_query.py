@@ -74,7 +74,7 @@ def ask(question: Question, answer_type: type[T]) -> T | None:
 
 def answer(question: Question) -> object:
     if isinstance(question, Look):
-        return devices.survey()
+        return devices.detect_devices()
     if isinstance(question, Kernel):
         return devices.check_kernel(question.device)
     if isinstance(question, Build):

@@ -21,9 +21,9 @@ from potluck.core.units import MIB
 from potluck.core.views import Check
 from potluck.disk import Record, cache_folder
 from potluck.engine import installation
-from potluck.engine.advice import Advice
-from potluck.engine.devices import Pool, Survey
+from potluck.engine.devices import DetectedDevices, MemoryPool
 from potluck.engine.host import cpu_tuning, default_threads, free_ram
+from potluck.engine.installation import BuildAdvice
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
 from potluck.node.device_query import Build, Kernel, Look, Measure, ask
@@ -63,7 +63,7 @@ class Hardware:
 
     def memory(self, held: Mapping[str, int]) -> dict[str, int]:
         """What stages may take from each pool, given what loaded ones already hold."""
-        ram = Pool(free_ram(), self._survey.pools[RAM].total_bytes)
+        ram = MemoryPool(free_ram(), self._survey.pools[RAM].total_bytes)
         survey = msgspec.structs.replace(self._survey, pools=self._survey.pools | {RAM: ram})
         limits = self.limits()
         return {
@@ -98,13 +98,13 @@ class Hardware:
             return speeds
 
 
-def _look() -> Survey:
-    survey = ask(Look(), Survey)
+def _look() -> DetectedDevices:
+    survey = ask(Look(), DetectedDevices)
     assert survey is not None
     return survey
 
 
-def _chosen(survey: Survey, names: tuple[str, ...]) -> list[Device]:
+def _chosen(survey: DetectedDevices, names: tuple[str, ...]) -> list[Device]:
     known = {device.name.lower(): device for device in survey.devices}
     for name in names:
         if name.lower() not in known:
@@ -148,7 +148,7 @@ def examine(devices: tuple[Device, ...], mesh: Mesh) -> list[Check]:
 
 
 def _build() -> Check:
-    advice = ask(Build(), Advice)
+    advice = ask(Build(), BuildAdvice)
     if advice is None:
         return Check("build", "ok", f"llama-cpp-python {ENGINE} leaves no GPU here unused.")
     step = advice.step

@@ -189,7 +189,7 @@ class Node:
         told, told_at = None, -math.inf
         while True:
             stages, now = self._stages.reports(), time.monotonic()
-            news = [replace(s, idle_s=0.0) for s in stages], self._stages.roles()
+            news = [replace(s, idle_s=0.0) for s in stages], self._stages.specs()
             quiet_s = max(_REPORT_WITHOUT_NEWS_S, len(self._sync.cluster.members) * _QUIET_S)
             if news != told or now - told_at > quiet_s or self._is_unsettled():
                 told, told_at = news, now
@@ -305,7 +305,7 @@ class Node:
             stages=self._stages.reports(),
             holdings=self._shelf.holdings,
             deployments=tuple(self._sync.cluster.deployments.values()),
-            hot=self._stages.roles(),
+            hot=self._stages.specs(),
             leaving=self._answers.draining,
             portable=self._hardware.portable,
             stuck=dict(self._coordinator.keeper.stuck),

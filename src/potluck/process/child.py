@@ -8,6 +8,7 @@ import contextlib
 import os
 import queue
 import select
+import struct
 import sys
 import threading
 import time
@@ -20,7 +21,67 @@ from typing import IO, NoReturn
 import msgspec
 
 from potluck.core.units import MIB
-from potluck.process.pipes import Stamped, listen, read_stamped, take_standard_input, write_message
+
+# JOINED: Messages on the pipes between a node and its children.
+
+Stamped = tuple[float, bytes]  # With when it was sent: all processes share `time.perf_counter`.
+
+_PREFIX = struct.Struct("<Id")
+_MOST_READ_BYTES = 1 << 20  # A read allocates all that it asks for, however little it gets.
+
+
+def write_message(pipe: IO[bytes], body: bytes) -> None:
+    pipe.write(framed(body))
+    pipe.flush()
+
+
+def read_stamped(pipe: IO[bytes]) -> Stamped | None:
+    """None once the other end has closed."""
+    if (prefix := _read(pipe, _PREFIX.size)) is None:
+        return None
+    length, sent_s = _PREFIX.unpack(prefix)
+    body = _read(pipe, length)
+    return None if body is None else (sent_s, body)
+
+
+def read_message(pipe: IO[bytes]) -> bytes | None:
+    message = read_stamped(pipe)
+    return message[1] if message else None
+
+
+def listen(pipe: IO[bytes], hear: Callable[[bytes], None], closed: Callable[[], object]) -> None:
+    """Calls back from a thread of its own."""
+
+    def read() -> None:
+        while (body := read_message(pipe)) is not None:
+            hear(body)
+        closed()
+
+    threading.Thread(target=read, daemon=True).start()
+
+
+def take_standard_input() -> IO[bytes]:
+    """For a thread to wait on. On Windows, a read of descriptor 0 can hold up loading a library."""
+    private = os.fdopen(os.dup(0), "rb", buffering=0)
+    empty = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(empty, 0)
+    os.close(empty)
+    return private
+
+
+def framed(body: bytes) -> bytes:
+    return _PREFIX.pack(len(body), time.perf_counter()) + body
+
+
+def _read(pipe: IO[bytes], length: int) -> bytes | None:
+    parts = []
+    while length:
+        if not (part := pipe.read(min(length, _MOST_READ_BYTES))):
+            return None
+        parts.append(part)
+        length -= len(part)
+    return b"".join(parts)
+
 
 HEARTBEAT_S = 0.5
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -10,11 +11,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import IO, Literal
 
 import psutil
 
-from potluck.process.pipes import PipeWriter, read_message
+from potluck.process.child import framed, read_message
 
 _ENVIRONMENT = {
     # OpenMP's threads would spin for long when idle, taking the cores from the stage whose turn it
@@ -230,3 +231,63 @@ def _start(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     return thread
+
+
+class PipeWriter:
+    """Writes messages in order, and never blocks the caller, whatever the reader does.
+
+    Waking a thread for each would add to every hop, so a message goes straight into a pipe that
+    has room. Windows can't tell whether one has, and there the thread writes them all.
+    """
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe = pipe
+        self._backlog: deque[memoryview] = deque()
+        self._closed = False
+        self._change = threading.Condition()
+        if sys.platform != "win32":
+            os.set_blocking(pipe.fileno(), False)
+        threading.Thread(target=self._work_off, daemon=True).start()
+
+    def send(self, body: bytes) -> None:
+        rest = memoryview(framed(body))
+        with self._change:
+            if self._closed:
+                return
+            if not self._backlog and sys.platform != "win32":
+                with contextlib.suppress(OSError):  # Full, or broken as the thread will find.
+                    rest = rest[os.write(self._pipe.fileno(), rest) :]
+            if rest:
+                self._backlog.append(rest)
+                self._change.notify()
+
+    def close(self) -> None:
+        with self._change:
+            self._closed = True
+            self._change.notify()
+
+    def _work_off(self) -> None:
+        with contextlib.suppress(OSError):
+            while rest := self._next():
+                while rest:
+                    rest = rest[self._write(rest) :]
+                with self._change:
+                    self._backlog.popleft()
+        self.close()
+        with contextlib.suppress(OSError):
+            self._pipe.close()
+
+    def _next(self) -> memoryview | None:
+        with self._change:
+            self._change.wait_for(lambda: self._backlog or self._closed)
+            return None if self._closed else self._backlog[0]
+
+    def _write(self, data: memoryview) -> int:
+        if sys.platform != "win32":
+            poll = select.poll()
+            poll.register(self._pipe, select.POLLOUT)
+            poll.poll()
+        try:
+            return os.write(self._pipe.fileno(), data)
+        except BlockingIOError:
+            return 0

@@ -1,12 +1,84 @@
 """What batches cost on this ring, as predicted at first and then as measured."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 from potluck.core.memory import BATCH_ROWS
-from potluck.core.timing import RingCost, RoundTrip, wasted_share
-from potluck.scheduler.sizes import SMALL_BATCHES, Sizes
+from potluck.core.timing import Activity, RingCost, RoundTrip, wasted_share
+
+# JOINED: What each size of small batch costs, as a multiple of a single row's time.
+# JOINED: A machine's speed drifts, so each batch is compared with the pace of those just before it. Only a
+# JOINED: single row ties that pace to the truth, so one is called for now and then. Without it, a wrong
+# JOINED: prediction that made rows look free would never be put right.
+
+# The sizes that guesses may bring a batch to. Each is timed by itself, since kernels work on tiles:
+# on a CPU four rows can cost less than three.
+SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
+_PACE_RATE = 0.4
+_FADING = 0.003  # Of the weight of earlier timings, with each batch.
+_FORGOTTEN = 0.05  # A size with less weight is judged afresh, however dear it once seemed.
+_DOUBT = 0.3  # One unlucky timing isn't the last word.
+_MOST_BETWEEN_SINGLES = 64
+
+
+@dataclass
+class _Timed:
+    factor: float
+    weight: float = 0.0
+
+
+class BatchSizeCosts:
+    def __init__(self, row_share: float) -> None:
+        """A further row is predicted to add at least `row_share` of the first one's time."""
+        self._row_share = row_share
+        self._timed: dict[int, _Timed] = {}
+        self._pace_s = 0.0  # A single row's time of late.
+        self._singles = 0
+        self._since_single = 0
+
+    @property
+    def needs_single(self) -> bool:
+        return self._since_single > min(self._singles**2 // 4, _MOST_BETWEEN_SINGLES)
+
+    def is_timed(self, rows: int) -> bool:
+        return rows in self._timed
+
+    def factor(self, rows: int) -> float:
+        return self._timed[rows].factor if self.is_timed(rows) else self._least(rows)
+
+    def hoped(self, rows: int) -> float:
+        """Lower where timings are few or old, so that a size that may pay is tried again."""
+        doubt = _DOUBT / (1 + self._timed[rows].weight ** 2) if self.is_timed(rows) else 0.0
+        return (1 - doubt) * self.factor(rows)
+
+    def observe(self, rows: int, compute_s: float) -> None:
+        if rows == 1:
+            self._singles, self._since_single = self._singles + 1, 0
+            self._pace_s = self._pace_s or compute_s
+        else:
+            self._since_single += 1
+        if not self._pace_s:
+            return
+        if rows > 1:
+            timed = self._timed.setdefault(rows, _Timed(compute_s / self._pace_s))
+            timed.weight += 1
+            timed.factor *= self._surprise(rows, compute_s) ** (1 / timed.weight)
+        self._pace_s *= self._surprise(rows, compute_s) ** _PACE_RATE
+        for size, timed in list(self._timed.items()):
+            timed.weight *= 1 - _FADING
+            if timed.weight < _FORGOTTEN:
+                del self._timed[size]
+
+    def _surprise(self, rows: int, compute_s: float) -> float:
+        return min(2.0, max(0.5, compute_s / (self._pace_s * self.factor(rows))))
+
+    def _least(self, rows: int) -> float:
+        halves = [timed.factor for size, timed in self._timed.items() if 2 * size <= rows]
+        return max([1 + (rows - 1) * self._row_share, *halves])
+
 
 MAX_DEPTH = 16
 _CHUNK_STEP = 16
@@ -28,14 +100,14 @@ class Estimate:
         self.value += rate * (min(sample, 4 * self.value + 1e-3) - self.value)
 
 
-class Costs:
+class CostModel:
     def __init__(self, predicted: RingCost) -> None:
         stages = predicted.stages
         self._resources = [stage.resource for stage in stages]
         self._step = [Estimate(stage.step_s) for stage in stages]
         self._prompt_row = [Estimate(stage.prompt_row_s) for stage in stages]
         row_share = sum(s.prompt_row_s for s in stages) / max(sum(s.step_s for s in stages), 1e-9)
-        self.sizes = Sizes(row_share)
+        self.sizes = BatchSizeCosts(row_share)
         self._links = Estimate(predicted.links_s)
         self._link_row_s = predicted.link_row_s
         self._overlap = len(set(self._resources))
@@ -117,3 +189,45 @@ class Costs:
         for resource, estimate in zip(self._resources, estimates, strict=True):
             totals[resource] += estimate.value
         return max(totals.values())
+
+
+# JOINED: How fast a head has lately been drawing tokens, and where their time has gone.
+
+_WINDOW_S = 2.0
+
+
+class ThroughputMeter:
+    """Noting a lap is all that a token pays for. The sums wait until somebody reads them."""
+
+    def __init__(self) -> None:
+        self._tokens = 0
+        self._laps: deque[tuple[RoundTrip, int]] = deque()
+        self._since_s = 0.0  # When the time began in which those laps drew their tokens.
+
+    def note(self, lap: RoundTrip, tokens: int) -> None:
+        if not self._laps:
+            self._since_s = lap.sent_s
+        self._laps.append((lap, tokens))
+        self._tokens += tokens
+
+    def rest(self) -> None:
+        """No request is left, so the time until the next one isn't slowness."""
+        self._laps.clear()
+
+    def read(self, now_s: float, *, prompt_tokens: int, held_tokens: int, waiting: int) -> Activity:
+        if not self._laps:
+            return Activity(prompt_tokens, self._tokens, held_tokens, waiting)
+        while len(self._laps) > 1 and self._laps[0][0].returned_s < now_s - _WINDOW_S:
+            self._since_s = self._laps.popleft()[0].returned_s
+        laps = [lap for lap, _ in self._laps]
+        by_stage = list(zip(*(lap.visits for lap in laps), strict=True))
+        return Activity(
+            prompt_tokens,
+            self._tokens,
+            held_tokens,
+            waiting,
+            sum(tokens for _, tokens in self._laps) / max(now_s - self._since_s, 1e-9),
+            tuple(fmean(visit.compute_s for visit in visits) for visits in by_stage),
+            fmean(lap.links_s for lap in laps),
+            sum(fmean(visit.queued_s for visit in visits) for visits in by_stage),
+        )

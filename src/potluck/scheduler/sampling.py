@@ -6,7 +6,7 @@ given the same noise tends to draw what the target will, without changing what t
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ Logits = NDArray[np.float32]
 Mask = NDArray[np.bool_]  # For each token, whether it may be drawn.
 
 REPEAT_WINDOW = 64  # Tokens that repeat_penalty looks back over, the prompt's included.
-_MASK = (1 << 64) - 1
+_UINT64_MASK = (1 << 64) - 1
 _NEGLIGIBLE = 30.0  # A token this far below the best is drawn once in 10^13 times.
 _GREEDY_BELOW = 1e-4
 _FIRST_NUCLEUS = 256
@@ -26,25 +26,25 @@ _LEAST_LOGIT = -1e30  # A model may rule out the only tokens that a grammar allo
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-class Draw(NamedTuple):
+class Sample(NamedTuple):
     token: int
     margin: float  # Its lead over the runner-up, noise included, in logits.
 
 
-class Odds(NamedTuple):
+class Logprobs(NamedTuple):
     """Log probabilities by the model alone: before penalties, bias, grammar and temperature."""
 
     own: float
     top_logprobs: list[tuple[int, float]]  # The likeliest tokens, in order.
 
 
-def draw(
+def sample(
     logits: Logits,
     sampling: Sampling,
     tokens: Sequence[int],
     prompt_length: int,
     allowed: Mask | None = None,
-) -> Draw:
+) -> Sample:
     """The token that follows `tokens`, of which the first `prompt_length` are the prompt."""
     if not np.isfinite(logits.max()):
         raise BadModelError(
@@ -60,10 +60,10 @@ def draw(
         return _leader(logits.copy())
     ids, scores = _candidates(logits, sampling)
     index, margin = _leader(scores + _noise(sampling.seed, len(tokens) - prompt_length, ids))
-    return Draw(int(ids[index]), margin * sampling.temperature)
+    return Sample(int(ids[index]), margin * sampling.temperature)
 
 
-def odds(logits: Logits, token: int, rivals: int) -> Odds:
+def logprobs_of(logits: Logits, token: int, rivals: int) -> Logprobs:
     best = float(logits.max())
     log_total = best + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
 
@@ -73,14 +73,14 @@ def odds(logits: Logits, token: int, rivals: int) -> Odds:
     rivals = min(rivals, len(logits))
     top: list[int] = np.argpartition(logits, -rivals)[-rivals:].tolist() if rivals else []
     top.sort(key=lambda rival: (-logits[rival], rival))
-    return Odds(logprob(token), [(rival, logprob(rival)) for rival in top])
+    return Logprobs(logprob(token), [(rival, logprob(rival)) for rival in top])
 
 
-def _leader(scores: NDArray[np.floating]) -> Draw:
+def _leader(scores: NDArray[np.floating]) -> Sample:
     index = int(scores.argmax())
     best = float(scores[index])
     scores[index] = -np.inf
-    return Draw(index, best - float(scores.max()))
+    return Sample(index, best - float(scores.max()))
 
 
 def _penalised(
@@ -135,7 +135,7 @@ def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
 
 
 def _noise(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
-    key = _mix(_mix(np.array([seed & _MASK], np.uint64)) + np.uint64(position))
+    key = _mix(_mix(np.array([seed & _UINT64_MASK], np.uint64)) + np.uint64(position))
     bits = _mix(key + ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / (1 << 52)
     noise: NDArray[np.float64] = -np.log(-np.log(uniform))
@@ -148,3 +148,27 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
+
+
+# JOINED: What the scheduler needs of a grammar.
+
+
+class Grammar(Protocol):
+    """A place in a grammar. One that can't go on raises InvalidRequestError."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing more may follow."""
+
+    def allowed(self) -> Mask:
+        """At least one token. The end tokens are among them wherever the text may end."""
+
+    def accepts(self, token: int) -> bool: ...
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, if any."""
+
+    def advance(self, token: int) -> None: ...
+
+    def fork(self) -> "Grammar":
+        """A copy to try guesses on. Nothing that happens to it affects this one."""

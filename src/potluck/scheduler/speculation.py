@@ -13,15 +13,55 @@ import bisect
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from potluck.core.errors import InvalidRequestError
-from potluck.scheduler.costs import Costs
-from potluck.scheduler.grammar import Grammar
-from potluck.scheduler.lookup import LONGEST_MATCH
-from potluck.scheduler.request import FIRST_LUCK, Guess, Request
-from potluck.scheduler.sampling import Logits, draw
-from potluck.scheduler.sizes import SMALL_BATCHES
+from potluck.scheduler.costs import SMALL_BATCHES, CostModel
+from potluck.scheduler.sampling import Grammar, Logits, sample
+
+# JOINED: Guessing the next token from what followed the same words earlier in a request's own text.
+
+if TYPE_CHECKING:
+    from potluck.scheduler.scheduler import ScheduledRequest
+
+FIRST_LUCK = 0.8
+
+
+class DraftToken(NamedTuple):
+    token: int
+    chance: float  # That it is right, if the guesses before it are.
+    draft_class: int | None = None  # How sure the draft model was; None if it wasn't asked.
+
+
+LONGEST_MATCH = 12
+_KEY_LENGTHS = (6, 3, 1)
+
+
+class NgramProposer:
+    def __init__(self) -> None:
+        self._follower: dict[tuple[int, ...], int] = {}
+        self._indexed = 1
+
+    def guess(self, tokens: Sequence[int], guessed: Sequence[int]) -> tuple[int, int] | None:
+        """A token to follow `tokens` and `guessed`, and how many tokens matched before it.
+
+        `tokens` may only grow between calls.
+        """
+        for position in range(self._indexed, len(tokens)):
+            for length in _KEY_LENGTHS:
+                if length <= position:
+                    self._follower[tuple(tokens[position - length : position])] = position
+        self._indexed = len(tokens)
+        tail = [*tokens[-LONGEST_MATCH:], *guessed][-LONGEST_MATCH:]
+        for length in _KEY_LENGTHS:
+            found = self._follower.get(tuple(tail[-length:]))
+            if found is not None:
+                matched, limit = 0, min(found, len(tail))
+                while matched < limit and tokens[found - 1 - matched] == tail[-1 - matched]:
+                    matched += 1
+                return tokens[found], matched
+        return None
+
 
 MAX_GUESSES = 24  # Unverified at once.
 _MARGINS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.5, 6.0)  # Bounds of the draft model's classes.
@@ -33,7 +73,7 @@ _LEAST_GAIN = 0.03  # Of a lap. Smaller gains are within the error of the costs.
 _IN_STEP_TOKENS = 8  # A draft model that has missed more than these has fallen behind.
 
 
-class Draft(Protocol):
+class Drafter(Protocol):
     """A small model with the target's vocabulary."""
 
     @property
@@ -49,7 +89,7 @@ class _Choice(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, costs: Costs, draft: Draft | None) -> None:
+    def __init__(self, costs: CostModel, draft: Drafter | None) -> None:
         self._costs = costs
         self._draft = draft
         self._lookup_odds = [matched / (matched + 3) for matched in range(LONGEST_MATCH + 1)]
@@ -57,14 +97,18 @@ class Speculator:
         self.sent = 0
         self.accepted = 0
 
-    def guesses(self, request: Request, rows: int, room: int, *, may_draft: bool) -> list[int]:
+    def guesses(
+        self, request: "ScheduledRequest", rows: int, room: int, *, may_draft: bool
+    ) -> list[int]:
         """At most `room` tokens to send from `request.sent` on, in a batch that has `rows`."""
         try:
             return self._guesses(request, rows, room, self._draft if may_draft else None)
         except InvalidRequestError:  # The grammar failed on a path that the answer may not take.
             return []
 
-    def _guesses(self, request: Request, rows: int, room: int, draft: Draft | None) -> list[int]:
+    def _guesses(
+        self, request: "ScheduledRequest", rows: int, room: int, draft: Drafter | None
+    ) -> list[int]:
         start = request.sent - len(request.tokens)
         room = min(room, MAX_GUESSES - start, request.limit - 1 - request.sent)
         if self._costs.sizes.needs_single:
@@ -90,7 +134,7 @@ class Speculator:
         self.sent += choice.guesses
         return [guess.token for guess in free[: choice.guesses]]
 
-    def draft_ahead(self, request: Request) -> bool:
+    def draft_ahead(self, request: "ScheduledRequest") -> bool:
         """Makes one guess for a later batch, while the head is idle. False if it won't."""
         known = len(request.tokens) + len(request.guesses)
         if (
@@ -107,7 +151,7 @@ class Speculator:
                 return True
         return False
 
-    def settle(self, request: Request, token: int) -> bool:
+    def settle(self, request: "ScheduledRequest", token: int) -> bool:
         """Learn from the token just drawn, before it is added. True if it was the guess."""
         if found := request.lookup.guess(request.tokens, []):  # It can be judged unsent.
             _learn(self._lookup_odds, found[1], right=found[0] == token)
@@ -123,17 +167,17 @@ class Speculator:
         self.accepted += right and request.sent > len(request.tokens)
         return right
 
-    def _free_guesses(self, request: Request, most: int) -> list[Guess]:
+    def _free_guesses(self, request: "ScheduledRequest", most: int) -> list[DraftToken]:
         guessed = [guess.token for guess in request.guesses]
         grammar = _after(request.grammar, guessed) if request.grammar and most > 0 else None
-        found: list[Guess] = []
+        found: list[DraftToken] = []
         forced: list[int] = []
         chain = 1.0
         while len(found) < most and chain > _HOPELESS:
             if grammar and (forced := forced[1:] or grammar.forced()):
-                guess = Guess(forced[0], 1.0)
+                guess = DraftToken(forced[0], 1.0)
             elif match := request.lookup.guess(request.tokens, guessed):
-                guess = Guess(match[0], self._lookup_odds[match[1]])
+                guess = DraftToken(match[0], self._lookup_odds[match[1]])
             else:
                 break
             if grammar and not _goes_on(grammar, guess.token):
@@ -143,7 +187,9 @@ class Speculator:
             chain *= guess.chance
         return found
 
-    def _better_guess(self, request: Request, draft: Draft, free: list[Guess]) -> Guess | None:
+    def _better_guess(
+        self, request: "ScheduledRequest", draft: Drafter, free: list[DraftToken]
+    ) -> DraftToken | None:
         if free and free[0].chance > _SURE_LOOKUP:
             return free[0]
         guessed = [guess.token for guess in request.guesses]
@@ -157,12 +203,12 @@ class Speculator:
         if allowed is not None and not allowed.any():
             return None
         sampling = request.generation.sampling
-        token, margin = draw(logits, sampling, tokens, request.prompt_length, allowed)
+        token, margin = sample(logits, sampling, tokens, request.prompt_length, allowed)
         if grammar and not _goes_on(grammar, token):
             return None
         draft_class = bisect.bisect(_MARGINS, margin)
         # However unsure the draft model is, a lookup that it disagrees with is nearly always wrong.
-        return Guess(token, self._draft_odds[draft_class], draft_class)
+        return DraftToken(token, self._draft_odds[draft_class], draft_class)
 
     def _best(
         self, chances: Sequence[float], chain: float, rows: int, made: int, *, hopeful: bool = True

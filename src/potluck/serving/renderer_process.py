@@ -18,7 +18,7 @@ import msgspec
 
 from potluck.chat.protocol import MAX_MEMORY_BYTES, Prompt, RenderRequest
 from potluck.core.errors import Failure, InvalidRequestError, PotluckError
-from potluck.process.pipes import read_message, write_message
+from potluck.process.child import read_message, write_message
 
 # Exit statuses, by which the node tells what went wrong. A signal's number is negative.
 OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from potluck.engine.stage import Stage
-from potluck.scheduler.cache import common_length
 from potluck.scheduler.costs import Estimate
+from potluck.scheduler.kv_cache import common_length
 from potluck.scheduler.sampling import Logits
 from potluck.stage import protocol
 

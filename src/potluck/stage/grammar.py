@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from potluck.core.errors import InvalidRequestError
-from potluck.engine.vocabulary import Vocabulary
+from potluck.engine.stage import Vocabulary
 from potluck.scheduler.sampling import Mask
 
 # An object takes four items a row for each optional property, so the default stops at 500 of them.
@@ -24,7 +24,7 @@ _LEAD = "\x01"  # Takes the space that some tokenizers put before a text.
 _MAX_REASON_CHARS = 300
 
 
-class Alphabet:
+class GrammarCompiler:
     """A vocabulary as llguidance wants it. The public attributes are those that it reads."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -64,7 +64,7 @@ class Alphabet:
                 done += 1
         return tokens + self._bytewise(text[done:])
 
-    def matcher(self, source: str, said: Sequence[int] = ()) -> "Matcher":
+    def matcher(self, source: str, said: Sequence[int] = ()) -> "GuidanceGrammar":
         """At the place in the grammar that follows `said`."""
         unnamed = [
             token
@@ -76,7 +76,7 @@ class Alphabet:
         )
         if own.is_error():
             raise InvalidRequestError(f"The schema can't be used: {_reason(own)}. Change it.")
-        matcher = Matcher(own, scout, len(self.tokens), np.array(unnamed, np.intp))
+        matcher = GuidanceGrammar(own, scout, len(self.tokens), np.array(unnamed, np.intp))
         for token in said:
             matcher.advance(token)
         matcher.allowed()  # A grammar that nothing matches fails here, before the answer begins.
@@ -86,7 +86,7 @@ class Alphabet:
         return [self._bytes[byte] for byte in text if byte in self._bytes]
 
 
-class Matcher:
+class GuidanceGrammar:
     """The scheduler's Grammar."""
 
     def __init__(
@@ -124,8 +124,10 @@ class Matcher:
         if self._scout:
             self._scout.consume_token(token)
 
-    def fork(self) -> "Matcher":
-        fork = Matcher((self._scout or self._own).deep_copy(), None, self._size, self._unnamed)
+    def fork(self) -> "GuidanceGrammar":
+        fork = GuidanceGrammar(
+            (self._scout or self._own).deep_copy(), None, self._size, self._unnamed
+        )
         fork._check()
         return fork
 

@@ -11,19 +11,17 @@ import msgspec
 from potluck.core.errors import ContextExceededError, PotluckError
 from potluck.core.requests import Logprob
 from potluck.core.timing import RingCost, RoundTrip, Trace
-from potluck.engine.embeddings import EmbeddingRows
+from potluck.engine.stage import EmbeddingRows
 from potluck.process.child import Parent
-from potluck.scheduler.batch import Batch
-from potluck.scheduler.cache import Cache
-from potluck.scheduler.costs import Costs
-from potluck.scheduler.meter import Meter
-from potluck.scheduler.request import Sampled
-from potluck.scheduler.scheduler import Scheduler
+from potluck.scheduler.costs import CostModel, ThroughputMeter
+from potluck.scheduler.kv_cache import KVCacheManager
+from potluck.scheduler.protocol import Batch
+from potluck.scheduler.scheduler import Sampled, Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.stage import protocol
 from potluck.stage.draft_model import DraftModel
 from potluck.stage.preprocessing import Prepared, Preprocessor, Progress
-from potluck.stage.runner import ModelRunner, pack
+from potluck.stage.runner import ModelRunner, narrow
 
 _MAX_TRACED_LAPS = 20_000
 _REPORT_EVERY_S = 0.5
@@ -63,13 +61,13 @@ class Head:
         """Starts afresh as the head of that placement. The weights stay."""
         head, options = self._head, self._setup.options
         self._setup = msgspec.structs.replace(self._setup, placement=placement, position=position)
-        self._costs = Costs(cost)
+        self._costs = CostModel(cost)
         self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
-        self._cache = Cache(options.context, options.slots, can_trim=head.can_trim)
+        self._cache = KVCacheManager(options.context, options.slots, can_trim=head.can_trim)
         self._scheduler = Scheduler(
             self._cache, self._costs, self._speculator, self._vocabulary.is_end
         )
-        self._meter = Meter()
+        self._meter = ThroughputMeter()
         self._report_due_s = 0.0
         for request in list(self._askers):
             self._forget(request)
@@ -149,8 +147,8 @@ class Head:
         return drawn
 
     def _withdraw(self) -> None:
-        if numbers := self._scheduler.withdraw():
-            self._layers.withdraw(numbers)
+        if numbers := self._scheduler.cancel_batches():
+            self._layers.cancel_batches(numbers)
             body = protocol.encode(protocol.CancelBatches(numbers))
             for position in range(self._setup.position):
                 self._parent.send(protocol.ForStage(position, body))
@@ -170,7 +168,7 @@ class Head:
     def _embed(self, batch: Batch) -> bytes:
         if self._embeddings is None or not batch.tokens:
             return b""
-        return pack(self._embeddings.rows(batch.tokens), self._setup.activations)
+        return narrow(self._embeddings.rows(batch.tokens), self._setup.activations)
 
     def _report(self, drawn: Sampled) -> None:
         asker = self._askers[drawn.request]

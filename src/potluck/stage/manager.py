@@ -255,7 +255,7 @@ class StageManager:
     def reports(self) -> tuple[StageReport, ...]:
         return self._crew.reports()
 
-    def roles(self) -> tuple[StageSpec, ...]:
+    def specs(self) -> tuple[StageSpec, ...]:
         return tuple(runner.spec for runner in self._crew.processes)
 
     def held(self) -> Counter[str]:

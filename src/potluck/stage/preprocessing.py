@@ -20,9 +20,9 @@ from msgspec.structs import replace
 from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
 from potluck.core.protocol import WireMessage
 from potluck.core.units import MIB, format_size
-from potluck.engine.vocabulary import Vocabulary
+from potluck.engine.stage import Vocabulary
 from potluck.process.child import Parent
-from potluck.scheduler.grammar import Grammar
+from potluck.scheduler.sampling import Grammar
 from potluck.stage import protocol
 
 # Some of libllama's tokenizers recurse for each character of a word, at some hundred bytes of
@@ -103,7 +103,7 @@ class Tokeniser:
 
 
 if TYPE_CHECKING:
-    from potluck.stage.grammar import Alphabet
+    from potluck.stage.grammar import GrammarCompiler
 
 MAX_GRAMMAR_CHARS = MIB
 MAX_COMPILE_S = 10.0
@@ -177,10 +177,10 @@ class Compiler:
             return PotluckError(f"llguidance failed: {error!r}. Ask without a schema or tools.")
 
     @cached_property
-    def _alphabet(self) -> "Alphabet":
-        from potluck.stage.grammar import Alphabet  # Most heads never need llguidance.
+    def _alphabet(self) -> "GrammarCompiler":
+        from potluck.stage.grammar import GrammarCompiler  # Most heads never need llguidance.
 
-        return Alphabet(self._vocabulary)
+        return GrammarCompiler(self._vocabulary)
 
 
 def _busy() -> BusyError:

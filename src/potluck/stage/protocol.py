@@ -15,7 +15,7 @@ from potluck.core.protocol import WireMessage
 from potluck.core.requests import FinishReason, Generation, Logprob
 from potluck.core.timing import Activity, RingCost, StageTiming, Trace
 from potluck.engine.stage import StageOptions
-from potluck.scheduler.batch import Batch
+from potluck.scheduler.protocol import Batch
 
 RequestKind = Literal["answer", "count", "embed", "embed truncated"]
 

@@ -14,11 +14,11 @@ from potluck.core.plan import Activations
 from potluck.core.timing import StageTiming
 from potluck.engine.stage import Stage
 from potluck.process.child import Parent
-from potluck.scheduler.batch import Batch, Trim
+from potluck.scheduler.protocol import Batch, Trim
 from potluck.stage import protocol
 
 
-def pack(rows: NDArray[np.float32], precision: Activations) -> bytes:
+def narrow(rows: NDArray[np.float32], precision: Activations) -> bytes:
     if precision == "f32":
         return rows.tobytes()
     bits = rows.view(np.uint32)
@@ -26,7 +26,7 @@ def pack(rows: NDArray[np.float32], precision: Activations) -> bytes:
     return (to_nearest_even >> 16).astype(np.uint16).tobytes()
 
 
-def unpack(data: bytes, precision: Activations) -> NDArray[np.float32]:
+def widen(data: bytes, precision: Activations) -> NDArray[np.float32]:
     if precision == "f32":
         return np.frombuffer(data, np.float32)
     return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -57,7 +57,7 @@ class ModelRunner:
         self._withdrawn.clear()
         self._expected = 0
 
-    def withdraw(self, numbers: list[int]) -> None:
+    def cancel_batches(self, numbers: list[int]) -> None:
         self._withdrawn.update(number for number in numbers if number >= self._expected)
 
     def run_next(self) -> Result:
@@ -82,7 +82,7 @@ class ModelRunner:
         inputs = (
             np.array(batch.tokens, np.int32)
             if whole
-            else unpack(frame.hidden, self._setup.activations).reshape(-1, self._setup.width)
+            else widen(frame.hidden, self._setup.activations).reshape(-1, self._setup.width)
         )
         output = self.stage.forward(batch.slots, batch.positions, inputs, batch.outputs)
         visit = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
@@ -100,7 +100,7 @@ def relay(setup: protocol.Setup, parent: Parent) -> NoReturn:
         for arrived_s, body in parent.inbox.take(wait=not layers.queue):
             message = decode(body)
             if isinstance(message, protocol.CancelBatches):
-                layers.withdraw(message.numbers)
+                layers.cancel_batches(message.numbers)
             elif isinstance(message, protocol.Rebind):
                 position = message.position
                 layers.reset()
@@ -109,6 +109,6 @@ def relay(setup: protocol.Setup, parent: Parent) -> NoReturn:
                 layers.queue.append((arrived_s, message))
         if layers.queue:
             batch, output, visits = layers.run_next()
-            hidden = b"" if output is None else pack(output, setup.activations)
+            hidden = b"" if output is None else narrow(output, setup.activations)
             frame = protocol.Forward(batch, hidden, visits)
             parent.send(protocol.ForStage(position + 1, protocol.encode(frame)))

@@ -8,9 +8,8 @@ from potluck.engine.native.backends import (
     multiply,
     start,
 )
-from potluck.engine.native.blocks import dequantise_rows, quantise_rows, readable_row_bytes
-from potluck.engine.native.context import Context
-from potluck.engine.native.model import Model
+from potluck.engine.native.library import dequantise_rows, quantise_rows, readable_row_bytes
+from potluck.engine.native.model import Context, Model
 
 __all__ = [
     "Context",

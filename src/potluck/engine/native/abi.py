@@ -61,7 +61,7 @@ class ContextParams(Structure):
     )
 
 
-class Batch(Structure):
+class LlamaBatch(Structure):
     _fields_ = _fields((c_int, "n_tokens"), (c_void_p, "token embd pos n_seq_id seq_id logits"))
 
 
@@ -143,7 +143,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ggml_set_output": (None, _P),
     "llama_backend_init": (None,),
     "llama_context_default_params": (ContextParams,),
-    "llama_decode": (c_int, _P, Batch),
+    "llama_decode": (c_int, _P, LlamaBatch),
     "llama_free": (None, _P),
     "llama_get_embeddings_seq": (_P, _P, c_int),
     "llama_get_logits": (_P, _P),

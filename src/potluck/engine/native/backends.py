@@ -13,12 +13,11 @@ from potluck.core.errors import DoesNotFitError, InvalidRequestError, Unavailabl
 from potluck.core.hardware import CPU
 from potluck.core.units import MIB
 from potluck.engine.native.abi import AddRpcServer, InitParams
-from potluck.engine.native.library import Library, folder, llama
-from potluck.engine.native.log import listen
+from potluck.engine.native.library import SharedLibrary, capture_log, folder, llama
 
 RPC_VARIABLE = "POTLUCK_RPC_DEVICES"
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
-_F32 = 0
+_TYPE_F32 = 0
 
 
 class Gpu(Struct, frozen=True):
@@ -30,7 +29,7 @@ class Gpu(Struct, frozen=True):
     total_bytes: int
 
 
-def started() -> Library:
+def started() -> SharedLibrary:
     """libllama with its back ends registered."""
     start()
     return llama()
@@ -82,7 +81,7 @@ def multiply(
     device: str, weights: bytes, ggml_type: int, count: int, rows: NDArray[np.float32]
 ) -> NDArray[np.float32]:
     """`rows @ weights.T` on a device, where `weights` is `count` rows of that type."""
-    c, log = started(), listen()
+    c, log = started(), capture_log()
     rows = np.ascontiguousarray(rows, np.float32)
     product = np.empty((len(rows), count), np.float32)
     with ExitStack() as stack:
@@ -93,7 +92,7 @@ def multiply(
         arena = c.ggml_init(InitParams(MIB, None, True))
         stack.callback(c.ggml_free, arena)
         left = c.ggml_new_tensor_2d(arena, ggml_type, rows.shape[1], count)
-        right = c.ggml_new_tensor_2d(arena, _F32, rows.shape[1], len(rows))
+        right = c.ggml_new_tensor_2d(arena, _TYPE_F32, rows.shape[1], len(rows))
         result = c.ggml_mul_mat(arena, left, right)
         graph = c.ggml_new_graph(arena)
         c.ggml_build_forward_expand(graph, result)
@@ -126,7 +125,7 @@ def _gpu_handles() -> dict[str, int]:
 def start() -> None:
     """Loads libllama and starts its back ends, which on a GPU can take seconds."""
     c = llama()
-    listen()
+    capture_log()
     # A build with loadable back ends would look beside python and in the working folder.
     if not c.ggml_backend_reg_count():
         c.ggml_backend_load_all_from_path(os.fsencode(folder()))

@@ -1,18 +1,26 @@
 """Finding and loading the shared libraries that llama-cpp-python installs."""
 
+import atexit
 import ctypes
 import os
+import re
 import sys
+import threading
+from collections import deque
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from potluck.core.errors import PotluckError
-from potluck.engine.native.abi import PROTOTYPES
+from potluck.core.units import MIB
+from potluck.engine.native.abi import PROTOTYPES, LogCallback, TypeTraits
 
 
-class Library:
+class SharedLibrary:
     """C functions as attributes, each given its prototype on first use."""
 
     def __init__(self, *names: str) -> None:
@@ -32,17 +40,21 @@ class Library:
 
 
 @cache
-def ggml_base() -> Library:
+def ggml_base() -> SharedLibrary:
     """Formats and tensors alone. It has no back end, so it can't start a GPU's driver."""
-    return Library("ggml-base")
+    return SharedLibrary("ggml-base")
 
 
 @cache
-def llama() -> Library:
+def llama() -> SharedLibrary:
     """libllama, and the ggml that it is linked to."""
     # A wheel holds each library under several names. Looking through libllama's own handle is
     # the way to get the copy that it uses; Windows has one copy, and no such lookup.
-    return Library("llama", "ggml", "ggml-base") if sys.platform == "win32" else Library("llama")
+    return (
+        SharedLibrary("llama", "ggml", "ggml-base")
+        if sys.platform == "win32"
+        else SharedLibrary("llama")
+    )
 
 
 def folder() -> Path:
@@ -77,3 +89,91 @@ def _load(path: Path) -> ctypes.CDLL:
         os.environ["PATH"] = os.pathsep.join([*folders, os.environ.get("PATH", "")])
         return ctypes.CDLL(str(path), winmode=0)
     return ctypes.CDLL(str(path))
+
+
+# JOINED: libllama's log: never printed, but kept for the error that follows it.
+# JOINED: C has one log for the process. Lines are kept by thread, since a call logs on its caller's.
+
+_WARNING, _ERROR = 3, 4
+_BUFFER = re.compile(r"(\S+) +(model|KV|RS|output|compute) buffer size = +([\d.]+) MiB")
+_NO_MEMORY = re.compile(
+    r"(failed|unable) to allocate|bad.alloc|out ?of ?(device|host)? ?memory", re.IGNORECASE
+)
+
+
+class Log(threading.local):
+    def __init__(self) -> None:
+        self._problems: deque[str] = deque(maxlen=5)
+        self.buffers: dict[tuple[str, str], int] = {}  # Bytes by buffer type and purpose.
+        self.out_of_memory = False
+
+    def clear(self) -> None:
+        self._problems.clear()
+        self.buffers = {}
+        self.out_of_memory = False
+
+    def problems(self) -> str:
+        return "; ".join(self._problems) or "libllama gave no reason"
+
+    def add(self, level: int, text: bytes, _user: int | None) -> None:
+        if level in (_WARNING, _ERROR):
+            line = text.decode(errors="replace").strip()
+            self._problems.append(line[:300])
+            self.out_of_memory |= level == _ERROR and bool(_NO_MEMORY.search(line))
+        elif b"buffer size =" in text and (found := _BUFFER.search(text.decode(errors="replace"))):
+            key = found[1], found[2]
+            self.buffers[key] = self.buffers.get(key, 0) + int(float(found[3]) * MIB)
+
+
+def capture_log() -> Log:
+    """The log, emptied for this thread."""
+    log, callback = _listener()
+    log.clear()
+    llama().llama_log_set(callback, None)
+    return log
+
+
+@cache
+def _listener() -> tuple[Log, object]:
+    # Back ends log from their destructors, when there is no Python left to call.
+    atexit.register(llama().llama_log_set, None, None)
+    log = Log()
+    return log, LogCallback(log.add)
+
+
+# JOINED: Rows of numbers to and from ggml's block formats, with libggml-base alone.
+# JOINED: ggml checks nothing: callers that convert pass a type that it knows and a width of whole blocks.
+
+_F32 = 0
+_TYPE_COUNT = 44
+
+
+def quantise_rows(rows: NDArray[np.float32], ggml_type: int) -> bytes:
+    c = ggml_base()
+    rows = np.ascontiguousarray(rows, np.float32)
+    count, width = rows.shape
+    blocks = np.zeros(count * c.ggml_row_size(ggml_type, width), np.uint8)
+    c.ggml_quantize_chunk(ggml_type, rows.ctypes.data, blocks.ctypes.data, 0, count, width, None)
+    return blocks.tobytes()
+
+
+def readable_row_bytes(ggml_type: int, width: int) -> int | None:
+    """A row's size, or None if ggml can't turn such rows into floats."""
+    if not 0 <= ggml_type < _TYPE_COUNT or width <= 0:
+        return None
+    traits = _traits(ggml_type)
+    if not (traits.to_float or ggml_type == _F32) or width % traits.blck_size:
+        return None
+    return int(width // traits.blck_size * traits.type_size)
+
+
+def dequantise_rows(blocks: bytes, ggml_type: int, width: int) -> NDArray[np.float32]:
+    if ggml_type == _F32:
+        return np.frombuffer(blocks, np.float32).reshape(-1, width).copy()
+    rows = np.empty((len(blocks) // ggml_base().ggml_row_size(ggml_type, width), width), np.float32)
+    _traits(ggml_type).to_float(blocks, rows.ctypes.data, rows.size)
+    return rows
+
+
+def _traits(ggml_type: int) -> TypeTraits:
+    return TypeTraits.from_address(ggml_base().ggml_get_type_traits(ggml_type))

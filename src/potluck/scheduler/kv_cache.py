@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from potluck.scheduler.batch import Copy, Edit, Trim
+from potluck.scheduler.protocol import Copy, Edit, Trim
 
 _WORTH_KEEPING = 8  # A cached tail shorter than this is not worth a slot of its own.
 
@@ -28,7 +28,7 @@ class Slot:
     used_at: int = 0
 
 
-class Cache:
+class KVCacheManager:
     def __init__(self, capacity: int, slots: int, *, can_trim: bool) -> None:
         self.capacity = capacity
         self.can_trim = can_trim

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.engine.vocabulary import Vocabulary
+from potluck.engine.stage import Vocabulary
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Single
-from potluck.stage.grammar import Alphabet
+from potluck.stage.grammar import GrammarCompiler
 from tests.support.random_models import random_header
 from tests.support.real_models import gguf_path
 
@@ -31,7 +31,7 @@ def vocabulary(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alphabet(vocabulary):
-    return Alphabet(vocabulary)
+    return GrammarCompiler(vocabulary)
 
 
 def worst_answer(matcher, vocabulary):

@@ -10,7 +10,7 @@ import pytest
 
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
-from potluck.engine.vocabulary import Vocabulary
+from potluck.engine.stage import Vocabulary
 from potluck.process.supervisor import ChildProcess, Liveness
 from potluck.stage import protocol
 from tests.engine.chain import options
