@@ -10,7 +10,7 @@ from bench.rig.compare import say
 from bench.rig.libllama import Model
 from potluck.core import memory
 from potluck.core.units import MIB
-from potluck.models.folder import Folder
+from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
 from potluck.models.shape import shape_of
 from tests.support import real_models

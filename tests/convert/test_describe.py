@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.models.convert import Conversion, describe
-from potluck.models.folder import Folder
-from tests.convert.checkpoints import END, edit_json, write_json, write_llama
+from potluck.models.convert import ConversionPlan, describe
+from potluck.models.files import Folder
+from tests.support.safetensors_models import END, edit_json, write_json, write_llama
 
 WEIGHTS = "model.safetensors"
 
@@ -36,8 +36,11 @@ def value(folder, key):
 def test_a_conversion_survives_the_wire(folder):
     edit_json(folder / "config.json", rope_scaling={"rope_type": "llama3", "factor": 8})
     conversion = described(folder)
-    assert conversion.recipes["rope_freqs.weight"].length == 0
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(conversion), type=Conversion) == conversion
+    assert conversion.conversions["rope_freqs.weight"].length == 0
+    assert (
+        msgspec.msgpack.decode(msgspec.msgpack.encode(conversion), type=ConversionPlan)
+        == conversion
+    )
 
 
 def test_weights_cost_one_short_request(tmp_path):
@@ -55,7 +58,7 @@ def test_weights_cost_one_short_request(tmp_path):
 
 def test_a_header_longer_than_the_first_request(folder):
     save_file(load_file(folder / WEIGHTS), folder / WEIGHTS, metadata={"note": "x" * 200_000})
-    assert min(recipe.start for recipe in described(folder).recipes.values()) > 200_000
+    assert min(recipe.start for recipe in described(folder).conversions.values()) > 200_000
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -214,6 +217,8 @@ def test_any_damage_gives_a_model_or_a_clear_error(sound_files, name, position, 
     try:
         with contextlib.suppress(BadModelError):
             size = (sound_files / WEIGHTS).stat().st_size
-            assert all(r.start + r.length <= size for r in described(sound_files).recipes.values())
+            assert all(
+                r.start + r.length <= size for r in described(sound_files).conversions.values()
+            )
     finally:
         path.write_bytes(sound)

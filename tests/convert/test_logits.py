@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from tests.convert.checkpoints import write_byte_tokenizer, write_json
 from tests.support import real_models
 from tests.support.reference import Reference
+from tests.support.safetensors_models import write_byte_tokenizer, write_json
 
 LLAMA3 = {
     "rope_type": "llama3",

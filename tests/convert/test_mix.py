@@ -7,10 +7,10 @@ import llama_cpp
 import pytest
 
 from potluck.models.convert import QUANTS
-from potluck.models.folder import Folder
+from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
-from tests.convert.checkpoints import write_llama
 from tests.support.real_models import convert_folder
+from tests.support.safetensors_models import write_llama
 
 SHAPES = {
     "wide": {"width": 256, "ffn": 32, "layers": 1, "tied": False},

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from potluck.core.errors import BadModelError
 from potluck.core.units import MIB
 from potluck.engine.quantise import quantise
-from potluck.models.convert import Recipe, convert
+from potluck.models.convert import TensorConversion, convert
 from potluck.models.gguf.header import TensorInfo
 
 TENSOR = TensorInfo("t", (32, 8), Type.Q8_0.value)
-RECIPE = Recipe("f", 0, 1024, "F32", head_rows=4)
+RECIPE = TensorConversion("f", 0, 1024, "F32", head_rows=4)
 
 
 def run(tensor, recipe, pieces):
@@ -32,7 +32,7 @@ def test_blocks_equal_the_whole_whatever_the_pieces(piece_bytes):
     data = rows.tobytes()
     pieces = (data[at : at + piece_bytes] for at in range(0, len(data), piece_bytes))
     tensor = TensorInfo("t", rows.shape[::-1], Type.Q8_0.value)
-    actual = run(tensor, Recipe("f", 0, len(data), "F16", head_rows=24), pieces)
+    actual = run(tensor, TensorConversion("f", 0, len(data), "F16", head_rows=24), pieces)
     assert actual == quantise(rows[order].astype(np.float32), tensor.type)
 
 
@@ -42,7 +42,7 @@ def test_a_large_table_takes_little_memory():
     tracemalloc.start()
     try:
         written = sum(
-            map(len, convert(tensor, Recipe("f", 0, 150 * MIB, "BF16"), source, quantise))
+            map(len, convert(tensor, TensorConversion("f", 0, 150 * MIB, "BF16"), source, quantise))
         )
         _, peak = tracemalloc.get_traced_memory()
     finally:
@@ -95,5 +95,7 @@ def test_any_recipe_gives_the_right_size_or_a_clear_error(dims, kind, head_rows,
     tensor = TensorInfo("t", tuple(dims), kind)
     length = 0 if values else 2 * abs(int(np.prod(dims)))
     with contextlib.suppress(BadModelError):
-        data = run(tensor, Recipe("f", 0, length, "F16", head_rows, values), [bytes(length)])
+        data = run(
+            tensor, TensorConversion("f", 0, length, "F16", head_rows, values), [bytes(length)]
+        )
         assert len(data) == tensor.nbytes

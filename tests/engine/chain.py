@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from potluck.engine.stage import EmbeddingRows, Stage, StageOptions
-from potluck.models.folder import Folder
+from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
 from potluck.models.shape import shape_of
 from potluck.models.slicing import embedding_scale, slice_model, write_slice

@@ -10,7 +10,7 @@ from potluck.core.errors import BadModelError
 from potluck.engine.stage import EmbeddingRows, Stage, StageOptions
 from potluck.models.architectures import RULES
 from potluck.models.architectures.rule import Rule
-from potluck.models.folder import Folder, read_range
+from potluck.models.files import Folder, read_range
 from potluck.models.gguf.format import read_header
 from potluck.models.shape import shape_of
 from potluck.models.slicing import embedding_scale, slice_model, write_slice

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from potluck.core.errors import BadModelError, DiskError
-from potluck.models.folder import Folder
+from potluck.models.files import Folder
 from potluck.models.gguf import format
 from potluck.models.gguf.format import read_header, write_gguf
 from potluck.models.gguf.header import Array, Header, Single, TensorInfo

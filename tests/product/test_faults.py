@@ -10,7 +10,7 @@ import psutil
 import pytest
 from gguf import GGUFValueType
 
-from potluck.models.folder import Folder
+from potluck.models.files import Folder
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Single
 from tests.engine.chain import header_of

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.convert.checkpoints import edit_json, write_llama
 from tests.product.browsing import Visitor, button, chromium
 from tests.released import samples
 from tests.released.samples import get, printed, read
 from tests.support.hub import StandInHub
 from tests.support.nodes import Nodes
 from tests.support.random_models import random_model
+from tests.support.safetensors_models import edit_json, write_llama
 
 CONFIG = f"""version = 1
 memory = "700M"

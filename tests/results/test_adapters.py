@@ -18,15 +18,16 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.engine.quantise import quantise
-from potluck.models import patches, peer_server
-from potluck.models.convert import recipe
+from potluck.models import peer_server
+from potluck.models.convert import converter
 from potluck.models.export import export_gguf
 from potluck.models.manifest import decode_manifest
 from potluck.models.names import parse_name
+from potluck.models.store import transfer
 from potluck.node.access import is_within
-from tests.convert.checkpoints import edit_json, write_json, write_llama
 from tests.results.tuned import assert_runs_like, save_adapter, save_model
 from tests.support.libraries import Members, cancel_at, names, pull, tensors_in
+from tests.support.safetensors_models import edit_json, write_json, write_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -78,7 +79,7 @@ def members(tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_equal_pefts(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "_BLOCK_VALUES", 1500)  # So that a matrix has several blocks.
+    monkeypatch.setattr(converter, "_BLOCK_VALUES", 1500)  # So that a matrix has several blocks.
     family, settings = CASES[case]
     model = save_adapter(tmp_path / "tuned", save_model(tmp_path / "base", family), **settings)
     assert_runs_like(to_gguf(f"{tmp_path}/tuned:F32", tmp_path / "out.gguf"), model)
@@ -110,7 +111,7 @@ def test_a_change_far_below_a_quantisation_step_survives(tmp_path):
 
 
 def test_export_holds_no_whole_matrix_and_leaves_nothing_if_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "_MAX_THREADS", 1)
+    monkeypatch.setattr(converter, "_MAX_THREADS", 1)
     write_llama(tmp_path / "base", width=256, ffn=16384)  # 16 MiB a matrix, as float32.
     factors = np.ones((1, 256), np.float32), np.ones((16384, 1), np.float32)
     tuned = write_adapter(tmp_path / "tuned", tmp_path / "base", factors)
@@ -131,9 +132,9 @@ def test_export_holds_no_whole_matrix_and_leaves_nothing_if_stopped(tmp_path, mo
 def test_members_without_the_files_get_the_same_tensors(
     places, adapter, members, hub, tmp_path, monkeypatch
 ):
-    for module in (patches, peer_server):
+    for module in (transfer, peer_server):
         monkeypatch.setattr(module, "CHUNK_BYTES", 700)  # So that chunks straddle the factors.
-    monkeypatch.setattr("potluck.models.transfer.CHUNK_BYTES", 700)
+    monkeypatch.setattr("potluck.models.store.transfer.CHUNK_BYTES", 700)
     expected, name = tensors_in(to_gguf(adapter, tmp_path / "out.gguf")), str(adapter)
     if places.endswith("hub"):
         edit_json(adapter / CONFIG, base_model_name_or_path="org/base", revision=hub.commit)
@@ -235,11 +236,11 @@ def test_an_adapter_opens_no_folder_that_its_caller_could_not(adapter, base, mem
 
 def test_a_members_factors_must_lie_in_the_adapter(adapter, members):
     manifest = members.start("a").resolve(str(adapter))
-    sound = manifest.recipes["blk.0.attn_q.weight"]
+    sound = manifest.conversions["blk.0.attn_q.weight"]
     for change in ({"file": CONFIG}, {"start": 1 << 40}, {"shape": (4, 63)}, {"dtype": "I8"}):
         delta = replace(sound.delta, a=replace(sound.delta.a, **change))
-        recipes = manifest.recipes | {"blk.0.attn_q.weight": replace(sound, delta=delta)}
+        recipes = manifest.conversions | {"blk.0.attn_q.weight": replace(sound, delta=delta)}
         with pytest.raises(BadModelError, match="damaged"):
             decode_manifest(
-                msgspec.msgpack.encode(replace(manifest, recipes=recipes)), manifest.key
+                msgspec.msgpack.encode(replace(manifest, conversions=recipes)), manifest.key
             )

@@ -17,9 +17,9 @@ from potluck.train import export as exporting
 from potluck.train.base import open_base
 from potluck.train.export import export
 from potluck.train.initial import initial_tensor
-from tests.convert.checkpoints import edit_json, write_json
 from tests.results.tuned import TEMPLATE, load_model, logits, save_adapter, save_model
 from tests.support.libraries import Members, cancel_at, pull
+from tests.support.safetensors_models import edit_json, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

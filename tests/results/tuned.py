@@ -4,9 +4,9 @@ import peft
 import torch
 import transformers
 
-from tests.convert.checkpoints import END, write_byte_tokenizer, write_json
 from tests.convert.test_logits import TOKENS, TOLERANCE, random_model
 from tests.support.reference import Reference
+from tests.support.safetensors_models import END, write_byte_tokenizer, write_json
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 

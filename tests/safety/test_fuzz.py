@@ -27,18 +27,18 @@ from potluck.mesh.peers import ConnectionState, PeerEvents, PeerTable
 from potluck.mesh.protocol import Frame, FrameKind, Greeting
 from potluck.mesh.stream import Connection
 from potluck.mesh.transport import Credentials
-from potluck.models import peer_protocol as protocol
 from potluck.models.convert import describe
 from potluck.models.gguf.format import read_header
 from potluck.models.gguf.header import Array
 from potluck.models.library import Library
 from potluck.models.manifest import decode_manifest
 from potluck.models.shape import shape_of
+from potluck.models.store import protocol
 from potluck.node.settings import load_settings
 from potluck.planner.cluster_file import parse_cluster
-from tests.convert.checkpoints import edit_json, write_llama
 from tests.safety.mutation import mutate_bytes, mutate_value
 from tests.support.random_models import random_model
+from tests.support.safetensors_models import edit_json, write_llama
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "100"))
 ROOT = Path(__file__).parents[2]

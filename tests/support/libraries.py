@@ -9,7 +9,7 @@ from gguf import GGUFReader, GGUFValueType
 
 from potluck.core.errors import CancelledError, PotluckError, UnavailableError
 from potluck.engine.quantise import quantise
-from potluck.models.folder import Folder
+from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header, write_gguf
 from potluck.models.gguf.header import Header, Single
 from potluck.models.library import Library

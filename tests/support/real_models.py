@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 
 from potluck.engine.quantise import quantise
 from potluck.models.convert import CONVERTER_VERSION, convert, describe
-from potluck.models.folder import Folder
+from potluck.models.files import Folder
 from potluck.models.gguf.format import write_gguf
 
 _NEEDED = [
@@ -46,7 +46,7 @@ def convert_folder(source: Path, quant: str, path: Path) -> Path:
     conversion = describe(files, quant)
 
     def chunks(tensor):
-        recipe = conversion.recipes[tensor.name]
+        recipe = conversion.conversions[tensor.name]
         pieces = files.stream(recipe.file, recipe.start, recipe.length)
         return convert(tensor, recipe, pieces, quantise)
 

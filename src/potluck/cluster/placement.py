@@ -14,7 +14,7 @@ from potluck.core import memory
 from potluck.core.errors import BusyError, DoesNotFitError
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
-from potluck.models.drafts import DRAFT_CONTEXT
+from potluck.models.catalogue import DRAFT_CONTEXT
 from potluck.planner.prediction import ring_cost
 
 

@@ -204,7 +204,7 @@ class Prefetcher:
             manifest = self._library.manifest(model.key)
             needs = set(slice_model(manifest.header, first, end).needs)
             if missing := sorted(needs - self._library.held(manifest)):
-                self._library.fetch(manifest, missing, report, spare=True)
+                self._library.fetch(manifest, missing, report, prefetch=True)
         except CancelledError:
             pass
         except PotluckError as error:

@@ -25,7 +25,7 @@ from potluck.core.errors import (
 )
 from potluck.core.plan import Constraints, LoadOptions
 from potluck.core.views import Loaded, Progress, ProposalView, Working
-from potluck.models.drafts import check_draft, usual_draft
+from potluck.models.catalogue import check_draft, default_draft
 from potluck.models.library import Library, Manifest, canonical_name
 from potluck.models.names import is_gguf, parse_name
 from potluck.models.shape import shape_of
@@ -162,7 +162,7 @@ class ModelManager:
         return LoadRequest(target, draft, options, pinned=asked is not None)
 
     def _draft(self, target: Manifest, options: LoadOptions, *, download: bool) -> ModelInfo | None:
-        name = options.draft or usual_draft(target.name)
+        name = options.draft or default_draft(target.name)
         if name is None or name.lower() == "none" or not options.speculate:
             return None
         try:

@@ -7,46 +7,45 @@ from pathlib import Path
 from potluck.core.errors import BadModelError, DiskError, ModelNotFoundError
 from potluck.core.units import format_size
 from potluck.core.views import Progress, Report
-from potluck.models import local
-from potluck.models.choice import choose
+from potluck.models import sources
 from potluck.models.convert import convert
-from potluck.models.convert.adapter import Adapted
-from potluck.models.convert.documents import read_range
-from potluck.models.convert.recipe import Quantise
-from potluck.models.folder import Folder
+from potluck.models.convert.adapter import AdaptedFiles
+from potluck.models.convert.converter import Quantise
+from potluck.models.convert.safetensors import read_bytes
+from potluck.models.files import Folder
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.client import settings_from_environment
-from potluck.models.inspection import Original, inspect
-from potluck.models.manifest import Manifest, Source
+from potluck.models.inspection import ModelSource, inspect, select_variant
+from potluck.models.manifest import Manifest, SourceRevision
 from potluck.models.names import ModelName
-from potluck.models.originals import Originals
+from potluck.models.sources import SourceOpener
 
 
 def export_gguf(name: ModelName, path: Path, quantise: Quantise, report: Report) -> Manifest:
     """Whole or not at all. An adapter is merged into its base, and a GGUF model's parts joined."""
     with ExitStack() as stack:
-        originals = Originals(settings_from_environment(), stack)
+        originals = SourceOpener(settings_from_environment(), stack)
         if not name.is_path:
             model = originals.open(name)
-            choice = choose(name, model.files.sizes())
-        elif local.exists(name):
-            found = local.examine(name)
-            model, choice = Original(name, found.revision, Folder(found.folder)), found.choice
+            choice = select_variant(name, model.files.sizes())
+        elif sources.exists(name):
+            found = sources.examine(name)
+            model, choice = ModelSource(name, found.revision, Folder(found.folder)), found.choice
         else:
             raise ModelNotFoundError(f"There is no model at {name.source} here. Check the path.")
         base = None if choice.parts else originals.base_of(model.files)
         manifest = inspect(name, model.revision, choice, model.files, base)
-        files = Adapted(model.files, base.files) if base else model.files
+        files = AdaptedFiles(model.files, base.files) if base else model.files
         done, total = 0, sum(tensor.nbytes for tensor in manifest.header.tensors)
 
         def chunks(tensor: TensorInfo) -> Iterator[bytes]:
             nonlocal done
             extent = manifest.extents[tensor.name]
             pieces = files.stream(extent.file, extent.start, extent.length)
-            if recipe := manifest.recipes.get(tensor.name):
+            if recipe := manifest.conversions.get(tensor.name):
                 factors = (recipe.delta.a, recipe.delta.b) if recipe.delta else ()
-                patch = b"".join(read_range(files, at.file, at.start, at.length) for at in factors)
+                patch = b"".join(read_bytes(files, at.file, at.start, at.length) for at in factors)
                 pieces = convert(tensor, recipe, pieces, quantise, patch)
             for piece in pieces:
                 done += len(piece)
@@ -69,6 +68,9 @@ def export_gguf(name: ModelName, path: Path, quantise: Quantise, report: Report)
     return manifest
 
 
-def _has_changed(model: Original, source: Source) -> bool:
+def _has_changed(model: ModelSource, source: SourceRevision) -> bool:
     files = model.files
-    return isinstance(files, Folder) and local.stamp(files.path, source.files) != model.revision
+    return (
+        isinstance(files, Folder)
+        and sources.fingerprint(files.path, source.files) != model.revision
+    )

@@ -11,17 +11,17 @@ from msgspec.structs import replace
 from potluck.core.errors import BusyError, DiskError, ModelNotFoundError
 from potluck.core.views import Progress, Report
 from potluck.models.gguf.header import TensorInfo
-from potluck.models.holdings import Holdings, has_changed, source_paths
 from potluck.models.hub.client import settings_from_environment
-from potluck.models.local import HubCache
+from potluck.models.hub.repository import HubCache
 from potluck.models.manifest import KEY, Manifest
 from potluck.models.names import canonical_name, parse_name
 from potluck.models.peer_client import PeerClient
-from potluck.models.peer_protocol import Peers
 from potluck.models.peer_server import PeerServer
 from potluck.models.resolver import Resolver
-from potluck.models.store.folders import Entry, Store
-from potluck.models.transfer import Quantise, Transfer
+from potluck.models.store.local_model import LocalModel, has_changed, source_paths
+from potluck.models.store.protocol import Peers
+from potluck.models.store.store import Entry, Store
+from potluck.models.store.transfer import Quantise, Transfer
 from potluck.models.turns import Turns
 
 __all__ = ["Library", "Manifest", "Peers", "StoredModel", "canonical_name"]
@@ -85,7 +85,7 @@ class Library:
         tensors: Iterable[str],
         report: Report,
         *,
-        spare: bool = False,
+        prefetch: bool = False,
         verify: bool = True,
     ) -> None:
         """List the model, and make these tensors readable.
@@ -97,6 +97,7 @@ class Library:
         CancelledError as soon as another fetch of the model, or its removal, waits. They are
         deleted when another fetch has no room, unless one has asked for them meanwhile.
         """
+        spare = prefetch
         known = {tensor.name: tensor for tensor in manifest.header.tensors}
         wanted = [known.get(name) or manifest.tensor(name) for name in dict.fromkeys(tensors)]
         if not wanted:
@@ -201,8 +202,8 @@ class Library:
     def _turns(self, key: str) -> Turns:
         return self._writers.setdefault(key, Turns())
 
-    def _holdings(self, manifest: Manifest) -> Holdings:
-        return Holdings(manifest, self._store, self._cache)
+    def _holdings(self, manifest: Manifest) -> LocalModel:
+        return LocalModel(manifest, self._store, self._cache)
 
     def _describe(self, entry: Entry) -> StoredModel:
         in_place = sum(entry.ready_bytes.get(file, 0) for file in source_paths(entry, self._cache))

@@ -11,9 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.models.convert import CONVERTER_VERSION, Recipe
-from potluck.models.convert.adapter import BASE
-from potluck.models.convert.adapter_config import ADAPTER_WEIGHTS
+from potluck.models.convert import CONVERTER_VERSION, TensorConversion
+from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
 from potluck.models.gguf.header import Header, Single, TensorInfo
 from potluck.models.names import ModelName, is_relative_file, parse_name
 
@@ -31,7 +30,7 @@ class Extent(Struct, frozen=True, order=True):
         return self.start + self.length
 
 
-class Source(Struct, frozen=True):
+class SourceRevision(Struct, frozen=True):
     """One revision of a folder or repository."""
 
     name: str
@@ -52,13 +51,17 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     tags: tuple[str, ...]  # Every `:TAG` that means this model; "" if it is the default.
     files: dict[str, int]  # The size of each file that it is made from.
     extents: dict[str, Extent]  # Each tensor's bytes in those files.
-    recipes: dict[str, Recipe]  # Empty for GGUF files, whose bytes are the tensors already.
-    base: Source | None = None  # An adapter's base model. Extents name its files with BASE first.
+    conversions: dict[
+        str, TensorConversion
+    ]  # Empty for GGUF files, whose bytes are the tensors already.
+    base: SourceRevision | None = (
+        None  # An adapter's base model. Extents name its files with BASE first.
+    )
 
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, SourceRevision]:
         """By what comes before their files' names."""
-        own = {"": Source(self.name, self.revision, self.files)}
-        return own | {BASE: self.base} if self.base else own
+        own = {"": SourceRevision(self.name, self.revision, self.files)}
+        return own | {BASE_PREFIX: self.base} if self.base else own
 
     @property
     def origin(self) -> ModelName:
@@ -77,7 +80,12 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
 
 
 def model_key(
-    origin: ModelName, revision: str, variant: str, *, converted: bool, base: Source | None = None
+    origin: ModelName,
+    revision: str,
+    variant: str,
+    *,
+    converted: bool,
+    base: SourceRevision | None = None,
 ) -> str:
     """`variant` is the quantisation to convert to, or else the first GGUF file."""
     facts = [origin.identity, revision, variant, CONVERTER_VERSION if converted else None]
@@ -102,7 +110,7 @@ def decode_manifest(data: bytes, key: str) -> Manifest:
 
 
 def _is_sound(manifest: Manifest) -> bool:
-    sources, extents, recipes = manifest.sources(), manifest.extents, manifest.recipes
+    sources, extents, recipes = manifest.sources(), manifest.extents, manifest.conversions
     files = {start + f: size for start, s in sources.items() for f, size in s.files.items()}
     tensors = manifest.header.tensors
     variant = manifest.quant if recipes else min(files)
@@ -128,7 +136,7 @@ def _is_sound(manifest: Manifest) -> bool:
     )
 
 
-def _delta_is_sound(recipe: Recipe, tensor: TensorInfo, files: dict[str, int]) -> bool:
+def _delta_is_sound(recipe: TensorConversion, tensor: TensorInfo, files: dict[str, int]) -> bool:
     return recipe.delta is None or (
         recipe.delta.fits(tensor.dims[::-1])
         and all(

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_digest
 
 from potluck.core.errors import ModelNotFoundError, PotluckError, UnavailableError
 from potluck.models.manifest import Manifest, decode_manifest
-from potluck.models.peer_protocol import (
+from potluck.models.store.protocol import (
     Chunk,
     Find,
     GetChunk,

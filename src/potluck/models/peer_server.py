@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from potluck.core.errors import InvalidRequestError, ModelNotFoundError
-from potluck.models.folder import read_range
+from potluck.models.files import read_range
 from potluck.models.gguf.header import Header
-from potluck.models.holdings import Holdings
-from potluck.models.local import HubCache
+from potluck.models.hub.repository import HubCache
 from potluck.models.manifest import Manifest
-from potluck.models.peer_protocol import (
+from potluck.models.resolver import Resolver
+from potluck.models.store.local_model import LocalModel
+from potluck.models.store.protocol import (
     CHUNK_BYTES,
     MAX_REQUEST_BYTES,
     Chunk,
@@ -28,8 +29,7 @@ from potluck.models.peer_protocol import (
     Request,
     Stock,
 )
-from potluck.models.resolver import Resolver
-from potluck.models.store.folders import Store
+from potluck.models.store.store import Store
 
 
 class PeerServer:
@@ -80,7 +80,7 @@ class PeerServer:
         stored = holdings.stored(tensor)
         size = holdings.manifest.extents[tensor.name].length if request.source else tensor.nbytes
         if request.patch:
-            recipe = holdings.manifest.recipes.get(tensor.name)
+            recipe = holdings.manifest.conversions.get(tensor.name)
             size = recipe.delta.length if recipe and recipe.delta else 0
         if not 0 <= request.offset < size:
             raise InvalidRequestError(f"{tensor.name} has no byte {request.offset}.")
@@ -98,11 +98,11 @@ class PeerServer:
             return Chunk(data, xxh3_128_digest(data), stored.digest())
         raise holdings.absent(tensor)
 
-    def _holdings(self, key: str) -> Holdings:
+    def _holdings(self, key: str) -> LocalModel:
         entry = self._store.entry(key)
         if entry is None:
             raise _unknown(key)
-        return Holdings(self._outline(key, entry.folder), self._store, self._cache)
+        return LocalModel(self._outline(key, entry.folder), self._store, self._cache)
 
     def _read_outline(self, key: str, folder: str | None) -> Manifest:
         """A manifest without its vocabulary, light enough to keep between chunks.

@@ -14,21 +14,19 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
-from potluck.models import local
-from potluck.models.choice import Choice, choose
-from potluck.models.convert.adapter_config import is_adapter
-from potluck.models.files import Files
-from potluck.models.folder import Folder
-from potluck.models.holdings import has_changed
+from potluck.models import sources
+from potluck.models.convert.adapter import is_adapter
+from potluck.models.files import Files, Folder
 from potluck.models.hub.client import HubClient, HubSettings
-from potluck.models.hub.repository import HubFiles, list_files, newest_commit
-from potluck.models.inspection import inspect, key_of
+from potluck.models.hub.repository import HubCache, HubFiles, list_files, newest_commit
+from potluck.models.inspection import Variant, inspect, key_of, select_variant
 from potluck.models.manifest import Manifest
 from potluck.models.names import ModelName, parse_name
-from potluck.models.originals import Originals
 from potluck.models.peer_client import PeerClient
-from potluck.models.peer_protocol import Find, Offer
-from potluck.models.store.folders import Entry, Store
+from potluck.models.sources import SourceOpener
+from potluck.models.store.local_model import has_changed
+from potluck.models.store.protocol import Find, Offer
+from potluck.models.store.store import Entry, Store
 
 
 class Resolver:
@@ -36,7 +34,7 @@ class Resolver:
         self._store = store
         self._peers = peers
         self._hub = hub
-        self._cache = local.HubCache(hub.cache)
+        self._cache = HubCache(hub.cache)
 
     def resolve(self, name: ModelName, *, download: bool, refresh: bool) -> Manifest:
         if not download:
@@ -70,7 +68,7 @@ class Resolver:
         name = parse_name(find.name)
         if not find.on_disk:
             entry = next((e for e in self._store.entries() if e.answers_to(name)), None)
-        elif name.is_path and local.looks_like_model(name):
+        elif name.is_path and sources.looks_like_model(name):
             entry = self._store.entry(self._from_our_disk(name).key)
         else:
             entry = None
@@ -97,12 +95,12 @@ class Resolver:
         return None
 
     def from_any_disk(self, name: ModelName) -> Manifest | None:
-        if local.exists(name):
+        if sources.exists(name):
             return self._from_our_disk(name)
         return self._first(name, [o.key for o in self._peers.offers(Find(str(name), on_disk=True))])
 
     def _from_our_disk(self, name: ModelName) -> Manifest:
-        model = local.examine(name)
+        model = sources.examine(name)
         files = Folder(model.folder)
         entry = self._entry(name, model.revision, model.choice, files)
         if entry and entry.folder and (known := self._store.manifest(entry.key)):
@@ -123,7 +121,7 @@ class Resolver:
                 if known := known or self._from_cache(name, client, None):
                     return known
                 raise
-            choice = choose(name, sizes)
+            choice = select_variant(name, sizes)
             # A commit that only edits the model card is no reason to download the weights again.
             may_be_older = not refresh and self._cache.main_commit(name.source) != commit
             if may_be_older and (known := self._from_cache(name, client, choice)):
@@ -131,19 +129,24 @@ class Resolver:
             return self._from_commit(name, client, commit, sizes, choice)
 
     def _from_cache(
-        self, name: ModelName, client: HubClient, wanted: Choice | None
+        self, name: ModelName, client: HubClient, wanted: Variant | None
     ) -> Manifest | None:
         commit = self._cache.main_commit(name.source)
         if commit is not None:
             sizes = self._cache.sizes(name.source, commit)
             with suppress(PotluckError):
-                choice = choose(name, sizes)
+                choice = select_variant(name, sizes)
                 if wanted is None or (choice.quant, choice.parts) == (wanted.quant, wanted.parts):
                     return self._from_commit(name, client, commit, sizes, wanted or choice)
         return None
 
     def _from_commit(
-        self, name: ModelName, client: HubClient, commit: str, sizes: dict[str, int], choice: Choice
+        self,
+        name: ModelName,
+        client: HubClient,
+        commit: str,
+        sizes: dict[str, int],
+        choice: Variant,
     ) -> Manifest:
         cached = self._cache.paths(name.source, commit, sizes)
         with closing(HubFiles(client, commit, sizes, cached)) as files:
@@ -155,14 +158,14 @@ class Resolver:
         self._store.add(manifest)
         return manifest
 
-    def _entry(self, name: ModelName, revision: str, choice: Choice, files: Files) -> Entry | None:
+    def _entry(self, name: ModelName, revision: str, choice: Variant, files: Files) -> Entry | None:
         if choice.parts or not is_adapter(files.sizes()):
             return self._store.entry(key_of(name, revision, choice))
         # An adapter stays with the commit of its base that it was first used with.
         same = (e for e in self._store.entries() if e.key == key_of(name, revision, choice, e.base))
         return next((entry for entry in same if entry.base and not has_changed(entry)), None)
 
-    def _inspect(self, name: ModelName, revision: str, choice: Choice, files: Files) -> Manifest:
+    def _inspect(self, name: ModelName, revision: str, choice: Variant, files: Files) -> Manifest:
         with ExitStack() as stack:
-            base = None if choice.parts else Originals(self._hub, stack).base_of(files)
+            base = None if choice.parts else SourceOpener(self._hub, stack).base_of(files)
             return inspect(name, revision, choice, files, base)

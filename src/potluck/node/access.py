@@ -15,8 +15,8 @@ from potluck.core.errors import ForbiddenError
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.views import ProgressEvent, ProposalView
-from potluck.models.local import may_read
 from potluck.models.names import parse_name
+from potluck.models.sources import may_read
 from potluck.node.home import Home
 from potluck.node.node import Node
 from potluck.node.settings import Settings

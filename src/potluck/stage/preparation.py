@@ -14,7 +14,7 @@ from potluck.core.memory import batch_rows, sequence_slots
 from potluck.core.views import Progress, Report
 from potluck.engine.stage import StageOptions
 from potluck.models.architectures.layout import TABLE
-from potluck.models.drafts import DRAFT_CONTEXT
+from potluck.models.catalogue import DRAFT_CONTEXT
 from potluck.models.library import Library, Manifest
 from potluck.models.names import is_gguf
 from potluck.models.shape import shape_of

@@ -13,17 +13,14 @@ from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.views import Report
-from potluck.models.ancestry import cached_repository
-from potluck.models.convert.adapter import Adapted
-from potluck.models.convert.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter
-from potluck.models.convert.checkpoint import PICKLES, weight_files
-from potluck.models.convert.description import read_weights
-from potluck.models.convert.documents import USE_GGUF, read_json
-from potluck.models.convert.layout import match_slots
+from potluck.models.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdaptedFiles, is_adapter
+from potluck.models.convert.config import map_tensors
+from potluck.models.convert.converter import read_weights
+from potluck.models.convert.safetensors import PICKLES, USE_GGUF, read_json, weight_files
 from potluck.models.hub.client import settings_from_environment
-from potluck.models.inspection import Original
+from potluck.models.inspection import ModelSource
 from potluck.models.names import ModelName, is_gguf, parse_name
-from potluck.models.originals import Originals
+from potluck.models.sources import SourceOpener, cached_repository
 from potluck.train.download import download
 from potluck.train.initial import initial_tensor, tensor_shapes
 from potluck.train.new_config import complete_config
@@ -73,7 +70,7 @@ def open_base(
             f"{name} is a GGUF file or a quantisation, which can't be trained. {_NAME_THE_ORIGINAL}"
         )
     with ExitStack() as stack, _explaining(name):
-        originals = Originals(settings_from_environment(), stack)
+        originals = SourceOpener(settings_from_environment(), stack)
         if from_scratch or _is_config_file(name):
             return _new(originals, name, seed, tokenizer, report)
         if tokenizer:
@@ -100,7 +97,7 @@ def _is_config_file(name: ModelName) -> bool:
     return name.source.lower().endswith(".json") and name.is_path and Path(name.source).is_file()
 
 
-def _trained(originals: Originals, name: ModelName, report: Report) -> BaseModel:
+def _trained(originals: SourceOpener, name: ModelName, report: Report) -> BaseModel:
     model = originals.open(name)
     sizes = model.files.sizes()
     if not any(file.endswith((".safetensors", *PICKLES)) for file in sizes):
@@ -110,8 +107,8 @@ def _trained(originals: Originals, name: ModelName, report: Report) -> BaseModel
             raise BadModelError("it has no weights. To start with random ones, add --from-scratch.")
     under = originals.base_of(model.files)
     # From the headers alone, so that nothing is downloaded of a model that can't be trained.
-    weights = read_weights(Adapted(model.files, under.files) if under else model.files)
-    match_slots(weights.config, weights.stored)
+    weights = read_weights(AdaptedFiles(model.files, under.files) if under else model.files)
+    map_tensors(weights.config, weights.stored)
     folders = [_fetch(originals, each, report, weights=True) for each in (model, under) if each]
     stored = Stored(folders, weights)
     config = read_json(stored.files, "config.json", dict[str, Any])
@@ -131,7 +128,7 @@ def _trained(originals: Originals, name: ModelName, report: Report) -> BaseModel
 
 
 def _new(
-    originals: Originals, name: ModelName, seed: int, tokenizer: str | None, report: Report
+    originals: SourceOpener, name: ModelName, seed: int, tokenizer: str | None, report: Report
 ) -> BaseModel:
     file = Path(name.source).name if _is_config_file(name) else "config.json"
     place = parse_name(f"{Path(name.source).parent}/") if _is_config_file(name) else name
@@ -152,7 +149,7 @@ def _new(
     )
 
 
-def _fetch(originals: Originals, model: Original, report: Report, *, weights: bool) -> Path:
+def _fetch(originals: SourceOpener, model: ModelSource, report: Report, *, weights: bool) -> Path:
     sizes = model.files.sizes()
     wanted = {file for file in _SETTINGS if file in sizes}
     if weights:

@@ -14,13 +14,13 @@ from potluck.core.units import format_size
 from potluck.core.views import Progress, Report
 from potluck.disk import replacing
 from potluck.models.hub.client import HubSettings
-from potluck.models.inspection import Original
-from potluck.models.local import HubCache
+from potluck.models.hub.repository import HubCache
+from potluck.models.inspection import ModelSource
 
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
-def download(model: Original, wanted: Collection[str], hub: HubSettings, report: Report) -> Path:
+def download(model: ModelSource, wanted: Collection[str], hub: HubSettings, report: Report) -> Path:
     """The folder that has the wanted files. A local model has them already."""
     if model.name.is_path:
         return Path(model.name.source)
@@ -69,7 +69,7 @@ def download(model: Original, wanted: Collection[str], hub: HubSettings, report:
 
 
 def _failure(
-    model: Original, file: str, hub: HubSettings, total: int, error: Exception
+    model: ModelSource, file: str, hub: HubSettings, total: int, error: Exception
 ) -> PotluckError:
     if isinstance(error, OSError) and error.errno in _UNWRITABLE:
         return DiskError(

@@ -15,7 +15,7 @@ import torch
 from potluck.core.training import Lora
 from potluck.core.units import GIB
 from potluck.jobs.out import publishing
-from potluck.models.convert.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from potluck.models.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from potluck.models.names import parse_name
 from potluck.train.base import GENERATION_CONFIG, TOKENIZER_FILES, BaseModel
 

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import torch
 
-from potluck.models.convert.adapter import TABLE
-from potluck.models.convert.description import read_text_config
-from potluck.models.convert.layout import shapes_of
+from potluck.models.convert.adapter import EMBEDDING_MATRIX
+from potluck.models.convert.config import shapes_of
+from potluck.models.convert.converter import read_text_config
 
 _BLOCK_VALUES = 1 << 20
 
@@ -48,6 +48,6 @@ def initial_tensor(config: Mapping[str, Any], seed: int, name: str) -> torch.Ten
     for start in range(0, values.size, _BLOCK_VALUES):
         block = values.reshape(-1)[start : start + _BLOCK_VALUES]
         block[:] = random.normal(0, spread, block.size)
-    if name == TABLE and config.get("pad_token_id") is not None:
+    if name == EMBEDDING_MATRIX and config.get("pad_token_id") is not None:
         values[config["pad_token_id"]] = 0
     return torch.from_numpy(values)

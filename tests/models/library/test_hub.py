@@ -15,7 +15,7 @@ from potluck.core.errors import (
 )
 from potluck.core.units import MIB
 from potluck.models.slicing import slice_model
-from potluck.models.tensor_file import MARK_EVERY_BYTES
+from potluck.models.store.tensor_file import MARK_EVERY_BYTES
 from tests.support.libraries import cancel_at, names, pull, split_gguf
 from tests.support.random_models import random_model
 

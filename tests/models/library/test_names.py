@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.core.errors import BadModelError, InvalidRequestError, ModelNotFoundError
-from potluck.models.choice import choose
+from potluck.models.inspection import select_variant
 from potluck.models.names import canonical_name, parse_name
 
 REPOSITORY = [
@@ -71,13 +71,13 @@ def test_a_canonical_name_means_what_the_original_does(text):
     ],
 )
 def test_a_tag_chooses_files(tag, parts):
-    assert list(choose(parse_name(f"org/repo{tag}"), REPOSITORY).parts) == parts
+    assert list(select_variant(parse_name(f"org/repo{tag}"), REPOSITORY).parts) == parts
 
 
 def test_an_unknown_tag_lists_what_there_is():
     with pytest.raises(ModelNotFoundError, match=r"IQ4_XS, Q4_K_M, Q4_K_XL, Q8_0, QWEN3-8B-LONG"):
-        choose(parse_name("org/repo:F16"), REPOSITORY)
+        select_variant(parse_name("org/repo:F16"), REPOSITORY)
     with pytest.raises(ModelNotFoundError, match=r"no quantisation Q3.*Q8_0"):
-        choose(parse_name("org/repo:Q3"), ["config.json", "model.safetensors"])
+        select_variant(parse_name("org/repo:Q3"), ["config.json", "model.safetensors"])
     with pytest.raises(BadModelError, match="neither"):
-        choose(parse_name("org/repo"), ["pytorch_model.bin", "mmproj-F16.gguf"])
+        select_variant(parse_name("org/repo"), ["pytorch_model.bin", "mmproj-F16.gguf"])

@@ -16,10 +16,10 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.units import MIB
-from potluck.models import local
+from potluck.models import sources
 from potluck.models.manifest import Extent
 from potluck.models.peer_client import CHUNKS_IN_FLIGHT
-from potluck.models.peer_protocol import Find, GetChunk, GetManifest
+from potluck.models.store.protocol import Find, GetChunk, GetManifest
 from tests.support.libraries import cancel_at, names, pull
 
 TENSOR = "token_embd.weight"
@@ -32,9 +32,9 @@ def ask(library, request):
 @pytest.fixture
 def only_on_a(members, monkeypatch):
     """Paths exist only for the threads that answer peers, as if on another machine."""
-    exists, main = local.exists, threading.current_thread()
+    exists, main = sources.exists, threading.current_thread()
     monkeypatch.setattr(
-        local, "exists", lambda name: threading.current_thread() != main and exists(name)
+        sources, "exists", lambda name: threading.current_thread() != main and exists(name)
     )
     return members.start("a")
 

@@ -12,7 +12,7 @@ from potluck.core.errors import CancelledError, DiskError, UnavailableError
 from potluck.core.units import GIB
 from potluck.engine.quantise import quantise
 from potluck.models.library import Library
-from potluck.models.store import folders
+from potluck.models.store import store
 from tests.support.libraries import names, pull
 
 TENSOR = "blk.0.attn_q.weight"
@@ -45,7 +45,7 @@ def test_spare_tensors_come_from_peers_and_never_from_the_hub(hub, members, libr
     b = members.start("b")
     hub.requests.clear()
     with pytest.raises(UnavailableError):
-        b.fetch(manifest, names(manifest), quietly, spare=True)
+        b.fetch(manifest, names(manifest), quietly, prefetch=True)
     assert b.held(manifest) == {TENSOR}
     assert pull(b, manifest, [TENSOR]) == expected
     assert hub.requests == []
@@ -62,7 +62,7 @@ def test_a_spare_fetch_gives_way(members, library, rival):
         time.sleep(0.1)
 
     with ThreadPoolExecutor() as pool:
-        spare = pool.submit(b.fetch, manifest, names(manifest), dawdle, spare=True)
+        spare = pool.submit(b.fetch, manifest, names(manifest), dawdle, prefetch=True)
         begun.wait()
         assert pull(b, manifest, [TENSOR]) if rival == "fetch" else b.remove(manifest.key)
         with pytest.raises(CancelledError):
@@ -75,22 +75,22 @@ def test_spare_tensors_make_room_unless_they_have_been_needed(members, library, 
     pull(library, second)
     cap = sum(model.disk_bytes for model in library.models()) - 10_000
     b = members.start("b", cap)
-    b.fetch(first, names(first), quietly, spare=True)
+    b.fetch(first, names(first), quietly, prefetch=True)
     pull(b, first, [TENSOR])
-    b.fetch(first, names(first), quietly, spare=True)
+    b.fetch(first, names(first), quietly, prefetch=True)
     b = members.start("b", cap)
     assert b.held(first) == set(names(first))
     assert pull(b, second) == originals.tensors["safetensors"]
     assert b.held(first) == {TENSOR}
     with pytest.raises(DiskError, match="--disk"):
-        b.fetch(first, names(first), quietly, spare=True)
+        b.fetch(first, names(first), quietly, prefetch=True)
 
 
 def test_a_reserve_stays_free_and_a_larger_one_for_spare_tensors(library, originals, monkeypatch):
     manifest = library.resolve(str(originals.safetensors))
     with_free(monkeypatch, 10 * GIB)
     with pytest.raises(DiskError, match="must stay"):
-        library.fetch(manifest, [TENSOR], quietly, spare=True)
+        library.fetch(manifest, [TENSOR], quietly, prefetch=True)
     assert pull(library, manifest, [TENSOR])
     with_free(monkeypatch, GIB)
     with pytest.raises(DiskError, match="must stay"):
@@ -118,7 +118,7 @@ def test_the_cap_counts_what_a_running_fetch_has_yet_to_write(hub, originals, tm
 
 
 def test_models_that_were_only_looked_at_do_not_pile_up(members, library, monkeypatch):
-    monkeypatch.setattr(folders, "MAX_UNLISTED", 2)
+    monkeypatch.setattr(store, "MAX_UNLISTED", 2)
     pull(library, library.resolve("org/gguf"), [TENSOR])
     keys = [library.resolve(f"org/safetensors:{q}").key for q in ("F16", "F32", "Q8_0", "Q4_0")]
     kept = {path.name for path in (members.root / "a" / "models").iterdir()}

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders
 
 from potluck.train.data import open_dataset
 from potluck.train.rows import IGNORED
-from tests.convert.checkpoints import END, edit_json, write_byte_tokenizer
+from tests.support.safetensors_models import END, edit_json, write_byte_tokenizer
 
 PLAIN = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}\n{% endfor %}"

@@ -11,8 +11,8 @@ from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message
 from potluck.engine.stage import Vocabulary
 from potluck.train.rows import IGNORED
-from tests.convert.checkpoints import END, edit_json, write_json
 from tests.support import real_models
+from tests.support.safetensors_models import END, edit_json, write_json
 from tests.train.data.opening import PLAIN, Opener, chat, epoch, examples, lines
 
 TWO = lines({"messages": chat("q", "x", "r", "y")})

@@ -10,8 +10,8 @@ from potluck.jobs.out import claim
 from potluck.train import protocol
 from potluck.train.leader import lead
 from potluck.train.worker import work
-from tests.convert.checkpoints import write_byte_tokenizer, write_json
 from tests.support.channels import ThreadLeaderContext, node_resources
+from tests.support.safetensors_models import write_byte_tokenizer, write_json
 
 CONFIG = {
     "model_type": "llama",

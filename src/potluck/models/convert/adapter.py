@@ -1,27 +1,160 @@
 """A LoRA adapter and its base model as one checkpoint, as peft would run the two."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Annotated, Any
 
-from msgspec import Struct
+import numpy as np
+from msgspec import Meta, Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from potluck.core.errors import BadModelError
 from potluck.core.training import MAX_RANK
-from potluck.models.convert.adapter_config import (
-    ADAPTER_WEIGHTS,
+from potluck.models.convert.config import ModelConfig
+from potluck.models.convert.safetensors import (
+    ITEM_BYTES,
     MERGE_IT,
-    AdapterConfig,
-    read_adapter_config,
+    TensorLocation,
+    read_json,
+    read_tensors,
+    to_float32,
 )
-from potluck.models.convert.checkpoint import StoredTensor, read_tensors
-from potluck.models.convert.config import Config
-from potluck.models.convert.lora import Delta
 from potluck.models.files import Files
 
-BASE = "base/"  # Before the name of each of the base model's files.
-TABLE = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+# JOINED: adapter_config.json: a PEFT adapter's base model and scales, or why it can't be merged.
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+# Each of these computes something other than W + scale * BA.
+_VARIANTS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "monteclora_config",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+)
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_MAX_PATTERN_CHOICES = 4  # A file's regular expression must not be able to run for long.
+
+_Pattern = Annotated[str, Meta(max_length=200)]
+
+
+class AdapterConfig(Struct, frozen=True):
+    peft_type: str = "LORA"
+    base_model_name_or_path: str | None = None
+    revision: str | None = None  # Of the base model.
+    lora_alpha: float = 8
+    alpha_pattern: Annotated[dict[_Pattern, float], Meta(max_length=4096)] | None = None
+    use_rslora: bool = False
+    modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool = False
+    init_lora_weights: bool | str = True
+
+    def scaler(self) -> Callable[[str, int], float]:
+        """Gives a module's scale, from its name and its rank."""
+        alphas = [(_compile(key), alpha) for key, alpha in (self.alpha_pattern or {}).items()]
+
+        def scale(module: str, rank: int) -> float:
+            alpha = next((a for pattern, a in alphas if pattern.match(module)), self.lora_alpha)
+            return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+        return scale
+
+
+def is_adapter(files: Collection[str]) -> bool:
+    """Where a merged model was saved beside its adapter, that is used."""
+    whole = "model.safetensors" in files or "model.safetensors.index.json" in files
+    return ADAPTER_CONFIG in files and ADAPTER_WEIGHTS in files and not whole
+
+
+def read_adapter_config(files: Files) -> AdapterConfig:
+    config = read_json(files, ADAPTER_CONFIG, AdapterConfig)
+    stated = read_json(files, ADAPTER_CONFIG, dict[str, Any])
+    if config.peft_type.upper() != "LORA":
+        raise BadModelError(f"its peft_type is {config.peft_type[:40]!r}, not LORA. {MERGE_IT}")
+    for key in _VARIANTS:
+        if stated.get(key):
+            raise BadModelError(f"the adapter uses {key}, so it isn't plain LoRA. {MERGE_IT}")
+    if config.init_lora_weights not in _STARTS_THAT_KEEP_THE_BASE:
+        raise BadModelError(
+            f"the adapter was started with {str(config.init_lora_weights)[:40]}, which may have "
+            f"changed its base model's weights. {MERGE_IT}"
+        )
+    return config
+
+
+def _compile(key: str) -> re.Pattern[str]:
+    """As peft matches it: against the end of a module's name."""
+    choices = sum(map(key.count, "*+?{("))
+    try:
+        if choices <= _MAX_PATTERN_CHOICES and not re.search(r"\)[*+{]", key):
+            return re.compile(rf"(.*\.)?({key})$")
+    except (re.error, OverflowError):
+        pass
+    raise BadModelError(f"{key!r} in alpha_pattern is not a simple pattern. {MERGE_IT}")
+
+
+# JOINED: One matrix's low-rank change: where its two factors lie, and their product by rows.
+
+MAX_FACTOR_VALUES = 1 << 26  # The factors of one matrix are held whole.
+
+
+class LoraDelta(Struct, frozen=True):
+    """Adds scale * BA to a matrix, or for an embedding table its transpose."""
+
+    a: TensorLocation
+    b: TensorLocation
+    scale: float
+    transposed: bool = False
+
+    @property
+    def length(self) -> int:
+        """Of its patch: A's bytes and then B's."""
+        return self.a.length + self.b.length
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if not len(shape) == len(self.a.shape) == 2:
+            return False
+        rank, (rows, columns) = self.a.shape[0], shape[::-1] if self.transposed else shape
+        return (
+            0 < rank <= MAX_RANK
+            and rank * (rows + columns) <= MAX_FACTOR_VALUES
+            and (self.a.shape, self.b.shape) == ((rank, columns), (rows, rank))
+            and math.isfinite(self.scale)
+            and all(
+                part.length == math.prod(part.shape) * ITEM_BYTES.get(part.dtype, 0) > 0
+                for part in (self.a, self.b)
+            )
+        )
+
+
+class LoraFactors:
+    def __init__(self, delta: LoraDelta, patch: bytes) -> None:
+        data = memoryview(patch)
+        a = to_float32(data[: delta.a.length], delta.a.dtype).reshape(delta.a.shape)
+        b = to_float32(data[delta.a.length :], delta.b.dtype).reshape(delta.b.shape)
+        self._left, self._right = (a.T, b.T) if delta.transposed else (b, a)
+        self._scale = delta.scale
+
+    def added_to(self, rows: NDArray[np.float32], first: int) -> NDArray[np.float32]:
+        """`rows` are the matrix's from `first` on, in the checkpoint's order."""
+        with np.errstate(all="ignore"):  # Whoever uses the result checks that it is finite.
+            product = self._left[first : first + len(rows)] @ self._right
+            return rows + product * np.float32(self._scale)
+
+
+BASE_PREFIX = "base/"  # Before the name of each of the base model's files.
+EMBEDDING_MATRIX = "model.embed_tokens.weight"
+OUTPUT_MATRIX = "lm_head.weight"
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _WRAPPING = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.(default\.)?")
@@ -38,12 +171,12 @@ _TOKENIZER = (
 class Weights(Struct, frozen=True):
     """By their names in a checkpoint."""
 
-    config: Config
-    stored: dict[str, StoredTensor]
-    deltas: dict[str, Delta] = {}
+    config: ModelConfig
+    stored: dict[str, TensorLocation]
+    deltas: dict[str, LoraDelta] = {}
 
 
-class Adapted:
+class AdaptedFiles:
     """The files of both. A settings file's plain name gives the adapter's, or else the base's."""
 
     def __init__(self, adapter: Files, base: Files) -> None:
@@ -55,7 +188,7 @@ class Adapted:
         if any(name in own for name in _VOCABULARIES):  # It has a whole tokenizer of its own.
             inherited -= set(_TOKENIZER)
         self._places = {name: (base, name) for name in inherited} | own
-        self._places |= {BASE + name: (base, name) for name in sizes[base]}
+        self._places |= {BASE_PREFIX + name: (base, name) for name in sizes[base]}
         self._sizes = {name: sizes[files][file] for name, (files, file) in self._places.items()}
 
     @property
@@ -73,10 +206,10 @@ class Adapted:
 def adapt(base: Weights, adapter: Files) -> Weights:
     """Every tensor of the adapter is used, since one left out would change the answers silently."""
     settings = read_adapter_config(adapter)
-    stored = {name: replace(at, file=BASE + at.file) for name, at in base.stored.items()}
+    stored = {name: replace(at, file=BASE_PREFIX + at.file) for name, at in base.stored.items()}
     config = base.config
-    if config.tied and TABLE in stored:
-        stored.setdefault(HEAD, stored[TABLE])
+    if config.tied and EMBEDDING_MATRIX in stored:
+        stored.setdefault(OUTPUT_MATRIX, stored[EMBEDDING_MATRIX])
     replaced, deltas = _read(adapter, settings, stored)
     if config.tied:
         _share(settings, replaced, deltas)
@@ -88,19 +221,25 @@ def adapt(base: Weights, adapter: Files) -> Weights:
                 f"{list(delta.a.shape)}, don't fit its shape {list(stored[name].shape)}, or their "
                 f"rank is over {MAX_RANK:,}. Check base_model_name_or_path in adapter_config.json."
             )
-    if TABLE in replaced and replaced[TABLE].shape:  # Tokens may have been added.
-        config = replace(config, vocabulary_size=replaced[TABLE].shape[0])
-    if config.tied and stored.get(HEAD) == stored.get(TABLE) and not {HEAD, TABLE} & set(deltas):
-        stored.pop(HEAD, None)
+    if (
+        EMBEDDING_MATRIX in replaced and replaced[EMBEDDING_MATRIX].shape
+    ):  # Tokens may have been added.
+        config = replace(config, vocabulary_size=replaced[EMBEDDING_MATRIX].shape[0])
+    if (
+        config.tied
+        and stored.get(OUTPUT_MATRIX) == stored.get(EMBEDDING_MATRIX)
+        and not {OUTPUT_MATRIX, EMBEDDING_MATRIX} & set(deltas)
+    ):
+        stored.pop(OUTPUT_MATRIX, None)
     return Weights(config, stored, deltas)
 
 
 def _read(
-    adapter: Files, settings: AdapterConfig, stored: Mapping[str, StoredTensor]
-) -> tuple[dict[str, StoredTensor], dict[str, Delta]]:
+    adapter: Files, settings: AdapterConfig, stored: Mapping[str, TensorLocation]
+) -> tuple[dict[str, TensorLocation], dict[str, LoraDelta]]:
     """The tensors that it holds whole, and its changes."""
-    replaced: dict[str, StoredTensor] = {}
-    factors: dict[str, dict[str, StoredTensor]] = {}
+    replaced: dict[str, TensorLocation] = {}
+    factors: dict[str, dict[str, TensorLocation]] = {}
     for key, at in read_tensors(adapter, [ADAPTER_WEIGHTS]).items():
         if ".original_module." in key:  # What a trained copy has taken the place of.
             continue
@@ -122,15 +261,17 @@ def _read(
         if len(pair) < 2 or min(pair["A"].shape, default=0) == 0:
             raise BadModelError(f"the adapter lacks a factor for {module}. Save it again.")
         name, rank = f"{module}.weight", pair["A"].shape[0]
-        deltas[name] = Delta(pair["A"], pair["B"], scale(module, rank), name == TABLE)
+        deltas[name] = LoraDelta(
+            pair["A"], pair["B"], scale(module, rank), name == EMBEDDING_MATRIX
+        )
     return replaced, deltas
 
 
 def _share(
-    settings: AdapterConfig, replaced: dict[str, StoredTensor], deltas: dict[str, Delta]
+    settings: AdapterConfig, replaced: dict[str, TensorLocation], deltas: dict[str, LoraDelta]
 ) -> None:
     """A tied table and head stay one matrix, unless peft has trained a copy of either."""
-    for one, other in ((TABLE, HEAD), (HEAD, TABLE)):
+    for one, other in ((EMBEDDING_MATRIX, OUTPUT_MATRIX), (OUTPUT_MATRIX, EMBEDDING_MATRIX)):
         module = one.removesuffix(".weight")
         copied = any(module.endswith(end) for end in settings.modules_to_save or ())
         if one in replaced and (settings.ensure_weight_tying or not copied):

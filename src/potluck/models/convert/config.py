@@ -1,15 +1,112 @@
 """config.json: which model this is, its sizes, and the GGUF metadata that says the same."""
 
+import math
+from collections.abc import Iterator, Mapping
 from typing import Annotated
 
 from gguf.constants import GGUFValueType
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from potluck.core.errors import BadModelError
-from potluck.models.convert.documents import FETCH_AGAIN, USE_GGUF, read_json
-from potluck.models.convert.rope import Count, Positive, Rope, RopeSettings, translate
+from potluck.models.convert.safetensors import FETCH_AGAIN, USE_GGUF, TensorLocation, read_json
 from potluck.models.files import Files
 from potluck.models.gguf.header import Single, Value
+
+# JOINED: Rotary position scaling, from config.json's terms to libllama's.
+
+Count = Annotated[int, Meta(gt=0, lt=1 << 31)]
+Positive = Annotated[float, Meta(gt=1e-30, lt=1e30)]  # GGUF keeps these as 32-bit floats.
+
+
+class RopeSettings(Struct, frozen=True):
+    """config.json's `rope_parameters`, or its older `rope_scaling`."""
+
+    rope_type: str | None = None
+    type: str | None = None
+    rope_theta: Positive | None = None
+    partial_rotary_factor: float | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    attention_factor: Positive | None = None
+    mscale: Annotated[float, Meta(ge=0, lt=1e6)] | None = None
+    mscale_all_dim: Annotated[float, Meta(ge=0, lt=1e6)] | None = None
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool = True
+
+
+class Rope(Struct, frozen=True):
+    metadata: dict[str, Value]  # Keys lack the architecture's prefix.
+    context_tokens: int
+    divisors: tuple[float, ...] = ()  # One for each frequency: the tensor rope_freqs.
+
+
+def translate(settings: RopeSettings, theta: float, head_dim: int, context_tokens: int) -> Rope:
+    kind = (settings.rope_type or settings.type or "default").lower()
+    metadata: dict[str, Value] = {
+        "rope.freq_base": Single(GGUFValueType.FLOAT32.value, theta),
+        "rope.dimension_count": Single(GGUFValueType.UINT32.value, head_dim),
+    }
+    # Dynamic scaling does nothing until the trained length is passed, and the context ends there.
+    if kind in ("default", "dynamic"):
+        return Rope(metadata, context_tokens)
+    if kind not in ("linear", "yarn", "llama3"):
+        raise BadModelError(f"the rope scaling {kind!r} can't be converted. {USE_GGUF}")
+    original_tokens = settings.original_max_position_embeddings or context_tokens
+    factor = settings.factor
+    if factor is None:
+        raise BadModelError(f"config.json's {kind} rope scaling has no factor. {FETCH_AGAIN}")
+    if kind == "llama3":
+        divisors = _llama3_divisors(settings, factor, theta, head_dim, original_tokens)
+        return Rope(metadata, context_tokens, divisors)
+    metadata["rope.scaling.type"] = Single(GGUFValueType.STRING.value, kind)
+    metadata["rope.scaling.factor"] = Single(GGUFValueType.FLOAT32.value, factor)
+    if kind == "linear":
+        return Rope(metadata, context_tokens)
+    metadata["rope.scaling.original_context_length"] = Single(
+        GGUFValueType.UINT32.value, original_tokens
+    )
+    metadata["rope.scaling.attn_factor"] = Single(
+        GGUFValueType.FLOAT32.value, _yarn_extra_gain(settings, factor)
+    )
+    stretched_tokens = min(int(original_tokens * factor), (1 << 31) - 1)
+    return Rope(metadata, max(context_tokens, stretched_tokens))
+
+
+def _llama3_divisors(
+    settings: RopeSettings, factor: float, theta: float, head_dim: int, original_tokens: int
+) -> tuple[float, ...]:
+    """Pairs that turn often within the original context keep their speed; the slowest lose most."""
+    low, high = settings.low_freq_factor, settings.high_freq_factor
+    divisors = []
+    for pair in range(head_dim // 2):
+        turns = original_tokens * theta ** (-2 * pair / head_dim) / math.tau
+        kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
+        divisors.append(1 / (kept + (1 - kept) / factor))
+    return tuple(divisors)
+
+
+def _yarn_extra_gain(settings: RopeSettings, factor: float) -> float:
+    """libllama applies YaRN's usual gain itself, so the file holds only the ratio to that."""
+    ramp = (settings.beta_fast or 32, settings.beta_slow or 1, settings.truncate)
+    if ramp != (32, 1, True) or factor < 1:
+        raise BadModelError(
+            "libllama runs this architecture's YaRN only with a factor of at least 1 and the usual "
+            "beta_fast, beta_slow and truncate. Remove the rope scaling from config.json to run "
+            "the model at its original length."
+        )
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(factor)
+
+    if settings.attention_factor is not None:
+        return settings.attention_factor / gain(1)
+    if settings.mscale and settings.mscale_all_dim:
+        return gain(settings.mscale) / gain(settings.mscale_all_dim) / gain(1)
+    return 1.0
+
 
 MAX_HEAD_DIM = 1024
 MAX_WIDTH = 1 << 20
@@ -78,7 +175,7 @@ class _Settings(Sizes):
     eos_token_id: int | list[int] | None = None
 
 
-class Config(Struct, frozen=True):
+class ModelConfig(Struct, frozen=True):
     architecture: str  # GGUF's name for it.
     layers: int
     width: int
@@ -121,7 +218,7 @@ class Config(Struct, frozen=True):
         }
 
 
-def read_config(files: Files, model_type: str) -> Config:
+def read_config(files: Files, model_type: str) -> ModelConfig:
     family = _FAMILIES[model_type]
     settings = read_json(files, _NAME, _Settings)
     heads = settings.num_attention_heads
@@ -142,7 +239,7 @@ def read_config(files: Files, model_type: str) -> Config:
     # libllama has no window for these architectures; within one window that changes nothing.
     windowed = model_type == "mistral" or (model_type != "llama" and settings.use_sliding_window)
     window_tokens = settings.sliding_window if windowed else None
-    return Config(
+    return ModelConfig(
         architecture=family.architecture,
         layers=settings.num_hidden_layers,
         width=settings.hidden_size,
@@ -198,3 +295,89 @@ def _rope(settings: _Settings, family: _Family, head_dim: int) -> Rope:
             f"libllama has no llama3 rope scaling for {family.architecture}. Choose another model."
         )
     return rope
+
+
+# JOINED: The tensors that a configuration calls for, under their safetensors and GGUF names.
+
+
+class TensorMapping(Struct, frozen=True):
+    source: str
+    name: str
+    shape: tuple[int, ...]  # torch's order: the row length last.
+    head_rows: int = 0  # See Recipe.
+
+
+def map_tensors(
+    config: ModelConfig, stored: Mapping[str, TensorLocation]
+) -> dict[TensorMapping, TensorLocation]:
+    slots = list(_slots(config, has_output=not config.tied or "lm_head.weight" in stored))
+    check_mappings(slots, stored)
+    return {slot: stored[slot.source] for slot in slots}
+
+
+def shapes_of(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """By their names in a checkpoint."""
+    return {slot.source: slot.shape for slot in _slots(config, has_output=not config.tied)}
+
+
+def check_mappings(slots: list[TensorMapping], stored: Mapping[str, TensorLocation]) -> None:
+    """Every stored tensor is used, since one left out would change the answers silently."""
+    expected = {slot.source for slot in slots}
+    # Old checkpoints also saved the rotary frequencies, which follow from the configuration.
+    extra = [n for n in stored if n not in expected and not n.endswith(".rotary_emb.inv_freq")]
+    if extra:
+        raise BadModelError(
+            f"config.json leaves no place for the tensor {_some(extra)}. {USE_GGUF}"
+        )
+    if missing := [slot.source for slot in slots if slot.source not in stored]:
+        raise BadModelError(f"the weights lack the tensor {_some(missing)}. {FETCH_AGAIN}")
+    for slot in slots:
+        if stored[slot.source].shape != slot.shape:
+            raise BadModelError(
+                f"{slot.source} has the shape {list(stored[slot.source].shape)}, but config.json "
+                f"calls for {list(slot.shape)}. {FETCH_AGAIN}"
+            )
+
+
+def _some(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _slots(config: ModelConfig, has_output: bool) -> Iterator[TensorMapping]:
+    table = (config.vocabulary_size, config.width)
+    yield TensorMapping("model.embed_tokens.weight", "token_embd.weight", table)
+    for layer in range(config.layers):
+        for slot in _layer_slots(config):
+            source, name = f"model.layers.{layer}.{slot.source}", f"blk.{layer}.{slot.name}"
+            yield TensorMapping(source, name, slot.shape, slot.head_rows)
+    yield TensorMapping("model.norm.weight", "output_norm.weight", (config.width,))
+    if has_output:
+        yield TensorMapping("lm_head.weight", "output.weight", table)
+
+
+def _layer_slots(config: ModelConfig) -> Iterator[TensorMapping]:
+    width, ffn = config.width, config.ffn_width
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    # libllama's llama rotates neighbouring rows; its Qwen rotates halves, as transformers does.
+    head_rows = config.head_dim if config.architecture == "llama" else 0
+    qkv_bias = config.attention_bias or config.architecture == "qwen2"
+    yield TensorMapping("input_layernorm.weight", "attn_norm.weight", (width,))
+    yield from linear("self_attn.q_proj", "attn_q", (queries, width), qkv_bias, head_rows)
+    yield from linear("self_attn.k_proj", "attn_k", (keys, width), qkv_bias, head_rows)
+    yield from linear("self_attn.v_proj", "attn_v", (keys, width), qkv_bias)
+    yield from linear("self_attn.o_proj", "attn_output", (width, queries), config.attention_bias)
+    if config.architecture == "qwen3":
+        yield TensorMapping("self_attn.q_norm.weight", "attn_q_norm.weight", (config.head_dim,))
+        yield TensorMapping("self_attn.k_norm.weight", "attn_k_norm.weight", (config.head_dim,))
+    yield TensorMapping("post_attention_layernorm.weight", "ffn_norm.weight", (width,))
+    yield from linear("mlp.gate_proj", "ffn_gate", (ffn, width), config.ffn_bias)
+    yield from linear("mlp.up_proj", "ffn_up", (ffn, width), config.ffn_bias)
+    yield from linear("mlp.down_proj", "ffn_down", (width, ffn), config.ffn_bias)
+
+
+def linear(
+    source: str, name: str, shape: tuple[int, ...], bias: bool, head_rows: int = 0
+) -> Iterator[TensorMapping]:
+    yield TensorMapping(f"{source}.weight", f"{name}.weight", shape, head_rows)
+    if bias:
+        yield TensorMapping(f"{source}.bias", f"{name}.bias", shape[:1], head_rows)

@@ -7,10 +7,10 @@ from gguf.constants import TokenType
 from msgspec import Struct, field
 
 from potluck.core.errors import BadModelError
-from potluck.models.convert import tokenizer_json, tokenizer_model
-from potluck.models.convert.config import Config
-from potluck.models.convert.documents import FETCH_AGAIN, read_optional_json, read_text
-from potluck.models.convert.pieces import AddedToken, Pieces
+from potluck.models.convert import vocabulary
+from potluck.models.convert.config import ModelConfig
+from potluck.models.convert.safetensors import FETCH_AGAIN, read_optional_json, read_text
+from potluck.models.convert.vocabulary import AddedToken, TokenList
 from potluck.models.files import Files
 from potluck.models.gguf.header import Array, Single, Value
 
@@ -43,7 +43,7 @@ class _Generation(Struct):
     bos_token_id: int | None = None
 
 
-class Conventions(Struct, frozen=True):
+class TokenizerConfig(Struct, frozen=True):
     """What a folder says beside its vocabulary. A token is given as its text or its id."""
 
     beginnings: list[str | int | None]  # The first that exists counts.
@@ -53,7 +53,7 @@ class Conventions(Struct, frozen=True):
     templates: dict[str, str]
 
 
-def read_conventions(files: Files) -> Conventions:
+def read_tokenizer_config(files: Files) -> TokenizerConfig:
     """For training, which must agree with `tokenizer_metadata` but takes any kind of tokenizer."""
     settings = read_optional_json(files, "tokenizer_config.json", _Settings)
     older = read_optional_json(files, "special_tokens_map.json", _Settings)
@@ -61,7 +61,7 @@ def read_conventions(files: Files) -> Conventions:
     ends = read_optional_json(files, "generation_config.json", _Generation).eos_token_id
     ends = config.eos_token_id if ends is None else ends
     end_ids: list[int | None] = [*ends] if isinstance(ends, list) else [ends]
-    return Conventions(
+    return TokenizerConfig(
         [_text(settings.bos_token or older.bos_token), config.bos_token_id],
         [_text(settings.eos_token or older.eos_token), *end_ids],
         settings.add_bos_token,
@@ -70,7 +70,7 @@ def read_conventions(files: Files) -> Conventions:
     )
 
 
-def tokenizer_metadata(files: Files, config: Config) -> dict[str, Value]:
+def tokenizer_metadata(files: Files, config: ModelConfig) -> dict[str, Value]:
     settings = read_optional_json(files, "tokenizer_config.json", _Settings)
     pieces = _read_pieces(files, config.vocabulary_size)
     for text, token_id in read_optional_json(files, "added_tokens.json", dict[str, int]).items():
@@ -107,18 +107,20 @@ def tokenizer_metadata(files: Files, config: Config) -> dict[str, Value]:
     return metadata | _template_metadata(files, settings)
 
 
-def _read_pieces(files: Files, rows: int) -> Pieces:
-    if tokenizer_json.NAME in files.sizes():
-        return tokenizer_json.read_tokenizer_json(files, rows)
-    if tokenizer_model.NAME in files.sizes():
-        return tokenizer_model.read_tokenizer_model(files, rows)
+def _read_pieces(files: Files, rows: int) -> TokenList:
+    if vocabulary.TOKENIZER_JSON in files.sizes():
+        return vocabulary.read_tokenizer_json(files, rows)
+    if vocabulary.TOKENIZER_MODEL in files.sizes():
+        return vocabulary.read_tokenizer_model(files, rows)
     raise BadModelError(
         "there is no tokenizer.json or tokenizer.model. Copy the tokenizer's files from the base "
         "model, or use a GGUF repository of this model."
     )
 
 
-def _roles(files: Files, settings: _Settings, config: Config, pieces: Pieces) -> dict[str, int]:
+def _roles(
+    files: Files, settings: _Settings, config: ModelConfig, pieces: TokenList
+) -> dict[str, int]:
     older = read_optional_json(files, "special_tokens_map.json", _Settings)
     generation = read_optional_json(files, "generation_config.json", _Generation)
 

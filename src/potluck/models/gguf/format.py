@@ -15,7 +15,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from potluck.core.errors import BadModelError, DiskError
 from potluck.core.units import KIB, MIB, format_size
 from potluck.disk import replacing
-from potluck.models.files import Files
+from potluck.models.files import Files, require_free
 from potluck.models.gguf.header import (
     NUMBER_CODES,
     STRING_LENGTH,
@@ -26,7 +26,6 @@ from potluck.models.gguf.header import (
     Value,
     bad_key,
 )
-from potluck.models.room import require_free
 
 MAX_HEADER_BYTES = 128 * MIB
 MAX_KEYS = 16_384

@@ -60,7 +60,7 @@ def _path(text: str | Path) -> Path:
     return Path(os.path.expandvars(text)).expanduser()
 
 
-class SetbackError(Exception):
+class TransientError(Exception):
     """A failure that may pass. `wait_s` is set where the server said how long."""
 
     def __init__(self, reason: str, wait_s: float | None = None) -> None:
@@ -68,7 +68,7 @@ class SetbackError(Exception):
         self.wait_s = wait_s
 
 
-class Patience:
+class RetryBudget:
     """Bounds the retries of one step that makes no progress."""
 
     def __init__(self, endpoint: str, retries: int, pulse: Callable[[], None]) -> None:
@@ -77,8 +77,8 @@ class Patience:
         self._pulse = pulse
         self._failures = 0
 
-    def wait_after(self, error: SetbackError | httpx.RequestError) -> None:
-        asked_s = error.wait_s if isinstance(error, SetbackError) else None
+    def wait_after(self, error: TransientError | httpx.RequestError) -> None:
+        asked_s = error.wait_s if isinstance(error, TransientError) else None
         wait_s = max(asked_s or 0, FIRST_DELAY_S * 2**self._failures if self._failures else 0)
         self._failures += 1
         limit = self._retries if asked_s is None else max(self._retries, 8)
@@ -128,7 +128,7 @@ class HubClient:
             if response.next_request is None:
                 raise self._failure(response)
             target = response.next_request.url
-        raise SetbackError("too many redirects")
+        raise TransientError("too many redirects")
 
     def _send(self, url: httpx.URL | str, headers: dict[str, str]) -> httpx.Response:
         try:
@@ -155,15 +155,15 @@ class HubClient:
             raise InvalidRequestError("HF_TOKEN has characters that no token has. Copy it again.")
         return token
 
-    def _failure(self, response: httpx.Response) -> SetbackError | PotluckError:
+    def _failure(self, response: httpx.Response) -> TransientError | PotluckError:
         status = response.status_code
         if status == 429:
             reason = "it limits our rate (429); setting HF_TOKEN raises the limit"
-            return SetbackError(reason, _asked_wait_s(response.headers) or 0.0)
+            return TransientError(reason, _asked_wait_s(response.headers) or 0.0)
         if status >= 500 or status == 408:
-            return SetbackError(f"it answered {status}", _asked_wait_s(response.headers))
+            return TransientError(f"it answered {status}", _asked_wait_s(response.headers))
         if not self._is_hub(response.url) or b"Expires=" in response.url.query:
-            return SetbackError(f"{response.url.host} refused its download link ({status})")
+            return TransientError(f"{response.url.host} refused its download link ({status})")
         if response.headers.get("X-Error-Code") == "GatedRepo":
             return ModelNotFoundError(
                 f"{self.repo} is gated. Accept its terms at {self.settings.endpoint}/{self.repo}, "

@@ -6,7 +6,7 @@ server that ignores ranges sends each file once, not once for each tensor.
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
@@ -17,9 +17,9 @@ from msgspec import Struct
 
 from potluck.core.errors import BadModelError, UnavailableError
 from potluck.core.units import MIB
-from potluck.models.folder import read_range
-from potluck.models.hub.client import HubClient, Patience, SetbackError
-from potluck.models.manifest import REVISION
+from potluck.models.files import read_range
+from potluck.models.hub.client import HubClient, HubSettings, RetryBudget, TransientError
+from potluck.models.manifest import REVISION, Manifest
 from potluck.models.names import is_relative_file
 
 LISTING_RETRIES = 3
@@ -66,7 +66,7 @@ def _api(client: HubClient) -> str:
 
 def _get_json(client: HubClient, url: str, kind: type[T]) -> tuple[T, str | None]:
     """The page, and the address of the next one."""
-    patience = Patience(client.settings.endpoint, LISTING_RETRIES, lambda: None)
+    patience = RetryBudget(client.settings.endpoint, LISTING_RETRIES, lambda: None)
     while True:
         try:
             with closing(client.get(url, {})) as response:
@@ -76,7 +76,7 @@ def _get_json(client: HubClient, url: str, kind: type[T]) -> tuple[T, str | None
                     if len(body) > MAX_PAGE_BYTES:
                         raise _not_a_hub(client)
             return msgspec.json.decode(body, type=kind), response.links.get("next", {}).get("url")
-        except (SetbackError, httpx.RequestError) as error:
+        except (TransientError, httpx.RequestError) as error:
             patience.wait_after(error)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise _not_a_hub(client) from error
@@ -103,7 +103,7 @@ class _Cursor:
     def take(self, most: int) -> bytes:
         piece = self._rest or next(self._pieces, b"")
         if not piece:
-            raise SetbackError(f"{self.file} ended early")
+            raise TransientError(f"{self.file} ended early")
         piece, self._rest = piece[:most], piece[most:]
         self.position += len(piece)
         if self.position == self.end:
@@ -153,10 +153,10 @@ class HubFiles:
         while start < end:
             try:
                 piece = self._seek(name, start, max(end, ahead_to)).take(end - start)
-            except (SetbackError, httpx.RequestError) as error:
+            except (TransientError, httpx.RequestError) as error:
                 self.close()
                 endpoint = self._client.settings.endpoint
-                patience = patience or Patience(endpoint, DOWNLOAD_RETRIES, self._pulse)
+                patience = patience or RetryBudget(endpoint, DOWNLOAD_RETRIES, self._pulse)
                 patience.wait_after(error)
             else:
                 patience = None
@@ -189,4 +189,72 @@ class HubFiles:
         ):
             return _Cursor(name, response, 0, size)
         response.close()
-        raise SetbackError(f"it sent something other than the bytes of {name} that we asked for")
+        raise TransientError(f"it sent something other than the bytes of {name} that we asked for")
+
+
+# JOINED: Those of a manifest's files that the hub has. An adapter's may be in two repositories.
+
+
+class HubReader:
+    """Without `settings`, it has nothing."""
+
+    def __init__(
+        self, manifest: Manifest, settings: HubSettings | None, pulse: Callable[[], None]
+    ) -> None:
+        self._stack = ExitStack()
+        self._places: dict[str, tuple[HubFiles, str]] = {}
+        for prefix, source in manifest.sources().items():
+            if settings and not source.origin.is_path:
+                client = HubClient(settings, source.origin.source)
+                self._stack.callback(client.close)
+                files = HubFiles(client, source.revision, source.files, {}, pulse)
+                self._stack.callback(files.close)
+                self._places |= {prefix + file: (files, file) for file in source.files}
+
+    def has(self, name: str) -> bool:
+        return name in self._places
+
+    def stream(self, name: str, start: int, length: int, ahead_to: int = 0) -> Iterator[bytes]:
+        files, file = self._places[name]
+        return files.stream(file, start, length, ahead_to)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class HubCache(Struct, frozen=True):
+    """The cache that Hugging Face's own tools fill."""
+
+    root: Path
+
+    def main_commit(self, repo: str) -> str | None:
+        try:
+            commit = (self._folder(repo) / "refs" / "main").read_text("ascii").strip()
+        except (OSError, ValueError):
+            return None
+        return commit if REVISION.fullmatch(commit) else None
+
+    def sizes(self, repo: str, commit: str) -> dict[str, int]:
+        snapshot = self._folder(repo) / "snapshots" / commit
+        found = {p.relative_to(snapshot).as_posix(): _file_size(p) for p in snapshot.rglob("*")}
+        return {file: size for file, size in found.items() if size is not None}
+
+    def paths(self, repo: str, commit: str, sizes: Mapping[str, int]) -> dict[str, Path]:
+        """Those of the files that are here in full."""
+        snapshot = self._folder(repo) / "snapshots" / commit
+        return {f: snapshot / f for f, size in sizes.items() if _file_size(snapshot / f) == size}
+
+    def _folder(self, repo: str) -> Path:
+        folder = self.root / f"models--{repo.replace('/', '--')}"
+        with suppress(OSError):
+            if not folder.is_dir():  # The cache keeps the letter case that its user typed.
+                wanted = folder.name.lower()
+                return next((p for p in self.root.iterdir() if p.name.lower() == wanted), folder)
+        return folder
+
+
+def _file_size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size if path.is_file() else None
+    except OSError:
+        return None

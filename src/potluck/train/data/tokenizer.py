@@ -6,15 +6,15 @@ import tokenizers
 
 from potluck.chat.protocol import Templates, check_template
 from potluck.core.errors import BadModelError
-from potluck.models.convert.tokenizer import read_conventions
-from potluck.models.folder import Folder
+from potluck.models.convert.tokenizer import read_tokenizer_config
+from potluck.models.files import Folder
 
 _SLOW_FILES = ("tokenizer.model", "vocab.json")
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        stated = read_conventions(Folder(folder))
+        stated = read_tokenizer_config(Folder(folder))
         self._inner = inner = _load(folder)
         inner.no_padding()
         inner.no_truncation()

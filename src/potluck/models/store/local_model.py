@@ -6,22 +6,24 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from potluck.core.errors import BadModelError, UnavailableError
-from potluck.models.convert.adapter import BASE
-from potluck.models.convert.adapter_config import ADAPTER_WEIGHTS
-from potluck.models.folder import read_range
+from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
+from potluck.models.files import read_range
 from potluck.models.gguf.header import TensorInfo
-from potluck.models.local import HubCache, stamp
-from potluck.models.manifest import Manifest, Source
-from potluck.models.store.folders import Entry, Store
-from potluck.models.tensor_file import TensorFile
+from potluck.models.hub.repository import HubCache
+from potluck.models.manifest import Manifest, SourceRevision
+from potluck.models.sources import fingerprint
+from potluck.models.store.store import Entry, Store
+from potluck.models.store.tensor_file import TensorFile
 
 
 def source_paths(entry: Entry, cache: HubCache) -> dict[str, Path]:
     """Those of a model's original files that this machine has, unchanged."""
-    paths = _paths(Source(entry.name, entry.revision, entry.files), entry.folder, cache)
+    paths = _paths(SourceRevision(entry.name, entry.revision, entry.files), entry.folder, cache)
     if entry.base:
         folder = entry.base.origin.source if entry.folder else None
-        paths |= {BASE + file: path for file, path in _paths(entry.base, folder, cache).items()}
+        paths |= {
+            BASE_PREFIX + file: path for file, path in _paths(entry.base, folder, cache).items()
+        }
     return paths
 
 
@@ -30,20 +32,20 @@ def has_changed(entry: Entry) -> bool:
     if entry.folder is None:
         return False
     base = entry.base if entry.base and entry.base.origin.is_path else None
-    return stamp(Path(entry.folder), entry.files) != entry.revision or (
-        base is not None and stamp(Path(base.origin.source), base.files) != base.revision
+    return fingerprint(Path(entry.folder), entry.files) != entry.revision or (
+        base is not None and fingerprint(Path(base.origin.source), base.files) != base.revision
     )
 
 
-def _paths(source: Source, folder: str | None, cache: HubCache) -> dict[str, Path]:
+def _paths(source: SourceRevision, folder: str | None, cache: HubCache) -> dict[str, Path]:
     if not source.origin.is_path:
         return cache.paths(source.origin.source, source.revision, source.files)
-    if folder is None or stamp(Path(folder), source.files) != source.revision:
+    if folder is None or fingerprint(Path(folder), source.files) != source.revision:
         return {}
     return {file: Path(folder, file) for file in source.files}
 
 
-class Holdings:
+class LocalModel:
     """Short-lived: it sees the original files as they were when it was made."""
 
     def __init__(self, manifest: Manifest, store: Store, cache: HubCache) -> None:
@@ -61,7 +63,7 @@ class Holdings:
         return extent.length == 0 or extent.file in self._sources
 
     def is_in_place(self, tensor: TensorInfo) -> bool:
-        return not self.manifest.recipes and self.has_source(tensor)
+        return not self.manifest.conversions and self.has_source(tensor)
 
     def read_source(self, tensor: TensorInfo, start: int, length: int) -> Iterator[bytes]:
         """Part of the tensor's extent in the original file."""
@@ -74,7 +76,7 @@ class Holdings:
 
     def read_patch(self, tensor: TensorInfo, start: int, length: int) -> bytes:
         """Part of an adapter's two factors for the tensor, as if one followed the other."""
-        delta = self.manifest.recipes[tensor.name].delta
+        delta = self.manifest.conversions[tensor.name].delta
         assert delta and 0 <= start <= start + length <= delta.length
         pieces: list[bytes] = []
         for factor, offset in ((delta.a, start), (delta.b, start - delta.a.length)):

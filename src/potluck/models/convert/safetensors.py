@@ -1,23 +1,86 @@
 """Where each tensor of a safetensors checkpoint lies, from the headers alone."""
 
+import codecs
 import math
-from typing import Annotated
+from typing import Annotated, TypeVar
 
+import msgspec
 import numpy as np
 from msgspec import Meta, Raw, Struct
 from numpy.typing import NDArray
 
 from potluck.core.errors import BadModelError
-from potluck.core.units import KIB, MIB
-from potluck.models.convert.adapter_config import MERGE_IT
-from potluck.models.convert.documents import (
-    FETCH_AGAIN,
-    USE_GGUF,
-    parse_json,
-    read_json,
-    read_range,
-)
+from potluck.core.units import KIB, MIB, format_size
 from potluck.models.files import Files
+
+# JOINED: A checkpoint's small files, read within a bound and however an editor saved them.
+
+T = TypeVar("T")
+
+MAX_SETTINGS_BYTES = 8 * MIB
+USE_GGUF = "Use a GGUF file or repository of this model instead."
+FETCH_AGAIN = "Download or export the model again."
+
+
+def read_bytes(files: Files, name: str, start: int, length: int) -> bytearray:
+    data = bytearray()
+    for piece in files.stream(name, start, length):
+        data += piece
+    return data
+
+
+def read_file(files: Files, name: str, limit_bytes: int) -> bytearray:
+    size = files.sizes().get(name)
+    if size is None:
+        raise BadModelError(f"{name} is missing. {FETCH_AGAIN}")
+    if size > limit_bytes:
+        raise BadModelError(
+            f"{name} is {format_size(size)}, over the limit of {format_size(limit_bytes)}. "
+            + USE_GGUF
+        )
+    return read_bytes(files, name, 0, size) if size else bytearray()
+
+
+def read_text(files: Files, name: str) -> str:
+    try:
+        text = _as_utf8(read_file(files, name, MAX_SETTINGS_BYTES), name).decode()
+    except UnicodeError as error:
+        raise _not_text(name) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(files: Files, name: str, kind: type[T], limit_bytes: int = MAX_SETTINGS_BYTES) -> T:
+    return parse_json(_as_utf8(read_file(files, name, limit_bytes), name), name, kind)
+
+
+def read_optional_json(files: Files, name: str, kind: type[T]) -> T:
+    return read_json(files, name, kind) if name in files.sizes() else kind()
+
+
+def parse_json(data: bytes | bytearray | msgspec.Raw, name: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind, strict=False)  # People write 8192.0 for 8192.
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadModelError(f"{name} can't be read: {error}. {FETCH_AGAIN}") from error
+
+
+def _as_utf8(data: bytearray, name: str) -> bytearray:
+    if data.startswith(codecs.BOM_UTF8):
+        del data[: len(codecs.BOM_UTF8)]
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        try:
+            return bytearray(data.decode("utf-16"), "utf-8")
+        except UnicodeError as error:
+            raise _not_text(name) from error
+    return data
+
+
+def _not_text(name: str) -> BadModelError:
+    return BadModelError(f"{name} is not valid Unicode text. Save it as UTF-8.")
+
+
+MERGE_IT = "Merge it into its base model (peft's merge_and_unload) and use the result."
+
 
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 MAX_HEADER_BYTES = 8 * MIB
@@ -33,7 +96,7 @@ _FIRST_READ_BYTES = 128 * KIB  # Holds nearly any header, so a shard costs the h
 _Size = Annotated[int, Meta(ge=0, lt=1 << 60)]
 
 
-class StoredTensor(Struct, frozen=True):
+class TensorLocation(Struct, frozen=True):
     file: str
     start: int
     length: int
@@ -81,8 +144,8 @@ def weight_files(files: Files) -> list[str]:
     raise BadModelError("there are no safetensors weights here. Check the model's name or path.")
 
 
-def read_tensors(files: Files, shards: list[str]) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
+def read_tensors(files: Files, shards: list[str]) -> dict[str, TensorLocation]:
+    tensors: dict[str, TensorLocation] = {}
     for shard in shards:
         for name, tensor in _read_shard(files, shard).items():
             if name in tensors:
@@ -103,7 +166,7 @@ def to_float32(data: bytes | bytearray | memoryview, dtype: str) -> NDArray[np.f
     return np.frombuffer(data, "<f4" if dtype == "F32" else "<f2").astype(np.float32, copy=False)
 
 
-def _read_shard(files: Files, shard: str) -> dict[str, StoredTensor]:
+def _read_shard(files: Files, shard: str) -> dict[str, TensorLocation]:
     size = files.sizes()[shard]
     header, data_start = _read_header(files, shard, size)
     entries = parse_json(header, f"the header of {shard}", dict[str, Raw])
@@ -123,7 +186,7 @@ def _read_shard(files: Files, shard: str) -> dict[str, StoredTensor]:
             raise BadModelError(f"the size of {name} in {shard} is not its shape's. {FETCH_AGAIN}")
         if data_start + end > size:
             raise _truncated(shard)
-        tensors[name] = StoredTensor(
+        tensors[name] = TensorLocation(
             shard, data_start + begin, end - begin, entry.dtype, entry.shape
         )
     position = data_start
@@ -137,7 +200,7 @@ def _read_shard(files: Files, shard: str) -> dict[str, StoredTensor]:
 def _read_header(files: Files, shard: str, size: int) -> tuple[bytearray, int]:
     if size <= _LENGTH_BYTES:
         raise _truncated(shard)
-    head = read_range(files, shard, 0, min(size, _FIRST_READ_BYTES))
+    head = read_bytes(files, shard, 0, min(size, _FIRST_READ_BYTES))
     if head.startswith(b"version https://git-lfs"):
         raise BadModelError(f"{shard} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     length = int.from_bytes(head[:_LENGTH_BYTES], "little")
@@ -151,7 +214,7 @@ def _read_header(files: Files, shard: str, size: int) -> tuple[bytearray, int]:
     if end > size:
         raise _truncated(shard)
     if end > len(head):
-        head += read_range(files, shard, len(head), end - len(head))
+        head += read_bytes(files, shard, len(head), end - len(head))
     return head[_LENGTH_BYTES:end], end
 
 

@@ -7,33 +7,18 @@
   in use, and nothing needs to be flushed to the platter.
 """
 
-import errno
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128
 
-from potluck.core.errors import DiskError, PotluckError
+from potluck.core.errors import PotluckError
 from potluck.core.units import MIB
-from potluck.models.folder import read_range
+from potluck.models.files import read_range, size_of, writing
 
 DIGEST_BYTES = 16
 MARK_EVERY_BYTES = 4 * MIB
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            advice = "The disk is full. Free some space (`potluck rm` removes a model)"
-        else:
-            advice = f"{error.strerror}. Check the folder's permissions"
-        raise DiskError(
-            f"Can't write {path}. {advice}, or set POTLUCK_HOME to another folder."
-        ) from error
 
 
 class TensorFile:
@@ -60,7 +45,7 @@ class TensorFile:
             self.path.unlink()
 
 
-class Partial:
+class PartialFile:
     """An unfinished file, continued from wherever it stopped. It has one writer at a time."""
 
     def __init__(self, path: Path) -> None:
@@ -114,13 +99,6 @@ class Partial:
         for path in (self._mark_path, self.path):
             with suppress(OSError):
                 path.unlink()
-
-
-def size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
 
 
 def _hash(path: Path, length: int) -> xxh3_128:

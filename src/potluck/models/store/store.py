@@ -26,11 +26,11 @@ from msgspec.structs import replace
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
 from potluck.core.units import MIB
 from potluck.disk import replacing
+from potluck.models.files import require_free, require_under_cap, size_of, writing
 from potluck.models.gguf.header import TensorInfo
-from potluck.models.manifest import KEY, Manifest, Source, decode_manifest
+from potluck.models.manifest import KEY, Manifest, SourceRevision, decode_manifest
 from potluck.models.names import ModelName, parse_name
-from potluck.models.room import require_free, require_under_cap
-from potluck.models.tensor_file import DIGEST_BYTES, TensorFile, size_of, writing
+from potluck.models.store.tensor_file import DIGEST_BYTES, TensorFile
 
 VERSION = 1
 KEEP_UNLISTED_S = 7 * 24 * 3600
@@ -60,7 +60,7 @@ class Entry(Struct, frozen=True):
     added_at: float
     listed: bool  # False while it has only been looked at.
     folder: str | None
-    base: Source | None  # An adapter's. If it is a path, `folder` lets us read that too.
+    base: SourceRevision | None  # An adapter's. If it is a path, `folder` lets us read that too.
 
     def answers_to(self, name: ModelName) -> bool:
         return name.tag in self.tags and parse_name(self.name).identity == name.identity
@@ -304,7 +304,7 @@ def _salvage(entry: Entry, damaged: Path) -> Entry:
 
 def _entry_for(manifest: Manifest, folder: Path | None) -> Entry:
     ready_bytes = dict.fromkeys(manifest.files, 0)
-    if not manifest.recipes:
+    if not manifest.conversions:
         for extent in manifest.extents.values():
             ready_bytes[extent.file] += extent.length
     return Entry(

@@ -1,10 +1,4 @@
-"""Bring some of a model's tensors into the store: from this disk, from peers, then from the hub.
-
-- Bytes go to disk as they arrive, so memory use doesn't depend on a tensor's size, and a stop at
-  any point loses no finished work.
-- A tensor's *source* is its extent in the original file. For GGUF that is the tensor. For
-  safetensors it is spooled beside the tensor, converted, and deleted.
-"""
+"""An adapter's factors for one tensor: from this disk, from a member, or else from the hub."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,17 +16,22 @@ from potluck.core.errors import (
 from potluck.core.units import KIB
 from potluck.core.views import Phase, Progress, Report
 from potluck.models.convert import convert
-from potluck.models.folder import read_range
+from potluck.models.files import read_range, size_of
 from potluck.models.gguf.header import TensorInfo
-from potluck.models.holdings import Holdings
 from potluck.models.hub.client import HubSettings
-from potluck.models.hub.reader import HubReader
+from potluck.models.hub.repository import HubReader
 from potluck.models.manifest import Extent
-from potluck.models.patches import Patches
 from potluck.models.peer_client import PeerClient
-from potluck.models.peer_protocol import CHUNK_BYTES, Chunk, GetChunk
-from potluck.models.store.folders import Store
-from potluck.models.tensor_file import DIGEST_BYTES, Partial, size_of
+from potluck.models.store.local_model import LocalModel
+from potluck.models.store.protocol import CHUNK_BYTES, Chunk, GetChunk
+from potluck.models.store.store import Store
+from potluck.models.store.tensor_file import DIGEST_BYTES, PartialFile
+
+# JOINED: Bring some of a model's tensors into the store: from this disk, from peers, then from the hub.
+# JOINED: - Bytes go to disk as they arrive, so memory use doesn't depend on a tensor's size, and a stop at
+# JOINED:   any point loses no finished work.
+# JOINED: - A tensor's *source* is its extent in the original file. For GGUF that is the tensor. For
+# JOINED:   safetensors it is spooled beside the tensor, converted, and deleted.
 
 Quantise = Callable[[np.ndarray, int], bytes]
 
@@ -46,7 +45,7 @@ class Transfer:
 
     def __init__(
         self,
-        holdings: Holdings,
+        holdings: LocalModel,
         peers: PeerClient,
         hub: HubSettings | None,
         quantise: Quantise,
@@ -102,7 +101,7 @@ class Transfer:
         for tensor in self._missing.values():
             done = size_of(self._partial(tensor, source=False).path)
             needed += tensor.nbytes + DIGEST_BYTES - done
-            if self._manifest.recipes and not self._holdings.has_source(tensor):
+            if self._manifest.conversions and not self._holdings.has_source(tensor):
                 spool = max(spool, self._extent(tensor).length)
         return needed + spool
 
@@ -171,8 +170,8 @@ class Transfer:
             partial.extend(self._shown(tensor, pieces, done, extent.length, "downloading"))
             self._finish_source(tensor, partial, "downloading")
 
-    def _finish_source(self, tensor: TensorInfo, partial: Partial, phase: Phase) -> None:
-        if self._manifest.recipes:
+    def _finish_source(self, tensor: TensorInfo, partial: PartialFile, phase: Phase) -> None:
+        if self._manifest.conversions:
             partial.mark()
             self._convert(tensor, read_range(partial.path, 0, partial.length), phase)
         else:
@@ -181,7 +180,7 @@ class Transfer:
     def _convert(self, tensor: TensorInfo, source: Iterable[bytes], phase: Phase) -> None:
         partial = self._partial(tensor, source=False)
         partial.discard()
-        recipe, patch = self._manifest.recipes[tensor.name], self._patches.read(tensor)
+        recipe, patch = self._manifest.conversions[tensor.name], self._patches.read(tensor)
         pieces = convert(tensor, recipe, source, self._quantise, patch)
         partial.extend(self._shown(tensor, pieces, 0, tensor.nbytes, phase))
         if partial.length != tensor.nbytes:
@@ -191,16 +190,18 @@ class Transfer:
             )
         self._finish(tensor, partial, phase)
 
-    def _finish(self, tensor: TensorInfo, partial: Partial, phase: Phase) -> None:
+    def _finish(self, tensor: TensorInfo, partial: PartialFile, phase: Phase) -> None:
         partial.finish(self._holdings.stored(tensor))
         self._partial(tensor, source=True).discard()
         del self._missing[tensor.name]
         self._finished_bytes += tensor.nbytes
         self._show(phase)
 
-    def _partial(self, tensor: TensorInfo, source: bool) -> Partial:
+    def _partial(self, tensor: TensorInfo, source: bool) -> PartialFile:
         path = self._holdings.stored(tensor).path
-        return Partial(path.with_suffix(".source") if source and self._manifest.recipes else path)
+        return PartialFile(
+            path.with_suffix(".source") if source and self._manifest.conversions else path
+        )
 
     def _extent(self, tensor: TensorInfo) -> Extent:
         return self._manifest.extents[tensor.name]
@@ -247,3 +248,48 @@ def _request_ends(extents: list[Extent], done: dict[Extent, int]) -> dict[Extent
                 ends[extent] = ends[following]
         following = extent
     return ends
+
+
+class Patches:
+    """They are small, so they are held in memory and not kept."""
+
+    def __init__(
+        self, holdings: LocalModel, peers: PeerClient, hub: HubReader, pulse: Callable[[], None]
+    ) -> None:
+        self._holdings = holdings
+        self._manifest = holdings.manifest
+        self._peers = peers
+        self._hub = hub
+        self._pulse = pulse
+        self._holders: list[str] = []
+
+    def read(self, tensor: TensorInfo) -> bytes:
+        delta = self._manifest.conversions[tensor.name].delta
+        if delta is None:
+            return b""
+        if self._holdings.has_adapter():
+            return self._holdings.read_patch(tensor, 0, delta.length)
+        failure: PotluckError = self._holdings.absent(tensor)
+        if not self._holders:
+            stocks = self._peers.stocks(self._manifest.key)
+            self._holders = [peer for peer, stock in stocks.items() if stock.adapter]
+        while self._holders:
+            self._pulse()
+            try:
+                return self._from_peer(self._holders[0], tensor, delta.length)
+            except PotluckError as error:
+                failure = error
+                del self._holders[0]
+        if not self._hub.has(delta.a.file):
+            raise failure
+        parts = (self._hub.stream(at.file, at.start, at.length) for at in (delta.a, delta.b))
+        return b"".join(piece for part in parts for piece in part)
+
+    def _from_peer(self, peer: str, tensor: TensorInfo, length: int) -> bytes:
+        key, offsets = self._manifest.key, range(0, length, CHUNK_BYTES)
+        requests = (GetChunk(key, tensor.name, True, offset, patch=True) for offset in offsets)
+        with closing(self._peers.chunks(peer, requests)) as chunks:
+            patch = b"".join(chunk.data for chunk in chunks)
+        if len(patch) != length:
+            raise UnavailableError("A member sent a chunk of the wrong size. Try again.")
+        return patch

@@ -1,0 +1,389 @@
+"""The vocabulary in SentencePiece's own tokenizer.model, for checkpoints that have no other.
+
+The file is one protocol buffer, of which a few fields matter. Their numbers and defaults are those
+of ModelProto in SentencePiece's sentencepiece_model.proto.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+
+from gguf.constants import GGUFValueType, TokenType
+from msgspec import Raw, Struct, field
+
+from potluck.core.errors import BadModelError
+from potluck.core.units import MIB
+from potluck.models.convert.safetensors import (
+    FETCH_AGAIN,
+    USE_GGUF,
+    parse_json,
+    read_file,
+    read_json,
+)
+from potluck.models.files import Files
+from potluck.models.gguf.header import Array
+
+# JOINED: Which of libllama's tokenizers splits text as a tokenizer.json says to.
+# JOINED: libllama knows splitting rules only by name, and the wrong one degrades answers silently. So a
+# JOINED: definition must equal one listed here, each of which is tested against the tokenizers library.
+
+PipelineStep = dict[str, object]
+
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}")
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class Pipeline(Struct, frozen=True):
+    normalizers: list[PipelineStep]
+    pre_tokenizers: list[PipelineStep]
+    ignore_merges: bool = False  # A word that is in the vocabulary is taken whole.
+
+
+class TokenizerKind(Struct, frozen=True):
+    model: str  # "gpt2" is byte-level BPE, "llama" is SentencePiece, and "bert" is WordPiece.
+    pre: str
+    space_prefix: bool = False
+
+
+def sentencepiece_kind(space_prefix: bool) -> TokenizerKind:
+    return TokenizerKind("llama", "default", space_prefix)
+
+
+def _bytes(use_regex: bool) -> PipelineStep:
+    return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
+
+
+def _regex(pattern: str) -> list[PipelineStep]:
+    split: PipelineStep = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    return [split | {"invert": False}, _bytes(use_regex=False)]
+
+
+def _metaspace(scheme: str) -> list[PipelineStep]:
+    return [{"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}]
+
+
+_DIGITS: PipelineStep = {"type": "Digits", "individual_digits": True}
+_MARK_START: PipelineStep = {"type": "Prepend", "prepend": "▁"}
+_MARK_SPACES: PipelineStep = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+
+_KNOWN = (
+    (Pipeline([], [_bytes(use_regex=True)]), TokenizerKind("gpt2", "gpt-2")),
+    (Pipeline([], [_DIGITS, _bytes(use_regex=True)]), TokenizerKind("gpt2", "smollm")),
+    (Pipeline([], _regex(_LLAMA3), ignore_merges=True), TokenizerKind("gpt2", "llama-bpe")),
+    (Pipeline([], _regex(_LLAMA3)), TokenizerKind("gpt2", "dbrx")),
+    (Pipeline([{"type": "NFC"}], _regex(_QWEN2)), TokenizerKind("gpt2", "qwen2")),
+    (Pipeline([], _regex(_TEKKEN), ignore_merges=True), TokenizerKind("gpt2", "tekken")),
+    (Pipeline([_MARK_START, _MARK_SPACES], []), sentencepiece_kind(True)),
+    (Pipeline([_MARK_SPACES], []), sentencepiece_kind(False)),
+    (Pipeline([], _metaspace("first")), sentencepiece_kind(True)),
+    (Pipeline([], _metaspace("always")), sentencepiece_kind(True)),
+    (Pipeline([], _metaspace("never")), sentencepiece_kind(False)),
+)
+
+
+def recognise(
+    normalizer: PipelineStep | None, pre_tokenizer: PipelineStep | None, ignore_merges: bool
+) -> TokenizerKind:
+    definition = Pipeline(
+        _steps(normalizer, "normalizers"), _steps(pre_tokenizer, "pretokenizers"), ignore_merges
+    )
+    for known, style in _KNOWN:
+        if definition == known:
+            return style
+    raise BadModelError(
+        "tokenizer.json's normalizer and pre_tokenizer are not ones that libllama is known to "
+        f"reproduce. {USE_GGUF}"
+    )
+
+
+def _steps(step: PipelineStep | None, list_key: str) -> list[PipelineStep]:
+    if step is None:
+        return []
+    inner = step.get(list_key)
+    if isinstance(inner, list) and all(isinstance(item, dict) for item in inner):
+        return [_essentials(item) for item in inner]
+    return [_essentials(step)]
+
+
+def _essentials(step: PipelineStep) -> PipelineStep:
+    """Offsets don't affect ids, and old files leave use_regex out."""
+    if step.get("type") != "ByteLevel":
+        return step
+    return {"use_regex": True} | {k: v for k, v in step.items() if k != "trim_offsets"}
+
+
+# JOINED: A vocabulary by token id, whichever file it came from, and the checks that libllama needs.
+
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+
+
+class AddedToken(Struct, frozen=True):
+    content: str
+    special: bool = False
+    id: int = -1
+
+
+class TokenList(Struct):
+    """Lists as long as the embedding table, which is often longer than the vocabulary."""
+
+    style: TokenizerKind
+    texts: list[str]
+    types: list[TokenType]
+    scores: list[float] | None = None  # SentencePiece only.
+    merges: Array | None = None  # Byte-level only.
+    leading_id: int | None = None  # What the file itself says to put before a text.
+
+    @classmethod
+    def empty(cls, style: TokenizerKind, rows: int) -> "TokenList":
+        return cls(style, [""] * rows, [TokenType.UNUSED] * rows)
+
+    def put(self, token_id: int, text: str, kind: TokenType) -> None:
+        if not 0 <= token_id < len(self.texts):
+            raise BadModelError(
+                f"the tokenizer has a token {token_id}, but the model has only "
+                f"{len(self.texts)}. Use the tokenizer that the model was trained with."
+            )
+        self.texts[token_id], self.types[token_id] = text, kind
+
+    def add(self, token_id: int, token: AddedToken) -> None:
+        # Fine-tunes often add a padding token without giving it a row; it can never be used.
+        if token_id >= len(self.texts):
+            return
+        text = token.content
+        if not token.special and self.style.model == "llama":
+            text = text.replace("▁", " ")  # libllama matches and prints these as they stand.
+        self.put(token_id, text, TokenType.CONTROL if token.special else TokenType.USER_DEFINED)
+
+    def finish(self) -> None:
+        """Names the unused rows, and refuses what would make libllama abort."""
+        for token_id, text in enumerate(self.texts):
+            if not text:
+                self.put(token_id, f"[PAD{token_id}]", TokenType.UNUSED)
+        distinct = set(self.texts)
+        if len(distinct) != len(self.texts):
+            raise BadModelError(f"the tokenizer gives one token two ids. {FETCH_AGAIN}")
+        newline = "Ċ"  # As byte-level vocabularies spell it.
+        needed = {"llama": BYTE_TOKENS, "gpt2": {newline}}.get(self.style.model, ())
+        if not distinct.issuperset(needed):
+            raise BadModelError(f"the tokenizer lacks tokens for single bytes. {USE_GGUF}")
+
+
+# JOINED: The vocabulary in a tokenizer.json.
+
+TOKENIZER_JSON = "tokenizer.json"
+MAX_TOKENIZER_BYTES = 64 * MIB
+
+_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+_MERGE = rb"(?:%b|\[\s*%b\s*,\s*%b\s*\])" % (_STRING, _STRING, _STRING)
+_SOME_MERGES = re.compile(rb"[\[,]\s*(%b(?:\s*,\s*%b){0,1023})\s*" % (_MERGE, _MERGE))
+_LIST_END = re.compile(rb"(?:\[\s*)?\]")
+_NEVER_MERGED = -1e9
+
+
+class _Model(Struct):
+    vocab: Raw
+    merges: Raw = Raw(b"[]")
+    type: str = "BPE"
+    unk_token: str | None = None
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+
+
+class _Named(Struct):
+    id: str
+
+
+class _TemplateItem(Struct):
+    special: _Named | None = field(default=None, name="SpecialToken")
+
+
+class _Ids(Struct):
+    ids: list[int]
+
+
+class _PostProcessor(Struct):
+    processors: "list[_PostProcessor]" = field(default_factory=list)
+    single: list[_TemplateItem] = field(default_factory=list)
+    special_tokens: dict[str, _Ids] = field(default_factory=dict)
+
+
+class _File(Struct):
+    model: _Model
+    added_tokens: list[AddedToken] = field(default_factory=list)
+    normalizer: PipelineStep | None = None
+    pre_tokenizer: PipelineStep | None = None
+    post_processor: _PostProcessor | None = None
+
+
+def read_tokenizer_json(files: Files, rows: int) -> TokenList:
+    file = read_json(files, TOKENIZER_JSON, _File, MAX_TOKENIZER_BYTES)
+    model = file.model
+    if model.type != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
+        raise BadModelError(
+            f"{TOKENIZER_JSON} holds a {model.type} model that is not plain BPE. {USE_GGUF}"
+        )
+    style = recognise(file.normalizer, file.pre_tokenizer, model.ignore_merges)
+    sentencepiece = style.model == "llama"
+    if sentencepiece and not model.byte_fallback:
+        raise BadModelError(
+            f"{TOKENIZER_JSON} has no byte fallback, which libllama needs. {USE_GGUF}"
+        )
+
+    pieces = TokenList.empty(style, rows)
+    for text, token_id in parse_json(model.vocab, TOKENIZER_JSON, dict[str, int]).items():
+        is_byte = sentencepiece and text in BYTE_TOKENS
+        pieces.put(token_id, text, TokenType.BYTE if is_byte else TokenType.NORMAL)
+    if sentencepiece:
+        pieces.scores = _scores(pieces.texts, model.merges)
+    else:
+        pieces.merges = _merge_array(model.merges)
+    for token in file.added_tokens:
+        pieces.add(token.id, token)
+    if sentencepiece and model.unk_token and model.unk_token in pieces.texts:
+        pieces.types[pieces.texts.index(model.unk_token)] = TokenType.UNKNOWN
+    pieces.leading_id = _leading_id(file.post_processor or _PostProcessor())
+    return pieces
+
+
+def _merge_batches(merges: Raw) -> Iterator[list[str]]:
+    """Each merge as "left right". Decoded at once, Llama 3's would be 800,000 objects."""
+    text = memoryview(merges)
+    position = 0
+    while found := _SOME_MERGES.match(text, position):
+        batch = parse_json(b"[%b]" % found[1], TOKENIZER_JSON, list[str | tuple[str, str]])
+        yield [merge if isinstance(merge, str) else " ".join(merge) for merge in batch]
+        position = found.end()
+    if not _LIST_END.fullmatch(text, position):
+        raise BadModelError(
+            f"the merges in {TOKENIZER_JSON} are not pairs of tokens. {FETCH_AGAIN}"
+        )
+
+
+def _merge_array(merges: Raw) -> Array:
+    string = GGUFValueType.STRING.value
+    parts = [Array.of(string, batch) for batch in _merge_batches(merges)]
+    return Array(string, sum(part.count for part in parts), b"".join(part.data for part in parts))
+
+
+def _scores(texts: list[str], merges: Raw) -> list[float]:
+    """SentencePiece joins the pair whose result scores best, so an earlier merge scores higher."""
+    ranks: dict[str, int] = {}
+    for batch in _merge_batches(merges):
+        for merge in batch:
+            ranks.setdefault(merge.replace(" ", ""), len(ranks))
+    return [float(-ranks[text]) if text in ranks else _NEVER_MERGED for text in texts]
+
+
+def _leading_id(processor: _PostProcessor) -> int | None:
+    ids: list[int] = []
+    for template in (processor, *processor.processors):
+        for item in template.single:
+            if item.special is None:
+                break
+            ids += template.special_tokens.get(item.special.id, _Ids([])).ids
+    if len(ids) > 1:
+        raise BadModelError(f"{TOKENIZER_JSON} starts every text with several tokens. {USE_GGUF}")
+    return ids[0] if ids else None
+
+
+TOKENIZER_MODEL = "tokenizer.model"
+MAX_MODEL_BYTES = 16 * MIB
+
+_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
+_TEXT, _SCORE, _KIND = 1, 2, 3
+_ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
+_CHARACTER_MAP, _SPACE_PREFIX, _SQUEEZE_SPACES, _ESCAPE_SPACES = 2, 3, 4, 5
+_BPE = 2
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def read_tokenizer_model(files: Files, rows: int) -> TokenList:
+    data = bytes(read_file(files, TOKENIZER_MODEL, MAX_MODEL_BYTES))
+    try:
+        return _pieces(data, rows)
+    except (ValueError, LookupError, struct.error) as error:
+        raise BadModelError(
+            f"{TOKENIZER_MODEL} is not a whole SentencePiece model. {FETCH_AGAIN}"
+        ) from error
+
+
+def _pieces(data: bytes, rows: int) -> TokenList:
+    specs = {number: value for number, value in _fields(data) if number in (_TRAINER, _NORMALIZER)}
+    trainer, normalizer = dict(_fields(specs[_TRAINER])), dict(_fields(specs[_NORMALIZER]))
+    if (
+        trainer.get(_ALGORITHM) != _BPE
+        or not trainer.get(_BYTE_FALLBACK)
+        or trainer.get(_SPACE_AS_SUFFIX)
+        or normalizer.get(_CHARACTER_MAP)
+        or normalizer.get(_SQUEEZE_SPACES, True)
+        or not normalizer.get(_ESCAPE_SPACES, True)
+    ):
+        raise BadModelError(
+            f"{TOKENIZER_MODEL} is not BPE with byte fallback on unnormalised text, which is the kind that "
+            f"libllama reproduces. {USE_GGUF}"
+        )
+    pieces = TokenList.empty(sentencepiece_kind(bool(normalizer.get(_SPACE_PREFIX, True))), rows)
+    pieces.scores = [0.0] * rows
+    entries = (dict(_fields(value)) for number, value in _fields(data) if number == _PIECE)
+    for token_id, entry in enumerate(entries):
+        text = _as_bytes(entry[_TEXT]).decode()
+        kind = TokenType(_as_int(entry.get(_KIND, TokenType.NORMAL)))  # GGUF numbers them alike.
+        if kind == TokenType.USER_DEFINED:
+            text = text.replace("▁", " ")
+        pieces.put(token_id, text, kind)
+        (pieces.scores[token_id],) = struct.unpack("<f", _as_bytes(entry.get(_SCORE, bytes(4))))
+        if kind == TokenType.CONTROL and text == "<s>":
+            pieces.leading_id = token_id
+    return pieces
+
+
+def _fields(message: int | bytes) -> Iterator[tuple[int, int | bytes]]:
+    data, position = _as_bytes(message), 0
+    while position < len(data):
+        key, position = _varint(data, position)
+        number, encoding = divmod(key, 8)
+        if encoding == _VARINT:
+            value, position = _varint(data, position)
+            yield number, value
+            continue
+        if encoding == _DELIMITED:
+            length, position = _varint(data, position)
+        else:
+            length = _FIXED_BYTES[encoding]
+        if position + length > len(data):
+            raise ValueError("a field runs past the end")
+        yield number, data[position : position + length]
+        position += length
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        byte = data[position + index]
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError("a number has more than 64 bits")
+
+
+def _as_bytes(value: int | bytes) -> bytes:
+    if isinstance(value, int):
+        raise ValueError("a number stands where bytes belong")
+    return value
+
+
+def _as_int(value: int | bytes) -> int:
+    if isinstance(value, bytes):
+        raise ValueError("bytes stand where a number belongs")
+    return value
