@@ -51,9 +51,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     tags: tuple[str, ...]  # Every `:TAG` that means this model; "" if it is the default.
     files: dict[str, int]  # The size of each file that it is made from.
     extents: dict[str, Extent]  # Each tensor's bytes in those files.
-    conversions: dict[
-        str, TensorConversion
-    ]  # Empty for GGUF files, whose bytes are the tensors already.
+    # Empty for GGUF files, whose bytes are the tensors already.
+    conversions: dict[str, TensorConversion] = msgspec.field(name="recipes")
     base: SourceRevision | None = (
         None  # An adapter's base model. Extents name its files with BASE first.
     )
