@@ -8,9 +8,9 @@ import pytest
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
-from tests.embedding.models import CLS, LAST, MEAN, encoder_of, random_embedder
 from tests.engine.chain import tokens_of
 from tests.engine.test_memory import estimate
+from tests.support.embedding_models import CLS, LAST, MEAN, encoder_of, random_embedder
 
 # The architecture, its pooling, further keys, and whether an input is read in one pass.
 KINDS = {

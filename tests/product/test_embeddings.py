@@ -8,8 +8,8 @@ import ollama
 import openai
 import pytest
 
-from tests.embedding.models import MINILM, encoder_of, minilm_folder
 from tests.product.asking import ask, client, eventually, load, placements
+from tests.support.embedding_models import MINILM, encoder_of, minilm_folder
 from tests.support.nodes import Nodes
 from tests.support.real_models import convert_folder
 

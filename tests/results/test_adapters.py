@@ -18,12 +18,11 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.engine.quantise import quantise
-from potluck.models import peer_server
 from potluck.models.convert import converter
 from potluck.models.export import export_gguf
 from potluck.models.manifest import decode_manifest
 from potluck.models.names import parse_name
-from potluck.models.store import transfer
+from potluck.models.store import peers, transfer
 from potluck.node.access import is_within
 from tests.results.tuned import assert_runs_like, save_adapter, save_model
 from tests.support.libraries import Members, cancel_at, names, pull, tensors_in
@@ -132,9 +131,8 @@ def test_export_holds_no_whole_matrix_and_leaves_nothing_if_stopped(tmp_path, mo
 def test_members_without_the_files_get_the_same_tensors(
     places, adapter, members, hub, tmp_path, monkeypatch
 ):
-    for module in (transfer, peer_server):
+    for module in (transfer, peers):
         monkeypatch.setattr(module, "CHUNK_BYTES", 700)  # So that chunks straddle the factors.
-    monkeypatch.setattr("potluck.models.store.transfer.CHUNK_BYTES", 700)
     expected, name = tensors_in(to_gguf(adapter, tmp_path / "out.gguf")), str(adapter)
     if places.endswith("hub"):
         edit_json(adapter / CONFIG, base_model_name_or_path="org/base", revision=hub.commit)
@@ -239,8 +237,8 @@ def test_a_members_factors_must_lie_in_the_adapter(adapter, members):
     sound = manifest.conversions["blk.0.attn_q.weight"]
     for change in ({"file": CONFIG}, {"start": 1 << 40}, {"shape": (4, 63)}, {"dtype": "I8"}):
         delta = replace(sound.delta, a=replace(sound.delta.a, **change))
-        recipes = manifest.conversions | {"blk.0.attn_q.weight": replace(sound, delta=delta)}
+        conversions = manifest.conversions | {"blk.0.attn_q.weight": replace(sound, delta=delta)}
         with pytest.raises(BadModelError, match="damaged"):
             decode_manifest(
-                msgspec.msgpack.encode(replace(manifest, conversions=recipes)), manifest.key
+                msgspec.msgpack.encode(replace(manifest, conversions=conversions)), manifest.key
             )

@@ -4,7 +4,7 @@ import peft
 import torch
 import transformers
 
-from tests.convert.test_logits import TOKENS, TOLERANCE, random_model
+from tests.models.convert.test_logits import TOKENS, TOLERANCE, random_model
 from tests.support.reference import Reference
 from tests.support.safetensors_models import END, write_byte_tokenizer, write_json
 

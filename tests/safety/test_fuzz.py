@@ -11,6 +11,7 @@ import os
 import random
 import struct
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +20,6 @@ import pytest
 import sentencepiece
 
 from potluck.core.errors import PotluckError
-from potluck.engine.quantise import quantise
 from potluck.mesh import protocol as frames
 from potluck.mesh.addresses import Address, parse_bind
 from potluck.mesh.identity import IDENTITY_FILE, Invitation, load_identity
@@ -30,13 +30,13 @@ from potluck.mesh.transport import Credentials
 from potluck.models.convert import describe
 from potluck.models.gguf.format import read_header
 from potluck.models.gguf.header import Array
-from potluck.models.library import Library
 from potluck.models.manifest import decode_manifest
 from potluck.models.shape import shape_of
 from potluck.models.store import protocol
 from potluck.node.settings import load_settings
 from potluck.planner.cluster_file import parse_cluster
 from tests.safety.mutation import mutate_bytes, mutate_value
+from tests.support.libraries import Members
 from tests.support.random_models import random_model
 from tests.support.safetensors_models import edit_json, write_llama
 
@@ -168,17 +168,20 @@ def test_sentencepiece(checkpoint):
 
 
 def test_the_peer_protocol(gguf, tmp_path):
-    library = Library(tmp_path, quantise, SimpleNamespace(ids=list))
-    manifest = library.resolve(str(gguf))
+    members = Members(tmp_path)
+    manifest = members.start("a").resolve(str(gguf))
     key, tensor = manifest.key, manifest.header.tensors[0].name
-    requests = [
-        protocol.Find(str(gguf), False),
-        protocol.GetStock(key),
-        protocol.GetChunk(key, tensor, True, 0),
-        protocol.Recheck(key, tensor),
-    ]
-    fuzz(library.answer, *map(msgspec.msgpack.encode, requests), codec=msgspec.msgpack)
-    reply = library.answer(msgspec.msgpack.encode(protocol.GetManifest(key)))
+    for method, request in [
+        (protocol.FIND_MODEL, protocol.FindRequest(str(gguf), False)),
+        (protocol.GET_AVAILABILITY, key),
+        (protocol.GET_CHUNK, protocol.ChunkRequest(key, tensor, "source", 0)),
+        (protocol.VERIFY_TENSOR, protocol.VerifyRequest(key, tensor)),
+        (protocol.GET_MANIFEST, key),
+    ]:
+        respond = partial(members.respond, "a", method)
+        fuzz(respond, msgspec.msgpack.encode(request), codec=msgspec.msgpack)
+    response = members.respond("a", protocol.GET_MANIFEST, msgspec.msgpack.encode(key))
+    reply = msgspec.msgpack.decode(response, type=bytes)
     fuzz(lambda data: use(decode_manifest(data, key).header), reply, codec=msgspec.msgpack)
 
 

@@ -9,9 +9,9 @@ from potluck.core.requests import Generation
 from potluck.core.timing import RingCost
 from potluck.process.supervisor import ChildProcess, Liveness
 from potluck.stage import protocol
-from tests.embedding.models import LAST, random_embedder
 from tests.engine.chain import options
 from tests.engine.child import run
+from tests.support.embedding_models import LAST, random_embedder
 
 COST = RingCost(())
 

@@ -1,7 +1,9 @@
 """Libraries that are each other's peers in one process, and models for them to hold."""
 
+import dataclasses
 import json
 import struct
+import threading
 
 import msgspec
 import numpy as np
@@ -9,46 +11,71 @@ from gguf import GGUFReader, GGUFValueType
 
 from potluck.core.errors import CancelledError, PotluckError, UnavailableError
 from potluck.engine.quantise import quantise
+from potluck.mesh.rpc import Rpc
 from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header, write_gguf
 from potluck.models.gguf.header import Header, Single
 from potluck.models.library import Library
+from potluck.models.store.protocol import GET_CHUNK
+from potluck.threads import BACKGROUND
+
+_COUNTING = threading.Lock()
 
 
 class Members:
-    """`tamper(peer, request, reply)` may change a reply or raise."""
+    """`tamper(method, response)` may change an encoded response, or raise."""
 
     def __init__(self, root):
         self.root = root
-        self.libraries = {}
+        self.networks = {}
         self.down = set()
         self.chunk_bytes = 0
-        self.tamper = lambda peer, request, reply: reply
+        self.tamper = lambda method, response: response
 
     def start(self, name, cap_bytes=None):
         """Starting a name again is a restart on the same store."""
-        self.libraries[name] = Library(self.root / name, quantise, _Link(self, name), cap_bytes)
-        return self.libraries[name]
+        network = _Network(self, name)
+        library = Library(self.root / name, quantise, network, cap_bytes)
+        self.networks[name] = network
+        return library
+
+    def respond(self, name, method, payload):
+        """Hands any bytes to a member's own RPC server, and returns the encoded response."""
+        raw = dataclasses.replace(method, response=msgspec.Raw)
+        try:
+            return bytes(self.networks[name].rpc.call(None, raw, msgspec.Raw(payload)).result())
+        except PotluckError as error:
+            # The server turns a handler's crash into the base class, and logs it.
+            assert type(error) is not PotluckError, error
+            raise
 
 
-class _Link:
+class _Network:
+    """Stands in for one member's mesh, so that responses can be lost or damaged."""
+
     def __init__(self, members, name):
         self.members, self.name = members, name
+        self.rpc = Rpc()
+        self.serve_blocking = self.rpc.serve_blocking
 
-    def ids(self):
-        return [name for name in self.members.libraries if name != self.name]
+    def peers(self):
+        return [name for name in self.members.networks if name != self.name]
 
-    def ask(self, peer, request):
-        if peer in self.members.down:
+    def call(self, peer, method, request):
+        return BACKGROUND.submit(lambda: self._round_trip(peer, method, request))
+
+    def _round_trip(self, peer, method, request):
+        members = self.members
+        if peer in members.down:
             raise UnavailableError(f"{peer} is down.")
+        response = members.respond(peer, method, msgspec.msgpack.encode(request))
+        if method == GET_CHUNK:
+            with _COUNTING:
+                members.chunk_bytes += len(response)
         try:
-            reply = self.members.libraries[peer].answer(request)
-        except PotluckError as error:
-            raise error.failure().error() from None
-        decoded = msgspec.msgpack.decode(request)
-        if decoded["type"] == "GetChunk":
-            self.members.chunk_bytes += len(reply)
-        return self.members.tamper(peer, decoded, reply)
+            return msgspec.msgpack.decode(members.tamper(method, response), type=method.response)
+        except msgspec.DecodeError as error:
+            raise UnavailableError(f"{peer}'s response can't be read.") from error
 
 
 def names(manifest):
@@ -59,7 +86,8 @@ def pull(library, manifest, tensors=None):
     """Fetches the tensors (all by default) and returns their bytes by name."""
     tensors = names(manifest) if tensors is None else list(tensors)
     library.fetch(manifest, tensors, lambda progress: None)
-    return {name: b"".join(library.read(manifest, name)) for name in tensors}
+    read = library.reader(manifest)
+    return {name: b"".join(read(name)) for name in tensors}
 
 
 def cancel_at(done_bytes):
@@ -95,7 +123,7 @@ def split_gguf(whole, folder, stem, count):
 
 
 def random_safetensors(folder, layers=6, width=256):
-    """A llama checkpoint with a byte-level tokenizer."""
+    """A llama model with a byte-level tokenizer."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [chr(code) for code in [*printable, *range(256, 324)]] + ["ab", "<|end|>"]
     shapes = {"model.embed_tokens.weight": (len(tokens), width), "model.norm.weight": (width,)}

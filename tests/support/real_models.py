@@ -43,12 +43,12 @@ def gguf_path(size: str, quant: str) -> Path:
 def convert_folder(source: Path, quant: str, path: Path) -> Path:
     """Writes a folder of safetensors as one whole GGUF file, atomically."""
     files = Folder(source)
-    conversion = describe(files, quant)
+    plan = describe(files, quant)
 
     def chunks(tensor):
-        recipe = conversion.conversions[tensor.name]
-        pieces = files.stream(recipe.file, recipe.start, recipe.length)
-        return convert(tensor, recipe, pieces, quantise)
+        conversion = plan.conversions[tensor.name]
+        source = files.stream(conversion.file, conversion.start, conversion.length)
+        return convert(tensor, conversion, source, quantise)
 
-    write_gguf(path, conversion.header, chunks)
+    write_gguf(path, plan.header, chunks)
     return path

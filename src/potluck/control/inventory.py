@@ -5,12 +5,12 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 
 from potluck.cluster import describe, health
 from potluck.cluster.state import Cluster, Holding, ModelRef
-from potluck.control.protocol import REMOVE, STORE
+from potluck.control.protocol import REMOVE
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, PotluckError
 from potluck.core.views import Progress, Pulled, Working
@@ -21,19 +21,6 @@ from potluck.models.library import Library, Manifest, StoredModel, canonical_nam
 from potluck.models.shape import shape_of
 from potluck.models.slicing import slice_model
 from potluck.threads import BACKGROUND, in_thread
-
-
-class MeshPeers:
-    """The library's way to other members' stores."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-
-    def ids(self) -> Sequence[str]:
-        return list(self._mesh.peers())
-
-    def ask(self, peer: str, request: bytes) -> bytes:
-        return self._mesh.call(peer, STORE, request).result()
 
 
 class Inventory:
@@ -53,7 +40,6 @@ class Inventory:
         self._counting = threading.Lock()
         self._mesh = mesh
         mesh.serve(REMOVE, self._serve_remove)
-        mesh.serve_blocking(STORE, library.answer)
 
     def refresh(self) -> None:
         """Call after the store changes. Blocks on the disk."""

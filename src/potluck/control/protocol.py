@@ -10,4 +10,3 @@ LOAD = Method[LoadRequest, tuple[Deployment, ...]](
 )
 UNLOAD = Method[str, Deployment]("unload", str, Deployment, timeout_s=120)
 REMOVE = Method[str, int]("remove", str, int, timeout_s=60)
-STORE = Method[bytes, bytes]("store", bytes, bytes, timeout_s=120, bulk=True)

@@ -1,4 +1,4 @@
-"""A few good models to begin with, smallest first. Each can be split, and none is gated."""
+"""The models that Potluck suggests: to begin with, and as drafts for larger ones."""
 
 import re
 
@@ -10,16 +10,19 @@ from potluck.models.shape import shape_of
 
 
 class Suggestion(Struct, frozen=True):
+    """A model that the dashboard offers to a new user."""
+
     name: str
     title: str
     about: str
     architecture: str
-    rough_bytes: int  # Shown until the model's own header has been read.
+    rough_bytes: int  # This is shown until the model's own header has been read.
 
 
 _MB = 10**6
 _GB = 10**9
 
+# The smallest comes first. Each can be split, and none is gated.
 CATALOGUE = (
     Suggestion(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -87,36 +90,36 @@ CATALOGUE = (
 )
 
 
-# JOINED: Small models that can draft for large ones.
+DRAFT_CONTEXT = 4096  # Past this length, draft tokens come only from the request's own text.
 
-DRAFT_CONTEXT = 4096  # Past this length only the request's own text drafts.
-
-# By the large model's name. Each draft is under a tenth of its size, and isn't gated.
-_USUAL = {
+# The keys match the large model's name. Each draft is under a tenth of its size, and isn't gated.
+_DEFAULT_DRAFTS = {
     r"SmolLM2-1\.7B-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     r"Qwen2\.5-(7|14|32|72)B-Instruct": "Qwen/Qwen2.5-0.5B-Instruct",
     r"Qwen2\.5-Coder-(7|14|32)B-Instruct": "Qwen/Qwen2.5-Coder-0.5B-Instruct",
     r"Qwen3-(8B|14B|32B)": "Qwen/Qwen3-0.6B",
 }
 _TOKENS = "tokenizer.ggml.tokens"
-_LEAST_SHARED = 0.98  # One family's models differ in their padding and a few control tokens.
+_MIN_SHARED_TOKENS = 0.98  # One family's models differ in padding and a few control tokens.
 
 
 def default_draft(name: str) -> str | None:
-    matches = (draft for key, draft in _USUAL.items() if re.search(key, name, re.IGNORECASE))
+    matches = (
+        draft for key, draft in _DEFAULT_DRAFTS.items() if re.search(key, name, re.IGNORECASE)
+    )
     return next(matches, None)
 
 
 def check_draft(target: Header, draft: Header, name: str) -> None:
     theirs, ours = draft.get_list(_TOKENS), target.get_list(_TOKENS)
     shared = sum(a == b for a, b in zip(theirs, ours, strict=False))
-    if shared < _LEAST_SHARED * max(len(theirs), len(ours)):
+    if shared < _MIN_SHARED_TOKENS * max(len(theirs), len(ours)):
         raise InvalidRequestError(
             f"{name} has another vocabulary, so it can't draft for this model. Choose a small "
             "model of the same family, or --draft none."
         )
     if shape_of(target).recurrent or shape_of(draft).recurrent:
         raise InvalidRequestError(
-            "Recurrent layers can't take back a wrong guess, so such a model can neither draft "
-            "nor have a draft. Use --draft none."
+            "Recurrent layers can't take back a rejected draft token, so such a model can neither "
+            "draft nor have a draft. Use --draft none."
         )

@@ -1,4 +1,4 @@
-"""A model as one GGUF file, converted on the way from its original files, without the store."""
+"""A model as one GGUF file, converted on the way from its source files, without the store."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -8,9 +8,8 @@ from potluck.core.errors import BadModelError, DiskError, ModelNotFoundError
 from potluck.core.units import format_size
 from potluck.core.views import Progress, Report
 from potluck.models import sources
-from potluck.models.convert import convert
+from potluck.models.convert import Quantise, convert
 from potluck.models.convert.adapter import AdaptedFiles
-from potluck.models.convert.converter import Quantise
 from potluck.models.convert.safetensors import read_bytes
 from potluck.models.files import Folder
 from potluck.models.gguf.format import write_gguf
@@ -23,42 +22,44 @@ from potluck.models.sources import SourceOpener
 
 
 def export_gguf(name: ModelName, path: Path, quantise: Quantise, report: Report) -> Manifest:
-    """Whole or not at all. An adapter is merged into its base, and a GGUF model's parts joined."""
+    """Writes atomically. An adapter is merged into its base, and a GGUF model's parts joined."""
     with ExitStack() as stack:
-        originals = SourceOpener(settings_from_environment(), stack)
+        opener = SourceOpener(settings_from_environment(), stack)
         if not name.is_path:
-            model = originals.open(name)
-            choice = select_variant(name, model.files.sizes())
+            model = opener.open(name)
+            variant = select_variant(name, model.files.sizes())
         elif sources.exists(name):
             found = sources.examine(name)
-            model, choice = ModelSource(name, found.revision, Folder(found.folder)), found.choice
+            model, variant = ModelSource(name, found.revision, Folder(found.folder)), found.variant
         else:
             raise ModelNotFoundError(f"There is no model at {name.source} here. Check the path.")
-        base = None if choice.parts else originals.base_of(model.files)
-        manifest = inspect(name, model.revision, choice, model.files, base)
+        base = None if variant.parts else opener.base_of(model.files)
+        manifest = inspect(name, model.revision, variant, model.files, base)
         files = AdaptedFiles(model.files, base.files) if base else model.files
         done, total = 0, sum(tensor.nbytes for tensor in manifest.header.tensors)
 
         def chunks(tensor: TensorInfo) -> Iterator[bytes]:
             nonlocal done
             extent = manifest.extents[tensor.name]
-            pieces = files.stream(extent.file, extent.start, extent.length)
-            if recipe := manifest.conversions.get(tensor.name):
-                factors = (recipe.delta.a, recipe.delta.b) if recipe.delta else ()
-                patch = b"".join(read_bytes(files, at.file, at.start, at.length) for at in factors)
-                pieces = convert(tensor, recipe, pieces, quantise, patch)
-            for piece in pieces:
-                done += len(piece)
-                report(Progress("converting" if recipe else "copying", done, total))
-                yield piece
-            if done == total:  # While the file can still be given up.
-                for each, source in zip((model, base), manifest.sources().values(), strict=False):
-                    if each and _has_changed(each, source):
-                        raise BadModelError(f"{each.name} changed meanwhile. Export it again.")
+            data = files.stream(extent.file, extent.start, extent.length)
+            if conversion := manifest.conversions.get(tensor.name):
+                locations = (conversion.delta.a, conversion.delta.b) if conversion.delta else ()
+                factors = b"".join(
+                    read_bytes(files, at.file, at.start, at.length) for at in locations
+                )
+                data = convert(tensor, conversion, data, quantise, factors)
+            for chunk in data:
+                done += len(chunk)
+                report(Progress("converting" if conversion else "copying", done, total))
+                yield chunk
+            if done == total:  # This is the last moment at which the file can be abandoned.
+                for opened, source in zip((model, base), manifest.sources().values(), strict=False):
+                    if opened and _has_changed(opened, source):
+                        raise BadModelError(f"{opened.name} changed meanwhile. Export it again.")
 
         try:
             write_gguf(path, manifest.header, chunks)
-        except DiskError as error:  # Its advice is for the store.
+        except DiskError as error:  # The error's own advice is about the store.
             cause = error.__cause__
             reason = cause.strerror if isinstance(cause, OSError) else "the disk is too full"
             raise DiskError(

@@ -1,4 +1,4 @@
-"""A read-only set of model files, wherever it is: a folder, or one revision on the hub."""
+"""Reading a model's files wherever they are, and the checks that go with writing to disk."""
 
 import errno
 import shutil
@@ -13,8 +13,14 @@ from potluck.core.units import GIB, MIB, format_size
 
 POOLING_FILE = "1_Pooling/config.json"  # The one file in a subfolder that conversion reads.
 
+_READ_BYTES = MIB
+_RESERVE_BYTES = GIB  # This much of the disk stays free, or a twentieth of a small one.
+_PREFETCH_RESERVE_BYTES = 20 * GIB  # A prefetch leaves this much free, or a fifth.
+
 
 class Files(Protocol):
+    """A read-only set of model files: a folder, or one revision on the hub."""
+
     @property
     def label(self) -> str:
         """What to call these files in a message."""
@@ -23,12 +29,7 @@ class Files(Protocol):
         """Each file's size in bytes, by its relative name with forward slashes."""
 
     def stream(self, name: str, start: int, length: int) -> Iterator[bytes]:
-        """Exactly `length` bytes in pieces of any size, or a PotluckError."""
-
-
-# JOINED: Model files in a folder on this machine. Nothing here writes.
-
-PIECE_BYTES = MIB
+        """Exactly `length` bytes in chunks of any size, or a PotluckError."""
 
 
 class Folder:
@@ -53,7 +54,7 @@ class Folder:
             try:
                 status = entry.stat()
             except OSError:
-                continue  # A dangling link, or a file that went meanwhile.
+                continue  # It is a dangling link, or a file that was deleted meanwhile.
             if stat.S_ISREG(status.st_mode):
                 sizes[entry.relative_to(self.path).as_posix()] = status.st_size
         return sizes
@@ -63,36 +64,30 @@ class Folder:
 
 
 def read_range(path: Path, start: int, length: int) -> Iterator[bytes]:
-    """Exactly `length` bytes of a file, in pieces."""
+    """Exactly `length` bytes of a file, in chunks."""
     try:
         with path.open("rb") as file:
             file.seek(start)
             while length > 0:
-                piece = file.read(min(length, PIECE_BYTES))
-                if not piece:
+                chunk = file.read(min(length, _READ_BYTES))
+                if not chunk:
                     raise BadModelError(
                         f"{path} is truncated: it ends {length:,} bytes early or more. "
                         "Download or copy it again."
                     )
-                length -= len(piece)
-                yield piece
+                length -= len(chunk)
+                yield chunk
     except OSError as error:
         raise ModelNotFoundError(
             f"Can't read {path}: {error.strerror}. Check the path and its permissions."
         ) from error
 
 
-# JOINED: How much more the store may write: within its owner's cap, and never the disk's last space.
-
-RESERVE_BYTES = GIB  # Or a twentieth of a small disk.
-SPARE_RESERVE_BYTES = 20 * GIB  # Or a fifth. For tensors that nothing needs yet.
-
-
-def require_free(folder: Path, name: str, nbytes: int, *, spare: bool = False) -> None:
+def require_free(folder: Path, name: str, nbytes: int, *, prefetch: bool = False) -> None:
     with writing(folder):
         disk = shutil.disk_usage(folder)
-    most, share = (SPARE_RESERVE_BYTES, 5) if spare else (RESERVE_BYTES, 20)
-    reserve = min(most, disk.total // share)
+    most, divisor = (_PREFETCH_RESERVE_BYTES, 5) if prefetch else (_RESERVE_BYTES, 20)
+    reserve = min(most, disk.total // divisor)
     if nbytes + reserve > disk.free:
         raise DiskError(
             f"{name} needs {format_size(nbytes)} more in {folder}, but the disk has "
@@ -101,17 +96,9 @@ def require_free(folder: Path, name: str, nbytes: int, *, spare: bool = False) -
         )
 
 
-def require_under_cap(name: str, nbytes: int, taken_bytes: int, cap_bytes: int) -> None:
-    if taken_bytes + nbytes > cap_bytes:
-        raise DiskError(
-            f"{name} needs {format_size(nbytes)} more, but the store has "
-            f"{format_size(taken_bytes)} of the {format_size(cap_bytes)} that --disk allows. "
-            "Remove a model with `potluck rm`, or raise --disk."
-        )
-
-
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError into a DiskError that names the next step."""
     try:
         yield
     except OSError as error:

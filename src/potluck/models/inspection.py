@@ -1,4 +1,4 @@
-"""Make a manifest by reading the headers of a model's files, and none of its weights."""
+"""Picks the files that a model's name means, and makes a manifest from their headers alone."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -17,10 +17,9 @@ from potluck.models.gguf.header import Header, Single, TensorInfo
 from potluck.models.manifest import Extent, Manifest, SourceRevision, model_key
 from potluck.models.names import ModelName, is_gguf
 
-# JOINED: Which of a repository's or folder's files a `:QUANT` tag means. No I/O.
-
-MAX_PARTS = 1024
-PREFERRED = (
+_MAX_PARTS = 1024
+# Without a tag, the first of these that a repository has is taken.
+_PREFERRED_QUANTS = (
     "Q4_K_M",
     "Q4_K_XL",
     "Q4_K_S",
@@ -42,12 +41,25 @@ _QUANT = re.compile(
 _ACCESSORY = re.compile(
     r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$|(^|/)(mtp|dflash|dspark|eagle3)-", re.IGNORECASE
 )
+# What conversion may read: a change to any of these makes a folder a new revision.
+_SOURCE_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
 
 
 class Variant(Struct, frozen=True):
+    """One of the models that a repository or folder offers, which a `:QUANT` tag selects."""
+
     quant: str
     tags: tuple[str, ...]  # Every tag that leads here; "" if none is needed.
     parts: tuple[str, ...] = ()  # The GGUF files in order; none if safetensors are converted.
+
+
+class ModelSource(Struct, frozen=True):
+    """A folder, or one commit of a repository, opened for reading."""
+
+    name: ModelName
+    revision: str
+    files: Files
+    is_main: bool = False  # The revision is what a repository's name alone means.
 
 
 def select_variant(name: ModelName, files: Collection[str]) -> Variant:
@@ -59,42 +71,43 @@ def select_variant(name: ModelName, files: Collection[str]) -> Variant:
         if quant in QUANTS:
             return Variant(quant, (quant, "") if quant == DEFAULT_QUANT else (quant,))
         by_tag = {tag: file for tag, file in by_tag.items() if tag and tag not in QUANTS}
-        offered = [*QUANTS, *_shortest_tags(by_tag)]
+        available = [*QUANTS, *_shortest_tags(by_tag)]
     else:
-        offered = _shortest_tags(by_tag)
-    if not offered and LEDGER in files:
+        available = _shortest_tags(by_tag)
+    if not available and LEDGER in files:
         raise BadModelError(
             f"{name.source} holds a job without a result yet. Wait for it (`potluck jobs`), or "
             "continue it with --resume."
         )
-    if not offered:
-        pickles = any(file.endswith(PICKLES) for file in files)
+    if not available:
+        note = ""
+        if any(file.endswith(PICKLES) for file in files):
+            note = "Its weights are pickles, which can run code and are never opened. "
         raise BadModelError(
             f"{name.source} has neither safetensors nor a GGUF model. "
-            + "Its weights are pickles, which can run code and are never opened. " * pickles
-            + "Choose a repository or folder that has one of them."
+            f"{note}Choose a repository or folder that has one of them."
         )
     if name.tag not in by_tag:
         raise ModelNotFoundError(
-            f"{name.source} has no quantisation {name.tag}. Choose one of: {', '.join(offered)}."
+            f"{name.source} has no quantisation {name.tag}. Choose one of: {', '.join(available)}."
         )
     first = by_tag[name.tag]
     tags = tuple(tag for tag, file in by_tag.items() if file == first)
-    return Variant(_quant(first), tags, parts_of(first, files, name.source))
+    return Variant(_quant(first), tags, _parts_of(first, files, name.source))
 
 
 def variant_of_file(file: str, files: Collection[str], folder: str) -> Variant:
     """The model that one GGUF file is, or is any part of."""
-    return Variant(_quant(file), ("",), parts_of(file, files, folder))
+    return Variant(_quant(file), ("",), _parts_of(file, files, folder))
 
 
-def parts_of(file: str, files: Collection[str], label: str) -> tuple[str, ...]:
+def _parts_of(file: str, files: Collection[str], label: str) -> tuple[str, ...]:
     match = _PART.fullmatch(file)
     if match is None:
         return (file,)
     count = int(match[3])
-    if not 1 <= count <= MAX_PARTS:
-        raise BadModelError(f"{file} claims {count} parts; a model has 1 to {MAX_PARTS}.")
+    if not 1 <= count <= _MAX_PARTS:
+        raise BadModelError(f"{file} claims {count} parts; a model has 1 to {_MAX_PARTS}.")
     parts = tuple(f"{match[1]}-{n:05}-of-{match[3]}{match[4]}" for n in range(1, count + 1))
     for part in parts:
         if part not in files:
@@ -114,7 +127,7 @@ def _gguf_by_tag(files: Collection[str]) -> dict[str, str]:
             if tag := tag_of(file):
                 by_tag.setdefault(tag, file)
     if models:
-        by_tag[""] = next((by_tag[tag] for tag in PREFERRED if tag in by_tag), models[0])
+        by_tag[""] = next((by_tag[tag] for tag in _PREFERRED_QUANTS if tag in by_tag), models[0])
     return by_tag
 
 
@@ -124,7 +137,7 @@ def _shortest_tags(by_tag: dict[str, str]) -> list[str]:
 
 
 def stem_of(file: str) -> str:
-    """The same for all parts of one GGUF model."""
+    """A GGUF file's name without its part number, which all parts of one model share."""
     base = file.rpartition("/")[2]
     match = _PART.fullmatch(base)
     return (match[1] if match else base[: -len(".gguf")]).upper()
@@ -135,26 +148,15 @@ def _quant(file: str) -> str:
     return found[-1] if found else ""
 
 
-# What conversion may read: a change to any of these makes a folder a new revision.
-_SOURCE_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
-
-
-class ModelSource(Struct, frozen=True):
-    name: ModelName
-    revision: str
-    files: Files
-    is_main: bool = False  # The revision is what a repository's name alone means.
-
-
 def key_of(
-    name: ModelName, revision: str, choice: Variant, base: SourceRevision | None = None
+    name: ModelName, revision: str, variant: Variant, base: SourceRevision | None = None
 ) -> str:
-    variant = choice.parts[0] if choice.parts else choice.quant
-    return model_key(name, revision, variant, converted=not choice.parts, base=base)
+    label = variant.parts[0] if variant.parts else variant.quant
+    return model_key(name, revision, label, converted=not variant.parts, base=base)
 
 
-def files_of(choice: Variant, sizes: Mapping[str, int]) -> dict[str, int]:
-    return {file: sizes[file] for file in choice.parts} or convertible_files(sizes)
+def files_of(variant: Variant, sizes: Mapping[str, int]) -> dict[str, int]:
+    return {file: sizes[file] for file in variant.parts} or convertible_files(sizes)
 
 
 def convertible_files(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -166,7 +168,7 @@ def convertible_files(sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def inspect(
-    name: ModelName, revision: str, choice: Variant, files: Files, base: ModelSource | None = None
+    name: ModelName, revision: str, variant: Variant, files: Files, base: ModelSource | None = None
 ) -> Manifest:
     """`base` is an adapter's base model."""
     source = None
@@ -174,23 +176,23 @@ def inspect(
         source = SourceRevision(
             str(base.name), base.revision, convertible_files(base.files.sizes())
         )
-    recipes: dict[str, TensorConversion] = {}
-    if choice.parts:
-        header, extents = _join_parts(files, choice.parts)
+    conversions: dict[str, TensorConversion] = {}
+    if variant.parts:
+        header, extents = _join_parts(files, variant.parts)
     else:
-        conversion = describe(AdaptedFiles(files, base.files) if base else files, choice.quant)
-        header, recipes = conversion.header, conversion.conversions
-        extents = {tensor: Extent(r.file, r.start, r.length) for tensor, r in recipes.items()}
+        plan = describe(AdaptedFiles(files, base.files) if base else files, variant.quant)
+        header, conversions = plan.header, plan.conversions
+        extents = {tensor: Extent(r.file, r.start, r.length) for tensor, r in conversions.items()}
     return Manifest(
-        key=key_of(name, revision, choice, source),
+        key=key_of(name, revision, variant, source),
         name=str(name),
         revision=revision,
-        quant=choice.quant or _declared_quant(header),
+        quant=variant.quant or _declared_quant(header),
         header=header,
-        tags=choice.tags,
-        files=files_of(choice, files.sizes()),
+        tags=variant.tags,
+        files=files_of(variant, files.sizes()),
         extents=extents,
-        conversions=recipes,
+        conversions=conversions,
         base=source,
     )
 

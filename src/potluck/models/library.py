@@ -1,64 +1,77 @@
-"""A node's models: what the rest of Potluck calls. Every method blocks and is thread-safe."""
+"""The front of this package, through which the rest of Potluck finds, fetches and reads models.
 
+A model's name resolves to a manifest (resolver.py), which has its header and no weights. A node
+then fetches only the tensors that it needs (store/transfer.py), and reads them from its store or
+in place (store/local_model.py).
+"""
+
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from potluck.core.errors import BusyError, DiskError, ModelNotFoundError
+from potluck.core.errors import BusyError, CancelledError, DiskError, ModelNotFoundError
 from potluck.core.views import Progress, Report
+from potluck.models.convert import Quantise
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.hub.repository import HubCache
 from potluck.models.manifest import KEY, Manifest
 from potluck.models.names import canonical_name, parse_name
-from potluck.models.peer_client import PeerClient
-from potluck.models.peer_server import PeerServer
 from potluck.models.resolver import Resolver
 from potluck.models.store.local_model import LocalModel, has_changed, source_paths
-from potluck.models.store.protocol import Peers
+from potluck.models.store.peers import PeerClient, PeerServer
+from potluck.models.store.protocol import Network
 from potluck.models.store.store import Entry, Store
-from potluck.models.store.transfer import Quantise, Transfer
-from potluck.models.turns import Turns
+from potluck.models.store.transfer import Transfer
 
-__all__ = ["Library", "Manifest", "Peers", "StoredModel", "canonical_name"]
+__all__ = ["Library", "Manifest", "StoredModel", "canonical_name"]
+
+_LOCK_POLL_S = 0.2  # A caller that waits for a write lock can cancel this often.
 
 
 class StoredModel(Struct, frozen=True):
+    """One listed model, and how much of it this node has."""
+
     name: str
     key: str
     quant: str
     revision: str
     architecture: str
     total_bytes: int
-    held_bytes: int  # Readable here, in the store or in place.
-    disk_bytes: int  # Taken by the store.
+    held_bytes: int  # This much can be read here, in the store or in place.
+    disk_bytes: int  # The store takes this much for it.
     added_at: float  # Seconds since 1970.
 
 
 class Library:
-    """One process owns `root` at a time. The HF_* variables are read when it opens."""
+    """A node's models, which it also serves to the other members.
+
+    Every method blocks and is thread-safe. One process owns `root` at a time. The HF_* variables
+    are read when the library opens.
+    """
 
     def __init__(
-        self, root: Path, quantise: Quantise, peers: Peers, cap_bytes: int | None = None
+        self, root: Path, quantise: Quantise, network: Network, cap_bytes: int | None = None
     ) -> None:
         self._quantise = quantise
         self._store = Store(root, cap_bytes)
         self._hub = settings_from_environment()
         self._cache = HubCache(self._hub.cache)
-        self._peers = PeerClient(peers)
+        self._peers = PeerClient(network)
         self._resolver = Resolver(self._store, self._peers, self._hub)
-        self._server = PeerServer(self._store, self._cache, self._resolver)
-        self._writers: dict[str, Turns] = {}
+        self._write_locks: dict[str, _WriteLock] = {}
+        PeerServer(self._store, self._cache).serve(network, self._resolver.find)
 
     def resolve(self, name: str, *, download: bool = True, refresh: bool = False) -> Manifest:
         """The model's header, without weights and without listing it in `models()`.
 
         Without `download`, only what some member lists is found. `refresh` asks the hub for its
-        newest revision, and settles for what the cluster has if the hub is out of reach.
+        newest revision, and falls back on what the cluster has if the hub is out of reach.
         """
         return self._resolver.resolve(parse_name(name), download=download, refresh=refresh)
 
@@ -76,7 +89,7 @@ class Library:
         return replace(manifest, name=canonical_name(name))
 
     def manifest(self, key: str) -> Manifest:
-        """From our store, else from a peer's, else ModelNotFoundError."""
+        """Reads it from our store or else from a peer's, or raises ModelNotFoundError."""
         return self._resolver.manifest(key)
 
     def fetch(
@@ -88,88 +101,55 @@ class Library:
         prefetch: bool = False,
         verify: bool = True,
     ) -> None:
-        """List the model, and make these tensors readable.
+        """Lists the model, and makes these tensors readable.
 
         Without `verify`, damage to one that is here already shows only when it is read.
 
-        `spare` tensors are only kept in case a node is lost. They never come from the hub, and
-        leave more of the disk free. Their fetch verifies nothing that is here, and raises
-        CancelledError as soon as another fetch of the model, or its removal, waits. They are
-        deleted when another fetch has no room, unless one has asked for them meanwhile.
+        A `prefetch` gets tensors only in case a node is lost. It never uses the hub, leaves more
+        of the disk free, verifies nothing that is here, and raises CancelledError as soon as
+        another fetch of the model, or its removal, waits. Its tensors are deleted when another
+        fetch lacks space, unless one has asked for them meanwhile.
         """
-        spare = prefetch
         known = {tensor.name: tensor for tensor in manifest.header.tensors}
         wanted = [known.get(name) or manifest.tensor(name) for name in dict.fromkeys(tensors)]
         if not wanted:
-            self._store.enlist(manifest)
+            self._store.mark_listed(manifest)
             return
-        run = partial(self._fetch, manifest, wanted, report, spare=spare, verify=verify)
+        run = partial(self._fetch, manifest, wanted, report, prefetch, verify and not prefetch)
         try:
             run()
         except DiskError:
-            if spare or not (keys := self._store.keys_with_spares()):
+            if prefetch or not (keys := self._store.keys_with_prefetched()):
                 raise
             for key in keys:
-                with self._turns(key).take(lambda: report(Progress("waiting"))):
-                    self._store.delete_spares(key)
+                with self._write_lock(key).hold(lambda: report(Progress("waiting"))):
+                    self._store.delete_prefetched(key)
             run()
 
-    def _fetch(
-        self,
-        manifest: Manifest,
-        wanted: list[TensorInfo],
-        report: Report,
-        *,
-        spare: bool,
-        verify: bool,
-    ) -> None:
-        turns = self._turns(manifest.key)
-
-        def step(progress: Progress) -> None:
-            report(progress)
-            if spare:
-                turns.give_way()
-
-        with turns.take(lambda: step(Progress("waiting")), spare=spare):
-            self._store.enlist(manifest)
-            holdings = self._holdings(manifest)
-            if spare:
-                absent = (tensor for tensor in wanted if not holdings.stored(tensor).is_present())
-                self._store.mark_spare(manifest.key, absent)
-            else:
-                self._store.mark_needed(manifest.key, wanted)
-            hub = None if spare else self._hub
-            transfer = Transfer(holdings, self._peers, hub, self._quantise, step)
-            transfer.run(wanted, self._store, spare=spare, verify=verify and not spare)
-
     def held(self, manifest: Manifest) -> frozenset[str]:
-        """The tensors that need no network: in the store, or in the original files. Unverified."""
-        holdings = self._holdings(manifest)
+        """The tensors that need no network: in the store, or in the source files. Unverified."""
+        model = self._local_model(manifest)
         return frozenset(
             tensor.name
             for tensor in manifest.header.tensors
-            if holdings.has_source(tensor) or holdings.stored(tensor).is_present()
+            if model.has_source(tensor) or model.stored(tensor).is_present()
         )
 
-    def read(self, manifest: Manifest, tensor: str) -> Iterator[bytes]:
-        """A fetched tensor. Damage is raised after the last piece, so read to the end."""
-        return self._holdings(manifest).read(manifest.tensor(tensor))
-
     def reader(self, manifest: Manifest) -> Callable[[str], Iterator[bytes]]:
-        """`read`, for many tensors in a row."""
-        holdings, known = self._holdings(manifest), {t.name: t for t in manifest.header.tensors}
-        return lambda name: holdings.read(known[name])
+        """Reads fetched tensors by name. Damage is raised after a tensor's last chunk."""
+        model, known = self._local_model(manifest), {t.name: t for t in manifest.header.tensors}
+        return lambda name: model.read(known[name])
 
     def locate(self, manifest: Manifest, tensor: str) -> tuple[Path, int]:
         """The file and offset of a fetched tensor."""
-        return self._holdings(manifest).locate(manifest.tensor(tensor))
+        return self._local_model(manifest).locate(manifest.tensor(tensor))
 
     def models(self) -> list[StoredModel]:
         """Newest first. A name appears once for each revision that is held."""
         return [self._describe(entry) for entry in self._store.entries() if entry.listed]
 
     def remove(self, name: str) -> int:
-        """Delete every revision under a name, or the one with a key; returns the bytes freed.
+        """Deletes every revision under a name, or the one with a key. Returns the bytes freed.
 
         Raises ModelNotFoundError if this store has none, and BusyError during a fetch of it.
         Files outside the store are never touched.
@@ -177,32 +157,54 @@ class Library:
         if KEY.fullmatch(name):
             keys = [name] if name in self._store else []
         else:
-            keys = [e.key for e in self._store.entries() if e.answers_to(parse_name(name))]
+            keys = [e.key for e in self._store.entries() if e.matches(parse_name(name))]
         if not keys:
             raise ModelNotFoundError(f"{name} is not in the store. `potluck models` lists what is.")
-        writers = [self._turns(key) for key in sorted(keys)]
 
-        def refuse_if_busy(turns: Turns) -> None:
-            if turns.busy:
+        def refuse_if_busy(lock: _WriteLock) -> None:
+            if lock.busy:
                 raise BusyError(f"{name} is being fetched. Stop that or wait, then remove it.")
 
-        with ExitStack() as held:
-            for turns in writers:
-                held.enter_context(turns.take(partial(refuse_if_busy, turns)))
+        with ExitStack() as stack:
+            for lock in map(self._write_lock, sorted(keys)):
+                stack.enter_context(lock.hold(partial(refuse_if_busy, lock)))
             return sum(map(self._store.delete, keys))
 
     def scratch(self) -> Path:
         """A folder on the store's disk, emptied whenever the library opens."""
         return self._store.scratch
 
-    def answer(self, request: bytes) -> bytes:
-        """Serve one `Peers.ask` of another member."""
-        return self._server.answer(request)
+    def _fetch(
+        self,
+        manifest: Manifest,
+        wanted: list[TensorInfo],
+        report: Report,
+        prefetch: bool,
+        verify: bool,
+    ) -> None:
+        lock = self._write_lock(manifest.key)
 
-    def _turns(self, key: str) -> Turns:
-        return self._writers.setdefault(key, Turns())
+        def step(progress: Progress) -> None:
+            report(progress)
+            if prefetch and lock.waiters:
+                raise CancelledError("The prefetch was preempted by other work.")
 
-    def _holdings(self, manifest: Manifest) -> LocalModel:
+        with lock.hold(lambda: step(Progress("waiting")), preemptible=prefetch):
+            self._store.mark_listed(manifest)
+            model = self._local_model(manifest)
+            if prefetch:
+                absent = (tensor for tensor in wanted if not model.stored(tensor).is_present())
+                self._store.mark_prefetched(manifest.key, absent)
+            else:
+                self._store.mark_needed(manifest.key, wanted)
+            hub = None if prefetch else self._hub
+            transfer = Transfer(model, self._peers, hub, self._quantise, step)
+            transfer.run(wanted, self._store, prefetch=prefetch, verify=verify)
+
+    def _write_lock(self, key: str) -> "_WriteLock":
+        return self._write_locks.setdefault(key, _WriteLock())
+
+    def _local_model(self, manifest: Manifest) -> LocalModel:
         return LocalModel(manifest, self._store, self._cache)
 
     def _describe(self, entry: Entry) -> StoredModel:
@@ -218,3 +220,33 @@ class Library:
             disk_bytes=self._store.disk_bytes(entry.key),
             added_at=entry.added_at,
         )
+
+
+class _WriteLock:
+    """Gives a model's tensors one writer at a time.
+
+    A preemptible holder looks at `waiters` at each step, and stops if there are any.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.waiters: set[object] = set()  # Only those that aren't preemptible count.
+        self.busy = False  # It is held by work that isn't preemptible.
+
+    @contextmanager
+    def hold(self, on_wait: Callable[[], None], *, preemptible: bool = False) -> Iterator[None]:
+        """`on_wait` is called while waiting, and may raise to give up."""
+        waiter = object()
+        if not preemptible:
+            self.waiters.add(waiter)
+        try:
+            while not self._lock.acquire(timeout=_LOCK_POLL_S):
+                on_wait()
+        finally:
+            self.waiters.discard(waiter)
+        self.busy = not preemptible
+        try:
+            yield
+        finally:
+            self.busy = False
+            self._lock.release()

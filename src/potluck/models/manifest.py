@@ -2,6 +2,8 @@
 
 A manifest holds no weights and grants nothing. Whether this node may read the path that one
 names is recorded by the store, never by the manifest, which may have come from a peer.
+
+A manifest's encoding is a stored format, down to the field names of every struct within it.
 """
 
 import hashlib
@@ -12,7 +14,7 @@ from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.models.convert import CONVERTER_VERSION, TensorConversion
-from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
+from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX, LoraDelta
 from potluck.models.gguf.header import Header, Single, TensorInfo
 from potluck.models.names import ModelName, is_relative_file, parse_name
 
@@ -21,6 +23,8 @@ REVISION = re.compile(r"[0-9a-f]{40}")
 
 
 class Extent(Struct, frozen=True, order=True):
+    """A range of bytes in one of a model's source files."""
+
     file: str
     start: int
     length: int
@@ -43,8 +47,10 @@ class SourceRevision(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, omit_defaults=True):
+    """All that a node needs to plan a model and to fetch any of its tensors."""
+
     key: str
-    name: str  # As it was asked for, in canonical form.
+    name: str  # The name that it was asked for by, in canonical form.
     revision: str  # The hub's commit, or a digest of the local files' sizes and times.
     quant: str
     header: Header
@@ -53,12 +59,11 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     extents: dict[str, Extent]  # Each tensor's bytes in those files.
     # Empty for GGUF files, whose bytes are the tensors already.
     conversions: dict[str, TensorConversion] = msgspec.field(name="recipes")
-    base: SourceRevision | None = (
-        None  # An adapter's base model. Extents name its files with BASE first.
-    )
+    # An adapter's base model. Extents name its files with BASE_PREFIX first.
+    base: SourceRevision | None = None
 
     def sources(self) -> dict[str, SourceRevision]:
-        """By what comes before their files' names."""
+        """The model and its base, by the prefix that extents give their files' names."""
         own = {"": SourceRevision(self.name, self.revision, self.files)}
         return own | {BASE_PREFIX: self.base} if self.base else own
 
@@ -109,37 +114,39 @@ def decode_manifest(data: bytes, key: str) -> Manifest:
 
 
 def _is_sound(manifest: Manifest) -> bool:
-    sources, extents, recipes = manifest.sources(), manifest.extents, manifest.conversions
-    files = {start + f: size for start, s in sources.items() for f, size in s.files.items()}
+    sources, extents, conversions = manifest.sources(), manifest.extents, manifest.conversions
+    files = {prefix + f: size for prefix, s in sources.items() for f, size in s.files.items()}
     tensors = manifest.header.tensors
-    variant = manifest.quant if recipes else min(files)
+    variant = manifest.quant if conversions else min(files)
     key = model_key(
-        manifest.origin, manifest.revision, variant, converted=bool(recipes), base=manifest.base
+        manifest.origin, manifest.revision, variant, converted=bool(conversions), base=manifest.base
     )
     return (
         manifest.key == key
         and all(REVISION.fullmatch(source.revision) for source in sources.values())
-        # A repository's names are looked up in the hub's cache; a peer's local names, nowhere.
+        # A repository's file names become paths in the hub's cache. A peer's local ones never do.
         and all(s.origin.is_path or all(map(is_relative_file, s.files)) for s in sources.values())
-        and (bool(recipes) or manifest.base is None)
+        and (bool(conversions) or manifest.base is None)
         and sorted(tensor.name for tensor in tensors) == sorted(extents)
-        and (not recipes or recipes.keys() == extents.keys())
+        and (not conversions or conversions.keys() == extents.keys())
         and all(len(t.dims) <= 4 and min(t.dims, default=1) > 0 for t in tensors)
         and all(0 < tensor.nbytes < 1 << 48 for tensor in tensors)
         and all(
             extent.length == 0 or 0 <= extent.start < extent.end <= files.get(extent.file, 0)
             for extent in extents.values()
         )
-        and (bool(recipes) or all(extents[t.name].length == t.nbytes for t in tensors))
-        and all(_delta_is_sound(recipes[t.name], t, files) for t in tensors if recipes)
+        and (bool(conversions) or all(extents[t.name].length == t.nbytes for t in tensors))
+        and all(
+            _delta_is_sound(conversions[t.name].delta, t, files) for t in tensors if conversions
+        )
     )
 
 
-def _delta_is_sound(recipe: TensorConversion, tensor: TensorInfo, files: dict[str, int]) -> bool:
-    return recipe.delta is None or (
-        recipe.delta.fits(tensor.dims[::-1])
+def _delta_is_sound(delta: LoraDelta | None, tensor: TensorInfo, files: dict[str, int]) -> bool:
+    return delta is None or (
+        delta.fits(tensor.dims[::-1])
         and all(
             at.file == ADAPTER_WEIGHTS and 0 <= at.start <= files.get(at.file, 0) - at.length
-            for at in (recipe.delta.a, recipe.delta.b)
+            for at in (delta.a, delta.b)
         )
     )

@@ -18,8 +18,10 @@ _TAG = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
 
 
 class ModelName(Struct, frozen=True):
+    """A parsed model name. Its `str` is the canonical spelling."""
+
     source: str  # `org/repo`, or an absolute path.
-    tag: str  # In upper case; empty for the default quantisation.
+    tag: str  # It is in upper case, and empty for the default quantisation.
     is_path: bool
 
     def __str__(self) -> str:

@@ -1,8 +1,4 @@
-"""From a name to a manifest.
-
-Members agree on a revision because a name means what the cluster already has; only `refresh`
-or an unknown name asks the hub. A path means what is on disk now, here or on a member.
-"""
+"""Turns a model's name into a manifest."""
 
 from contextlib import ExitStack, closing, suppress
 
@@ -22,14 +18,20 @@ from potluck.models.hub.repository import HubCache, HubFiles, list_files, newest
 from potluck.models.inspection import Variant, inspect, key_of, select_variant
 from potluck.models.manifest import Manifest
 from potluck.models.names import ModelName, parse_name
-from potluck.models.peer_client import PeerClient
 from potluck.models.sources import SourceOpener
 from potluck.models.store.local_model import has_changed
-from potluck.models.store.protocol import Find, Offer
+from potluck.models.store.peers import PeerClient
+from potluck.models.store.protocol import FindRequest, FoundModel
 from potluck.models.store.store import Entry, Store
 
 
 class Resolver:
+    """Looks for a model in this store, on other members, on disk and on the hub.
+
+    Members agree on a revision because a name means what the cluster already has; only `refresh`
+    or an unknown name asks the hub. A path means what is on disk now, here or on a member.
+    """
+
     def __init__(self, store: Store, peers: PeerClient, hub: HubSettings) -> None:
         self._store = store
         self._peers = peers
@@ -63,30 +65,36 @@ class Resolver:
             self._store.add(manifest)
         return manifest
 
-    def offer(self, find: Find) -> Offer | None:
-        """Our answer to a peer, from this machine alone."""
-        name = parse_name(find.name)
-        if not find.on_disk:
-            entry = next((e for e in self._store.entries() if e.answers_to(name)), None)
+    def find(self, request: FindRequest) -> FoundModel | None:
+        """Answers another member's request, from this machine alone."""
+        name = parse_name(request.name)
+        if not request.on_disk:
+            entry = next((e for e in self._store.entries() if e.matches(name)), None)
         elif name.is_path and sources.looks_like_model(name):
             entry = self._store.entry(self._from_our_disk(name).key)
         else:
             entry = None
-        return Offer(entry.key, entry.listed, entry.added_at) if entry else None
+        return FoundModel(entry.key, entry.listed, entry.added_at) if entry else None
+
+    def from_any_disk(self, name: ModelName) -> Manifest | None:
+        if sources.exists(name):
+            return self._from_our_disk(name)
+        found = self._peers.find(FindRequest(str(name), on_disk=True))
+        return self._first_match(name, [model.key for model in found])
 
     def _from_cluster(self, name: ModelName, *, listed: bool) -> Manifest | None:
-        """What has been pulled, here and then elsewhere, before what was only looked at."""
-        ours = [e for e in self._store.entries() if e.answers_to(name)]
-        manifest = self._first(name, [entry.key for entry in ours if entry.listed])
+        """Prefers listed models, ours first. Without `listed`, it takes any other as well."""
+        ours = [e for e in self._store.entries() if e.matches(name)]
+        manifest = self._first_match(name, [entry.key for entry in ours if entry.listed])
         if manifest is None:
-            offers = self._peers.offers(Find(str(name), on_disk=False))
-            keys = [offer.key for offer in offers if offer.listed]
+            theirs = self._peers.find(FindRequest(str(name), on_disk=False))
+            keys = [model.key for model in theirs if model.listed]
             if not listed:
-                keys += [entry.key for entry in ours] + [offer.key for offer in offers]
-            manifest = self._first(name, keys)
+                keys += [entry.key for entry in ours] + [model.key for model in theirs]
+            manifest = self._first_match(name, keys)
         return manifest
 
-    def _first(self, name: ModelName, keys: list[str]) -> Manifest | None:
+    def _first_match(self, name: ModelName, keys: list[str]) -> Manifest | None:
         for key in dict.fromkeys(keys):
             with suppress(ModelNotFoundError, BadModelError, UnavailableError):
                 manifest = self.manifest(key)
@@ -94,18 +102,13 @@ class Resolver:
                     return manifest
         return None
 
-    def from_any_disk(self, name: ModelName) -> Manifest | None:
-        if sources.exists(name):
-            return self._from_our_disk(name)
-        return self._first(name, [o.key for o in self._peers.offers(Find(str(name), on_disk=True))])
-
     def _from_our_disk(self, name: ModelName) -> Manifest:
         model = sources.examine(name)
         files = Folder(model.folder)
-        entry = self._entry(name, model.revision, model.choice, files)
+        entry = self._entry(name, model.revision, model.variant, files)
         if entry and entry.folder and (known := self._store.manifest(entry.key)):
             return known
-        manifest = self._inspect(name, model.revision, model.choice, files)
+        manifest = self._inspect(name, model.revision, model.variant, files)
         self._store.add(manifest, model.folder)
         return manifest
 
@@ -121,12 +124,12 @@ class Resolver:
                 if known := known or self._from_cache(name, client, None):
                     return known
                 raise
-            choice = select_variant(name, sizes)
+            variant = select_variant(name, sizes)
             # A commit that only edits the model card is no reason to download the weights again.
             may_be_older = not refresh and self._cache.main_commit(name.source) != commit
-            if may_be_older and (known := self._from_cache(name, client, choice)):
+            if may_be_older and (known := self._from_cache(name, client, variant)):
                 return known
-            return self._from_commit(name, client, commit, sizes, choice)
+            return self._from_commit(name, client, commit, sizes, variant)
 
     def _from_cache(
         self, name: ModelName, client: HubClient, wanted: Variant | None
@@ -135,9 +138,9 @@ class Resolver:
         if commit is not None:
             sizes = self._cache.sizes(name.source, commit)
             with suppress(PotluckError):
-                choice = select_variant(name, sizes)
-                if wanted is None or (choice.quant, choice.parts) == (wanted.quant, wanted.parts):
-                    return self._from_commit(name, client, commit, sizes, wanted or choice)
+                variant = select_variant(name, sizes)
+                if wanted is None or (variant.quant, variant.parts) == (wanted.quant, wanted.parts):
+                    return self._from_commit(name, client, commit, sizes, wanted or variant)
         return None
 
     def _from_commit(
@@ -146,26 +149,30 @@ class Resolver:
         client: HubClient,
         commit: str,
         sizes: dict[str, int],
-        choice: Variant,
+        variant: Variant,
     ) -> Manifest:
         cached = self._cache.paths(name.source, commit, sizes)
         with closing(HubFiles(client, commit, sizes, cached)) as files:
-            entry = self._entry(name, commit, choice, files)
+            entry = self._entry(name, commit, variant, files)
             known = self._store.manifest(entry.key) if entry else None
             if known is not None and name.tag in known.tags:
                 return known
-            manifest = self._inspect(name, commit, choice, files)
+            manifest = self._inspect(name, commit, variant, files)
         self._store.add(manifest)
         return manifest
 
-    def _entry(self, name: ModelName, revision: str, choice: Variant, files: Files) -> Entry | None:
-        if choice.parts or not is_adapter(files.sizes()):
-            return self._store.entry(key_of(name, revision, choice))
+    def _entry(
+        self, name: ModelName, revision: str, variant: Variant, files: Files
+    ) -> Entry | None:
+        if variant.parts or not is_adapter(files.sizes()):
+            return self._store.entry(key_of(name, revision, variant))
         # An adapter stays with the commit of its base that it was first used with.
-        same = (e for e in self._store.entries() if e.key == key_of(name, revision, choice, e.base))
+        same = (
+            e for e in self._store.entries() if e.key == key_of(name, revision, variant, e.base)
+        )
         return next((entry for entry in same if entry.base and not has_changed(entry)), None)
 
-    def _inspect(self, name: ModelName, revision: str, choice: Variant, files: Files) -> Manifest:
+    def _inspect(self, name: ModelName, revision: str, variant: Variant, files: Files) -> Manifest:
         with ExitStack() as stack:
-            base = None if choice.parts else SourceOpener(self._hub, stack).base_of(files)
-            return inspect(name, revision, choice, files, base)
+            base = None if variant.parts else SourceOpener(self._hub, stack).base_of(files)
+            return inspect(name, revision, variant, files, base)

@@ -31,6 +31,8 @@ _ATTENDING = "attn_output."
 
 
 class _Attention(Struct, frozen=True):
+    """The sizes of one layer's attention and cache."""
+
     heads: int
     key_length: int
     value_length: int

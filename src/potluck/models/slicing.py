@@ -35,11 +35,15 @@ _PER_LAYER_KEYS = (
 
 
 class Source(Struct, frozen=True):
+    """The tensor of the original model that a stage's tensor is copied from."""
+
     name: str  # In the original model.
     factor: float = 1.0
 
 
 class Slice(Struct, frozen=True):
+    """One stage as a GGUF model of its own, and the tensors that it is made from."""
+
     header: Header
     needs: tuple[str, ...]  # The original name of every tensor that the stage's node must have.
     sources: dict[str, Source]  # By name in `header`. A tensor without one is all zeros.

@@ -1,4 +1,8 @@
-"""A model's original files, without the store: a folder, or one commit of a repository."""
+"""A model's source files outside the store: at a user's path, or in a repository.
+
+They are read in place and never written. A path has no commit, so its revision is a fingerprint
+of its files' names, sizes and times. Files that no longer give that fingerprint are not read.
+"""
 
 import hashlib
 import os
@@ -32,55 +36,14 @@ from potluck.models.inspection import (
 from potluck.models.manifest import REVISION
 from potluck.models.names import ModelName, is_gguf, parse_name
 
-# JOINED: Which model an adapter was trained on, from what its adapter_config.json says.
-
-SET_BASE = f"Set base_model_name_or_path in {ADAPTER_CONFIG} to its org/repo or its folder."
-
 _SNAPSHOT = re.compile(r".*[/\\]models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 
 
-def base_model_name(adapter: Files, folder: Path | None) -> tuple[ModelName, str | None]:
-    """Its name, and the revision if that is pinned. `folder` is a local adapter's."""
-    try:
-        config = read_adapter_config(adapter)
-    except BadModelError as error:
-        raise BadModelError(f"Can't use {adapter.label}: {error}") from error
-    text = (config.base_model_name_or_path or "").strip().rstrip("/\\")
-    # peft reads a relative path from the folder that training ran in, usually one above its output.
-    starts = (folder, *folder.parents) if folder and text and not config.revision else ()
-    for start in starts:
-        with suppress(OSError, InvalidRequestError):
-            path = Path(os.path.normpath(start / text))
-            if path != folder and (path / "config.json").is_file():
-                return parse_name(f"{path}/"), None
-    if cached := cached_repository(text):
-        return cached
-    with suppress(InvalidRequestError):
-        name = parse_name(text)
-        if not name.tag and (folder or not name.is_path):  # The hub may not name our files.
-            return name, config.revision
-    raise BadModelError(
-        f"{adapter.label} is an adapter, and {text[:200]!r} doesn't name a base model that can be "
-        f"found. {SET_BASE}"
-    )
-
-
-def cached_repository(path: str) -> tuple[ModelName, str] | None:
-    """The repository and commit that a folder of the Hugging Face cache is a copy of."""
-    with suppress(InvalidRequestError):
-        if match := _SNAPSHOT.fullmatch(path):
-            return parse_name(f"{match[1]}/{match[2]}"), match[3]
-    return None
-
-
-# JOINED: Models that lie on this machine outside the store: at a user's path, or in the hub's cache.
-# JOINED: They are read in place and never written. A path has no commit, so its revision is a digest of
-# JOINED: its files' names, sizes and times; files that no longer give that digest are not read.
-
-
 class PathContents(Struct, frozen=True):
+    """The model that a path holds now."""
+
     folder: Path
-    choice: Variant
+    variant: Variant
     revision: str
 
 
@@ -115,13 +78,13 @@ def may_read(path: Path) -> list[Path]:
             if is_gguf(other.name) and stem_of(other.name) == stem
         ]
     except OSError:
-        return []  # Nor could the model be read.
+        return []  # The model can't be opened either.
 
 
 def _base_files(folder: Path) -> list[Path]:
-    with suppress(PotluckError):  # Nor could the adapter be used.
+    with suppress(PotluckError):  # Then the adapter can't be used either.
         if is_adapter(Folder(folder).sizes()):
-            name, _ = base_model_name(Folder(folder), folder)
+            name, _ = _base_model_name(Folder(folder))
             if name.is_path:
                 return [Path(name.source), *Path(name.source).glob("*")]
     return []
@@ -133,7 +96,7 @@ def examine(name: ModelName) -> PathContents:
     folder = path if path.is_dir() else path.parent
     sizes = Folder(folder).sizes()
     if folder == path:
-        choice = select_variant(name, sizes)
+        variant = select_variant(name, sizes)
     elif path.suffix == ".safetensors":
         raise InvalidRequestError(f"{path} is only the weights. Name its folder: {folder}")
     elif name.tag:
@@ -143,8 +106,8 @@ def examine(name: ModelName) -> PathContents:
         spelt = [file for file in sizes if file.lower() == path.name.lower()]
         if not spelt:
             raise ModelNotFoundError(f"{path} is not a regular file. Name a GGUF file or a folder.")
-        choice = variant_of_file(path.name if path.name in sizes else spelt[0], sizes, str(folder))
-    return PathContents(folder, choice, fingerprint(folder, files_of(choice, sizes)))
+        variant = variant_of_file(path.name if path.name in sizes else spelt[0], sizes, str(folder))
+    return PathContents(folder, variant, fingerprint(folder, files_of(variant, sizes)))
 
 
 def fingerprint(folder: Path, files: Iterable[str]) -> str:
@@ -159,7 +122,7 @@ def fingerprint(folder: Path, files: Iterable[str]) -> str:
 
 
 class SourceOpener(Struct, frozen=True):
-    """What it opens can be read until `stack` closes."""
+    """Opens folders and repositories, which can then be read until `stack` closes."""
 
     hub: HubSettings
     stack: ExitStack
@@ -173,17 +136,14 @@ class SourceOpener(Struct, frozen=True):
                 f"There is no folder {name.source} on this machine. Check the path."
             )
         folder = Folder(Path(name.source))
-        return ModelSource(
-            name, fingerprint(folder.path, convertible_files(folder.sizes())), folder
-        )
+        revision = fingerprint(folder.path, convertible_files(folder.sizes()))
+        return ModelSource(name, revision, folder)
 
     def base_of(self, adapter: Files) -> ModelSource | None:
-        """None if the files are not an adapter's."""
+        """Opens an adapter's base model, or returns None if the files are not an adapter's."""
         if not is_adapter(adapter.sizes()):
             return None
-        name, revision = base_model_name(
-            adapter, adapter.path if isinstance(adapter, Folder) else None
-        )
+        name, revision = _base_model_name(adapter)
         try:
             return self.open(name, revision)
         except (ModelNotFoundError, UnavailableError) as error:
@@ -206,3 +166,38 @@ class SourceOpener(Struct, frozen=True):
                 raise
         files = HubFiles(client, commit, sizes, cache.paths(name.source, commit, sizes))
         return ModelSource(name, commit, self.stack.enter_context(closing(files)), is_main)
+
+
+def _base_model_name(adapter: Files) -> tuple[ModelName, str | None]:
+    """The model that an adapter names as its base, and the revision if that is pinned."""
+    try:
+        config = read_adapter_config(adapter)
+    except BadModelError as error:
+        raise BadModelError(f"Can't use {adapter.label}: {error}") from error
+    folder = adapter.path if isinstance(adapter, Folder) else None
+    text = (config.base_model_name_or_path or "").strip().rstrip("/\\")
+    # peft reads a relative path from the folder that training ran in, usually one above its output.
+    starts = (folder, *folder.parents) if folder and text and not config.revision else ()
+    for start in starts:
+        with suppress(OSError, InvalidRequestError):
+            path = Path(os.path.normpath(start / text))
+            if path != folder and (path / "config.json").is_file():
+                return parse_name(f"{path}/"), None
+    if cached := cached_repository(text):
+        return cached
+    with suppress(InvalidRequestError):
+        name = parse_name(text)
+        if not name.tag and (folder or not name.is_path):  # The hub may not name our files.
+            return name, config.revision
+    raise BadModelError(
+        f"{adapter.label} is an adapter, and {text[:200]!r} doesn't name a base model that can be "
+        f"found. Set base_model_name_or_path in {ADAPTER_CONFIG} to its org/repo or its folder."
+    )
+
+
+def cached_repository(path: str) -> tuple[ModelName, str] | None:
+    """The repository and commit that a folder of the Hugging Face cache is a copy of."""
+    with suppress(InvalidRequestError):
+        if match := _SNAPSHOT.fullmatch(path):
+            return parse_name(f"{match[1]}/{match[2]}"), match[3]
+    return None

@@ -14,7 +14,7 @@ from potluck.cluster import capacity, describe, health
 from potluck.cluster.describe import EventLog
 from potluck.cluster.state import Cluster, Member
 from potluck.control.coordinator import Coordinator
-from potluck.control.inventory import Inventory, MeshPeers, Prefetcher
+from potluck.control.inventory import Inventory, Prefetcher
 from potluck.control.model_manager import ModelManager
 from potluck.control.persistence import DeploymentStore
 from potluck.control.state_sync import StateSync
@@ -71,9 +71,7 @@ class Node:
             version=f"protocol {PROTOCOL}, engine {ENGINE}",
         )
         self._mesh = Mesh(identity, mesh_settings, home.path)
-        self._library = Library(
-            home.path / "models", quantise, MeshPeers(self._mesh), settings.disk_bytes
-        )
+        self._library = Library(home.path / "models", quantise, self._mesh, settings.disk_bytes)
         self._serials = itertools.count()
         self._started_at = time.time()
         self._stages: StageManager | None = None

@@ -14,6 +14,8 @@ from potluck.models.architectures.rule import Keys, Rule, leading_dense_keys, ui
 
 
 class DeepSeek2(Rule):
+    """The rule for DeepSeek V2 and V3, and for the models that share their architecture."""
+
     def cuts(self, model: Layout) -> Iterable[int]:
         if not _query_rank(model):
             return super().cuts(model)

@@ -14,6 +14,8 @@ _LAYERS_OF_27B = 62
 
 
 class _Gemma(SlidingRule):
+    """What the rules for Gemma 3 and Gemma 4 share."""
+
     period = 6
 
     def embedding_scale(self, model: Layout) -> float:
@@ -46,6 +48,8 @@ class Gemma3(_Gemma):
 
 
 class Gemma4(_Gemma):
+    """The rule for Gemma 4."""
+
     def cuts(self, model: Layout) -> Iterable[int]:
         if model.size("embedding_length_per_layer_input", 0):
             return ()  # Every layer looks up the token's id, which a stage isn't sent.

@@ -10,6 +10,8 @@ _SECTIONS = "rope.dimension_sections"
 
 
 class Glm4Moe(Rule):
+    """The rule for GLM 4's mixtures of experts."""
+
     def keys(self, model: Layout, first: int, end: int) -> Keys:
         keys = leading_dense_keys(model, first, end)
         if not _has_mrope(model):

@@ -8,6 +8,8 @@ from potluck.models.gguf.header import bad_key
 
 
 class Granite(Rule):
+    """The rule for IBM's Granite."""
+
     def cuts(self, model: Layout) -> Iterable[int]:
         # A vision model's input rows are wider than its layers' and feed several of them.
         return () if model.has("deepstack_mapping") else super().cuts(model)

@@ -12,6 +12,8 @@ _RECURRENT = "attention.recurrent_layers"
 
 
 class Qwen35(Rule):
+    """The rule for Qwen 3.5, which mixes recurrent and attention layers."""
+
     def cuts(self, model: Layout) -> Iterable[int]:
         if model.has(_RECURRENT):
             recurrent = [bool(flag) for flag in model.per_layer(_RECURRENT)]

@@ -9,6 +9,8 @@ _PERIOD = 4
 
 
 class SmolLM3(Rule):
+    """The rule for SmolLM3."""
+
     def cuts(self, model: Layout) -> Iterable[int]:
         # After the last layer without RoPE there is no pattern left to keep in step with.
         patterned = model.layer_count - model.layer_count % _PERIOD

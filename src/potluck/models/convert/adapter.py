@@ -1,4 +1,4 @@
-"""A LoRA adapter and its base model as one checkpoint, as peft would run the two."""
+"""A LoRA adapter and its base model as one model, as peft would run the two."""
 
 import math
 import re
@@ -23,13 +23,26 @@ from potluck.models.convert.safetensors import (
 )
 from potluck.models.files import Files
 
-# JOINED: adapter_config.json: a PEFT adapter's base model and scales, or why it can't be merged.
-
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MAX_FACTOR_VALUES = 1 << 26  # The factors of one matrix are held whole.
 
+BASE_PREFIX = "base/"  # It goes before the name of each of the base model's files.
+EMBEDDING_MATRIX = "model.embed_tokens.weight"
+OUTPUT_MATRIX = "lm_head.weight"
+
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_WRAPPING = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.(default\.)?")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+_TOKENIZER = (
+    *_VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 # Each of these computes something other than W + scale * BA.
-_VARIANTS = (
+_LORA_VARIANTS = (
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
@@ -42,16 +55,18 @@ _VARIANTS = (
     "use_dora",
     "use_qalora",
 )
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _MAX_PATTERN_CHOICES = 4  # A file's regular expression must not be able to run for long.
 
 _Pattern = Annotated[str, Meta(max_length=200)]
 
 
 class AdapterConfig(Struct, frozen=True):
+    """adapter_config.json: a PEFT adapter's base model and scales."""
+
     peft_type: str = "LORA"
     base_model_name_or_path: str | None = None
-    revision: str | None = None  # Of the base model.
+    revision: str | None = None  # This is the base model's.
     lora_alpha: float = 8
     alpha_pattern: Annotated[dict[_Pattern, float], Meta(max_length=4096)] | None = None
     use_rslora: bool = False
@@ -81,10 +96,10 @@ def read_adapter_config(files: Files) -> AdapterConfig:
     stated = read_json(files, ADAPTER_CONFIG, dict[str, Any])
     if config.peft_type.upper() != "LORA":
         raise BadModelError(f"its peft_type is {config.peft_type[:40]!r}, not LORA. {MERGE_IT}")
-    for key in _VARIANTS:
+    for key in _LORA_VARIANTS:
         if stated.get(key):
             raise BadModelError(f"the adapter uses {key}, so it isn't plain LoRA. {MERGE_IT}")
-    if config.init_lora_weights not in _STARTS_THAT_KEEP_THE_BASE:
+    if config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
         raise BadModelError(
             f"the adapter was started with {str(config.init_lora_weights)[:40]}, which may have "
             f"changed its base model's weights. {MERGE_IT}"
@@ -103,13 +118,11 @@ def _compile(key: str) -> re.Pattern[str]:
     raise BadModelError(f"{key!r} in alpha_pattern is not a simple pattern. {MERGE_IT}")
 
 
-# JOINED: One matrix's low-rank change: where its two factors lie, and their product by rows.
-
-MAX_FACTOR_VALUES = 1 << 26  # The factors of one matrix are held whole.
-
-
 class LoraDelta(Struct, frozen=True):
-    """Adds scale * BA to a matrix, or for an embedding table its transpose."""
+    """Where one matrix's two factors lie.
+
+    It adds scale * BA to the matrix, or the transpose of that to an embedding matrix.
+    """
 
     a: TensorLocation
     b: TensorLocation
@@ -118,7 +131,7 @@ class LoraDelta(Struct, frozen=True):
 
     @property
     def length(self) -> int:
-        """Of its patch: A's bytes and then B's."""
+        """The bytes of both factors, which are read as A and then B."""
         return self.a.length + self.b.length
 
     def fits(self, shape: tuple[int, ...]) -> bool:
@@ -138,38 +151,28 @@ class LoraDelta(Struct, frozen=True):
 
 
 class LoraFactors:
-    def __init__(self, delta: LoraDelta, patch: bytes) -> None:
-        data = memoryview(patch)
+    """A LoraDelta's factors in memory, which it adds to a block of rows at a time.
+
+    W + scale * BA is computed in float32 and quantised afterwards, so that a change smaller than
+    a quantisation step is kept on average.
+    """
+
+    def __init__(self, delta: LoraDelta, factors: bytes) -> None:
+        data = memoryview(factors)
         a = to_float32(data[: delta.a.length], delta.a.dtype).reshape(delta.a.shape)
         b = to_float32(data[delta.a.length :], delta.b.dtype).reshape(delta.b.shape)
         self._left, self._right = (a.T, b.T) if delta.transposed else (b, a)
         self._scale = delta.scale
 
     def added_to(self, rows: NDArray[np.float32], first: int) -> NDArray[np.float32]:
-        """`rows` are the matrix's from `first` on, in the checkpoint's order."""
+        """`rows` are the matrix's from `first` on, in the source file's order."""
         with np.errstate(all="ignore"):  # Whoever uses the result checks that it is finite.
             product = self._left[first : first + len(rows)] @ self._right
             return rows + product * np.float32(self._scale)
 
 
-BASE_PREFIX = "base/"  # Before the name of each of the base model's files.
-EMBEDDING_MATRIX = "model.embed_tokens.weight"
-OUTPUT_MATRIX = "lm_head.weight"
-
-_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
-_WRAPPING = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.(default\.)?")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
-_TOKENIZER = (
-    *_VOCABULARIES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-
-
 class Weights(Struct, frozen=True):
-    """By their names in a checkpoint."""
+    """A model's configuration, and its tensors and deltas by their names in safetensors."""
 
     config: ModelConfig
     stored: dict[str, TensorLocation]
@@ -177,7 +180,10 @@ class Weights(Struct, frozen=True):
 
 
 class AdaptedFiles:
-    """The files of both. A settings file's plain name gives the adapter's, or else the base's."""
+    """An adapter's files and its base model's as one set of `Files`.
+
+    A plain name gives the adapter's file if it has one, or else the base's.
+    """
 
     def __init__(self, adapter: Files, base: Files) -> None:
         self.adapter = adapter
@@ -187,9 +193,9 @@ class AdaptedFiles:
         inherited = set(sizes[base])
         if any(name in own for name in _VOCABULARIES):  # It has a whole tokenizer of its own.
             inherited -= set(_TOKENIZER)
-        self._places = {name: (base, name) for name in inherited} | own
-        self._places |= {BASE_PREFIX + name: (base, name) for name in sizes[base]}
-        self._sizes = {name: sizes[files][file] for name, (files, file) in self._places.items()}
+        self._locations = {name: (base, name) for name in inherited} | own
+        self._locations |= {BASE_PREFIX + name: (base, name) for name in sizes[base]}
+        self._sizes = {name: sizes[files][file] for name, (files, file) in self._locations.items()}
 
     @property
     def label(self) -> str:
@@ -199,7 +205,7 @@ class AdaptedFiles:
         return self._sizes
 
     def stream(self, name: str, start: int, length: int) -> Iterator[bytes]:
-        files, file = self._places[name]
+        files, file = self._locations[name]
         return files.stream(file, start, length)
 
 
@@ -210,9 +216,9 @@ def adapt(base: Weights, adapter: Files) -> Weights:
     config = base.config
     if config.tied and EMBEDDING_MATRIX in stored:
         stored.setdefault(OUTPUT_MATRIX, stored[EMBEDDING_MATRIX])
-    replaced, deltas = _read(adapter, settings, stored)
+    replaced, deltas = _read_adapter(adapter, settings, stored)
     if config.tied:
-        _share(settings, replaced, deltas)
+        _tie(settings, replaced, deltas)
     stored |= replaced
     for name, delta in deltas.items():
         if not delta.fits(stored[name].shape):
@@ -234,10 +240,10 @@ def adapt(base: Weights, adapter: Files) -> Weights:
     return Weights(config, stored, deltas)
 
 
-def _read(
+def _read_adapter(
     adapter: Files, settings: AdapterConfig, stored: Mapping[str, TensorLocation]
 ) -> tuple[dict[str, TensorLocation], dict[str, LoraDelta]]:
-    """The tensors that it holds whole, and its changes."""
+    """The tensors that the adapter replaces whole, and its low-rank deltas."""
     replaced: dict[str, TensorLocation] = {}
     factors: dict[str, dict[str, TensorLocation]] = {}
     for key, at in read_tensors(adapter, [ADAPTER_WEIGHTS]).items():
@@ -267,10 +273,10 @@ def _read(
     return replaced, deltas
 
 
-def _share(
+def _tie(
     settings: AdapterConfig, replaced: dict[str, TensorLocation], deltas: dict[str, LoraDelta]
 ) -> None:
-    """A tied table and head stay one matrix, unless peft has trained a copy of either."""
+    """Tied embedding and output matrices stay one, unless peft has trained a copy of either."""
     for one, other in ((EMBEDDING_MATRIX, OUTPUT_MATRIX), (OUTPUT_MATRIX, EMBEDDING_MATRIX)):
         module = one.removesuffix(".weight")
         copied = any(module.endswith(end) for end in settings.modules_to_save or ())

@@ -1,10 +1,9 @@
-"""A BERT that sentence-transformers saved: its settings, its pooling and its tensors."""
+"""A BERT that sentence-transformers saved: its settings, pooling, tensors and tokenizer."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated
 
-from gguf.constants import GGUFValueType, PoolingType, TokenType
-from gguf.constants import GGUFValueType as Type
+from gguf.constants import PoolingType, TokenType
 from msgspec import Meta, Raw, Struct, field
 
 from potluck.core.errors import BadModelError
@@ -25,7 +24,7 @@ from potluck.models.convert.vocabulary import (
     TokenList,
 )
 from potluck.models.files import Files
-from potluck.models.gguf.header import Array, Single, Value
+from potluck.models.gguf.header import Array, Scalar, Value, typed_metadata
 
 _MODULES = "modules.json"
 _POOLINGS = {
@@ -35,25 +34,34 @@ _POOLINGS = {
     "mean": PoolingType.MEAN,
     "mean_tokens": PoolingType.MEAN,
 }
+_CONTINUES = "##"
 _POSITIONS = "embeddings.position_embeddings.weight"
-_UNUSED = ("pooler.", "cls.")  # Heads from pre-training.
+_UNUSED = ("pooler.", "cls.")  # These are the heads from pre-training.
 
 
 class _Module(Struct):
+    """One item of modules.json."""
+
     type: str
     path: str = ""
 
 
-class _Sentences(Struct):
+class _SentenceSettings(Struct):
+    """sentence_bert_config.json."""
+
     max_seq_length: Width | None = None
     do_lower_case: bool = False
 
 
-class _Tokenizer(Struct):
-    model_max_length: Annotated[float, Meta(ge=1)] | None = None  # 1e30 where there is no limit.
+class _TokenizerLimit(Struct):
+    """The limit on a text's length in tokenizer_config.json."""
+
+    model_max_length: Annotated[float, Meta(ge=1)] | None = None  # It is 1e30 if there is none.
 
 
 class _Settings(Sizes):
+    """config.json of a BERT."""
+
     max_position_embeddings: Width = 512
     type_vocab_size: Width = 2
     layer_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-12
@@ -63,13 +71,15 @@ class _Settings(Sizes):
 
 
 class Bert:
+    """A BERT's checked configuration, which stands in for ModelConfig during conversion."""
+
     architecture = "bert"
 
     def __init__(self, files: Files) -> None:
         self._settings = settings = read_json(files, "config.json", _Settings)
         self._pooling = _read_pooling(files)
-        sentences = read_optional_json(files, "sentence_bert_config.json", _Sentences)
-        tokenizer = read_optional_json(files, "tokenizer_config.json", _Tokenizer)
+        sentences = read_optional_json(files, "sentence_bert_config.json", _SentenceSettings)
+        tokenizer = read_optional_json(files, "tokenizer_config.json", _TokenizerLimit)
         positions = settings.max_position_embeddings
         limit = sentences.max_seq_length or tokenizer.model_max_length or positions
         self._context_tokens = int(min(limit, positions))
@@ -91,7 +101,9 @@ class Bert:
 
     def metadata(self) -> dict[str, Value]:
         settings = self._settings
-        counts = {
+        values: dict[str, Scalar] = {
+            "bert.attention.causal": False,
+            "bert.attention.layer_norm_epsilon": settings.layer_norm_eps,
             "bert.block_count": self.layers,
             "bert.context_length": self._context_tokens,
             "bert.embedding_length": settings.hidden_size,
@@ -100,28 +112,25 @@ class Bert:
             "bert.pooling_type": self._pooling.value,
             "tokenizer.ggml.token_type_count": settings.type_vocab_size,
         }
-        return {
-            "general.architecture": Single(GGUFValueType.STRING.value, self.architecture),
-            "bert.attention.causal": Single(GGUFValueType.BOOL.value, False),
-            "bert.attention.layer_norm_epsilon": Single(
-                GGUFValueType.FLOAT32.value, settings.layer_norm_eps
-            ),
-            **{key: Single(GGUFValueType.UINT32.value, count) for key, count in counts.items()},
-        }
+        return typed_metadata("", values)
 
-    def match(self, stored: Mapping[str, TensorLocation]) -> dict[TensorMapping, TensorLocation]:
+    def map_tensors(
+        self, stored: Mapping[str, TensorLocation]
+    ) -> dict[TensorMapping, TensorLocation]:
         renamed = ((_modern_name(name), tensor) for name, tensor in stored.items())
         used = {name: tensor for name, tensor in renamed if not name.startswith(_UNUSED)}
-        slots = list(self._slots())
-        check_mappings(slots, used)
-        # libllama takes the position table's length for the limit, so the table ends there.
-        table = used[_POSITIONS]
-        length = table.length // table.shape[0] * self._context_tokens
-        shape = (self._context_tokens, table.shape[1])
-        used[_POSITIONS] = TensorLocation(table.file, table.start, length, table.dtype, shape)
-        return {slot: used[slot.source] for slot in slots}
+        mappings = list(self._mappings())
+        check_mappings(mappings, used)
+        # libllama takes the position matrix's length for the limit, so the matrix is cut there.
+        positions = used[_POSITIONS]
+        length = positions.length // positions.shape[0] * self._context_tokens
+        shape = (self._context_tokens, positions.shape[1])
+        used[_POSITIONS] = TensorLocation(
+            positions.file, positions.start, length, positions.dtype, shape
+        )
+        return {mapping: used[mapping.source] for mapping in mappings}
 
-    def _slots(self) -> Iterator[TensorMapping]:
+    def _mappings(self) -> Iterator[TensorMapping]:
         settings = self._settings
         width, ffn = settings.hidden_size, settings.intermediate_size
         for source, name, rows in (
@@ -181,18 +190,17 @@ def _read_pooling(files: Files) -> PoolingType:
     return _POOLINGS[mode]
 
 
-# JOINED: BERT's WordPiece tokenizer as GGUF metadata.
+class _WordPiece(Struct):
+    """The `model` in tokenizer.json."""
 
-_CONTINUES = "##"
-
-
-class _Model(Struct):
     vocab: Raw
     type: str = "WordPiece"
     continuing_subword_prefix: str | None = _CONTINUES
 
 
 class _Step(Struct):
+    """The `normalizer` or `pre_tokenizer` in tokenizer.json."""
+
     type: str = ""
     clean_text: bool = True
     handle_chinese_chars: bool = True
@@ -200,8 +208,10 @@ class _Step(Struct):
     strip_accents: bool | None = None
 
 
-class _File(Struct):
-    model: _Model
+class _TokenizerFile(Struct):
+    """tokenizer.json of a BERT."""
+
+    model: _WordPiece
     added_tokens: list[AddedToken] = field(default_factory=list)
     normalizer: _Step | None = None
     pre_tokenizer: _Step | None = None
@@ -220,28 +230,27 @@ class _TokenizerSettings(Struct):
 
 def wordpiece_metadata(files: Files, rows: int, *, lowercase_first: bool) -> dict[str, Value]:
     """`lowercase_first` is for texts that are lowercased before the tokenizer sees them."""
-    file = read_json(files, TOKENIZER_JSON, _File, MAX_TOKENIZER_BYTES)
+    file = read_json(files, TOKENIZER_JSON, _TokenizerFile, MAX_TOKENIZER_BYTES)
     settings = read_optional_json(files, "tokenizer_config.json", _TokenizerSettings)
-    normalizer = _check(file, settings)
-    pieces = TokenList.empty(TokenizerKind("bert", "default"), rows)
+    normalizer = _checked_normalizer(file, settings)
+    tokens = TokenList.empty(TokenizerKind("bert", "default"), rows)
     vocabulary = parse_json(file.model.vocab, TOKENIZER_JSON, dict[str, int])
     for text, token_id in vocabulary.items():
-        # libllama marks the pieces that begin a word, and WordPiece those that don't.
+        # libllama marks the tokens that begin a word, and WordPiece those that don't.
         marked = text.removeprefix(_CONTINUES) if text.startswith(_CONTINUES) else f"▁{text}"
-        pieces.put(token_id, marked, TokenType.NORMAL)
+        tokens.put(token_id, marked, TokenType.NORMAL)
     for added in file.added_tokens:
-        pieces.add(added.id, added)
-    pieces.finish()
+        tokens.add(added.id, added)
+    tokens.finish()
 
     lowercase = normalizer.lowercase if settings.do_lower_case is None else settings.do_lower_case
     choices = (settings.strip_accents, normalizer.strip_accents, lowercase)
     strip_accents = next(choice for choice in choices if choice is not None)
-    values: dict[str, Value] = {
-        "model": Single(Type.STRING.value, pieces.style.model),
-        "tokens": Array.of(Type.STRING.value, pieces.texts),
-        "token_type": Array.of(Type.INT32.value, [kind.value for kind in pieces.types]),
-        "normalizer.lowercase": Single(Type.BOOL.value, lowercase or lowercase_first),
-        "normalizer.strip_accents": Single(Type.BOOL.value, strip_accents),
+    values: dict[str, Scalar | Array] = {
+        "model": tokens.kind.model,
+        **tokens.arrays(),
+        "normalizer.lowercase": lowercase or lowercase_first,
+        "normalizer.strip_accents": strip_accents,
     }
     # "seperator" is GGUF's own spelling.
     roles = {
@@ -253,12 +262,12 @@ def wordpiece_metadata(files: Files, rows: int, *, lowercase_first: bool) -> dic
         text = token if isinstance(token, str) else token.content
         if text not in vocabulary:
             raise BadModelError(f"{TOKENIZER_JSON} lacks the token {text[:100]!r}. {FETCH_AGAIN}")
-        values[f"{role}_token_id"] = Single(Type.UINT32.value, vocabulary[text])
-    return {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+        values[f"{role}_token_id"] = vocabulary[text]
+    return typed_metadata("tokenizer.ggml.", values)
 
 
-def _check(file: _File, settings: _TokenizerSettings) -> _Step:
-    """Gives the normalizer, if libllama splits text as this tokenizer does."""
+def _checked_normalizer(file: _TokenizerFile, settings: _TokenizerSettings) -> _Step:
+    """Raises BadModelError unless libllama splits text as this tokenizer does."""
     model, normalizer = file.model, file.normalizer or _Step()
     if model.type != "WordPiece" or model.continuing_subword_prefix != _CONTINUES:
         raise BadModelError(
@@ -270,7 +279,7 @@ def _check(file: _File, settings: _TokenizerSettings) -> _Step:
     usual = splits_chinese and normalizer.clean_text
     if kinds != ("BertNormalizer", "BertPreTokenizer") or not usual:
         raise BadModelError(
-            f"{TOKENIZER_JSON}'s normalizer and pre_tokenizer are not BERT's usual ones, which are all that "
-            "libllama has for WordPiece. Choose another model."
+            f"{TOKENIZER_JSON}'s normalizer and pre_tokenizer are not BERT's usual ones, which "
+            "are all that libllama has for WordPiece. Choose another model."
         )
     return normalizer

@@ -1,21 +1,24 @@
-"""config.json: which model this is, its sizes, and the GGUF metadata that says the same."""
+"""config.json: a model's sizes and rotary scaling as GGUF metadata, and its tensors' names."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated
 
-from gguf.constants import GGUFValueType
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from potluck.core.errors import BadModelError
 from potluck.models.convert.safetensors import FETCH_AGAIN, USE_GGUF, TensorLocation, read_json
 from potluck.models.files import Files
-from potluck.models.gguf.header import Single, Value
+from potluck.models.gguf.header import Scalar, Value, typed_metadata
 
-# JOINED: Rotary position scaling, from config.json's terms to libllama's.
+MAX_HEAD_DIM = 1024
+MAX_WIDTH = 1 << 20
 
+_NAME = "config.json"
 Count = Annotated[int, Meta(gt=0, lt=1 << 31)]
 Positive = Annotated[float, Meta(gt=1e-30, lt=1e30)]  # GGUF keeps these as 32-bit floats.
+Width = Annotated[int, Meta(gt=0, le=MAX_WIDTH)]
+Layers = Annotated[int, Meta(gt=0, le=512)]  # This is libllama's own limit.
 
 
 class RopeSettings(Struct, frozen=True):
@@ -38,82 +41,11 @@ class RopeSettings(Struct, frozen=True):
 
 
 class Rope(Struct, frozen=True):
-    metadata: dict[str, Value]  # Keys lack the architecture's prefix.
+    """The rotary embedding in libllama's terms."""
+
+    metadata: dict[str, Scalar]  # The keys lack the architecture's prefix.
     context_tokens: int
     divisors: tuple[float, ...] = ()  # One for each frequency: the tensor rope_freqs.
-
-
-def translate(settings: RopeSettings, theta: float, head_dim: int, context_tokens: int) -> Rope:
-    kind = (settings.rope_type or settings.type or "default").lower()
-    metadata: dict[str, Value] = {
-        "rope.freq_base": Single(GGUFValueType.FLOAT32.value, theta),
-        "rope.dimension_count": Single(GGUFValueType.UINT32.value, head_dim),
-    }
-    # Dynamic scaling does nothing until the trained length is passed, and the context ends there.
-    if kind in ("default", "dynamic"):
-        return Rope(metadata, context_tokens)
-    if kind not in ("linear", "yarn", "llama3"):
-        raise BadModelError(f"the rope scaling {kind!r} can't be converted. {USE_GGUF}")
-    original_tokens = settings.original_max_position_embeddings or context_tokens
-    factor = settings.factor
-    if factor is None:
-        raise BadModelError(f"config.json's {kind} rope scaling has no factor. {FETCH_AGAIN}")
-    if kind == "llama3":
-        divisors = _llama3_divisors(settings, factor, theta, head_dim, original_tokens)
-        return Rope(metadata, context_tokens, divisors)
-    metadata["rope.scaling.type"] = Single(GGUFValueType.STRING.value, kind)
-    metadata["rope.scaling.factor"] = Single(GGUFValueType.FLOAT32.value, factor)
-    if kind == "linear":
-        return Rope(metadata, context_tokens)
-    metadata["rope.scaling.original_context_length"] = Single(
-        GGUFValueType.UINT32.value, original_tokens
-    )
-    metadata["rope.scaling.attn_factor"] = Single(
-        GGUFValueType.FLOAT32.value, _yarn_extra_gain(settings, factor)
-    )
-    stretched_tokens = min(int(original_tokens * factor), (1 << 31) - 1)
-    return Rope(metadata, max(context_tokens, stretched_tokens))
-
-
-def _llama3_divisors(
-    settings: RopeSettings, factor: float, theta: float, head_dim: int, original_tokens: int
-) -> tuple[float, ...]:
-    """Pairs that turn often within the original context keep their speed; the slowest lose most."""
-    low, high = settings.low_freq_factor, settings.high_freq_factor
-    divisors = []
-    for pair in range(head_dim // 2):
-        turns = original_tokens * theta ** (-2 * pair / head_dim) / math.tau
-        kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
-        divisors.append(1 / (kept + (1 - kept) / factor))
-    return tuple(divisors)
-
-
-def _yarn_extra_gain(settings: RopeSettings, factor: float) -> float:
-    """libllama applies YaRN's usual gain itself, so the file holds only the ratio to that."""
-    ramp = (settings.beta_fast or 32, settings.beta_slow or 1, settings.truncate)
-    if ramp != (32, 1, True) or factor < 1:
-        raise BadModelError(
-            "libllama runs this architecture's YaRN only with a factor of at least 1 and the usual "
-            "beta_fast, beta_slow and truncate. Remove the rope scaling from config.json to run "
-            "the model at its original length."
-        )
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(factor)
-
-    if settings.attention_factor is not None:
-        return settings.attention_factor / gain(1)
-    if settings.mscale and settings.mscale_all_dim:
-        return gain(settings.mscale) / gain(settings.mscale_all_dim) / gain(1)
-    return 1.0
-
-
-MAX_HEAD_DIM = 1024
-MAX_WIDTH = 1 << 20
-
-_NAME = "config.json"
-Width = Annotated[int, Meta(gt=0, le=MAX_WIDTH)]
-Layers = Annotated[int, Meta(gt=0, le=512)]  # libllama's own limit.
 
 
 class _Family(Struct, frozen=True):
@@ -135,11 +67,13 @@ _DEFAULT_WINDOW_TOKENS = 4096
 
 
 class _Quantisation(Struct):
+    """config.json's `quantization_config`."""
+
     quant_method: str = "an unnamed method"
 
 
 class _Identity(Struct):
-    """Read first, so that a foreign model is refused by name and not for a missing size."""
+    """The model's type. It is read first, so that an unsupported model is refused by name."""
 
     model_type: str = ""
     architectures: list[str] | None = None
@@ -157,6 +91,8 @@ class Sizes(Struct):
 
 
 class _Settings(Sizes):
+    """config.json of a model that generates text."""
+
     num_key_value_heads: Width | UnsetType | None = UNSET
     head_dim: Width | None = None
     max_position_embeddings: Count | None = None
@@ -176,6 +112,8 @@ class _Settings(Sizes):
 
 
 class ModelConfig(Struct, frozen=True):
+    """A text-generating model's configuration, checked and with every default filled in."""
+
     architecture: str  # GGUF's name for it.
     layers: int
     width: int
@@ -194,7 +132,7 @@ class ModelConfig(Struct, frozen=True):
     end_ids: int | list[int] | None
 
     def metadata(self) -> dict[str, Value]:
-        counts = {
+        values: dict[str, Scalar] = {
             "block_count": self.layers,
             "context_length": self.context_tokens,
             "embedding_length": self.width,
@@ -204,18 +142,9 @@ class ModelConfig(Struct, frozen=True):
             "attention.head_count_kv": self.kv_heads,
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
+            "attention.layer_norm_rms_epsilon": self.norm_epsilon,
         }
-        values: dict[str, Value] = {
-            key: Single(GGUFValueType.UINT32.value, count) for key, count in counts.items()
-        }
-        values["attention.layer_norm_rms_epsilon"] = Single(
-            GGUFValueType.FLOAT32.value, self.norm_epsilon
-        )
-        values |= self.rope.metadata
-        return {
-            "general.architecture": Single(GGUFValueType.STRING.value, self.architecture),
-            **{f"{self.architecture}.{key}": value for key, value in values.items()},
-        }
+        return typed_metadata(f"{self.architecture}.", values | self.rope.metadata)
 
 
 def read_config(files: Files, model_type: str) -> ModelConfig:
@@ -289,7 +218,7 @@ def _rope(settings: _Settings, family: _Family, head_dim: int) -> Rope:
     # A rope_scaling added by hand to a new-style file leaves theta in rope_parameters.
     theta = scaling.rope_theta or (settings.rope_parameters or scaling).rope_theta
     context_tokens = settings.max_position_embeddings or family.context_tokens
-    rope = translate(scaling, theta or settings.rope_theta, head_dim, context_tokens)
+    rope = _translate_rope(scaling, theta or settings.rope_theta, head_dim, context_tokens)
     if rope.divisors and family.architecture != "llama":
         raise BadModelError(
             f"libllama has no llama3 rope scaling for {family.architecture}. Choose another model."
@@ -297,45 +226,104 @@ def _rope(settings: _Settings, family: _Family, head_dim: int) -> Rope:
     return rope
 
 
-# JOINED: The tensors that a configuration calls for, under their safetensors and GGUF names.
+def _translate_rope(
+    settings: RopeSettings, theta: float, head_dim: int, context_tokens: int
+) -> Rope:
+    kind = (settings.rope_type or settings.type or "default").lower()
+    metadata: dict[str, Scalar] = {"rope.freq_base": theta, "rope.dimension_count": head_dim}
+    # Dynamic scaling does nothing until the trained length is passed, and the context ends there.
+    if kind in ("default", "dynamic"):
+        return Rope(metadata, context_tokens)
+    if kind not in ("linear", "yarn", "llama3"):
+        raise BadModelError(f"the rope scaling {kind!r} can't be converted. {USE_GGUF}")
+    original_tokens = settings.original_max_position_embeddings or context_tokens
+    factor = settings.factor
+    if factor is None:
+        raise BadModelError(f"config.json's {kind} rope scaling has no factor. {FETCH_AGAIN}")
+    if kind == "llama3":
+        divisors = _llama3_divisors(settings, factor, theta, head_dim, original_tokens)
+        return Rope(metadata, context_tokens, divisors)
+    metadata["rope.scaling.type"] = kind
+    metadata["rope.scaling.factor"] = factor
+    if kind == "linear":
+        return Rope(metadata, context_tokens)
+    metadata["rope.scaling.original_context_length"] = original_tokens
+    metadata["rope.scaling.attn_factor"] = _yarn_extra_gain(settings, factor)
+    stretched_tokens = min(int(original_tokens * factor), (1 << 31) - 1)
+    return Rope(metadata, max(context_tokens, stretched_tokens))
+
+
+def _llama3_divisors(
+    settings: RopeSettings, factor: float, theta: float, head_dim: int, original_tokens: int
+) -> tuple[float, ...]:
+    """Pairs that rotate often in the original context keep their speed; the slowest lose most."""
+    low, high = settings.low_freq_factor, settings.high_freq_factor
+    divisors = []
+    for pair in range(head_dim // 2):
+        turns = original_tokens * theta ** (-2 * pair / head_dim) / math.tau
+        kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
+        divisors.append(1 / (kept + (1 - kept) / factor))
+    return tuple(divisors)
+
+
+def _yarn_extra_gain(settings: RopeSettings, factor: float) -> float:
+    """libllama applies YaRN's usual gain itself, so the file holds only the ratio to that."""
+    ramp = (settings.beta_fast or 32, settings.beta_slow or 1, settings.truncate)
+    if ramp != (32, 1, True) or factor < 1:
+        raise BadModelError(
+            "libllama runs this architecture's YaRN only with a factor of at least 1 and the usual "
+            "beta_fast, beta_slow and truncate. Remove the rope scaling from config.json to run "
+            "the model at its original length."
+        )
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(factor)
+
+    if settings.attention_factor is not None:
+        return settings.attention_factor / gain(1)
+    if settings.mscale and settings.mscale_all_dim:
+        return gain(settings.mscale) / gain(settings.mscale_all_dim) / gain(1)
+    return 1.0
 
 
 class TensorMapping(Struct, frozen=True):
+    """One tensor's name in safetensors (`source`) and in GGUF, and the shape it must have."""
+
     source: str
     name: str
     shape: tuple[int, ...]  # torch's order: the row length last.
-    head_rows: int = 0  # See Recipe.
+    head_rows: int = 0  # See TensorConversion.
 
 
 def map_tensors(
     config: ModelConfig, stored: Mapping[str, TensorLocation]
 ) -> dict[TensorMapping, TensorLocation]:
-    slots = list(_slots(config, has_output=not config.tied or "lm_head.weight" in stored))
-    check_mappings(slots, stored)
-    return {slot: stored[slot.source] for slot in slots}
+    mappings = list(_mappings(config, has_output=not config.tied or "lm_head.weight" in stored))
+    check_mappings(mappings, stored)
+    return {mapping: stored[mapping.source] for mapping in mappings}
 
 
 def shapes_of(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """By their names in a checkpoint."""
-    return {slot.source: slot.shape for slot in _slots(config, has_output=not config.tied)}
+    """Each tensor's shape, by its name in safetensors."""
+    return {m.source: m.shape for m in _mappings(config, has_output=not config.tied)}
 
 
-def check_mappings(slots: list[TensorMapping], stored: Mapping[str, TensorLocation]) -> None:
+def check_mappings(mappings: list[TensorMapping], stored: Mapping[str, TensorLocation]) -> None:
     """Every stored tensor is used, since one left out would change the answers silently."""
-    expected = {slot.source for slot in slots}
-    # Old checkpoints also saved the rotary frequencies, which follow from the configuration.
+    expected = {mapping.source for mapping in mappings}
+    # Old models also saved the rotary frequencies, which follow from the configuration.
     extra = [n for n in stored if n not in expected and not n.endswith(".rotary_emb.inv_freq")]
     if extra:
         raise BadModelError(
             f"config.json leaves no place for the tensor {_some(extra)}. {USE_GGUF}"
         )
-    if missing := [slot.source for slot in slots if slot.source not in stored]:
+    if missing := [mapping.source for mapping in mappings if mapping.source not in stored]:
         raise BadModelError(f"the weights lack the tensor {_some(missing)}. {FETCH_AGAIN}")
-    for slot in slots:
-        if stored[slot.source].shape != slot.shape:
+    for mapping in mappings:
+        if (shape := stored[mapping.source].shape) != mapping.shape:
             raise BadModelError(
-                f"{slot.source} has the shape {list(stored[slot.source].shape)}, but config.json "
-                f"calls for {list(slot.shape)}. {FETCH_AGAIN}"
+                f"{mapping.source} has the shape {list(shape)}, but config.json "
+                f"calls for {list(mapping.shape)}. {FETCH_AGAIN}"
             )
 
 
@@ -343,19 +331,19 @@ def _some(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-def _slots(config: ModelConfig, has_output: bool) -> Iterator[TensorMapping]:
-    table = (config.vocabulary_size, config.width)
-    yield TensorMapping("model.embed_tokens.weight", "token_embd.weight", table)
+def _mappings(config: ModelConfig, has_output: bool) -> Iterator[TensorMapping]:
+    embedding_shape = (config.vocabulary_size, config.width)
+    yield TensorMapping("model.embed_tokens.weight", "token_embd.weight", embedding_shape)
     for layer in range(config.layers):
-        for slot in _layer_slots(config):
-            source, name = f"model.layers.{layer}.{slot.source}", f"blk.{layer}.{slot.name}"
-            yield TensorMapping(source, name, slot.shape, slot.head_rows)
+        for mapping in _layer_mappings(config):
+            source, name = f"model.layers.{layer}.{mapping.source}", f"blk.{layer}.{mapping.name}"
+            yield TensorMapping(source, name, mapping.shape, mapping.head_rows)
     yield TensorMapping("model.norm.weight", "output_norm.weight", (config.width,))
     if has_output:
-        yield TensorMapping("lm_head.weight", "output.weight", table)
+        yield TensorMapping("lm_head.weight", "output.weight", embedding_shape)
 
 
-def _layer_slots(config: ModelConfig) -> Iterator[TensorMapping]:
+def _layer_mappings(config: ModelConfig) -> Iterator[TensorMapping]:
     width, ffn = config.width, config.ffn_width
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     # libllama's llama rotates neighbouring rows; its Qwen rotates halves, as transformers does.

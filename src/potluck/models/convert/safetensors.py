@@ -1,4 +1,7 @@
-"""Where each tensor of a safetensors checkpoint lies, from the headers alone."""
+"""Reads a safetensors model's JSON files, and where its tensors lie, but none of its weights.
+
+Every read is bounded, and a text file is accepted however an editor has saved it.
+"""
 
 import codecs
 import math
@@ -13,19 +16,54 @@ from potluck.core.errors import BadModelError
 from potluck.core.units import KIB, MIB, format_size
 from potluck.models.files import Files
 
-# JOINED: A checkpoint's small files, read within a bound and however an editor saved them.
-
 T = TypeVar("T")
 
 MAX_SETTINGS_BYTES = 8 * MIB
 USE_GGUF = "Use a GGUF file or repository of this model instead."
+MERGE_IT = "Merge it into its base model (peft's merge_and_unload) and use the result."
 FETCH_AGAIN = "Download or export the model again."
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+MAX_HEADER_BYTES = 8 * MIB
+MAX_SHARDS = 1024
+MAX_TENSORS = 65_536
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8
+_FIRST_READ_BYTES = 128 * KIB  # Nearly any header fits, so a shard takes one request.
+
+_Size = Annotated[int, Meta(ge=0, lt=1 << 60)]
+
+
+class TensorLocation(Struct, frozen=True):
+    """Where a tensor lies in a safetensors file. Stored manifests hold these for adapters."""
+
+    file: str
+    start: int
+    length: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Entry(Struct):
+    """One tensor in a safetensors header."""
+
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], Meta(max_length=8)]
+    data_offsets: tuple[_Size, _Size]
+
+
+class _Index(Struct):
+    """model.safetensors.index.json, which gives each tensor's shard."""
+
+    weight_map: dict[str, str]
 
 
 def read_bytes(files: Files, name: str, start: int, length: int) -> bytearray:
     data = bytearray()
-    for piece in files.stream(name, start, length):
-        data += piece
+    for chunk in files.stream(name, start, length):
+        data += chunk
     return data
 
 
@@ -79,41 +117,6 @@ def _not_text(name: str) -> BadModelError:
     return BadModelError(f"{name} is not valid Unicode text. Save it as UTF-8.")
 
 
-MERGE_IT = "Merge it into its base model (peft's merge_and_unload) and use the result."
-
-
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
-MAX_HEADER_BYTES = 8 * MIB
-MAX_SHARDS = 1024
-MAX_TENSORS = 65_536
-PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_LENGTH_BYTES = 8
-_FIRST_READ_BYTES = 128 * KIB  # Holds nearly any header, so a shard costs the hub one request.
-
-_Size = Annotated[int, Meta(ge=0, lt=1 << 60)]
-
-
-class TensorLocation(Struct, frozen=True):
-    file: str
-    start: int
-    length: int
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class _Entry(Struct):
-    dtype: str
-    shape: Annotated[tuple[_Size, ...], Meta(max_length=8)]
-    data_offsets: tuple[_Size, _Size]
-
-
-class _Index(Struct):
-    weight_map: dict[str, str]
-
-
 def weight_files(files: Files) -> list[str]:
     names = files.sizes()
     if _SINGLE in names:
@@ -159,7 +162,7 @@ def read_tensors(files: Files, shards: list[str]) -> dict[str, TensorLocation]:
 
 
 def to_float32(data: bytes | bytearray | memoryview, dtype: str) -> NDArray[np.float32]:
-    if dtype == "BF16":  # The upper half of a float32.
+    if dtype == "BF16":  # A bfloat16 is the upper half of a float32.
         bits = np.frombuffer(data, "<u2").astype(np.uint32)
         bits <<= 16
         return bits.view(np.float32)

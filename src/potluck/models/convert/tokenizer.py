@@ -2,17 +2,22 @@
 
 import re
 
-from gguf.constants import GGUFValueType as Type
-from gguf.constants import TokenType
+from gguf.constants import GGUFValueType, TokenType
 from msgspec import Struct, field
 
 from potluck.core.errors import BadModelError
-from potluck.models.convert import vocabulary
 from potluck.models.convert.config import ModelConfig
 from potluck.models.convert.safetensors import FETCH_AGAIN, read_optional_json, read_text
-from potluck.models.convert.vocabulary import AddedToken, TokenList
+from potluck.models.convert.vocabulary import (
+    TOKENIZER_JSON,
+    TOKENIZER_MODEL,
+    AddedToken,
+    TokenList,
+    read_tokenizer_json,
+    read_tokenizer_model,
+)
 from potluck.models.files import Files
-from potluck.models.gguf.header import Array, Single, Value
+from potluck.models.gguf.header import Array, Scalar, Value, typed_metadata
 
 # GGUF has no list of end tokens, but libllama ends an answer at the token in any of these roles.
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -22,6 +27,8 @@ _Token = str | AddedToken | None
 
 
 class _NamedTemplate(Struct):
+    """One of several chat templates in tokenizer_config.json."""
+
     name: str
     template: str
 
@@ -38,7 +45,9 @@ class _Settings(Struct):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-class _Generation(Struct):
+class _TokenIds(Struct):
+    """The special tokens' ids in config.json or generation_config.json."""
+
     eos_token_id: int | list[int] | None = None
     bos_token_id: int | None = None
 
@@ -54,11 +63,11 @@ class TokenizerConfig(Struct, frozen=True):
 
 
 def read_tokenizer_config(files: Files) -> TokenizerConfig:
-    """For training, which must agree with `tokenizer_metadata` but takes any kind of tokenizer."""
+    """Training reads this. It must agree with `tokenizer_metadata`, but takes any tokenizer."""
     settings = read_optional_json(files, "tokenizer_config.json", _Settings)
     older = read_optional_json(files, "special_tokens_map.json", _Settings)
-    config = read_optional_json(files, "config.json", _Generation)
-    ends = read_optional_json(files, "generation_config.json", _Generation).eos_token_id
+    config = read_optional_json(files, "config.json", _TokenIds)
+    ends = read_optional_json(files, "generation_config.json", _TokenIds).eos_token_id
     ends = config.eos_token_id if ends is None else ends
     end_ids: list[int | None] = [*ends] if isinstance(ends, list) else [ends]
     return TokenizerConfig(
@@ -72,65 +81,66 @@ def read_tokenizer_config(files: Files) -> TokenizerConfig:
 
 def tokenizer_metadata(files: Files, config: ModelConfig) -> dict[str, Value]:
     settings = read_optional_json(files, "tokenizer_config.json", _Settings)
-    pieces = _read_pieces(files, config.vocabulary_size)
+    tokens = _read_tokens(files, config.vocabulary_size)
     for text, token_id in read_optional_json(files, "added_tokens.json", dict[str, int]).items():
-        if 0 <= token_id < len(pieces.texts) and not pieces.texts[token_id]:
-            pieces.add(token_id, AddedToken(text))
+        if 0 <= token_id < len(tokens.texts) and not tokens.texts[token_id]:
+            tokens.add(token_id, AddedToken(text))
     for token_id, token in settings.added_tokens_decoder.items():
-        if 0 <= token_id < len(pieces.texts) and pieces.types[token_id] != TokenType.UNKNOWN:
-            pieces.add(token_id, token)
-    pieces.finish()
-    roles = _roles(files, settings, config, pieces)
+        if 0 <= token_id < len(tokens.texts) and tokens.types[token_id] != TokenType.UNKNOWN:
+            tokens.add(token_id, token)
+    tokens.finish()
+    roles = _special_tokens(files, settings, config, tokens)
     add_bos = settings.add_bos_token
     if add_bos is None:
-        add_bos = pieces.leading_id is not None
+        add_bos = tokens.leading_id is not None
     if add_bos and "bos" not in roles:
         raise BadModelError(f"the tokenizer adds a first token but names none. {FETCH_AGAIN}")
 
-    values: dict[str, Value] = {
-        "model": Single(Type.STRING.value, pieces.style.model),
-        "pre": Single(Type.STRING.value, pieces.style.pre),
-        "tokens": Array.of(Type.STRING.value, pieces.texts),
-        "token_type": Array.of(Type.INT32.value, [kind.value for kind in pieces.types]),
-        "add_bos_token": Single(Type.BOOL.value, add_bos),
-        "add_eos_token": Single(Type.BOOL.value, False),  # A prompt is there to be continued.
-        "add_space_prefix": Single(Type.BOOL.value, pieces.style.space_prefix),
-        "clean_spaces": Single(Type.BOOL.value, False),
+    values: dict[str, Scalar | Array] = {
+        "model": tokens.kind.model,
+        "pre": tokens.kind.pre,
+        **tokens.arrays(),
+        "add_bos_token": add_bos,
+        "add_eos_token": False,  # A prompt is there to be continued.
+        "add_space_prefix": tokens.kind.space_prefix,
+        "clean_spaces": False,
     }
-    if pieces.scores is not None:
-        values["scores"] = Array.of(Type.FLOAT32.value, pieces.scores)
-    if pieces.merges is not None:
-        values["merges"] = pieces.merges
-    for role, token_id in roles.items():
-        values[f"{role}_token_id"] = Single(Type.UINT32.value, token_id)
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
-    return metadata | _template_metadata(files, settings)
+    if tokens.scores is not None:
+        values["scores"] = Array.of(GGUFValueType.FLOAT32, tokens.scores)
+    if tokens.merges is not None:
+        values["merges"] = tokens.merges
+    values |= {f"{role}_token_id": token_id for role, token_id in roles.items()}
+    templates = {
+        "chat_template" if name == "default" else f"chat_template.{name}": template
+        for name, template in _templates(files, settings).items()
+    }
+    return typed_metadata("tokenizer.ggml.", values) | typed_metadata("tokenizer.", templates)
 
 
-def _read_pieces(files: Files, rows: int) -> TokenList:
-    if vocabulary.TOKENIZER_JSON in files.sizes():
-        return vocabulary.read_tokenizer_json(files, rows)
-    if vocabulary.TOKENIZER_MODEL in files.sizes():
-        return vocabulary.read_tokenizer_model(files, rows)
+def _read_tokens(files: Files, rows: int) -> TokenList:
+    if TOKENIZER_JSON in files.sizes():
+        return read_tokenizer_json(files, rows)
+    if TOKENIZER_MODEL in files.sizes():
+        return read_tokenizer_model(files, rows)
     raise BadModelError(
         "there is no tokenizer.json or tokenizer.model. Copy the tokenizer's files from the base "
         "model, or use a GGUF repository of this model."
     )
 
 
-def _roles(
-    files: Files, settings: _Settings, config: ModelConfig, pieces: TokenList
+def _special_tokens(
+    files: Files, settings: _Settings, config: ModelConfig, tokens: TokenList
 ) -> dict[str, int]:
     older = read_optional_json(files, "special_tokens_map.json", _Settings)
-    generation = read_optional_json(files, "generation_config.json", _Generation)
+    generation = read_optional_json(files, "generation_config.json", _TokenIds)
 
     def find(token: _Token) -> int | None:
         text = _text(token)
-        return pieces.texts.index(text) if text and text in pieces.texts else None
+        return tokens.texts.index(text) if text and text in tokens.texts else None
 
     def usable(*candidates: int | list[int] | None) -> list[int]:
         ids = (i for ids in candidates for i in (ids if isinstance(ids, list) else [ids]))
-        return list(dict.fromkeys(i for i in ids if i is not None and 0 <= i < len(pieces.texts)))
+        return list(dict.fromkeys(i for i in ids if i is not None and 0 <= i < len(tokens.texts)))
 
     # The tokenizer's own comes first, because chat templates print it as eos_token.
     ends = usable(
@@ -144,7 +154,7 @@ def _roles(
         )
     others = {
         "bos": usable(
-            pieces.leading_id, find(settings.bos_token or older.bos_token), config.bos_id
+            tokens.leading_id, find(settings.bos_token or older.bos_token), config.bos_id
         ),
         "unknown": usable(find(settings.unk_token or older.unk_token)),
         "padding": usable(find(settings.pad_token or older.pad_token)),
@@ -164,11 +174,3 @@ def _templates(files: Files, settings: _Settings) -> dict[str, str]:
     if isinstance(stated, str):
         return {"default": stated}
     return {re.sub(r"[^A-Za-z0-9]", "_", item.name): item.template for item in stated}
-
-
-def _template_metadata(files: Files, settings: _Settings) -> dict[str, Value]:
-    key = "tokenizer.chat_template"
-    return {
-        key if name == "default" else f"{key}.{name}": Single(Type.STRING.value, template)
-        for name, template in _templates(files, settings).items()
-    }

@@ -1,7 +1,8 @@
-"""The vocabulary in SentencePiece's own tokenizer.model, for checkpoints that have no other.
+"""Reads a vocabulary from tokenizer.json, or from SentencePiece's own tokenizer.model.
 
-The file is one protocol buffer, of which a few fields matter. Their numbers and defaults are those
-of ModelProto in SentencePiece's sentencepiece_model.proto.
+libllama knows the rules for splitting text only by name, and the wrong one degrades answers
+silently. So a tokenizer.json's pipeline must equal one that is listed here, each of which is tested
+against the tokenizers library.
 """
 
 import re
@@ -23,9 +24,82 @@ from potluck.models.convert.safetensors import (
 from potluck.models.files import Files
 from potluck.models.gguf.header import Array
 
-# JOINED: Which of libllama's tokenizers splits text as a tokenizer.json says to.
-# JOINED: libllama knows splitting rules only by name, and the wrong one degrades answers silently. So a
-# JOINED: definition must equal one listed here, each of which is tested against the tokenizers library.
+TOKENIZER_JSON = "tokenizer.json"
+MAX_TOKENIZER_BYTES = 64 * MIB
+TOKENIZER_MODEL = "tokenizer.model"
+MAX_MODEL_BYTES = 16 * MIB
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+
+
+class TokenizerKind(Struct, frozen=True):
+    """One of libllama's tokenizers, by its names in GGUF."""
+
+    model: str  # "gpt2" is byte-level BPE, "llama" is SentencePiece, and "bert" is WordPiece.
+    pre: str
+    space_prefix: bool = False
+
+
+class AddedToken(Struct, frozen=True):
+    """A token that was added to a trained vocabulary."""
+
+    content: str
+    special: bool = False
+    id: int = -1
+
+
+class TokenList(Struct):
+    """A vocabulary by token id, whichever file it came from.
+
+    Its lists have an item for each row of the embedding matrix, which often has unused rows.
+    """
+
+    kind: TokenizerKind
+    texts: list[str]
+    types: list[TokenType]
+    scores: list[float] | None = None  # Only SentencePiece has them.
+    merges: Array | None = None  # Only byte-level BPE has them.
+    leading_id: int | None = None  # What the file itself says to put before a text.
+
+    @classmethod
+    def empty(cls, kind: TokenizerKind, rows: int) -> "TokenList":
+        return cls(kind, [""] * rows, [TokenType.UNUSED] * rows)
+
+    def put(self, token_id: int, text: str, token_type: TokenType) -> None:
+        if not 0 <= token_id < len(self.texts):
+            raise BadModelError(
+                f"the tokenizer has a token {token_id}, but the model has only "
+                f"{len(self.texts)}. Use the tokenizer that the model was trained with."
+            )
+        self.texts[token_id], self.types[token_id] = text, token_type
+
+    def add(self, token_id: int, token: AddedToken) -> None:
+        # Fine-tunes often add a padding token without giving it a row; it can never be used.
+        if token_id >= len(self.texts):
+            return
+        text = token.content
+        if not token.special and self.kind.model == "llama":
+            text = text.replace("▁", " ")  # libllama matches and prints these as they stand.
+        self.put(token_id, text, TokenType.CONTROL if token.special else TokenType.USER_DEFINED)
+
+    def arrays(self) -> dict[str, Array]:
+        return {
+            "tokens": Array.of(GGUFValueType.STRING, self.texts),
+            "token_type": Array.of(GGUFValueType.INT32, self.types),
+        }
+
+    def finish(self) -> None:
+        """Names the unused rows, and refuses what would make libllama abort."""
+        for token_id, text in enumerate(self.texts):
+            if not text:
+                self.put(token_id, f"[PAD{token_id}]", TokenType.UNUSED)
+        distinct = set(self.texts)
+        if len(distinct) != len(self.texts):
+            raise BadModelError(f"the tokenizer gives one token two ids. {FETCH_AGAIN}")
+        newline = "Ċ"  # Byte-level vocabularies spell it so.
+        needed = {"llama": BYTE_TOKENS, "gpt2": {newline}}.get(self.kind.model, ())
+        if not distinct.issuperset(needed):
+            raise BadModelError(f"the tokenizer lacks tokens for single bytes. {USE_GGUF}")
+
 
 PipelineStep = dict[str, object]
 
@@ -42,28 +116,24 @@ _TEKKEN = (
 
 
 class Pipeline(Struct, frozen=True):
+    """How a tokenizer.json normalises and splits text."""
+
     normalizers: list[PipelineStep]
     pre_tokenizers: list[PipelineStep]
     ignore_merges: bool = False  # A word that is in the vocabulary is taken whole.
 
 
-class TokenizerKind(Struct, frozen=True):
-    model: str  # "gpt2" is byte-level BPE, "llama" is SentencePiece, and "bert" is WordPiece.
-    pre: str
-    space_prefix: bool = False
-
-
-def sentencepiece_kind(space_prefix: bool) -> TokenizerKind:
+def _sentencepiece_kind(space_prefix: bool) -> TokenizerKind:
     return TokenizerKind("llama", "default", space_prefix)
 
 
-def _bytes(use_regex: bool) -> PipelineStep:
+def _byte_level(use_regex: bool) -> PipelineStep:
     return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
 
 
 def _regex(pattern: str) -> list[PipelineStep]:
     split: PipelineStep = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return [split | {"invert": False}, _bytes(use_regex=False)]
+    return [split | {"invert": False}, _byte_level(use_regex=False)]
 
 
 def _metaspace(scheme: str) -> list[PipelineStep]:
@@ -75,29 +145,29 @@ _MARK_START: PipelineStep = {"type": "Prepend", "prepend": "▁"}
 _MARK_SPACES: PipelineStep = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 _KNOWN = (
-    (Pipeline([], [_bytes(use_regex=True)]), TokenizerKind("gpt2", "gpt-2")),
-    (Pipeline([], [_DIGITS, _bytes(use_regex=True)]), TokenizerKind("gpt2", "smollm")),
+    (Pipeline([], [_byte_level(use_regex=True)]), TokenizerKind("gpt2", "gpt-2")),
+    (Pipeline([], [_DIGITS, _byte_level(use_regex=True)]), TokenizerKind("gpt2", "smollm")),
     (Pipeline([], _regex(_LLAMA3), ignore_merges=True), TokenizerKind("gpt2", "llama-bpe")),
     (Pipeline([], _regex(_LLAMA3)), TokenizerKind("gpt2", "dbrx")),
     (Pipeline([{"type": "NFC"}], _regex(_QWEN2)), TokenizerKind("gpt2", "qwen2")),
     (Pipeline([], _regex(_TEKKEN), ignore_merges=True), TokenizerKind("gpt2", "tekken")),
-    (Pipeline([_MARK_START, _MARK_SPACES], []), sentencepiece_kind(True)),
-    (Pipeline([_MARK_SPACES], []), sentencepiece_kind(False)),
-    (Pipeline([], _metaspace("first")), sentencepiece_kind(True)),
-    (Pipeline([], _metaspace("always")), sentencepiece_kind(True)),
-    (Pipeline([], _metaspace("never")), sentencepiece_kind(False)),
+    (Pipeline([_MARK_START, _MARK_SPACES], []), _sentencepiece_kind(True)),
+    (Pipeline([_MARK_SPACES], []), _sentencepiece_kind(False)),
+    (Pipeline([], _metaspace("first")), _sentencepiece_kind(True)),
+    (Pipeline([], _metaspace("always")), _sentencepiece_kind(True)),
+    (Pipeline([], _metaspace("never")), _sentencepiece_kind(False)),
 )
 
 
-def recognise(
+def _recognise(
     normalizer: PipelineStep | None, pre_tokenizer: PipelineStep | None, ignore_merges: bool
 ) -> TokenizerKind:
-    definition = Pipeline(
+    pipeline = Pipeline(
         _steps(normalizer, "normalizers"), _steps(pre_tokenizer, "pretokenizers"), ignore_merges
     )
-    for known, style in _KNOWN:
-        if definition == known:
-            return style
+    for known, kind in _KNOWN:
+        if pipeline == known:
+            return kind
     raise BadModelError(
         "tokenizer.json's normalizer and pre_tokenizer are not ones that libllama is known to "
         f"reproduce. {USE_GGUF}"
@@ -120,67 +190,6 @@ def _essentials(step: PipelineStep) -> PipelineStep:
     return {"use_regex": True} | {k: v for k, v in step.items() if k != "trim_offsets"}
 
 
-# JOINED: A vocabulary by token id, whichever file it came from, and the checks that libllama needs.
-
-BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
-
-
-class AddedToken(Struct, frozen=True):
-    content: str
-    special: bool = False
-    id: int = -1
-
-
-class TokenList(Struct):
-    """Lists as long as the embedding table, which is often longer than the vocabulary."""
-
-    style: TokenizerKind
-    texts: list[str]
-    types: list[TokenType]
-    scores: list[float] | None = None  # SentencePiece only.
-    merges: Array | None = None  # Byte-level only.
-    leading_id: int | None = None  # What the file itself says to put before a text.
-
-    @classmethod
-    def empty(cls, style: TokenizerKind, rows: int) -> "TokenList":
-        return cls(style, [""] * rows, [TokenType.UNUSED] * rows)
-
-    def put(self, token_id: int, text: str, kind: TokenType) -> None:
-        if not 0 <= token_id < len(self.texts):
-            raise BadModelError(
-                f"the tokenizer has a token {token_id}, but the model has only "
-                f"{len(self.texts)}. Use the tokenizer that the model was trained with."
-            )
-        self.texts[token_id], self.types[token_id] = text, kind
-
-    def add(self, token_id: int, token: AddedToken) -> None:
-        # Fine-tunes often add a padding token without giving it a row; it can never be used.
-        if token_id >= len(self.texts):
-            return
-        text = token.content
-        if not token.special and self.style.model == "llama":
-            text = text.replace("▁", " ")  # libllama matches and prints these as they stand.
-        self.put(token_id, text, TokenType.CONTROL if token.special else TokenType.USER_DEFINED)
-
-    def finish(self) -> None:
-        """Names the unused rows, and refuses what would make libllama abort."""
-        for token_id, text in enumerate(self.texts):
-            if not text:
-                self.put(token_id, f"[PAD{token_id}]", TokenType.UNUSED)
-        distinct = set(self.texts)
-        if len(distinct) != len(self.texts):
-            raise BadModelError(f"the tokenizer gives one token two ids. {FETCH_AGAIN}")
-        newline = "Ċ"  # As byte-level vocabularies spell it.
-        needed = {"llama": BYTE_TOKENS, "gpt2": {newline}}.get(self.style.model, ())
-        if not distinct.issuperset(needed):
-            raise BadModelError(f"the tokenizer lacks tokens for single bytes. {USE_GGUF}")
-
-
-# JOINED: The vocabulary in a tokenizer.json.
-
-TOKENIZER_JSON = "tokenizer.json"
-MAX_TOKENIZER_BYTES = 64 * MIB
-
 _STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
 _MERGE = rb"(?:%b|\[\s*%b\s*,\s*%b\s*\])" % (_STRING, _STRING, _STRING)
 _SOME_MERGES = re.compile(rb"[\[,]\s*(%b(?:\s*,\s*%b){0,1023})\s*" % (_MERGE, _MERGE))
@@ -188,7 +197,9 @@ _LIST_END = re.compile(rb"(?:\[\s*)?\]")
 _NEVER_MERGED = -1e9
 
 
-class _Model(Struct):
+class _Bpe(Struct):
+    """The `model` in tokenizer.json."""
+
     vocab: Raw
     merges: Raw = Raw(b"[]")
     type: str = "BPE"
@@ -200,25 +211,35 @@ class _Model(Struct):
 
 
 class _Named(Struct):
+    """A special token that a post-processor's template names."""
+
     id: str
 
 
 class _TemplateItem(Struct):
+    """One item of a post-processor's template: a special token, or else the text."""
+
     special: _Named | None = field(default=None, name="SpecialToken")
 
 
 class _Ids(Struct):
+    """The ids that a template's special token stands for."""
+
     ids: list[int]
 
 
 class _PostProcessor(Struct):
+    """The `post_processor` in tokenizer.json, which may put a token before every text."""
+
     processors: "list[_PostProcessor]" = field(default_factory=list)
     single: list[_TemplateItem] = field(default_factory=list)
     special_tokens: dict[str, _Ids] = field(default_factory=dict)
 
 
-class _File(Struct):
-    model: _Model
+class _TokenizerFile(Struct):
+    """tokenizer.json."""
+
+    model: _Bpe
     added_tokens: list[AddedToken] = field(default_factory=list)
     normalizer: PipelineStep | None = None
     pre_tokenizer: PipelineStep | None = None
@@ -226,33 +247,33 @@ class _File(Struct):
 
 
 def read_tokenizer_json(files: Files, rows: int) -> TokenList:
-    file = read_json(files, TOKENIZER_JSON, _File, MAX_TOKENIZER_BYTES)
+    file = read_json(files, TOKENIZER_JSON, _TokenizerFile, MAX_TOKENIZER_BYTES)
     model = file.model
     if model.type != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
         raise BadModelError(
             f"{TOKENIZER_JSON} holds a {model.type} model that is not plain BPE. {USE_GGUF}"
         )
-    style = recognise(file.normalizer, file.pre_tokenizer, model.ignore_merges)
-    sentencepiece = style.model == "llama"
+    kind = _recognise(file.normalizer, file.pre_tokenizer, model.ignore_merges)
+    sentencepiece = kind.model == "llama"
     if sentencepiece and not model.byte_fallback:
         raise BadModelError(
             f"{TOKENIZER_JSON} has no byte fallback, which libllama needs. {USE_GGUF}"
         )
 
-    pieces = TokenList.empty(style, rows)
+    tokens = TokenList.empty(kind, rows)
     for text, token_id in parse_json(model.vocab, TOKENIZER_JSON, dict[str, int]).items():
         is_byte = sentencepiece and text in BYTE_TOKENS
-        pieces.put(token_id, text, TokenType.BYTE if is_byte else TokenType.NORMAL)
+        tokens.put(token_id, text, TokenType.BYTE if is_byte else TokenType.NORMAL)
     if sentencepiece:
-        pieces.scores = _scores(pieces.texts, model.merges)
+        tokens.scores = _scores(tokens.texts, model.merges)
     else:
-        pieces.merges = _merge_array(model.merges)
+        tokens.merges = _merge_array(model.merges)
     for token in file.added_tokens:
-        pieces.add(token.id, token)
-    if sentencepiece and model.unk_token and model.unk_token in pieces.texts:
-        pieces.types[pieces.texts.index(model.unk_token)] = TokenType.UNKNOWN
-    pieces.leading_id = _leading_id(file.post_processor or _PostProcessor())
-    return pieces
+        tokens.add(token.id, token)
+    if sentencepiece and model.unk_token and model.unk_token in tokens.texts:
+        tokens.types[tokens.texts.index(model.unk_token)] = TokenType.UNKNOWN
+    tokens.leading_id = _leading_id(file.post_processor or _PostProcessor())
+    return tokens
 
 
 def _merge_batches(merges: Raw) -> Iterator[list[str]]:
@@ -296,9 +317,8 @@ def _leading_id(processor: _PostProcessor) -> int | None:
     return ids[0] if ids else None
 
 
-TOKENIZER_MODEL = "tokenizer.model"
-MAX_MODEL_BYTES = 16 * MIB
-
+# tokenizer.model is one protocol buffer, of which a few fields matter. Their numbers and defaults
+# are those of ModelProto in SentencePiece's sentencepiece_model.proto.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3
 _ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
@@ -311,14 +331,14 @@ _FIXED_BYTES = {1: 8, 5: 4}
 def read_tokenizer_model(files: Files, rows: int) -> TokenList:
     data = bytes(read_file(files, TOKENIZER_MODEL, MAX_MODEL_BYTES))
     try:
-        return _pieces(data, rows)
+        return _parse_sentencepiece(data, rows)
     except (ValueError, LookupError, struct.error) as error:
         raise BadModelError(
             f"{TOKENIZER_MODEL} is not a whole SentencePiece model. {FETCH_AGAIN}"
         ) from error
 
 
-def _pieces(data: bytes, rows: int) -> TokenList:
+def _parse_sentencepiece(data: bytes, rows: int) -> TokenList:
     specs = {number: value for number, value in _fields(data) if number in (_TRAINER, _NORMALIZER)}
     trainer, normalizer = dict(_fields(specs[_TRAINER])), dict(_fields(specs[_NORMALIZER]))
     if (
@@ -330,22 +350,22 @@ def _pieces(data: bytes, rows: int) -> TokenList:
         or not normalizer.get(_ESCAPE_SPACES, True)
     ):
         raise BadModelError(
-            f"{TOKENIZER_MODEL} is not BPE with byte fallback on unnormalised text, which is the kind that "
-            f"libllama reproduces. {USE_GGUF}"
+            f"{TOKENIZER_MODEL} is not BPE with byte fallback on unnormalised text, which is the "
+            f"kind that libllama reproduces. {USE_GGUF}"
         )
-    pieces = TokenList.empty(sentencepiece_kind(bool(normalizer.get(_SPACE_PREFIX, True))), rows)
-    pieces.scores = [0.0] * rows
+    tokens = TokenList.empty(_sentencepiece_kind(bool(normalizer.get(_SPACE_PREFIX, True))), rows)
+    tokens.scores = [0.0] * rows
     entries = (dict(_fields(value)) for number, value in _fields(data) if number == _PIECE)
     for token_id, entry in enumerate(entries):
         text = _as_bytes(entry[_TEXT]).decode()
         kind = TokenType(_as_int(entry.get(_KIND, TokenType.NORMAL)))  # GGUF numbers them alike.
         if kind == TokenType.USER_DEFINED:
             text = text.replace("▁", " ")
-        pieces.put(token_id, text, kind)
-        (pieces.scores[token_id],) = struct.unpack("<f", _as_bytes(entry.get(_SCORE, bytes(4))))
+        tokens.put(token_id, text, kind)
+        (tokens.scores[token_id],) = struct.unpack("<f", _as_bytes(entry.get(_SCORE, bytes(4))))
         if kind == TokenType.CONTROL and text == "<s>":
-            pieces.leading_id = token_id
-    return pieces
+            tokens.leading_id = token_id
+    return tokens
 
 
 def _fields(message: int | bytes) -> Iterator[tuple[int, int | bytes]]:

@@ -85,7 +85,7 @@ def write_gguf(
     *,
     durable: bool = True,
 ) -> None:
-    """Write the file whole or not at all. `chunks` gives one tensor's bytes, in pieces."""
+    """Writes the file whole or not at all. `chunks` gives one tensor's bytes, in chunks."""
     alignment = _alignment(header)
     preamble = _encode_header(header, alignment)
     size = len(preamble) + sum(tensor.nbytes for tensor in header.tensors)
@@ -150,11 +150,11 @@ class _Reader:
             raise self.damaged(f"its header is over the limit of {format_size(MAX_HEADER_BYTES)}")
         step = min(max(have, FIRST_REQUEST_BYTES), LONGEST_REQUEST_BYTES)
         stop = min(max(end, have + step), self.size, MAX_HEADER_BYTES)
-        for piece in self._files.stream(self._name, have, stop - have):
-            self.data += piece
+        for chunk in self._files.stream(self._name, have, stop - have):
+            self.data += chunk
 
     def skip(self, length: int) -> int:
-        """Move past `length` bytes, and return where they start."""
+        """Moves past `length` bytes, and returns where they start."""
         start = self.position
         self.position += length
         self.fetch_to(self.position)
@@ -179,7 +179,7 @@ class _Reader:
         return self.data[start : self.position].decode(errors="replace")
 
     def skip_strings(self, count: int) -> None:
-        """Written flat, because a vocabulary and its merges are most of a million strings."""
+        """This loop makes no method calls, since a vocabulary can be a million strings."""
         data, position, unpack = self.data, self.position, STRING_LENGTH.unpack_from
         for remaining in range(count, 0, -1):
             if position + 8 > len(data):
@@ -192,7 +192,7 @@ def _check_format(reader: _Reader) -> None:
     reader.fetch_to(min(reader.size, 256))
     start = bytes(reader.data[:256])
     if not start.startswith(_MAGIC):
-        raise reader.refusal(f"is not a GGUF file. {_describe_foreign(start)}")
+        raise reader.refusal(f"is not a GGUF file. {_describe_other_format(start)}")
     reader.skip(len(_MAGIC))
     version = reader.integer("I")
     if version and version & 0xFFFF == 0:
@@ -203,7 +203,7 @@ def _check_format(reader: _Reader) -> None:
         raise reader.refusal(f"is GGUF version {version}, which is too new. Update Potluck.")
 
 
-def _describe_foreign(start: bytes) -> str:
+def _describe_other_format(start: bytes) -> str:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start:
         return "It is empty. Download or copy it again."

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
@@ -27,6 +27,12 @@ NUMBER_CODES: dict[int, str] = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
+_TYPES: dict[type, int] = {
+    bool: GGUFValueType.BOOL.value,
+    int: GGUFValueType.UINT32.value,
+    float: GGUFValueType.FLOAT32.value,
+    str: GGUFValueType.STRING.value,
+}
 STRING_LENGTH = struct.Struct("<Q")
 
 
@@ -37,12 +43,17 @@ def bad_key(key: str, problem: str) -> BadModelError:
 
 
 class Single(Struct, frozen=True, tag=True, tag_field="kind"):
+    """A metadata value that is not a list. The class's name is its tag in stored manifests."""
+
     type: int  # A gguf.GGUFValueType.
     value: Scalar
 
 
 class Array(Struct, frozen=True, tag=True, tag_field="kind"):
-    """Kept as GGUF encodes its items, so that a vocabulary is one object, not 300,000."""
+    """A metadata list. The class's name is its tag in stored manifests.
+
+    It is kept as GGUF encodes its items, so that a vocabulary is one object, not 300,000.
+    """
 
     item_type: int
     count: int
@@ -80,7 +91,17 @@ class Array(Struct, frozen=True, tag=True, tag_field="kind"):
 Value = Single | Array
 
 
+def typed_metadata(prefix: str, values: Mapping[str, Scalar | Array]) -> dict[str, Value]:
+    """Puts `prefix` before each key, and gives each plain value its usual GGUF type."""
+    return {
+        prefix + key: value if isinstance(value, Array) else Single(_TYPES[type(value)], value)
+        for key, value in values.items()
+    }
+
+
 class TensorInfo(Struct, frozen=True):
+    """A tensor's name, shape and type, without its bytes."""
+
     name: str
     dims: tuple[int, ...]  # ggml's order: the row length first.
     type: int  # A gguf.GGMLQuantizationType.
@@ -92,9 +113,10 @@ class TensorInfo(Struct, frozen=True):
 
 
 class Header(Struct, frozen=True):
-    """In a key given to an accessor, `{arch}` stands for the architecture's name.
+    """A model's metadata and list of tensors, with typed accessors.
 
-    A key that is missing and has no default, or holds another type, raises BadModelError.
+    In a key given to an accessor, `{arch}` stands for the architecture's name. A key that is
+    missing and has no default, or holds another type, raises BadModelError.
     """
 
     metadata: dict[str, Value]

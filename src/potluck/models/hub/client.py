@@ -5,6 +5,7 @@ The token goes only to the endpoint's own scheme, host and port, whatever a redi
 
 import os
 import re
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,8 +27,13 @@ MAX_WAIT_S = 330.0  # The hub's rate limits run in windows of five minutes.
 FIRST_DELAY_S = 0.2
 TIMEOUT = httpx.Timeout(60, connect=10)
 
+_RETRIES_WHEN_ASKED_TO_WAIT = 8
+_CERTIFICATE_TIME_ERRORS = (9, 10)  # OpenSSL's codes for "not yet valid" and "has expired".
+
 
 class HubSettings(Struct, frozen=True):
+    """Where the hub, its cache and its token are. The repr leaves the token out."""
+
     endpoint: str
     offline: bool
     cache: Path
@@ -39,7 +45,7 @@ class HubSettings(Struct, frozen=True):
 
 
 def settings_from_environment() -> HubSettings:
-    """The variables that huggingface_hub reads; it reads them once a process, on import."""
+    """Reads huggingface_hub's variables anew, since that library reads them only on import."""
     caches = _path(_variable("XDG_CACHE_HOME") or "~/.cache")
     home = _path(_variable("HF_HOME") or caches / "huggingface")
     offline = _variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
@@ -69,22 +75,27 @@ class TransientError(Exception):
 
 
 class RetryBudget:
-    """Bounds the retries of one step that makes no progress."""
+    """Bounds the retries of one step that makes no progress, and backs off between them.
 
-    def __init__(self, endpoint: str, retries: int, pulse: Callable[[], None]) -> None:
+    `on_wait` is called while it waits, and may raise to cancel.
+    """
+
+    def __init__(self, endpoint: str, retries: int, on_wait: Callable[[], None]) -> None:
         self._endpoint = endpoint
         self._retries = retries
-        self._pulse = pulse
+        self._on_wait = on_wait
         self._failures = 0
 
     def wait_after(self, error: TransientError | httpx.RequestError) -> None:
         asked_s = error.wait_s if isinstance(error, TransientError) else None
         wait_s = max(asked_s or 0, FIRST_DELAY_S * 2**self._failures if self._failures else 0)
         self._failures += 1
-        limit = self._retries if asked_s is None else max(self._retries, 8)
+        limit = (
+            self._retries if asked_s is None else max(self._retries, _RETRIES_WHEN_ASKED_TO_WAIT)
+        )
         if self._failures > limit or wait_s > MAX_WAIT_S:
             suspects = "the network, HF_ENDPOINT and any proxy"
-            if re.search("certificate (has expired|is not yet valid)", str(error)):
+            if _is_certificate_time_error(error):
                 suspects = f"this machine's clock, which says {time.strftime('%Y-%m-%d %H:%M')}"
             raise UnavailableError(
                 f"Can't download from {self._endpoint}: {str(error) or type(error).__name__}. "
@@ -92,12 +103,12 @@ class RetryBudget:
             ) from error
         deadline = time.monotonic() + wait_s
         while (left_s := deadline - time.monotonic()) > 0:
-            self._pulse()
+            self._on_wait()
             time.sleep(min(left_s, 0.2))
 
 
 class HubClient:
-    """Requests about one repository, from one thread."""
+    """Sends requests about one repository, from one thread."""
 
     def __init__(self, settings: HubSettings, repo: str) -> None:
         self.settings = settings
@@ -116,7 +127,7 @@ class HubClient:
                 f"{self.repo} is not all on this cluster, and HF_HUB_OFFLINE forbids downloading "
                 "it. Unset that variable, or start a member that has the model."
             )
-        # Going straight to where the hub sent us last time spares its rate limit.
+        # Going straight to where the hub sent us last time saves on its rate limit.
         target = self._redirects.pop(url, None) or url
         for _ in range(MAX_REDIRECTS):
             response = self._send(target, headers)
@@ -188,3 +199,9 @@ def _asked_wait_s(headers: httpx.Headers) -> float | None:
         return max(0.0, float(parsedate_to_datetime(text).timestamp()) - time.time())
     reset = re.search(r"\bt=([0-9]+)", headers.get("RateLimit", ""))
     return float(reset[1]) if reset else None
+
+
+def _is_certificate_time_error(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return getattr(error, "verify_code", None) in _CERTIFICATE_TIME_ERRORS

@@ -1,8 +1,4 @@
-"""One commit of a hub repository as `Files`, read by range.
-
-One response stays open between reads. Reads in file order therefore share a request, and a
-server that ignores ranges sends each file once, not once for each tensor.
-"""
+"""A hub repository's files: listing them, reading them by range, and the local cache of them."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -31,10 +27,14 @@ T = TypeVar("T")
 
 
 class _Revision(Struct):
+    """The hub's response about a branch."""
+
     sha: str
 
 
 class _TreeItem(Struct):
+    """One item of the hub's listing of a commit."""
+
     type: str
     path: str
     size: int = 0
@@ -66,18 +66,18 @@ def _api(client: HubClient) -> str:
 
 def _get_json(client: HubClient, url: str, kind: type[T]) -> tuple[T, str | None]:
     """The page, and the address of the next one."""
-    patience = RetryBudget(client.settings.endpoint, LISTING_RETRIES, lambda: None)
+    retries = RetryBudget(client.settings.endpoint, LISTING_RETRIES, lambda: None)
     while True:
         try:
             with closing(client.get(url, {})) as response:
                 body = bytearray()
-                for piece in response.iter_bytes():
-                    body += piece
+                for chunk in response.iter_bytes():
+                    body += chunk
                     if len(body) > MAX_PAGE_BYTES:
                         raise _not_a_hub(client)
             return msgspec.json.decode(body, type=kind), response.links.get("next", {}).get("url")
         except (TransientError, httpx.RequestError) as error:
-            patience.wait_after(error)
+            retries.wait_after(error)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise _not_a_hub(client) from error
 
@@ -97,22 +97,27 @@ class _Cursor:
         self.response = response
         self.position = position
         self.end = end
-        self._pieces = response.iter_bytes()
+        self._chunks = response.iter_bytes()
         self._rest = b""
 
     def take(self, most: int) -> bytes:
-        piece = self._rest or next(self._pieces, b"")
-        if not piece:
+        chunk = self._rest or next(self._chunks, b"")
+        if not chunk:
             raise TransientError(f"{self.file} ended early")
-        piece, self._rest = piece[:most], piece[most:]
-        self.position += len(piece)
+        chunk, self._rest = chunk[:most], chunk[most:]
+        self.position += len(chunk)
         if self.position == self.end:
-            next(self._pieces, None)  # Seeing the end frees the connection for the next request.
-        return piece
+            next(self._chunks, None)  # Seeing the end frees the connection for the next request.
+        return chunk
 
 
 class HubFiles:
-    """`cached` files are read from disk. `pulse` is called while nothing useful arrives."""
+    """One commit of a repository as `Files`, read by range.
+
+    One response stays open between reads. Reads in file order therefore share a request, and a
+    server that ignores ranges sends each file once, not once for each tensor. `cached` files are
+    read from disk. `on_wait` is called while nothing useful arrives, and may raise to cancel.
+    """
 
     def __init__(
         self,
@@ -120,13 +125,13 @@ class HubFiles:
         commit: str,
         sizes: Mapping[str, int],
         cached: Mapping[str, Path],
-        pulse: Callable[[], None] = lambda: None,
+        on_wait: Callable[[], None] = lambda: None,
     ) -> None:
         self._client = client
         self._commit = commit
         self._sizes = sizes
         self._cached = cached
-        self._pulse = pulse
+        self._on_wait = on_wait
         self._cursor: _Cursor | None = None
 
     @property
@@ -149,19 +154,19 @@ class HubFiles:
         if name in self._cached:
             yield from read_range(self._cached[name], start, length)
             return
-        patience = None
+        retries = None
         while start < end:
             try:
-                piece = self._seek(name, start, max(end, ahead_to)).take(end - start)
+                chunk = self._seek(name, start, max(end, ahead_to)).take(end - start)
             except (TransientError, httpx.RequestError) as error:
                 self.close()
                 endpoint = self._client.settings.endpoint
-                patience = patience or RetryBudget(endpoint, DOWNLOAD_RETRIES, self._pulse)
-                patience.wait_after(error)
+                retries = retries or RetryBudget(endpoint, DOWNLOAD_RETRIES, self._on_wait)
+                retries.wait_after(error)
             else:
-                patience = None
-                start += len(piece)
-                yield piece
+                retries = None
+                start += len(chunk)
+                yield chunk
 
     def _seek(self, name: str, start: int, end: int) -> _Cursor:
         cursor = self._cursor
@@ -170,7 +175,7 @@ class HubFiles:
             cursor = self._cursor = self._open(name, start, end)
         while cursor.position < start:
             cursor.take(start - cursor.position)
-            self._pulse()
+            self._on_wait()
         return cursor
 
     def _open(self, name: str, start: int, end: int) -> _Cursor:
@@ -192,30 +197,30 @@ class HubFiles:
         raise TransientError(f"it sent something other than the bytes of {name} that we asked for")
 
 
-# JOINED: Those of a manifest's files that the hub has. An adapter's may be in two repositories.
-
-
 class HubReader:
-    """Without `settings`, it has nothing."""
+    """Reads those of a manifest's files that the hub has, or none without `settings`.
+
+    An adapter's files may be in two repositories.
+    """
 
     def __init__(
-        self, manifest: Manifest, settings: HubSettings | None, pulse: Callable[[], None]
+        self, manifest: Manifest, settings: HubSettings | None, on_wait: Callable[[], None]
     ) -> None:
         self._stack = ExitStack()
-        self._places: dict[str, tuple[HubFiles, str]] = {}
+        self._locations: dict[str, tuple[HubFiles, str]] = {}
         for prefix, source in manifest.sources().items():
             if settings and not source.origin.is_path:
                 client = HubClient(settings, source.origin.source)
                 self._stack.callback(client.close)
-                files = HubFiles(client, source.revision, source.files, {}, pulse)
+                files = HubFiles(client, source.revision, source.files, {}, on_wait)
                 self._stack.callback(files.close)
-                self._places |= {prefix + file: (files, file) for file in source.files}
+                self._locations |= {prefix + file: (files, file) for file in source.files}
 
     def has(self, name: str) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def stream(self, name: str, start: int, length: int, ahead_to: int = 0) -> Iterator[bytes]:
-        files, file = self._places[name]
+        files, file = self._locations[name]
         return files.stream(file, start, length, ahead_to)
 
     def close(self) -> None:
@@ -240,7 +245,7 @@ class HubCache(Struct, frozen=True):
         return {file: size for file, size in found.items() if size is not None}
 
     def paths(self, repo: str, commit: str, sizes: Mapping[str, int]) -> dict[str, Path]:
-        """Those of the files that are here in full."""
+        """The paths of those files that the cache has in full."""
         snapshot = self._folder(repo) / "snapshots" / commit
         return {f: snapshot / f for f, size in sizes.items() if _file_size(snapshot / f) == size}
 

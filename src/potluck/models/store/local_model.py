@@ -12,12 +12,108 @@ from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.repository import HubCache
 from potluck.models.manifest import Manifest, SourceRevision
 from potluck.models.sources import fingerprint
+from potluck.models.store.protocol import Content
 from potluck.models.store.store import Entry, Store
 from potluck.models.store.tensor_file import TensorFile
 
 
+class LocalModel:
+    """Reads one model's tensors from the store, or in place from its source files.
+
+    It is short-lived, since it sees the source files as they were when it was made. A read from
+    a source file fails at its end if the file has changed meanwhile.
+    """
+
+    def __init__(self, manifest: Manifest, store: Store, cache: HubCache) -> None:
+        self.manifest = manifest
+        self._store = store
+        self._cache = cache
+        self._entry = store.entry(manifest.key)
+        self._sources = source_paths(self._entry, cache) if self._entry else {}
+
+    def stored(self, tensor: TensorInfo) -> TensorFile:
+        return self._store.tensor_file(self.manifest.key, tensor)
+
+    def content_bytes(self, tensor: TensorInfo, content: Content) -> int:
+        if content == "factors":
+            conversion = self.manifest.conversions.get(tensor.name)
+            return conversion.delta.length if conversion and conversion.delta else 0
+        return self.manifest.extents[tensor.name].length if content == "source" else tensor.nbytes
+
+    def has_source(self, tensor: TensorInfo) -> bool:
+        extent = self.manifest.extents[tensor.name]
+        return extent.length == 0 or extent.file in self._sources
+
+    def is_in_place(self, tensor: TensorInfo) -> bool:
+        return not self.manifest.conversions and self.has_source(tensor)
+
+    def read_source(self, tensor: TensorInfo, start: int, length: int) -> Iterator[bytes]:
+        """Part of the tensor's extent in the source file."""
+        extent = self.manifest.extents[tensor.name]
+        assert 0 <= start <= start + length <= extent.length
+        return self._read_file(extent.file, extent.start + start, length)
+
+    def has_factors(self) -> bool:
+        return ADAPTER_WEIGHTS in self._sources
+
+    def read_factors(self, tensor: TensorInfo, start: int, length: int) -> bytes:
+        """Part of an adapter's two factors for the tensor, as if one followed the other."""
+        delta = self.manifest.conversions[tensor.name].delta
+        assert delta and 0 <= start <= start + length <= delta.length
+        chunks: list[bytes] = []
+        for factor, offset in ((delta.a, start), (delta.b, start - delta.a.length)):
+            first, end = max(offset, 0), min(offset + length, factor.length)
+            chunks += self._read_file(factor.file, factor.start + first, end - first)
+        return b"".join(chunks)
+
+    def locate(self, tensor: TensorInfo) -> tuple[Path, int]:
+        if self.is_in_place(tensor):
+            extent = self.manifest.extents[tensor.name]
+            return self._sources[extent.file], extent.start
+        if self.stored(tensor).is_present():
+            return self.stored(tensor).path, 0
+        raise self.absent(tensor)
+
+    def read(self, tensor: TensorInfo) -> Iterator[bytes]:
+        if self.is_in_place(tensor):
+            yield from self.read_source(tensor, 0, tensor.nbytes)
+            return
+        digest = xxh3_128()
+        for chunk in read_range(*self.locate(tensor), tensor.nbytes):
+            digest.update(chunk)
+            yield chunk
+        if digest.digest() != self.stored(tensor).digest():
+            self.stored(tensor).discard()
+            raise UnavailableError(
+                f"The stored tensor {tensor.name} of {self.manifest.name} was damaged and has "
+                "been deleted. Load the model again to fetch it anew."
+            )
+
+    def absent(self, tensor: TensorInfo) -> BadModelError | UnavailableError:
+        """The error for a tensor that can't be read here."""
+        if self._entry and has_changed(self._entry):
+            return self._changed()
+        return UnavailableError(
+            f"The tensor {tensor.name} of {self.manifest.name} is not on this machine. Check that "
+            "the member that has the model is up and its files unchanged, and load it again."
+        )
+
+    def _read_file(self, file: str, start: int, length: int) -> Iterator[bytes]:
+        assert self._entry
+        if length > 0:
+            yield from read_range(self._sources[file], start, length)
+            if file not in source_paths(self._entry, self._cache):
+                raise self._changed()
+
+    def _changed(self) -> BadModelError:
+        return BadModelError(
+            f"{self.manifest.origin.source} has changed or gone since it was opened. "
+            "Load it again to use what is there now."
+        )
+
+
 def source_paths(entry: Entry, cache: HubCache) -> dict[str, Path]:
-    """Those of a model's original files that this machine has, unchanged."""
+    """Those of a model's source files that this machine has, unchanged."""
     paths = _paths(SourceRevision(entry.name, entry.revision, entry.files), entry.folder, cache)
     if entry.base:
         folder = entry.base.origin.source if entry.folder else None
@@ -43,87 +139,3 @@ def _paths(source: SourceRevision, folder: str | None, cache: HubCache) -> dict[
     if folder is None or fingerprint(Path(folder), source.files) != source.revision:
         return {}
     return {file: Path(folder, file) for file in source.files}
-
-
-class LocalModel:
-    """Short-lived: it sees the original files as they were when it was made."""
-
-    def __init__(self, manifest: Manifest, store: Store, cache: HubCache) -> None:
-        self.manifest = manifest
-        self._store = store
-        self._cache = cache
-        self._entry = store.entry(manifest.key)
-        self._sources = source_paths(self._entry, cache) if self._entry else {}
-
-    def stored(self, tensor: TensorInfo) -> TensorFile:
-        return self._store.tensor_file(self.manifest.key, tensor)
-
-    def has_source(self, tensor: TensorInfo) -> bool:
-        extent = self.manifest.extents[tensor.name]
-        return extent.length == 0 or extent.file in self._sources
-
-    def is_in_place(self, tensor: TensorInfo) -> bool:
-        return not self.manifest.conversions and self.has_source(tensor)
-
-    def read_source(self, tensor: TensorInfo, start: int, length: int) -> Iterator[bytes]:
-        """Part of the tensor's extent in the original file."""
-        extent = self.manifest.extents[tensor.name]
-        assert 0 <= start <= start + length <= extent.length
-        return self._read_file(extent.file, extent.start + start, length)
-
-    def has_adapter(self) -> bool:
-        return ADAPTER_WEIGHTS in self._sources
-
-    def read_patch(self, tensor: TensorInfo, start: int, length: int) -> bytes:
-        """Part of an adapter's two factors for the tensor, as if one followed the other."""
-        delta = self.manifest.conversions[tensor.name].delta
-        assert delta and 0 <= start <= start + length <= delta.length
-        pieces: list[bytes] = []
-        for factor, offset in ((delta.a, start), (delta.b, start - delta.a.length)):
-            first, end = max(offset, 0), min(offset + length, factor.length)
-            pieces += self._read_file(factor.file, factor.start + first, end - first)
-        return b"".join(pieces)
-
-    def _read_file(self, file: str, start: int, length: int) -> Iterator[bytes]:
-        assert self._entry
-        if length > 0:
-            yield from read_range(self._sources[file], start, length)
-            if file not in source_paths(self._entry, self._cache):
-                raise self._changed()
-
-    def locate(self, tensor: TensorInfo) -> tuple[Path, int]:
-        if self.is_in_place(tensor):
-            extent = self.manifest.extents[tensor.name]
-            return self._sources[extent.file], extent.start
-        if self.stored(tensor).is_present():
-            return self.stored(tensor).path, 0
-        raise self.absent(tensor)
-
-    def read(self, tensor: TensorInfo) -> Iterator[bytes]:
-        if self.is_in_place(tensor):
-            yield from self.read_source(tensor, 0, tensor.nbytes)
-            return
-        digest = xxh3_128()
-        for piece in read_range(*self.locate(tensor), tensor.nbytes):
-            digest.update(piece)
-            yield piece
-        if digest.digest() != self.stored(tensor).digest():
-            self.stored(tensor).discard()
-            raise UnavailableError(
-                f"The stored tensor {tensor.name} of {self.manifest.name} was damaged and has "
-                "been deleted. Load the model again to fetch it anew."
-            )
-
-    def absent(self, tensor: TensorInfo) -> BadModelError | UnavailableError:
-        if self._entry and has_changed(self._entry):
-            return self._changed()
-        return UnavailableError(
-            f"The tensor {tensor.name} of {self.manifest.name} is not on this machine. Check that "
-            "the member that has the model is up and its files unchanged, and load it again."
-        )
-
-    def _changed(self) -> BadModelError:
-        return BadModelError(
-            f"{self.manifest.origin.source} has changed or gone since it was opened. "
-            "Load it again to use what is there now."
-        )

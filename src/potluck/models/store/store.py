@@ -4,7 +4,7 @@
   neither is what a kill left behind.
 - A file that can't be read is never a reason to delete anything. An entry is rebuilt from the
   manifest, and pulling the model again writes both and reuses the tensors.
-- An empty NAME.spare beside a tensor says that nothing has needed it yet, so it may be deleted.
+- An empty NAME.spare beside a tensor says that it was only prefetched, so it may be deleted.
 - No name from outside becomes a path: keys are checked, and tensors go by their name's digest.
 - `Entry.folder` is the only thing that lets this node read a user's files, and only looking at
   its own disk sets it.
@@ -24,28 +24,32 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
-from potluck.core.units import MIB
+from potluck.core.units import MIB, format_size
 from potluck.disk import replacing
-from potluck.models.files import require_free, require_under_cap, size_of, writing
+from potluck.models.files import require_free, size_of, writing
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.manifest import KEY, Manifest, SourceRevision, decode_manifest
 from potluck.models.names import ModelName, parse_name
 from potluck.models.store.tensor_file import DIGEST_BYTES, TensorFile
 
 VERSION = 1
+
+# Planning a model leaves its manifest behind, unlisted. These bound how much of that is kept.
 KEEP_UNLISTED_S = 7 * 24 * 3600
 MAX_UNLISTED_BYTES = 256 * MIB
 MAX_UNLISTED = 256
 
+_PREFETCHED = ".spare"
 _UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError, InvalidRequestError)
 
 log = logging.getLogger(__name__)
 
 
 class Entry(Struct, frozen=True):
-    """What listing and looking up need, so that neither decodes a header.
+    """entry.json: what listing and looking up need, so that neither decodes a header.
 
-    No field has a default: an entry without `listed` would pass for one that may be deleted.
+    Its field names are a stored format. No field has a default, since an entry without `listed`
+    would pass for one that may be deleted.
     """
 
     key: str
@@ -58,22 +62,27 @@ class Entry(Struct, frozen=True):
     files: dict[str, int]
     ready_bytes: dict[str, int]  # For each file, the tensors in it that need no conversion.
     added_at: float
-    listed: bool  # False while it has only been looked at.
+    listed: bool  # It is false until the model is pulled or loaded.
     folder: str | None
-    base: SourceRevision | None  # An adapter's. If it is a path, `folder` lets us read that too.
+    base: SourceRevision | None  # If an adapter's base is a path, `folder` lets us read it too.
 
-    def answers_to(self, name: ModelName) -> bool:
+    def matches(self, name: ModelName) -> bool:
         return name.tag in self.tags and parse_name(self.name).identity == name.identity
 
 
 class Store:
+    """Owns the store's folders, and keeps them within --disk and off the disk's last space.
+
+    It is thread-safe. Opening it empties scratch/ and deletes what is obsolete.
+    """
+
     def __init__(self, root: Path, cap_bytes: int | None = None) -> None:
         self._cap_bytes = cap_bytes
-        self._promised: dict[str, int] = {}  # By key: its size once the running fetch is done.
+        self._reserved: dict[str, int] = {}  # Each model's size once its running fetch is done.
         self.scratch = root / "scratch"
         self._models = root / "models"
         self._lock = threading.RLock()  # Windows can't replace a file that is being read.
-        self._reported: set[Path] = set()  # Unreadable files, so that each is logged once.
+        self._reported: set[Path] = set()  # Each unreadable file is logged only once.
         _check_version(root / "version")
         shutil.rmtree(self.scratch, ignore_errors=True)
         with writing(root):
@@ -109,25 +118,25 @@ class Store:
             return manifest
 
     def add(self, manifest: Manifest, folder: Path | None = None) -> None:
-        """Remember a manifest without listing it. `folder`: where we ourselves just read it."""
+        """Saves a manifest without listing it. `folder` is where this node has just read it."""
         with self._lock:
             data = msgspec.msgpack.encode(manifest)
-            self._forget_unlisted(len(data))
+            self._evict_unlisted(len(data))
             old = self.entry(manifest.key)
             was_unreadable = old is None and manifest.key in self
             if (growth := len(data) - size_of(self._folder(manifest.key) / "manifest")) > 0:
-                self._require_room(manifest.name, growth, spare=False)
+                self._require_space(manifest.name, growth, prefetch=False)
             with writing(self._models):
                 (self._folder(manifest.key) / "tensors").mkdir(parents=True, exist_ok=True)
             _write(self._folder(manifest.key) / "manifest", hashlib.sha256(data).digest() + data)
             entry = _entry_for(manifest, folder)
             if old and old.listed:
                 entry = replace(entry, listed=True, name=old.name, added_at=old.added_at)
-            elif was_unreadable:  # Unlisted, its tensors would be deleted to make room.
+            elif was_unreadable:  # If it were unlisted, its tensors could be evicted.
                 entry = replace(entry, listed=True)
             self._save(entry)
 
-    def enlist(self, manifest: Manifest) -> None:
+    def mark_listed(self, manifest: Manifest) -> None:
         with self._lock:
             if self.entry(manifest.key) is None:
                 self.add(manifest)
@@ -150,25 +159,27 @@ class Store:
         name = hashlib.sha256(tensor.name.encode()).hexdigest()[:32]
         return TensorFile(self._folder(key) / "tensors" / name, tensor.nbytes)
 
-    def mark_spare(self, key: str, tensors: Iterable[TensorInfo]) -> None:
+    def mark_prefetched(self, key: str, tensors: Iterable[TensorInfo]) -> None:
         with writing(self._folder(key)):
             for tensor in tensors:
-                self.tensor_file(key, tensor).path.with_suffix(".spare").touch()
+                self.tensor_file(key, tensor).path.with_suffix(_PREFETCHED).touch()
 
     def mark_needed(self, key: str, tensors: Iterable[TensorInfo]) -> None:
         with writing(self._folder(key)):
             for tensor in tensors:
-                self.tensor_file(key, tensor).path.with_suffix(".spare").unlink(missing_ok=True)
+                self.tensor_file(key, tensor).path.with_suffix(_PREFETCHED).unlink(missing_ok=True)
 
-    def keys_with_spares(self) -> list[str]:
-        return [key for key in self._keys() if any(self._folder(key).glob("tensors/*.spare"))]
+    def keys_with_prefetched(self) -> list[str]:
+        return [
+            key for key in self._keys() if any(self._folder(key).glob(f"tensors/*{_PREFETCHED}"))
+        ]
 
-    def delete_spares(self, key: str) -> None:
-        """Unfinished ones too."""
-        paths = sorted(self._folder(key).glob("tensors/*"), key=lambda p: p.suffix == ".spare")
-        spares = {path.stem for path in paths if path.suffix == ".spare"}
+    def delete_prefetched(self, key: str) -> None:
+        """Unfinished tensors go too. The markers go last, in case this is interrupted."""
+        paths = sorted(self._folder(key).glob("tensors/*"), key=lambda p: p.suffix == _PREFETCHED)
+        marked = {path.stem for path in paths if path.suffix == _PREFETCHED}
         for path in paths:
-            if path.name.partition(".")[0] in spares:
+            if path.name.partition(".")[0] in marked:
                 with suppress(OSError):
                     path.unlink()
 
@@ -180,32 +191,38 @@ class Store:
         return sum(size_of(path) for path in self._folder(key).rglob("*") if path.is_file())
 
     @contextmanager
-    def room_for(self, manifest: Manifest, nbytes: int, *, spare: bool) -> Iterator[None]:
-        """Sets room aside for one fetch, so that fetches of other models can't count on it."""
+    def reserve(self, manifest: Manifest, nbytes: int, *, prefetch: bool) -> Iterator[None]:
+        """Reserves disk space for one fetch, so that fetches of other models can't count on it."""
         with self._lock:
-            self._require_room(manifest.name, nbytes, spare=spare)
-            self._promised[manifest.key] = self.disk_bytes(manifest.key) + nbytes
+            self._require_space(manifest.name, nbytes, prefetch=prefetch)
+            self._reserved[manifest.key] = self.disk_bytes(manifest.key) + nbytes
         try:
             yield
         finally:
             with self._lock:
-                del self._promised[manifest.key]
+                del self._reserved[manifest.key]
 
-    def _require_room(self, name: str, nbytes: int, *, spare: bool) -> None:
-        coming = sum(max(0, size - self.disk_bytes(key)) for key, size in self._promised.items())
-        require_free(self._models, name, coming + nbytes, spare=spare)
-        if self._cap_bytes is not None:
-            taken = coming + sum(map(self.disk_bytes, self._keys()))
-            require_under_cap(name, nbytes, taken, self._cap_bytes)
+    def _require_space(self, name: str, nbytes: int, *, prefetch: bool) -> None:
+        coming = sum(max(0, size - self.disk_bytes(key)) for key, size in self._reserved.items())
+        require_free(self._models, name, coming + nbytes, prefetch=prefetch)
+        if self._cap_bytes is None:
+            return
+        taken = coming + sum(map(self.disk_bytes, self._keys()))
+        if taken + nbytes > self._cap_bytes:
+            raise DiskError(
+                f"{name} needs {format_size(nbytes)} more, but the store has {format_size(taken)} "
+                f"of the {format_size(self._cap_bytes)} that --disk allows. "
+                "Remove a model with `potluck rm`, or raise --disk."
+            )
 
-    def _forget_unlisted(self, coming_bytes: int) -> None:
-        """Planning leaves manifests behind. Those of our own files go last: peers read by them."""
-        most_bytes = min(MAX_UNLISTED_BYTES, (self._cap_bytes or 1 << 62) // 4)
+    def _evict_unlisted(self, coming_bytes: int) -> None:
+        """Manifests of our own files are evicted last, since peers read those files by them."""
+        max_bytes = min(MAX_UNLISTED_BYTES, (self._cap_bytes or 1 << 62) // 4)
         unlisted = [entry for entry in self.entries() if not entry.listed]
         unlisted.sort(key=lambda entry: entry.folder is None)
         for count, entry in enumerate(unlisted, 1):
             coming_bytes += self.disk_bytes(entry.key)
-            if coming_bytes > most_bytes or count >= MAX_UNLISTED:
+            if coming_bytes > max_bytes or count >= MAX_UNLISTED:
                 self.delete(entry.key)
 
     def _delete_obsolete(self) -> None:
@@ -278,7 +295,7 @@ class Store:
 
 
 def _worth_keeping(newest_first: list[Entry]) -> set[str]:
-    """All but models looked at long ago, and earlier states of a path, which no name reaches."""
+    """Drops old unlisted models, and a path's earlier revisions, which no name reaches."""
     kept: dict[object, str] = {}
     for entry in newest_first:
         name = parse_name(entry.name)
@@ -290,7 +307,7 @@ def _worth_keeping(newest_first: list[Entry]) -> set[str]:
 
 
 def _salvage(entry: Entry, damaged: Path) -> Entry:
-    """With what only the entry knows, as far as the damaged file still says it."""
+    """Adds the fields that the manifest lacks, as far as the damaged file still has them."""
     with suppress(OSError, *_UNDECODABLE):
         fields = msgspec.json.decode(damaged.read_bytes(), type=dict[str, object])
         if fields.get("key") != entry.key:

@@ -3,8 +3,8 @@
 - A finished file is the tensor's bytes and then their digest. It appears by a rename.
 - An unfinished one is NAME.part, and NAME.mark holds a length and the digest of that much.
   Whatever lies past the mark, or fails it, is fetched again.
-- Nothing is believed without its digest, so neither a kill nor a power cut can leave wrong bytes
-  in use, and nothing needs to be flushed to the platter.
+- Nothing is trusted without its digest, so neither a kill nor a power cut can leave wrong bytes
+  in use, and nothing needs an fsync.
 """
 
 from collections.abc import Iterable
@@ -22,6 +22,8 @@ MARK_EVERY_BYTES = 4 * MIB
 
 
 class TensorFile:
+    """The file of one finished tensor, which may or may not exist."""
+
     def __init__(self, path: Path, nbytes: int) -> None:
         self.path = path
         self.nbytes = nbytes
@@ -63,17 +65,17 @@ class PartialFile:
     def digest(self) -> bytes:
         return self._hash.digest()
 
-    def extend(self, pieces: Iterable[bytes]) -> None:
-        """Append them. If they fail or are cancelled, those that came are kept."""
+    def extend(self, chunks: Iterable[bytes]) -> None:
+        """Appends the chunks. If they fail or are cancelled, those that came are kept."""
         marked = self.length
         try:
             with writing(self.path), self.path.open("ab") as file:
                 file.truncate(self.length)
-                for piece in pieces:
-                    file.write(piece)
+                for chunk in chunks:
+                    file.write(chunk)
                     file.flush()
-                    self._hash.update(piece)
-                    self.length += len(piece)
+                    self._hash.update(chunk)
+                    self.length += len(chunk)
                     if self.length - marked >= MARK_EVERY_BYTES:
                         self.mark()
                         marked = self.length
@@ -82,7 +84,7 @@ class PartialFile:
             raise
 
     def mark(self) -> None:
-        # Only a saving: a mark that is lost or torn costs a restart of this one tensor.
+        # A mark that is lost or torn only costs a restart of this one tensor.
         with suppress(OSError):
             self._mark_path.write_bytes(self.length.to_bytes(8, "little") + self.digest())
 
@@ -103,6 +105,6 @@ class PartialFile:
 
 def _hash(path: Path, length: int) -> xxh3_128:
     digest = xxh3_128()
-    for piece in read_range(path, 0, length):
-        digest.update(piece)
+    for chunk in read_range(path, 0, length):
+        digest.update(chunk)
     return digest

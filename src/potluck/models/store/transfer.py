@@ -1,10 +1,16 @@
-"""An adapter's factors for one tensor: from this disk, from a member, or else from the hub."""
+"""Brings some of a model's tensors into the store: from this disk, from peers, then from the hub.
+
+- Bytes go to disk as they arrive, so memory use doesn't depend on a tensor's size, and a stop at
+  any point loses no finished work.
+- A tensor's *source* is its extent in the model's own file. For GGUF that is the tensor. For
+  safetensors it is spooled beside the tensor, converted, and deleted.
+- Members don't coordinate, so two that need the same new tensor at the same moment each
+  download it.
+"""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-
-import numpy as np
 
 from potluck.core.errors import (
     BadModelError,
@@ -15,159 +21,155 @@ from potluck.core.errors import (
 )
 from potluck.core.units import KIB
 from potluck.core.views import Phase, Progress, Report
-from potluck.models.convert import convert
+from potluck.models.convert import Quantise, convert
 from potluck.models.files import read_range, size_of
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.client import HubSettings
 from potluck.models.hub.repository import HubReader
 from potluck.models.manifest import Extent
-from potluck.models.peer_client import PeerClient
 from potluck.models.store.local_model import LocalModel
-from potluck.models.store.protocol import CHUNK_BYTES, Chunk, GetChunk
+from potluck.models.store.peers import PeerClient
+from potluck.models.store.protocol import CHUNK_BYTES, Chunk, ChunkRequest, Content
 from potluck.models.store.store import Store
 from potluck.models.store.tensor_file import DIGEST_BYTES, PartialFile
 
-# JOINED: Bring some of a model's tensors into the store: from this disk, from peers, then from the hub.
-# JOINED: - Bytes go to disk as they arrive, so memory use doesn't depend on a tensor's size, and a stop at
-# JOINED:   any point loses no finished work.
-# JOINED: - A tensor's *source* is its extent in the original file. For GGUF that is the tensor. For
-# JOINED:   safetensors it is spooled beside the tensor, converted, and deleted.
-
-Quantise = Callable[[np.ndarray, int], bytes]
-
-FRUITLESS_ROUNDS = 3
-PAUSE_S = 0.2
-MAX_PADDING_BYTES = 64 * KIB
+_MAX_ROUNDS_WITHOUT_PROGRESS = 3
+_BACKOFF_S = 0.2  # The wait before a round is this times the number that brought nothing.
+_MAX_PADDING_BYTES = 64 * KIB  # Reading through a gap this small is quicker than a new request.
 
 
 class Transfer:
-    """One fetch. Only one runs for a model at a time."""
+    """One fetch of a model's tensors. Its caller holds the model's write lock.
+
+    Each place in turn gives what it can of the missing tensors. `report` is called at every step
+    and while waiting, and may raise to stop the fetch.
+    """
 
     def __init__(
         self,
-        holdings: LocalModel,
+        model: LocalModel,
         peers: PeerClient,
         hub: HubSettings | None,
         quantise: Quantise,
         report: Report,
     ) -> None:
-        self._holdings = holdings
-        self._manifest = holdings.manifest
+        self._model = model
+        self._manifest = model.manifest
         self._peers = peers
-        self._hub = HubReader(self._manifest, hub, lambda: self._show("downloading"))
-        self._patches = Patches(holdings, peers, self._hub, lambda: self._show("copying"))
+        self._hub = HubReader(self._manifest, hub, lambda: self._progress("downloading"))
         self._quantise = quantise
         self._report = report
-        self._missing: dict[str, TensorInfo] = {}  # In the order of the original files.
-        self._total_bytes = self._finished_bytes = self._shown_bytes = 0
+        self._missing: dict[str, TensorInfo] = {}  # They are in the order of the source files.
+        self._peers_with_factors: list[str] = []
+        self._total_bytes = self._finished_bytes = self._reported_bytes = 0
 
     def run(
-        self, tensors: Sequence[TensorInfo], store: Store, *, spare: bool, verify: bool
+        self, tensors: Sequence[TensorInfo], store: Store, *, prefetch: bool, verify: bool
     ) -> None:
         self._total_bytes = sum(tensor.nbytes for tensor in tensors)
         for tensor in sorted(tensors, key=self._extent):
-            stored = self._holdings.stored(tensor)
-            if self._holdings.is_in_place(tensor) or (
-                stored.verify() if verify else stored.is_present()
-            ):
+            stored = self._model.stored(tensor)
+            is_sound = stored.verify if verify else stored.is_present
+            if self._model.is_in_place(tensor) or is_sound():
                 self._finished_bytes += tensor.nbytes
-                self._show("loading")
+                self._progress("loading")
             else:
                 self._missing[tensor.name] = tensor
         if self._missing:
-            room = store.room_for(self._manifest, self._room_needed(), spare=spare)
-            with room, closing(self._hub):
-                self._bring()
+            reservation = store.reserve(self._manifest, self._bytes_needed(), prefetch=prefetch)
+            with reservation, closing(self._hub):
+                self._fetch_missing()
 
-    def _bring(self) -> None:
-        no_adapter = None
-        try:
-            for tensor in list(filter(self._holdings.has_source, self._missing.values())):
-                source = self._holdings.read_source(tensor, 0, self._extent(tensor).length)
-                self._convert(tensor, source, "converting")
-        except UnavailableError as error:  # A member may still have the merged tensors.
-            no_adapter = error
-        failure = self._from_peers()
-        if self._missing and no_adapter:
-            raise no_adapter
-        for tensor in self._missing.values():
-            if not self._hub.has(self._extent(tensor).file):
-                raise failure or self._holdings.absent(tensor)
-        if self._missing:
-            self._from_hub()
-
-    def _room_needed(self) -> int:
+    def _bytes_needed(self) -> int:
+        """The rest of every missing tensor, and the largest source that must be spooled."""
         needed = spool = 0
         for tensor in self._missing.values():
-            done = size_of(self._partial(tensor, source=False).path)
-            needed += tensor.nbytes + DIGEST_BYTES - done
-            if self._manifest.conversions and not self._holdings.has_source(tensor):
+            needed += tensor.nbytes + DIGEST_BYTES - size_of(self._partial(tensor, "tensor").path)
+            if self._manifest.conversions and not self._model.has_source(tensor):
                 spool = max(spool, self._extent(tensor).length)
         return needed + spool
 
+    def _fetch_missing(self) -> None:
+        no_factors = None
+        try:
+            for tensor in list(filter(self._model.has_source, self._missing.values())):
+                source = self._model.read_source(tensor, 0, self._extent(tensor).length)
+                self._convert(tensor, source, "converting")
+        except UnavailableError as error:  # A member may still have the merged tensors.
+            no_factors = error
+        failure = self._from_peers()
+        if self._missing and no_factors:
+            raise no_factors
+        for tensor in self._missing.values():
+            if not self._is_on_hub(tensor):
+                raise failure or self._model.absent(tensor)
+        if self._missing:
+            self._from_hub()
+
     def _from_peers(self) -> PotluckError | None:
-        """Take all that peers have. Returns the last failure, if any."""
-        failure, fruitless = None, 0
-        while self._missing and fruitless < FRUITLESS_ROUNDS:
-            time.sleep(fruitless * PAUSE_S)
-            if fruitless:
-                self._show("copying")  # So that the caller can stop us.
-            failure, before = None, self._shown_bytes
-            stocks = self._peers.stocks(self._manifest.key)
-            for source in (False, True):
-                for peer, stock in stocks.items():
-                    names = stock.sources if source else stock.finished
-                    try:
-                        self._copy(
-                            peer, [t for n, t in self._missing.items() if n in names], source
-                        )
-                    except (CancelledError, DiskError):
-                        raise
-                    except PotluckError as error:
-                        failure = error
+        """Takes all that peers have, finished tensors first. Returns the last failure, if any."""
+        failure, idle_rounds = None, 0
+        while self._missing and idle_rounds < _MAX_ROUNDS_WITHOUT_PROGRESS:
+            if idle_rounds:
+                time.sleep(idle_rounds * _BACKOFF_S)
+                self._progress("copying")  # This lets the caller cancel.
+            failure, bytes_before = None, self._reported_bytes
+            members = self._peers.availability(self._manifest.key).items()
+            copies: list[tuple[str, frozenset[str], Content]] = []
+            copies += [(peer, has.finished, "tensor") for peer, has in members]
+            copies += [(peer, has.sources, "source") for peer, has in members]
+            for peer, names, content in copies:
+                try:
+                    self._copy(
+                        peer, [t for t in self._missing.values() if t.name in names], content
+                    )
+                except (CancelledError, DiskError):
+                    raise
+                except PotluckError as error:
+                    failure = error
             # A member that didn't answer is worth asking again when there is no hub to turn to.
-            files = {self._extent(tensor).file for tensor in self._missing.values()}
-            if failure is None and all(map(self._hub.has, files)):
+            if failure is None and all(map(self._is_on_hub, self._missing.values())):
                 break
-            fruitless = 0 if self._shown_bytes > before else fruitless + 1
+            idle_rounds = 0 if self._reported_bytes > bytes_before else idle_rounds + 1
         return failure
 
-    def _copy(self, peer: str, tensors: list[TensorInfo], source: bool) -> None:
-        key = self._manifest.key
-        jobs = []
+    def _copy(self, peer: str, tensors: list[TensorInfo], content: Content) -> None:
+        """All the tensors share one stream of requests, so that the link never idles."""
+        key, copies = self._manifest.key, []
         for tensor in tensors:
-            partial = self._partial(tensor, source)
-            size = self._extent(tensor).length if source else tensor.nbytes
-            if partial.length == size and not source:
+            partial = self._partial(tensor, content)
+            size = self._model.content_bytes(tensor, content)
+            if partial.length == size and content == "tensor":
                 partial.discard()  # Only a chunk brings the digest to check it against.
-            jobs.append((tensor, partial, range(partial.length, size, CHUNK_BYTES)))
-        requests = (GetChunk(key, t.name, source, at) for t, _, offsets in jobs for at in offsets)
-        with closing(self._peers.chunks(peer, requests)) as chunks:
-            for tensor, partial, offsets in jobs:
-                digests: set[bytes | None] = set()
-                pieces = _pieces(chunks, offsets, digests)
-                partial.extend(self._shown(tensor, pieces, offsets.start, offsets.stop, "copying"))
-                if source:
-                    self._finish_source(tensor, partial, "copying")
-                elif digests == {partial.digest()}:
-                    self._finish(tensor, partial, "copying")
-                else:
-                    partial.discard()
-                    self._peers.complain(peer, key, tensor.name)
-                    raise UnavailableError(f"{peer}'s copy of {tensor.name} is damaged. Try again.")
+            copies.append((tensor, partial, range(partial.length, size, CHUNK_BYTES)))
+        chunks = self._peers.chunks(
+            peer,
+            (ChunkRequest(key, t.name, content, at) for t, _, offsets in copies for at in offsets),
+        )
+        for tensor, partial, offsets in copies:
+            digests: set[bytes | None] = set()
+            data = _data_at(offsets, chunks, digests)
+            partial.extend(self._with_progress(data, "copying", tensor, partial, offsets.stop))
+            if content == "source":
+                self._finish_source(tensor, partial, "copying")
+            elif digests == {partial.digest()}:
+                self._finish(tensor, partial, "copying")
+            else:
+                partial.discard()
+                self._peers.report_damage(peer, key, tensor.name)
+                raise UnavailableError(f"{peer}'s copy of {tensor.name} is damaged. Try again.")
 
     def _from_hub(self) -> None:
-        jobs = [(t, self._partial(t, source=True)) for t in self._missing.values()]
+        downloads = [(t, self._partial(t, "source")) for t in self._missing.values()]
         ends = _request_ends(
             sorted(set(self._manifest.extents.values())),
-            {self._extent(tensor): partial.length for tensor, partial in jobs},
+            {self._extent(tensor): partial.length for tensor, partial in downloads},
         )
-        for tensor, partial in jobs:
-            extent, done = self._extent(tensor), partial.length
-            pieces = self._hub.stream(
-                extent.file, extent.start + done, extent.length - done, ends[extent]
-            )
-            partial.extend(self._shown(tensor, pieces, done, extent.length, "downloading"))
+        for tensor, partial in downloads:
+            extent = self._extent(tensor)
+            start = extent.start + partial.length
+            data = self._hub.stream(extent.file, start, extent.end - start, ends[extent])
+            partial.extend(self._with_progress(data, "downloading", tensor, partial, extent.length))
             self._finish_source(tensor, partial, "downloading")
 
     def _finish_source(self, tensor: TensorInfo, partial: PartialFile, phase: Phase) -> None:
@@ -178,11 +180,11 @@ class Transfer:
             self._finish(tensor, partial, phase)
 
     def _convert(self, tensor: TensorInfo, source: Iterable[bytes], phase: Phase) -> None:
-        partial = self._partial(tensor, source=False)
+        partial = self._partial(tensor, "tensor")
         partial.discard()
-        recipe, patch = self._manifest.conversions[tensor.name], self._patches.read(tensor)
-        pieces = convert(tensor, recipe, source, self._quantise, patch)
-        partial.extend(self._shown(tensor, pieces, 0, tensor.nbytes, phase))
+        conversion = self._manifest.conversions[tensor.name]
+        data = convert(tensor, conversion, source, self._quantise, self._factors(tensor))
+        partial.extend(self._with_progress(data, phase, tensor, partial, tensor.nbytes))
         if partial.length != tensor.nbytes:
             raise BadModelError(
                 f"{tensor.name} of {self._manifest.name} converts to the wrong size. "
@@ -190,37 +192,68 @@ class Transfer:
             )
         self._finish(tensor, partial, phase)
 
+    def _factors(self, tensor: TensorInfo) -> bytes:
+        """An adapter's factors for the tensor. They are small, so they are never stored."""
+        key, delta = self._manifest.key, self._manifest.conversions[tensor.name].delta
+        if delta is None:
+            return b""
+        if self._model.has_factors():
+            return self._model.read_factors(tensor, 0, delta.length)
+        failure: PotluckError = self._model.absent(tensor)
+        if not self._peers_with_factors:
+            members = self._peers.availability(key)
+            self._peers_with_factors = [peer for peer, has in members.items() if has.factors]
+        offsets = range(0, delta.length, CHUNK_BYTES)
+        requests = [ChunkRequest(key, tensor.name, "factors", offset) for offset in offsets]
+        while self._peers_with_factors:
+            self._progress("copying")
+            try:
+                chunks = self._peers.chunks(self._peers_with_factors[0], requests)
+                return b"".join(_data_at(offsets, chunks, set()))
+            except PotluckError as error:
+                failure = error
+                del self._peers_with_factors[0]
+        if not self._hub.has(delta.a.file):
+            raise failure
+        streams = (self._hub.stream(at.file, at.start, at.length) for at in (delta.a, delta.b))
+        return b"".join(chunk for stream in streams for chunk in stream)
+
     def _finish(self, tensor: TensorInfo, partial: PartialFile, phase: Phase) -> None:
-        partial.finish(self._holdings.stored(tensor))
-        self._partial(tensor, source=True).discard()
+        partial.finish(self._model.stored(tensor))
+        self._partial(tensor, "source").discard()
         del self._missing[tensor.name]
         self._finished_bytes += tensor.nbytes
-        self._show(phase)
+        self._progress(phase)
 
-    def _partial(self, tensor: TensorInfo, source: bool) -> PartialFile:
-        path = self._holdings.stored(tensor).path
-        return PartialFile(
-            path.with_suffix(".source") if source and self._manifest.conversions else path
-        )
+    def _partial(self, tensor: TensorInfo, content: Content) -> PartialFile:
+        path = self._model.stored(tensor).path
+        is_spooled = content == "source" and self._manifest.conversions
+        return PartialFile(path.with_suffix(".source") if is_spooled else path)
 
     def _extent(self, tensor: TensorInfo) -> Extent:
         return self._manifest.extents[tensor.name]
 
-    def _shown(
-        self, tensor: TensorInfo, pieces: Iterable[bytes], done: int, size: int, phase: Phase
+    def _is_on_hub(self, tensor: TensorInfo) -> bool:
+        return self._hub.has(self._extent(tensor).file)
+
+    def _with_progress(
+        self, data: Iterable[bytes], phase: Phase, tensor: TensorInfo, file: PartialFile, size: int
     ) -> Iterator[bytes]:
-        for piece in pieces:
-            yield piece
-            done += len(piece)
-            self._show(phase, tensor.nbytes * min(done, size) // size)
+        """Passes `data` on to `file`, and reports the file's share of `size` as the tensor's."""
+        for chunk in data:
+            yield chunk
+            self._progress(phase, tensor.nbytes * min(file.length, size) // size)
 
-    def _show(self, phase: Phase, current_bytes: int = 0) -> None:
-        """Progress counts finished tensors' bytes, and never goes back."""
-        self._shown_bytes = max(self._shown_bytes, self._finished_bytes + current_bytes)
-        self._report(Progress(phase, self._shown_bytes, self._total_bytes))
+    def _progress(self, phase: Phase, unfinished_bytes: int = 0) -> None:
+        """Progress is counted in the bytes of finished tensors, and never goes back."""
+        self._reported_bytes = max(self._reported_bytes, self._finished_bytes + unfinished_bytes)
+        self._report(Progress(phase, self._reported_bytes, self._total_bytes))
 
 
-def _pieces(chunks: Iterator[Chunk], offsets: range, digests: set[bytes | None]) -> Iterator[bytes]:
+def _data_at(
+    offsets: range, chunks: Iterator[Chunk], digests: set[bytes | None]
+) -> Iterator[bytes]:
+    """Takes a chunk for each offset, and adds the tensor digest that it states to `digests`."""
     for offset in offsets:
         chunk = next(chunks)
         if len(chunk.data) != min(CHUNK_BYTES, offsets.stop - offset):
@@ -243,53 +276,8 @@ def _request_ends(extents: list[Extent], done: dict[Extent, int]) -> dict[Extent
                 following is not None
                 and done.get(following) == 0
                 and following.file == extent.file
-                and 0 <= following.start - extent.end <= MAX_PADDING_BYTES
+                and 0 <= following.start - extent.end <= _MAX_PADDING_BYTES
             ):
                 ends[extent] = ends[following]
         following = extent
     return ends
-
-
-class Patches:
-    """They are small, so they are held in memory and not kept."""
-
-    def __init__(
-        self, holdings: LocalModel, peers: PeerClient, hub: HubReader, pulse: Callable[[], None]
-    ) -> None:
-        self._holdings = holdings
-        self._manifest = holdings.manifest
-        self._peers = peers
-        self._hub = hub
-        self._pulse = pulse
-        self._holders: list[str] = []
-
-    def read(self, tensor: TensorInfo) -> bytes:
-        delta = self._manifest.conversions[tensor.name].delta
-        if delta is None:
-            return b""
-        if self._holdings.has_adapter():
-            return self._holdings.read_patch(tensor, 0, delta.length)
-        failure: PotluckError = self._holdings.absent(tensor)
-        if not self._holders:
-            stocks = self._peers.stocks(self._manifest.key)
-            self._holders = [peer for peer, stock in stocks.items() if stock.adapter]
-        while self._holders:
-            self._pulse()
-            try:
-                return self._from_peer(self._holders[0], tensor, delta.length)
-            except PotluckError as error:
-                failure = error
-                del self._holders[0]
-        if not self._hub.has(delta.a.file):
-            raise failure
-        parts = (self._hub.stream(at.file, at.start, at.length) for at in (delta.a, delta.b))
-        return b"".join(piece for part in parts for piece in part)
-
-    def _from_peer(self, peer: str, tensor: TensorInfo, length: int) -> bytes:
-        key, offsets = self._manifest.key, range(0, length, CHUNK_BYTES)
-        requests = (GetChunk(key, tensor.name, True, offset, patch=True) for offset in offsets)
-        with closing(self._peers.chunks(peer, requests)) as chunks:
-            patch = b"".join(chunk.data for chunk in chunks)
-        if len(patch) != length:
-            raise UnavailableError("A member sent a chunk of the wrong size. Try again.")
-        return patch

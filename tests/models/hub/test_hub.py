@@ -1,4 +1,8 @@
+import datetime
+import http.server
+import ipaddress
 import shutil
+import ssl
 import subprocess
 import sys
 import threading
@@ -6,6 +10,9 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from potluck.core.errors import (
     BadModelError,
@@ -68,7 +75,7 @@ def test_faults_cost_no_byte_twice(hub, library, originals, kind):
     assert hub.sent_bytes == source_bytes(manifest)
 
 
-def test_the_wrong_range_is_not_believed(hub, library, originals):
+def test_the_wrong_range_is_not_trusted(hub, library, originals):
     manifest = library.resolve("org/gguf")
     hub.faults.append(("shift",))
     assert pull(library, manifest) == originals.tensors["gguf"]
@@ -133,7 +140,8 @@ def test_a_killed_process_loses_little(hub, members, large):
     script = """
 import os, sys, types, pathlib
 from potluck.models.library import Library
-library = Library(pathlib.Path(sys.argv[1]), None, types.SimpleNamespace(ids=list))
+alone = types.SimpleNamespace(peers=list, serve_blocking=lambda method, handler: None)
+library = Library(pathlib.Path(sys.argv[1]), None, alone)
 def report(progress):
     if progress.done_bytes > 22 << 20:
         os._exit(9)
@@ -265,3 +273,46 @@ def test_offline_without_the_model(hub, members, monkeypatch):
     with pytest.raises(UnavailableError, match="HF_HUB_OFFLINE"):
         library.resolve("org/safetensors")
     assert hub.requests == []
+
+
+def write_certificate(path, first_day, host):
+    """A key and a self-signed certificate that is valid for two days, counted from today."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=hub")
+    start = datetime.datetime.now(datetime.UTC) + datetime.timedelta(first_day)
+    builder = x509.CertificateBuilder().subject_name(name).issuer_name(name).serial_number(1)
+    builder = builder.not_valid_before(start).not_valid_after(start + datetime.timedelta(2))
+    builder = builder.public_key(key.public_key())
+    address = x509.IPAddress(ipaddress.ip_address(host))
+    builder = builder.add_extension(x509.SubjectAlternativeName([address]), critical=False)
+    pem = serialization.Encoding.PEM
+    path.write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        + builder.sign(key, hashes.SHA256()).public_bytes(pem)
+    )
+
+
+@pytest.mark.parametrize(
+    ("first_day", "host", "suspect"),
+    [
+        (-9, "127.0.0.1", "machine's clock"),
+        (9, "127.0.0.1", "machine's clock"),
+        (-1, "127.0.0.2", "any proxy"),
+    ],
+)
+def test_only_a_certificates_dates_point_to_the_clock(
+    members, tmp_path, monkeypatch, first_day, host, suspect
+):
+    write_certificate(path := tmp_path / "hub.pem", first_day, host)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("SSL_CERT_FILE", str(path))
+        monkeypatch.setenv("HF_ENDPOINT", f"https://127.0.0.1:{server.server_port}")
+        try:
+            with pytest.raises(UnavailableError, match=suspect):
+                members.start("a").resolve("org/gguf")
+        finally:
+            server.shutdown()

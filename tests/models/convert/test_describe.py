@@ -58,7 +58,7 @@ def test_weights_cost_one_short_request(tmp_path):
 
 def test_a_header_longer_than_the_first_request(folder):
     save_file(load_file(folder / WEIGHTS), folder / WEIGHTS, metadata={"note": "x" * 200_000})
-    assert min(recipe.start for recipe in described(folder).conversions.values()) > 200_000
+    assert min(conversion.start for conversion in described(folder).conversions.values()) > 200_000
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

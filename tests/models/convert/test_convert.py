@@ -21,22 +21,22 @@ TENSOR = TensorInfo("t", (32, 8), Type.Q8_0.value)
 RECIPE = TensorConversion("f", 0, 1024, "F32", head_rows=4)
 
 
-def run(tensor, recipe, pieces):
-    return b"".join(convert(tensor, recipe, pieces, quantise))
+def run(tensor, conversion, chunks):
+    return b"".join(convert(tensor, conversion, chunks, quantise))
 
 
-@pytest.mark.parametrize("piece_bytes", [1021, 1 << 19, 1 << 30])
-def test_blocks_equal_the_whole_whatever_the_pieces(piece_bytes):
+@pytest.mark.parametrize("chunk_bytes", [1021, 1 << 19, 1 << 30])
+def test_blocks_equal_the_whole_whatever_the_chunks(chunk_bytes):
     rows = np.random.default_rng(0).standard_normal((24 * 200, 160)).astype(np.float16)
     order = [head + i // 2 + i % 2 * 12 for head in range(0, len(rows), 24) for i in range(24)]
     data = rows.tobytes()
-    pieces = (data[at : at + piece_bytes] for at in range(0, len(data), piece_bytes))
+    chunks = (data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes))
     tensor = TensorInfo("t", rows.shape[::-1], Type.Q8_0.value)
-    actual = run(tensor, TensorConversion("f", 0, len(data), "F16", head_rows=24), pieces)
+    actual = run(tensor, TensorConversion("f", 0, len(data), "F16", head_rows=24), chunks)
     assert actual == quantise(rows[order].astype(np.float32), tensor.type)
 
 
-def test_a_large_table_takes_little_memory():
+def test_a_large_matrix_takes_little_memory():
     tensor = TensorInfo("t", (512, 150 * 1024), Type.Q8_0.value)
     source = itertools.repeat(b"\x80\x3f" * (MIB // 2), 150)
     tracemalloc.start()
@@ -51,10 +51,10 @@ def test_a_large_table_takes_little_memory():
     assert peak < 32 * MIB
 
 
-@pytest.mark.parametrize("pieces", [[], [bytes(1023)], [bytes(1025)], itertools.repeat(b"1234")])
-def test_a_source_of_the_wrong_length(pieces):
+@pytest.mark.parametrize("chunks", [[], [bytes(1023)], [bytes(1025)], itertools.repeat(b"1234")])
+def test_a_source_of_the_wrong_length(chunks):
     with pytest.raises(BadModelError, match="not 1024"):
-        run(TENSOR, RECIPE, pieces)
+        run(TENSOR, RECIPE, chunks)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_values_that_cannot_be_stored(value, kind, message):
         {"values": (1.0,)},
     ],
 )
-def test_an_inconsistent_recipe_is_refused_before_reading(change):
+def test_an_inconsistent_conversion_is_refused_before_reading(change):
     with pytest.raises(BadModelError, match="inconsistent"):
         convert(TENSOR, msgspec.structs.replace(RECIPE, **change), [], quantise)
 
@@ -91,7 +91,7 @@ def test_an_inconsistent_recipe_is_refused_before_reading(change):
     head_rows=st.sampled_from([0, 2, 3, 32, 1 << 40]),
     values=st.sampled_from([(), (1.0, 2.0), (1e300, float("nan"))]),
 )
-def test_any_recipe_gives_the_right_size_or_a_clear_error(dims, kind, head_rows, values):
+def test_any_conversion_gives_the_right_size_or_a_clear_error(dims, kind, head_rows, values):
     tensor = TensorInfo("t", tuple(dims), kind)
     length = 0 if values else 2 * abs(int(np.prod(dims)))
     with contextlib.suppress(BadModelError):

@@ -1,4 +1,4 @@
-"""The disk's cap and reserve, and tensors kept in case a node is lost."""
+"""The disk's cap and reserve, and tensors prefetched in case a node is lost."""
 
 import shutil
 import threading
@@ -10,13 +10,10 @@ import pytest
 
 from potluck.core.errors import CancelledError, DiskError, UnavailableError
 from potluck.core.units import GIB
-from potluck.engine.quantise import quantise
-from potluck.models.library import Library
 from potluck.models.store import store
 from tests.support.libraries import names, pull
 
 TENSOR = "blk.0.attn_q.weight"
-ALONE = SimpleNamespace(ids=list)
 
 
 def quietly(progress):
@@ -39,7 +36,7 @@ def test_held_is_what_needs_no_network(library, kind, own_copy):
     assert library.held(own) == set(names(own))
 
 
-def test_spare_tensors_come_from_peers_and_never_from_the_hub(hub, members, library, kind):
+def test_prefetched_tensors_come_from_peers_and_never_from_the_hub(hub, members, library, kind):
     manifest = library.resolve(f"org/{kind}")
     expected = pull(library, manifest, [TENSOR])
     b = members.start("b")
@@ -51,25 +48,25 @@ def test_spare_tensors_come_from_peers_and_never_from_the_hub(hub, members, libr
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("rival", ["fetch", "remove"])
-def test_a_spare_fetch_gives_way(members, library, rival):
+@pytest.mark.parametrize("other", ["fetch", "remove"])
+def test_a_prefetch_is_preempted(members, library, other):
     manifest = library.resolve("org/gguf")
     pull(library, manifest)
     b, begun = members.start("b"), threading.Event()
 
-    def dawdle(progress):
+    def slowly(progress):
         begun.set()
         time.sleep(0.1)
 
     with ThreadPoolExecutor() as pool:
-        spare = pool.submit(b.fetch, manifest, names(manifest), dawdle, prefetch=True)
+        prefetch = pool.submit(b.fetch, manifest, names(manifest), slowly, prefetch=True)
         begun.wait()
-        assert pull(b, manifest, [TENSOR]) if rival == "fetch" else b.remove(manifest.key)
+        assert pull(b, manifest, [TENSOR]) if other == "fetch" else b.remove(manifest.key)
         with pytest.raises(CancelledError):
-            spare.result()
+            prefetch.result()
 
 
-def test_spare_tensors_make_room_unless_they_have_been_needed(members, library, originals):
+def test_prefetched_tensors_are_evicted_unless_they_have_been_needed(members, library, originals):
     first, second = library.resolve("org/gguf"), library.resolve("org/safetensors")
     pull(library, first)
     pull(library, second)
@@ -86,7 +83,9 @@ def test_spare_tensors_make_room_unless_they_have_been_needed(members, library, 
         b.fetch(first, names(first), quietly, prefetch=True)
 
 
-def test_a_reserve_stays_free_and_a_larger_one_for_spare_tensors(library, originals, monkeypatch):
+def test_a_reserve_stays_free_and_a_larger_one_for_prefetched_tensors(
+    library, originals, monkeypatch
+):
     manifest = library.resolve(str(originals.safetensors))
     with_free(monkeypatch, 10 * GIB)
     with pytest.raises(DiskError, match="must stay"):
@@ -99,9 +98,9 @@ def test_a_reserve_stays_free_and_a_larger_one_for_spare_tensors(library, origin
         library.resolve("org/gguf")
 
 
-def test_the_cap_counts_what_a_running_fetch_has_yet_to_write(hub, originals, tmp_path):
+def test_the_cap_counts_what_a_running_fetch_has_yet_to_write(members, originals):
     cap = sum(map(len, originals.tensors["gguf"].values())) + 500_000
-    library = Library(tmp_path / "capped", quantise, ALONE, cap)
+    library = members.start("capped", cap)
     first, second = library.resolve("org/gguf"), library.resolve("org/safetensors")
     refusals = []
 
@@ -112,12 +111,12 @@ def test_the_cap_counts_what_a_running_fetch_has_yet_to_write(hub, originals, tm
             refusals.append(refusal)
 
     library.fetch(first, names(first), pull_the_second)
-    assert refusals and size(tmp_path / "capped") <= cap
+    assert refusals and size(members.root / "capped") <= cap
     library.remove("org/gguf")
     assert pull(library, second) == originals.tensors["safetensors"]
 
 
-def test_models_that_were_only_looked_at_do_not_pile_up(members, library, monkeypatch):
+def test_unlisted_models_do_not_pile_up(members, library, monkeypatch):
     monkeypatch.setattr(store, "MAX_UNLISTED", 2)
     pull(library, library.resolve("org/gguf"), [TENSOR])
     keys = [library.resolve(f"org/safetensors:{q}").key for q in ("F16", "F32", "Q8_0", "Q4_0")]

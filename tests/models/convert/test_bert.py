@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from potluck.core.errors import BadModelError
 from potluck.models.convert import describe
 from potluck.models.files import Folder
-from tests.embedding.models import encoder_of, minilm_folder
+from tests.support.embedding_models import encoder_of, minilm_folder
 from tests.support.real_models import convert_folder
 from tests.support.safetensors_models import edit_json, write_json
 

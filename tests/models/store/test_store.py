@@ -137,7 +137,7 @@ def test_a_damaged_tensor_is_noticed_and_fetched_again(hub, library, originals, 
     assert hub.sent_bytes == manifest.extents[TENSOR].length
     flip_a_bit(library.locate(manifest, TENSOR)[0])
     with pytest.raises(UnavailableError, match="damaged"):
-        list(library.read(manifest, TENSOR))
+        list(library.reader(manifest)(TENSOR))
 
 
 def test_a_damaged_unfinished_tensor_and_manifest_are_not_used(members, library, originals):
@@ -251,7 +251,7 @@ def test_a_damaged_version_file_names_itself(members, library):
     assert [model.name for model in members.start("a").models()] == ["org/gguf"]
 
 
-def test_too_little_room_is_found_before_downloading(hub, library, monkeypatch):
+def test_too_little_space_is_found_before_downloading(hub, library, monkeypatch):
     manifest = library.resolve("org/gguf")
     hub.requests.clear()
     monkeypatch.setattr(

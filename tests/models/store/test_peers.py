@@ -18,15 +18,21 @@ from potluck.core.errors import (
 from potluck.core.units import MIB
 from potluck.models import sources
 from potluck.models.manifest import Extent
-from potluck.models.peer_client import CHUNKS_IN_FLIGHT
-from potluck.models.store.protocol import Find, GetChunk, GetManifest
+from potluck.models.store.peers import CHUNKS_IN_FLIGHT
+from potluck.models.store.protocol import (
+    FIND_MODEL,
+    GET_CHUNK,
+    GET_MANIFEST,
+    ChunkRequest,
+    FindRequest,
+)
 from tests.support.libraries import cancel_at, names, pull
 
 TENSOR = "token_embd.weight"
 
 
-def ask(library, request):
-    return msgspec.msgpack.decode(library.answer(msgspec.msgpack.encode(request)))
+def ask(members, name, method, request):
+    return msgspec.msgpack.decode(members.respond(name, method, msgspec.msgpack.encode(request)))
 
 
 @pytest.fixture
@@ -60,7 +66,7 @@ def test_the_only_member_with_a_model_is_asked_again(members, library, originals
     b = members.start("b")
     manifest = b.manifest(library.resolve(str(originals.gguf)).key)
     count = itertools.count()
-    members.tamper = lambda peer, request, reply: reply if next(count) else b""
+    members.tamper = lambda method, response: response if next(count) else b""
     assert pull(b, manifest, [TENSOR])[TENSOR] == originals.tensors["gguf"][TENSOR]
 
 
@@ -82,11 +88,11 @@ def manifest(hub, library):
 def test_several_chunks_are_in_flight(members, manifest, originals):
     together, count = threading.Barrier(CHUNKS_IN_FLIGHT, timeout=60), itertools.count()
 
-    def hold(peer, request, reply):
-        if request["type"] == "GetChunk" and next(count) < CHUNKS_IN_FLIGHT:
+    def hold(method, response):
+        if method == GET_CHUNK and next(count) < CHUNKS_IN_FLIGHT:
             together.wait()
-        assert len(reply) < MIB
-        return reply
+        assert len(response) < MIB
+        return response
 
     members.tamper = hold
     assert pull(members.start("b"), manifest) == originals.tensors["gguf"]
@@ -95,15 +101,15 @@ def test_several_chunks_are_in_flight(members, manifest, originals):
 def test_lost_and_garbled_chunks_are_asked_for_again(hub, members, manifest, originals):
     count = itertools.count(1)
 
-    def spoil(peer, request, reply):
-        turn = next(count) if request["type"] == "GetChunk" else 0
-        if turn == 3:
+    def damage(method, response):
+        number = next(count) if method == GET_CHUNK else 0
+        if number == 3:
             raise UnavailableError("Timed out.")
-        if turn == 30:
-            return reply[:100] + bytes([reply[100] ^ 1]) + reply[101:]
-        return b"\xc1" if turn == 60 else reply
+        if number == 30:
+            return response[:100] + bytes([response[100] ^ 1]) + response[101:]
+        return b"\xc1" if number == 60 else response
 
-    members.tamper = spoil
+    members.tamper = damage
     assert pull(members.start("b"), manifest) == originals.tensors["gguf"]
     assert hub.sent == []
 
@@ -125,33 +131,42 @@ def test_a_peers_damaged_copy_does_not_spread(hub, members, library, manifest, o
     assert not path.exists()
 
 
-def test_a_peer_can_ask_only_for_tensors(library, manifest, tmp_path):
+def test_a_peer_can_ask_only_for_tensors(members, manifest, tmp_path):
     (tmp_path / "diary.txt").write_text("private")
-    assert ask(library, Find(str(tmp_path / "diary.txt"), on_disk=True)) is None
-    for request in [
-        GetManifest("../version"),
-        GetChunk(manifest.key, "../manifest", False, 0),
-        GetChunk(manifest.key, TENSOR, False, -1),
-        GetChunk(manifest.key, TENSOR, False, manifest.tensor(TENSOR).nbytes),
-        Find("x" * MIB, False),
+    assert (
+        ask(members, "a", FIND_MODEL, FindRequest(str(tmp_path / "diary.txt"), on_disk=True))
+        is None
+    )
+    key, nbytes = manifest.key, manifest.tensor(TENSOR).nbytes
+    for method, request in [
+        (GET_MANIFEST, "../version"),
+        (GET_CHUNK, ChunkRequest(key, "../manifest", "tensor", 0)),
+        (GET_CHUNK, ChunkRequest(key, TENSOR, "tensor", -1)),
+        (GET_CHUNK, ChunkRequest(key, TENSOR, "tensor", nbytes)),
+        (GET_CHUNK, ChunkRequest(key, TENSOR, "factors", 0)),
+        (FIND_MODEL, FindRequest("x" * MIB, False)),
+        (FIND_MODEL, {"name": "org/gguf", "on_disk": False, "padding": "x" * MIB}),
     ]:
         with pytest.raises(InvalidRequestError):
-            ask(library, request)
+            ask(members, "a", method, request)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.binary(max_size=40), cut=st.integers(0, 60))
-def test_a_mangled_request_gets_a_reply_or_a_typed_error(library, manifest, data, cut):
-    request = msgspec.msgpack.encode(GetChunk(manifest.key, TENSOR, False, 0))
+def test_a_mangled_request_gets_a_response_or_a_typed_error(members, manifest, data, cut):
+    request = msgspec.msgpack.encode(ChunkRequest(manifest.key, TENSOR, "tensor", 0))
     try:
-        reply = library.answer(request[:cut] + data + request[cut + len(data) :])
+        response = members.respond(
+            "a", GET_CHUNK, request[:cut] + data + request[cut + len(data) :]
+        )
     except PotluckError as error:
-        reply = str(error)
-    assert reply
+        response = str(error)
+    assert response
 
 
 def test_an_unsound_manifest_is_refused(members, manifest):
     (file,) = manifest.files
+    encode = msgspec.msgpack.encode
     nbytes = manifest.tensor(TENSOR).nbytes
     for forged in [
         replace(manifest, key="../../escape"),
@@ -162,8 +177,8 @@ def test_an_unsound_manifest_is_refused(members, manifest):
         replace(manifest, extents=manifest.extents | {TENSOR: Extent(file, -8, nbytes)}),
         replace(manifest, extents={}),
     ]:
-        members.tamper = lambda peer, request, reply, forged=forged: (
-            msgspec.msgpack.encode(forged) if request["type"] == "GetManifest" else reply
+        members.tamper = lambda method, response, forged=forged: (
+            encode(encode(forged)) if method == GET_MANIFEST else response
         )
         with pytest.raises(BadModelError):
             members.start("b").manifest(manifest.key)
@@ -178,4 +193,4 @@ def test_a_peers_manifest_does_not_open_our_files(members, library, own_copy):
     with pytest.raises(UnavailableError):
         pull(b, manifest)
     with pytest.raises(UnavailableError):
-        ask(b, GetChunk(key, names(manifest)[0], True, 0))
+        ask(members, "b", GET_CHUNK, ChunkRequest(key, names(manifest)[0], "source", 0))
