@@ -20,7 +20,7 @@ from potluck.core.units import MIB
 from tests.support.dns import NameServer
 from tests.support.nodes import Nodes
 
-PATIENCE_S = 300
+TIMEOUT_S = 300
 TOKENS = 8
 
 
@@ -79,7 +79,7 @@ def _converge(members, replicas):
     }.items():
         for node in members:
             while not ((view := _view(node)) and holds(view)):
-                if time.monotonic() - start > PATIENCE_S:
+                if time.monotonic() - start > TIMEOUT_S:
                     raise TimeoutError(f"{node.name} never got to {name}.")
                 time.sleep(0.2)
         figures[name] = time.monotonic() - start

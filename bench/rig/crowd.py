@@ -1,4 +1,4 @@
-"""Hundreds of nodes in the simulator: the real decisions, with pretend links and stages."""
+"""Hundreds of nodes in the simulator: the real decisions, with fake links and stages."""
 
 import time
 
@@ -7,8 +7,8 @@ from potluck.stage import protocol
 from tests.cluster.members import load_request
 from tests.cluster.simulator import World
 
-PATIENCE_S = 300
-REQUESTS = 64  # As many as one head lets wait, since the simulator picks replicas at random.
+TIMEOUT_S = 300
+REQUESTS = 64  # As many as one head lets wait, since all of them may choose one replica.
 
 
 def simulate(count, replicas):
@@ -19,7 +19,7 @@ def simulate(count, replicas):
 
     def until(holds):
         while not holds():
-            assert world.now < PATIENCE_S, "The simulated cluster never settled."
+            assert world.now < TIMEOUT_S, "The simulated cluster never settled."
             world.run(0.25)
         return world.now
 
@@ -30,17 +30,17 @@ def simulate(count, replicas):
             for node in world.live()
         )
 
-    figures = {"nodes": count, "agreed_s": world.now, "serving_s": until(serving)}
-    victim = world.order().placements[0].names[0]
+    figures = {"nodes": count, "agreed_s": world.agreed_at, "serving_s": until(serving)}
+    victim = world.deployment().placements[0].names[0]
     others = [node for node in world.live() if node.name != victim]
-    asked = [world.ask(others[number % len(others)], tokens=4) for number in range(REQUESTS)]
+    clients = [world.ask(others[number % len(others)], tokens=4) for number in range(REQUESTS)]
     world.run(1)
     world.kill(victim)
     killed_at = world.now
-    until(lambda: serving() and all(victim not in p.names for p in world.order().placements))
+    until(lambda: serving() and all(victim not in p.names for p in world.deployment().placements))
     figures["mended_after_s"] = world.now - killed_at
-    until(lambda: all(each.errand.done or each.error for each in asked))
-    figures["answered"] = sum(each.error is None for each in asked) / REQUESTS
+    until(lambda: all(each.state.done or each.error for each in clients))
+    figures["answered"] = sum(each.error is None for each in clients) / REQUESTS
     world.run(2)
     world.audit()
     node = others[0]

@@ -1,23 +1,32 @@
-"""A node and its processes for the simulator: real decisions, and pretend everything else."""
+"""The simulator's nodes: the real control loop and request table, with fake stages and timers."""
 
-import itertools
+import math
 from collections import Counter
-from functools import reduce
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from potluck.cluster import recovery
+from potluck.cluster.control_loop import (
+    ControlLoop,
+    Host,
+    Notify,
+    Persist,
+    Poll,
+    Publish,
+    Respond,
+    RunPlanner,
+)
 from potluck.cluster.reconcile import Reconciler, memory_of
-from potluck.cluster.recovery_policy import RecoveryPolicy
-from potluck.cluster.state import Cluster, Cores, Holding, Member, StageReport
-from potluck.core.errors import PotluckError, UnavailableError
+from potluck.cluster.recovery_policy import RecoveryAction
+from potluck.cluster.state import Cores, Holding, Member, StageReport
+from potluck.core.errors import Failure, UnavailableError
 from potluck.core.hardware import RAM, Link, Speed
 from potluck.core.timing import Activity
 from potluck.scheduler.costs import CostModel
 from potluck.scheduler.kv_cache import KVCacheManager
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
-from potluck.serving.request_table import RequestState, origin
+from potluck.serving.request_table import RETRY_S, RequestState, RequestTable
 from potluck.stage import protocol
 from tests.cluster.members import DEVICE
 from tests.scheduler.simulator import END, FakeStage
@@ -27,8 +36,8 @@ LINK = Link(1, 1e8)
 CRASH = UnavailableError("Its process ended.").failure()
 
 
-class Process:
-    """Does for a stage what node/stage_runner.py and node/worker do."""
+class FakeProcess:
+    """A stage: the real scheduler, around a model that only hashes its tokens."""
 
     def __init__(self, node, assignment):
         self.node, self.world, self.spec = node, node.world, assignment.spec
@@ -42,17 +51,17 @@ class Process:
     def _load(self):
         self.loaded, self.ready_at = True, self.world.now
         self.failure = self.failure or self.world.poisoned.get(self.node.name)
-        self.node.tell_soon()
+        self.node.local_change()
 
     def crash(self):
         self.failure = self.failure or CRASH
-        self.node.tell_soon()
+        self.node.local_change()
 
     def end(self):
         self.failure = self.failure or UnavailableError("Unwanted.").failure()
 
     def bind(self, assignment):
-        self.assignment, self.cut_off, self.clients, self.drawn = assignment, None, {}, 0
+        self.assignment, self.cut_off, self.clients, self.sampled = assignment, None, {}, 0
         self.stage, self.scheduler = FakeStage(CONTEXT, True), None
         self.ready_at = self.used_at = self.world.now
         if assignment and assignment.position == len(assignment.placement.plan.stages) - 1:
@@ -61,7 +70,7 @@ class Process:
             self.cache = KVCacheManager(CONTEXT, 4, can_trim=True)
             self.scheduler = Scheduler(self.cache, costs, speculator, lambda token: token == END)
         if assignment and self.loaded:
-            self.node.tell_soon()
+            self.node.local_change()
 
     def report(self):
         if not self.loaded:
@@ -71,8 +80,8 @@ class Process:
             "ready",
             requests=dict(Counter(self.clients.values())),
             idle_s=self.world.now - self.used_at,
-            activity=Activity(tokens=self.drawn),
-            served=self.drawn > 0,
+            activity=Activity(tokens=self.sampled),
+            served=self.sampled > 0,
             steady=self.world.now - self.ready_at > 30,
         )
 
@@ -84,7 +93,7 @@ class Process:
         elif isinstance(message, protocol.StartRequest):
             if message.request not in self.clients:
                 self.clients[message.request] = message.client
-                self._tell(protocol.Accepted(message.request, len(message.prompt)))
+                self._respond(protocol.Accepted(message.request, len(message.prompt)))
                 start = message.request, message.prompt, message.generation, message.output_tokens
                 if ending := self.scheduler.submit(*start):
                     self._report(ending)
@@ -97,26 +106,28 @@ class Process:
             self.used_at = self.world.now
             self._schedule()
 
-    def _compute(self, frame):
-        self.stage.queue.append(frame)
+    def _compute(self, forward):
+        self.stage.queue.append(forward)
         batch, logits = self.stage.run()
         if self.scheduler is None:
             return self._pass(self.assignment.position + 1, (batch, logits is None))
-        for drawn in self.scheduler.complete(batch.number, logits):
-            self._report(drawn)
+        for sampled in self.scheduler.complete(batch.number, logits):
+            self._report(sampled)
         return None
 
-    def _report(self, drawn):
-        self.drawn += 1
-        piece = None
-        if drawn.token is not None:
-            piece = protocol.TokenOutput(drawn.request, drawn.index, drawn.token, b"", False, None)
-        if drawn.finish is None:
-            self._tell(piece)
+    def _report(self, sampled):
+        self.sampled += 1
+        output = None
+        if sampled.token is not None:
+            output = protocol.TokenOutput(
+                sampled.request, sampled.index, sampled.token, b"", False, None
+            )
+        if sampled.finish is None:
+            self._respond(output)
         else:
-            length = drawn.index + (piece is not None)
-            self._tell(protocol.Finished(drawn.request, length, piece, drawn.finish, None))
-            del self.clients[drawn.request]
+            length = sampled.index + (output is not None)
+            self._respond(protocol.Finished(sampled.request, length, output, sampled.finish, None))
+            del self.clients[sampled.request]
 
     def _schedule(self):
         if numbers := self.scheduler.cancel_batches():
@@ -131,203 +142,181 @@ class Process:
         except UnavailableError:
             if not isinstance(message, protocol.CancelBatches):
                 self.cut_off = position
-                self.node.tell_soon()
+                self.node.local_change()
 
-    def _tell(self, answer):
+    def _respond(self, response):
         try:
-            self.world.send(self.node, self.clients[answer.request], "hear_answer", answer)
+            self.world.send(self.node, self.clients[response.request], "receive_response", response)
         except UnavailableError:
             self.node.to_stage(
                 self.assignment.placement,
                 self.assignment.position,
-                protocol.StopRequest(answer.request),
+                protocol.StopRequest(response.request),
             )
 
 
-class Asked:
-    def __init__(self, node, question):
-        self.node, self.question = node, question
-        self.tokens, self.error, self.errand, self.cancelled = [], None, None, False
+class Peer(NamedTuple):
+    incarnation: str
+    session_id: int
+    link: Link = LINK
 
 
-class Node:
-    """Wires the decisions together as node/node.py, gossip.py and answers.py do."""
+class Client:
+    """Collects what a request's client would be sent."""
 
-    def __init__(self, world, name, memory, speed, orders):
+    def __init__(self, node, request):
+        self.node, self.request = node, request
+        self.tokens, self.error, self.cancelled = [], None, False
+        id, key = str(next(node.world.serials)), node.world.wanted.target.model.key
+        self.state = RequestState(id, key, request, self._receive)
+
+    def _receive(self, reply):
+        output = reply.last if isinstance(reply, protocol.Finished) else reply
+        if isinstance(output, protocol.TokenOutput):
+            self.tokens.append(output.token)
+        elif isinstance(reply, Exception):
+            self.error = reply
+        if self.error or self.state.done:
+            self.node.after(0, self.node.close, self)
+
+
+class FakeNode:
+    """Drives the control loop and the request table, as StateSync and RequestClient do."""
+
+    def __init__(self, world, name, memory, speed, stored):
         self.device = replace(DEVICE, speeds={"q8": Speed(*(speed * x for x in (1e10, 1e11) * 2))})
-        self.world, self.name, self.memory = world, name, {RAM: memory}
+        self.world, self.name, self.memory, self.stored = world, name, {RAM: memory}, stored
         self.incarnation = f"{name}{next(world.serials)}"
         self.started_at = world.now + world.random.uniform(-1000, 1000)  # A wrong clock.
-        self.peers = {}  # The incarnation of each that the mesh lists.
-        self.cluster = Cluster().with_deployments(orders)
-        self.keeper = RecoveryPolicy(name)
-        self.crew = Reconciler(
-            name, self.memory, lambda assignment: Process(self, assignment), standby=True
-        )
-        self.asked = {}
-        self.alive, self.leaving, self.frozen_until = True, False, 0.0
-        self._unread = []
-        self.doomed, self.backlog = False, []  # What falls due while it is frozen.
-        self.patience_s = world.patience_s
-        self._serials, self._due, self._told, self._working = itertools.count(), False, None, False
-        model = world.wish.target
+        self.peers = {}  # Those that the mesh lists.
+        self.alive, self.doomed, self.frozen_until = True, False, 0.0
+        self.backlog = []  # What falls due while it is frozen.
+        self.outcomes = []  # Of the commands that it was given.
+        model = world.wanted.target
         layers = tuple(range(len(model.shape.layers) + 1))
         self._holdings = (Holding(model.model, "llama", "Q8_0", "", 1, 1, 0.0, layers),)
-        self.tell()
-        self.after(world.random.random(), self._tick)
+        self._timer_at, self._retrying, self._unopened = math.inf, False, []
+        self.reconciler = Reconciler(
+            name, self.memory, lambda assignment: FakeProcess(self, assignment), standby=True
+        )
+        host = Host(self._describe, lambda: self.peers, lambda: 0, lambda: world.now)
+        self.control = ControlLoop(name, host, self.reconciler, stored)
+        self.table = RequestTable(name, world.timeout_s, self._to_head)
+        self.publish()
+
+    @property
+    def cluster(self):
+        return self.control.cluster
+
+    @property
+    def busy(self):
+        return bool(self.table.requests or self._unopened)
 
     def after(self, delay_s, call, *args):
         self.world.at(self.world.now + delay_s, self, call, *args)
 
-    def tell_soon(self):
-        if not self._due:
-            self._due = True
-            self.after(0.001 + self.cluster.pace_s, self.tell)
+    def handle(self, event, *args):
+        event(*args, self.world.now)
+        if self.control.wake_at < self._timer_at:
+            self._timer_at = self.control.wake_at
+            late_s = self.world.random.uniform(0.001, 0.01)
+            self.after(max(0, self._timer_at - self.world.now) + late_s, self._tick, self._timer_at)
+        while (action := self.control.next_action()) is not None:
+            self._carry_out(action)
 
-    def tell(self):
-        self._due, self._told = False, self._news()
-        own = Member(
-            self.name,
-            self.name,
-            self.incarnation,
-            self.started_at,
-            next(self._serials),
-            (self.device,),
-            self.memory,
-            Cores(self.name, (0,), 1),
-            {id: LINK for id in self.peers if id in self.cluster.members},
-            self.crew.reports(),
-            self._holdings,
-            tuple(self.cluster.deployments.values()),
-            tuple(process.spec for process in self.crew.processes),
-            self.leaving,
-            stuck=dict(self.keeper.stuck),
-            departures=dict(self.keeper.departures),
-        )
-        for peer in self.peers:
-            self.world.send(self, peer, "hear", own)
-        self._become(self.cluster.with_report(own))
+    def publish(self):
+        self.handle(self.control.publish)
 
-    def hear(self, member):
-        self._unread.append(member)
-        if not self.cluster.pace_s:
-            self._read()
-        elif len(self._unread) == 1:
-            self.after(self.cluster.pace_s, self._read)
+    def local_change(self):
+        self.after(0.001, self.handle, self.control.local_change)
 
-    def _read(self):
-        unread = [m for m in self._unread if self.peers.get(m.id) == m.incarnation]
-        self._unread = []
-        if any(member.id not in self.cluster.members for member in unread):
-            self.tell_soon()
-        if unread:
-            self._become(reduce(Cluster.with_report, unread, self.cluster))
-
-    def order(self, orders):
-        self._become(self.cluster.with_deployments(orders))
-        self.tell()
-
-    def list_peer(self, name, incarnation):
+    def list_peer(self, name, peer):
         """None unlists it."""
-        if self.peers.pop(name, None):
-            self._become(self.cluster.keeping({self.name, *self.peers}))
-        if incarnation:
-            self.peers[name] = incarnation
-        self.tell_soon()
+        self.peers.pop(name, None)
+        if peer:
+            self.peers[name] = peer
+        self.local_change()
 
-    def ask(self, question):
-        id, asked = str(next(self.world.serials)), Asked(self, question)
+    def receive_report(self, report):
+        self.handle(self.control.receive, report)
 
-        def send(placement, message):
-            self.to_stage(placement, len(placement.plan.stages) - 1, message)
+    def receive_poll(self, _):
+        self.publish()
 
-        asked.errand = RequestState(id, self.name, self.world.wish.target.model.key, question, send)
-        self.asked[id] = asked
-        self._advance()
-        return asked
+    def _describe(self):
+        name, cores = self.name, Cores(self.name, (0,), 1)
+        hardware = (self.device,), self.memory, cores
+        return Member(name, name, self.incarnation, self.started_at, *hardware, self._holdings)
 
-    def cancel(self, asked):
-        asked.cancelled = not asked.errand.done
-        asked.errand.stop()
-        self.asked = {id: other for id, other in self.asked.items() if other is not asked}
+    def _tick(self, timer_at):
+        if timer_at == self._timer_at:  # Otherwise an earlier timer has replaced this one.
+            self._timer_at = math.inf
+            self.handle(self.control.tick)
+
+    def _carry_out(self, action):
+        match action:
+            case Publish(report, peers):
+                for peer in peers:
+                    self.world.send(self, peer, "receive_report", report)
+            case Notify(cluster):
+                assert memory_of(self.reconciler.processes)[RAM] <= self.memory[RAM]
+                self._drive_table(self.table.follow, cluster)
+                self._open_requests()
+            case Persist(deployments):
+                self.stored = deployments
+            case Poll(members):
+                for member in (id for id in members if id == self.name or id in self.peers):
+                    self.world.send(self, member, "receive_poll", None)
+                self.after(0.2, self.handle, self.control.polled)  # The longest round trip.
+            case RunPlanner():  # Planning takes time, in which the cluster may change.
+                self.after(self.world.random.uniform(0.001, 0.1), self._run_planner, action)
+            case Respond(outcome):
+                self.outcomes.append(outcome)
+
+    def _run_planner(self, action):
+        outcome, task = action.run(lambda _: self.world.wanted.target), action.task
+        recovered = isinstance(task, RecoveryAction) and not isinstance(outcome, Failure)
+        if recovered and outcome[0].placements != task.deployment.placements:
+            self.world.moves.append((self.world.now, self.name, type(task).__name__))
+        self.handle(self.control.planned, outcome)
+
+    def ask(self, request):
+        self._unopened.append(client := Client(self, request))
+        self._open_requests()
+        return client
+
+    def close(self, client):
+        client.cancelled = not (client.state.done or client.error)
+        if client in self._unopened:
+            self._unopened.remove(client)
+        elif client.state.id in self.table.requests:
+            self.table.close(client.state)
 
     def to_stage(self, placement, position, message):
         node = placement.plan.stages[position].node
-        self.world.send(self, node, "hear_stage", ((placement.id, position), message))
+        self.world.send(self, node, "receive_for_stage", ((placement.id, position), message))
 
-    def hear_stage(self, addressed):
-        if process := self.crew.bound.get(addressed[0]):
+    def receive_for_stage(self, addressed):
+        if process := self.reconciler.bound.get(addressed[0]):
             process.deliver(addressed[1])
 
-    def hear_answer(self, message):
-        errand_id, placement_id = origin(message.request)
-        asked = self.asked.get(errand_id)
-        if asked and asked.errand.is_current(message.request):
-            reply = asked.errand.hear(message)
-            piece = reply.last if isinstance(reply, protocol.Finished) else reply
-            if isinstance(piece, protocol.TokenOutput):
-                asked.tokens.append(piece.token)
-            self._advance()
-        elif isinstance(message, protocol.TokenOutput):
-            for _, placement in self.cluster.placements():
-                if placement.id == placement_id and placement.plan.stages[-1].node in self.peers:
-                    self.to_stage(
-                        placement,
-                        len(placement.plan.stages) - 1,
-                        protocol.StopRequest(message.request),
-                    )
+    def receive_response(self, response):
+        self._drive_table(self.table.receive, response)
 
-    def _become(self, cluster):
-        self.cluster = cluster
-        if self.crew.follow(cluster):
-            self.tell_soon()
-        assert memory_of(self.crew.processes)[RAM] <= self.memory[RAM]
-        for asked in self.asked.values():
-            asked.errand.follow(cluster)
-        self._advance()
-        self._keep()
+    def _open_requests(self):
+        """A real node's model manager returns only once the model has a deployment."""
+        while self._unopened and self._unopened[0].state.model_key in self.cluster.deployments:
+            self._drive_table(self.table.open, self._unopened.pop(0).state)
 
-    def _advance(self):
-        for id, asked in list(self.asked.items()):
-            try:
-                if asked.errand.model_key in self.cluster.deployments:
-                    choose = self.world.random.choice
-                    asked.errand.advance(self.cluster, self.world.now, self.patience_s, choose)
-            except PotluckError as error:
-                asked.error = error
-            if asked.error or asked.errand.done:
-                del self.asked[id]
+    def _to_head(self, placement, message):
+        self.to_stage(placement, len(placement.plan.stages) - 1, message)
 
-    def _keep(self):
-        if self._working:
-            self.keeper.watch(self.cluster, self.world.now)
-        elif chore := self.keeper.next_chore(self.cluster, self.world.now):
-            self._working = True  # Planning takes time, in which the cluster may change.
-            self.after(self.world.random.uniform(0.001, 0.1), self._do, self.cluster, chore)
+    def _drive_table(self, event, *args):
+        event(*args, self.world.now)
+        if self.table.waiting and not self._retrying:
+            self._retrying = True
+            self.after(RETRY_S, self._retry)
 
-    def _do(self, cluster, chore):
-        order, failure = chore.deployment, None
-        try:
-            order = recovery.carry_out(cluster, chore, self.world.wish, self.name)
-        except PotluckError as error:
-            failure = error.failure()
-        self.keeper.finish(chore, failure, self.world.now)
-        if order.placements != chore.deployment.placements:
-            self.world.moves.append((self.world.now, self.name, type(chore).__name__))
-        self.cluster, self._working = self.cluster.with_deployments([order]), False
-        if order != chore.deployment or self._news() != self._told:
-            self.order([])
-
-    def _news(self):
-        """A real node also reports every few seconds without any."""
-        reports = self.crew.reports()
-        stages = [(r.state, r.requests, r.idle_s > 2, r.served, r.steady) for r in reports]
-        return stages, self.cluster.deployments, len(self.crew.processes), dict(self.keeper.stuck)
-
-    def _tick(self):
-        if self._news() != self._told:
-            self.tell()
-        else:
-            self._advance()
-            self._keep()
-        self.after(1.0, self._tick)
+    def _retry(self):
+        self._retrying = False
+        self._drive_table(self.table.retry)

@@ -16,10 +16,8 @@ DEVICE = Device(CPU, "cpu", "", RAM, {"q8": Speed(1e10, 1e11, 1e10, 1e11)})
 def member(name, **changes):
     links = {other: Link(1, 1e8) for other in NAMES if other != name}
     cores = Cores(name, (0, 1), 2)
-    plain = Member(
-        name, name, f"{name}1", ord(name), 0, (DEVICE,), {RAM: 1000 * MIB}, cores, links, (), (), ()
-    )
-    return replace(plain, **changes)
+    plain = Member(name, name, f"{name}1", ord(name), (DEVICE,), {RAM: 1000 * MIB}, cores)
+    return replace(plain, **{"links": links} | changes)
 
 
 def cluster_of(*members):
@@ -36,11 +34,11 @@ def load_request(name, mib, *, pinned=False, draft=None, layers=12, **constraint
     return placing.LoadRequest(target, draft, LoadOptions(Constraints(**constraints)), pinned)
 
 
-def load(cluster, load_request, idle_s=10.0, requests=None):
+def load(cluster, request, idle_s=10.0, requests=None):
     """Places a model, and has its stages report that they are ready."""
-    orders = placing.orders_for(cluster, load_request, placing.decide(cluster, load_request), "a")
-    cluster = cluster.with_deployments(orders)
-    for placement in orders[0].placements:
+    deployments = placing.load(cluster, request, "a")
+    cluster = cluster.with_deployments(deployments)
+    for placement in deployments[0].placements:
         for index, stage in enumerate(placement.plan.stages):
             old = cluster.members[stage.node]
             report = StageReport(placement.id, index, "ready", None, None, requests or {}, idle_s)

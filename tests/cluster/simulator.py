@@ -4,7 +4,7 @@
 
 Links keep the mesh's promise and no more: messages are in order while two nodes list each other,
 and when one is lost, each of them sooner or later sees the other go. On top of that, reports and
-the messages of requests are repeated at random, and pieces of answers vanish without notice.
+the messages of requests are repeated at random, and token outputs vanish without notice.
 """
 
 import heapq
@@ -14,14 +14,13 @@ import sys
 
 from msgspec.structs import replace
 
-from potluck.cluster import health, placement
-from potluck.cluster.state import Standby
-from potluck.core.errors import UnavailableError
+from potluck.cluster import health
+from potluck.core.errors import Failure, UnavailableError
 from potluck.core.requests import Generation, Sampling
 from potluck.core.units import MIB
 from potluck.serving.request_table import InferenceRequest
 from potluck.stage import protocol
-from tests.cluster.fakes import CONTEXT, Node
+from tests.cluster.fakes import CONTEXT, FakeNode, Peer
 from tests.cluster.members import load_request
 from tests.scheduler.simulator import VOCABULARY, plain_answer
 
@@ -29,23 +28,28 @@ LEASE_S = 4.5
 
 
 class World:
-    def __init__(self, seed, memories, wanted, *, patience_s=1e9, noisy=False):
+    """The clock, the links and the faults. It starts with the nodes joined and a model deployed."""
+
+    def __init__(self, seed, memories, wanted, *, timeout_s=1e9, noisy=False):
         self.random, self.serials = random.Random(seed), itertools.count(1)
-        self.wish, self.patience_s, self.noisy = wanted, patience_s, False
+        self.wanted, self.timeout_s, self.noisy = wanted, timeout_s, False
         self.poisoned, self.slow_s = {}, {}  # By node: how its loads fail, and their extra time.
         self.now, self._events = 0.0, []
-        self.story, self.moves, self.started, self.asked = [], [], [], []
-        self.nodes, self.cuts, self._arrivals, self._bonds = {}, set(), {}, {}
+        self.story, self.moves, self.started, self.clients = [], [], [], []
+        self.nodes, self.cuts, self._arrivals, self._sessions = {}, set(), {}, {}
         for name, mib in memories.items():
             self.start(name, mib)
         self.run(1.5)
         while any(len(node.cluster.members) < len(memories) for node in self.live()):
             self.run(0.25)
         self.run(2 * self.live()[0].cluster.pace_s)  # For the reports of the last links.
-        self.noisy = noisy
+        self.agreed_at = self.now
         first = self.nodes[next(iter(self.nodes.values())).cluster.coordinator]
-        decision = placement.decide(first.cluster, wanted)
-        first.order(placement.orders_for(first.cluster, wanted, decision, first.name))
+        first.handle(first.control.submit, wanted)
+        self.noisy = noisy
+        while not first.outcomes:
+            self.run(0.01)
+        assert not isinstance(first.outcomes[0], Failure), first.outcomes[0]
 
     def at(self, when, node, call, *args):
         heapq.heappush(self._events, (when, next(self.serials), node, call, args))
@@ -65,10 +69,10 @@ class World:
             raise UnavailableError("Out of reach.")
         target, pair = self.nodes[receiver], frozenset([sender.name, receiver])
         if target is not sender and (
-            pair in self.cuts or sender.peers[receiver] != target.incarnation
+            pair in self.cuts or sender.peers[receiver].incarnation != target.incarnation
         ):
             return
-        inner = message[1] if method == "hear_stage" else message
+        inner = message[1] if method == "receive_for_stage" else message
         copies = 1
         if self.noisy and not isinstance(inner, tuple) and self.random.random() < 0.02:
             copies = (
@@ -80,11 +84,11 @@ class World:
             )
             arrival = max(self.now + delay_s, self._arrivals.get((sender, target), 0))
             self._arrivals[sender, target] = arrival
-            bond = self._bonds.get(pair)
-            self.at(arrival, target, self._deliver, pair, bond, getattr(target, method), message)
+            session = self._sessions.get(pair)
+            self.at(arrival, target, self._deliver, pair, session, getattr(target, method), message)
 
-    def _deliver(self, pair, bond, handler, message):
-        if self._bonds.get(pair) == bond:
+    def _deliver(self, pair, session, handler, message):
+        if self._sessions.get(pair) == session:
             handler(message)
 
     def note(self, text):
@@ -96,10 +100,8 @@ class World:
     def start(self, name, mib=None, speed=1):
         self.note(f"start {name}")
         old = self.nodes.get(name)
-        kept = old.cluster.deployments.values() if old else ()
-        orders = [replace(o, placements=(), seen={}, standby=Standby()) for o in kept]
         memory = mib * MIB if mib else old.memory["ram"]
-        node = self.nodes[name] = Node(self, name, memory, speed, orders)
+        node = self.nodes[name] = FakeNode(self, name, memory, speed, old.stored if old else ())
         for other in self.live():
             if other is not node:
                 self._join(node, other)
@@ -114,12 +116,11 @@ class World:
     def drain(self, name):
         self.note(f"drain {name}")
         node = self.nodes[name]
-        node.leaving = True
-        node.after(0, node.tell)
+        node.after(0, node.handle, node.control.leave)
 
     def crash_stage(self, name):
         self.note(f"crash a stage on {name}")
-        if processes := self.nodes[name].crew.processes:
+        if processes := self.nodes[name].reconciler.processes:
             self.random.choice(processes).crash()
 
     def freeze(self, name, seconds):
@@ -141,34 +142,36 @@ class World:
             if (pair := frozenset([one, other])) not in self.cuts:
                 self.cuts.add(pair)
                 self._part(self.nodes[one], self.nodes[other], min(seconds, LEASE_S))
-                self.at(self.now + seconds, None, self._mend, one, other)
+                self.at(self.now + seconds, None, self._heal, one, other)
 
-    def _mend(self, one, other):
+    def _heal(self, one, other):
         self.cuts.discard(frozenset([one, other]))
         self._join(self.nodes[one], self.nodes[other])
 
     def _part(self, one, other, within_s):
         pair = frozenset([one.name, other.name])
-        bond = self._bonds[pair] = next(self.serials)
+        session = self._sessions[pair] = next(self.serials)
         for node, peer in ((one, other), (other, one)):
             delay_s = self.random.uniform(0.7, 1) * within_s
-            node.after(delay_s, self._list, pair, bond, node, peer.name, None)
+            node.after(delay_s, self._list, pair, session, node, peer.name, None)
 
     def _join(self, one, other):
         pair = frozenset([one.name, other.name])
         if pair not in self.cuts and one.alive and other.alive:
-            self._bonds[pair] = None  # Nothing that was sent before they meet arrives.
+            self._sessions[pair] = None  # Nothing that was sent before they meet arrives.
             self.at(self.now + self.random.uniform(0.05, 1), None, self._meet, pair, one, other)
 
     def _meet(self, pair, one, other):
         if pair not in self.cuts and one.alive and other.alive:
-            bond = self._bonds[pair] = next(self.serials)
+            session = self._sessions[pair] = next(self.serials)
             for node, peer in ((one, other), (other, one)):
-                node.after(0, self._list, pair, bond, node, peer.name, peer.incarnation)
+                node.after(
+                    0, self._list, pair, session, node, peer.name, Peer(peer.incarnation, session)
+                )
 
-    def _list(self, pair, bond, node, peer, incarnation):
-        if self._bonds[pair] in (bond, None):
-            node.list_peer(peer, incarnation)
+    def _list(self, pair, session, node, name, peer):
+        if self._sessions[pair] in (session, None):
+            node.list_peer(name, peer)
 
     def ask(self, node, tokens=None):
         rng = self.random
@@ -177,36 +180,38 @@ class World:
         generation = Generation(
             sampling, tokens or rng.randint(1, 40), rng.random() < 0.7 or bool(tokens)
         )
-        self.asked.append(node.ask(InferenceRequest(prompt, generation)))
-        return self.asked[-1]
+        self.clients.append(node.ask(InferenceRequest(prompt, generation)))
+        return self.clients[-1]
 
-    def order(self, name=None):
+    def deployment(self, name=None):
         node = self.nodes[name] if name else self.live()[0]
-        return node.cluster.deployments[self.wish.target.model.key]
+        return node.cluster.deployments[self.wanted.target.model.key]
 
     def audit(self):
         """For when all faults are over, and the cluster has had time."""
-        for asked in self.asked:
-            question = asked.question
-            right = plain_answer(question.prompt, question.generation, CONTEXT)
-            assert asked.tokens == right[: len(asked.tokens)], "A token was lost or repeated."
-            if asked.node.alive and not asked.cancelled:
-                assert asked.error is None, asked.error
-                assert asked.errand.done and asked.tokens == right, "An answer never ended."
-        order = self.order()
-        assert len(order.placements) == order.options.constraints.replicas
+        for client in self.clients:
+            request = client.request
+            right = plain_answer(request.prompt, request.generation, CONTEXT)
+            assert client.tokens == right[: len(client.tokens)], "A token was lost or repeated."
+            if client.node.alive and not client.cancelled:
+                assert client.error is None, client.error
+                assert client.state.done and client.tokens == right, "An answer never ended."
+        deployment = self.deployment()
+        assert len(deployment.placements) == deployment.options.constraints.replicas
         for node in self.live():
-            assert self.order(node.name).placements == order.placements, "The members disagree."
-            assert all(health.state_of(node.cluster, p) == "ready" for p in order.placements)
-            for process in node.crew.bound.values():
+            assert self.deployment(node.name).placements == deployment.placements, (
+                "The members disagree."
+            )
+            assert all(health.state_of(node.cluster, p) == "ready" for p in deployment.placements)
+            for process in node.reconciler.bound.values():
                 assert not process.clients, "A head still works for a client that has left."
                 if process.scheduler:
                     process.cache.audit()
         running = {p for p in self.started if p.node.alive and not p.failure}
-        assert running == {p for node in self.live() for p in node.crew.processes}
+        assert running == {p for node in self.live() for p in node.reconciler.processes}
 
 
-def strike(world):
+def inject_fault(world):
     rng, names = world.random, sorted(world.nodes)
     awake = [node.name for node in world.live() if node.frozen_until <= world.now]
     if not awake:
@@ -258,11 +263,11 @@ def play(seed):
         for _ in range(rng.randint(2, 5)):
             awake = [node for node in world.live() if node.frozen_until <= world.now]
             for node in rng.sample(awake, min(len(awake), rng.randint(1, 2))):
-                asked = world.ask(node)
+                client = world.ask(node)
                 if rng.random() < 0.15:
-                    node.after(rng.uniform(0, 3), node.cancel, asked)
+                    node.after(rng.uniform(0, 3), node.close, client)
             world.run(rng.choice([0.1, 1, 1, 3]) * rng.random())
-            strike(world)
+            inject_fault(world)
             world.run(rng.choice([0.1, 4, 12, 20]) * rng.random())
         world.run(20)
         while world.now < 400 and (_is_at_work(world) or _moved_lately(world)):
@@ -270,16 +275,17 @@ def play(seed):
         assert not _moved_lately(world), "The plan keeps changing."
         world.audit()
     except Exception as error:
-        error.add_note(f"Seed {seed}: python -m tests.cluster.simulator {seed}\n{told(world)}")
+        error.add_note(f"Seed {seed}: python -m tests.cluster.simulator {seed}\n{story_of(world)}")
         raise
     return world
 
 
 def _is_at_work(world):
     return any(
-        node.asked or len(health.alive(node.cluster, order)) != order.options.constraints.replicas
+        node.busy
+        or len(health.alive(node.cluster, deployment)) != deployment.options.constraints.replicas
         for node in world.live()
-        for order in node.cluster.deployments.values()
+        for deployment in node.cluster.deployments.values()
     )
 
 
@@ -287,7 +293,7 @@ def _moved_lately(world):
     return bool(world.moves) and world.now - world.moves[-1][0] < 12
 
 
-def told(world):
+def story_of(world):
     moves = (f"{when:7.2f} {name}: {kind}" for when, name, kind in world.moves)
     return "\n".join(sorted([*world.story, *moves]))
 
@@ -296,4 +302,4 @@ if __name__ == "__main__":
     first, *end = map(int, sys.argv[1:])
     for seed in range(first, end[0] if end else first + 1):
         world = play(seed)
-    print(f"Seeds {first} to {seed} passed." if end else told(world))
+    print(f"Seeds {first} to {seed} passed." if end else story_of(world))

@@ -9,11 +9,11 @@ from tests.cluster.simulator import World
 
 
 def names(world):
-    return sorted(placement.names for placement in world.order().placements)
+    return sorted(placement.names for placement in world.deployment().placements)
 
 
 def declare(node):
-    node.order(placing.declaring(node.cluster, node.world.wish))
+    node.handle(node.control.apply, placing.declaring(node.cluster, node.world.wanted))
 
 
 def emptied(memories, wanted):
@@ -34,11 +34,11 @@ def test_members_that_declare_before_they_meet_keep_what_runs():
     for node in world.live():
         declare(node)
     world.run(17)
-    apart = {p.id for name in "ac" for p in world.order(name).placements}
-    asked = [world.ask(node, tokens=40) for node in world.live()]
+    apart = {p.id for name in "ac" for p in world.deployment(name).placements}
+    clients = [world.ask(node, tokens=40) for node in world.live()]
     world.run(40)
-    assert len(apart) == 4 and {p.id for p in world.order().placements} < apart
-    assert [each.errand.attempts for each in asked] == [1] * 4
+    assert len(apart) == 4 and {p.id for p in world.deployment().placements} < apart
+    assert [each.state.attempts for each in clients] == [1] * 4
     world.audit()
 
 
@@ -79,8 +79,11 @@ def test_declaring_changes_only_what_differs():
     )
 
     revised = replace(wanted, target=replace(wanted.target, model=ModelRef("new", "m")))
-    orders = cluster.with_deployments(placing.declaring(cluster, revised)).deployments
-    assert {key: order.wanted for key, order in orders.items()} == {"m": False, "new": True}
+    deployments = cluster.with_deployments(placing.declaring(cluster, revised)).deployments
+    assert {key: deployment.wanted for key, deployment in deployments.items()} == {
+        "m": False,
+        "new": True,
+    }
 
 
 def test_a_cluster_that_paces_its_reports_recovers():

@@ -7,21 +7,21 @@ from potluck.core.errors import DiskError
 from potluck.core.units import MIB
 from tests.cluster.fakes import CRASH
 from tests.cluster.members import load_request
-from tests.cluster.simulator import World, play, told
+from tests.cluster.simulator import World, play, story_of
 
 SEEDS = 200
 
 
-def world_of(memories, mib, patience_s=1e9, **constraints):
+def world_of(memories, mib, timeout_s=1e9, **constraints):
     world = World(
-        0, memories, load_request("m", mib, pinned=True, **constraints), patience_s=patience_s
+        0, memories, load_request("m", mib, pinned=True, **constraints), timeout_s=timeout_s
     )
     world.run(5)
     return world
 
 
 def where(world, name=None):
-    return [placement.names for placement in world.order(name).placements]
+    return [placement.names for placement in world.deployment(name).placements]
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, 20))
@@ -32,15 +32,15 @@ def test_every_answer_comes_out_whole_through_any_faults(first):
 
 def test_a_seed_replays_and_the_seeds_do_interrupt_answers():
     worlds = [play(seed) for seed in range(8)]
-    assert [told(play(seed)) for seed in range(3)] == [told(world) for world in worlds[:3]]
-    assert sum(asked.errand.attempts > 1 for world in worlds for asked in world.asked) >= 3
+    assert [story_of(play(seed)) for seed in range(3)] == [story_of(world) for world in worlds[:3]]
+    assert sum(client.state.attempts > 1 for world in worlds for client in world.clients) >= 3
 
 
 def test_the_stages_that_can_stay_are_kept():
     world = world_of(dict.fromkeys("abcd", 400), 900, split=("a", "b", "c"))
-    asked = world.ask(world.nodes["a"], tokens=40)
+    client = world.ask(world.nodes["a"], tokens=40)
     world.run(1)
-    assert 0 < len(asked.tokens) < 40
+    assert 0 < len(client.tokens) < 40
     world.kill("b")
     world.run(30)
     assert where(world) == [("a", "d", "c")]
@@ -48,23 +48,23 @@ def test_the_stages_that_can_stay_are_kept():
     world.audit()
 
 
-def test_a_spare_node_holds_the_stage_of_the_one_that_left_before():
+def test_a_standby_node_holds_the_stage_of_the_one_that_left_before():
     world = world_of(dict.fromkeys("abcd", 400), 900, split=("a", "b", "c"))
     world.kill("b")
     world.run(5)
     world.start("b")
     world.run(60)
     assert where(world) == [("a", "b", "c")], "A split by hand comes back with its nodes."
-    (spare,) = world.nodes["d"].crew.spares
-    assert spare.spec.stage.first == world.order().placements[0].plan.stages[1].first
+    (standby,) = world.nodes["d"].reconciler.standbys
+    assert standby.spec.stage.first == world.deployment().placements[0].plan.stages[1].first
     started = len(world.started)
     world.kill("b")
     world.run(0.5)
-    assert len(world.started) == started and spare in world.nodes["d"].crew.bound.values()
+    assert len(world.started) == started and standby in world.nodes["d"].reconciler.bound.values()
 
 
 def test_requests_wait_a_bounded_time_for_a_missing_node_and_service_returns_with_it():
-    world = world_of({"a": 400, "b": 400}, 600, patience_s=30)
+    world = world_of({"a": 400, "b": 400}, 600, timeout_s=30)
     world.kill("b")
     early = world.ask(world.nodes["a"])
     world.run(25)
@@ -72,10 +72,17 @@ def test_requests_wait_a_bounded_time_for_a_missing_node_and_service_returns_wit
     assert early.error is None
     world.run(10)
     assert "b, which held layers" in str(early.error) and "MiB" in str(early.error)
-    world.asked.remove(early)
+    assert late.error, "The time counts from when the model got stuck, not from each request."
+    world.clients.clear()
     world.start("b")
     world.run(15)
-    assert late.errand.done
+    world.kill("b")
+    world.run(20)
+    waiting = world.ask(world.nodes["a"], tokens=5)
+    world.run(5)
+    world.start("b")
+    world.run(15)
+    assert waiting.state.done
     world.audit()
 
 
@@ -83,20 +90,20 @@ def test_a_file_that_crashes_the_engine_is_retried_with_back_off_and_then_report
     world = world_of({"a": 1000}, 600)
     world.poisoned["a"] = CRASH
     world.crash_stage("a")
-    asked = world.ask(world.nodes["a"])
+    client = world.ask(world.nodes["a"])
     world.run(120)
     times = [when for when, _, _ in world.moves]
     assert len(times) == health.MAX_CRASHES - 1 and times[2] - times[1] > 3
-    assert "4 times running" in str(asked.error) and not world.nodes["a"].crew.processes
+    assert "4 times running" in str(client.error) and not world.nodes["a"].reconciler.processes
 
 
 def test_a_stage_that_crashes_after_a_long_load_is_reported_too():
     world = world_of({"a": 400, "b": 400}, 600)
     world.poisoned["b"], world.slow_s["b"] = CRASH, 40
     world.crash_stage("b")
-    asked = world.ask(world.nodes["a"])
+    client = world.ask(world.nodes["a"])
     world.run(200)
-    assert "4 times running" in str(asked.error)
+    assert "4 times running" in str(client.error)
 
 
 @pytest.mark.parametrize("failure", [CRASH, DiskError("Full.").failure()], ids=["crash", "disk"])
@@ -116,24 +123,24 @@ def test_a_move_to_a_newcomer_that_cannot_load_is_undone_and_not_repeated(failur
 
 def test_a_draining_node_answers_a_request_that_was_waiting_for_the_model():
     world = World(0, {"a": 1000}, load_request("m", 600))
-    asked = world.ask(world.nodes["a"], tokens=5)
-    assert asked.errand.waiting
+    client = world.ask(world.nodes["a"], tokens=5)
+    assert client.state in world.nodes["a"].table.waiting.values()
     world.drain("a")
     world.run(10)
-    assert asked.errand.done
+    assert client.state.done
 
 
 def test_the_wait_is_bounded_on_a_node_that_cannot_see_the_coordinator():
-    world = world_of({"a": 100, "b": 100, "c": 100, "d": 1000}, 600, patience_s=5, split=("d",))
+    world = world_of({"a": 100, "b": 100, "c": 100, "d": 1000}, 600, timeout_s=5, split=("d",))
     for started_at, node in enumerate(world.nodes.values()):
         node.started_at = started_at
-        node.tell()
+        node.publish()
     world.cut("a", "c", 1000)
     world.run(10)
     world.kill("d")
-    asked = world.ask(world.nodes["c"])
+    client = world.ask(world.nodes["c"])
     world.run(40)
-    assert "no new plan" in str(asked.error) and "d, which held layers" in str(asked.error)
+    assert "no new plan" in str(client.error) and "d, which held layers" in str(client.error)
 
 
 def test_a_newcomer_is_used_only_between_requests_and_only_if_it_is_clearly_better():
@@ -143,13 +150,13 @@ def test_a_newcomer_is_used_only_between_requests_and_only_if_it_is_clearly_bett
     assert not world.moves
     world.start("f", 2000, speed=4)
     for _ in range(8):
-        asked = world.ask(world.nodes["a"], tokens=20)
-        while not asked.errand.done:
+        client = world.ask(world.nodes["a"], tokens=20)
+        while not client.state.done:
             world.run(0.5)
     assert world.now > 85 and not world.moves
     world.run(200)
     assert where(world) == [("f",)] and len(world.moves) == 1
-    assert all(asked.errand.attempts == 1 for asked in world.asked)
+    assert all(client.state.attempts == 1 for client in world.clients)
 
 
 def test_a_node_that_keeps_leaving_is_not_moved_to_each_time():
@@ -167,21 +174,21 @@ def test_both_halves_of_a_partition_serve_and_merge_without_disturbing_an_answer
     world.cut("ab", "cd", 30)
     world.run(28)
     assert [set(*where(world, name)) for name in "ac"] == [{"a", "b"}, {"c", "d"}]
-    answers = [world.ask(world.nodes[name], tokens=95) for name in "ac"]
+    clients = [world.ask(world.nodes[name], tokens=95) for name in "ac"]
     world.run(3.5)
-    assert len(where(world)) == 2 and not any(asked.errand.done for asked in answers)
+    assert len(where(world)) == 2 and not any(client.state.done for client in clients)
     world.run(90)
-    assert [asked.errand.attempts for asked in answers] == [1, 1]
+    assert [client.state.attempts for client in clients] == [1, 1]
     world.audit()
 
 
 def test_two_members_that_cannot_see_each_other_do_not_fight_and_the_cause_is_named():
-    world = world_of(dict.fromkeys("abc", 400), 600, patience_s=5, split=("a", "b"))
+    world = world_of(dict.fromkeys("abc", 400), 600, timeout_s=5, split=("a", "b"))
     world.cut("a", "c", 1000)
     world.run(10)
     near, far = (world.ask(world.nodes[name]) for name in "bc")
     world.run(100)
-    assert not world.moves and near.errand.done
+    assert not world.moves and near.state.done
     assert "which other members reach and this one can't" in str(far.error)
 
 
@@ -199,11 +206,11 @@ def test_what_was_loaded_comes_back_after_the_whole_cluster_restarts():
 def test_a_standby_gives_its_memory_up_when_other_programs_want_it():
     world = world_of(dict.fromkeys("abcd", 400), 900, split=("a", "b", "c"))
     world.run(20)
-    spare = world.nodes["d"]
-    assert spare.crew.spares
-    spare.memory = {"ram": 100 * MIB}
-    spare.tell()
-    assert not spare.crew.spares
+    standby = world.nodes["d"]
+    assert standby.reconciler.standbys
+    standby.memory = {"ram": 100 * MIB}
+    standby.publish()
+    assert not standby.reconciler.standbys
 
 
 def test_a_lost_replica_waits_for_a_machine_that_the_other_does_not_use():

@@ -1,3 +1,5 @@
+"""Merging reports, and the decisions that are made from one state of the cluster."""
+
 import itertools
 
 import pytest
@@ -7,23 +9,25 @@ from potluck.cluster import capacity, health
 from potluck.cluster import placement as placing
 from potluck.cluster.state import Cluster, Cores, StageReport
 from potluck.core.errors import BusyError, DoesNotFitError, Failure
-from potluck.core.requests import Message
-from potluck.serving.request_table import ReplicaRouter
 from tests.cluster.members import NAMES, cluster_of, load, load_request, member
 
 
 def loaded(cluster):
-    return {order.model.name for order in cluster.deployments.values() if order.placements}
+    return {
+        deployment.model.name
+        for deployment in cluster.deployments.values()
+        if deployment.placements
+    }
 
 
-def test_members_agree_on_orders_whatever_order_they_hear_them_in():
+def test_members_agree_on_deployments_whatever_sequence_they_arrive_in():
     mine = load(cluster_of(), load_request("m", 600)).deployments["m"]
-    rivals = [mine, replace(mine, version=(1, "b")), placing.unloading(mine, (1, "c"))]
-    for orders in itertools.permutations(rivals):
-        heard = cluster_of(
-            *(member(n, deployments=(o,)) for n, o in zip(NAMES, orders, strict=True))
+    copies = [mine, replace(mine, version=(1, "b")), placing.unloading(mine, (1, "c"))]
+    for deployments in itertools.permutations(copies):
+        merged = cluster_of(
+            *(member(n, deployments=(o,)) for n, o in zip(NAMES, deployments, strict=True))
         )
-        assert heard.deployments == {"m": rivals[2]}
+        assert merged.deployments == {"m": copies[2]}
 
 
 def test_a_late_report_is_ignored_unless_the_node_has_restarted():
@@ -38,16 +42,17 @@ def test_the_longest_running_member_coordinates_and_twins_get_distinct_names():
     assert cluster.names() == {"a": "a-a", "b": "a-b"}
 
 
-def test_changes_made_apart_merge_to_the_same_order_and_lose_no_new_placement():
+def test_changes_made_apart_merge_to_the_same_deployment_and_lose_no_new_placement():
     first = load(cluster_of(), load_request("m", 600)).deployments["m"]
     (old,) = first.placements
-    left = first.changing("b1", [old.id], [replace(old, id="left")])
-    later = left.changing("b1", ["left"], [replace(old, id="later")])
-    right = first.changing("c1", [old.id], [replace(old, id="right")])
+    left = first.with_placements("b1", [old.id], [old])
+    later = left.with_placements("b1", [left.placements[0].id], [old])
+    right = first.with_placements("c1", [old.id], [old])
+    assert len({copy.placements[0].id for copy in (first, left, later, right)}) == 4
     restored = replace(first, placements=(), seen={})
     for versions in itertools.permutations([first, left, later, right, restored]):
         merged = Cluster().with_deployments(versions).deployments["m"]
-        assert [placement.id for placement in merged.placements] == ["later", "right"]
+        assert merged.placements == later.placements + right.placements
     unloaded = placing.unloading(first, (2, "a"))
     assert Cluster().with_deployments([unloaded, later]).deployments["m"] == unloaded
 
@@ -59,7 +64,7 @@ def test_a_lost_stage_fails_its_placement_and_frees_its_memory(fault):
     assert health.state_of(cluster, placement) == "ready" and capacity.taken(cluster)
     report = StageReport(placement.id, 0, "failed", failure=Failure("unavailable", "Gone."))
     cluster = {
-        "gone": cluster.keeping("b").with_report(member("b", links={})),
+        "gone": cluster.restricted_to("b").with_report(member("b", links={})),
         "restarted": cluster.with_report(member("a", incarnation="2")),
         "reported": cluster.with_report(member("a", stages=(report,))),
     }[fault]
@@ -81,7 +86,7 @@ def test_a_model_in_use_is_waited_for_and_not_evicted():
         load(cluster, load_request("next", 2400))
 
 
-def test_a_standing_order_is_kept_unless_the_user_asks_for_something_else():
+def test_an_existing_deployment_is_kept_unless_the_user_asks_for_something_else():
     cluster = load(cluster_of(member("a"), member("b")), load_request("m", 600, pinned=True))
     assert placing.satisfied(cluster, load_request("m", 600, pinned=True))
     assert placing.satisfied(cluster, load_request("m", 600, context=256))
@@ -107,14 +112,3 @@ def test_stages_compete_only_when_their_threads_outnumber_the_cores_they_share()
     both = Cores("host", (0, 1), 2)
     assert resources(both, Cores("other", (0, 1), 2), both) == [0, 1, 0]
     assert resources(*(Cores("host", (core,), 1) for core in (0, 1, 1))) == [0, 1, 1]
-
-
-def test_a_chat_returns_to_its_replica_unless_that_one_is_much_busier():
-    router, system = ReplicaRouter(), Message("system", "Be brief.")
-    chat = [system, Message("user", "one " * 300)]
-    assert router.choose({"x": 1, "y": 0}, chat) == "y"
-    assert router.choose({"x": 0, "y": 1}, [system, Message("user", "two")]) == "x"
-    assert router.choose({"x": 1, "y": 0}, [system, Message("user", "two")]) == "y"
-    chat += [Message("assistant", "1"), Message("user", "more")]
-    assert router.choose({"x": 0, "y": 1}, chat) == "y"
-    assert router.choose({"x": 0, "y": 3}, chat) == "x"

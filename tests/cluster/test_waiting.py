@@ -8,7 +8,7 @@ from potluck.cluster import health
 from potluck.cluster.health import ModelWait
 from potluck.core.errors import DoesNotFitError, UnavailableError
 
-ORDER = SimpleNamespace(model=SimpleNamespace(name="m"), placements=())
+DEPLOYMENT = SimpleNamespace(model=SimpleNamespace(name="m"), placements=())
 TOO_BIG = DoesNotFitError("It is too big.").failure()
 
 
@@ -19,7 +19,7 @@ def check(monkeypatch):
     def check(now, failure=None, alive=()):
         monkeypatch.setattr(health, "stuck", lambda *_: failure)
         monkeypatch.setattr(health, "alive", lambda *_: alive)
-        wait.check(None, ORDER, now, patience_s=3)
+        wait.check(None, DEPLOYMENT, now, timeout_s=3)
 
     return check
 

@@ -77,7 +77,7 @@ def interrupted(node, model, prompt, after, fault, **options):
 @pytest.mark.parametrize(
     ("fault", "prompt", "after"),
     [
-        ("stage killed", LONG, 1),  # The first chunk comes before the prompt is read.
+        ("stage killed", LONG, 1),  # The first chunk comes before the prefill.
         ("stage frozen", MONTHS, 5),
         ("head killed", MONTHS, 2),
         ("node frozen", MONTHS, 8),
@@ -93,14 +93,14 @@ def test_the_stream_goes_on_with_the_uninterrupted_text(ring, model, fault, prom
     a, b, c = ring
     options = {"max_tokens": 30, "temperature": 0.7, "seed": 3, "presence_penalty": 0.2}
     whole, kept, before = say(a, model, prompt, **options), stage_of(a), placements(a)[0]["id"]
-    strike = {
+    inject = {
         "stage killed": stage_of(b).kill,
         "stage frozen": stage_of(b).suspend,
         "head killed": c.kill,
         "node frozen": psutil.Process(b.process.pid).suspend,
     }[fault]
     try:
-        assert interrupted(a, model, prompt, after, strike, **options) == whole
+        assert interrupted(a, model, prompt, after, inject, **options) == whole
         eventually(lambda: placements(a)[0]["id"] != before)
     finally:
         psutil.Process(b.process.pid).resume()

@@ -19,20 +19,20 @@ DOUBLING = (
 )
 
 
-async def render(prompter, source, text="hi", **options):
-    job = RenderRequest(
+async def render(renderer, source, text="hi", **options):
+    to_render = RenderRequest(
         Templates(source), request(Message("user", text), **options), datetime.now()
     )
-    return (await prompter.compose(source, job)).text
+    return (await renderer.render(source, to_render)).text
 
 
 def run(scenario, cpu_s):
     async def main():
-        prompter = Renderer(cpu_s)
+        renderer = Renderer(cpu_s)
         try:
-            await scenario(prompter)
+            await scenario(renderer)
         finally:
-            prompter.rest()
+            renderer.stop_idle()
 
     before = set(psutil.Process().children())
     asyncio.run(main())
@@ -50,20 +50,20 @@ def run(scenario, cpu_s):
     ids=["loops", "power", "repetition", "doubling"],
 )
 def test_a_template_past_a_limit_is_refused_and_the_next_is_served(source, cpu_s, limit):
-    async def scenario(prompter):
+    async def scenario(renderer):
         with pytest.raises(BadModelError, match=f"chat template took over {limit}"):
-            await render(prompter, source)
-        assert await render(prompter, ECHO) == "hi"
+            await render(renderer, source)
+        assert await render(renderer, ECHO) == "hi"
 
     run(scenario, cpu_s)
 
 
 def test_other_models_are_served_while_a_template_hangs():
-    async def scenario(prompter):
-        hanging = [asyncio.create_task(render(prompter, LOOPS)) for _ in range(6)]
+    async def scenario(renderer):
+        hanging = [asyncio.create_task(render(renderer, LOOPS)) for _ in range(6)]
         await asyncio.sleep(0)
         texts = [str(number) for number in range(20)]
-        assert await asyncio.gather(*(render(prompter, ECHO, text) for text in texts)) == texts
+        assert await asyncio.gather(*(render(renderer, ECHO, text) for text in texts)) == texts
         assert all(task.cancel() for task in hanging)
         await asyncio.wait(hanging)
 
@@ -71,10 +71,10 @@ def test_other_models_are_served_while_a_template_hangs():
 
 
 def test_odd_values_and_refusals_cross_the_pipe():
-    async def scenario(prompter):
-        assert await render(prompter, ECHO, "a\ud800", schema={"title": 10**30}) == "a?"
+    async def scenario(renderer):
+        assert await render(renderer, ECHO, "a\ud800", schema={"title": 10**30}) == "a?"
         with pytest.raises(InvalidRequestError, match="over 8,388,608 characters"):
-            await render(prompter, "{{ 'x' * 9000000 }}")
+            await render(renderer, "{{ 'x' * 9000000 }}")
 
     run(scenario, 30)
 
@@ -83,8 +83,8 @@ def test_a_schema_that_crashes_the_compiler_is_the_callers_error():
     chain = {f"n{n}": {"items": {"$ref": f"#/$defs/n{n + 1}"}} for n in range(20_000)}
     schema = {"$ref": "#/$defs/n0", "$defs": chain | {"n20000": {}}}
 
-    async def scenario(prompter):
+    async def scenario(renderer):
         with pytest.raises(InvalidRequestError, match="chema"):
-            await render(prompter, ECHO, schema=schema)
+            await render(renderer, ECHO, schema=schema)
 
     run(scenario, 30)

@@ -9,15 +9,15 @@ from potluck.core.hardware import Links, Machine
 from potluck.core.plan import Plan, Presence
 
 # A model that has only just loaded is about to get the request that loaded it.
-_LEAST_IDLE_S = 2.0
+_MIN_IDLE_S = 2.0
 
 
 def taken(cluster: Cluster, ignoring: Collection[str] = ()) -> Counter[tuple[str, str]]:
     """Bytes promised to stages and workers, by node and pool, but for those models and jobs."""
     total: Counter[tuple[str, str]] = Counter()
-    for order in cluster.deployments.values():
-        if order.model.key not in ignoring:
-            for placement in alive(cluster, order):
+    for deployment in cluster.deployments.values():
+        if deployment.model.key not in ignoring:
+            for placement in alive(cluster, deployment):
                 for stage in placement.plan.stages:
                     total.update({(stage.node, pool): n for pool, n in stage.memory.items()})
     for member in cluster.members.values():
@@ -43,7 +43,7 @@ def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
 
 
 def links(cluster: Cluster) -> Links:
-    """Those that both ends report. A member reports a link once it has heard the peer's report."""
+    """Those that both ends report. A member reports a link once it has the peer's report."""
     return {
         (member.id, peer): link
         for member in cluster.members.values()
@@ -54,14 +54,16 @@ def links(cluster: Cluster) -> Links:
 
 def presence(cluster: Cluster, key: str, plan: Plan | None) -> Presence:
     """What is in place of a model: its layers on disk, and stages that `plan`'s kind can use."""
-    members, order = cluster.members.values(), cluster.deployments.get(key)
+    members, deployment = cluster.members.values(), cluster.deployments.get(key)
     hot = tuple(
-        role.stage
+        spec.stage
         for member in members
-        for role in member.hot
-        if plan and (role.model, role.context, role.kv_type) == (key, plan.context, plan.kv_type)
+        for spec in member.hot
+        if plan and (spec.model, spec.context, spec.kv_type) == (key, plan.context, plan.kv_type)
     )
-    busy = [stage for p in alive(cluster, order) for stage in p.plan.stages] if order else []
+    busy = (
+        [stage for p in alive(cluster, deployment) for stage in p.plan.stages] if deployment else []
+    )
     stored = {
         member.id: frozenset(holding.layers)
         for member in members
@@ -78,17 +80,26 @@ def unpinned(cluster: Cluster) -> list[Deployment]:
 
 def evictable(cluster: Cluster) -> list[Deployment]:
     """Those of them that nobody is using, longest idle first."""
-    idle = [(idle_s(cluster, order), order) for order in unpinned(cluster)]
+    idle = [(idle_s(cluster, deployment), deployment) for deployment in unpinned(cluster)]
     idle.sort(key=lambda entry: -entry[0])
-    return [order for seconds, order in idle if seconds >= _LEAST_IDLE_S]
+    return [deployment for seconds, deployment in idle if seconds >= _MIN_IDLE_S]
 
 
-def idle_s(cluster: Cluster, order: Deployment) -> float:
+def idle_s(cluster: Cluster, deployment: Deployment) -> float:
     heads = [
         reports(cluster, placement)[-1] if state_of(cluster, placement) == "ready" else None
-        for placement in alive(cluster, order)
+        for placement in alive(cluster, deployment)
     ]
     return min((head.idle_s if head and not head.requests else 0.0 for head in heads), default=0.0)
+
+
+def is_in_use(cluster: Cluster, node: str, within_s: float) -> bool:
+    """Whether a model with a stage on that node is loading, or had a request within that time."""
+    return any(
+        idle_s(cluster, deployment) < within_s
+        for deployment in cluster.deployments.values()
+        if any(node in placement.nodes for placement in alive(cluster, deployment))
+    )
 
 
 def _cores(cluster: Cluster, member: Member) -> str:

@@ -1,4 +1,4 @@
-"""The cluster's state in the form that users see."""
+"""The cluster's state in the form that users see: views of it, and a log of its changes."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -22,6 +22,9 @@ from potluck.core.views import (
     StageView,
     UnusedView,
 )
+
+_KEPT_EVENTS = 50
+_STUCK_AFTER_S = 1.0  # Members notice a loss one by one, and meanwhile seem to disagree.
 
 
 def nodes(cluster: Cluster) -> tuple[NodeView, ...]:
@@ -66,15 +69,15 @@ def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
     return PlanView(stages, plan.context, plan.kv_type, predicted)
 
 
-def placement(cluster: Cluster, order: Deployment, placement: Placement) -> PlacementView:
+def placement(cluster: Cluster, deployment: Deployment, placement: Placement) -> PlacementView:
     ids = (stage.node for stage in placement.plan.stages)
     planned = plan(placement.plan, dict(zip(ids, placement.names, strict=True)))
     failure = health.failure_of(cluster, placement)
     state = health.state_of(cluster, placement)
-    silent = "failed" if failure else "loading"
+    unreported = "failed" if failure else "loading"
     stages = tuple(
         msgspec.structs.replace(
-            stage, state=report.state if report else silent, progress=report and report.progress
+            stage, state=report.state if report else unreported, progress=report and report.progress
         )
         for stage, report in zip(planned.stages, health.reports(cluster, placement), strict=True)
     )
@@ -84,28 +87,28 @@ def placement(cluster: Cluster, order: Deployment, placement: Placement) -> Plac
         planned.kv_cache,
         planned.predicted,
         id=placement.id,
-        model=order.model.name,
+        model=deployment.model.name,
         state=state,
         error=failure.message if failure else None,
-        pinned=order.pinned,
-        draft=order.draft.name if order.draft and placement.drafts else None,
+        pinned=deployment.pinned,
+        draft=deployment.draft.name if deployment.draft and placement.drafts else None,
         requests=sum(health.requests_of(cluster, placement).values()),
         activity=health.activity_of(cluster, placement),
         recovering=placement.recovered and state == "loading",
-        embeds=_embeds(cluster, order),
+        embeds=_embeds(cluster, deployment),
     )
 
 
-def _embeds(cluster: Cluster, order: Deployment) -> bool:
+def _embeds(cluster: Cluster, deployment: Deployment) -> bool:
     holdings = (holding for member in cluster.members.values() for holding in member.holdings)
-    return any(holding.embeds for holding in holdings if holding.model.key == order.model.key)
+    return any(holding.embeds for holding in holdings if holding.model.key == deployment.model.key)
 
 
 def stuck(cluster: Cluster) -> dict[str, str]:
     return {
-        order.model.name: failure.message
-        for order in cluster.deployments.values()
-        if (failure := health.stuck(cluster, order))
+        deployment.model.name: failure.message
+        for deployment in cluster.deployments.values()
+        if (failure := health.stuck(cluster, deployment))
     }
 
 
@@ -133,16 +136,16 @@ def models(cluster: Cluster) -> dict[str, ModelView]:
     found: dict[str, ModelView] = {}
     for member in cluster.members.values():
         for holding in member.holdings:
-            order = cluster.deployments.get(holding.model.key)
+            deployment = cluster.deployments.get(holding.model.key)
             view = ModelView(
-                order.model.name if order and order.wanted else holding.model.name,
+                deployment.model.name if deployment and deployment.wanted else holding.model.name,
                 holding.architecture,
                 holding.quant,
                 holding.revision,
                 holding.total_bytes,
                 {},
                 holding.added_at,
-                loaded=bool(order and health.alive(cluster, order)),
+                loaded=bool(deployment and health.alive(cluster, deployment)),
                 embeds=holding.embeds,
             )
             view = found.setdefault(holding.model.key, view)
@@ -150,24 +153,20 @@ def models(cluster: Cluster) -> dict[str, ModelView]:
     return found
 
 
-# JOINED: What has happened lately, as one node saw it.
-
-_KEPT = 50
-_STUCK_AFTER_S = 1.0  # Members notice a loss one by one, and meanwhile seem to disagree.
-
-
 class EventLog:
+    """The latest events as one node saw them, found by comparing each state with the last."""
+
     def __init__(self) -> None:
-        self.events: deque[Event] = deque(maxlen=_KEPT)
+        self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
         self._names: dict[str, str] = {}
         self._states: dict[str, str] = {}
         self._wanted: set[str] = set()
-        self._stuck_since: dict[str, float | None] = {}  # None once it has been told.
+        self._stuck_since: dict[str, float | None] = {}  # None once it has been logged.
 
     def watch(self, cluster: Cluster, now: float) -> list[Event]:
         """Gives the new events."""
         found = [*self._of_members(cluster, now), *self._of_placements(cluster, now)]
-        found += self._of_orders(cluster, now)
+        found += self._of_deployments(cluster, now)
         self.events += found
         return found
 
@@ -180,32 +179,32 @@ class EventLog:
 
     def _of_placements(self, cluster: Cluster, now: float) -> Iterator[Event]:
         before, self._states = self._states, {}
-        for order, placement in cluster.placements():
+        for deployment, placement in cluster.placements():
             state = health.state_of(cluster, placement)
             if before.get(placement.id) in ("ready", "failed") and state != "failed":
                 state = "ready"
             if state != before.get(placement.id):
-                yield _change(cluster, order, placement, state, now)
+                yield _change(cluster, deployment, placement, state, now)
             self._states[placement.id] = state
 
-    def _of_orders(self, cluster: Cluster, now: float) -> Iterator[Event]:
-        before, self._wanted = self._wanted, {k for k, o in cluster.deployments.items() if o.wanted}
+    def _of_deployments(self, cluster: Cluster, now: float) -> Iterator[Event]:
+        before, self._wanted = self._wanted, {k for k, d in cluster.deployments.items() if d.wanted}
         for key in before - self._wanted:
             name = cluster.deployments[key].model.name
             yield Event(now, "unloaded", name, f"{name} was unloaded.")
         known, self._stuck_since = self._stuck_since, {}
-        for key, order in cluster.deployments.items():
-            if failure := health.stuck(cluster, order):
+        for key, deployment in cluster.deployments.items():
+            if failure := health.stuck(cluster, deployment):
                 since = self._stuck_since[key] = known.get(key, now)
                 if since is not None and now - since >= _STUCK_AFTER_S:
                     self._stuck_since[key] = None
-                    yield Event(now, "stuck", order.model.name, failure.message)
+                    yield Event(now, "stuck", deployment.model.name, failure.message)
 
 
 def _change(
-    cluster: Cluster, order: Deployment, placement: Placement, state: str, now: float
+    cluster: Cluster, deployment: Deployment, placement: Placement, state: str, now: float
 ) -> Event:
-    name, where = order.model.name, ", ".join(dict.fromkeys(placement.names))
+    name, where = deployment.model.name, ", ".join(dict.fromkeys(placement.names))
     if failure := health.failure_of(cluster, placement):
         return Event(now, "lost", name, f"{name}: {failure.message}")
     if state == "ready":

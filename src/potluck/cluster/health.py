@@ -1,23 +1,20 @@
-"""How a placement is doing, going by its members' reports."""
+"""How placements and deployments are doing, by members' reports, and how long to wait for one."""
 
 from potluck.cluster.state import Cluster, Deployment, Placement, StageReport
 from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
 from potluck.core.timing import Activity
 from potluck.core.views import State
 
-MAX_CRASHES = 4
-_MAY_PASS = (UnavailableError.code, DoesNotFitError.code)
+MAX_CRASHES = 4  # After this many in a row without serving, a model is no longer retried.
+_TRANSIENT = (UnavailableError.code, DoesNotFitError.code)
+_MIN_FAILURE_S = 2.0  # A newer failure may come from a view that is about to change.
+_PLANNING_TIMEOUT_S = 30.0  # The coordinator may be out of reach, so that no failure ever arrives.
 
 
 def reports(cluster: Cluster, placement: Placement) -> list[StageReport | None]:
     """Each stage's latest report, in layer order."""
-    found = {
-        report.index: report
-        for node in placement.nodes & cluster.members.keys()
-        for report in cluster.members[node].stages
-        if report.placement == placement.id
-    }
-    return [found.get(index) for index in range(len(placement.plan.stages))]
+    found = cluster.stage_reports
+    return [found.get((placement.id, index)) for index in range(len(placement.plan.stages))]
 
 
 def failed_stage(cluster: Cluster, placement: Placement) -> StageReport | None:
@@ -43,42 +40,50 @@ def lost(placement: Placement, index: int) -> Failure:
     return UnavailableError(f"{name}, which held layers {layers}, has gone.").failure()
 
 
+def state_of(cluster: Cluster, placement: Placement) -> State:
+    return (cluster.health.get(placement.id) or _assess(cluster, placement))[0]
+
+
 def failure_of(cluster: Cluster, placement: Placement) -> Failure | None:
+    return (cluster.health.get(placement.id) or _assess(cluster, placement))[1]
+
+
+def _assess(cluster: Cluster, placement: Placement) -> tuple[State, Failure | None]:
+    failure = _find_failure(cluster, placement)
+    ready = all(report and report.state == "ready" for report in reports(cluster, placement))
+    cluster.health[placement.id] = "failed" if failure else "ready" if ready else "loading", failure
+    return cluster.health[placement.id]
+
+
+def _find_failure(cluster: Cluster, placement: Placement) -> Failure | None:
     if failure := reported_failure(cluster, placement):
         return failure
     for index, stage in enumerate(placement.plan.stages):
         if not (
-            is_present(cluster, placement, index) or _is_only_out_of_sight(cluster, stage.node)
+            is_present(cluster, placement, index) or _is_reached_by_others(cluster, stage.node)
         ):
             return lost(placement, index)
     return None
 
 
-def _is_only_out_of_sight(cluster: Cluster, node: str) -> bool:
-    """Otherwise two members that can't see each other would each keep replacing the other."""
+def _is_reached_by_others(cluster: Cluster, node: str) -> bool:
+    """Such a node isn't lost, or two that can't see each other would keep replacing each other."""
     return node not in cluster.members and any(node in m.links for m in cluster.members.values())
 
 
-def state_of(cluster: Cluster, placement: Placement) -> State:
-    if failure_of(cluster, placement):
-        return "failed"
-    ready = all(report and report.state == "ready" for report in reports(cluster, placement))
-    return "ready" if ready else "loading"
+def alive(cluster: Cluster, deployment: Deployment) -> list[Placement]:
+    """The deployment's placements that are loading or ready."""
+    return [p for p in deployment.placements if failure_of(cluster, p) is None]
 
 
-def alive(cluster: Cluster, order: Deployment) -> list[Placement]:
-    """The order's placements that are loading or ready."""
-    return [p for p in order.placements if failure_of(cluster, p) is None]
-
-
-def ranked(cluster: Cluster, order: Deployment) -> list[Placement]:
+def ranked(cluster: Cluster, deployment: Deployment) -> list[Placement]:
     """Those that are alive, best first. A healed partition leaves more than were asked for."""
 
     def rank(placement: Placement) -> tuple[bool, bool, float]:
         loading = state_of(cluster, placement) != "ready"
         return is_leaving(cluster, placement), loading, -placement.plan.tokens_per_s
 
-    return sorted(alive(cluster, order), key=rank)
+    return sorted(alive(cluster, deployment), key=rank)
 
 
 def is_leaving(cluster: Cluster, placement: Placement) -> bool:
@@ -86,18 +91,21 @@ def is_leaving(cluster: Cluster, placement: Placement) -> bool:
 
 
 def is_proven(cluster: Cluster, placement: Placement) -> bool:
-    """One steady stage proves nothing: it may only have waited for another to load and crash."""
-    heard = [report for report in reports(cluster, placement) if report]
-    return any(r.served for r in heard) or (bool(heard) and all(r.steady for r in heard))
+    """Whether it has served, or all of its stages have been ready for a while.
+
+    One steady stage proves nothing: it may only have waited for another to load and crash.
+    """
+    known = [report for report in reports(cluster, placement) if report]
+    return any(r.served for r in known) or (bool(known) and all(r.steady for r in known))
 
 
 def crash_count_of(cluster: Cluster, placement: Placement) -> int:
-    """For the one that takes over from it."""
+    """The crash count that a placement which replaces this one starts with."""
     before = 0 if is_proven(cluster, placement) else placement.crash_count
     return before + (failed_stage(cluster, placement) is not None)
 
 
-def hopeless(cluster: Cluster, placement: Placement) -> Failure | None:
+def permanent_failure(cluster: Cluster, placement: Placement) -> Failure | None:
     """Its failure, if trying again can't help before a request or a new member comes."""
     report = failed_stage(cluster, placement)
     if not report or not report.failure or not set(cluster.staying) <= set(placement.among):
@@ -108,21 +116,22 @@ def hopeless(cluster: Cluster, placement: Placement) -> Failure | None:
             failure.code, f"{failure.message} That happened {crash_count} times running."
         )
     has_worked = placement.recovered or placement.moved or is_proven(cluster, placement)
-    return None if has_worked or failure.code in _MAY_PASS else failure
+    return None if has_worked or failure.code in _TRANSIENT else failure
 
 
-def given_up(cluster: Cluster, order: Deployment) -> Failure | None:
-    failures = [hopeless(cluster, placement) for placement in order.placements]
+def given_up(cluster: Cluster, deployment: Deployment) -> Failure | None:
+    """Why the model is no longer retried, if all of its placements have failed for good."""
+    failures = [permanent_failure(cluster, placement) for placement in deployment.placements]
     return failures[0] if failures and all(failures) else None
 
 
-def stuck(cluster: Cluster, order: Deployment) -> Failure | None:
+def stuck(cluster: Cluster, deployment: Deployment) -> Failure | None:
     """Why a wanted model isn't running, and isn't about to."""
-    if not order.wanted:
+    if not deployment.wanted:
         return None
-    if not (placements := alive(cluster, order)):
-        told = cluster.members[cluster.coordinator].stuck.get(order.model.key)
-        return given_up(cluster, order) or told
+    if not (placements := alive(cluster, deployment)):
+        reported = cluster.members[cluster.coordinator].stuck.get(deployment.model.key)
+        return given_up(cluster, deployment) or reported
     unseen = [
         [name for index, name in enumerate(p.names) if not is_present(cluster, p, index)]
         for p in placements
@@ -130,7 +139,8 @@ def stuck(cluster: Cluster, order: Deployment) -> Failure | None:
     if not all(unseen):
         return None
     return UnavailableError(
-        f"{order.model.name} runs on {unseen[0][0]}, which other members reach and this one can't. "
+        f"{deployment.model.name} runs on {unseen[0][0]}, "
+        "which other members reach and this one can't. "
         "Check the firewalls between them with `potluck doctor`, or ask another node."
     ).failure()
 
@@ -145,14 +155,25 @@ def activity_of(cluster: Cluster, placement: Placement) -> Activity:
     return head.activity if head else Activity()
 
 
-# JOINED: How long a request or a load waits for a model that isn't running.
+def is_needed(cluster: Cluster, node: str) -> bool:
+    """Whether a node that is leaving should stay for now.
 
-_LEAST_PATIENCE_S = 2.0  # A verdict may come from a view that is about to change.
-_PLANNING_S = 30.0  # The coordinator may be out of this node's sight, and so its verdict too.
+    Its stages may be serving requests, or a replacement may be loading layers that only it has.
+    """
+    return any(
+        requests_of(cluster, placement)
+        if node in placement.nodes
+        else placement.recovered and state_of(cluster, placement) == "loading"
+        for deployment in cluster.deployments.values()
+        for placement in alive(cluster, deployment)
+    )
 
 
 class ModelWait:
-    """Loading may take any time. Only that in which nothing is under way counts."""
+    """Times how long a request or a load has waited for a model that isn't running.
+
+    Loading may take any time. Only the time in which no placement is loading or ready counts.
+    """
 
     def __init__(self) -> None:
         self._stuck_at: float | None = None
@@ -161,10 +182,10 @@ class ModelWait:
     def restart(self) -> None:
         self._stuck_at = self._failed_at = None
 
-    def check(self, cluster: Cluster, order: Deployment, now: float, patience_s: float) -> None:
-        """Raises, with the reason, once patience has run out."""
-        failure = stuck(cluster, order)
-        if not failure and alive(cluster, order):
+    def check(self, cluster: Cluster, deployment: Deployment, now: float, timeout_s: float) -> None:
+        """Raises, with the reason, once the timeout has passed."""
+        failure = stuck(cluster, deployment)
+        if not failure and alive(cluster, deployment):
             self.restart()
             return
         if self._stuck_at is None:
@@ -172,19 +193,19 @@ class ModelWait:
         stuck_s = now - self._stuck_at
         if not failure:
             self._failed_at = None
-            if stuck_s >= max(patience_s, _PLANNING_S):
-                raise _unplanned(cluster, order)
+            if stuck_s >= max(timeout_s, _PLANNING_TIMEOUT_S):
+                raise _unplanned(cluster, deployment)
             return
         if self._failed_at is None:
             self._failed_at = now
-        if stuck_s >= patience_s and now - self._failed_at >= _LEAST_PATIENCE_S:
+        if stuck_s >= timeout_s and now - self._failed_at >= _MIN_FAILURE_S:
             raise failure.error()
 
 
-def _unplanned(cluster: Cluster, order: Deployment) -> UnavailableError:
-    failures = filter(None, (failure_of(cluster, p) for p in order.placements))
+def _unplanned(cluster: Cluster, deployment: Deployment) -> UnavailableError:
+    failures = filter(None, (failure_of(cluster, p) for p in deployment.placements))
     why = next((f"{failure.message} " for failure in failures), "")
     return UnavailableError(
-        f"{order.model.name} isn't running, and no new plan for it has reached this node. {why}"
-        "Check the links between the members with `potluck doctor`, or ask another node."
+        f"{deployment.model.name} isn't running, and no new plan for it has reached this node. "
+        f"{why}Check the links between the members with `potluck doctor`, or ask another node."
     )

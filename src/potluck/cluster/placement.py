@@ -1,17 +1,17 @@
-"""Turning a wish to load a model into orders: the planner, given the cluster as it is."""
+"""Turning loads and unloads into deployments, by running the planner on the cluster as it is."""
 
 import hashlib
-import secrets
 from collections.abc import Collection
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from potluck import planner
 from potluck.cluster import capacity, health
-from potluck.cluster.state import Cluster, Deployment, ModelRef, Placement
+from potluck.cluster.state import Cluster, Deployment, ModelRef, Placement, Version
 from potluck.core import memory
-from potluck.core.errors import BusyError, DoesNotFitError
+from potluck.core.errors import BusyError, DoesNotFitError, ModelNotFoundError
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.models.catalogue import DRAFT_CONTEXT
@@ -19,11 +19,15 @@ from potluck.planner.prediction import ring_cost
 
 
 class ModelInfo(Struct, frozen=True):
+    """A model, with what the planner needs to know of it."""
+
     model: ModelRef
     shape: ModelShape
 
 
 class LoadRequest(Struct, frozen=True):
+    """Asks the coordinator to place a model."""
+
     target: ModelInfo
     draft: ModelInfo | None
     options: LoadOptions
@@ -31,99 +35,115 @@ class LoadRequest(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
+    """How a load request can be met."""
+
     proposal: Proposal
     draft: ModelRef | None
     evicted: frozenset[str]  # Keys of the other models that must go.
 
 
-def satisfied(cluster: Cluster, wish: LoadRequest) -> Deployment | None:
-    """The standing order, if planning again could only disturb it."""
-    order = cluster.deployments.get(wish.target.model.key)
-    if order is None or not (alive := health.alive(cluster, order)):
+def load(cluster: Cluster, request: LoadRequest, writer: str) -> list[Deployment]:
+    """The model's deployment first, then those that unload what it displaces."""
+    if existing := satisfied(cluster, request):
+        if request.pinned and not existing.pinned:
+            return [replace(existing, pinned=True, version=cluster.next_version(writer))]
+        return [existing]
+    decision = decide(cluster, request)
+    version, model = cluster.next_version(writer), request.target.model
+    old = cluster.deployments.get(model.key)
+    pinned = request.pinned or bool(old and old.pinned)
+    placements = placements_of(cluster, request.target.shape, decision)
+    deployment = Deployment(model, version, request.options, pinned=pinned, draft=decision.draft)
+    deployment = deployment.with_placements(cluster.members[writer].incarnation, (), placements)
+    return [deployment, *(unloading(cluster.deployments[key], version) for key in decision.evicted)]
+
+
+def unload(cluster: Cluster, key: str, writer: str) -> Deployment:
+    if key not in cluster.deployments:
+        raise ModelNotFoundError("That model isn't loaded. `potluck status` shows what is.")
+    return unloading(cluster.deployments[key], cluster.next_version(writer))
+
+
+def satisfied(cluster: Cluster, request: LoadRequest) -> Deployment | None:
+    """The model's present deployment, if planning again could only disturb it."""
+    deployment = cluster.deployments.get(request.target.model.key)
+    if deployment is None or not (alive := health.alive(cluster, deployment)):
         return None
     unchanged = (
-        order.options == wish.options
-        and len(alive) == len(order.placements) == order.options.constraints.replicas
+        deployment.options == request.options
+        and len(alive) == len(deployment.placements) == deployment.options.constraints.replicas
         and all(set(p.among) >= set(cluster.staying) and not p.recovered for p in alive)
     )
-    return order if unchanged or not wish.pinned else None
+    return deployment if unchanged or not request.pinned else None
 
 
-def decide(cluster: Cluster, wish: LoadRequest) -> Decision:
+def decide(cluster: Cluster, request: LoadRequest) -> Decision:
     """Idle models that requests loaded make room, as few and as long idle as will do."""
-    model = wish.target.model
+    model = request.target.model
     # An earlier revision under the same name is replaced.
-    own = {o.model.key for o in cluster.deployments.values() if o.model.name == model.name} | {
-        model.key
-    }
-    idle = [order.model.key for order in capacity.evictable(cluster)]
+    own = {key for key, d in cluster.deployments.items() if d.model.name == model.name}
+    own.add(model.key)
+    idle = [deployment.model.key for deployment in capacity.evictable(cluster)]
     try:
-        return beside(cluster, wish, own)
+        return plan_beside(cluster, request, own)
     except DoesNotFitError as error:
-        refusal = error
-    if idle and (decision := _attempt(cluster, wish, own | set(idle))):
+        does_not_fit = error
+    if idle and (decision := _attempt(cluster, request, own | set(idle))):
         for key in reversed(idle):
-            decision = _attempt(cluster, wish, (decision.evicted | own) - {key}) or decision
+            decision = _attempt(cluster, request, (decision.evicted | own) - {key}) or decision
         return decision
     in_use = capacity.unpinned(cluster)
-    if in_use and _attempt(cluster, wish, own | {order.model.key for order in in_use}):
-        names = ", ".join(order.model.name for order in in_use)
+    if in_use and _attempt(cluster, request, own | {deployment.model.key for deployment in in_use}):
+        names = ", ".join(deployment.model.name for deployment in in_use)
         raise BusyError(f"{model.name} needs memory that {names} is using. Try again shortly.")
-    others = [o.model.name for k, o in cluster.deployments.items() if k not in own and o.wanted]
-    if others and _attempt(cluster, wish, cluster.deployments.keys()):
+    others = [d.model.name for k, d in cluster.deployments.items() if k not in own and d.wanted]
+    if others and _attempt(cluster, request, cluster.deployments.keys()):
         raise DoesNotFitError(
-            f"{refusal}\nOr make room with `potluck unload`: {', '.join(others)}."
+            f"{does_not_fit}\nOr make room with `potluck unload`: {', '.join(others)}."
         )
     jobs = sorted({job for member in cluster.members.values() for job in member.reserved})
-    if jobs and _attempt(cluster, wish, {*cluster.deployments, *jobs}):
+    if jobs and _attempt(cluster, request, {*cluster.deployments, *jobs}):
         raise DoesNotFitError(
-            f"{refusal}\nJobs have memory too. Wait, or use `potluck jobs cancel`: "
+            f"{does_not_fit}\nJobs have memory too. Wait, or use `potluck jobs cancel`: "
             f"{', '.join(jobs)}."
         )
-    raise refusal
+    raise does_not_fit
 
 
-def orders_for(
-    cluster: Cluster, wish: LoadRequest, decision: Decision, writer: str
-) -> list[Deployment]:
-    """The new order first, then those that unload what it displaces."""
-    stamp, model = cluster.next_version(writer), wish.target.model
-    old = cluster.deployments.get(model.key)
-    pinned = wish.pinned or bool(old and old.pinned)
-    placements = (
-        placement_of(cluster, wish.target.shape, plan, drafts=decision.draft is not None)
-        for plan in decision.proposal.replicas
-    )
-    order = Deployment(model, stamp, wish.options, pinned=pinned, draft=decision.draft)
-    order = order.changing(cluster.members[writer].incarnation, (), placements)
-    return [order, *(unloading(cluster.deployments[key], stamp) for key in decision.evicted)]
+def declaring(cluster: Cluster, request: LoadRequest) -> list[Deployment]:
+    """Deployments that ask for a model and leave its placing to recovery. None if they exist.
 
-
-def declaring(cluster: Cluster, wish: LoadRequest) -> list[Deployment]:
-    """Orders that ask for a model and leave its placing to the keeper. None if they stand.
-
-    Members that start together may each write them before they meet. The stamp depends on the
-    content and not on the writer, so their versions merge, as those of a partition's halves do.
+    Members that start together may each write them before they meet. The version depends on the
+    content and not on the writer, so their copies merge, as those of a partition's halves do.
     """
-    model, draft = wish.target.model, wish.draft.model if wish.draft else None
+    model, draft = request.target.model, request.draft.model if request.draft else None
     old = cluster.deployments.get(model.key)
-    if old and old.wanted and old.pinned and old.options == wish.options:
+    if old and old.wanted and old.pinned and old.options == request.options:
         return []
-    mark = hashlib.sha256(msgspec.json.encode((wish.options, draft))).hexdigest()[:16]
-    stamp = (old.version[0] + 1 if old else 0, mark)
+    digest = hashlib.sha256(msgspec.json.encode((request.options, draft))).hexdigest()[:16]
+    version = (old.version[0] + 1 if old else 0, digest)
     revisions = [
-        o for o in cluster.deployments.values() if o.model.name == model.name and o is not old
+        d for d in cluster.deployments.values() if d.model.name == model.name and d is not old
     ]
     return [
-        Deployment(model, stamp, wish.options, pinned=True, draft=draft),
-        *(unloading(order, (order.version[0] + 1, mark)) for order in revisions if order.wanted),
+        Deployment(model, version, request.options, pinned=True, draft=draft),
+        *(
+            unloading(deployment, (deployment.version[0] + 1, digest))
+            for deployment in revisions
+            if deployment.wanted
+        ),
     ]
+
+
+def placements_of(cluster: Cluster, shape: ModelShape, decision: Decision) -> list[Placement]:
+    drafts = decision.draft is not None
+    return [placement_of(cluster, shape, p, drafts=drafts) for p in decision.proposal.replicas]
 
 
 def placement_of(cluster: Cluster, shape: ModelShape, plan: Plan, *, drafts: bool) -> Placement:
     machines, links, names = capacity.machines(cluster), capacity.links(cluster), cluster.names()
     return Placement(
-        secrets.token_hex(6),
+        "",
         plan,
         tuple(cluster.members[stage.node].incarnation for stage in plan.stages),
         tuple(names[stage.node] for stage in plan.stages),
@@ -133,49 +153,50 @@ def placement_of(cluster: Cluster, shape: ModelShape, plan: Plan, *, drafts: boo
     )
 
 
-def unloading(order: Deployment, stamp: tuple[int, str]) -> Deployment:
-    return Deployment(order.model, stamp, order.options, wanted=False)
+def unloading(deployment: Deployment, version: Version) -> Deployment:
+    return Deployment(deployment.model, version, deployment.options, wanted=False)
 
 
-def drafting(wish: LoadRequest, *, with_model: bool) -> tuple[int, Drafting | None]:
-    """The memory that the head needs for guessing, and how it guesses."""
-    shape = wish.draft.shape if wish.draft and with_model else None
-    speculates = wish.options.speculate and not wish.target.shape.recurrent
+def drafting(request: LoadRequest, *, with_model: bool) -> tuple[int, Drafting | None]:
+    """The memory that the head needs for a draft model, and how it drafts tokens."""
+    shape = request.draft.shape if request.draft and with_model else None
+    speculates = request.options.speculate and not request.target.shape.recurrent
     return draft_bytes(shape) if shape else 0, Drafting(shape) if speculates else None
 
 
-def _attempt(cluster: Cluster, wish: LoadRequest, ignoring: Collection[str]) -> Decision | None:
+def _attempt(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) -> Decision | None:
     try:
-        return beside(cluster, wish, ignoring)
+        return plan_beside(cluster, request, ignoring)
     except DoesNotFitError:
         return None
 
 
-def beside(cluster: Cluster, wish: LoadRequest, ignoring: Collection[str]) -> Decision:
+def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) -> Decision:
     """A plan in the memory that is left by all models but those with these keys."""
     machines, links = capacity.machines(cluster, ignoring), capacity.links(cluster)
-    evicted = frozenset(ignoring) - {wish.target.model.key}
-    stored = capacity.presence(cluster, wish.target.model.key, None)
+    evicted = frozenset(ignoring) - {request.target.model.key}
+    stored = capacity.presence(cluster, request.target.model.key, None)
     if not machines:
         raise DoesNotFitError("Every node is shutting down. Start one with `potluck up`.")
 
     def propose(with_model: bool) -> Proposal:
-        shape, constraints = wish.target.shape, wish.options.constraints
-        extra, guessing = drafting(wish, with_model=with_model)
+        shape, constraints = request.target.shape, request.options.constraints
+        extra, drafts = drafting(request, with_model=with_model)
         return planner.plan(
             shape,
             machines,
             links,
             constraints,
             head_extra_bytes=extra,
-            drafting=guessing,
+            drafting=drafts,
             presence=stored,
         )
 
-    if wish.draft is None:
+    if request.draft is None:
         return Decision(propose(False), None, evicted)
-    if wish.options.draft is not None:
-        return Decision(propose(True), wish.draft.model, evicted)
+    if request.options.draft is not None:
+        return Decision(propose(True), request.draft.model, evicted)
+    # Nobody asked for this draft model, so it is used only if it fits and makes requests faster.
     plain = propose(False)
     try:
         drafted = propose(True)
@@ -183,7 +204,7 @@ def beside(cluster: Cluster, wish: LoadRequest, ignoring: Collection[str]) -> De
         return Decision(plain, None, evicted)
     if _request_s(drafted) > _request_s(plain):
         return Decision(plain, None, evicted)
-    return Decision(drafted, wish.draft.model, evicted)
+    return Decision(drafted, request.draft.model, evicted)
 
 
 def draft_bytes(shape: ModelShape) -> int:

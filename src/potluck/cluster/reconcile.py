@@ -1,10 +1,11 @@
-"""Keeping a node's stage processes in line with the cluster's orders.
+"""Keeping a node's stage processes in line with the cluster's deployments.
 
 Invariants:
-- Each duty of this node is either bound to one process or has failed. It stays failed, and is
-  reported so, until its placement is retired.
-- A process without a duty is a spare. It is kept while a plan is likely to want it: as a part of a
-  ring that has lost another part, or as a standby. Spares give their memory up to any duty.
+- Each assignment of this node is either bound to one process or has failed. It stays failed, and
+  is reported so, until its placement is retired.
+- A process without an assignment is a standby. It is kept while a plan is likely to want it: as a
+  part of a ring that has lost another part, or of the deployment's likeliest next plan. Standbys
+  give their memory up to any assignment.
 - Bound processes and jobs' workers together never pass the node's limits.
 """
 
@@ -22,6 +23,8 @@ StageId = tuple[str, int]  # A placement's id and a position in its ring.
 
 
 class Assignment(NamedTuple):
+    """One stage of a placement, for the node that has to run it."""
+
     deployment: Deployment
     placement: Placement
     position: int
@@ -32,26 +35,28 @@ class Assignment(NamedTuple):
 
     @property
     def spec(self) -> StageSpec:
-        order, plan = self.deployment, self.placement.plan
+        deployment, plan = self.deployment, self.placement.plan
         is_head = self.position == len(plan.stages) - 1
         return StageSpec(
-            order.model.key,
+            deployment.model.key,
             plan.stages[self.position],
             plan.context,
             plan.kv_type,
-            order.options.speculate,
-            order.options.activations,
-            order.draft.key if order.draft and is_head else None,
+            deployment.options.speculate,
+            deployment.options.activations,
+            deployment.draft.key if deployment.draft and is_head else None,
         )
 
 
 class StageHandle(Protocol):
+    """What the reconciler needs of a stage's process. No method may block."""
+
     spec: StageSpec
     failure: Failure | None  # Its own, after which it is of no use.
     cut_off: int | None  # The position of a neighbour that it couldn't send to.
 
     def bind(self, assignment: Assignment | None) -> None:
-        """Take up a duty with empty caches, or none."""
+        """Takes up an assignment with empty caches. With None, it becomes a standby."""
 
     def report(self) -> StageReport: ...
 
@@ -61,14 +66,19 @@ class StageHandle(Protocol):
 P = TypeVar("P", bound=StageHandle)
 
 
-def assignments(order: Deployment, placement: Placement, node: str) -> Iterator[Assignment]:
-    order = order if placement.drafts else replace(order, draft=None)
+def assignments(deployment: Deployment, placement: Placement, node: str) -> Iterator[Assignment]:
+    deployment = deployment if placement.drafts else replace(deployment, draft=None)
     for position, stage in enumerate(placement.plan.stages):
         if stage.node == node:
-            yield Assignment(order, placement, position)
+            yield Assignment(deployment, placement, position)
 
 
 class Reconciler(Generic[P]):
+    """Starts, reuses and ends one node's stage processes, and keeps the invariants above.
+
+    It compares what should run with what does, so a first load and a recovery take one path.
+    """
+
     def __init__(
         self,
         node: str,
@@ -77,71 +87,77 @@ class Reconciler(Generic[P]):
         *,
         standby: bool,
     ) -> None:
-        """`start` makes a process for a duty's role, as yet unbound."""
+        """`start` makes a process for an assignment's spec, as yet unbound."""
         self.bound: dict[StageId, P] = {}
-        self.spares: list[P] = []
+        self.standbys: list[P] = []
         self._node = node
         self._limits = limits
         self._start = start
-        self._standby = standby
+        self._starts_standbys = standby
         self._failed: dict[StageId, StageReport] = {}
         self._tried: list[StageSpec] = []  # Standbys are started once, whatever becomes of them.
 
     @property
     def processes(self) -> list[P]:
-        return [p for p in (*self.bound.values(), *self.spares) if not p.failure]
+        return [p for p in (*self.bound.values(), *self.standbys) if not p.failure]
 
     def reports(self) -> tuple[StageReport, ...]:
         return (*(process.report() for process in self.bound.values()), *self._failed.values())
 
+    def specs(self) -> tuple[StageSpec, ...]:
+        return tuple(process.spec for process in self.processes)
+
     def follow(self, cluster: Cluster) -> bool:
-        """True if other members should hear of the result at once."""
+        """True if an assignment has newly failed, which other members should learn at once."""
         member = cluster.members[self._node]
-        ours = {d.id: d for entry in cluster.placements() for d in assignments(*entry, self._node)}
+        ours = {a.id: a for entry in cluster.placements() for a in assignments(*entry, self._node)}
         before = set(self._failed)
         self._release(cluster, ours)
-        fresh = [d for d in ours.values() if d.id not in self.bound and d.id not in self._failed]
-        unmanned = [assignment for assignment in fresh if not self._adopt(cluster, assignment)]
-        standbys = list(self._standbys(cluster, member))
-        hoped_for = [
-            ours[id].spec for id in self._failed if not health.hopeless(cluster, ours[id].placement)
+        fresh = [a for a in ours.values() if a.id not in self.bound and a.id not in self._failed]
+        unbound = [assignment for assignment in fresh if not self._reuse(cluster, assignment)]
+        upcoming = list(self._standby_assignments(cluster, member))
+        reusable = [
+            ours[id].spec
+            for id in self._failed
+            if not health.permanent_failure(cluster, ours[id].placement)
         ]
-        self._thin_out(hoped_for + [assignment.spec for assignment in standbys])
-        for assignment in unmanned:
-            self._man(member, assignment)
+        self._prune_standbys(reusable + [assignment.spec for assignment in upcoming])
+        for assignment in unbound:
+            self._start_and_bind(member, assignment)
         self._make_room(member, Counter())
-        self._stand_by(member, standbys)
+        self._start_standbys(member, upcoming)
         return not self._failed.keys() <= before
 
     def _release(self, cluster: Cluster, ours: Mapping[StageId, Assignment]) -> None:
+        """Unbinds the processes whose assignments have been retired or have failed."""
         self._failed = {id: report for id, report in self._failed.items() if id in ours}
         for id, process in list(self.bound.items()):
             if assignment := ours.get(id):
-                failure = process.failure or _doom(cluster, assignment, process.cut_off)
+                failure = process.failure or _peer_failure(cluster, assignment, process.cut_off)
                 if failure is None:
                     continue
                 self._fail(id, failure, at_fault=process.failure is not None)
                 last = process.report()
                 self._failed[id] = replace(self._failed[id], served=last.served, steady=last.steady)
             process.bind(None)
-            self.spares.append(self.bound.pop(id))
+            self.standbys.append(self.bound.pop(id))
 
-    def _adopt(self, cluster: Cluster, assignment: Assignment) -> bool:
-        """False if the duty needs a new process."""
-        if failure := _doom(cluster, assignment, None):
+    def _reuse(self, cluster: Cluster, assignment: Assignment) -> bool:
+        """False if the assignment needs a new process."""
+        if failure := _peer_failure(cluster, assignment, None):
             self._fail(assignment.id, failure, at_fault=False)
             return True
-        for process in self.spares:
+        for process in self.standbys:
             if not process.failure and process.spec.matches(assignment.spec):
-                self.spares.remove(process)
+                self.standbys.remove(process)
                 self._bind(process, assignment)
                 return True
         return False
 
-    def _man(self, member: Member, assignment: Assignment) -> None:
+    def _start_and_bind(self, member: Member, assignment: Assignment) -> None:
         needed = Counter(assignment.spec.stage.memory)
         if not _within(_used(member, self.bound.values()) + needed, self._limits):
-            # Members that couldn't hear each other have promised the same memory twice.
+            # Members that couldn't reach each other have promised the same memory twice.
             message = f"Another model or a job took the memory on {member.name} first."
             self._fail(assignment.id, DoesNotFitError(message).failure(), at_fault=True)
             return
@@ -149,45 +165,47 @@ class Reconciler(Generic[P]):
         self._bind(self._start(assignment), assignment)
 
     def _make_room(self, member: Member, needed: Counter[str]) -> None:
-        while self.spares and not _within(_used(member, self.processes) + needed, member.memory):
-            self.spares.pop().end()
+        while self.standbys and not _within(_used(member, self.processes) + needed, member.memory):
+            self.standbys.pop().end()
 
-    def _thin_out(self, roles: list[StageSpec]) -> None:
-        for process in list(self.spares):
-            role = next((role for role in roles if process.spec.matches(role)), None)
-            if role and not process.failure:
-                roles.remove(role)
+    def _prune_standbys(self, specs: list[StageSpec]) -> None:
+        """Keeps one standby for each of these specs, and ends the others."""
+        for process in list(self.standbys):
+            spec = next((spec for spec in specs if process.spec.matches(spec)), None)
+            if spec and not process.failure:
+                specs.remove(spec)
             else:
-                self.spares.remove(process)
+                self.standbys.remove(process)
                 process.end()
 
-    def _standbys(self, cluster: Cluster, member: Member) -> Iterator[Assignment]:
+    def _standby_assignments(self, cluster: Cluster, member: Member) -> Iterator[Assignment]:
         """This node's parts of each model's likeliest next plan, once it has their layers."""
-        if not self._standby or member.leaving:
+        if not self._starts_standbys or member.leaving:
             return
         stored = {holding.model.key: set(holding.layers) for holding in member.holdings}
-        for order in cluster.deployments.values():
-            for placement in order.standby.placements[:1]:
-                for assignment in assignments(order, placement, self._node):
+        for deployment in cluster.deployments.values():
+            for placement in deployment.standby.placements[:1]:
+                for assignment in assignments(deployment, placement, self._node):
                     stage, last = assignment.spec.stage, placement.plan.stages[-1].end
                     layers = range(stage.first, stage.end + (stage.end == last))
-                    if stored.get(order.model.key, set()).issuperset(layers):
+                    if stored.get(deployment.model.key, set()).issuperset(layers):
                         yield assignment
 
-    def _stand_by(self, member: Member, standbys: list[Assignment]) -> None:
-        self._tried = [role for role in self._tried if any(role == d.spec for d in standbys)]
-        for assignment in standbys:
-            role, used = assignment.spec, _used(member, self.processes)
-            if role in self._tried or any(p.spec.matches(role) for p in self.processes):
+    def _start_standbys(self, member: Member, upcoming: list[Assignment]) -> None:
+        self._tried = [spec for spec in self._tried if any(spec == a.spec for a in upcoming)]
+        for assignment in upcoming:
+            spec = assignment.spec
+            if spec in self._tried or any(p.spec.matches(spec) for p in self.processes):
                 continue
+            used = _used(member, self.processes)
             # Under a cap, all that is left is ours. Otherwise other programs keep half of it.
             room = {
                 pool: (size - used[pool]) // (1 if size >= self._limits.get(pool, 0) else 2)
                 for pool, size in member.memory.items()
             }
-            if _within(role.stage.memory, room):
-                self._tried.append(role)
-                self.spares.append(self._start(assignment))
+            if _within(spec.stage.memory, room):
+                self._tried.append(spec)
+                self.standbys.append(self._start(assignment))
 
     def _bind(self, process: P, assignment: Assignment) -> None:
         self.bound[assignment.id] = process
@@ -198,7 +216,10 @@ class Reconciler(Generic[P]):
 
 
 def memory_of(processes: Iterable[StageHandle]) -> Counter[str]:
-    return sum((Counter(process.spec.stage.memory) for process in processes), Counter[str]())
+    total = Counter[str]()
+    for process in processes:
+        total.update(process.spec.stage.memory)
+    return total
 
 
 def _used(member: Member, processes: Iterable[StageHandle]) -> Counter[str]:
@@ -209,7 +230,8 @@ def _within(sizes: Mapping[str, int], room: Mapping[str, int]) -> bool:
     return all(size <= room.get(pool, 0) for pool, size in sizes.items())
 
 
-def _doom(cluster: Cluster, assignment: Assignment, cut_off: int | None) -> Failure | None:
+def _peer_failure(cluster: Cluster, assignment: Assignment, cut_off: int | None) -> Failure | None:
+    """Why a stage can't work through no fault of its own."""
     if failure := health.reported_failure(cluster, assignment.placement):
         return failure
     # A stage needs only its neighbours: it may have no link to the rest of a working ring.

@@ -1,4 +1,4 @@
-"""Turning the keeper's chores into orders: the planner, given what is already in place."""
+"""Carrying out recovery actions, by running the planner on what is already in place."""
 
 import contextlib
 import math
@@ -16,48 +16,56 @@ from potluck.cluster.state import Cluster, Deployment, Placement, Standby
 from potluck.core.errors import DoesNotFitError, InvalidRequestError, UnavailableError
 from potluck.core.plan import Constraints, Plan
 
-_CLEARLY_BETTER = 0.8  # Of a request's time.
-_REQUESTS_TO_REPAY = 20  # A move has to win its cost back within this many.
-_LOSSES_PREPARED_FOR = 4
+_CLEARLY_BETTER = 0.8  # A move must bring a request's time below this share of what it is.
+_REQUESTS_TO_REPAY = 20  # A move has to win its cost back within this many requests.
+_LOSSES_PREPARED_FOR = 4  # Each standby plan costs a run of the planner, and disk on its nodes.
 
 _REFUSALS = (DoesNotFitError, InvalidRequestError)
 
 
-def carry_out(cluster: Cluster, chore: RecoveryAction, wish: LoadRequest, node: str) -> Deployment:
-    """The order as it should now be. Raises a PotluckError that says what is missing."""
-    writer, order = cluster.members[node].incarnation, chore.deployment
-    if isinstance(chore, Retire):
-        return order.changing(writer, [chore.old.id], ())
-    retired = [chore.old.id] if chore.old else []
-    freed = cluster.with_deployments([order.changing(writer, retired, ())])
+def carry_out(
+    cluster: Cluster, action: RecoveryAction, request: LoadRequest, node: str
+) -> Deployment:
+    """The deployment as it should now be. Raises a PotluckError that says what is missing."""
+    writer, deployment = cluster.members[node].incarnation, action.deployment
+    if isinstance(action, Retire):
+        return deployment.with_placements(writer, [action.old.id], ())
+    retired = [action.old.id] if action.old else []
+    freed = cluster.with_deployments([deployment.with_placements(writer, retired, ())])
     standby: list[Placement] = []
-    if isinstance(chore, Recover):
-        new = _mend(cluster, freed, chore, wish)
+    if isinstance(action, Recover):
+        new = _recover(cluster, freed, action, request)
     else:
-        new, standby = _review(cluster, freed, chore, wish)
+        new, standby = _review(cluster, freed, action, request)
     if new:
-        order = order.changing(writer, retired, new)
-    if [p.plan.stages for p in standby] != [p.plan.stages for p in order.standby.placements]:
-        order = replace(
-            order, standby=Standby((order.standby.version[0] + 1, node), tuple(standby))
-        )
-    return order
+        deployment = deployment.with_placements(writer, retired, new)
+    if [p.plan.stages for p in standby] != [p.plan.stages for p in deployment.standby.placements]:
+        version = deployment.standby.version[0] + 1, node
+        deployment = replace(deployment, standby=Standby(version, tuple(standby)))
+    return deployment
 
 
-def _mend(cluster: Cluster, freed: Cluster, chore: Recover, wish: LoadRequest) -> list[Placement]:
-    old, refusal = chore.old, None
+def _recover(
+    cluster: Cluster, freed: Cluster, action: Recover, request: LoadRequest
+) -> list[Placement]:
+    """Placements to take the place of a lost one, or to make up a missing one."""
+    old, refusal = action.old, None
     if old is None:
         try:
-            return _afresh(
-                freed.using(_open_to(cluster, chore.deployment, None)), chore.deployment, wish
+            return _plan_afresh(
+                freed.planning_on(_available_nodes(cluster, action.deployment, None)),
+                action.deployment,
+                request,
             )
         except _REFUSALS as error:
-            raise UnavailableError(f"{wish.target.model.name} can't be loaded. {error}") from None
+            raise UnavailableError(
+                f"{request.target.model.name} can't be loaded. {error}"
+            ) from None
     crash_count = health.crash_count_of(cluster, old)
-    for nodes in _choices(cluster, chore.deployment, old, crash_count):
+    for nodes in _node_choices(cluster, action.deployment, old, crash_count):
         try:
-            found = _patched(freed.using(nodes), wish, old) or _afresh(
-                freed.using(nodes), chore.deployment, wish
+            found = _replan(freed.planning_on(nodes), request, old) or _plan_afresh(
+                freed.planning_on(nodes), action.deployment, request
             )
         except _REFUSALS as error:
             refusal = error
@@ -68,17 +76,17 @@ def _mend(cluster: Cluster, freed: Cluster, chore: Recover, wish: LoadRequest) -
             ]
     why = health.failure_of(cluster, old)
     raise UnavailableError(
-        f"{wish.target.model.name} doesn't fit on the nodes that are left, and will be served "
+        f"{request.target.model.name} doesn't fit on the nodes that are left, and will be served "
         f"again when there is room. {why.message if why else 'A node is shutting down.'} {refusal}"
     )
 
 
-def _choices(
-    cluster: Cluster, order: Deployment, old: Placement, crash_count: int
+def _node_choices(
+    cluster: Cluster, deployment: Deployment, old: Placement, crash_count: int
 ) -> Iterator[Collection[str]]:
-    """Sets of members to try, in turn."""
-    everyone = _open_to(cluster, order, old) | (old.nodes & cluster.members.keys())
-    by_hand = order.options.constraints.split is not None
+    """Sets of members to try in turn. A node whose stage keeps crashing is left out first."""
+    everyone = _available_nodes(cluster, deployment, old) | (old.nodes & cluster.members.keys())
+    by_hand = deployment.options.constraints.split is not None
     failed_stage = health.failed_stage(cluster, old)
     if by_hand and old.nodes <= everyone and not health.is_leaving(cluster, old):
         yield old.nodes
@@ -87,18 +95,24 @@ def _choices(
     yield everyone
 
 
-def _open_to(cluster: Cluster, order: Deployment, old: Placement | None) -> set[str]:
+def _available_nodes(cluster: Cluster, deployment: Deployment, old: Placement | None) -> set[str]:
     """A replica that shared another's machine would only slow both, so it waits for its own."""
-    others = (p for p in health.alive(cluster, order) if old is None or p.id != old.id)
+    others = (p for p in health.alive(cluster, deployment) if old is None or p.id != old.id)
     return cluster.members.keys() - {node for placement in others for node in placement.nodes}
 
 
-def _patched(cluster: Cluster, wish: LoadRequest, old: Placement) -> list[Placement]:
+def _replan(cluster: Cluster, request: LoadRequest, old: Placement) -> list[Placement]:
     """What is quickest to get going at the old context, if anything fits."""
-    shape, machines, links = wish.target.shape, capacity.machines(cluster), capacity.links(cluster)
-    presence = capacity.presence(cluster, wish.target.model.key, old.plan)
-    for drafts in dict.fromkeys([old.drafts and wish.draft is not None, False]) if machines else ():
-        extra, guessing = placing.drafting(wish, with_model=drafts)
+    shape, machines, links = (
+        request.target.shape,
+        capacity.machines(cluster),
+        capacity.links(cluster),
+    )
+    presence = capacity.presence(cluster, request.target.model.key, old.plan)
+    for drafts in (
+        dict.fromkeys([old.drafts and request.draft is not None, False]) if machines else ()
+    ):
+        extra, drafting = placing.drafting(request, with_model=drafts)
         with contextlib.suppress(DoesNotFitError):
             plan = planner.replan(
                 shape,
@@ -107,16 +121,16 @@ def _patched(cluster: Cluster, wish: LoadRequest, old: Placement) -> list[Placem
                 old.plan,
                 presence,
                 head_extra_bytes=extra,
-                drafting=guessing,
+                drafting=drafting,
             )
             return [placing.placement_of(cluster, shape, plan, drafts=drafts)]
     return []
 
 
-def _afresh(cluster: Cluster, order: Deployment, wish: LoadRequest) -> list[Placement]:
+def _plan_afresh(cluster: Cluster, deployment: Deployment, request: LoadRequest) -> list[Placement]:
     """As the user asked, or with less and less of that: the split, replicas, the context."""
-    asked = order.options.constraints
-    missing = asked.replicas - len(health.alive(cluster, cluster.deployments[order.model.key]))
+    asked = deployment.options.constraints
+    missing = asked.replicas - len(health.alive(cluster, cluster.deployments[deployment.model.key]))
     devices = sum(len(member.devices) for member in cluster.members.values() if not member.leaving)
     # As many at once as fit, or the first could spread over machines that the rest need.
     counts = range(max(1, min(missing, devices)), 0, -1)
@@ -129,43 +143,40 @@ def _afresh(cluster: Cluster, order: Deployment, wish: LoadRequest) -> list[Plac
     )
     for constraints in sooner:
         with contextlib.suppress(*_REFUSALS):
-            return _planned(cluster, wish, constraints)
-    return _planned(cluster, wish, last)
+            return _plan_with(cluster, request, constraints)
+    return _plan_with(cluster, request, last)
 
 
-def _planned(cluster: Cluster, wish: LoadRequest, constraints: Constraints) -> list[Placement]:
-    options = replace(wish.options, constraints=constraints)
+def _plan_with(cluster: Cluster, request: LoadRequest, constraints: Constraints) -> list[Placement]:
+    options = replace(request.options, constraints=constraints)
     try:
-        decision = placing.beside(cluster, replace(wish, options=options), ())
+        decision = placing.plan_beside(cluster, replace(request, options=options), ())
     except DoesNotFitError:
-        if wish.draft is None:
+        if request.draft is None:
             raise
-        decision = placing.beside(cluster, replace(wish, draft=None, options=options), ())
-    return [
-        placing.placement_of(cluster, wish.target.shape, plan, drafts=decision.draft is not None)
-        for plan in decision.proposal.replicas
-    ]
+        decision = placing.plan_beside(cluster, replace(request, draft=None, options=options), ())
+    return placing.placements_of(cluster, request.target.shape, decision)
 
 
 def _review(
-    cluster: Cluster, freed: Cluster, chore: Review, wish: LoadRequest
+    cluster: Cluster, freed: Cluster, action: Review, request: LoadRequest
 ) -> tuple[list[Placement], list[Placement]]:
     """A placement to move to now, or else those to prepare for."""
-    old, better = chore.old, []
+    old, better = action.old, []
     if old.recovered or not set(cluster.staying) <= set(old.among):
         with contextlib.suppress(*_REFUSALS):
-            choice = chore.trusted & _open_to(cluster, chore.deployment, old)
-            fresh = _afresh(freed.using(choice), chore.deployment, wish)[0]
-            gain_s = _gain_s(chore.deployment.options.constraints, old, fresh)
-            if chore.idle and gain_s > _moving_s(freed, cluster, wish, old, fresh.plan):
+            choice = action.trusted & _available_nodes(cluster, action.deployment, old)
+            fresh = _plan_afresh(freed.planning_on(choice), action.deployment, request)[0]
+            gain_s = _gain_s(action.deployment.options.constraints, old, fresh)
+            if action.idle and gain_s > _moving_s(freed, cluster, request, old, fresh.plan):
                 return [replace(fresh, moved=True)], []
             better = [fresh] if gain_s > 0 else []
-    if len(chore.deployment.placements) > 1:  # Replicas stand by for each other.
+    if len(action.deployment.placements) > 1:  # Replicas stand by for each other.
         return [], []
     fallbacks = [
         placement
-        for node in chore.risky_first[:_LOSSES_PREPARED_FOR]
-        for placement in _patched(freed.using(freed.members.keys() - {node}), wish, old)
+        for node in action.risky_first[:_LOSSES_PREPARED_FOR]
+        for placement in _replan(freed.planning_on(freed.members.keys() - {node}), request, old)
     ]
     return [], better + fallbacks
 
@@ -188,10 +199,10 @@ def _gain_s(asked: Constraints, old: Placement, new: Placement) -> float:
 
 
 def _moving_s(
-    freed: Cluster, cluster: Cluster, wish: LoadRequest, old: Placement, plan: Plan
+    freed: Cluster, cluster: Cluster, request: LoadRequest, old: Placement, plan: Plan
 ) -> float:
-    """Loading the new stages, and reading again all that the old ones have cached."""
-    presence = capacity.presence(freed, wish.target.model.key, plan)
-    token_s = plan.first_token_s / wish.options.constraints.prompt_tokens
-    loading_s = planner.load_time_s(wish.target.shape, capacity.links(freed), plan, presence)
+    """Loading the new stages, and the prefill of all that the old ones have cached."""
+    presence = capacity.presence(freed, request.target.model.key, plan)
+    token_s = plan.first_token_s / request.options.constraints.prompt_tokens
+    loading_s = planner.load_time_s(request.target.shape, capacity.links(freed), plan, presence)
     return loading_s + health.activity_of(cluster, old).held_tokens * token_s

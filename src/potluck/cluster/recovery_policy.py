@@ -1,25 +1,24 @@
-"""When the coordinator should change an order unasked. How is for the planner to say.
-
-Every member keeps watch, so that any can take over; only the coordinator takes chores.
-"""
+"""When the coordinator should change a deployment unasked. `recovery.py` works out how."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from potluck.cluster import capacity, health
-from potluck.cluster.state import Cluster, Deployment, Placement
+from potluck.cluster.state import Cluster, Deployment, Placement, Version
 from potluck.core.errors import Failure
 
-SETTLE_S = 3.0  # After a start or a wake, for the other members to be found.
-STEADY_S = 10.0  # Without a change, before a working plan is reviewed.
-_BACK_OFF_S = (0.0, 0.0, 1.0, 3.0)  # By strikes.
-_SECOND_OPINION_S = 1.0  # When another member has lost a node that this one still sees.
-_RETRY_S = 5.0  # Free memory and links change without the members doing so.
+DISCOVERY_S = 3.0  # After a start or a wake, the other members have this long to be found.
+STEADY_S = 10.0  # A working plan is reviewed once nothing has changed for this long.
+_CRASH_BACKOFF_S = (0.0, 0.0, 1.0, 3.0)  # The wait before a replacement, by crash count.
+_DISPUTED_LOSS_S = 1.0  # The wait when another member has lost a node that this one still sees.
+_RETRY_S = 5.0  # A failed action is tried again, since free memory and links change unannounced.
 _REVIEW_AGAIN_S = 20.0
-_IDLE_S = 2.0
-_ASLEEP_S = 3.0
+_IDLE_S = 2.0  # A model is moved only when it has had no request for this long.
+_ASLEEP_S = 3.0  # `watch` is called each second, so a longer gap means that the machine slept.
 _LONGEST_PROBATION_S = 600.0
+
+_ActionKey = tuple[str, Version, str]
 
 
 class Recover(NamedTuple):
@@ -30,6 +29,8 @@ class Recover(NamedTuple):
 
 
 class Retire(NamedTuple):
+    """Remove a placement that isn't needed, as after a partition has healed."""
+
     deployment: Deployment
     old: Placement
 
@@ -48,31 +49,48 @@ RecoveryAction = Recover | Retire | Review
 
 
 class RecoveryPolicy:
+    """Chooses the next recovery action, from the cluster's state and its recent history.
+
+    Every member keeps that history, so that any can take over, but only the coordinator is given
+    actions. Replacing a lost placement comes before reviewing one that works, and an action that
+    has failed backs off.
+    """
+
     def __init__(self, node: str) -> None:
         self.stuck: dict[str, Failure] = {}
         self.departures: Counter[str] = Counter()
         self._node = node
+        self._cluster: Cluster | None = None  # The last one that was watched.
         self._watched_at = self._awake_at = self._changed_at = float("-inf")
         self._arrived_at: dict[str, float] = {}
         self._blamed_at: dict[str, float] = {}  # By incarnation: a stage of its never got going.
         self._seen_alive: set[str] = set()
         self._states: dict[str, tuple[str, float]] = {}  # Each placement's, and since when.
-        self._rests: dict[tuple[str, tuple[int, str], str], float] = {}  # Until when, by chore.
-        self._basis: object = None
+        self._backoffs: dict[_ActionKey, float] = {}  # Until when each action isn't repeated.
+        self._topology: object = None  # The members and links. A change ends every backoff.
 
     def watch(self, cluster: Cluster, now: float) -> None:
         """Call on every change, and at least once a second."""
         if now - self._watched_at > _ASLEEP_S:
             self._awake_at = now
         self._watched_at = now
-        if now - self._awake_at > SETTLE_S:  # Before that, it was this node that was away.
+        if cluster is not self._cluster:
+            self._cluster = cluster
+            self._watch_members(cluster, now)
+            self._watch_placements(cluster, now)
+        self._backoffs = {action: until for action, until in self._backoffs.items() if until > now}
+
+    def _watch_members(self, cluster: Cluster, now: float) -> None:
+        if now - self._awake_at > DISCOVERY_S:  # Before that, it was this node that was away.
             self.departures.update(self._arrived_at.keys() - cluster.members.keys())
         self._arrived_at = {id: self._arrived_at.get(id, now) for id in cluster.members}
         # Links are only counted, since this runs for every report and they are N squared.
-        basis = cluster.staying, sum(len(member.links) for member in cluster.members.values())
-        if basis != self._basis:
-            self._basis, self._changed_at = basis, now
-            self._rests.clear()
+        topology = cluster.staying, sum(len(member.links) for member in cluster.members.values())
+        if topology != self._topology:
+            self._topology, self._changed_at = topology, now
+            self._backoffs.clear()
+
+    def _watch_placements(self, cluster: Cluster, now: float) -> None:
         known, self._states = self._states, {}
         for _, placement in cluster.placements():
             state = health.state_of(cluster, placement)
@@ -89,7 +107,6 @@ class RecoveryPolicy:
             for id, (state, _) in self._states.items()
             if state != "failed" or id in self._seen_alive
         }
-        self._rests = {chore: until for chore, until in self._rests.items() if until > now}
         self.stuck = {
             key: failure
             for key, failure in self.stuck.items()
@@ -97,52 +114,65 @@ class RecoveryPolicy:
             and not health.alive(cluster, cluster.deployments[key])
         }
 
-    def wake(self, now: float) -> None:
-        """The other members are about to go and come back."""
+    @property
+    def sees_failure(self) -> bool:
+        return any(state == "failed" for state, _ in self._states.values())
+
+    def expect_reconnect(self, now: float) -> None:
+        """The other members are about to go and come back, as after a sleep."""
         self._awake_at = now
 
-    def next_chore(self, cluster: Cluster, now: float) -> RecoveryAction | None:
-        self.watch(cluster, now)
+    def next_action(self, cluster: Cluster, now: float) -> RecoveryAction | None:
+        """Call `watch` first."""
         if cluster.coordinator != self._node:
             return None
-        orders = sorted(cluster.deployments.values(), key=lambda order: not order.pinned)
-        chores = (c for order in orders if order.wanted for c in self._chores(cluster, order, now))
-        due = [chore for chore in chores if _name(chore) not in self._rests]
-        return min(due, key=lambda chore: isinstance(chore, Review), default=None)
+        deployments = sorted(
+            cluster.deployments.values(), key=lambda deployment: not deployment.pinned
+        )
+        actions = (
+            a
+            for deployment in deployments
+            if deployment.wanted
+            for a in self._actions(cluster, deployment, now)
+        )
+        due = [action for action in actions if _key(action) not in self._backoffs]
+        return min(due, key=lambda action: isinstance(action, Review), default=None)
 
-    def finish(self, chore: RecoveryAction, failure: Failure | None, now: float) -> None:
-        if isinstance(chore, Review):
-            self._rests[_name(chore)] = now + _REVIEW_AGAIN_S
+    def finish(self, action: RecoveryAction, failure: Failure | None, now: float) -> None:
+        if isinstance(action, Review):
+            self._backoffs[_key(action)] = now + _REVIEW_AGAIN_S
         elif failure:
-            self._rests[_name(chore)] = now + _RETRY_S
-            self.stuck[chore.deployment.model.key] = failure
+            self._backoffs[_key(action)] = now + _RETRY_S
+            self.stuck[action.deployment.model.key] = failure
 
-    def _chores(self, cluster: Cluster, order: Deployment, now: float) -> Iterator[RecoveryAction]:
-        alive = health.ranked(cluster, order)
-        asked = order.options.constraints.replicas
+    def _actions(
+        self, cluster: Cluster, deployment: Deployment, now: float
+    ) -> Iterator[RecoveryAction]:
+        alive = health.ranked(cluster, deployment)
+        asked = deployment.options.constraints.replicas
         steady_s = now - max(self._changed_at, self._awake_at)
         for surplus in alive[asked:]:
-            heard = health.is_present(cluster, surplus, -1) and steady_s >= SETTLE_S
-            if heard and not health.requests_of(cluster, surplus):
-                yield Retire(order, surplus)
+            known = health.is_present(cluster, surplus, -1) and steady_s >= DISCOVERY_S
+            if known and not health.requests_of(cluster, surplus):
+                yield Retire(deployment, surplus)
         # Alone after a start or a wake, this node can't yet tell who has really gone.
-        woken = now - self._awake_at < SETTLE_S
-        for placement in order.placements:
+        woken = now - self._awake_at < DISCOVERY_S
+        for placement in deployment.placements:
             if placement in alive:
                 if placement in alive[:asked] and health.is_leaving(cluster, placement):
-                    yield Recover(order, placement)
+                    yield Recover(deployment, placement)
             elif self._is_due(cluster, placement, now, woken=woken):
                 if len(alive) >= asked:
-                    yield Retire(order, placement)
-                elif not health.hopeless(cluster, placement):
-                    yield Recover(order, placement)
-        if len(order.placements) < asked and steady_s >= SETTLE_S:
-            yield Recover(order, None)
-        states = [self._states[placement.id] for placement in order.placements]
+                    yield Retire(deployment, placement)
+                elif not health.permanent_failure(cluster, placement):
+                    yield Recover(deployment, placement)
+        if len(deployment.placements) < asked and steady_s >= DISCOVERY_S:
+            yield Recover(deployment, None)
+        states = [self._states[placement.id] for placement in deployment.placements]
         if len(states) == asked and all(
             state == "ready" and min(steady_s, now - since) >= STEADY_S for state, since in states
         ):
-            yield self._review(cluster, order, alive[-1], now)
+            yield self._review(cluster, deployment, alive[-1], now)
 
     def _is_due(self, cluster: Cluster, placement: Placement, now: float, *, woken: bool) -> bool:
         """Whether a placement has looked failed for long enough to be replaced."""
@@ -150,19 +180,18 @@ class RecoveryPolicy:
             return False
         stages = range(len(placement.plan.stages))
         if health.failed_stage(cluster, placement):
-            wait_s = _BACK_OFF_S[
-                min(health.crash_count_of(cluster, placement), len(_BACK_OFF_S) - 1)
-            ]
+            crashes = health.crash_count_of(cluster, placement)
+            wait_s = _CRASH_BACKOFF_S[min(crashes, len(_CRASH_BACKOFF_S) - 1)]
         elif all(health.is_present(cluster, placement, index) for index in stages):
-            wait_s = _SECOND_OPINION_S
+            wait_s = _DISPUTED_LOSS_S
         elif placement.id in self._seen_alive or health.reported_failure(cluster, placement):
             wait_s = 0.0
         else:
-            wait_s = SETTLE_S  # News of it may have come ahead of its nodes' own.
+            wait_s = DISCOVERY_S  # It may have been reported before its nodes were found.
         return now - self._states[placement.id][1] >= wait_s
 
     def _review(
-        self, cluster: Cluster, order: Deployment, placement: Placement, now: float
+        self, cluster: Cluster, deployment: Deployment, placement: Placement, now: float
     ) -> Review:
         departures: Counter[str] = Counter()
         for member in cluster.members.values():
@@ -184,15 +213,19 @@ class RecoveryPolicy:
             and cluster.members[id].incarnation not in self._blamed_at
         }
         return Review(
-            order,
+            deployment,
             placement,
-            capacity.idle_s(cluster, order) >= _IDLE_S,
+            capacity.idle_s(cluster, deployment) >= _IDLE_S,
             frozenset(trusted | placement.nodes),
             tuple(sorted(placement.nodes, key=risk, reverse=True)),
         )
 
 
-def _name(chore: RecoveryAction) -> tuple[str, tuple[int, str], str]:
+def _key(action: RecoveryAction) -> _ActionKey:
     # A review that found the model busy is due again as soon as it is idle.
-    kind = f"{type(chore).__name__} {isinstance(chore, Review) and chore.idle}"
-    return kind, chore.deployment.version, chore.old.id if chore.old else chore.deployment.model.key
+    kind = f"{type(action).__name__} {isinstance(action, Review) and action.idle}"
+    return (
+        kind,
+        action.deployment.version,
+        action.old.id if action.old else action.deployment.model.key,
+    )

@@ -1,18 +1,21 @@
-"""What members tell each other, and what one node makes of it.
+"""The reports that members publish, and the state of the cluster that a node builds from them.
 
-Each member reports on itself alone, and repeats every order that it knows. An order says what
-should run for one model. Members that have heard the same reports agree on it, whatever the order
-of arrival:
+Each member reports on itself alone, and repeats every deployment that it knows. A deployment says
+what should run for one model. Members that have received the same reports agree on it, whatever
+the order of arrival:
 
-- A load or an unload takes a new stamp, and the higher stamp wins.
-- Recovery changes an order's placements and keeps its stamp, so it never undoes what a user asked.
-  Two such versions merge: a placement stays unless one side has seen it and has retired it. Both
-  halves of a partition therefore keep theirs, and no answer is disturbed when they meet.
+- A load or an unload takes a new version, and the higher version wins.
+- Recovery changes a deployment's placements and keeps its version, so it never undoes what a user
+  asked. Two copies with one version merge by version vector: a placement stays unless one side
+  has seen it and has retired it. Both halves of a partition therefore keep theirs, and no request
+  is disturbed when they meet.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from msgspec import Struct, structs
 
@@ -23,24 +26,30 @@ from potluck.core.shape import KvType
 from potluck.core.timing import Activity, RingCost
 from potluck.core.views import Progress, State
 
-_UNPACED_MEMBERS = 8
-_PACE_S = 0.002  # For each further member.
+_UNPACED_MEMBERS = 8  # Up to this many members, every report is sent and acted on at once.
+_PACE_S = 0.002  # Each further member adds this much delay, which makes 0.5 s at 256 members.
+
+Version = tuple[int, str]  # A counter, then the id of the node that wrote it, which breaks ties.
 
 
 class ModelRef(Struct, frozen=True):
+    """Names a model across the cluster."""
+
     key: str  # The same on every node for one revision and quantisation.
     name: str
 
 
 class Placement(Struct, frozen=True):
-    id: str  # Never reused, so a message from an earlier placement finds no stage.
+    """One ring of stages for a model: a plan, tied to its nodes' present incarnations."""
+
+    id: str  # Empty until it is deployed. Never reused, so a late message finds no stage.
     plan: Plan
     incarnations: tuple[str, ...]  # Of each stage's node, when this was planned.
     names: tuple[str, ...]  # Their names, to tell users which one has gone.
     cost: RingCost
     among: tuple[str, ...]  # The incarnations that the plan could choose from.
-    drafts: bool  # Whether its head has room for the order's draft model.
-    origin: tuple[str, int] = ("", 0)  # Its writer's incarnation, and a count of that one's.
+    drafts: bool  # Whether its head has room for the deployment's draft model.
+    origin: tuple[str, int] = ("", 0)  # Its writer's incarnation, and that writer's count.
     recovered: bool = False  # It takes over from one that was lost.
     moved: bool = False  # It takes over from one that worked, as a better plan.
     crash_count: int = 0  # How many before it in a row failed by their own fault, without serving.
@@ -53,36 +62,41 @@ class Placement(Struct, frozen=True):
 class Standby(Struct, frozen=True):
     """Plans that may soon be needed, the likeliest first. Nodes prepare their parts of them."""
 
-    version: tuple[int, str] = (0, "")
+    version: Version = (0, "")
     placements: tuple[Placement, ...] = ()
 
 
 class Deployment(Struct, frozen=True):
+    """What should run for one model. The module says how copies of it are merged."""
+
     model: ModelRef
-    version: tuple[int, str]  # A counter, then the id of the node that wrote it.
+    version: Version
     options: LoadOptions
-    wanted: bool = True  # False once unloaded; the order keeps its context.
-    pinned: bool = False
+    wanted: bool = True  # False once it is unloaded. It stays, to outrank older loads.
+    pinned: bool = False  # A user loaded it, so it is never evicted.
     draft: ModelRef | None = None
     placements: tuple[Placement, ...] = ()
-    seen: dict[str, int] = {}  # The last count of each writer that this version knows of.
+    seen: dict[str, int] = {}  # The version vector: the last count seen of each writer.
     standby: Standby = Standby()
 
-    def changing(
+    def with_placements(
         self, writer: str, retire: Collection[str], add: Iterable[Placement]
     ) -> "Deployment":
+        """A writer never repeats a count within a version, so the new ids are unique."""
         count = self.seen.get(writer, 0)
         placements = [p for p in self.placements if p.id not in retire]
         for placement in add:
             count += 1
-            placements.append(structs.replace(placement, origin=(writer, count)))
+            identity = f"{self.model.key} {self.version} {writer} {count}"
+            id = hashlib.sha256(identity.encode()).hexdigest()[:12]
+            placements.append(structs.replace(placement, id=id, origin=(writer, count)))
         seen = self.seen | {writer: count} if count else self.seen
         return structs.replace(self, placements=_sorted(placements), seen=seen)
 
     def merged(self, other: "Deployment") -> "Deployment":
         if other.version != self.version or other == self:
             return other if other.version > self.version else self
-        kept = {p.id: p for p in (*self._spared_by(other), *other._spared_by(self))}
+        kept = {p.id: p for p in (*self._not_retired_by(other), *other._not_retired_by(self))}
         writers = sorted(self.seen.keys() | other.seen.keys())
         return structs.replace(
             self,
@@ -91,7 +105,7 @@ class Deployment(Struct, frozen=True):
             standby=max(self.standby, other.standby, key=lambda standby: standby.version),
         )
 
-    def _spared_by(self, other: "Deployment") -> Iterator[Placement]:
+    def _not_retired_by(self, other: "Deployment") -> Iterator[Placement]:
         theirs = {placement.id for placement in other.placements}
         for placement in self.placements:
             writer, count = placement.origin
@@ -104,7 +118,7 @@ def _sorted(placements: Iterable[Placement]) -> tuple[Placement, ...]:
 
 
 class StageSpec(Struct, frozen=True):
-    """What is fixed when a stage's process starts. It can serve any placement with that role."""
+    """What is fixed when a stage's process starts. It can serve any placement with that spec."""
 
     model: str
     stage: StagePlan
@@ -120,6 +134,8 @@ class StageSpec(Struct, frozen=True):
 
 
 class StageReport(Struct, frozen=True):
+    """How one stage of a placement is doing, as its node reports it."""
+
     placement: str
     index: int
     state: State
@@ -129,7 +145,7 @@ class StageReport(Struct, frozen=True):
     idle_s: float = 0.0
     activity: Activity = Activity()
     at_fault: bool = False  # The failure is its own, and not a lost node or another stage's.
-    served: bool = False  # On a head: it has answered.
+    served: bool = False  # On a head: it has produced a token.
     steady: bool = False  # It has been ready for a while.
 
 
@@ -143,7 +159,7 @@ class Holding(Struct, frozen=True):
     total_bytes: int
     held_bytes: int
     added_at: float
-    layers: tuple[int, ...] = ()  # Of a wanted model. Their number stands for the head's tensors.
+    layers: tuple[int, ...] = ()  # For a wanted model. The index past the last means the head's.
     embeds: bool = False
 
 
@@ -156,30 +172,35 @@ class Cores(Struct, frozen=True):
 
 
 class Member(Struct, frozen=True):
+    """A node's report on itself. Its host describes it, and the control loop adds the rest."""
+
     id: str
     name: str
     incarnation: str  # New each time its process starts.
     started_at: float
-    serial: int  # Rises with each report.
     devices: tuple[Device, ...]
     memory: dict[str, int]  # What its stages may take from each pool, running ones included.
     cores: Cores
-    links: dict[str, Link]
-    stages: tuple[StageReport, ...]
-    holdings: tuple[Holding, ...]
-    deployments: tuple[Deployment, ...]
-    hot: tuple[StageSpec, ...] = ()  # Its stages' processes, those kept in reserve included.
-    leaving: bool = False
-    portable: bool = False  # It has a battery, and so a lid.
-    stuck: dict[str, Failure] = {}  # On the coordinator: what it can't place, by model key.
-    departures: dict[str, int] = {}  # How often it has seen each other member go.
+    holdings: tuple[Holding, ...] = ()
+    portable: bool = False  # It has a battery, so it is likelier to sleep or to be carried away.
     has_extra: bool = False  # The packages for training and evolution are installed.
     allows_code: bool = False  # It runs other members' task files.
     reserved: dict[str, dict[str, int]] = {}  # The part of `memory` that workers have, by job.
+    # The control loop fills these in.
+    serial: int = 0  # Rises with each report.
+    links: dict[str, Link] = {}
+    stages: tuple[StageReport, ...] = ()
+    hot: tuple[StageSpec, ...] = ()  # Its stages' running processes, standbys included.
+    deployments: tuple[Deployment, ...] = ()
+    leaving: bool = False
+    stuck: dict[str, Failure] = {}  # On the coordinator: what it can't place, by model key.
+    departures: dict[str, int] = {}  # How often it has seen each other member go.
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """One node's view: the last report of each member in reach, and the merged deployments."""
+
     members: Mapping[str, Member] = field(default_factory=dict)
     deployments: Mapping[str, Deployment] = field(default_factory=dict)  # By model key.
 
@@ -187,56 +208,69 @@ class Cluster:
         known = self.members.get(member.id)
         if known and known.incarnation == member.incarnation and known.serial > member.serial:
             return self
-        return replace(
-            self.with_deployments(member.deployments), members={**self.members, member.id: member}
-        )
+        return self.with_deployments(member.deployments).with_member(member)
 
-    def with_deployments(self, orders: Iterable[Deployment]) -> "Cluster":
+    def with_member(self, member: Member) -> "Cluster":
+        return Cluster({**self.members, member.id: member}, self.deployments)
+
+    def with_deployments(self, deployments: Iterable[Deployment]) -> "Cluster":
         merged = dict(self.deployments)
-        for order in orders:
-            known = merged.get(order.model.key)
-            merged[order.model.key] = known.merged(order) if known else order
-        return replace(self, deployments=merged)
+        for deployment in deployments:
+            known = merged.get(deployment.model.key)
+            merged[deployment.model.key] = known.merged(deployment) if known else deployment
+        return Cluster(self.members, merged)
 
-    def keeping(self, ids: Collection[str]) -> "Cluster":
+    def restricted_to(self, ids: Collection[str]) -> "Cluster":
+        if all(id in ids for id in self.members):
+            return self
         return replace(self, members={id: m for id, m in self.members.items() if id in ids})
 
-    def using(self, ids: Collection[str]) -> "Cluster":
+    def planning_on(self, ids: Collection[str]) -> "Cluster":
         """To plan on those members alone, while what runs on the others still counts."""
         members = self.members.items()
         idle = {id: structs.replace(m, leaving=True) for id, m in members if id not in ids}
         return replace(self, members={**self.members, **idle})
 
-    @property
+    @cached_property
     def coordinator(self) -> str:
-        """The member that writes orders: the longest running, so a newcomer changes nothing."""
+        """The member that places models: the longest running, so a newcomer changes nothing."""
         return min(self.members.values(), key=lambda m: (m.leaving, m.started_at, m.id)).id
 
-    @property
+    @cached_property
     def staying(self) -> tuple[str, ...]:
         """The incarnations of the members that plans may use."""
         return tuple(sorted(m.incarnation for m in self.members.values() if not m.leaving))
 
+    @cached_property
+    def stage_reports(self) -> dict[tuple[str, int], StageReport]:
+        """By placement id and position in the ring."""
+        return {(r.placement, r.index): r for m in self.members.values() for r in m.stages}
+
+    @cached_property
+    def health(self) -> dict[str, tuple[State, Failure | None]]:
+        """The `health` module's cache, by placement id. One step asks for each a dozen times."""
+        return {}
+
     @property
     def pace_s(self) -> float:
-        """How long to gather news before telling it or acting on it.
+        """How long to batch changes before publishing them, and reports before acting on them.
 
-        Each costs time in proportion to the members, and so does the rate at which news comes.
+        Both cost time in proportion to the members, and the rate of changes grows with them too.
         """
         return max(0, len(self.members) - _UNPACED_MEMBERS) * _PACE_S
 
-    def next_version(self, writer: str) -> tuple[int, str]:
-        return max((order.version[0] for order in self.deployments.values()), default=0) + 1, writer
+    def next_version(self, writer: str) -> Version:
+        return max((d.version[0] for d in self.deployments.values()), default=0) + 1, writer
 
     def placements(self) -> Iterator[tuple[Deployment, Placement]]:
-        for order in self.deployments.values():
-            for placement in order.placements:
-                yield order, placement
+        for deployment in self.deployments.values():
+            for placement in deployment.placements:
+                yield deployment, placement
 
     def names(self) -> dict[str, str]:
         """A distinct name for each member, by id."""
-        counts = Counter(member.name for member in self.members.values())
-        return {
-            member.id: member.name if counts[member.name] == 1 else f"{member.name}-{member.id[:4]}"
-            for member in self.members.values()
-        }
+        names = {member.id: member.name for member in self.members.values()}
+        if len(set(names.values())) == len(names):
+            return names
+        counts = Counter(names.values())
+        return {id: name if counts[name] == 1 else f"{name}-{id[:4]}" for id, name in names.items()}

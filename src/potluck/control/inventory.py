@@ -1,11 +1,11 @@
-"""Copying onto this node's disk the layers that it would take over if another node were lost."""
+"""This node's model store as the cluster sees it: its contents, pulls, removals and prefetching."""
 
 import asyncio
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 from potluck.cluster import describe, health
@@ -22,40 +22,42 @@ from potluck.models.shape import shape_of
 from potluck.models.slicing import slice_model
 from potluck.threads import BACKGROUND, in_thread
 
+_PREFETCH_AGAIN_S = 600.0  # A prefetch may have failed, or its layers may have been evicted since.
+
+_LayerRange = tuple[ModelRef, int, int]
+
+log = logging.getLogger(__name__)
+
 
 class Inventory:
-    def __init__(
-        self,
-        library: Library,
-        mesh: Mesh,
-        sync: StateSync,
-        unload: Callable[[str], Awaitable[None]],
-    ) -> None:
-        self._unload = unload
+    """Keeps `holdings`, the list of stored models in this node's report, in line with the disk."""
+
+    def __init__(self, library: Library, mesh: Mesh, sync: StateSync) -> None:
         self._wanted: set[str] = set()
         self._embeds: dict[str, bool] = {}  # By key, so that each header is read once.
         self.holdings: tuple[Holding, ...] = ()
         self._library = library
         self._sync = sync
-        self._counting = threading.Lock()
+        self._refreshing = threading.Lock()
         self._mesh = mesh
+        sync.watchers.append(self._follow)
         mesh.serve(REMOVE, self._serve_remove)
 
     def refresh(self) -> None:
         """Call after the store changes. Blocks on the disk."""
-        with self._counting, contextlib.suppress(OSError):  # A removal will call again.
+        with self._refreshing, contextlib.suppress(OSError):  # A removal will call again.
             self.holdings = tuple(map(self._holding, self._library.models()))
 
-    def follow(self, cluster: Cluster) -> None:
+    def _follow(self, cluster: Cluster) -> None:
         """Layers are counted only for the models that are wanted."""
-        before, self._wanted = self._wanted, {k for k, o in cluster.deployments.items() if o.wanted}
+        before, self._wanted = self._wanted, {k for k, d in cluster.deployments.items() if d.wanted}
         if not self._wanted <= before:
             BACKGROUND.post(self.refresh)
 
     def _holding(self, model: StoredModel) -> Holding:
         layers: tuple[int, ...] = ()
-        order = self._sync.cluster.deployments.get(model.key)
-        if order and order.wanted:
+        deployment = self._sync.cluster.deployments.get(model.key)
+        if deployment and deployment.wanted:
             with contextlib.suppress(PotluckError):
                 manifest = self._library.manifest(model.key)
                 layers = _whole_layers(manifest, self._library.held(manifest))
@@ -111,15 +113,15 @@ class Inventory:
         keys = {key for key, view in describe.models(cluster).items() if view.name == name}
         if not keys:
             keys = {(await in_thread(lambda: self._library.resolve(name, download=False))).key}
-        for order in cluster.deployments.values():
-            used = {order.model.key, order.draft.key if order.draft else None}
-            if keys & used and health.alive(cluster, order):
+        for deployment in cluster.deployments.values():
+            used = {deployment.model.key, deployment.draft.key if deployment.draft else None}
+            if keys & used and health.alive(cluster, deployment):
                 raise BusyError(
-                    f"{model} is in use. Run `potluck unload {order.model.name}` first."
+                    f"{model} is in use. Run `potluck unload {deployment.model.name}` first."
                 )
         for key in keys & cluster.deployments.keys():
-            if cluster.deployments[key].wanted:  # But stuck, and it would be fetched again.
-                await self._unload(key)
+            if cluster.deployments[key].wanted:  # It is stuck, and would be fetched again.
+                await self._sync.unload(key)
         removals = [
             self._mesh.ask(member, REMOVE, key) for member in cluster.members for key in keys
         ]
@@ -136,19 +138,14 @@ class Inventory:
 
 def _whole_layers(manifest: Manifest, held: frozenset[str]) -> tuple[int, ...]:
     layout = Layout(manifest.header)
-    # Of the tensors outside the layers, the token table is the one that only a head has.
+    # Of the tensors outside the layers, the embedding matrix is the one that only a head has.
     parts = [*(layer.values() for layer in layout.layers), [layout.table]]
     return tuple(i for i, part in enumerate(parts) if all(tensor.name in held for tensor in part))
 
 
-_AGAIN_S = 600.0
-
-_Part = tuple[ModelRef, int, int]
-
-log = logging.getLogger(__name__)
-
-
 class Prefetcher:
+    """Copies to this disk the layers that this node would take over if another were lost."""
+
     def __init__(
         self, node: str, library: Library, sync: StateSync, fetched: Callable[[], None]
     ) -> None:
@@ -157,29 +154,31 @@ class Prefetcher:
         self._sync = sync
         self._fetched = fetched
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         """Runs for as long as the node does."""
-        tried_at: dict[_Part, float] = {}
+        tried_at: dict[_LayerRange, float] = {}
         while True:
             wanted, now = self._wanted(), time.monotonic()
-            tried_at = {p: at for p, at in tried_at.items() if p in wanted and now - at < _AGAIN_S}
+            tried_at = {
+                p: at for p, at in tried_at.items() if p in wanted and now - at < _PREFETCH_AGAIN_S
+            }
             if part := next((part for part in wanted if part not in tried_at), None):
                 tried_at[part] = now
                 await in_thread(partial(self._fetch, part))
                 self._sync.publish()
             else:
-                await self._sync.change(timeout_s=5)
+                await self._sync.wait_for_change(timeout_s=5)
 
-    def _wanted(self) -> list[_Part]:
+    def _wanted(self) -> list[_LayerRange]:
         return [
-            (order.model, stage.first, stage.end)
-            for order in self._sync.cluster.deployments.values()
-            for placement in order.standby.placements
+            (deployment.model, stage.first, stage.end)
+            for deployment in self._sync.cluster.deployments.values()
+            for placement in deployment.standby.placements
             for stage in placement.plan.stages
             if stage.node == self._node
         ]
 
-    def _fetch(self, part: _Part) -> None:
+    def _fetch(self, part: _LayerRange) -> None:
         model, first, end = part
 
         def report(_: Progress) -> None:
@@ -197,7 +196,7 @@ class Prefetcher:
             log.info(
                 "%s: layers %d-%d aren't kept in reserve: %s", model.name, first, end - 1, error
             )
-        except Exception:  # It would end the node, for the sake of a precaution.
+        except Exception:  # A failed precaution must not end the node.
             log.exception("%s: layers could not be kept in reserve", model.name)
         finally:
             self._fetched()

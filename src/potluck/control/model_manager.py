@@ -12,8 +12,8 @@ from potluck import planner
 from potluck.cluster import describe, health, placement
 from potluck.cluster.health import ModelWait
 from potluck.cluster.placement import LoadRequest, ModelInfo
+from potluck.cluster.recovery_policy import DISCOVERY_S
 from potluck.cluster.state import Deployment, ModelRef
-from potluck.control.coordinator import Coordinator
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import (
     BusyError,
@@ -32,8 +32,9 @@ from potluck.models.shape import shape_of
 from potluck.planner.cluster_file import parse_cluster
 from potluck.threads import in_thread
 
-_ROOM_PATIENCE_S = 120  # How long to wait for a model that is in use to give up its memory.
-_STUCK_PATIENCE_S = 3.0
+_ROOM_TIMEOUT_S = 120  # How long to wait for a model that is in use to give up its memory.
+_STUCK_TIMEOUT_S = 3.0  # A user is watching a load, so it gives up sooner than a request does.
+_MAX_BACKOFF_S = 120.0
 
 T = TypeVar("T")
 
@@ -41,123 +42,151 @@ log = logging.getLogger(__name__)
 
 
 class ModelManager:
-    def __init__(
-        self,
-        library: Library,
-        sync: StateSync,
-        coordinator: Coordinator,
-        contexts: Mapping[str, int],
-    ) -> None:
-        self._contexts = contexts
+    """Resolves a model's name and options into a load request, and follows it until it serves.
+
+    It runs on the node that was asked. The coordinator does the placing.
+    """
+
+    def __init__(self, library: Library, sync: StateSync, contexts: Mapping[str, int]) -> None:
         self._library = library
         self._sync = sync
-        self._coordinator = coordinator
+        self._contexts = contexts  # The context last asked for with each model, by key.
         self._keys: dict[str, str] = {}  # Other names for loaded models, such as repo:Q8_0.
 
     def running(self, model: str) -> Deployment | None:
-        name, orders = canonical_name(model), self._sync.cluster.deployments
+        name, deployments = canonical_name(model), self._sync.cluster.deployments
         key = self._keys.get(name)
-        matches = (o for o in orders.values() if o.model.name == name or o.model.key == key)
-        return next((order for order in matches if order.wanted), None)
+        matches = (d for d in deployments.values() if d.model.name == name or d.model.key == key)
+        return next((deployment for deployment in matches if deployment.wanted), None)
 
     async def load(
         self, model: str, options: LoadOptions | None, *, download: bool
     ) -> AsyncGenerator[Working | Loaded]:
         """With options, as a user asks: the model stays. Without, as a request needs it."""
-        key = (await self.order(model, options, download=download)).key
+        key = (await self.deploy(model, options, download=download)).key
         wait = ModelWait()
         while (event := self._progress(key)) and isinstance(event, Working):
             cluster = self._sync.cluster
             if failure := health.given_up(cluster, cluster.deployments[key]):
                 raise failure.error()
-            wait.check(cluster, cluster.deployments[key], time.monotonic(), _STUCK_PATIENCE_S)
+            wait.check(cluster, cluster.deployments[key], time.monotonic(), _STUCK_TIMEOUT_S)
             yield event
-            await self._sync.change(timeout_s=1)
+            await self._sync.wait_for_change(timeout_s=1)
         yield event
 
-    async def order(self, model: str, options: LoadOptions | None, *, download: bool) -> ModelRef:
-        """Returns once an order for the model stands, without waiting for its stages."""
-        order, cluster = self.running(model), self._sync.cluster
-        served = order and (health.alive(cluster, order) or not health.stuck(cluster, order))
-        if order and served and options is None:
-            return await self._renewed(model, order, asked=download)
+    async def deploy(self, model: str, options: LoadOptions | None, *, download: bool) -> ModelRef:
+        """Returns once the model has a deployment, without waiting for its stages."""
+        deployment, cluster = self.running(model), self._sync.cluster
+        served = deployment and (
+            health.alive(cluster, deployment) or not health.stuck(cluster, deployment)
+        )
+        if deployment and served and options is None:
+            return await self._renewed(model, deployment, asked=download)
         manifest = await in_thread(lambda: self._library.resolve(model, download=download))
         self._keys[canonical_name(model)] = manifest.key
-        wish = await self._wish(manifest, options, download=download)
-        await self._insist(wish, options, self._place)
-        return wish.target.model
+        request = await self._load_request(manifest, options, download=download)
+        await self._with_fallback(request, options, self._place)
+        return request.target.model
 
-    async def _renewed(self, model: str, order: Deployment, *, asked: bool) -> ModelRef:
+    async def _renewed(self, model: str, deployment: Deployment, *, asked: bool) -> ModelRef:
         """A folder that has changed, as when it was trained again, takes its old model's place.
 
         Unless that was `asked` for, the old one serves on where the new one can't.
         """
         name = parse_name(model)
         if not name.is_path or is_gguf(name.source):
-            return order.model
+            return deployment.model
         try:
-            newer = await in_thread(lambda: self._library.newer(model, order.model.key, ask=asked))
+            newer = await in_thread(
+                lambda: self._library.newer(model, deployment.model.key, ask=asked)
+            )
             if newer is None:
-                return order.model
-            wish = await self._wish(newer, order.options, download=asked)
-            await self._insist(replace(wish, pinned=order.pinned), None, self._place)
+                return deployment.model
+            request = await self._load_request(newer, deployment.options, download=asked)
+            await self._with_fallback(replace(request, pinned=deployment.pinned), None, self._place)
         except PotluckError:
             if asked:
                 raise
-            return order.model
+            return deployment.model
         self._keys[str(name)] = newer.key
-        return wish.target.model
+        return request.target.model
 
-    async def declare(self, model: str, options: LoadOptions) -> None:
+    async def load_at_start(self, model: str, options: LoadOptions) -> None:
+        """Keeps trying, since the hub, or the member that has the file, may come up later."""
+        wait_s = DISCOVERY_S  # The other members may know of the model, or run it already.
+        while True:
+            await asyncio.sleep(wait_s)
+            try:
+                return await self._declare(model, options)
+            except PotluckError as error:
+                wait_s = min(2 * wait_s, _MAX_BACKOFF_S)
+                log.warning("%s isn't loaded, and is tried again in %d s. %s", model, wait_s, error)
+
+    async def _declare(self, model: str, options: LoadOptions) -> None:
         """Asks for the model to be kept, now or when there is room. What runs so is left alone."""
         manifest = await in_thread(lambda: self._library.resolve(model))
         self._keys[canonical_name(model)] = manifest.key
-        wish = replace(await self._wish(manifest, options, download=True), options=options)
-        self._sync.order(placement.declaring(self._sync.cluster, wish))
+        request = replace(
+            await self._load_request(manifest, options, download=True), options=options
+        )
+        self._sync.apply(placement.declaring(self._sync.cluster, request))
+
+    async def manifest(self, model: str) -> Manifest:
+        if deployment := self.running(model):
+            return await in_thread(lambda: self._library.manifest(deployment.model.key))
+        return await in_thread(lambda: self._library.resolve(model, download=False))
 
     async def unload(self, model: str) -> str:
-        order = self.running(model)
-        if order is None:
+        deployment = self.running(model)
+        if deployment is None:
             manifest = await in_thread(lambda: self._library.resolve(model, download=False))
-            order = self._sync.cluster.deployments.get(manifest.key)
-        if order is None or not order.wanted:
+            deployment = self._sync.cluster.deployments.get(manifest.key)
+        if deployment is None or not deployment.wanted:
             raise ModelNotFoundError(f"{model} isn't loaded. `potluck status` shows what is.")
-        await self._coordinator.unload(order.model.key)
-        return order.model.name
+        await self._sync.unload(deployment.model.key)
+        return deployment.model.name
 
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
     ) -> ProposalView:
-        imagined = parse_cluster(cluster_file[1], cluster_file[0]) if cluster_file else None
+        described = parse_cluster(cluster_file[1], cluster_file[0]) if cluster_file else None
         manifest = await in_thread(lambda: self._library.resolve(model))
-        wish = await self._wish(manifest, options, download=True)
-        shape, constraints = wish.target.shape, wish.options.constraints
-        if imagined:
-            names = {machine.id: machine.name for machine in imagined[0]}
-            extra, guessing = placement.drafting(wish, with_model=options.draft is not None)
+        request = await self._load_request(manifest, options, download=True)
+        shape, constraints = request.target.shape, request.options.constraints
+        if described:
+            names = {machine.id: machine.name for machine in described[0]}
+            extra, drafting = placement.drafting(request, with_model=options.draft is not None)
             proposal = await in_thread(
                 lambda: planner.plan(
-                    shape, *imagined, options.constraints, head_extra_bytes=extra, drafting=guessing
+                    shape,
+                    *described,
+                    options.constraints,
+                    head_extra_bytes=extra,
+                    drafting=drafting,
                 )
             )
         else:
-            cluster = await self._coordinator.survey()
+            cluster = await self._sync.poll()
             names = cluster.names()
-            decision = await self._insist(
-                wish, options, lambda wish: in_thread(lambda: placement.decide(cluster, wish))
+            decision = await self._with_fallback(
+                request,
+                options,
+                lambda request: in_thread(lambda: placement.decide(cluster, request)),
             )
             proposal = decision.proposal
         return describe.proposal(proposal, manifest.name, shape, constraints, names)
 
-    async def _wish(
+    async def _load_request(
         self, manifest: Manifest, asked: LoadOptions | None, *, download: bool
     ) -> LoadRequest:
-        order = self._sync.cluster.deployments.get(manifest.key)
-        options = asked or (order.options if order and order.wanted else LoadOptions())
+        deployment = self._sync.cluster.deployments.get(manifest.key)
+        options = asked or (
+            deployment.options if deployment and deployment.wanted else LoadOptions()
+        )
         if options.constraints.context is None:
             context = self._contexts.get(manifest.key)
             options = replace(options, constraints=replace(options.constraints, context=context))
-        target = await in_thread(lambda: _candidate(manifest))
+        target = await in_thread(lambda: _model_info(manifest))
         draft = await in_thread(lambda: self._draft(manifest, options, download=download))
         return LoadRequest(target, draft, options, pinned=asked is not None)
 
@@ -168,50 +197,55 @@ class ModelManager:
         try:
             manifest = self._library.resolve(name, download=download)
             check_draft(target.header, manifest.header, name)
-            return _candidate(manifest)
+            return _model_info(manifest)
         except PotluckError as error:
             if options.draft:
                 raise
             log.info("%s runs without a draft model: %s", target.name, error)
             return None
 
-    async def _place(self, wish: LoadRequest) -> None:
-        deadline = time.monotonic() + _ROOM_PATIENCE_S
+    async def _place(self, request: LoadRequest) -> None:
+        deadline = time.monotonic() + _ROOM_TIMEOUT_S
         while True:
             try:
-                return await self._coordinator.load(wish)
+                return await self._sync.load(request)
             except BusyError:
                 if time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(1)
 
-    async def _insist(
+    async def _with_fallback(
         self,
-        wish: LoadRequest,
+        request: LoadRequest,
         asked: LoadOptions | None,
         attempt: Callable[[LoadRequest], Awaitable[T]],
     ) -> T:
-        """What was only remembered gives way, since the nodes that it counted on may have gone."""
+        """If the load fails, tries again without the constraints remembered from an earlier one.
+
+        The nodes that those counted on may have gone.
+        """
         try:
-            return await attempt(wish)
+            return await attempt(request)
         except (DoesNotFitError, InvalidRequestError):
             constraints = (
                 asked.constraints
                 if asked
-                else Constraints(kv_type=wish.options.constraints.kv_type)
+                else Constraints(kv_type=request.options.constraints.kv_type)
             )
-            if constraints == wish.options.constraints:
+            if constraints == request.options.constraints:
                 raise
-        return await attempt(replace(wish, options=replace(wish.options, constraints=constraints)))
+        return await attempt(
+            replace(request, options=replace(request.options, constraints=constraints))
+        )
 
     def _progress(self, key: str) -> Working | Loaded:
         cluster = self._sync.cluster
-        order = cluster.deployments[key]
-        if not order.wanted:
-            raise UnavailableError(f"{order.model.name} was unloaded while it was loading.")
-        if not health.alive(cluster, order):
-            return Working({order.model.name: Progress("waiting")})
-        views = tuple(describe.placement(cluster, order, p) for p in order.placements)
+        deployment = cluster.deployments[key]
+        if not deployment.wanted:
+            raise UnavailableError(f"{deployment.model.name} was unloaded while it was loading.")
+        if not health.alive(cluster, deployment):
+            return Working({deployment.model.name: Progress("waiting")})
+        views = tuple(describe.placement(cluster, deployment, p) for p in deployment.placements)
         if all(view.state != "loading" for view in views):
             return Loaded(views)
         return Working(
@@ -224,5 +258,5 @@ class ModelManager:
         )
 
 
-def _candidate(manifest: Manifest) -> ModelInfo:
+def _model_info(manifest: Manifest) -> ModelInfo:
     return ModelInfo(ModelRef(manifest.key, manifest.name), shape_of(manifest.header))

@@ -1,31 +1,39 @@
-"""What a node remembers of the cluster's orders across a restart."""
+"""What a node remembers of the cluster's deployments across a restart."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from potluck.cluster.state import Cluster, Deployment, ModelRef
+from potluck.cluster.state import Deployment, ModelRef, Version
 from potluck.core.errors import DiskError
 from potluck.core.plan import LoadOptions
 from potluck.disk import Record
+from potluck.threads import ThreadPool
 
 CONTEXTS_VERSION = 1
-ORDERS_VERSION = 1
+DEPLOYMENTS_VERSION = 1
+_CLOSE_TIMEOUT_S = 10.0  # A disk that has hung must not keep the node from stopping.
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-class _Kept(Struct, frozen=True):
-    """An order without its placements, which no restart survives.
+class _StoredDeployment(Struct, frozen=True):
+    """A deployment without its placements, as orders.json holds it.
 
     Unloads are kept too: a member that was away at the time would bring the model back.
     """
 
     model: ModelRef
-    stamp: tuple[int, str]
+    version: Version = field(name="stamp")
     options: LoadOptions
     wanted: bool
     pinned: bool
@@ -33,32 +41,59 @@ class _Kept(Struct, frozen=True):
 
 
 class DeploymentStore:
+    """Keeps the deployments, and the context last asked for with each model, in the node's home.
+
+    One thread writes the files, so writes are in order and the event loop never waits for the
+    disk. A value that is replaced before its write has begun is never written.
+    """
+
     def __init__(self, home: Path, *, restore: bool) -> None:
         self._restore = restore
-        self._contexts = Record(home / "contexts.json", dict[str, int], CONTEXTS_VERSION)
-        self._orders = Record(home / "orders.json", list[_Kept], ORDERS_VERSION)
-        self.contexts = self._contexts.read() or {}  # What users have asked for, by model key.
-        self._kept = (self._orders.read() or []) if restore else []
-
-    def deployments(self) -> list[Deployment]:
-        return [
-            Deployment(k.model, k.stamp, k.options, k.wanted, k.pinned, k.draft) for k in self._kept
+        self._contexts_file = Record(home / "contexts.json", dict[str, int], CONTEXTS_VERSION)
+        self._file = Record(home / "orders.json", list[_StoredDeployment], DEPLOYMENTS_VERSION)
+        self.contexts = self._contexts_file.read() or {}  # By model key.
+        self._stored = (self._file.read() or []) if restore else []
+        self.restored = [
+            Deployment(s.model, s.version, s.options, s.wanted, s.pinned, s.draft)
+            for s in self._stored
         ]
+        self._writer = ThreadPool("persistence", threads=1, backlog=1)
+        self._lock = threading.Lock()
+        self._unwritten: dict[Path, Callable[[], None]] = {}  # If it has any, a write is queued.
+        self._last_write: Future[None] | None = None
 
-    def follow(self, cluster: Cluster) -> None:
-        orders = cluster.deployments.values()
-        asked = {o.model.key: size for o in orders if (size := o.options.constraints.context)}
+    def save(self, deployments: Sequence[Deployment]) -> None:
+        asked = {d.model.key: size for d in deployments if (size := d.options.constraints.context)}
         if not asked.items() <= self.contexts.items():
             self.contexts.update(asked)
-            _save(partial(self._contexts.write, self.contexts))
-        kept = [_Kept(o.model, o.version, o.options, o.wanted, o.pinned, o.draft) for o in orders]
-        if self._restore and kept != self._kept:
-            self._kept = kept
-            _save(partial(self._orders.write, kept))
+            self._write_soon(self._contexts_file, dict(self.contexts))
+        stored = [
+            _StoredDeployment(d.model, d.version, d.options, d.wanted, d.pinned, d.draft)
+            for d in deployments
+        ]
+        if self._restore and stored != self._stored:
+            self._stored = stored
+            self._write_soon(self._file, stored)
 
+    async def flush(self) -> None:
+        """Returns once all that has been saved so far is on disk, or has failed with a warning."""
+        if self._last_write and not self._last_write.done():
+            await asyncio.shield(asyncio.wrap_future(self._last_write))
 
-def _save(write: Callable[[], None]) -> None:
-    try:
-        write()
-    except DiskError as error:
-        log.warning("%s", error)
+    def close(self) -> None:
+        self._writer.drain(_CLOSE_TIMEOUT_S)
+
+    def _write_soon(self, file: Record[T], value: T) -> None:
+        with self._lock:
+            if not self._unwritten:
+                self._last_write = self._writer.submit(self._write_all)
+            self._unwritten[file.path] = partial(file.write, value)
+
+    def _write_all(self) -> None:
+        with self._lock:
+            writes, self._unwritten = self._unwritten, {}
+        for write in writes.values():
+            try:
+                write()
+            except DiskError as error:
+                log.warning("%s", error)

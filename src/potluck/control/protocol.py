@@ -1,12 +1,14 @@
-"""What members ask each other about deployments and stores."""
+"""What members send and ask each other about deployments and stores."""
 
 from potluck.cluster.placement import LoadRequest
 from potluck.cluster.state import Deployment, Member
 from potluck.core.protocol import Method
 
+REPORT_CHANNEL = "member"  # Each message on it is a Member.
+
+_Written = tuple[Deployment, ...]  # The deployments that the coordinator wrote for a command.
+
 POLL = Method[None, Member]("poll", None, Member, timeout_s=15)
-LOAD = Method[LoadRequest, tuple[Deployment, ...]](
-    "load", LoadRequest, tuple[Deployment, ...], timeout_s=120
-)
-UNLOAD = Method[str, Deployment]("unload", str, Deployment, timeout_s=120)
+LOAD = Method[LoadRequest, _Written]("load", LoadRequest, _Written, timeout_s=120)
+UNLOAD = Method[str, _Written]("unload", str, _Written, timeout_s=120)
 REMOVE = Method[str, int]("remove", str, int, timeout_s=60)

@@ -1,114 +1,262 @@
-"""The owner of this node's picture of the cluster. Lives on the event loop."""
+"""Drives the control loop on a real node: events come from the mesh, the stages and a timer."""
 
 import asyncio
 import contextlib
+import logging
+import math
+import sys
+import time
+from collections import deque
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import msgspec
 
-from potluck.cluster.state import Cluster, Deployment, Member
-from potluck.core.errors import UnavailableError
+from potluck.cluster.control_loop import (
+    Action,
+    Command,
+    ControlLoop,
+    Host,
+    Log,
+    Notify,
+    Outcome,
+    Persist,
+    Poll,
+    Publish,
+    Respond,
+    RunPlanner,
+    UnloadRequest,
+)
+from potluck.cluster.placement import LoadRequest, ModelInfo
+from potluck.cluster.reconcile import Reconciler
+from potluck.cluster.state import Cluster, Deployment, Member, ModelRef
+from potluck.control.persistence import DeploymentStore
+from potluck.control.protocol import LOAD, POLL, REPORT_CHANNEL, UNLOAD
+from potluck.core.errors import Failure, PotluckError, UnavailableError
+from potluck.core.protocol import Method
+from potluck.core.views import Event
 from potluck.mesh.mesh import Mesh
-from potluck.stage import protocol
-from potluck.threads import on_loop
+from potluck.models.library import Library
+from potluck.models.shape import shape_of
+from potluck.threads import in_thread, on_loop
+
+_HANDOVERS = 3  # How many lost coordinators a load or an unload outlasts.
+_ADVICE_S = 5.0  # A connection's problem is logged once it is this old. It may only be coming up.
+
+Q = TypeVar("Q")
+
+log = logging.getLogger(__name__)
 
 
 class StateSync:
+    """The node's view of the cluster, and its way to load and unload models.
+
+    It decides nothing. It hands events to the `ControlLoop`, and carries out the actions that come
+    back. It lives on the event loop, and only `local_change` may be called from another thread.
+    """
+
     def __init__(
-        self, node_id: str, mesh: Mesh, describe: Callable[[], Member], orders: Iterable[Deployment]
+        self,
+        mesh: Mesh,
+        library: Library,
+        reconciler: Reconciler[Any],
+        store: DeploymentStore,
+        describe: Callable[[], Member],
+        refresh_memory: Callable[[], None],
     ) -> None:
-        """`describe` gives this node's own report, which `tell` then sends."""
-        self._node_id = node_id
+        """Call `publish` once `describe` works. `refresh_memory` may block."""
+        self.watchers: list[Callable[[Cluster], None]] = []  # Called after every change.
+        host = Host(describe, mesh.peers, lambda: mesh.rotations, time.time)
+        self._control = ControlLoop(mesh.id, host, reconciler, store.restored)
         self._mesh = mesh
-        self._describe = describe
+        self._store = store
+        self._refresh_memory = refresh_memory
         self._loop = asyncio.get_running_loop()
-        self.cluster = Cluster().with_deployments(orders)
-        self.watchers: list[Callable[[Cluster], None]] = []
-        self._bonds: dict[str, int] = {}
         self._changed = asyncio.Event()
-        self._unread: list[Member] = []
-        self._telling = False
+        self._callers: deque[asyncio.Future[Outcome]] = deque()  # One for each open command.
+        self._task: asyncio.Task[None] | None = None  # The poll or the plan that is under way.
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._crash: Exception | None = None
+        self._closed = False
         self._decode = msgspec.msgpack.Decoder(Member).decode
-        mesh.on("member", self._receive)
-        mesh.on_peers(lambda: on_loop(self._loop, self._note_peers))
+
+        @lru_cache(maxsize=32)
+        def read_model(model: ModelRef) -> ModelInfo:
+            return ModelInfo(model, shape_of(library.manifest(model.key).header))
+
+        self._read_model = read_model
+        mesh.on(REPORT_CHANNEL, self._receive)
+        mesh.on_peers(self.local_change)
+        mesh.serve(POLL, self._serve_poll)
+        mesh.serve(LOAD, self._serve_command)
+        mesh.serve(UNLOAD, lambda key: self._serve_command(UnloadRequest(key)))
+
+    @property
+    def cluster(self) -> Cluster:
+        return self._control.cluster
+
+    @property
+    def events(self) -> tuple[Event, ...]:
+        return tuple(self._control.event_log.events)
+
+    @property
+    def leaving(self) -> bool:
+        return self._control.leaving
 
     def publish(self) -> Member:
-        own = self._describe()
-        body = protocol.encode(own)
-        for peer in self._mesh.peers():
-            with contextlib.suppress(UnavailableError):
-                self._mesh.send(peer, "member", body)
-        self.hear(own)
-        return own
+        """Acts on this node's present state and reports it to the others. Gives that report."""
+        self._handle(self._control.publish)
+        return self.cluster.members[self._mesh.id]
 
-    def tell_soon(self) -> None:
-        """From any thread."""
-        on_loop(self._loop, self._tell_in_pace)
+    def local_change(self) -> None:
+        on_loop(self._loop, partial(self._handle, self._control.local_change))
 
-    def hear(self, *members: Member) -> None:
-        known = {self._node_id, *self.cluster.members}
-        self._become(reduce(Cluster.with_report, members, self.cluster))
-        if not self.cluster.members.keys() <= known:
-            self.tell_soon()
+    def apply(self, deployments: Iterable[Deployment]) -> None:
+        self._handle(partial(self._control.apply, deployments))
 
-    def order(self, orders: Iterable[Deployment]) -> None:
-        self._become(self.cluster.with_deployments(orders))
-        self.publish()
+    def leave(self) -> None:
+        self._handle(self._control.leave)
 
-    async def change(self, timeout_s: float) -> None:
+    async def load(self, request: LoadRequest) -> None:
+        """Returns once the deployment is on disk, without waiting for its stages."""
+        await self._command(LOAD, request)
+
+    async def unload(self, key: str) -> None:
+        await self._command(UNLOAD, key)
+
+    async def poll(self) -> Cluster:
+        """The cluster, with each member's memory and deployments as they are at this moment."""
+        await asyncio.gather(*map(self._poll_member, self.cluster.members))
+        return self.cluster
+
+    async def wait_for_change(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
             # Python 3.11's wait_for loses a cancellation that comes together with the event.
             async with asyncio.timeout(timeout_s):
                 await self._changed.wait()
 
+    async def run(self) -> None:
+        """Logs lasting problems with connections, and ends the node if the timer has crashed."""
+        seen: set[str] = set()
+        logged: set[str] = set()
+        while self._crash is None:
+            advice = self._mesh.diagnosis().advice()
+            for line in advice:
+                if line in seen - logged:
+                    log.info("%s", line)
+            seen, logged = set(advice), seen.intersection(advice)
+            await asyncio.sleep(_ADVICE_S)
+        raise self._crash
+
+    def close(self) -> None:
+        """No stage is started after this. Blocks until the deployments are on disk."""
+        self._closed = True
+        self._store.close()
+
+    def _handle(self, event: Callable[[float], None]) -> None:
+        if self._closed:
+            return
+        event(_now())
+        if (wake_at := self._control.wake_at) < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = wake_at
+            self._timer = self._loop.call_later(max(0.0, wake_at - _now()), self._tick)
+        while (action := self._control.next_action()) is not None:
+            self._carry_out(action)
+
+    def _tick(self) -> None:
+        self._timer_at = math.inf
+        try:
+            self._handle(self._control.tick)
+        except Exception as error:  # Otherwise the node would run on, and never report again.
+            self._crash = error
+
+    def _carry_out(self, action: Action) -> None:
+        match action:
+            case Publish(report, peers):
+                body = msgspec.msgpack.encode(report)
+                for peer in peers:
+                    with contextlib.suppress(UnavailableError):
+                        self._mesh.send(peer, REPORT_CHANNEL, body)
+            case Notify(cluster):
+                for watcher in self.watchers:
+                    watcher(cluster)
+                self._changed.set()
+                self._changed = asyncio.Event()
+            case Log(event) if event.kind not in ("joined", "left"):  # The mesh logs those.
+                level = logging.WARNING if event.kind in ("lost", "stuck") else logging.INFO
+                log.log(level, "%s", event.text)
+            case Persist(deployments):
+                self._store.save(deployments)
+            case Poll(members):
+                self._task = asyncio.create_task(self._poll_for_command(members))
+            case RunPlanner():
+                self._task = asyncio.create_task(self._run_planner(action))
+            case Respond(outcome):
+                if not (caller := self._callers.popleft()).cancelled():
+                    caller.set_result(outcome)
+
     def _receive(self, _sender: str, payload: bytes) -> None:
-        member = self._decode(payload)
-        on_loop(self._loop, lambda: self._hear_in_pace(member))
+        event = partial(self._control.receive, self._decode(payload))
+        on_loop(self._loop, partial(self._handle, event))
 
-    def _note_peers(self) -> None:
-        self._become(self.cluster)
-        self._tell_in_pace()
+    async def _poll_member(self, member: str) -> None:
+        with contextlib.suppress(PotluckError):  # Its last report will have to do.
+            report = await self._mesh.ask(member, POLL, None)
+            if member != self._mesh.id:
+                self._handle(partial(self._control.receive, report, paced=False))
 
-    def _tell_in_pace(self) -> None:
-        def tell() -> None:
-            self._telling = False
-            self.publish()
+    async def _poll_for_command(self, members: Iterable[str]) -> None:
+        try:
+            await asyncio.gather(*map(self._poll_member, members))
+        finally:
+            self._handle(self._control.polled)
 
-        if not self._telling:
-            self._telling = True
-            self._in_pace(tell)
+    async def _run_planner(self, action: RunPlanner) -> None:
+        try:
+            outcome = await in_thread(partial(action.run, self._read_model))
+        except PotluckError as error:
+            outcome = error.failure()
+        except Exception as error:
+            log.exception("A model could not be placed")
+            message = f"Unexpected {error!r}. The coordinator's log has the details."
+            outcome = PotluckError(message).failure()
+        self._handle(partial(self._control.planned, outcome))
 
-    def _hear_in_pace(self, member: Member) -> None:
-        def hear() -> None:
-            unread, self._unread = self._unread, []
-            self.hear(*unread)
+    async def _command(self, method: Method[Q, tuple[Deployment, ...]], request: Q) -> None:
+        """If the coordinator is lost meanwhile, the next one is asked."""
+        for handovers_left in range(_HANDOVERS, -1, -1):
+            coordinator = self.cluster.coordinator
+            try:
+                self.apply(await self._mesh.ask(coordinator, method, request))
+                break
+            except UnavailableError:
+                self.publish()  # The step drops the coordinator if the mesh has lost it.
+                if self.cluster.coordinator == coordinator or not handovers_left:
+                    raise
+        await self._store.flush()
 
-        self._unread.append(member)
-        if len(self._unread) == 1:
-            self._in_pace(hear)
+    async def _serve_poll(self, _: None) -> Member:
+        await in_thread(self._refresh_memory)
+        return self.publish()
 
-    def _in_pace(self, act: Callable[[], None]) -> None:
-        if pace_s := self.cluster.pace_s:
-            self._loop.call_later(pace_s, act)
-        else:
-            act()
+    async def _serve_command(self, command: Command) -> tuple[Deployment, ...]:
+        self._callers.append(response := self._loop.create_future())
+        self._handle(partial(self._control.submit, command))
+        outcome: Outcome = await response
+        if isinstance(outcome, Failure):
+            raise outcome.error()
+        await self._store.flush()
+        return outcome
 
-    def _become(self, cluster: Cluster) -> None:
-        # A peer that went and came back between two looks may have missed messages. It counts
-        # as gone until its next report, which ends whatever depended on them.
-        peers = self._mesh.peers()
-        steady = [
-            id
-            for id, member in cluster.members.items()
-            if (peer := peers.get(id))
-            and peer.incarnation == member.incarnation
-            and peer.session_id == self._bonds.get(id, peer.session_id)
-        ]
-        self._bonds = {id: peers[id].session_id for id in steady}
-        cluster = cluster.keeping({self._node_id, *steady})
-        self.cluster = cluster
-        for watcher in self.watchers:
-            watcher(cluster)
-        self._changed.set()
-        self._changed = asyncio.Event()
+
+def _now() -> float:
+    """Recovery detects sleep by a jump in this clock, and `monotonic` stops on Linux and macOS."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    if sys.platform == "darwin":
+        return time.clock_gettime(time.CLOCK_MONOTONIC)
+    return time.monotonic()

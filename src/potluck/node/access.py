@@ -24,14 +24,15 @@ from potluck.threads import in_thread
 
 
 class GuardedNode(Node):
+    """A node that checks who is calling before it opens a path or gives out a secret."""
+
     def __init__(self, settings: Settings, home: Home, secret: str | None) -> None:
         super().__init__(settings, home, secret)
         self._keyless = not settings.api_key
         self._folders = [Path(text).expanduser().absolute() for text in settings.model_dir]
 
     def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
-        job = partial(super().load, model, options)
-        return self._checked(CALLER.get(), model, options, job)
+        return self._checked(CALLER.get(), model, options, partial(super().load, model, options))
 
     def pull(self, model: str) -> AsyncGenerator[ProgressEvent]:
         return self._checked(CALLER.get(), model, None, partial(super().pull, model))
@@ -81,10 +82,10 @@ class GuardedNode(Node):
         caller: Caller,
         model: str,
         options: LoadOptions | None,
-        job: Callable[[], AsyncGenerator[ProgressEvent]],
+        start: Callable[[], AsyncGenerator[ProgressEvent]],
     ) -> AsyncGenerator[ProgressEvent]:
         await self._check(caller, model, options)
-        async with aclosing(job()) as events:
+        async with aclosing(start()) as events:
             async for event in events:
                 yield event
 

@@ -2,18 +2,12 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import math
 import time
 from collections.abc import AsyncGenerator
 
-from msgspec.structs import replace
-
 from potluck.cluster import capacity, describe, health
-from potluck.cluster.describe import EventLog
-from potluck.cluster.state import Cluster, Member
-from potluck.control.coordinator import Coordinator
+from potluck.cluster.state import Member
 from potluck.control.inventory import Inventory, Prefetcher
 from potluck.control.model_manager import ModelManager
 from potluck.control.persistence import DeploymentStore
@@ -35,26 +29,19 @@ from potluck.models.library import Library, Manifest
 from potluck.node import hardware
 from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
-from potluck.node.settings import Settings
-from potluck.node.start_up import load_at_start
+from potluck.node.settings import Settings, parse_entry
 from potluck.serving.embeddings import Embedder
 from potluck.serving.requests import Chats, RequestClient
 from potluck.stage.manager import StageEnvironment, StageManager
 from potluck.threads import in_thread
 
-_REPORT_S = 1.0
-_REPORT_WITHOUT_NEWS_S = 4.5
-_QUIET_S = 0.25  # Or this for each member, so that a node never hears over four such a second.
-_REPORT_WHILE_LOADING_S = 0.25
-_ADVISE_AFTER_S = 5.0  # Until then, a link may only be coming up.
-_UNUSED_AFTER_S = 600.0
-_BAD = ("lost", "stuck")
+_UNUSED_AFTER_S = 600.0  # A model without a request for this long no longer keeps a node up.
 
 log = logging.getLogger(__name__)
 
 
 class Node:
-    """Made on the event loop, and used only there."""
+    """Builds a node's parts, and starts and stops them in order. It lives on the event loop."""
 
     def __init__(self, settings: Settings, home: Home, secret: str | None) -> None:
         self._settings = settings
@@ -72,87 +59,72 @@ class Node:
         )
         self._mesh = Mesh(identity, mesh_settings, home.path)
         self._library = Library(home.path / "models", quantise, self._mesh, settings.disk_bytes)
-        self._serials = itertools.count()
         self._started_at = time.time()
-        self._stages: StageManager | None = None
         self._has_extra = has_extra()
-        self._journal = EventLog()
-        self._advice_since: dict[str, float] = {}  # Infinite once that line has been logged.
+        self._wired = False
 
     async def start(self) -> None:
-        mesh, library = self._mesh, self._library
-        self._hardware = await in_thread(lambda: Hardware(self._settings, library.scratch()))
-        settings = self._settings
-        recall = DeploymentStore(self._home.path, restore=not settings.no_restore)
-        self._sync = sync = StateSync(mesh.id, mesh, self._describe, recall.deployments())
-        self._coordinator = coordinator = Coordinator(mesh, sync, library, self._hardware.refresh)
-        self._shelf = shelf = Inventory(library, mesh, sync, coordinator.unload)
-        threads = self._hardware.cores.threads
-        around = StageEnvironment(
-            settings.name, mesh, library, threads, sync.tell_soon, shelf.refresh
+        mesh, library, settings = self._mesh, self._library, self._settings
+        self._hardware = hardware = await in_thread(lambda: Hardware(settings, library.scratch()))
+        name, threads, limits = settings.name, hardware.cores.threads, hardware.limits()
+        store = DeploymentStore(self._home.path, restore=not settings.no_restore)
+        # The stages call back into two parts that are built from them.
+        stage_environment = StageEnvironment(
+            name, mesh, library, threads, lambda: sync.local_change(), lambda: inventory.refresh()
         )
-        store, switchboard = JobStore(self._home.path), PacketRouter(mesh, settings.name)
-        premises = HostEnvironment(
-            settings.name, threads, mesh, sync, switchboard, JobLogs(store.folder)
+        self._stages = StageManager(stage_environment, limits, standby=not settings.no_standby)
+        self._sync = sync = StateSync(
+            mesh, library, self._stages.reconciler, store, self._describe, hardware.refresh
         )
-        workers = WorkerHost(premises, self._hardware.limits(), coordinator.unload)
-        self._jobs = JobService(premises, workers, store)
-        self._stages = StageManager(
-            around, self._hardware.limits(), standby=not settings.no_standby
-        )
-        self._loader = ModelManager(library, sync, coordinator, recall.contexts)
-        self._answers = RequestClient(mesh, sync, self._loader, settings.patience)
-        self._chats = Chats(library, sync, self._answers)
-        self._embedder = Embedder(library, self._answers)
-        sync.watchers += [
-            self._stages.follow,
-            self._answers.follow,
-            coordinator.watch,
-            self._note,
-            recall.follow,
-            shelf.follow,
-        ]
-        shelf.refresh()
+        self._inventory = inventory = Inventory(library, mesh, sync)
+        self._models = ModelManager(library, sync, store.contexts)
+        self._requests = RequestClient(mesh, sync, self._models, settings.patience)
+        self._chats = Chats(library, sync, self._requests)
+        self._embedder = Embedder(library, self._requests)
+        job_store, router = JobStore(self._home.path), PacketRouter(mesh, name)
+        host = HostEnvironment(name, threads, mesh, sync, router, JobLogs(job_store.folder))
+        self._jobs = JobService(host, WorkerHost(host, limits, sync.unload), job_store)
+        self._wired = True
+        await in_thread(inventory.refresh)
         sync.publish()
         await in_thread(mesh.start)
 
     async def keep_up(self) -> None:
         """Runs for as long as the node does."""
-        stockist = Prefetcher(self._mesh.id, self._library, self._sync, self._shelf.refresh)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._coordinator.keep())
+            tasks.create_task(self._sync.run())
             for entry in self._settings.load:
-                tasks.create_task(load_at_start(self._loader, entry))
+                tasks.create_task(self._models.load_at_start(*parse_entry(entry)))
             if not self._settings.no_standby:
-                tasks.create_task(stockist.keep())
-            await self._report()
+                refresh = self._inventory.refresh
+                prefetcher = Prefetcher(self._mesh.id, self._library, self._sync, refresh)
+                tasks.create_task(prefetcher.run())
 
     async def drain(self) -> None:
         """Beside `keep_up`: take no new request, and finish or hand over those under way."""
-        self._answers.draining = True
-        self._sync.publish()
+        sync, id = self._sync, self._mesh.id
+        sync.leave()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain):
-                if not self._answers.busy and not self._serving(await self._coordinator.survey()):
+                if not self._requests.busy and not health.is_needed(await sync.poll(), id):
                     return
                 log.info("Finishing the answers under way. Ctrl-C stops at once.")
-                while self._answers.busy or self._serving(self._sync.cluster):
-                    await self._sync.change(timeout_s=0.1)
+                while self._requests.busy or health.is_needed(sync.cluster, id):
+                    await sync.wait_for_change(timeout_s=0.1)
 
     def resume_jobs(self) -> None:
         self._jobs.resume()
 
     async def pause_jobs(self, grace_s: float) -> None:
-        """Its own jobs save and end. Other leaders see that it is leaving, and dismiss workers."""
+        """Its own jobs save and end. Other leaders see that it is leaving, and stop workers."""
         ending, workers = self._jobs.stop(grace_s), self._jobs.workers
         if ending or workers.training:
             log.info("Jobs are saving their work. Ctrl-C stops at once.")
-            self._answers.draining = True
-            self._sync.publish()
+            self._sync.leave()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 while workers.training:
-                    await self._sync.change(timeout_s=0.1)
+                    await self._sync.wait_for_change(timeout_s=0.1)
         if ending:
             await asyncio.wait(ending)
 
@@ -160,59 +132,12 @@ class Node:
     def in_use(self) -> bool:
         """By a job, or by a model that has been asked something lately."""
         cluster = self._sync.cluster
-        return self._jobs.busy or any(
-            capacity.idle_s(cluster, order) < _UNUSED_AFTER_S
-            for order in cluster.deployments.values()
-            if any(self._mesh.id in placement.nodes for placement in health.alive(cluster, order))
-        )
-
-    def _serving(self, cluster: Cluster) -> bool:
-        """A placement that takes over may need layers that only this node has."""
-        return any(
-            health.requests_of(cluster, placement)
-            if self._mesh.id in placement.nodes
-            else placement.recovered and health.state_of(cluster, placement) == "loading"
-            for order in cluster.deployments.values()
-            for placement in health.alive(cluster, order)
-        )
-
-    def _note(self, cluster: Cluster) -> None:
-        for event in self._journal.watch(cluster, time.time()):
-            if event.kind not in ("joined", "left"):  # The mesh logs those.
-                log.log(logging.WARNING if event.kind in _BAD else logging.INFO, "%s", event.text)
-
-    async def _report(self) -> None:
-        """A report takes time from the stages of every node, so one without news is put off."""
-        assert self._stages is not None
-        told, told_at = None, -math.inf
-        while True:
-            stages, now = self._stages.reports(), time.monotonic()
-            news = [replace(s, idle_s=0.0) for s in stages], self._stages.specs()
-            quiet_s = max(_REPORT_WITHOUT_NEWS_S, len(self._sync.cluster.members) * _QUIET_S)
-            if news != told or now - told_at > quiet_s or self._is_unsettled():
-                told, told_at = news, now
-                self._sync.publish()
-                self._advise(now)
-            loading = any(stage.state == "loading" for stage in stages)
-            await asyncio.sleep(_REPORT_WHILE_LOADING_S if loading else _REPORT_S)
-
-    def _is_unsettled(self) -> bool:
-        cluster = self._sync.cluster
-        stuck = (health.stuck(cluster, order) for order in cluster.deployments.values())
-        return any(stuck) or any(map(math.isfinite, self._advice_since.values()))
-
-    def _advise(self, now: float) -> None:
-        advice = self._mesh.diagnosis().advice()
-        self._advice_since = since = {line: self._advice_since.get(line, now) for line in advice}
-        for line in since:
-            if now - since[line] > _ADVISE_AFTER_S:
-                log.info("%s", line)
-                since[line] = math.inf
+        return self._jobs.busy or capacity.is_in_use(cluster, self._mesh.id, _UNUSED_AFTER_S)
 
     def close(self) -> None:
-        if self._stages:
-            self._sync.watchers.clear()
-            self._answers.close()
+        if self._wired:
+            self._sync.close()
+            self._requests.close()
             self._jobs.close()
             self._mesh.close()
             self._stages.close()
@@ -226,7 +151,7 @@ class Node:
             describe.links(cluster),
             tuple(describe.placement(cluster, *entry) for entry in cluster.placements()),
             tuple(self._mesh.diagnosis().advice()),
-            tuple(self._journal.events),
+            self._sync.events,
             describe.stuck(cluster),
             tuple(map(with_thinned_curves, self.jobs())),
         )
@@ -235,9 +160,7 @@ class Node:
         return sorted(describe.models(self._sync.cluster).values(), key=lambda view: view.name)
 
     async def manifest(self, model: str) -> Manifest:
-        if order := self._loader.running(model):
-            return await in_thread(lambda: self._library.manifest(order.model.key))
-        return await in_thread(lambda: self._library.resolve(model, download=False))
+        return await self._models.manifest(model)
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
         return self._chats.chat(request)
@@ -253,21 +176,21 @@ class Node:
         return f"potluck up --join {Invitation(secret, tuple(self._mesh.addresses())).code()}"
 
     def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
-        return self._loader.load(model, options, download=True)
+        return self._models.load(model, options, download=True)
 
     def pull(self, model: str) -> AsyncGenerator[ProgressEvent]:
-        return self._shelf.pull(model)
+        return self._inventory.pull(model)
 
     async def unload(self, model: str) -> str:
-        return await self._loader.unload(model)
+        return await self._models.unload(model)
 
     async def remove(self, model: str) -> int:
-        return await self._shelf.remove(model)
+        return await self._inventory.remove(model)
 
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
     ) -> ProposalView:
-        return await self._loader.plan(model, options, cluster_file)
+        return await self._models.plan(model, options, cluster_file)
 
     async def doctor(self) -> list[Check]:
         return await in_thread(lambda: hardware.examine(self._hardware.devices, self._mesh))
@@ -285,29 +208,16 @@ class Node:
         return await self._jobs.cancel(id)
 
     def _describe(self) -> Member:
-        assert self._stages is not None
         return Member(
             id=self._mesh.id,
             name=self._settings.name,
             incarnation=self._mesh.incarnation,
             started_at=self._started_at,
-            serial=next(self._serials),
             devices=self._hardware.devices,
             memory=self._hardware.memory(self._stages.held() + self._jobs.workers.held()),
             cores=self._hardware.cores,
-            links={
-                id: peer.link
-                for id, peer in self._mesh.peers().items()
-                if id in self._sync.cluster.members
-            },
-            stages=self._stages.reports(),
-            holdings=self._shelf.holdings,
-            deployments=tuple(self._sync.cluster.deployments.values()),
-            hot=self._stages.specs(),
-            leaving=self._answers.draining,
+            holdings=self._inventory.holdings,
             portable=self._hardware.portable,
-            stuck=dict(self._coordinator.keeper.stuck),
-            departures=dict(self._coordinator.keeper.departures),
             has_extra=self._has_extra,
             allows_code=self._settings.allow_code,
             reserved=self._jobs.workers.reserved(),

@@ -1,7 +1,7 @@
 """Embedding texts with a model that is loaded like any other.
 
-Each input is a question of its own, so replicas share a request and a lost node costs only the
-inputs that it held. The stage batches them again.
+Each input goes to a head as a request of its own, so replicas share the work and a lost node costs
+only the inputs that it held. The stage batches them again.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ from potluck.stage import protocol
 from potluck.threads import in_thread
 
 _INPUTS_PER_REQUEST = 64  # In flight: one batch at work, and the next one ready.
-_INPUTS_PER_NODE = 128
+_INPUTS_PER_NODE = 128  # Half of the request table's limit on waiting, so chats keep the rest.
 _USE_ANOTHER = (
     "Use an embedding model, such as the one that "
     "`potluck pull sentence-transformers/all-MiniLM-L6-v2` gets."
@@ -35,9 +35,11 @@ _USE_ANOTHER = (
 
 
 class Embedder:
-    def __init__(self, library: Library, answers: RequestClient) -> None:
+    """Checks that a model embeds, and spreads the inputs of a request over its replicas."""
+
+    def __init__(self, library: Library, client: RequestClient) -> None:
         self._library = library
-        self._answers = answers
+        self._client = client
         self._room = asyncio.Semaphore(_INPUTS_PER_NODE)
         self._checked: set[str] = set()  # Names that were found to be embedding models.
 
@@ -45,7 +47,7 @@ class Embedder:
         if not request.inputs:
             raise InvalidRequestError("There is nothing to embed. Give at least one input.")
         await self._check_model(request.model)
-        model = await self._answers.model(request.model)
+        model = await self._client.model(request.model)
         vectors, counts = [b""] * len(request.inputs), [0] * len(request.inputs)
         indices = iter(range(len(request.inputs)))
 
@@ -66,7 +68,7 @@ class Embedder:
         """Before it is loaded, which could take minutes and evict another."""
         try:
             name = canonical_name(model)
-        except InvalidRequestError:  # Clients come set to another service's model.
+        except InvalidRequestError:  # A client often names another service's model by default.
             raise ModelNotFoundError(
                 f"This cluster has no model {model[:200]!r}. {_USE_ANOTHER}"
             ) from None
@@ -82,8 +84,8 @@ class Embedder:
         task: protocol.RequestKind = "embed truncated" if request.truncate else "embed"
         tokens, vector = 0, b""
         try:
-            question = InferenceRequest(request.inputs[index], task=task)
-            async with contextlib.aclosing(self._answers.ask(model, question)) as replies:
+            inference = InferenceRequest(request.inputs[index], task=task)
+            async with contextlib.aclosing(self._client.stream(model, inference)) as replies:
                 async for reply in replies:
                     if isinstance(reply, protocol.Accepted):
                         tokens = reply.prompt_tokens

@@ -1,8 +1,4 @@
-"""Making prompts in child processes, so that no template or schema can stall or exhaust a node.
-
-One process serves every model, one job at a time. Another is started only when a job has
-had to wait, and no model can hold them all.
-"""
+"""Rendering prompts in child processes, so that no template or schema can stall a node."""
 
 import asyncio
 import contextlib
@@ -13,6 +9,7 @@ import msgspec
 
 from potluck.chat.protocol import MAX_CPU_S, MAX_MEMORY_BYTES, Prompt, RenderRequest
 from potluck.core.errors import BadModelError, Failure, InvalidRequestError, UnavailableError
+from potluck.core.requests import ChatRequest
 from potluck.core.units import MIB
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
 from potluck.serving import renderer_process
@@ -20,38 +17,44 @@ from potluck.threads import on_loop
 
 _MAX_PROCESSES = 4
 _MAX_FOR_A_MODEL = 2
-_WAIT_S = 0.25
+_WAIT_S = 0.25  # A prompt waits this long for a free process before another is started.
 _LIVENESS = Liveness(60, heartbeats=False, memory_bytes=MAX_MEMORY_BYTES, check_s=0.05)
 
 
 class Renderer:
+    """A small pool of renderer processes, each with limits of time and memory.
+
+    One process serves every model, one prompt at a time. Another is started only when a prompt has
+    had to wait, and no model can hold them all.
+    """
+
     def __init__(self, cpu_s: float = MAX_CPU_S) -> None:
         self._cpu_s = cpu_s
         self._all = [_Process()]
         self._free: asyncio.Queue[_Process] = asyncio.Queue()
         self._free.put_nowait(self._all[0])
-        self._turns = defaultdict[str, asyncio.Semaphore](
+        self._model_limits = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(_MAX_FOR_A_MODEL)
         )
 
-    async def compose(self, model: str, job: RenderRequest) -> Prompt:
+    async def render(self, model: str, request: RenderRequest) -> Prompt:
         # Python's own JSON carries integers of any size, and half of a surrogate pair.
-        body = json.dumps([self._cpu_s, msgspec.to_builtins(job)]).encode()
-        async with self._turns[model]:
+        body = json.dumps([self._cpu_s, msgspec.to_builtins(request)]).encode()
+        async with self._model_limits[model]:
             process = await self._take()
             try:
-                reply = await process.ask(body)
+                reply = await process.call(body)
             finally:
                 self._give_back(process)
         if isinstance(reply, Exit):
-            raise self._blame(job, reply)
+            raise self._error_for(request.request, reply)
         prompt, failure = json.loads(reply)
         if failure:
             raise msgspec.convert(failure, Failure).error()
         return msgspec.convert(prompt, Prompt)
 
-    def rest(self) -> None:
-        """End the idle process. The next job starts another."""
+    def stop_idle(self) -> None:
+        """Frees the memory of idle processes. The next prompt starts another."""
         for process in self._all:
             if not process.busy:
                 process.end()
@@ -72,7 +75,7 @@ class Renderer:
             process.end()
             self._all.remove(process)
 
-    def _blame(self, job: RenderRequest, how: Exit) -> Exception:
+    def _error_for(self, request: ChatRequest, how: Exit) -> Exception:
         too_large = f"took over {MAX_MEMORY_BYTES // MIB} MiB of memory"
         if how.status == renderer_process.OUT_OF_TIME:
             problem = f"took over {self._cpu_s:g} s"
@@ -84,7 +87,7 @@ class Renderer:
             problem = f"is nested too deeply, or {too_large}"
         else:
             return UnavailableError(f"The process that makes prompts ended ({how}). Ask again.")
-        if job.request.schema is not None or job.request.tools.choice == "required":
+        if request.schema is not None or request.tools.choice == "required":
             return InvalidRequestError(
                 f"The request's schema, or the model's chat template, {problem}. "
                 "Simplify the schema, or use another copy of the model."
@@ -96,14 +99,14 @@ class Renderer:
 
 
 class _Process:
-    """Started when it is first needed, and again after it ends."""
+    """One renderer process. It is started when it is first needed, and again after it ends."""
 
     def __init__(self) -> None:
         self._child: ChildProcess | None = None
-        self._heard: asyncio.Queue[bytes | Exit] = asyncio.Queue()
+        self._replies: asyncio.Queue[bytes | Exit] = asyncio.Queue()
         self.busy = False
 
-    async def ask(self, body: bytes) -> bytes | Exit:
+    async def call(self, body: bytes) -> bytes | Exit:
         """The reply, or how the process ended."""
         self.busy, reply = True, None
         try:
@@ -121,12 +124,12 @@ class _Process:
 
     async def _exchange(self, body: bytes) -> bytes | Exit:
         if not self._child or not self._child.running:
-            loop, heard = asyncio.get_running_loop(), asyncio.Queue[bytes | Exit]()
+            loop, replies = asyncio.get_running_loop(), asyncio.Queue[bytes | Exit]()
 
-            def hear(message: bytes | Exit) -> None:
-                on_loop(loop, lambda: heard.put_nowait(message))
+            def receive(message: bytes | Exit) -> None:
+                on_loop(loop, lambda: replies.put_nowait(message))
 
-            self._heard = heard
-            self._child = ChildProcess(renderer_process.__name__, _LIVENESS, hear, hear)
+            self._replies = replies
+            self._child = ChildProcess(renderer_process.__name__, _LIVENESS, receive, receive)
         self._child.send(body)
-        return await self._heard.get()
+        return await self._replies.get()

@@ -2,7 +2,7 @@
 
 It doesn't use `Parent`, which would bring in the engine, and whose thread couldn't end a
 computation that never lets go of the interpreter. It leaves when its input closes, and the system
-ends it if a job takes too long, so it never outlives its node by more than that.
+ends it if a prompt takes too long, so it never outlives its node by more than that.
 """
 
 import contextlib
@@ -39,19 +39,20 @@ def main() -> None:
     from potluck.chat.prompt import build_prompt
 
     while (body := read_message(sys.stdin.buffer)) is not None:
-        seconds, job = msgspec.convert(json.loads(body), tuple[float, RenderRequest])
+        seconds, request = msgspec.convert(json.loads(body), tuple[float, RenderRequest])
         _end_after(seconds)
         write_message(
-            sys.stdout.buffer, json.dumps(msgspec.to_builtins(_reply(build_prompt, job))).encode()
+            sys.stdout.buffer,
+            json.dumps(msgspec.to_builtins(_reply(build_prompt, request))).encode(),
         )
         _end_after(0)
 
 
 def _reply(
-    build_prompt: Callable[[RenderRequest], Prompt], job: RenderRequest
+    build_prompt: Callable[[RenderRequest], Prompt], request: RenderRequest
 ) -> tuple[Prompt | None, Failure | None]:
     try:
-        return build_prompt(job), None
+        return build_prompt(request), None
     except PotluckError as error:
         return None, error.failure()
     except RecursionError:
@@ -59,7 +60,7 @@ def _reply(
 
 
 def _end_after(seconds: float) -> None:
-    """0 cancels. Processor time, where it can be counted: the machine may be busy."""
+    """0 cancels. It counts processor time where it can, since the machine may be busy."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
     elif seconds:

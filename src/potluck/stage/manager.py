@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 
 from potluck.cluster.reconcile import Assignment, Reconciler, memory_of
-from potluck.cluster.state import Cluster, StageReport, StageSpec
+from potluck.cluster.state import StageReport
 from potluck.core.errors import CancelledError, DiskError, Failure, PotluckError, UnavailableError
 from potluck.core.hardware import CPU
 from potluck.core.views import Progress
@@ -242,25 +242,14 @@ class StageManager:
         self, around: StageEnvironment, limits: Mapping[str, int], *, standby: bool
     ) -> None:
         self._around = around
-        self._crew = Reconciler(around.mesh.id, limits, self._start, standby=standby)
+        self.reconciler = Reconciler(around.mesh.id, limits, self._start, standby=standby)
         self._runners: list[StageProcess] = []  # Ended ones too, until their processes have gone.
         self._decode = msgspec.msgpack.Decoder(protocol.Addressed).decode
         around.mesh.on("stage", self._receive)
 
-    def follow(self, cluster: Cluster) -> None:
-        if self._crew.follow(cluster):
-            self._around.changed()
-        self._runners = [r for r in self._runners if not r.failure or r.has_process]
-
-    def reports(self) -> tuple[StageReport, ...]:
-        return self._crew.reports()
-
-    def specs(self) -> tuple[StageSpec, ...]:
-        return tuple(runner.spec for runner in self._crew.processes)
-
     def held(self) -> Counter[str]:
         """Memory that loaded stages hold, by pool."""
-        return memory_of(runner for runner in self._crew.processes if runner.loaded)
+        return memory_of(runner for runner in self.reconciler.processes if runner.loaded)
 
     def close(self) -> None:
         for runner in self._runners:
@@ -269,11 +258,12 @@ class StageManager:
             runner.wait()
 
     def _start(self, assignment: Assignment) -> StageProcess:
+        self._runners = [r for r in self._runners if not r.failure or r.has_process]
         runner = StageProcess(assignment, self._around, [r for r in self._runners if r.failure])
         self._runners.append(runner)
         return runner
 
     def _receive(self, _sender: str, payload: bytes) -> None:
         message = self._decode(payload)
-        if runner := self._crew.bound.get((message.placement, message.position)):
+        if runner := self.reconciler.bound.get((message.placement, message.position)):
             runner.deliver(message.placement, message.body)
