@@ -21,7 +21,7 @@ _HEADER = struct.Struct("<BQQQQ")
 class FrameKind(IntEnum):
     CHALLENGE = 0  # A nonce from the dialler.
     PROOF = 1  # The listener's MAC of it.
-    CARD = 2
+    GREETING = 2  # The payload is a `Greeting`.
     BYE = 3
     PING = 4  # number: the sender's clock; token: its bond.
     PONG = 5  # number: the ping's; token: the sender's bond; ack: as in ACK.
