@@ -86,6 +86,19 @@ def test_requests_wait_a_bounded_time_for_a_missing_node_and_service_returns_wit
     world.audit()
 
 
+def test_a_node_that_returns_while_a_plan_is_failing_is_used_without_a_backoff():
+    for seed in range(10):  # In some, its links are reported during the first attempt.
+        world = World(seed, {"a": 400, "b": 400}, load_request("m", 600, pinned=True))
+        for _ in range(3):
+            world.nodes["a"].started_at = -1e6  # It stays the coordinator.
+            world.run(5)
+            world.kill("b")
+            world.run(2)
+            world.start("b")
+            world.run(2)
+            assert health.alive(world.nodes["a"].cluster, world.deployment())
+
+
 def test_a_file_that_crashes_the_engine_is_retried_with_back_off_and_then_reported():
     world = world_of({"a": 1000}, 600)
     world.poisoned["a"] = CRASH

@@ -68,6 +68,7 @@ class RecoveryPolicy:
         self._states: dict[str, tuple[str, float]] = {}  # Each placement's, and since when.
         self._backoffs: dict[_ActionKey, float] = {}  # Until when each action isn't repeated.
         self._topology: object = None  # The members and links. A change ends every backoff.
+        self._planned_on: object = None  # The topology when the last action was given out.
 
     def watch(self, cluster: Cluster, now: float) -> None:
         """Call on every change, and at least once a second."""
@@ -136,13 +137,15 @@ class RecoveryPolicy:
             for a in self._actions(cluster, deployment, now)
         )
         due = [action for action in actions if _key(action) not in self._backoffs]
+        self._planned_on = self._topology
         return min(due, key=lambda action: isinstance(action, Review), default=None)
 
     def finish(self, action: RecoveryAction, failure: Failure | None, now: float) -> None:
         if isinstance(action, Review):
             self._backoffs[_key(action)] = now + _REVIEW_AGAIN_S
         elif failure:
-            self._backoffs[_key(action)] = now + _RETRY_S
+            if self._planned_on == self._topology:  # Or what it lacked may have come meanwhile.
+                self._backoffs[_key(action)] = now + _RETRY_S
             self.stuck[action.deployment.model.key] = failure
 
     def _actions(
