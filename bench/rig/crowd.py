@@ -38,7 +38,7 @@ def simulate(count, replicas):
     world.kill(victim)
     killed_at = world.now
     until(lambda: serving() and all(victim not in p.names for p in world.deployment().placements))
-    figures["mended_after_s"] = world.now - killed_at
+    figures["recovered_after_s"] = world.now - killed_at
     until(lambda: all(each.state.done or each.error for each in clients))
     figures["answered"] = sum(each.error is None for each in clients) / REQUESTS
     world.run(2)

@@ -1,4 +1,4 @@
-"""The limits on waiting for a model, with the cluster's verdict under the test's control."""
+"""The limits on waiting for a model, with the deployment's health under the test's control."""
 
 from types import SimpleNamespace
 
@@ -24,7 +24,7 @@ def check(monkeypatch):
     return check
 
 
-def test_a_verdict_must_stand_for_a_while_however_long_the_plan_took(check):
+def test_a_failure_must_last_for_a_while_however_long_the_plan_took(check):
     check(0)
     check(10, TOO_BIG)
     check(11.9, TOO_BIG)

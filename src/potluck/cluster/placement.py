@@ -127,11 +127,7 @@ def declaring(cluster: Cluster, request: LoadRequest) -> list[Deployment]:
     ]
     return [
         Deployment(model, version, request.options, pinned=True, draft=draft),
-        *(
-            unloading(deployment, (deployment.version[0] + 1, digest))
-            for deployment in revisions
-            if deployment.wanted
-        ),
+        *(unloading(d, (d.version[0] + 1, digest)) for d in revisions if d.wanted),
     ]
 
 

@@ -49,24 +49,18 @@ def _recover(
     cluster: Cluster, freed: Cluster, action: Recover, request: LoadRequest
 ) -> list[Placement]:
     """Placements to take the place of a lost one, or to make up a missing one."""
-    old, refusal = action.old, None
+    deployment, old, refusal = action.deployment, action.old, None
     if old is None:
+        available = freed.planning_on(_available_nodes(cluster, deployment, None))
         try:
-            return _plan_afresh(
-                freed.planning_on(_available_nodes(cluster, action.deployment, None)),
-                action.deployment,
-                request,
-            )
+            return _plan_afresh(available, deployment, request)
         except _REFUSALS as error:
-            raise UnavailableError(
-                f"{request.target.model.name} can't be loaded. {error}"
-            ) from None
+            raise UnavailableError(f"{deployment.model.name} can't be loaded. {error}") from None
     crash_count = health.crash_count_of(cluster, old)
-    for nodes in _node_choices(cluster, action.deployment, old, crash_count):
+    for nodes in _node_choices(cluster, deployment, old, crash_count):
+        available = freed.planning_on(nodes)
         try:
-            found = _replan(freed.planning_on(nodes), request, old) or _plan_afresh(
-                freed.planning_on(nodes), action.deployment, request
-            )
+            found = _replan(available, request, old) or _plan_afresh(available, deployment, request)
         except _REFUSALS as error:
             refusal = error
         else:
@@ -103,15 +97,12 @@ def _available_nodes(cluster: Cluster, deployment: Deployment, old: Placement | 
 
 def _replan(cluster: Cluster, request: LoadRequest, old: Placement) -> list[Placement]:
     """What is quickest to get going at the old context, if anything fits."""
-    shape, machines, links = (
-        request.target.shape,
-        capacity.machines(cluster),
-        capacity.links(cluster),
-    )
+    shape, machines = request.target.shape, capacity.machines(cluster)
+    if not machines:
+        return []
+    links = capacity.links(cluster)
     presence = capacity.presence(cluster, request.target.model.key, old.plan)
-    for drafts in (
-        dict.fromkeys([old.drafts and request.draft is not None, False]) if machines else ()
-    ):
+    for drafts in (True, False) if old.drafts and request.draft else (False,):
         extra, drafting = placing.drafting(request, with_model=drafts)
         with contextlib.suppress(DoesNotFitError):
             plan = planner.replan(

@@ -63,7 +63,7 @@ class RecoveryPolicy:
         self._cluster: Cluster | None = None  # The last one that was watched.
         self._watched_at = self._awake_at = self._changed_at = float("-inf")
         self._arrived_at: dict[str, float] = {}
-        self._blamed_at: dict[str, float] = {}  # By incarnation: a stage of its never got going.
+        self._blamed_at: dict[str, float] = {}  # When a stage crashed unproven, by incarnation.
         self._seen_alive: set[str] = set()
         self._states: dict[str, tuple[str, float]] = {}  # Each placement's, and since when.
         self._backoffs: dict[_ActionKey, float] = {}  # Until when each action isn't repeated.
@@ -124,18 +124,12 @@ class RecoveryPolicy:
         self._awake_at = now
 
     def next_action(self, cluster: Cluster, now: float) -> RecoveryAction | None:
-        """Call `watch` first."""
+        """The most urgent action that is due, as of the last `watch`."""
         if cluster.coordinator != self._node:
             return None
-        deployments = sorted(
-            cluster.deployments.values(), key=lambda deployment: not deployment.pinned
-        )
-        actions = (
-            a
-            for deployment in deployments
-            if deployment.wanted
-            for a in self._actions(cluster, deployment, now)
-        )
+        wanted = [deployment for deployment in cluster.deployments.values() if deployment.wanted]
+        wanted.sort(key=lambda deployment: not deployment.pinned)
+        actions = (action for each in wanted for action in self._actions(cluster, each, now))
         due = [action for action in actions if _key(action) not in self._backoffs]
         self._planned_on = self._topology
         return min(due, key=lambda action: isinstance(action, Review), default=None)
@@ -144,7 +138,7 @@ class RecoveryPolicy:
         if isinstance(action, Review):
             self._backoffs[_key(action)] = now + _REVIEW_AGAIN_S
         elif failure:
-            if self._planned_on == self._topology:  # Or what it lacked may have come meanwhile.
+            if self._planned_on == self._topology:  # Otherwise the failure may be out of date.
                 self._backoffs[_key(action)] = now + _RETRY_S
             self.stuck[action.deployment.model.key] = failure
 
@@ -227,8 +221,5 @@ class RecoveryPolicy:
 def _key(action: RecoveryAction) -> _ActionKey:
     # A review that found the model busy is due again as soon as it is idle.
     kind = f"{type(action).__name__} {isinstance(action, Review) and action.idle}"
-    return (
-        kind,
-        action.deployment.version,
-        action.old.id if action.old else action.deployment.model.key,
-    )
+    subject = action.old.id if action.old else action.deployment.model.key
+    return kind, action.deployment.version, subject

@@ -77,10 +77,11 @@ class ModelManager:
     async def deploy(self, model: str, options: LoadOptions | None, *, download: bool) -> ModelRef:
         """Returns once the model has a deployment, without waiting for its stages."""
         deployment, cluster = self.running(model), self._sync.cluster
-        served = deployment and (
-            health.alive(cluster, deployment) or not health.stuck(cluster, deployment)
-        )
-        if deployment and served and options is None:
+        if (
+            deployment
+            and options is None
+            and (health.alive(cluster, deployment) or not health.stuck(cluster, deployment))
+        ):
             return await self._renewed(model, deployment, asked=download)
         manifest = await in_thread(lambda: self._library.resolve(model, download=download))
         self._keys[canonical_name(model)] = manifest.key
@@ -126,10 +127,9 @@ class ModelManager:
         """Asks for the model to be kept, now or when there is room. What runs so is left alone."""
         manifest = await in_thread(lambda: self._library.resolve(model))
         self._keys[canonical_name(model)] = manifest.key
-        request = replace(
-            await self._load_request(manifest, options, download=True), options=options
-        )
-        self._sync.apply(placement.declaring(self._sync.cluster, request))
+        request = await self._load_request(manifest, options, download=True)
+        # A remembered context is left out, so that every member declares the same version.
+        self._sync.apply(placement.declaring(self._sync.cluster, replace(request, options=options)))
 
     async def manifest(self, model: str) -> Manifest:
         if deployment := self.running(model):
