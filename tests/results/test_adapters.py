@@ -227,9 +227,8 @@ def test_an_adapter_opens_no_folder_that_its_caller_could_not(adapter, base, mem
     with pytest.raises(BadModelError, match="doesn't name a base"):
         members.start("a").resolve("org/tuned")
     manifest = members.start("a").resolve(str(adapter))
-    assert not members.start("b").held(members.libraries["b"].manifest(manifest.key)) - {
-        "rope_freqs.weight"
-    }
+    b = members.start("b")
+    assert not b.held(b.manifest(manifest.key)) - {"rope_freqs.weight"}
 
 
 def test_a_members_factors_must_lie_in_the_adapter(adapter, members):
