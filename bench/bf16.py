@@ -13,7 +13,7 @@ from bench.rig import machine, models
 from bench.rig.libllama import Model
 from bench.rig.models import Size
 from potluck.core.memory import OUTPUT_ROWS
-from potluck.stage.runner import narrow, widen
+from potluck.stage.protocol import narrow, widen
 from tests.engine.chain import Chain
 
 
@@ -39,7 +39,7 @@ def _log_probabilities(chain, tokens, precision, rows):
         values = chain.table.rows(tokens[start : start + rows])
         count = len(values)
         for stage in chain.stages:
-            values = widen(narrow(values, precision), precision).reshape(values.shape)
+            values = widen(narrow(values, precision))
             values = stage.forward([0] * count, range(start, start + count), values, range(count))
         logits.append(values.astype(np.float64))
     every = np.concatenate(logits)

@@ -1,8 +1,6 @@
 import os
 
-import numpy as np
 import pytest
-import torch
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.plan import Constraints, LoadOptions
@@ -10,7 +8,6 @@ from potluck.disk import Record
 from potluck.mesh.identity import Invitation
 from potluck.node.home import Home
 from potluck.node.settings import load_settings, parse_entry, with_secret
-from potluck.stage.runner import narrow, widen
 
 CONFIG = 'name = "attic"\nmesh-port = 9000\npeer = "10.0.0.2:8374"\nmemory = "1.5G"\n'
 
@@ -134,13 +131,6 @@ def test_the_owners_proof_goes_to_its_own_node_alone(tmp_path):
 def test_one_node_at_a_time_uses_a_home(tmp_path):
     with Home.at(tmp_path).claim(), pytest.raises(InvalidRequestError, match="Another node"):
         Home.at(tmp_path).claim().__enter__()
-
-
-def test_bf16_activations_round_as_torch_does():
-    rows = (np.random.default_rng(0).normal(size=4096) * 1e5).astype(np.float32)
-    expected = torch.from_numpy(rows).bfloat16().float().numpy()
-    assert np.array_equal(widen(narrow(rows, "bf16"), "bf16"), expected)
-    assert np.array_equal(widen(narrow(rows, "f32"), "f32"), rows)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

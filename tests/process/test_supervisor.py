@@ -16,15 +16,15 @@ def start(monkeypatch):
     children = []
 
     def start(liveness, **options):
-        heard = queue.SimpleQueue()
-        child = ChildProcess("puppet", liveness, heard.put, heard.put, **options)
+        received = queue.SimpleQueue()
+        child = ChildProcess("puppet", liveness, received.put, received.put, **options)
         children.append(child)
 
         def ask(command):
             child.send(command.encode())
-            return heard.get(timeout=60)
+            return received.get(timeout=60)
 
-        return child, ask, heard
+        return child, ask, received
 
     yield start
     for child in children:
@@ -39,16 +39,16 @@ def test_a_crash_has_its_status_and_the_end_of_standard_error(start):
 
 
 def test_heartbeats_keep_a_child_alive_until_it_is_frozen(start):
-    child, ask, heard = start(Liveness(2, check_s=0.1))
+    child, ask, received = start(Liveness(2, check_s=0.1))
     assert ask("beat") == b"beat"
     child.send(b"hang")
     with pytest.raises(queue.Empty):
-        heard.get(timeout=3)
+        received.get(timeout=3)
     psutil.Process(child.pid).suspend()
-    assert heard.get(timeout=60) == Exit("frozen")
+    assert received.get(timeout=60) == Exit("frozen")
     child.wait()
     with pytest.raises(queue.Empty):  # Its death isn't reported a second time.
-        heard.get(timeout=0.5)
+        received.get(timeout=0.5)
 
 
 def test_without_heartbeats_only_an_awaited_reply_counts(start):

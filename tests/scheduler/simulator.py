@@ -126,7 +126,7 @@ class Ring:
         while batch := self.scheduler.next_batch():
             self.batches.append(batch)
             self.stages[0].queue.append((batch, False))
-        while self.random.random() < 0.3 and self.scheduler.use_pause():
+        while self.random.random() < 0.3 and self.scheduler.draft_ahead():
             pass
         self.most_in_flight = max(self.most_in_flight, sum(len(s.queue) for s in self.stages))
         self.cache.audit()

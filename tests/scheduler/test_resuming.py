@@ -37,11 +37,11 @@ class PretendVocabulary:
         return [NAMES.index(name) for name in re.findall(longest_first, text.encode())]
 
 
-ALPHABET = GrammarCompiler(PretendVocabulary())
+COMPILER = GrammarCompiler(PretendVocabulary())
 
 
-def matcher(generation, said=()):
-    return generation.grammar and ALPHABET.matcher(generation.grammar, said)
+def grammar_of(generation, said=()):
+    return generation.grammar and COMPILER.compile(generation.grammar, said)
 
 
 def text(rng, length):
@@ -84,11 +84,11 @@ def any_ring(rng):
 def test_an_answer_resumed_at_any_point_is_the_uninterrupted_one(seed, grammar):
     rng = random.Random(f"{seed} {grammar}")
     prompt, generation = text(rng, 20), any_generation(rng, [grammar])
-    expected = plain_answer(prompt, generation, 96, matcher(generation))
+    expected = plain_answer(prompt, generation, 96, grammar_of(generation))
     endings = set()
     for cut in range(len(expected) + 1):
         ring, said = any_ring(rng), expected[:cut]
-        ring.resume("it", prompt, generation, said, matcher(generation, said))
+        ring.resume("it", prompt, generation, said, grammar_of(generation, said))
         ring.drain()
         assert ring.answers["it"] == expected
         endings.add(ring.finished["it"].finish)
@@ -108,13 +108,13 @@ def test_a_crowd_with_grammars_that_loses_its_head_gets_the_plain_answers(seed):
         ring = any_ring(rng)
         for request in sorted(asked.keys() - finished.keys()):
             (prompt, generation), said = asked[request], answers[request]
-            ring.resume(request, prompt, generation, said, matcher(generation, said))
+            ring.resume(request, prompt, generation, said, grammar_of(generation, said))
         for _ in range(rng.choice([5, 40, 200])):
             ring.step()
         answers |= ring.answers
         finished |= ring.finished
     for request, (prompt, generation) in asked.items():
-        assert answers[request] == plain_answer(prompt, generation, 96, matcher(generation))
+        assert answers[request] == plain_answer(prompt, generation, 96, grammar_of(generation))
         if generation.grammar and finished[request].finish == "stop":
             spelt = b"".join(NAMES[token] for token in answers[request]).decode()
             assert re.fullmatch(PATTERNS[generation.grammar], spelt)
@@ -122,7 +122,7 @@ def test_a_crowd_with_grammars_that_loses_its_head_gets_the_plain_answers(seed):
 
 def test_forced_tokens_are_guessed_and_always_right():
     ring, forced = Ring(speculate=True), "abc(0:1)<call>x[2,3]dcba"
-    grammar = ALPHABET.matcher(f'start: "{forced}"')
+    grammar = COMPILER.compile(f'start: "{forced}"')
     ring.resume("it", [3], Generation(), [], grammar)
     ring.drain()
     assert ring.answers["it"] == PretendVocabulary().tokenize(forced, False)
@@ -132,7 +132,7 @@ def test_forced_tokens_are_guessed_and_always_right():
 def test_no_guess_breaks_the_grammar():
     ring = Ring(speculate=True, draft=FakeDrafter())
     prompt = text(random.Random(1), 50)
-    ring.resume("it", prompt, exactly(80), [], ALPHABET.matcher("start: /[0-3]{200}/"))
+    ring.resume("it", prompt, exactly(80), [], COMPILER.compile("start: /[0-3]{200}/"))
     ring.drain()
     rows = [row for b in ring.batches for row in zip(b.positions, b.tokens, strict=True)]
     assert all(NAMES[token].isdigit() for position, token in rows if position >= len(prompt))
@@ -141,7 +141,7 @@ def test_no_guess_breaks_the_grammar():
 
 def test_a_grammar_that_fails_ends_its_own_request_alone():
     ring = Ring(speculate=True, draft=FakeDrafter())
-    ring.resume("stuck", [3], exactly(50), [], ALPHABET.matcher("start: /[a-d]{6}[yz]/"))
+    ring.resume("stuck", [3], exactly(50), [], COMPILER.compile("start: /[a-d]{6}[yz]/"))
     ring.ask("free", [4], exactly(50))
     assert isinstance(ring.finished["stuck"].failure.error(), InvalidRequestError)
     assert ring.answers["stuck"] and ring.answers["free"] == plain_answer([4], exactly(50), 512)

@@ -181,7 +181,7 @@ class TimedRing:
     def _send(self):
         while True:
             batch = self._scheduler.next_batch()
-            paused = not (batch or self._queues[-1]) and self._scheduler.use_pause()
+            paused = not (batch or self._queues[-1]) and self._scheduler.draft_ahead()
             if self._draft.owed_s:
                 owed_s, self._draft.owed_s = self._draft.owed_s, 0.0
                 yield owed_s

@@ -30,19 +30,19 @@ def vocabulary(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alphabet(vocabulary):
+def compiler(vocabulary):
     return GrammarCompiler(vocabulary)
 
 
-def worst_answer(matcher, vocabulary):
+def worst_answer(grammar, vocabulary):
     """What a model would say that never wants to stop."""
     names = []
-    while not matcher.complete:
-        allowed = np.flatnonzero(matcher.allowed())
+    while not grammar.complete:
+        allowed = np.flatnonzero(grammar.allowed())
         token = next((int(t) for t in allowed if not vocabulary.is_end(t)), None)
         if token is None:
             break
-        matcher.advance(token)
+        grammar.advance(token)
         names.append(vocabulary.name(token))
     return names
 
@@ -51,38 +51,38 @@ PARTS = ["<|im_start|>", "<|im_end|>", "<|im", " ", "\n", "pass", '{"', "Ã©", "ð
 
 
 @given(st.lists(st.sampled_from(PARTS), min_size=1, max_size=5))
-def test_forced_text_comes_out_exactly(vocabulary, alphabet, parts):
+def test_forced_text_comes_out_exactly(vocabulary, compiler, parts):
     text = "".join(parts)
-    matcher = alphabet.matcher(f"start: {json.dumps(text, ensure_ascii=False)}")
-    assert b"".join(worst_answer(matcher, vocabulary)).decode() == text
+    grammar = compiler.compile(f"start: {json.dumps(text, ensure_ascii=False)}")
+    assert b"".join(worst_answer(grammar, vocabulary)).decode() == text
 
 
-def test_a_named_control_token_is_forced_whole_and_others_are_masked(vocabulary, alphabet):
-    names = worst_answer(alphabet.matcher('start: "<|im_start|>" "a"'), vocabulary)
+def test_a_named_control_token_is_forced_whole_and_others_are_masked(vocabulary, compiler):
+    names = worst_answer(compiler.compile('start: "<|im_start|>" "a"'), vocabulary)
     assert names == [b"<|im_start|>", b"a"]
-    allowed = np.flatnonzero(alphabet.matcher("start: /(?s:.*)/").allowed())
+    allowed = np.flatnonzero(compiler.compile("start: /(?s:.*)/").allowed())
     silent = {token for token in allowed if not vocabulary.piece(token)}
     assert silent == {token for token in range(vocabulary.size) if vocabulary.is_end(token)}
 
 
-def test_no_end_token_is_allowed_before_the_text_may_end(vocabulary, alphabet):
-    allowed = np.flatnonzero(alphabet.matcher("start: /.{30}/").allowed())
+def test_no_end_token_is_allowed_before_the_text_may_end(vocabulary, compiler):
+    allowed = np.flatnonzero(compiler.compile("start: /.{30}/").allowed())
     assert all(vocabulary.piece(token) for token in allowed)
 
 
 @pytest.mark.parametrize(
     "source", ["", "start: missing", "start: /(/", 'start: %json {"type": "strung"}', "{"]
 )
-def test_a_bad_grammar_is_refused(alphabet, source):
+def test_a_bad_grammar_is_refused(compiler, source):
     with pytest.raises(InvalidRequestError, match=r"schema can't be used: ."):
-        alphabet.matcher(source)
+        compiler.compile(source)
 
 
-def test_a_guess_that_exhausts_the_lexer_leaves_the_answer_alone(vocabulary, alphabet):
-    matcher = alphabet.matcher('start: "b" /[0-9]{3}/ | "c" /a{100000000}/')
-    fork = matcher.fork()
+def test_a_draft_token_that_exhausts_the_lexer_leaves_the_answer_alone(vocabulary, compiler):
+    grammar = compiler.compile('start: "b" /[0-9]{3}/ | "c" /a{100000000}/')
+    fork = grammar.fork()
     with pytest.raises(InvalidRequestError, match="lexer error"):
-        fork.advance(*alphabet(b"c"))
+        fork.advance(*compiler(b"c"))
         worst_answer(fork, vocabulary)
-    matcher.advance(*alphabet(b"b"))
-    assert b"".join(worst_answer(matcher, vocabulary)).isdigit()
+    grammar.advance(*compiler(b"b"))
+    assert b"".join(worst_answer(grammar, vocabulary)).isdigit()

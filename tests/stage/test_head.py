@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import queue
 
 import msgspec
 import numpy as np
@@ -11,9 +10,9 @@ import pytest
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
 from potluck.engine.stage import Vocabulary
-from potluck.process.supervisor import ChildProcess, Liveness
 from potluck.stage import protocol
 from tests.engine.chain import options
+from tests.stage.child import StageChild
 from tests.support.real_models import gguf_path
 from tests.support.reference import Reference
 
@@ -30,34 +29,25 @@ SCHEMA = {
 }
 
 
-class RunningHead:
+class RunningHead(StageChild):
     def __init__(self, path):
+        head = protocol.HeadSetup(COST, True, speculate=True, embedding_matrix=None, draft=None)
+        super().__init__(
+            protocol.Setup("first", 0, str(path), options(context=CONTEXT), 576, "f32", head)
+        )
         self.vocabulary = Vocabulary.from_file(path)
-        self.loads = []
+        self.statuses = []
         self._ids = map(str, itertools.count())
-        self._heard = queue.SimpleQueue()
-        self.child = ChildProcess("potluck.stage", Liveness(60), self._heard.put, self._heard.put)
-        head = protocol.HeadSetup(COST, can_trim=True, speculate=True, table=None, draft=None)
-        self.send(protocol.Setup("first", 0, str(path), options(context=CONTEXT), 576, "f32", head))
 
-    def send(self, *messages):
-        for message in messages:
-            self.child.send(protocol.encode(message))
-
-    def hear(self):
-        body = self._heard.get(timeout=80)
-        assert isinstance(body, bytes), f"The head ended: {body}"
-        message = msgspec.msgpack.decode(body, type=protocol.FromStage)
-        if isinstance(message, protocol.HeadStatus):
-            self.loads.append(message)
-        if isinstance(message, protocol.ForClient):
-            return msgspec.msgpack.decode(message.body, type=protocol.Response)
+    def receive(self):
+        if isinstance(message := super().receive(), protocol.HeadStatus):
+            self.statuses.append(message)
         return message
 
-    def start(self, prompt=PROMPT, said=(), task="answer", sampling=GREEDY, **generation):
+    def start(self, prompt=PROMPT, output_tokens=(), task="answer", sampling=GREEDY, **generation):
         generation = Generation(sampling, **{"max_tokens": 6} | generation)
         return protocol.StartRequest(
-            next(self._ids), "client", prompt, generation, tuple(said), task
+            next(self._ids), "client", prompt, generation, tuple(output_tokens), task
         )
 
     def replies(self, start):
@@ -66,7 +56,7 @@ class RunningHead:
         )
         replies = []
         while not (replies and isinstance(replies[-1], last)):
-            if getattr(message := self.hear(), "request", None) == start.request:
+            if getattr(message := self.receive(), "request", None) == start.request:
                 replies.append(message)
         return replies
 
@@ -75,49 +65,52 @@ class RunningHead:
         return self.replies(start)
 
 
-def pieces(replies):
+def outputs(replies):
     assert isinstance(replies[-1], protocol.Finished), replies[-1]
     return [
-        piece for piece in [*replies, replies[-1].last] if isinstance(piece, protocol.TokenOutput)
+        output
+        for output in [*replies, replies[-1].last]
+        if isinstance(output, protocol.TokenOutput)
     ]
 
 
 def tokens(replies):
-    return [piece.token for piece in pieces(replies)]
+    return [output.token for output in outputs(replies)]
 
 
 @pytest.fixture(scope="module")
 def head():
     running = RunningHead(gguf_path("135M", "F16"))
     yield running
-    running.child.kill()
-    running.child.wait()
+    running.close()
 
 
-def test_logprobs_are_the_reference_models_whatever_steers_the_draw(head):
+def test_logprobs_are_the_reference_models_whatever_steers_the_sampler(head):
     prompt = head.vocabulary.tokenize(PROMPT, True)
     steered = Sampling(0.5, repeat_penalty=1.3, logit_bias=((1, 100.0),))
-    answer = pieces(head.ask(tuple(prompt), sampling=steered, max_tokens=2, logprobs=3))
-    assert [(piece.text, piece.control) for piece in answer] == [(b"<|im_start|>", True)] * 2
+    answer = outputs(head.ask(tuple(prompt), sampling=steered, max_tokens=2, logprobs=3))
+    assert [(output.text, output.control) for output in answer] == [(b"<|im_start|>", True)] * 2
     with Reference(gguf_path("135M", "F16")) as reference:
         rows = [reference.logits(prompt), reference.logits([1], len(prompt))]
-    for piece, logits in zip(answer, rows, strict=True):
+    for output, logits in zip(answer, rows, strict=True):
         expected = logits - np.logaddexp.reduce(logits.astype(float))
         top = np.argsort(-expected)[:3]
-        rivals = piece.logprob.top_logprobs
-        assert [rival.piece for rival in rivals] == [head.vocabulary.name(token) for token in top]
-        found = [piece.logprob.logprob, *(rival.logprob for rival in rivals)]
+        top_logprobs = output.logprob.top_logprobs
+        assert [entry.piece for entry in top_logprobs] == [
+            head.vocabulary.name(token) for token in top
+        ]
+        found = [output.logprob.logprob, *(entry.logprob for entry in top_logprobs)]
         assert found == pytest.approx(expected[[1, *top]], abs=0.05)
 
 
 def test_a_constrained_answer_is_valid_and_resumes(head):
     grammar = {"grammar": f"start: %json {json.dumps(SCHEMA)}", "max_tokens": 30}
     whole = head.ask(**grammar)
-    answer = json.loads(b"".join(piece.text for piece in pieces(whole)))
+    answer = json.loads(b"".join(output.text for output in outputs(whole)))
     assert answer["first"] in ("one", "two") and isinstance(answer["more"], bool)
     for cut in (4, whole[-1].length):
         resumed = head.ask(output_tokens=tokens(whole)[:cut], **grammar)
-        assert [(p.index, p.token) for p in pieces(resumed)] == [*enumerate(tokens(whole))][cut:]
+        assert [(p.index, p.token) for p in outputs(resumed)] == [*enumerate(tokens(whole))][cut:]
         assert (resumed[-1].length, resumed[-1].reason) == (whole[-1].length, "stop")
         assert resumed[1].tokens <= resumed[0].prompt_tokens == whole[0].prompt_tokens
 
@@ -125,7 +118,7 @@ def test_a_constrained_answer_is_valid_and_resumes(head):
 def test_a_schema_that_would_overflow_an_ordinary_stack_is_compiled(head):
     chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {"5000": {"const": 7}}
     schema = json.dumps({"$defs": chain, "$ref": "#/$defs/0"})
-    assert [piece.text for piece in pieces(head.ask(grammar=f"start: %json {schema}"))] == [b"7"]
+    assert [output.text for output in outputs(head.ask(grammar=f"start: %json {schema}"))] == [b"7"]
 
 
 def test_a_count_is_exact_whatever_the_context(head):
@@ -139,8 +132,8 @@ def test_a_count_is_exact_whatever_the_context(head):
     [
         ({"prompt": (5, 49152)}, "invalid_request", "prompt has token 49152"),
         ({"prompt": ()}, "invalid_request", "empty"),
-        ({"said": [-1]}, "invalid_request", "token -1"),
-        ({"said": [5] * CONTEXT, "max_tokens": None}, "unavailable", "context now holds"),
+        ({"output_tokens": [-1]}, "invalid_request", "token -1"),
+        ({"output_tokens": [5] * CONTEXT, "max_tokens": None}, "unavailable", "context now holds"),
         ({"sampling": Sampling(logit_bias=((1 << 40, 1.0),))}, "invalid_request", "logit_bias"),
         ({"sampling": Sampling(logit_bias=((5, np.nan),))}, "invalid_request", "logit_bias"),
         ({"logprobs": -1}, "invalid_request", "logprobs"),
@@ -161,27 +154,30 @@ def test_repeats_are_harmless_and_nothing_crosses_a_rebind(head):
     fresh = msgspec.structs.replace(head.start(), request=stale.request)
     stop = protocol.StopRequest("unknown")
     head.send(stale, protocol.Rebind("second", 0, COST), fresh, fresh, stop, stop)
-    while head.hear() != protocol.Ready("second"):
+    while head.receive() != protocol.Ready("second"):
         pass
-    head.loads.clear()
+    head.statuses.clear()
     replies = head.replies(fresh)
     assert tokens(replies) == tokens(expected) and len(replies) == len(expected)
     assert replies[1] == protocol.Cached(fresh.request, 0)
+    assert head.destination == protocol.Destination(protocol.TO_CLIENT, "second", 0, "client")
 
-    head.loads.clear()
-    while not head.loads:
-        head.hear()
-    assert head.loads[0].requests == {} and head.loads[0].activity.tokens_per_s == 0
-    activity = head.loads[0].activity
+    head.statuses.clear()
+    while not head.statuses:
+        head.receive()
+    assert head.statuses[0].requests == {} and head.statuses[0].activity.tokens_per_s == 0
+    activity = head.statuses[0].activity
     assert (activity.prompt_tokens, activity.tokens) == (replies[0].prompt_tokens, 6)
 
 
 def test_the_speed_is_reported_with_the_first_token(head):
     head.send(start := head.start(max_tokens=200, ignore_eos=True))
-    while not isinstance(head.hear(), protocol.TokenOutput):
+    while not isinstance(head.receive(), protocol.TokenOutput):
         pass
-    while not isinstance(load := head.hear(), protocol.HeadStatus):
-        assert not isinstance(load, protocol.TokenOutput) or load.index < 16  # One batch's worth.
+    while not isinstance(status := head.receive(), protocol.HeadStatus):
+        assert (
+            not isinstance(status, protocol.TokenOutput) or status.index < 16
+        )  # One batch's worth.
     head.send(protocol.StopRequest(start.request))
-    assert load.requests == {"client": 1} and load.activity.held_tokens > 0
-    assert load.activity.tokens_per_s > 0 and len(load.activity.stages_s) == 1
+    assert status.requests == {"client": 1} and status.activity.held_tokens > 0
+    assert status.activity.tokens_per_s > 0 and len(status.activity.stages_s) == 1

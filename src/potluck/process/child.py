@@ -1,10 +1,15 @@
-"""A child's line to its node, over standard input and output.
+"""A child's side of the pipes to its node, and how messages are framed on them.
 
-The child ends the moment that its input closes, even in the middle of a batch. The system closes
-it however the node ends, so no child outlives its node.
+The pipes are the child's standard input and output. The child ends the moment that its input
+closes, even in the middle of a batch. The system closes it however the node ends, so no child
+outlives its node.
+
+A message's body is never copied in user space. It is written from the parts that its sender has,
+and read straight into one `bytes` object.
 """
 
 import contextlib
+import io
 import os
 import queue
 import select
@@ -14,7 +19,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import IO, NoReturn
 
@@ -22,83 +27,89 @@ import msgspec
 
 from potluck.core.units import MIB
 
-# JOINED: Messages on the pipes between a node and its children.
+HEARTBEAT_S = 0.5
 
-Stamped = tuple[float, bytes]  # With when it was sent: all processes share `time.perf_counter`.
+Buffer = bytes | memoryview  # A view must be of single bytes, so that its length is its size.
+Stamped = tuple[float, bytes]  # A body, and a `time.perf_counter`, which all processes share.
 
-_PREFIX = struct.Struct("<Id")
-_MOST_READ_BYTES = 1 << 20  # A read allocates all that it asks for, however little it gets.
-
-
-def write_message(pipe: IO[bytes], body: bytes) -> None:
-    pipe.write(framed(body))
-    pipe.flush()
+_PREFIX = struct.Struct("<Id")  # The body's length, and when it was sent.
 
 
-def read_stamped(pipe: IO[bytes]) -> Stamped | None:
-    """None once the other end has closed."""
-    if (prefix := _read(pipe, _PREFIX.size)) is None:
-        return None
-    length, sent_s = _PREFIX.unpack(prefix)
-    body = _read(pipe, length)
-    return None if body is None else (sent_s, body)
+def framed(parts: Sequence[Buffer]) -> list[Buffer]:
+    """What to write for the message whose body is these parts, one after another."""
+    return [_PREFIX.pack(sum(map(len, parts)), time.perf_counter()), *parts]
+
+
+def write_some(pipe: IO[bytes], buffers: list[Buffer]) -> None:
+    """Makes one system call, and drops from `buffers` what it wrote."""
+    if sys.platform == "win32":  # It has no gathering write.
+        written = os.write(pipe.fileno(), buffers[0])
+    else:
+        written = os.writev(pipe.fileno(), buffers)
+    while buffers and written >= len(buffers[0]):
+        written -= len(buffers.pop(0))
+    if written:
+        buffers[0] = memoryview(buffers[0])[written:]
+
+
+def write_message(pipe: IO[bytes], *parts: Buffer) -> None:
+    """Blocks until the pipe has taken all of it."""
+    buffers = framed(parts)
+    while buffers:
+        write_some(pipe, buffers)
 
 
 def read_message(pipe: IO[bytes]) -> bytes | None:
-    message = read_stamped(pipe)
+    """The next body from a buffered pipe, or None once the other end has closed."""
+    message = _read_stamped(pipe)
     return message[1] if message else None
 
 
-def listen(pipe: IO[bytes], hear: Callable[[bytes], None], closed: Callable[[], object]) -> None:
-    """Calls back from a thread of its own."""
+def _read_stamped(pipe: IO[bytes]) -> Stamped | None:
+    if len(prefix := pipe.read(_PREFIX.size)) < _PREFIX.size:
+        return None
+    length, sent_s = _PREFIX.unpack(prefix)
+    body = pipe.read(length)
+    return (sent_s, body) if len(body) == length else None
 
+
+def _listen(
+    pipe: io.FileIO, on_message: Callable[[bytes], None], on_close: Callable[[], object]
+) -> None:
     def read() -> None:
-        while (body := read_message(pipe)) is not None:
-            hear(body)
-        closed()
+        buffered = io.BufferedReader(pipe)
+        while (body := read_message(buffered)) is not None:
+            on_message(body)
+        on_close()
 
     threading.Thread(target=read, daemon=True).start()
 
 
-def take_standard_input() -> IO[bytes]:
+def take_standard_input() -> io.FileIO:
     """For a thread to wait on. On Windows, a read of descriptor 0 can hold up loading a library."""
-    private = os.fdopen(os.dup(0), "rb", buffering=0)
+    private = io.FileIO(os.dup(0))
     empty = os.open(os.devnull, os.O_RDONLY)
     os.dup2(empty, 0)
     os.close(empty)
     return private
 
 
-def framed(body: bytes) -> bytes:
-    return _PREFIX.pack(len(body), time.perf_counter()) + body
-
-
-def _read(pipe: IO[bytes], length: int) -> bytes | None:
-    parts = []
-    while length:
-        if not (part := pipe.read(min(length, _MOST_READ_BYTES))):
-            return None
-        parts.append(part)
-        length -= len(part)
-    return b"".join(parts)
-
-
-HEARTBEAT_S = 0.5
-
-
 class Inbox(ABC):
+    """The messages for a child's main thread, from its node and from its other threads."""
+
     @abstractmethod
     def post(self, body: bytes) -> None:
-        """From any thread."""
+        """Adds a message from any thread, and wakes the main one."""
 
     @abstractmethod
-    def get(self) -> Stamped: ...
+    def get(self) -> Stamped:
+        """Waits for the next message, and gives it with the time at which it arrived."""
 
     @abstractmethod
     def empty(self) -> bool: ...
 
     def take(self, *, wait: bool) -> list[Stamped]:
-        """Everything that has arrived."""
+        """Everything that has arrived. With `wait`, that is at least one message."""
         messages = [self.get()] if wait else []
         while not self.empty():
             messages.append(self.get())
@@ -106,9 +117,11 @@ class Inbox(ABC):
 
 
 class ThreadedInbox(Inbox):
-    def __init__(self, pipe: IO[bytes], leave: Callable[[], NoReturn]) -> None:
+    """A thread reads the pipe into a queue, which works on every system."""
+
+    def __init__(self, pipe: io.FileIO, leave: Callable[[], NoReturn]) -> None:
         self._messages: queue.SimpleQueue[Stamped] = queue.SimpleQueue()
-        listen(pipe, lambda body: self._messages.put((time.perf_counter(), body)), leave)
+        _listen(pipe, lambda body: self._messages.put((time.perf_counter(), body)), leave)
 
     def post(self, body: bytes) -> None:
         self._messages.put((0.0, body))
@@ -124,43 +137,48 @@ if sys.platform == "linux":
     import fcntl
 
     class DirectInbox(Inbox):
-        """The main thread reads the unbuffered pipe itself, which spares every hop a wake-up."""
+        """The main thread reads the pipe itself, which spares every hop a thread's wake-up."""
 
-        def __init__(self, pipe: IO[bytes], leave: Callable[[], NoReturn]) -> None:
-            self._pipe = pipe
+        def __init__(self, pipe: io.FileIO, leave: Callable[[], NoReturn]) -> None:
+            # With a buffer of one byte, a read fills its result and never reads ahead. So the
+            # next message is still in the pipe, where `poll` sees it.
+            self._pipe = io.BufferedReader(pipe, buffer_size=1)
             self._leave = leave
             self._posted: deque[bytes] = deque()
-            self._bell = os.eventfd(0)
-            self._news = select.poll()
-            self._news.register(pipe, select.POLLIN)
-            self._news.register(self._bell, select.POLLIN)
-            # A withdrawal is seen in time only if the batches before it fit in the pipe.
+            self._post_event = os.eventfd(0)
+            self._poller = select.poll()
+            self._poller.register(pipe, select.POLLIN)
+            self._poller.register(self._post_event, select.POLLIN)
+            # A cancellation is seen in time only if the batches before it fit in the pipe.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, MIB)
             threading.Thread(target=self._leave_on_hang_up, daemon=True).start()
 
         def post(self, body: bytes) -> None:
             self._posted.append(body)
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._post_event, 1)
 
         def get(self) -> Stamped:
             asked_s = time.perf_counter()
             while not self._posted:
-                with _waking_politely():
-                    has_news = self._pipe_has_news(None)
-                if has_news:
-                    sent_s, body = read_stamped(self._pipe) or self._leave()
+                is_readable = self._poll(0)
+                if not (is_readable or self._posted):
+                    with _batch_policy():
+                        is_readable = self._poll(None)
+                if is_readable:
+                    sent_s, body = _read_stamped(self._pipe) or self._leave()
                     # One that was waited for has been travelling until now, and never queued.
                     return sent_s if sent_s < asked_s else time.perf_counter(), body
             return 0.0, self._posted.popleft()
 
         def empty(self) -> bool:
-            return not (self._pipe_has_news(0) or self._posted)
+            return not (self._poll(0) or self._posted)
 
-        def _pipe_has_news(self, timeout_ms: int | None) -> bool:
-            ready = dict(self._news.poll(timeout_ms))
-            if ready.pop(self._bell, None):
-                os.eventfd_read(self._bell)
+        def _poll(self, timeout_ms: int | None) -> bool:
+            """Whether the pipe is readable. It clears the event, so check `_posted` afterwards."""
+            ready = dict(self._poller.poll(timeout_ms))
+            if ready.pop(self._post_event, None):
+                os.eventfd_read(self._post_event)
             return bool(ready)
 
         def _leave_on_hang_up(self) -> None:
@@ -170,8 +188,8 @@ if sys.platform == "linux":
             self._leave()
 
     @contextlib.contextmanager
-    def _waking_politely() -> Iterator[None]:
-        """A thread that wakes in here waits for a core, instead of seizing it.
+    def _batch_policy() -> Iterator[None]:
+        """Under SCHED_BATCH, a thread that wakes waits for a core instead of preempting another.
 
         A stage would otherwise stop its node in the middle of handing a batch over, with the
         node's interpreter locked. Its kernels keep the usual policy, to wake at once at barriers.
@@ -196,11 +214,15 @@ else:
 
 
 class Parent:
-    """A child uses either `inbox` or `listen`, and does so at once."""
+    """The node, as its child sees it. Any thread may send.
+
+    A child uses either `inbox` or `listen`, and does so at once, since they are what notices that
+    the node has gone.
+    """
 
     def __init__(self) -> None:
         # Native code prints to standard output, which must not reach the pipe.
-        self._output = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+        self._output = io.FileIO(os.dup(sys.stdout.fileno()), "wb")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         self._input = take_standard_input()
         self._writing = threading.Lock()
@@ -209,23 +231,25 @@ class Parent:
     def inbox(self) -> Inbox:
         return open_inbox(self._input, self.leave)
 
-    def listen(self, hear: Callable[[bytes], None]) -> None:
-        listen(self._input, hear, self.leave)
+    def listen(self, on_message: Callable[[bytes], None]) -> None:
+        """Calls back from a thread of its own."""
+        _listen(self._input, on_message, self.leave)
 
     def send(self, message: object) -> None:
         self.send_bytes(msgspec.msgpack.encode(message))
 
-    def send_bytes(self, body: bytes) -> None:
+    def send_bytes(self, *parts: Buffer) -> None:
+        """Sends the parts as one message. A message without any is a heartbeat."""
         try:
             with self._writing:
-                write_message(self._output, body)
+                write_message(self._output, *parts)
         except OSError:
             self.leave()
 
     def start_heartbeat(self) -> None:
         def beat() -> None:
             while True:
-                self.send_bytes(b"")
+                self.send_bytes()
                 time.sleep(HEARTBEAT_S)
 
         threading.Thread(target=beat, daemon=True).start()

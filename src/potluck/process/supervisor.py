@@ -15,7 +15,7 @@ from typing import IO, Literal
 
 import psutil
 
-from potluck.process.child import framed, read_message
+from potluck.process.child import Buffer, framed, read_message, write_some
 
 _ENVIRONMENT = {
     # OpenMP's threads would spin for long when idle, taking the cores from the stage whose turn it
@@ -106,7 +106,7 @@ class ChildProcess:
         assert self._process.stdin is not None
         self._writer = PipeWriter(self._process.stdin)
         self._stderr_tail: deque[str] = deque(maxlen=_STDERR_TAIL_LINES)
-        self._heard_at = time.monotonic() + _START_S
+        self._received_at = time.monotonic() + _START_S
         self._expecting = threading.Event()  # Set while silence counts against the child.
         if liveness.heartbeats:
             self._expecting.set()
@@ -121,7 +121,7 @@ class ChildProcess:
     def send(self, body: bytes) -> None:
         """Never blocks, so that a frozen child can't stall its caller."""
         if not self._liveness.heartbeats:
-            self._heard_at = max(self._heard_at, time.monotonic())
+            self._received_at = max(self._received_at, time.monotonic())
             self._expecting.set()
         self._writer.send(body)
 
@@ -147,7 +147,7 @@ class ChildProcess:
         try:
             with self._process.stdout as pipe:
                 while (body := read_message(pipe)) is not None:
-                    self._heard_at = time.monotonic()
+                    self._received_at = time.monotonic()
                     if not self._liveness.heartbeats:
                         self._expecting.clear()
                     if body:  # An empty message is a heartbeat.
@@ -186,7 +186,7 @@ class ChildProcess:
                 is_due = self._owns_descendants and now - measured_at > _MEASURE_EVERY_S
                 if limits.memory_bytes or is_due:
                     measured_at, self.resident_bytes = now, _resident_bytes(self.pid)
-            silent_s = now - max(self._heard_at, awake_at)
+            silent_s = now - max(self._received_at, awake_at)
             is_working = now - worked_at <= limits.silence_s
             if silent_s > (limits.working_silence_s if is_working else limits.silence_s):
                 self._report(Exit("frozen"))
@@ -205,6 +205,64 @@ class ChildProcess:
         """Processes that the child started would hold its pipes open, and so hide its exit."""
         self._process.wait()
         kill_group(self.pid)
+
+
+class PipeWriter:
+    """Writes messages in order, and never blocks the caller, whatever the reader does.
+
+    Waking a thread for each would add to every hop, so a message goes straight into a pipe that
+    has room. Windows can't tell whether one has, and there the thread writes them all.
+    """
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe = pipe
+        self._backlog: deque[list[Buffer]] = deque()  # What is left to write of each message.
+        self._closed = False
+        self._changed = threading.Condition()
+        if sys.platform != "win32":
+            os.set_blocking(pipe.fileno(), False)
+        _start(self._write_backlog)
+
+    def send(self, body: bytes) -> None:
+        rest = framed([body])
+        with self._changed:
+            if self._closed:
+                return
+            if not self._backlog and sys.platform != "win32":
+                with contextlib.suppress(OSError):  # Full, or broken as the thread will find.
+                    write_some(self._pipe, rest)
+            if rest:
+                self._backlog.append(rest)
+                self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _write_backlog(self) -> None:
+        with contextlib.suppress(OSError):
+            while rest := self._next():
+                while rest:
+                    self._write_when_ready(rest)
+                with self._changed:
+                    self._backlog.popleft()
+        self.close()
+        with contextlib.suppress(OSError):
+            self._pipe.close()
+
+    def _next(self) -> list[Buffer] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._backlog or self._closed)
+            return None if self._closed else self._backlog[0]
+
+    def _write_when_ready(self, buffers: list[Buffer]) -> None:
+        if sys.platform != "win32":
+            poll = select.poll()
+            poll.register(self._pipe, select.POLLOUT)
+            poll.poll()
+        with contextlib.suppress(BlockingIOError):
+            write_some(self._pipe, buffers)
 
 
 def kill_descendants(pid: int) -> None:
@@ -231,63 +289,3 @@ def _start(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     return thread
-
-
-class PipeWriter:
-    """Writes messages in order, and never blocks the caller, whatever the reader does.
-
-    Waking a thread for each would add to every hop, so a message goes straight into a pipe that
-    has room. Windows can't tell whether one has, and there the thread writes them all.
-    """
-
-    def __init__(self, pipe: IO[bytes]) -> None:
-        self._pipe = pipe
-        self._backlog: deque[memoryview] = deque()
-        self._closed = False
-        self._change = threading.Condition()
-        if sys.platform != "win32":
-            os.set_blocking(pipe.fileno(), False)
-        threading.Thread(target=self._work_off, daemon=True).start()
-
-    def send(self, body: bytes) -> None:
-        rest = memoryview(framed(body))
-        with self._change:
-            if self._closed:
-                return
-            if not self._backlog and sys.platform != "win32":
-                with contextlib.suppress(OSError):  # Full, or broken as the thread will find.
-                    rest = rest[os.write(self._pipe.fileno(), rest) :]
-            if rest:
-                self._backlog.append(rest)
-                self._change.notify()
-
-    def close(self) -> None:
-        with self._change:
-            self._closed = True
-            self._change.notify()
-
-    def _work_off(self) -> None:
-        with contextlib.suppress(OSError):
-            while rest := self._next():
-                while rest:
-                    rest = rest[self._write(rest) :]
-                with self._change:
-                    self._backlog.popleft()
-        self.close()
-        with contextlib.suppress(OSError):
-            self._pipe.close()
-
-    def _next(self) -> memoryview | None:
-        with self._change:
-            self._change.wait_for(lambda: self._backlog or self._closed)
-            return None if self._closed else self._backlog[0]
-
-    def _write(self, data: memoryview) -> int:
-        if sys.platform != "win32":
-            poll = select.poll()
-            poll.register(self._pipe, select.POLLOUT)
-            poll.poll()
-        try:
-            return os.write(self._pipe.fileno(), data)
-        except BlockingIOError:
-            return 0

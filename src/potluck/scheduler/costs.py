@@ -204,13 +204,13 @@ class ThroughputMeter:
         self._laps: deque[tuple[RoundTrip, int]] = deque()
         self._since_s = 0.0  # When the time began in which those laps drew their tokens.
 
-    def note(self, lap: RoundTrip, tokens: int) -> None:
+    def record(self, lap: RoundTrip, tokens: int) -> None:
         if not self._laps:
             self._since_s = lap.sent_s
         self._laps.append((lap, tokens))
         self._tokens += tokens
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """No request is left, so the time until the next one isn't slowness."""
         self._laps.clear()
 

@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 class Logprobs(NamedTuple):
     """Log probabilities by the model alone: before penalties, bias, grammar and temperature."""
 
-    own: float
+    logprob: float
     top_logprobs: list[tuple[int, float]]  # The likeliest tokens, in order.
 
 

@@ -83,7 +83,7 @@ class Sampled(Struct, frozen=True):
     token: int | None  # None where the answer ends without another.
     cached: int  # Of the prompt's tokens.
     finish: FinishReason | None
-    odds: Logprobs | None = None
+    logprobs: Logprobs | None = None
     failure: Failure | None = None  # Why the answer had to stop short.
 
 
@@ -234,7 +234,6 @@ class Scheduler:
         prompt: Sequence[int],
         generation: Generation,
         said: Sequence[int] = (),
-        *,
         grammar: Grammar | None = None,
     ) -> Sampled | None:
         """The answer carries on after `said`, which `grammar` has read.
@@ -283,7 +282,7 @@ class Scheduler:
         self._flights.append(flight)
         return flight.batch
 
-    def use_pause(self) -> bool:
+    def draft_ahead(self) -> bool:
         """Does a little for later batches. Call while it is True and nothing else is to be done."""
         if self._speculator is None or len(self.running) != 1 or self.running[0].unread:
             return False

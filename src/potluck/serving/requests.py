@@ -14,7 +14,6 @@ from contextlib import aclosing
 from datetime import datetime
 from functools import lru_cache
 
-import msgspec
 from msgspec.structs import replace
 
 from potluck.chat.output_processor import OutputProcessor
@@ -63,8 +62,7 @@ class RequestClient:
         self._table = RequestTable(mesh.id, timeout_s, self._send)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._decode = msgspec.msgpack.Decoder(protocol.Response).decode
-        mesh.on("answer", self._receive)
+        mesh.on(protocol.CLIENT_CHANNEL, self._receive)
         sync.watchers.append(self._follow)
 
     @property
@@ -105,12 +103,12 @@ class RequestClient:
 
     def _send(self, placement: Placement, message: ToHead) -> None:
         stages = placement.plan.stages
-        addressed = protocol.Addressed(placement.id, len(stages) - 1, protocol.encode(message))
-        self._mesh.send(stages[-1].node, "stage", protocol.encode(addressed))
+        envelope = protocol.to_stage(placement.id, len(stages) - 1, message)
+        self._mesh.send(stages[-1].node, protocol.STAGE_CHANNEL, envelope)
 
-    def _receive(self, _sender: str, payload: bytes) -> None:
+    def _receive(self, _sender: str, envelope: bytes) -> None:
         """Runs on a network thread."""
-        response = self._decode(payload)
+        response = protocol.read_message(envelope, protocol.RESPONSES)
         with contextlib.suppress(RuntimeError):  # The node has shut down, and closed the loop.
             self._loop.call_soon_threadsafe(self._handle, response)
 

@@ -1,32 +1,30 @@
-"""A stage's process."""
+"""A stage's process: it reads its setup, and runs the loop for its place in the ring."""
 
 import traceback
-
-import msgspec
 
 from potluck.core.errors import PotluckError
 from potluck.engine import native
 from potluck.process.child import Parent
 from potluck.stage import protocol
 from potluck.stage.embedding_head import EmbeddingHead
-from potluck.stage.head import Head
-from potluck.stage.runner import relay
+from potluck.stage.runner import Head, run_stage
 
 
 def main() -> None:
     parent = Parent()
     parent.start_heartbeat()
-    inbox = parent.inbox
+    inbox, outbox = parent.inbox, protocol.Outbox(parent.send_bytes)
     try:
-        native.start()  # The node is still writing the stage's file.
-        setup = msgspec.msgpack.decode(inbox.get()[1], type=protocol.Setup)
-        if setup.head and setup.head.embeds:
-            EmbeddingHead(setup, parent).run()
-        if setup.head:
-            Head(setup, setup.head, parent).run()
-        relay(setup, parent)
+        native.start()  # This overlaps with the node's writing of the stage's file.
+        setup = protocol.read_message(inbox.get()[1], protocol.SETUPS)
+        if setup.head is None:
+            run_stage(setup, inbox, outbox)
+        elif setup.head.embeds:
+            EmbeddingHead(setup, inbox, outbox).run()
+        else:
+            Head(setup, setup.head, inbox, outbox).run()
     except PotluckError as error:
-        parent.send(protocol.Died(error.failure()))
+        outbox.to_node(protocol.Died(error.failure()))
     except Exception:
         traceback.print_exc()
     parent.leave()

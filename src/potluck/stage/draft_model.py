@@ -1,4 +1,4 @@
-"""The draft model: a whole small model beside the head, following one request's text."""
+"""The draft model, which proposes draft tokens beside the head."""
 
 import time
 from collections.abc import Sequence
@@ -12,47 +12,53 @@ from potluck.scheduler.kv_cache import common_length
 from potluck.scheduler.sampling import Logits
 from potluck.stage import protocol
 
-_CATCH_UP_ROWS = 64  # Read at once, so that a long prompt doesn't hold the head up.
+_CATCH_UP_ROWS = 64  # The most rows of one call, so that a long prompt doesn't hold the head up.
 
 
 class DraftModel:
+    """The scheduler's Drafter: a whole small model in the head's process.
+
+    Its cache holds one text. Each call trims that to the prefix shared with the tokens given, and
+    computes only what follows.
+    """
+
     def __init__(self, setup: protocol.DraftSetup, target_vocabulary: int) -> None:
         self._stage = Stage(Path(setup.path), setup.options)
         self._context = setup.options.context
         # One family's models may pad their vocabularies differently.
         self._shared_vocabulary = min(target_vocabulary, self._stage.vocabulary.size)
-        self._held: list[int] = []
+        self._cached: list[int] = []
         self.total_s = 0.0
-        self._step = Estimate(0.0)
+        self._decode_s = Estimate(0.0)
         self.logits([0])  # The first call pays for page faults; the second is a fair measure.
         self.total_s = 0.0
         self.logits([0, 0])
-        self._step = Estimate(self.total_s)
+        self._decode_s = Estimate(self.total_s)
 
     @property
     def step_s(self) -> float:
-        return self._step.value
+        return self._decode_s.value
 
     def logits(self, tokens: Sequence[int]) -> Logits | None:
         if len(tokens) > self._context:
             return None
-        keep = common_length(self._held, tokens, len(tokens) - 1)
+        keep = common_length(self._cached, tokens, len(tokens) - 1)
         rows = tokens[keep : keep + _CATCH_UP_ROWS]
         if max(rows) >= self._shared_vocabulary:
             return None
         started_s = time.perf_counter()
-        if keep < len(self._held):
+        if keep < len(self._cached):
             self._stage.trim(0, keep)
-        self._held[keep:] = rows
-        caught_up = len(self._held) == len(tokens)
+        self._cached[keep:] = rows
+        caught_up = len(self._cached) == len(tokens)
         output = self._stage.forward(
             [0] * len(rows),
-            range(keep, len(self._held)),
+            range(keep, len(self._cached)),
             np.array(rows, np.int32),
             [len(rows) - 1] if caught_up else [],
         )
         elapsed_s = time.perf_counter() - started_s
         self.total_s += elapsed_s
         if len(rows) == 1:
-            self._step.observe(elapsed_s)
+            self._decode_s.observe(elapsed_s)
         return output[0, : self._shared_vocabulary] if caught_up else None

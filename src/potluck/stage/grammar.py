@@ -19,13 +19,18 @@ from potluck.scheduler.sampling import Mask
 
 # An object takes four items a row for each optional property, so the default stops at 500 of them.
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
-_WINDOW_BYTES = 512  # Forced text is tokenised again at every step, so only this much with care.
-_LEAD = "\x01"  # Takes the space that some tokenizers put before a text.
+# Forced text is tokenised again at every step. So only this much of it goes through the model's
+# tokenizer, and the rest is spelt byte by byte.
+_WINDOW_BYTES = 512
+_LEAD = "\x01"  # This character takes the space that some tokenizers put before a text.
 _MAX_REASON_CHARS = 300
 
 
 class GrammarCompiler:
-    """A vocabulary as llguidance wants it. The public attributes are those that it reads."""
+    """Compiles grammars for one vocabulary.
+
+    It is also the tokenizer that llguidance wraps, which calls it and reads its public attributes.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -64,82 +69,88 @@ class GrammarCompiler:
                 done += 1
         return tokens + self._bytewise(text[done:])
 
-    def matcher(self, source: str, said: Sequence[int] = ()) -> "GuidanceGrammar":
-        """At the place in the grammar that follows `said`."""
+    def compile(self, source: str, output_tokens: Sequence[int] = ()) -> "GuidanceGrammar":
+        """The grammar, at the place that follows `output_tokens`."""
         unnamed = [
             token
             for token, name in self._controls.items()
             if name not in source and json.dumps(name)[1:-1] not in source
         ]
-        own, scout = (
+        matcher, fork_source = (
             LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS) for _ in range(2)
         )
-        if own.is_error():
-            raise InvalidRequestError(f"The schema can't be used: {_reason(own)}. Change it.")
-        matcher = GuidanceGrammar(own, scout, len(self.tokens), np.array(unnamed, np.intp))
-        for token in said:
-            matcher.advance(token)
-        matcher.allowed()  # A grammar that nothing matches fails here, before the answer begins.
-        return matcher
+        if matcher.is_error():
+            raise InvalidRequestError(f"The schema can't be used: {_reason(matcher)}. Change it.")
+        grammar = GuidanceGrammar(
+            matcher, fork_source, len(self.tokens), np.array(unnamed, np.intp)
+        )
+        for token in output_tokens:
+            grammar.advance(token)
+        grammar.allowed()  # A grammar that nothing matches fails here, before the answer begins.
+        return grammar
 
     def _bytewise(self, text: bytes) -> list[int]:
         return [self._bytes[byte] for byte in text if byte in self._bytes]
 
 
 class GuidanceGrammar:
-    """The scheduler's Grammar."""
+    """The scheduler's Grammar, on llguidance. `unnamed` are the control tokens to rule out."""
 
     def __init__(
-        self, own: LLMatcher, scout: LLMatcher | None, size: int, unnamed: NDArray[np.intp]
+        self,
+        matcher: LLMatcher,
+        fork_source: LLMatcher | None,
+        size: int,
+        unnamed: NDArray[np.intp],
     ) -> None:
-        self._own = own
+        self._matcher = matcher
         # Copies share a lexer, and fail together when it runs out of fuel. So forks are copied
         # from a second compilation, which keeps pace with the first.
-        self._scout = scout
+        self._fork_source = fork_source
         self._size = size
         self._unnamed = unnamed
 
     @property
     def complete(self) -> bool:
-        return self._own.is_stopped()
+        return self._matcher.is_stopped()
 
     def allowed(self) -> Mask:
-        bits = np.frombuffer(self._own.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
         mask[self._unnamed] = False
         if not mask.any():
-            raise _stuck("none of this model's tokens fits")
+            raise _dead_end("none of this model's tokens fits")
         return mask
 
     def accepts(self, token: int) -> bool:
-        return token not in self._unnamed and self._own.validate_tokens([token]) == 1
+        return token not in self._unnamed and self._matcher.validate_tokens([token]) == 1
 
     def forced(self) -> list[int]:
-        return self._own.compute_ff_tokens()
+        return self._matcher.compute_ff_tokens()
 
     def advance(self, token: int) -> None:
-        self._own.consume_token(token)
+        self._matcher.consume_token(token)
         self._check()
-        if self._scout:
-            self._scout.consume_token(token)
+        if self._fork_source:
+            self._fork_source.consume_token(token)
 
     def fork(self) -> "GuidanceGrammar":
         fork = GuidanceGrammar(
-            (self._scout or self._own).deep_copy(), None, self._size, self._unnamed
+            (self._fork_source or self._matcher).deep_copy(), None, self._size, self._unnamed
         )
         fork._check()
         return fork
 
     def _check(self) -> None:
-        if self._own.is_error():
-            raise _stuck(_reason(self._own))
+        if self._matcher.is_error():
+            raise _dead_end(_reason(self._matcher))
 
 
-def _stuck(reason: str) -> InvalidRequestError:
+def _dead_end(reason: str) -> InvalidRequestError:
     return InvalidRequestError(f"The answer can't be held to its schema: {reason}. Simplify it.")
 
 
 def _reason(matcher: LLMatcher) -> str:
-    """Its later lines quote the grammar, which the user didn't write."""
+    """The error's first line. The others quote the grammar, which the user didn't write."""
     return matcher.get_error().partition("\n")[0][:_MAX_REASON_CHARS].rstrip(".")

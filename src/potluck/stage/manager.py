@@ -1,4 +1,15 @@
-"""The stages on this node: their processes, and the messages that come for them."""
+"""The node's side of its stages: their processes, and the routing of their envelopes.
+
+Invariants:
+- Nothing of an earlier placement is taken for this one's. A process is sent a placement's
+  envelopes, and its own are passed on, only from its Ready for that placement until it is next
+  bound. Every envelope names its placement, and any other is dropped.
+- An envelope is passed on as it is, by the thread that read it. The event loop is not involved,
+  and between two stages of one machine neither is the network.
+- A new process loads its weights only once the processes that were ended before it have gone, and
+  so have freed their memory.
+- A process's first failure is its only one.
+"""
 
 import logging
 import secrets
@@ -8,12 +19,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import msgspec
+from msgspec.structs import replace
 
 from potluck.cluster.reconcile import Assignment, Reconciler, memory_of
 from potluck.cluster.state import StageReport
-from potluck.core.errors import CancelledError, DiskError, Failure, PotluckError, UnavailableError
+from potluck.core.errors import (
+    BusyError,
+    CancelledError,
+    DiskError,
+    Failure,
+    PotluckError,
+    UnavailableError,
+)
 from potluck.core.hardware import CPU
 from potluck.core.views import Progress
 from potluck.engine.host import cpu_tuning
@@ -22,106 +41,148 @@ from potluck.models.library import Library
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
 from potluck.stage import protocol
 from potluck.stage.preparation import prepare
+from potluck.threads import ThreadPool
 
-_LIVENESS = Liveness(silence_s=4.5)
+_LIVENESS = Liveness(silence_s=4.5)  # A long batch doesn't stop the heartbeats.
 _STEADY_AFTER_S = 30.0
-_UNWANTED = CancelledError("The stage is no longer wanted.")
+_UNWANTED = "The stage is no longer wanted."
+# Launches have their own threads, so that no other slow work can delay a recovery.
+_LAUNCHES = ThreadPool("stage launch", threads=64, backlog=1024)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class StageEnvironment:
+    """What stages need of their node."""
+
     name: str
     mesh: Mesh
     library: Library
     threads: int
-    changed: Callable[[], None]  # Called when other members should hear at once.
+    changed: Callable[[], None]  # Called when the node's report should be published at once.
     fetched: Callable[[], None]  # Called when the store may have changed. Blocks.
 
 
 class StageProcess:
+    """One stage's process, from the fetching of its weights to its exit.
+
+    It keeps one StageSpec for life, and may be bound to any placement that has such a stage, or to
+    none as a standby.
+    """
+
     def __init__(
-        self, assignment: Assignment, around: StageEnvironment, after: Sequence["StageProcess"]
+        self, assignment: Assignment, node: StageEnvironment, ended: Sequence["StageProcess"]
     ) -> None:
-        """It takes its memory only once the stages in `after` have given theirs up."""
+        """It takes its memory only once the processes in `ended` have given theirs up."""
         self.spec = assignment.spec
         self.loaded = False
         self.failure: Failure | None = None
         self.cut_off: int | None = None
-        self._first = assignment
-        self._duty: Assignment | None = None
-        self._serving: Assignment | None = None  # The duty, once the process has confirmed it.
-        self._around = around
-        self._folder = around.library.scratch() / secrets.token_hex(6)
+        self._initial = assignment
+        self._bound: Assignment | None = None
+        self._serving: Assignment | None = None  # The same, once the process has confirmed it.
+        self._node = node
+        self._folder = node.library.scratch() / secrets.token_hex(6)
         self._progress = Progress("waiting")
-        self._busy = protocol.HeadStatus({})
+        self._status = protocol.HeadStatus({})
         self._ready_at = self._used_at = time.monotonic()
         self._child: ChildProcess | None = None
-        self._set_up = False
-        self._lock = threading.Lock()  # Over the duty, `failure` and the start of the process.
-        self._decode = msgspec.msgpack.Decoder(protocol.FromStage).decode
-        threading.Thread(target=self._launch, args=(list(after),), daemon=True).start()
+        self._has_setup = False
+        self._lock = threading.Lock()  # It guards the assignments, `failure` and the launch.
+        if not _LAUNCHES.post(partial(self._launch, list(ended))):
+            self._fail(BusyError("Too many stages are starting. Load the model again shortly."))
 
     def bind(self, assignment: Assignment | None) -> None:
         with self._lock:
-            self._duty, self._serving, self.cut_off = assignment, None, None
-            self._busy = protocol.HeadStatus({})
-            if self._set_up:
-                self._rebind()
+            self._bound, self._serving, self.cut_off = assignment, None, None
+            self._status = protocol.HeadStatus({})
+            if self._has_setup:
+                self._send_rebind()
 
     def report(self) -> StageReport:
-        assert self._duty is not None
+        assert self._bound is not None
         if self._serving is None:
-            return StageReport(*self._duty.id, "loading", self._progress)
-        busy, now = self._busy, time.monotonic()
+            return StageReport(*self._bound.id, "loading", self._progress)
+        status, now = self._status, time.monotonic()
         return StageReport(
-            *self._duty.id,
+            *self._bound.id,
             "ready",
-            requests=busy.requests,
+            requests=status.requests,
             idle_s=now - self._used_at,
-            activity=busy.activity,
-            served=busy.activity.tokens > 0,
+            activity=status.activity,
+            served=status.activity.tokens > 0,
             steady=now - self._ready_at > _STEADY_AFTER_S,
         )
 
-    def deliver(self, placement: str, body: bytes) -> None:
-        with self._lock:
-            if self._child and self._serving and self._serving.placement.id == placement:
-                self._child.send(body)
-
     def end(self) -> None:
-        self._end(_UNWANTED.failure())
+        self._end(CancelledError(_UNWANTED).failure())
 
     @property
     def has_process(self) -> bool:
         return self._child is not None and self._child.running
 
     def wait(self) -> None:
-        """After `end`, until its memory is free."""
+        """After `end`, blocks until its memory is free."""
         if self._child:
             self._child.wait()
 
-    def _launch(self, after: list["StageProcess"]) -> None:
-        tuning = cpu_tuning(self._around.threads) if self.spec.stage.device == CPU else {}
+    # Routing envelopes.
+
+    def deliver(self, placement: str, envelope: bytes) -> None:
+        with self._lock:
+            if self._child and self._serving and self._serving.placement.id == placement:
+                self._child.send(envelope)
+
+    def _route(self, envelope: bytes) -> None:
+        to, serving = protocol.read_destination(envelope), self._serving
+        if to.kind == protocol.TO_NODE:
+            self._on_event(protocol.read_message(envelope, protocol.STAGE_EVENTS))
+        elif serving and serving.placement.id == to.placement:
+            if to.kind == protocol.TO_STAGE:
+                self._send_to_stage(serving, to.position, envelope)
+            else:
+                self._send_to_client(serving, to.client, envelope)
+
+    def _send_to_stage(self, serving: Assignment, position: int, envelope: bytes) -> None:
+        stages = serving.placement.plan.stages
+        try:
+            self._node.mesh.relay(stages[position].node, protocol.STAGE_CHANNEL, envelope)
+        except UnavailableError:
+            # Only cancellations go to other stages than the next, and the ring works without them.
+            with self._lock:
+                if serving is self._serving and position == (serving.position + 1) % len(stages):
+                    self.cut_off = position
+                    self._node.changed()
+
+    def _send_to_client(self, serving: Assignment, client: str, envelope: bytes) -> None:
+        try:
+            self._node.mesh.relay(client, protocol.CLIENT_CHANNEL, envelope)
+        except UnavailableError:
+            stop = protocol.StopRequest(protocol.read_message(envelope, protocol.RESPONSES).request)
+            self.deliver(serving.placement.id, protocol.to_stage(*serving.id, stop))
+
+    # Launching, and what the process says of itself.
+
+    def _launch(self, ended: list["StageProcess"]) -> None:
+        tuning = cpu_tuning(self._node.threads) if self.spec.stage.device == CPU else {}
         try:
             with self._lock:
                 if self.failure:
                     return
-                # Its imports overlap with the preparing.
-                child = ChildProcess(
-                    "potluck.stage", _LIVENESS, self._hear, self._exited, tuning=tuning
+                # It starts first, so that its imports overlap with the preparing of its files.
+                child = self._child = ChildProcess(
+                    "potluck.stage", _LIVENESS, self._route, self._on_exit, tuning=tuning
                 )
-                self._child = child
             self._folder.mkdir(parents=True)
-            setup = self._prepare()
-            while after:
-                after.pop().wait()
+            setup = replace(self._prepare(), placement="")  # The Rebind names the placement.
+            while ended:
+                ended.pop().wait()
             with self._lock:
                 if self.failure is None:
-                    self._set_up = True
-                    child.send(protocol.encode(msgspec.structs.replace(setup, placement="")))
-                    self._rebind()
+                    self._has_setup = True
+                    child.send(protocol.to_stage("", setup.position, setup))
+                    self._send_rebind()
                     return
         except PotluckError as error:
             self._fail(error)
@@ -130,84 +191,56 @@ class StageProcess:
         except Exception as error:
             log.exception("A stage could not be prepared")
             self._fail(PotluckError(f"Unexpected {error!r}. That node's log has the details."))
-        self._tidy()
+        self._delete_files()
 
     def _prepare(self) -> protocol.Setup:
-        around = self._around
+        node = self._node
         try:
-            return prepare(self._first, around.library, self._folder, around.threads, self._advance)
+            return prepare(self._initial, node.library, self._folder, node.threads, self._advance)
         finally:
-            around.fetched()
+            node.fetched()
 
     def _advance(self, progress: Progress) -> None:
         if self.failure:
-            raise CancelledError(str(_UNWANTED))
+            raise CancelledError(_UNWANTED)
         self._progress = progress
 
-    def _rebind(self) -> None:
+    def _send_rebind(self) -> None:
         assert self._child is not None
-        assignment = self._duty or self._first
-        name = assignment.placement.id if self._duty else ""
-        self._child.send(
-            protocol.encode(protocol.Rebind(name, assignment.position, assignment.placement.cost))
-        )
+        assignment = self._bound or self._initial
+        placement = assignment.placement.id if self._bound else ""
+        rebind = protocol.Rebind(placement, assignment.position, assignment.placement.cost)
+        self._child.send(protocol.to_stage(placement, assignment.position, rebind))
 
-    def _hear(self, body: bytes) -> None:
-        message, assignment = self._decode(body), self._serving
-        if isinstance(message, protocol.ForStage) and assignment:
-            self._pass_on(assignment, message)
-        elif isinstance(message, protocol.ForClient) and assignment:
-            self._answer(assignment, message)
-        elif isinstance(message, protocol.HeadStatus) and assignment:
-            if message.requests or self._busy.requests:
-                self._used_at = time.monotonic()
-            self._busy = message
-        elif isinstance(message, protocol.Loading):
+    def _on_event(self, event: protocol.StageEvent) -> None:
+        if isinstance(event, protocol.LoadProgress):
             total = self._progress.total_bytes or sum(self.spec.stage.memory.values())
-            self._progress = Progress("loading", int(total * (1 + message.fraction) / 2), total)
-        elif isinstance(message, protocol.Ready):
-            self._confirm(message.placement)
-        elif isinstance(message, protocol.Died):
-            self._fail(message.failure.error())
+            self._progress = Progress("loading", int(total * (1 + event.fraction) / 2), total)
+        elif isinstance(event, protocol.Ready):
+            self._on_ready(event.placement)
+        elif isinstance(event, protocol.Died):
+            self._fail(event.failure.error())
+        elif self._serving:
+            if event.requests or self._status.requests:
+                self._used_at = time.monotonic()
+            self._status = event
 
-    def _confirm(self, placement: str) -> None:
+    def _on_ready(self, placement: str) -> None:
         if not self.loaded:
             self.loaded = True
-            self._tidy()
-            model, use = self._first.deployment.model.name, "" if self._duty else ", in reserve"
+            self._delete_files()
+            model, use = self._initial.deployment.model.name, "" if self._bound else ", in reserve"
             log.info("%s: layers %s are loaded%s", model, self._layers, use)
         with self._lock:
-            if self._duty and self._duty.placement.id == placement:
-                self._serving = self._duty
+            if self._bound and self._bound.placement.id == placement:
+                self._serving = self._bound
                 self._ready_at = self._used_at = time.monotonic()
-                self._around.changed()
+                self._node.changed()
 
-    def _pass_on(self, assignment: Assignment, message: protocol.ForStage) -> None:
-        stages = assignment.placement.plan.stages
-        addressed = protocol.encode(
-            protocol.Addressed(assignment.placement.id, message.position, message.body)
-        )
-        try:
-            self._around.mesh.relay(stages[message.position].node, "stage", addressed)
-        except UnavailableError:
-            # Only withdrawals go to other stages than the next, and they can be done without.
-            with self._lock:
-                if assignment is self._serving and message.position == (
-                    assignment.position + 1
-                ) % len(stages):
-                    self.cut_off = message.position
-                    self._around.changed()
+    # Ending.
 
-    def _answer(self, assignment: Assignment, message: protocol.ForClient) -> None:
-        try:
-            self._around.mesh.relay(message.client, "answer", message.body)
-        except UnavailableError:
-            self.deliver(
-                assignment.placement.id, protocol.encode(protocol.StopRequest(message.request))
-            )
-
-    def _exited(self, how: Exit) -> None:
-        self._tidy()
+    def _on_exit(self, how: Exit) -> None:
+        self._delete_files()
         if how.cause == "frozen":
             self._fail(UnavailableError("Its process froze."))
             return
@@ -217,7 +250,7 @@ class StageProcess:
         self._fail(UnavailableError(f"Its process ended ({how}). {advice}"))
 
     def _fail(self, error: PotluckError) -> None:
-        message = f"Layers {self._layers} on {self._around.name} failed. {error}"
+        message = f"Layers {self._layers} on {self._node.name} failed. {error}"
         self._end(Failure(error.code, message))
 
     def _end(self, failure: Failure) -> None:
@@ -227,9 +260,9 @@ class StageProcess:
             self.failure = failure
             if self._child:
                 self._child.kill()
-        self._around.changed()
+        self._node.changed()
 
-    def _tidy(self) -> None:
+    def _delete_files(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
@@ -238,32 +271,31 @@ class StageProcess:
 
 
 class StageManager:
-    def __init__(
-        self, around: StageEnvironment, limits: Mapping[str, int], *, standby: bool
-    ) -> None:
-        self._around = around
-        self.reconciler = Reconciler(around.mesh.id, limits, self._start, standby=standby)
-        self._runners: list[StageProcess] = []  # Ended ones too, until their processes have gone.
-        self._decode = msgspec.msgpack.Decoder(protocol.Addressed).decode
-        around.mesh.on("stage", self._receive)
+    """Runs the processes that the Reconciler asks for, and hands them the mesh's envelopes."""
+
+    def __init__(self, node: StageEnvironment, limits: Mapping[str, int], *, standby: bool) -> None:
+        self._node = node
+        self.reconciler = Reconciler(node.mesh.id, limits, self._spawn, standby=standby)
+        self._processes: list[StageProcess] = []  # Ended ones stay until they have exited.
+        node.mesh.on(protocol.STAGE_CHANNEL, self._receive)
 
     def held(self) -> Counter[str]:
         """Memory that loaded stages hold, by pool."""
-        return memory_of(runner for runner in self.reconciler.processes if runner.loaded)
+        return memory_of(process for process in self.reconciler.processes if process.loaded)
 
     def close(self) -> None:
-        for runner in self._runners:
-            runner.end()
-        for runner in self._runners:
-            runner.wait()
+        for process in self._processes:
+            process.end()
+        for process in self._processes:
+            process.wait()
 
-    def _start(self, assignment: Assignment) -> StageProcess:
-        self._runners = [r for r in self._runners if not r.failure or r.has_process]
-        runner = StageProcess(assignment, self._around, [r for r in self._runners if r.failure])
-        self._runners.append(runner)
-        return runner
+    def _spawn(self, assignment: Assignment) -> StageProcess:
+        self._processes = [p for p in self._processes if not p.failure or p.has_process]
+        process = StageProcess(assignment, self._node, [p for p in self._processes if p.failure])
+        self._processes.append(process)
+        return process
 
-    def _receive(self, _sender: str, payload: bytes) -> None:
-        message = self._decode(payload)
-        if runner := self.reconciler.bound.get((message.placement, message.position)):
-            runner.deliver(message.placement, message.body)
+    def _receive(self, _sender: str, envelope: bytes) -> None:
+        to = protocol.read_destination(envelope)
+        if process := self.reconciler.bound.get((to.placement, to.position)):
+            process.deliver(to.placement, envelope)

@@ -28,9 +28,9 @@ def prepare(
     assignment: Assignment, library: Library, folder: Path, threads: int, report: Report
 ) -> protocol.Setup:
     """Blocks. What it writes in `folder` can go once the stage has loaded."""
-    order, plan = assignment.deployment, assignment.placement.plan
+    deployment, plan = assignment.deployment, assignment.placement.plan
     stage = plan.stages[assignment.position]
-    manifest = _manifest(library, order.model)
+    manifest = _manifest(library, deployment.model)
     shape = shape_of(manifest.header)
     options = StageOptions(
         device=stage.device,
@@ -50,12 +50,12 @@ def prepare(
         head = protocol.HeadSetup(
             assignment.placement.cost,
             can_trim=not shape.recurrent,
-            speculate=order.options.speculate and not shape.recurrent,
-            table=None if options.whole else _token_table(library, manifest),
-            draft=None if shape.embeds else _draft(library, order, options, folder, report),
+            speculate=deployment.options.speculate and not shape.recurrent,
+            embedding_matrix=None if options.whole else _embedding_matrix(library, manifest),
+            draft=None if shape.embeds else _draft(library, deployment, options, folder, report),
             embeds=shape.embeds,
         )
-    activations = order.options.activations
+    activations = deployment.options.activations
     return protocol.Setup(
         assignment.placement.id, assignment.position, path, options, shape.width, activations, head
     )
@@ -70,18 +70,18 @@ def _manifest(library: Library, model: ModelRef) -> Manifest:
 
 
 def _draft(
-    library: Library, order: Deployment, head: StageOptions, folder: Path, report: Report
+    library: Library, deployment: Deployment, head: StageOptions, folder: Path, report: Report
 ) -> protocol.DraftSetup | None:
-    if order.draft is None:
+    if deployment.draft is None:
         return None
     try:
-        manifest = _manifest(library, order.draft)
+        manifest = _manifest(library, deployment.draft)
         layers = len(shape_of(manifest.header).layers)
         path = _slice_file(library, manifest, 0, layers, folder / "draft.gguf", report)
     except PotluckError as error:
-        if order.options.draft or isinstance(error, CancelledError):
+        if deployment.options.draft or isinstance(error, CancelledError):
             raise
-        log.warning("%s runs without its usual draft model: %s", order.model.name, error)
+        log.warning("%s runs without its usual draft model: %s", deployment.model.name, error)
         return None
     options = msgspec.structs.replace(
         head,
@@ -95,7 +95,7 @@ def _draft(
     return protocol.DraftSetup(path, options)
 
 
-def _token_table(library: Library, manifest: Manifest) -> protocol.EmbeddingMatrix:
+def _embedding_matrix(library: Library, manifest: Manifest) -> protocol.EmbeddingMatrix:
     path, offset = library.locate(manifest, TABLE)
     tensor = manifest.tensor(TABLE)
     scale = embedding_scale(manifest.header)
@@ -123,16 +123,16 @@ def _slice_file(
 
 
 def _write(library: Library, manifest: Manifest, part: Slice, path: Path, report: Report) -> None:
-    pieces_of = library.reader(manifest)
+    chunks_of = library.reader(manifest)
     total_bytes = sum(tensor.nbytes for tensor in part.header.tensors)
     done_bytes = 0
 
     def read(name: str) -> Iterator[bytes]:
         nonlocal done_bytes
-        for piece in pieces_of(name):
-            done_bytes += len(piece)
+        for chunk in chunks_of(name):
+            done_bytes += len(chunk)
             # Writing the file is the first half of loading; reading it is the second.
             report(Progress("loading", done_bytes // 2, total_bytes))
-            yield piece
+            yield chunk
 
     write_slice(path, part, read)

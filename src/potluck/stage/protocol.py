@@ -1,13 +1,22 @@
-"""The messages of a running ring: between a node and its stages, and from stage to stage.
+"""The messages of a running ring, and the one envelope in which they all travel.
 
-A stage knows its position in the ring and nothing of the network. Its node passes each body on
-without decoding it.
+    | routing header, 40 bytes | message, in msgpack | padding | tensor | padding | tensor ...
+
+The sender writes an envelope once, and only its last receiver decodes the message. A node reads
+the header alone, and hands the very same bytes to the mesh or to a stage's pipe. So a stage knows
+its position in the ring and nothing of the network, and a node nothing of tensors.
 """
 
-from typing import Literal
+import struct
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Struct
+from msgspec.msgpack import Decoder
+from numpy.typing import NDArray
 
 from potluck.core.errors import Failure
 from potluck.core.plan import Activations
@@ -15,9 +24,15 @@ from potluck.core.protocol import WireMessage
 from potluck.core.requests import FinishReason, Generation, Logprob
 from potluck.core.timing import Activity, RingCost, StageTiming, Trace
 from potluck.engine.stage import StageOptions
+from potluck.process.child import Buffer
 from potluck.scheduler.protocol import Batch
 
+STAGE_CHANNEL = "stage"  # The mesh's channel for envelopes to a stage.
+CLIENT_CHANNEL = "response"  # Its channel for envelopes to the node that a client talks to.
+
 RequestKind = Literal["answer", "count", "embed", "embed truncated"]
+Tensor = NDArray[Any]
+T = TypeVar("T")
 
 encode = msgspec.msgpack.encode
 
@@ -26,6 +41,8 @@ encode = msgspec.msgpack.encode
 
 
 class EmbeddingMatrix(Struct, frozen=True):
+    """Where the head finds the rows that turn token ids into the first stage's input."""
+
     path: str
     offset: int
     type: int
@@ -34,20 +51,26 @@ class EmbeddingMatrix(Struct, frozen=True):
 
 
 class DraftSetup(Struct, frozen=True):
+    """The draft model that runs beside a head."""
+
     path: str
     options: StageOptions
 
 
 class HeadSetup(Struct, frozen=True):
+    """What only the last stage needs."""
+
     cost: RingCost
     can_trim: bool
     speculate: bool
-    table: EmbeddingMatrix | None  # None when the head is the whole model.
+    embedding_matrix: EmbeddingMatrix | None  # None when the head is the whole model.
     draft: DraftSetup | None
-    embeds: bool = False  # An embedding model, which is always whole.
+    embeds: bool = False  # It is an embedding model, which is always whole.
 
 
 class Setup(Struct, frozen=True):
+    """What a stage's process loads, and where in which ring it starts."""
+
     placement: str
     position: int
     path: str
@@ -60,10 +83,19 @@ class Setup(Struct, frozen=True):
 # To a stage.
 
 
+class TensorSpec(Struct, frozen=True, array_like=True):
+    """One tensor of an envelope. Its numbers are little-endian, in row-major order."""
+
+    type: Activations
+    shape: tuple[int, ...]
+
+
 class Forward(WireMessage, frozen=True):
+    """A batch on its way round the ring. Its activations follow it in the envelope."""
+
     batch: Batch
-    hidden: bytes  # Empty once the batch has been withdrawn.
-    visits: tuple[StageTiming, ...]
+    timings: tuple[StageTiming, ...]  # Of the stages that have computed it.
+    tensors: tuple[TensorSpec, ...]  # There are none once the batch has been cancelled.
 
 
 class CancelBatches(WireMessage, frozen=True):
@@ -73,17 +105,19 @@ class CancelBatches(WireMessage, frozen=True):
 
 
 class StartRequest(WireMessage, frozen=True):
+    """Gives a head a request. A repeat of one that it has is ignored."""
+
     request: str
-    client: str  # The node that the answer goes to.
+    client: str  # The node that the responses go to.
     prompt: str | tuple[int, ...]
     generation: Generation
-    output_tokens: tuple[
-        int, ...
-    ] = ()  # What an earlier head answered. This one carries on after it.
+    output_tokens: tuple[int, ...] = ()  # What earlier heads generated, to carry on after.
     task: RequestKind = "answer"
 
 
 class StopRequest(WireMessage, frozen=True):
+    """Has a head drop a request, without a response."""
+
     request: str
 
 
@@ -95,12 +129,7 @@ class Rebind(WireMessage, frozen=True):
     cost: RingCost
 
 
-class Addressed(Struct, frozen=True, array_like=True):
-    """A message for a stage, on the mesh."""
-
-    placement: str
-    position: int
-    body: bytes
+StageInput = Forward | CancelBatches | StartRequest | StopRequest | Rebind
 
 
 # From a head to the node that the client talks to.
@@ -113,9 +142,18 @@ class Accepted(WireMessage, frozen=True):
     prompt_tokens: int
 
 
-class TokenOutput(WireMessage, frozen=True):
+class Cached(WireMessage, frozen=True):
+    """How much of the prompt was in the prefix cache. Sent before the first token."""
+
     request: str
-    index: int  # Counts the answer's tokens from 0, those in `Start.said` included.
+    tokens: int
+
+
+class TokenOutput(WireMessage, frozen=True):
+    """One generated token."""
+
+    request: str
+    index: int  # Counts from 0, with `StartRequest.output_tokens` included.
     token: int
     text: bytes  # For a control token, its name.
     control: bool
@@ -123,26 +161,25 @@ class TokenOutput(WireMessage, frozen=True):
 
 
 class Finished(WireMessage, frozen=True):
+    """Ends a generation."""
+
     request: str
-    length: int  # The pieces of the whole answer.
-    last: TokenOutput | None  # Unless the model ended the answer itself.
+    length: int  # All of its output tokens, whichever head sampled them.
+    last: TokenOutput | None  # None if the model sampled an end token.
     reason: FinishReason
     trace: Trace | None
 
 
 class Embedded(WireMessage, frozen=True):
+    """Ends a request to an embedding model."""
+
     request: str
     vector: bytes
 
 
-class Cached(WireMessage, frozen=True):
-    """Sent before the first piece."""
-
-    request: str
-    tokens: int
-
-
 class Refused(WireMessage, frozen=True):
+    """Ends a request that failed."""
+
     request: str
     failure: Failure
     prompt_tokens: int | None  # Given when the prompt is too long for the context.
@@ -151,35 +188,153 @@ class Refused(WireMessage, frozen=True):
 Response = Accepted | Cached | TokenOutput | Finished | Embedded | Refused
 
 
-# From a stage to its node.
+# From a stage to its own node.
 
 
-class Loading(WireMessage, frozen=True):
+class LoadProgress(WireMessage, frozen=True):
+    """How much of its weights the stage has read."""
+
     fraction: float
 
 
 class Ready(WireMessage, frozen=True):
+    """Confirms a Setup or a Rebind. Whatever the stage sends afterwards is for that placement."""
+
     placement: str
 
 
 class HeadStatus(WireMessage, frozen=True):
-    requests: dict[str, int]
+    """A head's load."""
+
+    requests: dict[str, int]  # How many it has from each node.
     activity: Activity = Activity()
 
 
 class Died(WireMessage, frozen=True):
+    """Why the process is about to exit."""
+
     failure: Failure
 
 
-class ForStage(WireMessage, frozen=True):
-    position: int
-    body: bytes
+StageEvent = LoadProgress | Ready | HeadStatus | Died
+
+SETUPS = Decoder(Setup)
+STAGE_INPUTS: Decoder[StageInput] = Decoder(StageInput)
+RESPONSES: Decoder[Response] = Decoder(Response)
+STAGE_EVENTS: Decoder[StageEvent] = Decoder(StageEvent)
 
 
-class ForClient(WireMessage, frozen=True):
-    client: str
-    request: str
-    body: bytes
+# The envelope. No struct describes its header, so raise PROTOCOL by hand with any change to it.
+
+TO_NODE, TO_STAGE, TO_CLIENT = range(3)
+
+_ID_BYTES = 16  # A node's id has 16 characters, and a placement's 12. Zeros pad them.
+_HEADER = struct.Struct(f"<IHH{_ID_BYTES}s{_ID_BYTES}s")  # The message's length, and the route.
+# Each tensor starts at a multiple of this, as the data of a `bytes` object does in memory.
+_ALIGNMENT = 16
+# numpy has no bfloat16, so those numbers are held as their bits.
+_DTYPES: dict[Activations, np.dtype[Any]] = {"f32": np.dtype("<f4"), "bf16": np.dtype("<u2")}
+_TYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-FromStage = Loading | Ready | HeadStatus | Died | ForStage | ForClient
+class Destination(NamedTuple):
+    """What the routing header says."""
+
+    kind: int  # TO_NODE, TO_STAGE or TO_CLIENT.
+    placement: str  # The placement that the message belongs to.
+    position: int = 0  # Of the stage, with TO_STAGE.
+    client: str = ""  # The client's node, with TO_CLIENT.
+
+
+def pack(to: Destination, message: Struct, tensors: Sequence[Tensor] = ()) -> list[Buffer]:
+    """An envelope in parts, for one gathering write. The tensors are viewed and not copied."""
+    placement, client, body = to.placement.encode(), to.client.encode(), encode(message)
+    if max(len(placement), len(client)) > _ID_BYTES:
+        raise ValueError(f"An id in {to} has more than {_ID_BYTES} bytes.")
+    parts: list[Buffer] = [_HEADER.pack(len(body), to.kind, to.position, placement, client), body]
+    end = _HEADER.size + len(body)
+    for tensor in tensors:
+        padding = -end % _ALIGNMENT
+        parts += bytes(padding), tensor.ravel().view(np.uint8).data
+        end += padding + tensor.nbytes
+    return parts
+
+
+def to_stage(placement: str, position: int, message: Setup | StageInput) -> bytes:
+    """The envelope for a message that a node itself sends to a stage."""
+    return b"".join(pack(Destination(TO_STAGE, placement, position), message))
+
+
+def read_destination(envelope: bytes) -> Destination:
+    _, kind, position, placement, client = _HEADER.unpack_from(envelope)
+    return Destination(
+        kind, placement.rstrip(b"\0").decode(), position, client.rstrip(b"\0").decode()
+    )
+
+
+def read_message(envelope: bytes, decoder: Decoder[T]) -> T:
+    end = _HEADER.size + _HEADER.unpack_from(envelope)[0]
+    return decoder.decode(memoryview(envelope)[_HEADER.size : end])
+
+
+def read_tensors(envelope: bytes, specs: Sequence[TensorSpec]) -> list[Tensor]:
+    """Read-only views of the envelope's own bytes."""
+    tensors, end = [], _HEADER.size + _HEADER.unpack_from(envelope)[0]
+    for spec in specs:
+        start = end + -end % _ALIGNMENT
+        numbers = np.frombuffer(envelope, _DTYPES[spec.type], prod(spec.shape), start)
+        tensors.append(numbers.reshape(spec.shape))
+        end = start + numbers.nbytes
+    return tensors
+
+
+def narrow(values: NDArray[np.float32], precision: Activations) -> Tensor:
+    """The values as they travel."""
+    if precision == "f32":
+        return values
+    bits = values.view(np.uint32)
+    to_nearest_even = bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)
+    return (to_nearest_even >> 16).astype(np.uint16)
+
+
+def widen(tensor: Tensor) -> NDArray[np.float32]:
+    """The values of a tensor that has travelled."""
+    if tensor.dtype == np.float32:
+        return tensor
+    return (tensor.astype(np.uint32) << 16).view(np.float32)
+
+
+class Outbox:
+    """Everything that a stage sends, each envelope marked with the placement that it serves."""
+
+    def __init__(self, write: Callable[..., None]) -> None:
+        """`write` sends its arguments to the node as one message."""
+        self.placement = ""
+        self._write = write
+
+    def bind(self, placement: str) -> None:
+        """Call it once nothing of the earlier placement is left in the process."""
+        self.placement = placement
+        self.to_node(Ready(placement))
+
+    def to_node(self, event: StageEvent) -> None:
+        self._write(*pack(Destination(TO_NODE, self.placement), event))
+
+    def to_client(self, client: str, response: Response) -> None:
+        self._write(*pack(Destination(TO_CLIENT, self.placement, 0, client), response))
+
+    def to_stage(self, position: int, message: StageInput, tensors: Sequence[Tensor] = ()) -> None:
+        self._write(*pack(Destination(TO_STAGE, self.placement, position), message, tensors))
+
+    def forward(
+        self,
+        position: int,
+        batch: Batch,
+        timings: tuple[StageTiming, ...],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        specs = tuple([TensorSpec(_TYPES[tensor.dtype], tensor.shape) for tensor in tensors])
+        self.to_stage(position, Forward(batch, timings, specs), tensors)
+
+    def report_loading(self, fraction: float) -> None:
+        self.to_node(LoadProgress(fraction))

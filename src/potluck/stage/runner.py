@@ -1,114 +1,322 @@
-"""A stage that isn't the head: take a batch, compute it, pass it on."""
+"""The loops of a text generator's stages.
+
+Every stage has a ModelRunner. `run_stage` takes a batch, computes it and passes it on. The last
+stage, the Head, also runs the scheduler and the sampler, so that logits never leave its process.
+"""
 
 import time
 from collections import deque
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from potluck.core.errors import UnavailableError
-from potluck.core.plan import Activations
-from potluck.core.timing import StageTiming
-from potluck.engine.stage import Stage
-from potluck.process.child import Parent
+from potluck.core.errors import (
+    ContextExceededError,
+    InvalidRequestError,
+    PotluckError,
+    UnavailableError,
+)
+from potluck.core.requests import Logprob
+from potluck.core.timing import RingCost, RoundTrip, StageTiming, Trace
+from potluck.engine.stage import EmbeddingRows, Stage
+from potluck.process.child import Inbox
+from potluck.scheduler.costs import CostModel, ThroughputMeter
+from potluck.scheduler.kv_cache import KVCacheManager
 from potluck.scheduler.protocol import Batch, Trim
+from potluck.scheduler.scheduler import Sampled, Scheduler
+from potluck.scheduler.speculation import Speculator
 from potluck.stage import protocol
+from potluck.stage.draft_model import DraftModel
+from potluck.stage.requests import HeadRequest, Preprocessor, RequestTable
+
+_MAX_TRACED_ROUND_TRIPS = 20_000
+_REPORT_EVERY_S = 0.5
 
 
-def narrow(rows: NDArray[np.float32], precision: Activations) -> bytes:
-    if precision == "f32":
-        return rows.tobytes()
-    bits = rows.view(np.uint32)
-    to_nearest_even = bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)
-    return (to_nearest_even >> 16).astype(np.uint16).tobytes()
+class RunnerOutput(NamedTuple):
+    """A batch that has been through this stage."""
 
-
-def widen(data: bytes, precision: Activations) -> NDArray[np.float32]:
-    if precision == "f32":
-        return np.frombuffer(data, np.float32)
-    return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-
-
-class Result(NamedTuple):
     batch: Batch
-    output: NDArray[np.float32] | None  # Hidden rows or logits; None if nothing was computed.
-    visits: tuple[StageTiming, ...]
+    output: NDArray[np.float32] | None  # Hidden states or logits; None if nothing was computed.
+    timings: tuple[StageTiming, ...]
 
 
 class ModelRunner:
-    def __init__(self, setup: protocol.Setup, parent: Parent) -> None:
-        self.stage = Stage(
-            Path(setup.path),
-            setup.options,
-            lambda fraction: parent.send(protocol.Loading(fraction)),
-        )
-        self.queue: deque[tuple[float, protocol.Forward]] = deque()
-        self._setup = setup
-        self._withdrawn: set[int] = set()
-        self._expected = 0
+    """Runs batches through one stage's layers, in the order of their numbers.
+
+    It applies every batch's cache edits, even those of a cancelled one, so that all stages' caches
+    follow the head's KVCacheManager. A missing number is an error, for they no longer would.
+    """
+
+    def __init__(self, setup: protocol.Setup, outbox: protocol.Outbox) -> None:
+        self.stage = Stage(Path(setup.path), setup.options, outbox.report_loading)
+        # Each batch with when it arrived, and with the envelope that holds its tensors.
+        self.queue: deque[tuple[float, protocol.Forward, bytes]] = deque()
+        self._takes_tokens = setup.options.whole
+        self._cancelled: set[int] = set()
+        self._next_number = 0
 
     def reset(self) -> None:
         """For a new placement, whose batches count from 0."""
         self.stage.clear()
         self.queue.clear()
-        self._withdrawn.clear()
-        self._expected = 0
+        self._cancelled.clear()
+        self._next_number = 0
 
     def cancel_batches(self, numbers: list[int]) -> None:
-        self._withdrawn.update(number for number in numbers if number >= self._expected)
+        self._cancelled.update(number for number in numbers if number >= self._next_number)
 
-    def run_next(self) -> Result:
-        arrived_s, frame = self.queue.popleft()
-        batch = frame.batch
-        if batch.number != self._expected:
+    def run_next(self) -> RunnerOutput:
+        arrived_s, forward, envelope = self.queue.popleft()
+        batch = forward.batch
+        if batch.number != self._next_number:
             raise UnavailableError(
-                f"Batch {self._expected} was lost on its way round the ring. Ask again."
+                f"Batch {self._next_number} was lost on its way round the ring. Ask again."
             )
-        self._expected += 1
+        self._next_number += 1
         started_s = time.perf_counter()
         for edit in batch.edits:
             if isinstance(edit, Trim):
                 self.stage.trim(edit.slot, edit.keep)
             else:
                 self.stage.copy(edit.source, edit.target, edit.length)
-        withdrawn = batch.number in self._withdrawn
-        self._withdrawn.discard(batch.number)
-        whole = self._setup.options.whole
-        if withdrawn or not (batch.tokens if whole else frame.hidden):
-            return Result(batch, None, frame.visits)
-        inputs = (
-            np.array(batch.tokens, np.int32)
-            if whole
-            else widen(frame.hidden, self._setup.activations).reshape(-1, self._setup.width)
-        )
+        cancelled = batch.number in self._cancelled
+        self._cancelled.discard(batch.number)
+        if cancelled or not (batch.tokens if self._takes_tokens else forward.tensors):
+            return RunnerOutput(batch, None, forward.timings)
+        inputs: protocol.Tensor
+        if self._takes_tokens:
+            inputs = np.array(batch.tokens, np.int32)
+        else:
+            [hidden] = protocol.read_tensors(envelope, forward.tensors)
+            inputs = protocol.widen(hidden)
         output = self.stage.forward(batch.slots, batch.positions, inputs, batch.outputs)
-        visit = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
-        return Result(batch, output, (*frame.visits, visit))
+        timing = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
+        return RunnerOutput(batch, output, (*forward.timings, timing))
 
 
-def relay(setup: protocol.Setup, parent: Parent) -> NoReturn:
-    layers = ModelRunner(setup, parent)
-    decode = msgspec.msgpack.Decoder(
-        protocol.Forward | protocol.CancelBatches | protocol.Rebind
-    ).decode
-    position = setup.position
-    parent.send(protocol.Ready(setup.placement))
+def run_stage(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> NoReturn:
+    """The loop of any stage but the last. It reads the whole inbox before each batch, so that a
+    cancellation overtakes the batches that are queued."""
+    runner, position = ModelRunner(setup, outbox), setup.position
+    outbox.bind(setup.placement)
     while True:
-        for arrived_s, body in parent.inbox.take(wait=not layers.queue):
-            message = decode(body)
-            if isinstance(message, protocol.CancelBatches):
-                layers.cancel_batches(message.numbers)
+        for arrived_s, envelope in inbox.take(wait=not runner.queue):
+            message = protocol.read_message(envelope, protocol.STAGE_INPUTS)
+            if isinstance(message, protocol.Forward):
+                runner.queue.append((arrived_s, message, envelope))
+            elif isinstance(message, protocol.CancelBatches):
+                runner.cancel_batches(message.numbers)
             elif isinstance(message, protocol.Rebind):
                 position = message.position
-                layers.reset()
-                parent.send(protocol.Ready(message.placement))
-            else:
-                layers.queue.append((arrived_s, message))
-        if layers.queue:
-            batch, output, visits = layers.run_next()
-            hidden = b"" if output is None else narrow(output, setup.activations)
-            frame = protocol.Forward(batch, hidden, visits)
-            parent.send(protocol.ForStage(position + 1, protocol.encode(frame)))
+                runner.reset()
+                outbox.bind(message.placement)
+        if runner.queue:
+            batch, hidden, timings = runner.run_next()
+            tensors = [] if hidden is None else [protocol.narrow(hidden, setup.activations)]
+            outbox.forward(position + 1, batch, timings, tensors)
+
+
+class Head:
+    """The last stage of a text generator, where each batch starts and ends its round trip.
+
+    It sends the embeddings of the scheduler's next batch to the first stage. When the batch comes
+    back, it computes its own layers, has the scheduler sample, and sends the tokens to their
+    clients. A head that is the whole model puts its batches straight into its own queue.
+    """
+
+    def __init__(
+        self, setup: protocol.Setup, head: protocol.HeadSetup, inbox: Inbox, outbox: protocol.Outbox
+    ) -> None:
+        self._setup = setup
+        self._head = head
+        self._inbox = inbox
+        self._outbox = outbox
+        self._runner = ModelRunner(setup, outbox)
+        self._vocabulary = self._runner.stage.vocabulary
+        self._embeddings = None
+        if matrix := head.embedding_matrix:
+            path = Path(matrix.path)
+            self._embeddings = EmbeddingRows(
+                path, matrix.offset, matrix.type, setup.width, matrix.count, matrix.scale
+            )
+        self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
+        self._preprocessor = Preprocessor(self._vocabulary, setup.options.context, inbox)
+        self._requests = RequestTable(self._preprocessor, outbox, self._on_request_end)
+        self._bind(setup.placement, setup.position, head.cost)
+
+    def run(self) -> NoReturn:
+        while True:
+            for arrived_s, envelope in self._inbox.take(wait=not self._runner.queue):
+                self._receive(arrived_s, envelope)
+            samples = self._finish_batch() if self._runner.queue else []
+            self._cancel_batches()
+            # The ring gets its next batch first, and the clients their tokens before any further
+            # batch, which may take drafting.
+            sent = self._send_batch()
+            for sampled in samples:
+                self._send_output(sampled)
+            while sent:
+                sent = self._send_batch()
+            if time.perf_counter() >= self._report_due_s:
+                self._report_status()
+            while not self._runner.queue and self._inbox.empty() and self._scheduler.draft_ahead():
+                pass
+
+    def _bind(self, placement: str, position: int, cost: RingCost) -> None:
+        """Starts afresh as the head of that placement. The weights stay."""
+        head, options = self._head, self._setup.options
+        self._position = position
+        self._costs = CostModel(cost)
+        self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
+        self._cache = KVCacheManager(options.context, options.slots, can_trim=head.can_trim)
+        self._scheduler = Scheduler(
+            self._cache, self._costs, self._speculator, self._vocabulary.is_end
+        )
+        self._meter = ThroughputMeter()
+        self._sent_s: deque[float] = deque()  # When each in-flight batch was sent.
+        self._report_due_s = 0.0
+        self._requests.clear()
+        self._runner.reset()
+        self._outbox.bind(placement)
+
+    # Requests come in.
+
+    def _receive(self, arrived_s: float, envelope: bytes) -> None:
+        if not envelope:  # The preprocessor has finished with a request.
+            for request in self._requests.take_preprocessed():
+                self._submit(request)
+            return
+        message = protocol.read_message(envelope, protocol.STAGE_INPUTS)
+        if isinstance(message, protocol.Forward):
+            self._runner.queue.append((arrived_s, message, envelope))
+        elif isinstance(message, protocol.StartRequest):
+            self._start(message)
+        elif isinstance(message, protocol.StopRequest):
+            self._scheduler.cancel(message.request)
+            self._requests.remove(message.request)
+        elif isinstance(message, protocol.Rebind):
+            self._bind(message.placement, message.position, message.cost)
+
+    def _start(self, start: protocol.StartRequest) -> None:
+        if (request := self._requests.add(start)) is None:
+            return
+        request.speculation_at_start = self._speculation_totals()
+        self._report_status()
+        if start.task in ("answer", "count"):
+            self._preprocessor.submit(request)
+        else:
+            why = "This model writes text, and gives no embeddings. Choose an embedding model."
+            self._requests.refuse(start.request, InvalidRequestError(why))
+
+    def _submit(self, request: HeadRequest) -> None:
+        start, tokens = request.start, request.tokens
+        accepted = protocol.Accepted(start.request, len(tokens))
+        if start.task == "count":
+            self._requests.finish(accepted)
+            return
+        try:
+            ending = self._scheduler.submit(
+                start.request, tokens, start.generation, start.output_tokens, request.grammar
+            )
+        except PotluckError as error:
+            length = len(tokens) if isinstance(error, ContextExceededError) else None
+            self._requests.refuse(start.request, error, length)
+            return
+        self._outbox.to_client(start.client, accepted)
+        self._report_due_s = 0.0
+        if ending:
+            self._send_output(ending)
+
+    # Batches go round.
+
+    def _send_batch(self) -> bool:
+        batch = self._scheduler.next_batch()
+        if batch is None:
+            return False
+        self._sent_s.append(time.perf_counter())
+        if self._embeddings is None:
+            self._runner.queue.append((self._sent_s[-1], protocol.Forward(batch, (), ()), b""))
+        elif batch.tokens:
+            rows = protocol.narrow(self._embeddings.rows(batch.tokens), self._setup.activations)
+            self._outbox.forward(0, batch, (), [rows])
+        else:  # It carries only cache edits.
+            self._outbox.forward(0, batch, (), [])
+        return True
+
+    def _finish_batch(self) -> list[Sampled]:
+        batch, logits, timings = self._runner.run_next()
+        trip = RoundTrip(self._sent_s.popleft(), time.perf_counter(), len(batch.tokens), timings)
+        self._costs.observe(trip, followed=bool(self._sent_s))
+        for request in self._requests.by_id.values():
+            is_traced = request.start.generation.trace and trip.rows
+            if is_traced and len(request.round_trips) < _MAX_TRACED_ROUND_TRIPS:
+                request.round_trips.append(trip)
+        samples = self._scheduler.complete(batch.number, logits)
+        if samples:
+            self._meter.record(trip, len(samples))
+        return samples
+
+    def _cancel_batches(self) -> None:
+        if numbers := self._scheduler.cancel_batches():
+            self._runner.cancel_batches(numbers)
+            for position in range(self._position):
+                self._outbox.to_stage(position, protocol.CancelBatches(numbers))
+
+    # Tokens and reports go out.
+
+    def _send_output(self, sampled: Sampled) -> None:
+        id, request = sampled.request, self._requests.by_id[sampled.request]
+        if sampled.index == len(request.start.output_tokens):
+            self._outbox.to_client(request.start.client, protocol.Cached(id, sampled.cached))
+            self._report_due_s = 0.0
+        output = None if sampled.token is None else self._detokenize(sampled, sampled.token)
+        if sampled.failure:
+            self._requests.finish(protocol.Refused(id, sampled.failure, None))
+        elif sampled.finish:
+            length, trace = sampled.index + (output is not None), self._trace(request)
+            self._requests.finish(protocol.Finished(id, length, output, sampled.finish, trace))
+        elif output:
+            self._outbox.to_client(request.start.client, output)
+
+    def _detokenize(self, sampled: Sampled, token: int) -> protocol.TokenOutput:
+        name = self._vocabulary.name
+        shown = self._vocabulary.piece(token)
+        text = shown or name(token)
+        logprob = None
+        if logprobs := sampled.logprobs:
+            top = tuple(Logprob(name(other), value) for other, value in logprobs.top_logprobs)
+            logprob = Logprob(text, logprobs.logprob, top)
+        return protocol.TokenOutput(sampled.request, sampled.index, token, text, not shown, logprob)
+
+    def _trace(self, request: HeadRequest) -> Trace | None:
+        if not request.start.generation.trace:
+            return None
+        now, then = self._speculation_totals(), request.speculation_at_start
+        sent, accepted, drafting_s = now[0] - then[0], now[1] - then[1], now[2] - then[2]
+        return Trace(self._outbox.placement, tuple(request.round_trips), sent, accepted, drafting_s)
+
+    def _speculation_totals(self) -> tuple[int, int, float]:
+        """Draft tokens sent, draft tokens accepted, and the draft model's time."""
+        if self._speculator is None:
+            return 0, 0, 0.0
+        drafting_s = self._draft.total_s if self._draft else 0.0
+        return self._speculator.sent, self._speculator.accepted, drafting_s
+
+    def _on_request_end(self, _id: str) -> None:
+        self._report_due_s = 0.0
+        if not self._requests.by_id:
+            self._meter.reset()
+
+    def _report_status(self) -> None:
+        now_s = time.perf_counter()
+        self._report_due_s = now_s + _REPORT_EVERY_S
+        activity = self._meter.read(
+            now_s,
+            prompt_tokens=self._scheduler.prompt_rows,
+            held_tokens=self._cache.used,
+            waiting=len(self._scheduler.waiting),
+        )
+        self._requests.report(activity)

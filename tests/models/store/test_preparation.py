@@ -22,7 +22,7 @@ def test_a_damaged_tensor_is_fetched_again(tensor, library, tmp_path):
 
     def files():
         setup = prepare(Assignment(order, placement, 1), library, tmp_path, 1, lambda _: None)
-        return Path(setup.path).read_bytes(), Path(setup.head.table.path).read_bytes()
+        return Path(setup.path).read_bytes(), Path(setup.head.embedding_matrix.path).read_bytes()
 
     sound = files()
     with library.locate(manifest, tensor)[0].open("r+b") as file:
