@@ -129,8 +129,8 @@ def check(shape, machines, links, plans, extra=0, stages_on_a_device=1):
     """Everything that makes plans legal together."""
     by_id = {machine.id: machine for machine in machines}
     total = Counter()
-    seats = [(stage.node, stage.device) for plan in plans for stage in plan.stages]
-    assert max(Counter(seats).values()) <= stages_on_a_device
+    devices = [(stage.node, stage.device) for plan in plans for stage in plan.stages]
+    assert max(Counter(devices).values()) <= stages_on_a_device
     for plan in plans:
         stages = plan.stages
         assert (stages[0].first, stages[-1].end) == (0, len(shape.layers))
@@ -150,9 +150,9 @@ def seconds(plan):
 
 
 def brute_force(shape, machines, links, context, prompt_tokens, extra=0):
-    """The least time over every order, role and cut, or None."""
+    """The least time over every order, stage option and cut, or None."""
     sparse = any(layer.expert_bytes for layer in shape.layers)
-    seats = [(machine, d) for machine in machines for d in machine.devices]
+    devices = [(machine, d) for machine in machines for d in machine.devices]
     end = len(shape.layers)
 
     def ways(machine, d):
@@ -165,7 +165,7 @@ def brute_force(shape, machines, links, context, prompt_tokens, extra=0):
 
     options = {}
     for (n, (machine, d)), span in product(
-        enumerate(seats), combinations((0, *shape.cuts, end), 2)
+        enumerate(devices), combinations((0, *shape.cuts, end), 2)
     ):
         stages = [StagePlan(machine.id, d.name, *span, {}, *way) for way in ways(machine, d)]
         sized = [(s, stage_memory(shape, machine, s, context, extra=extra)) for s in stages]
@@ -176,9 +176,9 @@ def brute_force(shape, machines, links, context, prompt_tokens, extra=0):
         ]
     room = {(m.id, pool): size for m in machines for pool, size in m.memory.items()}
     times = []
-    for count in range(1, len(seats) + 1):
-        for order in permutations(range(len(seats)), count):
-            ring = [seats[n][0].id for n in (*order, order[0])]
+    for count in range(1, len(devices) + 1):
+        for order in permutations(range(len(devices)), count):
+            ring = [devices[n][0].id for n in (*order, order[0])]
             if any(a != b and (a, b) not in links for a, b in pairwise(ring)):
                 continue
             for cuts in combinations(shape.cuts, count - 1):

@@ -127,7 +127,7 @@ def test_a_named_node_uses_several_devices_when_it_must():
         (model(), {"replicas": 0}, "at least 1"),
     ],
 )
-def test_impossible_wishes(shape, constraints, message):
+def test_impossible_constraints(shape, constraints, message):
     machines = [pc("alpha", 64), pc("b", 64), pc("c", 64)]
     links = mesh(machines)
     del links["id-c", "id-b"]

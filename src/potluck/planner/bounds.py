@@ -1,81 +1,135 @@
-"""The least that the rest of a ring can cost, from each state and position.
+"""The rings that a search may build, and the least that the rest of a ring can cost.
 
-A request costs a sum over stages and hops, plus a multiple of the peak: the longest that any of
-them spends on a chunk. For each of a few ceilings on the peak, a backward pass finds the least sum
-of the remaining stages. It lets each stage have its pools to itself and charges each device its
-cheapest hops, so it never overestimates, which is all that the search needs to be exact.
+The allowed orders of devices are the paths of a graph. `graph[state]` lists the moves from a state:
+the device that takes the next stage, and the state that follows, or HEAD if that stage is the last.
+State 0 is the start, moves lead to higher states, no path repeats a device, and every path has at
+least two stages.
+
+The bounds let each stage have its memory pools to itself, and charge each device its cheapest
+hops. So they never overestimate, which is all that the search needs to be exact.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from potluck.planner.orders import HEAD, Orders
-from potluck.planner.problem import Packing, Role
-from potluck.planner.timing import Floats, Ints
+from potluck.planner.cost import Floats, Ints
+from potluck.planner.problem import SizedProblem, StageOption
+
+HEAD = -1
+
+OrderGraph = list[list[tuple[int, int]]]
 
 
-class Rings:
-    """What a set of orders allows each device, whatever the peak."""
+def any_order(devices: Sequence[int], including: int | None = None) -> OrderGraph:
+    """Every ring of these devices. A state is the bit set of those already used."""
+    graph: OrderGraph = []
+    everyone = (1 << len(devices)) - 1
+    needed = 0 if including is None else 1 << devices.index(including)
+    for used in range(everyone):
+        moves = []
+        for bit, device in enumerate(devices):
+            after = used | 1 << bit
+            if after not in (used, everyone):
+                moves.append((device, after))
+            if used and after != used and after & needed == needed:
+                moves.append((device, HEAD))
+        graph.append(moves)
+    return graph
 
-    def __init__(self, packing: Packing, orders: Orders) -> None:
-        self.packing = packing
-        self.orders = orders
-        problem = packing.problem
-        self.devices = sorted({device for moves in orders for device, _ in moves})
-        positions = np.arange(problem.pieces)
-        # From each position: the farthest end of a middle stage, and whether a head fits.
-        self.reach: dict[Role, Ints] = {}
-        self.head_fits: dict[Role, Ints] = {}
-        for device in self.devices:
-            for role in problem.roles[device]:
-                middle = np.minimum(self._reach(role, head=False), problem.pieces - 1)
-                self.reach[role] = np.maximum(middle, positions)
-                self.head_fits[role] = self._reach(role, head=True) == problem.pieces
+
+def one_of_each(groups: Sequence[Sequence[int]]) -> OrderGraph:
+    """One device from each group, in order. A state is the number of stages so far."""
+    return [
+        [(device, count if count < len(groups) else HEAD) for device in group]
+        for count, group in enumerate(groups, 1)
+    ]
+
+
+def some_of_each(groups: Sequence[Sequence[int]]) -> OrderGraph:
+    """At least one device from each group, in order. A state is the last device used."""
+    row = [(number, device) for number, group in enumerate(groups) for device in group]
+    graph: OrderGraph = []
+    for state in range(len(row) + 1):
+        current = row[state - 1][0] if state else -1
+        moves = []
+        for after, (number, device) in enumerate(row[state:], state + 1):
+            if number <= current + 1:
+                moves.append((device, after))
+                if state and number == len(groups) - 1:
+                    moves.append((device, HEAD))
+        graph.append(moves)
+    return graph
+
+
+class SearchSpace:
+    """A graph of orders, with how many blocks each of its devices can hold and what hops cost."""
+
+    def __init__(self, sized: SizedProblem, graph: OrderGraph) -> None:
+        self.sized = sized
+        self.problem = problem = sized.problem
+        self.graph = graph
+        devices = sorted({device for moves in graph for device, _ in moves})
+        self.options = [option for device in devices for option in problem.options[device]]
+        # [position] is the farthest end of a stage that starts there and is not the head.
+        self.reach: dict[StageOption, Ints] = {}
+        # [position] is whether a head that starts there fits.
+        self.head_fits: dict[StageOption, Ints] = {}
+        positions = np.arange(problem.blocks)
+        for option in self.options:
+            middle = np.minimum(self._reach(option, head=False), problem.blocks - 1)
+            self.reach[option] = np.maximum(middle, positions)
+            self.head_fits[option] = self._reach(option, head=True) == problem.blocks
 
     def could_fit(self) -> bool:
         """False if even stages that each go as far as they can never get to a head."""
         farthest = {0: 0}
-        for state, moves in enumerate(self.orders):
+        for state, moves in enumerate(self.graph):
             for device, after in moves if state in farthest else ():
-                for role in self.packing.problem.roles[device]:
+                for option in self.problem.options[device]:
                     if after != HEAD:
-                        end = int(self.reach[role][farthest[state]])
+                        end = int(self.reach[option][farthest[state]])
                         farthest[after] = max(farthest.get(after, 0), end)
-                    elif self.head_fits[role][farthest[state]]:
+                    elif self.head_fits[option][farthest[state]]:
                         return True
         return False
 
     @property
-    def toll_s(self) -> Floats:
-        return self._hops[0]
+    def least_hops_s(self) -> Floats:
+        """[device] is what its hops in and out add to any ring that has it."""
+        return self._reduced_hops[0]
 
     @property
-    def detour_s(self) -> Floats:
-        return self._hops[1]
+    def extra_hop_s(self) -> Floats:
+        """[sender, receiver] is what that hop costs beyond `least_hops_s`: zero or more."""
+        return self._reduced_hops[1]
 
-    def _reach(self, role: Role, *, head: bool) -> Ints:
-        room = self.packing.problem.room
+    def _reach(self, option: StageOption, *, head: bool) -> Ints:
+        free_bytes = self.problem.free_bytes
         ends = [
-            draw.running_bytes.searchsorted(
-                draw.running_bytes[:-1] + (room[draw.pool] - draw.fixed_bytes), side="right"
+            use.cumulative_bytes.searchsorted(
+                use.cumulative_bytes[:-1] + (free_bytes[use.pool] - use.fixed_bytes), side="right"
             )
-            for draw in self.packing.draws(role, head=head)
+            for use in self.sized.uses(option, head=head)
         ]
         reach: Ints = np.minimum.reduce(ends) - 1
         return reach
 
     @cached_property
-    def _hops(self) -> tuple[Floats, Floats]:
-        """Each hop as tolls, which a device pays in any ring, and a detour of zero or more."""
-        cost_s = self.packing.problem.hops[0]
-        before: list[set[int]] = [set() for _ in self.orders]
-        for moves in self.orders:
+    def _reduced_hops(self) -> tuple[Floats, Floats]:
+        """Splits each hop as out_s[sender] + in_s[receiver] + extra, by row and column minima.
+
+        A device in a ring sends once and receives once, so it pays its in_s + out_s in any order.
+        """
+        cost_s = self.problem.hop_cost_s
+        before: list[set[int]] = [set() for _ in self.graph]  # The senders into each state.
+        for moves in self.graph:
             for device, after in moves:
                 before[0 if after == HEAD else after].add(device)
         pairs = {
             (sender, device)
-            for senders, moves in zip(before, self.orders, strict=True)
+            for senders, moves in zip(before, self.graph, strict=True)
             for sender in senders
             for device, _ in moves
         }
@@ -89,75 +143,92 @@ class Rings:
         return np.where(cut_off, np.inf, in_s + out_s), hop_s - in_s - out_s[:, None]
 
 
-class Bounds:
-    def __init__(self, rings: Rings, ceilings_s: Floats, peak_weight: float) -> None:
-        self._rings = rings
-        self._peak_weight = peak_weight
+class LowerBounds:
+    """Lower bounds on the cost of finishing a ring from each state and position.
+
+    The objective is a sum plus `weight * bottleneck`, and a maximum doesn't split into a part for
+    each stage. So the bottleneck's range is cut into bands, where band b runs from `floors_s[b]`
+    to `ceilings_s[b]`. For each band, a backward pass finds the least sum of the remaining stages
+    when none of them may spend more than the ceiling on a chunk:
+
+        rest[state, b, first] = min over moves, options and ends of
+                                cost(option, first, end) + rest[next state, b, end]
+    """
+
+    def __init__(self, space: SearchSpace, ceilings_s: Floats, weight: float) -> None:
+        self._space = space
+        self._weight = weight
         self.ceilings_s = np.append(ceilings_s, np.inf)
         self.floors_s = np.append(0.0, ceilings_s)
-        problem = rings.packing.problem
-        self._windows: dict[Role, tuple[int, Ints, Ints]] = {}
+        self._windows: dict[StageOption, tuple[int, Ints, Ints]] = {}
         self._heads: dict[int, Floats] = {}
-        size = (len(rings.orders), len(self.ceilings_s), problem.pieces)
-        self._rest_s = np.full(size, np.inf)
-        for state in reversed(range(len(rings.orders))):
+        size = (len(space.graph), len(self.ceilings_s), space.problem.blocks)
+        self._rest_s = np.full(size, np.inf)  # [state, band, position]
+        for state in reversed(range(len(space.graph))):
             best_s = self._rest_s[state]
-            for device, after in rings.orders[state]:
+            for device, after in space.graph[state]:
                 if after == HEAD:
                     np.minimum(best_s, self._head_s(device), out=best_s)
                 elif self._rest_s[after, -1].min() < np.inf:
-                    for role in problem.roles[device]:
-                        np.minimum(best_s, self._middle_s(role, after), out=best_s)
-        # The same for the best of all higher ceilings, each paying for the peak at its floor.
-        paid_s = self._rest_s + peak_weight * self.floors_s[:, None]
-        self.by_ceiling_s: Floats = paid_s[0, :, 0]
-        self._higher_s = np.full(size, np.inf)
-        self._higher_s[:, :-1] = np.minimum.accumulate(paid_s[:, :0:-1], axis=1)[:, ::-1]
+                    for option in space.problem.options[device]:
+                        np.minimum(best_s, self._middle_s(option, after), out=best_s)
+        # A ring whose bottleneck lies in a band pays for at least that band's floor.
+        total_s = self._rest_s + weight * self.floors_s[:, None]
+        self.by_band_s: Floats = total_s[0, :, 0]  # [band] bounds a whole ring.
+        self._higher_s = np.full(size, np.inf)  # The least `total_s` in any higher band.
+        self._higher_s[:, :-1] = np.minimum.accumulate(total_s[:, :0:-1], axis=1)[:, ::-1]
 
-    def rest_s(self, state: int, position: Ints, peak_s: Floats) -> Floats:
-        """The remaining stages and the final peak together, given the peak so far."""
-        cell = self.ceilings_s.searchsorted(peak_s)
-        within_s = self._rest_s[state][cell, position] + self._peak_weight * peak_s
-        rest_s: Floats = np.minimum(within_s, self._higher_s[state][cell, position])
+    def rest_s(self, state: int, position: Ints, bottleneck_s: Floats) -> Floats:
+        """Bounds the remaining stages and the final bottleneck, given the bottleneck so far."""
+        band = self.ceilings_s.searchsorted(bottleneck_s)
+        within_s = self._rest_s[state][band, position] + self._weight * bottleneck_s
+        rest_s: Floats = np.minimum(within_s, self._higher_s[state][band, position])
         return rest_s
 
     def _head_s(self, device: int) -> Floats:
+        """[band, position] is the least cost of a head on this device that starts there."""
         if device not in self._heads:
-            options = []
-            for role in self._rings.packing.problem.roles[device]:
-                cost_s = role.cost_s[-1] - role.cost_s[:-1] + role.entry_s + role.head_s
-                low = role.chunk_s[-1] - role.chunk_s[:-1] <= self.ceilings_s[:, None]
-                options.append(np.where(low & self._rings.head_fits[role], cost_s, np.inf))
-            self._heads[device] = np.minimum.reduce(options) + self._rings.toll_s[device]
+            costs_s = []
+            for option in self._space.problem.options[device]:
+                cost_s = option.cost_s[-1] - option.cost_s[:-1] + option.fixed_s + option.head_s
+                in_band = option.chunk_s[-1] - option.chunk_s[:-1] <= self.ceilings_s[:, None]
+                costs_s.append(np.where(in_band & self._space.head_fits[option], cost_s, np.inf))
+            self._heads[device] = np.minimum.reduce(costs_s) + self._space.least_hops_s[device]
         return self._heads[device]
 
-    def _middle_s(self, role: Role, after: int) -> Floats:
-        """A minimum over each window of possible ends, from minima over runs of 1, 2, 4... ends."""
-        levels, left, right = self._window(role)
+    def _middle_s(self, option: StageOption, after: int) -> Floats:
+        """[band, position] is the least cost of this stage from there, and of all that follow.
+
+        That is a minimum over a window of possible ends, which a sparse table answers: level k
+        holds the minima of runs of 2 ** k ends, and two such runs cover any window.
+        """
+        levels, left, right = self._window(option)
         rest_s = self._rest_s[after]
-        runs = np.empty(levels * rest_s.size + 1)
-        runs[-1] = np.inf  # What an empty window reads.
-        runs[: rest_s.size] = (rest_s + role.cost_s[:-1]).ravel()
+        table = np.empty(levels * rest_s.size + 1)  # [level, band, end], flattened.
+        table[-1] = np.inf  # An empty window reads this entry.
+        table[: rest_s.size] = (rest_s + option.cost_s[:-1]).ravel()
         for level in range(1, levels):
-            below = runs[(level - 1) * rest_s.size : level * rest_s.size]
+            below = table[(level - 1) * rest_s.size : level * rest_s.size]
             step = 1 << level - 1
             start = level * rest_s.size
-            runs[start + rest_s.size - step : start + rest_s.size] = np.inf
-            np.minimum(below[:-step], below[step:], out=runs[start : start + rest_s.size - step])
-        fixed_s = role.entry_s + self._rings.toll_s[role.device]
-        cost_s: Floats = np.minimum(runs[left], runs[right]) + (fixed_s - role.cost_s[:-1])
+            table[start + rest_s.size - step : start + rest_s.size] = np.inf
+            np.minimum(below[:-step], below[step:], out=table[start : start + rest_s.size - step])
+        fixed_s = option.fixed_s + self._space.least_hops_s[option.device]
+        cost_s: Floats = np.minimum(table[left], table[right]) + (fixed_s - option.cost_s[:-1])
         return cost_s
 
-    def _window(self, role: Role) -> tuple[int, Ints, Ints]:
-        if role not in self._windows:
-            limit_s = role.chunk_s[:-1] + self.ceilings_s[:, None] * (1 + 1e-12)
-            ends = role.chunk_s.searchsorted(limit_s, side="right") - 1
+    def _window(self, option: StageOption) -> tuple[int, Ints, Ints]:
+        """The sparse table's height, and by [band, position] the two entries that cover the ends
+        that both memory and the band's ceiling allow."""
+        if option not in self._windows:
+            limit_s = option.chunk_s[:-1] + self.ceilings_s[:, None] * (1 + 1e-12)
+            ends = option.chunk_s.searchsorted(limit_s, side="right") - 1
             starts = np.arange(ends.shape[1])
-            length = np.minimum(ends, self._rings.reach[role]) - starts
-            level = np.frexp(np.maximum(length, 1))[1].astype(np.int64) - 1
+            length = np.minimum(ends, self._space.reach[option]) - starts
+            level = np.frexp(np.maximum(length, 1))[1].astype(np.int64) - 1  # floor(log2(length))
             left = level * ends.size + np.arange(ends.size).reshape(ends.shape) + 1
             right = left + length - (1 << level)
             empty = length < 1
             left[empty] = right[empty] = -1
-            self._windows[role] = int(level.max()) + 1, left, right
-        return self._windows[role]
+            self._windows[option] = int(level.max()) + 1, left, right
+        return self._windows[option]

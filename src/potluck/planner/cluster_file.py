@@ -1,4 +1,4 @@
-"""Machines that exist only on paper: a TOML file in the terms of their spec sheets."""
+"""Reads an imagined cluster from a TOML file, which gives each machine as its spec sheet does."""
 
 import re
 import tomllib
@@ -14,14 +14,14 @@ from potluck.core.units import MIB, encoding_of, parse_size
 VERSION = 1
 MAX_BYTES = MIB
 _MAX_DEVICES = 1024
-_MAX_LINK_OVERRIDES = _MAX_DEVICES**2  # Pairs that all [[link]] tables together may name.
+_MAX_LINK_OVERRIDES = _MAX_DEVICES**2  # All [[link]] tables may name so many pairs.
 
 # The parts of a spec sheet's figures that real kernels and networks deliver.
 _READ_SHARE = 0.65
 _COMPUTE_SHARE = 0.5
 _WIRE_SHARE = 0.93
 _LAYER_OVERHEAD_S = {"cpu": 50e-6, "gpu": 30e-6}
-_GPU_HOST_BYTES = 8192 * MIB  # The RAM of a machine that lists only GPUs.
+_GPU_HOST_BYTES = 8192 * MIB  # A machine that lists only GPUs has this much RAM.
 _NETWORKS = {"ethernet": (0.2, 1000.0), "wifi": (4.0, 250.0)}  # Latency in ms, and Mbit/s.
 
 _SPEED_KEYS = ("bandwidth_gb_s", "tflops")
@@ -74,7 +74,7 @@ def _load(data: bytes, label: str) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise InvalidRequestError(f"{label} is larger than 1 MiB, the limit for a cluster file.")
     encoding = encoding_of(data)
-    if b"\0" in data[:2]:  # UTF-16 without a mark.
+    if b"\0" in data[:2]:  # It is UTF-16 without a byte order mark.
         encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
         text = re.sub(r"\r+\n?", "\n", data.decode(encoding))
@@ -151,6 +151,7 @@ class _Table:
 
 
 def _hardware(table: _Table) -> tuple[tuple[Device, ...], dict[str, int]]:
+    """A machine's devices, and its bytes by memory pool."""
     gpus = table.tables("gpu", ("name", "count", "memory", *_SPEED_KEYS))
     if sum(gpu.count() for gpu in gpus) > _MAX_DEVICES:
         raise table.error(f"a cluster file holds at most {_MAX_DEVICES} devices")
@@ -168,6 +169,7 @@ def _hardware(table: _Table) -> tuple[tuple[Device, ...], dict[str, int]]:
 
 
 def _port(table: _Table) -> tuple[float, float]:
+    """The latency in ms and the Mbit/s between a machine and its switch or access point."""
     network = table.text("network", "ethernet").lower().replace("-", "")
     if network not in _NETWORKS:
         raise table.error('`network` must be "ethernet" or "wifi"')
@@ -180,6 +182,7 @@ def _link(latency_ms: float, mbit_s: float) -> Link:
 
 
 def _override(top: _Table, links: Links, groups: dict[str, list[str]]) -> None:
+    """Applies the [[link]] tables. `groups` gives the machines that each name stands for."""
     usual, named = dict(links), 0
     for table in top.tables("link", ("between", "works", *_LINK_KEYS)):
         ends = table.values.get("between")

@@ -1,30 +1,34 @@
 """A model and a cluster as the arrays that the search works on.
 
-The model is a row of pieces, the runs of layers between legal cuts, and a position is an edge
-between two. Every figure for a stage is a fixed part plus a difference of two running sums, and
-every cost is in seconds of the typical request. Devices are sorted, so input order never matters.
+A *block* is a run of layers between two legal cuts, and usually a single layer. A *position* is an
+edge of a block, from 0 to the number of blocks, so a stage runs from one position to a later one.
+A cumulative array has an entry for each position, and every time or size of a stage is a fixed
+part plus `cumulative[end] - cumulative[first]`.
+
+Devices and memory pools are numbered in sorted order, so the order of the input never matters.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from potluck.core import memory
-from potluck.core.hardware import CPU, RAM, Device, Links, Machine
+from potluck.core.hardware import CPU, RAM, Links, Machine
 from potluck.core.plan import Constraints, Drafting, Plan, Presence, StagePlan
 from potluck.core.shape import ModelShape
+from potluck.planner.cost import OUTPUT_TOKENS, CostModel, Floats, Ints, device_named, working_link
 from potluck.planner.prediction import predict
-from potluck.planner.timing import ANSWER_TOKENS, Floats, Ints, Work, working_link
 
-_UNSTORED = (
-    1.05  # What a layer costs on a machine that must fetch it first, for settling near ties.
-)
+# A layer's cost is multiplied by this on a machine that must fetch it first, to break near ties.
+_UNSTORED_PENALTY = 1.05
 
 
-class Job(Struct, frozen=True):
+class PlanInputs(Struct, frozen=True):
     """Everything that the planner was given."""
 
     shape: ModelShape
@@ -32,157 +36,198 @@ class Job(Struct, frozen=True):
     links: Links
     constraints: Constraints
     head_extra_bytes: int
-    any_fit: bool = False  # Whether the question is only if something fits.
+    any_fit: bool = False  # The caller asks only whether something fits.
     presence: Presence | None = None
+
+    def constrained(self, **changes: Any) -> "PlanInputs":
+        """The same inputs with some constraints changed."""
+        return replace(self, constraints=replace(self.constraints, **changes))
 
 
 @dataclass(frozen=True, eq=False)
-class Role:
-    """One way for a device to hold a stage."""
+class StageOption:
+    """One way for a device to hold a stage, and what that adds to the typical request's time.
+
+    A stage costs `fixed_s + cost_s[end] - cost_s[first]`, and `head_s` more if it is the head.
+    """
 
     device: int
     experts_in_ram: bool
-    prompt_gpu: Device | None
-    cost_s: Floats  # Running sum: the answer's tokens and one chunk.
-    chunk_s: Floats  # Running sum: one chunk.
-    entry_s: float  # For having a stage at all.
-    head_s: float  # For being the head.
+    prompt_gpu: str | None
+    cost_s: Floats  # Cumulative: every decode step and the first chunk of the prefill.
+    chunk_s: Floats  # Cumulative: one chunk, which decides the bottleneck.
+    fixed_s: float
+    head_s: float
 
 
-class Draw(Struct, frozen=True):
-    """What a stage takes from one pool."""
+class Span(NamedTuple):
+    """A stage as an option and the positions of its two ends."""
 
-    pool: int
-    fixed_bytes: int
-    running_bytes: Ints
+    option: StageOption
+    first: int
+    end: int
 
 
-class Layout(Struct, frozen=True):
+Stages = Sequence[tuple[StageOption, int]]  # In ring order, each with the position of its end.
+
+
+class Solution(Struct, frozen=True):
+    """A ring with its cuts, and its value of the objective."""
+
     request_s: float
-    stages: tuple[tuple[Role, int], ...]  # Each with the position at which it ends.
+    stages: Stages
 
 
 class Problem:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        shape = job.shape
-        self.machines = sorted(job.machines, key=lambda machine: (machine.name, machine.id))
+    """The times of every possible stage and hop. None of them depends on the context."""
+
+    def __init__(self, inputs: PlanInputs) -> None:
+        self.inputs = inputs
+        shape = inputs.shape
+        self.machines = sorted(inputs.machines, key=lambda machine: (machine.name, machine.id))
         self.devices = [
             (machine, device)
             for machine in self.machines
             for device in sorted(machine.devices, key=lambda device: (device.kind, device.name))
         ]
+        # [position] is the number of layers before it.
         self.edges = np.array([0, *(cut for cut in shape.cuts if cut > 0), len(shape.layers)])
-        self.pieces = len(self.edges) - 1
-        self.pools: dict[tuple[str, str], int] = {}
-        room: list[int] = []
+        self.blocks = len(self.edges) - 1
+        self.pools: dict[tuple[str, str], int] = {}  # Numbers, by machine id and pool name.
+        free_bytes: list[int] = []
         for machine in self.machines:
             for name in sorted({RAM, *(device.pool for device in machine.devices)}):
-                self.pools[machine.id, name] = len(room)
-                room.append(machine.memory.get(name, 0))
-        self.room = np.array(room, dtype=np.int64)
-        self.work = Work(shape, job.constraints.prompt_tokens, ring=True)
-        self.later_chunks = self.work.chunks - 1
-        self.roles = [self._roles(index) for index in range(len(self.devices))]
+                self.pools[machine.id, name] = len(free_bytes)
+                free_bytes.append(machine.memory.get(name, 0))
+        self.free_bytes = np.array(free_bytes, dtype=np.int64)  # [pool]
+        self._model = CostModel(shape, inputs.constraints.prompt_tokens, ring=True)
+        self.later_chunks = self._model.chunks - 1  # The bottleneck's weight in the objective.
+        # By device. A device's first option computes everything on the device itself.
+        self.options = [self._options(index) for index in range(len(self.devices))]
+        self.all_options = [option for options in self.options for option in options]
 
-    def running(self, per_layer: Floats | Ints) -> Floats:
+    def cumulative(self, per_layer: Floats | Ints) -> Floats:
         sums: Floats = np.concatenate(([0.0], np.cumsum(per_layer)))[self.edges]
         return sums
 
-    def seated(self, stage: StagePlan) -> tuple[Role, int, int] | None:
-        """A stage's role and the positions of its ends, if this cluster and model allow it."""
+    def spans(self, stages: Sequence[StagePlan]) -> list[Span]:
+        """Those of these stages that this model and cluster allow."""
         edges = self.edges.tolist()
-        if stage.first >= stage.end or stage.first not in edges or stage.end not in edges:
-            return None
-        for (machine, device), roles in zip(self.devices, self.roles, strict=True):
-            for role in roles if (machine.id, device.name) == (stage.node, stage.device) else ():
-                borrowed = role.prompt_gpu.name if role.prompt_gpu else None
-                if (role.experts_in_ram, borrowed) == (stage.experts_in_ram, stage.prompt_gpu):
-                    return role, edges.index(stage.first), edges.index(stage.end)
-        return None
+        return [
+            Span(option, edges.index(stage.first), edges.index(stage.end))
+            for stage in stages
+            if stage.first < stage.end and stage.first in edges and stage.end in edges
+            for (machine, device), options in zip(self.devices, self.options, strict=True)
+            if (machine.id, device.name) == (stage.node, stage.device)
+            for option in options
+            if option.experts_in_ram == stage.experts_in_ram
+            and option.prompt_gpu == stage.prompt_gpu
+        ]
 
     @cached_property
-    def hops(self) -> tuple[Floats, Floats]:
-        """By sending and receiving device: a hop's cost, and how long a chunk occupies it."""
+    def hop_cost_s(self) -> Floats:
+        """[sender, receiver] is what that hop adds to the objective, or inf if it can't be used."""
+        token_s, chunk_s, _ = self._hop_times
+        cost_s: Floats = OUTPUT_TOKENS * token_s + chunk_s
+        np.fill_diagonal(cost_s, np.inf)
+        return cost_s
+
+    @cached_property
+    def hop_busy_s(self) -> Floats:
+        """[sender, receiver] is how long one chunk occupies that link."""
+        return np.where(np.isfinite(self.hop_cost_s), self._hop_times[2], 0.0)
+
+    def single_stage_s(self, option: StageOption) -> float:
+        """The objective for one stage with every layer. It has no hops, and larger chunks."""
+        machine, device = self.devices[option.device]
+        model = self._single_stage_model
+        token_s, chunk_s = model.layers_s(machine, device, option.experts_in_ram, option.prompt_gpu)
+        layers_s = (OUTPUT_TOKENS * token_s + model.chunks * chunk_s) * self._penalty(machine)
+        return float(layers_s.sum()) + option.head_s
+
+    @cached_property
+    def _single_stage_model(self) -> CostModel:
+        return CostModel(self.inputs.shape, self.inputs.constraints.prompt_tokens, ring=False)
+
+    @cached_property
+    def _hop_times(self) -> Floats:
+        """[field of HopTimes, sending device, receiving device]"""
         ids = [machine.id for machine in self.machines]
         times = np.full((len(ids), len(ids), 3), np.inf)
         missing = (np.inf,) * 3
         for row, sender in enumerate(ids):
-            links = (working_link(self.job.links, sender, receiver) for receiver in ids)
-            times[row] = [self.work.hop_s(link) if link else missing for link in links]
-            times[row, row] = self.work.hop_s(None)
+            links = (working_link(self.inputs.links, sender, receiver) for receiver in ids)
+            times[row] = [self._model.hop(link) if link else missing for link in links]
+            times[row, row] = self._model.hop(None)
         owner = np.array([ids.index(machine.id) for machine, _ in self.devices], dtype=np.int64)
-        token_s, chunk_s, busy_s = np.moveaxis(times[np.ix_(owner, owner)], 2, 0)
-        cost_s = ANSWER_TOKENS * token_s + chunk_s
-        np.fill_diagonal(cost_s, np.inf)
-        return cost_s, np.where(np.isfinite(cost_s), busy_s, 0.0)
+        return np.moveaxis(times[np.ix_(owner, owner)], 2, 0)
 
-    def whole_s(self, role: Role) -> float:
-        machine, device = self.devices[role.device]
-        work = self._whole_work
-        borrowed = role.prompt_gpu.name if role.prompt_gpu else None
-        token_s, chunk_s = work.layers_s(machine, device, role.experts_in_ram, borrowed)
-        layers_s = (ANSWER_TOKENS * token_s + work.chunks * chunk_s) * self._surcharge(machine)
-        return float(layers_s.sum()) + role.head_s
-
-    @cached_property
-    def _whole_work(self) -> Work:
-        return Work(self.job.shape, self.job.constraints.prompt_tokens, ring=False)
-
-    def _surcharge(self, machine: Machine) -> Floats | float:
-        if self.job.presence is None:
+    def _penalty(self, machine: Machine) -> Floats | float:
+        if self.inputs.presence is None:
             return 1.0
-        stored = list(self.job.presence.stored.get(machine.id, ()))
-        return np.where(np.isin(np.arange(len(self.job.shape.layers)), stored), 1.0, _UNSTORED)
+        stored = list(self.inputs.presence.stored.get(machine.id, ()))
+        layers = np.arange(len(self.inputs.shape.layers))
+        return np.where(np.isin(layers, stored), 1.0, _UNSTORED_PENALTY)
 
-    def _roles(self, index: int) -> list[Role]:
+    def _options(self, index: int) -> list[StageOption]:
+        """A CPU may borrow a GPU for the prefill, and a GPU may leave its experts in RAM."""
         machine, device = self.devices[index]
-        ways: list[tuple[bool, Device | None]] = [(False, None)]
+        ways: list[tuple[bool, str | None]] = [(False, None)]
         if device.kind == "cpu":
-            cards = (gpu for gpu in machine.devices if gpu.kind == "gpu" and gpu.pool != RAM)
-            ways += [(False, gpu) for gpu in sorted(cards, key=lambda gpu: gpu.name)]
+            gpus = (gpu.name for gpu in machine.devices if gpu.kind == "gpu" and gpu.pool != RAM)
+            ways += [(False, gpu) for gpu in sorted(gpus)]
         elif (
             device.pool != RAM
             and any(other.name == CPU for other in machine.devices)
-            and any(layer.expert_bytes for layer in self.job.shape.layers)
+            and any(layer.expert_bytes for layer in self.inputs.shape.layers)
         ):
             ways.append((True, None))
-        roles, surcharge = [], self._surcharge(machine)
-        for experts_in_ram, gpu in ways:
-            token_s, chunk_s = self.work.layers_s(
-                machine, device, experts_in_ram, gpu.name if gpu else None
-            )
-            roles.append(
-                Role(
+        options, penalty = [], self._penalty(machine)
+        for experts_in_ram, prompt_gpu in ways:
+            token_s, chunk_s = self._model.layers_s(machine, device, experts_in_ram, prompt_gpu)
+            options.append(
+                StageOption(
                     index,
                     experts_in_ram,
-                    gpu,
-                    cost_s=self.running((ANSWER_TOKENS * token_s + chunk_s) * surcharge),
-                    chunk_s=self.running(chunk_s),
-                    entry_s=ANSWER_TOKENS * self.work.wake_s(token_s),
-                    head_s=(ANSWER_TOKENS + 1) * self.work.output_s(device),
+                    prompt_gpu,
+                    cost_s=self.cumulative((OUTPUT_TOKENS * token_s + chunk_s) * penalty),
+                    chunk_s=self.cumulative(chunk_s),
+                    fixed_s=OUTPUT_TOKENS * self._model.wake_s(token_s),
+                    head_s=(OUTPUT_TOKENS + 1) * self._model.logits_s(device),
                 )
             )
-        return roles
+        return options
 
 
-class Packing:
-    """A problem's memory at one context."""
+class PoolUse(Struct, frozen=True):
+    """What a stage takes from one memory pool."""
+
+    pool: int
+    fixed_bytes: int
+    cumulative_bytes: Ints
+
+    def between(self, first: int, end: int) -> int:
+        return self.fixed_bytes + int(self.cumulative_bytes[end] - self.cumulative_bytes[first])
+
+
+class SizedProblem:
+    """A problem at one length of context, which fixes the memory of every possible stage."""
 
     def __init__(self, problem: Problem, context: int, *, any_fit: bool = False) -> None:
         self.problem = problem
-        self.any_fit = any_fit or problem.job.any_fit  # Whether the first layout found will do.
+        self.any_fit = any_fit or problem.inputs.any_fit  # The first solution found will do.
         self.context = context
-        shape, kv_type = problem.job.shape, problem.job.constraints.kv_type
+        shape, kv_type = problem.inputs.shape, problem.inputs.constraints.kv_type
         slots = memory.sequence_slots(shape)
         sizes = [memory.layer_bytes(layer, context, kv_type, slots) for layer in shape.layers]
         experts = [layer.expert_bytes for layer in shape.layers]
-        self.running_bytes = problem.running(np.array(sizes)).astype(np.int64)
-        self._expert_bytes = problem.running(np.array(experts)).astype(np.int64)
-        self._nothing = np.zeros_like(self.running_bytes)
+        # These two are cumulative. The first counts the layers' weights and their KV cache.
+        self.layer_bytes = problem.cumulative(np.array(sizes)).astype(np.int64)
+        self._expert_bytes = problem.cumulative(np.array(experts)).astype(np.int64)
+        self._no_bytes = np.zeros_like(self.layer_bytes)
         self._buffer_bytes = memory.buffer_bytes(shape, context)
-        self._largest_bytes = max(layer.weight_bytes for layer in shape.layers)
-        self._most_expert_bytes = max(experts)
+        self._largest_layer_bytes = max(layer.weight_bytes for layer in shape.layers)
+        self._largest_expert_bytes = max(experts)
         both = (False, True)
         self._head_bytes = {
             (whole, on_gpu): memory.head_bytes(shape, whole=whole, on_gpu=on_gpu)
@@ -190,80 +235,74 @@ class Packing:
             for on_gpu in both
         }
         self._host_bytes = {head: memory.host_bytes(shape, context, head=head) for head in both}
-        self._draws: dict[tuple[Role, bool, bool], list[Draw]] = {}
+        self._uses: dict[tuple[StageOption, bool, bool], list[PoolUse]] = {}
 
-    def draws(self, role: Role, *, head: bool, whole: bool = False) -> list[Draw]:
-        """One for each pool that the stage uses, its device's own first."""
-        key = (role, head, whole)
-        if key not in self._draws:
-            self._draws[key] = self._count(role, head, whole)
-        return self._draws[key]
+    def uses(self, option: StageOption, *, head: bool, whole: bool = False) -> list[PoolUse]:
+        """The one or two pools that a stage uses, its device's own first."""
+        key = (option, head, whole)
+        if key not in self._uses:
+            self._uses[key] = self._count_uses(option, head, whole)
+        return self._uses[key]
 
-    def taken(self, stages: Sequence[tuple[Role, int]]) -> list[dict[int, int]]:
+    def stage_bytes(self, stages: Stages) -> list[dict[int, int]]:
         """For each stage, its bytes by pool."""
-        taken, first = [], 0
-        for role, end in stages:
-            head = end == self.problem.pieces
-            taken.append(
-                {
-                    draw.pool: draw.fixed_bytes
-                    + int(draw.running_bytes[end] - draw.running_bytes[first])
-                    for draw in self.draws(role, head=head, whole=head and first == 0)
-                }
-            )
+        by_stage, first = [], 0
+        for option, end in stages:
+            head = end == self.problem.blocks
+            uses = self.uses(option, head=head, whole=head and first == 0)
+            by_stage.append({use.pool: use.between(first, end) for use in uses})
             first = end
-        return taken
+        return by_stage
 
-    def left(self, stages: Sequence[tuple[Role, int]]) -> Ints:
-        """What each pool has beside these stages. Negative where they don't fit."""
-        room = self.problem.room.copy()
-        for by_pool in self.taken(stages):
+    def fits(self, stages: Stages) -> bool:
+        """A pool that is already overdrawn does no harm unless a stage uses it."""
+        left = self.problem.free_bytes.copy()
+        for by_pool in self.stage_bytes(stages):
             for pool, size in by_pool.items():
-                room[pool] -= size
-        return room
+                left[pool] -= size
+        return bool((left >= np.minimum(self.problem.free_bytes, 0)).all())
 
-    def fits(self, stages: Sequence[tuple[Role, int]]) -> bool:
-        return bool((self.left(stages) >= np.minimum(self.problem.room, 0)).all())
-
-    def plan(self, layout: Layout, drafting: Drafting | None = None) -> Plan:
-        problem, job = self.problem, self.problem.job
-        names = [name for _, name in problem.pools]
-        stages: list[StagePlan] = []
-        for (role, end), by_pool in zip(layout.stages, self.taken(layout.stages), strict=True):
-            machine, device = problem.devices[role.device]
-            stages.append(
+    def plan(self, stages: Stages, drafting: Drafting | None = None) -> Plan:
+        """These stages by names and layer numbers, with their predicted speed."""
+        problem, inputs = self.problem, self.problem.inputs
+        pool_names = [name for _, name in problem.pools]
+        planned: list[StagePlan] = []
+        for (option, end), by_pool in zip(stages, self.stage_bytes(stages), strict=True):
+            machine, device = problem.devices[option.device]
+            planned.append(
                 StagePlan(
                     machine.id,
                     device.name,
-                    first=stages[-1].end if stages else 0,
+                    first=planned[-1].end if planned else 0,
                     end=int(problem.edges[end]),
-                    memory={names[pool]: size for pool, size in by_pool.items()},
-                    experts_in_ram=role.experts_in_ram,
-                    prompt_gpu=role.prompt_gpu.name if role.prompt_gpu else None,
+                    memory={pool_names[pool]: size for pool, size in by_pool.items()},
+                    experts_in_ram=option.experts_in_ram,
+                    prompt_gpu=option.prompt_gpu,
                 )
             )
-        prompt_tokens = job.constraints.prompt_tokens
-        speed = predict(job.shape, job.machines, job.links, stages, prompt_tokens, drafting)
-        return Plan(tuple(stages), self.context, job.constraints.kv_type, *speed)
+        tokens = inputs.constraints.prompt_tokens
+        speed = predict(inputs.shape, inputs.machines, inputs.links, planned, tokens, drafting)
+        return Plan(tuple(planned), self.context, inputs.constraints.kv_type, *speed)
 
-    def _count(self, role: Role, head: bool, whole: bool) -> list[Draw]:
-        job = self.problem.job
-        machine, device = self.problem.devices[role.device]
+    def _count_uses(self, option: StageOption, head: bool, whole: bool) -> list[PoolUse]:
+        machine, device = self.problem.devices[option.device]
         fixed = {device.pool: self._buffer_bytes}
-        running = {device.pool: self.running_bytes}
+        cumulative = {device.pool: self.layer_bytes}
         if head:
-            fixed[device.pool] += (
-                self._head_bytes[whole, device.kind == "gpu"] + job.head_extra_bytes
-            )
+            fixed[device.pool] += self._head_bytes[whole, device.kind == "gpu"]
+            fixed[device.pool] += self.problem.inputs.head_extra_bytes
         if device.kind == "gpu":
             fixed[RAM] = fixed.get(RAM, 0) + self._host_bytes[head]
-        if role.experts_in_ram:
-            running[device.pool] = self.running_bytes - self._expert_bytes
-            running[RAM] = self._expert_bytes
-            fixed[device.pool] += self._most_expert_bytes  # Copied over for a prompt batch.
-        if role.prompt_gpu:
-            fixed[role.prompt_gpu.pool] = self._buffer_bytes + self._largest_bytes
+        # In a prefill, weights that live in RAM are copied to the GPU one layer at a time.
+        if option.experts_in_ram:
+            cumulative[device.pool] = self.layer_bytes - self._expert_bytes
+            cumulative[RAM] = self._expert_bytes
+            fixed[device.pool] += self._largest_expert_bytes
+        if option.prompt_gpu:
+            borrowed = device_named(machine, option.prompt_gpu)
+            fixed[borrowed.pool] = self._buffer_bytes + self._largest_layer_bytes
+        pools = self.problem.pools
         return [
-            Draw(self.problem.pools[machine.id, pool], size, running.get(pool, self._nothing))
+            PoolUse(pools[machine.id, pool], size, cumulative.get(pool, self._no_bytes))
             for pool, size in fixed.items()
         ]

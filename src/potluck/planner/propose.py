@@ -1,6 +1,6 @@
-"""The planner's entry point: check the wishes, place the model, and explain the result."""
+"""The planner's entry point: check the constraints, place the model, and explain the result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,18 +10,17 @@ from potluck.core.hardware import Links, Machine
 from potluck.core.memory import CONTEXT_STEP
 from potluck.core.plan import Constraints, Drafting, Plan, Presence, Proposal
 from potluck.core.shape import ModelShape
-from potluck.planner.advice import does_not_fit
-from potluck.planner.context import Solver, starting_contexts, stretch
-from potluck.planner.counts import with_fixed_cuts
-from potluck.planner.problem import Job, Packing, Problem
-from potluck.planner.recut import recut
-from potluck.planner.replicas import Replicator, remainder, seats
-from potluck.planner.solve import FreeChoice, best_layout
-from potluck.planner.split import Split
-from potluck.planner.timing import request_s
-from potluck.planner.unused import unused_devices
+from potluck.planner.cost import request_s
+from potluck.planner.explain import does_not_fit, unused_devices
+from potluck.planner.prediction import RingPredictor, RingSpeed
+from potluck.planner.problem import PlanInputs, Problem, SizedProblem
+from potluck.planner.replicas import ReplicaSolver, restricted, used_devices
+from potluck.planner.solve import FreeSolver, Solver, starting_contexts, with_longest_context
+from potluck.planner.split import SplitSolver, equalised, with_fixed_cuts
 
 _MOST_PROMPT_TOKENS = 1 << 24
+_WORTH_MOVING = 0.999  # A cut is moved only if that takes a request's time below this share.
+_MOST_UNEVEN = 1.15  # How much moved cuts may slow a full ring, in prefill or under many requests.
 
 
 def plan(
@@ -37,41 +36,29 @@ def plan(
     """The placement with the least predicted time for the typical request.
 
     `head_extra_bytes` is kept free on the head's device. Machines that store layers, by `presence`,
-    win near ties. Raises InvalidRequestError for wishes that no cluster could meet, and
+    win near ties. Raises InvalidRequestError for constraints that no cluster could meet, and
     DoesNotFitError for those that this one can't.
     """
     _check(shape, constraints)
     shape, constraints = with_fixed_cuts(shape, constraints)
-    job = Job(shape, machines, links, constraints, head_extra_bytes)
-    # The search knows nothing of shared cores or of guesses. They come in once it has chosen.
-    plain = Problem(replace(job, machines=[replace(machine, cores="") for machine in machines]))
+    inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
+    # The search knows nothing of shared cores or of draft tokens. `rebalance` brings them in.
+    plain = Problem(replace(inputs, machines=[replace(machine, cores="") for machine in machines]))
     free = constraints.split is None
-    found = place(Problem(replace(plain.job, presence=presence)) if presence and free else plain)
+    found = place(Problem(replace(plain.inputs, presence=presence)) if presence and free else plain)
     plans: list[Plan] = []
     for index, each in enumerate(found):
         others = [*plans, *found[index + 1 :]]
-        plans.append(recut(remainder(job, seats([each]), others), each, drafting))
-    alone = _single(plain)
-    single = alone and recut(remainder(job, seats([alone]), []), alone, drafting)
+        plans.append(rebalance(restricted(inputs, used_devices(each), others), each, drafting))
+
+    # One machine takes a ring's place if it is faster, and shared cores or drafts add to its lead.
+    alone = _best_on_one_machine(plain)
+    single = alone and rebalance(restricted(inputs, used_devices(alone), []), alone, drafting)
     if free and len(plans) == 1 and len(plans[0].stages) > 1 and alone and single:
-        long_enough = single.context >= min(plans[0].context, starting_contexts(job)[0])
-        if long_enough and _lead(single, plans[0]) > max(1, _lead(alone, found[0])) + 1e-6:
+        long_enough = single.context >= min(plans[0].context, starting_contexts(inputs)[0])
+        if long_enough and _speedup(single, plans[0]) > max(1, _speedup(alone, found[0])) + 1e-6:
             found, plans = [alone], [single]
     return Proposal(tuple(plans), unused_devices(plain, found), single)
-
-
-def place(problem: Problem) -> list[Plan]:
-    """A plan for each copy, or DoesNotFitError."""
-    plans = _place(problem, problem.job.constraints.replicas)
-    if plans is None:
-        raise does_not_fit(replace(problem.job, presence=None), _fits)
-    return plans
-
-
-def _lead(one: Plan, other: Plan) -> float:
-    """How many times quicker one is at the typical request."""
-    one_s, other_s = (request_s(each.first_token_s, each.tokens_per_s) for each in (one, other))
-    return other_s / one_s
 
 
 def _check(shape: ModelShape, constraints: Constraints) -> None:
@@ -93,79 +80,131 @@ def _check(shape: ModelShape, constraints: Constraints) -> None:
         raise InvalidRequestError("--split places one copy. Leave out --split or --replicas.")
 
 
-def _solver(problem: Problem) -> Solver:
-    names = problem.job.constraints.split
-    return FreeChoice() if names is None else Split(problem, names)
+def place(problem: Problem) -> list[Plan]:
+    """A plan for each replica. Raises DoesNotFitError."""
+    plans = _try_to_place(problem, problem.inputs.constraints.replicas)
+    if plans is None:
+        raise does_not_fit(replace(problem.inputs, presence=None), _any_plan)
+    return plans
 
 
-def _fits(job: Job) -> Plan | None:
-    """Some plan that meets these wishes, without the search for a longer context."""
-    context = starting_contexts(job)[-1]
-    # One copy's choices decide whether the next fits, so replicas take no short cut.
-    job = replace(job, constraints=replace(job.constraints, context=context))
-    problem = Problem(replace(job, any_fit=job.constraints.replicas == 1))
-    plans = _place(problem, job.constraints.replicas)
-    return plans[0] if plans else None
-
-
-def _place(problem: Problem, replicas: int) -> list[Plan] | None:
-    job, solver = problem.job, _solver(problem)
-    for context in starting_contexts(job):
+def _try_to_place(problem: Problem, replicas: int) -> list[Plan] | None:
+    inputs, split = problem.inputs, problem.inputs.constraints.split
+    solver: Solver = FreeSolver() if split is None else SplitSolver(problem, split)
+    for context in starting_contexts(inputs):
         if replicas > 1:
-            if plans := Replicator(problem, context).plans(replicas):
-                return plans if job.constraints.context else _stretch_replicas(job, plans)
-            continue
-        packing = Packing(problem, context)
-        if layout := solver.best(packing, np.inf):
-            return [
-                packing.plan(layout)
-                if job.constraints.context
-                else stretch(packing, layout, solver)
-            ]
+            if plans := ReplicaSolver(problem, context).plans(replicas):
+                return plans if inputs.constraints.context else _lengthen_replicas(inputs, plans)
+        elif solution := solver.best(sized := SizedProblem(problem, context), np.inf):
+            return [with_longest_context(sized, solution, solver)]
     return None
 
 
-def _stretch_replicas(job: Job, plans: list[Plan]) -> list[Plan]:
-    """All copies get one context, the least that any of them can stretch to on its own devices."""
+def _any_plan(inputs: PlanInputs) -> Plan | None:
+    """Some plan that meets these constraints, at the shortest context that they accept."""
+    replicas = inputs.constraints.replicas
+    inputs = inputs.constrained(context=starting_contexts(inputs)[-1])
+    # One replica's choices decide whether the next fits, so replicas take no short cut.
+    plans = _try_to_place(Problem(replace(inputs, any_fit=replicas == 1)), replicas)
+    return plans[0] if plans else None
 
-    def replan(context: int | None) -> list[Plan]:
+
+def _lengthen_replicas(inputs: PlanInputs, plans: list[Plan]) -> list[Plan]:
+    """Gives all replicas one context: the longest that each can hold on its own devices."""
+
+    def again(context: int | None) -> list[Plan]:
         done: list[Plan] = []
-        wished = replace(job, constraints=replace(job.constraints, context=context))
-        for place, old in enumerate(plans):
-            others = [*(done if context else plans[:place]), *plans[place + 1 :]]
-            done += _place(Problem(remainder(wished, seats([old]), others)), 1) or [old]
+        for index, old in enumerate(plans):
+            others = [*(done if context else plans[:index]), *plans[index + 1 :]]
+            own = restricted(inputs.constrained(context=context), used_devices(old), others)
+            done += _try_to_place(Problem(own), 1) or [old]
         return done
 
-    # Copies that share a machine's RAM can't all have what each could alone.
-    context = min(plan.context for plan in replan(None))
+    # Replicas that share a machine's RAM can't all have what each could alone.
+    context = min(plan.context for plan in again(None))
     while context > plans[0].context:
-        stretched = replan(context)
-        if all(plan.context == context for plan in stretched):
-            return stretched
+        longer = again(context)
+        if all(plan.context == context for plan in longer):
+            return longer
         context = context // (2 * CONTEXT_STEP) * CONTEXT_STEP
     return plans
 
 
-def _single(problem: Problem) -> Plan | None:
-    job = problem.job
-    constraints = replace(job.constraints, split=None)
-    weights = sum(layer.weight_bytes for layer in job.shape.layers)
-    alone = [
-        Problem(replace(job, machines=[machine], constraints=constraints))
+def _best_on_one_machine(problem: Problem) -> Plan | None:
+    inputs, solver = problem.inputs.constrained(split=None), FreeSolver()
+    weight_bytes = sum(layer.weight_bytes for layer in inputs.shape.layers)
+    candidates = [
+        Problem(replace(inputs, machines=[machine]))
         for machine in problem.machines
-        if sum(machine.memory.values()) >= weights
+        if sum(machine.memory.values()) >= weight_bytes
     ]
-    for context in starting_contexts(job):
+    for context in starting_contexts(inputs):
         best, cutoff_s = None, np.inf
-        for candidate in alone:
-            packing = Packing(candidate, context)
-            if layout := best_layout(packing, cutoff_s):
-                best, cutoff_s = (packing, layout), layout.request_s
+        for candidate in candidates:
+            sized = SizedProblem(candidate, context)
+            if solution := solver.best(sized, cutoff_s):
+                best, cutoff_s = (sized, solution), solution.request_s
         if best:
-            packing, layout = best
-            return (
-                packing.plan(layout)
-                if constraints.context
-                else stretch(packing, layout, FreeChoice())
-            )
+            return with_longest_context(*best, solver)
     return None
+
+
+def rebalance(inputs: PlanInputs, plan: Plan, drafting: Drafting | None) -> Plan:
+    """The same devices and context, predicted with shared cores and draft tokens.
+
+    With pipelined drafts the busiest stage sets the speed, and the head also runs the draft model.
+    So the cuts are moved by hill climbing, one block at a time.
+    """
+    problem = Problem(inputs)
+    sized = SizedProblem(problem, plan.context)
+    spans = problem.spans(plan.stages)
+    options, ends = [span.option for span in spans], [span.end for span in spans]
+    if drafting is not None and len(spans) > 1:
+        devices = [option.device for option in options]
+        timed = equalised(problem, devices) if inputs.constraints.split else inputs
+        tokens = inputs.constraints.prompt_tokens
+        ring = RingPredictor(
+            timed.shape, timed.machines, timed.links, plan.stages, tokens, drafting
+        )
+
+        def speed(ends: list[int]) -> RingSpeed:
+            return ring.speed(problem.edges[[0, *ends]].tolist())
+
+        best = original = speed(ends)
+        for _ in range(problem.blocks):
+            neighbours = [
+                (speed(moved), moved)
+                for moved in _moves(ends)
+                if sized.fits(list(zip(options, moved, strict=True)))
+            ]
+            better = [each for each in neighbours if _is_better(each[0], best, original)]
+            if not better:
+                break
+            best, ends = min(better, key=lambda each: _request_s(each[0]))
+    return sized.plan(list(zip(options, ends, strict=True)), drafting)
+
+
+def _moves(ends: list[int]) -> Iterator[list[int]]:
+    """The stages' ends after one block passes to a neighbour, or from the head to any stage."""
+    head = len(ends) - 1
+    shifts = [(cut, cut + 1, step) for cut in range(head) for step in (1, -1)]
+    for low, high, step in [*shifts, *((cut, head, 1) for cut in range(head - 1))]:
+        moved = [end + step * (low <= index < high) for index, end in enumerate(ends)]
+        if moved[0] > 0 and len(set(moved)) == len(moved):
+            yield moved
+
+
+def _is_better(speed: RingSpeed, best: RingSpeed, original: RingSpeed) -> bool:
+    return (
+        _request_s(speed) < _WORTH_MOVING * _request_s(best)
+        and speed.chunk_bottleneck_s <= _MOST_UNEVEN * original.chunk_bottleneck_s
+        and speed.decode_bottleneck_s <= _MOST_UNEVEN * original.decode_bottleneck_s
+    )
+
+
+def _speedup(one: Plan, other: Plan) -> float:
+    return _request_s(other) / _request_s(one)
+
+
+def _request_s(predicted: Plan | RingSpeed) -> float:
+    return request_s(predicted.first_token_s, predicted.tokens_per_s)

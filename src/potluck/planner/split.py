@@ -1,48 +1,103 @@
-"""A ring that the user named. Only the cuts, and the device on a node named alone, are ours."""
+"""A ring that the user named with --split, as in `a,b:CUDA0` or, with counts, `a=8,b=8,c`."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import accumulate
 
 import numpy as np
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import Device, Link, Machine
-from potluck.planner.orders import one_of_each, some_of_each
-from potluck.planner.problem import Job, Layout, Packing, Problem
+from potluck.core.plan import Constraints
+from potluck.core.shape import ModelShape
+from potluck.planner.bounds import one_of_each, some_of_each
+from potluck.planner.cost import working_link
+from potluck.planner.problem import PlanInputs, Problem, SizedProblem, Solution
 from potluck.planner.search import search
-from potluck.planner.solve import best_whole
-from potluck.planner.timing import working_link
+from potluck.planner.solve import best_single_stage
 
-_EQUAL = 1.12  # Devices within this factor of each other count as equally fast.
+_NEARLY_EQUAL = 1.12  # Devices within this factor of each other count as equally fast.
 
 
-class Split:
+def with_fixed_cuts(shape: ModelShape, constraints: Constraints) -> tuple[ModelShape, Constraints]:
+    """Turns a split's layer counts into a model that can be cut only where the user said."""
+    entries = [entry.partition("=") for entry in constraints.split or ()]
+    given = [count.strip() for _, equals, count in entries if equals]
+    if not given:
+        return shape, constraints
+    total = len(shape.layers)
+    counts = [int(count) for count in given if count.isdecimal() and len(count) < 6]
+    rest = total - sum(counts)
+    unstated = len(entries) - len(given)
+    if len(counts) < len(given) or 0 in counts or rest < 0 or unstated != (rest > 0):
+        raise InvalidRequestError(
+            f"--split must share out this model's {total} layers. Give every node a count, as in "
+            "NODE=8, or every node but one, which takes the rest."
+        )
+    sizes = [int(count) if equals else rest for _, equals, count in entries]
+    cuts = tuple(accumulate(sizes[:-1]))
+    if shape.cuts and not set(cuts) <= set(shape.cuts):
+        raise InvalidRequestError(
+            f"This {shape.architecture} model can be cut only before layers "
+            f"{', '.join(map(str, shape.cuts))}. Change the counts in --split, or leave them out."
+        )
+    names = tuple(name for name, _, _ in entries)
+    return replace(shape, cuts=shape.cuts and cuts), replace(constraints, split=names)
+
+
+class SplitSolver:
+    """Chooses the cuts of a named ring, and the device on each node that was named without one."""
+
     def __init__(self, problem: Problem, names: Sequence[str]) -> None:
         if not names:
             raise InvalidRequestError("--split names no node. Write it like --split A,B,C.")
-        self.slots = [_devices_named(problem, name.strip()) for name in names]
-        _check(problem, names, self.slots)
-        # Cuts are chosen as if nearly equal devices were equal and links had no limit. Otherwise a
-        # device that measured 1% faster would take every layer that it can hold.
-        self._level = Problem(levelled(problem, [d for slot in self.slots for d in slot]))
+        self._groups = [_devices_named(problem, name.strip()) for name in names]
+        _check(problem, names, self._groups)
+        self.devices = [device for group in self._groups for device in group]
+        self._equalised = Problem(equalised(problem, self.devices))
 
-    def exact(self, problem: Problem) -> bool:
+    def best(self, sized: SizedProblem, cutoff_s: float) -> Solution | None:
+        """A node's other devices join in only where one stage for each name doesn't fit."""
+        sized, groups = SizedProblem(self._equalised, sized.context), self._groups
+        if len(groups) == 1:
+            solution = best_single_stage(sized, groups[0], cutoff_s)
+        else:
+            solution = search(sized, one_of_each(groups), cutoff_s, balanced=True)
+        if solution is None and any(len(group) > 1 for group in groups):
+            solution = search(sized, some_of_each(groups), cutoff_s, balanced=True)
+        return solution
+
+    def near(self, sized: SizedProblem, cutoff_s: float, known: Solution) -> Solution | None:
+        return self.best(sized, cutoff_s)
+
+    def is_exact(self, problem: Problem) -> bool:
         return True
 
-    def near(self, packing: Packing, cutoff_s: float, known: Layout) -> Layout | None:
-        return self.best(packing, cutoff_s)
 
-    def best(self, packing: Packing, cutoff_s: float) -> Layout | None:
-        """A node's other devices join in only where one stage for each name can't do."""
-        level = Packing(self._level, packing.context)
-        if len(self.slots) == 1:
-            layout = best_whole(level, self.slots[0], cutoff_s)
-        else:
-            layout = search(level, one_of_each(self.slots), cutoff_s, balanced=True)
-        if layout is None and any(len(slot) > 1 for slot in self.slots):
-            layout = search(level, some_of_each(self.slots), cutoff_s, balanced=True)
-        return layout
+def equalised(problem: Problem, devices: list[int]) -> PlanInputs:
+    """The inputs with nearly equal devices made equal, and no limit on any link's bandwidth.
+
+    A split's cuts are chosen on these. Otherwise a device that measured 1% faster would take
+    every layer that it can hold.
+    """
+
+    def cost_s(index: int) -> float:
+        return float(problem.options[index][0].cost_s[-1])
+
+    same: dict[tuple[str, str], Device] = {}
+    fastest = None  # The fastest in the current run of nearly equal devices.
+    for index in sorted(devices, key=cost_s):
+        if fastest is None or cost_s(index) > _NEARLY_EQUAL * cost_s(fastest):
+            fastest = index
+        machine, device = problem.devices[index]
+        same[machine.id, device.name] = replace(device, speeds=problem.devices[fastest][1].speeds)
+    machines = [
+        replace(machine, devices=tuple(same.get((machine.id, d.name), d) for d in machine.devices))
+        for machine in problem.machines
+    ]
+    links = {pair: Link(link.latency_ms, np.inf) for pair, link in problem.inputs.links.items()}
+    return replace(problem.inputs, machines=machines, links=links)
 
 
 def _devices_named(problem: Problem, text: str) -> list[int]:
@@ -78,53 +133,31 @@ def _devices_of(problem: Problem, machine: Machine, name: str | None) -> list[in
     return found
 
 
-def _check(problem: Problem, names: Sequence[str], slots: list[list[int]]) -> None:
+def _check(problem: Problem, names: Sequence[str], groups: list[list[int]]) -> None:
     seen: set[int] = set()
-    for name, slot in zip(names, slots, strict=True):
-        if seen.intersection(slot):
+    for name, group in zip(names, groups, strict=True):
+        if seen.intersection(group):
             raise InvalidRequestError(
                 f"--split names {name!r} twice, and a device holds one stage. "
                 "To use two devices of one node, name each as NODE:DEVICE."
             )
-        seen.update(slot)
-    shape = problem.job.shape
-    if len(slots) > 1 and problem.pieces == 1:
+        seen.update(group)
+    shape = problem.inputs.shape
+    if len(groups) > 1 and problem.blocks == 1:
         raise InvalidRequestError(
             f"This {shape.architecture} model can't be split. Name one node, or leave out --split."
         )
-    if len(slots) > problem.pieces:
+    if len(groups) > problem.blocks:
         raise InvalidRequestError(
-            f"--split names {len(slots)} stages, but this model's {len(shape.layers)} layers can "
-            f"be cut into at most {problem.pieces}. Name fewer nodes."
+            f"--split names {len(groups)} stages, but this model's {len(shape.layers)} layers can "
+            f"be cut into at most {problem.blocks}. Name fewer nodes."
         )
-    ring = [problem.devices[slot[0]][0] for slot in slots]
+    ring = [problem.devices[group[0]][0] for group in groups]
     for sender, receiver in zip(ring, ring[1:] + ring[:1], strict=True):
-        if sender is not receiver and not working_link(problem.job.links, sender.id, receiver.id):
+        if sender is not receiver and not working_link(
+            problem.inputs.links, sender.id, receiver.id
+        ):
             raise InvalidRequestError(
                 f"--split needs a link from {sender.name} to {receiver.name}, and none works. "
                 "Change the order, or run `potluck doctor` on both."
             )
-
-
-def levelled(problem: Problem, devices: list[int]) -> Job:
-    """The job with those of these devices that are nearly equal made equal."""
-
-    def cost_s(index: int) -> float:
-        return float(problem.roles[index][0].cost_s[-1])
-
-    same: dict[tuple[str, str], Device] = {}
-    leader = None
-    for index in sorted(devices, key=cost_s):
-        if leader is None or cost_s(index) > _EQUAL * cost_s(leader):
-            leader = index
-        machine, device = problem.devices[index]
-        same[machine.id, device.name] = replace(device, speeds=problem.devices[leader][1].speeds)
-    machines = [
-        replace(
-            machine,
-            devices=tuple(same.get((machine.id, d.name), d) for d in machine.devices),
-        )
-        for machine in problem.machines
-    ]
-    links = {pair: Link(link.latency_ms, np.inf) for pair, link in problem.job.links.items()}
-    return replace(problem.job, machines=machines, links=links)

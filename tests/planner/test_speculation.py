@@ -17,7 +17,7 @@ def counts(chosen):
     return [stage.end - stage.first for stage in chosen.stages]
 
 
-def test_guesses_help_more_with_a_draft_and_never_hurt():
+def test_speculation_helps_more_with_a_draft_model_and_never_hurts():
     machines = [pc("a", 20), pc("b", 20)]
 
     def speed(drafting, shape=None):

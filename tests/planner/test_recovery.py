@@ -18,7 +18,7 @@ def thirds(machines):
     return plan(SHAPE, machines, mesh(machines), constraints).replicas[0]
 
 
-def mended(machines, old, hot, stored=None, links=None):
+def replanned(machines, old, hot, stored=None, links=None):
     links = mesh(machines) if links is None else links
     stored = {m.id: EVERYTHING for m in machines} if stored is None else stored
     presence = Presence(tuple(hot), stored)
@@ -51,7 +51,7 @@ def test_start_time_matches_arithmetic():
 def test_a_dead_process_starts_again_where_it_was(dead):
     machines = [pc(name, 20) for name in "abcd"]
     old = thirds(machines)
-    new, _ = mended(machines, old, [s for n, s in enumerate(old.stages) if n != dead])
+    new, _ = replanned(machines, old, [s for n, s in enumerate(old.stages) if n != dead])
     assert new == old
 
 
@@ -60,7 +60,7 @@ def test_a_standby_stage_takes_over_at_once(lost):
     machines = [pc(name, 7) for name in "abcd"]
     old = thirds(machines)
     hot = [old.stages[0], old.stages[2], StagePlan("id-d", "cpu", 10, 20, {})]
-    new, wait_s = mended([m for m in machines if m.name != lost], old, hot)
+    new, wait_s = replanned([m for m in machines if m.name != lost], old, hot)
     assert (spans(new), wait_s) == ([("a", 0, 10), ("d", 10, 20), ("c", 20, 30)], 0)
 
 
@@ -68,14 +68,14 @@ def test_missing_layers_go_where_they_are_stored():
     machines = [pc(name, 6.5) for name in "abcdef"]
     old = thirds(machines)
     stored = {"id-e": frozenset(range(10, 13)), "id-f": frozenset(range(13, 20))}
-    new, _ = mended([m for m in machines if m.name != "b"], old, old.stages, stored)
+    new, _ = replanned([m for m in machines if m.name != "b"], old, old.stages, stored)
     assert spans(new) == [("a", 0, 10), ("e", 10, 13), ("f", 13, 20), ("c", 20, 30)]
 
 
 def test_survivors_take_second_stages_beside_their_first():
     machines = [pc(name, 9) for name in "abc"]
     old = thirds(machines)
-    new, _ = mended(machines[:2], old, old.stages[:2])
+    new, _ = replanned(machines[:2], old, old.stages[:2])
     assert new.stages[:2] == old.stages[:2]
     assert sorted(stage.node for stage in new.stages[2:]) == ["id-a", "id-b"]
 
@@ -87,29 +87,29 @@ def test_stages_are_redone_when_second_ones_have_no_room():
         0
     ]
     tight = [replace(m, memory=s.memory) for m, s in zip(machines[::2], halves.stages, strict=True)]
-    new, _ = mended(tight, old, old.stages[::2])
+    new, _ = replanned(tight, old, old.stages[::2])
     assert spans(new) == spans(halves)
     with pytest.raises(DoesNotFitError, match="short by"):
-        mended(tight[:1], old, old.stages[:1])
+        replanned(tight[:1], old, old.stages[:1])
     with pytest.raises(DoesNotFitError, match="No node"):
-        mended([], old, [])
+        replanned([], old, [])
 
 
 def test_a_lost_link_between_hot_stages_is_avoided():
     machines = [pc(name, 6.5) for name in "abcd"]
     old, links = thirds(machines), mesh(machines)
     del links["id-a", "id-b"]
-    new, _ = mended(machines, old, old.stages, links=links)
+    new, _ = replanned(machines, old, old.stages, links=links)
     assert len({*spans(new)} & {*spans(old)}) == 2
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_mends_whatever_can_be_planned_in_any_order(seed):
+def test_replans_whatever_can_be_planned_in_any_order(seed):
     rng = random.Random(seed)
     shape = random_model(rng, rng.randint(8, 32), rng.choice((5, 31)))
     machines, links = random_cluster(rng, rng.randint(4, 6), shape)
-    machines.append(pc("spare", shape.weight_bytes / 2**30 * rng.uniform(0.2, 0.6)))
-    links = {pair: link for pair, link in mesh(machines).items() if "id-spare" in pair} | links
+    machines.append(pc("extra", shape.weight_bytes / 2**30 * rng.uniform(0.2, 0.6)))
+    links = {pair: link for pair, link in mesh(machines).items() if "id-extra" in pair} | links
     extra = rng.choice((0, 200 * MIB))
 
     def afresh(machines):
@@ -137,17 +137,17 @@ def test_mends_whatever_can_be_planned_in_any_order(seed):
     assert replan(shape, left, links, old, presence, head_extra_bytes=extra) == new
 
 
-def test_a_hundred_losses_leave_a_ring_about_as_good_as_new():
+def test_a_hundred_failures_leave_a_ring_about_as_good_as_new():
     rng, machines = random.Random(0), [pc(name, 6.5) for name in "abcd"]
     current = first = thirds(machines)
     for _ in range(100):
         lost = rng.choice(current.stages).node
         left = [machine for machine in machines if machine.id != lost]
-        current, _ = mended(left, current, current.stages)
+        current, _ = replanned(left, current, current.stages)
         assert seconds(current) < 1.15 * seconds(first)
 
 
-def test_stored_layers_settle_a_near_tie_but_no_more():
+def test_stored_layers_break_a_near_tie_but_no_more():
     def chosen(speed):
         machines = [pc("a", 20, speed), pc("b", 20, 40)]
         presence, constraints = (

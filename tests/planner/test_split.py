@@ -3,7 +3,7 @@ import pytest
 from potluck.core.errors import InvalidRequestError
 from potluck.core.plan import Constraints
 from potluck.core.shape import LayerShape, ModelShape
-from potluck.planner.counts import with_fixed_cuts
+from potluck.planner.split import with_fixed_cuts
 
 LAYERS = (LayerShape(1, 1, 1, 1),) * 12
 SHAPE = ModelShape("smollm3", LAYERS, (4, 8), 64, 10, 512, "q8", 1, 1, True, 64)
