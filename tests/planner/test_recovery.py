@@ -32,7 +32,7 @@ def spans(new):
     return [(stage.node[3:], stage.first, stage.end) for stage in new.stages]
 
 
-def test_start_time_matches_arithmetic():
+def test_load_time_matches_arithmetic():
     machines = [pc(name, 7) for name in "abc"]
     old, links = thirds(machines), mesh(machines, bytes_per_s=1e8)
     a, b, c = old.stages

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from potluck.core.hardware import Link, Links
 from potluck.core.training import Rank, Replica
-from potluck.planner.timing import working_link
+from potluck.planner.cost import working_link
 from potluck.train.planner.memory import Footprint, Load, TrainingDevice
 
 

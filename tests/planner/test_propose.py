@@ -113,7 +113,7 @@ def test_a_named_node_uses_several_devices_when_it_must():
 
 
 @pytest.mark.parametrize(
-    ("shape", "wishes", "message"),
+    ("shape", "constraints", "message"),
     [
         (model(), {"split": ("alpa", "b")}, "Did you mean 'alpha'"),
         (model(), {"split": ("b:CUDA0",)}, "b has no device 'CUDA0'. It offers: cpu"),
