@@ -47,7 +47,7 @@ def plain_answer(prompt, generation, context, grammar=None):
 
 
 class FakeDrafter:
-    step_s = 0.001
+    decode_s = 0.001
 
     def logits(self, tokens):
         return (3 * model(tokens) + model(tokens, noise_seed=1)) / 4

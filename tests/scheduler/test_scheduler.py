@@ -155,7 +155,7 @@ def test_requests_that_come_together_read_their_common_prefix_once():
     ring.drain()
     assert all(answer == plain_answer(prompt, exactly(5), 2048) for answer in ring.answers.values())
     assert ring.finished["private"].cached == 0 and ring.finished["3"].cached == 399
-    assert ring.scheduler.prompt_rows < 2.5 * 400
+    assert ring.scheduler.prefill_rows < 2.5 * 400
 
 
 def test_a_request_that_opts_out_neither_reads_nor_fills_the_cache():

@@ -71,7 +71,7 @@ class _Draft:
         self.owed_s = 0.0
 
     @property
-    def step_s(self):
+    def decode_s(self):
         return self._step.value
 
     def logits(self, tokens):
@@ -168,7 +168,7 @@ class TimedRing:
 
     def _finish(self, batch, lap):
         self._in_flight -= 1
-        self._costs.observe(lap, followed=self._in_flight > 0)
+        self._costs.observe(lap, more_in_flight=self._in_flight > 0)
         tokens = self.text.tokens
         after = [tokens[(batch.positions[row] + 1) % len(tokens)] for row in batch.outputs]
         drawn = self._scheduler.complete(batch.number, [_logits(token, 1) for token in after])

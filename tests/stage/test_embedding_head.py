@@ -41,7 +41,7 @@ def test_each_task_before_and_after_a_rebind(head):
     for placement in ("first", "second"):
         assert head.next(protocol.Ready).placement == placement
         assert head.ask("A" * 12, "count") == protocol.Accepted("r", 12)
-        assert "embedding model" in head.ask("A", "answer").failure.message
+        assert "embedding model" in head.ask("A", "generate").failure.message
         assert head.ask("A" * 12, "embed").prompt_tokens == 12
         assert "empty" in head.ask("", "embed").failure.message
         assert head.ask("A" * 12, "embed truncated") == protocol.Accepted("r", 10)

@@ -32,8 +32,8 @@ def pipe():
         assert left.wait(10)
 
 
-def any_tensor(rng):
-    shape = [rng.choice([0, 1, 3, 7, 64]) for _ in range(rng.randint(0, 3))]
+def any_tensor(rng, sizes=(0, 1, 3, 7, 64)):
+    shape = [rng.choice(sizes) for _ in range(rng.randint(0, 3))]
     values = np.random.default_rng(rng.getrandbits(32)).standard_normal(shape, np.float32)
     tensor = np.asarray(narrow(values, rng.choice(["f32", "bf16"])))
     return tensor.T if rng.random() < 0.2 else tensor
@@ -63,6 +63,28 @@ def test_any_batch_arrives_whole_with_its_tensors_aligned_and_in_place(pipe, see
             if got.size:
                 assert got.ctypes.data % 16 == 0
                 assert np.shares_memory(got, np.frombuffer(envelope, np.uint8))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_envelope_truncated_at_any_byte_is_refused(seed):
+    rng, parts = random.Random(seed), []
+    rows = [rng.getrandbits(17) for _ in range(rng.randint(0, 8))]
+    tensors = [any_tensor(rng, sizes=[0, 1, 3, 7]) for _ in range(rng.randint(0, 3))]
+    outbox = protocol.Outbox(lambda *written: parts.extend(written))
+    outbox.forward(1, Batch(seed, [Trim(0, 5)], rows, rows, rows, []), (), tensors)
+    whole = b"".join(parts)
+
+    def read(envelope):
+        forward = protocol.read_message(envelope, protocol.STAGE_INPUTS)
+        return protocol.read_tensors(envelope, forward.tensors)
+
+    assert len(read(whole)) == len(tensors)
+    for length in range(len(whole)):
+        with pytest.raises(ValueError, match=f"truncated: it has {length} of"):
+            read(whole[:length])
+    for length in range(len(parts[0])):
+        with pytest.raises(ValueError, match="truncated"):
+            protocol.read_destination(whole[:length])
 
 
 def test_a_hop_allocates_only_the_bytes_that_it_receives(pipe):

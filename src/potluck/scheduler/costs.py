@@ -116,9 +116,9 @@ class CostModel:
         self.wasted_share = wasted_share(shared_cores=self.shares_cores)
         self._derive()
 
-    def observe(self, lap: RoundTrip, *, followed: bool) -> None:
-        """`followed` says that a later batch is in flight."""
-        alone = not followed and lap.sent_s >= self._returned_s
+    def observe(self, lap: RoundTrip, *, more_in_flight: bool) -> None:
+        """`more_in_flight` says that a later batch is in flight."""
+        alone = not more_in_flight and lap.sent_s >= self._returned_s
         self._returned_s = lap.returned_s
         if len(lap.visits) < len(self._step) or not lap.rows:
             return
@@ -147,7 +147,7 @@ class CostModel:
         computing_s = max(0.0, factor - 1) * self._compute_s
         return computing_s + (rows - 1) * self._link_row_s
 
-    def chunk_rows(self, prompt_rows: int, *, shared: bool) -> int:
+    def chunk_rows(self, prefill_rows: int, *, shared: bool) -> int:
         """Rows of a prompt to send at once; `shared` when answers are running beside it."""
         row_s = max(self._slowest(self._prompt_row), self._link_row_s, 1e-9)
         overlap = self._overlap + (self._link_row_s > row_s / 4)
@@ -155,7 +155,7 @@ class CostModel:
         if overlap > 1:
             # Small chunks each pay for reading the weights; large ones leave stages idle at the
             # start and the end. The sum of the two is least here.
-            rows = max(32.0, math.sqrt(prompt_rows * self.gap_s / ((overlap - 1) * row_s)))
+            rows = max(32.0, math.sqrt(prefill_rows * self.gap_s / ((overlap - 1) * row_s)))
         if shared:
             rows = min(rows, max(_SHARED_CHUNK_S, 2 * self.gap_s) / row_s)
         return min(BATCH_ROWS, _CHUNK_STEP * max(1, round(rows / _CHUNK_STEP)))

@@ -220,7 +220,7 @@ class Scheduler:
         self._admission = RequestQueue(cache)
         self.running = self._admission.running
         self.waiting = self._admission.waiting
-        self.prompt_rows = 0  # Sent so far, each prompt's last included.
+        self.prefill_rows = 0  # Sent so far, each prompt's last included.
         self._cache = cache
         self._costs = costs
         self._speculator = speculator
@@ -262,7 +262,7 @@ class Scheduler:
         if said and request.finish:
             return Sampled(request_id, len(said), None, 0, request.finish)
         self._admission.add(request)
-        self.prompt_rows += 1
+        self.prefill_rows += 1
         return None
 
     def cancel(self, request_id: str) -> None:
@@ -399,7 +399,7 @@ class Scheduler:
             assert request.slot is not None
             end = min(request.sent + room, request.checkpoint or len(request.tokens) - 1)
             room -= end - request.sent
-            self.prompt_rows += end - request.sent
+            self.prefill_rows += end - request.sent
             self._add_rows(flight.batch, request, request.tokens[request.sent : end])
             request.slot.firm = end
             if not request.unread:

@@ -77,7 +77,7 @@ class Drafter(Protocol):
     """A small model with the target's vocabulary."""
 
     @property
-    def step_s(self) -> float: ...
+    def decode_s(self) -> float: ...
 
     def logits(self, tokens: Sequence[int]) -> Logits | None:
         """For the token after `tokens`. None while it is still catching up, or if it can't."""
@@ -139,7 +139,7 @@ class Speculator:
         known = len(request.tokens) + len(request.guesses)
         if (
             self._draft is None
-            or self._costs.slack_s < self._draft.step_s
+            or self._costs.slack_s < self._draft.decode_s
             or not 0 <= known - request.sent < _AHEAD
             or known >= request.limit - 1
             or math.prod(guess.chance for guess in request.guesses) <= _WORTH_AHEAD
@@ -222,7 +222,7 @@ class Speculator:
         for index, chance in enumerate(chances):
             chain *= chance
             gain_s += chain * costs.lap_s
-            drafting_s = self._draft.step_s if self._draft and index >= made else 0.0
+            drafting_s = self._draft.decode_s if self._draft and index >= made else 0.0
             # A follower is withdrawn if it is wrong, and so costs only part of its time.
             paid_following = chain + (1 - chain) * costs.wasted_share
             following_s = paid_following * (costs.gap_s + drafting_s)

@@ -21,7 +21,10 @@ from potluck.core.errors import Failure, InvalidRequestError, PotluckError
 from potluck.process.child import read_message, write_message
 
 # Exit statuses, by which the node tells what went wrong. A signal's number is negative.
-OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF
+if sys.platform == "win32":
+    OUT_OF_TIME = 1  # The status with which faulthandler ends a process.
+else:
+    OUT_OF_TIME = -signal.SIGPROF
 OUT_OF_MEMORY = 12
 OUT_OF_STACK = (-10, -11, 0xC00000FD)  # SIGBUS on macOS, SIGSEGV, and Windows' stack overflow.
 ABORTED = -6  # Rust aborts alike when llguidance runs out of stack and when it runs out of memory.

@@ -46,7 +46,7 @@ class InferenceRequest:
 
     prompt: str | tuple[int, ...]
     generation: Generation = field(default_factory=Generation)
-    task: protocol.RequestKind = "answer"
+    task: protocol.RequestKind = "generate"
     messages: tuple[Message, ...] = ()  # What the prompt was made from, to choose a replica by.
 
 

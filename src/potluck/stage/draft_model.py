@@ -36,7 +36,7 @@ class DraftModel:
         self._decode_s = Estimate(self.total_s)
 
     @property
-    def step_s(self) -> float:
+    def decode_s(self) -> float:
         return self._decode_s.value
 
     def logits(self, tokens: Sequence[int]) -> Logits | None:

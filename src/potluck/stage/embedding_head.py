@@ -63,7 +63,7 @@ class EmbeddingHead:
     def _start(self, start: protocol.StartRequest) -> None:
         if (request := self._requests.add(start)) is None:
             return
-        if start.task == "answer":
+        if start.task == "generate":
             why = "This is an embedding model, so it can't continue a prompt. Choose a chat model."
             self._requests.refuse(start.request, InvalidRequestError(why))
         elif len(self._requests.by_id) > _MAX_INPUTS:

@@ -86,7 +86,7 @@ class GrammarCompiler:
         )
         for token in output_tokens:
             grammar.advance(token)
-        grammar.allowed()  # A grammar that nothing matches fails here, before the answer begins.
+        grammar.allowed()  # A grammar that nothing matches fails here, before any output.
         return grammar
 
     def _bytewise(self, text: bytes) -> list[int]:

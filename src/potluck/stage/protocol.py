@@ -30,7 +30,7 @@ from potluck.scheduler.protocol import Batch
 STAGE_CHANNEL = "stage"  # The mesh's channel for envelopes to a stage.
 CLIENT_CHANNEL = "response"  # Its channel for envelopes to the node that a client talks to.
 
-RequestKind = Literal["answer", "count", "embed", "embed truncated"]
+RequestKind = Literal["generate", "count", "embed", "embed truncated"]
 Tensor = NDArray[Any]
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class StartRequest(WireMessage, frozen=True):
     prompt: str | tuple[int, ...]
     generation: Generation
     output_tokens: tuple[int, ...] = ()  # What earlier heads generated, to carry on after.
-    task: RequestKind = "answer"
+    task: RequestKind = "generate"
 
 
 class StopRequest(WireMessage, frozen=True):
@@ -266,6 +266,7 @@ def to_stage(placement: str, position: int, message: Setup | StageInput) -> byte
 
 
 def read_destination(envelope: bytes) -> Destination:
+    _check_length(envelope, _HEADER.size)
     _, kind, position, placement, client = _HEADER.unpack_from(envelope)
     return Destination(
         kind, placement.rstrip(b"\0").decode(), position, client.rstrip(b"\0").decode()
@@ -273,19 +274,31 @@ def read_destination(envelope: bytes) -> Destination:
 
 
 def read_message(envelope: bytes, decoder: Decoder[T]) -> T:
-    end = _HEADER.size + _HEADER.unpack_from(envelope)[0]
-    return decoder.decode(memoryview(envelope)[_HEADER.size : end])
+    return decoder.decode(memoryview(envelope)[_HEADER.size : _message_end(envelope)])
 
 
 def read_tensors(envelope: bytes, specs: Sequence[TensorSpec]) -> list[Tensor]:
     """Read-only views of the envelope's own bytes."""
-    tensors, end = [], _HEADER.size + _HEADER.unpack_from(envelope)[0]
+    tensors, end = [], _message_end(envelope)
     for spec in specs:
+        dtype, count = _DTYPES[spec.type], prod(spec.shape)
         start = end + -end % _ALIGNMENT
-        numbers = np.frombuffer(envelope, _DTYPES[spec.type], prod(spec.shape), start)
-        tensors.append(numbers.reshape(spec.shape))
-        end = start + numbers.nbytes
+        end = start + count * dtype.itemsize
+        _check_length(envelope, end)
+        tensors.append(np.frombuffer(envelope, dtype, count, start).reshape(spec.shape))
     return tensors
+
+
+def _message_end(envelope: bytes) -> int:
+    _check_length(envelope, _HEADER.size)
+    end: int = _HEADER.size + _HEADER.unpack_from(envelope)[0]
+    _check_length(envelope, end)
+    return end
+
+
+def _check_length(envelope: bytes, needed: int) -> None:
+    if len(envelope) < needed:
+        raise ValueError(f"An envelope is truncated: it has {len(envelope)} of {needed} bytes.")
 
 
 def narrow(values: NDArray[np.float32], precision: Activations) -> Tensor:

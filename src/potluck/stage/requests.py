@@ -164,7 +164,7 @@ class Preprocessor:
         else:
             request.tokens = self._vocabulary.tokenize(prompt, add_special=True)
         self._check_options(start)
-        if start.task != "answer" or start.generation.grammar is None:
+        if start.task != "generate" or start.generation.grammar is None:
             self._finish(request)
         elif not self._grammars.post(partial(self._run, self._compile, request)):
             raise BusyError(_TOO_MANY_SCHEMAS)
@@ -177,7 +177,7 @@ class Preprocessor:
             raise InvalidRequestError("A logit_bias is far too large. Use -100 to 100.")
         if not 0 <= (generation.logprobs or 0) <= MAX_TOP_LOGPROBS:
             raise InvalidRequestError(f"Ask for 0 to {MAX_TOP_LOGPROBS} top logprobs.")
-        if start.task == "answer" and len(generation.grammar or "") > MAX_GRAMMAR_CHARS:
+        if start.task == "generate" and len(generation.grammar or "") > MAX_GRAMMAR_CHARS:
             raise InvalidRequestError(
                 f"The schemas and tools come to more than {format_size(MAX_GRAMMAR_CHARS)}. Send "
                 "fewer or smaller ones."

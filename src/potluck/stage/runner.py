@@ -205,7 +205,7 @@ class Head:
             return
         request.speculation_at_start = self._speculation_totals()
         self._report_status()
-        if start.task in ("answer", "count"):
+        if start.task in ("generate", "count"):
             self._preprocessor.submit(request)
         else:
             why = "This model writes text, and gives no embeddings. Choose an embedding model."
@@ -249,7 +249,7 @@ class Head:
     def _finish_batch(self) -> list[Sampled]:
         batch, logits, timings = self._runner.run_next()
         trip = RoundTrip(self._sent_s.popleft(), time.perf_counter(), len(batch.tokens), timings)
-        self._costs.observe(trip, followed=bool(self._sent_s))
+        self._costs.observe(trip, more_in_flight=bool(self._sent_s))
         for request in self._requests.by_id.values():
             is_traced = request.start.generation.trace and trip.rows
             if is_traced and len(request.round_trips) < _MAX_TRACED_ROUND_TRIPS:
@@ -315,7 +315,7 @@ class Head:
         self._report_due_s = now_s + _REPORT_EVERY_S
         activity = self._meter.read(
             now_s,
-            prompt_tokens=self._scheduler.prompt_rows,
+            prompt_tokens=self._scheduler.prefill_rows,
             held_tokens=self._cache.used,
             waiting=len(self._scheduler.waiting),
         )
