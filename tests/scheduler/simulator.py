@@ -1,6 +1,6 @@
-"""The real scheduler round a ring of pretend stages, which run in a seeded random order.
+"""The real scheduler round a ring of fake stages, which run in a seeded random order.
 
-A pretend model's logits depend on every token in the stage's own cache, so any mix-up shows.
+A fake model's logits depend on every token in the stage's own cache, so any mix-up shows.
 """
 
 import random
@@ -25,7 +25,7 @@ _NOISE = np.random.default_rng(0).standard_normal((10_007, VOCABULARY), np.float
 
 
 def model(tokens, noise_seed=0):
-    """Mostly follows the last token, so that text repeats and can be guessed."""
+    """Mostly follows the last token, so that text repeats and can be drafted."""
     logits = _NOISE[zlib.crc32(bytes(tokens), noise_seed) % len(_NOISE)].copy()
     logits[tokens[-1] * 7 % (VOCABULARY - 1) + 1] += 3
     logits[END] -= 1
@@ -117,11 +117,11 @@ class Ring:
         self.finished = {}
         self.most_in_flight = 0
         self.batches = []
-        self._withdrawals = [deque() for _ in range(stages)]
+        self._cancellations = [deque() for _ in range(stages)]
 
     def send(self):
         if numbers := self.scheduler.cancel_batches():
-            for inbox in self._withdrawals:
+            for inbox in self._cancellations:
                 inbox.append(numbers)
         while batch := self.scheduler.next_batch():
             self.batches.append(batch)
@@ -138,29 +138,31 @@ class Ring:
         if not busy:
             return False
         index = self.random.choice(busy)
-        # A withdrawal may reach a stage at any time, or too late to matter.
-        while self._withdrawals[index] and self.random.random() < 0.6:
-            self.stages[index].cancelled.update(self._withdrawals[index].popleft())
+        # A cancellation may reach a stage at any time, or too late to matter.
+        while self._cancellations[index] and self.random.random() < 0.6:
+            self.stages[index].cancelled.update(self._cancellations[index].popleft())
         batch, logits = self.stages[index].run()
         if index + 1 < len(self.stages):
             self.stages[index + 1].queue.append((batch, logits is None))
             return True
-        for drawn in self.scheduler.complete(batch.number, logits):
-            self._record(drawn)
+        for sampled in self.scheduler.complete(batch.number, logits):
+            self._record(sampled)
         return True
 
-    def resume(self, request, prompt, generation, said, grammar=None):
-        self.answers[request] = list(said)
-        if ending := self.scheduler.submit(request, prompt, generation, said, grammar=grammar):
+    def resume(self, request, prompt, generation, output_tokens, grammar=None):
+        self.answers[request] = list(output_tokens)
+        if ending := self.scheduler.submit(
+            request, prompt, generation, output_tokens, grammar=grammar
+        ):
             self._record(ending)
 
-    def _record(self, drawn):
-        assert drawn.request not in self.finished
-        assert drawn.index == len(self.answers[drawn.request])
-        if drawn.token is not None:
-            self.answers[drawn.request].append(drawn.token)
-        if drawn.finish:
-            self.finished[drawn.request] = drawn
+    def _record(self, sampled):
+        assert sampled.request not in self.finished
+        assert sampled.index == len(self.answers[sampled.request])
+        if sampled.token is not None:
+            self.answers[sampled.request].append(sampled.token)
+        if sampled.finish:
+            self.finished[sampled.request] = sampled
 
     def drain(self):
         for _ in range(100_000):

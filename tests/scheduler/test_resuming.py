@@ -1,4 +1,4 @@
-"""Resumed equals uninterrupted, and constrained in a crowd equals constrained alone."""
+"""Neither resuming on another head nor sharing a ring changes a request's output."""
 
 import random
 import re
@@ -20,7 +20,7 @@ PATTERNS = {
 }
 
 
-class PretendVocabulary:
+class FakeVocabulary:
     size = VOCABULARY
 
     def name(self, token):
@@ -37,11 +37,11 @@ class PretendVocabulary:
         return [NAMES.index(name) for name in re.findall(longest_first, text.encode())]
 
 
-COMPILER = GrammarCompiler(PretendVocabulary())
+COMPILER = GrammarCompiler(FakeVocabulary())
 
 
-def grammar_of(generation, said=()):
-    return generation.grammar and COMPILER.compile(generation.grammar, said)
+def grammar_of(generation, output_tokens=()):
+    return generation.grammar and COMPILER.compile(generation.grammar, output_tokens)
 
 
 def text(rng, length):
@@ -87,8 +87,8 @@ def test_an_answer_resumed_at_any_point_is_the_uninterrupted_one(seed, grammar):
     expected = plain_answer(prompt, generation, 96, grammar_of(generation))
     endings = set()
     for cut in range(len(expected) + 1):
-        ring, said = any_ring(rng), expected[:cut]
-        ring.resume("it", prompt, generation, said, grammar_of(generation, said))
+        ring, output_tokens = any_ring(rng), expected[:cut]
+        ring.resume("it", prompt, generation, output_tokens, grammar_of(generation, output_tokens))
         ring.drain()
         assert ring.answers["it"] == expected
         endings.add(ring.finished["it"].finish)
@@ -96,7 +96,7 @@ def test_an_answer_resumed_at_any_point_is_the_uninterrupted_one(seed, grammar):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_crowd_with_grammars_that_loses_its_head_gets_the_plain_answers(seed):
+def test_concurrent_requests_with_grammars_that_lose_their_head_get_the_plain_answers(seed):
     rng = random.Random(seed)
     system = text(rng, 30)
     asked = {
@@ -107,8 +107,10 @@ def test_a_crowd_with_grammars_that_loses_its_head_gets_the_plain_answers(seed):
     while len(finished) < len(asked):
         ring = any_ring(rng)
         for request in sorted(asked.keys() - finished.keys()):
-            (prompt, generation), said = asked[request], answers[request]
-            ring.resume(request, prompt, generation, said, grammar_of(generation, said))
+            (prompt, generation), output_tokens = asked[request], answers[request]
+            ring.resume(
+                request, prompt, generation, output_tokens, grammar_of(generation, output_tokens)
+            )
         for _ in range(rng.choice([5, 40, 200])):
             ring.step()
         answers |= ring.answers
@@ -120,16 +122,16 @@ def test_a_crowd_with_grammars_that_loses_its_head_gets_the_plain_answers(seed):
             assert re.fullmatch(PATTERNS[generation.grammar], spelt)
 
 
-def test_forced_tokens_are_guessed_and_always_right():
+def test_forced_tokens_are_drafted_and_always_accepted():
     ring, forced = Ring(speculate=True), "abc(0:1)<call>x[2,3]dcba"
     grammar = COMPILER.compile(f'start: "{forced}"')
     ring.resume("it", [3], Generation(), [], grammar)
     ring.drain()
-    assert ring.answers["it"] == PretendVocabulary().tokenize(forced, False)
+    assert ring.answers["it"] == FakeVocabulary().tokenize(forced, False)
     assert ring.speculator.accepted == ring.speculator.sent >= len(ring.answers["it"]) - 2
 
 
-def test_no_guess_breaks_the_grammar():
+def test_no_draft_token_breaks_the_grammar():
     ring = Ring(speculate=True, draft=FakeDrafter())
     prompt = text(random.Random(1), 50)
     ring.resume("it", prompt, exactly(80), [], COMPILER.compile("start: /[0-3]{200}/"))
@@ -147,7 +149,7 @@ def test_a_grammar_that_fails_ends_its_own_request_alone():
     assert ring.answers["stuck"] and ring.answers["free"] == plain_answer([4], exactly(50), 512)
 
 
-def test_paused_answers_go_on_before_new_ones_and_shortest_first():
+def test_resumed_requests_go_on_before_new_ones_and_shortest_first():
     for slots in (1, 8):
         ring, rng = Ring(context=4096, slots=slots), random.Random(2)
         ring.resume("new", text(rng, 50), exactly(1), [])
@@ -169,7 +171,7 @@ def test_an_answer_that_has_outgrown_a_smaller_context_is_told_so():
     assert not scheduler.waiting
 
 
-def test_resumed_answers_may_overfill_the_queue_up_to_a_bound():
+def test_resumed_requests_may_overfill_the_queue_up_to_a_bound():
     scheduler = Ring(slots=8).scheduler
     for number in 2 * list(range(8 + MAX_WAITING_RESUMED)):  # Repeats take no place.
         scheduler.submit(str(number), [1], exactly(5), [2])

@@ -45,20 +45,20 @@ def test_the_filters_keep_what_a_full_sort_would(seed, temperature, top_k, top_p
         ({"logit_bias": ((0, -100), (4, np.log(9)))}, [0, 0.25, 0.2, 0.1, 0.45]),
     ],
 )
-def test_draws_follow_the_distribution(varying, options, expected):
+def test_samples_follow_the_distribution(varying, options, expected):
     count = 3000
-    draws = [
+    samples = [
         sample(LOGITS, Sampling(seed=n, **options), [0], 1).token
         if varying == "seed"
         else sample(LOGITS, Sampling(seed=7, **options), range(n + 1), 1).token
         for n in range(count)
     ]
-    assert np.bincount(draws, minlength=5) / count == pytest.approx(expected, abs=0.03)
+    assert np.bincount(samples, minlength=5) / count == pytest.approx(expected, abs=0.03)
 
 
-def test_a_seed_gives_the_same_draws_in_every_version():
-    draws = [sample(LOGITS, Sampling(seed=-5), [0] * (n + 1), 1).token for n in range(12)]
-    assert draws == [0, 0, 0, 1, 0, 0, 1, 1, 1, 0, 3, 0]
+def test_a_seed_gives_the_same_samples_in_every_version():
+    samples = [sample(LOGITS, Sampling(seed=-5), [0] * (n + 1), 1).token for n in range(12)]
+    assert samples == [0, 0, 0, 1, 0, 0, 1, 1, 1, 0, 3, 0]
 
 
 def test_penalties_count_the_answer_and_the_repeat_penalty_the_prompt_too():
@@ -81,18 +81,18 @@ def test_a_mask_comes_before_the_filters_and_outranks_the_bias_and_the_model(tem
     assert sample(ruled_out, sampling, [0], 1, np.array([False, True])).token == 1
 
 
-def test_odds_are_the_models_own_and_always_finite():
-    own, rivals = logprobs_of(LOGITS[::-1] + 50, 1, 2)
+def test_logprobs_are_the_models_own_and_always_finite():
+    own, top = logprobs_of(LOGITS[::-1] + 50, 1, 2)
     assert own == pytest.approx(np.log(0.1), abs=1e-4)
-    assert [token for token, _ in rivals] == [4, 3]
-    assert [value for _, value in rivals] == pytest.approx(np.log([0.4, 0.25]), abs=1e-4)
+    assert [token for token, _ in top] == [4, 3]
+    assert [value for _, value in top] == pytest.approx(np.log([0.4, 0.25]), abs=1e-4)
     assert logprobs_of(LOGITS, 0, 0).top_logprobs == []
     assert logprobs_of(np.array([0, -np.inf], np.float32), 1, 20) == (-9999, [(0, 0), (1, -9999)])
 
 
-def test_lookup_continues_the_longest_recent_match():
-    lookup = NgramProposer()
-    assert lookup.guess([1, 2, 3], []) is None
+def test_the_ngram_proposer_continues_the_longest_recent_match():
+    ngrams = NgramProposer()
+    assert ngrams.propose([1, 2, 3], []) is None
     tokens = [1, 2, 3, 4, 5, 9, 3, 7, 8, 1, 2, 3]
-    assert lookup.guess(tokens, []) == (4, 3)
-    assert lookup.guess(tokens, [4]) == (5, 4)
+    assert ngrams.propose(tokens, []) == (4, 3)
+    assert ngrams.propose(tokens, [4]) == (5, 4)

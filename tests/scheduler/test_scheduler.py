@@ -78,7 +78,7 @@ def test_a_request_cancelled_at_any_point_leaves_a_cache_for_its_retry(can_trim,
     assert reused[0] == 0 and min(reused[1:]) > 0 and reused[-1] >= 142
 
 
-def test_a_prompt_is_read_in_chunks_that_are_in_flight_together():
+def test_a_prompt_is_prefilled_in_chunks_that_are_in_flight_together():
     ring = Ring(context=2048)
     ring.ask("long", text(random.Random(2), 1024), exactly(1))
     assert ring.most_in_flight > len(ring.stages)
@@ -87,7 +87,7 @@ def test_a_prompt_is_read_in_chunks_that_are_in_flight_together():
     assert (odd % 64, {rows % 64 for rows in whole}, step) == (63, {0}, 1)
 
 
-def test_a_long_prompt_does_not_stall_a_running_answer():
+def test_a_long_prompt_does_not_stall_a_decoding_request():
     ring, rng = Ring(context=4096), random.Random(3)
     ring.scheduler.submit("running", text(rng, 5), exactly(500))
     while not ring.answers["running"]:
@@ -107,7 +107,7 @@ def test_requests_are_spread_over_as_many_batches_as_the_ring_holds():
     assert max(sizes) == 4 and sizes.count(4) > 0.85 * len(sizes)
 
 
-def test_a_full_cache_makes_requests_wait_or_recompute_and_all_finish():
+def test_a_full_cache_makes_requests_wait_or_be_preempted_and_all_finish():
     ring, rng = Ring(context=128), random.Random(5)
     prompts = {str(number): text(rng, 10) for number in range(6)}
     for request, prompt in prompts.items():
@@ -146,7 +146,7 @@ def test_an_agent_with_side_requests_recomputes_under_five_percent(can_trim, slo
     assert recomputed < 0.05 * old
 
 
-def test_requests_that_come_together_read_their_common_prefix_once():
+def test_requests_that_come_together_prefill_their_common_prefix_once():
     ring, rng = Ring(context=2048), random.Random(10)
     prompt = text(rng, 400)
     for number in range(4):
@@ -166,7 +166,7 @@ def test_a_request_that_opts_out_neither_reads_nor_fills_the_cache():
     assert ring.ask("again", prompt, exactly(5, cache_prompt=False)).cached == 0
 
 
-def test_guesses_fill_a_slow_ring_and_stale_ones_are_withdrawn():
+def test_drafts_fill_a_slow_ring_and_stale_ones_are_cancelled():
     ring = Ring(speculate=True, draft=FakeDrafter(), row_s=0.015)
     ring.ask("alone", [1, 2, 3], exactly(200))
     assert ring.speculator.accepted > 100
@@ -174,19 +174,19 @@ def test_guesses_fill_a_slow_ring_and_stale_ones_are_withdrawn():
     assert ring.stages[-1].rows_computed < sum(len(batch.tokens) for batch in ring.batches)
 
 
-def test_nothing_is_guessed_where_it_cannot_pay():
+def test_nothing_is_drafted_where_it_cannot_pay():
     ring = Ring(stages=1, speculate=True, draft=FakeDrafter(), row_s=0.02)
     ring.ask("alone", [1, 2, 3], exactly(100))
     assert ring.speculator.sent == 0
 
 
-def test_guesses_share_a_batch_where_rows_are_nearly_free():
+def test_drafts_share_a_batch_where_rows_are_nearly_free():
     ring = Ring(stages=1, speculate=True, draft=FakeDrafter(), row_s=0.0002)
     ring.ask("alone", [1, 2, 3], exactly(200))
     assert len(ring.batches) < 100
 
 
-def test_nothing_is_guessed_while_other_requests_fill_the_ring():
+def test_nothing_is_drafted_while_other_requests_fill_the_ring():
     ring = Ring(stages=2, links_s=0.0, speculate=True, draft=FakeDrafter())
     for number in range(4):
         ring.scheduler.submit(str(number), [number + 1], exactly(60))

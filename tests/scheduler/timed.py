@@ -1,4 +1,4 @@
-"""The real scheduler on a ring with a clock, to see whether guessing saves time.
+"""The real scheduler on a ring with a clock, to see whether speculation saves time.
 
 Stages that share cores slow each other down, and every machine's speed may drift and flicker.
 """
@@ -24,9 +24,9 @@ VOCABULARY = 4096
 
 @dataclass
 class Text:
-    tokens: list[int]  # The prompt, and then what the model says.
+    tokens: list[int]  # The prompt, and then the model's output.
     prompt_length: int
-    drafts: list[tuple[int, float]]  # For each token said: the draft model's, and its margin.
+    drafts: list[tuple[int, float]]  # For each output token: the draft model's, and its margin.
 
 
 @dataclass
@@ -47,12 +47,10 @@ class Setting:
 
 def invented_text(seed, acceptance, length=128):
     """The draft model is more often right where it is surer, as a real one is."""
-    chance = random.Random(seed)
-    tokens = [chance.randrange(1, VOCABULARY) for _ in range(40 + length)]
+    rng = random.Random(seed)
+    tokens = [rng.randrange(1, VOCABULARY) for _ in range(40 + length)]
     drafts = [
-        (token, chance.expovariate(0.4))
-        if chance.random() < acceptance
-        else (0, chance.expovariate(1.4))
+        (token, rng.expovariate(0.4)) if rng.random() < acceptance else (0, rng.expovariate(1.4))
         for token in tokens[40:]
     ]
     return Text(tokens, 40, drafts)
@@ -104,8 +102,8 @@ class TimedRing:
         cache = KVCacheManager(4096, 4, can_trim=True)
         self._scheduler = Scheduler(cache, self._costs, speculator, lambda token: False)
         self._queues = [deque() for _ in stages]
-        self._withdrawn = [set() for _ in stages]
-        self._mail, self._numbers = [], itertools.count()
+        self._cancelled = [set() for _ in stages]
+        self._messages, self._numbers = [], itertools.count()
         self._stages = [self._stage(index) for index in range(len(stages))]
         self._in_flight = 0
         self._work = {}  # What each busy stage has left to do.
@@ -115,13 +113,13 @@ class TimedRing:
         return math.exp(self.setting.noise * (drift + self._random.gauss()))
 
     def tokens_per_s(self, text):
-        self.text, self._drawn_at = text, []
+        self.text, self._sampled_at = text, []
         length = len(text.drafts)
         generation = Generation(sampling=Sampling(temperature=0.0), max_tokens=length)
         self._scheduler.submit(str(self.now), text.tokens[: text.prompt_length], generation)
-        while len(self._drawn_at) < length:
+        while len(self._sampled_at) < length:
             self._advance()
-        return (length - 1) / (self._drawn_at[-1] - self._drawn_at[0])
+        return (length - 1) / (self._sampled_at[-1] - self._sampled_at[0])
 
     def _advance(self):
         for index, stage in enumerate(self._stages):
@@ -130,22 +128,22 @@ class TimedRing:
         resources = self.setting.resources
         sharing = Counter(resources[index] for index in self._work)
         waits = [left * sharing[resources[index]] for index, left in self._work.items()]
-        wait_s = min(waits + [arrival - self.now for arrival, *_ in self._mail[:1]], default=0)
+        wait_s = min(waits + [arrival - self.now for arrival, *_ in self._messages[:1]], default=0)
         self.now += wait_s
         for index in list(self._work):
             self._work[index] -= wait_s / sharing[resources[index]]
             if self._work[index] < 1e-9:
                 del self._work[index]
-        while self._mail and self._mail[0][0] <= self.now + 1e-9:
-            _, _, index, message = heapq.heappop(self._mail)
+        while self._messages and self._messages[0][0] <= self.now + 1e-9:
+            _, _, index, message = heapq.heappop(self._messages)
             if isinstance(message, list):
-                self._withdrawn[index].update(message)
+                self._cancelled[index].update(message)
             else:
                 self._queues[index].append((self.now, *message))
 
-    def _post(self, index, message):
+    def _transmit(self, index, message):
         arrival = self.now + self.setting.hop_s
-        heapq.heappush(self._mail, (arrival, next(self._numbers), index, message))
+        heapq.heappush(self._messages, (arrival, next(self._numbers), index, message))
 
     def _stage(self, index):
         """Yields work to do, or None when there is none."""
@@ -156,27 +154,31 @@ class TimedRing:
             if not queue:
                 yield None
                 continue
-            arrived_s, batch, sent_s, visits = queue.popleft()
-            if batch.tokens and len(visits) == index and batch.number not in self._withdrawn[index]:
+            arrived_s, batch, sent_s, timings = queue.popleft()
+            if (
+                batch.tokens
+                and len(timings) == index
+                and batch.number not in self._cancelled[index]
+            ):
                 start_s, factor = self.now, self.setting.factor(len(batch.tokens))
                 yield self.setting.steps_s[index] * factor * self.slowness()
-                visits += (StageTiming(start_s - arrived_s, self.now - start_s),)
+                timings += (StageTiming(start_s - arrived_s, self.now - start_s),)
             if is_head:
-                self._finish(batch, RoundTrip(sent_s, self.now, len(batch.tokens), visits))
+                self._finish(batch, RoundTrip(sent_s, self.now, len(batch.tokens), timings))
             else:
-                self._post(index + 1, (batch, sent_s, visits))
+                self._transmit(index + 1, (batch, sent_s, timings))
 
-    def _finish(self, batch, lap):
+    def _finish(self, batch, trip):
         self._in_flight -= 1
-        self._costs.observe(lap, more_in_flight=self._in_flight > 0)
+        self._costs.observe(trip, more_in_flight=self._in_flight > 0)
         tokens = self.text.tokens
         after = [tokens[(batch.positions[row] + 1) % len(tokens)] for row in batch.outputs]
-        drawn = self._scheduler.complete(batch.number, [_logits(token, 1) for token in after])
-        self._drawn_at += [self.now] * len(drawn)
+        sampled = self._scheduler.complete(batch.number, [_logits(token, 1) for token in after])
+        self._sampled_at += [self.now] * len(sampled)
         if numbers := self._scheduler.cancel_batches():
-            self._withdrawn[-1].update(numbers)
+            self._cancelled[-1].update(numbers)
             for index in range(len(self._queues) - 1):
-                self._post(index, numbers)
+                self._transmit(index, numbers)
 
     def _send(self):
         while True:
@@ -187,6 +189,6 @@ class TimedRing:
                 yield owed_s
             if batch:
                 self._in_flight += 1
-                self._post(0, (batch, self.now, ()))
+                self._transmit(0, (batch, self.now, ()))
             elif not paused:
                 return

@@ -9,7 +9,7 @@ import pytest
 from potluck.core.errors import BusyError
 from potluck.core.requests import Generation
 from potluck.stage import protocol, requests
-from potluck.stage.requests import Preprocessor, RequestTable
+from potluck.stage.requests import HeadRequestTable, Preprocessor
 
 
 class FaultyVocabulary:
@@ -32,7 +32,9 @@ class Rig:
         self.vocabulary, self.refusals = FaultyVocabulary(), {}
         self._wakes = queue.SimpleQueue()
         self.preprocessor = Preprocessor(self.vocabulary, 64, SimpleNamespace(post=self._wakes.put))
-        self.table = RequestTable(self.preprocessor, protocol.Outbox(self._write), lambda id: None)
+        self.table = HeadRequestTable(
+            self.preprocessor, protocol.Outbox(self._write), lambda id: None
+        )
 
     def _write(self, *parts):
         refused = protocol.read_message(b"".join(parts), protocol.RESPONSES)

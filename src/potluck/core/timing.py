@@ -1,12 +1,16 @@
-"""Where a batch's time goes on its way round the ring."""
+"""Where a batch's time goes on its way round the ring, as predicted and as measured.
+
+The fields of Trace, RoundTrip and Activity are part of the public interface, and keep their
+released spellings.
+"""
 
 from msgspec import Struct
 
 
 def wasted_share(*, shared_cores: bool) -> float:
-    """What a wrong guess has had of a stage's time before it is withdrawn.
+    """The share of a stage's time that a batch of rejected draft tokens uses until it is cancelled.
 
-    Where stages share cores, it also takes time from the batch ahead.
+    It is higher where stages share cores, since that batch also slows the one ahead of it.
     """
     return 0.6 if shared_cores else 0.15
 
@@ -14,19 +18,21 @@ def wasted_share(*, shared_cores: bool) -> float:
 class StageCost(Struct, frozen=True):
     """A stage's predicted times, which the scheduler starts from and then corrects."""
 
-    step_s: float  # A batch of one row.
-    prompt_row_s: float  # Each row of a large batch.
+    decode_s: float  # For a batch of one row.
+    prefill_row_s: float  # For each row of a large batch.
     resource: int  # Stages with the same number compete for the same cores.
 
 
 class RingCost(Struct, frozen=True):
+    """The predicted times of a placement's stages and links."""
+
     stages: tuple[StageCost, ...]
-    links_s: float = 0.0  # All the hops together, for one row.
-    link_row_s: float = 0.0  # Each further row on the slowest link.
+    links_s: float = 0.0  # For one row, over all the hops together.
+    link_row_s: float = 0.0  # For each further row, on the slowest link.
 
 
 class StageTiming(Struct, frozen=True, array_like=True):
-    """One batch at one stage. Durations only, so that no two clocks need agree."""
+    """One batch at one stage. It holds only durations, so that no two clocks need agree."""
 
     queued_s: float
     compute_s: float
@@ -38,7 +44,7 @@ class RoundTrip(Struct, frozen=True, array_like=True):
     sent_s: float
     returned_s: float
     rows: int
-    visits: tuple[StageTiming, ...]  # In layer order; fewer than the stages if it was withdrawn.
+    visits: tuple[StageTiming, ...]  # In layer order. A cancelled batch lacks the last ones.
 
     @property
     def links_s(self) -> float:
@@ -49,12 +55,12 @@ class RoundTrip(Struct, frozen=True, array_like=True):
 class Activity(Struct, frozen=True):
     """What a head has done, and how its ring has lately been running."""
 
-    prompt_tokens: int = 0  # Read since it began, cached ones aside.
-    tokens: int = 0  # Drawn since it began.
+    prompt_tokens: int = 0  # Prefilled since it began, without those found in the cache.
+    tokens: int = 0  # Sampled since it began.
     held_tokens: int = 0  # In the cache now.
     waiting: int = 0  # Requests in its queue.
     tokens_per_s: float = 0.0  # For all requests together; 0 when idle.
-    # The mean lap of a batch that draws tokens: computing at each stage, on links, and queued.
+    # The mean round trip of a decode batch: computing at each stage, on links, and in queues.
     stages_s: tuple[float, ...] = ()
     links_s: float = 0.0
     queued_s: float = 0.0
@@ -65,6 +71,6 @@ class Trace(Struct, frozen=True):
 
     placement: str
     laps: tuple[RoundTrip, ...]
-    guesses_sent: int
+    guesses_sent: int  # This and the next count draft tokens.
     guesses_accepted: int
-    drafting_s: float
+    drafting_s: float  # The time that the draft model took.

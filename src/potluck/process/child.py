@@ -106,7 +106,8 @@ class Inbox(ABC):
         """Waits for the next message, and gives it with the time at which it arrived."""
 
     @abstractmethod
-    def empty(self) -> bool: ...
+    def empty(self) -> bool:
+        """Whether `get` would have to wait."""
 
     def take(self, *, wait: bool) -> list[Stamped]:
         """Everything that has arrived. With `wait`, that is at least one message."""

@@ -1,1 +1,1 @@
-"""Token ids and stage results in; batches and cache edits out."""
+"""Scheduling without I/O: it takes token ids and logits, and gives batches and cache edits."""

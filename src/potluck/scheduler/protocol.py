@@ -4,14 +4,14 @@ from msgspec import Struct
 
 
 class Trim(Struct, frozen=True, tag=True, array_like=True):
-    """Forget a sequence from position `keep` on."""
+    """Drops a slot's cache from position `keep` on."""
 
     slot: int
     keep: int
 
 
 class Copy(Struct, frozen=True, tag=True, array_like=True):
-    """Let an empty sequence share another's first `length` positions."""
+    """Lets an empty slot share another's first `length` positions."""
 
     source: int
     target: int
@@ -22,7 +22,7 @@ Edit = Trim | Copy
 
 
 class Batch(Struct, frozen=True, array_like=True):
-    """A stage applies the edits, even of a withdrawn batch, and then computes the rows."""
+    """A stage applies the edits, even of a cancelled batch, and then computes the rows."""
 
     number: int
     edits: list[Edit]

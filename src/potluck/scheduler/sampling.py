@@ -1,8 +1,8 @@
 """Choosing a token from logits.
 
-A draw is the largest of the logits plus Gumbel noise, and the noise is a hash of the seed, the
-position and the token. So a draw can be repeated anywhere from the tokens alone, and a draft model
-given the same noise tends to draw what the target will, without changing what the target draws.
+The sampled token has the largest sum of logit and Gumbel noise, and the noise is a hash of the
+seed, the position and the token. So any head can repeat a sample from the tokens alone. A draft
+model given the same noise tends to sample what the target will, and changes nothing of the target.
 """
 
 from collections.abc import Sequence
@@ -15,18 +15,20 @@ from potluck.core.errors import BadModelError
 from potluck.core.requests import Sampling
 
 Logits = NDArray[np.float32]
-Mask = NDArray[np.bool_]  # For each token, whether it may be drawn.
+Mask = NDArray[np.bool_]  # For each token, whether it may be sampled.
 
 REPEAT_WINDOW = 64  # Tokens that repeat_penalty looks back over, the prompt's included.
 _UINT64_MASK = (1 << 64) - 1
-_NEGLIGIBLE = 30.0  # A token this far below the best is drawn once in 10^13 times.
-_GREEDY_BELOW = 1e-4
-_FIRST_NUCLEUS = 256
+_NEGLIGIBLE = 30.0  # A token this far below the best is sampled once in 10^13 times.
+_GREEDY_BELOW = 1e-4  # A lower temperature counts as 0, which can't be divided by.
+_FIRST_NUCLEUS = 256  # Tokens that top-p sorts at first. They nearly always hold enough mass.
 _LEAST_LOGIT = -1e30  # A model may rule out the only tokens that a grammar allows.
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Sample(NamedTuple):
+    """A sampled token, and how clearly it won."""
+
     token: int
     margin: float  # Its lead over the runner-up, noise included, in logits.
 
@@ -57,26 +59,27 @@ def sample(
     if allowed is not None:
         logits = np.where(allowed, np.maximum(logits, _LEAST_LOGIT), -np.inf)
     if sampling.temperature < _GREEDY_BELOW:
-        return _leader(logits.copy())
+        return _argmax(logits.copy())
     ids, scores = _candidates(logits, sampling)
-    index, margin = _leader(scores + _noise(sampling.seed, len(tokens) - prompt_length, ids))
+    index, margin = _argmax(scores + _noise(sampling.seed, len(tokens) - prompt_length, ids))
     return Sample(int(ids[index]), margin * sampling.temperature)
 
 
-def logprobs_of(logits: Logits, token: int, rivals: int) -> Logprobs:
+def logprobs_of(logits: Logits, token: int, top_count: int) -> Logprobs:
     best = float(logits.max())
     log_total = best + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
 
     def logprob(token: int) -> float:
         return max(float(logits[token]) - log_total, _LEAST_LOGPROB)
 
-    rivals = min(rivals, len(logits))
-    top: list[int] = np.argpartition(logits, -rivals)[-rivals:].tolist() if rivals else []
-    top.sort(key=lambda rival: (-logits[rival], rival))
-    return Logprobs(logprob(token), [(rival, logprob(rival)) for rival in top])
+    top_count = min(top_count, len(logits))
+    top: list[int] = np.argpartition(logits, -top_count)[-top_count:].tolist() if top_count else []
+    top.sort(key=lambda other: (-logits[other], other))
+    return Logprobs(logprob(token), [(other, logprob(other)) for other in top])
 
 
-def _leader(scores: NDArray[np.floating]) -> Sample:
+def _argmax(scores: NDArray[np.floating]) -> Sample:
+    """It overwrites the best of `scores`."""
     index = int(scores.argmax())
     best = float(scores[index])
     scores[index] = -np.inf
@@ -94,8 +97,8 @@ def _penalised(
         )
     if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
         logits = logits.copy()
-        said, counts = np.unique(tokens[prompt_length:], return_counts=True)
-        logits[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        output, counts = np.unique(tokens[prompt_length:], return_counts=True)
+        logits[output] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     return logits
 
 
@@ -150,11 +153,8 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-# JOINED: What the scheduler needs of a grammar.
-
-
 class Grammar(Protocol):
-    """A place in a grammar. One that can't go on raises InvalidRequestError."""
+    """What the scheduler needs of a grammar. At a dead end it raises InvalidRequestError."""
 
     @property
     def complete(self) -> bool:
@@ -171,4 +171,4 @@ class Grammar(Protocol):
     def advance(self, token: int) -> None: ...
 
     def fork(self) -> "Grammar":
-        """A copy to try guesses on. Nothing that happens to it affects this one."""
+        """A copy to try draft tokens on. Nothing that happens to it affects this one."""

@@ -1,14 +1,15 @@
 """One placement's state machine: batching, the prefix cache and speculation.
 
-A request's rows are of two kinds. *Prompt* rows only fill the cache. A *step* is the row of its
-last token, or of a guess after it, and returns logits. The prompt's last token is a step like any
-other, so a first run and a cached one compute it alike.
+A request's rows are of two kinds. *Prefill* rows only fill the cache. A *decode* row holds its last
+token, or a draft token after that, and returns logits. The prompt's last token is a decode row like
+any other, so a first run and a cached one compute it alike.
 
 Invariants:
-- Batches return in the order sent, each exactly once, computed or withdrawn.
-- A live step that returns is at its request's last position: a wrong guess disowns all after it.
-- A batch is withdrawn only when nothing in it matters, and a trim of its rows follows it.
-- A draw depends on nothing but the request and its tokens, so any head can carry an answer on.
+- Batches return in the order sent, each exactly once, computed or cancelled.
+- A decode row is live while its request has the epoch that it was sent in. A rejected draft token
+  starts a new epoch, so a live row that returns is at its request's last position.
+- A batch is cancelled only when nothing in it matters, and a trim of its rows follows it.
+- A sample depends only on the request and its tokens, so any head can resume a request.
 """
 
 import math
@@ -31,27 +32,34 @@ from potluck.scheduler.costs import SMALL_BATCHES, TILE_ROWS, CostModel
 from potluck.scheduler.kv_cache import KVCacheManager, Slot, common_length
 from potluck.scheduler.protocol import Batch
 from potluck.scheduler.sampling import Grammar, Logits, Logprobs, logprobs_of, sample
-from potluck.scheduler.speculation import FIRST_LUCK, DraftToken, NgramProposer, Speculator
+from potluck.scheduler.speculation import INITIAL_ACCEPTANCE, DraftToken, NgramProposer, Speculator
 
-# JOINED: A request as the scheduler holds it, and what the scheduler reports of it.
+MAX_WAITING = 64  # Beyond those that have a slot, or could have.
+MAX_WAITING_RESUMED = 256  # The requests of several lost replicas may all come to one head.
+_HEADROOM = 16  # Cells kept for each running request, so that admitting one preempts no other.
+_CHECKPOINT_BEFORE_END = 8  # A template often rewrites the last few tokens in the next turn.
+_MIN_SHARED_TOKENS = 8  # Saving fewer isn't worth the cache edits.
+_LONG_PROMPT = 4 * TILE_ROWS  # From this length on, attention is a large part of a prefill.
 
 
 @dataclass(eq=False)
 class ScheduledRequest:
+    """A request as the scheduler holds it, whether it runs or waits."""
+
     id: str
-    tokens: list[int]  # The prompt, then every token drawn. Never a guess.
+    tokens: list[int]  # The prompt, then every token sampled. It never holds a draft token.
     prompt_length: int
     limit: int  # The length at which it ends.
     generation: Generation
-    grammar: Grammar | None = None  # It has read every token after the prompt.
-    slot: Slot | None = None
+    grammar: Grammar | None = None  # It has consumed every token after the prompt.
+    slot: Slot | None = None  # None while it waits.
     cached: int | None = None  # Tokens found in the cache when it was first admitted.
-    guesses: list[DraftToken] = field(default_factory=list)  # They follow `tokens`; sent or not.
-    lookup: NgramProposer = field(default_factory=NgramProposer)
-    draft_luck: float = FIRST_LUCK  # How often the draft model has lately been right here.
-    drafted: int = 0  # The text's length, guesses included, when the draft model last answered.
-    era: int = 0  # Raised to disown the steps in flight.
-    served: int = -1  # The last batch that held a step of it.
+    drafts: list[DraftToken] = field(default_factory=list)  # They follow `tokens`, sent or not.
+    ngrams: NgramProposer = field(default_factory=NgramProposer)
+    drafter_acceptance: float = INITIAL_ACCEPTANCE  # The draft model's recent rate on this text.
+    drafter_length: int = 0  # The length, drafts included, that the draft model last continued.
+    epoch: int = 0  # It is raised so that the results of in-flight decode rows are ignored.
+    last_batch: int = -1  # The number of the last batch that held a decode row of it.
     checkpoint: int | None = None  # Where to save recurrent state for a later request.
 
     @property
@@ -60,13 +68,13 @@ class ScheduledRequest:
         return len(self.slot.tokens) if self.slot else 0
 
     @property
-    def unread(self) -> int:
-        """Rows to send before the step that draws the next token."""
+    def prefill_left(self) -> int:
+        """Rows to send before the decode row that gives the next token."""
         return max(0, len(self.tokens) - 1 - self.sent)
 
     @property
-    def output_tokens(self) -> int:
-        """The answer's tokens so far, whichever head drew them."""
+    def output_length(self) -> int:
+        """How many output tokens it has, whichever head sampled them."""
         return len(self.tokens) - self.prompt_length
 
     @property
@@ -78,46 +86,44 @@ class ScheduledRequest:
 
 
 class Sampled(Struct, frozen=True):
+    """A request's next token, or its end, or both."""
+
     request: str
-    index: int  # The answer's tokens before this one.
-    token: int | None  # None where the answer ends without another.
-    cached: int  # Of the prompt's tokens.
+    index: int  # How many output tokens come before this one.
+    token: int | None  # None where the output ends without another.
+    cached: int  # How many of the prompt's tokens were found in the cache.
     finish: FinishReason | None
     logprobs: Logprobs | None = None
-    failure: Failure | None = None  # Why the answer had to stop short.
-
-
-# JOINED: Which requests hold a slot of the cache, and which wait for one.
-# JOINED: The running requests' known tokens fit in the cache; the youngest is set aside when they don't.
-
-MAX_WAITING = 64  # Beyond those that have a slot, or could have.
-MAX_WAITING_RESUMED = 256  # Several replicas' answers may fall to one.
-_HEADROOM = 16  # Cells kept for each running request, so that admitting one doesn't evict another.
-_CHECKPOINT_BEFORE_END = 8  # A template often rewrites the last few tokens in the next turn.
-_WORTH_SHARING = 8
+    failure: Failure | None = None  # Why the request had to stop short.
 
 
 class RequestQueue:
+    """Decides which requests hold a slot of the cache, and which wait for one.
+
+    After `update`, the known tokens of all running requests fit in the cache. When they outgrow it,
+    the youngest request is preempted: it goes to the front of the queue, to be prefilled again.
+    """
+
     def __init__(self, cache: KVCacheManager) -> None:
         self.running: list[ScheduledRequest] = []  # Oldest first.
         self.waiting: deque[ScheduledRequest] = deque()
         self._cache = cache
-        self._may_admit = False  # Whether anything has changed since the queue was last stuck.
-        self._just_read: list[ScheduledRequest] = []
+        self._may_admit = False  # Whether anything has changed since admission was last tried.
+        self._just_prefilled: list[ScheduledRequest] = []
 
     def find(self, request_id: str) -> ScheduledRequest | None:
         return next((r for r in [*self.running, *self.waiting] if r.id == request_id), None)
 
     def add(self, request: ScheduledRequest) -> None:
-        """An answer that has begun goes before new ones, and before longer ones like it."""
-        most = MAX_WAITING_RESUMED if request.output_tokens else MAX_WAITING
+        """A resumed request goes before new ones, and before longer resumed ones."""
+        most = MAX_WAITING_RESUMED if request.output_length else MAX_WAITING
         if len(self.running) + len(self.waiting) >= len(self._cache.slots) + most:
             raise BusyError(f"{most} requests are already waiting. Try again shortly.")
         later = (
             place
             for place, other in enumerate(self.waiting)
-            if request.output_tokens
-            and (not other.output_tokens or len(other.tokens) > len(request.tokens))
+            if request.output_length
+            and (not other.output_length or len(other.tokens) > len(request.tokens))
         )
         self.waiting.insert(next(later, len(self.waiting)), request)
         self._may_admit = True
@@ -127,26 +133,27 @@ class RequestQueue:
         if request.slot is None:
             self.waiting.remove(request)
             return
-        keep = request.slot.firm if self._cache.can_trim else request.sent
+        keep = request.slot.committed if self._cache.can_trim else request.sent
         self._cache.release(request.slot, keep if request.generation.cache_prompt else 0)
         self.running.remove(request)
         request.slot = None
-        request.guesses.clear()
-        request.era += 1
+        request.drafts.clear()
+        request.epoch += 1
 
-    def note_read(self, request: ScheduledRequest) -> None:
-        """The last of its prompt rows are in the batch being made."""
+    def note_prefilled(self, request: ScheduledRequest) -> None:
+        """Call it when the request's last prefill rows are in the batch being made."""
         if self._cache.can_trim and request.generation.cache_prompt:
-            self._just_read.append(request)
+            self._just_prefilled.append(request)
 
     def free_cells(self) -> int:
+        """What is left once every running request has sent the tokens that it has now."""
         owed = sum(max(0, len(request.tokens) - request.sent) for request in self.running)
         return self._cache.capacity - self._cache.pinned - owed
 
     def update(self) -> None:
-        """Before a batch gets any rows, since a stage applies its edits first."""
-        while self._just_read:
-            self._share(self._just_read.pop())
+        """Preempts and admits. Call it before a batch gets rows, since its edits apply first."""
+        while self._just_prefilled:
+            self._share(self._just_prefilled.pop())
         while self.free_cells() < 0:
             youngest = self.running[-1]
             self.remove(youngest)
@@ -156,15 +163,15 @@ class RequestQueue:
         if not self._cache.can_trim:
             self._save_checkpoints()
 
-    def _share(self, read: ScheduledRequest) -> None:
-        """Requests that come together, as after a recovery, found none of each other's prompts."""
-        if (source := read.slot) is None:
+    def _share(self, prefilled: ScheduledRequest) -> None:
+        """Shares a prompt with requests that were admitted before it was in the cache."""
+        if (source := prefilled.slot) is None:
             return
         for request in self.running:
-            if request.slot and request.unread and request.generation.cache_prompt:
-                most = min(source.firm, len(request.tokens) - 1)
+            if request.slot and request.prefill_left and request.generation.cache_prompt:
+                most = min(source.committed, len(request.tokens) - 1)
                 length = common_length(source.tokens, request.tokens, most)
-                if (saved := length - request.sent) >= _WORTH_SHARING:
+                if (saved := length - request.sent) >= _MIN_SHARED_TOKENS:
                     self._cache.adopt(request.slot, source, length)
                     request.cached = min(length, (request.cached or 0) + saved)
                     self._may_admit = True
@@ -193,22 +200,29 @@ class RequestQueue:
                 request.checkpoint = None
 
 
-_LONG_PROMPT = 4 * TILE_ROWS  # From here on, attention is a large part of reading it.
-
-
 @dataclass
-class _Flight:
+class _InFlightBatch:
+    """A batch that has been sent and hasn't returned, with the requests that wait for it."""
+
     batch: Batch
-    steps: list[tuple[ScheduledRequest, int]] = field(default_factory=list)  # With the era of each.
-    reads_prompt: bool = False
+    # For each of the batch's outputs, its request and the epoch in which it was sent.
+    decodes: list[tuple[ScheduledRequest, int]] = field(default_factory=list)
+    has_prefill: bool = False
     cancelled: bool = False
 
     @property
-    def has_live_step(self) -> bool:
-        return any(request.era == era for request, era in self.steps)
+    def has_live_decode(self) -> bool:
+        return any(request.epoch == epoch for request, epoch in self.decodes)
 
 
 class Scheduler:
+    """Makes the batches that keep a ring busy, and samples from the logits that come back.
+
+    Its driver sends what `next_batch` gives, passes each returned batch to `complete`, and tells
+    the stages what `cancel_batches` gives. A batch takes decode rows first, then draft tokens if
+    the ring has time to spare, and then a prefill chunk.
+    """
+
     def __init__(
         self,
         cache: KVCacheManager,
@@ -217,15 +231,15 @@ class Scheduler:
         is_end: Callable[[int], bool],
     ) -> None:
         assert cache.can_trim or speculator is None
-        self._admission = RequestQueue(cache)
-        self.running = self._admission.running
-        self.waiting = self._admission.waiting
-        self.prefill_rows = 0  # Sent so far, each prompt's last included.
+        self._queue = RequestQueue(cache)
+        self.running = self._queue.running
+        self.waiting = self._queue.waiting
+        self.prefill_rows = 0  # All that were sent, counting each prompt's last token too.
         self._cache = cache
         self._costs = costs
         self._speculator = speculator
         self._is_end = is_end
-        self._flights: deque[_Flight] = deque()
+        self._in_flight: deque[_InFlightBatch] = deque()
         self._number = 0
 
     def submit(
@@ -233,19 +247,19 @@ class Scheduler:
         request_id: str,
         prompt: Sequence[int],
         generation: Generation,
-        said: Sequence[int] = (),
+        output_tokens: Sequence[int] = (),
         grammar: Grammar | None = None,
     ) -> Sampled | None:
-        """The answer carries on after `said`, which `grammar` has read.
+        """Queues a request, which resumes after `output_tokens`. `grammar` has consumed those.
 
-        If that is all of the answer already, its end is returned and nothing runs.
+        If they are the whole output already, its end is returned and nothing runs.
         """
-        if self._admission.find(request_id):
+        if self._queue.find(request_id):
             return None
-        context, tokens = self._cache.capacity, [*prompt, *said]
+        context, tokens = self._cache.capacity, [*prompt, *output_tokens]
         if not prompt:
             raise InvalidRequestError("The prompt is empty. Send a message with some text.")
-        if len(prompt) >= context and not said:
+        if len(prompt) >= context and not output_tokens:
             raise ContextExceededError(
                 f"The prompt has {len(prompt):,} tokens and the context holds {context:,}."
             )
@@ -259,64 +273,64 @@ class Scheduler:
                 f"tokens, too few for the {len(tokens):,} so far. Bring the missing machine back "
                 "or shorten the chat, and ask again."
             )
-        if said and request.finish:
-            return Sampled(request_id, len(said), None, 0, request.finish)
-        self._admission.add(request)
+        if output_tokens and request.finish:
+            return Sampled(request_id, len(output_tokens), None, 0, request.finish)
+        self._queue.add(request)
         self.prefill_rows += 1
         return None
 
     def cancel(self, request_id: str) -> None:
-        if request := self._admission.find(request_id):
-            self._admission.remove(request)
+        if request := self._queue.find(request_id):
+            self._queue.remove(request)
 
     def next_batch(self) -> Batch | None:
-        """Call until it gives None, after anything else has been called."""
-        self._admission.update()
-        flight = _Flight(Batch(self._number, [], [], [], [], []))
-        self._add_steps(flight)
-        self._add_prompts(flight)
-        flight.batch.edits.extend(self._cache.take_edits())
-        if not flight.batch.tokens and not flight.batch.edits:
+        """After any other call, call this until it gives None."""
+        self._queue.update()
+        entry = _InFlightBatch(Batch(self._number, [], [], [], [], []))
+        self._add_decodes(entry)
+        self._add_prefills(entry)
+        entry.batch.edits.extend(self._cache.take_edits())
+        if not entry.batch.tokens and not entry.batch.edits:
             return None
         self._number += 1
-        self._flights.append(flight)
-        return flight.batch
+        self._in_flight.append(entry)
+        return entry.batch
 
     def draft_ahead(self) -> bool:
-        """Does a little for later batches. Call while it is True and nothing else is to be done."""
-        if self._speculator is None or len(self.running) != 1 or self.running[0].unread:
+        """Drafts one token for a later batch. An idle head calls it until it gives False."""
+        if self._speculator is None or len(self.running) != 1 or self.running[0].prefill_left:
             return False
         return self._speculator.draft_ahead(self.running[0])
 
     def cancel_batches(self) -> list[int]:
-        """Numbers of batches in flight that stages need no longer compute."""
+        """The numbers of in-flight batches that stages need no longer compute."""
         stale = [
-            flight
-            for flight in self._flights
+            entry
+            for entry in self._in_flight
             if self._cache.can_trim
-            and flight.steps
-            and not (flight.cancelled or flight.reads_prompt or flight.has_live_step)
+            and entry.decodes
+            and not (entry.cancelled or entry.has_prefill or entry.has_live_decode)
         ]
-        for flight in stale:
-            flight.cancelled = True
-        return [flight.batch.number for flight in stale]
+        for entry in stale:
+            entry.cancelled = True
+        return [entry.batch.number for entry in stale]
 
     def complete(self, number: int, logits: Logits | None) -> list[Sampled]:
-        """Take a returned batch's logits, one row an output; None if it was not computed."""
-        flight = self._flights.popleft()
-        assert flight.batch.number == number
-        drawn = []
-        for index, (request, era) in enumerate(flight.steps):
-            if request.era == era:
+        """Samples from a returned batch. `logits` has a row an output, or is None if cancelled."""
+        entry = self._in_flight.popleft()
+        assert entry.batch.number == number
+        samples = []
+        for index, (request, epoch) in enumerate(entry.decodes):
+            if request.epoch == epoch:
                 assert logits is not None
-                position = flight.batch.positions[flight.batch.outputs[index]]
+                position = entry.batch.positions[entry.batch.outputs[index]]
                 assert position == len(request.tokens) - 1
-                drawn.append(self._advance(request, logits[index]))
-        return drawn
+                samples.append(self._sample(request, logits[index]))
+        return samples
 
-    def _advance(self, request: ScheduledRequest, logits: Logits) -> Sampled:
+    def _sample(self, request: ScheduledRequest, logits: Logits) -> Sampled:
         assert request.slot is not None
-        generation, grammar, index = request.generation, request.grammar, request.output_tokens
+        generation, grammar, index = request.generation, request.grammar, request.output_length
         cached = min(request.cached or 0, request.prompt_length)
         try:
             allowed = grammar.allowed() if grammar else None
@@ -326,85 +340,86 @@ class Scheduler:
             if grammar:
                 grammar.advance(token)
         except InvalidRequestError as error:
-            self._admission.remove(request)
+            self._queue.remove(request)
             return Sampled(request.id, index, None, cached, "stop", failure=error.failure())
-        guessed = self._speculator is not None and self._speculator.settle(request, token)
-        if not guessed:
+        accepted = self._speculator is not None and self._speculator.verify(request, token)
+        if not accepted:
             self._cache.trim(request.slot, len(request.tokens))
-            request.era += 1
-        request.slot.firm = len(request.tokens)
+            request.epoch += 1
+        request.slot.committed = len(request.tokens)
         request.tokens.append(token)
         if self._is_end(token) and (grammar or not generation.ignore_eos):
-            self._admission.remove(request)
+            self._queue.remove(request)
             return Sampled(request.id, index, None, cached, "stop")
         if finish := request.finish:
-            self._admission.remove(request)
-        chances = (
+            self._queue.remove(request)
+        logprobs = (
             None if generation.logprobs is None else logprobs_of(logits, token, generation.logprobs)
         )
-        return Sampled(request.id, index, token, cached, finish, chances)
+        return Sampled(request.id, index, token, cached, finish, logprobs)
 
-    def _add_steps(self, flight: _Flight) -> None:
-        answering = [request for request in self.running if not request.unread]
+    def _add_decodes(self, entry: _InFlightBatch) -> None:
+        decoding = [request for request in self.running if not request.prefill_left]
         depth = self._costs.depth
-        in_flight = sum(earlier.has_live_step for earlier in self._flights)
-        if in_flight < depth:
+        live = sum(earlier.has_live_decode for earlier in self._in_flight)
+        if live < depth:
             # Spread the requests over as many batches as the ring holds.
-            share = min(OUTPUT_ROWS, math.ceil(len(answering) / depth))
-            ready = [request for request in answering if request.sent < len(request.tokens)]
-            for request in sorted(ready, key=lambda request: request.served)[:share]:
-                self._add_step(flight, request, request.tokens[-1])
-        has_slack = len(answering) == len(self.running) < max(2, depth) and not self.waiting
-        if has_slack and flight.steps:
-            self._add_guesses(flight, flight.steps[-1][0])
-        elif has_slack and in_flight < self._costs.guess_depth:
-            for request in sorted(answering, key=lambda request: request.served):
-                if not flight.steps and request.sent >= len(request.tokens):
-                    self._add_guesses(flight, request)
+            share = min(OUTPUT_ROWS, math.ceil(len(decoding) / depth))
+            ready = [request for request in decoding if request.sent < len(request.tokens)]
+            for request in sorted(ready, key=lambda request: request.last_batch)[:share]:
+                self._add_decode(entry, request, request.tokens[-1])
+        # Draft tokens only fill time that no request's own rows could use.
+        has_slack = len(decoding) == len(self.running) < max(2, depth) and not self.waiting
+        if has_slack and entry.decodes:
+            self._add_drafts(entry, entry.decodes[-1][0])
+        elif has_slack and live < self._costs.draft_depth:
+            for request in sorted(decoding, key=lambda request: request.last_batch):
+                if not entry.decodes and request.sent >= len(request.tokens):
+                    self._add_drafts(entry, request)
 
-    def _add_guesses(self, flight: _Flight, request: ScheduledRequest) -> None:
+    def _add_drafts(self, entry: _InFlightBatch, request: ScheduledRequest) -> None:
         if self._speculator is None:
             return
-        rows = len(flight.steps)
-        room = min(max(SMALL_BATCHES) - rows, self._admission.free_cells())
-        may_draft = request is self.running[0]  # The draft model follows one text.
-        for token in self._speculator.guesses(request, rows, max(0, room), may_draft=may_draft):
-            self._add_step(flight, request, token)
+        rows = len(entry.decodes)
+        room = max(0, min(max(SMALL_BATCHES) - rows, self._queue.free_cells()))
+        oldest = request is self.running[0]  # The draft model follows one text.
+        for token in self._speculator.propose(request, rows, room, use_drafter=oldest):
+            self._add_decode(entry, request, token)
 
-    def _add_step(self, flight: _Flight, request: ScheduledRequest, token: int) -> None:
-        flight.batch.outputs.append(len(flight.batch.tokens))
-        flight.steps.append((request, request.era))
-        request.served = flight.batch.number
-        self._add_rows(flight.batch, request, [token])
+    def _add_decode(self, entry: _InFlightBatch, request: ScheduledRequest, token: int) -> None:
+        entry.batch.outputs.append(len(entry.batch.tokens))
+        entry.decodes.append((request, request.epoch))
+        request.last_batch = entry.batch.number
+        self._add_rows(entry.batch, request, [token])
 
-    def _add_prompts(self, flight: _Flight) -> None:
-        reading = [request for request in self.running if request.unread]
-        shared = len(reading) < len(self.running)
-        depth = self._costs.depth if shared else self._costs.prompt_depth
-        if not reading or sum(earlier.reads_prompt for earlier in self._flights) >= depth:
+    def _add_prefills(self, entry: _InFlightBatch) -> None:
+        prefilling = [request for request in self.running if request.prefill_left]
+        shared = len(prefilling) < len(self.running)
+        depth = self._costs.depth if shared else self._costs.prefill_depth
+        if not prefilling or sum(earlier.has_prefill for earlier in self._in_flight) >= depth:
             return
-        # Oldest first and shortest first by turns, so that neither kind starves. Answers that
-        # have paused come before both, shortest first, which makes the median pause least.
+        # Batches take the oldest and the shortest prompt by turns, so that neither starves. Resumed
+        # and preempted requests come before both, shortest first, for the least median pause.
         if self._number % 2:
-            reading.sort(key=lambda request: request.unread)
-        reading.sort(key=lambda request: request.unread if request.output_tokens else math.inf)
-        total = sum(len(request.tokens) - (request.cached or 0) for request in reading)
+            prefilling.sort(key=lambda request: request.prefill_left)
+        prefilling.sort(key=lambda r: r.prefill_left if r.output_length else math.inf)
+        total = sum(len(request.tokens) - (request.cached or 0) for request in prefilling)
         room = self._costs.chunk_rows(total, shared=shared)
-        if not shared and len(reading[0].tokens) >= _LONG_PROMPT:
-            # Whole tiles, with the odd rows first, where there is least to attend to.
+        if not shared and len(prefilling[0].tokens) >= _LONG_PROMPT:
+            # Chunks are whole tiles. The odd rows go first, where there is least to attend to.
             tiles = max(1, round(room / TILE_ROWS))
-            room = (tiles - 1) * TILE_ROWS + (reading[0].unread % TILE_ROWS or TILE_ROWS)
-        room = min(room, BATCH_ROWS - len(flight.steps))
-        for request in reading:
+            room = (tiles - 1) * TILE_ROWS + (prefilling[0].prefill_left % TILE_ROWS or TILE_ROWS)
+        room = min(room, BATCH_ROWS - len(entry.decodes))
+        for request in prefilling:
             assert request.slot is not None
             end = min(request.sent + room, request.checkpoint or len(request.tokens) - 1)
             room -= end - request.sent
             self.prefill_rows += end - request.sent
-            self._add_rows(flight.batch, request, request.tokens[request.sent : end])
-            request.slot.firm = end
-            if not request.unread:
-                self._admission.note_read(request)
-        flight.reads_prompt = True
+            self._add_rows(entry.batch, request, request.tokens[request.sent : end])
+            request.slot.committed = end
+            if not request.prefill_left:
+                self._queue.note_prefilled(request)
+        entry.has_prefill = True
 
     def _add_rows(self, batch: Batch, request: ScheduledRequest, tokens: Sequence[int]) -> None:
         assert request.slot is not None

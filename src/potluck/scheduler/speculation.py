@@ -1,12 +1,12 @@
-"""How many of a request's next tokens to guess, and what to guess.
+"""Which draft tokens to send for a request, and how many.
 
-A guess never changes an answer: it only lets a row start before the token is known. It can travel
-in two ways. It *rides* in the batch of the row before it, which costs that row some time whether
-or not it is right. Or it *follows* in a batch of its own, filling stages and links that would
-otherwise be idle. A right guess saves a lap. Each batch takes the number of guesses that is
-expected to save the most, by the measured costs and by how often such guesses have been right.
+A draft token never changes the output: it only lets a row start before its token is known, and an
+accepted one saves a round trip. A *same-batch* draft joins the batch of the row before it, which
+slows that batch whether or not it is accepted. A *pipelined* draft starts a batch of its own, and
+fills stages and links that would otherwise be idle.
 
-A grammar rules some guesses out, and makes others certain.
+Draft tokens come from the request's grammar, which forces some tokens and rules others out, from
+n-grams of its own text, and from a draft model.
 """
 
 import bisect
@@ -19,58 +19,59 @@ from potluck.core.errors import InvalidRequestError
 from potluck.scheduler.costs import SMALL_BATCHES, CostModel
 from potluck.scheduler.sampling import Grammar, Logits, sample
 
-# JOINED: Guessing the next token from what followed the same words earlier in a request's own text.
-
 if TYPE_CHECKING:
     from potluck.scheduler.scheduler import ScheduledRequest
 
-FIRST_LUCK = 0.8
+INITIAL_ACCEPTANCE = 0.8  # Of the draft model on a new request. It is high, so that it is tried.
+_MAX_UNVERIFIED = 24  # Draft tokens of one request.
+_LONGEST_MATCH = 12
+_NGRAM_LENGTHS = (6, 3, 1)
+# The draft model's tokens fall into classes by their margin over its second choice, in logits.
+# Each class starts with the acceptance probability below, and then learns its own.
+_MARGINS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.5, 6.0)
+_ACCEPTANCE_BY_MARGIN = (0.35, 0.4, 0.5, 0.62, 0.7, 0.85, 0.95, 0.98, 0.99)
+_SURE_PROBABILITY = 0.85  # The draft model isn't asked where a free draft is likelier than this.
+_MIN_PROBABILITY = 0.1  # A run of free drafts ends once it is less likely than this.
+_MAX_AHEAD = 2  # Draft tokens that an idle head makes before any batch needs them.
+_MIN_AHEAD_PROBABILITY = 0.3  # It does so only if the drafts before them are this likely.
+_MIN_GAIN = 0.03  # Of a round trip. Smaller gains are within the error of the costs.
+_MAX_LAG_TOKENS = 8  # A draft model that has missed more tokens than this has fallen behind.
 
 
 class DraftToken(NamedTuple):
+    """A token proposed for a position that hasn't been sampled yet."""
+
     token: int
-    chance: float  # That it is right, if the guesses before it are.
-    draft_class: int | None = None  # How sure the draft model was; None if it wasn't asked.
-
-
-LONGEST_MATCH = 12
-_KEY_LENGTHS = (6, 3, 1)
+    probability: float  # That it is accepted, if the draft tokens before it are.
+    margin_class: int | None = None  # None unless the draft model proposed it.
 
 
 class NgramProposer:
+    """Proposes the token that last followed the same n-gram in a request's own text."""
+
     def __init__(self) -> None:
-        self._follower: dict[tuple[int, ...], int] = {}
+        self._next_position: dict[tuple[int, ...], int] = {}
         self._indexed = 1
 
-    def guess(self, tokens: Sequence[int], guessed: Sequence[int]) -> tuple[int, int] | None:
-        """A token to follow `tokens` and `guessed`, and how many tokens matched before it.
+    def propose(self, tokens: Sequence[int], drafted: Sequence[int]) -> tuple[int, int] | None:
+        """A token to follow `tokens` and `drafted`, and how many tokens matched before it.
 
         `tokens` may only grow between calls.
         """
         for position in range(self._indexed, len(tokens)):
-            for length in _KEY_LENGTHS:
+            for length in _NGRAM_LENGTHS:
                 if length <= position:
-                    self._follower[tuple(tokens[position - length : position])] = position
+                    self._next_position[tuple(tokens[position - length : position])] = position
         self._indexed = len(tokens)
-        tail = [*tokens[-LONGEST_MATCH:], *guessed][-LONGEST_MATCH:]
-        for length in _KEY_LENGTHS:
-            found = self._follower.get(tuple(tail[-length:]))
+        tail = [*tokens[-_LONGEST_MATCH:], *drafted][-_LONGEST_MATCH:]
+        for length in _NGRAM_LENGTHS:
+            found = self._next_position.get(tuple(tail[-length:]))
             if found is not None:
                 matched, limit = 0, min(found, len(tail))
                 while matched < limit and tokens[found - 1 - matched] == tail[-1 - matched]:
                     matched += 1
                 return tokens[found], matched
         return None
-
-
-MAX_GUESSES = 24  # Unverified at once.
-_MARGINS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.5, 6.0)  # Bounds of the draft model's classes.
-_SURE_LOOKUP = 0.85  # Past this the draft model isn't asked.
-_HOPELESS = 0.1
-_AHEAD = 2  # Guesses made before any batch needs them,
-_WORTH_AHEAD = 0.3  # if those before them are at least this likely to be right.
-_LEAST_GAIN = 0.03  # Of a lap. Smaller gains are within the error of the costs.
-_IN_STEP_TOKENS = 8  # A draft model that has missed more than these has fallen behind.
 
 
 class Drafter(Protocol):
@@ -84,121 +85,134 @@ class Drafter(Protocol):
 
 
 class _Choice(NamedTuple):
+    """A number of draft tokens to send, and the time that they are expected to save."""
+
     gain_s: float
-    guesses: int
+    drafts: int
 
 
 class Speculator:
-    def __init__(self, costs: CostModel, draft: Drafter | None) -> None:
+    """Gives each batch the number of draft tokens that is expected to save the most time.
+
+    It weighs the ring's measured costs against acceptance probabilities, which it learns from each
+    verified token. Drafts from a grammar or an n-gram are free to make, so the draft model is run,
+    one token at a time, only while it promises more than they do.
+    """
+
+    def __init__(self, costs: CostModel, drafter: Drafter | None) -> None:
         self._costs = costs
-        self._draft = draft
-        self._lookup_odds = [matched / (matched + 3) for matched in range(LONGEST_MATCH + 1)]
-        self._draft_odds = [0.35, 0.4, 0.5, 0.62, 0.7, 0.85, 0.95, 0.98, 0.99]
+        self._drafter = drafter
+        self._acceptance_by_match = [length / (length + 3) for length in range(_LONGEST_MATCH + 1)]
+        self._acceptance_by_margin = list(_ACCEPTANCE_BY_MARGIN)
         self.sent = 0
         self.accepted = 0
 
-    def guesses(
-        self, request: "ScheduledRequest", rows: int, room: int, *, may_draft: bool
+    def propose(
+        self, request: "ScheduledRequest", rows: int, room: int, *, use_drafter: bool
     ) -> list[int]:
         """At most `room` tokens to send from `request.sent` on, in a batch that has `rows`."""
         try:
-            return self._guesses(request, rows, room, self._draft if may_draft else None)
-        except InvalidRequestError:  # The grammar failed on a path that the answer may not take.
+            return self._propose(request, rows, room, self._drafter if use_drafter else None)
+        except InvalidRequestError:  # The grammar failed on a path that the output may not take.
             return []
 
-    def _guesses(
-        self, request: "ScheduledRequest", rows: int, room: int, draft: Drafter | None
+    def _propose(
+        self, request: "ScheduledRequest", rows: int, room: int, drafter: Drafter | None
     ) -> list[int]:
-        start = request.sent - len(request.tokens)
-        room = min(room, MAX_GUESSES - start, request.limit - 1 - request.sent)
+        in_flight = request.sent - len(request.tokens)
+        room = min(room, _MAX_UNVERIFIED - in_flight, request.limit - 1 - request.sent)
         if self._costs.sizes.needs_single:
             room = 0 if self._costs.shares_cores else min(room, 1 - rows)
-        chain = math.prod(guess.chance for guess in request.guesses[:start])
+        prefix = math.prod(draft.probability for draft in request.drafts[:in_flight])
         while True:
-            made = request.guesses[start:]
-            free = [*made, *self._free_guesses(request, room - len(made))]
-            choice = self._best([guess.chance for guess in free[:room]], chain, rows, room)
-            if draft is None or len(made) >= room:
+            made = request.drafts[in_flight:]
+            free = [*made, *self._free_drafts(request, room - len(made))]
+            choice = self._best([draft.probability for draft in free[:room]], prefix, rows, room)
+            if drafter is None or len(made) >= room:
                 break
-            hopes = [guess.chance for guess in made] + [request.draft_luck] * (room - len(made))
-            # Catching up costs more than the mere hope of a cheaper batch is worth.
-            in_step = len(request.tokens) - request.drafted <= _IN_STEP_TOKENS
-            drafting = self._best(hopes, chain, rows, len(made), hopeful=in_step)
-            if drafting.guesses <= len(made) or drafting.gain_s <= choice.gain_s:
+            expected = [draft.probability for draft in made]
+            expected += [request.drafter_acceptance] * (room - len(made))
+            # Catching up costs more than trying a batch size that may be cheaper is worth.
+            caught_up = len(request.tokens) - request.drafter_length <= _MAX_LAG_TOKENS
+            with_drafter = self._best(expected, prefix, rows, len(made), optimistic=caught_up)
+            if with_drafter.drafts <= len(made) or with_drafter.gain_s <= choice.gain_s:
                 break
-            guess = self._better_guess(request, draft, free[len(made) : len(made) + 1])
-            if guess is None:
+            draft = self._model_draft(request, drafter, free[len(made) : len(made) + 1])
+            if draft is None:
                 break
-            request.guesses.append(guess)
-        request.guesses += free[len(made) : choice.guesses]
-        self.sent += choice.guesses
-        return [guess.token for guess in free[: choice.guesses]]
+            request.drafts.append(draft)
+        request.drafts += free[len(made) : choice.drafts]
+        self.sent += choice.drafts
+        return [draft.token for draft in free[: choice.drafts]]
 
     def draft_ahead(self, request: "ScheduledRequest") -> bool:
-        """Makes one guess for a later batch, while the head is idle. False if it won't."""
-        known = len(request.tokens) + len(request.guesses)
+        """Makes one draft token for a later batch, while the head is idle. False if it won't."""
+        known = len(request.tokens) + len(request.drafts)
         if (
-            self._draft is None
-            or self._costs.slack_s < self._draft.decode_s
-            or not 0 <= known - request.sent < _AHEAD
+            self._drafter is None
+            or self._costs.slack_s < self._drafter.decode_s
+            or not 0 <= known - request.sent < _MAX_AHEAD
             or known >= request.limit - 1
-            or math.prod(guess.chance for guess in request.guesses) <= _WORTH_AHEAD
+            or math.prod(draft.probability for draft in request.drafts) <= _MIN_AHEAD_PROBABILITY
         ):
             return False
         with contextlib.suppress(InvalidRequestError):
-            if guess := self._better_guess(request, self._draft, self._free_guesses(request, 1)):
-                request.guesses.append(guess)
+            if draft := self._model_draft(request, self._drafter, self._free_drafts(request, 1)):
+                request.drafts.append(draft)
                 return True
         return False
 
-    def settle(self, request: "ScheduledRequest", token: int) -> bool:
-        """Learn from the token just drawn, before it is added. True if it was the guess."""
-        if found := request.lookup.guess(request.tokens, []):  # It can be judged unsent.
-            _learn(self._lookup_odds, found[1], right=found[0] == token)
-        guess = request.guesses.pop(0) if request.guesses else None
-        right = guess is not None and guess.token == token
-        if guess and guess.draft_class is not None:
-            _learn(self._draft_odds, guess.draft_class, right=right)
-            request.draft_luck += 0.08 * (right - request.draft_luck)
-        else:
-            request.draft_luck += 0.02 * (FIRST_LUCK - request.draft_luck)  # To be tried again.
-        if not right:
-            request.guesses.clear()
-        self.accepted += right and request.sent > len(request.tokens)
-        return right
+    def verify(self, request: "ScheduledRequest", token: int) -> bool:
+        """Whether the token just sampled is the first draft token. Call it before adding it."""
+        # An n-gram's proposal can be judged even if it was never sent.
+        if match := request.ngrams.propose(request.tokens, []):
+            _learn(self._acceptance_by_match, match[1], accepted=match[0] == token)
+        draft = request.drafts.pop(0) if request.drafts else None
+        accepted = draft is not None and draft.token == token
+        if draft and draft.margin_class is not None:
+            _learn(self._acceptance_by_margin, draft.margin_class, accepted=accepted)
+            request.drafter_acceptance += 0.08 * (accepted - request.drafter_acceptance)
+        else:  # The estimate drifts back, so that an unused draft model is tried again.
+            request.drafter_acceptance += 0.02 * (INITIAL_ACCEPTANCE - request.drafter_acceptance)
+        if not accepted:
+            request.drafts.clear()
+        self.accepted += accepted and request.sent > len(request.tokens)
+        return accepted
 
-    def _free_guesses(self, request: "ScheduledRequest", most: int) -> list[DraftToken]:
-        guessed = [guess.token for guess in request.guesses]
-        grammar = _after(request.grammar, guessed) if request.grammar and most > 0 else None
+    def _free_drafts(self, request: "ScheduledRequest", most: int) -> list[DraftToken]:
+        """What the grammar forces or an n-gram proposes, to follow the request's drafts."""
+        drafted = [draft.token for draft in request.drafts]
+        grammar = _after(request.grammar, drafted) if request.grammar and most > 0 else None
         found: list[DraftToken] = []
         forced: list[int] = []
-        chain = 1.0
-        while len(found) < most and chain > _HOPELESS:
+        all_accepted = 1.0
+        while len(found) < most and all_accepted > _MIN_PROBABILITY:
             if grammar and (forced := forced[1:] or grammar.forced()):
-                guess = DraftToken(forced[0], 1.0)
-            elif match := request.lookup.guess(request.tokens, guessed):
-                guess = DraftToken(match[0], self._lookup_odds[match[1]])
+                draft = DraftToken(forced[0], 1.0)
+            elif match := request.ngrams.propose(request.tokens, drafted):
+                draft = DraftToken(match[0], self._acceptance_by_match[match[1]])
             else:
                 break
-            if grammar and not _goes_on(grammar, guess.token):
+            if grammar and not _goes_on(grammar, draft.token):
                 break
-            found.append(guess)
-            guessed.append(guess.token)
-            chain *= guess.chance
+            found.append(draft)
+            drafted.append(draft.token)
+            all_accepted *= draft.probability
         return found
 
-    def _better_guess(
-        self, request: "ScheduledRequest", draft: Drafter, free: list[DraftToken]
+    def _model_draft(
+        self, request: "ScheduledRequest", drafter: Drafter, free: list[DraftToken]
     ) -> DraftToken | None:
-        if free and free[0].chance > _SURE_LOOKUP:
+        """The draft model's next token, unless the free draft for that position is nearly sure."""
+        if free and free[0].probability > _SURE_PROBABILITY:
             return free[0]
-        guessed = [guess.token for guess in request.guesses]
-        tokens = request.tokens + guessed
-        logits = draft.logits(tokens)
+        drafted = [draft.token for draft in request.drafts]
+        tokens = request.tokens + drafted
+        logits = drafter.logits(tokens)
         if logits is None:
             return None
-        request.drafted = len(tokens)
-        grammar = _after(request.grammar, guessed) if request.grammar else None
+        request.drafter_length = len(tokens)
+        grammar = _after(request.grammar, drafted) if request.grammar else None
         allowed = grammar.allowed()[: len(logits)] if grammar else None
         if allowed is not None and not allowed.any():
             return None
@@ -206,51 +220,76 @@ class Speculator:
         token, margin = sample(logits, sampling, tokens, request.prompt_length, allowed)
         if grammar and not _goes_on(grammar, token):
             return None
-        draft_class = bisect.bisect(_MARGINS, margin)
-        # However unsure the draft model is, a lookup that it disagrees with is nearly always wrong.
-        return DraftToken(token, self._draft_odds[draft_class], draft_class)
+        margin_class = bisect.bisect(_MARGINS, margin)
+        # However unsure the draft model is, an n-gram that it contradicts is nearly always wrong.
+        return DraftToken(token, self._acceptance_by_margin[margin_class], margin_class)
 
     def _best(
-        self, chances: Sequence[float], chain: float, rows: int, made: int, *, hopeful: bool = True
+        self,
+        probabilities: Sequence[float],
+        prefix: float,
+        rows: int,
+        made: int,
+        *,
+        optimistic: bool = True,
     ) -> _Choice:
-        """How many of these to send. Those past the first `made` would have to be drafted."""
+        """How many draft tokens with these acceptance probabilities to add to a batch of `rows`.
+
+        `prefix` is the probability that all in-flight drafts are accepted. With T the round trip,
+        B the bottleneck time and w the share of it that a cancelled batch wastes, for draft i:
+
+            P(i) = prefix * p(1) * ... * p(i)    it is accepted, and then saves T
+            d(i) = the draft model's time, or 0 for the first `made` drafts
+            c(i) = P(i) + (1 - P(i)) * w         the share of its time that a pipelined batch costs
+            F(i) = c(i) * (B + d(i))             what it costs as a pipelined draft
+
+            g(i) = P(i) * T - F(i)               if it is the batch's first row, and so pipelined
+            g(i) = min(P(i) * T, F(i)) - d(i)    otherwise
+
+        A same-batch draft gains at most F(i), since it could be pipelined at that cost instead. The
+        result is the k with the largest
+
+            gain(k) = g(1) + ... + g(k) - paid * price * extra_s(rows + k)
+
+        where rows + k is in SMALL_BATCHES, and `paid` is c(1) for a pipelined batch and otherwise
+        1. It is 0 unless that gain reaches _MIN_GAIN * T.
+        """
         costs = self._costs
-        best = _Choice(_LEAST_GAIN * costs.lap_s, 0)
-        # On slow links guessing yields more than a token a lap, so time is worth more tokens.
-        dearness = 1.1 + 0.6 * costs.links_share
-        gain_s, paid = 0.0, 1.0
-        for index, chance in enumerate(chances):
-            chain *= chance
-            gain_s += chain * costs.lap_s
-            drafting_s = self._draft.decode_s if self._draft and index >= made else 0.0
-            # A follower is withdrawn if it is wrong, and so costs only part of its time.
-            paid_following = chain + (1 - chain) * costs.wasted_share
-            following_s = paid_following * (costs.gap_s + drafting_s)
+        best = _Choice(_MIN_GAIN * costs.round_trip_s, 0)
+        # On slow links a round trip yields several tokens, so a delay costs more than its length.
+        price = 1.1 + 0.6 * costs.links_share
+        gain_s, paid, accepted = 0.0, 1.0, prefix
+        for index, probability in enumerate(probabilities):
+            accepted *= probability
+            saved_s = accepted * costs.round_trip_s
+            drafting_s = self._drafter.decode_s if self._drafter and index >= made else 0.0
+            share = accepted + (1 - accepted) * costs.wasted_share
+            pipelined_s = share * (costs.bottleneck_s + drafting_s)
             if rows + index == 0:
-                gain_s, paid = gain_s - following_s, paid_following
+                gain_s, paid = saved_s - pipelined_s, share
             else:
-                # Riding gives up what the guess would have gained by following.
-                gain_s -= drafting_s + max(0.0, chain * costs.lap_s - following_s)
+                gain_s += min(saved_s, pipelined_s) - drafting_s
             if (size := rows + index + 1) in SMALL_BATCHES:
-                cost_s = paid * dearness * costs.extra_s(size, hopeful=hopeful)
+                cost_s = paid * price * costs.extra_s(size, optimistic=optimistic)
                 best = max(best, _Choice(gain_s - cost_s, index + 1))
         return best
 
 
-def _after(grammar: Grammar, guessed: Sequence[int]) -> Grammar:
+def _after(grammar: Grammar, drafted: Sequence[int]) -> Grammar:
     fork = grammar.fork()
-    for token in guessed:
+    for token in drafted:
         fork.advance(token)
     return fork
 
 
 def _goes_on(grammar: Grammar, token: int) -> bool:
-    """Advances it if it can. A token that completes it needs no row, and so no guess."""
+    """Advances the grammar if it can. A token that completes it needs no row, so is no draft."""
     if not grammar.accepts(token):
         return False
     grammar.advance(token)
     return not grammar.complete
 
 
-def _learn(odds: list[float], index: int, *, right: bool) -> None:
-    odds[index] += 0.03 * (right - odds[index])
+def _learn(probabilities: list[float], index: int, *, accepted: bool) -> None:
+    """A moving average over about the last 30 verified tokens."""
+    probabilities[index] += 0.03 * (accepted - probabilities[index])

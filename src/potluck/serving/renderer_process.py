@@ -1,8 +1,8 @@
 """The process that renders chat templates and checks schemas, neither of which can be trusted.
 
-It doesn't use `Parent`, which would bring in the engine, and whose thread couldn't end a
-computation that never lets go of the interpreter. It leaves when its input closes, and the system
-ends it if a prompt takes too long, so it never outlives its node by more than that.
+It doesn't use `Parent`, whose thread couldn't end a computation that never lets go of the
+interpreter. It leaves when its input closes, and the system ends it if a prompt takes too long, so
+it never outlives its node by more than that.
 """
 
 import contextlib
@@ -63,7 +63,7 @@ def _reply(
 
 
 def _end_after(seconds: float) -> None:
-    """0 cancels. It counts processor time where it can, since the machine may be busy."""
+    """Sets a deadline, or with 0 clears it. It is in CPU time if possible, for a busy machine."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
     elif seconds:

@@ -13,7 +13,7 @@ from potluck.core.timing import Activity
 from potluck.engine.encoder import Encoder
 from potluck.process.child import Inbox
 from potluck.stage import protocol
-from potluck.stage.requests import Preprocessor, RequestTable
+from potluck.stage.requests import HeadRequestTable, Preprocessor
 
 _MAX_INPUTS = 1024
 
@@ -28,7 +28,7 @@ class EmbeddingHead:
         self._encoder = Encoder(Path(setup.path), setup.options, outbox.report_loading)
         self._waiting: dict[str, list[int]] = {}  # The accepted requests' tokens, oldest first.
         self._preprocessor = Preprocessor(self._encoder.vocabulary, self._context, inbox)
-        self._requests = RequestTable(
+        self._requests = HeadRequestTable(
             self._preprocessor, outbox, on_end=lambda id: self._waiting.pop(id, None)
         )
         self._bind(setup.placement)

@@ -229,7 +229,7 @@ class StageProcess:
         if not self.loaded:
             self.loaded = True
             self._delete_files()
-            model, use = self._initial.deployment.model.name, "" if self._bound else ", in reserve"
+            model, use = self._initial.deployment.model.name, "" if self._bound else ", on standby"
             log.info("%s: layers %s are loaded%s", model, self._layers, use)
         with self._lock:
             if self._bound and self._bound.placement.id == placement:

@@ -61,7 +61,7 @@ class HeadRequest:
     round_trips: list[RoundTrip] = field(default_factory=list)
 
 
-class RequestTable:
+class HeadRequestTable:
     """A head's requests by id. It sends each one's last response, and removes it then."""
 
     def __init__(

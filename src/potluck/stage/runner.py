@@ -29,7 +29,7 @@ from potluck.scheduler.scheduler import Sampled, Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.stage import protocol
 from potluck.stage.draft_model import DraftModel
-from potluck.stage.requests import HeadRequest, Preprocessor, RequestTable
+from potluck.stage.requests import HeadRequest, HeadRequestTable, Preprocessor
 
 _MAX_TRACED_ROUND_TRIPS = 20_000
 _REPORT_EVERY_S = 0.5
@@ -144,7 +144,7 @@ class Head:
             )
         self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
         self._preprocessor = Preprocessor(self._vocabulary, setup.options.context, inbox)
-        self._requests = RequestTable(self._preprocessor, outbox, self._on_request_end)
+        self._requests = HeadRequestTable(self._preprocessor, outbox, self._on_request_end)
         self._bind(setup.placement, setup.position, head.cost)
 
     def run(self) -> NoReturn:

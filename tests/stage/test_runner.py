@@ -44,7 +44,9 @@ class RunningHead(StageChild):
             self.statuses.append(message)
         return message
 
-    def start(self, prompt=PROMPT, output_tokens=(), task="generate", sampling=GREEDY, **generation):
+    def start(
+        self, prompt=PROMPT, output_tokens=(), task="generate", sampling=GREEDY, **generation
+    ):
         generation = Generation(sampling, **{"max_tokens": 6} | generation)
         return protocol.StartRequest(
             next(self._ids), "client", prompt, generation, tuple(output_tokens), task
