@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bench.rig import prose
 from potluck.train.data import open_dataset
 from potluck.train.initial import initial_tensor
-from potluck.train.model.precision import product_type
+from potluck.train.model.section import product_type
 from potluck.train.rows import IGNORED
 
 _UNTIMED_STEPS = 2  # DDP arranges its buckets anew in its second.

@@ -10,7 +10,7 @@ from potluck.core.hardware import CPU, RAM, Link, Machine
 from potluck.core.training import Lora, Workload
 from potluck.core.units import GIB, MIB, parse_size
 from potluck.train.planner import plan_more, plan_training
-from potluck.train.planner.memory import Footprint, Load
+from potluck.train.planner.memory import Footprint, RankLoad
 from tests.planner.clusters import device, mesh, pc
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -45,12 +45,12 @@ def plan(config, mode, machines, workload=FULL, links=None, how=plan_training):
     return how(config, workload, mode, machines, {one.id: 4 for one in machines}, links)
 
 
-def sizes(group):
-    return [end - first for first, end in (seat.layers for seat in group.ranks)]
+def sizes(replica):
+    return [end - first for first, end in (rank.layers for rank in replica.ranks)]
 
 
 def members(result):
-    return [sorted(seat.machine[3:] for seat in group.ranks) for group in result.replicas]
+    return [sorted(rank.machine[3:] for rank in replica.ranks) for replica in result.replicas]
 
 
 def test_parameters_are_counted_as_published():
@@ -60,24 +60,24 @@ def test_parameters_are_counted_as_published():
 
 
 def test_a_pipeline_uses_both_machines_and_counts_the_head():
-    (group,) = plan(SMOL, "pipeline", pcs(16, 16)).replicas
-    assert sizes(group) == [18, 12]
-    assert FULL.batch_rows // group.micro_rows >= 4  # Or each would often wait for the other.
-    assert not any(seat.recompute for seat in group.ranks)
+    (replica,) = plan(SMOL, "pipeline", pcs(16, 16)).replicas
+    assert sizes(replica) == [18, 12]
+    assert FULL.batch_rows // replica.micro_rows >= 4  # Or each would often wait for the other.
+    assert not any(rank.recompute for rank in replica.ranks)
 
 
 def test_a_faster_machine_takes_more_layers():
-    (group,) = plan(SMOL, "pipeline", [pc("slow", 16, 8), pc("fast", 16, 24)]).replicas
-    layers = dict(zip((seat.machine for seat in group.ranks), sizes(group), strict=True))
+    (replica,) = plan(SMOL, "pipeline", [pc("slow", 16, 8), pc("fast", 16, 24)]).replicas
+    layers = dict(zip((rank.machine for rank in replica.ranks), sizes(replica), strict=True))
     assert layers["id-fast"] >= 20
 
 
-@pytest.mark.parametrize("mode, groups", [("pipeline", 1), ("average", 3), ("auto", 3)])
-def test_a_tiny_model_uses_every_node_of_one_computer(mode, groups):
+@pytest.mark.parametrize("mode, replicas", [("pipeline", 1), ("average", 3), ("auto", 3)])
+def test_a_tiny_model_uses_every_node_of_one_computer(mode, replicas):
     machines = [replace(one, cores="shared") for one in pcs(1, 1, 1)]
     result = plan(TINY, mode, machines, links=mesh(machines, latency_ms=10))
-    assert len(result.replicas) == groups
-    assert sum(len(group.ranks) for group in result.replicas) == 3
+    assert len(result.replicas) == replicas
+    assert sum(len(replica.ranks) for replica in result.replicas) == 3
 
 
 def test_a_pipeline_leaves_out_a_harmful_machine_and_says_so():
@@ -93,7 +93,7 @@ def test_a_pipeline_leaves_out_a_harmful_machine_and_says_so():
 
 def test_averaging_leaves_out_a_small_machine_and_a_cpu_beside_a_gpu():
     result = plan(SMOL, "average", [*pcs(8, 1), pc("rig", 16, 8, [(8, 300), (8, 300)])])
-    assert sorted(group.ranks[0].device for group in result.replicas) == ["CUDA0", "CUDA1", CPU]
+    assert sorted(replica.ranks[0].device for replica in result.replicas) == ["CUDA0", "CUDA1", CPU]
     assert any(line.startswith("m1 is left out: it has 1.0 GiB free") for line in result.reasons)
     assert any(line.startswith("rig's cpu is left out: it is much") for line in result.reasons)
 
@@ -103,15 +103,15 @@ def test_a_mac_trains_on_its_gpu_and_vulkan_is_left_out():
     devices = (device(CPU, 8), device("Vulkan0", 99))
     other = Machine("id-pc", "pc", devices, {RAM: 16 * GIB, "Vulkan0": 16 * GIB})
     result = plan(SMOL, "average", [mac, other])
-    assert [group.ranks[0].device for group in result.replicas] == ["MTL0", CPU]
+    assert [replica.ranks[0].device for replica in result.replicas] == ["MTL0", CPU]
     assert "pc's Vulkan0 is left out: torch can't use it." in result.reasons
 
 
 def test_auto_makes_pipelines_that_average():
     result = plan(SMOL, "auto", pcs(*[2.5] * 4))
-    assert [len(group.ranks) for group in result.replicas] == [2, 2]
+    assert [len(replica.ranks) for replica in result.replicas] == [2, 2]
     assert result.averaging
-    assert result.reasons[0].startswith("Chose averaging between 2 groups")
+    assert result.reasons[0].startswith("Chose averaging between 2 replicas")
 
 
 def test_auto_makes_one_pipeline_where_only_one_copy_fits():
@@ -126,7 +126,7 @@ def test_activations_are_recomputed_only_where_they_do_not_fit():
     assert (roomy.recompute, tight.recompute) == (False, True)
 
 
-def test_machines_that_join_form_further_groups():
+def test_machines_that_join_form_further_replicas():
     assert plan(SMOL, "auto", pcs(16)).averaging
     waiting = plan(SMOL, "auto", pcs(2.5), how=plan_more)
     assert not waiting.replicas
@@ -171,26 +171,28 @@ def random_machine(rng, name, mib):
 def check(result, config, workload, machines, links):
     model, by_id = Footprint(config, workload), {one.id: one for one in machines}
     taken = Counter()
-    seats = [(seat.machine, seat.device) for group in result.replicas for seat in group.ranks]
-    assert len(seats) == len(set(seats))
+    devices = [(rank.machine, rank.device) for replica in result.replicas for rank in replica.ranks]
+    assert len(devices) == len(set(devices))
     assert result.averaging or len(result.replicas) == 1
-    for group in result.replicas:
-        batches, rest = divmod(workload.batch_rows, group.micro_rows)
-        assert not rest and min(sizes(group)) >= 1
-        edges = [0, *(edge for seat in group.ranks for edge in seat.layers), model.layers]
+    for replica in result.replicas:
+        batches, rest = divmod(workload.batch_rows, replica.micro_rows)
+        assert not rest and min(sizes(replica)) >= 1
+        edges = [0, *(edge for rank in replica.ranks for edge in rank.layers), model.layers]
         assert edges[::2] == edges[1::2]
-        for one, other in pairwise((*group.ranks, group.ranks[0])):
+        for one, other in pairwise((*replica.ranks, replica.ranks[0])):
             pair = (one.machine, other.machine)
             assert one.machine == other.machine or (pair in links and pair[::-1] in links)
-        for rank, (seat, layers) in enumerate(zip(group.ranks, sizes(group), strict=True)):
-            (own,) = (one for one in by_id[seat.machine].devices if one.name == seat.device)
-            flight, last = min(len(group.ranks) - rank, batches), seat is group.ranks[-1]
-            load = Load(layers, group.micro_rows, flight, last, seat.recompute, result.averaging)
-            assert seat.memory == model.memory(own, load)
-            taken.update({(seat.machine, pool): size for pool, size in seat.memory.items()})
+        for index, (rank, layers) in enumerate(zip(replica.ranks, sizes(replica), strict=True)):
+            (own,) = (one for one in by_id[rank.machine].devices if one.name == rank.device)
+            in_flight, last = min(len(replica.ranks) - index, batches), rank is replica.ranks[-1]
+            load = RankLoad(
+                layers, replica.micro_rows, in_flight, last, rank.recompute, result.averaging
+            )
+            assert rank.memory == model.memory(own, load)
+            taken.update({(rank.machine, pool): size for pool, size in rank.memory.items()})
     assert all(size <= by_id[id].memory[pool] for (id, pool), size in taken.items())
     for machine in machines:
-        if machine.id not in dict(seats):
+        if machine.id not in dict(devices):
             assert any(line.startswith(machine.name) for line in result.reasons)
 
 
@@ -213,7 +215,7 @@ def test_plans_for_random_clusters_are_sound():
         check(result, config, workload, machines, links)
         assert result == plan(config, mode, machines[::-1], workload, links)
         outcomes[
-            len(result.replicas) > 1, max(len(group.ranks) for group in result.replicas) > 1
+            len(result.replicas) > 1, max(len(replica.ranks) for replica in result.replicas) > 1
         ] += 1
     assert len(outcomes) == 5
 
@@ -224,4 +226,4 @@ def test_sixty_four_machines(mode):
     machines = [pc(f"m{n}", rng.uniform(4, 16), rng.uniform(10, 20)) for n in range(64)]
     result = plan(LARGE, mode, machines, LORA)
     check(result, LARGE, LORA, machines, mesh(machines))
-    assert sum(len(group.ranks) for group in result.replicas) >= (48 if mode == "auto" else 16)
+    assert sum(len(replica.ranks) for replica in result.replicas) >= (48 if mode == "auto" else 16)

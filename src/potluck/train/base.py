@@ -1,7 +1,7 @@
 """The model that training starts from, read a tensor at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,19 +12,36 @@ import torch
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
+from potluck.core.units import MIB
 from potluck.core.views import Report
-from potluck.models.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdaptedFiles, is_adapter
+from potluck.models import sources
+from potluck.models.convert.adapter import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    EMBEDDING_MATRIX,
+    OUTPUT_MATRIX,
+    AdaptedFiles,
+    LoraFactors,
+    Weights,
+    is_adapter,
+)
 from potluck.models.convert.config import map_tensors
 from potluck.models.convert.converter import read_weights
-from potluck.models.convert.safetensors import PICKLES, USE_GGUF, read_json, weight_files
+from potluck.models.convert.safetensors import (
+    PICKLES,
+    USE_GGUF,
+    TensorLocation,
+    read_bytes,
+    read_json,
+    weight_files,
+)
+from potluck.models.files import Files, Folder
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.inspection import ModelSource
 from potluck.models.names import ModelName, is_gguf, parse_name
 from potluck.models.sources import SourceOpener, cached_repository
 from potluck.train.download import download
-from potluck.train.initial import initial_tensor, tensor_shapes
-from potluck.train.new_config import complete_config
-from potluck.train.stored import Stored
+from potluck.train.initial import complete_config, initial_tensor, tensor_shapes
 
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -42,14 +59,18 @@ _SETTINGS = (*TOKENIZER_FILES, GENERATION_CONFIG, "config.json", ADAPTER_CONFIG)
 _NAME_A_TOKENIZER = "Copy one there. From scratch, --tokenizer can name a model that has one."
 _NAME_THE_ORIGINAL = "Name the original model: a repository or folder of safetensors."
 
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 class BaseModel(Struct, frozen=True, kw_only=True):
-    name: str  # org/repo, or a path.
-    revision: str  # The commit, or a digest of the files' sizes and times.
+    """A model's configuration, tokenizer and starting weights, whether trained or new."""
+
+    name: str  # It is org/repo, or a path.
+    revision: str  # It is the commit, or a digest of the files' sizes and times.
     config: dict[str, Any]
-    folder: Path  # Has the tokenizer and the chat template.
+    folder: Path  # It has the tokenizer and the chat template.
     generation_config: Path | None
-    tensor: Callable[[str], torch.Tensor]  # As it is stored. For any thread.
+    tensor: Callable[[str], torch.Tensor]  # Any thread may call it. The type is as stored.
     adaptable: bool  # `name` holds these weights as they are, so an adapter can refer to it.
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -69,21 +90,21 @@ def open_base(
         raise InvalidRequestError(
             f"{name} is a GGUF file or a quantisation, which can't be trained. {_NAME_THE_ORIGINAL}"
         )
-    with ExitStack() as stack, _explaining(name):
-        originals = SourceOpener(settings_from_environment(), stack)
+    with ExitStack() as stack, _reworded_for_training(name):
+        opener = SourceOpener(settings_from_environment(), stack)
         if from_scratch or _is_config_file(name):
-            return _new(originals, name, seed, tokenizer, report)
+            return _new(opener, name, seed, tokenizer, report)
         if tokenizer:
             raise InvalidRequestError(
                 "A trained model needs its own tokenizer. Leave out --tokenizer, or add "
                 "--from-scratch."
             )
-        return _trained(originals, name, report)
+        return _trained(opener, name, report)
 
 
 @contextmanager
-def _explaining(name: ModelName) -> Iterator[None]:
-    """The converter's findings hold for training too, but not its advice."""
+def _reworded_for_training(name: ModelName) -> Iterator[None]:
+    """Rewords the converter's errors, whose findings hold for training but whose advice doesn't."""
     try:
         yield
     except BadModelError as error:
@@ -97,20 +118,20 @@ def _is_config_file(name: ModelName) -> bool:
     return name.source.lower().endswith(".json") and name.is_path and Path(name.source).is_file()
 
 
-def _trained(originals: SourceOpener, name: ModelName, report: Report) -> BaseModel:
-    model = originals.open(name)
+def _trained(opener: SourceOpener, name: ModelName, report: Report) -> BaseModel:
+    model = opener.open(name)
     sizes = model.files.sizes()
     if not any(file.endswith((".safetensors", *PICKLES)) for file in sizes):
         if any(map(is_gguf, sizes)):
             raise BadModelError(f"it has only GGUF files. {_NAME_THE_ORIGINAL}")
         if "config.json" in sizes:
             raise BadModelError("it has no weights. To start with random ones, add --from-scratch.")
-    under = originals.base_of(model.files)
-    # From the headers alone, so that nothing is downloaded of a model that can't be trained.
-    weights = read_weights(AdaptedFiles(model.files, under.files) if under else model.files)
+    base = opener.base_of(model.files)
+    # Only the headers are read here, so a model that can't be trained is never downloaded.
+    weights = read_weights(AdaptedFiles(model.files, base.files) if base else model.files)
     map_tensors(weights.config, weights.stored)
-    folders = [_fetch(originals, each, report, weights=True) for each in (model, under) if each]
-    stored = Stored(folders, weights)
+    folders = [_fetch(opener, each, report, weights=True) for each in (model, base) if each]
+    stored = _StoredTensors(folders, weights)
     config = read_json(stored.files, "config.json", dict[str, Any])
     config["model_type"] = config["model_type"].lower()
     config["vocab_size"] = weights.config.vocabulary_size
@@ -123,19 +144,19 @@ def _trained(originals: SourceOpener, name: ModelName, report: Report) -> BaseMo
         folder=_with_tokenizer(folders),
         generation_config=_first(folders, GENERATION_CONFIG),
         tensor=stored.tensor,
-        adaptable=under is None,
+        adaptable=base is None,
     )
 
 
 def _new(
-    originals: SourceOpener, name: ModelName, seed: int, tokenizer: str | None, report: Report
+    opener: SourceOpener, name: ModelName, seed: int, tokenizer: str | None, report: Report
 ) -> BaseModel:
     file = Path(name.source).name if _is_config_file(name) else "config.json"
-    place = parse_name(f"{Path(name.source).parent}/") if _is_config_file(name) else name
-    model = originals.open(place)
+    location = parse_name(f"{Path(name.source).parent}/") if _is_config_file(name) else name
+    model = opener.open(location)
     stated = read_json(model.files, file, dict[str, Any])
-    lender = originals.open(parse_name(tokenizer)) if tokenizer else model
-    folder = _with_tokenizer([_fetch(originals, lender, report, weights=False)])
+    tokenizer_source = opener.open(parse_name(tokenizer)) if tokenizer else model
+    folder = _with_tokenizer([_fetch(opener, tokenizer_source, report, weights=False)])
     config = complete_config(stated, folder, borrowed=tokenizer is not None)
     tensor_shapes(config)
     return BaseModel(
@@ -149,7 +170,7 @@ def _new(
     )
 
 
-def _fetch(originals: SourceOpener, model: ModelSource, report: Report, *, weights: bool) -> Path:
+def _fetch(opener: SourceOpener, model: ModelSource, report: Report, *, weights: bool) -> Path:
     sizes = model.files.sizes()
     wanted = {file for file in _SETTINGS if file in sizes}
     if weights:
@@ -157,7 +178,7 @@ def _fetch(originals: SourceOpener, model: ModelSource, report: Report, *, weigh
         wanted |= sizes.keys() & {"model.safetensors.index.json"}
     if not wanted:
         raise BadModelError(f"{model.name} has no tokenizer. {_NAME_A_TOKENIZER}")
-    return download(model, wanted, originals.hub, report)
+    return download(model, wanted, opener.hub, report)
 
 
 def _with_tokenizer(folders: list[Path]) -> Path:
@@ -171,3 +192,51 @@ def _with_tokenizer(folders: list[Path]) -> Path:
 
 def _first(folders: list[Path], file: str) -> Path | None:
     return next((folder / file for folder in folders if (folder / file).is_file()), None)
+
+
+class _StoredTensors:
+    """Reads a model's tensors from its safetensors files, with any adapter merged in.
+
+    `folders` is a model's, or an adapter's and then its base's. Tensors are read throughout a job,
+    so each read checks that the files haven't changed.
+    """
+
+    def __init__(self, folders: Sequence[Path], weights: Weights) -> None:
+        own, *base = map(Folder, folders)
+        self.files: Files = AdaptedFiles(own, base[0]) if base else own
+        self._weights = weights
+        self._watched = {
+            folder.path: [file for file in folder.sizes() if file.endswith(".safetensors")]
+            for folder in (own, *base)
+        }
+        self._first_fingerprint = self._fingerprint()
+
+    def tensor(self, name: str) -> torch.Tensor:
+        where = self._weights.stored[name]
+        values = torch.frombuffer(self._bytes(where), dtype=_DTYPES[where.dtype]).view(where.shape)
+        if delta := self._weights.deltas.get(name):
+            change = LoraFactors(delta, bytes(self._bytes(delta.a) + self._bytes(delta.b)))
+            values = torch.from_numpy(change.added_to(values.float().numpy(), 0))
+        if self._fingerprint() != self._first_fingerprint:
+            raise BadModelError(f"{self.files.label} has changed since the job began. Start again.")
+        return values
+
+    def is_tied(self) -> bool:
+        """Some tied models store the matrix twice. If the copies differ, it is not tied."""
+        stored, deltas = self._weights.stored, self._weights.deltas
+        if not self._weights.config.tied or OUTPUT_MATRIX not in stored:
+            return self._weights.config.tied
+        embedding, head = stored[EMBEDDING_MATRIX], stored[OUTPUT_MATRIX]
+        if {EMBEDDING_MATRIX, OUTPUT_MATRIX} & deltas.keys() or embedding.dtype != head.dtype:
+            return False
+        return all(
+            self._bytes(embedding, start, MIB) == self._bytes(head, start, MIB)
+            for start in range(0, embedding.length, MIB)
+        )
+
+    def _bytes(self, where: TensorLocation, start: int = 0, most: int | None = None) -> bytearray:
+        length = min(where.length - start, most or where.length)
+        return read_bytes(self.files, where.file, where.start + start, length)
+
+    def _fingerprint(self) -> list[str]:
+        return [sources.fingerprint(folder, files) for folder, files in self._watched.items()]

@@ -21,7 +21,7 @@ _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 def download(model: ModelSource, wanted: Collection[str], hub: HubSettings, report: Report) -> Path:
-    """The folder that has the wanted files. A local model has them already."""
+    """Returns the folder that has the wanted files. A local model has them already."""
     if model.name.is_path:
         return Path(model.name.source)
     repo, cache = model.name.source, HubCache(hub.cache)
@@ -31,6 +31,8 @@ def download(model: ModelSource, wanted: Collection[str], hub: HubSettings, repo
     total, done = sum(sizes[file] for file in missing), 0
 
     class Reporting(tqdm):
+        """A progress bar that draws nothing, and reports to the job instead."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             self._arrived = options.get("initial", 0)
             super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
@@ -77,7 +79,7 @@ def _failure(
             "Free some space, or set HF_HOME to another folder."
         )
     try:
-        next(model.files.stream(file, 0, 1))  # Our own client words the hub's refusals.
+        next(model.files.stream(file, 0, 1))  # Potluck's own client explains the hub's refusals.
     except PotluckError as worded:
         return worded
     return UnavailableError(

@@ -28,9 +28,9 @@ _Shapes = Mapping[str, tuple[int, ...]]
 def export(
     base: BaseModel, lora: Lora | None, names: Iterable[str], tensor: _Read, out: Path
 ) -> None:
-    """`names` are the tensors that were trained, and `tensor` is asked for each of them once.
+    """Writes the result. `names` are the trained tensors, and `tensor` is asked for each once.
 
-    An adapter that has no base model to name, such as one over another, is merged in.
+    An adapter that has no base model to name, such as one over another adapter, is merged in.
     """
     trained = set(names)
     as_adapter = lora is not None and base.adaptable

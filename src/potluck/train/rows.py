@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-IGNORED = -100
+IGNORED = -100  # The target of a token that has no loss, as in torch.
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Rows:
 
     tokens: NDArray[np.int32]
     targets: NDArray[np.int32]  # The token that should follow each, or IGNORED.
-    positions: NDArray[np.int32]  # From 0 in each example, which attends to itself alone.
+    positions: NDArray[np.int32]  # They restart in each example, which attends only to itself.
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.core.errors import InvalidRequestError
-from potluck.train.data import json_rows, open_dataset
+from potluck.train.data import open_dataset, readers
 from potluck.train.data.records import MAX_ROW_CHARS
 from tests.train.data.opening import Opener, chat, lines
 
@@ -170,9 +170,9 @@ VALUES = st.recursive(
 def test_streamed_json_equals_parsing_it_whole(values, block, indent):
     rows = [{"text": value} for value in values]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_BLOCK_CHARS", block)
+        patch.setattr(readers, "_BLOCK_CHARS", block)
         for text in (lines(*rows), json.dumps(rows, indent=indent)):
-            assert [record.value for record in json_rows.rows(io.StringIO(text))] == rows
+            assert [record.value for record in readers.json_records(io.StringIO(text))] == rows
 
 
 @given(st.sampled_from(sorted(SAME)), st.integers(0, 999), st.binary(max_size=3), VALUES)

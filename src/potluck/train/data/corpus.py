@@ -1,6 +1,7 @@
 """One pass over a data file, which checks every row and leaves its tokens on disk."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.train.data.conversations import Chat
-from potluck.train.data.examples import examples_of
-from potluck.train.data.files import read_records
+from potluck.disk import unwritable
+from potluck.train.data.examples import Chat, examples_of
+from potluck.train.data.readers import read_records
 from potluck.train.data.records import BadRow, Passage, Where
-from potluck.train.data.spool import Spool
-from potluck.train.data.tokenizer import Tokenizer
-from potluck.train.data.turns import Labelled, Turn, Turns
+from potluck.train.data.tokenization import ChatLabeller, Labelled, Tokenizer, Turn
 from potluck.train.rows import IGNORED
 
 PAIR = np.dtype([("token", np.int32), ("target", np.int32)])
@@ -26,25 +25,62 @@ EXAMPLE = np.dtype(
     [
         ("start", np.int64),
         ("size", np.int64),
-        ("unseen", np.int32),  # Tokens before the first that has a target.
+        ("prompt_tokens", np.int32),  # Those before the first that has a target.
         ("text", np.bool_),  # It may be cut anywhere.
         ("follows", np.bool_),  # It is from the same conversation as the one before.
         ("line", np.int64),
         ("item", np.int64),
     ]
 )
-_BATCH_CHARS = 1 << 18
+_BATCH_CHARS = 1 << 18  # So much text goes to the tokenizer at once.
 _MOST_PROBLEMS = 5
 
-_Written = tuple[Where, Passage | list[Turn]]
+_Rendered = tuple[Where, Passage | list[Turn]]
 
 
 @dataclass(frozen=True)
 class Corpus:
-    pairs: NDArray[Any]
-    examples: NDArray[Any]
-    digest: str  # Of what the rows say, however they were saved.
+    """A whole data file's tokens, mapped from disk."""
+
+    pairs: NDArray[Any]  # A PAIR for each token.
+    examples: NDArray[Any]  # An EXAMPLE for each run of pairs.
+    digest: str  # It covers what the rows say, however they were saved.
     notes: list[str]
+
+
+class Spool:
+    """An array that is appended to on disk, and then read through a memory map.
+
+    Its file has no name, so the system frees it however the process ends.
+    """
+
+    def __init__(self, folder: Path, dtype: DTypeLike) -> None:
+        self._folder = folder
+        self._dtype = np.dtype(dtype)
+        self.size = 0
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise unwritable(folder, error) from error
+
+    def add(self, items: NDArray[Any]) -> None:
+        data = memoryview(items.astype(self._dtype, copy=False).tobytes())
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise unwritable(self._folder, error) from error
+        self.size += len(items)
+
+    def array(self) -> NDArray[Any]:
+        """Maps what has been added. The array stays valid once the spool is closed."""
+        if not self.size:
+            return np.empty(0, self._dtype)
+        return np.memmap(self._file, self._dtype, "r", shape=(self.size,)).view(np.ndarray)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def read_corpus(
@@ -56,12 +92,12 @@ def read_corpus(
     scratch: Path,
     report: Callable[[str], None],
 ) -> Corpus:
-    # Some templates show the date. The file's own is still the same when a job resumes.
+    # Some templates show the date. The file's own date stays the same when a job resumes.
     now = datetime.fromtimestamp(path.stat().st_mtime if path.is_file() else 0)
-    turns = Turns(tokenizer, now, most_tokens)
-    reader = _Reader(path, turns)
+    labeller = ChatLabeller(tokenizer, now, most_tokens)
+    reader = _Reader(path, labeller)
     with closing(Spool(scratch, PAIR)) as pairs, closing(Spool(scratch, EXAMPLE)) as examples:
-        writer = _Writer(tokenizer, turns, pairs, examples, vocabulary)
+        writer = _Writer(tokenizer, labeller, pairs, examples, vocabulary)
         for batch in reader.batches():
             writer.write(batch)
             report(f"reading {path.name}: {pairs.size:,} tokens")
@@ -76,15 +112,17 @@ def read_corpus(
 
 
 class _Reader:
-    def __init__(self, path: Path, turns: Turns) -> None:
+    """Gives the file's examples as rendered text, and reports several bad rows in one error."""
+
+    def __init__(self, path: Path, labeller: ChatLabeller) -> None:
         self._path = path
-        self._turns = turns
+        self._labeller = labeller
         self.digest = hashlib.sha256()
         self.notes: list[str] = []
         self.chats = 0
 
-    def batches(self) -> Iterator[list[_Written]]:
-        batch: list[_Written] = []
+    def batches(self) -> Iterator[list[_Rendered]]:
+        batch: list[_Rendered] = []
         chars = 0
         for where, example in self._checked():
             batch.append((where, example))
@@ -93,13 +131,13 @@ class _Reader:
                 batch, chars = [], 0
         yield batch
 
-    def _checked(self) -> Iterator[_Written]:
+    def _checked(self) -> Iterator[_Rendered]:
         problems: list[str] = []
         try:
             for record in read_records(self._path, self.notes):
                 try:
                     for example in examples_of(record):
-                        yield record.where, self._written(example)
+                        yield record.where, self._render(example)
                 except BadRow as error:
                     problems.append(f"{self._path}, {record.where}: {error}")
                 if len(problems) == _MOST_PROBLEMS:
@@ -110,33 +148,35 @@ class _Reader:
         if problems:
             raise InvalidRequestError("\n".join(problems))
 
-    def _written(self, example: Passage | Chat) -> Passage | list[Turn]:
+    def _render(self, example: Passage | Chat) -> Passage | list[Turn]:
         if isinstance(example, Passage):
             self.digest.update(example.text.encode() + b"\xff" * example.last)
             return example
         self.digest.update(example.text().encode() + b"\xfe")
         self.chats += 1
-        return list(self._turns.write(example))
+        return list(self._labeller.turns(example))
 
 
 class _Writer:
+    """Tokenises batches of examples into the spools. A text's passages become one example."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
-        turns: Turns,
+        labeller: ChatLabeller,
         pairs: Spool,
         examples: Spool,
         vocabulary: int | None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._turns = turns
+        self._labeller = labeller
         self._pairs = pairs
         self._examples = examples
         self._vocabulary = vocabulary
         self._text_start = 0
         self._waiting: list[int] = []  # A passage's last token, whose target is in the next.
 
-    def write(self, batch: list[_Written]) -> None:
+    def write(self, batch: list[_Rendered]) -> None:
         encoded = iter(self._tokenizer.encode([text for _, one in batch for text in _texts(one)]))
         tokens: list[int] = []
         targets: list[int] = []
@@ -145,16 +185,18 @@ class _Writer:
             if isinstance(example, Passage):
                 if example.first:
                     self._text_start = self._pairs.size + len(tokens)
-                part = self._continued(example, next(encoded))
+                part = self._label_passage(example, next(encoded))
                 tokens += part.tokens
                 targets += part.targets
                 if example.last and (size := self._pairs.size + len(tokens) - self._text_start):
                     examples.append((self._text_start, size, 0, True, False, *where))
                 continue
-            for index, part in enumerate(self._turns.label(example, encoded)):
-                unseen = next(n for n, target in enumerate(part.targets) if target != IGNORED)
+            for index, part in enumerate(self._labeller.label(example, encoded)):
+                prompt_tokens = next(
+                    n for n, target in enumerate(part.targets) if target != IGNORED
+                )
                 start = self._pairs.size + len(tokens)
-                examples.append((start, len(part.tokens), unseen, False, index > 0, *where))
+                examples.append((start, len(part.tokens), prompt_tokens, False, index > 0, *where))
                 tokens += part.tokens
                 targets += part.targets
         pairs = np.empty(len(tokens), PAIR)
@@ -168,10 +210,10 @@ class _Writer:
         self._pairs.add(pairs)
         self._examples.add(np.array(examples, EXAMPLE))
 
-    def _continued(self, passage: Passage, tokens: list[int]) -> Labelled:
-        tokens = self._tokenizer.begun(tokens) if passage.first else self._waiting + tokens
-        if passage.last and not (tokens and tokens[-1] == self._tokenizer.ends[0]):
-            tokens = [*tokens, self._tokenizer.ends[0]]
+    def _label_passage(self, passage: Passage, tokens: list[int]) -> Labelled:
+        tokens = self._tokenizer.with_bos(tokens) if passage.first else self._waiting + tokens
+        if passage.last and not (tokens and tokens[-1] == self._tokenizer.end_ids[0]):
+            tokens = [*tokens, self._tokenizer.end_ids[0]]
         self._waiting = tokens[-1:]
         return Labelled(tokens[:-1], tokens[1:])
 

@@ -1,48 +1,163 @@
-"""torch's default process group, over the mesh or over sockets of gloo's or NCCL's own."""
+"""Carries a pipeline's tensors between its ranks, as torch's default process group.
+
+By default they go through the nodes, over the encrypted mesh. gloo and NCCL open sockets of their
+own, and use the mesh only to find each other. With any of them, a wait ends when a rank is gone.
+"""
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import msgspec
 import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.core.training import Backend
-from potluck.jobs.channel import Gone, Interrupted
-from potluck.train.pipeline.mesh_group import MeshGroup
-from potluck.train.pipeline.peers import LOOK_S, Peers
-from potluck.train.pipeline.rendezvous import PostStore
+from potluck.jobs.channel import Address, Channel, Gone, Interrupted
+from potluck.jobs.pytorch import pack, unpack
 
-CPU = torch.device("cpu")
-PATIENCE = timedelta(days=1)  # The nodes tell when a seat is gone, so a slow one is waited for.
-CONNECT = timedelta(seconds=60)
-VERDICT_S = 15.0  # From a broken socket to the node's word on who died.
+_POLL_S = 0.25  # A wait for one rank checks this often whether another is gone.
+_TIMEOUT = timedelta(days=1)  # The nodes report a rank that is gone, so a slow one is waited for.
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+_FAILURE_REPORT_S = 15.0  # After a socket breaks, the node has this long to say who died.
 _UNUSED_TAG = 1
 
-# A back end that is whatever its options make. gloo's own takes no address to listen on.
+# This back end is whatever its options build, since torch's gloo takes no address to listen on.
 dist.Backend.register_backend("potluck", lambda _, make: make(), extended_api=True, devices=["cpu"])
 
 
-class Connection:
-    """Over the mesh, where every wait ends by itself once the group's work is over."""
+class Peers:
+    """One rank's messages to and from the other ranks of its replica.
 
-    device = CPU  # Where the tensors that it carries must be.
+    Messages are matched by sender and topic, and keep their order.
+    """
+
+    def __init__(
+        self, channel: Channel, topic: str, addresses: Sequence[Address], rank: int
+    ) -> None:
+        self.channel, self._prefix, self._addresses = channel, topic, addresses
+        self.rank, self.count = rank, len(addresses)
+        self.last = self.count - 1
+        self.others = [other for other in range(self.count) if other != rank]
+
+    def send(self, to: int, topic: str, body: bytes) -> None:
+        """Returns once the node has the message, so the network works while this rank computes."""
+        self.channel.send(self._addresses[to], f"{self._prefix}/{topic}", body)
+
+    def receive(self, sender: int | None, topic: str) -> bytes:
+        address = None if sender is None else self._addresses[sender]
+        while True:
+            try:
+                return self.channel.receive(f"{self._prefix}/{topic}", address, _POLL_S).body
+            except TimeoutError:
+                self.check()
+
+    def send_tensor(self, to: int, topic: str, tensor: Tensor) -> None:
+        self.send(to, topic, pack({"": tensor}))
+
+    def receive_tensor(self, sender: int, topic: str) -> Tensor:
+        return unpack(self.receive(sender, topic))[""]
+
+    def check(self, wait_s: float = 0.0) -> None:
+        """Raises Interrupted if the replica's topic was closed, or Gone if any rank is gone."""
+        try:
+            self.channel.receive(f"{self._prefix}/nothing", timeout_s=wait_s)
+        except TimeoutError:
+            for other in self.others:
+                if (reason := self.channel.gone(self._addresses[other])) is not None:
+                    raise Gone(self._addresses[other], reason) from None
+
+
+class _MeshGroup(dist.ProcessGroup):
+    """A process group over the mesh, which can only send and receive.
+
+    Receives with one source and tag are filled in the order in which they are awaited.
+    """
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__(peers.rank, peers.count)  # type: ignore[call-arg]
+        self._peers = peers
+
+    def send(self, tensors: list[Tensor], rank: int, tag: int) -> dist.Work:
+        for tensor in tensors:
+            self._peers.send_tensor(rank, f"tag-{tag}", tensor)
+        return _Work(None)
+
+    def recv(self, tensors: list[Tensor], rank: int, tag: int) -> dist.Work:
+        @torch.no_grad()
+        def receive() -> None:
+            for tensor in tensors:
+                tensor.copy_(self._peers.receive_tensor(rank, f"tag-{tag}").view_as(tensor))
+
+        return _Work(receive)
+
+
+class _Work(dist.Work):
+    """A send that is already done, or a receive that happens when it is awaited."""
+
+    def __init__(self, finish: Callable[[], None] | None) -> None:
+        super().__init__()
+        self._finish = finish
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
+        return True
+
+
+class _RendezvousStore(Store):
+    """Lets gloo's and NCCL's ranks find each other, with no port of its own.
+
+    Every rank has a copy. A key is written once, by one rank, which sends it to the others.
+    """
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self._peers = peers
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._values[key] = value.encode() if isinstance(value, str) else value
+        for other in self._peers.others:
+            self._peers.send(other, "store", msgspec.msgpack.encode({key: self._values[key]}))
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._values[key]
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """Ignores the timeout, since another rank may take long to load."""
+        while not self.check(keys):
+            body = self._peers.receive(None, "store")
+            self._values |= msgspec.msgpack.decode(body, type=dict[str, bytes])
+
+
+class Connection:
+    """The life of the process group. This one uses the mesh, whose waits notice failures."""
+
+    device = torch.device("cpu")  # The tensors that it carries must be here.
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._store = PostStore(peers)  # torch keeps only its C++ half alive.
+        self._store = _RendezvousStore(peers)  # torch keeps only its C++ half alive.
 
     def open(self) -> None:
-        self._start("potluck", lambda: MeshGroup(self._peers))
+        self._start("potluck", lambda: _MeshGroup(self._peers))
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around each use of the group, so that a failure is raised as what it is."""
+        """Wraps each use of the group, so that a failure is raised with its own type."""
         try:
             yield
         except RuntimeError as error:
@@ -61,13 +176,16 @@ class Connection:
             rank=self._peers.rank,
             world_size=self._peers.count,
             store=self._store,
-            timeout=PATIENCE,
+            timeout=_TIMEOUT,
             pg_options=options,
         )
 
 
-class _Direct(Connection):
-    """Its waits are outside Python, so a thread breaks them once the group's work is over."""
+class _DirectConnection(Connection):
+    """A process group with sockets of its own.
+
+    Its waits are outside Python, so a thread aborts them on an interrupt or when a rank is gone.
+    """
 
     name: Backend
 
@@ -83,12 +201,12 @@ class _Direct(Connection):
             with super().watched():
                 yield
         except RuntimeError as error:
-            if error.__cause__ is not None:  # From the model, not from a socket.
+            if error.__cause__ is not None:  # The error came from the model, and not from a socket.
                 raise
-            for _ in range(round(VERDICT_S / LOOK_S)):
-                self._peers.check(LOOK_S)
+            for _ in range(round(_FAILURE_REPORT_S / _POLL_S)):
+                self._peers.check(_POLL_S)
             raise UnavailableError(
-                f"{self.name} failed on {self._peers.post.node}: {error}. "
+                f"{self.name} failed on {self._peers.channel.node}: {error}. "
                 "Let the nodes reach each other on any TCP port, or leave out --backend."
             ) from error
         finally:
@@ -97,24 +215,26 @@ class _Direct(Connection):
 
     def _watch(self, done: threading.Event) -> None:
         try:
-            while not done.wait(LOOK_S):
+            while not done.wait(_POLL_S):
                 self._peers.check()
         except (Gone, Interrupted):
             self._abort()
 
 
-class _Gloo(_Direct):
+class _Gloo(_DirectConnection):
+    """gloo over TCP, listening only on the node's own address."""
+
     name = "gloo"
 
     def open(self) -> None:
         gloo: Any = dist.ProcessGroupGloo
         peers, options = self._peers, gloo._Options()
-        options._timeout = CONNECT
+        options._timeout = _CONNECT_TIMEOUT
 
         def make() -> Any:
-            options._devices = [gloo.create_device(hostname=peers.post.host)]
+            options._devices = [gloo.create_device(hostname=peers.channel.host)]
             group = gloo(self._store, peers.rank, peers.count, options)
-            group._set_default_timeout(PATIENCE)
+            group._set_default_timeout(_TIMEOUT)
             return group
 
         with self.watched():
@@ -128,12 +248,14 @@ class _Gloo(_Direct):
                     work.wait(timedelta(milliseconds=1))
 
 
-class _Nccl(_Direct):
+class _Nccl(_DirectConnection):
+    """NCCL between CUDA devices, on the network interface that has the node's address."""
+
     name = "nccl"
 
     def open(self) -> None:
         for name, addresses in psutil.net_if_addrs().items():
-            if any(found.address == self._peers.post.host for found in addresses):
+            if any(found.address == self._peers.channel.host for found in addresses):
                 os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
         torch.cuda.set_device(self.device)
         self._start("nccl", None)
@@ -144,12 +266,12 @@ class _Nccl(_Direct):
 
 
 def connect(backend: Backend, peers: Peers, device: torch.device) -> Connection:
-    """`device` is the one that the seat computes on."""
+    """Opens the process group. `device` is the one that this rank computes on."""
     connection = {"mesh": Connection, "gloo": _Gloo, "nccl": _Nccl}[backend](peers)
     if backend == "nccl":
         if device.type != "cuda" or not dist.is_nccl_available():
             raise InvalidRequestError(
-                f"NCCL needs CUDA on Linux, and {peers.post.node} trains on {device.type}. "
+                f"NCCL needs CUDA on Linux, and {peers.channel.node} trains on {device.type}. "
                 "Leave out --backend, or use --backend gloo."
             )
         connection.device = device

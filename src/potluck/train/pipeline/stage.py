@@ -1,6 +1,6 @@
-"""The part of a seat in a pipeline.
+"""One rank of a pipeline, on torch's 1F1B schedule.
 
-torch's schedule moves hidden states forward and their gradients back. Beside it, the last seat
+torch's schedule moves hidden states forward and their gradients back. Beside it, the last rank
 sends the first each micro-batch's embedded rows, and gets their gradients in return.
 
 Every shape is declared, because torch sends pickles to learn one that isn't.
@@ -14,15 +14,16 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from potluck.core.training import Backend, Workload
 from potluck.train.model.section import Section
-from potluck.train.pipeline.backends import connect
-from potluck.train.pipeline.batches import as_batch, micro_batches
-from potluck.train.pipeline.peers import Peers
+from potluck.train.pipeline import as_batch, micro_batches
+from potluck.train.pipeline.backends import Peers, connect
 from potluck.train.rows import Rows
 
 _NUMBER = struct.Struct("<d")
 
 
-class Stage:
+class PipelineRunner:
+    """The runner of a rank that shares the model's layers with others."""
+
     def __init__(
         self, section: Section, workload: Workload, micro_rows: int, peers: Peers, backend: Backend
     ) -> None:
@@ -52,8 +53,8 @@ class Stage:
 
     def step(self, rows: Rows) -> float | None:
         section, peers, batch = self._section.train(), self._peers, as_batch(rows)
-        pieces = torch.split(batch.tokens, self._micro_rows) if self._is_last else ()
-        for tokens in pieces:
+        micro_tokens = torch.split(batch.tokens, self._micro_rows) if self._is_last else ()
+        for tokens in micro_tokens:
             peers.send_tensor(0, "embedded", section.embed(tokens))
         section.clear_gradients()
         losses: list[Tensor] = []
@@ -67,7 +68,7 @@ class Stage:
                 loss_kwargs={"scale": 1 / max(rows.counted, 1)},
             )
         if self._trains_embedding:
-            for tokens in pieces:
+            for tokens in micro_tokens:
                 section.embed_backward(tokens, peers.receive_tensor(0, "embedded-gradient"))
         return sum(loss.item() for loss in losses) if self._is_last else None
 
@@ -77,7 +78,7 @@ class Stage:
         section, peers, total = self._section.eval(), self._peers, 0.0
         batches = micro_batches(rows, self._micro_rows)
         following, previous = (peers.rank + 1) % peers.count, (peers.rank - 1) % peers.count
-        # The last seat keeps just enough on their way to occupy the others.
+        # The last rank keeps just enough micro-batches in flight to occupy the others.
         unsent = iter(batches if self._is_last else ())
 
         def feed() -> None:

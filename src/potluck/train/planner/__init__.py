@@ -1,4 +1,17 @@
-"""A model's config, a workload, devices and links in; groups of seats and their reasons out."""
+"""Arranges a cluster's devices into data-parallel replicas, each a pipeline of one or more ranks.
+
+It does no I/O and needs no torch. It maximises the optimiser steps that all replicas take in a
+second, with a discount for averaging:
+
+    steps_per_s = (sum over replicas of 1 / step_s) * worth * round_s / (round_s + exchange_s)
+
+`--mode auto` compares the quickest single pipeline with as many small replicas as fit.
+`--mode pipeline` makes one replica, and `--mode average` one for each device that holds the model.
+
+    memory.py    the devices that can train, and the memory that a rank takes
+    replicas.py  a pipeline's cuts and step time, and which devices form which pipeline
+    advice.py    why a model doesn't fit, and what would
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,23 +20,32 @@ from typing import Any
 from potluck.core.hardware import RAM, Device, Links, Machine
 from potluck.core.training import Mode, TrainingPlan, Workload
 from potluck.core.units import format_size
-from potluck.train.planner.advice import refusal
+from potluck.train.planner.advice import does_not_fit
 from potluck.train.planner.memory import (
     Footprint,
-    Load,
+    RankLoad,
     TrainingDevice,
     torch_can_use,
     training_devices,
 )
-from potluck.train.planner.replicas import Builder, Pipeline, alone, many, quickest, widest
+from potluck.train.planner.replicas import (
+    Pipeline,
+    PipelineBuilder,
+    most_replicas,
+    quickest_pipeline,
+    single_rank_replicas,
+    widest_pipeline,
+)
 
-_ROUND_STEPS = 50  # A typical round. Each group sends and gets a byte for each trained value.
-_AVERAGED_WORTH = 0.9  # A token teaches a little less than when every step is shared.
+_ROUND_STEPS = 50  # A typical round has so many steps between averages.
+_AVERAGED_WORTH = 0.9  # With averaging, a token teaches a little less than in a single replica.
 
 
 @dataclass(frozen=True)
 class _Choice:
-    groups: list[Pipeline]
+    """One arrangement of the cluster, and its predicted rate."""
+
+    replicas: list[Pipeline]
     averaging: bool
     steps_per_s: float
 
@@ -36,7 +58,7 @@ def plan_training(
     threads: Mapping[str, int],
     links: Links,
 ) -> TrainingPlan:
-    """Raises DoesNotFitError."""
+    """The quickest arrangement that the mode allows, with its reasons. Raises DoesNotFitError."""
 
     def fits(workload: Workload, mode: Mode, machines: Sequence[Machine], links: Links) -> bool:
         return _Planner(config, workload, machines, threads, links).fits(mode)
@@ -44,7 +66,7 @@ def plan_training(
     planner = _Planner(config, workload, machines, threads, links)
     choices = planner.choices(mode)
     if not choices:
-        raise refusal(fits, workload, mode, machines, links, head_fits=planner.head_fits())
+        raise does_not_fit(fits, workload, mode, machines, links, head_fits=planner.head_fits())
     best, *others = sorted(choices, key=lambda choice: -choice.steps_per_s)
     return planner.plan(best, mode, [planner.why(best, others, mode)])
 
@@ -57,14 +79,19 @@ def plan_more(
     threads: Mapping[str, int],
     links: Links,
 ) -> TrainingPlan:
-    """Further groups, perhaps none, from machines that a plan with `averaging` doesn't use."""
+    """Further replicas for a running job, perhaps none, from machines that it doesn't use."""
     planner = _Planner(config, workload, machines, threads, links)
-    form = alone if mode == "average" else many
-    groups = [] if mode == "pipeline" else form(planner.averaged, planner.places)
-    return planner.plan(planner.rate(groups, averaging=True), mode, [])
+    form = single_rank_replicas if mode == "average" else most_replicas
+    pipelines = [] if mode == "pipeline" else form(planner.averaged, planner.workers)
+    return planner.plan(planner.rate(pipelines, averaging=True), mode, [])
 
 
 class _Planner:
+    """Lists, rates and explains the arrangements of one cluster for one model.
+
+    Averaging takes memory, so it has one builder that leaves room for it and one that doesn't.
+    """
+
     def __init__(
         self,
         config: dict[str, Any],
@@ -75,52 +102,55 @@ class _Planner:
     ) -> None:
         self._model = Footprint(config, workload)
         self._machines = machines
-        self._lone = Builder(self._model, links, averaging=False)
-        self.averaged = Builder(self._model, links, averaging=True)
-        self.places = training_devices(machines, threads, self._ram_for)
+        self._unaveraged = PipelineBuilder(self._model, links, averaging=False)
+        self.averaged = PipelineBuilder(self._model, links, averaging=True)
+        self.workers = training_devices(machines, threads, self._ram_for)
 
     def fits(self, mode: Mode) -> bool:
         if mode == "average":
-            return bool(alone(self.averaged, self.places))
-        return quickest(self._lone, self.places) is not None
+            return bool(single_rank_replicas(self.averaged, self.workers))
+        return quickest_pipeline(self._unaveraged, self.workers) is not None
 
     def head_fits(self) -> bool:
-        least = Load(1, 1, 1, last=True, recompute=True, averaging=False)
-        return any(place.holds(self._model.memory(place.device, least)) for place in self.places)
+        """Whether any device can be a last rank, which holds the embedding and the LM head."""
+        least = RankLoad(1, 1, 1, last=True, recompute=True, averaging=False)
+        return any(one.holds(self._model.memory(one.device, least)) for one in self.workers)
 
     def choices(self, mode: Mode) -> list[_Choice]:
         if mode == "average":
-            groups = alone(self.averaged, self.places)
-            return [self.rate(groups, averaging=True)] if groups else []
-        form = widest if mode == "pipeline" else quickest
-        if (one := form(self._lone, self.places)) is None:
+            pipelines = single_rank_replicas(self.averaged, self.workers)
+            return [self.rate(pipelines, averaging=True)] if pipelines else []
+        form = widest_pipeline if mode == "pipeline" else quickest_pipeline
+        if (one := form(self._unaveraged, self.workers)) is None:
             return []
         if mode == "pipeline":
             return [self.rate([one], averaging=False)]
-        # Where it costs nothing, a lone group keeps room to average with machines that join.
-        ready = self.averaged.best(one.places)
+        # Where it costs nothing, a lone replica keeps room to average with machines that join.
+        ready = self.averaged.best(one.workers)
         if ready and ready.step_s <= one.step_s:
             choices = [self.rate([ready], averaging=True)]
         else:
             choices = [self.rate([one], averaging=False)]
-        if len(groups := many(self.averaged, self.places)) > 1:
-            choices.append(self.rate(groups, averaging=True))
+        if len(pipelines := most_replicas(self.averaged, self.workers)) > 1:
+            choices.append(self.rate(pipelines, averaging=True))
         return choices
 
-    def rate(self, groups: list[Pipeline], *, averaging: bool) -> _Choice:
-        groups = sorted(groups, key=lambda group: group.step_s)
-        steps_per_s = sum(1 / group.step_s for group in groups)
-        if len(groups) > 1:
-            links = [self.averaged.link(groups[0].places[0], g.places[0]) for g in groups[1:]]
+    def rate(self, pipelines: list[Pipeline], *, averaging: bool) -> _Choice:
+        pipelines = sorted(pipelines, key=lambda pipeline: pipeline.step_s)
+        steps_per_s = sum(1 / pipeline.step_s for pipeline in pipelines)
+        if len(pipelines) > 1:
+            first, *others = (pipeline.workers[0] for pipeline in pipelines)
+            links = [self.averaged.link(first, other) for other in others]
+            # Each replica sends and receives one byte for each trained value.
             size = 2 * self._model.trained_params(self._model.layers, last=True)
             exchange_s = max((size / link.bytes_per_s for link in links if link), default=0.0)
-            round_s = _ROUND_STEPS * groups[len(groups) // 2].step_s
+            round_s = _ROUND_STEPS * pipelines[len(pipelines) // 2].step_s
             steps_per_s *= _AVERAGED_WORTH * round_s / (round_s + exchange_s)
-        return _Choice(groups, averaging, steps_per_s)
+        return _Choice(pipelines, averaging, steps_per_s)
 
     def plan(self, choice: _Choice, mode: Mode, reasons: list[str]) -> TrainingPlan:
         return TrainingPlan(
-            replicas=tuple(pipeline.group for pipeline in choice.groups),
+            replicas=tuple(pipeline.replica for pipeline in choice.replicas),
             reasons=(*reasons, *_recomputing(choice), *self._left_out(choice, mode)),
             averaging=choice.averaging,
         )
@@ -131,78 +161,81 @@ class _Planner:
             return f"{what[0].upper()}{what[1:]}, as `--mode {mode}` asks."
         if others:
             gain = best.steps_per_s / others[0].steps_per_s
-            rival = _describe(others[0])
-            return f"Chose {what}: predicted to be {gain:.1f} times as quick as {rival}."
-        if len(self.places) == 1:
+            runner_up = _describe(others[0])
+            return f"Chose {what}: predicted to be {gain:.1f} times as quick as {runner_up}."
+        if len(self.workers) == 1:
             return f"Chose {what}: there is no other device."
-        if not alone(self._lone, self.places):
+        if not single_rank_replicas(self._unaveraged, self.workers):
+            size = self._whole_model_size(averaging=False)
             return (
-                f"Chose {what}: no device has the {self._whole(averaging=False)} that training "
-                "needs, and there isn't room for two copies."
+                f"Chose {what}: no device has the {size} that training needs, and there isn't "
+                "room for two copies."
             )
         return f"Chose {what}: it is the quickest, and the others can't average with it."
 
     def _left_out(self, choice: _Choice, mode: Mode) -> Iterator[str]:
-        used = {place for group in choice.groups for place in group.places}
+        used = {worker for pipeline in choice.replicas for worker in pipeline.workers}
         for machine in self._machines:
             for device in machine.devices:
                 if not torch_can_use(device):
                     yield f"{machine.name}'s {device.name} is left out: torch can't use it."
-        for place in self.places:
-            if place not in used:
-                yield f"{place.name} is left out: {self._obstacle(place, choice, mode)}."
+        for worker in self.workers:
+            if worker not in used:
+                yield f"{worker.name} is left out: {self._obstacle(worker, choice, mode)}."
 
-    def _obstacle(self, place: TrainingDevice, choice: _Choice, mode: Mode) -> str:
-        builder = self.averaged if choice.averaging else self._lone
-        members = [other for group in choice.groups for other in group.places]
-        free = format_size(place.free_bytes)
-        if place.memory_only and any(other.machine is place.machine for other in members):
+    def _obstacle(self, worker: TrainingDevice, choice: _Choice, mode: Mode) -> str:
+        builder = self.averaged if choice.averaging else self._unaveraged
+        members = [other for pipeline in choice.replicas for other in pipeline.workers]
+        free = format_size(worker.free_bytes)
+        if worker.memory_only and any(other.machine is worker.machine for other in members):
             return "it is much slower than that machine's GPU"
         if mode == "pipeline" and not members:
             return "a running pipeline takes no more machines"
         if mode == "average" or not members:
-            whole = self._whole(averaging=True, device=place.device)
+            whole = self._whole_model_size(averaging=True, device=worker.device)
             return f"it has {free} free, and training the whole model takes {whole}"
-        if not builder.could_hold(place):
+        if not builder.could_hold(worker):
             return f"its {free} is too little to train one layer"
-        if not any(builder.link(place, other) for other in members):
+        if not any(builder.link(worker, other) for other in members):
             return "it has no working link to the others"
-        if all(len(group.places) == self._model.layers for group in choice.groups):
-            return "every seat already has just one layer"
+        if all(len(pipeline.workers) == self._model.layers for pipeline in choice.replicas):
+            return "every rank already has just one layer"
         return "it or its link is so slow that the others would wait for it"
 
-    def _whole(self, *, averaging: bool, device: Device | None = None) -> str:
-        device = device or max(self.places, key=lambda place: place.free_bytes).device
-        memory = self._model.memory(device, Load(self._model.layers, 1, 1, True, True, averaging))
+    def _whole_model_size(self, *, averaging: bool, device: Device | None = None) -> str:
+        device = device or max(self.workers, key=lambda worker: worker.free_bytes).device
+        load = RankLoad(self._model.layers, 1, 1, last=True, recompute=True, averaging=averaging)
+        memory = self._model.memory(device, load)
         own = format_size(memory[device.pool])
         return own if device.pool == RAM else f"{own} and {format_size(memory[RAM])} of RAM"
 
-    def _ram_for(self, card: Device, own_bytes: int) -> int:
+    def _ram_for(self, gpu: Device, own_bytes: int) -> int:
+        """The most RAM that a rank could need on a GPU with so many bytes of its own."""
         needs = (
-            self._model.memory(card, Load(layers, 1, 1, last, True, True))
+            self._model.memory(gpu, RankLoad(layers, 1, 1, last, True, True))
             for layers in range(1, self._model.layers + 1)
             for last in (False, True)
         )
-        return max((need[RAM] for need in needs if need[card.pool] <= own_bytes), default=0)
+        return max((need[RAM] for need in needs if need[gpu.pool] <= own_bytes), default=0)
 
 
 def _describe(choice: _Choice) -> str:
-    sizes = [len(group.places) for group in choice.groups]
+    sizes = [len(pipeline.workers) for pipeline in choice.replicas]
     if sizes == [1]:
-        return f"training on {choice.groups[0].places[0].name} alone"
+        return f"training on {choice.replicas[0].workers[0].name} alone"
     if len(sizes) == 1:
         return f"one pipeline of {sizes[0]} devices"
     if max(sizes) == 1:
         return f"averaging between {len(sizes)} devices that each hold the model"
-    return f"averaging between {len(sizes)} groups, each a pipeline of up to {max(sizes)} devices"
+    return f"averaging between {len(sizes)} replicas, each a pipeline of up to {max(sizes)} devices"
 
 
 def _recomputing(choice: _Choice) -> Iterator[str]:
     names = [
-        place.name
-        for pipeline in choice.groups
-        for place, seat in zip(pipeline.places, pipeline.group.ranks, strict=True)
-        if seat.recompute
+        worker.name
+        for pipeline in choice.replicas
+        for worker, rank in zip(pipeline.workers, pipeline.replica.ranks, strict=True)
+        if rank.recompute
     ]
     if names:
         yield f"To save memory, activations are computed twice on {', '.join(names)}."

@@ -12,12 +12,12 @@ from potluck.core.units import MIB, format_size
 Fits = Callable[[Workload, Mode, Sequence[Machine], Links], bool]
 
 _TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-_RANK = 16
-_SHORTEST = 64
+_LORA_RANK = 16
+_SHORTEST_ROW = 64
 _MOST_BYTES = 1 << 50
 
 
-def refusal(
+def does_not_fit(
     fits: Fits,
     workload: Workload,
     mode: Mode,
@@ -28,8 +28,8 @@ def refusal(
 ) -> DoesNotFitError:
     if not any(machine.devices for machine in machines):
         return DoesNotFitError("No machine can train now. Start one with `potluck up`.")
-    joined = {(a.id, b.id): Link(1.0, 1e8) for a in machines for b in machines}
-    if fits(workload, mode, machines, joined):
+    fully_linked = {(a.id, b.id): Link(1.0, 1e8) for a in machines for b in machines}
+    if fits(workload, mode, machines, fully_linked):
         return DoesNotFitError(
             "The model needs several machines to train, and those that could hold it have no "
             "working links to each other. Run `potluck doctor` on each."
@@ -64,7 +64,7 @@ def refusal(
 
 
 def _least(enough: Callable[[int], bool]) -> int | None:
-    """To within a few per cent, from above."""
+    """The fewest extra bytes that are enough, rounded up by at most 3%."""
     low, high = MIB // 16, _MOST_BYTES
     if not enough(high):
         return None
@@ -75,11 +75,14 @@ def _least(enough: Callable[[int], bool]) -> int | None:
 
 
 def _lighter(workload: Workload) -> Iterator[tuple[str, Workload]]:
-    """The smallest changes first."""
+    """Workloads that need less memory, each with its flags. The smallest changes come first."""
     ways = [("", workload)]
     lora, flags = workload.lora, ""
     if lora is None:
-        lora, flags = Lora(rank=_RANK, alpha=2 * _RANK, targets=_TARGETS), f"--lora {_RANK} "
+        lora, flags = (
+            Lora(rank=_LORA_RANK, alpha=2 * _LORA_RANK, targets=_TARGETS),
+            f"--lora {_LORA_RANK} ",
+        )
         ways.append((flags, replace(workload, lora=lora)))
     if not lora.four_bit:
         ways.append((f"{flags}--four-bit ", replace(workload, lora=replace(lora, four_bit=True))))
@@ -87,5 +90,5 @@ def _lighter(workload: Workload) -> Iterator[tuple[str, Workload]]:
         yield flags.strip(), way
     for flags, way in ways:
         for length in (workload.length // 2, workload.length // 4):
-            if length >= _SHORTEST:
+            if length >= _SHORTEST_ROW:
                 yield f"{flags}--length {length}", replace(way, length=length)

@@ -1,6 +1,7 @@
-"""The memory that a seat takes while it trains. Nodes set it aside, so these are upper bounds.
+"""The devices that can train, and the memory that a rank takes on one.
 
-As with serving, the process itself (Python and torch) is not counted.
+Nodes reserve that memory, so the sizes are upper bounds. As with serving, the process itself
+(Python and torch) is not counted.
 """
 
 from collections import Counter
@@ -15,22 +16,32 @@ from potluck.core.errors import BadModelError
 from potluck.core.hardware import RAM, Device, Machine
 from potluck.core.training import Workload
 
-# JOINED: The devices that can train, each with its own share of its machine.
-
 _TORCH_GPUS = ("CUDA", "ROCm", "MTL", "Metal")
-_USEFUL_BESIDE_A_GPU = 0.25  # Of its speed. A slower CPU adds less than it takes by competing.
+_USEFUL_BESIDE_A_GPU = 0.25  # A CPU below this part of a GPU's speed only slows that GPU down.
+
+_FP32 = 4
+_TRAINED_BYTES = 4 * _FP32  # They hold the weight, its gradient, and AdamW's two moments.
+_AVERAGING_BYTES = 2 * _FP32 + 2  # For the round's start, outer momentum and deltas in flight.
+_HALVES = ("bfloat16", "float16")
+_FOUR_BIT_BYTES = 0.5625  # That is 4 bits, and an fp32 scale for each 64 weights.
+_LOGIT_TOKENS = 256  # Logits are made for so many tokens at a time.
+_HEAD_BLOCK = {"cpu": 2**20, "gpu": 2**24}  # The LM head converts so many values at a time.
+# Activations come and go, which leaves holes in the allocator. The CPU's share is measured.
+_SLACK = {"cpu": 1.75, "gpu": 1.25}
+
+_Size = Annotated[int, Meta(gt=0, le=1 << 20)]
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingDevice:
-    """Room for one seat. No two places count the same bytes."""
+    """A device that a worker could use, with its share of the machine. Shares never overlap."""
 
     machine: Machine
     device: Device
     budget: dict[str, int]
     threads: int
-    params_per_s: float  # Multiply-adds against weights.
-    memory_only: bool = False  # A CPU that is worth using only for its memory.
+    params_per_s: float  # It counts multiply-adds against weights.
+    memory_only: bool = False  # It is a CPU that is worth using only for its memory.
 
     @property
     def name(self) -> str:
@@ -48,12 +59,14 @@ class TrainingDevice:
 def training_devices(
     machines: Sequence[Machine], threads: Mapping[str, int], ram_for: Callable[[Device, int], int]
 ) -> list[TrainingDevice]:
-    """`ram_for` is the most RAM that a seat could need on a GPU with so many bytes of its own."""
-    rivals = Counter(machine.cores for machine in machines if machine.cores)
+    """`ram_for` is the most RAM that a rank could need on a GPU with so many bytes of its own."""
+    sharing_cores = Counter(machine.cores for machine in machines if machine.cores)
     return [
-        place
+        worker
         for machine in sorted(machines, key=lambda machine: (machine.name, machine.id))
-        for place in _shares(machine, threads.get(machine.id, 1), rivals[machine.cores], ram_for)
+        for worker in _shares(
+            machine, threads.get(machine.id, 1), sharing_cores[machine.cores], ram_for
+        )
     ]
 
 
@@ -62,25 +75,27 @@ def torch_can_use(device: Device) -> bool:
 
 
 def _shares(
-    machine: Machine, threads: int, rivals: int, ram_for: Callable[[Device, int], int]
+    machine: Machine, threads: int, sharing_cores: int, ram_for: Callable[[Device, int], int]
 ) -> Iterator[TrainingDevice]:
+    """Each GPU gets the RAM that it could need, up to an even share, and the CPU gets the rest."""
+
     def speed(device: Device) -> float:
         # Of the measured kernels, those for unquantised weights are most like torch's.
         measured = device.speeds.get("f16") or min(
             device.speeds.values(), key=lambda speed: speed.prompt_params_per_s
         )
-        return measured.prompt_params_per_s / (max(1, rivals) if device.kind == "cpu" else 1)
+        return measured.prompt_params_per_s / (max(1, sharing_cores) if device.kind == "cpu" else 1)
 
     # Of the devices that share a pool, the fastest gets all of it.
     usable = sorted(filter(torch_can_use, machine.devices), key=speed)
     owners = {device.pool: device for device in usable}
     in_ram = owners.pop(RAM, None)
     ram = machine.memory[RAM]
-    for number, (pool, card) in enumerate(owners.items()):
+    for number, (pool, gpu) in enumerate(owners.items()):
         own = machine.memory.get(pool, 0)
-        share = min(ram_for(card, own), ram // (len(owners) - number))
+        share = min(ram_for(gpu, own), ram // (len(owners) - number))
         ram -= share
-        yield TrainingDevice(machine, card, {pool: own, RAM: share}, 1, speed(card))
+        yield TrainingDevice(machine, gpu, {pool: own, RAM: share}, 1, speed(gpu))
     if in_ram:
         fastest = max(map(speed, owners.values()), default=0.0)
         spare = speed(in_ram) < _USEFUL_BESIDE_A_GPU * fastest
@@ -88,20 +103,9 @@ def _shares(
         yield TrainingDevice(machine, in_ram, {RAM: ram}, left, speed(in_ram), spare)
 
 
-_FP32 = 4
-_TRAINED_BYTES = 4 * _FP32  # The weight, its gradient, and AdamW's two moments.
-_AVERAGING_BYTES = 2 * _FP32 + 2  # The round's start, the outer momentum, deltas on their way.
-_HALVES = ("bfloat16", "float16")
-_FOUR_BIT_BYTES = 0.5625  # With a scale for each 64.
-_LOGIT_TOKENS = 256  # Logits are made for so many tokens at a time.
-_HEAD_BLOCK = {"cpu": 2**20, "gpu": 2**24}  # The head converts so many values at a time.
-# Activations come and go, which leaves holes in the allocator. The CPU's share is measured.
-_SLACK = {"cpu": 1.75, "gpu": 1.25}
-
-_Size = Annotated[int, Meta(gt=0, le=1 << 20)]
-
-
 class _Config(Struct):
+    """The sizes in a model's config.json."""
+
     hidden_size: _Size
     intermediate_size: _Size
     vocab_size: _Size
@@ -112,22 +116,26 @@ class _Config(Struct):
     tie_word_embeddings: bool = False
     model_type: str = ""
     dtype: Any = None
-    torch_dtype: Any = None  # Its name before transformers 5.
+    torch_dtype: Any = None  # This was the name of `dtype` before transformers 5.
 
 
-class Load(Struct, frozen=True):
-    """What is asked of one seat."""
+class RankLoad(Struct, frozen=True):
+    """What one rank has to do, as far as it decides the rank's memory."""
 
     layers: int
     micro_rows: int
-    in_flight: int  # Micro-batches that it has run forward and not yet backward.
+    in_flight: int  # The micro-batches that it has run forward and not yet backward.
     last: bool
     recompute: bool
     averaging: bool
 
 
 class Footprint:
-    """A model's sizes under one workload."""
+    """A model's sizes under one workload, and from them the memory of any rank.
+
+    A rank holds its weights with their optimiser state, the activations of its micro-batches in
+    flight, one tensor that is being loaded or saved, and what it relays to other ranks.
+    """
 
     def __init__(self, config: dict[str, Any], workload: Workload) -> None:
         try:
@@ -140,7 +148,7 @@ class Footprint:
         self._heads = heads = sizes.num_attention_heads
         self._vocabulary = sizes.vocab_size
         head = sizes.head_dim or (128 if sizes.model_type == "qwen3" else width // heads)
-        self.queries = queries = heads * head
+        self.query_width = queries = heads * head
         keys, inner = (sizes.num_key_value_heads or heads) * head, sizes.intermediate_size
         matrices = {
             "q_proj": (width, queries),
@@ -155,40 +163,40 @@ class Footprint:
         self.head_params = sizes.vocab_size * width
         self._stored_bytes = 2 if (sizes.dtype or sizes.torch_dtype) in _HALVES else _FP32
         self._largest_matrix = width * max(inner, queries)
-        # Norms, and biases whether or not it has them.
+        # These are its norms, and its biases whether or not it has them.
         self._layer_vectors = 2 * (width + head) + sum(out for _, out in matrices.values())
         self._end_params = self.head_params * (1 if sizes.tie_word_embeddings else 2) + width
-        # Values that a layer keeps for each token until its backward pass.
-        self.kept = 6 * width + 5 * queries + 4 * inner
+        # A layer keeps so many values for each token until its backward pass.
+        self.activation_values = 6 * width + 5 * queries + 4 * inner
         if sizes.model_type == "qwen3":
-            self.kept += 2 * (queries + keys)
+            self.activation_values += 2 * (queries + keys)
         self._layer_trained = self.layer_params + self._layer_vectors
         if lora := workload.lora:
             adapted = [matrices[name] for name in lora.targets if name in matrices]
             self._layer_trained = lora.rank * sum(map(sum, adapted))
-            self.kept += lora.rank * len(adapted)
+            self.activation_values += lora.rank * len(adapted)
 
     def trained_params(self, layers: int, *, last: bool) -> int:
         return layers * self._layer_trained + (last and not self.workload.lora) * self._end_params
 
-    def memory(self, device: Device, load: Load) -> dict[str, int]:
+    def memory(self, device: Device, load: RankLoad) -> dict[str, int]:
         """Bytes from each pool."""
         largest = max(self._largest_matrix, load.last * self.head_params)
         weights, working = self._weight_bytes(load), self._working_bytes(device, load)
         # One tensor at a time is loaded or saved, and is then held twice more in RAM.
         frozen = self.workload.lora is not None
-        passing = 2 * largest * (self._stored_bytes if frozen else _FP32)
+        loading = 2 * largest * (self._stored_bytes if frozen else _FP32)
         if device.pool != RAM:
-            pools = {device.pool: weights + working, RAM: passing + self._relayed_bytes(load)}
+            pools = {device.pool: weights + working, RAM: loading + self._relayed_bytes(load)}
         else:
-            # Frozen tensors have passed before the first step.
-            pools = {RAM: weights + (max(working, passing) if frozen else working + passing)}
+            # Frozen tensors are all loaded before the first step, so the two never coincide.
+            pools = {RAM: weights + (max(working, loading) if frozen else working + loading)}
             pools[RAM] += self._relayed_bytes(load)
         if load.averaging:
             pools[RAM] += _AVERAGING_BYTES * self.trained_params(load.layers, last=load.last)
         return pools
 
-    def _weight_bytes(self, load: Load) -> int:
+    def _weight_bytes(self, load: RankLoad) -> int:
         trained = self.trained_params(load.layers, last=load.last)
         if (lora := self.workload.lora) is None:
             return trained * _TRAINED_BYTES
@@ -197,13 +205,13 @@ class Footprint:
         frozen = load.layers * (layer + _FP32 * self._layer_vectors)
         return int(frozen) + load.last * value * self._end_params + trained * _TRAINED_BYTES
 
-    def _working_bytes(self, device: Device, load: Load) -> int:
-        """In fp32, since only the worker knows whether its device has bf16."""
+    def _working_bytes(self, device: Device, load: RankLoad) -> int:
+        """Activations count as fp32, since only the worker knows whether its device has bf16."""
         length = self.workload.length
         tokens = load.micro_rows * length
-        # A row of the mask. Apple's GPUs also keep each head's attention weights.
+        # Each token has a row of the attention mask. Apple's GPUs also keep each head's scores.
         attention = length * (1 + 2 * self._heads * (device.kind == "gpu" and device.pool == RAM))
-        layer = self.kept + attention
+        layer = self.activation_values + attention
         kept = load.in_flight * load.layers * (self.width if load.recompute else layer)
         # The layer at work has its activations and their gradients, and one matrix converted.
         values = tokens * (kept + 2 * layer) + 2 * self._largest_matrix
@@ -212,7 +220,7 @@ class Footprint:
             values += logits + 3 * min(_HEAD_BLOCK[device.kind], max(logits, self.head_params))
         return int(_FP32 * values * _SLACK[device.kind])
 
-    def _relayed_bytes(self, load: Load) -> int:
+    def _relayed_bytes(self, load: RankLoad) -> int:
         """A step's hidden states and their gradients, and its embedded rows, wait in RAM."""
         if load.layers == self.layers and load.last:
             return 0

@@ -7,8 +7,9 @@ import pytest
 
 from potluck.core.errors import InvalidRequestError
 from potluck.jobs.channel import Gone, Interrupted
-from tests.train.parts import work
-from tests.train.parts.reference import (
+from tests.train.pipeline import work
+from tests.train.pipeline.ranks import Ranks
+from tests.train.pipeline.reference import (
     FEATURES,
     LORA,
     Case,
@@ -17,19 +18,18 @@ from tests.train.parts.reference import (
     expected,
     packed_rows,
 )
-from tests.train.parts.seats import Seats
 
 THREE = (0, 1, 3, 4)
 
 
 @pytest.fixture(scope="module")
 def ranks():
-    with closing(Seats(3)) as started:
+    with closing(Ranks(3)) as started:
         yield started
 
 
-def compare(seats, case):
-    results = seats.run(len(case.cuts) - 1, work.train, case)
+def compare(ranks, case):
+    results = ranks.run(len(case.cuts) - 1, work.train, case)
     loss, gradients = expected(case, packed_rows(4))
     assert_same({k: v for result in results for k, v in result["gradients"].items()}, gradients)
     assert sum(len(result["gradients"]) for result in results) == len(gradients)
@@ -48,8 +48,8 @@ def compare(seats, case):
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 @pytest.mark.parametrize("kind", FEATURES)
-def test_gradients_equal_one_process(seats, kind, tied, lora):
-    compare(seats, Case(kind, tied, lora, cuts=THREE if tied else (0, 3, 4)))
+def test_gradients_equal_one_process(ranks, kind, tied, lora):
+    compare(ranks, Case(kind, tied, lora, cuts=THREE if tied else (0, 3, 4)))
 
 
 @pytest.mark.parametrize(
@@ -61,20 +61,20 @@ def test_gradients_equal_one_process(seats, kind, tied, lora):
         Case(cuts=THREE, micro_rows=2),
         Case(lora=LORA, cuts=(0, 4, 4)),
     ],
-    ids=["checkpoints", "lora-checkpoints", "two-rows", "few-micro-batches", "head-alone"],
+    ids=["recompute", "lora-recompute", "two-rows", "few-micro-batches", "head-alone"],
 )
-def test_other_arrangements_give_the_same_gradients(seats, case):
-    compare(seats, case)
+def test_other_arrangements_give_the_same_gradients(ranks, case):
+    compare(ranks, case)
 
 
-def test_gloo_gives_the_same_and_listens_on_the_nodes_address_only(seats):
-    results = compare(seats, Case(cuts=THREE, backend="gloo"))
+def test_gloo_gives_the_same_and_listens_on_the_nodes_address_only(ranks):
+    results = compare(ranks, Case(cuts=THREE, backend="gloo"))
     assert [result["listening"] for result in results] == [{"127.0.0.1"}] * 3
 
 
-def test_a_seat_fetches_its_own_tensors_only_and_opens_no_port(seats):
+def test_a_rank_fetches_its_own_tensors_only_and_opens_no_port(ranks):
     case = Case(tied=False, cuts=THREE)
-    results = seats.run(3, work.train, case)
+    results = ranks.run(3, work.train, case)
     assert Counter(name for r in results for name in r["fetched"]) == Counter(
         base_weights(case).keys()
     )
@@ -82,38 +82,38 @@ def test_a_seat_fetches_its_own_tensors_only_and_opens_no_port(seats):
     assert not any(result["listening"] for result in results)
 
 
-def test_pickles_would_be_noticed(seats):
-    assert seats.run(2, work.train_without_declared_shapes, Case(cuts=(0, 2, 4)))[1]
+def test_pickles_would_be_noticed(ranks):
+    assert ranks.run(2, work.train_without_declared_shapes, Case(cuts=(0, 2, 4)))[1]
 
 
-def test_tensors_are_matched_by_source_and_tag(seats):
-    found = seats.run(3, work.exchange)[0]
+def test_tensors_are_matched_by_source_and_tag(ranks):
+    found = ranks.run(3, work.exchange)[0]
     assert found == [[2, 6, 1], [1, 6, 1], [1, 5, 0], [2, 5, 0], [2, 5, 2], [1, 5, 2]]
 
 
 @pytest.mark.parametrize("backend", ["mesh", "gloo"])
 @pytest.mark.parametrize("stalled", [1, 2])
-def test_an_interrupt_frees_waiting_seats_to_build_another_part(seats, backend, stalled):
+def test_an_interrupt_frees_waiting_ranks_to_build_another_runner(ranks, backend, stalled):
     case = Case(cuts=THREE, backend=backend)
-    seats.start(3, work.stall, case, stalled)
-    results = [seats.result(rank) for rank in range(3)]
+    ranks.start(3, work.stall, case, stalled)
+    results = [ranks.result(rank) for rank in range(3)]
     assert results.pop(stalled) is None
     assert [result.kind for result in results] == [Interrupted] * 2
-    compare(seats, case)
+    compare(ranks, case)
 
 
 @pytest.mark.parametrize("backend", ["mesh", "gloo"])
-def test_every_seat_learns_of_a_death_and_not_only_its_neighbour(backend):
-    with closing(Seats(3)) as doomed:
-        doomed.start(3, work.die, Case(lora=LORA, cuts=THREE, backend=backend), 0)
-        assert doomed.result(0) is None
-        doomed.processes[0].kill()
-        doomed.announce_death(0)
-        assert [doomed.result(rank).kind for rank in (1, 2)] == [Gone] * 2
+def test_every_rank_learns_of_a_death_and_not_only_its_neighbour(backend):
+    with closing(Ranks(3)) as own:
+        own.start(3, work.die, Case(lora=LORA, cuts=THREE, backend=backend), 0)
+        assert own.result(0) is None
+        own.processes[0].kill()
+        own.announce_death(0)
+        assert [own.result(rank).kind for rank in (1, 2)] == [Gone] * 2
 
 
-def test_nccl_is_refused_on_a_cpu(seats):
-    seats.start(2, work.train, Case(cuts=(0, 2, 4), backend="nccl"))
-    for result in seats.result(0), seats.result(1):
+def test_nccl_is_refused_on_a_cpu(ranks):
+    ranks.start(2, work.train, Case(cuts=(0, 2, 4), backend="nccl"))
+    for result in ranks.result(0), ranks.result(1):
         assert result.kind is InvalidRequestError
         assert "--backend gloo" in result.text

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from potluck.core.errors import CancelledError, InvalidRequestError
-from potluck.train.data import corpus, packing, passages
+from potluck.train.data import corpus, packing, records
 from tests.support import real_models
 from tests.train.data.opening import Opener, chat, epoch, examples, lines
 
@@ -23,7 +23,7 @@ def facts(count, padding=lambda: 0):
 
 
 def test_long_text_is_cut_into_rows_with_the_tokens_of_transformers(tmp_path, monkeypatch):
-    monkeypatch.setattr(passages, "PASSAGE_CHARS", 300)
+    monkeypatch.setattr(records, "PASSAGE_CHARS", 300)
     monkeypatch.setattr(corpus, "_BATCH_CHARS", 1000)
     folder = real_models.folder("135M")
     text = Path(__file__).read_text().strip()
@@ -46,7 +46,7 @@ def test_every_token_is_trained_on_or_held_out_once(opener, sizes, length, share
     rng = random.Random(0)
     texts = ["".join(rng.choices("cdefg", k=size)) for size in sizes]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "WINDOW", window)
+        patch.setattr(packing, "_WINDOW", window)
         dataset = opener.open(lines(*texts), length=length, validation=share)
     whole = examples(epoch(opener.open(lines(*texts), length=128, validation=0)))
     step = dataset.length

@@ -1,4 +1,4 @@
-"""Seats in processes of their own, with real mailboxes, that stay from one test to the next."""
+"""Ranks in processes of their own, with real channels, that stay from one test to the next."""
 
 import itertools
 import multiprocessing
@@ -12,20 +12,20 @@ import torch
 from potluck.jobs.channel import FragmentChannel
 from potluck.jobs.protocol import Ended, Packet
 from potluck.train.pipeline import build_runner
-from tests.train.parts.reference import base_weights, draw_adapters
+from tests.train.pipeline.reference import base_weights, randomise_adapters
 
-PATIENCE_S = 120
+TIMEOUT_S = 120
 
 
-class Seats:
+class Ranks:
     def __init__(self, count):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "potluck.train.pipeline.stage"])
         self._inboxes = [context.Queue() for _ in range(count)]
-        # Apart from the inboxes, whose locks a killed seat may take with it.
+        # Apart from the inboxes, whose locks a killed rank may take with it.
         self._notices = [context.Queue() for _ in range(count)]
         self._pipes, self.processes = [], []
-        self._topics = (f"part-{number}" for number in itertools.count())
+        self._topics = (f"runner-{number}" for number in itertools.count())
         for rank in range(count):
             ours, theirs = context.Pipe()
             arguments = rank, self._inboxes, self._notices[rank], theirs
@@ -35,14 +35,14 @@ class Seats:
             self.processes.append(process)
 
     def start(self, count, work, *args):
-        """`work(seat, *args)` on the first `count` seats."""
+        """`work(worker, *args)` on the first `count` ranks."""
         topic = next(self._topics)
         for pipe in self._pipes[:count]:
             pipe.send((topic, count, work, args))
 
     def result(self, rank):
         """What it returned or raised."""
-        assert self._pipes[rank].poll(PATIENCE_S), f"Seat {rank} is stuck."
+        assert self._pipes[rank].poll(TIMEOUT_S), f"Rank {rank} is stuck."
         return self._pipes[rank].recv()
 
     def run(self, count, work, *args):
@@ -66,32 +66,32 @@ class Raised(msgspec.Struct):
     text: str
 
 
-class InSeat:
+class Worker:
     """What a test's work is given."""
 
-    def __init__(self, post, topic, count):
-        self.post, self.topic, self.rank = post, topic, int(post.address)
+    def __init__(self, channel, topic, count):
+        self.channel, self.topic, self.rank = channel, topic, int(channel.address)
         self.addresses = [str(rank) for rank in range(count)]
         self.fetched, self.unpickled = [], []
 
-    def part(self, case):
+    def runner(self, case):
         weights = base_weights(case)
 
         def fetch(name):
             self.fetched.append(name)
             return weights[name]
 
-        place = self.rank, self.addresses, self.post, self.topic
-        part = build_runner(case.config, case.workload, case.group, *place, case.backend, fetch)
-        draw_adapters(part)
-        return closing(part)
+        where = self.rank, self.addresses, self.channel, self.topic
+        runner = build_runner(case.config, case.workload, case.replica, *where, case.backend, fetch)
+        randomise_adapters(runner)
+        return closing(runner)
 
 
 def _serve(rank, inboxes, notices, pipe):
     torch.set_num_threads(1)
     facts = {"leader": "0", "node": f"node{rank}", "threads": 1, "may_run_code": False}
-    post = FragmentChannel(
-        lambda mail: inboxes[int(mail.to)].put(msgspec.msgpack.encode(mail)),
+    channel = FragmentChannel(
+        lambda packet: inboxes[int(packet.to)].put(msgspec.msgpack.encode(packet)),
         address=str(rank),
         host="127.0.0.1",
         **facts,
@@ -99,21 +99,21 @@ def _serve(rank, inboxes, notices, pipe):
 
     def deliver(queue):
         while True:
-            post.deliver(msgspec.msgpack.decode(queue.get(), type=Packet))
+            channel.deliver(msgspec.msgpack.decode(queue.get(), type=Packet))
 
     def audit(event, args):
-        if seat and event == "pickle.find_class":
-            seat.unpickled.append(args)
+        if worker and event == "pickle.find_class":
+            worker.unpickled.append(args)
 
-    seat = None
+    worker = None
     for queue in inboxes[rank], notices:
         threading.Thread(target=deliver, args=(queue,), daemon=True).start()
     sys.addaudithook(audit)
     while True:
         topic, count, work, args = pipe.recv()
-        seat = InSeat(post, topic, count)
+        worker = Worker(channel, topic, count)
         try:
-            result = work(seat, *args)
+            result = work(worker, *args)
         except Exception as error:
             result = Raised(type(error), f"{error} (from {error.__cause__!r})")
         pipe.send(result)

@@ -1,4 +1,4 @@
-"""A part that is the whole model: its gradients, its types, and what it refuses."""
+"""A rank that has the whole model: its gradients, its types, and what it refuses."""
 
 import sys
 from unittest import mock
@@ -10,40 +10,46 @@ from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.jobs.pytorch import torch_device
-from potluck.train.model import check, head, libraries, projections
+from potluck.train.model import check, section
+from potluck.train.model.weights import import_bitsandbytes, import_peft
 from potluck.train.pipeline import build_runner
 from potluck.train.rows import IGNORED
 from tests.support.channels import channels
-from tests.train.parts.reference import (
+from tests.train.pipeline.reference import (
     FEATURES,
     LORA,
     Case,
     assert_same,
     base_weights,
-    draw_adapters,
     expected,
     gradients_of,
     packed_rows,
+    randomise_adapters,
 )
 
 FOUR_BIT = replace(LORA, four_bit=True)
 
 
 def build(case, weights=None):
-    (post,), fetch = channels(1), (weights or base_weights(case)).__getitem__
-    return build_runner(case.config, case.workload, case.group, 0, ["p0"], post, "t", "mesh", fetch)
+    (channel,), fetch = channels(1), (weights or base_weights(case)).__getitem__
+    return build_runner(
+        case.config, case.workload, case.replica, 0, ["p0"], channel, "t", "mesh", fetch
+    )
 
 
 def compare(case, tolerance=1e-5, seen_as=None):
-    part, rows = build(case), packed_rows(4)
-    draw_adapters(part)
+    runner, rows = build(case), packed_rows(4)
+    randomise_adapters(runner)
     loss, gradients = expected(case, rows, seen_as)
-    part.step(packed_rows(4, seed=1))
-    assert part.evaluate(rows) == (pytest.approx(loss * rows.counted, rel=tolerance), rows.counted)
-    assert part.step(rows) == pytest.approx(loss, rel=tolerance)
-    assert_same(gradients_of(part), gradients, tolerance)
-    assert {weight.dtype for weight in part.trainable().values()} == {torch.float32}
-    return part
+    runner.step(packed_rows(4, seed=1))
+    assert runner.evaluate(rows) == (
+        pytest.approx(loss * rows.counted, rel=tolerance),
+        rows.counted,
+    )
+    assert runner.step(rows) == pytest.approx(loss, rel=tolerance)
+    assert_same(gradients_of(runner), gradients, tolerance)
+    assert {weight.dtype for weight in runner.trainable().values()} == {torch.float32}
+    return runner
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
@@ -53,8 +59,8 @@ def test_gradients_equal_plain_transformers(kind, lora):
 
 
 def test_the_loss_in_pieces_is_the_whole_loss(monkeypatch):
-    monkeypatch.setattr(head, "TOKENS", 7)
-    monkeypatch.setattr(head, "CPU_BLOCK", 320)
+    monkeypatch.setattr(section, "_LOGIT_TOKENS", 7)
+    monkeypatch.setattr(section, "_CPU_BLOCK", 320)
     compare(Case(micro_rows=4))
 
 
@@ -76,9 +82,9 @@ def test_a_cpu_without_bf16_holds_frozen_weights_in_it_and_multiplies_in_fp32(mo
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
 def test_lora_on_four_bits_equals_lora_on_the_rounded_weights(monkeypatch, precision, tolerance):
-    monkeypatch.setattr(projections, "_PIECE", 384)
+    monkeypatch.setattr("potluck.train.model.weights._QUANTISE_VALUES", 384)
     case = Case(lora=FOUR_BIT, precision=precision)
-    bnb, weights, matrices = libraries.bitsandbytes().functional, base_weights(case), 0
+    bnb, weights, matrices = import_bitsandbytes().functional, base_weights(case), 0
     for name, weight in weights.items():
         if name.endswith("proj.weight"):
             weights[name] = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4"))
@@ -95,21 +101,21 @@ def test_bitsandbytes_gets_no_code_from_the_hub(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "bitsandbytes")
     monkeypatch.setitem(sys.modules, "kernels", mock.Mock())
-    libraries.peft()
+    import_peft()
     assert sys.modules["bitsandbytes"].kernels is None
     assert sys.modules["kernels"] is None  # On Apple's GPUs it asks later, as it is used.
 
 
-def test_checkpointing_keeps_less():
+def test_recomputing_keeps_less():
     def kept_bytes(recompute):
-        part, sizes = build(Case(recompute=recompute)), []
+        runner, sizes = build(Case(recompute=recompute)), []
 
         def keep(tensor):
             sizes.append(tensor.nbytes)
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            part.step(packed_rows(4))
+            runner.step(packed_rows(4))
         return sum(sizes)
 
     assert kept_bytes(True) < kept_bytes(False) / 5
@@ -117,9 +123,9 @@ def test_checkpointing_keeps_less():
 
 def test_adapters_start_from_their_seed_and_change_nothing_yet():
     def start(seed):
-        part = build(Case(lora=LORA, seed=seed))
-        assert part.evaluate(packed_rows(2)) == build(Case()).evaluate(packed_rows(2))
-        return torch.cat([weight.flatten() for weight in part.trainable().values()])
+        runner = build(Case(lora=LORA, seed=seed))
+        assert runner.evaluate(packed_rows(2)) == build(Case()).evaluate(packed_rows(2))
+        return torch.cat([weight.flatten() for weight in runner.trainable().values()])
 
     assert torch.equal(start(1), start(1))
     assert not torch.equal(start(1), start(-1))
@@ -127,20 +133,20 @@ def test_adapters_start_from_their_seed_and_change_nothing_yet():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_an_optimiser_learns_through_it(precision):
-    part, rows = build(Case(precision=precision)), packed_rows(4)
-    optimiser, losses = torch.optim.AdamW(part.trainable().values(), 0.01), []
+    runner, rows = build(Case(precision=precision)), packed_rows(4)
+    optimiser, losses = torch.optim.AdamW(runner.trainable().values(), 0.01), []
     for _ in range(15):
-        losses.append(part.step(rows))
+        losses.append(runner.step(rows))
         optimiser.step()
         optimiser.zero_grad()
     assert losses[-1] < losses[0] / 4
 
 
 def test_rows_without_a_counted_token_give_zeros():
-    part, rows = build(Case()), packed_rows(4)
+    runner, rows = build(Case()), packed_rows(4)
     rows.targets[:] = IGNORED
-    assert part.step(rows) == 0
-    assert not any(np.any(gradient) for gradient in gradients_of(part).values())
+    assert runner.step(rows) == 0
+    assert not any(np.any(gradient) for gradient in gradients_of(runner).values())
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from potluck.core.training import Lora, Rank, Replica, Workload
-from potluck.train.model import libraries
+from potluck.train.model.weights import import_peft
 from potluck.train.rows import IGNORED, Rows
 
-peft = libraries.peft()
+peft = import_peft()
 
 LENGTH, VOCABULARY = 24, 97
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -66,13 +66,13 @@ class Case:
         )
 
     @property
-    def group(self):
+    def replica(self):
         same = {"device": "cpu", "memory": {}, "threads": 1, "recompute": self.recompute}
-        seats = (Rank(machine="m", layers=run, **same) for run in itertools.pairwise(self.cuts))
-        return Replica(ranks=tuple(seats), micro_rows=self.micro_rows)
+        ranks = (Rank(machine="m", layers=run, **same) for run in itertools.pairwise(self.cuts))
+        return Replica(ranks=tuple(ranks), micro_rows=self.micro_rows)
 
 
-def drawn(name, shape):
+def sampled(name, shape):
     """A weight that depends on its name alone. None is zero, so every gradient counts."""
     values = np.random.default_rng(list(name.encode())).normal("norm" in name, 0.1, shape)
     return torch.from_numpy(values).float()
@@ -81,14 +81,14 @@ def drawn(name, shape):
 def base_weights(case):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**case.config))
-    return {name: drawn(name, weight.shape) for name, weight in model.named_parameters()}
+    return {name: sampled(name, weight.shape) for name, weight in model.named_parameters()}
 
 
 @torch.no_grad()
-def draw_adapters(part):
-    for name, weight in part.trainable().items():
+def randomise_adapters(runner):
+    for name, weight in runner.trainable().items():
         if "lora_" in name:
-            weight.copy_(drawn(name, weight.shape))
+            weight.copy_(sampled(name, weight.shape))
 
 
 def packed_rows(count, seed=0):
@@ -113,7 +113,7 @@ def expected(case, rows, weights=None):
         settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets)
         model = peft.get_peft_model(model, settings)
         saved = peft.get_peft_model_state_dict(model)
-        peft.set_peft_model_state_dict(model, {k: drawn(k, v.shape) for k, v in saved.items()})
+        peft.set_peft_model_state_dict(model, {k: sampled(k, v.shape) for k, v in saved.items()})
     loss = 0
     for tokens, targets, positions in zip(rows.tokens, rows.targets, rows.positions, strict=True):
         for start, end in itertools.pairwise([*np.flatnonzero(positions == 0), LENGTH]):
@@ -128,8 +128,8 @@ def expected(case, rows, weights=None):
     return loss.item(), gradients
 
 
-def gradients_of(part):
-    return {name: weight.grad.numpy().copy() for name, weight in part.trainable().items()}
+def gradients_of(runner):
+    return {name: weight.grad.numpy().copy() for name, weight in runner.trainable().items()}
 
 
 def assert_same(found, wanted, tolerance=1e-5):

@@ -1,0 +1,195 @@
+"""Texts and conversations as tokens, exactly as serving would give them to the model."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import tokenizers
+from msgspec.structs import replace
+
+from potluck.chat.prompt import render
+from potluck.chat.protocol import RenderRequest, Templates, check_template, reasoning_tags_of
+from potluck.core.errors import BadModelError, InvalidRequestError
+from potluck.core.requests import ChatRequest, Generation, Message, Tools
+from potluck.models.convert.tokenizer import read_tokenizer_config
+from potluck.models.files import Folder
+from potluck.train.data.examples import Chat
+from potluck.train.data.records import BadRow
+from potluck.train.rows import IGNORED
+
+_SLOW_FILES = ("tokenizer.model", "vocab.json")
+
+_MARK = "\ue000answer\ue000"  # It stands in for an answer, to find where a template puts one.
+_USUAL_TOKEN_CHARS = 4
+_MOST_TOKEN_CHARS = 32  # This is far above any real text's mean.
+
+
+class Tokenizer:
+    """A model's tokenizer, with the BOS token, end tokens and templates that serving would use."""
+
+    def __init__(self, folder: Path) -> None:
+        stated = read_tokenizer_config(Folder(folder))
+        self._inner = inner = _load(folder)
+        inner.no_padding()
+        inner.no_truncation()
+        for token_id, token in sorted(stated.added.items()):
+            if inner.token_to_id(token.content) is None and token_id == inner.get_vocab_size():
+                inner.add_tokens([tokenizers.AddedToken(token.content, normalized=False)])
+
+        def ids(*tokens: str | int | None) -> list[int]:
+            found = (inner.token_to_id(one) if isinstance(one, str) else one for one in tokens)
+            return [one for one in found if one is not None and one >= 0 and inner.id_to_token(one)]
+
+        self.end_ids = ids(*stated.ends)  # The first of these ends a plain text.
+        if not self.end_ids:
+            raise BadModelError(
+                "The model's tokenizer names no end token. Set eos_token in tokenizer_config.json."
+            )
+        probe = inner.encode("a")
+        leading = probe.ids[:1] if probe.sequence_ids[:1] == [None] else []
+        bos = ids(*leading, *stated.beginnings)[:1]
+        self._bos = bos if (leading if stated.add_bos is None else stated.add_bos) else []
+        check_template(max(map(len, stated.templates.values()), default=0))
+        self.templates = Templates(
+            stated.templates.get("default"),
+            "".join(str(inner.id_to_token(one)) for one in bos),
+            str(inner.id_to_token(self.end_ids[0])),
+            stated.templates.get("tool_use"),
+        )
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Adds no special tokens."""
+        return [one.ids for one in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        """Adds the BOS token if the model wants one, unless the template already wrote it."""
+        return tokens if tokens[:1] == self._bos else self._bos + tokens
+
+
+def _load(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists() and not any((folder / name).exists() for name in _SLOW_FILES):
+        raise BadModelError(
+            f"{folder} has no tokenizer.json or tokenizer.model. Copy a tokenizer's files there."
+        )
+    try:
+        if path.exists():
+            return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        from transformers import AutoTokenizer  # It takes seconds to import.
+
+        return AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True
+        ).backend_tokenizer
+    except Exception as error:  # The library raises no narrower class.
+        raise BadModelError(
+            f"The tokenizer in {folder} can't be loaded ({str(error)[:200]}). "
+            "Download or export the model again."
+        ) from error
+
+
+class Turn(NamedTuple):
+    """One answer as rendered text, with everything before it as its prompt."""
+
+    prompt: str
+    answer: str  # It includes whatever the template puts after it.
+
+
+class Labelled(NamedTuple):
+    """An example's tokens, each with the token that should follow it or IGNORED."""
+
+    tokens: list[int]
+    targets: list[int]
+
+
+class ChatLabeller:
+    """Turns a conversation into examples with a loss on its answers alone.
+
+    Each answer is learnt after exactly the tokens that serving would give the model for it. Answers
+    share an example where a later prompt begins with the earlier prompt and answer. Some templates
+    rewrite earlier turns, as Qwen3's drops their reasoning, and then each answer has its own.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, now: datetime, most_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._now = now
+        self._most_tokens = most_tokens
+        self._thinking = reasoning_tags_of(tokenizer.templates.default or "")
+
+    def turns(self, chat: Chat) -> Iterator[Turn]:
+        """Renders each answer, and stops after the first whose prompt can't fit a row."""
+        for index in chat.answers:
+            *earlier, message = chat.messages[: index + 1]
+            prompt = self._render(chat, earlier, closed=False)
+            whole = self._render(chat, [*earlier, message], closed=True)
+            if whole.startswith(prompt):
+                answer = whole[len(prompt) :]
+            else:
+                answer = self._answer_after(prompt, chat, earlier, message)
+            if not answer.strip():
+                raise BadRow("the model's chat template doesn't show its answer. Use `text` rows.")
+            most_chars = _MOST_TOKEN_CHARS * self._most_tokens
+            yield (turn := Turn(prompt[:most_chars], answer[:most_chars]))
+            if index != chat.answers[-1] and self._overflows(turn.prompt):
+                return
+
+    def label(self, turns: list[Turn], encoded: Iterator[list[int]]) -> Iterator[Labelled]:
+        """`encoded` gives each turn's prompt, and then its prompt and answer together."""
+        tokenizer = self._tokenizer
+        example = Labelled([], [])
+        for turn in turns:
+            prompt, whole = tokenizer.with_bos(next(encoded)), tokenizer.with_bos(next(encoded))
+            if whole[: len(prompt)] == prompt:
+                answer = whole[len(prompt) :]
+            else:  # A token spans the join, and a served model could never produce that token.
+                answer = tokenizer.encode([turn.answer])[0]
+            ends = [index for index, token in enumerate(answer) if token in tokenizer.end_ids]
+            answer = answer[: ends[-1] + 1] if ends else [*answer, tokenizer.end_ids[0]]
+            if prompt[: len(example.tokens)] != example.tokens or len(prompt) == len(
+                example.tokens
+            ):
+                yield example
+                example = Labelled([], [])
+            ignored = [IGNORED] * (len(prompt) - 1 - len(example.targets))
+            example = Labelled(prompt + answer[:-1], example.targets + ignored + answer)
+        yield example
+
+    def _overflows(self, prompt: str) -> bool:
+        likely = len(prompt) > _USUAL_TOKEN_CHARS * self._most_tokens
+        return likely and len(self._tokenizer.encode([prompt])[0]) > self._most_tokens
+
+    def _answer_after(
+        self, prompt: str, chat: Chat, earlier: list[Message], message: Message
+    ) -> str:
+        """Finds the answer's text where the finished conversation doesn't begin with the prompt."""
+        reasoning, content, opened = message.reasoning, message.content, ""
+        if tags := self._thinking:
+            if tags.close in content:
+                reasoning, _, content = content.rpartition(tags.close)
+                reasoning, content = reasoning.replace(tags.open, ""), content.lstrip()
+            if prompt.rstrip().endswith(tags.open):
+                opened = f"{reasoning.strip()}\n{tags.close}\n\n"
+
+        def ending_with(last: Message) -> str:
+            return self._render(chat, [*earlier, last], closed=True)
+
+        before, found, _ = ending_with(Message("assistant", _MARK)).partition(_MARK)
+        whole = ending_with(replace(message, content=content, reasoning=""))
+        if not (found and whole.startswith(before)):
+            return ""
+        space = " " if before.endswith(" ") and not prompt[-1].isspace() else ""
+        return (opened or space) + whole[len(before) :]
+
+    def _render(self, chat: Chat, messages: list[Message], *, closed: bool) -> str:
+        tools = Tools(chat.tools)
+        request = ChatRequest(
+            "", tuple(messages), Generation(), tools=tools, continue_final_message=closed
+        )
+        try:
+            text = render(RenderRequest(self._tokenizer.templates, request, self._now))
+        except (InvalidRequestError, BadModelError) as error:
+            raise BadRow(f"{str(error)[0].lower()}{str(error)[1:]}") from error
+        if not text:
+            raise BadRow("the model's chat template shows none of it. Use `text` rows.")
+        # Without a template, the line break after an answer isn't the model's to write.
+        return text if self._tokenizer.templates.default or not closed else text.rstrip("\n")
