@@ -8,7 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 _FLAGS = [
     "--disable-background-networking",
@@ -27,7 +27,7 @@ def chromium():
     )
     if path is None:
         pytest.skip("Needs Chromium on PATH, or its path in POTLUCK_TEST_BROWSER.")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
@@ -37,7 +37,7 @@ class Visitor:
 
     def __init__(self, browser):
         self.context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-        self.context.set_default_timeout(PATIENCE_MS)
+        self.context.set_default_timeout(TIMEOUT_MS)
         self.requests = []
         self._origins = set()
         self._errors = []

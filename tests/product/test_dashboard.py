@@ -128,7 +128,7 @@ def test_a_chat_streams_stops_and_is_shared_between_tabs(visitor, split):
     expect(other.locator(".answer").nth(1)).to_contain_text(re.compile(r"\w+ \w+"))
     page.get_by_role("link", name="Cluster").click()
     card = page.get_by_role("article", name=split.model)
-    expect(card.locator(".ring .held")).to_have_count(30)
+    expect(card.locator(".ring .loaded")).to_have_count(30)
     expect(card.locator("tbody strong")).to_have_text(["a", "b"])
     expect(card.locator(".timing")).to_contain_text("On links")
 
@@ -261,7 +261,7 @@ def test_a_lost_node_and_the_recovery_show_as_they_happen(visitor, pair):
     expect(own.get_by_role("alert")).to_contain_text("a has stopped answering")
     expect(other.locator(".machine.gone h3")).to_have_text("a")
     expect(other.locator(".ring .label strong")).to_have_text([ODD])
-    expect(other.locator(".ring .held")).to_have_count(6)
+    expect(other.locator(".ring .loaded")).to_have_count(6)
     expect(other.get_by_role("log").locator(".bad").first).to_be_visible()
 
     pair.a.restart()
@@ -309,7 +309,7 @@ def test_sixteen_long_names_fit_any_screen_in_either_theme(visitor, split):
         page.set_viewport_size(size)
         assert not scrolls_sideways(page)
 
-    expect(page.locator(".token").first).to_have_css("animation-name", "lap")
+    expect(page.locator(".token").first).to_have_css("animation-name", "round-trip")
     page.emulate_media(reduced_motion="reduce", color_scheme="dark")
     expect(page.locator(".token").first).to_have_css("animation-name", "none")
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 19, 18)")

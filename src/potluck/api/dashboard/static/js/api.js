@@ -1,9 +1,10 @@
 // The node's HTTP routes. Paths are relative, so the page works under a proxy's prefix.
 
-const SILENT = "This node stopped answering. Check that `potluck up` is running, then try again.";
+const UNREACHABLE = "This node stopped answering. Check that `potluck up` is running, then try again.";
 
-let leaving = false;
+let reloading = false;
 
+/** An error that the node reported, or the loss of the connection to it. */
 export class ApiError extends Error {
   constructor({ code, message }) {
     super(message);
@@ -11,19 +12,19 @@ export class ApiError extends Error {
   }
 }
 
-/** The JSON that a route answers. With a body, the method is POST. */
+/** A route's JSON response. With a body, the method is POST. */
 export async function call(path, options) {
   const response = await send(path, options);
-  return response.json().catch(broken);
+  return response.json().catch(throwUnreachable);
 }
 
-/** The lines of a streamed answer, as they come. */
+/** The lines of a streamed response, as they come. */
 export async function* lines(path, options) {
   const response = await send(path, options);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
-    const { done, value } = await reader.read().catch(broken);
+    const { done, value } = await reader.read().catch(throwUnreachable);
     if (done) return;
     const parts = (rest + value).split("\n");
     rest = parts.pop();
@@ -34,16 +35,17 @@ export async function* lines(path, options) {
 export async function send(path, { body, method = body ? "POST" : "GET", signal } = {}) {
   const headers = body && { "Content-Type": "application/json" };
   const request = { method, headers, body: JSON.stringify(body), signal, cache: "no-store" };
-  const response = await fetch(path, request).catch(broken);
+  const response = await fetch(path, request).catch(throwUnreachable);
   if (response.ok) return response;
-  if (response.status === 401 && !leaving) {
-    leaving = true;
+  if (response.status === 401 && !reloading) {
+    reloading = true;
     location.reload(); // Without a session, this address is the sign-in page.
   }
-  const { error } = await response.json().catch(broken);
+  const { error } = await response.json().catch(throwUnreachable);
   throw new ApiError(error ?? { code: "error", message: `The node answered ${response.status}.` });
 }
 
-export function broken(cause) {
-  throw cause?.name === "AbortError" ? cause : new ApiError({ code: "silent", message: SILENT });
+export function throwUnreachable(cause) {
+  if (cause?.name === "AbortError") throw cause;
+  throw new ApiError({ code: "unreachable", message: UNREACHABLE });
 }

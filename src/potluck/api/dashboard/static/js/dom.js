@@ -1,4 +1,4 @@
-// Describing the page, and drawing it again. Strings only ever become text nodes.
+// Builds the page's elements, and schedules redraws. Strings only ever become text nodes.
 
 import { h, isValidElement, render } from "../vendor/preact.js";
 

@@ -1,44 +1,45 @@
-// The latest that this node has said about the cluster, asked for every second while in view.
+// The cluster's latest state, polled from this node every second while the page is in view.
 
 import { call } from "./api.js";
 import { redraw } from "./dom.js";
 
-const EVERY_MS = 1000;
-const PATIENCE_MS = 6000;
+const POLL_MS = 1000;
+const TIMEOUT_MS = 6000;
 
-export const feed = { cluster: null, models: [], heardAt: null, silent: false };
+export const feed = { cluster: null, models: [], updatedAt: null, unreachable: false };
 
-let asked = 0;
+// Polls are numbered, so that a slow response can't replace a newer one.
+let sent = 0;
 let shown = 0;
 
 export async function refresh() {
-  const turn = ++asked;
-  const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
-  const news = await Promise.all([call("v1/cluster", options), call("v1/cluster/models", options)])
-    .then(([cluster, { models }]) => ({ cluster, models, heardAt: Date.now(), silent: false }))
-    .catch(() => ({ silent: true }));
-  if (turn < shown) return;
-  shown = turn;
-  news.cluster?.placements.forEach(keepLastLap);
-  Object.assign(feed, news);
+  const sequence = ++sent;
+  const options = { signal: AbortSignal.timeout(TIMEOUT_MS) };
+  const update = await Promise.all([call("v1/cluster", options), call("v1/cluster/models", options)])
+    .then(([cluster, { models }]) => ({ cluster, models, updatedAt: Date.now(), unreachable: false }))
+    .catch(() => ({ unreachable: true }));
+  if (sequence < shown) return;
+  shown = sequence;
+  update.cluster?.placements.forEach(keepLastTiming);
+  Object.assign(feed, update);
   redraw();
 }
 
-/** An idle head reports no times, and the user often looks only once the answer has ended. */
-function keepLastLap({ id, activity }) {
+/** An idle head reports no timing, and the user often looks only after a response has ended. */
+function keepLastTiming({ id, activity }) {
   const before = feed.cluster?.placements.find((placement) => placement.id === id)?.activity;
   if (!before || activity.stages_s.length) return;
   const { stages_s, links_s, queued_s } = before;
   Object.assign(activity, { stages_s, links_s, queued_s });
 }
 
-export async function follow(onNews) {
+export async function poll(onUpdate) {
   for (;;) {
     if (!document.hidden) {
       await refresh();
-      onNews();
+      onUpdate();
     }
-    await new Promise((resolve) => setTimeout(resolve, EVERY_MS));
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
 }
 

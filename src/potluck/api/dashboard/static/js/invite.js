@@ -1,22 +1,21 @@
-// "Add a machine". The line holds the cluster's secret, so it is on the page only while asked for.
+// The "Add a machine" dialog. Its command holds the cluster's secret, so closing it removes that.
 
 import { call } from "./api.js";
-import { copyButton } from "./copy.js";
 import { showDialog } from "./dialog.js";
 import { el, redraw } from "./dom.js";
 import { feed } from "./feed.js";
-import { notice } from "./widgets.js";
+import { copyButton, notice } from "./widgets.js";
 
 const LOOPBACK = /^(127\.|\[::1\]|localhost:)/;
 
 export function addMachine() {
   const before = new Set(feed.cluster?.nodes.map((node) => node.id));
-  let answer = el("p.muted", "Asking this node…");
+  let content = el("p.muted", "Asking this node…");
   call("v1/cluster/invitation", { method: "POST" })
-    .then(({ command }) => (answer = instructions(command)))
-    .catch((error) => (answer = notice("busy", error.message)))
+    .then(({ command }) => (content = instructions(command)))
+    .catch((error) => (content = notice("busy", error.message)))
     .finally(redraw);
-  showDialog("Add a machine", () => [answer, arrivals(before)]);
+  showDialog("Add a machine", () => [content, arrivals(before)]);
 }
 
 function instructions(command) {

@@ -5,18 +5,18 @@ import { chatTab } from "./chat/tab.js";
 import { clusterTab } from "./cluster/tab.js";
 import { dialog } from "./dialog.js";
 import { el, mount, redraw } from "./dom.js";
-import { feed, follow } from "./feed.js";
+import { feed, poll } from "./feed.js";
 import { clock } from "./format.js";
 import { addMachine } from "./invite.js";
 import { jobsTab } from "./jobs/tab.js";
-import { modelsTab, surveyModels } from "./models/tab.js";
+import { modelsTab, checkModels } from "./models/tab.js";
 import { themeButton } from "./theme.js";
 import { icon, iconButton, notice } from "./widgets.js";
 
 const TABS = [
   { hash: "#cluster", title: "Cluster", view: clusterTab },
   { hash: "#chat", title: "Chat", view: chatTab },
-  { hash: "#models", title: "Models", view: modelsTab, whileOpen: surveyModels },
+  { hash: "#models", title: "Models", view: modelsTab, whileOpen: checkModels },
   { hash: "#jobs", title: "Jobs", view: jobsTab },
 ];
 
@@ -31,8 +31,8 @@ function page() {
   document.title = [tab.title, feed.cluster?.node, "Potluck"].filter(Boolean).join(" · ");
   return [
     header(tab),
-    feed.silent && el("div.banner", silence()),
-    el("main", { key: tab.hash, class: feed.silent && "stale" }, feed.cluster && tab.view()),
+    feed.unreachable && el("div.banner", unreachableNotice()),
+    el("main", { key: tab.hash, class: feed.unreachable && "stale" }, feed.cluster && tab.view()),
     dialog(),
   ];
 }
@@ -52,9 +52,9 @@ function header(open) {
   );
 }
 
-function silence() {
+function unreachableNotice() {
   const what = feed.cluster
-    ? `${feed.cluster.node} has stopped answering. This is what it said at ${clock(feed.heardAt)}.`
+    ? `${feed.cluster.node} has stopped answering. This is its state at ${clock(feed.updatedAt)}.`
     : "This node doesn't answer.";
   const next = "Check `potluck up` there, or open another member's dashboard.";
   return notice("bad", `${what} ${next} This page keeps trying.`);
@@ -64,14 +64,14 @@ function signOut() {
   send("session", { method: "DELETE" }).then(() => location.reload(), redraw);
 }
 
-function attend() {
-  if (feed.cluster && !feed.silent) openTab().whileOpen?.();
+function updateOpenTab() {
+  if (feed.cluster && !feed.unreachable) openTab().whileOpen?.();
   redraw();
 }
 
-addEventListener("hashchange", attend);
+addEventListener("hashchange", updateOpenTab);
 mount(page);
-follow(attend);
+poll(updateOpenTab);
 call("session").then((session) => {
   signedIn = session.signed_in;
   redraw();

@@ -1,6 +1,6 @@
 // Versioned records in the browser's storage. One of another version is never read or changed.
 
-// By a name's first word. `export` is the file that chats are downloaded as.
+// The keys are the first word of a record's name. `export` is the file that chats are downloaded as.
 const VERSIONS = { turn: 1, settings: 1, theme: 1, export: 1 };
 export const PREFIX = "potluck.";
 
@@ -14,11 +14,11 @@ export function read(name) {
   }
 }
 
-/** Whether it was kept. If the storage is full, what was there before stays. */
+/** Returns whether it was stored. If the storage is full, what was there before stays. */
 export function write(name, record) {
   if (read(name) === undefined) return false;
   try {
-    localStorage.setItem(PREFIX + name, JSON.stringify(stamped(name, record)));
+    localStorage.setItem(PREFIX + name, JSON.stringify(versioned(name, record)));
     return true;
   } catch {
     return false;
@@ -38,7 +38,7 @@ export function names() {
   }
 }
 
-export function stamped(name, record) {
+export function versioned(name, record) {
   return { ...record, version: versionOf(name) };
 }
 

@@ -1,4 +1,4 @@
-// Light or dark: the system's choice, until the user makes the other one.
+// Light or dark: the system's theme, unless the user has chosen the other.
 
 import { redraw } from "./dom.js";
 import * as storage from "./storage.js";

@@ -1,7 +1,9 @@
 // The small parts that every tab uses.
 
+import { Component, h } from "../vendor/preact.js";
 import { el } from "./dom.js";
 
+const COPIED_SHOWN_MS = 2000;
 const ICONS = {
   add: "M10 4v12M4 10h12",
   close: "M5 5l10 10M15 5L5 15",
@@ -14,6 +16,18 @@ const ICONS = {
     "M4.3 4.3l1.4 1.4M14.3 14.3l1.4 1.4M4.3 15.7l1.4-1.4M14.3 5.7l1.4-1.4",
   settings: "M3 6h14M3 14h14M7 3.5v5M13 11.5v5",
 };
+const HUES = [195, 70, 295, 145, 345, 250, 110, 45];
+
+const hues = new Map(); // A machine keeps its hue while others come and go.
+
+/** A style that gives `.tinted` elements the machine's colour as `--tint`. */
+export function tint(name) {
+  if (!hues.has(name)) {
+    const cycle = Math.floor(hues.size / HUES.length);
+    hues.set(name, HUES[hues.size % HUES.length] + 18 * cycle);
+  }
+  return { "--hue": `${hues.get(name)}` };
+}
 
 export function icon(name) {
   const path = el("path", { d: ICONS[name] });
@@ -30,8 +44,8 @@ export function badge(text, tone) {
   return el("span.badge", { class: tone }, text);
 }
 
-export function meter(share, label) {
-  const percent = Math.round(100 * Math.min(1, share || 0));
+export function meter(fraction, label) {
+  const percent = Math.round(100 * Math.min(1, fraction || 0));
   return el(
     "span.meter",
     { role: "progressbar", "aria-label": label, "aria-valuenow": percent },
@@ -39,7 +53,7 @@ export function meter(share, label) {
   );
 }
 
-/** A node's message, whose commands are between backticks. */
+/** Renders a node's message, in which commands are between backticks. */
 export function prose(text) {
   return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", part) : part));
 }
@@ -59,4 +73,39 @@ export function machineName(name, tag = "span") {
 /** One line that may be too long for its place. */
 export function clipped(text, tag = "span") {
   return el(`${tag}.clipped`, { title: text }, text);
+}
+
+/** A button whose label says for a moment whether copying worked. */
+class Copy extends Component {
+  copy = async ({ currentTarget }) => {
+    const copied = await toClipboard(this.props.text, currentTarget);
+    this.setState({ result: copied ? "Copied" : "Select it to copy" });
+    setTimeout(() => this.setState({ result: null }), COPIED_SHOWN_MS);
+  };
+
+  render({ label }, { result }) {
+    const props = { type: "button", "aria-live": "polite", onClick: this.copy };
+    return el("button.plain.small", props, result ?? label);
+  }
+}
+
+export function copyButton(text, label = "Copy") {
+  return h(Copy, { text, label });
+}
+
+async function toClipboard(text, button) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // Over plain HTTP from another machine, there is no Clipboard API.
+    const field = Object.assign(document.createElement("textarea"), { value: text });
+    field.className = "unseen";
+    button.after(field);
+    field.select();
+    const copied = document.execCommand("copy");
+    field.remove();
+    button.focus();
+    return copied;
+  }
 }

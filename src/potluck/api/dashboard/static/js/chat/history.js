@@ -42,12 +42,12 @@ export function forget(gone) {
   saveAgain();
 }
 
-export function troubles() {
+export function problemCounts() {
   return { unsaved: unsaved.size, unreadable: unreadable.size };
 }
 
 export function exported() {
-  return JSON.stringify(storage.stamped("export", { chats: chats() }), null, 2);
+  return JSON.stringify(storage.versioned("export", { chats: chats() }), null, 2);
 }
 
 function saveAgain() {
@@ -58,11 +58,11 @@ function saveAgain() {
 function load(name) {
   if (!name.startsWith(KIND)) return;
   const [id, record] = [name.slice(KIND.length), storage.read(name)];
-  const sound = record?.id === id && TEXTS.every((field) => typeof record[field] === "string");
-  if (sound || record === null) unreadable.delete(id);
+  const valid = record?.id === id && TEXTS.every((field) => typeof record[field] === "string");
+  if (valid || record === null) unreadable.delete(id);
   else unreadable.add(id);
   if (unsaved.has(id)) return;
-  if (sound) turns.set(id, record);
+  if (valid) turns.set(id, record);
   else turns.delete(id);
 }
 

@@ -1,9 +1,9 @@
-// A model's Markdown as elements. It goes from the parser's tokens, and is never a string of HTML.
+// A model's Markdown as elements. They are built from the parser's tokens, never from HTML.
 
 import MarkdownIt from "../../vendor/markdown-it.js";
 import { Component, h } from "../../vendor/preact.js";
-import { copyButton } from "../copy.js";
 import { el } from "../dom.js";
+import { copyButton } from "../widgets.js";
 
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
 const MAX_DEPTH = 100; // The parser doesn't limit how deeply emphasis nests.
@@ -11,6 +11,7 @@ const MAX_DEPTH = 100; // The parser doesn't limit how deeply emphasis nests.
 const parser = new MarkdownIt({ html: false, breaks: true });
 parser.validateLink = (url) => SAFE_LINK.test(url);
 
+/** Parses its text again only when that changes. */
 class Markdown extends Component {
   shouldComponentUpdate({ text }) {
     return text !== this.props.text;

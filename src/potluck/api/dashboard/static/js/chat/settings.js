@@ -1,12 +1,12 @@
-// How the chat asks, kept in this browser.
+// The chat's model, system prompt and sampling options, kept in this browser.
 
 import { showDialog } from "../dialog.js";
 import { el, redraw } from "../dom.js";
 import * as storage from "../storage.js";
 
-const USUAL = { model: "", system: "", temperature: 0.7, top_p: 0.95, max_tokens: null };
+const DEFAULTS = { model: "", system: "", temperature: 0.7, top_p: 0.95, max_tokens: null };
 
-export const settings = { ...USUAL, ...storage.read("settings") };
+export const settings = { ...DEFAULTS, ...storage.read("settings") };
 
 export function change(values) {
   Object.assign(settings, values);

@@ -1,17 +1,17 @@
-// The Chat tab.
+// The Chat tab: the list of chats, the current one, and the message box.
 
+import { confirmed } from "../dialog.js";
 import { el, redraw } from "../dom.js";
 import { embeds, feed } from "../feed.js";
 import { count, shortName } from "../format.js";
-import { iconButton, notice } from "../widgets.js";
-import { answering, ask, stop } from "./answer.js";
+import { clipped, icon, iconButton, notice } from "../widgets.js";
+import { discard, generate, stop, streamingTurn } from "./generate.js";
 import * as history from "./history.js";
 import { change, settings, showSettings } from "./settings.js";
-import { exportButton, sidebar } from "./sidebar.js";
 import { transcript } from "./transcript.js";
 
 let current = history.chats()[0]?.id ?? history.newId();
-let draft = "";
+let typed = "";
 let listing = false; // On a narrow screen, whether the list of chats covers the conversation.
 
 export function chatTab() {
@@ -23,12 +23,12 @@ export function chatTab() {
     "div.chat",
     { class: listing && "listing" },
     el("h1.unseen", "Chat"),
-    sidebar(chats, current, open),
+    sidebar(chats),
     toolbar(offered, model),
     el(
       "section.conversation",
       chat ? transcript(chat, model && (() => retry(model))) : welcome(model),
-      el("div.below", troubles(), composer(model)),
+      el("div.below", storageNotices(), composer(model)),
     ),
   );
 }
@@ -39,7 +39,7 @@ export function chatWith(model) {
   location.hash = "#chat";
 }
 
-/** What runs, then what is stored and would be loaded by asking it. */
+/** The loaded models, then the stored ones, which a request would load. */
 function choices() {
   const running = feed.cluster.placements.map(({ model }) => model);
   const stored = feed.models.map(({ name }) => name);
@@ -58,11 +58,11 @@ function turns() {
 }
 
 function retry(model) {
-  if (answering(current)) return;
+  if (streamingTurn(current)) return;
   const earlier = turns();
   const failed = earlier.pop();
   if (!failed.answer) history.forget([failed]);
-  ask(current, earlier, model, failed.question);
+  generate(current, earlier, model, failed.question);
 }
 
 function toolbar(offered, model) {
@@ -98,8 +98,8 @@ function welcome(model) {
   );
 }
 
-function troubles() {
-  const { unsaved, unreadable } = history.troubles();
+function storageNotices() {
+  const { unsaved, unreadable } = history.problemCounts();
   const full =
     `This browser's storage is full or turned off, so ${count(unsaved, "answer")} will go ` +
     "when this tab closes. Delete an old chat to make room, or export them.";
@@ -115,23 +115,59 @@ function troubles() {
 function composer(model) {
   const onSubmit = (event) => {
     event.preventDefault();
-    if (!model || !draft.trim() || answering(current)) return;
-    ask(current, turns(), model, draft.trim());
-    draft = "";
+    if (!model || !typed.trim() || streamingTurn(current)) return;
+    generate(current, turns(), model, typed.trim());
+    typed = "";
     document.getElementById("message").value = "";
   };
   const onKeyDown = (event) => {
     if (event.key === "Escape") stop(current);
     if (event.key === "Enter" && !event.shiftKey && !event.isComposing) onSubmit(event);
   };
-  const onInput = ({ target }) => (draft = target.value);
+  const onInput = ({ target }) => (typed = target.value);
   const field = { id: "message", "aria-label": "Message", placeholder: "Message", rows: 1 };
   return el(
     "form.composer",
     { onSubmit },
-    el("textarea", { ...field, value: draft, disabled: !model, onInput, onKeyDown }),
-    answering(current)
+    el("textarea", { ...field, value: typed, disabled: !model, onInput, onKeyDown }),
+    streamingTurn(current)
       ? el("button", { type: "button", onClick: () => stop(current) }, "Stop")
       : el("button.primary", { type: "submit", disabled: !model }, "Send"),
   );
+}
+
+function sidebar(chats) {
+  const item = (chat) =>
+    el(
+      "li",
+      { key: chat.id },
+      el(
+        "button.plain",
+        { "aria-current": chat.id === current, onClick: () => open(chat.id) },
+        clipped(chat.title),
+      ),
+      iconButton("delete", `Delete the chat ${chat.title}`, () => remove(chat)),
+    );
+  return el(
+    "aside.history",
+    { "aria-label": "Chats" },
+    el("button", { onClick: () => open(history.newId()) }, icon("add"), "New chat"),
+    el("ul", chats.map(item)),
+    el("footer.muted", "Kept in this browser", chats.length > 0 && exportButton()),
+  );
+}
+
+function exportButton() {
+  const onClick = () => {
+    const href = URL.createObjectURL(new Blob([history.exported()], { type: "application/json" }));
+    Object.assign(document.createElement("a"), { href, download: "potluck-chats.json" }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  };
+  return el("button.small", { onClick }, "Export");
+}
+
+async function remove({ id, title }) {
+  if (!(await confirmed("Delete this chat?", `“${title}” will be gone for good.`, "Delete"))) return;
+  const chat = history.chats().find((chat) => chat.id === id); // It may have grown meanwhile.
+  if (chat) discard(chat);
 }

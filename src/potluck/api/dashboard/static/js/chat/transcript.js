@@ -1,18 +1,18 @@
-// A chat's turns, which follow the answer down unless the reader has scrolled up.
+// A chat's turns.
 
 import { Component, createRef, h } from "../../vendor/preact.js";
-import { copyButton } from "../copy.js";
 import { el } from "../dom.js";
 import { feed, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, shortName } from "../format.js";
-import { notice, prose } from "../widgets.js";
-import { answering } from "./answer.js";
+import { copyButton, notice, prose } from "../widgets.js";
+import { streamingTurn } from "./generate.js";
 import { markdown } from "./markdown.js";
 
 const NEAR_END_PX = 24;
 const ENDINGS = { stopped: "stopped", length: "cut short by the length limit" };
 
-class Following extends Component {
+/** Stays at the end as the answer grows, unless the reader has scrolled up. */
+class AutoScroll extends Component {
   box = createRef();
 
   componentDidMount() {
@@ -36,12 +36,12 @@ class Following extends Component {
 
 export function transcript({ id, turns }, retry) {
   const shown = turns.map((turn) => exchange(turn, turn === turns.at(-1) && retry));
-  return h(Following, { key: id, turns: turns.length }, shown);
+  return h(AutoScroll, { key: id, turns: turns.length }, shown);
 }
 
 function exchange(turn, retry) {
   const { question, reasoning, answer, error } = turn;
-  const live = answering(turn.chat) === turn;
+  const live = streamingTurn(turn.chat) === turn;
   const thinking = el("summary", live && !answer ? "Thinking…" : "Reasoning");
   const pause = live && delay(turn);
   return el(
@@ -63,10 +63,10 @@ function exchange(turn, retry) {
 /** Why no text is coming, as far as the cluster's state tells. */
 function delay({ model, tokens }) {
   const placements = placementsOf(model);
-  if (placements.some(({ state }) => state === "ready")) return !tokens && "Reading…";
+  if (placements.some(({ state }) => state === "ready")) return !tokens && "Processing the prompt…";
   if (isStuck(model)) return prose(feed.cluster.stuck[model]);
   if (placements.some(({ state, recovering }) => recovering || state === "failed")) {
-    return "Part of the model was lost. The answer goes on once its layers have a new home…";
+    return "Part of the model was lost. The answer continues once the model has recovered…";
   }
   return !tokens && "Loading the model…";
 }

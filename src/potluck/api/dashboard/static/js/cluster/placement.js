@@ -3,8 +3,7 @@
 import { el } from "../dom.js";
 import { embeds, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
-import { badge, clipped, machineName, notice } from "../widgets.js";
-import { tint } from "./colours.js";
+import { badge, clipped, machineName, notice, tint } from "../widgets.js";
 import { ring } from "./ring.js";
 import { stagesOf, statusOf } from "./stages.js";
 
@@ -14,9 +13,9 @@ export function placementCard(placement) {
   const { id, model, state, error, activity } = placement;
   const stages = stagesOf(placement);
   const status = statusOf(placement);
-  // One that isn't ready may be the model's next place, or its last, and no further copy.
-  const copies = placementsOf(model).filter((other) => other.state === "ready");
-  const replica = copies.length > 1 && copies.indexOf(placement) + 1;
+  // A placement that isn't ready may be replacing another, so it doesn't count as a replica.
+  const replicas = placementsOf(model).filter((other) => other.state === "ready");
+  const replica = replicas.length > 1 && replicas.indexOf(placement) + 1;
   const busy = state === "ready" && placement.requests > 0;
   const timed = state === "ready" && !embeds(model);
   return el(
@@ -25,7 +24,7 @@ export function placementCard(placement) {
     el(
       "header",
       el("h2.clipped", { title: model }, shortName(model)),
-      replica > 0 && badge(`Replica ${replica} of ${copies.length}`),
+      replica > 0 && badge(`Replica ${replica} of ${replicas.length}`),
       badge(status.text, status.tone),
       el("p.muted", facts(placement).join(" · ")),
     ),
@@ -57,7 +56,7 @@ function centre({ model, state, recovering, requests, activity, predicted }, sta
   }
   const waiting = activity.waiting ? `, ${activity.waiting} queued` : "";
   const note = requests > 0 && count(requests, "request") + waiting;
-  if (!activity.tokens_per_s) return lines("Busy", "reading a prompt", note);
+  if (!activity.tokens_per_s) return lines("Busy", "prefill", note);
   return lines(figure(activity.tokens_per_s), "tokens/s", note);
 }
 
@@ -78,10 +77,10 @@ function table(stages, { stages_s }) {
       ),
       el("td", layers(stage)),
       el("td", size(stage.memory_bytes)),
-      el("td.spare", stages_s[index] ? duration(stages_s[index]) : "–"),
+      el("td.optional", stages_s[index] ? duration(stages_s[index]) : "–"),
       el("td", stage.delay_s === null ? "–" : duration(stage.delay_s)),
     );
-  const heading = (text) => el("th", { scope: "col", class: text === "Computes" && "spare" }, text);
+  const heading = (text) => el("th", { scope: "col", class: text === "Computes" && "optional" }, text);
   return el(
     "table.stages",
     { class: stages.length > 6 && "dense" },
@@ -90,23 +89,24 @@ function table(stages, { stages_s }) {
   );
 }
 
-function notes({ device, doing, experts_in_ram, prompt_gpu }, head) {
-  const all = [device, doing, head && "head", experts_in_ram && "experts in RAM"];
+function notes({ device, phase, experts_in_ram, prompt_gpu }, head) {
+  const all = [device, phase, head && "head", experts_in_ram && "experts in RAM"];
   return [...all, prompt_gpu && `prompts on ${prompt_gpu}`].filter(Boolean).join(" · ");
 }
 
 function timing(stages, { stages_s, links_s, queued_s }) {
   const computing = stages_s.reduce((sum, seconds) => sum + seconds, 0);
-  const lap = computing + links_s + queued_s;
-  const title = el("h3", "Where time goes", lap > 0 && el("span.muted", `${duration(lap)} a lap`));
-  if (!lap) {
+  const total = computing + links_s + queued_s;
+  const summary = total > 0 && el("span.muted", `${duration(total)} per round trip`);
+  const title = el("h3", "Where time goes", summary);
+  if (!total) {
     const chat = el("a", { href: "#chat" }, "Start a chat");
     return el("section.timing", title, el("p.muted", chat, " to see each machine's share."));
   }
   const part = (kind, seconds, name, style) =>
     el(`span.${kind}`, {
       title: `${name}: ${duration(seconds)}`,
-      style: { ...style, width: `${(100 * seconds) / lap}%` },
+      style: { ...style, width: `${(100 * seconds) / total}%` },
     });
   const computes = ({ node }, index) => part("tinted", stages_s[index] ?? 0, node, tint(node));
   const key = (kind, seconds, name) => el("li", el(`span.${kind}`), `${name} ${duration(seconds)}`);
@@ -117,7 +117,7 @@ function timing(stages, { stages_s, links_s, queued_s }) {
   return el(
     "section.timing",
     title,
-    el("div.lap", stages.map(computes), ...parts.map((entry) => part(...entry))),
+    el("div.round-trip", stages.map(computes), ...parts.map((entry) => part(...entry))),
     el("ul", key("computing", computing, "Computing"), ...parts.map((entry) => key(...entry))),
   );
 }

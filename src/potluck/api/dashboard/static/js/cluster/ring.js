@@ -3,18 +3,17 @@
 
 import { el } from "../dom.js";
 import { duration, layers } from "../format.js";
-import { clipped, machineName } from "../widgets.js";
-import { tint } from "./colours.js";
+import { clipped, machineName, tint } from "../widgets.js";
 
 const WIDTH = 560;
 const HEIGHT = 420;
 const RADIUS = 138;
-const MOST_NAMED = 6; // With more stages than this, their names would collide.
-const MOST_NUMBERED = 32;
+const MAX_NAMED = 6; // With more stages than this, their names would collide.
+const MAX_NUMBERED = 32;
 
 export function ring(stages, centre, { busy }) {
   const arcs = layOut(stages);
-  const named = stages.length <= MOST_NAMED;
+  const named = stages.length <= MAX_NAMED;
   const viewBox = `${-WIDTH / 2} ${-HEIGHT / 2} ${WIDTH} ${HEIGHT}`;
   return el(
     "figure.ring",
@@ -27,7 +26,7 @@ export function ring(stages, centre, { busy }) {
         el("circle.track", { r: RADIUS + 23 }),
         arcs.map(blocks),
         arcs.map((arc) => link(arc, named)),
-        arcs.length <= MOST_NUMBERED && arcs.map(number),
+        arcs.length <= MAX_NUMBERED && arcs.map(number),
       ),
       busy && el("div.token"), // Outside the SVG, it moves without the picture being repainted.
       named && arcs.map(label),
@@ -53,7 +52,7 @@ function blocks({ stage, from, to }) {
   const margin = Math.min(0.0016, step / 6);
   const block = (_, index) => {
     const d = sector(from + index * step + margin, from + (index + 1) * step - margin);
-    return el("path", { d, class: index + 1 <= stage.share * count && "held" });
+    return el("path", { d, class: index + 1 <= stage.fraction * count && "loaded" });
   };
   const props = { style: tint(stage.node), class: stage.lost && "lost" };
   const title = el("title", `${stage.node}, ${stage.device}: layers ${layers(stage)}`);
@@ -100,7 +99,7 @@ function label({ stage, middle }) {
     "div.label",
     { style, class: stage.lost && "lost", "aria-hidden": true },
     machineName(stage.node, "strong"),
-    clipped(stage.doing ?? `layers ${layers(stage)}`),
+    clipped(stage.phase ?? `layers ${layers(stage)}`),
   );
 }
 

@@ -24,13 +24,13 @@ export function statusOf({ state, recovering }) {
   return { text: recovering ? "Recovering" : "Loading", tone: "busy" };
 }
 
-const LOST = { lost: true, share: 0, doing: "lost" };
+const LOST = { lost: true, fraction: 0, phase: "lost" };
 
 function conditionOf({ state, progress }, placementState) {
-  if (state === "ready") return { share: 1 };
-  if (placementState === "failed") return { share: 0, doing: "stopped" };
+  if (state === "ready") return { fraction: 1 };
+  if (placementState === "failed") return { fraction: 0, phase: "stopped" };
   const { phase = "waiting", done_bytes: done = 0, total_bytes: total = 0 } = progress ?? {};
-  if (!total) return { share: 0, doing: phase };
-  const doing = `${phase} ${Math.floor((100 * done) / total)}%`;
-  return { share: done / total, doing, amount: `${size(done)} of ${size(total)}` };
+  if (!total) return { fraction: 0, phase };
+  const label = `${phase} ${Math.floor((100 * done) / total)}%`;
+  return { fraction: done / total, phase: label, amount: `${size(done)} of ${size(total)}` };
 }

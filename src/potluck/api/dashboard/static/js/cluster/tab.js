@@ -1,19 +1,27 @@
-// The Cluster tab.
+// The Cluster tab: the placements, the machines and the latest events.
 
 import { el } from "../dom.js";
 import { feed, pooledMemory } from "../feed.js";
-import { count, shortName, size } from "../format.js";
+import { clock, count, duration, shortName, size } from "../format.js";
 import { addMachine } from "../invite.js";
-import { notice } from "../widgets.js";
-import { tint } from "./colours.js";
-import { events } from "./events.js";
-import { machines } from "./machines.js";
+import { badge, clipped, machineName, meter, notice, prose, tint } from "../widgets.js";
 import { placementCard } from "./placement.js";
+import { linkBetween } from "./stages.js";
+
+const DEPARTED_SHOWN_MS = 15 * 60 * 1000;
+const TONES = {
+  joined: "good",
+  ready: "good",
+  recovering: "busy",
+  left: "bad",
+  lost: "bad",
+  stuck: "bad",
+};
 
 export function clusterTab() {
   const { nodes, placements, stuck, advice } = feed.cluster;
   const { total, used } = pooledMemory();
-  for (const { name } of nodes) tint(name); // In this order, every member's page agrees.
+  for (const { name } of nodes) tint(name); // Every member's page then has the same colours.
   const waiting = Object.entries(stuck).map(cantRun);
   return el(
     "div.sheet",
@@ -59,4 +67,81 @@ function nothingLoaded(alone) {
 function tips(advice) {
   const lines = advice.map((line) => notice(null, line));
   return el("details", el("summary", "Is a machine missing?"), lines);
+}
+
+/** A card for each member, and for each machine that left recently. */
+function machines() {
+  return el("ul.machines", feed.cluster.nodes.map(present), departures().map(absent));
+}
+
+function present({ id, name, devices, leaving }) {
+  const { placements } = feed.cluster;
+  const used = placements.some(({ stages }) => stages.some((stage) => stage.node === name));
+  const unused = placements.length > 0 && !used && badge("Unused");
+  const status = leaving ? badge("Leaving", "busy") : unused;
+  return el(
+    "li.card.machine.tinted",
+    { key: id, style: tint(name) },
+    el("header", el("span.dot"), machineName(name, "h3"), status),
+    el("p.muted", distance(name)),
+    devices.length ? devices.map(device) : el("p.muted", "Offers no device."),
+  );
+}
+
+function distance(name) {
+  if (name === feed.cluster.node) return "Serves this page";
+  const link = linkBetween(feed.cluster.node, name);
+  if (!link) return "No link measured yet";
+  return `${duration(link.latency_ms / 1000)} away · ${Math.round(link.bytes_per_s / 125e3).toLocaleString("en")} Mbit/s`;
+}
+
+function device({ name, description, memory_bytes, used_bytes }) {
+  const use = used_bytes ? `${size(used_bytes)} of ` : "";
+  return el(
+    "div.device",
+    el("strong", name),
+    el("span", use + size(memory_bytes), !used_bytes && " free"),
+    meter(used_bytes / memory_bytes, `Memory in use on ${name}`),
+    clipped(description, "small"),
+  );
+}
+
+function departures() {
+  const { events, nodes } = feed.cluster;
+  const left = events.filter((e) => e.kind === "left" && Date.now() - 1000 * e.at < DEPARTED_SHOWN_MS);
+  const latest = new Map(left.map((event) => [event.subject, event]));
+  for (const { name } of nodes) latest.delete(name);
+  return [...latest.values()];
+}
+
+function absent({ subject, at }) {
+  return el(
+    "li.card.machine.gone",
+    { key: subject },
+    el("header", el("span.dot"), machineName(subject, "h3"), badge("Gone", "bad")),
+    el("p.muted", `Last seen at ${clock(1000 * at)}`),
+    el("p.muted", "Wake it, or run ", el("code", "potluck up"), " on it, and it will rejoin."),
+  );
+}
+
+function abridged(kind, subject, text) {
+  const ofMachine = kind === "joined" || kind === "left";
+  return ofMachine ? text : text.split(subject).join(shortName(subject));
+}
+
+function events() {
+  const latest = feed.cluster.events.toReversed();
+  const item = ({ at, kind, subject, text }) =>
+    el(
+      "li",
+      { key: `${at} ${text}`, class: TONES[kind] },
+      el("time", clock(1000 * at)),
+      el("p", { title: text }, prose(abridged(kind, subject, text))),
+    );
+  return el(
+    "div.card.events",
+    { role: "log", "aria-label": "Events", tabIndex: 0 },
+    latest.length === 0 && el("p.muted", "Machines and models that come and go will show here."),
+    el("ol", latest.map(item)),
+  );
 }

@@ -5,7 +5,7 @@ import { figure } from "../format.js";
 
 const LINE_STYLES = 4;
 
-let pointed = null; // The chart under the pointer, and how far across it.
+let pointed = null; // This is the chart under the pointer, and how far across it that is.
 
 /** `curves` has each one's [step, value] pairs by name, and `noun` says what a step is. */
 export function chart(id, curves, noun) {

@@ -4,16 +4,16 @@ import { call } from "../api.js";
 import { redraw } from "../dom.js";
 import { feed } from "../feed.js";
 
-const verdicts = new Map(); // By name: a proposal or an error, and the cluster that it was for.
+const verdicts = new Map(); // Each model's proposal or error, and the cluster that it was for.
 const checking = new Set();
-let surveying = false;
+let checkingAll = false;
 let outage = null;
 
 export function fitOf(name) {
   return { ...verdicts.get(name), checking: checking.has(name) };
 }
 
-/** Why the hub is being left alone, if it is. */
+/** The error that paused checks against the hub, if any. */
 export function hubOutage() {
   return outage;
 }
@@ -33,16 +33,16 @@ export async function check(name) {
     (proposal) => ({ proposal }),
     (error) => ({ error }),
   );
-  // If the node was away, nothing is settled.
-  verdicts.set(name, { ...verdict, cluster: verdict.error?.code === "silent" ? null : cluster });
+  // If the node was unreachable, the model is checked again later.
+  verdicts.set(name, { ...verdict, cluster: verdict.error?.code === "unreachable" ? null : cluster });
   checking.delete(name);
   redraw();
 }
 
 /** Checks what `wanted()` lists and has no verdict for the cluster as it is now. */
-export async function survey(wanted) {
-  if (surveying) return;
-  surveying = true;
+export async function checkAll(wanted) {
+  if (checkingAll) return;
+  checkingAll = true;
   const tried = new Set();
   const due = ({ name, stored }) =>
     (stored || !outage) && !tried.has(name) && verdicts.get(name)?.cluster !== fingerprint();
@@ -54,7 +54,7 @@ export async function survey(wanted) {
       verdicts.delete(next.name);
     }
   }
-  surveying = false;
+  checkingAll = false;
 }
 
 function fingerprint() {

@@ -1,32 +1,31 @@
 // One model: what it is, whether it fits or how it runs, and what can be done with it.
 
 import { chatWith } from "../chat/tab.js";
-import { tint } from "../cluster/colours.js";
 import { stagesOf, statusOf } from "../cluster/stages.js";
 import { el } from "../dom.js";
 import { embeds, feed, isStuck, placementsOf, pooledMemory } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
-import { badge, clipped, iconButton, machineName, meter, notice, prose } from "../widgets.js";
+import { badge, clipped, iconButton, machineName, meter, notice, prose, tint } from "../widgets.js";
+import { actionOn, load, remove, unload } from "./actions.js";
 import { check, fitOf } from "./fits.js";
-import { jobOf, load, remove, unload } from "./jobs.js";
 
 export function isActive(name) {
   return placementsOf(name).length > 0 || isStuck(name);
 }
 
-/** Far enough past the cluster's memory that reading its header would only cost the user time. */
-export function isHopeless({ rough_bytes }) {
+/** Whether it exceeds the cluster's memory by so much that planning it would waste time. */
+export function isFarTooLarge({ rough_bytes }) {
   return rough_bytes > 1.25 * pooledMemory().total;
 }
 
 export function modelRow(model) {
   const fit = fitOf(model.name);
-  const name = fit.proposal?.model ?? model.name; // As the node spells it.
+  const name = fit.proposal?.model ?? model.name; // The proposal has the canonical name.
   const copies = feed.models.filter((stored) => stored.name === name);
   const bytes = copies[0]?.total_bytes ?? fit.proposal?.weight_bytes;
   const weight = bytes ? size(bytes) : model.rough_bytes && `about ${size(model.rough_bytes)}`;
-  const { doing, error } = jobOf(name);
-  const buttons = isActive(name) ? activeActions(name) : !doing && actions(model, name, fit, copies);
+  const { label, error } = actionOn(name);
+  const buttons = isActive(name) ? activeActions(name) : !label && actions(model, name, fit, copies);
   return el(
     "li.model",
     { key: model.name, "aria-label": name },
@@ -36,7 +35,7 @@ export function modelRow(model) {
       el("p.muted", model.about ?? holders(copies)),
       clipped(name, "code"),
     ),
-    el("div.verdict", isActive(name) ? running(name) : doing || verdict(model, fit)),
+    el("div.verdict", isActive(name) ? running(name) : label || verdict(model, fit)),
     el("div.actions", buttons),
     error && notice("bad", error),
   );
@@ -64,13 +63,13 @@ function running(name) {
   });
 }
 
-function progress({ node, share, doing, amount }) {
+function progress({ node, fraction, phase, amount }) {
   return el(
     "div.progress.tinted",
     { style: tint(node), title: amount },
     machineName(node),
-    meter(share, `Progress on ${node}`),
-    el("span.muted", doing ?? "ready"),
+    meter(fraction, `Progress on ${node}`),
+    el("span.muted", phase ?? "ready"),
   );
 }
 
@@ -86,7 +85,7 @@ function verdict(model, { proposal, error, checking }) {
     const title = error.code === "model_does_not_fit" ? "Doesn't fit" : "Can't be used now";
     return [el("p", badge(title, "bad")), el("p.muted", prose(error.message))];
   }
-  if (!isHopeless(model)) return el("p", badge("Not checked"));
+  if (!isFarTooLarge(model)) return el("p", badge("Not checked"));
   const more = size(model.rough_bytes - pooledMemory().total);
   return el("p", badge("Too large"), el("span.muted", `Add machines with ${more} or more`));
 }
@@ -99,7 +98,7 @@ function speed(name, { predicted, context }) {
   return el("span", { title }, `about ${figure(predicted.tokens_per_s)} tokens/s`);
 }
 
-/** Who has, or would have, how many of the layers. */
+/** A bar that shows how the layers are split among the machines. */
 function spread({ stages }) {
   const nodes = [...new Set(stages.map((stage) => stage.node))];
   const part = (stage) =>

@@ -5,22 +5,22 @@ import { el, redraw } from "../dom.js";
 import { feed, pooledMemory } from "../feed.js";
 import { count, size } from "../format.js";
 import { notice } from "../widgets.js";
-import { check, hubOutage, survey, tryHubAgain } from "./fits.js";
-import { isActive, isHopeless, modelRow } from "./row.js";
+import { check, hubOutage, checkAll, tryHubAgain } from "./fits.js";
+import { isActive, isFarTooLarge, modelRow } from "./row.js";
 
 const HUB_PAGE = /^(https?:\/\/)?(huggingface\.co|hf\.co)\//;
 
 let catalogue = null;
-let named = null; // The name that the user last asked about.
+let named = null; // This is the name that the user last looked up.
 
 /** Called every second while the tab is open. */
-export async function surveyModels() {
+export async function checkModels() {
   catalogue ??= await call("v1/cluster/catalogue").then(({ models }) => models, redraw);
   redraw();
-  await survey(() => {
+  await checkAll(() => {
     if (location.hash !== "#models") return [];
-    const hopeful = (catalogue ?? []).filter((model) => !isHopeless(model));
-    const all = [...ours(), ...(named ? [{ name: named, stored: true }] : []), ...hopeful];
+    const candidates = (catalogue ?? []).filter((model) => !isFarTooLarge(model));
+    const all = [...ours(), ...(named ? [{ name: named, stored: true }] : []), ...candidates];
     return all.filter(({ name }) => !isActive(name));
   });
 }

@@ -1,6 +1,6 @@
-// Asking the model, and filling a turn in as its answer streams.
+// Sends a chat request, and fills in its turn as the response streams.
 
-import { ApiError, broken, lines } from "../api.js";
+import { ApiError, throwUnreachable, lines } from "../api.js";
 import { redraw } from "../dom.js";
 import * as history from "./history.js";
 import { settings } from "./settings.js";
@@ -8,9 +8,9 @@ import { settings } from "./settings.js";
 const SAVE_EVERY_MS = 1000;
 const DISCARDED = new DOMException("The chat was deleted.", "AbortError");
 
-const running = new Map(); // By chat: the turn being answered, and what stops it.
+const running = new Map(); // Each chat's streaming turn and its AbortController, by the chat's id.
 
-export function answering(chat) {
+export function streamingTurn(chat) {
   return running.get(chat)?.turn;
 }
 
@@ -18,7 +18,7 @@ export function stop(chat) {
   running.get(chat)?.controller.abort();
 }
 
-export async function ask(chat, earlier, model, question) {
+export async function generate(chat, earlier, model, question) {
   const at = Math.max(Date.now(), (earlier.at(-1)?.at ?? 0) + 1);
   const turn = { id: history.newId(), chat, at, model, question, answer: "", reasoning: "" };
   const controller = new AbortController();
@@ -61,26 +61,26 @@ function request(earlier, { model, question }) {
 }
 
 async function stream(turn, body, signal) {
-  const asked = performance.now();
+  const sentAt = performance.now();
   let first, last;
   for await (const line of lines("v1/chat/completions", { body, signal })) {
     if (line === "data: [DONE]") return;
-    if (!line.startsWith("data: ")) continue; // A keep-alive.
+    if (!line.startsWith("data: ")) continue; // Anything else is a keep-alive.
     const { error, choices, usage } = JSON.parse(line.slice("data: ".length));
     if (error) throw new ApiError(error);
     const { delta = {}, finish_reason } = choices[0] ?? {};
-    const [text, thought] = [delta.content ?? "", delta.reasoning_content ?? ""];
-    if (text || thought) {
+    const [text, reasoning] = [delta.content ?? "", delta.reasoning_content ?? ""];
+    if (text || reasoning) {
       last = performance.now();
       first ??= last;
       turn.answer += text;
-      turn.reasoning += thought;
+      turn.reasoning += reasoning;
       turn.tokens = (turn.tokens ?? 0) + 1; // A chunk is about a token, until the count comes.
-      Object.assign(turn, { waited_s: (first - asked) / 1000, wrote_s: (last - first) / 1000 });
+      Object.assign(turn, { waited_s: (first - sentAt) / 1000, wrote_s: (last - first) / 1000 });
     }
     if (usage) Object.assign(turn, { tokens: usage.completion_tokens, counted: true });
     if (finish_reason) turn.end = finish_reason;
     redraw();
   }
-  broken();
+  throwUnreachable();
 }

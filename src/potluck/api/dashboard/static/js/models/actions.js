@@ -1,15 +1,15 @@
 // Loading, unloading and deleting. Progress comes from the feed, whoever began the load.
 
-import { ApiError, broken, call, lines } from "../api.js";
+import { ApiError, throwUnreachable, call, lines } from "../api.js";
 import { confirmed } from "../dialog.js";
 import { redraw } from "../dom.js";
 import { refresh } from "../feed.js";
 import { count, shortName, size } from "../format.js";
 
-const jobs = new Map(); // By model: what this page is doing to it, or how that failed.
+const actions = new Map(); // This page's latest action on each model, and any error.
 
-export function jobOf(model) {
-  return jobs.get(model) ?? {};
+export function actionOn(model) {
+  return actions.get(model) ?? {};
 }
 
 export function load(model) {
@@ -19,7 +19,7 @@ export function load(model) {
       if (type === "failed") throw new ApiError(error);
       if (type === "loaded") return;
     }
-    broken();
+    throwUnreachable();
   });
 }
 
@@ -40,12 +40,12 @@ export async function remove(model, bytes) {
   }
 }
 
-async function run(model, doing, work) {
-  const job = { doing };
-  jobs.set(model, job); // A load that this cancels then fails unseen.
+async function run(model, label, work) {
+  const action = { label };
+  actions.set(model, action); // This hides the error of a load that the action cancels.
   redraw();
-  await work().catch((error) => (job.error = error.message));
+  await work().catch((error) => (action.error = error.message));
   await refresh();
-  job.doing = null;
+  action.label = null;
   redraw();
 }
