@@ -32,10 +32,10 @@ from potluck.core.requests import (
 KEY = "open-sesame"
 STALL = object()
 USAGE = Usage(prompt_tokens=10, cached_tokens=4, completion_tokens=7, reasoning_tokens=2)
-RIVAL = Logprob(b"\xc3", float("-inf"))
+TOP_LOGPROB = Logprob(b"\xc3", float("-inf"))
 HELLO = [
     Begun(10),
-    Text("Hé", (Logprob("Hé".encode(), -0.5, (RIVAL,)),)),
+    Text("Hé", (Logprob("Hé".encode(), -0.5, (TOP_LOGPROB,)),)),
     Text("llo", (Logprob(b"llo", -0.25),)),
     Done("stop", USAGE),
 ]
@@ -64,7 +64,7 @@ class Scripted:
         self.open = 0
         self.http = httpx.Client(base_url=url, headers={"x-api-key": KEY}, trust_env=False)
         self.http.headers["authorization"] = f"Bearer {KEY}"
-        # Strict, so that every answer and event is checked against the clients' own types.
+        # Strict, so that every response and event is checked against the clients' own types.
         strict = {"max_retries": 0, "_strict_response_validation": True}
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, **strict)
         self.anthropic = anthropic.Anthropic(base_url=url, auth_token=KEY, **strict)

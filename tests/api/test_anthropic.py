@@ -4,7 +4,7 @@ from potluck.core.requests import Done, Message, Tool, ToolCall, Tools
 from tests.api.scripted import CALLS, CITY, CUT_CALL, HELLO, HI, USAGE
 
 
-def ask(node, stream, **options):
+def send(node, stream, **options):
     options = {"model": "m/m", "messages": HI, "max_tokens": 7} | options
     if not stream:
         return node.anthropic.messages.create(**options)
@@ -15,7 +15,7 @@ def ask(node, stream, **options):
 @pytest.mark.parametrize("stream", [False, True])
 def test_thinking_and_parallel_calls_come_back_as_they_went_out(node, stream):
     node.script = CALLS
-    message = ask(node, stream, thinking={"type": "enabled", "budget_tokens": 1024})
+    message = send(node, stream, thinking={"type": "enabled", "budget_tokens": 1024})
     assert (node.last.think, message.stop_reason) == (True, "tool_use")
     usage = message.usage
     assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (6, 4, 7)
@@ -24,8 +24,8 @@ def test_thinking_and_parallel_calls_come_back_as_they_went_out(node, stream):
         {"type": "tool_result", "tool_use_id": "two", "content": "No data", "is_error": True},
         {"type": "text", "text": "Thanks."},
     ]
-    said = {"role": "assistant", "content": message.content}
-    ask(node, False, messages=[*HI, said, {"role": "user", "content": results}])
+    assistant = {"role": "assistant", "content": message.content}
+    send(node, False, messages=[*HI, assistant, {"role": "user", "content": results}])
     calls = (
         ToolCall("one", "weather", '{"city": "Oslo"}'),
         ToolCall("two", "weather", '{"city": "Lima"}'),
@@ -43,7 +43,7 @@ def test_thinking_and_parallel_calls_come_back_as_they_went_out(node, stream):
 def test_each_way_of_ending_has_its_stop_reason(node, stream):
     def ending(script, **options):
         node.script = script
-        message = ask(node, stream, **options)
+        message = send(node, stream, **options)
         return message.stop_reason, message.stop_sequence
 
     assert ending(HELLO) == ("end_turn", None)

@@ -41,7 +41,7 @@ def ollama_generate(node):
 
 
 every_client = pytest.mark.parametrize(
-    "ask", [openai_chat, openai_response, anthropic_message, ollama_chat, ollama_generate]
+    "send", [openai_chat, openai_response, anthropic_message, ollama_chat, ollama_generate]
 )
 REFUSALS = (openai.APIError, anthropic.APIError, ollama.ResponseError)
 
@@ -58,20 +58,20 @@ def message_of(response):
 
 
 @every_client
-def test_keep_alives_change_nothing_and_a_late_fault_is_raised(node, monkeypatch, ask):
+def test_keep_alives_change_nothing_and_a_late_fault_is_raised(node, monkeypatch, send):
     monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.02)
     node.script = [STALL, *HELLO[:2], STALL, *HELLO[2:]]
-    assert ask(node) == "Héllo"
+    assert send(node) == "Héllo"
     for node.script in ([STALL, LOST], [*HELLO[:2], LOST]):
         with pytest.raises(REFUSALS, match="b was lost"):
-            ask(node)
+            send(node)
 
 
 @every_client
-def test_a_bug_in_mid_stream_is_an_error_event_and_a_traceback_in_the_log(node, caplog, ask):
+def test_a_bug_in_mid_stream_is_an_error_event_and_a_traceback_in_the_log(node, caplog, send):
     node.script = [*HELLO[:2], ZeroDivisionError("A bug.")]
     with pytest.raises(REFUSALS, match="failed unexpectedly"):
-        ask(node)
+        send(node)
     assert "ZeroDivisionError: A bug." in caplog.text
 
 
@@ -112,7 +112,7 @@ def test_anthropics_agents_recognise_a_full_context(node):
         anthropic_message(node)
 
 
-def said(*content):
+def message_with(*content):
     return {"messages": [{"role": "user", "content": list(content)}]}
 
 
@@ -123,7 +123,11 @@ FUNCTION = {"type": "function", "function": {"name": "f"}}
 @pytest.mark.parametrize(
     ("path", "change", "named"),
     [
-        ("/v1/chat/completions", said({"type": "input_audio"}), "`input_audio` isn't supported"),
+        (
+            "/v1/chat/completions",
+            message_with({"type": "input_audio"}),
+            "`input_audio` isn't supported",
+        ),
         ("/v1/chat/completions", {"modalities": ["audio"]}, "modalities"),
         ("/v1/chat/completions", {"web_search_options": {}}, "web_search_options"),
         ("/v1/chat/completions", {"functions": [{"name": "f"}]}, "Use `tools`"),
@@ -136,13 +140,17 @@ FUNCTION = {"type": "function", "function": {"name": "f"}}
         ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 1}, "logprobs"),
         ("/v1/completions", {"prompt": ["a"] * 65, "n": 2}, "over 128"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "at most 2048"),
-        ("/v1/responses", {"input": said({"type": "input_image"})["messages"]}, "`input_image`"),
+        (
+            "/v1/responses",
+            {"input": message_with({"type": "input_image"})["messages"]},
+            "`input_image`",
+        ),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "`web_search` isn't supported"),
         ("/v1/responses", {"background": True}, "background"),
-        ("/v1/messages", said(IMAGE), "`image` isn't supported"),
+        ("/v1/messages", message_with(IMAGE), "`image` isn't supported"),
         (
             "/v1/messages",
-            said({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}),
+            message_with({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}),
             "`image` isn't supported",
         ),
         ("/v1/messages", {"tools": [{"type": "bash_20250124"}]}, "`bash_20250124`"),

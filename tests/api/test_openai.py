@@ -8,7 +8,7 @@ from tests.api.scripted import CALLS, CITY, CUT_CALL, HI, WEATHER
 TOOL = Tool("weather", "Today's.", CITY)
 OSLO = ToolCall("one", "weather", '{"city": "Oslo"}')
 LIMA = ToolCall("two", "weather", '{"city": "Lima"}')
-SAID = Message("assistant", "Looking.", "Two cities.", (OSLO, LIMA))
+ASSISTANT = Message("assistant", "Looking.", "Two cities.", (OSLO, LIMA))
 FUNCTIONS = [{"type": "function", "function": WEATHER}]
 FLAT_FUNCTIONS = [{"type": "function", **WEATHER}]
 
@@ -92,7 +92,7 @@ def test_reasoning_and_parallel_calls_come_back_as_they_went_out(node, stream):
     assert completion.usage.completion_tokens_details.reasoning_tokens == 2
     result = {"role": "tool", "tool_call_id": "one", "content": "Snow"}
     chat(node, False, messages=[*HI, choice.message.to_dict(), result])
-    assert node.last.messages[1:] == (SAID, Message("tool", "Snow", tool_call_id="one"))
+    assert node.last.messages[1:] == (ASSISTANT, Message("tool", "Snow", tool_call_id="one"))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -141,7 +141,7 @@ def test_a_response_is_built_on_by_id_by_reference_or_by_its_items(node, stream)
         {"input": [*HI, *(item.to_dict() for item in first.output), result]},
     ):
         respond(node, False, **options)
-        expected = (Message("user", "Hi"), SAID, Message("tool", "Snow", tool_call_id="one"))
+        expected = (Message("user", "Hi"), ASSISTANT, Message("tool", "Snow", tool_call_id="one"))
         assert node.last.messages == expected
 
 

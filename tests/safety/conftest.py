@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict
 
 from potluck.api.auth import CALLER, AccessPolicy, guarded
 from potluck.api.bodies import BadBodyError, read_body
-from potluck.api.errors import error_response
+from potluck.api.errors import ErrorResponse
+from potluck.api.middleware import ResponseMiddleware
 from potluck.node.server import LimitedConnection
 
 
@@ -23,7 +24,7 @@ class Anything(BaseModel):
 def echo_app():
     """Stands where the dialects would, and tells who the guard took the caller for."""
     app = FastAPI()
-    app.add_exception_handler(BadBodyError, lambda _, error: error_response(error.failure))
+    app.add_exception_handler(BadBodyError, lambda _, error: ErrorResponse(error.failure))
 
     @app.post("/body")
     async def body(request: Request):
@@ -33,12 +34,12 @@ def echo_app():
     async def endless(request: Request, size: int):
         await read_body(request, Anything)
 
-        async def pieces():
+        async def chunks():
             while True:
                 yield bytes(size)
                 await asyncio.sleep(0.01)
 
-        return StreamingResponse(pieces())
+        return StreamingResponse(chunks())
 
     @app.api_route("/{path:path}", methods=["GET", "POST"])
     async def caller():
@@ -52,7 +53,7 @@ def serve():
     """Serves that app on loopback, behind the node's guard and limits, and gives a client."""
 
     def start(**policy):
-        app = guarded(echo_app(), AccessPolicy(**policy))
+        app = ResponseMiddleware(guarded(echo_app(), AccessPolicy(**policy)), lambda *_: None)
         config = uvicorn.Config(
             app, http=LimitedConnection, log_config=None, lifespan="off", proxy_headers=False
         )

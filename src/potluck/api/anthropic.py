@@ -1,9 +1,8 @@
-"""Messages, and counting their tokens."""
+"""Anthropic's dialect: the Messages API, and counting a request's tokens."""
 
 import json
 import secrets
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -15,15 +14,15 @@ from potluck.api.bodies import read_body
 from potluck.api.errors import error_body
 from potluck.api.fields import (
     BY_TYPE,
-    MANY,
-    SOME,
+    ITEMS,
+    NONEMPTY_ITEMS,
     TOOLS,
     Body,
     Name,
     Unsupported,
+    merge_turns,
     only,
     or_text,
-    turns,
 )
 from potluck.api.middleware import stats_of
 from potluck.api.openapi import documented
@@ -38,7 +37,7 @@ from potluck.api.streams import (
     Json,
     ResponseBuilder,
     StreamResponse,
-    arguments_of,
+    encoded,
     json_response,
     named_event,
 )
@@ -54,26 +53,37 @@ from potluck.core.requests import (
     Usage,
 )
 
-# JOINED: A request for a message, and its translation into ours.
-
 # Claude Code opens its system prompt with this. It changes, which would defeat the prefix cache.
-_BILLING = "x-anthropic-billing-header:"
+_BILLING_HEADER = "x-anthropic-billing-header:"
+_PING = named_event({"type": "ping"})
+_SIGNATURE = "unsigned"  # Some clients drop a thinking block whose signature is empty.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
 
 
 class _Text(Body):
+    """A block of text."""
+
     type: Literal["text"]
     text: str
 
 
-_Texts = Annotated[list[Annotated[_Text, only("text")]], MANY]
+_Texts = Annotated[list[Annotated[_Text, only("text")]], ITEMS]
 
 
 class _Source(Body):
+    """A document's content. Only plain text is supported."""
+
     type: Literal["text"]
     data: str
 
 
 class _Document(Body):
+    """A document, which the model sees as text."""
+
     type: Literal["document"]
     source: Annotated[_Source, only("text")]
     title: str = ""
@@ -85,6 +95,8 @@ class _Document(Body):
 
 
 class _ToolReference(Body):
+    """A tool named in a result. The model sees its name."""
+
     type: Literal["tool_reference"]
     text: str = Field(alias="tool_name")
 
@@ -92,10 +104,12 @@ class _ToolReference(Body):
 _Result = Annotated[
     _Text | _Document | _ToolReference, BY_TYPE, only("text", "document", "tool_reference")
 ]
-_Results = Annotated[list[_Result], MANY]
+_Results = Annotated[list[_Result], ITEMS]
 
 
 class _ToolResult(Body):
+    """The result of a tool call."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[_Results, or_text(str | _Results)] = Field(default_factory=list)
@@ -108,28 +122,34 @@ class _ToolResult(Body):
 
 
 class _ToolUse(Body):
+    """A tool call that the assistant made."""
+
     type: Literal["tool_use"]
     id: str
     name: Name
     input: dict[str, Any]
 
 
-class _Thought(Body):
+class _ThinkingBlock(Body):
+    """The assistant's earlier reasoning."""
+
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-_Block = Annotated[
-    _Text | _Document | _ToolUse | _ToolResult | _Thought,
+_ContentBlock = Annotated[
+    _Text | _Document | _ToolUse | _ToolResult | _ThinkingBlock,
     BY_TYPE,
     only("text", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"),
 ]
-_Blocks = Annotated[list[_Block], MANY]
+_ContentBlocks = Annotated[list[_ContentBlock], ITEMS]
 
 
 class _Turn(Body):
+    """One message of the conversation."""
+
     role: Literal["user", "assistant", "system"]
-    content: Annotated[_Blocks, or_text(str | _Blocks)]
+    content: Annotated[_ContentBlocks, or_text(str | _ContentBlocks)]
 
     def messages(self) -> Iterator[Message]:
         if not self.content:
@@ -140,53 +160,65 @@ class _Turn(Body):
             elif isinstance(block, _ToolUse):
                 call = ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
                 yield Message("assistant", "", tool_calls=(call,))
-            elif isinstance(block, _Thought):
+            elif isinstance(block, _ThinkingBlock):
                 yield Message("assistant", "", block.thinking)
             else:
                 yield Message(self.role, block.text)
 
 
 class _Tool(Body):
+    """A tool that the model may call."""
+
     name: Name
     description: str = ""
     input_schema: fields.Schema
 
 
-class _Choice(Body):
+class _ToolChoice(Body):
+    """Whether the model must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class _Thinking(Body):
+    """Whether the model reasons before it answers."""
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
 
 
 class _Format(Body):
+    """A JSON Schema that the answer must match."""
+
     type: Literal["json_schema"]
-    shape: fields.Schema = Field(alias="schema")
+    json_schema: fields.Schema = Field(alias="schema")
 
 
-class _Output(Body):
+class _OutputConfig(Body):
+    """The reasoning effort, and the answer's format."""
+
     effort: fields.Effort | None = None
     format: _Format | None = None
 
 
 class CountBody(Body):
+    """A conversation whose tokens are to be counted."""
+
     model: fields.ModelName
-    messages: Annotated[list[_Turn], SOME]
+    messages: Annotated[list[_Turn], NONEMPTY_ITEMS]
     system: Annotated[_Texts, or_text(str | _Texts)] = Field(default_factory=list)
     tools: Annotated[list[Annotated[_Tool, only("custom")]], TOOLS] = Field(default_factory=list)
-    tool_choice: _Choice = Field(default_factory=_Choice)
+    tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)
     thinking: _Thinking = Field(default_factory=_Thinking)
-    output_config: _Output = Field(default_factory=_Output)
-    output_format: _Format | None = None  # The earlier place of output_config.format.
+    output_config: _OutputConfig = Field(default_factory=_OutputConfig)
+    output_format: _Format | None = None  # Older clients send `output_config.format` here.
     container: Unsupported = None
     mcp_servers: Unsupported = None
 
     def request(self, generation: Generation, stop: tuple[str, ...] = ()) -> ChatRequest:
         system = [Message("system", b.text) for b in self.system if not _is_billing(b.text)]
-        messages = turns([*system, *(m for turn in self.messages for m in turn.messages())])
+        messages = merge_turns([*system, *(m for turn in self.messages for m in turn.messages())])
         form = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled"
         return ChatRequest(
@@ -195,7 +227,7 @@ class CountBody(Body):
             generation,
             stop,
             self._tools(),
-            form.shape if form else None,
+            form.json_schema if form else None,
             fields.think_of(thinks and (self.output_config.effort or True)),
             continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
         )
@@ -212,22 +244,15 @@ class CountBody(Body):
 
 
 class MessageBody(CountBody, fields.SamplingBody):
+    """A conversation to answer."""
+
     max_tokens: fields.Count
     stop_sequences: fields.Stops = Field(default_factory=list)
     stream: bool = False
 
 
 def _is_billing(text: str) -> bool:
-    return text.startswith(_BILLING) and "\n" not in text
-
-
-_PING = named_event({"type": "ping"})
-_SIGNATURE = "unsigned"  # Some clients drop a thinking block whose signature is empty.
-_DELTAS = {
-    "text": ("text_delta", "text"),
-    "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
-}
+    return text.startswith(_BILLING_HEADER) and "\n" not in text
 
 
 def routes(backend: Backend) -> APIRouter:
@@ -242,19 +267,18 @@ def routes(backend: Backend) -> APIRouter:
         events = stats_of(http.scope).chat(backend, request)
 
         async def whole() -> Response:
-            answer = await ResponseBuilder().gather(events)
-            message = _message(body, list(map(_block, answer.parts)), answer.done.usage)
-            return json_response(message | _ending(body, answer.done))
+            output = await ResponseBuilder().collect(events)
+            message = _message(body, list(map(_block, output.blocks)), output.done.usage)
+            return json_response(message | _stop_fields(body, output.done))
 
-        async def chunks() -> AsyncGenerator[bytes]:
-            async with aclosing(ResponseBuilder().steps(events)) as steps:
-                async for step in steps:
-                    yield b"".join(map(named_event, _events(body, step)))
+        def encode(event: BlockEvent) -> bytes:
+            return b"".join(map(named_event, _events(body, event)))
 
         if not body.stream:
             return CancellableResponse(whole)
+        chunks = encoded(ResponseBuilder().stream(events), encode)
         return StreamResponse(
-            chunks(), EVENTS, _PING, lambda f: named_event(error_body("anthropic", f))
+            chunks, EVENTS, _PING, lambda failure: named_event(error_body("anthropic", failure))
         )
 
     @router.post("/count_tokens", openapi_extra=documented(CountBody))
@@ -270,28 +294,28 @@ def routes(backend: Backend) -> APIRouter:
     return router
 
 
-def _events(body: MessageBody, step: BlockEvent) -> list[Json]:
-    match step:
+def _events(body: MessageBody, event: BlockEvent) -> list[Json]:
+    match event:
         case Begun():
-            message = _message(body, [], Usage(step.prompt_tokens, 0, 0))
+            message = _message(body, [], Usage(event.prompt_tokens, 0, 0))
             return [{"type": "message_start", "message": message}]
-        case BlockStart(part):
-            block = _block(Block(part.index, part.kind, part.call_id, part.name))
-            return [{"type": "content_block_start", "index": part.index, "content_block": block}]
-        case BlockDelta(part, text):
-            kind, field = _DELTAS[part.kind]
-            return [_delta(part, {"type": kind, field: text})]
-        case BlockStop(part):
-            signature = _delta(part, {"type": "signature_delta", "signature": _SIGNATURE})
-            stop = {"type": "content_block_stop", "index": part.index}
-            return [signature, stop] if part.kind == "reasoning" else [stop]
+        case BlockStart(block):
+            empty = _block(Block(block.index, block.kind, block.call_id, block.name))
+            return [{"type": "content_block_start", "index": block.index, "content_block": empty}]
+        case BlockDelta(block, text):
+            kind, field = _DELTAS[block.kind]
+            return [_delta(block, {"type": kind, field: text})]
+        case BlockStop(block):
+            signature = _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
+            stop = {"type": "content_block_stop", "index": block.index}
+            return [signature, stop] if block.kind == "reasoning" else [stop]
         case Done():
-            ending = {"delta": _ending(body, step), "usage": _usage(step.usage)}
+            ending = {"delta": _stop_fields(body, event), "usage": _usage(event.usage)}
             return [{"type": "message_delta", **ending}, {"type": "message_stop"}]
 
 
-def _delta(part: Block, delta: Json) -> Json:
-    return {"type": "content_block_delta", "index": part.index, "delta": delta}
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
 def _message(body: MessageBody, content: list[Json], usage: Usage) -> Json:
@@ -307,17 +331,17 @@ def _message(body: MessageBody, content: list[Json], usage: Usage) -> Json:
     }
 
 
-def _block(part: Block) -> Json:
-    if part.kind == "call":
-        call = {"id": part.call_id, "name": part.name, "input": arguments_of(part)}
+def _block(block: Block) -> Json:
+    if block.kind == "call":
+        call = {"id": block.call_id, "name": block.name, "input": block.arguments()}
         return {"type": "tool_use"} | call
-    if part.kind == "reasoning":
-        signature = _SIGNATURE if part.pieces else ""
-        return {"type": "thinking", "thinking": part.text, "signature": signature}
-    return {"type": "text", "text": part.text}
+    if block.kind == "reasoning":
+        signature = _SIGNATURE if block.deltas else ""
+        return {"type": "thinking", "thinking": block.text, "signature": signature}
+    return {"type": "text", "text": block.text}
 
 
-def _ending(body: MessageBody, done: Done) -> Json:
+def _stop_fields(body: MessageBody, done: Done) -> Json:
     if done.reason == "tool_calls":
         reason = "tool_use"
     elif done.reason == "stop":
@@ -330,7 +354,7 @@ def _ending(body: MessageBody, done: Done) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the input is only what wasn't cached."""
+    """In this dialect, `input_tokens` excludes the tokens that were cached."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

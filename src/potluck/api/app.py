@@ -1,27 +1,32 @@
-"""The HTTP application: the dialects, behind the guard."""
+"""Builds the ASGI application from its routes, error handlers and middleware."""
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from potluck.api import anthropic, cluster, dashboard, embeddings, jobs, ollama, openai, openapi
+from potluck.api import anthropic, cluster, dashboard, embeddings, jobs, openapi
 from potluck.api.auth import AccessPolicy, guarded
 from potluck.api.backend import Backend
 from potluck.api.bodies import BadBodyError
-from potluck.api.errors import UNEXPECTED, error_response
+from potluck.api.errors import UNEXPECTED, ErrorResponse
 from potluck.api.metrics import Metrics
+from potluck.api.middleware import ResponseMiddleware
+from potluck.api.ollama import chat as ollama_chat
+from potluck.api.ollama import models as ollama_models
+from potluck.api.openai import chat, completions, models, responses
 from potluck.api.streams import json_response
 from potluck.core.errors import Failure, PotluckError
+
+_OPENAI = (chat, completions, responses, models)
+_ROUTE_MODULES = (*_OPENAI, anthropic, ollama_chat, ollama_models, embeddings, cluster, jobs)
 
 
 def make_app(backend: Backend, policy: AccessPolicy) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     metrics = Metrics(backend)
     own = APIRouter()
-    dialects = [*openai.routes(backend), anthropic.routes(backend), *ollama.routes(backend)]
-    dialects += [embeddings._openai_routes(backend), embeddings._ollama_routes(backend)]
-    routers = [own, *dialects, cluster.routes(backend), dashboard.routes(), jobs.routes(backend)]
+    routers = [own, *(module.routes(backend) for module in _ROUTE_MODULES), dashboard.routes()]
 
     @own.get("/health")
     async def health() -> Response:
@@ -38,22 +43,22 @@ def make_app(backend: Backend, policy: AccessPolicy) -> ASGIApp:
 
     for router in routers:
         app.include_router(router)
-    _answer_errors(app)
-    return metrics.around(guarded(app, policy))
+    _handle_errors(app)
+    return ResponseMiddleware(guarded(app, policy), metrics.record)
 
 
-def _answer_errors(app: FastAPI) -> None:
+def _handle_errors(app: FastAPI) -> None:
     @app.exception_handler(PotluckError)
     async def refused(_: Request, error: PotluckError) -> Response:
-        return error_response(error.failure())
+        return ErrorResponse(error.failure())
 
     @app.exception_handler(BadBodyError)
     async def bad_body(_: Request, error: BadBodyError) -> Response:
-        return error_response(error.failure, error.param)
+        return ErrorResponse(error.failure, error.param)
 
     @app.exception_handler(ClientDisconnect)
     async def hung_up(_: Request, __: ClientDisconnect) -> Response:
-        return error_response(Failure("cancelled", "The client hung up."))
+        return ErrorResponse(Failure("cancelled", "The client hung up."))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -63,10 +68,10 @@ def _answer_errors(app: FastAPI) -> None:
             "for OpenAI's clients, and has no path for Anthropic's and Ollama's. "
             "GET /openapi.json lists the routes."
         )
-        response = error_response(Failure(code, message))
+        response = ErrorResponse(Failure(code, message))
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(Exception)
     async def fault(_: Request, __: Exception) -> Response:
-        return error_response(UNEXPECTED)
+        return ErrorResponse(UNEXPECTED)

@@ -12,14 +12,14 @@ from potluck.models.manifest import Manifest
 
 
 class Backend(Protocol):
-    """Closing a generator gives its work up."""
+    """The node, as the routes see it. Closing one of its generators cancels that work."""
 
     def cluster(self) -> ClusterView: ...
 
     def models(self) -> list[ModelView]: ...
 
     async def manifest(self, model: str) -> Manifest:
-        """Of a model in some member's store. It downloads nothing."""
+        """The manifest of a model in some member's store. This downloads nothing."""
 
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]: ...
 
@@ -28,7 +28,7 @@ class Backend(Protocol):
     async def embed(self, request: EmbedRequest) -> Embeddings: ...
 
     def invitation(self) -> str:
-        """The line to run on another machine."""
+        """The command that joins another machine to the cluster."""
 
     def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]: ...
 

@@ -12,24 +12,26 @@ from potluck.core.errors import Failure
 from potluck.core.units import MIB
 
 MAX_BODY_BYTES = 16 * MIB
-MAX_HELD_BYTES = 32 * MAX_BODY_BYTES  # Of all the requests that are open.
+MAX_HELD_BYTES = 32 * MAX_BODY_BYTES  # This is for all open requests together.
 MAX_DEPTH = 128
 MAX_CONTAINERS = 500_000  # Parsed, an empty list takes thirty times its two bytes.
 _MAX_ERRORS = 100  # Listing a million would take seconds, and a gigabyte.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_SQUARED = bytes.maketrans(b"{}", b"[]")
+_BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
 
 M = TypeVar("M", bound=BaseModel)
 
 
 class BadBodyError(Exception):
+    """A request that is refused for its body. `param` is the path of the field at fault."""
+
     def __init__(self, failure: Failure, param: str | None = None) -> None:
         self.failure = failure
         self.param = param
 
 
 class BodyMemoryLimit:
-    """Bounds the bodies in memory together. A body lives for as long as its request is answered."""
+    """Bounds the total size of request bodies, each of which is held until its response ends."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -56,12 +58,12 @@ class BodyMemoryLimit:
 
 
 async def read_body(request: Request, model: type[M]) -> M:
-    """Whatever its Content-Type says, since `curl -d` calls JSON a form."""
+    """Parses the body as JSON whatever its Content-Type, since `curl -d` labels JSON a form."""
     announced = request.headers.get("content-length", "")
     _check_size(int(announced) if announced.isdecimal() else 0)
     body = bytearray()
-    async for piece in request.stream():
-        body += piece
+    async for chunk in request.stream():
+        body += chunk
         _check_size(len(body))
     _check_structure(body)
     try:
@@ -84,13 +86,14 @@ def _check_size(size: int) -> None:
 
 
 def _check_structure(body: bytearray) -> None:
-    """Counts the brackets outside strings, at C's speed and before anything is built."""
+    """Limits depth and containers by counting brackets, before the parser allocates anything."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(_SQUARED, _NOT_STRUCTURE), np.uint8)
+    marks = np.frombuffer(unescaped.translate(_BRACES_TO_BRACKETS, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
+    # A bracket is inside a string if an odd number of quotes comes before it.
     opens = marks[~(np.logical_xor.accumulate(quotes) | quotes)] == ord("[")
-    steps = np.where(opens[: 2 * MAX_CONTAINERS], 1, -1)
-    if steps.cumsum().max(initial=0) > MAX_DEPTH:
+    depths = np.where(opens[: 2 * MAX_CONTAINERS], 1, -1).cumsum()
+    if depths.max(initial=0) > MAX_DEPTH:
         message = f"The request's JSON is nested more than {MAX_DEPTH} deep. Flatten it."
         raise BadBodyError(Failure("invalid_request", message))
     if np.count_nonzero(opens) > MAX_CONTAINERS:

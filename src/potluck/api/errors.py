@@ -59,7 +59,7 @@ def error_body(dialect: Dialect, failure: Failure, param: str | None = None) -> 
         return {"error": message}
     if dialect == "anthropic":
         if failure.code == "context_length_exceeded":
-            message = f"prompt is too long: {message}"  # Agents know the cause by these words.
+            message = f"prompt is too long: {message}"  # Clients look for these words.
         kind = _ANTHROPIC_TYPES.get(
             status, "invalid_request_error" if status < 500 else "api_error"
         )
@@ -68,21 +68,18 @@ def error_body(dialect: Dialect, failure: Failure, param: str | None = None) -> 
     return {"error": {"message": message, "type": kind, "param": param, "code": failure.code}}
 
 
-def error_response(failure: Failure, param: str | None = None) -> Response:
-    """It takes its form from the path of the request that it answers."""
-    return _Refusal(failure, param)
+class ErrorResponse(Response):
+    """An error whose body takes the form of the dialect that the request's path belongs to."""
 
-
-class _Refusal(Response):
-    def __init__(self, failure: Failure, param: str | None) -> None:
+    def __init__(self, failure: Failure, param: str | None = None) -> None:
         super().__init__(status_code=STATUSES.get(failure.code, 500))
         self._failure = failure
         self._param = param
-        del self.headers["content-length"]
+        del self.headers["content-length"]  # The body is only known once the path is.
         if self.status_code in _RETRY_AFTER_S:
             self.headers["retry-after"] = str(_RETRY_AFTER_S[self.status_code])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stats_of(scope).failure = self._failure.code
+        stats_of(scope).error_code = self._failure.code
         body = error_body(dialect_of(scope["path"]), self._failure, self._param)
         await JSONResponse(body, self.status_code, self.headers)(scope, receive, send)

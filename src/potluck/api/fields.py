@@ -18,15 +18,10 @@ from pydantic import (
 )
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.requests import (
-    Message,
-    Sampling,
-    Tool,
-    Tools,
-)
+from potluck.core.requests import Message, Sampling, Tool, Tools
 from potluck.core.units import MIB
 
-MAX_ITEMS = 10_000  # Messages, and parts of one message.
+MAX_ITEMS = 10_000  # This bounds both the messages and the parts of one message.
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = MIB
 MAX_INPUTS = 2048
@@ -35,14 +30,14 @@ MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 MAX_TOP_LOGPROBS = 20
 
-MANY = Field(max_length=MAX_ITEMS, fail_fast=True)
-SOME = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
+ITEMS = Field(max_length=MAX_ITEMS, fail_fast=True)
+NONEMPTY_ITEMS = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
 TOOLS = Field(max_length=MAX_TOOLS, fail_fast=True)
 BY_TYPE = Field(discriminator="type")
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, and null means the default: clients send plenty of both."""
+    """A JSON object whose unknown fields are ignored, and in which null means the default."""
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
@@ -69,7 +64,7 @@ def only(*types: str) -> BeforeValidator:
 
 
 def or_text(accepted: object) -> BeforeValidator:
-    """A string stands for a list of one text part."""
+    """Accepts a string in place of a list with one text part."""
     return BeforeValidator(
         lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value,
         json_schema_input_type=accepted,
@@ -77,19 +72,19 @@ def or_text(accepted: object) -> BeforeValidator:
 
 
 def or_type(accepted: Any) -> BeforeValidator:
-    """A `tool_choice` that is a string stands for an object of that type."""
+    """Accepts a string as `tool_choice`, in place of an object of that type."""
     return BeforeValidator(
         lambda value: {"type": value} if isinstance(value, str) else value,
         json_schema_input_type=Literal["auto", "none", "required"] | accepted,
     )
 
 
-def unsupported(step: str = "Leave it out") -> BeforeValidator:
-    """For a field that can't be ignored: the answer would only look like what was asked for."""
+def unsupported(advice: str = "Leave it out") -> BeforeValidator:
+    """Refuses a field that can't be ignored, because the response would silently be wrong."""
 
     def refuse(value: Any) -> None:
         if value not in ("", [], False):
-            raise ValueError(f"this isn't supported. {step}")
+            raise ValueError(f"this isn't supported. {advice}")
 
     return BeforeValidator(refuse)
 
@@ -100,7 +95,8 @@ def _within_size(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
+    """Wraps a single string, or a single list of token ids, in a list."""
     tokens = isinstance(value, list) and value and isinstance(value[0], int)
     return [value] if tokens or isinstance(value, str) else value
 
@@ -118,7 +114,7 @@ Think = bool | Literal["low", "medium", "high"] | None
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
-Stops = Annotated[_Stops, BeforeValidator(_listed, json_schema_input_type=_Stop | _Stops)]
+Stops = Annotated[_Stops, BeforeValidator(_as_list, json_schema_input_type=_Stop | _Stops)]
 
 _Token = Annotated[StrictInt, Field(ge=0, lt=1 << 31)]
 _Tokens = Annotated[
@@ -126,13 +122,15 @@ _Tokens = Annotated[
 ]
 _Inputs = Annotated[list[str | _Tokens], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
 Inputs = Annotated[
-    _Inputs, BeforeValidator(_listed, json_schema_input_type=str | _Tokens | _Inputs)
+    _Inputs, BeforeValidator(_as_list, json_schema_input_type=str | _Tokens | _Inputs)
 ]
 
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
 
 
 class SamplingBody(Body):
+    """The sampling options that every dialect takes."""
+
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 0
     top_p: Probability = 1.0
@@ -140,7 +138,7 @@ class SamplingBody(Body):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repeat_penalty: Annotated[float, Field(ge=0.01, le=10)] = 1.0
-    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] = -1  # -1 is a random one.
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] = -1  # -1 picks a random seed.
 
     def sampling(self) -> Sampling:
         return Sampling(
@@ -156,6 +154,8 @@ class SamplingBody(Body):
 
 
 class Function(Body):
+    """A function that the model may call. `parameters` is a JSON Schema."""
+
     name: Name
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}}
@@ -165,6 +165,8 @@ class Function(Body):
 
 
 class _FunctionTool(Body):
+    """A tool. Only functions are supported."""
+
     type: Literal["function"]
     function: Function
 
@@ -179,9 +181,9 @@ def tools_of(
     *,
     parallel: bool = True,
 ) -> Tools:
-    """`among` narrows the choice to some of the tools."""
+    """Checks a request's tools and its choice. `among` narrows the choice to those names."""
     by_name = {tool.name: tool for tool in offered}
-    among = among and list(dict.fromkeys(among))  # Or each repeat would copy the tool's schema.
+    among = among and list(dict.fromkeys(among))  # A repeated name would repeat its schema.
     for name in among or ():
         if name not in by_name:
             raise InvalidRequestError(f"`tool_choice` names {name!r}. Add that to `tools`.")
@@ -194,6 +196,7 @@ def tools_of(
 
 
 def think_of(effort: Effort | bool | None) -> Think:
+    """Maps the dialects' levels of reasoning effort to those that chat templates know."""
     match effort:
         case "none":
             return False
@@ -205,12 +208,12 @@ def think_of(effort: Effort | bool | None) -> Think:
 
 
 def plain_name(model: str) -> str:
-    """Without what Ollama adds to a name, which its users bring to every dialect."""
+    """Strips Ollama's `hf.co/` and `:latest`, which its users bring to every dialect."""
     return re.sub(r"^(https://)?(hf|huggingface)\.co/|:latest$", "", model, flags=re.IGNORECASE)
 
 
-def turns(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """Joins neighbours of one role, for the dialects that give a turn as several parts."""
+def merge_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Joins consecutive messages of one role, for dialects that give a turn as several items."""
     joined: list[Message] = []
     for role, group in groupby(messages, lambda message: message.role):
         if role == "tool":

@@ -14,17 +14,19 @@ from potluck.api.streams import json_response
 from potluck.core.jobs import JobSpec, JobView, Kind
 
 
-def _whole(path: str) -> str:
+def _absolute(path: str) -> str:
     if "\0" in path or not Path(path).is_absolute():
         raise ValueError("Give an absolute path on the node's machine")
     return path
 
 
 _Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-_Path = Annotated[str, Field(max_length=4096), AfterValidator(_whole)]
+_Path = Annotated[str, Field(max_length=4096), AfterValidator(_absolute)]
 
 
 class _JobBody(BaseModel):
+    """A job to start. Paths are absolute, and on the node's machine."""
+
     model_config = ConfigDict(extra="forbid")
 
     kind: Kind
@@ -38,10 +40,14 @@ class _JobBody(BaseModel):
 
 
 class JobList(Struct):
+    """Every member's jobs, oldest first."""
+
     jobs: list[JobView]
 
 
 class NodeHome(Struct):
+    """The folder that holds the node's settings and its owner's token."""
+
     home: str
 
 

@@ -1,19 +1,30 @@
-"""What one HTTP request cost and how it ended: for its log line, the metrics and the client."""
+"""The outermost middleware, and the statistics that it keeps for each request."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from starlette.types import Scope
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from potluck.api.backend import Backend
 from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Embeddings, EmbedRequest
 
+_SECURITY_HEADERS = {
+    "x-frame-options": "DENY",
+    "x-content-type-options": "nosniff",
+    "cross-origin-resource-policy": "same-origin",
+}
+
 
 @dataclass
 class RequestStats:
-    """Times are from the request's arrival."""
+    """What one HTTP request cost and how it ended, for the log, the metrics and the client.
+
+    Routes call the backend through `chat` and `embed`, which count the tokens. Times are in
+    seconds from the request's arrival.
+    """
 
     arrived_at: float = field(default_factory=time.perf_counter)
     model: str | None = None
@@ -22,7 +33,13 @@ class RequestStats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
-    failure: str | None = None  # A code, since a message can quote the prompt.
+    status: int | None = None
+    complete: bool = False  # Whether the response was sent to its end.
+    error_code: str | None = None  # The message is left out, because it can quote the prompt.
+
+    @property
+    def outcome(self) -> str:
+        return self.error_code or ("ok" if self.complete else "cancelled")
 
     def elapsed_s(self) -> float:
         return time.perf_counter() - self.arrived_at
@@ -49,5 +66,37 @@ class RequestStats:
 
 
 def stats_of(scope: Scope) -> RequestStats:
-    tally: RequestStats = scope.setdefault("potluck.tally", RequestStats())
-    return tally
+    stats: RequestStats = scope.setdefault("potluck.stats", RequestStats())
+    return stats
+
+
+class ResponseMiddleware:
+    """Adds the security headers to every response, and reports each request when it ends.
+
+    A wrapper around `send` runs for every streamed token, so both are done in this one.
+    """
+
+    def __init__(self, app: ASGIApp, on_end: Callable[[Scope, RequestStats], None]) -> None:
+        self._app = app
+        self._on_end = on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stats = stats_of(scope)
+
+        async def send_observed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                stats.status = message["status"]
+                headers = MutableHeaders(scope=message)
+                for name, value in _SECURITY_HEADERS.items():
+                    headers.setdefault(name, value)
+            else:
+                stats.complete = not message.get("more_body")
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_observed)
+        except Exception:
+            stats.error_code = "error"
+            raise
+        finally:
+            self._on_end(scope, stats)

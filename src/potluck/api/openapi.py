@@ -33,16 +33,18 @@ def documented(
     lines: object = None,
     events: bool = False,
 ) -> Json:
-    """For a route's `openapi_extra`. `answer` and `lines` are types that msgspec knows.
+    """Declares a route's types, as its `openapi_extra`.
 
-    With neither, the answer is an object in the form that its dialect's specification gives.
+    `response` is the type of a JSON response and `lines` that of each line of a streamed one, both
+    as msgspec knows them. With neither, the response is an object that the dialect's specification
+    describes. `events` says that the route can also stream server-sent events.
     """
-    answers: dict[str, object] = {LINES: lines} if lines else {}
+    responses: dict[str, object] = {LINES: lines} if lines else {}
     if response or not lines:
-        answers["application/json"] = response or Json
+        responses["application/json"] = response or Json
     if events:
-        answers["text/event-stream"] = Any
-    return {"body": body, "answers": answers}
+        responses["text/event-stream"] = Any
+    return {"body": body, "responses": responses}
 
 
 def describe(routers: Iterable[APIRouter]) -> Json:
@@ -59,11 +61,11 @@ def describe(routers: Iterable[APIRouter]) -> Json:
     schemas = definitions["$defs"]
     paths: dict[str, Json] = {}
     for route, types in routes:
-        answers, named = msgspec.json.schema_components(
-            list(types["answers"].values()), ref_template=_SCHEMAS + "{name}"
+        responses, named = msgspec.json.schema_components(
+            list(types["responses"].values()), ref_template=_SCHEMAS + "{name}"
         )
         schemas |= named
-        operation = _operation(route, dict(zip(types["answers"], answers, strict=True)))
+        operation = _operation(route, dict(zip(types["responses"], responses, strict=True)))
         if types["body"]:
             content = _content({"application/json": bodies[types["body"], "validation"]})
             operation["requestBody"] = {"required": True, "content": content}
@@ -79,7 +81,7 @@ def describe(routers: Iterable[APIRouter]) -> Json:
     }
 
 
-def _operation(route: APIRoute, answers: Json) -> Json:
+def _operation(route: APIRoute, responses: Json) -> Json:
     dialect = dialect_of(route.path)
     error = {"$ref": f"#/components/responses/{dialect}_error"}
     return {
@@ -90,12 +92,14 @@ def _operation(route: APIRoute, answers: Json) -> Json:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in route.param_convertors
         ],
-        "responses": {"200": {"description": "The answer.", "content": _content(answers)}}
+        "responses": {"200": {"description": "The response.", "content": _content(responses)}}
         | {str(status): error for status in STATUSES.values()},
     }
 
 
 def _errors() -> Json:
+    """Each dialect's error response, with a schema derived from a sample body."""
+
     def shape(value: object) -> Json:
         if not isinstance(value, dict):
             return {"type": "string" if value is not None else ["string", "null"]}

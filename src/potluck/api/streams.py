@@ -1,18 +1,24 @@
-"""Responses that take a while, and stop their work when the client hangs up."""
+"""From the backend's events to the client: content blocks, their encodings, and responses.
+
+`ResponseBuilder` groups events into blocks, and a dialect formats those. `StreamResponse` and
+`CancellableResponse` send the result. When the client hangs up, both cancel their work, which
+closes the backend's generator and so cancels the request at the head. For that to be prompt, every
+generator on the way closes its source with `aclosing`.
+"""
 
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from potluck.api.errors import UNEXPECTED, error_response
+from potluck.api.errors import UNEXPECTED, ErrorResponse
 from potluck.api.middleware import stats_of
 from potluck.core.errors import Failure, PotluckError
 from potluck.core.requests import (
@@ -27,73 +33,93 @@ from potluck.core.requests import (
     Usage,
 )
 
-# JOINED: An answer's events gathered into parts: runs of reasoning or of text, and tool calls.
+KEEP_ALIVE_S = 5.0  # Proxies and clients drop a connection that is silent through a long prefill.
+EVENTS = "text/event-stream; charset=utf-8"
+LINES = "application/x-ndjson"
+SSE_COMMENT = b": waiting\n\n"
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
+Json = dict[str, Any]
 BlockKind = Literal["reasoning", "text", "call"]
+T = TypeVar("T")
 
-_IMPOSSIBLE = -9999.0  # JSON has no infinity.
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class Block:
+    """A run of reasoning, a run of text, or one tool call."""
+
     index: int
     kind: BlockKind
     call_id: str = ""
     name: str = ""
-    pieces: list[str] = field(default_factory=list)
+    deltas: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    cut_short: bool = False
+    truncated: bool = False
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
-        return "".join(self.pieces)
+        """A call's text is its arguments, as JSON."""
+        return "".join(self.deltas)
+
+    def arguments(self) -> Json:
+        """A call's arguments. A truncated call gives those that can still be parsed."""
+        try:
+            arguments = from_json(self.text, allow_partial=True)
+        except ValueError:
+            return {}
+        return arguments if isinstance(arguments, dict) else {}
 
 
 @dataclass(frozen=True)
 class BlockStart:
-    part: Block
+    """A block begins. It may already hold the text of the delta that follows."""
+
+    block: Block
 
 
 @dataclass(frozen=True)
 class BlockDelta:
-    part: Block
+    """Text was added to the open block."""
+
+    block: Block
     text: str
     logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True)
 class BlockStop:
-    part: Block
+    """A block is complete."""
+
+    block: Block
 
 
 BlockEvent = Begun | BlockStart | BlockDelta | BlockStop | Done
 
 
 class ResponseBuilder:
-    """One part is open at a time."""
+    """Collects one request's events into blocks. Only the last block is ever open."""
 
     def __init__(self) -> None:
-        self.parts: list[Block] = []
+        self.blocks: list[Block] = []
         self.logprobs: list[Logprob] = []
-        self.done = Done("stop", Usage(0, 0, 0))  # Until the real one comes.
+        self.done = Done("stop", Usage(0, 0, 0))  # The last event replaces this.
 
     def text(self, kind: BlockKind = "text") -> str:
-        return "".join(part.text for part in self.parts if part.kind == kind)
+        return "".join(block.text for block in self.blocks if block.kind == kind)
 
     def calls(self) -> list[Block]:
-        return [part for part in self.parts if part.kind == "call"]
+        return [block for block in self.blocks if block.kind == "call"]
 
-    async def steps(self, events: AsyncGenerator[ChatEvent]) -> AsyncGenerator[BlockEvent]:
+    async def stream(self, events: AsyncGenerator[ChatEvent]) -> AsyncGenerator[BlockEvent]:
         async with aclosing(events):
             async for event in events:
-                for step in self.add(event):
-                    yield step
+                for block_event in self.add(event):
+                    yield block_event
 
-    async def gather(self, events: AsyncGenerator[ChatEvent]) -> "ResponseBuilder":
-        async with aclosing(events):
-            async for event in events:
-                self.add(event)
+    async def collect(self, events: AsyncGenerator[ChatEvent]) -> Self:
+        await drain(self.stream(events))
         return self
 
     def add(self, event: ChatEvent) -> list[BlockEvent]:
@@ -101,68 +127,51 @@ class ResponseBuilder:
             case Begun():
                 return [event]
             case Reasoning():
-                return self._grow("reasoning", event.text)
+                return self._append("reasoning", event.text)
             case Text():
                 self.logprobs += event.logprobs
-                return self._grow("text", event.text, event.logprobs)
+                return self._append("text", event.text, event.logprobs)
             case CallBegun():
-                return self._open(Block(len(self.parts), "call", event.id, event.name))
+                return self._open(Block(len(self.blocks), "call", event.id, event.name))
             case CallArguments():
-                return self._grow("call", event.text)
+                return self._append("call", event.text)
             case Done():
                 self.done = event
-                for part in self.parts[-1:]:
-                    part.cut_short = event.reason == "length"
-                return [*map(BlockStop, self.parts[-1:]), event]
+                if not self.blocks:
+                    return [event]
+                self.blocks[-1].truncated = event.reason == "length"
+                return [BlockStop(self.blocks[-1]), event]
 
-    def _open(self, part: Block) -> list[BlockEvent]:
-        self.parts.append(part)
-        return [*map(BlockStop, self.parts[-2:-1]), BlockStart(part)]
+    def _open(self, block: Block) -> list[BlockEvent]:
+        stops = [BlockStop(self.blocks[-1])] if self.blocks else []
+        self.blocks.append(block)
+        return [*stops, BlockStart(block)]
 
-    def _grow(
+    def _append(
         self, kind: BlockKind, text: str, logprobs: tuple[Logprob, ...] = ()
     ) -> list[BlockEvent]:
-        if self.parts and self.parts[-1].kind == kind:
-            steps = []
+        if self.blocks and self.blocks[-1].kind == kind:
+            events = []
         elif text:
-            steps = self._open(Block(len(self.parts), kind))
+            events = self._open(Block(len(self.blocks), kind))
         else:
             return []
-        part = self.parts[-1]
-        part.pieces.append(text)
-        part.logprobs += logprobs
-        return [*steps, BlockDelta(part, text, logprobs)]
+        block = self.blocks[-1]
+        block.deltas.append(text)
+        block.logprobs += logprobs
+        return [*events, BlockDelta(block, text, logprobs)]
 
 
-def arguments_of(call: Block) -> dict[str, Any]:
-    """As much of them as there is."""
-    try:
-        arguments = from_json(call.text, allow_partial=True)
-    except ValueError:
-        return {}
-    return arguments if isinstance(arguments, dict) else {}
+def logprobs_json(logprobs: Iterable[Logprob]) -> list[Json]:
+    """Logprobs in the form that OpenAI and Ollama share."""
 
-
-def logprobs_json(logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
-    """The form that OpenAI and Ollama share."""
-
-    def token(entry: Logprob) -> dict[str, Any]:
-        text, logprob = entry.piece.decode(errors="replace"), max(entry.logprob, _IMPOSSIBLE)
+    def token(entry: Logprob) -> Json:
+        text, logprob = entry.piece.decode(errors="replace"), max(entry.logprob, _MIN_LOGPROB)
         return {"token": text, "logprob": logprob, "bytes": list(entry.piece)}
 
     return [
         token(entry) | {"top_logprobs": list(map(token, entry.top_logprobs))} for entry in logprobs
     ]
-
-
-KEEP_ALIVE_S = 5.0
-EVENTS = "text/event-stream; charset=utf-8"
-LINES = "application/x-ndjson"
-COMMENT = b": waiting\n\n"
-
-Json = dict[str, Any]
-
-log = logging.getLogger(__name__)
 
 
 def json_response(value: object) -> Response:
@@ -181,8 +190,23 @@ def named_event(value: Json) -> bytes:
     return f"event: {value['type']}\n".encode() + data_event(value)
 
 
+async def encoded(items: AsyncGenerator[T], encode: Callable[[T], bytes]) -> AsyncGenerator[bytes]:
+    async with aclosing(items):
+        async for item in items:
+            yield encode(item)
+
+
+async def drain(items: AsyncGenerator[T]) -> T | None:
+    """Runs a generator to its end, and returns its last item."""
+    last = None
+    async with aclosing(items):
+        async for item in items:
+            last = item
+    return last
+
+
 class CancellableResponse(Response):
-    """Works out a response for as long as the client waits for it."""
+    """Computes a response, and cancels the work if the client hangs up first."""
 
     def __init__(self, work: Callable[[], Coroutine[Any, Any, Response]]) -> None:
         super().__init__()
@@ -190,7 +214,8 @@ class CancellableResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
-            await (await self._work())(scope, receive, send)
+            response = await self._work()
+            await response(scope, receive, send)
 
         await _while_connected(receive, respond())
 
@@ -198,8 +223,8 @@ class CancellableResponse(Response):
 class StreamResponse(Response):
     """Sends chunks as they come, and `keep_alive` when none has for a while.
 
-    The status waits for the first of either, so that an early error gets a status of its own.
-    A later one is sent as the last chunk.
+    The status is held back until the first of either, so that an early error gets a status of its
+    own. A later error is sent as the last chunk, in the form that `on_error` gives it.
     """
 
     def __init__(
@@ -216,22 +241,22 @@ class StreamResponse(Response):
         self._headers_to_send = [
             (b"content-type", media_type.encode()),
             (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
+            (b"x-accel-buffering", b"no"),  # Without it, nginx holds chunks back.
         ]
-        self._begun = False
-        self._quiet = True
+        self._started = False
+        self._idle = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _while_connected(receive, self._relay(scope, receive, send))
+        await _while_connected(receive, self._send_chunks(scope, receive, send))
 
-    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pulse = asyncio.create_task(self._pulse(send))
+    async def _send_chunks(self, scope: Scope, receive: Receive, send: Send) -> None:
+        keep_alives = asyncio.create_task(self._send_keep_alives(send))
         failure = None
         try:
             async with aclosing(self._chunks):
                 async for chunk in self._chunks:
                     if chunk:
-                        self._quiet = False
+                        self._idle = False
                         await self._send(send, chunk)
         except PotluckError as error:
             failure = error.failure()
@@ -239,25 +264,25 @@ class StreamResponse(Response):
             log.exception("A stream failed unexpectedly")
             failure = UNEXPECTED
         finally:
-            pulse.cancel()
+            keep_alives.cancel()
         if failure is None:
             await self._send(send, b"", more=False)
-        elif self._begun:
-            stats_of(scope).failure = failure.code
+        elif self._started:
+            stats_of(scope).error_code = failure.code
             await self._send(send, self._on_error(failure), more=False)
         else:
-            await error_response(failure)(scope, receive, send)
+            await ErrorResponse(failure)(scope, receive, send)
 
-    async def _pulse(self, send: Send) -> None:
+    async def _send_keep_alives(self, send: Send) -> None:
         while True:
-            self._quiet = True
+            self._idle = True
             await asyncio.sleep(KEEP_ALIVE_S)
-            if self._quiet:
+            if self._idle:
                 await self._send(send, self._keep_alive)
 
     async def _send(self, send: Send, body: bytes, *, more: bool = True) -> None:
-        if not self._begun:
-            self._begun = True
+        if not self._started:
+            self._started = True
             await send(
                 {"type": "http.response.start", "status": 200, "headers": self._headers_to_send}
             )
@@ -265,11 +290,13 @@ class StreamResponse(Response):
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    async def hang_up() -> None:
+    """Runs `work` until it ends or the client hangs up, and waits for its clean-up."""
+
+    async def disconnected() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    tasks = [asyncio.create_task(work), asyncio.create_task(hang_up())]
+    tasks = [asyncio.create_task(work), asyncio.create_task(disconnected())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

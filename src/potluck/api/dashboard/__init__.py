@@ -1,4 +1,7 @@
-"""Serving the dashboard's files, under a policy that lets nothing else run or load."""
+"""Serves the dashboard: static files that use the same routes as any other client.
+
+Their Content-Security-Policy lets nothing else run or load, since they show a model's output.
+"""
 
 import base64
 import hashlib
@@ -9,7 +12,7 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Request, Response
 
 _FOLDER = Path(__file__).parent
-# Not `mimetypes`: Windows' registry can call scripts plain text, which browsers then refuse.
+# `mimetypes` asks Windows' registry, which can call scripts plain text. Browsers refuse those.
 _TYPES = {
     ".css": "text/css",
     ".html": "text/html",
@@ -33,7 +36,7 @@ def routes() -> APIRouter:
 
 
 def sign_in_page() -> Response:
-    """Self-contained, since every other file needs the key."""
+    """A page with its script and style inline, since every other file needs the key."""
     page = (_FOLDER / "sign-in.html").read_text(encoding="utf-8")
     headers = _headers(_inline(page, "script"), _inline(page, "style"), images="data:")
     headers |= {"Cache-Control": "no-store", "WWW-Authenticate": "Bearer"}
@@ -77,6 +80,7 @@ def _headers(scripts: str, styles: str, *, images: str) -> dict[str, str]:
 
 
 def _inline(page: str, tag: str) -> str:
+    """The policy's hash source for the page's one element with this tag."""
     (content,) = re.findall(f"<{tag}>(.*?)</{tag}>", page, re.DOTALL)
     return f"'sha256-{_digest(content.encode())}'"
 

@@ -1,4 +1,4 @@
-"""Chat and generate, which differ in where an answer's text goes."""
+"""Ollama's chat and generate routes, which differ in their input and in where the text goes."""
 
 import json
 from collections.abc import AsyncGenerator, Sequence
@@ -12,27 +12,12 @@ from pydantic import BeforeValidator, Field
 from potluck.api import fields
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
-from potluck.api.fields import MANY, Body, Unsupported, unsupported
-from potluck.api.middleware import RequestStats, stats_of
-from potluck.api.ollama.models import (
-    KeepAliveBody,
-    load,
-    respond,
-    unload,
-)
+from potluck.api.fields import ITEMS, Body, Unsupported, unsupported
+from potluck.api.middleware import stats_of
+from potluck.api.ollama.models import KeepAliveBody, respond
 from potluck.api.openapi import documented
-from potluck.api.streams import (
-    Block,
-    BlockDelta,
-    BlockStop,
-    Json,
-    ResponseBuilder,
-    arguments_of,
-    logprobs_json,
-)
+from potluck.api.streams import Block, BlockDelta, BlockStop, Json, ResponseBuilder, logprobs_json
 from potluck.core.requests import ChatRequest, Done, Generation, Logprob, Message, ToolCall
-
-# JOINED: Ollama's requests, and their translation into ours.
 
 
 def _schema_of(form: object) -> object:
@@ -46,7 +31,7 @@ _Format = Annotated[
 
 
 class _Options(fields.SamplingBody):
-    """With Ollama's defaults. Options of a load, such as `num_ctx`, belong to `potluck load`."""
+    """Sampling options, with Ollama's defaults. Set `num_ctx` and its like with `potluck load`."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
     top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 40
@@ -55,8 +40,8 @@ class _Options(fields.SamplingBody):
     stop: fields.Stops = Field(default_factory=list)
 
 
-class _AskBody(KeepAliveBody):
-    """One with nothing to answer asks for a load or an unload, and its `request` is None."""
+class _GenerationBody(KeepAliveBody):
+    """The fields that chat and generate share."""
 
     stream: bool = True
     format: _Format = None
@@ -83,14 +68,18 @@ class _AskBody(KeepAliveBody):
         )
 
 
-class _Called(Body):
+class _CalledFunction(Body):
+    """The function that a tool call names, and its arguments."""
+
     name: fields.Name
     arguments: dict[str, Any] = Field(default_factory=dict)
 
 
-class _Call(Body):
+class _ToolCall(Body):
+    """A tool call that the assistant made."""
+
     id: str = ""
-    function: _Called
+    function: _CalledFunction
 
     def call(self, fallback_id: str) -> ToolCall:
         arguments = json.dumps(self.function.arguments, ensure_ascii=False)
@@ -98,13 +87,15 @@ class _Call(Body):
 
 
 class _Message(Body):
+    """One message of the conversation."""
+
     role: Annotated[
         Literal["system", "user", "assistant", "tool"],
         BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
     ]
     content: str = ""
     thinking: str = ""
-    tool_calls: Annotated[list[_Call], MANY] = Field(default_factory=list)
+    tool_calls: Annotated[list[_ToolCall], ITEMS] = Field(default_factory=list)
     tool_call_id: str | None = None
     tool_name: str | None = None
     images: Unsupported = None
@@ -116,8 +107,10 @@ class _Message(Body):
         )
 
 
-class ChatBody(_AskBody):
-    messages: Annotated[list[_Message], MANY] = Field(default_factory=list)
+class ChatBody(_GenerationBody):
+    """A conversation to answer. With no messages, the model is only loaded or unloaded."""
+
+    messages: Annotated[list[_Message], ITEMS] = Field(default_factory=list)
     tools: fields.FunctionTools = Field(default_factory=list)
 
     def request(self) -> ChatRequest | None:
@@ -131,7 +124,9 @@ class ChatBody(_AskBody):
         )
 
 
-class GenerateBody(_AskBody):
+class GenerateBody(_GenerationBody):
+    """A prompt to answer. With none, the model is only loaded or unloaded."""
+
     prompt: str = ""
     system: str = ""
     raw: bool = False
@@ -155,56 +150,54 @@ def routes(backend: Backend) -> APIRouter:
     @router.post("/chat", openapi_extra=documented(ChatBody, response=Json, lines=Json))
     async def chat(http: Request) -> Response:
         """Answers a conversation. An empty one loads the model, or with keep_alive 0 unloads it."""
-        return _Reply(backend, stats_of(http.scope), await read_body(http, ChatBody)).response()
+        return _Responder(backend, http, await read_body(http, ChatBody)).response()
 
     @router.post("/generate", openapi_extra=documented(GenerateBody, response=Json, lines=Json))
     async def generate(http: Request) -> Response:
         """Answers a prompt. An empty one loads the model, or with keep_alive 0 unloads it."""
-        return _Reply(backend, stats_of(http.scope), await read_body(http, GenerateBody)).response()
+        return _Responder(backend, http, await read_body(http, GenerateBody)).response()
 
     return router
 
 
-class _Reply:
-    def __init__(
-        self, backend: Backend, tally: RequestStats, body: ChatBody | GenerateBody
-    ) -> None:
+class _Responder:
+    """Runs one chat or generate request, and formats its output as Ollama's lines."""
+
+    def __init__(self, backend: Backend, http: Request, body: ChatBody | GenerateBody) -> None:
         self._backend = backend
-        self._tally = tally
+        self._stats = stats_of(http.scope)
         self._body = body
 
     def response(self) -> Response:
         request = self._body.request()
-        lines = self._answer(request) if request else self._load()
+        lines = self._generate(request) if request else self._load()
         return respond(lines, self._line(), stream=self._body.stream)
 
     async def _load(self) -> AsyncGenerator[Json]:
-        self._tally.model = self._body.name
-        await (unload if self._body.unloads else load)(self._backend, self._body.name)
-        yield self._line() | {
-            "done": True,
-            "done_reason": "unload" if self._body.unloads else "load",
-        }
+        self._stats.model = self._body.name
+        await self._body.load_or_unload(self._backend)
+        reason = "unload" if self._body.unloads else "load"
+        yield self._line() | {"done": True, "done_reason": reason}
 
-    async def _answer(self, request: ChatRequest) -> AsyncGenerator[Json]:
-        answer, events = ResponseBuilder(), self._tally.chat(self._backend, request)
+    async def _generate(self, request: ChatRequest) -> AsyncGenerator[Json]:
+        output, events = ResponseBuilder(), self._stats.chat(self._backend, request)
         if not self._body.stream:
-            await answer.gather(events)
-            calls = _calls(answer, answer.calls())
-            line = self._line(answer.text(), answer.text("reasoning"), calls, answer.logprobs)
-            yield line | self._ending(answer.done)
+            await output.collect(events)
+            calls = _calls(output, output.calls())
+            line = self._line(output.text(), output.text("reasoning"), calls, output.logprobs)
+            yield line | self._final_fields(output.done)
             return
-        async with aclosing(answer.steps(events)) as steps:
-            async for step in steps:
-                match step:
+        async with aclosing(output.stream(events)) as block_events:
+            async for event in block_events:
+                match event:
                     case BlockDelta(Block(kind="text"), text, logprobs):
                         yield self._line(text, logprobs=logprobs)
                     case BlockDelta(Block(kind="reasoning"), text):
                         yield self._line(thinking=text)
                     case BlockStop(Block(kind="call") as call):
-                        yield self._line(calls=_calls(answer, [call]))
+                        yield self._line(calls=_calls(output, [call]))
                     case Done():
-                        yield self._line() | self._ending(step)
+                        yield self._line() | self._final_fields(event)
 
     def _line(
         self,
@@ -222,9 +215,9 @@ class _Reply:
             return line | {"message": {"role": "assistant", "content": text} | extras}
         return line | {"response": text} | extras
 
-    def _ending(self, done: Done) -> Json:
-        total_s, accepted_s = self._tally.elapsed_s(), self._tally.accepted_s or 0
-        first_s = self._tally.first_token_s or total_s
+    def _final_fields(self, done: Done) -> Json:
+        total_s, accepted_s = self._stats.elapsed_s(), self._stats.accepted_s or 0
+        first_s = self._stats.first_token_s or total_s
         return {
             "done": True,
             "done_reason": "length" if done.reason == "length" else "stop",
@@ -238,20 +231,20 @@ class _Reply:
         }
 
 
-def _calls(answer: ResponseBuilder, parts: Sequence[Block]) -> list[Json]:
-    """Ollama gives a call whole or not at all."""
-    places = {call.index: place for place, call in enumerate(answer.calls())}
+def _calls(output: ResponseBuilder, blocks: Sequence[Block]) -> list[Json]:
+    """Ollama sends a call whole, so a truncated one is left out."""
+    positions = {call.index: position for position, call in enumerate(output.calls())}
     return [
         {
-            "id": part.call_id,
+            "id": block.call_id,
             "function": {
-                "index": places[part.index],
-                "name": part.name,
-                "arguments": arguments_of(part),
+                "index": positions[block.index],
+                "name": block.name,
+                "arguments": block.arguments(),
             },
         }
-        for part in parts
-        if not part.cut_short
+        for block in blocks
+        if not block.truncated
     ]
 
 

@@ -1,4 +1,4 @@
-"""Pulling, deleting, loading and unloading models."""
+"""Ollama's routes for models: listing, showing, pulling, deleting, loading and unloading."""
 
 import hashlib
 import math
@@ -23,46 +23,30 @@ from potluck.api.streams import (
     CancellableResponse,
     Json,
     StreamResponse,
+    drain,
+    encoded,
     json_line,
     json_response,
 )
 from potluck.chat.protocol import reasoning_tags_of
-from potluck.core.errors import InvalidRequestError, ModelNotFoundError
+from potluck.core.errors import Failure, InvalidRequestError, ModelNotFoundError
 from potluck.core.views import ModelView, PlacementView, Working
 from potluck.models.architectures.embedding import embeds
 from potluck.models.gguf.header import Header, Single
 from potluck.models.manifest import Manifest
 from potluck.models.names import parse_name
 
-# JOINED: Ollama's two ways to answer: every line as it comes, or only the last.
-
-
-def respond(lines: AsyncGenerator[Json], idle: Json, *, stream: bool) -> Response:
-    """`idle` is the keep-alive. Clients parse every line, so a blank one would break them."""
-
-    async def last() -> Response:
-        async with aclosing(lines):
-            latest = idle
-            async for line in lines:
-                latest = line
-        return json_response(latest)
-
-    async def chunks() -> AsyncGenerator[bytes]:
-        async with aclosing(lines):
-            async for line in lines:
-                yield json_line(line)
-
-    if not stream:
-        return CancellableResponse(last)
-    return StreamResponse(
-        chunks(), LINES, json_line(idle), lambda f: json_line(error_body("ollama", f))
-    )
-
-
-_NO_TIME = re.compile(r"[-+]?(0+(\.0+)?(ns|us|µs|ms|s|m|h)?){1,3}")
+# Clients decide from this what they may send, so it is Ollama's number and not ours.
+_OLLAMA_VERSION = "0.14.0"
+_FOREVER = timedelta(days=36_500)  # Ollama's clients show this as "Forever".
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_PULLING_MANIFEST = {"status": "pulling manifest"}
+_ZERO_DURATION = re.compile(r"[-+]?(0+(\.0+)?(ns|us|µs|ms|s|m|h)?){1,3}")
 
 
 class ModelBody(Body):
+    """A request about one model."""
+
     model: fields.ModelName
 
     @property
@@ -71,32 +55,39 @@ class ModelBody(Body):
 
 
 class NamedBody(ModelBody):
-    """For the routes that once took `name`."""
+    """A request about one model. `name` is accepted as the older spelling of `model`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _renamed(cls, body: Any) -> Any:
+    def _accept_name(cls, body: Any) -> Any:
         old = isinstance(body, dict) and not body.get("model") and body.get("name")
         return body | {"model": old} if old else body
 
 
 class KeepAliveBody(ModelBody):
+    """A request for a model. If it has no input, a `keep_alive` of 0 unloads the model."""
+
     keep_alive: float | Annotated[str, Field(max_length=64)] | None = None
 
     @property
     def unloads(self) -> bool:
-        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
+        return bool(_ZERO_DURATION.fullmatch(str(self.keep_alive)))
+
+    async def load_or_unload(self, backend: Backend) -> None:
+        if self.unloads:
+            await _unload(backend, self.name)
+        else:
+            await _manifest(backend, self.name)  # Without this check, a load would download it.
+            await drain(backend.load(self.name, None))
 
 
-# JOINED: What there is: the models, the loaded ones, one in detail, and the version.
+class PullBody(NamedBody):
+    """A model to fetch."""
 
-# Clients decide from this what they may send, so it is Ollama's number and not ours.
-_VERSION = "0.14.0"
-_UNTIL_NEEDED = timedelta(days=36_500)  # What Ollama's clients show as "Forever".
-_TEMPLATE = "tokenizer.chat_template"
+    stream: bool = True
 
 
-def _listing_routes(backend: Backend) -> APIRouter:
+def routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/api")
 
     @router.get("/tags")
@@ -119,14 +110,14 @@ def _listing_routes(backend: Backend) -> APIRouter:
     @router.post("/show", openapi_extra=documented(NamedBody))
     async def show(http: Request) -> Response:
         """A model's metadata and what it can do."""
-        manifest = await find(backend, (await read_body(http, NamedBody)).name)
+        manifest = await _manifest(backend, (await read_body(http, NamedBody)).name)
         header = manifest.header
         count = sum(math.prod(tensor.dims) for tensor in header.tensors)
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
         info = {key: v.value for key, v in header.metadata.items() if isinstance(v, Single)}
-        template = str(info.pop(_TEMPLATE, ""))
+        template = str(info.pop(_TEMPLATE_KEY, ""))
         added = [v.added_at for v in backend.models() if v.revision == manifest.revision]
-        answer = {
+        response = {
             "modified_at": datetime.fromtimestamp(max(added, default=0), UTC),
             "modelfile": f"FROM {manifest.name}\n",
             "parameters": "",
@@ -135,14 +126,45 @@ def _listing_routes(backend: Backend) -> APIRouter:
             "model_info": info | {"general.parameter_count": count},
             "capabilities": _capabilities(header, template),
         }
-        return json_response(answer)
+        return json_response(response)
 
     @router.get("/version")
     async def api_version() -> Response:
         """The version of Ollama whose API this follows, and Potluck's own."""
-        return json_response({"version": _VERSION, "potluck": version("potluck")})
+        return json_response({"version": _OLLAMA_VERSION, "potluck": version("potluck")})
+
+    @router.post("/pull", openapi_extra=documented(PullBody, response=Json, lines=Json))
+    async def pull(http: Request) -> Response:
+        """Fetches a model from the hub, by its name there."""
+        body = await read_body(http, PullBody)
+        return respond(_pull(backend, body.name), _PULLING_MANIFEST, stream=body.stream)
+
+    @router.delete("/delete", openapi_extra=documented(NamedBody))
+    async def delete(http: Request) -> Response:
+        """Unloads a model, and removes it from every member."""
+        model = (await read_body(http, NamedBody)).name
+        await _unload(backend, model)
+        await backend.remove(model)
+        return json_response({})
 
     return router
+
+
+def respond(lines: AsyncGenerator[Json], keep_alive: Json, *, stream: bool) -> Response:
+    """Sends every line as it comes, or only the last one.
+
+    Clients parse every line, so the keep-alive has to be a real one and can't be blank.
+    """
+
+    async def last() -> Response:
+        return json_response(await drain(lines) or keep_alive)
+
+    def error_line(failure: Failure) -> bytes:
+        return json_line(error_body("ollama", failure))
+
+    if not stream:
+        return CancellableResponse(last)
+    return StreamResponse(encoded(lines, json_line), LINES, json_line(keep_alive), error_line)
 
 
 def _entry(view: ModelView) -> Json:
@@ -152,7 +174,7 @@ def _entry(view: ModelView) -> Json:
         "model": name,
         "modified_at": datetime.fromtimestamp(view.added_at, UTC),
         "size": view.total_bytes,
-        "digest": digest(view.name, view.revision, view.quant),
+        "digest": _digest(view.name, view.revision, view.quant),
         "details": _details(view.architecture, view.quant),
     }
 
@@ -174,72 +196,34 @@ def _running(replicas: list[PlacementView]) -> Json:
         "size": sum(stage.memory_bytes for stage in stages),
         "size_vram": sum(stage.memory_bytes for stage in stages if stage.device != "cpu"),
         "context_length": min(replica.context for replica in replicas),
-        "expires_at": datetime.now(UTC) + _UNTIL_NEEDED,
+        "expires_at": datetime.now(UTC) + _FOREVER,
     }
 
 
 def _capabilities(header: Header, template: str) -> list[str]:
-    """Any model that writes can call tools, since a grammar can make it."""
+    """Any model that generates text can call tools, since a grammar can enforce the format."""
     if embeds(header):
         return ["embedding"]
-    return (
-        ["completion", "tools", "thinking"]
-        if reasoning_tags_of(template)
-        else ["completion", "tools"]
-    )
+    thinking = ["thinking"] if reasoning_tags_of(template) else []
+    return ["completion", "tools", *thinking]
 
 
-_LOOKING = {"status": "pulling manifest"}
-
-
-class PullBody(NamedBody):
-    stream: bool = True
-
-
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/api")
-    router.routes += _listing_routes(backend).routes
-
-    @router.post("/pull", openapi_extra=documented(PullBody, response=Json, lines=Json))
-    async def pull(http: Request) -> Response:
-        """Fetches a model from the hub, by its name there."""
-        body = await read_body(http, PullBody)
-        return respond(_pull(backend, body.name), _LOOKING, stream=body.stream)
-
-    @router.delete("/delete", openapi_extra=documented(NamedBody))
-    async def delete(http: Request) -> Response:
-        """Unloads a model, and removes it from every member."""
-        model = (await read_body(http, NamedBody)).name
-        await unload(backend, model)
-        await backend.remove(model)
-        return json_response({})
-
-    return router
-
-
-async def find(backend: Backend, model: str) -> Manifest:
+async def _manifest(backend: Backend, model: str) -> Manifest:
     try:
         parse_name(model)
-    except InvalidRequestError as error:  # Such as a name from Ollama's own library.
+    except InvalidRequestError as error:  # A name from Ollama's own library ends up here.
         raise ModelNotFoundError(str(error)) from None
     return await backend.manifest(model)
 
 
-async def load(backend: Backend, model: str) -> None:
-    await find(backend, model)  # A load would download it.
-    async with aclosing(backend.load(model, None)) as events:
-        async for _ in events:
-            pass
-
-
-async def unload(backend: Backend, model: str) -> None:
-    await find(backend, model)
+async def _unload(backend: Backend, model: str) -> None:
+    await _manifest(backend, model)
     with suppress(ModelNotFoundError):  # It wasn't loaded.
         await backend.unload(model)
 
 
-def digest(*facts: str) -> str:
-    """Clients need one of this form, and use it only to tell things apart."""
+def _digest(*facts: str) -> str:
+    """Clients need a SHA-256 digest, and use it only to tell models apart."""
     return hashlib.sha256("\n".join(facts).encode()).hexdigest()
 
 
@@ -251,11 +235,11 @@ async def _pull(backend: Backend, model: str) -> AsyncGenerator[Json]:
                 continue
             if total := sum(part.total_bytes for part in event.parts.values()):
                 done = sum(part.done_bytes for part in event.parts.values())
-                id = digest(model)
+                id = _digest(model)
                 bar = {"status": f"pulling {id[:12]}", "digest": f"sha256:{id}", "total": total}
                 yield bar | {"completed": done}
             elif not bar:
-                yield _LOOKING
+                yield _PULLING_MANIFEST
     if bar:
         yield bar | {"completed": bar["total"]}
     yield {"status": "success"}

@@ -1,4 +1,4 @@
-"""Chat completions."""
+"""OpenAI's chat completions, and `Choices`, which it shares with plain completions."""
 
 import asyncio
 import secrets
@@ -18,8 +18,8 @@ from potluck.api.errors import error_body
 from potluck.api.fields import (
     ANY_OBJECT,
     BY_TYPE,
-    MANY,
-    SOME,
+    ITEMS,
+    NONEMPTY_ITEMS,
     TOOLS,
     Body,
     Count,
@@ -35,13 +35,14 @@ from potluck.api.fields import (
 from potluck.api.middleware import stats_of
 from potluck.api.openapi import documented
 from potluck.api.streams import (
-    COMMENT,
     EVENTS,
+    SSE_COMMENT,
     CancellableResponse,
     Json,
     ResponseBuilder,
     StreamResponse,
     data_event,
+    drain,
     json_response,
     logprobs_json,
 )
@@ -61,23 +62,25 @@ from potluck.core.requests import (
     Tools,
 )
 
-# JOINED: What chat completions and completions share: their options, and several answers at once.
-
 MAX_CHOICES = 128
 MAX_BIASES = 1024
-_AT_ONCE = 8  # One client mustn't fill a head's queue.
-_SEED_STEP = 0x9E3779B97F4A7C15  # So that seeds 1 and 2 share no choice.
+_MAX_CONCURRENT = 8  # One client mustn't fill a head's queue.
+_SEED_STEP = 0x9E3779B97F4A7C15  # With a step of 1, seeds 1 and 2 would share choices.
 
 _Token = Annotated[int, Field(ge=0, lt=1 << 31)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
-_Numbered = tuple[int, ChatEvent]
+_IndexedEvent = tuple[int, ChatEvent]
 
 
 class _StreamOptions(Body):
+    """Whether a stream ends with a chunk that gives the token counts."""
+
     include_usage: bool = False
 
 
 class ChoicesBody(SamplingBody):
+    """The options that chat completions and completions share."""
+
     model: ModelName
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
@@ -103,156 +106,41 @@ class ChoicesBody(SamplingBody):
         )
 
 
-class Choices:
-    """`n` answers to each request, numbered in that order."""
+class _ContentPart(Body):
+    """A part of a message's content. Only text is supported."""
 
-    def __init__(
-        self, backend: Backend, http: Request, body: ChoicesBody, requests: Sequence[ChatRequest]
-    ) -> None:
-        if len(requests) * body.n > MAX_CHOICES:
-            raise InvalidRequestError(
-                f"Prompts times `n` is over {MAX_CHOICES}. Send them in several requests."
-            )
-        tally = stats_of(http.scope)
-        self._body = body
-        self._sources = [
-            tally.chat(backend, _reseeded(request, i))
-            for request in requests
-            for i in range(body.n)
-        ]
-        self.answers = [ResponseBuilder() for _ in self._sources]
-        self._head = {"created": int(time.time()), "model": body.model}
-
-    def whole(self, prefix: str, kind: str, choice: Callable[[int], Json]) -> Response:
-        async def respond() -> Response:
-            async with aclosing(self._events()) as events:
-                async for _ in events:
-                    pass
-            choices = [{"index": i} | choice(i) for i in range(len(self.answers))]
-            return json_response(self._named(prefix, kind) | {"choices": choices} | self._totals())
-
-        return CancellableResponse(respond)
-
-    def streamed(
-        self, prefix: str, kind: str, choice: Callable[[int, ChatEvent], Json | None]
-    ) -> Response:
-        options = self._body.stream_options
-        with_usage = options and options.include_usage
-        head = self._named(prefix, kind) | ({"usage": None} if with_usage else {})
-
-        async def chunks() -> AsyncGenerator[bytes]:
-            async with aclosing(self._events()) as events:
-                async for index, event in events:
-                    if fields := choice(index, event):
-                        yield data_event(head | {"choices": [{"index": index} | fields]})
-            if with_usage:
-                yield data_event(head | {"choices": []} | self._totals())
-            yield b"data: [DONE]\n\n"
-
-        return StreamResponse(
-            chunks(), EVENTS, COMMENT, lambda f: data_event(error_body("openai", f))
-        )
-
-    def _named(self, prefix: str, kind: str) -> Json:
-        return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind} | self._head
-
-    async def _events(self) -> AsyncGenerator[_Numbered]:
-        sources = self._sources
-        numbered = _merged(sources) if len(sources) > 1 else _alone(sources[0])
-        async with aclosing(numbered) as events:
-            async for index, event in events:
-                self.answers[index].add(event)
-                yield index, event
-
-    def _totals(self) -> Json:
-        usages = [answer.done.usage for answer in self.answers]
-        prompts = usages[:: self._body.n]  # A prompt counts once, however many answers it has.
-        read = sum(usage.prompt_tokens for usage in prompts)
-        made = sum(usage.completion_tokens for usage in usages)
-        usage = {
-            "prompt_tokens": read,
-            "completion_tokens": made,
-            "total_tokens": read + made,
-            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(u.reasoning_tokens for u in usages)
-            },
-        }
-        trace = self.answers[0].done.trace
-        return {"usage": usage, "trace": trace} if trace else {"usage": usage}
-
-
-def _reseeded(request: ChatRequest, index: int) -> ChatRequest:
-    sampling = request.generation.sampling
-    sampling = replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % (1 << 63))
-    return replace(request, generation=replace(request.generation, sampling=sampling))
-
-
-async def _alone(source: AsyncGenerator[ChatEvent]) -> AsyncGenerator[_Numbered]:
-    async with aclosing(source):
-        async for event in source:
-            yield 0, event
-
-
-async def _merged(sources: Sequence[AsyncGenerator[ChatEvent]]) -> AsyncGenerator[_Numbered]:
-    """Events as they come. The first error ends every source."""
-    waiting = enumerate(sources)
-    inbox: asyncio.Queue[_Numbered | Exception | None] = asyncio.Queue(_AT_ONCE)
-
-    async def work() -> None:
-        try:
-            for index, source in waiting:
-                async with aclosing(source):
-                    async for event in source:
-                        await inbox.put((index, event))
-        except Exception as error:
-            await inbox.put(error)
-        else:
-            await inbox.put(None)
-
-    workers = [asyncio.create_task(work()) for _ in sources[:_AT_ONCE]]
-    try:
-        for _ in workers:
-            while (item := await inbox.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-    finally:
-        for worker in workers:
-            worker.cancel()
-        await asyncio.wait(workers)
-
-
-# JOINED: A chat completion request, and its translation into ours.
-
-
-class _Part(Body):
     type: Literal["text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-_Parts = Annotated[list[Annotated[_Part, only("text", "refusal")]], MANY]
+_ContentParts = Annotated[list[Annotated[_ContentPart, only("text", "refusal")]], ITEMS]
 _UseTools = Annotated[None, unsupported("Use `tools`")]
 
 
-class _Called(Body):
+class _CalledFunction(Body):
+    """The function that a tool call names, and its arguments as JSON text."""
+
     name: Name
     arguments: str = ""
 
 
-class _Call(Body):
+class _ToolCall(Body):
+    """A tool call that the assistant made."""
+
     id: str
-    function: _Called
+    function: _CalledFunction
 
     def call(self) -> ToolCall:
         return ToolCall(self.id, self.function.name, self.function.arguments or "{}")
 
 
 class _Message(Body):
+    """One message of the conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[_Parts, or_text(str | _Parts)] = Field(default_factory=list)
+    content: Annotated[_ContentParts, or_text(str | _ContentParts)] = Field(default_factory=list)
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Annotated[list[Annotated[_Call, only("function")]], MANY] = Field(
+    tool_calls: Annotated[list[Annotated[_ToolCall, only("function")]], ITEMS] = Field(
         default_factory=list
     )
     tool_call_id: str | None = None
@@ -271,71 +159,89 @@ class _Message(Body):
         )
 
 
-class _Named(Body):
+class _FunctionName(Body):
+    """The name of a function in `tools`."""
+
     name: Name
 
 
-class _One(Body):
+class _FunctionChoice(Body):
+    """One function. As `tool_choice`, it makes the model call that function."""
+
     type: Literal["function"]
-    function: _Named
+    function: _FunctionName
 
 
-class _Allowed(Body):
+class _AllowedTools(Body):
+    """The tools that the model may call, and whether it must call one."""
+
     mode: Literal["auto", "required"]
-    tools: Annotated[list[Annotated[_One, only("function")]], TOOLS]
+    tools: Annotated[list[Annotated[_FunctionChoice, only("function")]], TOOLS]
 
 
-class _Some(Body):
+class _AllowedToolsChoice(Body):
+    """Limits the model to some of the tools."""
+
     type: Literal["allowed_tools"]
-    allowed_tools: _Allowed
+    allowed_tools: _AllowedTools
 
 
-class Mode(Body):
+class ModeChoice(Body):
+    """Whether the model may, must not or must call a tool."""
+
     type: Literal["auto", "none", "required"]
 
 
-_Choice = Annotated[Mode | _One | _Some, BY_TYPE]
+_ToolChoice = Annotated[ModeChoice | _FunctionChoice | _AllowedToolsChoice, BY_TYPE]
 
 
 class _JsonSchema(Body):
-    shape: fields.Schema = Field(ANY_OBJECT, alias="schema")
+    """A JSON Schema that the answer must match."""
+
+    definition: fields.Schema = Field(ANY_OBJECT, alias="schema")
 
 
-class _Format(Body):
+class _ResponseFormat(Body):
+    """The answer's format: text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
 
 class _TemplateOptions(Body):
+    """Variables for the chat template."""
+
     enable_thinking: bool | None = None
 
 
 class ChatBody(ChoicesBody):
-    messages: Annotated[list[_Message], SOME]
+    """A conversation to answer."""
+
+    messages: Annotated[list[_Message], NONEMPTY_ITEMS]
     max_completion_tokens: fields.Count | None = None
     logprobs: bool = False
     top_logprobs: fields.TopLogprobs = 0
     tools: fields.FunctionTools = Field(default_factory=list)
-    tool_choice: Annotated[_Choice, fields.or_type(_Choice)] | None = None
+    tool_choice: Annotated[_ToolChoice, fields.or_type(_ToolChoice)] | None = None
     parallel_tool_calls: bool = True
-    response_format: _Format | None = None
+    response_format: _ResponseFormat | None = None
     reasoning_effort: fields.Effort | None = None
-    enable_thinking: bool | None = None  # exo's spelling.
-    chat_template_kwargs: _TemplateOptions | None = None  # vLLM's and llama.cpp's.
-    modalities: Annotated[list[Literal["text"]], MANY] = Field(default_factory=list)
+    enable_thinking: bool | None = None  # This is exo's spelling.
+    chat_template_kwargs: _TemplateOptions | None = None  # This is vLLM's and llama.cpp's.
+    modalities: Annotated[list[Literal["text"]], ITEMS] = Field(default_factory=list)
     functions: _UseTools = None
     audio: Unsupported = None
     moderation: Unsupported = None
     web_search_options: Unsupported = None
 
     def request(self) -> ChatRequest:
-        rivals = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        top_logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         inner = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
         switch = self.enable_thinking if inner is None else inner
         return ChatRequest(
             fields.plain_name(self.model),
             tuple(message.message() for message in self.messages),
-            self.generation(self.max_completion_tokens or self.max_tokens, rivals),
+            self.generation(self.max_completion_tokens or self.max_tokens, top_logprobs),
             tuple(self.stop),
             self._tools(),
             self._schema(),
@@ -345,9 +251,9 @@ class ChatBody(ChoicesBody):
     def _tools(self) -> Tools:
         offered = [tool.function.tool() for tool in self.tools]
         choice, parallel = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, _One):
+        if isinstance(choice, _FunctionChoice):
             return fields.tools_of(offered, "required", [choice.function.name], parallel=False)
-        if isinstance(choice, _Some):
+        if isinstance(choice, _AllowedToolsChoice):
             names = [tool.function.name for tool in choice.allowed_tools.tools]
             return fields.tools_of(offered, choice.allowed_tools.mode, names, parallel=parallel)
         return fields.tools_of(offered, choice.type if choice else "auto", parallel=parallel)
@@ -360,7 +266,7 @@ class ChatBody(ChoicesBody):
             return ANY_OBJECT
         if form.json_schema is None:
             raise InvalidRequestError("`response_format` has no schema. Add `json_schema` to it.")
-        return form.json_schema.shape
+        return form.json_schema.definition
 
 
 def routes(backend: Backend) -> APIRouter:
@@ -372,35 +278,35 @@ def routes(backend: Backend) -> APIRouter:
         body = await read_body(http, ChatBody)
         request = body.request()
         choices = Choices(backend, http, body, [request])
-        answers, with_logprobs = choices.answers, request.generation.logprobs is not None
+        outputs, with_logprobs = choices.outputs, request.generation.logprobs is not None
         if body.stream:
             return choices.streamed(
-                "chatcmpl", "chat.completion.chunk", lambda i, event: _chunk(answers[i], event)
+                "chatcmpl", "chat.completion.chunk", lambda i, event: _chunk(outputs[i], event)
             )
         return choices.whole(
-            "chatcmpl", "chat.completion", lambda i: _choice(answers[i], with_logprobs)
+            "chatcmpl", "chat.completion", lambda i: _choice(outputs[i], with_logprobs)
         )
 
     return router
 
 
-def _choice(answer: ResponseBuilder, with_logprobs: bool) -> Json:
-    calls = [_call(part.call_id, part.name, part.text) for part in answer.calls()]
-    content = answer.text() or (None if calls else "")
+def _choice(output: ResponseBuilder, with_logprobs: bool) -> Json:
+    calls = [_call(block.call_id, block.name, block.text) for block in output.calls()]
+    content = output.text() or (None if calls else "")
     message: Json = {"role": "assistant", "content": content, "refusal": None}
-    if reasoning := answer.text("reasoning"):
+    if reasoning := output.text("reasoning"):
         message |= _reasoning(reasoning)
     if calls:
         message["tool_calls"] = calls
-    logprobs = {"content": logprobs_json(answer.logprobs), "refusal": None}
+    logprobs = {"content": logprobs_json(output.logprobs), "refusal": None}
     return {
         "message": message,
         "logprobs": logprobs if with_logprobs else None,
-        "finish_reason": answer.done.reason,
+        "finish_reason": output.done.reason,
     }
 
 
-def _chunk(answer: ResponseBuilder, event: ChatEvent) -> Json:
+def _chunk(output: ResponseBuilder, event: ChatEvent) -> Json:
     choice: Json = {"delta": {}, "logprobs": None, "finish_reason": None}
     match event:
         case Begun():
@@ -413,10 +319,10 @@ def _chunk(answer: ResponseBuilder, event: ChatEvent) -> Json:
                 choice["logprobs"] = {"content": logprobs_json(event.logprobs), "refusal": None}
         case CallBegun():
             call = _call(event.id, event.name, "")
-            choice["delta"] = {"tool_calls": [{"index": len(answer.calls()) - 1} | call]}
+            choice["delta"] = {"tool_calls": [{"index": len(output.calls()) - 1} | call]}
         case CallArguments():
             call = {"function": {"arguments": event.text}}
-            choice["delta"] = {"tool_calls": [{"index": len(answer.calls()) - 1} | call]}
+            choice["delta"] = {"tool_calls": [{"index": len(output.calls()) - 1} | call]}
         case Done():
             choice["finish_reason"] = event.reason
     return choice
@@ -429,3 +335,127 @@ def _call(id: str, name: str, arguments: str) -> Json:
 def _reasoning(text: str) -> Json:
     """OpenAI has no such field, and other servers' clients look for one of these."""
     return {"reasoning_content": text, "reasoning": text}
+
+
+class Choices:
+    """Runs `n` generations for each request, and sends them as one response or one stream.
+
+    Choice `i` belongs to request `i // n`, and has a seed of its own. The route supplies the
+    function that formats a choice.
+    """
+
+    def __init__(
+        self, backend: Backend, http: Request, body: ChoicesBody, requests: Sequence[ChatRequest]
+    ) -> None:
+        if len(requests) * body.n > MAX_CHOICES:
+            raise InvalidRequestError(
+                f"Prompts times `n` is over {MAX_CHOICES}. Send them in several requests."
+            )
+        stats = stats_of(http.scope)
+        self._body = body
+        self._sources = [
+            stats.chat(backend, _reseeded(request, i))
+            for request in requests
+            for i in range(body.n)
+        ]
+        self.outputs = [ResponseBuilder() for _ in self._sources]
+        self._common = {"created": int(time.time()), "model": body.model}
+
+    def whole(self, prefix: str, kind: str, choice: Callable[[int], Json]) -> Response:
+        async def respond() -> Response:
+            await drain(self._events())
+            choices = [{"index": i} | choice(i) for i in range(len(self.outputs))]
+            return json_response(
+                self._envelope(prefix, kind) | {"choices": choices} | self._totals()
+            )
+
+        return CancellableResponse(respond)
+
+    def streamed(
+        self, prefix: str, kind: str, choice: Callable[[int, ChatEvent], Json | None]
+    ) -> Response:
+        options = self._body.stream_options
+        with_usage = options and options.include_usage
+        envelope = self._envelope(prefix, kind) | ({"usage": None} if with_usage else {})
+
+        async def chunks() -> AsyncGenerator[bytes]:
+            async with aclosing(self._events()) as events:
+                async for index, event in events:
+                    if fields := choice(index, event):
+                        yield data_event(envelope | {"choices": [{"index": index} | fields]})
+            if with_usage:
+                yield data_event(envelope | {"choices": []} | self._totals())
+            yield b"data: [DONE]\n\n"
+
+        return StreamResponse(
+            chunks(), EVENTS, SSE_COMMENT, lambda f: data_event(error_body("openai", f))
+        )
+
+    def _envelope(self, prefix: str, kind: str) -> Json:
+        return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind} | self._common
+
+    async def _events(self) -> AsyncGenerator[_IndexedEvent]:
+        sources = self._sources
+        indexed = _merged(sources) if len(sources) > 1 else _single(sources[0])
+        async with aclosing(indexed) as events:
+            async for index, event in events:
+                self.outputs[index].add(event)
+                yield index, event
+
+    def _totals(self) -> Json:
+        usages = [output.done.usage for output in self.outputs]
+        prompts = usages[:: self._body.n]  # A prompt counts once, however many choices it has.
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(u.reasoning_tokens for u in usages)
+            },
+        }
+        trace = self.outputs[0].done.trace
+        return {"usage": usage, "trace": trace} if trace else {"usage": usage}
+
+
+def _reseeded(request: ChatRequest, index: int) -> ChatRequest:
+    sampling = request.generation.sampling
+    sampling = replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % (1 << 63))
+    return replace(request, generation=replace(request.generation, sampling=sampling))
+
+
+async def _single(source: AsyncGenerator[ChatEvent]) -> AsyncGenerator[_IndexedEvent]:
+    async with aclosing(source):
+        async for event in source:
+            yield 0, event
+
+
+async def _merged(sources: Sequence[AsyncGenerator[ChatEvent]]) -> AsyncGenerator[_IndexedEvent]:
+    """Interleaves the sources' events as they come. The first error ends every source."""
+    waiting = enumerate(sources)  # The tasks share it, so each source is taken once.
+    inbox: asyncio.Queue[_IndexedEvent | Exception | None] = asyncio.Queue(_MAX_CONCURRENT)
+
+    async def forward() -> None:
+        try:
+            for index, source in waiting:
+                async with aclosing(source):
+                    async for event in source:
+                        await inbox.put((index, event))
+        except Exception as error:
+            await inbox.put(error)
+        else:
+            await inbox.put(None)
+
+    tasks = [asyncio.create_task(forward()) for _ in sources[:_MAX_CONCURRENT]]
+    try:
+        for _ in tasks:
+            while (item := await inbox.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

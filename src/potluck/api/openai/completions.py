@@ -17,6 +17,8 @@ from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Logprob, 
 
 
 class CompletionBody(ChoicesBody):
+    """Prompts to continue, as texts or as lists of token ids."""
+
     prompt: Inputs
     max_tokens: Count | None = 16
     echo: bool = False
@@ -45,12 +47,12 @@ def routes(backend: Backend) -> APIRouter:
         """Continues prompts as they are."""
         body = await read_body(http, CompletionBody)
         choices = Choices(backend, http, body, body.requests())
-        writer = _Writer(body)
+        writer = _ChoiceWriter(body)
 
         def whole(index: int) -> Json:
-            answer = choices.answers[index]
-            text = writer.echo(index) + answer.text()
-            return writer.choice(index, text, answer.logprobs, answer.done.reason)
+            output = choices.outputs[index]
+            text = writer.echo(index) + output.text()
+            return writer.choice(index, text, output.logprobs, output.done.reason)
 
         if body.stream:
             return choices.streamed("cmpl", "text_completion", writer.chunk)
@@ -59,10 +61,12 @@ def routes(backend: Backend) -> APIRouter:
     return router
 
 
-class _Writer:
+class _ChoiceWriter:
+    """Formats a completion's choices, with logprobs in this route's older, tabular form."""
+
     def __init__(self, body: CompletionBody) -> None:
         self._body = body
-        self._written: Counter[int] = Counter()  # Characters of each choice's tokens so far.
+        self._offsets: Counter[int] = Counter()  # The characters generated so far, by choice.
 
     def echo(self, index: int) -> str:
         return self._prompt(index) if self._body.echo else ""
@@ -90,14 +94,14 @@ class _Writer:
     def _table(self, index: int, logprobs: Sequence[Logprob]) -> Json:
         entries, offsets = logprobs_json(logprobs), []
         for entry in entries:
-            offsets.append(len(self._prompt(index)) + self._written[index])
-            # Each byte that starts a character: a token can hold part of one.
-            self._written[index] += sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])
+            offsets.append(len(self._prompt(index)) + self._offsets[index])
+            # A token can hold part of a character, so count the bytes that start one.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
-                {rival["token"]: rival["logprob"] for rival in [*entry["top_logprobs"], entry]}
+                {top["token"]: top["logprob"] for top in [*entry["top_logprobs"], entry]}
                 for entry in entries
             ],
             "text_offset": offsets,

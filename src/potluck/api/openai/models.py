@@ -24,7 +24,7 @@ def routes(backend: Backend) -> APIRouter:
 
     @router.get("/{name:path}")
     async def model(name: str) -> Response:
-        """One of them."""
+        """One model in any member's store."""
         for view in backend.models():
             if view.name == plain_name(name):
                 return json_response(_model(view))

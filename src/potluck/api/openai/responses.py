@@ -1,10 +1,8 @@
-"""The Responses API's routes."""
+"""OpenAI's Responses API: its routes, its response object and its stream events."""
 
 import itertools
 import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
@@ -15,8 +13,8 @@ from potluck.api.middleware import stats_of
 from potluck.api.openai.responses_request import ResponseBody, ResponseStore, item_id
 from potluck.api.openapi import documented
 from potluck.api.streams import (
-    COMMENT,
     EVENTS,
+    SSE_COMMENT,
     Block,
     BlockDelta,
     BlockEvent,
@@ -26,12 +24,20 @@ from potluck.api.streams import (
     Json,
     ResponseBuilder,
     StreamResponse,
+    encoded,
     json_response,
     logprobs_json,
     named_event,
 )
 from potluck.core.errors import Failure, InvalidRequestError
 from potluck.core.requests import Begun, Done, Message, ToolCall
+
+# For each kind of block: its id's prefix, its events' name, and the field for its whole text.
+_NAMES = {
+    "text": ("msg", "output_text", "text"),
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "call": ("fc", "function_call_arguments", "arguments"),
+}
 
 
 def routes(backend: Backend) -> APIRouter:
@@ -44,30 +50,27 @@ def routes(backend: Backend) -> APIRouter:
         body = await read_body(http, ResponseBody)
         history = body.history(store)
         events = stats_of(http.scope).chat(backend, body.request(history))
-        output = _ResponseWriter(body.settings())
+        writer = _ResponseWriter(body.settings())
 
         def finish() -> Json:
-            response = output.response()
+            response = writer.response()
             if body.store:
-                store.keep(response, history, output.messages())
+                store.add(response, history, writer.messages())
             return response
 
         async def whole() -> Response:
-            await output.answer.gather(events)
+            await writer.output.collect(events)
             return json_response(finish())
 
-        async def chunks() -> AsyncGenerator[bytes]:
-            async with aclosing(output.answer.steps(events)) as steps:
-                async for step in steps:
-                    if isinstance(step, Done):
-                        finish()
-                    yield output.events(step)
+        def encode(event: BlockEvent) -> bytes:
+            if isinstance(event, Done):
+                finish()  # The client may refer to the response as soon as it sees the end.
+            return writer.events(event)
 
-        return (
-            StreamResponse(chunks(), EVENTS, COMMENT, output.failure)
-            if body.stream
-            else CancellableResponse(whole)
-        )
+        if not body.stream:
+            return CancellableResponse(whole)
+        chunks = encoded(writer.output.stream(events), encode)
+        return StreamResponse(chunks, EVENTS, SSE_COMMENT, writer.failure)
 
     @router.post("/input_tokens", openapi_extra=documented(ResponseBody))
     async def input_tokens(http: Request) -> Response:
@@ -82,42 +85,37 @@ def routes(backend: Backend) -> APIRouter:
 
     @router.get("/{id}")
     async def get_response(id: str, http: Request) -> Response:
-        """A response that this node still keeps."""
+        """A response that this node still stores."""
         if http.query_params.get("stream") == "true":
             raise InvalidRequestError("A stored response can't be streamed. Leave `stream` out.")
         return json_response(store.response(id))
 
     @router.delete("/{id}")
     async def delete_response(id: str) -> Response:
-        """Forgets it. Responses that built on it keep the conversation."""
-        store.forget(id)
+        """Deletes a response. Responses that built on it keep the conversation."""
+        store.delete(id)
         return json_response({"id": id, "object": "response", "deleted": True})
 
     return router
 
 
-# JOINED: An answer as a response object, and as the events that build it.
-
-# For each kind of part: its id's prefix, its events' name, and its text's field when done.
-_NAMES = {
-    "text": ("msg", "output_text", "text"),
-    "reasoning": ("rs", "reasoning_text", "text"),
-    "call": ("fc", "function_call_arguments", "arguments"),
-}
-
-
 class _ResponseWriter:
+    """Formats one request's output as a response object, and as the events that build it.
+
+    Each block is one output item, and text and reasoning items have one content part each.
+    """
+
     def __init__(self, settings: Json) -> None:
-        self.answer = ResponseBuilder()
+        self.output = ResponseBuilder()
         self._id = f"resp_{secrets.token_hex(16)}"
-        self._head = {"id": self._id, "object": "response", "created_at": int(time.time())}
+        self._common = {"id": self._id, "object": "response", "created_at": int(time.time())}
         self._settings = settings
         self._numbers = itertools.count()
         self._begun = False
 
     def response(self) -> Json:
-        """Once the answer is done."""
-        usage = self.answer.done.usage
+        """The final response object. Call this only after the last event."""
+        usage = self.output.done.usage
         totals = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -125,41 +123,41 @@ class _ResponseWriter:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        if self.answer.done.reason == "length":
+        if self.output.done.reason == "length":
             why = {"reason": "max_output_tokens"}
             return self._response("incomplete", usage=totals, incomplete_details=why)
         return self._response("completed", usage=totals, completed_at=int(time.time()))
 
     def messages(self) -> dict[str, Message]:
-        """Each item as later input, by its id."""
-        return {self._item_id(part): _message(part) for part in self.answer.parts}
+        """The output items by id, as messages for a later request's input."""
+        return {self._item_id(block): _message(block) for block in self.output.blocks}
 
-    def events(self, step: BlockEvent) -> bytes:
-        match step:
+    def events(self, event: BlockEvent) -> bytes:
+        match event:
             case Begun():
                 return self._begin()
-            case BlockStart(part):
-                added = self._item_event("added", part, self._item(part, begun=True))
-                return added + self._part_event("added", part, begun=True)
-            case BlockDelta(part, text, logprobs):
-                return self._text_event("delta", part, logprobs_json(logprobs), delta=text)
-            case BlockStop(part):
-                whole = {_NAMES[part.kind][2]: part.text} | (
-                    {"name": part.name} if part.name else {}
+            case BlockStart(block):
+                added = self._item_event("added", block, self._item(block, begun=True))
+                return added + self._part_event("added", block, begun=True)
+            case BlockDelta(block, text, logprobs):
+                return self._text_event("delta", block, logprobs_json(logprobs), delta=text)
+            case BlockStop(block):
+                whole = {_NAMES[block.kind][2]: block.text} | (
+                    {"name": block.name} if block.name else {}
                 )
                 return (
-                    self._text_event("done", part, logprobs_json(part.logprobs), **whole)
-                    + self._part_event("done", part)
-                    + self._item_event("done", part, self._item(part))
+                    self._text_event("done", block, logprobs_json(block.logprobs), **whole)
+                    + self._part_event("done", block)
+                    + self._item_event("done", block, self._item(block))
                 )
             case Done():
                 response = self.response()
                 return self._event(f"response.{response['status']}", response=response)
 
     def failure(self, failure: Failure) -> bytes:
-        """Some clients look for the first of these events, and some for the second."""
-        for part in self.answer.parts[-1:]:
-            part.cut_short = True
+        """Sends both `error` and `response.failed`, since clients look for one or the other."""
+        for block in self.output.blocks[-1:]:
+            block.truncated = True
         error = error_body("openai", failure)["error"]
         codes = {"invalid_request_error": "invalid_prompt", "server_error": "server_error"}
         cause = {"code": codes[error["type"]], "message": failure.message}
@@ -178,56 +176,58 @@ class _ResponseWriter:
         return b"".join(self._event(kind, response=response) for kind in kinds)
 
     def _response(self, status: str, **more: object) -> Json:
-        output = [self._item(part) for part in self.answer.parts]
+        output = [self._item(block) for block in self.output.blocks]
         state = {"status": status, "output": output, "error": None, "incomplete_details": None}
-        return self._head | self._settings | state | {"usage": None} | more
+        return self._common | self._settings | state | {"usage": None} | more
 
-    def _item(self, part: Block, *, begun: bool = False) -> Json:
-        status = "in_progress" if begun else "incomplete" if part.cut_short else "completed"
-        item: Json = {"id": self._item_id(part), "status": status}
-        if part.kind == "call":
-            call = {"call_id": part.call_id, "name": part.name}
-            return item | call | {"type": "function_call", "arguments": "" if begun else part.text}
-        item["content"] = [] if begun else [_content(part)]
-        if part.kind == "reasoning":
+    def _item(self, block: Block, *, begun: bool = False) -> Json:
+        status = "in_progress" if begun else "incomplete" if block.truncated else "completed"
+        item: Json = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            call = {"call_id": block.call_id, "name": block.name}
+            return item | call | {"type": "function_call", "arguments": "" if begun else block.text}
+        item["content"] = [] if begun else [_content(block)]
+        if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
-    def _item_id(self, part: Block) -> str:
-        return item_id(_NAMES[part.kind][0], self._id, part.index)
+    def _item_id(self, block: Block) -> str:
+        return item_id(_NAMES[block.kind][0], self._id, block.index)
 
-    def _item_event(self, stage: str, part: Block, item: Json) -> bytes:
-        return self._event(f"response.output_item.{stage}", output_index=part.index, item=item)
+    def _item_event(self, phase: str, block: Block, item: Json) -> bytes:
+        return self._event(f"response.output_item.{phase}", output_index=block.index, item=item)
 
-    def _part_event(self, stage: str, part: Block, *, begun: bool = False) -> bytes:
-        if part.kind == "call":
+    def _part_event(self, phase: str, block: Block, *, begun: bool = False) -> bytes:
+        if block.kind == "call":
             return b""
-        content = _content(Block(part.index, part.kind) if begun else part)
-        return self._event(f"response.content_part.{stage}", **self._place(part), part=content)
+        content = _content(Block(block.index, block.kind) if begun else block)
+        return self._event(f"response.content_part.{phase}", **self._position(block), part=content)
 
-    def _text_event(self, stage: str, part: Block, logprobs: list[Json], **text: object) -> bytes:
-        more = {"logprobs": logprobs} if part.kind == "text" else {}
-        kind = f"response.{_NAMES[part.kind][1]}.{stage}"
-        return self._event(kind, **self._place(part), **text, **more)
+    def _text_event(self, phase: str, block: Block, logprobs: list[Json], **text: object) -> bytes:
+        more = {"logprobs": logprobs} if block.kind == "text" else {}
+        kind = f"response.{_NAMES[block.kind][1]}.{phase}"
+        return self._event(kind, **self._position(block), **text, **more)
 
-    def _place(self, part: Block) -> Json:
-        place: Json = {"item_id": self._item_id(part), "output_index": part.index}
-        return place if part.kind == "call" else place | {"content_index": 0}
+    def _position(self, block: Block) -> Json:
+        position: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        return position if block.kind == "call" else position | {"content_index": 0}
 
     def _event(self, kind: str, **fields: object) -> bytes:
         return named_event({"type": kind, "sequence_number": next(self._numbers)} | fields)
 
 
-def _message(part: Block) -> Message:
-    if part.kind == "call":
-        return Message("assistant", "", tool_calls=(ToolCall(part.call_id, part.name, part.text),))
-    if part.kind == "reasoning":
-        return Message("assistant", "", part.text)
-    return Message("assistant", part.text)
+def _message(block: Block) -> Message:
+    if block.kind == "call":
+        return Message(
+            "assistant", "", tool_calls=(ToolCall(block.call_id, block.name, block.text),)
+        )
+    if block.kind == "reasoning":
+        return Message("assistant", "", block.text)
+    return Message("assistant", block.text)
 
 
-def _content(part: Block) -> Json:
-    if part.kind == "reasoning":
-        return {"type": "reasoning_text", "text": part.text}
-    logprobs = logprobs_json(part.logprobs)
-    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
+def _content(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    logprobs = logprobs_json(block.logprobs)
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}

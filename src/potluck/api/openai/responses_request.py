@@ -1,4 +1,4 @@
-"""A request for a response, and its translation into ours."""
+"""A request to the Responses API, and the store of earlier responses that it can refer to."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -10,21 +10,34 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from potluck.api import fields
 from potluck.api.bodies import BadBodyError
-from potluck.api.fields import BY_TYPE, MANY, TOOLS, Body, Name, Unsupported, only, or_text, turns
-from potluck.api.openai.chat import Mode
+from potluck.api.fields import (
+    BY_TYPE,
+    ITEMS,
+    TOOLS,
+    Body,
+    Name,
+    Unsupported,
+    merge_turns,
+    only,
+    or_text,
+)
+from potluck.api.openai.chat import ModeChoice
 from potluck.api.streams import Json
 from potluck.core.errors import Failure, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message, ToolCall, Tools
 from potluck.core.units import MIB
 
-# JOINED: The latest responses, in memory, for later requests to build on.
-
 MAX_RESPONSES = 1000
 MAX_BYTES = 64 * MIB
+_MAX_METADATA = 16
+_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+_ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _StoredResponse:
+    """A response as JSON, with what a later request needs to continue from it."""
+
     response: bytes
     history: tuple[Message, ...]  # The whole conversation, ending with the response's items.
     items: dict[str, Message]
@@ -32,30 +45,32 @@ class _Kept:
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It says where the item is kept."""
+    """An output item's id. It contains its response's id, by which the store finds it."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
 class ResponseStore:
-    """The one that was used longest ago goes first."""
+    """This node's latest responses, in memory. The least recently used is evicted first."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._stored: OrderedDict[str, _StoredResponse] = OrderedDict()
         self._size = 0
 
-    def keep(self, response: Json, asked: tuple[Message, ...], items: dict[str, Message]) -> None:
-        data, history = msgspec.json.encode(response), (*asked, *items.values())
-        kept = _Kept(data, history, items, len(data) + len(msgspec.json.encode(history)))
-        if kept.size > MAX_BYTES:
+    def add(self, response: Json, inputs: tuple[Message, ...], items: dict[str, Message]) -> None:
+        data, history = msgspec.json.encode(response), (*inputs, *items.values())
+        stored = _StoredResponse(
+            data, history, items, len(data) + len(msgspec.json.encode(history))
+        )
+        if stored.size > MAX_BYTES:
             return
-        self._kept[response["id"]] = kept
-        self._size += kept.size
-        while len(self._kept) > MAX_RESPONSES or self._size > MAX_BYTES:
-            self.forget(next(iter(self._kept)))
+        self._stored[response["id"]] = stored
+        self._size += stored.size
+        while len(self._stored) > MAX_RESPONSES or self._size > MAX_BYTES:
+            self.delete(next(iter(self._stored)))
 
-    def forget(self, id: str) -> None:
+    def delete(self, id: str) -> None:
         self._size -= self._find(id).size
-        del self._kept[id]
+        del self._stored[id]
 
     def response(self, id: str) -> msgspec.Raw:
         return msgspec.Raw(self._find(id).response)
@@ -64,16 +79,16 @@ class ResponseStore:
         return self._find(id).history
 
     def item(self, id: str) -> Message:
-        owner = self._kept.get("resp_" + id.partition("_")[2].partition("_")[0])
+        owner = self._stored.get("resp_" + id.partition("_")[2].partition("_")[0])
         if owner is None or id not in owner.items:
             raise _missing(id)
         return owner.items[id]
 
-    def _find(self, id: str) -> _Kept:
-        if id not in self._kept:
+    def _find(self, id: str) -> _StoredResponse:
+        if id not in self._stored:
             raise _missing(id)
-        self._kept.move_to_end(id)
-        return self._kept[id]
+        self._stored.move_to_end(id)
+        return self._stored[id]
 
 
 def _missing(id: str) -> BadBodyError:
@@ -84,24 +99,23 @@ def _missing(id: str) -> BadBodyError:
     return BadBodyError(Failure("not_found", message))
 
 
-_TEXTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
-_ITEMS = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
-_MAX_METADATA = 16
+class _ContentPart(Body):
+    """A part of an item's content. Only text is supported."""
 
-
-class _Part(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-_Parts = Annotated[list[Annotated[_Part, only(*_TEXTS)]], MANY]
-_Content = Annotated[_Parts, or_text(str | _Parts)]
+_ContentParts = Annotated[list[Annotated[_ContentPart, only(*_TEXT_TYPES)]], ITEMS]
+_Content = Annotated[_ContentParts, or_text(str | _ContentParts)]
 
 
-def _joined(parts: list[_Part]) -> str:
+def _joined(parts: list[_ContentPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 
 class _Message(Body):
+    """One message of the conversation."""
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
@@ -110,7 +124,9 @@ class _Message(Body):
         return Message("system" if self.role == "developer" else self.role, _joined(self.content))
 
 
-class _Call(Body):
+class _FunctionCall(Body):
+    """A tool call that the assistant made."""
+
     type: Literal["function_call"]
     call_id: str
     name: Name
@@ -121,7 +137,9 @@ class _Call(Body):
         return Message("assistant", "", tool_calls=(call,))
 
 
-class _Output(Body):
+class _FunctionOutput(Body):
+    """The result of a tool call."""
+
     type: Literal["function_call_output"]
     call_id: str | None = None
     name: str | None = None
@@ -132,28 +150,34 @@ class _Output(Body):
 
 
 class _Reasoning(Body):
+    """The assistant's earlier reasoning."""
+
     type: Literal["reasoning"]
-    content: _Parts = Field(default_factory=list)
-    summary: _Parts = Field(default_factory=list)
+    content: _ContentParts = Field(default_factory=list)
+    summary: _ContentParts = Field(default_factory=list)
 
     def message(self) -> Message:
         return Message("assistant", "", _joined(self.content or self.summary))
 
 
 class _Reference(Body):
+    """An output item of a response that this node still stores."""
+
     type: Literal["item_reference"]
     id: str
 
 
-def _typed(item: object) -> object:
+def _with_type(item: object) -> object:
     """A reference may leave its type out, as a message may."""
     if isinstance(item, dict) and "id" in item and "role" not in item and not item.get("type"):
         return item | {"type": "item_reference"}
     return item
 
 
-_Item = _Message | _Call | _Output | _Reasoning | _Reference
-_Items = Annotated[list[Annotated[_Item, BY_TYPE, only(*_ITEMS), BeforeValidator(_typed)]], MANY]
+_Item = _Message | _FunctionCall | _FunctionOutput | _Reasoning | _Reference
+_Items = Annotated[
+    list[Annotated[_Item, BY_TYPE, only(*_ITEM_TYPES), BeforeValidator(_with_type)]], ITEMS
+]
 _Input = Annotated[
     _Items,
     BeforeValidator(
@@ -164,39 +188,53 @@ _Input = Annotated[
 
 
 class _Tool(fields.Function):
+    """A function that the model may call."""
+
     type: Literal["function"]
     strict: bool | None = None
 
 
-class _One(Body):
+class _FunctionChoice(Body):
+    """One function. As `tool_choice`, it makes the model call that function."""
+
     type: Literal["function"]
     name: Name
 
 
-class _Some(Body):
+class _AllowedToolsChoice(Body):
+    """Limits the model to some of the tools."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Annotated[list[Annotated[_One, only("function")]], TOOLS]
+    tools: Annotated[list[Annotated[_FunctionChoice, only("function")]], TOOLS]
 
 
-_Choice = Annotated[Mode | _One | _Some, BY_TYPE]
+_ToolChoice = Annotated[ModeChoice | _FunctionChoice | _AllowedToolsChoice, BY_TYPE]
 
 
 class _Format(Body):
+    """The answer's format: text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: Name = "answer"
-    shape: fields.Schema = Field(fields.ANY_OBJECT, alias="schema")
+    definition: fields.Schema = Field(fields.ANY_OBJECT, alias="schema")
 
 
-class _Text(Body):
+class _TextConfig(Body):
+    """Options for the answer's text."""
+
     format: _Format = Field(default_factory=lambda: _Format.model_validate({}))
 
 
-class _Effort(Body):
+class _ReasoningConfig(Body):
+    """How much the model reasons before it answers."""
+
     effort: fields.Effort | None = None
 
 
 class ResponseBody(fields.SamplingBody):
+    """A conversation to answer, which may continue from an earlier response."""
+
     model: fields.ModelName
     input: _Input = Field(default_factory=list)
     instructions: str | None = None
@@ -205,16 +243,16 @@ class ResponseBody(fields.SamplingBody):
     store: bool = True
     max_output_tokens: fields.Count | None = None
     tools: Annotated[list[Annotated[_Tool, only("function")]], TOOLS] = Field(default_factory=list)
-    tool_choice: Annotated[_Choice, fields.or_type(_Choice)] | None = None
+    tool_choice: Annotated[_ToolChoice, fields.or_type(_ToolChoice)] | None = None
     parallel_tool_calls: bool = True
-    text: _Text = Field(default_factory=_Text)
-    reasoning: _Effort = Field(default_factory=_Effort)
-    include: Annotated[list[str], MANY] = Field(default_factory=list)
+    text: _TextConfig = Field(default_factory=_TextConfig)
+    reasoning: _ReasoningConfig = Field(default_factory=_ReasoningConfig)
+    include: Annotated[list[str], ITEMS] = Field(default_factory=list)
     top_logprobs: fields.TopLogprobs = 0
     metadata: Annotated[dict[str, Any], Field(max_length=_MAX_METADATA)] = Field(
         default_factory=dict
     )
-    truncation: Literal["auto", "disabled"] = "disabled"  # Either way, too much is refused.
+    truncation: Literal["auto", "disabled"] = "disabled"  # Input is never truncated.
     background: Unsupported = None
     conversation: Annotated[None, fields.unsupported("Use `previous_response_id`")] = None
     context_management: Unsupported = None
@@ -222,10 +260,10 @@ class ResponseBody(fields.SamplingBody):
     prompt: Unsupported = None
 
     def history(self, store: ResponseStore) -> tuple[Message, ...]:
-        """Without the instructions, which a later response doesn't inherit."""
+        """The conversation so far. It omits the instructions, which aren't inherited."""
         earlier = store.history(self.previous_response_id) if self.previous_response_id else ()
         references = [item.id for item in self.input if isinstance(item, _Reference)]
-        if len(set(references)) < len(references):  # Or a small request could grow without limit.
+        if len(set(references)) < len(references):  # Repeats could inflate a small request.
             raise InvalidRequestError("`input` refers to an item twice. Give each one once.")
         messages = [
             store.item(item.id) if isinstance(item, _Reference) else item.message()
@@ -239,27 +277,27 @@ class ResponseBody(fields.SamplingBody):
 
     def request(self, history: Iterable[Message]) -> ChatRequest:
         system = [Message("system", self.instructions)] if self.instructions else []
-        if not (messages := turns([*system, *history])):
+        if not (messages := merge_turns([*system, *history])):
             raise InvalidRequestError("There is nothing to answer. Give `input`.")
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        rivals = self.top_logprobs if with_logprobs else None
+        top_logprobs = self.top_logprobs if with_logprobs else None
         return ChatRequest(
             fields.plain_name(self.model),
             messages,
-            Generation(self.sampling(), self.max_output_tokens, logprobs=rivals),
+            Generation(self.sampling(), self.max_output_tokens, logprobs=top_logprobs),
             tools=self._tools(),
-            schema=None if self.text.format.type == "text" else self.text.format.shape,
+            schema=None if self.text.format.type == "text" else self.text.format.definition,
             think=fields.think_of(self.reasoning.effort),
         )
 
     def settings(self) -> Json:
-        """What a response repeats of its request."""
+        """The request's fields that a response repeats."""
         repeated = (
             "model instructions previous_response_id store max_output_tokens temperature top_p "
             "top_logprobs tools tool_choice parallel_tool_calls text reasoning metadata"
         )
         settings = self.model_dump(include=set(repeated.split()), by_alias=True)
-        if not isinstance(self.tool_choice, _One | _Some):
+        if not isinstance(self.tool_choice, _FunctionChoice | _AllowedToolsChoice):
             settings["tool_choice"] = self.tool_choice.type if self.tool_choice else "auto"
         if self.text.format.type != "json_schema":
             settings["text"] = {"format": {"type": self.text.format.type}}
@@ -268,9 +306,9 @@ class ResponseBody(fields.SamplingBody):
     def _tools(self) -> Tools:
         offered = [tool.tool() for tool in self.tools]
         choice, parallel = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, _One):
+        if isinstance(choice, _FunctionChoice):
             return fields.tools_of(offered, "required", [choice.name], parallel=False)
-        if isinstance(choice, _Some):
+        if isinstance(choice, _AllowedToolsChoice):
             names = [tool.name for tool in choice.tools]
             return fields.tools_of(offered, choice.mode, names, parallel=parallel)
         return fields.tools_of(offered, choice.type if choice else "auto", parallel=parallel)

@@ -8,11 +8,11 @@ import pytest
 def test_fewer_dimensions_still_have_length_one(node):
     shorter = pytest.approx([0.6, 0.8])
     body = {"model": "m/m", "input": [[1, 2], [3]], "dimensions": 2}
-    answer = node.openai.embeddings.create(**body, encoding_format="float")
-    assert [entry.embedding for entry in answer.data] == [shorter] * 2
+    response = node.openai.embeddings.create(**body, encoding_format="float")
+    assert [entry.embedding for entry in response.data] == [shorter] * 2
     assert (node.last.inputs, node.last.truncate) == (((1, 2), (3,)), False)
-    answer = node.http.post("/v1/embeddings", json=body | {"encoding_format": "base64"}).json()
-    assert struct.unpack("<2f", base64.b64decode(answer["data"][1]["embedding"])) == shorter
+    response = node.http.post("/v1/embeddings", json=body | {"encoding_format": "base64"}).json()
+    assert struct.unpack("<2f", base64.b64decode(response["data"][1]["embedding"])) == shorter
     assert node.ollama.embed("m/m", "a", dimensions=2).embeddings == [shorter]
     with pytest.raises(openai.BadRequestError, match="3 dimensions"):
         node.openai.embeddings.create(**body | {"dimensions": 4})
