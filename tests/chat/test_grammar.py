@@ -1,4 +1,4 @@
-"""Answers drawn at random under each grammar must read back as what was asked for."""
+"""Outputs sampled at random under each grammar must parse as what was asked for."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from potluck.chat.protocol import THINK_TAGS, ChatSyntax, reasoning_tags_of
 from potluck.chat.schemas import branches
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Tool, Tools
-from tests.chat.answering import CLOCK, TOOLS, hear, request
+from tests.chat.outputs import CLOCK, TOOLS, process, request
 
 BYTES = LLTokenizer("byte")
 
@@ -41,12 +41,12 @@ OBJECT = {"type": "object"}
 every_format = pytest.mark.parametrize("name", FORMATS)
 
 
-def style_of(name, start="fresh"):
+def syntax_of(name, start="fresh"):
     harmony = reasoning_tags_of("<|channel|>analysis<|message|>")
     return ChatSyntax(name, harmony if name == "harmony" else THINK_TAGS, start)
 
 
-def thought(name):
+def reasoning(name):
     if name == "harmony":
         return "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
     return "<think>\nHm\n</think>\n\n"
@@ -58,26 +58,28 @@ def accepts(grammar, text):
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
-def draw(grammar, opening, seed):
-    matcher, chance = LLMatcher(BYTES, grammar), random.Random(seed)
+def sample(grammar, opening, seed):
+    matcher, rng = LLMatcher(BYTES, grammar), random.Random(seed)
     text = bytearray(opening.encode())
     assert matcher.consume_tokens(list(text)), matcher.get_error()
-    while not matcher.is_stopped() and not (matcher.is_accepting() and chance.random() < 0.6):
+    while not matcher.is_stopped() and not (matcher.is_accepting() and rng.random() < 0.6):
         allowed = matcher.compute_logit_bias()
-        text.append(chance.choice([byte for byte in range(255) if allowed[byte]]))
+        text.append(rng.choice([byte for byte in range(255) if allowed[byte]]))
         assert matcher.consume_token(text[-1]), matcher.get_error()
     return text.decode()
 
 
 @every_format
 def test_a_forced_call_fits_its_schema(name):
-    tools, syntax = Tools((TRIP, CLOCK), "required"), style_of(name)
+    tools, syntax = Tools((TRIP, CLOCK), "required"), syntax_of(name)
     grammar = grammar_for(request(tools=tools), syntax)
     names = set()
     for seed in range(8):
-        heard = hear(draw(grammar, thought(name), seed), syntax, tools=tools, grammar=grammar)
-        assert (heard.reasoning, heard.text, heard.done.reason) == ("Hm", "", "tool_calls")
-        for called, arguments in heard.raw_calls:
+        output = process(
+            sample(grammar, reasoning(name), seed), syntax, tools=tools, grammar=grammar
+        )
+        assert (output.reasoning, output.text, output.done.reason) == ("Hm", "", "tool_calls")
+        for called, arguments in output.raw_calls:
             (Trip if called == "trip" else Strict).model_validate_json(arguments)
             names.add(called)
     assert names == {"trip", "clock"}
@@ -89,7 +91,7 @@ def test_the_grammar_allows_the_familys_own_form_and_only_the_chosen_calls(name)
         grammar = grammar_for(request(tools=Tools(TOOLS.offered, "required", **choice)), syntax)
         return accepts(grammar, FORMATS[name].write(calls))
 
-    syntax, clock = style_of(name), ("clock", {})
+    syntax, clock = syntax_of(name), ("clock", {})
     weather = ("weather", {"city": 'a\n"b"', "days": 1, "more": {"k": [1, "x"]}, "note": None})
     assert allows([weather]) and allows([clock], only="clock")
     assert allows([weather, clock]) == (FORMATS[name].between is not None)
@@ -99,14 +101,16 @@ def test_the_grammar_allows_the_familys_own_form_and_only_the_chosen_calls(name)
 
 
 @every_format
-def test_with_a_schema_and_tools_the_answer_is_either(name):
-    syntax, tools = style_of(name), Tools((CLOCK,), parallel=False)
+def test_with_a_schema_and_tools_the_output_is_either(name):
+    syntax, tools = syntax_of(name), Tools((CLOCK,), parallel=False)
     grammar = grammar_for(request(tools=tools, schema=Trip.model_json_schema()), syntax)
     kinds = set()
     for seed in range(10):
-        heard = hear(draw(grammar, thought(name), seed), syntax, tools=tools, grammar=grammar)
-        assert heard.calls == [("clock", {})] if not heard.text else not heard.calls
-        kinds.add(type(heard.text and Trip.model_validate_json(heard.text)))
+        output = process(
+            sample(grammar, reasoning(name), seed), syntax, tools=tools, grammar=grammar
+        )
+        assert output.calls == [("clock", {})] if not output.text else not output.calls
+        kinds.add(type(output.text and Trip.model_validate_json(output.text)))
     assert Trip in kinds
     opener = "<|python_tag|>" if name == "Llama 3" else ""
     assert accepts(grammar, opener + FORMATS[name].write([("clock", {})]))
@@ -117,11 +121,11 @@ def test_reasoning_comes_first_only_where_the_prompt_leaves_room():
         grammar = grammar_for(request(schema=OBJECT, **options), syntax)
         return [accepts(grammar, text) for text in ("{}", "<think>a</think>{}", "a</think>\n{}")]
 
-    assert allowed(style_of("Hermes")) == [True, True, False]
-    assert allowed(style_of("Hermes", "reasoning")) == [False, True, True]
-    for syntax in (style_of("Hermes", "text"), ChatSyntax("Hermes", None), None):
+    assert allowed(syntax_of("Hermes")) == [True, True, False]
+    assert allowed(syntax_of("Hermes", "reasoning")) == [False, True, True]
+    for syntax in (syntax_of("Hermes", "text"), ChatSyntax("Hermes", None), None):
         assert allowed(syntax) == [True, False, False]
-    assert allowed(style_of("Hermes"), think=False) == [True, False, False]
+    assert allowed(syntax_of("Hermes"), think=False) == [True, False, False]
 
 
 def test_a_model_can_neither_pad_nor_invent_keys():
@@ -153,7 +157,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, rea
 def test_a_tools_schema_may_have_keywords_that_are_not_enforced(name):
     def grammar(**properties):
         tool = Tool("t", "", {"type": "object", "properties": properties})
-        return grammar_for(request(tools=Tools((tool,), "required")), style_of(name))
+        return grammar_for(request(tools=Tools((tool,), "required")), syntax_of(name))
 
     lenient = grammar(
         a={"type": "array", "uniqueItems": True},

@@ -7,7 +7,7 @@ from potluck.chat.prompt import build_prompt
 from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import Message, Tool, ToolCall, Tools
-from tests.chat.answering import CLOCK, TOOLS, request
+from tests.chat.outputs import CLOCK, TOOLS, request
 from tests.support import real_models
 
 NOW = datetime(2026, 1, 2)
@@ -85,9 +85,9 @@ def test_a_second_template_is_used_for_tools():
 
 def test_mistral_gets_ids_of_nine_characters():
     source = template("[TOOL_CALLS]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}")
-    made = prompt(source, *HISTORY)
-    assert made.syntax.format == "Mistral"
-    assert made.text.endswith("call00001[ARGS]{}[tool call00001]noon[tool call00000]rain")
+    built = prompt(source, *HISTORY)
+    assert built.syntax.format == "Mistral"
+    assert built.text.endswith("call00001[ARGS]{}[tool call00001]noon[tool call00000]rain")
 
 
 def test_a_template_that_shows_one_call_a_turn_gets_a_turn_for_each():
@@ -107,10 +107,10 @@ def test_a_template_that_shows_calls_but_no_tools_gets_them_described_in_its_for
 
 @pytest.mark.parametrize("source", [PLAIN, STRICT + PLAIN], ids=["any roles", "two roles"])
 def test_a_template_that_knows_no_tools_gets_it_all_as_text(source):
-    made = prompt(source, Message("system", "Be brief."), *HISTORY, USER, tools=TOOLS)
-    assert made.syntax.format == "Hermes" and "Be brief.\n\nYou can use these tools" in made.text
-    assert "The forecast" in made.text
-    assert made.text.endswith(
+    built = prompt(source, Message("system", "Be brief."), *HISTORY, USER, tools=TOOLS)
+    assert built.syntax.format == "Hermes" and "Be brief.\n\nYou can use these tools" in built.text
+    assert "The forecast" in built.text
+    assert built.text.endswith(
         'hi[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
         '\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>[user]<tool_response>\nnoon'
         "\n</tool_response>\n\n<tool_response>\nrain\n</tool_response>\n\nhi"
@@ -147,13 +147,13 @@ def test_the_prompts_end_says_whether_reasoning_has_begun():
     closed = prompt(PLAIN + "<think>", think=False)
     assert (closed.text, closed.syntax.start) == ("[user]hi<think></think>\n\n", "text")
     for begun, start in [("<think>So", "reasoning"), ("So", "text")]:
-        made = prompt(
+        built = prompt(
             "{# <think> #}" + PLAIN + "!",
             USER,
             Message("assistant", begun),
             continue_final_message=True,
         )
-        assert (made.text, made.syntax.start) == (f"[user]hi[assistant]{begun}", start)
+        assert (built.text, built.syntax.start) == (f"[user]hi[assistant]{begun}", start)
 
 
 def test_requests_that_cannot_be_met_are_the_callers_error():

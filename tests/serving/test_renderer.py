@@ -10,7 +10,7 @@ from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import Message
 from potluck.serving.renderer import Renderer
-from tests.chat.answering import request
+from tests.chat.outputs import request
 
 ECHO = "{{ messages[0].content }}"
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

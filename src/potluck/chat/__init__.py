@@ -1,1 +1,5 @@
-"""From a request to a prompt (`prompt.py`), and from tokens to events (`answer.py`)."""
+"""From a chat request to a prompt, and from the model's tokens to events.
+
+`prompt.py` renders the model's template, and `grammar.py` constrains the output where a request
+needs it. `output_processor.py` parses the output, with the tool-call formats in `formats/`.
+"""

@@ -1,26 +1,26 @@
-"""The grammar that holds an answer to a schema, or to a call, after any reasoning."""
+"""Builds the grammar that constrains an output to a schema or to tool calls."""
 
 import re
 from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLParserLimits
 
-from potluck.chat.formats import FORMATS, HARMONY, harmony
-from potluck.chat.formats.format import ToolCallFormat
+from potluck.chat.formats import FORMATS, HARMONY, HARMONY_FINAL, HARMONY_NEXT, ToolCallFormat
 from potluck.chat.lark import LarkBuilder, literal
 from potluck.chat.protocol import ChatSyntax
 from potluck.chat.schemas import Schema, closed, without_lookarounds
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import ChatRequest, Tool, Tools
 
-MAX_FORCED_CALLS = 32
+MAX_FORCED_CALLS = 32  # Without a bound, a small model can repeat a call until the context is full.
 
 _GAP = r"/[ \n]{1,2}/?"
 _MAX_REASON_CHARS = 300
-_EXCERPT = re.compile(r"\n *\d+ \| ")  # Of the grammar, which the client has never seen.
+_EXCERPT = re.compile(r"\n *\d+ \| ")  # Errors quote the grammar, which the client hasn't seen.
 
 
 def grammar_for(request: ChatRequest, syntax: ChatSyntax | None) -> str | None:
+    """Returns None if the request allows any output. Reasoning is never constrained."""
     tools, lark = request.tools, LarkBuilder()
     if tools.choice != "required" and request.schema is None:
         return None
@@ -29,7 +29,7 @@ def grammar_for(request: ChatRequest, syntax: ChatSyntax | None) -> str | None:
     if request.schema is not None and tools.choice != "required":
         schema = closed(request.schema)
         _check(schema, "The response's JSON Schema", lenient=False)
-        header = harmony.FINAL if format is HARMONY else ""
+        header = HARMONY_FINAL if format is HARMONY else ""
         options.append(f"{literal(header)} {lark.json(schema, lenient=False)}")
     if format and (allowed := _callable(tools)):
         calls = _calls(lark, format, allowed, several=tools.parallel and not tools.only)
@@ -73,16 +73,14 @@ def _calls(
 
 
 def _reasoning(lark: LarkBuilder, syntax: ChatSyntax, *, wanted: bool) -> str:
-    if not syntax.thinking:
+    if not syntax.tags:
         return ""
     is_harmony = FORMATS[syntax.format] is HARMONY
-    lead, gap = ("", literal(harmony.NEXT)) if is_harmony else (_GAP, _GAP)
+    lead, gap = ("", literal(HARMONY_NEXT)) if is_harmony else (_GAP, _GAP)
     if syntax.start == "text" or (syntax.start == "fresh" and not wanted):
         return lead
-    rest = f"{lark.through(syntax.thinking.close)} {gap}"
-    return (
-        rest if syntax.start == "reasoning" else f"{lead} ({literal(syntax.thinking.open)} {rest})?"
-    )
+    rest = f"{lark.through(syntax.tags.close)} {gap}"
+    return rest if syntax.start == "reasoning" else f"{lead} ({literal(syntax.tags.open)} {rest})?"
 
 
 def _check(schema: Schema, what: str, *, lenient: bool) -> None:
@@ -93,7 +91,7 @@ def _check(schema: Schema, what: str, *, lenient: bool) -> None:
     if failed:
         reason = messages[0].rpartition("failed to compile JSON schema: ")[2]
         reason = " ".join(_EXCERPT.split(reason)[0].split())
-        reason = reason.partition(". Enable '")[0]  # Advice about options that no client can set.
+        reason = reason.partition(". Enable '")[0]  # No client can set the options that follow.
         raise InvalidRequestError(
             f"{what} can't be enforced: {reason[:_MAX_REASON_CHARS]}. Correct or remove that part."
         )

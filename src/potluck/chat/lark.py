@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's Lark syntax.
+"""Builds a grammar in llguidance's Lark syntax.
 
 A grammar describes text, in which a control token is its name. So it needs no vocabulary.
 """
@@ -12,7 +12,7 @@ from llguidance import regex_to_lark
 from potluck.chat.schemas import Schema
 
 _ANY = "/(?s:.*)/"
-# One line with single spaces. Given the chance, a small model writes space without end.
+# JSON is kept to one line with single spaces, or a small model writes whitespace without end.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _PLAIN_PATTERN = re.compile(r"(\^?)((?:\\[^bB]|\[\^|[^\\^$])*)(\$?)")
 
@@ -22,7 +22,7 @@ def literal(text: str) -> str:
 
 
 class LarkBuilder:
-    """Methods return an expression, for use in a rule."""
+    """Collects a grammar's rules. Its methods return an expression for use in another rule."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -33,7 +33,7 @@ class LarkBuilder:
         return "\n".join([f"start: {start}", *self._lines, ""])
 
     def reserve(self) -> str:
-        """A name for a rule that refers to itself."""
+        """Returns a name to `define` later, so that a rule can refer to itself."""
         self._count += 1
         return f"r{self._count}"
 
@@ -45,18 +45,18 @@ class LarkBuilder:
         return self.define(self.reserve(), *options)
 
     def json(self, schema: Schema, *, lenient: bool) -> str:
-        """`lenient` passes over keywords that can't be enforced, where they would be an error."""
+        """Matches JSON that fits `schema`. `lenient` ignores keywords that can't be enforced."""
         options = {"x-guidance": _LAYOUT | {"lenient": lenient}}
         return self.rule(f"%json {json.dumps(schema | options)}")
 
     def through(self, close: str) -> str:
-        """Any text up to the first `close`, and that."""
+        """Matches any text up to and including the first `close`."""
         name = self.reserve()
         self.define(f"{name}[lazy]", f"{_ANY} {literal(close)}")
         return name
 
     def string(self, schema: Schema, close: str, ends: Sequence[str]) -> str:
-        """A string that is written as it is, with none of `ends` in it, and then `close`."""
+        """Matches an unquoted string with none of `ends` in it, and then `close`."""
         if "const" in schema:
             return literal(schema["const"] + close)
         length = ",".join(
@@ -73,9 +73,10 @@ class LarkBuilder:
             self._names[body] = self.define(self.reserve().upper(), body)
         return self._names[body]
 
-    def some(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
-        """Items in order, each with whether it is required."""
-        first = later = ""  # What is left, when nothing has come before and when something has.
+    def subsequence(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Matches items in their order. Each is paired with whether it is required."""
+        # Both match the remaining items, but `later` follows an item and so needs a separator.
+        first = later = ""
         for item, required in reversed(items):
             taken = self.rule(f"{item} {later}")
             first = taken if required else self.rule(taken, first)

@@ -1,12 +1,20 @@
-"""Dividing what a model writes into text, reasoning and calls."""
+"""Turns a request's output tokens into events: text, reasoning and tool calls."""
 
 import codecs
+import re
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from potluck.chat.formats import FORMATS, HARMONY, harmony, json_calls
+from potluck.chat.formats import (
+    FORMATS,
+    HARMONY,
+    HARMONY_ENDS,
+    HARMONY_MESSAGE,
+    HARMONY_STARTS,
+    json_calls,
+)
 from potluck.chat.protocol import THINK_TAGS, ChatSyntax, ReasoningTags
 from potluck.chat.scanner import ParseState, Parsing, TextSpan, pattern
 from potluck.core.requests import (
@@ -22,36 +30,42 @@ from potluck.core.requests import (
 )
 from potluck.core.timing import Trace
 
-# JOINED: Turning an answer's tokens into events: whole characters, no markup, and no stop string.
+_HARMONY_ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
+_HARMONY_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+_HARMONY_HEADER_WORDS = re.compile(r"<[\w|]*>?\w*|\bto\b=?(?:functions\.?)?")
 
 
 class OutputProcessor:
-    """`style` is None for a raw prompt, whose answer is all text."""
+    """Detokenizes one request's output, parses it, and ends it at a stop string.
+
+    A token's bytes pass through a UTF-8 decoder, `_Parser` and `_StopChecker`. Each holds back what
+    it can't decide yet, so an event never has part of a character, of a marker or of a stop string.
+    `syntax` is None for a raw prompt, whose output is all text.
+    """
 
     def __init__(
         self, request: ChatRequest, syntax: ChatSyntax | None, new_id: Callable[[], str]
     ) -> None:
         self._constrained = request.generation.grammar is not None
         self._parallel = request.tools.parallel
-        self._reading = ParseState(
-            request.tools, new_id, may_think=bool(syntax and syntax.thinking)
-        )
-        parser = Parser(self._reading, syntax, constrained=self._constrained)
+        self._state = ParseState(request.tools, new_id, may_reason=bool(syntax and syntax.tags))
+        parser = _Parser(self._state, syntax, constrained=self._constrained)
         self._markers = parser.markers
-        self._steps = parser.read()
+        self._parsing = parser.parse()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = _StopChecker(request.stop)
-        self._logprobs = _Logprobs()
-        self._starts: list[int] = []  # Where each token begins in what the model wrote.
+        self._logprobs = _LogprobQueue()
+        self._token_starts: list[int] = []  # These are positions in the scanner's text.
         self._calls = 0
-        self.finished = False  # Whether the answer has ended, whatever more the model writes.
+        self.finished = False  # Once this is true, the caller stops feeding tokens.
 
     def feed(self, piece: bytes, control: bool, logprob: Logprob | None) -> list[ChatEvent]:
-        scanner = self._reading.scanner
+        """Takes one token's bytes. A control token that isn't part of a marker adds no text."""
+        scanner = self._state.scanner
         if control and not self._constrained:
             name = piece.decode(errors="replace")
             piece = piece if any(name in marker for marker in self._markers) else b""
-        self._starts.append(start := scanner.length)
+        self._token_starts.append(start := scanner.length)
         scanner.feed(self._decoder.decode(piece))
         if logprob:
             # A token that completes no character goes with the next one.
@@ -62,22 +76,22 @@ class OutputProcessor:
     def finish(
         self, reason: FinishReason, prompt_tokens: int, cached_tokens: int, trace: Trace | None
     ) -> list[ChatEvent]:
-        """What was held back, and Done."""
+        """Returns the events that were held back, and then `Done`."""
         events: list[ChatEvent] = []
         if not self.finished:
-            self._reading.scanner.feed(self._decoder.decode(b"", final=True))
-            self._reading.scanner.end(cut=reason == "length")
+            self._state.scanner.feed(self._decoder.decode(b"", final=True))
+            self._state.scanner.end(truncated=reason == "length")
             events = self._advance()
         if not self.finished:
             events += self._release("", last=True)
-            if textless := self._logprobs.from_position(self._reading.scanner.length):
+            if textless := self._logprobs.from_position(self._state.scanner.length):
                 events.append(Text("", textless))
-        self._reading.end_thought()
+        self._state.end_reasoning()
         reasoning_tokens = sum(
-            bisect_left(self._starts, span.stop) - bisect_left(self._starts, span.start)
-            for span in self._reading.thoughts
+            bisect_left(self._token_starts, span.stop) - bisect_left(self._token_starts, span.start)
+            for span in self._state.reasoning_spans
         )
-        usage = Usage(prompt_tokens, cached_tokens, len(self._starts), reasoning_tokens)
+        usage = Usage(prompt_tokens, cached_tokens, len(self._token_starts), reasoning_tokens)
         if reason == "length" and not self.finished:
             return [*events, Done("length", usage, trace)]
         if self._calls:
@@ -85,10 +99,10 @@ class OutputProcessor:
         return [*events, Done("stop", usage, trace, self._stops.found)]
 
     def _advance(self) -> list[ChatEvent]:
-        next(self._steps, None)
-        parts, self._reading.parts = self._reading.parts, []
+        next(self._parsing, None)
+        parsed, self._state.parsed = self._state.parsed, []
         events: list[ChatEvent] = []
-        for part in parts:
+        for part in parsed:
             if isinstance(part, TextSpan):
                 self._logprobs.place(part)
                 events += self._release(part.text)
@@ -100,7 +114,7 @@ class OutputProcessor:
                     events.append(part)
             if self.finished:
                 break
-        return _joined(events)
+        return _merge_arguments(events)
 
     def _release(self, text: str, *, last: bool = False) -> list[Text]:
         released = self._stops.feed(text, last=last)
@@ -108,24 +122,28 @@ class OutputProcessor:
         return [Text(released, self._logprobs.release(len(released)))] if released else []
 
 
-class _Logprobs:
-    """Each goes with the first of its token's characters to be released as text, if any is."""
+class _LogprobQueue:
+    """Holds each token's logprob until the first of its characters is released as text.
+
+    `add` takes positions in the whole output, and `place` converts them to positions in the text
+    alone. The logprobs of markup, reasoning and calls are dropped on the way.
+    """
 
     def __init__(self) -> None:
         self._unplaced: deque[tuple[int, int, Logprob]] = deque()
-        self._placed: deque[tuple[int, Logprob]] = deque()  # By position in the text alone.
-        self._said = 0
+        self._placed: deque[tuple[int, Logprob]] = deque()
+        self._text_length = 0
         self._released = 0
 
     def add(self, start: int, end: int, logprob: Logprob) -> None:
         self._unplaced.append((start, end, logprob))
 
-    def place(self, said: TextSpan) -> None:
-        while self._unplaced and self._unplaced[0][0] < said.position + len(said.text):
+    def place(self, span: TextSpan) -> None:
+        while self._unplaced and self._unplaced[0][0] < span.position + len(span.text):
             start, end, logprob = self._unplaced.popleft()
-            if end > said.position:
-                self._placed.append((self._said + max(0, start - said.position), logprob))
-        self._said += len(said.text)
+            if end > span.position:
+                self._placed.append((self._text_length + max(0, start - span.position), logprob))
+        self._text_length += len(span.text)
 
     def release(self, length: int) -> tuple[Logprob, ...]:
         self._released += length
@@ -138,8 +156,8 @@ class _Logprobs:
         return tuple(logprob for start, _, logprob in self._unplaced if start >= position)
 
 
-def _joined(events: list[ChatEvent]) -> list[ChatEvent]:
-    """One token's arguments are one event, however many steps it took to read them."""
+def _merge_arguments(events: list[ChatEvent]) -> list[ChatEvent]:
+    """Joins consecutive `CallArguments`, so that a token gives at most one for each call."""
     joined: list[ChatEvent] = []
     for is_arguments, run in groupby(events, lambda event: isinstance(event, CallArguments)):
         if is_arguments:
@@ -150,10 +168,9 @@ def _joined(events: list[ChatEvent]) -> list[ChatEvent]:
     return joined
 
 
-# JOINED: Ending an answer's text at a stop string.
-
-
 class _StopChecker:
+    """Ends the text at the first stop string, which may span tokens."""
+
     def __init__(self, stop: Sequence[str]) -> None:
         self._stop = [text for text in stop if text]
         self._longest = max(map(len, self._stop), default=0)
@@ -161,7 +178,7 @@ class _StopChecker:
         self.found: str | None = None
 
     def feed(self, more: str, *, last: bool = False) -> str:
-        """The text that can be released. What may begin a stop string is held back."""
+        """Returns the text that can be released. What may begin a stop string is held back."""
         text, self._held = self._held + more, ""
         # The first to be complete wins, so that it doesn't matter how the text was divided.
         found = [(at + len(stop), at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]
@@ -179,86 +196,119 @@ class _StopChecker:
         return len(text)
 
 
-class Parser:
-    """Under a grammar, text is passed on exactly as it is: a JSON string may hold any marker."""
+class _Parser:
+    """Splits the output into text, reasoning and tool calls, which it adds to a `ParseState`.
 
-    def __init__(
-        self, reading: ParseState, syntax: ChatSyntax | None, *, constrained: bool
-    ) -> None:
-        self._reading = reading
-        self._scanner = reading.scanner
-        self._style = syntax
+    Under a grammar, text is passed on exactly as it is, since a JSON string may hold any marker.
+    """
+
+    def __init__(self, state: ParseState, syntax: ChatSyntax | None, *, constrained: bool) -> None:
+        self._state = state
+        self._scanner = state.scanner
+        self._syntax = syntax
         self._constrained = constrained
-        self._format = FORMATS[syntax.format] if syntax else None
+        format = FORMATS[syntax.format] if syntax else None
         self.markers: tuple[str, ...] = ()
-        if syntax and (thinking := syntax.thinking):
-            self.markers += (thinking.open, thinking.close, *thinking.wrappers)
+        if syntax and (tags := syntax.tags):
+            self.markers += (tags.open, tags.close, *tags.wrappers)
         # Without tools, a client that describes its own in the prompt reads the tags itself.
-        if self._format and (reading.schemas or self._format is HARMONY):
-            self.markers += self._format.openers + self._format.markup
+        if format and (state.schemas or format is HARMONY):
+            self.markers += format.openers + format.markup
 
-    def read(self) -> Parsing[None]:
-        reading, syntax = self._reading, self._style
+    def parse(self) -> Parsing[None]:
+        state, syntax = self._state, self._syntax
         if syntax is None:
-            yield from self._scanner.until(reading.say)
-        elif self._format is HARMONY:
-            in_text = syntax.start == "text"
-            yield from harmony._read_harmony(
-                reading, in_text=in_text, constrained=self._constrained
-            )
+            yield from self._scanner.until(state.add_text)
+        elif FORMATS[syntax.format] is HARMONY:
+            yield from self._harmony(in_text=syntax.start == "text")
         else:
-            yield from self._read_tagged(syntax)
-        reading.end()
+            yield from self._tagged(syntax)
+        state.end()
 
-    def _read_tagged(self, syntax: ChatSyntax) -> Parsing[None]:
-        # Many tunings reason in think tags that their template never mentions.
-        thinking, openers = syntax.thinking or THINK_TAGS, FORMATS[syntax.format].openers
+    def _tagged(self, syntax: ChatSyntax) -> Parsing[None]:
+        # Many fine-tuned models reason in think tags that their template never mentions.
+        tags, openers = syntax.tags or THINK_TAGS, FORMATS[syntax.format].openers
         if syntax.start == "reasoning" or (
-            not syntax.thinking and (yield from self._scanner.take(thinking.open))
+            not syntax.tags and (yield from self._scanner.take(tags.open))
         ):
-            yield from self._reason(thinking, 0)
+            yield from self._reasoning(tags, 0)
         while marker := (yield from self._next_marker(syntax)):
-            self._reading.saw_markup()
+            self._state.saw_markup()
             start = self._scanner.position
-            if marker == thinking.open:
-                yield from self._reason(thinking, start - len(marker))
-            elif marker in openers and not (yield from FORMATS[syntax.format].read(self._reading)):
-                self._say_again(start)
+            if marker == tags.open:
+                yield from self._reasoning(tags, start - len(marker))
+            elif marker in openers and not (yield from FORMATS[syntax.format].parse(self._state)):
+                self._revert_to_text(start)
 
-    def _reason(self, thinking: ReasoningTags, since: int) -> Parsing[None]:
-        self._reading.saw_markup()
-        self._reading.thinking_since = since
-        tags = (thinking.open, thinking.close)
-        while (yield from self._scanner.until(self._reading.think, *tags)) == thinking.open:
+    def _reasoning(self, tags: ReasoningTags, since: int) -> Parsing[None]:
+        self._state.saw_markup()
+        self._state.reasoning_start = since
+        markers = (tags.open, tags.close)
+        while (yield from self._scanner.until(self._state.add_reasoning, *markers)) == tags.open:
             pass
-        self._reading.end_thought()
+        self._state.end_reasoning()
 
     def _next_marker(self, syntax: ChatSyntax) -> Parsing[str | None]:
-        reading, scanner = self._reading, self._scanner
-        expected = reading.must_call if self._constrained else reading.may_call
+        state, scanner = self._state, self._scanner
+        expected = state.must_call if self._constrained else state.may_call
         if expected and FORMATS[syntax.format].bare:
-            while not reading.spoke and (yield from self._bare_call()):
+            while not state.has_text and (yield from self._bare_call()):
                 pass
         if self._constrained:
             marker = yield from scanner.skip(*self.markers)
-            return marker or (yield from scanner.until(reading.say))
-        return (yield from scanner.until(reading.say, *self.markers))
+            return marker or (yield from scanner.until(state.add_text))
+        return (yield from scanner.until(state.add_text, *self.markers))
 
     def _bare_call(self) -> Parsing[bool]:
-        """A call with no marker before it, which only the name of a tool tells from other JSON."""
-        yield from self._scanner.space(self._reading.say)
+        """Parses a call that has no opener. Only a tool's name tells it from other JSON."""
+        yield from self._scanner.space(self._state.add_text)
         start = self._scanner.position
-        if (yield from json_calls.read_object(self._reading, bare=True)):
-            yield from self._scanner.space(self._reading.say)
+        if (yield from json_calls.parse_object(self._state, bare=True)):
+            yield from self._scanner.space(self._state.add_text)
             yield from self._scanner.take(";", ",")
             return True
-        self._say_again(start)
+        self._revert_to_text(start)
         return False
 
-    def _say_again(self, start: int) -> None:
-        """What turned out to be no call is text, less its markers."""
+    def _revert_to_text(self, start: int) -> None:
+        """Adds what turned out to be no call as text, without its markers."""
         text, at = self._scanner.since(start), 0
         for marker in pattern(self.markers).finditer(text):
-            self._reading.say(text[at : marker.start()], start + at)
+            self._state.add_text(text[at : marker.start()], start + at)
             at = marker.end()
-        self._reading.say(text[at:], start + at)
+        self._state.add_text(text[at:], start + at)
+
+    def _harmony(self, *, in_text: bool) -> Parsing[None]:
+        """Parses gpt-oss's messages, whose headers say which are reasoning and which are calls."""
+        state, scanner = self._state, self._scanner
+        boundaries = HARMONY_STARTS + HARMONY_ENDS
+        reasoning_ends = HARMONY_ENDS[:1] if self._constrained else boundaries
+        text_ends = () if self._constrained else boundaries
+        more = in_text or (yield from self._harmony_header())
+        while more:
+            if state.reasoning_start is not None:
+                marker = yield from scanner.until(state.add_reasoning, *reasoning_ends)
+            else:
+                marker = yield from scanner.until(state.add_text, *text_ends)
+            if marker in HARMONY_STARTS:
+                scanner.put_back(marker)
+            state.end_reasoning()
+            more = bool(marker) and (yield from self._harmony_header())
+
+    def _harmony_header(self) -> Parsing[bool]:
+        """Parses any header, and a call's arguments after it. Returns False if the output ends."""
+        state, scanner = self._state, self._scanner
+        start = scanner.position
+        yield from scanner.space()
+        if not (yield from scanner.peek(*HARMONY_STARTS, "to=")):
+            return True
+        state.saw_markup()
+        header, marker = yield from scanner.gather(HARMONY_MESSAGE)
+        if not marker:
+            state.add_text(_HARMONY_HEADER_WORDS.sub("", header).strip(), scanner.position)
+            return False
+        recipient = _HARMONY_RECIPIENT.search(header)
+        called = recipient and (yield from json_calls.parse_arguments(state, recipient[1]))
+        if not called and _HARMONY_ANALYSIS.search(header):
+            state.reasoning_start = start
+        return True

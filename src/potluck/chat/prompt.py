@@ -1,4 +1,8 @@
-"""From a request and a model's templates to the text that the model continues."""
+"""Renders a chat request as the text that the model continues.
+
+Templates differ in what they support, so the messages are first adapted: any tools, calls or system
+messages that the template would drop are written into the turns that it does render.
+"""
 
 import dataclasses
 import json
@@ -23,12 +27,12 @@ from potluck.chat.template import Capabilities, ChatTemplate, capabilities_of
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest, Message, Tool, ToolCall
 
-# Put after a prefill, to find where it ends in what the template makes of it.
-_END_OF_PREFILL = "\ue000end of prefill\ue000"
+# This is appended to a message that is to be continued, to find its end in the rendered text.
+_END_OF_MESSAGE = "\ue000end of message\ue000"
 
 
-def build_prompt(job: RenderRequest) -> Prompt:
-    request = job.request
+def build_prompt(inputs: RenderRequest) -> Prompt:
+    request = inputs.request
     if request.prompt is not None:
         return Prompt(request.prompt, None, grammar_for(request, None))
     if not request.messages:
@@ -41,46 +45,49 @@ def build_prompt(job: RenderRequest) -> Prompt:
         and not last.tool_calls
     ):
         request = replace(request, messages=request.messages[:-1], continue_final_message=False)
-    template, can, thinking = _chosen(job)
+    template, caps, tags = _template_for(inputs)
     if request.continue_final_message:
-        return _prefilled(request, template, can, thinking, job.now)
-    text = _render(request, template, can, job.now)
-    syntax = ChatSyntax(can.format.name, thinking)
-    if thinking and text.rstrip().endswith(thinking.open):
+        return _continuation(request, template, caps, tags, inputs.now)
+    text = _render(request, template, caps, inputs.now)
+    syntax = ChatSyntax(caps.format.name, tags)
+    if tags and text.rstrip().endswith(tags.open):
         if request.think is False:  # The template has no switch of its own.
-            text, syntax = f"{text}{thinking.close}\n\n", replace(syntax, start="text")
+            text, syntax = f"{text}{tags.close}\n\n", replace(syntax, start="text")
         else:
             syntax = replace(syntax, start="reasoning")
-    elif thinking and can.format is not HARMONY and text.rstrip().endswith(thinking.close):
+    elif tags and caps.format is not HARMONY and text.rstrip().endswith(tags.close):
         syntax = replace(syntax, start="text")
     return Prompt(text, syntax, grammar_for(request, syntax))
 
 
-def render(job: RenderRequest) -> str:
-    """The template's text alone. With `prefill`, the last message is closed and nothing follows."""
-    template, can, _ = _chosen(job)
-    return _render(job.request, template, can, job.now)
+def render(inputs: RenderRequest) -> str:
+    """Renders the template without parsing hints or a grammar, for training.
+
+    With `continue_final_message`, the last message is closed and no generation prompt follows.
+    """
+    template, caps, _ = _template_for(inputs)
+    return _render(inputs.request, template, caps, inputs.now)
 
 
-def _chosen(job: RenderRequest) -> tuple[ChatTemplate, Capabilities, ReasoningTags | None]:
-    templates = job.templates
-    source = (templates.tool_use if _shows_tools(job.request) else None) or templates.default
-    return _prepared(source, templates.bos, templates.eos)
+def _template_for(inputs: RenderRequest) -> tuple[ChatTemplate, Capabilities, ReasoningTags | None]:
+    templates = inputs.templates
+    source = (templates.tool_use if _shows_tools(inputs.request) else None) or templates.default
+    return _compiled(source, templates.bos, templates.eos)
 
 
 @lru_cache(maxsize=16)
-def _prepared(
+def _compiled(
     source: str | None, bos: str, eos: str
 ) -> tuple[ChatTemplate, Capabilities, ReasoningTags | None]:
     template = ChatTemplate(source, bos, eos)
     return template, capabilities_of(template), reasoning_tags_of(template.source)
 
 
-def _prefilled(
+def _continuation(
     request: ChatRequest,
     template: ChatTemplate,
-    can: Capabilities,
-    thinking: ReasoningTags | None,
+    caps: Capabilities,
+    tags: ReasoningTags | None,
     now: datetime,
 ) -> Prompt:
     *earlier, last = request.messages
@@ -89,15 +96,15 @@ def _prefilled(
             "An answer that is already begun can't hold tool calls, or be held to a schema or a "
             "tool. Leave out the last assistant message."
         )
-    marked = replace(last, content=last.content + _END_OF_PREFILL)
-    shown = _render(replace(request, messages=(*earlier, marked)), template, can, now)
-    text, found, _ = shown.rpartition(_END_OF_PREFILL)
+    marked = replace(last, content=last.content + _END_OF_MESSAGE)
+    rendered = _render(replace(request, messages=(*earlier, marked)), template, caps, now)
+    text, found, _ = rendered.rpartition(_END_OF_MESSAGE)
     if not found:
         raise InvalidRequestError(
             "The model's chat template doesn't show a last assistant message. Leave it out."
         )
-    syntax = ChatSyntax(can.format.name, thinking, "text")
-    if thinking and last.content.rfind(thinking.open) > last.content.rfind(thinking.close):
+    syntax = ChatSyntax(caps.format.name, tags, "text")
+    if tags and last.content.rfind(tags.open) > last.content.rfind(tags.close):
         syntax = replace(syntax, start="reasoning")
     return Prompt(text, syntax, None)
 
@@ -106,9 +113,9 @@ def _shows_tools(request: ChatRequest) -> bool:
     return bool(request.tools.offered) and request.tools.choice != "none"
 
 
-def _render(request: ChatRequest, template: ChatTemplate, can: Capabilities, now: datetime) -> str:
+def _render(request: ChatRequest, template: ChatTemplate, caps: Capabilities, now: datetime) -> str:
     offered = request.tools.offered if _shows_tools(request) else ()
-    messages, tools = _template_inputs(request.messages, offered, can)
+    messages, tools = _template_inputs(request.messages, offered, caps)
     variables: dict[str, object] = {
         "tools": tools,
         "add_generation_prompt": not request.continue_final_message,
@@ -117,43 +124,40 @@ def _render(request: ChatRequest, template: ChatTemplate, can: Capabilities, now
         variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(request.think))
     if isinstance(request.think, str):
         variables["reasoning_effort"] = request.think
-    elif request.think is False and can.format is HARMONY:  # It can't be turned off.
+    elif request.think is False and caps.format is HARMONY:  # It can't be turned off.
         variables["reasoning_effort"] = "low"
     try:
         text = template.render(messages, now, **variables)
     except BadModelError:
         if not tools:
             raise
-        # Templates that turn schemas into signatures trip over many a valid one.
-        return _render(request, template, dataclasses.replace(can, tools=False), now)
+        # Templates that turn schemas into signatures fail on many valid ones. Describe those.
+        return _render(request, template, dataclasses.replace(caps, tools=False), now)
     return text.encode(errors="replace").decode()  # JSON can carry half of a surrogate pair.
 
 
-# JOINED: A request's messages as a template takes them. What it can't show itself is written out.
-
-
 def _template_inputs(
-    messages: Sequence[Message], tools: Sequence[Tool], can: Capabilities
+    messages: Sequence[Message], tools: Sequence[Tool], caps: Capabilities
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]] | None]:
-    """The template's `messages` and `tools`."""
-    turns = list(_linked(messages, can))
-    if can.calls and not can.several_calls:
+    """Returns the template's `messages` and `tools` variables."""
+    turns = list(_link_results(messages, caps))
+    if caps.calls and not caps.several_calls:
         turns = list(_one_call_each(turns))
-    if tools and not can.tools:
-        turns = _with_instructions(turns, _describe(tools, can))
-    entries = [_entry(turn, can) for turn in _in_known_roles(turns, can)]
-    return entries, [_signature(tool) for tool in tools] if tools and can.tools else None
+    if tools and not caps.tools:
+        turns = _with_instructions(turns, _describe(tools, caps))
+    entries = [_entry(turn, caps) for turn in _in_known_roles(turns, caps)]
+    return entries, [_signature(tool) for tool in tools] if tools and caps.tools else None
 
 
-def _linked(messages: Sequence[Message], can: Capabilities) -> Iterator[Message]:
+def _link_results(messages: Sequence[Message], caps: Capabilities) -> Iterator[Message]:
     """Gives every result the id and the name of its call. A dialect may have only one, or none."""
     numbers = count()
-    waiting: list[tuple[str, ToolCall]] = []  # With the id that the client knows.
+    waiting: list[tuple[str, ToolCall]] = []  # Each call is paired with the client's id for it.
     for message in messages:
         if message.tool_calls:
             waiting = []
             for call in message.tool_calls:
-                number, ids = next(numbers), can.format.ids
+                number, ids = next(numbers), caps.format.ids
                 id = ids.convert(call.name, number) if ids else call.id or f"call_{number}"
                 waiting.append((call.id, replace(call, id=id)))
             message = replace(message, tool_calls=tuple(call for _, call in waiting))
@@ -165,7 +169,7 @@ def _linked(messages: Sequence[Message], can: Capabilities) -> Iterator[Message]
 
 
 def _one_call_each(turns: list[Message]) -> Iterator[Message]:
-    """Several calls become a turn each, followed by its result."""
+    """Splits a turn with several calls into a turn for each, followed by its result."""
     index = 0
     while index < len(turns):
         turn, first = turns[index], index + 1
@@ -191,9 +195,9 @@ def _with_instructions(turns: list[Message], text: str) -> list[Message]:
     return [Message("system", f"{turns[0].content}\n\n{text}"), *turns[1:]]
 
 
-def _describe(tools: Sequence[Tool], can: Capabilities) -> str:
+def _describe(tools: Sequence[Tool], caps: Capabilities) -> str:
     listed = "\n".join(json.dumps(_signature(t)["function"], ensure_ascii=False) for t in tools)
-    example = can.format.write([("tool_name", {"parameter_name": "value"})])
+    example = caps.format.write([("tool_name", {"parameter_name": "value"})])
     return (
         f"You can use these tools:\n{listed}\n\n"
         f"To use one, write a call in exactly this form, and then wait for its result:\n{example}\n"
@@ -201,16 +205,16 @@ def _describe(tools: Sequence[Tool], can: Capabilities) -> str:
     )
 
 
-def _in_known_roles(turns: list[Message], can: Capabilities) -> Iterator[Message]:
-    """What has no role of its own joins the user's turn, so that turns still alternate."""
+def _in_known_roles(turns: list[Message], caps: Capabilities) -> Iterator[Message]:
+    """Merges messages of unsupported roles into the user's turn, so that turns still alternate."""
     opening = [turn.content for turn in takewhile(lambda turn: turn.role == "system", turns)]
-    if can.system and opening and not can.late_system:
+    if caps.system and opening and not caps.late_system:
         yield Message("system", "\n\n".join(opening))
         turns = turns[len(opening) :]
     run: list[Message] = []
     for turn in turns:
-        is_result = turn.role == "tool" and not can.results
-        if is_result or turn.role == "user" or (turn.role == "system" and not can.late_system):
+        is_result = turn.role == "tool" and not caps.results
+        if is_result or turn.role == "user" or (turn.role == "system" and not caps.late_system):
             run.append(turn)
         else:
             yield from _as_user(run)
@@ -231,7 +235,7 @@ def _as_user(run: list[Message]) -> list[Message]:
     return [Message("user", "\n\n".join(texts))]
 
 
-def _entry(turn: Message, can: Capabilities) -> dict[str, Any]:
+def _entry(turn: Message, caps: Capabilities) -> dict[str, Any]:
     entry: dict[str, Any] = {"role": turn.role, "content": turn.content}
     if turn.role == "tool":
         entry |= {"tool_call_id": turn.tool_call_id or "", "name": turn.name or ""}
@@ -239,23 +243,23 @@ def _entry(turn: Message, can: Capabilities) -> dict[str, Any]:
         entry["reasoning_content"] = turn.reasoning
         if not (turn.content and turn.tool_calls):  # gpt-oss refuses all three together.
             entry["thinking"] = turn.reasoning
-    if turn.tool_calls and can.calls:
-        entry["tool_calls"] = [_call(call, can) for call in turn.tool_calls]
-        entry["content"] = None if can.null_content else turn.content
+    if turn.tool_calls and caps.calls:
+        entry["tool_calls"] = [_call(call, caps) for call in turn.tool_calls]
+        entry["content"] = None if caps.null_content else turn.content
     elif turn.tool_calls:
-        written = can.format.write([(call.name, _arguments(call)) for call in turn.tool_calls])
+        written = caps.format.write([(call.name, _arguments(call)) for call in turn.tool_calls])
         entry["content"] = f"{turn.content}\n{written}" if turn.content else written
     return entry
 
 
-def _call(call: ToolCall, can: Capabilities) -> dict[str, Any]:
-    arguments = (call.arguments or "{}") if can.text_arguments else _arguments(call)
+def _call(call: ToolCall, caps: Capabilities) -> dict[str, Any]:
+    arguments = (call.arguments or "{}") if caps.text_arguments else _arguments(call)
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
 def _arguments(call: ToolCall) -> dict[str, Any]:
-    """A call that was cut short comes back in the history, and mustn't end the conversation."""
+    """Tolerates invalid JSON, since a truncated call comes back in the client's history."""
     try:
         arguments = json.loads(call.arguments or "{}")
     except (ValueError, RecursionError):

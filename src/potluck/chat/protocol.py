@@ -1,4 +1,4 @@
-"""What a template and a prompt may take."""
+"""What a node exchanges with the process that renders prompts, and the limits on rendering."""
 
 from datetime import datetime
 from typing import Literal
@@ -9,17 +9,23 @@ from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest
 from potluck.core.units import MIB
 
-# JOINED: How a model marks its reasoning, and all that is needed to read one answer.
+MAX_TEMPLATE_CHARS = 1 << 18
+MAX_PROMPT_CHARS = 1 << 23
+# These bound one request's work: compiling the template, rendering it and checking its schemas.
+MAX_CPU_S = 5.0
+MAX_MEMORY_BYTES = 512 * MIB
 
 
 class ReasoningTags(Struct, frozen=True):
+    """The markers between which a model writes its reasoning."""
+
     open: str
     close: str
-    wrappers: tuple[str, ...] = ()  # Tags around the text that follows.
+    wrappers: tuple[str, ...] = ()  # Some models also put tags around the text that follows.
 
 
 THINK_TAGS = ReasoningTags("<think>", "</think>")
-_KINDS = (
+_KNOWN_TAGS = (
     ReasoningTags("<|channel|>analysis<|message|>", "<|end|>"),
     ReasoningTags("<|channel>thought", "<channel|>"),
     ReasoningTags("[THINK]", "[/THINK]"),
@@ -29,23 +35,24 @@ _KINDS = (
 
 
 class ChatSyntax(Struct, frozen=True):
-    format: str  # A key of `formats.FORMATS`.
-    thinking: ReasoningTags | None  # None if the template knows of no reasoning.
-    # Where the prompt leaves the model: before any reasoning, inside it, or past it.
+    """How to parse the output that follows one prompt."""
+
+    format: str  # This is a key of `formats.FORMATS`.
+    tags: ReasoningTags | None  # This is None if the template has no reasoning.
+    # The output starts before any reasoning, inside it, or after it.
     start: Literal["fresh", "reasoning", "text"] = "fresh"
 
 
 def reasoning_tags_of(template: str) -> ReasoningTags | None:
-    for kind in _KINDS:
-        if kind.open in template and all(tag in template for tag in kind.wrappers):
-            return kind
+    for tags in _KNOWN_TAGS:
+        if tags.open in template and all(tag in template for tag in tags.wrappers):
+            return tags
     return THINK_TAGS if THINK_TAGS.close in template else None
 
 
-# JOINED: What `prompt.compose` takes and gives. A node sends these to the process that runs it.
-
-
 class Templates(Struct, frozen=True):
+    """A model's chat templates, and the special tokens that they refer to."""
+
     default: str | None
     bos: str = ""
     eos: str = ""
@@ -53,22 +60,19 @@ class Templates(Struct, frozen=True):
 
 
 class RenderRequest(Struct, frozen=True):
+    """Everything that a prompt depends on. Some templates print the date."""
+
     templates: Templates
     request: ChatRequest
     now: datetime
 
 
 class Prompt(Struct, frozen=True):
+    """A rendered prompt, with how to parse its output and how to constrain it."""
+
     text: str | tuple[int, ...]
-    syntax: ChatSyntax | None  # None for a raw prompt.
+    syntax: ChatSyntax | None  # A raw prompt has none.
     grammar: str | None
-
-
-MAX_TEMPLATE_CHARS = 1 << 18
-MAX_PROMPT_CHARS = 1 << 23
-# For one request: compiling the template, rendering it and checking its schemas.
-MAX_CPU_S = 5.0
-MAX_MEMORY_BYTES = 512 * MIB
 
 
 def check_template(length: int) -> None:

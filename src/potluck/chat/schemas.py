@@ -1,4 +1,4 @@
-"""The little that must be understood of a JSON Schema. llguidance enforces the rest.
+"""Inspects and rewrites JSON Schemas, for the little that llguidance doesn't do itself.
 
 A schema comes from a client, so it may have any shape.
 """
@@ -12,7 +12,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _MAX_STEPS = 1024  # References can loop, or multiply.
-_MAX_SIZE = 1 << 18  # Of all that the steps go through: each may repeat a long list.
+_MAX_SIZE = 1 << 18  # This bounds the steps' total size, since each may repeat a long list.
 _WALKED = ("$ref", "type", "enum", "properties", "required")
 _KINDS = {
     str: "string",
@@ -32,9 +32,12 @@ def kind_of(value: object) -> str:
 
 
 def branches(schema: object, root: Schema) -> list[Schema]:
-    """The alternatives that a schema allows, each with one `type`, and `const` for an enum's."""
+    """The alternatives that a schema allows, each with one `type`, and a `const` if from an enum.
+
+    A schema that is too complex to expand is treated as allowing anything.
+    """
     found: list[Schema] = []
-    waiting: list[tuple[object, ...]] = [(schema,)]  # Each as the parts that make it up.
+    waiting: list[tuple[object, ...]] = [(schema,)]  # Each entry is some schemas to merge.
     steps = size = 0
     while waiting:
         size += sum(map(_size, waiting[-1]))
@@ -67,7 +70,7 @@ def properties(schema: Schema, root: Schema) -> dict[str, tuple[object, bool]]:
 
 
 def standalone(part: object, root: Schema) -> Schema:
-    """A part of a schema, with all that it refers to."""
+    """Makes a part of `root` into a schema of its own, whose references still resolve."""
     if not any("$ref" in node for node in _nodes(part)):
         return _object(part)
     whole = {"$defs": {"whole": deepcopy(root)}, "allOf": [deepcopy(part)]}
@@ -79,9 +82,9 @@ def standalone(part: object, root: Schema) -> Schema:
 
 
 def closed(schema: Schema) -> Schema:
-    """Objects that list their properties take no others, or a small model invents them forever.
+    """Forbids unlisted properties, which a small model would otherwise invent without end.
 
-    This only narrows what is allowed, unless schemas are combined. Then it isn't done.
+    A schema that combines others is left alone, since closing its parts would change its meaning.
     """
     schema = deepcopy(schema)
     nodes = list(_nodes(schema))
@@ -109,7 +112,7 @@ def without_lookarounds(schema: Schema) -> Schema:
 
 
 def _nodes(schema: object) -> Iterator[Schema]:
-    """A schema and those inside it."""
+    """Yields a schema and every schema nested in it."""
     if not isinstance(schema, dict):
         return
     yield schema

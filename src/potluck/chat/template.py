@@ -1,4 +1,4 @@
-"""A model's own chat template, in a sandbox.
+"""Runs a model's chat template in a sandbox, and probes what it supports.
 
 The sandbox keeps a template from Python's objects. It doesn't bound time or memory, which is why a
 node renders templates in a child process.
@@ -16,8 +16,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from potluck.chat.formats import HERMES, format_of
-from potluck.chat.formats.format import ToolCallFormat
+from potluck.chat.formats import HERMES, ToolCallFormat, format_of
 from potluck.chat.protocol import check_prompt
 from potluck.core.errors import BadModelError, InvalidRequestError, PotluckError
 
@@ -28,34 +27,47 @@ _TRANSCRIPT = (
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 
+# The probes are made of these.
+_ANY_DAY = datetime(2000, 1, 1)
+_USER = {"role": "user", "content": "Hello"}
+_SYSTEM = {"role": "system", "content": "probe-system"}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key"}},
+    "required": ["key"],
+}
+_FUNCTION = {"name": "look", "description": "probe-tool", "parameters": _PARAMETERS}
+
 
 class ChatTemplate:
-    """Follows the conventions that templates are written for: those of transformers."""
+    """A compiled Jinja template, with the variables and filters that transformers gives one."""
 
     def __init__(self, source: str | None, bos: str, eos: str) -> None:
         self.source = source or _TRANSCRIPT
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Marker]
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, bos_token=bos, eos_token=eos)
-        with _blamed():
+        with _template_errors():
             self._template = environment.from_string(self.source)
 
     def render(self, messages: list[dict[str, Any]], now: datetime, **variables: object) -> str:
-        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         parts, length = [], 0
-        with _blamed():
+        with _template_errors():
             for part in self._template.generate(
-                usual | variables, messages=messages, strftime_now=now.strftime
+                defaults | variables, messages=messages, strftime_now=now.strftime
             ):
                 parts.append(part)
                 check_prompt(length := length + len(part))
         return "".join(parts)
 
 
-class _Marker(Extension):
-    """`{% generation %}` marks answers for training, and adds nothing to a prompt."""
+class _GenerationTag(Extension):
+    """Accepts `{% generation %}`, which marks text for training and adds nothing to a prompt."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it as an instance variable.
 
@@ -75,7 +87,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 @contextmanager
-def _blamed() -> Iterator[None]:
+def _template_errors() -> Iterator[None]:
     try:
         yield
     except (InvalidRequestError, MemoryError):
@@ -91,59 +103,51 @@ def _brief(message: object) -> str:
     return str(message)[:_MAX_MESSAGE_CHARS]
 
 
-# JOINED: What a template can show, found by giving it small conversations.
-
-_ANY_DAY = datetime(2000, 1, 1)
-_USER = {"role": "user", "content": "Hello"}
-_SYSTEM = {"role": "system", "content": "probe-system"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key"}},
-    "required": ["key"],
-}
-_FUNCTION = {"name": "look", "description": "probe-tool", "parameters": _PARAMETERS}
-
-
 @dataclass(frozen=True)
 class Capabilities:
+    """Which parts of a conversation a template renders. `prompt.py` writes the rest as text."""
+
     format: ToolCallFormat
-    system: bool  # It shows a system message that comes first.
-    late_system: bool  # And one that doesn't.
+    system: bool  # It renders a system message that comes first.
+    late_system: bool  # It renders one that comes later.
     tools: bool = False
     calls: bool = False
-    several_calls: bool = False  # In one message.
+    several_calls: bool = False  # It renders several calls in one message.
     results: bool = False
     text_arguments: bool = False  # It wants arguments as JSON text, not as an object.
     null_content: bool = False  # It wants no content beside calls.
 
 
 def capabilities_of(template: ChatTemplate) -> Capabilities:
-    def show(*messages: dict[str, Any], tools: object = None) -> str:
+    """Renders small conversations, and looks for each one's probe strings in the result."""
+
+    def render(*messages: dict[str, Any], tools: object = None) -> str:
         try:
             return template.render(list(messages), _ANY_DAY, tools=tools)
         except PotluckError:
             return ""
 
-    def show_calls(count: int, text: bool, null: bool) -> str:
-        return show(_USER, *_calls(count, text, null), tools=tools)
+    def render_calls(count: int, text: bool, null: bool) -> str:
+        return render(_USER, *_probe_calls(count, text, null), tools=tools)
 
-    def shows_arguments(shown: str) -> bool:
-        return "probe-0" in shown and "'probe-0'" not in shown  # Not as Python prints them.
+    def shows_arguments(text: str) -> bool:
+        return "probe-0" in text and "'probe-0'" not in text  # Python's repr isn't JSON.
 
     tools = [{"type": "function", "function": _FUNCTION}]
     # A template that is only for tools may fail without them.
-    needed = None if show(_USER) else tools
-    system = "probe-system" in show(_SYSTEM, _USER, tools=needed)
+    needed = None if render(_USER) else tools
+    system = "probe-system" in render(_SYSTEM, _USER, tools=needed)
     reply = {"role": "assistant", "content": "Hi"}
-    late_system = "probe-system" in show(_USER, reply, _SYSTEM, _USER, tools=needed)
+    late_system = "probe-system" in render(_USER, reply, _SYSTEM, _USER, tools=needed)
 
-    ways = [(text, null) for text in (False, True) for null in (False, True)]
-    tried = {way: show_calls(1, *way) for way in ways}
-    working = [way for way in ways if shows_arguments(tried[way])]
-    # The wrong kind of content shows as "None", or as a second turn.
-    way = min(working, key=lambda way: (way[0], len(tried[way])), default=ways[0])
-    listed = show(_USER, tools=tools)
-    format = format_of(template.source + listed + tried[way])
+    # A style is whether arguments are given as text, and whether content is None beside calls.
+    styles = [(text, null) for text in (False, True) for null in (False, True)]
+    tried = {style: render_calls(1, *style) for style in styles}
+    working = [style for style in styles if shows_arguments(tried[style])]
+    # The wrong kind of content renders as "None", or as a second turn.
+    style = min(working, key=lambda style: (style[0], len(tried[style])), default=styles[0])
+    listed = render(_USER, tools=tools)
+    format = format_of(template.source + listed + tried[style])
     if format is None:
         return Capabilities(HERMES, system, late_system)
     lists_tools = "probe-tool" in listed
@@ -153,14 +157,14 @@ def capabilities_of(template: ChatTemplate) -> Capabilities:
         late_system,
         tools=lists_tools,
         calls=bool(working),
-        several_calls="probe-1" in show_calls(2, *way),
-        results=(lists_tools or bool(working)) and "probe-result" in tried[way],
-        text_arguments=way[0],
-        null_content=way[1],
+        several_calls="probe-1" in render_calls(2, *style),
+        results=(lists_tools or bool(working)) and "probe-result" in tried[style],
+        text_arguments=style[0],
+        null_content=style[1],
     )
 
 
-def _calls(count: int, text: bool, null: bool) -> list[dict[str, Any]]:
+def _probe_calls(count: int, text: bool, null: bool) -> list[dict[str, Any]]:
     calls, results = [], []
     for number in range(count):
         id, value = f"call{number:05}", f"probe-{number}"

@@ -1,4 +1,4 @@
-"""The one request type that every API dialect becomes, and the events that answer it."""
+"""The request that every API dialect is converted to, and the events of its response."""
 
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ FinishReason = Literal["stop", "length"]
 
 
 class Sampling(Struct, frozen=True):
+    """How a token is sampled from the logits."""
+
     temperature: float = 1.0  # 0 is greedy.
     top_k: int = 0  # 0 keeps every token.
     top_p: float = 1.0
@@ -18,7 +20,7 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float = 0.0
     repeat_penalty: float = 1.0
     seed: int = 0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # Tokens, and what is added to their logits.
+    logit_bias: tuple[tuple[int, float], ...] = ()  # Each pair is a token and its bias.
 
 
 class Generation(Struct, frozen=True):
@@ -29,110 +31,132 @@ class Generation(Struct, frozen=True):
     ignore_eos: bool = False
     cache_prompt: bool = True  # False neither reads the prefix cache nor adds to it.
     trace: bool = False  # Whether to report the timing of every batch.
-    logprobs: int | None = None  # How many rivals to report with each token's own.
-    grammar: str | None = None  # In llguidance's Lark syntax. The answer will match it.
+    logprobs: int | None = None  # This many top logprobs are reported with each token's own.
+    grammar: str | None = None  # The output matches this, which is in llguidance's Lark syntax.
 
 
 class ToolCall(Struct, frozen=True):
+    """A call that the assistant made. `arguments` is a JSON object, as text."""
+
     id: str
     name: str
-    arguments: str  # A JSON object, as text.
+    arguments: str
 
 
 class Message(Struct, frozen=True):
-    role: str  # system, user, assistant or tool.
+    """One turn of a conversation. The role is system, user, assistant or tool."""
+
+    role: str
     content: str
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str | None = None  # The call that a tool's message answers.
-    name: str | None = None  # That tool's name, where a dialect has no ids.
+    tool_call_id: str | None = None  # A tool's message is the result of this call.
+    name: str | None = None  # A dialect without ids gives the tool's name instead.
 
 
 class Tool(Struct, frozen=True):
+    """A function that the model may call. `parameters` is a JSON Schema."""
+
     name: str
     description: str
-    parameters: dict[str, Any]  # A JSON Schema.
+    parameters: dict[str, Any]
 
 
 class Tools(Struct, frozen=True):
+    """The tools in a request, and whether the model must call one."""
+
     offered: tuple[Tool, ...] = ()
     choice: Literal["auto", "none", "required"] = "auto"
-    only: str | None = None  # With "required", the one that must be called.
+    only: str | None = None  # With "required", this is the tool that must be called.
     parallel: bool = True
 
 
 class ChatRequest(Struct, frozen=True):
+    """A conversation to respond to, or a raw prompt to continue."""
+
     model: str
     messages: tuple[Message, ...]
     generation: Generation
     stop: tuple[str, ...] = ()
     tools: Tools = Tools()
-    schema: dict[str, Any] | None = None  # A JSON Schema for the text. JSON mode is any object.
+    schema: dict[str, Any] | None = None  # The text must match this JSON Schema.
     think: bool | Literal["low", "medium", "high"] | None = None  # None leaves it to the model.
-    # The last message is the assistant's, and the answer continues it.
+    # If this is set, the last message is the assistant's and the output continues it.
     continue_final_message: bool = False
-    prompt: str | tuple[int, ...] | None = None  # Continued as it is, in place of messages.
+    prompt: str | tuple[int, ...] | None = None  # This replaces the messages and the template.
 
 
 class Usage(Struct, frozen=True):
+    """Token counts. The prompt's include the cached ones, and the completion's the reasoning."""
+
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
-    reasoning_tokens: int = 0  # Part of completion_tokens.
+    reasoning_tokens: int = 0
 
 
 class Logprob(Struct, frozen=True, array_like=True):
+    """A token's bytes and log probability, with those of the likeliest tokens at its position."""
+
     piece: bytes
     logprob: float
-    top_logprobs: tuple[
-        "Logprob", ...
-    ] = ()  # The likeliest tokens, this one too if it is among them.
+    top_logprobs: tuple["Logprob", ...] = ()
 
 
 class Begun(Struct, frozen=True):
-    """Always first: the request was accepted."""
+    """The request was accepted. This is always the first event."""
 
     prompt_tokens: int
 
 
 class Text(Struct, frozen=True):
-    text: str  # Whole characters. Empty only to carry logprobs.
+    """More of the text, in whole characters. It is empty only if it carries logprobs."""
+
+    text: str
     logprobs: tuple[Logprob, ...] = ()
 
 
 class Reasoning(Struct, frozen=True):
+    """More of the model's reasoning."""
+
     text: str
 
 
 class CallBegun(Struct, frozen=True):
+    """A tool call starts, and its arguments follow."""
+
     id: str
     name: str
 
 
 class CallArguments(Struct, frozen=True):
-    """More of the latest call's arguments. Together they are a JSON object, unless cut short."""
+    """More of the latest call's arguments. Together they are a JSON object, unless truncated."""
 
     text: str
 
 
 class Done(Struct, frozen=True):
-    """Always last."""
+    """The output has ended. This is always the last event."""
 
     reason: FinishReason | Literal["tool_calls"]
     usage: Usage
     trace: Trace | None = None
-    stop: str | None = None  # The stop string that ended it.
+    stop: str | None = None  # This is the stop string that ended it, if one did.
 
 
 ChatEvent = Begun | Text | Reasoning | CallBegun | CallArguments | Done
 
 
 class EmbedRequest(Struct, frozen=True):
+    """Texts or lists of token ids to embed."""
+
     model: str
     inputs: tuple[str | tuple[int, ...], ...]
     truncate: bool = False  # Whether to cut an input that is too long, or refuse it.
 
 
 class Embeddings(Struct, frozen=True):
-    vectors: tuple[bytes, ...]  # Little-endian float32, each of length 1.
+    """A unit vector for each input, as little-endian float32."""
+
+    vectors: tuple[bytes, ...]
     prompt_tokens: int

@@ -1,18 +1,82 @@
-"""The families' formats for tool calls."""
+"""Each model family's format for tool calls, and how a template's format is recognised."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from potluck.chat.formats import harmony, json_calls, tagged
-from potluck.chat.formats.format import CallIds, ToolCallFormat
+from potluck.chat.formats import json_calls, tagged
+from potluck.chat.lark import LarkBuilder
+from potluck.chat.scanner import ParseState, Parsing
+from potluck.chat.schemas import Schema
 
-_JSON = json_calls.Json()
+# gpt-oss writes in the harmony format: messages, each with a header that names its channel.
+HARMONY_MESSAGE = "<|message|>"
+HARMONY_NEXT = "<|start|>assistant"
+HARMONY_FINAL = "<|channel|>final<|message|>"
+HARMONY_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>", HARMONY_MESSAGE)
+HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+
+
+class Notation(Protocol):
+    """How a call's arguments are written."""
+
+    def write(self, arguments: dict[str, Any]) -> str: ...
+
+    def rule(self, lark: LarkBuilder, schema: Schema) -> str: ...
+
+
+@dataclass(frozen=True)
+class CallIds:
+    """The form of a call's id, for a family whose template requires its own."""
+
+    pattern: str  # It matches what the model writes in place of {id}.
+    convert: Callable[[str, int], str]  # It takes a tool's name and the call's number in the chat.
+
+
+@dataclass(frozen=True)
+class ToolCallFormat:
+    """One model family's way to write tool calls. Prompts, grammars and parsing all come from it.
+
+    Calls are written as `before`, then `head`, the arguments and `tail` for each, then `after`.
+    """
+
+    name: str
+    cues: tuple[str, ...]  # A template that has all of these uses this format.
+    openers: tuple[str, ...]  # Each of these markers begins a call.
+    # It parses what follows an opener, and returns False if that is no call.
+    parse: Callable[[ParseState], Parsing[bool]]
+    markup: tuple[str, ...]  # These other markers are never text.
+    notation: Notation
+    head: str  # It holds {name}, and perhaps {id}.
+    tail: str = ""
+    before: str = ""
+    between: str | None = ""  # None means that an output can hold only one call.
+    after: str = ""
+    bare: bool = False  # Whether the model also writes calls with no opener.
+    ids: CallIds | None = None
+
+    def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+        written = (
+            self.head.replace("{id}", self._label(name, number)).replace("{name}", name)
+            + self.notation.write(arguments)
+            + self.tail
+            for number, (name, arguments) in enumerate(calls)
+        )
+        return self.before + (self.between or "").join(written) + self.after
+
+    def _label(self, name: str, number: int) -> str:
+        """The part of an id that the model writes in place of {id}."""
+        return self.ids.convert(name, number).rpartition(":")[2] if self.ids else ""
+
+
+_JSON = json_calls.JsonNotation()
 _OBJECT_HEAD = '{"name": "{name}", "arguments": '
 
-# Also for a template that has no format, or one that isn't here.
+# This is also the default, for a template whose format isn't recognised.
 HERMES = ToolCallFormat(
     "Hermes",
-    signs=("<tool_call>", '"arguments"'),
-    read=json_calls.read_objects,
+    cues=("<tool_call>", '"arguments"'),
+    parse=json_calls.parse_objects,
     openers=("<tool_call>",),
     markup=("</tool_call>",),
     notation=_JSON,
@@ -23,57 +87,57 @@ HERMES = ToolCallFormat(
 )
 HARMONY = ToolCallFormat(
     "harmony",
-    signs=("<|channel|>analysis", "<|call|>"),
-    read=json_calls.read_objects,
-    openers=(),  # `harmony.read` reads the whole answer.
-    markup=harmony.STARTS + harmony.ENDS,
+    cues=("<|channel|>analysis", "<|call|>"),
+    parse=json_calls.parse_objects,
+    openers=(),  # A message's header begins a call, and `_Parser` reads those itself.
+    markup=HARMONY_STARTS + HARMONY_ENDS,
     notation=_JSON,
     head="<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>",
     between=None,
 )
 _QWEN_XML = ToolCallFormat(
     "Qwen XML",
-    signs=("<tool_call>", "<function=", "<parameter="),
-    read=tagged.read_qwen,
+    cues=("<tool_call>", "<function=", "<parameter="),
+    parse=tagged.parse_qwen,
     openers=("<function=",),  # Qwen3-Coder at times leaves out <tool_call>.
     markup=("<tool_call>", "</tool_call>", "</function>", "<parameter=", "</parameter>"),
-    notation=tagged.Tags("<parameter={key}>\n", tagged.QWEN_ENDS, gap="\n"),
+    notation=tagged.TagNotation("<parameter={key}>\n", tagged.QWEN_ENDS, gap="\n"),
     head="<tool_call>\n<function={name}>\n",
     tail="</function>\n</tool_call>",
     between="\n",
 )
 _GLM_4_7 = ToolCallFormat(
     "GLM 4.7",
-    signs=("<tool_call>", "</arg_key><arg_value>"),
-    read=tagged.read_glm,
+    cues=("<tool_call>", "</arg_key><arg_value>"),
+    parse=tagged.parse_glm,
     openers=("<tool_call>",),
     markup=("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    notation=tagged.Tags("<arg_key>{key}</arg_key><arg_value>", tagged.GLM_ENDS, gap=""),
+    notation=tagged.TagNotation("<arg_key>{key}</arg_key><arg_value>", tagged.GLM_ENDS, gap=""),
     head="<tool_call>{name}",
     tail="</tool_call>",
 )
 _GLM_4_5 = replace(
     _GLM_4_7,
     name="GLM 4.5",
-    signs=("<tool_call>", "</arg_key>\n<arg_value>"),
-    notation=tagged.Tags("<arg_key>{key}</arg_key>\n<arg_value>", tagged.GLM_ENDS, gap="\n"),
+    cues=("<tool_call>", "</arg_key>\n<arg_value>"),
+    notation=tagged.TagNotation("<arg_key>{key}</arg_key>\n<arg_value>", tagged.GLM_ENDS, gap="\n"),
     head="<tool_call>{name}\n",
     between="\n",
 )
 _GEMMA_4 = ToolCallFormat(
     "Gemma 4",
-    signs=("<|tool_call>call:",),
-    read=tagged.read_gemma,
+    cues=("<|tool_call>call:",),
+    parse=tagged.parse_gemma,
     openers=("<|tool_call>",),
-    markup=(tagged.CLOSE, tagged.QUOTE, "<|tool_response>"),
-    notation=tagged.Gemma(),
+    markup=(tagged.GEMMA_CLOSE, tagged.GEMMA_QUOTE, "<|tool_response>"),
+    notation=tagged.GemmaNotation(),
     head="<|tool_call>call:{name}",
-    tail=tagged.CLOSE,
+    tail=tagged.GEMMA_CLOSE,
 )
 _LLAMA_3 = ToolCallFormat(
     "Llama 3",
-    signs=("<|start_header_id|>", "ipython", '"parameters"'),
-    read=json_calls.read_objects,
+    cues=("<|start_header_id|>", "ipython", '"parameters"'),
+    parse=json_calls.parse_objects,
     openers=("<|python_tag|>",),
     markup=(),
     notation=_JSON,
@@ -84,8 +148,8 @@ _LLAMA_3 = ToolCallFormat(
 )
 _MISTRAL_LIST = ToolCallFormat(
     "Mistral list",
-    signs=("[TOOL_CALLS]",),
-    read=json_calls.read_mistral,
+    cues=("[TOOL_CALLS]",),
+    parse=json_calls.parse_mistral,
     openers=("[TOOL_CALLS]",),
     markup=("[CALL_ID]", "[ARGS]"),
     notation=_JSON,
@@ -99,7 +163,7 @@ _MISTRAL_LIST = ToolCallFormat(
 _MISTRAL = replace(
     _MISTRAL_LIST,
     name="Mistral",
-    signs=("[TOOL_CALLS]", "[ARGS]"),
+    cues=("[TOOL_CALLS]", "[ARGS]"),
     before="",
     head="[TOOL_CALLS]{name}[ARGS]",
     tail="",
@@ -109,13 +173,13 @@ _MISTRAL = replace(
 _MISTRAL_WITH_IDS = replace(
     _MISTRAL,
     name="Mistral with ids",
-    signs=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    cues=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]",
 )
 _DEEPSEEK_V3_1 = ToolCallFormat(
     "DeepSeek V3.1",
-    signs=("<｜tool▁call▁begin｜>",),
-    read=json_calls.read_deepseek,
+    cues=("<｜tool▁call▁begin｜>",),
+    parse=json_calls.parse_deepseek,
     openers=("<｜tool▁call▁begin｜>",),
     markup=(
         "<｜tool▁calls▁begin｜>",
@@ -132,15 +196,15 @@ _DEEPSEEK_V3_1 = ToolCallFormat(
 _DEEPSEEK_V3 = replace(
     _DEEPSEEK_V3_1,
     name="DeepSeek V3",
-    signs=("<｜tool▁call▁begin｜>", "```json"),
+    cues=("<｜tool▁call▁begin｜>", "```json"),
     head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
     tail="\n```<｜tool▁call▁end｜>",
     between="\n",
 )
 _KIMI_K2 = ToolCallFormat(
     "Kimi K2",
-    signs=("<|tool_call_begin|>", json_calls.KIMI_SEPARATOR),
-    read=json_calls.read_kimi,
+    cues=("<|tool_call_begin|>", json_calls.KIMI_SEPARATOR),
+    parse=json_calls.parse_kimi,
     openers=("<|tool_call_begin|>",),
     markup=(
         "<|tool_calls_section_begin|>",
@@ -158,15 +222,15 @@ _KIMI_K2 = ToolCallFormat(
 _GRANITE_3 = replace(
     _MISTRAL_LIST,
     name="Granite 3",
-    signs=("<|start_of_role|>", "<|tool_call|>"),
-    read=json_calls.read_objects,
+    cues=("<|start_of_role|>", "<|tool_call|>"),
+    parse=json_calls.parse_objects,
     openers=("<|tool_call|>",),
     markup=(),
     before="<|tool_call|>[",
     ids=None,
 )
 
-# Where one's signs include another's, it comes first.
+# The first match wins, so a format comes before any whose cues are a subset of its own.
 FORMATS = {
     format.name: format
     for format in (
@@ -189,4 +253,4 @@ FORMATS = {
 
 
 def format_of(template: str) -> ToolCallFormat | None:
-    return next((one for one in FORMATS.values() if all(s in template for s in one.signs)), None)
+    return next((one for one in FORMATS.values() if all(s in template for s in one.cues)), None)

@@ -1,4 +1,4 @@
-"""Calls whose arguments are JSON, which is passed on as it comes."""
+"""Tool calls whose arguments are JSON, which is streamed to the client as it comes."""
 
 import json
 from typing import Any
@@ -19,7 +19,9 @@ _ARGUMENTS = ("arguments", "parameters")
 _LABELS = ("type", "id")
 
 
-class Json:
+class JsonNotation:
+    """Arguments as one JSON object."""
+
     def write(self, arguments: dict[str, Any]) -> str:
         return json.dumps(arguments, ensure_ascii=False)
 
@@ -27,121 +29,121 @@ class Json:
         return lark.json(schema, lenient=True)
 
 
-def read_objects(reading: ParseState) -> Parsing[bool]:
-    """`{"name": ..., "arguments": ...}`, or a list of them."""
-    scanner = reading.scanner
+def parse_objects(state: ParseState) -> Parsing[bool]:
+    """Parses `{"name": ..., "arguments": ...}`, or a list of them."""
+    scanner = state.scanner
     listed = yield from scanner.skip("[")
-    if not (yield from read_object(reading)):
+    if not (yield from parse_object(state)):
         return False
     while (yield from scanner.skip(",", ";")) or (yield from scanner.peek("{")):
         start = scanner.position
-        if not (yield from read_object(reading)):
-            reading.say(scanner.since(start))
+        if not (yield from parse_object(state)):
+            state.add_text(scanner.since(start))
             break
     if listed:
         yield from scanner.take("]")
     return True
 
 
-def read_object(reading: ParseState, *, bare: bool = False) -> Parsing[bool]:
-    """A `bare` object is given up as soon as it can be, since text waits for it."""
-    scanner = reading.scanner
+def parse_object(state: ParseState, *, bare: bool = False) -> Parsing[bool]:
+    """Parses one call. A `bare` one may be text, which waits, so it is rejected early."""
+    scanner = state.scanner
     if not (yield from scanner.skip("{")):
         return False
     name, begun = None, False
     members: dict[str, str] = {}
     while key := (yield from _key(scanner)):
         if name and not begun and key in _ARGUMENTS and (yield from scanner.peek("{")):
-            reading.begin_call(name)
+            state.begin_call(name)
             begun = True
-            yield from copy(scanner, reading.argue)
+            yield from _copy(scanner, state.add_arguments)
         elif bare and not begun and key not in (*_LABELS, *(_ARGUMENTS if name else ["name"])):
             return False
         elif key == "name" and not name:
             name = _string((yield from _value(scanner)))
-            if not name or not reading.is_name(name) or (bare and name not in reading.schemas):
+            if not name or not state.is_tool_name(name) or (bare and name not in state.schemas):
                 return False
         else:
             members[key] = yield from _value(scanner)
         yield from scanner.skip(",")
-    whole = (yield from scanner.skip("}")) or not scanner.cut_off
+    whole = (yield from scanner.skip("}")) or not scanner.truncated
     if not name:
         return False
     given = next((members.pop(key) for key in _ARGUMENTS if key in members), None)
     others = ", ".join(f"{json.dumps(k)}: {v}" for k, v in members.items() if k not in _LABELS)
     if not begun:
-        reading.begin_call(name)
+        state.begin_call(name)
         if given not in (None, "", "null", '""'):
-            reading.argue(_string(given) or given)
+            state.add_arguments(_string(given) or given)
         elif whole or others:
-            reading.argue("{" + others + "}" * bool(whole))
+            state.add_arguments("{" + others + "}" * bool(whole))
             others = ""
-    reading.say(others, scanner.position)
+    state.add_text(others, scanner.position)
     return True
 
 
-def read_mistral(reading: ParseState) -> Parsing[bool]:
-    """A list of objects, or `NAME[CALL_ID]ID[ARGS]{...}` with or without the two markers."""
-    scanner = reading.scanner
+def parse_mistral(state: ParseState) -> Parsing[bool]:
+    """Parses a list of objects, or `NAME[CALL_ID]ID[ARGS]{...}`, whose markers are optional."""
+    scanner = state.scanner
     yield from scanner.space()
     if (yield from scanner.peek("[", "{")):
-        return (yield from read_objects(reading))
+        return (yield from parse_objects(state))
     name, marker = yield from scanner.gather("[CALL_ID]", "[ARGS]", "{", "\n")
     if marker == "[CALL_ID]":
         _, marker = yield from scanner.gather("[ARGS]", "{", "\n")
     if marker == "{":
-        scanner.unread(marker)
-    return marker in ("[ARGS]", "{") and (yield from read_arguments(reading, name))
+        scanner.put_back(marker)
+    return marker in ("[ARGS]", "{") and (yield from parse_arguments(state, name))
 
 
-def read_deepseek(reading: ParseState) -> Parsing[bool]:
-    """`function<sep>NAME` and a fenced block (V3 and R1), or `NAME<sep>{...}` (V3.1)."""
-    scanner = reading.scanner
+def parse_deepseek(state: ParseState) -> Parsing[bool]:
+    """Parses `function<sep>NAME` and a fenced block (V3 and R1), or `NAME<sep>{...}` (V3.1)."""
+    scanner = state.scanner
     name, marker = yield from scanner.gather(DEEPSEEK_SEPARATOR, "\n")
     if marker != DEEPSEEK_SEPARATOR:
         return False
     if name == "function" and not (yield from scanner.peek("{")):
         name, marker = yield from scanner.gather("\n", "{", *_MARKUP)
-        scanner.unread(marker)
+        scanner.put_back(marker)
         if not marker:
             return False
     fenced = yield from scanner.skip("```json", "```")
-    if not (yield from read_arguments(reading, name)):
+    if not (yield from parse_arguments(state, name)):
         return False
     if fenced:
         yield from scanner.skip("```")
     return True
 
 
-def read_kimi(reading: ParseState) -> Parsing[bool]:
-    """`functions.NAME:NUMBER`, a separator, and the arguments."""
-    label, marker = yield from reading.scanner.gather(KIMI_SEPARATOR, "\n")
+def parse_kimi(state: ParseState) -> Parsing[bool]:
+    """Parses `functions.NAME:NUMBER`, a separator, and the arguments."""
+    label, marker = yield from state.scanner.gather(KIMI_SEPARATOR, "\n")
     name = label.strip().removeprefix("functions.").rsplit(":", 1)[0]
-    return marker == KIMI_SEPARATOR and (yield from read_arguments(reading, name))
+    return marker == KIMI_SEPARATOR and (yield from parse_arguments(state, name))
 
 
-def read_arguments(reading: ParseState, name: str) -> Parsing[bool]:
-    """Begin a call. If no object follows, it has no arguments, and what does follow is text."""
-    if not reading.is_name(name.strip()):
+def parse_arguments(state: ParseState, name: str) -> Parsing[bool]:
+    """Begins a call. If no object follows, it has no arguments, and what does follow is text."""
+    if not state.is_tool_name(name.strip()):
         return False
-    reading.begin_call(name.strip())
-    yield from reading.scanner.space()
-    if (yield from reading.scanner.peek("{")):
-        yield from copy(reading.scanner, reading.argue)
-    elif not reading.scanner.cut_off:
-        reading.argue("{}")
+    state.begin_call(name.strip())
+    yield from state.scanner.space()
+    if (yield from state.scanner.peek("{")):
+        yield from _copy(state.scanner, state.add_arguments)
+    elif not state.scanner.truncated:
+        state.add_arguments("{}")
     return True
 
 
-def copy(scanner: Scanner, sink: Sink) -> Parsing[None]:
-    """Pass on the object, list or string that comes next.
+def _copy(scanner: Scanner, sink: Sink) -> Parsing[None]:
+    """Passes on the object, list or string that comes next.
 
-    Two slips are mended: a line break in a string, and brackets that the model leaves open.
+    It repairs two common mistakes: a raw line break in a string, and unclosed brackets.
     """
     closers: list[str] = []
     while marker := (yield from scanner.until(sink, '"', "{", "}", "[", "]", *_MARKUP)):
         if marker in _MARKUP:
-            scanner.unread(marker)
+            scanner.put_back(marker)
             break
         sink(marker)
         if marker in _CLOSERS:
@@ -152,7 +154,7 @@ def copy(scanner: Scanner, sink: Sink) -> Parsing[None]:
             return
         if not closers:
             return
-    if not scanner.cut_off:
+    if not scanner.truncated:
         sink("".join(reversed(closers)))
 
 
@@ -181,9 +183,9 @@ def _key(scanner: Scanner) -> Parsing[str | None]:
 def _value(scanner: Scanner) -> Parsing[str]:
     parts: list[str] = []
     if (yield from scanner.peek('"', "{", "[")):
-        yield from copy(scanner, parts.append)
+        yield from _copy(scanner, parts.append)
     else:
-        scanner.unread((yield from scanner.until(parts.append, ",", "}", *_MARKUP)))
+        scanner.put_back((yield from scanner.until(parts.append, ",", "}", *_MARKUP)))
     return "".join(parts).strip()
 
 

@@ -1,6 +1,7 @@
-"""Calls with each argument between tags: Qwen's XML, and GLM's.
+"""Tool calls whose arguments aren't JSON: Qwen's XML, GLM's tags and Gemma 4's notation.
 
-A string is written as it is and any other value as JSON, so only the schema tells 7 from "7".
+They are converted to JSON as they stream. Between tags, a string is written without quotes and any
+other value as JSON, so only the tool's schema tells 7 from "7".
 """
 
 import json
@@ -20,17 +21,26 @@ from potluck.chat.schemas import kind_of
 _QWEN_NEXT = ("\n<parameter=", "\n</function>")
 QWEN_ENDS = ("\n</parameter>", "</parameter>", *_QWEN_NEXT)
 GLM_ENDS = ("</arg_value>",)
+GEMMA_QUOTE = '<|"|>'
+GEMMA_CLOSE = "<tool_call|>"
+
+_GEMMA_PUNCTUATION = (GEMMA_QUOTE, GEMMA_CLOSE, "{", "}", "[", "]", ",")
+_BARE_KEY = re.compile(r"[\w$@.-]+")
+# Templates print Python's spellings, and models imitate them.
+_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
-class Tags:
-    open: str  # With {key}.
-    ends: tuple[str, ...]  # What ends a value. The first is the proper one.
+class TagNotation:
+    """Arguments as a series of tagged values."""
+
+    open: str  # It holds {key}.
+    ends: tuple[str, ...]  # Any of these ends a value, and the first is the proper one.
     gap: str
 
     def write(self, arguments: dict[str, Any]) -> str:
         return "".join(
-            self.open.replace("{key}", key) + _spelt(value) + self.ends[0] + self.gap
+            self.open.replace("{key}", key) + _tag_value(value) + self.ends[0] + self.gap
             for key, value in arguments.items()
         )
 
@@ -39,7 +49,7 @@ class Tags:
         for key, (part, required) in schemas.properties(schema, schema).items():
             opening, value = self.open.replace("{key}", key), self._value(lark, part, schema)
             items.append((f"{literal(opening)} {value} {literal(self.gap)}", required))
-        return lark.some(items, "")
+        return lark.subsequence(items, "")
 
     def _value(self, lark: LarkBuilder, part: object, root: schemas.Schema) -> str:
         options, close = schemas.branches(part, root), self.ends[0]
@@ -49,22 +59,22 @@ class Tags:
             rest = schemas.standalone({"anyOf": others} if values else part, root)
             values.append(f"{lark.json(rest, lenient=True)} {literal(close)}")
         if any(one["type"] == "boolean" and "const" not in one for one in others):
-            values.append(f'("True" | "False") {literal(close)}')  # As Qwen's templates show them.
+            values.append(f'("True" | "False") {literal(close)}')  # Qwen's templates write these.
         return lark.rule(*values)
 
 
-def read_qwen(reading: ParseState) -> Parsing[bool]:
-    """`NAME>`, then `<parameter=KEY>`, a value and `</parameter>` for each argument."""
-    name, marker = yield from reading.scanner.gather(">", "\n")
-    return marker == ">" and (yield from _read_call(reading, name.strip(), _qwen_key, QWEN_ENDS))
+def parse_qwen(state: ParseState) -> Parsing[bool]:
+    """Parses `NAME>`, then `<parameter=KEY>`, a value and `</parameter>` for each argument."""
+    name, marker = yield from state.scanner.gather(">", "\n")
+    return marker == ">" and (yield from _parse_call(state, name.strip(), _qwen_key, QWEN_ENDS))
 
 
-def read_glm(reading: ParseState) -> Parsing[bool]:
-    """`NAME`, then `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>` for each argument."""
-    yield from reading.scanner.space()
-    name, marker = yield from reading.scanner.gather("<", "\n")
-    reading.scanner.unread(marker)
-    return bool(marker) and (yield from _read_call(reading, name.strip(), _glm_key, GLM_ENDS))
+def parse_glm(state: ParseState) -> Parsing[bool]:
+    """Parses `NAME`, then `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>` repeated."""
+    yield from state.scanner.space()
+    name, marker = yield from state.scanner.gather("<", "\n")
+    state.scanner.put_back(marker)
+    return bool(marker) and (yield from _parse_call(state, name.strip(), _glm_key, GLM_ENDS))
 
 
 def _qwen_key(scanner: Scanner) -> Parsing[str | None]:
@@ -83,91 +93,87 @@ def _glm_key(scanner: Scanner) -> Parsing[str | None]:
     return key if closed else None
 
 
-def _read_call(
-    reading: ParseState,
+def _parse_call(
+    state: ParseState,
     name: str,
-    read_key: Callable[[Scanner], Parsing[str | None]],
+    parse_key: Callable[[Scanner], Parsing[str | None]],
     ends: tuple[str, ...],
 ) -> Parsing[bool]:
-    if not reading.is_name(name):
+    if not state.is_tool_name(name):
         return False
-    scanner, schema = reading.scanner, reading.schemas.get(name, {})
+    scanner, schema = state.scanner, state.schemas.get(name, {})
     parameters = schemas.properties(schema, schema)
-    reading.begin_call(name)
-    reading.argue("{")
+    state.begin_call(name)
+    state.add_arguments("{")
     separator = ""
-    while (key := (yield from read_key(scanner))) is not None:
-        reading.argue(f"{separator}{quoted(key)}: ")
+    while (key := (yield from parse_key(scanner))) is not None:
+        state.add_arguments(f"{separator}{_quoted(key)}: ")
         separator = ", "
         part, _ = parameters.get(key, ({}, False))
         kinds = {option["type"] for option in schemas.branches(part, schema)}
         if kinds == {"string"}:
-            end = yield from stream_string(reading, *ends)
+            end = yield from _stream_string(state, *ends)
         else:
             text, end = yield from scanner.gather(*ends)
-            reading.argue(as_json(text, kinds) if end or not scanner.cut_off else text)
+            state.add_arguments(_as_json(text, kinds) if end or not scanner.truncated else text)
         if end in _QWEN_NEXT:
-            scanner.unread(end)
-    if not scanner.cut_off:
-        reading.argue("}")
+            scanner.put_back(end)
+    if not scanner.truncated:
+        state.add_arguments("}")
     return True
 
 
-def _spelt(value: object) -> str:
+def _tag_value(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-# JOINED: Gemma 4's calls: like JSON, but keys are bare, and strings lie unescaped between two markers.
+class GemmaNotation:
+    """Like JSON, but keys are bare and strings lie unescaped between two markers."""
 
-QUOTE = '<|"|>'
-CLOSE = "<tool_call|>"
-
-_PUNCTUATION = (QUOTE, CLOSE, "{", "}", "[", "]", ",")
-_BARE_KEY = re.compile(r"[\w$@.-]+")
-
-
-class Gemma:
     def write(self, arguments: dict[str, Any]) -> str:
-        return _written(arguments)
+        return _gemma_value(arguments)
 
     def rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
-        return _Rules(lark, schema).value(schema)
+        return _GemmaRules(lark, schema).value(schema)
 
 
-def read_gemma(reading: ParseState) -> Parsing[bool]:
-    """`call:NAME{...}`."""
-    scanner = reading.scanner
+def parse_gemma(state: ParseState) -> Parsing[bool]:
+    """Parses `call:NAME{...}`."""
+    scanner = state.scanner
     yield from scanner.skip("call:")
-    name, marker = yield from scanner.gather("{", "\n", CLOSE)
-    if marker != "{" or not reading.is_name(name.strip()):
+    name, marker = yield from scanner.gather("{", "\n", GEMMA_CLOSE)
+    if marker != "{" or not state.is_tool_name(name.strip()):
         return False
-    reading.begin_call(name.strip())
-    reading.argue("{")
+    state.begin_call(name.strip())
+    state.add_arguments("{")
     closers, at_key = ["}"], True
     while closers:
-        word, marker = yield from scanner.gather(*_PUNCTUATION, *[":"] * at_key)
-        if not marker and scanner.cut_off:
-            reading.argue(f'"{word}' if at_key and word else word)
+        word, marker = yield from scanner.gather(*_GEMMA_PUNCTUATION, *[":"] * at_key)
+        if not marker and scanner.truncated:
+            state.add_arguments(f'"{word}' if at_key and word else word)
             return True
         if word := word.strip():
-            reading.argue(quoted(word.strip('"')) if at_key else as_json(word))
-        if marker is None or marker == CLOSE:
+            state.add_arguments(_quoted(word.strip('"')) if at_key else _as_json(word))
+        if marker is None or marker == GEMMA_CLOSE:
             break
-        if marker == QUOTE:
-            yield from stream_string(reading, QUOTE)
+        if marker == GEMMA_QUOTE:
+            yield from _stream_string(state, GEMMA_QUOTE)
             continue
-        reading.argue(f"{marker} " if marker in ",:" else marker)
+        state.add_arguments(f"{marker} " if marker in ",:" else marker)
         if marker in "{[":
             closers.append("}" if marker == "{" else "]")
         elif marker in "}]":
             closers.pop()
         at_key = marker in "{," and closers[-1] == "}"
-    reading.argue("".join(reversed(closers)))
+    state.add_arguments("".join(reversed(closers)))
     return True
 
 
-class _Rules:
-    """llguidance compiles schemas only to JSON, so here it gets the numbers and no more."""
+class _GemmaRules:
+    """Compiles a JSON Schema to grammar rules for Gemma's notation.
+
+    llguidance compiles schemas only to JSON, so it is given just the numbers, booleans and nulls.
+    """
 
     def __init__(self, lark: LarkBuilder, root: schemas.Schema) -> None:
         self._lark = lark
@@ -183,9 +189,9 @@ class _Rules:
 
     def _option(self, schema: schemas.Schema) -> str:
         if schema["type"] == "string":
-            return f"{literal(QUOTE)} {self._lark.string(schema, QUOTE, [QUOTE])}"
+            return f"{literal(GEMMA_QUOTE)} {self._lark.string(schema, GEMMA_QUOTE, [GEMMA_QUOTE])}"
         if "const" in schema:
-            return literal(_written(schema["const"]))
+            return literal(_gemma_value(schema["const"]))
         if schema["type"] == "object":
             return f'"{{" {self._members(schema)} "}}"'
         if schema["type"] == "array":
@@ -194,13 +200,13 @@ class _Rules:
 
     def _members(self, schema: schemas.Schema) -> str:
         if listed := schemas.properties(schema, self._root):
-            # In the order in which the template shows them to the model.
+            # The template sorts the keys, so the model expects that order.
             ordered = sorted(listed.items(), key=lambda item: item[0].lower())
             members = [
-                (f"{literal(_key(key) + ':')} {self.value(part)}", required)
+                (f"{literal(_gemma_key(key) + ':')} {self.value(part)}", required)
                 for key, (part, required) in ordered
             ]
-            return self._lark.some(members, ",")
+            return self._lark.subsequence(members, ",")
         if (others := schema.get("additionalProperties", {})) is False:
             return ""
         return _repeated(f"/[A-Za-z0-9_-]{{1,64}}:/ {self.value(others)}", 0, None)
@@ -220,43 +226,44 @@ def _repeated(item: str, least: int, most: int | None) -> str:
     return f"({item} {more})" + ("" if least else "?")
 
 
-def _key(key: str) -> str:
-    return key if _BARE_KEY.fullmatch(key) else _written(key)
+def _gemma_key(key: str) -> str:
+    return key if _BARE_KEY.fullmatch(key) else _gemma_value(key)
 
 
-def _written(value: object) -> str:
+def _gemma_value(value: object) -> str:
     if isinstance(value, str):
-        return QUOTE + value + QUOTE
+        return GEMMA_QUOTE + value + GEMMA_QUOTE
     if isinstance(value, dict):
-        return "{" + ",".join(f"{_key(key)}:{_written(item)}" for key, item in value.items()) + "}"
+        return (
+            "{"
+            + ",".join(f"{_gemma_key(key)}:{_gemma_value(item)}" for key, item in value.items())
+            + "}"
+        )
     if isinstance(value, list):
-        return "[" + ",".join(map(_written, value)) + "]"
+        return "[" + ",".join(map(_gemma_value, value)) + "]"
     return json.dumps(value)
 
 
-# JOINED: Making JSON of values that a model writes without JSON's quotes.
-
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # Templates write them so.
-
-
-def quoted(text: str) -> str:
+def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def as_json(text: str, kinds: Collection[str] = ()) -> str:
-    """The value that the text spells, unless it spells none or `kinds` says that it is a string."""
-    spelt = _PYTHON.get(text.strip(), text.strip())
+def _as_json(text: str, kinds: Collection[str] = ()) -> str:
+    """An unquoted value as JSON. It is a string if it doesn't parse, or if `kinds` requires one."""
+    source = _PYTHON.get(text.strip(), text.strip())
     try:
-        kind = kind_of(msgspec.json.decode(spelt))
+        kind = kind_of(msgspec.json.decode(source))
     except (msgspec.DecodeError, RecursionError):
-        return quoted(text)
+        return _quoted(text)
     allowed = kind in kinds or (kind == "integer" and "number" in kinds)
-    return quoted(text) if "string" in kinds and (kind == "string" or not allowed) else spelt
+    return _quoted(text) if "string" in kinds and (kind == "string" or not allowed) else source
 
 
-def stream_string(reading: ParseState, *ends: str) -> Parsing[str | None]:
-    reading.argue('"')
-    end = yield from reading.scanner.until(lambda text: reading.argue(quoted(text)[1:-1]), *ends)
-    if end or not reading.scanner.cut_off:
-        reading.argue('"')
+def _stream_string(state: ParseState, *ends: str) -> Parsing[str | None]:
+    state.add_arguments('"')
+    end = yield from state.scanner.until(
+        lambda text: state.add_arguments(_quoted(text)[1:-1]), *ends
+    )
+    if end or not state.scanner.truncated:
+        state.add_arguments('"')
     return end

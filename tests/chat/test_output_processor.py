@@ -8,7 +8,7 @@ from potluck.chat.formats import FORMATS
 from potluck.chat.output_processor import OutputProcessor
 from potluck.chat.protocol import THINK_TAGS, ChatSyntax, reasoning_tags_of
 from potluck.core.requests import CallArguments, CallBegun, Tools
-from tests.chat.answering import TOOLS, Heard, hear, request, split
+from tests.chat.outputs import TOOLS, Output, process, request, split
 
 QUICK = settings(max_examples=12, deadline=None, derandomize=True, database=None)
 CUTS = st.lists(st.integers(0, 1000), max_size=60)
@@ -56,8 +56,8 @@ SAMPLES = {
 }
 
 
-def spoken(name):
-    """A style, and reasoning and text to go before calls."""
+def preamble(name):
+    """A syntax, and reasoning and text to go before calls."""
     if name == "harmony":
         return HARMONY, (
             "<|channel|>analysis<|message|>Hm, é.<|end|>"
@@ -72,11 +72,11 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 @every_format
 @QUICK
 @given(cuts=CUTS)
-def test_each_family_is_read_however_the_tokens_fall(name, cuts):
-    syntax, opening = spoken(name)
-    heard = hear(split(opening + SAMPLES[name], cuts), syntax, tools=TOOLS)
-    assert (heard.reasoning, heard.text, heard.calls) == ("Hm, é.", "One 😀.", [OSLO, CLOCK])
-    assert heard.done.reason == "tool_calls"
+def test_each_family_is_parsed_however_the_tokens_fall(name, cuts):
+    syntax, opening = preamble(name)
+    output = process(split(opening + SAMPLES[name], cuts), syntax, tools=TOOLS)
+    assert (output.reasoning, output.text, output.calls) == ("Hm, é.", "One 😀.", [OSLO, CLOCK])
+    assert output.done.reason == "tool_calls"
 
 
 AWKWARD = st.lists(
@@ -95,40 +95,40 @@ VALUES = st.recursive(
 @given(city=AWKWARD, exact=st.booleans(), more=VALUES, cuts=CUTS)
 def test_any_arguments_come_back_as_they_were_written(name, city, exact, more, cuts):
     calls = [("weather", {"city": city, "exact": exact, "more": {"x": more}, "note": "12"})]
-    heard = hear(split(FORMATS[name].write(calls), cuts), spoken(name)[0], tools=TOOLS)
-    assert (heard.text, heard.calls) == ("", calls)
+    output = process(split(FORMATS[name].write(calls), cuts), preamble(name)[0], tools=TOOLS)
+    assert (output.text, output.calls) == ("", calls)
 
 
 @every_format
 @QUICK
 @given(data=st.data(), cuts=CUTS, reason=st.sampled_from(["stop", "length"]))
-def test_a_mangled_answer_reads_the_same_however_the_tokens_fall(name, data, cuts, reason):
-    syntax, opening = spoken(name)
+def test_a_mangled_output_parses_the_same_however_the_tokens_fall(name, data, cuts, reason):
+    syntax, opening = preamble(name)
     good = opening + SAMPLES[name]
     places = st.integers(0, len(good))
     spans = data.draw(st.lists(st.tuples(places, places).map(sorted), min_size=1, max_size=3))
     text = "".join(good[start:end] for start, end in spans)
-    whole = hear([text.encode()], syntax, reason, tools=TOOLS)
-    assert hear(split(text, cuts), syntax, reason, tools=TOOLS) == whole
-    assert hear(text, syntax, reason, tools=TOOLS) == whole
+    whole = process([text.encode()], syntax, reason, tools=TOOLS)
+    assert process(split(text, cuts), syntax, reason, tools=TOOLS) == whole
+    assert process(text, syntax, reason, tools=TOOLS) == whole
 
 
 @every_format
 def test_a_call_cut_off_anywhere_keeps_its_arguments_and_shows_no_markup(name):
     sample = SAMPLES[name]
     for length in range(len(sample)):
-        heard = hear([sample[:length].encode()], spoken(name)[0], "length", tools=TOOLS)
-        assert heard.done.reason == "length" and not {*"<>|｜`"} & {*heard.text}, sample[:length]
+        output = process([sample[:length].encode()], preamble(name)[0], "length", tools=TOOLS)
+        assert output.done.reason == "length" and not {*"<>|｜`"} & {*output.text}, sample[:length]
         if "Osl" in sample[:length]:
-            assert ARGUMENTS.startswith(heard.raw_calls[0][1]) and "Osl" in heard.raw_calls[0][1]
+            assert ARGUMENTS.startswith(output.raw_calls[0][1]) and "Osl" in output.raw_calls[0][1]
 
 
 @every_format
 def test_arguments_are_passed_on_as_they_come(name):
-    answer = OutputProcessor(request(tools=TOOLS), spoken(name)[0], lambda: "id")
-    begun, arguments = answer.feed(SAMPLES[name].split("lo", 1)[0].encode(), False, None)
+    processor = OutputProcessor(request(tools=TOOLS), preamble(name)[0], lambda: "id")
+    begun, arguments = processor.feed(SAMPLES[name].split("lo", 1)[0].encode(), False, None)
     assert (begun, arguments) == (CallBegun("id", "weather"), CallArguments('{"city": "Os'))
-    assert answer.feed(b"lo", False, None) == [CallArguments("lo")]
+    assert processor.feed(b"lo", False, None) == [CallArguments("lo")]
 
 
 @pytest.mark.parametrize(
@@ -146,40 +146,40 @@ def test_arguments_are_passed_on_as_they_come(name):
     ],
 )
 def test_a_malformed_call_loses_nothing(body, text, calls):
-    heard = hear(f"<tool_call>{body}</tool_call>", PLAIN, tools=TOOLS)
-    assert (heard.text, heard.calls) == (text, calls)
+    output = process(f"<tool_call>{body}</tool_call>", PLAIN, tools=TOOLS)
+    assert (output.text, output.calls) == (text, calls)
 
 
 def test_tagged_values_take_their_types_from_the_schema():
     values = {"city": "7", "days": "7", "exact": "True", "note": "None", "other": "[1]", "x": "a"}
     tags = "".join(f"<parameter={key}>\n{value}\n" for key, value in values.items())
-    heard = hear(
+    output = process(
         f"<function=weather>\n{tags}</function>", ChatSyntax("Qwen XML", None), tools=TOOLS
     )
     typed = {"city": "7", "days": 7, "exact": True, "note": None, "other": [1], "x": "a"}
-    assert (heard.text, heard.calls) == ("", [("weather", typed)])
+    assert (output.text, output.calls) == ("", [("weather", typed)])
 
 
 @pytest.mark.parametrize("name", ["Llama 3", "Hermes"])
 def test_bare_json_is_a_call_only_if_it_names_a_tool(name):
     syntax = ChatSyntax(name, None)
     call = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
-    assert hear(f"{call}; {call}", syntax, tools=TOOLS).calls == [OSLO, OSLO]
+    assert process(f"{call}; {call}", syntax, tools=TOOLS).calls == [OSLO, OSLO]
     for text in ['{"name": "Ada", "parameters": {}}', ' {"a": 1}\n', '{"name": "clock", "a": 1}']:
-        assert hear(text, syntax, tools=TOOLS) == Heard(text)
-    assert hear(call, syntax) == Heard(call)
+        assert process(text, syntax, tools=TOOLS) == Output(text)
+    assert process(call, syntax) == Output(call)
 
 
 def test_tool_choice_limits_the_calls():
     sample = SAMPLES["Hermes"]
-    assert hear(sample, PLAIN, tools=Tools(TOOLS.offered, parallel=False)).calls == [OSLO]
-    heard = hear(sample, PLAIN, tools=Tools(TOOLS.offered, "none"))
-    assert not heard.calls and "Oslo" in heard.text and "tool_call" not in heard.text
-    assert hear(sample, PLAIN) == Heard(sample)
+    assert process(sample, PLAIN, tools=Tools(TOOLS.offered, parallel=False)).calls == [OSLO]
+    output = process(sample, PLAIN, tools=Tools(TOOLS.offered, "none"))
+    assert not output.calls and "Oslo" in output.text and "tool_call" not in output.text
+    assert process(sample, PLAIN) == Output(sample)
 
 
 @pytest.mark.parametrize(
-    ("style", "text"),
+    ("syntax", "text"),
     [
         (THINKS, "\n<think>\nA\n\nB\n</think>\n\nC"),
         (PLAIN, "<think>A\n\nB</think>C"),
@@ -202,36 +202,38 @@ def test_tool_choice_limits_the_calls():
     ],
 )
 def test_reasoning_is_kept_apart(syntax, text):
-    assert hear(text, syntax) == Heard("C", "A\n\nB")
+    assert process(text, syntax) == Output("C", "A\n\nB")
 
 
 def test_tokens_are_counted_and_their_logprobs_follow_the_text():
     pieces = [b"<think>", b"a", b"b", b"</think>", b"\n\n", b"c", b"\xc3", b"\xa9", b" S", b"TOP"]
-    heard = hear(pieces, THINKS, stop=("STOP", "a"))
-    assert (heard.reasoning, heard.text) == ("ab", "cé ")
-    assert heard.logprobs == [b"c", b"\xc3", b"\xa9", b" S"]
-    usage = heard.done.usage
-    assert (heard.done.stop, usage.completion_tokens, usage.reasoning_tokens) == ("STOP", 10, 4)
-    assert hear(pieces[:3], THINKS, "length").done.usage.reasoning_tokens == 3
+    output = process(pieces, THINKS, stop=("STOP", "a"))
+    assert (output.reasoning, output.text) == ("ab", "cé ")
+    assert output.logprobs == [b"c", b"\xc3", b"\xa9", b" S"]
+    usage = output.done.usage
+    assert (output.done.stop, usage.completion_tokens, usage.reasoning_tokens) == ("STOP", 10, 4)
+    assert process(pieces[:3], THINKS, "length").done.usage.reasoning_tokens == 3
 
 
 def test_a_stop_string_does_not_cut_a_call():
-    heard = hear("It is O" + SAMPLES["Hermes"], PLAIN, tools=TOOLS, stop=("Oslo",))
-    assert (heard.text, heard.calls) == ("It is O", [OSLO, CLOCK])
+    output = process("It is O" + SAMPLES["Hermes"], PLAIN, tools=TOOLS, stop=("Oslo",))
+    assert (output.text, output.calls) == ("It is O", [OSLO, CLOCK])
 
 
 def test_control_tokens_that_mean_nothing_are_not_text():
     pieces = [b"a", b"<pad>", b"b", b"[TOOL_CALLS]", b"clock", b"[ARGS]", b"{}"]
     controls = pieces[1::2]
-    heard = hear(pieces, ChatSyntax("Mistral", None), controls=controls, tools=TOOLS)
-    assert (heard.text, heard.calls) == ("ab", [CLOCK])
-    raw = hear(pieces[:4], None, controls=controls)
+    output = process(pieces, ChatSyntax("Mistral", None), controls=controls, tools=TOOLS)
+    assert (output.text, output.calls) == ("ab", [CLOCK])
+    raw = process(pieces[:4], None, controls=controls)
     assert (raw.text, raw.logprobs) == ("ab", pieces[:4])
 
 
 def test_json_under_a_grammar_may_hold_any_marker():
     text = '{"name": "clock", "a": "<think><tool_call></think>"}'
-    assert hear(f"<think>A</think>\n{text}", THINKS, tools=TOOLS, grammar="") == Heard(text, "A")
+    assert process(f"<think>A</think>\n{text}", THINKS, tools=TOOLS, grammar="") == Output(
+        text, "A"
+    )
 
 
 @settings(QUICK, max_examples=150)
@@ -241,6 +243,9 @@ def test_plain_text_comes_through_up_to_the_first_stop_string(text, stops, cuts)
     stop = max((s for s in stops if ends and ends[0].endswith(s)), key=len, default=None)
     pieces = split(text, cuts)
     for syntax in (None, PLAIN, THINKS):
-        heard = hear(pieces, syntax, stop=tuple(stops))
-        assert (heard.text, heard.done.stop) == (ends[0].removesuffix(stop) if stop else text, stop)
-        assert stop or heard.logprobs == pieces
+        output = process(pieces, syntax, stop=tuple(stops))
+        assert (output.text, output.done.stop) == (
+            ends[0].removesuffix(stop) if stop else text,
+            stop,
+        )
+        assert stop or output.logprobs == pieces

@@ -1,4 +1,4 @@
-"""Reading an answer as a client would, and writing one as a model would."""
+"""Feeds text to an `OutputProcessor` as tokens, and collects its events as a client would."""
 
 import itertools
 import json
@@ -44,7 +44,7 @@ def request(*messages, grammar=None, **options):
 
 
 @dataclass
-class Heard:
+class Output:
     text: str = ""
     reasoning: str = ""
     raw_calls: list = field(default_factory=list)
@@ -62,27 +62,27 @@ def split(text, cuts):
     return [data[start:end] for start, end in itertools.pairwise(ends)]
 
 
-def hear(pieces, syntax, reason="stop", controls=(), **options):
+def process(pieces, syntax, reason="stop", controls=(), **options):
     """`pieces` may be a string, which is then read a byte at a time."""
     if isinstance(pieces, str):
         pieces = [bytes([byte]) for byte in pieces.encode()]
-    answer = OutputProcessor(request(**options), syntax, map(str, itertools.count()).__next__)
+    processor = OutputProcessor(request(**options), syntax, map(str, itertools.count()).__next__)
     events = []
     for piece in pieces:
-        if not answer.finished:
-            events += answer.feed(piece, piece in controls, Logprob(piece, -1.0))
-    *events, done = events + answer.finish(reason, 1, 0, None)
-    heard, latest = Heard(done=done), None
+        if not processor.finished:
+            events += processor.feed(piece, piece in controls, Logprob(piece, -1.0))
+    *events, done = events + processor.finish(reason, 1, 0, None)
+    output, latest = Output(done=done), None
     for event in events:
         if isinstance(event, Text):
-            heard.text += event.text
-            heard.logprobs += [logprob.piece for logprob in event.logprobs]
+            output.text += event.text
+            output.logprobs += [logprob.piece for logprob in event.logprobs]
         elif isinstance(event, Reasoning):
-            heard.reasoning += event.text
+            output.reasoning += event.text
         elif isinstance(event, CallBegun):
-            heard.raw_calls.append([event.name, ""])
+            output.raw_calls.append([event.name, ""])
         else:
             assert isinstance(latest, CallBegun | CallArguments)
-            heard.raw_calls[-1][1] += event.text
+            output.raw_calls[-1][1] += event.text
         latest = event
-    return heard
+    return output
