@@ -3,7 +3,7 @@
     potluck evolve examples/evolve_adapter.py --out yes-no
     potluck run ./yes-no "Can pigs fly?"
 
-The reward is the logarithm of the chance of the right answer, which one pass through the model
+The reward is the log-probability of the right answer, which one pass through the model
 gives. Any other number will do: call `model.generate`, and score the text with a parser, a test
 suite or another model.
 

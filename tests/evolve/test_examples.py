@@ -10,7 +10,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tests.evolve.jobs import evolve
+from tests.evolve.harness import evolve
 from tests.train.leader.harness import RecordingContext, train, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -17,19 +17,24 @@ from hypothesis import strategies as st
 from potluck import InvalidRequestError
 from potluck.core.evolution import EvolveSettings, read_evolve_settings
 from potluck.evolve import noise
-from potluck.evolve.genetic import grown
-from potluck.evolve.methods import open_search
-from potluck.evolve.search import WEIGHTS, WORST, State, fittest, to_bytes
-from potluck.evolve.strategies import centred_ranks
+from potluck.evolve.search import (
+    WEIGHTS,
+    WORST,
+    SearchState,
+    centred_ranks,
+    fittest,
+    mutated,
+    open_search,
+    to_bytes,
+)
 
 DIGESTS = """
 import numpy as np
 from potluck.core.evolution import EvolveSettings
-from potluck.evolve.methods import open_search
-from potluck.evolve.search import State, to_bytes
+from potluck.evolve.search import SearchState, open_search, to_bytes
 
 for method in ("es", "ga"):
-    start = State(vectors={"weights": to_bytes(np.arange(40_001, dtype=np.float32) / 4096)})
+    start = SearchState(vectors={"weights": to_bytes(np.arange(40_001, dtype=np.float32) / 4096)})
     search = open_search(EvolveSettings(method=method, population=9, weight_decay=0.01), start)
     for _ in range(5):
         search.advance([float(search.candidate(i).weights[7]) for i in range(9)], {})
@@ -39,7 +44,9 @@ for method in ("es", "ga"):
 
 def start(size, **settings):
     weights = np.linspace(-1, 1, size, dtype=np.float32)
-    return open_search(EvolveSettings(**settings), State(vectors={WEIGHTS: to_bytes(weights)}))
+    return open_search(
+        EvolveSettings(**settings), SearchState(vectors={WEIGHTS: to_bytes(weights)})
+    )
 
 
 def step(search, population):
@@ -52,11 +59,11 @@ def step(search, population):
 def test_noise_follows_from_the_hash_alone_across_blocks():
     length = (1 << 20) + (1 << 14)
     raw = hashlib.shake_128(b"potluck noise").digest(12 * length)
-    places = struct.unpack("<3I", hashlib.shake_128(b"noise 77").digest(12))
+    offsets = struct.unpack("<3I", hashlib.shake_128(b"noise 77").digest(12))
     ours = noise.mixed([77], [1], 40_000)
     for index in (0, 1, 16_383, 16_384, 39_999):
-        place = places[index >> 14] % (1 << 20) + index % (1 << 14)
-        assert ours[index] == (sum(raw[place::length]) - 1530) / 256
+        offset = offsets[index >> 14] % (1 << 20) + index % (1 << 14)
+        assert ours[index] == (sum(raw[offset::length]) - 1530) / 256
 
 
 def test_noise_is_standard_normal_and_seeds_are_unrelated():
@@ -122,11 +129,11 @@ def test_a_lineage_rebuilds_its_weights_but_a_child_costs_one_seed(monkeypatch):
         best.append(max(step(search, 8)[1]))
     assert best == sorted(best)  # The elite is never lost.
     lineage = json.loads(search.champion().genome)
-    assert len(lineage) > 40 and (grown(origin, lineage) == search.champion().weights).all()
-    drawn, perturbed = [], noise.perturbed
-    monkeypatch.setattr(noise, "perturbed", lambda *a: drawn.append(a) or perturbed(*a))
+    assert len(lineage) > 40 and (mutated(origin, lineage) == search.champion().weights).all()
+    calls, perturbed = [], noise.perturbed
+    monkeypatch.setattr(noise, "perturbed", lambda *a: calls.append(a) or perturbed(*a))
     step(search, 8)
-    assert len(drawn) <= 8 + 3
+    assert len(calls) <= 8 + 3
 
 
 def test_the_earlier_of_equals_is_chosen_and_never_one_that_failed():

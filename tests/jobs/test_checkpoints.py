@@ -53,7 +53,7 @@ def job(out, **options):
 
 @contextmanager
 def kills(out):
-    """Gives copies of the folder as a kill would leave it, before each call to the system."""
+    """Returns copies of the folder as a kill would leave it, before each call to the system."""
     copies, numbers = [], itertools.count()
     calls = ("open", "write", "flush", "fsync", "rename", "replace", "unlink", "rmdir", "mkdir")
 

@@ -31,7 +31,7 @@ def spec_of(tmp_path, monkeypatch):
 
 def test_every_setting_is_a_flag_and_every_flag_is_in_the_manual():
     assert set(TrainSettings.__struct_fields__) < set(inspect.signature(command.train).parameters)
-    manual = (Path(__file__).parents[3] / "docs" / "training.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
     flags = [flag for p in typer.main.get_command(app).commands["train"].params for flag in p.opts]
     assert [flag for flag in flags if flag.startswith("--") and f"`{flag}" not in manual] == []
 

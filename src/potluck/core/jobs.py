@@ -14,6 +14,8 @@ JobState = Literal["running", "waiting", "done", "failed", "cancelled"]
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
+    """A job as it is submitted."""
+
     kind: Kind
     name: str  # The model or the task file, for people to read.
     out: str  # An absolute path on the submitting machine.
@@ -21,7 +23,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     runs_code: bool = False  # It brings a task file, so other nodes need `--allow-code`.
     resume: bool = False
     overwrite: bool = False
-    cwd: str | None = None  # Of its processes on the submitting machine.
+    cwd: str | None = None  # The working directory of its processes on the submitting machine.
 
 
 class Share(Struct, frozen=True):
@@ -31,10 +33,12 @@ class Share(Struct, frozen=True):
     device: str
     role: str  # Such as "layers 0-14 of group 1".
     done: int = 0  # In the status's unit.
-    rate: float = 0.0  # The same, a second.
+    rate: float = 0.0  # In that unit per second.
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    """A job's progress, as its leader publishes it."""
+
     phase: str = "starting"
     step: int = 0  # Optimiser steps, or generations.
     steps: int = 0
@@ -57,6 +61,8 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 class JobView(Struct, frozen=True, kw_only=True):
+    """A job as clients see it, with its result or error once it has ended."""
+
     id: str
     kind: Kind
     name: str

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 Vector = NDArray[np.float32]
 
 _TABLE = 1 << 20
-_BLOCK = 1 << 14  # Each block of a seed's noise is a run of the table, from a place of its own.
+_BLOCK = 1 << 14  # Each block of a seed's noise is a run of the table at its own offset.
 
 
 def derive(seed: int, purpose: str, *numbers: int) -> int:
-    """A seed of 31 bits, which every library accepts."""
+    """Makes a seed of 31 bits, which every library accepts."""
     text = ",".join(map(str, (seed, purpose, *numbers)))
     return int.from_bytes(hashlib.shake_128(text.encode()).digest(4), "little") >> 1
 
@@ -29,12 +29,12 @@ def mixed(seeds: Sequence[int], factors: Sequence[float], size: int) -> Vector:
     table, total = _table(), np.zeros(size, np.float32)
     scratch = np.empty(min(size, _BLOCK), np.float32)
     for seed, factor in zip(seeds, factors, strict=True):
-        places = hashlib.shake_128(b"noise %d" % seed).digest(4 * -(-size // _BLOCK))
-        for block, place in enumerate((np.frombuffer(places, "<u4") % _TABLE).tolist()):
+        offsets = hashlib.shake_128(b"noise %d" % seed).digest(4 * -(-size // _BLOCK))
+        for block, offset in enumerate((np.frombuffer(offsets, "<u4") % _TABLE).tolist()):
             part = total[block * _BLOCK : (block + 1) * _BLOCK]
-            # Two calls, since a fused multiply-add would round otherwise on some CPUs.
+            # These are two calls, since a fused multiply-add rounds differently on some CPUs.
             term = scratch[: len(part)]
-            np.multiply(table[place : place + len(part)], np.float32(factor), out=term)
+            np.multiply(table[offset : offset + len(part)], np.float32(factor), out=term)
             part += term
     return total
 
@@ -47,7 +47,7 @@ def perturbed(weights: Vector, seed: int, sigma: float) -> Vector:
 
 @functools.cache
 def _table() -> Vector:
-    """Twelve uniform bytes add up to a bell with a mean of 1,530 and a deviation of 256."""
+    """The sum of twelve uniform bytes is nearly normal, with mean 1,530 and deviation 256."""
     raw = hashlib.shake_128(b"potluck noise").digest(12 * (_TABLE + _BLOCK))
     sums = np.frombuffer(raw, np.uint8).reshape(12, -1).sum(axis=0, dtype=np.int16)
     table: Vector = (sums - 1530).astype(np.float32) / np.float32(256)

@@ -1,121 +1,140 @@
-"""What the leader and its evaluators say to each other, all on one topic and so in order.
+"""The messages between an evolution job's leader and its evaluators, which arrive in order.
 
-Begin -> Built, then Join. Before that, Give -> Given fetches weights that another one needs.
-Deal -> Scores for each lot. Next starts a generation. Export -> Exported ends the job.
+An evaluator answers `Build` with `Built`, and is then sent `Join`. From then on it is given `Work`,
+and answers each batch with `Scores`. `Next` starts a generation, and `Export` ends the job.
 """
 
-import contextlib
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from potluck.core.evolution import EvolveSettings
-from potluck.evolve.search import State
-from potluck.jobs.channel import Address, Channel, Gone
+from potluck.evolve.search import SearchState
+from potluck.jobs.channel import Address
+from potluck.jobs.protocol import WorkerMessage
 from potluck.jobs.task import TaskSource
 
-TOPIC = "e"
-CHECK = -1  # In place of a candidate's index: the champion, on a seed that stays the same.
+CHAMPION = -1  # In place of a candidate's index: the champion, on a seed that stays the same.
+HEARTBEAT_S = 5.0
 
-Lot = tuple[int, ...]
+# The files that `Exported` may have.
+MODEL = "model.safetensors"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+WorkBatch = tuple[int, ...]  # The indices of candidates that are reported together.
 Memory = dict[str, int]  # Bytes of each pool.
 
 
-class _Letter(Struct, frozen=True, array_like=True, tag=True):
-    pass
+class Build(WorkerMessage, frozen=True):
+    """Runs the task file and builds its model."""
 
-
-class Begin(_Letter, frozen=True):
     source: TaskSource
     options: dict[str, Any]
     device: str  # The node's name for it.
     pool: str
 
 
-class Give(_Letter, frozen=True):
-    to: Address | None  # Whom the named fixed tensors are for. None asks for the evolving weights.
-    names: list[str] = []
+class SendTensors(WorkerMessage, frozen=True):
+    """Asks for the named fixed tensors on behalf of `to`, or else for the evolving weights."""
+
+    to: Address | None
+    names: list[str]
 
 
-class Join(_Letter, frozen=True):
+class Join(WorkerMessage, frozen=True):
+    """Replaces the evaluator's search with the leader's."""
+
     settings: EvolveSettings
-    state: State  # Without the weights, if the evaluator has built the same.
-    check_seed: int
+    state: SearchState  # It lacks the weights if the evaluator has built the same.
+    champion_seed: int
     fixed: bytes = b""  # Those tensors that it has built differently.
 
 
-class Next(_Letter, frozen=True):
+class Next(WorkerMessage, frozen=True):
+    """Advances the search by a generation, and drops the work that is still queued."""
+
     scores: list[float]
     genomes: dict[int, str]
-    check_seed: int
+    champion_seed: int
 
 
-class Deal(_Letter, frozen=True):
-    lots: list[Lot]
+class Work(WorkerMessage, frozen=True):
+    """Adds batches to the evaluator's queue."""
+
+    batches: list[WorkBatch]
 
 
-class Export(_Letter, frozen=True):
+class Export(WorkerMessage, frozen=True):
+    """Asks for the files of this individual's model."""
+
     weights: bytes
     genome: str | None
 
 
-class Built(_Letter, frozen=True):
-    settings: EvolveSettings  # With the task's own.
-    own: dict[str, Any]  # Those alone.
-    evolving: dict[str, list[int]]  # Shapes, in the vector's order. None with own genomes.
+class Built(WorkerMessage, frozen=True):
+    """Describes the evaluator's model, so that the leader can compare it with the others'."""
+
+    settings: EvolveSettings  # The task's SETTINGS under the user's options.
+    task_settings: dict[str, Any]
+    evolving: dict[str, list[int]]  # Shapes, in the vector's order. It is empty with own genomes.
     digest: int  # Of that vector.
     fixed: dict[str, tuple[list[int], int]]  # Shapes and digests of other parameters, and buffers.
     memory: Memory
-    overhead: int  # The RAM of Python and torch.
+    base_ram: int  # What Python and torch take without the task.
 
 
-class Given(_Letter, frozen=True):
+class Tensors(WorkerMessage, frozen=True):
+    """The response to `SendTensors`."""
+
     to: Address | None
     data: bytes
 
 
 class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """One candidate's score, or the text of its failure."""
+
     index: int
-    score: float | str  # Or what went wrong.
+    score: float | str
     genome: str | None = None
 
 
-class Scores(_Letter, frozen=True):
-    joins: int  # How many Joins the evaluator has had.
+class Scores(WorkerMessage, frozen=True):
+    """The outcomes of one batch, and which state of the search they came from."""
+
+    joins: int  # How many `Join`s the evaluator has had.
     generation: int
-    digest: int  # Of its search.
+    digest: int
     outcomes: list[Outcome]
     seconds: float
-    memory: Memory | None  # If it has grown.
+    memory: Memory | None  # Its new need, if that has grown.
 
 
-class Exported(_Letter, frozen=True):
+class Exported(WorkerMessage, frozen=True):
+    """The response to `Export`."""
+
     files: dict[str, bytes]
 
 
-class Slow(_Letter, frozen=True):
-    report: str
+class Slow(WorkerMessage, frozen=True):
+    """Shows where a call into the task is, which is taking long but hasn't timed out."""
+
+    text: str
 
 
-class Stuck(_Letter, frozen=True):
+class Failed(WorkerMessage, frozen=True):
     """The evaluator can't go on."""
 
-    report: str
+    text: str
     candidate: tuple[int, int] | None = None  # The generation and index that it was scoring.
 
 
-class Pulse(_Letter, frozen=True):
-    pass
+class Heartbeat(WorkerMessage, frozen=True):
+    """Its absence shows that native code hangs while it holds Python's lock."""
 
 
-Order = Begin | Give | Join | Next | Deal | Export
-Answer = Built | Given | Scores | Exported | Slow | Stuck | Pulse
-ORDERS: "msgspec.msgpack.Decoder[Order]" = msgspec.msgpack.Decoder(Order)
-ANSWERS: "msgspec.msgpack.Decoder[Answer]" = msgspec.msgpack.Decoder(Answer)
+Command = Build | SendTensors | Join | Next | Work | Export
+Report = Built | Tensors | Scores | Exported | Slow | Failed | Heartbeat
 
-
-def send(post: Channel, to: Address, letter: Order | Answer) -> None:
-    """A lost evaluator is dealt with when the leader next looks, and a lost leader ends all."""
-    with contextlib.suppress(Gone):
-        post.send(to, TOPIC, msgspec.msgpack.encode(letter))
+command_decoder: "msgspec.msgpack.Decoder[Command]" = msgspec.msgpack.Decoder(Command)
+report_decoder: "msgspec.msgpack.Decoder[Report]" = msgspec.msgpack.Decoder(Report)

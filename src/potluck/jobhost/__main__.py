@@ -32,7 +32,7 @@ from potluck.jobhost.protocol import (
     StopWorker,
     ToProcess,
 )
-from potluck.jobs.channel import Address, FragmentChannel, NodeResources
+from potluck.jobs.channel import Address, LeaderContext, NodeResources
 from potluck.jobs.protocol import Ended, Packet
 from potluck.jobs.task import refuse_hub_code
 from potluck.process.child import Parent
@@ -45,7 +45,7 @@ _MOST_POINTS = 500
 _MOST_NOTES = 100
 
 
-class PipeLeaderContext(FragmentChannel):
+class PipeLeaderContext(LeaderContext):
     def __init__(self, send: Callable[[object], None], begin: Initialise) -> None:
         super().__init__(
             send,

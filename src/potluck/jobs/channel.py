@@ -1,18 +1,19 @@
-"""What a node offers the processes of a job.
+"""How the processes of a job reach each other, and what a node does for a job's leader.
 
 A job has one leader, on the submitting node, and any number of workers. Each is a child process
 of its node and reaches the others through it, so whatever they send is encrypted by the mesh.
+The node starts them at these two functions:
 
-    potluck.KIND.leader.lead(spec: JobSpec, office: Office) -> dict   the result
-    potluck.KIND.worker.work(post: Post) -> None
+    potluck.KIND.leader.lead(spec: JobSpec, context: LeaderContext) -> dict   the result
+    potluck.KIND.worker.work(channel: Channel) -> None
 
-Every method may be called from any thread.
+Every method here may be called from any thread.
 """
 
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -22,7 +23,13 @@ from potluck.core.jobs import Status
 from potluck.core.units import MIB
 from potluck.jobs.protocol import Ack, Ended, Fragment, Packet, Watch
 
-Address = str  # Of one process. Never reused, so a message for a dead one finds nobody.
+Address = str  # Of one process. It is never reused, so a message for a dead one reaches nobody.
+
+WINDOW_BYTES = 8 * MIB
+_FRAGMENT_BYTES = 140_000  # This fits in one frame of the mesh.
+_HEADER_BYTES = 128  # Counted for each fragment, so that empty messages fill the window too.
+_ACK_EVERY_BYTES = 16 << 10
+_BULK_ABOVE_BYTES = 48 << 10  # More than this in flight would delay a model's activations.
 
 
 class Gone(UnavailableError):
@@ -34,127 +41,47 @@ class Gone(UnavailableError):
 
 
 class Interrupted(Exception):
-    """A wait was ended by `Post.interrupt`."""
+    """A wait was ended by `Channel.interrupt`."""
 
 
 class JobMessage(Struct, frozen=True):
+    """A whole message, as it is received."""
+
     sender: Address
     body: bytes
 
 
-class Channel(Protocol):
-    @property
-    def address(self) -> Address: ...
+class _Connection:
+    """The state of both directions between this process and one other."""
 
-    @property
-    def leader(self) -> Address: ...
-
-    @property
-    def node(self) -> str:
-        """The name of this process's node."""
-
-    @property
-    def host(self) -> str:
-        """The address at which other members most likely reach its node."""
-
-    @property
-    def threads(self) -> int:
-        """How many its node computes with."""
-
-    @property
-    def may_run_code(self) -> bool:
-        """Its own node's decision: it is the submitter, or was started with `--allow-code`."""
-
-    def send(self, to: Address, topic: str, body: bytes) -> None:
-        """Of any size, in order for one receiver. Waits only while much is still on its way.
-
-        Raises Gone if the receiver is known to be.
-        """
-
-    def receive(
-        self, topic: str, sender: Address | None = None, timeout_s: float | None = None
-    ) -> JobMessage:
-        """The oldest on this topic. Raises TimeoutError, Interrupted, or Gone for a named sender
-        once all that it sent has been read."""
-
-    def gone(self, address: Address) -> str | None:
-        """Why that process is gone, or None. Known within seconds."""
-
-    def crashed(self, address: Address) -> bool:
-        """It is gone by itself: it ended or froze, and wasn't dismissed or lost with its node."""
-
-    def interrupt(self, prefix: str) -> None:
-        """For good: receiving on a topic that starts so raises Interrupted, in those that wait now
-        too, and letters on such topics are dropped."""
-
-
-class NodeResources(Struct, frozen=True):
-    """A member of the cluster, as a place for workers."""
-
-    machine: Machine  # Its memory is what models and other jobs leave under the node's caps.
-    threads: int
-    incarnation: str
-    is_submitter: bool
-    refusal: str | None  # Why it can't work on this job, and the next step.
-
-
-class LeaderContext(Channel, Protocol):
-    """The leader's post."""
-
-    def resources(self) -> list[NodeResources]:
-        """Everyone who is here now, and isn't leaving. Cheap enough to ask every second.
-
-        A node that is leaving keeps its training workers for a while, or until they are dismissed.
-        """
-
-    def links(self) -> Links: ...
-
-    def spawn(self, machine: str, memory: dict[str, int]) -> Address:
-        """Starts a worker on the machine of that id, and sets aside bytes of its pools until the
-        worker ends. It can be sent letters at once. Raises DoesNotFitError or UnavailableError."""
-
-    def resize(self, worker: Address, memory: dict[str, int]) -> None:
-        """Changes what is set aside for it. Raises as `hire` does, and then changes nothing."""
-
-    def stop_worker(self, worker: Address) -> None:
-        """Kills it, and frees its memory. All are dismissed when the leader ends."""
-
-    def publish(self, status: Status, *, waiting: bool = False) -> None:
-        """Cheap. `waiting` says that the job lacks the machines to go on."""
-
-    @property
-    def stopping(self) -> bool:
-        """The job is cancelled or its node is stopping: save soon, and raise CancelledError."""
-
-
-# JOINED: A process's end of the post: letters into parcels, and parcels into letters.
-# JOINED: - A sender keeps at most a window of parcels on the way to each receiver, which bounds what nodes
-# JOINED:   hold. Receipts are sent on arrival and not on reading, so two senders never wait for each other.
-# JOINED: - A process counts as gone only once its last parcel has arrived.
-
-WINDOW_BYTES = 8 * MIB
-_PIECE_BYTES = 140_000  # One frame of the mesh.
-_ENVELOPE_BYTES = 128
-_RECEIPT_EVERY_BYTES = 16 << 10
-_BULK_PAST_BYTES = 48 << 10  # More than this on the way would hold up a model's activations.
-
-
-class _Contact:
     def __init__(self) -> None:
-        self.sending = threading.Lock()  # Held for a whole letter.
-        self.sent = self.sent_weight = self.arrived_weight = 0
-        self.taken = self.taken_weight = self.receipted_weight = 0
-        self.early: dict[int, Fragment] = {}
-        self.pieces: list[memoryview] = []
+        self.send_lock = threading.Lock()  # Held for a whole message.
+        self.sent = self.sent_bytes = self.delivered_bytes = 0
+        self.received = self.received_bytes = self.acked_bytes = 0
+        self.out_of_order: dict[int, Fragment] = {}
+        self.partial_message: list[memoryview] = []
         self.ended: Ended | None = None
 
     @property
+    def in_flight_bytes(self) -> int:
+        return self.sent_bytes - self.delivered_bytes
+
+    @property
     def gone(self) -> str | None:
-        return self.ended.reason if self.ended and self.taken >= self.ended.parcels else None
+        return self.ended.reason if self.ended and self.received >= self.ended.fragments else None
 
 
-class FragmentChannel:
-    """A `Post`. `emit` hands mail to the node, and `take` is given what comes from there."""
+class Channel:
+    """One process's connection to the other processes of its job.
+
+    It cuts messages into fragments and reassembles them. `emit` passes a packet to the node, and
+    `deliver` is given those that come from it.
+
+    - A sender has at most a window of fragments in flight to each receiver, which bounds what the
+      nodes buffer. They are acknowledged on arrival, not on reading, so two processes that send to
+      each other never deadlock.
+    - A process counts as gone only once its last fragment has arrived.
+    """
 
     def __init__(
         self,
@@ -169,116 +96,165 @@ class FragmentChannel:
     ) -> None:
         self.address = address
         self.leader = leader
-        self.node = node
-        self.host = host
-        self.threads = threads
-        self.may_run_code = may_run_code
+        self.node = node  # The name of this process's node.
+        self.host = host  # The network address at which other members most likely reach it.
+        self.threads = threads  # How many it computes with.
+        self.may_run_code = may_run_code  # It is the submitter, or has `--allow-code`.
         self._emit = emit
         self._change = threading.Condition()
-        self._contacts: dict[Address, _Contact] = {}
-        self._letters: dict[str, deque[JobMessage]] = {}
+        self._connections: dict[Address, _Connection] = {}
+        self._inbox: dict[str, deque[JobMessage]] = {}  # By topic.
         self._interrupted: tuple[str, ...] = ()
 
     def send(self, to: Address, topic: str, body: bytes) -> None:
-        contact, rest = self._contact(to), memoryview(body).cast("B")
-        with contact.sending:
-            bulk = contact.sent_weight - contact.arrived_weight + len(rest) > _BULK_PAST_BYTES
-            for start in range(0, len(rest) or 1, _PIECE_BYTES):
-                piece = rest[start : start + _PIECE_BYTES]
+        """Sends a message of any size. Messages to one receiver arrive in order.
+
+        It blocks only while the window is full. Raises Gone if the receiver is known to be gone.
+        """
+        peer, data = self._connection(to), memoryview(body).cast("B")
+        with peer.send_lock:
+            bulk = peer.in_flight_bytes + len(data) > _BULK_ABOVE_BYTES
+            for start in range(0, len(data) or 1, _FRAGMENT_BYTES):
+                payload = data[start : start + _FRAGMENT_BYTES]
                 with self._change:
-                    self._change.wait_for(
-                        lambda: (
-                            contact.ended
-                            or contact.sent_weight - contact.arrived_weight < WINDOW_BYTES
-                        )
-                    )
-                    if contact.ended:
-                        raise Gone(to, contact.ended.reason)
-                last = topic if start + _PIECE_BYTES >= len(rest) else None
-                self._emit(Fragment(self.address, to, contact.sent, last, bulk, piece))
-                contact.sent += 1
-                contact.sent_weight += len(piece) + _ENVELOPE_BYTES
+                    self._change.wait_for(lambda: peer.ended or peer.in_flight_bytes < WINDOW_BYTES)
+                    if peer.ended:
+                        raise Gone(to, peer.ended.reason)
+                last_topic = topic if start + _FRAGMENT_BYTES >= len(data) else None
+                self._emit(Fragment(self.address, to, peer.sent, last_topic, bulk, payload))
+                peer.sent += 1
+                peer.sent_bytes += len(payload) + _HEADER_BYTES
 
     def receive(
         self, topic: str, sender: Address | None = None, timeout_s: float | None = None
     ) -> JobMessage:
-        contact = None if sender is None else self._contact(sender)
+        """Takes the oldest message on this topic. Raises TimeoutError or Interrupted, or Gone for
+        a named sender once all that it sent has been read."""
+        peer = None if sender is None else self._connection(sender)
 
-        def look() -> JobMessage | None:
+        def poll() -> JobMessage | None:
             if topic.startswith(self._interrupted):
                 raise Interrupted(topic)
-            letters = self._letters.get(topic, deque())
-            for index, letter in enumerate(letters):
-                if sender in (None, letter.sender):
-                    del letters[index]
-                    if not letters:
-                        del self._letters[topic]
-                    return letter
-            if sender and contact and contact.gone:
-                raise Gone(sender, contact.gone)
+            messages = self._inbox.get(topic, deque())
+            for index, message in enumerate(messages):
+                if sender in (None, message.sender):
+                    del messages[index]
+                    if not messages:
+                        del self._inbox[topic]
+                    return message
+            if sender and peer and peer.gone:
+                raise Gone(sender, peer.gone)
             return None
 
         with self._change:
-            if letter := self._change.wait_for(look, timeout_s):
-                return letter
-        raise TimeoutError(f"No letter came on {topic}.")
+            if message := self._change.wait_for(poll, timeout_s):
+                return message
+        raise TimeoutError(f"No message came on {topic}.")
 
     def gone(self, address: Address) -> str | None:
-        contact = self._contact(address)
+        """Why that process is gone, or None. This is known within seconds."""
+        peer = self._connection(address)
         with self._change:
-            return contact.gone
+            return peer.gone
 
     def crashed(self, address: Address) -> bool:
-        ended = self._contact(address).ended
+        """Whether it exited or froze by itself, and wasn't stopped or lost with its node."""
+        ended = self._connection(address).ended
         return ended is not None and ended.crashed
 
     def interrupt(self, prefix: str) -> None:
+        """Closes the topics with this prefix for good. Their messages are dropped, and receiving
+        on them raises Interrupted, also in threads that are waiting now."""
         with self._change:
             self._interrupted += (prefix,)
-            self._letters = {t: v for t, v in self._letters.items() if not t.startswith(prefix)}
+            self._inbox = {t: v for t, v in self._inbox.items() if not t.startswith(prefix)}
             self._change.notify_all()
 
-    def deliver(self, mail: Packet) -> None:
-        receipt = None
+    def deliver(self, packet: Packet) -> None:
+        ack = None
         with self._change:
-            contact = self._contacts.get(mail.sender)
-            if contact is None:
-                contact = self._contacts[mail.sender] = _Contact()
-            if contact.gone:
+            peer = self._connections.get(packet.sender)
+            if peer is None:
+                peer = self._connections[packet.sender] = _Connection()
+            if peer.gone:
                 return
-            if isinstance(mail, Fragment):
-                receipt = self._sort(contact, mail)
-            elif isinstance(mail, Ack):
-                contact.arrived_weight = max(contact.arrived_weight, mail.weight)
-            elif isinstance(mail, Ended):
-                contact.ended = mail
-            if contact.gone:
-                contact.early.clear()
-                contact.pieces.clear()
+            if isinstance(packet, Fragment):
+                ack = self._reassemble(peer, packet)
+            elif isinstance(packet, Ack):
+                peer.delivered_bytes = max(peer.delivered_bytes, packet.received_bytes)
+            elif isinstance(packet, Ended):
+                peer.ended = packet
+            if peer.gone:
+                peer.out_of_order.clear()
+                peer.partial_message.clear()
             self._change.notify_all()
-        if receipt:
-            self._emit(receipt)
+        if ack:
+            self._emit(ack)
 
-    def _sort(self, contact: _Contact, arrived: Fragment) -> Ack | None:
-        contact.early[arrived.number] = arrived
-        while parcel := contact.early.pop(contact.taken, None):
-            contact.taken += 1
-            contact.taken_weight += len(parcel.payload) + _ENVELOPE_BYTES
-            contact.pieces.append(parcel.payload)
-            if parcel.topic is not None:
-                if not parcel.topic.startswith(self._interrupted):
-                    letter = JobMessage(parcel.sender, b"".join(contact.pieces))
-                    self._letters.setdefault(parcel.topic, deque()).append(letter)
-                contact.pieces.clear()
-        if contact.taken_weight - contact.receipted_weight < _RECEIPT_EVERY_BYTES:
+    def _reassemble(self, peer: _Connection, arrived: Fragment) -> Ack | None:
+        peer.out_of_order[arrived.number] = arrived
+        while fragment := peer.out_of_order.pop(peer.received, None):
+            peer.received += 1
+            peer.received_bytes += len(fragment.payload) + _HEADER_BYTES
+            peer.partial_message.append(fragment.payload)
+            if fragment.topic is not None:
+                if not fragment.topic.startswith(self._interrupted):
+                    message = JobMessage(fragment.sender, b"".join(peer.partial_message))
+                    self._inbox.setdefault(fragment.topic, deque()).append(message)
+                peer.partial_message.clear()
+        if peer.received_bytes - peer.acked_bytes < _ACK_EVERY_BYTES:
             return None
-        contact.receipted_weight = contact.taken_weight
-        return Ack(self.address, arrived.sender, contact.taken_weight)
+        peer.acked_bytes = peer.received_bytes
+        return Ack(self.address, arrived.sender, peer.received_bytes)
 
-    def _contact(self, address: Address) -> _Contact:
+    def _connection(self, address: Address) -> _Connection:
         with self._change:
-            if known := self._contacts.get(address):
+            if known := self._connections.get(address):
                 return known
-            contact = self._contacts[address] = _Contact()
+            peer = self._connections[address] = _Connection()
         self._emit(Watch(self.address, address))
-        return contact
+        return peer
+
+
+class NodeResources(Struct, frozen=True):
+    """What a member of the cluster has available for this job's workers."""
+
+    machine: Machine  # Its memory is what models and other jobs leave under the node's caps.
+    threads: int
+    incarnation: str
+    is_submitter: bool
+    refusal: str | None  # Why it can't work on this job, and the next step.
+
+
+class LeaderContext(Channel, ABC):
+    """The leader's channel, through which it also manages workers and publishes its status."""
+
+    # The job is cancelled or its node is stopping: save soon, and raise CancelledError.
+    stopping: bool
+
+    @abstractmethod
+    def resources(self) -> list[NodeResources]:
+        """Lists the nodes that are present and not leaving. It is cheap to call every second.
+
+        A node that is leaving keeps its training workers for a while, or until they are stopped.
+        """
+
+    @abstractmethod
+    def links(self) -> Links: ...
+
+    @abstractmethod
+    def spawn(self, machine: str, memory: dict[str, int]) -> Address:
+        """Starts a worker on the machine with that id, and reserves bytes of its pools until the
+        worker ends. It can be sent messages at once. Raises DoesNotFitError or UnavailableError."""
+
+    @abstractmethod
+    def resize(self, worker: Address, memory: dict[str, int]) -> None:
+        """Changes a worker's reservation. Raises as `spawn` does, and then changes nothing."""
+
+    @abstractmethod
+    def stop_worker(self, worker: Address) -> None:
+        """Kills a worker and frees its memory. All workers are stopped when the leader ends."""
+
+    @abstractmethod
+    def publish(self, status: Status, *, waiting: bool = False) -> None:
+        """Is cheap to call. `waiting` says that the job lacks the machines to go on."""

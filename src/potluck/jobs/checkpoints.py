@@ -1,7 +1,7 @@
 """A job's checkpoints: OUT/checkpoints/SERIAL-step-STEP/, of safetensors files and JSON.
 
 - A checkpoint is written under another name, synced, then renamed: it exists whole or not at all.
-- Older ones go only after that. The highest serial is the latest, whatever its step.
+- Older ones are deleted only after that. The highest serial is the latest, whatever its step.
 - Its index has every file's digest, so damage is found before any of it is used.
 """
 
@@ -30,12 +30,16 @@ T = TypeVar("T")
 
 
 class _Index(Versioned, frozen=True):
+    """A checkpoint's table of contents, which is written last."""
+
     step: int
     digests: dict[str, str]  # SHA-256, by file.
-    tensors: dict[str, str]  # The file of each.
+    tensors: dict[str, str]  # The file that holds each tensor.
 
 
 class Checkpoint:
+    """One intact checkpoint: named tensors, which are read on demand, and one JSON record."""
+
     def __init__(self, folder: Path, index: _Index) -> None:
         self.step = index.step
         self._folder = folder
@@ -56,11 +60,11 @@ class Checkpoint:
     def tensor(self, name: str) -> torch.Tensor:
         with safe_open(self._folder / self._files[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
-            return tensor.clone()  # Or it would keep the file mapped after that is deleted.
+            return tensor.clone()  # A view would keep the file mapped after its deletion.
 
 
-class Writer:
-    """For one thread."""
+class CheckpointWriter:
+    """Fills a checkpoint that is being written. It is for one thread."""
 
     def __init__(self, out: Path, folder: Path, step: int) -> None:
         self._out = out
@@ -68,14 +72,14 @@ class Writer:
         self._index = _Index(CHECKPOINT_VERSION, step, {}, {})
 
     def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """They go to disk at once, and are copied in memory meanwhile: give a few at a time."""
+        """Writes the tensors now. That copies them in memory, so pass a few at a time."""
         assert self._index.tensors.keys().isdisjoint(tensors)
         file = f"{len(self._index.digests):05}.safetensors"
         self._write(file, pack(tensors))
         self._index.tensors.update(dict.fromkeys(tensors, file))
 
     def record(self, value: object) -> None:
-        """Anything that msgspec writes as JSON, which has no NaN or infinity: they become null."""
+        """Stores anything that msgspec can write as JSON. NaN and infinity become null."""
         self._write(_RECORD, msgspec.json.encode(value))
 
     def _finish(self) -> None:
@@ -91,45 +95,47 @@ class Writer:
 
 
 class Checkpoints:
+    """The checkpoints of one `--out` folder, of which the last `keep` are kept."""
+
     def __init__(self, out: Path, keep: int = 3) -> None:
         assert keep > 0
-        self.notes: list[str] = []  # For the user: which were passed over as damaged.
+        self.notes: list[str] = []  # They tell the user which checkpoints were damaged.
         self._out = out
         self._keep = keep
-        self._sound: dict[Path, bool] = {}  # So that each is read through once at most.
+        self._intact: dict[Path, bool] = {}  # Each checkpoint is verified at most once.
 
     @contextmanager
-    def writing(self, step: int) -> Iterator[Writer]:
+    def writing(self, step: int) -> Iterator[CheckpointWriter]:
         """If the block raises, nothing has changed."""
         with folders.writing(self._out):
-            folders.sweep(self._out)
+            folders.remove_partial(self._out)
             serial = max(map(folders.serial, folders.checkpoint_folders(self._out)), default=0) + 1
             folder = self._out / folders.CHECKPOINTS / f"{serial:06}-step-{step}"
             partial = folder.with_suffix(".partial")
             partial.mkdir(parents=True)
         try:
-            writer = Writer(self._out, partial, step)
+            writer = CheckpointWriter(self._out, partial, step)
             yield writer
             with folders.writing(self._out):
                 writer._finish()
                 partial.rename(folder)
                 folders.sync_folder(folder.parent)
                 folders.sync_folder(self._out)
-                self._sound[folder] = True
+                self._intact[folder] = True
                 self._prune()
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
     def latest(self) -> Checkpoint | None:
-        """The newest that is sound. None if there is none at all, but an error if all are bad."""
+        """Finds the newest intact checkpoint, if there are any. Raises if all are damaged."""
         found = folders.checkpoint_folders(self._out)
         for folder in reversed(found):
             index = read_versioned(folder / _INDEX, _Index, CHECKPOINT_VERSION)
-            if folder not in self._sound:
-                self._sound[folder] = index is not None and _is_sound(folder, index)
-                if not self._sound[folder]:
+            if folder not in self._intact:
+                self._intact[folder] = index is not None and _is_intact(folder, index)
+                if not self._intact[folder]:
                     self.notes.append(f"{folder} is damaged, so an earlier checkpoint is used.")
-            if index and self._sound[folder]:
+            if index and self._intact[folder]:
                 return Checkpoint(folder, index)
         if found:
             raise InvalidRequestError(
@@ -140,13 +146,13 @@ class Checkpoints:
 
     def _prune(self) -> None:
         found = folders.checkpoint_folders(self._out)
-        kept = [folder for folder in found if self._sound.get(folder, True)][-self._keep :]
+        kept = [folder for folder in found if self._intact.get(folder, True)][-self._keep :]
         for folder in found:
             if folder not in kept:
                 folders.discard(folder)
 
 
-def _is_sound(folder: Path, index: _Index) -> bool:
+def _is_intact(folder: Path, index: _Index) -> bool:
     present = {path.name for path in folder.glob("*") if path.is_file()}
     if not set(index.tensors.values()) <= index.digests.keys() <= present:
         return False

@@ -27,14 +27,16 @@ CHECKPOINTS = "checkpoints"
 LEDGER_VERSION = 1
 
 _CHECKPOINT = re.compile(r"(\d{6,})-step-\d+")
-_LEFTOVER = re.compile(rf"({_CHECKPOINT.pattern}|result)\.partial")
-# What systems, and a kill while the ledger is written, put in a folder that its owner calls empty.
+_PARTIAL = re.compile(rf"({_CHECKPOINT.pattern}|result)\.partial")
+# A folder still counts as empty with these, which come from the system or a half-written ledger.
 _CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|lost\+found|\.potluck-job.*")
 # A result beside another model's files would be loaded as a mixture of the two.
 _MODEL_FILE = re.compile(r"(adapter_)?config\.json|.*\.safetensors(\.index\.json)?")
 
 
 class _Ledger(Versioned, frozen=True):
+    """Which kind of job uses the folder, and which of its files a job wrote."""
+
     kind: str = ""
     files: tuple[str, ...] = ()
     finished: bool = False  # The files are the result of the job that last claimed the folder.
@@ -59,7 +61,7 @@ def claim(spec: JobSpec) -> None:
         _check_replaceable(spec, out, ledger)
         for folder in checkpoint_folders(out):
             discard(folder)
-        sweep(out)
+        remove_partial(out)
         _write_ledger(out, _Ledger(LEDGER_VERSION, spec.kind, ledger.files if ledger else ()))
 
 
@@ -122,7 +124,7 @@ def _publish(staging: Path, out: Path, last: str) -> None:
     for file in files:
         with (staging / file).open("rb+") as opened:
             os.fsync(opened.fileno())
-        if file not in ledger.files and os.path.lexists(out / file):  # The user's: it moves aside.
+        if file not in ledger.files and os.path.lexists(out / file):  # Keep the user's own file.
             others = (out / f"{file}.{number}.kept" for number in itertools.count(1))
             (out / file).rename(next(path for path in others if not os.path.lexists(path)))
     for file in reversed(ledger.files):
@@ -137,7 +139,7 @@ def _publish(staging: Path, out: Path, last: str) -> None:
 
 
 def checkpoint_folders(out: Path) -> list[Path]:
-    """Oldest first."""
+    """Lists the finished checkpoints, oldest first."""
     found = (path for path in (out / CHECKPOINTS).glob("*") if _CHECKPOINT.fullmatch(path.name))
     return sorted(found, key=serial)
 
@@ -147,16 +149,16 @@ def serial(checkpoint: Path) -> int:
 
 
 def discard(checkpoint: Path) -> None:
-    """It stops being a checkpoint at once, so a kill leaves no half of one."""
-    leftover = checkpoint.with_suffix(".partial")
-    shutil.rmtree(leftover, ignore_errors=True)
-    shutil.rmtree(checkpoint.rename(leftover), ignore_errors=True)
+    """Deletes a checkpoint. It is renamed first, so that a kill can't leave half of one."""
+    partial = checkpoint.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(checkpoint.rename(partial), ignore_errors=True)
 
 
-def sweep(out: Path) -> None:
-    """Deletes what kills left unfinished."""
+def remove_partial(out: Path) -> None:
+    """Deletes what a killed job left half written."""
     for path in (out / CHECKPOINTS).glob("*"):
-        if _LEFTOVER.fullmatch(path.name):
+        if _PARTIAL.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
 
 
@@ -174,6 +176,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextmanager
 def writing(out: Path) -> Iterator[None]:
+    """Turns an OSError in the block into an error that names the folder and the next step."""
     try:
         yield
     except OSError as error:

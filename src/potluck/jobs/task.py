@@ -1,6 +1,7 @@
-"""A task file: Python from the user, which a job's child processes run.
+"""The only foreign code that a job's processes run: the user's task file.
 
-Reading one runs nothing. Only `load_task` does, and only where the node allows it.
+Reading one runs nothing. Only `load_task` does, and only where the node allows it. Libraries are
+kept from downloading code of their own by `refuse_hub_code`.
 """
 
 import contextlib
@@ -28,6 +29,8 @@ class TaskError(InvalidRequestError):
 
 
 class TaskSource(Struct, frozen=True):
+    """A task file's text, as it is sent to workers."""
+
     path: str  # On the submitting machine.
     text: str
 
@@ -59,6 +62,8 @@ def read_task(path: Path) -> TaskSource:
 
 
 class TaskFile:
+    """A task file that has been run. Whatever its functions raise becomes a TaskError."""
+
     def __init__(self, module: ModuleType, name: str) -> None:
         self._module = module
         self.name = name
@@ -67,11 +72,11 @@ class TaskFile:
         return callable(getattr(self._module, function, None))
 
     def value(self, name: str) -> Any:
-        """Of a variable at the top of the file, or None."""
+        """The value of a variable at the top of the file, or None."""
         return getattr(self._module, name, None)
 
     def require(self, *signatures: str) -> None:
-        """Each is written as the user would, such as `fitness(model, seed)`."""
+        """Checks for functions, written as the user would, such as `fitness(model, seed)`."""
         if missing := [s for s in signatures if not self.has(s.partition("(")[0])]:
             raise TaskError(
                 f"{self.name} lacks {' and '.join(missing)}. "
@@ -79,7 +84,7 @@ class TaskFile:
             )
 
     def call(self, function: str, *arguments: Any) -> Any:
-        with blaming(f"{function}() in {self.name}"):
+        with task_errors(f"{function}() in {self.name}"):
             return getattr(self._module, function)(*arguments)
 
 
@@ -94,15 +99,15 @@ def load_task(source: TaskSource, *, may_run_code: bool) -> TaskFile:
     # Tracebacks then show its lines on machines that don't have the file.
     lines = source.text.splitlines(keepends=True)
     linecache.cache[source.path] = (len(source.text), None, lines, source.path)
-    # Last, so that a file beside the task can't stand in for a package that is yet to be imported.
+    # It goes last, so that a file beside the task can't shadow a package that is imported later.
     sys.path.append(str(path.parent))
-    with blaming(path.name):
+    with task_errors(path.name):
         exec(compile(source.text, source.path, "exec", dont_inherit=True), module.__dict__)
     return TaskFile(module, path.name)
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
+def task_errors(what: str) -> Iterator[None]:
     """Whatever the block raises, `sys.exit` included, becomes a TaskError."""
     try:
         yield
@@ -122,11 +127,8 @@ def blaming(what: str) -> Iterator[None]:
 
 def _shortened(text: str) -> str:
     half = _MAX_REPORT_CHARS // 2
-    text = text.encode(errors="replace").decode()  # Lone surrogates can't travel.
+    text = text.encode(errors="replace").decode()  # Lone surrogates can't be encoded.
     return text if len(text) <= _MAX_REPORT_CHARS else f"{text[:half]}\n...\n{text[-half:]}"
-
-
-# JOINED: Keeps libraries from downloading code and running it.
 
 
 def refuse_hub_code() -> None:
@@ -137,6 +139,6 @@ def refuse_hub_code() -> None:
     """
     modules: dict[str, Any] = sys.modules
     modules["kernels"] = None
-    # These reach the processes that this one starts. Without the first, transformers would raise.
+    # Child processes inherit these. Without the first, transformers would raise.
     os.environ["USE_HUB_KERNELS"] = "NO"
     os.environ["LOCAL_KERNELS"] = "kernels-community/quantization-bitsandbytes=none"

@@ -16,12 +16,14 @@ SETTINGS_VERSION = 1
 _FILE = Path(CHECKPOINTS, "settings.json")
 
 
-class _Recipe(Versioned, frozen=True):
+class _SavedSettings(Versioned, frozen=True):
+    """The content of settings.json."""
+
     settings: dict[str, Any]
 
 
 def save_settings(out: Path, settings: TrainSettings) -> None:
-    text = msgspec.json.encode(_Recipe(SETTINGS_VERSION, msgspec.to_builtins(settings)))
+    text = msgspec.json.encode(_SavedSettings(SETTINGS_VERSION, msgspec.to_builtins(settings)))
     with writing(out):
         (out / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
         with replacing(out / _FILE) as file:
@@ -30,5 +32,5 @@ def save_settings(out: Path, settings: TrainSettings) -> None:
 
 def load_settings(out: Path) -> dict[str, Any]:
     remedy = "Delete it, and give the job's flags again."
-    found = read_versioned(out / _FILE, _Recipe, SETTINGS_VERSION, remedy)
+    found = read_versioned(out / _FILE, _SavedSettings, SETTINGS_VERSION, remedy)
     return found.settings if found else {}

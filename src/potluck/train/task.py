@@ -10,14 +10,17 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from potluck.jobs.pytorch import IMPORT_SEED, seed_everything
+from potluck.jobs.pytorch import IMPORT_SEED, build_module, seed_everything
 from potluck.jobs.task import TaskError, TaskSource, load_task
 
 T = TypeVar("T")
 
 
 class TaskRunner:
-    """Its code runs on a thread of its own, so that a hang can be reported with its place."""
+    """Loads a training task file and builds its model.
+
+    The task's code runs on one thread of its own, so that a hang can be reported with its stack.
+    """
 
     def __init__(self, source: TaskSource, may_run_code: bool, seed: int, timeout_s: float) -> None:
         self._source, self._timeout_s = source, timeout_s
@@ -36,10 +39,10 @@ class TaskRunner:
             return result.result(self._timeout_s)
         except TimeoutError:
             stack = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
-            theirs = traceback.format_list([f for f in stack if f.filename == self._source.path])
+            lines = traceback.format_list([f for f in stack if f.filename == self._source.path])
             raise TaskError(
                 f"{self._source.path} made no progress in {self._timeout_s:g} s. "
-                f"If it needs longer, raise --step-timeout. It was at:\n{''.join(theirs).rstrip()}"
+                f"If it needs longer, raise --step-timeout. It was at:\n{''.join(lines).rstrip()}"
             ) from None
 
     def close(self) -> None:
@@ -48,12 +51,7 @@ class TaskRunner:
 
     def _build(self, seed: int) -> nn.Module:
         seed_everything(seed)
-        model = self.code.call("build")
-        if not isinstance(model, nn.Module):
-            raise TaskError(
-                f"build() in {self.code.name} returned {type(model).__name__}. "
-                "It must return a torch.nn.Module."
-            )
+        model = build_module(self.code)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise TaskError(
                 f"The model of {self.code.name} has lazy layers. Run it once within build()."
@@ -72,4 +70,4 @@ class TaskRunner:
                 result.set_result(call())
             except Exception as error:
                 result.set_exception(error)
-            del call, result
+            del call, result  # An idle thread would otherwise keep them alive.

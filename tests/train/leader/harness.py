@@ -3,10 +3,12 @@
 import random
 from pathlib import Path
 
+import msgspec
 from safetensors.torch import load_file
 
 from potluck.client.options import training_spec
 from potluck.jobs.out import claim
+from potluck.jobs.protocol import COMMANDS
 from potluck.train import protocol
 from potluck.train.leader import lead
 from potluck.train.worker import work
@@ -66,31 +68,31 @@ def write_text(path, lines=400):
 
 
 def resources(names):
-    return [node_resources(name, is_submitter=not place) for place, name in enumerate(names)]
+    return [node_resources(name, is_submitter=not index) for index, name in enumerate(names)]
 
 
 class RecordingContext(ThreadLeaderContext):
-    """`before(office, node, order)` is called as each order is sent, and may give another."""
+    """`before(context, node, command)` is called as each command is sent, and may replace it."""
 
     def __init__(self, names, before=None):
         super().__init__(work, resources(names))
-        self.orders = []
+        self.commands = []
         self.digests = []
         self._before = before
 
     def send(self, to, topic, body):
-        if topic == protocol.ORDERS:
-            node, order = to.partition("/")[0], protocol.order_decoder.decode(body)
-            self.orders.append((node, order))
-            if self._before and (other := self._before(self, node, order)):
-                body = protocol.encode(other)
+        if topic == COMMANDS:
+            node, command = to.partition("/")[0], protocol.command_decoder.decode(body)
+            self.commands.append((node, command))
+            if self._before and (other := self._before(self, node, command)):
+                body = msgspec.msgpack.encode(other)
         super().send(to, topic, body)
 
     def sent(self, kind, node=None):
-        return [o for to, o in self.orders if isinstance(o, kind) and node in (None, to)]
+        return [c for to, c in self.commands if isinstance(c, kind) and node in (None, to)]
 
     def worker(self, node):
-        return next(address for address, (where, _) in self.hired.items() if where == node)
+        return next(address for address, (where, _) in self.workers.items() if where == node)
 
     @property
     def notes(self):
@@ -98,25 +100,25 @@ class RecordingContext(ThreadLeaderContext):
 
 
 def at(count, kind, node, action):
-    """A `before` that acts as the node is sent its `count`th order of that kind."""
+    """A `before` that acts as the node is sent its `count`th command of that kind."""
 
-    def before(office, to, order):
-        if to == node and isinstance(order, kind) and len(office.sent(kind, node)) == count:
-            return action(office)
+    def before(context, to, command):
+        if to == node and isinstance(command, kind) and len(context.sent(kind, node)) == count:
+            return action(context)
         return None
 
     return before
 
 
-def stop(office):
-    office.stopping = True
+def stop(context):
+    context.stopping = True
 
 
-def train(office, out, *, resume=False, **settings):
+def train(context, out, *, resume=False, **settings):
     spec = training_spec(out, settings, resume=resume, overwrite=False)
     claim(spec)
-    with office:
-        return lead(spec, office)
+    with context:
+        return lead(spec, context)
 
 
 def weights(out):

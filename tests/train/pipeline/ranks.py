@@ -9,7 +9,7 @@ from contextlib import closing
 import msgspec
 import torch
 
-from potluck.jobs.channel import FragmentChannel
+from potluck.jobs.channel import Channel
 from potluck.jobs.protocol import Ended, Packet
 from potluck.train.pipeline import build_runner
 from tests.train.pipeline.reference import base_weights, randomise_adapters
@@ -90,7 +90,7 @@ class Worker:
 def _serve(rank, inboxes, notices, pipe):
     torch.set_num_threads(1)
     facts = {"leader": "0", "node": f"node{rank}", "threads": 1, "may_run_code": False}
-    channel = FragmentChannel(
+    channel = Channel(
         lambda packet: inboxes[int(packet.to)].put(msgspec.msgpack.encode(packet)),
         address=str(rank),
         host="127.0.0.1",

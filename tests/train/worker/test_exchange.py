@@ -1,4 +1,4 @@
-"""Averaging between seats, without a leader or a model."""
+"""Averaging between ranks, without a leader or a model."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -8,32 +8,30 @@ import pytest
 import torch
 from torch import nn
 
-from potluck.train.packed_rows import pack_rows, unpack_rows
-from potluck.train.protocol import Commit, Exchange, Route
+from potluck.train.protocol import Commit, Exchange, Route, pack_rows, unpack_rows
 from potluck.train.rows import IGNORED, Rows
-from potluck.train.worker.exchange import Round
-from potluck.train.worker.outer import Outer
-from potluck.train.worker.quantising import BLOCK, dequantise, quantise
-from tests.support import channels as office
+from potluck.train.worker.exchange import BLOCK, AllReduce, dequantise, quantise
+from potluck.train.worker.trainer import OuterOptimiser
+from tests.support.channels import LocalRouter
 
 SHAPES = {"a": (3,), "b": (64, 5), "c": (600, 500), "d": (), "e": (7, 11)}
-PLAIN = Commit(lr=1.0, momentum=0.0, spoilt=False, last=False)
+PLAIN = Commit(lr=1.0, momentum=0.0, non_finite=False, last=False)
 
 
-class Groups:
-    """Each is cut into seats in a way of its own."""
+class Replicas:
+    """Data-parallel replicas, each split into ranks in a way of its own."""
 
     def __init__(self, count, seed=0):
-        draw, self.exchange, self.rounds = random.Random(seed), office.LocalRouter(), 0
+        rng, self.router, self.rounds = random.Random(seed), LocalRouter(), 0
         self.ranks = []
         for member in range(count):
-            owners = {name: draw.randrange(3) for name in SHAPES}
-            for seat in set(owners.values()):
+            owners = {name: rng.randrange(3) for name in SHAPES}
+            for rank in set(owners.values()):
                 held = {
-                    n: nn.Parameter(torch.zeros(SHAPES[n])) for n in SHAPES if owners[n] == seat
+                    n: nn.Parameter(torch.zeros(SHAPES[n])) for n in SHAPES if owners[n] == rank
                 }
-                post = self.exchange.open(f"{member}.{seat}", "leader", "node")
-                self.ranks.append((member, post, held, Outer(held)))
+                channel = self.router.open(f"{member}.{rank}", "leader", "node")
+                self.ranks.append((member, channel, held, OuterOptimiser(held)))
 
     def move(self, member, deltas):
         for name, parameter in self.tensors(member, lambda held, _: held).items():
@@ -46,16 +44,18 @@ class Groups:
     def average(self, shares, bits, commit=PLAIN):
         self.rounds += 1
 
-        def take_part(seat):
-            member, post, held, outer = seat
+        def take_part(rank):
+            member, channel, held, outer = rank
             routes = [[] for _ in shares]
             for other, theirs, also, _ in self.ranks:
-                places = [place for place, name in enumerate(sorted(held)) if name in also]
-                routes[other].append(Route(theirs.address, places))
-            order = Exchange(f"{self.rounds}/", member, shares, routes, bits)
-            exchange = Round(post, order, {name: each.numel() for name, each in held.items()})
-            exchange.gather(outer.delta)
-            outer.commit(exchange, commit)
+                indices = [index for index, name in enumerate(sorted(held)) if name in also]
+                routes[other].append(Route(theirs.address, indices))
+            command = Exchange(f"{self.rounds}/", member, shares, routes, bits)
+            all_reduce = AllReduce(
+                channel, command, {name: each.numel() for name, each in held.items()}
+            )
+            all_reduce.run(outer.delta)
+            outer.commit(all_reduce, commit)
 
         with ThreadPoolExecutor(len(self.ranks)) as pool:
             list(pool.map(take_part, self.ranks))
@@ -78,59 +78,60 @@ def test_a_value_is_within_half_a_level_of_its_block(bits, size):
 
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-6), (8, 0.05), (4, 0.4)])
 @pytest.mark.parametrize("shares", [[1], [0.25, 0.75], [0, 1], [0.5, 0, 0.2, 0.2, 0.1]])
-def test_groups_cut_differently_get_the_same_bits_of_the_weighted_mean(shares, bits, tolerance):
-    groups = Groups(len(shares), seed=bits)
+def test_replicas_split_differently_get_the_same_bits_of_the_weighted_mean(shares, bits, tolerance):
+    replicas = Replicas(len(shares), seed=bits)
     deltas = [noise(member) for member in range(len(shares))]
     for member, share in enumerate(shares):
-        groups.move(member, deltas[member] if share else dict.fromkeys(SHAPES, torch.nan))
-    groups.average(shares, bits)
-    for name, first in groups.tensors(0).items():
+        replicas.move(member, deltas[member] if share else dict.fromkeys(SHAPES, torch.nan))
+    replicas.average(shares, bits)
+    for name, first in replicas.tensors(0).items():
         mean = sum(share * delta[name] for share, delta in zip(shares, deltas, strict=True))
         assert (first - mean).abs().max() <= tolerance
         for member in range(len(shares)):
-            assert torch.equal(groups.tensors(member)[name], first)
-            assert groups.tensors(member, lambda held, _: held)[name].isfinite().all()
+            assert torch.equal(replicas.tensors(member)[name], first)
+            assert replicas.tensors(member, lambda held, _: held)[name].isfinite().all()
 
 
 def test_what_quantising_drops_is_sent_in_later_rounds():
-    groups, delta = Groups(2), noise(0)
+    replicas, delta = Replicas(2), noise(0)
     for _ in range(10):
         for member in (0, 1):
-            groups.move(member, delta)
-        groups.average([0.5, 0.5], 4)
+            replicas.move(member, delta)
+        replicas.average([0.5, 0.5], 4)
     once = (dequantise(quantise(delta["c"], 4), 4)[:300_000] - delta["c"].view(-1)).std()
-    assert (groups.tensors(0)["c"] - 10 * delta["c"]).std() < 1.5 * once  # Unfed, it is 10 times.
+    # Without error feedback, the error would be ten times that of one round.
+    assert (replicas.tensors(0)["c"] - 10 * delta["c"]).std() < 1.5 * once
 
 
 def test_the_outer_step_is_torchs_nesterov():
-    groups, expected = Groups(2), nn.Parameter(torch.zeros(SHAPES["b"]))
+    replicas, expected = Replicas(2), nn.Parameter(torch.zeros(SHAPES["b"]))
     reference = torch.optim.SGD([expected], lr=0.7, momentum=0.9, nesterov=True)
     for seed in range(4):
         for member in (0, 1):
-            groups.move(member, noise(seed))
-        groups.average([0.5, 0.5], 32, Commit(0.7, 0.9, spoilt=False, last=False))
+            replicas.move(member, noise(seed))
+        replicas.average([0.5, 0.5], 32, Commit(0.7, 0.9, non_finite=False, last=False))
         expected.grad = -noise(seed)["b"]
         reference.step()
-    torch.testing.assert_close(groups.tensors(1)["b"], expected.data)
+    torch.testing.assert_close(replicas.tensors(1)["b"], expected.data)
 
 
 @pytest.mark.parametrize(("count", "most"), [(2, 0.54), (4, 1.57), (12, 1.57)])
 def test_a_members_traffic_is_bounded_however_many_there_are(count, most):
-    groups = Groups(count)
-    groups.average([1 / count] * count, 4)
+    replicas = Replicas(count)
+    replicas.average([1 / count] * count, 4)
     values = sum(tensor.numel() for tensor in noise(0).values())
     for member in range(count):
         for end in (0, 1):
-            sizes = groups.exchange.sent_bytes.items()
+            sizes = replicas.router.sent_bytes.items()
             size = sum(n for pair, n in sizes if pair[end].startswith(f"{member}."))
             assert 0.5 * values < size < most * values
 
 
 def test_any_rows_arrive_as_they_were():
-    draw = np.random.default_rng(0)
-    tokens, others, positions = draw.integers(0, 200_000, (3, 5, 17), dtype=np.int32)
+    rng = np.random.default_rng(0)
+    tokens, others, positions = rng.integers(0, 200_000, (3, 5, 17), dtype=np.int32)
     choices = [np.roll(tokens, -1, axis=1), others, np.full_like(tokens, IGNORED)]
-    rows = Rows(tokens, np.choose(draw.integers(0, 3, tokens.shape), choices), positions)
+    rows = Rows(tokens, np.choose(rng.integers(0, 3, tokens.shape), choices), positions)
     back = unpack_rows(pack_rows(rows), 17)
     for name in ("tokens", "targets", "positions"):
         np.testing.assert_array_equal(getattr(back, name), getattr(rows, name), strict=True)

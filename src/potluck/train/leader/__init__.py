@@ -1,60 +1,61 @@
-"""A training job's leader. It owns the data, the plan and the checkpoints, and holds no model."""
+"""A training job's leader. It owns the data, the plan and the checkpoints, and holds no model.
+
+loop.py runs the job. provisioner.py plans replicas and spawns them into the pool of replicas.py.
+steps.py gives them batches as dispatch.py decides, averaging.py ends their rounds, and state.py
+saves and restores them. tasks.py hides whether a language model or a task file is trained.
+"""
 
 from pathlib import Path
 from typing import Any
 
 from potluck.core.errors import CancelledError, InvalidRequestError
 from potluck.core.jobs import JobSpec
-from potluck.core.train_settings import TrainSettings, read_settings
+from potluck.core.train_settings import read_settings
 from potluck.jobs.channel import LeaderContext
 from potluck.jobs.checkpoints import Checkpoints
-from potluck.train.leader.board import Board
-from potluck.train.leader.history import History
-from potluck.train.leader.job import Job
-from potluck.train.leader.subject import Subject
+from potluck.jobs.status import StatusReporter
+from potluck.train.leader.loop import TrainingLoop
+from potluck.train.leader.state import History
+from potluck.train.leader.tasks import FileTask, LanguageModelTask, TrainingTask
 from potluck.train.saved_settings import save_settings
 
 
-def lead(spec: JobSpec, office: LeaderContext) -> dict[str, Any]:
+def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
     settings, out = read_settings(spec.settings), Path(spec.out)
-    board, checkpoints = Board(office), Checkpoints(out, settings.keep)
+    status = StatusReporter(context, unit="tokens", window_s=120.0, max_notes=1000)
+
+    def report(phase: str) -> None:
+        if context.stopping:
+            raise CancelledError("The job was stopped before its first step.")
+        status.phase = phase
+        if status.is_due:
+            status.publish()
+
+    checkpoints = Checkpoints(out, settings.keep)
     saved = checkpoints.latest()
     if saved is None:
         save_settings(out, settings)
-    subject = _open(settings, out, office, board)
-    if saved:
-        _check_unchanged(saved.record(History).identity, subject.identity, out)
+    task: TrainingTask
+    if settings.is_task:
+        task = FileTask(settings, out, context.may_run_code)
+    else:
+        task = LanguageModelTask(settings, out, report)
+    if saved:  # Settings that don't fit the checkpoint must not replace the saved ones.
+        _check_unchanged(saved.record(History).identity, task.identity, out)
         save_settings(out, settings)
-    board.unit = subject.unit
-    for note in subject.notes:
-        board.note(note)
-    job = Job(office, subject, settings, checkpoints, board)
+    status.unit = task.unit
+    for note in task.notes:
+        status.note(note)
+    loop = TrainingLoop(context, task, settings, checkpoints, status)
     try:
-        job.run(patient=spec.resume)
+        loop.run(wait_for_nodes=spec.resume)
         final = checkpoints.latest()
         assert final
-        subject.export(final)
-        board.phase = "done"
+        task.export(final)
+        status.phase = "done"
     finally:
-        job.show(now=True)
-    return _result(final.record(History), subject, out)
-
-
-def _open(settings: TrainSettings, out: Path, office: LeaderContext, board: Board) -> Subject:
-    def report(phase: str) -> None:
-        if office.stopping:
-            raise CancelledError("The job was stopped before its first step.")
-        board.phase = phase
-        board.show(History(identity={}))
-
-    # Apart, since a task needn't wait for transformers to load.
-    if settings.is_task:
-        from potluck.train.leader.task import TaskSubject
-
-        return TaskSubject(settings, out, office.may_run_code)
-    from potluck.train.leader.language import LanguageSubject
-
-    return LanguageSubject(settings, out, report)
+        loop.publish()
+    return _result(final.record(History), task.unit, out)
 
 
 def _check_unchanged(before: dict[str, str], now: dict[str, str], out: Path) -> None:
@@ -66,7 +67,7 @@ def _check_unchanged(before: dict[str, str], now: dict[str, str], out: Path) -> 
             )
 
 
-def _result(history: History, subject: Subject, out: Path) -> dict[str, Any]:
+def _result(history: History, unit: str, out: Path) -> dict[str, Any]:
     validation = dict(history.validation)
     return {
         "out": str(out),
@@ -77,7 +78,7 @@ def _result(history: History, subject: Subject, out: Path) -> dict[str, Any]:
         "node_names": sorted(history.nodes),
         "steps": history.step,
         "rounds": history.rounds,
-        subject.unit: history.done,
+        unit: history.done,
         "seconds": history.seconds,
-        f"{subject.unit}_per_s": history.done / history.seconds,
+        f"{unit}_per_s": history.done / history.seconds,
     }

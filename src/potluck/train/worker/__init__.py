@@ -1,4 +1,4 @@
-"""A training worker: one seat of one group. It obeys its leader until it is dismissed."""
+"""A training worker: one rank of one replica. It follows its leader's commands until stopped."""
 
 import contextlib
 import logging
@@ -9,144 +9,130 @@ import torch
 
 from potluck.core.errors import Failure, PotluckError
 from potluck.jobs.channel import Channel, Gone, Interrupted
+from potluck.jobs.pool import send_report
+from potluck.jobs.protocol import COMMANDS
+from potluck.threads import BACKGROUND
 from potluck.train import protocol
-from potluck.train.protocol import Order, Report
-from potluck.train.streams import receive_tensors, send_tensors
-from potluck.train.worker.exchange import NotFinite, Round
-from potluck.train.worker.learner import Learner, Student
+from potluck.train.protocol import Command, Report, receive_tensors, send_tensors
+from potluck.train.worker.exchange import AllReduce, NonFiniteDelta
+from potluck.train.worker.models import build_model
+from potluck.train.worker.trainer import Trainer
+
+# `Trainer.load` needs these keys after the others of the same tensor.
+_LOADED_LAST = (f"{protocol.LOCAL}/", "step/")
 
 _log = logging.getLogger(__name__)
 
 
-def work(post: Channel) -> None:
-    waiting: queue.SimpleQueue[Order | BaseException] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(post, waiting), daemon=True).start()
+def work(channel: Channel) -> None:
+    commands: queue.SimpleQueue[Command | BaseException] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, commands), daemon=True).start()
 
-    def next_order() -> Order:
-        if isinstance(order := waiting.get(), BaseException):
-            raise order
-        return order
+    def next_command() -> Command:
+        if isinstance(command := commands.get(), BaseException):
+            raise command
+        return command
 
     try:
-        build = next_order()
+        build = next_command()
         assert isinstance(build, protocol.Build)
-        seat = _Seat(post, build)
-        _report(post, protocol.Built(list(seat.learner.parameters)))
+        handler = _CommandHandler(channel, build)
+        send_report(channel, protocol.Built(list(handler.trainer.parameters)))
         while True:
-            if report := seat.obey(next_order()):
-                _report(post, report)
+            if response := handler.handle(next_command()):
+                send_report(channel, response)
     except Exception as error:
+        send_report(channel, _failed(error))
         with contextlib.suppress(Gone):
-            _report(post, _failed(error))
-            while True:  # If it ended now, the leader might hear of that before it heard why.
-                next_order()
+            while True:  # If the worker exited now, the leader might see that before the reason.
+                next_command()
 
 
-def _listen(post: Channel, waiting: "queue.SimpleQueue[Order | BaseException]") -> None:
+def _listen(channel: Channel, commands: "queue.SimpleQueue[Command | BaseException]") -> None:
+    """Runs on its own thread, so that an `Abort` can interrupt the exchange that is running."""
     try:
         while True:
-            order = protocol.order_decoder.decode(post.receive(protocol.ORDERS, post.leader).body)
-            if isinstance(order, protocol.Abandon):
-                post.interrupt(order.topic)
+            body = channel.receive(COMMANDS, channel.leader).body
+            if isinstance(command := protocol.command_decoder.decode(body), protocol.Abort):
+                channel.interrupt(command.topic)
             else:
-                waiting.put(order)
+                commands.put(command)
     except BaseException as error:
-        waiting.put(error)
-
-
-def _report(post: Channel, report: Report) -> None:
-    post.send(post.leader, protocol.REPORTS, protocol.encode(report))
+        commands.put(error)
 
 
 def _failed(error: Exception) -> protocol.Failed:
     if isinstance(error, Gone):
-        return protocol.Failed(error.failure(), lost=True)
+        return protocol.Failed(error.failure(), peer_lost=True)
     if isinstance(error, PotluckError):
-        return protocol.Failed(error.failure(), certain=True)
+        return protocol.Failed(error.failure(), permanent=True)
     _log.exception("Training failed")
     return protocol.Failed(Failure("error", f"{type(error).__name__}: {error}"[:2000]))
 
 
-def _student(post: Channel, build: protocol.Build) -> Student:
-    # Apart, since a task needn't wait for transformers to load.
-    if isinstance(build.plan, protocol.TaskPlan):
-        from potluck.train.worker.task import TaskStudent
+class _CommandHandler:
+    """Applies commands to the trainer, and keeps an exchange's result until its commit."""
 
-        return TaskStudent(post, build, build.plan)
-    from potluck.train.worker.language import LanguageStudent
+    def __init__(self, channel: Channel, build: protocol.Build) -> None:
+        torch.set_num_threads(build.replica.ranks[build.rank].threads)
+        self.trainer = Trainer(build_model(channel, build), build.settings)
+        self._channel = channel
+        self._reduced: AllReduce | None = None
 
-    return LanguageStudent(post, build, build.plan)
-
-
-class _Seat:
-    def __init__(self, post: Channel, build: protocol.Build) -> None:
-        torch.set_num_threads(build.group.ranks[build.rank].threads)
-        self.learner = Learner(_student(post, build), build.settings)
-        self._post = post
-        self._gathered: Round | None = None
-
-    def obey(self, order: Order) -> Report | None:
-        learner = self.learner
-        match order:
+    def handle(self, command: Command) -> Report | None:
+        trainer = self.trainer
+        match command:
             case protocol.Step():
-                return learner.step(order)
+                return trainer.step(command)
             case protocol.Evaluate():
-                return learner.student.evaluate(order.batch)
+                return trainer.model.evaluate(command.batch)
             case protocol.Exchange():
-                return self._exchange(order)
-            case protocol.Give() if order.to == self._post.leader:
-                self._give(order)
-                return None
-            case protocol.Give():
-                threading.Thread(target=self._give, args=(order,), daemon=True).start()
-                return None
-            case protocol.Take():
-                self._take(order)
-                return None
+                return self._exchange(command)
             case protocol.Anchor():
-                learner.anchor(order.averaging)
+                trainer.set_averaging(command.averaging)
+                return trainer.digest()
             case protocol.Commit():
-                assert learner.outer
-                learner.outer.commit(self._gathered, order)
-                self._gathered = None
-                if order.spoilt:
-                    learner.forget()
-        return protocol.Settled(learner.outer.digest() if learner.outer else 0)
+                trainer.commit(self._reduced, command)
+                self._reduced = None
+                return trainer.digest()
+            case protocol.SendState() if command.to == self._channel.leader:
+                self._send_state(command)
+            case protocol.SendState():
+                BACKGROUND.post(lambda: self._send_state(command))
+            case protocol.LoadState():
+                self._load_state(command)
+        return None
 
-    def _exchange(self, order: protocol.Exchange) -> protocol.Gathered:
-        assert self.learner.outer
-        self._gathered = None
-        if not any(order.shares):
-            return protocol.Gathered(whole=True)
-        sizes = {name: tensor.numel() for name, tensor in self.learner.parameters.items()}
-        exchange = Round(self._post, order, sizes)
+    def _exchange(self, command: protocol.Exchange) -> protocol.Exchanged:
+        assert self.trainer.outer
+        self._reduced = None
+        if not any(command.shares):
+            return protocol.Exchanged(complete=True)
+        sizes = {name: tensor.numel() for name, tensor in self.trainer.parameters.items()}
+        all_reduce = AllReduce(self._channel, command, sizes)
         try:
-            exchange.gather(self.learner.outer.delta)
-        except NotFinite:
-            return protocol.Gathered(whole=False, spoilt=True)
+            all_reduce.run(self.trainer.outer.delta)
+        except NonFiniteDelta:
+            return protocol.Exchanged(complete=False, non_finite=True)
         except Gone as gone:
-            return protocol.Gathered(whole=False, missing=gone.address)
+            return protocol.Exchanged(complete=False, missing=gone.address)
         except Interrupted:
-            return protocol.Gathered(whole=False)
-        self._gathered = exchange
-        return protocol.Gathered(whole=True)
+            return protocol.Exchanged(complete=False)
+        self._reduced = all_reduce
+        return protocol.Exchanged(complete=True)
 
-    def _give(self, order: protocol.Give) -> None:
-        state = self.learner.state(order.kinds)
-        if order.names is not None:
-            wanted = set(order.names)
+    def _send_state(self, command: protocol.SendState) -> None:
+        state = self.trainer.state(command.kinds)
+        if command.names is not None:
+            wanted = set(command.names)
             state = ((key, value) for key, value in state if key.partition("/")[2] in wanted)
         with contextlib.suppress(Gone):
-            send_tensors(self._post, order.to, order.topic, state)
+            send_tensors(self._channel, command.to, command.topic, state)
 
-    def _take(self, order: protocol.Take) -> None:
-        self.learner.anchor(False)  # What it had of the shared state is void.
-        self.learner.anchor(order.averaging)
-        for sender in order.senders:
-            for bundle in receive_tensors(self._post, sender, order.topic):
-                # A bundle has no order of its own.
+    def _load_state(self, command: protocol.LoadState) -> None:
+        self.trainer.set_averaging(False)  # This drops the old anchor and its momentum.
+        self.trainer.set_averaging(command.averaging)
+        for sender in command.senders:
+            for bundle in receive_tensors(self._channel, sender, command.topic):
                 for key in sorted(bundle, key=lambda key: key.startswith(_LOADED_LAST)):
-                    self.learner.load(key, bundle[key])
-
-
-_LOADED_LAST = (f"{protocol.LOCAL}/", "step/")
+                    self.trainer.load(key, bundle[key])

@@ -1,8 +1,8 @@
-"""The weighted mean of every group's delta, by tensor name, since groups may be cut differently.
+"""The weighted mean of every replica's delta, computed from quantised values.
 
-Two members send each other their deltas. With more, each averages one slice of every tensor and
-sends that back, so a member's traffic stays under one and a half bytes a value at 4 bits, however
-many there are. Either way, all of them compute the mean from the same bytes in the same order.
+- Tensors are matched by name, since replicas may be split differently.
+- Every member computes the mean from the same bytes in the same order, and so gets the same bits.
+- It uses the mesh whatever `--backend` says, because the members change from round to round.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,148 +16,192 @@ from potluck.core.train_settings import Bits
 from potluck.core.units import MIB
 from potluck.jobs.channel import Address, Channel
 from potluck.train.protocol import Exchange
-from potluck.train.worker.quantising import BLOCK, dequantise, quantise, row_bytes
 
-_PIECE_VALUES = 1 << 18  # Few enough to stay in a CPU's cache.
-_LETTER_BYTES = MIB // 4  # The link is kept busy while later pieces are quantised.
+BLOCK = 64  # So many values share one scale.
+_SCALE_BYTES = 2  # A scale is a bfloat16, which has the range of the deltas themselves.
+_CHUNK_VALUES = 1 << 18  # These are few enough to stay in a CPU's cache.
+_MESSAGE_BYTES = MIB // 4  # Sending this early keeps the link busy while the rest is quantised.
 
 
-class NotFinite(Exception):
-    pass
+class NonFiniteDelta(Exception):
+    """This rank's own delta has a NaN or an infinity."""
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
+    """A run of one flattened tensor's values, which is quantised and averaged at once."""
+
     name: str
-    span: slice  # Of the flattened tensor.
+    span: slice
 
     @property
     def size(self) -> int:
         return int(self.span.stop - self.span.start)
 
     def blocks(self, member: int = 0, members: int = 1) -> slice:
+        """The blocks of one member's shard, or all of them."""
         count = -(-self.size // BLOCK)
         return slice(count * member // members, count * (member + 1) // members)
 
 
-class Round:
-    """One seat's side of one exchange."""
+class AllReduce:
+    """One rank's side of one exchange.
 
-    def __init__(self, post: Channel, order: Exchange, sizes: dict[str, int]) -> None:
-        self._post, self._order = post, order
+    Two members send each other their whole deltas. With more, each averages one shard of every
+    chunk and sends that back (a reduce-scatter, then an all-gather). A member's traffic so stays
+    under one and a half bytes a value at 4 bits, however many members there are.
+    """
+
+    def __init__(self, channel: Channel, command: Exchange, sizes: dict[str, int]) -> None:
+        self._channel, self._command = channel, command
         names = sorted(sizes)
-        self._pieces = [
-            Piece(name, slice(start, min(start + _PIECE_VALUES, sizes[name])))
+        self._chunks = [
+            Chunk(name, slice(start, min(start + _CHUNK_VALUES, sizes[name])))
             for name in names
-            for start in range(0, sizes[name], _PIECE_VALUES)
+            for start in range(0, sizes[name], _CHUNK_VALUES)
         ]
-        self._seats = [
-            {names[place]: route.address for route in routes for place in route.tensors}
-            for routes in order.routes
+        self._owners = [  # For each member, the rank that has each tensor.
+            {names[index]: route.address for route in routes for index in route.tensors}
+            for routes in command.routes
         ]
-        self._members = len(order.shares)
-        self._others = [m for m in range(self._members) if m != order.member]
+        self._members = len(command.shares)
+        self._others = [m for m in range(self._members) if m != command.member]
         self._sharded = self._members > 2
-        # A mean's rounding is fed back to nobody, so it is made too small to matter.
-        self._mean_bits: Bits = 32 if order.bits == 32 else 8
-        self.contributes = order.shares[order.member] > 0
+        # A mean's rounding error is fed back to nobody, so it is made too small to matter.
+        self._mean_bits: Bits = 32 if command.bits == 32 else 8
         self._sent: list[Tensor | None] = []
-        self._held: list[list[Tensor]] = []  # Of each piece: every delta, or the mean's slices.
+        self._received: list[list[Tensor]] = []  # By chunk: every delta, or the mean's shards.
 
-    def gather(self, delta: Callable[[Piece], Tensor]) -> None:
-        """Raises NotFinite, Gone or Interrupted."""
-        me, members = self._order.member, self._members
-        deltas = _Letters(self._post, f"{self._order.topic}deltas")
-        for piece in self._pieces:
-            self._sent.append(self._offer(deltas, piece, delta) if self.contributes else None)
+    def run(self, delta: Callable[[Chunk], Tensor]) -> None:
+        """Raises NonFiniteDelta, Gone or Interrupted."""
+        me, members = self._command.member, self._members
+        contributes = self._command.shares[me] > 0
+        deltas = _BlockStream(self._channel, f"{self._command.topic}deltas")
+        for chunk in self._chunks:
+            self._sent.append(self._scatter(deltas, chunk, delta(chunk)) if contributes else None)
         deltas.flush()
         if not self._sharded:
-            self._held = [self._collect(deltas, index) for index in range(len(self._pieces))]
+            self._received = [self._collect(deltas, index) for index in range(len(self._chunks))]
             return
-        means = _Letters(self._post, f"{self._order.topic}means")
+        means = _BlockStream(self._channel, f"{self._command.topic}means")
         own = []
-        for index, piece in enumerate(self._pieces):
+        for index, chunk in enumerate(self._chunks):
             own.append(quantise(self._mean(self._collect(deltas, index)), self._mean_bits))
             for other in self._others:
-                means.write(self._seats[other][piece.name], own[-1])
+                means.write(self._owners[other][chunk.name], own[-1])
         means.flush()
-        self._held = [
+        self._received = [
             [
                 mine
                 if m == me
-                else means.read(self._seats[m][p.name], p.blocks(m, members), self._mean_bits)
+                else means.read(self._owners[m][c.name], c.blocks(m, members), self._mean_bits)
                 for m in range(members)
             ]
-            for p, mine in zip(self._pieces, own, strict=True)
+            for c, mine in zip(self._chunks, own, strict=True)
         ]
 
-    def results(self) -> Iterator[tuple[Piece, Tensor, Tensor | None]]:
-        """Each piece's mean, and this seat's own delta as the others read it."""
-        for piece, held, sent in zip(self._pieces, self._held, self._sent, strict=True):
+    def results(self) -> Iterator[tuple[Chunk, Tensor, Tensor | None]]:
+        """Yields each chunk's mean, and this rank's own delta as the others read it."""
+        for chunk, received, sent in zip(self._chunks, self._received, self._sent, strict=True):
             if self._sharded:
-                mean = dequantise(torch.cat(held), self._mean_bits)
+                mean = dequantise(torch.cat(received), self._mean_bits)
             else:
-                mean = self._mean(held)
-            own = None if sent is None else dequantise(sent, self._order.bits)[: piece.size]
-            yield piece, mean[: piece.size], own
+                mean = self._mean(received)
+            own = None if sent is None else dequantise(sent, self._command.bits)[: chunk.size]
+            yield chunk, mean[: chunk.size], own
 
-    def _offer(self, letters: "_Letters", piece: Piece, delta: Callable[[Piece], Tensor]) -> Tensor:
-        values = delta(piece)
-        if not values.sum().isfinite():
-            raise NotFinite
-        rows = quantise(values, self._order.bits)
+    def _scatter(self, stream: "_BlockStream", chunk: Chunk, delta: Tensor) -> Tensor:
+        if not delta.sum().isfinite():
+            raise NonFiniteDelta
+        blocks = quantise(delta, self._command.bits)
         for other in self._others:
-            letters.write(self._seats[other][piece.name], rows[self._part(piece, other)])
-        return rows
+            stream.write(self._owners[other][chunk.name], blocks[self._shard(chunk, other)])
+        return blocks
 
-    def _collect(self, letters: "_Letters", index: int) -> list[Tensor]:
-        piece, sent = self._pieces[index], self._sent[index]
-        part = self._part(piece, self._order.member)
+    def _collect(self, stream: "_BlockStream", index: int) -> list[Tensor]:
+        chunk, sent = self._chunks[index], self._sent[index]
+        shard = self._shard(chunk, self._command.member)
         return [
-            sent[part]
-            if member == self._order.member and sent is not None
-            else letters.read(self._seats[member][piece.name], part, self._order.bits)
-            for member, share in enumerate(self._order.shares)
+            sent[shard]
+            if member == self._command.member and sent is not None
+            else stream.read(self._owners[member][chunk.name], shard, self._command.bits)
+            for member, share in enumerate(self._command.shares)
             if share > 0
         ]
 
-    def _part(self, piece: Piece, member: int) -> slice:
-        return piece.blocks(member, self._members) if self._sharded else piece.blocks()
+    def _shard(self, chunk: Chunk, member: int) -> slice:
+        return chunk.blocks(member, self._members) if self._sharded else chunk.blocks()
 
     def _mean(self, deltas: list[Tensor]) -> Tensor:
-        shares = [share for share in self._order.shares if share > 0]
+        shares = [share for share in self._command.shares if share > 0]
         total = torch.zeros(len(deltas[0]) * BLOCK)
-        for rows, share in zip(deltas, shares, strict=True):
-            # Not add_(alpha=), which some CPUs fuse and so round differently.
-            total.add_(dequantise(rows, self._order.bits).mul_(share))
+        for blocks, share in zip(deltas, shares, strict=True):
+            # Some CPUs would fuse add_(alpha=) into one operation, which rounds differently.
+            total.add_(dequantise(blocks, self._command.bits).mul_(share))
         return total
 
 
-class _Letters:
-    """Quantised rows back to back. Both ends know their order and sizes, so nothing frames them."""
+class _BlockStream:
+    """Quantised blocks back to back, unframed, since both ends know their order and sizes."""
 
-    def __init__(self, post: Channel, topic: str) -> None:
-        self._post, self._topic = post, topic
+    def __init__(self, channel: Channel, topic: str) -> None:
+        self._channel, self._topic = channel, topic
         self._unsent: dict[Address, bytearray] = {}
         self._unread: dict[Address, Tensor] = {}
 
-    def write(self, to: Address, rows: Tensor) -> None:
+    def write(self, to: Address, blocks: Tensor) -> None:
         unsent = self._unsent.setdefault(to, bytearray())
-        unsent += rows.numpy().tobytes()
-        if len(unsent) >= _LETTER_BYTES:
-            self._post.send(to, self._topic, bytes(self._unsent.pop(to)))
+        unsent += blocks.numpy().tobytes()
+        if len(unsent) >= _MESSAGE_BYTES:
+            self._channel.send(to, self._topic, bytes(self._unsent.pop(to)))
 
     def flush(self) -> None:
         for to, unsent in self._unsent.items():
             if unsent:
-                self._post.send(to, self._topic, bytes(unsent))
+                self._channel.send(to, self._topic, bytes(unsent))
         self._unsent.clear()
 
     def read(self, sender: Address, blocks: slice, bits: Bits) -> Tensor:
-        size = (blocks.stop - blocks.start) * row_bytes(bits)
+        size = (blocks.stop - blocks.start) * _block_bytes(bits)
         unread = self._unread.get(sender, torch.empty(0, dtype=torch.uint8))
         if size and not len(unread):
-            body = self._post.receive(self._topic, sender).body
+            body = self._channel.receive(self._topic, sender).body
             unread = torch.from_numpy(np.frombuffer(body, np.uint8).copy())
         self._unread[sender] = unread[size:]
-        return unread[:size].view(blocks.stop - blocks.start, row_bytes(bits))
+        return unread[:size].view(blocks.stop - blocks.start, _block_bytes(bits))
+
+
+def _block_bytes(bits: Bits) -> int:
+    return BLOCK * bits // 8 + (0 if bits == 32 else _SCALE_BYTES)
+
+
+def quantise(values: Tensor, bits: Bits) -> Tensor:
+    """Turns finite fp32 values into a row of bytes for each block, which starts with its scale.
+
+    The last block is padded with zeros.
+    """
+    flat = values.reshape(-1)
+    blocks = torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
+    if not len(blocks):  # A small tensor's shard can be empty, which torch can't view as bytes.
+        return torch.empty(0, _block_bytes(bits), dtype=torch.uint8)
+    if bits == 32:
+        return blocks.view(torch.uint8)
+    top = (1 << bits - 1) - 1
+    scales = (blocks.abs().amax(1, keepdim=True) / top).clamp_(min=1e-30).bfloat16()
+    levels = (blocks / scales.float()).round_().clamp_(-top, top).add_(top).to(torch.uint8)
+    if bits == 4:
+        levels = levels[:, : BLOCK // 2] | levels[:, BLOCK // 2 :] << 4
+    return torch.cat([scales.view(torch.uint8), levels], dim=1)
+
+
+def dequantise(rows: Tensor, bits: Bits) -> Tensor:
+    """Keeps the padding. It is one multiplication a value, so every machine gets the same bits."""
+    if not len(rows):
+        return torch.empty(0)
+    if bits == 32:
+        return rows.flatten().clone().view(torch.float32)
+    scales = rows[:, :_SCALE_BYTES].flatten().clone().view(torch.bfloat16).float()
+    levels = rows[:, _SCALE_BYTES:]
+    if bits == 4:
+        levels = torch.cat([levels & 15, levels >> 4], dim=1)
+    return levels.float().sub_((1 << bits - 1) - 1).mul_(scales[:, None]).view(-1)

@@ -1,0 +1,258 @@
+"""What the leader needs to know of whatever is trained: a language model, or a task file."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import msgspec
+import xxhash
+from torch import Tensor
+
+from potluck.core.errors import DoesNotFitError
+from potluck.core.hardware import RAM, Links, Machine
+from potluck.core.train_settings import TrainSettings
+from potluck.core.training import Rank, Replica, TrainingPlan, Workload
+from potluck.core.units import MIB, format_size
+from potluck.core.views import Progress
+from potluck.jobs.checkpoints import Checkpoint
+from potluck.jobs.out import CHECKPOINTS, publishing
+from potluck.jobs.pytorch import pack
+from potluck.jobs.task import read_task
+from potluck.train.leader.state import model_keys
+from potluck.train.planner import plan_more, plan_training
+from potluck.train.planner.memory import training_devices
+from potluck.train.protocol import ModelSpec, TaskSpec, pack_rows
+from potluck.train.task import TaskRunner
+
+if TYPE_CHECKING:
+    from potluck.train.base import BaseModel
+
+_DEFAULT_EPOCHS = 3
+_MIN_DEFAULT_STEPS = 40  # Three passes over a small file would be too few to learn it.
+# These settings change what a model computes without changing its tensors' shapes.
+_FINGERPRINT_KEYS = ("model_type", "num_attention_heads", "num_key_value_heads", "hidden_act")
+
+_TASK_RESULT = "model.safetensors"
+_TASK_STEPS = 1000
+_TASK_LR = 1e-3
+_OPTIMISER_BYTES = 12  # For each trained value: its gradient and AdamW's two moments.
+_AVERAGING_BYTES = 10  # For each trained value: its anchor, momentum and quantised deltas.
+_BATCH_BYTES = 64 * MIB  # An estimate, since only the task knows its activations.
+
+
+class TrainingTask(Protocol):
+    """A model and its data. The job ends after `steps`, or when the data's position is `end`."""
+
+    unit: str
+    notes: Sequence[str]
+    identity: dict[str, str]  # What a resumed job may not change. Checkpoints store the keys too.
+    lr: float
+    stride: int  # A batch moves the data's position on by this much.
+    steps: int | None
+    end: int | None
+    validates: bool
+
+    @property
+    def spec(self) -> ModelSpec | TaskSpec: ...
+
+    def plan(
+        self, machines: Sequence[Machine], threads: Mapping[str, int], links: Links, *, more: bool
+    ) -> TrainingPlan:
+        """Raises DoesNotFitError, unless it is asked for `more` replicas beside some that run."""
+
+    def tensor(self, name: str) -> Tensor:
+        """Reads a tensor of the base model, for a worker that asks."""
+
+    def batch(self, position: int) -> bytes: ...
+
+    def validation(self, replicas: int) -> list[bytes]:
+        """Divides the held-out data into at most one batch for each replica."""
+
+    def export(self, checkpoint: Checkpoint) -> None: ...
+
+
+class LanguageModelTask:
+    """A language model and a data file.
+
+    It imports transformers only once it is used, so that a task file needn't wait for that.
+    """
+
+    unit = "tokens"
+
+    def __init__(self, settings: TrainSettings, out: Path, report: Callable[[str], None]) -> None:
+        """`report` is called often with the phase, and may raise to stop the work."""
+        from potluck.train.base import open_base
+        from potluck.train.data import open_dataset
+        from potluck.train.model import check
+
+        def fetching(progress: Progress) -> None:
+            share = progress.done_bytes / max(progress.total_bytes, 1)
+            report(f"{progress.phase} the model ({share:.0%})")
+
+        assert settings.data
+        self._settings, self._out = settings, out
+        self._base = base = open_base(
+            settings.model,
+            from_scratch=settings.from_scratch,
+            seed=settings.seed,
+            report=fetching,
+            tokenizer=settings.tokenizer,
+        )
+        check(base.config, self._workload(2))
+        self._data = data = open_dataset(
+            Path(settings.data),
+            base.folder,
+            length=settings.length,
+            max_length=base.config.get("max_position_embeddings") or 2048,
+            validation=settings.validation,
+            seed=settings.seed,
+            scratch=out / CHECKPOINTS / "scratch",
+            vocabulary=base.config["vocab_size"],
+            report=report,
+        )
+        self.spec = ModelSpec(base.config, self._workload(data.length), base.shapes())
+        self.notes: Sequence[str] = data.notes
+        self.identity = {
+            "--seed": str(settings.seed),
+            "--from-scratch": str(settings.from_scratch),
+            "the model": _fingerprint(base),
+            "--lora or one of its options": msgspec.json.encode(settings.adapter).decode(),
+            "the data, --length or --validation": data.digest,
+        }
+        self.lr = settings.lr or _default_lr(settings, base.config["hidden_size"])
+        self.stride = settings.batch_size
+        self.validates = len(data.validation) > 0
+        self.steps, self.end = settings.steps, None
+        if settings.epochs:
+            self.end = math.ceil(settings.epochs * data.rows_per_epoch)
+        elif not settings.steps:
+            self.end = _DEFAULT_EPOCHS * data.rows_per_epoch
+            if self.end < _MIN_DEFAULT_STEPS * self.stride:
+                self.steps, self.end = _MIN_DEFAULT_STEPS, None
+
+    def plan(
+        self, machines: Sequence[Machine], threads: Mapping[str, int], links: Links, *, more: bool
+    ) -> TrainingPlan:
+        plan = plan_more if more else plan_training
+        return plan(
+            self.spec.config, self.spec.workload, self._settings.mode, machines, threads, links
+        )
+
+    def tensor(self, name: str) -> Tensor:
+        return self._base.tensor(name)
+
+    def batch(self, position: int) -> bytes:
+        return pack_rows(self._data.rows(position, self.stride))
+
+    def validation(self, replicas: int) -> list[bytes]:
+        rows = self._data.validation
+        return [pack_rows(rows[first::replicas]) for first in range(min(replicas, len(rows)))]
+
+    def export(self, checkpoint: Checkpoint) -> None:
+        from potluck.train.export import export
+
+        keys = model_keys(checkpoint)
+        adapter = self._settings.adapter
+        export(self._base, adapter, keys, lambda name: checkpoint.tensor(keys[name]), self._out)
+
+    def _workload(self, length: int) -> Workload:
+        return Workload(
+            length=length,
+            batch_rows=self._settings.batch_size,
+            lora=self._settings.adapter,
+            precision=self._settings.precision,
+            seed=self._settings.seed,
+        )
+
+
+class FileTask:
+    """A task file, trained by averaging on every device that has room for its whole model.
+
+    Each worker makes its own batches, so a batch here is only its number.
+    """
+
+    unit = "examples"
+    stride = 1
+
+    def __init__(self, settings: TrainSettings, out: Path, may_run_code: bool) -> None:
+        self._out = out
+        self.spec = TaskSpec(read_task(Path(settings.model)))
+        task = TaskRunner(self.spec.source, may_run_code, settings.seed, settings.step_timeout)
+        state = {n: t for n, t in task.model.state_dict().items() if isinstance(t, Tensor)}
+        trained = {n: p.numel() for n, p in task.model.named_parameters() if p.requires_grad}
+        self._types = {name: tensor.dtype for name, tensor in state.items()}
+        self._device_bytes = sum(tensor.nbytes for tensor in state.values()) + _BATCH_BYTES
+        self._device_bytes += _OPTIMISER_BYTES * sum(trained.values())
+        self._ram_bytes = _AVERAGING_BYTES * sum(trained.values())
+        shapes = [(name, tuple(tensor.shape), name in trained) for name, tensor in state.items()]
+        self.identity = {"the model": xxhash.xxh3_128_hexdigest(msgspec.json.encode(shapes))}
+        self.notes: Sequence[str] = ()
+        self.lr = settings.lr or _TASK_LR
+        self.steps: int | None = settings.steps or _TASK_STEPS
+        self.end: int | None = None
+        self.validates = task.code.has("validate")
+        task.close()
+
+    def plan(
+        self, machines: Sequence[Machine], threads: Mapping[str, int], links: Links, *, more: bool
+    ) -> TrainingPlan:
+        replicas: list[Replica] = []
+        reasons = []
+        for place in training_devices(machines, threads, lambda *_: self._ram_bytes):
+            memory = {RAM: self._ram_bytes}
+            memory[place.device.pool] = memory.get(place.device.pool, 0) + self._device_bytes
+            has_replica = any(each.ranks[0].machine == place.machine.id for each in replicas)
+            if not place.holds(memory):
+                reasons.append(
+                    f"{place.name} is left out: it has {format_size(place.free_bytes)} free, and "
+                    f"the task needs {format_size(memory[place.device.pool])}."
+                )
+            elif not (place.memory_only and has_replica):
+                rank = Rank(
+                    machine=place.machine.id,
+                    device=place.device.name,
+                    layers=(0, 0),
+                    memory=memory,
+                    threads=place.threads,
+                    recompute=False,
+                )
+                replicas.append(Replica(ranks=(rank,), micro_rows=1))
+        if not replicas and not more:
+            raise DoesNotFitError(
+                " ".join([*reasons, "Free some memory, or make the model smaller."])
+            )
+        return TrainingPlan(replicas=tuple(replicas), reasons=tuple(reasons))
+
+    def tensor(self, name: str) -> Tensor:
+        raise KeyError(name)  # Each worker builds the model itself.
+
+    def batch(self, position: int) -> bytes:
+        return str(position).encode()
+
+    def validation(self, replicas: int) -> list[bytes]:
+        return [b""]
+
+    def export(self, checkpoint: Checkpoint) -> None:
+        keys = model_keys(checkpoint)
+        state = {name: checkpoint.tensor(keys[name]).to(kind) for name, kind in self._types.items()}
+        with publishing(self._out, last=_TASK_RESULT) as folder:
+            (folder / _TASK_RESULT).write_bytes(pack(state))
+
+
+def _fingerprint(base: "BaseModel") -> str:
+    """Hashes the shapes and the first and last layers, so a model may be moved or fetched anew."""
+    shapes = base.shapes()
+    facts = [sorted(shapes.items()), [base.config.get(key) for key in _FINGERPRINT_KEYS]]
+    digest = xxhash.xxh3_128(msgspec.json.encode(facts))
+    ends = ("model.layers.0.", f"model.layers.{base.config['num_hidden_layers'] - 1}.")
+    for name in sorted(name for name in shapes if name.startswith(ends)):
+        digest.update(base.tensor(name).float().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _default_lr(settings: TrainSettings, width: int) -> float:
+    """Wider models take smaller steps. These give the customary rates at a width of 4,096."""
+    if settings.lora:
+        return min(0.8 / width, 3e-3)
+    return min(0.6 / width, 3e-3) if settings.from_scratch else min(0.1 / width, 1e-3)
