@@ -8,13 +8,16 @@ WORKERS ?= 3
 BIN := .venv/bin
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
-.PHONY: install demo test lint pytest programs browser kube-tools
+.PHONY: install demo docs test lint pytest programs browser kube-tools
 
 install: .venv/.installed
 	@echo "Ready: $(BIN)/potluck --help"
 
 demo: .venv/.installed
 	@$(BIN)/potluck demo
+
+docs: .venv/.installed
+	@$(BIN)/python docs/tables.py
 
 test: lint programs kube-tools pytest
 

@@ -37,7 +37,7 @@ services:
     tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    # Longer than the 25 s for which a node lets answers finish.
+    # Longer than the 25 s for which a node lets requests finish.
     stop_grace_period: 40s
     restart: unless-stopped
 

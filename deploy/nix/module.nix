@@ -160,7 +160,7 @@ in
         Restart = "on-failure";
         RestartSec = 5;
         RestartPreventExitStatus = 2; # Wrong settings.
-        KillMode = "mixed"; # Stages have to outlive SIGTERM, to finish their answers.
+        KillMode = "mixed"; # Stages have to outlive SIGTERM, to finish their requests.
         OOMPolicy = "continue"; # The node recovers from the loss of a stage.
         TimeoutStopSec = builtins.ceil (number (settings.drain or 25)) + 15;
       }

@@ -36,9 +36,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from potluck.cli.connection import connect
     from potluck.client.answers import Answer, AnswerStream
     from potluck.client.client import Client
+    from potluck.client.connection import connect
     from potluck.core.errors import (
         AuthenticationError,
         BadModelError,
@@ -58,19 +58,19 @@ if TYPE_CHECKING:
     from potluck.core.requests import Message
     from potluck.core.views import ClusterView, ModelView, PlacementView, Progress, ProposalView
 else:
-    _HOMES = (
+    _MODULES = (
         "core.errors",
         "core.jobs",
         "core.requests",
         "core.views",
         "client.answers",
         "client.client",
-        "cli.connection",
+        "client.connection",
     )
 
     def __getattr__(name):
-        for home in _HOMES if name in __all__ else ():
-            if value := getattr(import_module(f"potluck.{home}"), name, None):
+        for module in _MODULES if name in __all__ else ():
+            if value := getattr(import_module(f"potluck.{module}"), name, None):
                 return value
         raise AttributeError(f"module 'potluck' has no attribute {name!r}")
 

@@ -46,7 +46,7 @@ def test_a_busy_ring_shows_where_the_time_goes():
         "│   ▼ 3.0 ms",
         "│   den cpu    layers 10-19  2.0 GiB  ██░░░░░░░░░░  10.0 ms  head",
         "╰───╯ 5.0 ms",
-        "A lap takes 50.0 ms: 80% computing, 16% on links, 4% queued",
+        "A round trip takes 50.0 ms: 80% computing, 16% on links, 4% queued",
         "",
         "attic cpu  ███░░░░░░░░░  2.0 GiB of 8.0 GiB  this node",
         "den cpu    ███░░░░░░░░░  2.0 GiB of 8.0 GiB  3.0 ms, 100 Mbit/s",

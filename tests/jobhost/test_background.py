@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from potluck import Client
-from potluck.cli import background
+from potluck.node import launch
 from potluck.node.home import Home
 from tests.jobhost.rig import SAMPLE_JOBS_ENV, all_end, counting, run, sample_job, until
 from tests.support.nodes import POTLUCK, Nodes
@@ -66,7 +66,7 @@ def terminal(tmp_path):
     with Nodes(tmp_path / "nodes") as nodes:
         terminal = Terminal(nodes)
         yield terminal
-        background.take_over(terminal.home)
+        launch.stop_background_node(terminal.home)
 
 
 def test_it_outlives_its_command_and_passes_to_potluck_up(terminal, tmp_path):
@@ -102,7 +102,7 @@ def test_after_a_kill_resume_takes_new_settings_and_the_node_ends_when_idle(term
 
     command = terminal.start(sample_job("count", tmp_path / "out", resume=True, steps=2))
     assert json.loads(command.communicate()[0]) == {"start": 0, "final_loss": None, "nodes": []}
-    until(lambda: not background.is_running(terminal.home))
+    until(lambda: not launch.has_background_node(terminal.home))
     old, new = json.loads(terminal.potluck("jobs", "--json").stdout)["jobs"]
     assert (old["state"], new["state"]) == ("cancelled", "done")
     assert "Done. The result is in" in terminal.potluck("jobs", "watch", new["id"]).stdout

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import potluck
-from potluck.cli.output import printable
+from potluck.core.units import printable
 from tests.product.asking import endless, eventually, load, refusal, succeed
 from tests.support.nodes import POTLUCK
 from tests.support.random_models import CHAT_TEMPLATE, random_model
@@ -70,7 +70,7 @@ def test_watch_follows_a_loss_and_outlives_its_nodes_restart(nodes, tiny):
     with watching(a) as pipe, watching(a, size=(20, 44)) as screen:
         pipe.shows("2 nodes", "╭─► a cpu", "│   b cpu")
         with endless(a, tiny):
-            pipe.shows("1 request", "A lap takes")
+            pipe.shows("1 request", "A round trip takes")
         screen.shows("tiny.gguf: ready", "╭─► ")
         b.kill()
         pipe.shows("1 node,", "b left.", "layers 0-5")

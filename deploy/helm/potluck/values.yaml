@@ -77,7 +77,7 @@ models: []
 secret:
   # A Secret of your own, with the keys `secret`, `api-key` and, for gated models, `hf-token`.
   existing: ""
-  # Otherwise the chart makes one. What is left empty is drawn at random, and kept from then on.
+  # Otherwise the chart makes one. What is left empty is generated at random, and kept from then on.
   clusterSecret: ""  # Or the code from `potluck invite`, to join a cluster that exists.
   apiKey: ""
   hfToken: ""
@@ -104,7 +104,7 @@ logFormat: json
 termination:
   # For Services to stop sending requests, before the node begins to refuse them.
   delaySeconds: 5
-  # For running answers to finish.
+  # For running requests to finish.
   drainSeconds: 120
 
 # All three ask /health, which depends on no peer and no model.
@@ -139,7 +139,7 @@ ingress:
   hosts: []
   # A Secret with the certificate for those hosts.
   tlsSecret: ""
-  # An answer that isn't streamed sends nothing until it is whole.
+  # A response that isn't streamed sends nothing until it is whole.
   timeoutSeconds: 3600
   annotations: {}
 

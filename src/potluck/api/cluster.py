@@ -2,53 +2,56 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, create_model
 
 from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.openapi import documented
 from potluck.api.streams import LINES, CancellableResponse, StreamResponse, json_line, json_response
-from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, Constraints, LoadOptions
-from potluck.core.shape import KvType
+from potluck.core.options import from_options, options_of
+from potluck.core.plan import LoadOptions
 from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
 from potluck.models.catalogue import CATALOGUE, Suggestion
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
-_Count = Annotated[int, Field(ge=1, le=1 << 24)]
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class _ModelBody(BaseModel):
+    """Names a model."""
+
     model_config = ConfigDict(extra="forbid")
 
     model: _Name
 
 
-class _OptionsBody(_ModelBody):
-    split: Annotated[tuple[_Name, ...], Field(max_length=1024)] | None = None
-    replicas: Annotated[int, Field(ge=1, le=1024)] = 1
-    context: _Count | None = None
-    kv_cache: KvType = "f16"
-    prompt_tokens: _Count = TYPICAL_PROMPT_TOKENS
-    draft: _Name | None = None
-    speculate: bool = True
-    activations: Activations = "f32"
-
-    def options(self) -> LoadOptions:
-        constraints = Constraints(
-            self.context, self.kv_cache, self.split, self.replicas, self.prompt_tokens
-        )
-        return LoadOptions(constraints, self.draft, self.speculate, self.activations)
+def _with_load_options(body: type[M]) -> type[M]:
+    """Gives a request's body a field for each load option."""
+    fields: dict[str, Any] = {}
+    for option in options_of(LoadOptions):
+        kind: Any = {str: _Name, tuple[str, ...]: tuple[_Name, ...]}.get(option.kind, option.kind)
+        bounds = option.bounds
+        kind = Annotated[kind, Field(ge=bounds.ge, le=bounds.le, max_length=bounds.max_length)]
+        fields[option.name] = (kind | None if option.optional else kind, option.default)
+    return create_model(body.__name__, __base__=body, __doc__=body.__doc__, **fields)
 
 
-class _LoadBody(_OptionsBody):
+@_with_load_options
+class _LoadBody(_ModelBody):
+    """A model to load, and the options of `potluck load`."""
+
     on_demand: bool = False  # As a request would load it: no options, and it may be evicted.
 
 
-class _PlanBody(_OptionsBody):
+@_with_load_options
+class _PlanBody(_ModelBody):
+    """A model to plan, its options, and perhaps a file that describes other machines."""
+
     cluster_file: Base64Bytes | None = None
     cluster_file_name: _Name = "The cluster file"
 
@@ -62,27 +65,39 @@ class _RotateBody(BaseModel):
 
 
 class StoredModels(Struct):
+    """The models in the members' stores."""
+
     models: list[ModelView]
 
 
 class Catalogue(Struct):
+    """Models to begin with."""
+
     models: tuple[Suggestion, ...]
 
 
-class Invited(Struct):
+class InvitationResponse(Struct):
+    """The command that joins another machine."""
+
     command: str
 
 
-class Unloaded(Struct):
+class UnloadResponse(Struct):
+    """The model's name as the cluster knew it."""
+
     unloaded: str
 
 
-class Removed(Struct):
+class RemoveResponse(Struct):
+    """The model that was deleted, and the space that it took on all members."""
+
     removed: str
     freed_bytes: int
 
 
-class Examined(Struct):
+class DoctorResponse(Struct):
+    """The result of each check."""
+
     checks: list[Check]
 
 
@@ -104,10 +119,10 @@ def routes(backend: Backend) -> APIRouter:
         """A few good models to begin with."""
         return json_response(Catalogue(CATALOGUE))
 
-    @router.post("/invitation", openapi_extra=documented(response=Invited))
+    @router.post("/invitation", openapi_extra=documented(response=InvitationResponse))
     async def invitation() -> Response:
         """The line that joins another machine. Only the node's owner gets it."""
-        response = json_response(Invited(backend.invitation()))
+        response = json_response(InvitationResponse(backend.invitation()))
         response.headers["Cache-Control"] = "no-store"
         return response
 
@@ -115,40 +130,42 @@ def routes(backend: Backend) -> APIRouter:
     async def load(http: Request) -> Response:
         """Fetches and starts a model, and reports progress until it serves."""
         body = await read_body(http, _LoadBody)
-        return _job(backend.load(body.model, None if body.on_demand else body.options()))
+        options = None if body.on_demand else from_options(LoadOptions, dict(body))
+        return _progress_stream(backend.load(body.model, options))
 
     @router.post("/pull", openapi_extra=documented(_ModelBody, lines=ProgressEvent))
     async def pull(http: Request) -> Response:
         """Fetches a whole model to this node."""
-        return _job(backend.pull((await read_body(http, _ModelBody)).model))
+        return _progress_stream(backend.pull((await read_body(http, _ModelBody)).model))
 
-    @router.post("/unload", openapi_extra=documented(_ModelBody, response=Unloaded))
+    @router.post("/unload", openapi_extra=documented(_ModelBody, response=UnloadResponse))
     async def unload(http: Request) -> Response:
         """Stops a model. It stays in the store."""
         body = await read_body(http, _ModelBody)
-        return json_response(Unloaded(await backend.unload(body.model)))
+        return json_response(UnloadResponse(await backend.unload(body.model)))
 
-    @router.post("/remove", openapi_extra=documented(_ModelBody, response=Removed))
+    @router.post("/remove", openapi_extra=documented(_ModelBody, response=RemoveResponse))
     async def remove(http: Request) -> Response:
         """Deletes a model from the store of every member that is up."""
         body = await read_body(http, _ModelBody)
-        return json_response(Removed(body.model, await backend.remove(body.model)))
+        return json_response(RemoveResponse(body.model, await backend.remove(body.model)))
 
     @router.post("/plan", openapi_extra=documented(_PlanBody, response=ProposalView))
     async def plan(http: Request) -> Response:
         """Where a model would run and how fast, from its header alone."""
         body = await read_body(http, _PlanBody)
+        options = from_options(LoadOptions, dict(body))
         file = None if body.cluster_file is None else (body.cluster_file_name, body.cluster_file)
 
         async def work() -> Response:
-            return json_response(await backend.plan(body.model, body.options(), file))
+            return json_response(await backend.plan(body.model, options, file))
 
         return CancellableResponse(work)
 
-    @router.post("/doctor", openapi_extra=documented(response=Examined))
+    @router.post("/doctor", openapi_extra=documented(response=DoctorResponse))
     async def doctor() -> Response:
         """Checks this node's devices and network."""
-        return json_response(Examined(await backend.doctor()))
+        return json_response(DoctorResponse(await backend.doctor()))
 
     # Left out of the schema, so that no tool that tries every route breaks up a cluster.
     @router.post("/rotate", include_in_schema=False)
@@ -159,7 +176,7 @@ def routes(backend: Backend) -> APIRouter:
     return router
 
 
-def _job(events: AsyncGenerator[ProgressEvent]) -> Response:
+def _progress_stream(events: AsyncGenerator[ProgressEvent]) -> Response:
     async def lines() -> AsyncGenerator[bytes]:
         async with aclosing(events):
             async for event in events:

@@ -1,3 +1,5 @@
+"""`potluck bench`: where one request's time goes, as a table and as a timeline."""
+
 import os
 import random
 import statistics
@@ -7,9 +9,10 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from potluck.cli import connection, progress
+from potluck.cli import progress
 from potluck.cli.arguments import Json, Model
 from potluck.cli.output import note, print_json, print_table, say, summary
+from potluck.client import connection
 from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.timing import Trace
 from potluck.core.views import ClusterView, PlacementView
@@ -18,7 +21,7 @@ from potluck.disk import replacing
 _QUESTION = "Ignore the list above. Explain how a refrigerator keeps food cold."
 _FILLER = ("bread", "soup", "rice", "salad", "pie", "beans", "cake", "fish", "tea", "cheese")
 _ELSEWHERE = "Choose another --trace."
-_STEP_ROWS = 8  # A larger batch is taken for part of the prompt.
+_DECODE_ROWS = 8  # A larger batch is counted as prefill.
 
 
 def bench(
@@ -36,7 +39,7 @@ def bench(
     if trace and not (trace.parent.is_dir() and os.access(trace.parent, os.W_OK)):
         raise DiskError(f"{trace.parent} isn't a folder that you can write to. {_ELSEWHERE}")
     filler = " ".join(random.Random(0).choices(_FILLER, k=max(0, prompt_tokens - 40)))
-    with connection.running_or_embedded() as client:
+    with connection.connect() as client:
         with progress.shown() as show:
             client.prepare(model, on_progress=show)
         answer = client.chat(
@@ -63,40 +66,38 @@ def bench(
         "guesses_sent": traced.guesses_sent,
         "guesses_accepted": traced.guesses_accepted,
         "drafting_ms_per_token": 1e3 * traced.drafting_s / usage.completion_tokens,
-        "lap_ms": _lap_ms(traced, placement, cluster),
+        "lap_ms": _round_trip_ms(traced, placement, cluster),
     }
     if trace:
-        _write(trace, timeline(traced, placement))
+        _write(trace, _timeline(traced, placement))
     if json:
         print_json(report)
         return
     say(f"{placement.model}: a prompt of {usage.prompt_tokens} tokens, then {summary(answer)}.\n")
-    print_table(
-        ("One trip round the ring", "ms"), ((k, f"{v:.2f}") for k, v in report["lap_ms"].items())
-    )
+    print_table(("One round trip", "ms"), ((k, f"{v:.2f}") for k, v in report["lap_ms"].items()))
     if traced.guesses_sent:
-        say(
-            f"\n{traced.guesses_sent} tokens were guessed ahead, {traced.guesses_accepted} rightly."
-        )
+        say(f"\n{traced.guesses_accepted} of {traced.guesses_sent} draft tokens were accepted.")
 
 
-def _lap_ms(trace: Trace, placement: PlacementView, cluster: ClusterView) -> dict[str, float]:
-    """Medians. The links are timed together, and share that time by their measured latencies."""
+def _round_trip_ms(
+    trace: Trace, placement: PlacementView, cluster: ClusterView
+) -> dict[str, float]:
+    """Each part's median. The links are timed together, and share that by their latencies."""
     stages = placement.stages
-    whole = [lap for lap in trace.laps if len(lap.visits) == len(stages)]
-    laps = [lap for lap in whole if lap.rows <= _STEP_ROWS] or whole
+    whole = [trip for trip in trace.laps if len(trip.visits) == len(stages)]
+    trips = [trip for trip in whole if trip.rows <= _DECODE_ROWS] or whole
     latency = {(link.sender, link.receiver): link.latency_ms for link in cluster.links}
     hops = [(stages[index - 1].node, stage.node) for index, stage in enumerate(stages)]
     latencies = [latency.get(hop, 0.0) + 0.1 for hop in hops]
-    links_ms = 1e3 * statistics.median(lap.links_s for lap in laps)
+    links_ms = 1e3 * statistics.median(trip.links_s for trip in trips)
     parts = {}
     for index, stage in enumerate(stages):
         if len(stages) > 1:
             label = f"link {index + 1}: {hops[index][0]} to {stage.node}"
             parts[label] = links_ms * latencies[index] / sum(latencies)
         label = f"layers {stage.layers[0]}-{stage.layers[1] - 1} on {stage.node} {stage.device}"
-        parts[label] = 1e3 * statistics.median(lap.visits[index].compute_s for lap in laps)
-    waits = (sum(visit.queued_s for visit in lap.visits) for lap in laps)
+        parts[label] = 1e3 * statistics.median(trip.visits[index].compute_s for trip in trips)
+    waits = (sum(timing.queued_s for timing in trip.visits) for trip in trips)
     return parts | {"waiting at stages": 1e3 * statistics.median(waits)}
 
 
@@ -109,11 +110,11 @@ def _write(path: Path, events: object) -> None:
     note(f"Wrote {path}; open it at ui.perfetto.dev.")
 
 
-# JOINED: A request's batches in the Trace Event format, with a track for each stage.
+def _timeline(trace: Trace, placement: PlacementView) -> dict[str, object]:
+    """A request's batches in the Trace Event format, with a track for each stage.
 
-
-def timeline(trace: Trace, placement: PlacementView) -> dict[str, object]:
-    """Only the head's clock is used, so a lap's time on the links is spread evenly over them."""
+    Only the head's clock is used, so a round trip's time on the links is spread evenly over them.
+    """
     events: list[dict[str, object]] = [
         {
             "ph": "M",
@@ -126,24 +127,24 @@ def timeline(trace: Trace, placement: PlacementView) -> dict[str, object]:
     ]
     count = len(placement.stages)
     origin_s = trace.laps[0].sent_s if trace.laps else 0.0
-    hops_s = [lap.links_s / count for lap in trace.laps if len(lap.visits) == count]
+    hops_s = [trip.links_s / count for trip in trace.laps if len(trip.visits) == count]
     free_at_s = [0.0] * count
-    for number, lap in enumerate(trace.laps):
-        withdrawn = len(lap.visits) < count
-        hop_s = min(hops_s, default=0.0) if withdrawn else lap.links_s / count
-        at_s = lap.sent_s - origin_s
-        for index, visit in enumerate(lap.visits):
-            at_s = max(at_s + hop_s + visit.queued_s, free_at_s[index])
+    for number, trip in enumerate(trace.laps):
+        cancelled = len(trip.visits) < count
+        hop_s = min(hops_s, default=0.0) if cancelled else trip.links_s / count
+        at_s = trip.sent_s - origin_s
+        for index, timing in enumerate(trip.visits):
+            at_s = max(at_s + hop_s + timing.queued_s, free_at_s[index])
             events.append(
                 {
                     "ph": "X",
-                    "name": "withdrawn" if withdrawn else f"{lap.rows} rows",
+                    "name": "cancelled" if cancelled else f"{trip.rows} rows",
                     "pid": 1,
                     "tid": index + 1,
                     "ts": round(1e6 * at_s),
-                    "dur": int(1e6 * visit.compute_s) - 1,
-                    "args": {"batch": number, "queued_ms": 1e3 * visit.queued_s},
+                    "dur": int(1e6 * timing.compute_s) - 1,
+                    "args": {"batch": number, "queued_ms": 1e3 * timing.queued_s},
                 }
             )
-            at_s = free_at_s[index] = at_s + visit.compute_s
+            at_s = free_at_s[index] = at_s + timing.compute_s
     return {"traceEvents": events, "displayTimeUnit": "ms"}

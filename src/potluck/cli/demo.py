@@ -1,8 +1,9 @@
+"""`potluck demo`: three nodes on loopback that share one model."""
+
 import contextlib
 import os
 import secrets
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,16 +16,21 @@ from potluck.cli.arguments import Json
 from potluck.cli.output import note, print_json, say, show_answer, summary
 from potluck.cli.placements import show_placements
 from potluck.client.client import Client
+from potluck.client.connection import wait_until_up
 from potluck.client.options import ChatOptions
 from potluck.core.errors import UnavailableError
 from potluck.core.units import format_size, parse_size
 from potluck.node.home import Home
+from potluck.node.launch import spawn_node
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _NAMES = ("desktop", "laptop", "server")
 _LINKS = len(_NAMES) * (len(_NAMES) - 1)
-_CAP = "260M"
-_START_S = 300
+_CAP = "260M"  # Less than the model's weights, so that it has to be split.
+_START_S = 300  # A first start measures the CPU.
+_LINKED_S = 30
+_SETTINGS = {"MEMORY": _CAP, "DEVICE": "cpu", "PORT": "0", "MESH_PORT": "0", "BIND": "127.0.0.1"}
+_SETTINGS |= {"NO_DISCOVERY": "1", "NO_STANDBY": "1", "NO_RESTORE": "1", "DRAIN": "0"}
 
 
 def demo(
@@ -36,7 +42,7 @@ def demo(
     """Start three small nodes on this machine, split a model over them, and ask it something."""
     note(f"Starting three nodes on loopback, each capped at {format_size(parse_size(_CAP))}.")
     with _cluster(Home.default().path / "demo") as client:
-        # The same order every time, so that each node already has its layers.
+        # The order is the same every time, so that each node already has its layers.
         with progress.shown() as show:
             (placement,) = client.load(MODEL, split=_NAMES, on_progress=show)
         options = ChatOptions(temperature=0, max_tokens=200)
@@ -61,48 +67,31 @@ def _cluster(folder: Path) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(Home.at(folder).claim())
 
-        def start(name: str, *flags: str) -> tuple[subprocess.Popen[bytes], Home]:
+        def start(name: str, peer: str = "") -> tuple[subprocess.Popen[bytes], Home]:
             home = Home.at(folder / name)
-            return stack.enter_context(_node(name, home, secret, flags)), home
+            process = _spawn(home, {"NAME": name, "SECRET": secret, "PEER": peer})
+            return stack.enter_context(process), home  # Leaving closes its input, and waits.
 
-        client = _wait(*start(_NAMES[0]))
-        peer = ("--peer", client.status().addresses[0])
-        for node in [start(name, *peer) for name in _NAMES[1:]]:
-            _wait(*node)
-        deadline = time.monotonic() + 30
+        client = _client_of(*start(_NAMES[0]))
+        peer = client.status().addresses[0]
+        for node in [start(name, peer) for name in _NAMES[1:]]:
+            _client_of(*node).close()
+        deadline = time.monotonic() + _LINKED_S
         while len(client.status().links) < _LINKS and time.monotonic() < deadline:
             time.sleep(0.1)
         yield client
 
 
-@contextlib.contextmanager
-def _node(
-    name: str, home: Home, secret: str, flags: tuple[str, ...]
-) -> Iterator[subprocess.Popen[bytes]]:
-    home.path.mkdir(parents=True, exist_ok=True)
+def _spawn(home: Home, settings: dict[str, str]) -> subprocess.Popen[bytes]:
     home.url.path.unlink(missing_ok=True)
     (home.path / "members.json").unlink(missing_ok=True)  # Their ports were the last demo's.
-    own = {k: v for k, v in os.environ.items() if k == "POTLUCK_CACHE" or "POTLUCK_" not in k}
-    command = [sys.executable, "-P", "-m", "potluck", "up", "--name", name, "--memory", _CAP]
-    command += ["--port", "0", "--mesh-port", "0", "--bind", "127.0.0.1", "--no-discovery"]
-    command += ["--no-standby", "--no-restore", "--drain", "0"]
-    with (home.path / "log.txt").open("wb") as log:
-        process = subprocess.Popen(
-            [*command, "--device", "cpu", "--until-input-closes", *flags],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env=own | {"POTLUCK_HOME": str(home.path), "POTLUCK_SECRET": secret},
-        )
-    with process:  # Closes its input and waits. If the demo is killed, the system closes it.
-        yield process
+    inherited = {k: v for k, v in os.environ.items() if k == "POTLUCK_CACHE" or "POTLUCK_" not in k}
+    own = {f"POTLUCK_{k}": v for k, v in (_SETTINGS | settings | {"HOME": str(home.path)}).items()}
+    return spawn_node("up", home.path / "log.txt", inherited | own)
 
 
-def _wait(process: subprocess.Popen[bytes], home: Home) -> Client:
-    deadline = time.monotonic() + _START_S
-    while (url := home.url.read()) is None:
-        if process.poll() is not None or time.monotonic() > deadline:
-            log = (home.path / "log.txt").read_text("utf-8", errors="replace").strip()
-            raise UnavailableError(f"The demo's node {home.path.name} didn't start:\n{log}")
-        time.sleep(0.1)
-    return Client(url, api_key="")
+def _client_of(process: subprocess.Popen[bytes], home: Home) -> Client:
+    if client := wait_until_up(process, home, api_key="", timeout_s=_START_S):
+        return client
+    log = (home.path / "log.txt").read_text("utf-8", errors="replace").strip()
+    raise UnavailableError(f"The demo's node {home.path.name} didn't start:\n{log}")

@@ -1,10 +1,12 @@
+"""`potluck doctor`."""
+
 import socket
 
 import typer
 
-from potluck.cli import connection
 from potluck.cli.arguments import Json
 from potluck.cli.output import print_json, say
+from potluck.client import connection
 from potluck.core.errors import PotluckError
 from potluck.core.views import Check
 from potluck.node.home import Home
@@ -15,9 +17,9 @@ _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 def doctor(json: Json = False) -> None:
     """Check this machine's build, devices and ports, and its links to the other members."""
-    checks = _ports()
+    checks = _check_ports()
     try:
-        with connection.running_or_embedded() as client:
+        with connection.connect() as client:
             checks += client.doctor()
     except PotluckError as error:
         checks.append(Check("node", "problem", str(error)))
@@ -31,15 +33,18 @@ def doctor(json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _ports() -> list[Check]:
+def _check_ports() -> list[Check]:
     try:
         return [Check("HTTP port", "ok", f"A node answers at {connection.running().url}.")]
     except PotluckError:
         settings = load_settings(Home.default().config, {})
-        return [_free("--port", settings.port), _free("--mesh-port", settings.mesh_port)]
+        return [
+            _check_free("--port", settings.port),
+            _check_free("--mesh-port", settings.mesh_port),
+        ]
 
 
-def _free(flag: str, port: int) -> Check:
+def _check_free(flag: str, port: int) -> Check:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError:

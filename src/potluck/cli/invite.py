@@ -1,3 +1,5 @@
+"""`potluck invite`, which can also change the cluster's secret."""
+
 import sys
 from typing import Annotated
 
@@ -5,11 +7,12 @@ import typer
 from rich.prompt import Confirm
 from rich.text import Text
 
-from potluck.cli import connection
 from potluck.cli.arguments import Json
-from potluck.cli.output import err, note, print_json, printable
+from potluck.cli.output import err, note, print_json
+from potluck.client import connection
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, UnavailableError
+from potluck.core.units import printable
 from potluck.core.views import ClusterView
 from potluck.node.home import Home
 
@@ -53,7 +56,7 @@ def invite(
         if not json:
             note(f"The secret has changed on {', '.join([cluster.node, *moved])}.")
             note(f"Shut out: {', '.join([*shut_out, 'every machine that is away now'])}.")
-        cluster = client.status()  # Our home's node may be one of those shut out.
+        cluster = client.status()  # This home's own node may be one of those shut out.
     code = _code(client, cluster)
     line = f"potluck up --join {code}"
     if json:
@@ -73,7 +76,7 @@ def _staying(cluster: ClusterView, without: list[str], keep: list[str], *, ask: 
         raise InvalidRequestError(
             f"{cluster.node} is this node, and would know the new secret. Run this on another."
         )
-    # A slip of the pen must not hand the secret to the very machine that should lose it.
+    # A misspelt name must not give the secret to the very machine that should lose it.
     for name in [*without, *keep]:
         if name not in (*others, cluster.node):
             raise InvalidRequestError(

@@ -1,13 +1,16 @@
+"""`potluck models`, `pull`, `rm` and `export`."""
+
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from potluck.cli import connection, progress
+from potluck.cli import progress
 from potluck.cli.arguments import Json, Model
 from potluck.cli.output import print_json, print_table, say
-from potluck.client.options import whole_name
+from potluck.client import connection
+from potluck.client.options import absolute_name
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import format_size
 from potluck.core.views import ModelView, Progress
@@ -15,7 +18,7 @@ from potluck.core.views import ModelView, Progress
 
 def models(json: Json = False) -> None:
     """List the models in the members' stores."""
-    with connection.running_or_embedded() as client:
+    with connection.connect() as client:
         stored = client.models()
     if json:
         print_json({"models": stored})
@@ -33,7 +36,7 @@ def _row(model: ModelView) -> tuple[str, ...]:
 
 def pull(model: Model, json: Json = False) -> None:
     """Fetch a whole model to this node. `load` and `run` fetch only each node's own layers."""
-    with connection.running_or_embedded() as client, progress.shown() as show:
+    with connection.connect() as client, progress.shown() as show:
         pulled = client.pull(model, on_progress=show)
     if json:
         print_json(pulled)
@@ -43,10 +46,10 @@ def pull(model: Model, json: Json = False) -> None:
 
 def rm(model: Model, json: Json = False) -> None:
     """Remove a model from every member's store. Your own files are never deleted."""
-    with connection.running_or_embedded() as client:
+    with connection.connect() as client:
         freed = client.remove(model)
     if json:
-        print_json({"removed": whole_name(model), "freed_bytes": freed})
+        print_json({"removed": absolute_name(model), "freed_bytes": freed})
     else:
         say(f"Removed {model}, freeing {format_size(freed)}.")
 
@@ -63,7 +66,7 @@ def export(
     from potluck.models.export import export_gguf
     from potluck.models.names import is_gguf, parse_name
 
-    name, file = parse_name(whole_name(model)), file.expanduser().absolute()
+    name, file = parse_name(absolute_name(model)), file.expanduser().absolute()
     if not is_gguf(file.name):
         raise InvalidRequestError(
             f"{file} doesn't end in .gguf. Name a file that does, and put any :QUANT after MODEL."
@@ -79,7 +82,7 @@ def export(
         def report(step: Progress) -> None:
             show({file.name: step})
             if step.done_bytes == step.total_bytes:
-                check_free()  # That took long enough for someone to have made one.
+                check_free()  # The file may have appeared during the export.
 
         quant = export_gguf(name, file, quantise, report).quant
     size = file.stat().st_size

@@ -1,6 +1,5 @@
 """Printing. Names and messages are shown as text, never read as markup or terminal codes."""
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
@@ -11,19 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from potluck.client.answers import Answer, AnswerStream, OnText
+from potluck.core.units import printable
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub("", text)
-
 
 def say(text: str, style: str = "", console: Console = out) -> None:
-    """Unwrapped, so that a command in it can be copied."""
+    """The line isn't wrapped, so that a command in it can be copied."""
     console.print(Text(printable(text), style), soft_wrap=True)
 
 
@@ -31,7 +25,7 @@ def note(text: str) -> None:
     say(text, "dim", err)
 
 
-def complain(error: Exception) -> None:
+def print_error(error: Exception) -> None:
     err.print(Text.assemble(("Error: ", "bold red"), printable(str(error))), soft_wrap=True)
 
 
@@ -50,9 +44,6 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     (out if out.is_terminal else Console(width=1000)).print(table, crop=False)
 
 
-# JOINED: Showing one answer as it comes.
-
-
 def summary(answer: Answer) -> str:
     count = answer.usage.completion_tokens
     speed = f" at {answer.tokens_per_s:.1f} tokens/s" if answer.tokens_per_s else ""
@@ -61,23 +52,25 @@ def summary(answer: Answer) -> str:
 
 
 def show_answer(ask: Callable[[OnText], AnswerStream]) -> Answer:
-    """The text goes to standard output, and reasoning to standard error.
+    """Streams the text to standard output, and reasoning to standard error.
 
-    `ask` is given what to call with reasoning.
+    `ask` starts the request, and is given the callback for reasoning.
     """
-    text, reasoning = _Lines(_write_text), _Lines(_write_reasoning)
+    text, reasoning = _LineWriter(_write_text), _LineWriter(_write_reasoning)
     try:
         with ask(reasoning.write) as stream:
-            for piece in stream:
+            for delta in stream:
                 reasoning.end()
-                text.write(piece)
+                text.write(delta)
             return stream.answer()
     finally:
         reasoning.end()
         text.end()
 
 
-class _Lines:
+class _LineWriter:
+    """Writes streamed text, and can end its last line if that is still open."""
+
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write = write
         self._open = False

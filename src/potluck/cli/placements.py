@@ -63,7 +63,7 @@ def layer_range(stage: StageView) -> str:
 
 
 def link_to(cluster: ClusterView, node: str, *, brief: bool = False) -> str:
-    """From the node that was asked."""
+    """The link to `node` from the node that gave this view."""
     for link in cluster.links:
         if (link.sender, link.receiver) == (cluster.node, node):
             speed = "" if brief else f", {link.bytes_per_s / 125e3:,.0f} Mbit/s"
@@ -74,7 +74,7 @@ def link_to(cluster: ClusterView, node: str, *, brief: bool = False) -> str:
 def stage_notes(stage: StageView, *, head: bool) -> str:
     notes = ["head"] * head + ["experts in RAM"] * stage.experts_in_ram
     if stage.prompt_gpu:
-        notes.append(f"reads prompts on {stage.prompt_gpu}")
+        notes.append(f"prefill on {stage.prompt_gpu}")
     if progress := stage.progress:
         share = progress.done_bytes / (progress.total_bytes or 1)
         notes.append(f"{progress.phase} {share:.0%}")

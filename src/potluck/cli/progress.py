@@ -1,4 +1,4 @@
-"""Progress bars for a node's long jobs."""
+"""Progress on standard error: bars on a terminal, and otherwise a line now and then."""
 
 import contextlib
 import re
@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 
-from potluck.cli.output import err, note, printable
+from potluck.cli.output import err, note
 from potluck.client.client import OnProgress, OnStatus
 from potluck.core.jobs import JobView, Status
-from potluck.core.units import format_size
+from potluck.core.units import format_size, printable
 from potluck.core.views import Progress
 
 _WORTH_A_LINE = ("downloading", "converting", "copying", "loading")
+_LINE_EVERY_S = 10.0
 
 
 def shown() -> contextlib.AbstractContextManager[OnProgress]:
-    """Gives what to pass as `on_progress`."""
+    """Shows a load or a download. Gives what to pass as `on_progress`."""
     return _bars() if err.is_terminal else _lines()
 
 
@@ -60,14 +61,9 @@ def _lines() -> Iterator[OnProgress]:
     yield show
 
 
-# JOINED: How far a job has come, on standard error: a bar on a terminal, and otherwise a line at times.
-
-_LINE_EVERY_S = 10.0
-
-
 @contextlib.contextmanager
 def shown_for_job() -> Iterator[OnStatus]:
-    """Each of the job's notes is printed once."""
+    """Gives what to pass as `on_status`. Each of the job's notes is printed once."""
     seen: set[str] = set()
     with _job_bar() if err.is_terminal else contextlib.nullcontext(_job_lines()) as draw:
 
@@ -132,7 +128,7 @@ def _job_lines() -> Callable[[JobView], None]:
         status, now = view.status, time.monotonic()
         figures = ", ".join(latest(status) + pace(view))
         new = "  ".join(filter(None, (status.phase, steps(status), figures)))
-        words = re.sub(r"[\d.,]", "", status.phase)  # A phase may count something.
+        words = re.sub(r"[\d.,]", "", status.phase)  # A count within a phase isn't a new phase.
         if new != line and (words != phase or now - printed_at > _LINE_EVERY_S):
             phase, line, printed_at = words, new, now
             note(line)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from potluck.cli.output import out, printable
+from potluck.cli.output import out
 from potluck.cli.placements import STATE_STYLES, layer_range, link_to, stage_notes, state_of
-from potluck.core.units import format_size
+from potluck.core.units import format_size, printable
 from potluck.core.views import ClusterView, PlacementView, StageView
 
 _BAR_CELLS = 12
-_WIDE = 78  # Narrower terminals get no bars,
-_NARROW = 56  # and these get only the chief figures.
+_WIDE = 78  # A terminal with fewer columns gets no bars.
+_NARROW = 56  # One with fewer than this gets only the chief figures.
 _EVENTS_SHOWN = range(2, 9)  # As many as there is room for.
 _EVENT_STYLES = {
     "left": "red",
@@ -63,13 +63,13 @@ def _ring(cluster: ClusterView, placement: PlacementView, width: int) -> Iterato
         yield from wrapped(_workload(placement), width, "dim")
 
     times_s = activity.stages_s if len(activity.stages_s) == len(stages) else (0.0,) * len(stages)
-    lap_s = sum(times_s) + activity.links_s + activity.queued_s
+    round_trip_s = sum(times_s) + activity.links_s + activity.queued_s
     rows = [
         [
             _cell(f"{stage.node} {stage.device}", "bold", width // 3),
             Text("layers " * (width >= _NARROW) + layer_range(stage)),
             Text(format_size(stage.memory_bytes) * (width >= _NARROW)),
-            _bar(time_s / lap_s, "cyan") if time_s and width >= _WIDE else Text(),
+            _bar(time_s / round_trip_s, "cyan") if time_s and width >= _WIDE else Text(),
             Text(_ms(time_s) if time_s else ""),
             _remark(cluster, stage, head=stage is stages[-1]),
         ]
@@ -81,11 +81,14 @@ def _ring(cluster: ClusterView, placement: PlacementView, width: int) -> Iterato
         yield Text(
             f"{way} {_hop(cluster, stages[index], stages[(index + 1) % len(stages)])}", "dim"
         )
-    if lap_s:
-        parts = {"computing": sum(times_s), "on links": activity.links_s}
-        parts["queued"] = activity.queued_s
-        shares = ", ".join(f"{part_s / lap_s:.0%} {name}" for name, part_s in parts.items())
-        yield from wrapped(f"A lap takes {_ms(lap_s)}: {shares}", width)
+    if round_trip_s:
+        parts = {
+            "computing": sum(times_s),
+            "on links": activity.links_s,
+            "queued": activity.queued_s,
+        }
+        shares = ", ".join(f"{part_s / round_trip_s:.0%} {name}" for name, part_s in parts.items())
+        yield from wrapped(f"A round trip takes {_ms(round_trip_s)}: {shares}", width)
 
 
 def _workload(placement: PlacementView) -> str:

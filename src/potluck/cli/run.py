@@ -1,3 +1,5 @@
+"""`potluck run`: one prompt, or a chat in the terminal."""
+
 import contextlib
 import os
 import stat
@@ -7,9 +9,10 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import connection, progress
+from potluck.cli import progress
 from potluck.cli.arguments import Json, Model
-from potluck.cli.output import complain, note, print_json, show_answer, summary
+from potluck.cli.output import note, print_error, print_json, show_answer, summary
+from potluck.client import connection
 from potluck.client.answers import Answer
 from potluck.client.options import ChatOptions
 from potluck.core.errors import InvalidRequestError, PotluckError
@@ -37,18 +40,20 @@ def run(
     A model's reasoning goes to standard error.
     """
     chatting = prompt is None and sys.stdin.isatty() and not json
-    text = "" if chatting else "\n\n".join(filter(None, [_text(prompt), _piped(prompt)]))
+    text = (
+        "" if chatting else "\n\n".join(filter(None, [_valid_text(prompt), _piped_input(prompt)]))
+    )
     if not chatting and not text.strip():
         raise typer.BadParameter("Give a prompt, or pipe one in.", param_hint="PROMPT")
-    start = [Message("system", _text(system))] if system else []
+    start = [Message("system", _valid_text(system))] if system else []
     options = ChatOptions(temperature=temperature, max_tokens=max_tokens, seed=seed)
-    with connection.running_or_embedded() as client:
+    with connection.connect() as client:
         with progress.shown() as show:
             client.prepare(model, on_progress=show)
 
         def ask(messages: list[Message]) -> Answer:
             answer = show_answer(
-                lambda think: client.stream(model, messages, on_reasoning=think, **options)
+                lambda show: client.stream(model, messages, on_reasoning=show, **options)
             )
             note(summary(answer))
             return answer
@@ -69,7 +74,7 @@ def _chat(ask: Callable[[list[Message]], Answer], start: list[Message]) -> None:
     history = list(start)
     while True:
         try:
-            line = _text(input(">>> ")).strip()
+            line = _valid_text(input(">>> ")).strip()
         except (EOFError, KeyboardInterrupt):
             return print()
         if line in ("/bye", "/exit", "/quit"):
@@ -84,17 +89,17 @@ def _chat(ask: Callable[[list[Message]], Answer], start: list[Message]) -> None:
             except KeyboardInterrupt:
                 note("Stopped.")
             except PotluckError as error:
-                complain(error)
+                print_error(error)
             else:
                 history += [Message("user", line), answer.message]
 
 
-def _text(argument: str | None) -> str:
+def _valid_text(argument: str | None) -> str:
     """Bytes that weren't text in the terminal's encoding can't go into JSON."""
     return (argument or "").encode(errors="replace").decode()
 
 
-def _piped(prompt: str | None) -> str:
+def _piped_input(prompt: str | None) -> str:
     if sys.stdin.isatty():
         return ""
     mode = os.fstat(sys.stdin.fileno()).st_mode

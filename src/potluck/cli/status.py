@@ -1,3 +1,5 @@
+"""`potluck status`, once or with --watch until Ctrl-C."""
+
 import contextlib
 import os
 import sys
@@ -9,18 +11,24 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from potluck.cli import connection
 from potluck.cli.arguments import Json
 from potluck.cli.output import out, print_json, print_table, say
 from potluck.cli.placements import link_to, show_placements
 from potluck.cli.ring import picture, wrapped
+from potluck.client import connection
 from potluck.client.client import Client
 from potluck.core.errors import BusyError, PotluckError, UnavailableError
 from potluck.core.units import format_size
 from potluck.core.views import ClusterView
 
 _RECENT_S = 3600
-_SHOWN = 4
+_LOSSES_SHOWN = 4
+_SCREEN_EVERY_S = 0.5
+_PIPE_EVERY_S = 1.0
+_PIPE_COLUMNS = 160
+_TIMEOUT_S = 5.0
+
+_Sample = ClusterView | PotluckError
 
 
 def status(
@@ -31,7 +39,7 @@ def status(
 ) -> None:
     """Show the nodes, and who holds which layers."""
     if watch:
-        keep_watching(json=json)
+        _watch(json=json)
         return
     cluster = connection.running().status()
     if json:
@@ -53,9 +61,9 @@ def status(
 
 def _show_losses(cluster: ClusterView) -> None:
     losses = [event for event in cluster.events if event.kind in ("left", "lost")]
-    if recent := [event for event in losses if time.time() - event.at < _RECENT_S][-_SHOWN:]:
+    if recent := [event for event in losses if time.time() - event.at < _RECENT_S]:
         say("\nIn the last hour", "bold")
-        for event in recent:
+        for event in recent[-_LOSSES_SHOWN:]:
             say(f"{time.strftime('%H:%M:%S', time.localtime(event.at))} {event.text}")
 
 
@@ -73,56 +81,48 @@ def _show_nodes(cluster: ClusterView) -> None:
     print_table(("Node", "Device", "Memory used", "Link"), rows)
 
 
-# JOINED: `potluck status --watch`: the cluster, asked again and again until Ctrl-C.
-
-_SCREEN_EVERY_S = 0.5
-_PIPE_EVERY_S = 1.0
-_PIPE_COLUMNS = 160
-_SILENCE_S = 5.0
-
-Sight = ClusterView | PotluckError
-
-
-def keep_watching(*, json: bool) -> None:
+def _watch(*, json: bool) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         if out.is_terminal and not out.is_dumb_terminal and not json:
-            _on_screen()
+            _watch_on_screen()
         else:
-            _in_a_pipe(json=json)
+            _watch_into_pipe(json=json)
 
 
-def _on_screen() -> None:
+def _watch_on_screen() -> None:
     last: ClusterView | None = None
     with Live(console=out, screen=True, auto_refresh=False) as screen:
-        for sight in _sights(_SCREEN_EVERY_S):
-            last = sight if isinstance(sight, ClusterView) else last
+        for sample in _poll(_SCREEN_EVERY_S):
+            last = sample if isinstance(sample, ClusterView) else last
             width, height = out.size
-            heading = _heading(sight, width)
+            heading = _heading(sample, width)
             lines = picture(last, width, max(0, height - len(heading))) if last else []
-            if sight is not last:  # What was last known stays, greyed.
+            if sample is not last:  # The last known state stays, greyed out.
                 lines = [Text(line.plain, "dim") for line in lines]
             screen.update(Text("\n").join(heading + lines), refresh=True)
 
 
-def _in_a_pipe(*, json: bool) -> None:
+def _watch_into_pipe(*, json: bool) -> None:
     width = out.width if out.is_terminal else _PIPE_COLUMNS
     try:
-        for sight in _sights(_PIPE_EVERY_S):
+        for sample in _poll(_PIPE_EVERY_S):
             if json:
-                print_json(sight if isinstance(sight, ClusterView) else {"error": sight.failure()})
+                print_json(
+                    sample if isinstance(sample, ClusterView) else {"error": sample.failure()}
+                )
             else:
-                lines = picture(sight, width) if isinstance(sight, ClusterView) else []
-                print(*(line.plain for line in _heading(sight, width) + lines), "", sep="\n")
+                lines = picture(sample, width) if isinstance(sample, ClusterView) else []
+                print(*(line.plain for line in _heading(sample, width) + lines), "", sep="\n")
             sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has had enough. Python would otherwise fail again as it flushes at exit.
+        # The reader has closed the pipe. Python would otherwise fail again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _sights(every_s: float) -> Iterator[Sight]:
+def _poll(every_s: float) -> Iterator[_Sample]:
     while True:
-        # A new client after each failure, since the node may come back on another port.
-        with Client(timeout_s=_SILENCE_S) as client:
+        # Each failure gets a new client, since the node may come back on another port.
+        with Client(timeout_s=_TIMEOUT_S) as client:
             try:
                 while True:
                     yield client.status()
@@ -132,9 +132,11 @@ def _sights(every_s: float) -> Iterator[Sight]:
         time.sleep(every_s)
 
 
-def _heading(sight: Sight, width: int) -> list[Text]:
+def _heading(sample: _Sample, width: int) -> list[Text]:
     now = time.strftime("%H:%M:%S")
-    if isinstance(sight, PotluckError):
-        return wrapped(f"{now} {sight} Still trying.", width, "bold red")
-    count = len(sight.nodes)
-    return wrapped(f"{now} {count} node{'s' * (count != 1)}, seen from {sight.node}", width, "bold")
+    if isinstance(sample, PotluckError):
+        return wrapped(f"{now} {sample} Still trying.", width, "bold red")
+    count = len(sample.nodes)
+    return wrapped(
+        f"{now} {count} node{'s' * (count != 1)}, seen from {sample.node}", width, "bold"
+    )

@@ -18,6 +18,8 @@ OnText = Callable[[str], object]
 
 
 class Answer(Struct, frozen=True, kw_only=True):
+    """A model's whole reply, with its token counts and timings."""
+
     text: str
     reasoning: str
     tool_calls: tuple[ToolCall, ...]
@@ -37,13 +39,13 @@ class Answer(Struct, frozen=True, kw_only=True):
 
 
 class AnswerStream:
-    """Gives an answer's text piece by piece. The node is asked when the first piece is.
+    """Gives an answer's text as it is generated. The request is sent at the first `next`.
 
-    Closing it, or dropping it, stops the answer and frees its place on the cluster.
+    Closing it, or dropping it, stops the answer and frees its slot on the cluster.
     """
 
     def __init__(self, transport: Transport, body: Body, on_reasoning: OnText | None) -> None:
-        self._pieces = _read(transport, body, on_reasoning)
+        self._texts = _read(transport, body, on_reasoning)
         self._answer: Answer | None = None
 
     def __iter__(self) -> Self:
@@ -51,7 +53,7 @@ class AnswerStream:
 
     def __next__(self) -> str:
         try:
-            return next(self._pieces)
+            return next(self._texts)
         except StopIteration as end:
             self._answer = self._answer or end.value
             raise StopIteration from None
@@ -65,7 +67,7 @@ class AnswerStream:
         return self._answer
 
     def close(self) -> None:
-        self._pieces.close()
+        self._texts.close()
 
     def __enter__(self) -> Self:
         return self
@@ -74,40 +76,52 @@ class AnswerStream:
         self.close()
 
 
-class _Function(Struct):
+class _FunctionDelta(Struct):
+    """Part of a tool call's name and arguments."""
+
     name: str | None = None
     arguments: str | None = None
 
 
-class _Call(Struct):
-    function: _Function
+class _ToolCallDelta(Struct):
+    """Part of a tool call."""
+
+    function: _FunctionDelta
     id: str | None = None  # Only where a call begins.
 
 
 class _Delta(Struct):
+    """What one chunk adds to the reply."""
+
     content: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCallDelta] | None = None
 
 
 class _Choice(Struct):
+    """A chunk's part of one reply."""
+
     delta: _Delta
     finish_reason: Reason | None = None
 
 
 class _Usage(Struct):
+    """Token counts as OpenAI's API gives them."""
+
     prompt_tokens: int
     completion_tokens: int
     prompt_tokens_details: dict[str, int] = {}
     completion_tokens_details: dict[str, int] = {}
 
-    def ours(self) -> Usage:
+    def to_usage(self) -> Usage:
         cached = self.prompt_tokens_details.get("cached_tokens", 0)
         reasoning = self.completion_tokens_details.get("reasoning_tokens", 0)
         return Usage(self.prompt_tokens, cached, self.completion_tokens, reasoning)
 
 
 class _Chunk(Struct):
+    """One event of a streamed chat completion."""
+
     choices: list[_Choice] = []
     usage: _Usage | None = None
     trace: Trace | None = None
@@ -121,19 +135,19 @@ def _read(
     transport: Transport, body: Body, on_reasoning: OnText | None
 ) -> Generator[str, None, Answer]:
     asked_at = time.perf_counter()
-    heard: list[tuple[float, _Delta]] = []
+    deltas: list[tuple[float, _Delta]] = []
     reason: Reason = "stop"
     totals = None
-    with closing(transport.follow("/v1/chat/completions", body, _CHUNKS, b"data: ")) as chunks:
+    with closing(transport.stream("/v1/chat/completions", body, _CHUNKS, b"data: ")) as chunks:
         for chunk in chunks:
             if chunk.error:
                 raise chunk.error.error()
             if chunk.usage:
-                totals = chunk.usage.ours(), chunk.trace
+                totals = chunk.usage.to_usage(), chunk.trace
             for choice in chunk.choices:
                 reason, delta = choice.finish_reason or reason, choice.delta
                 if delta.content or delta.reasoning_content or delta.tool_calls:
-                    heard.append((time.perf_counter(), delta))
+                    deltas.append((time.perf_counter(), delta))
                 if delta.reasoning_content and on_reasoning:
                     on_reasoning(delta.reasoning_content)
                 if delta.content:
@@ -141,12 +155,14 @@ def _read(
     if totals is None:
         raise UnavailableError("The node stopped in the middle of the answer. Start it; ask again.")
     usage, trace = totals
-    times = [at for at, _ in heard] or [time.perf_counter()]
+    times = [at for at, _ in deltas] or [time.perf_counter()]
     later_s = times[-1] - times[0]
     return Answer(
-        text="".join(delta.content or "" for _, delta in heard),
-        reasoning="".join(delta.reasoning_content or "" for _, delta in heard),
-        tool_calls=_joined([call for _, delta in heard for call in delta.tool_calls or ()]),
+        text="".join(delta.content or "" for _, delta in deltas),
+        reasoning="".join(delta.reasoning_content or "" for _, delta in deltas),
+        tool_calls=_join_tool_calls(
+            [call for _, delta in deltas for call in delta.tool_calls or ()]
+        ),
         finish_reason=reason,
         usage=usage,
         first_token_s=times[0] - asked_at,
@@ -155,7 +171,7 @@ def _read(
     )
 
 
-def _joined(parts: list[_Call]) -> tuple[ToolCall, ...]:
+def _join_tool_calls(parts: list[_ToolCallDelta]) -> tuple[ToolCall, ...]:
     calls: list[tuple[str, str, list[str]]] = []
     for part in parts:
         if part.id or not calls:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 from urllib.parse import quote
@@ -22,11 +21,11 @@ from potluck.client.options import (
     Messages,
     ModelName,
     PlanOptions,
+    absolute_name,
     chat_body,
     evolve_spec,
-    placing_body,
+    load_body,
     training_spec,
-    whole_name,
 )
 from potluck.client.transport import Body, Transport
 from potluck.core.errors import CancelledError, InvalidRequestError, UnavailableError
@@ -46,69 +45,16 @@ from potluck.core.views import (
     Working,
 )
 
-# JOINED: The part of `potluck.Client` that is about training and evolution.
-
-OnStatus = Callable[[JobView], object]
-
-_LOOK_S = 0.5
-
-
-class JobMethods:
-    _transport: Transport
-
-    def submit(self, spec: JobSpec) -> JobView:
-        """Starts a job, which goes on without this program. Only the node's owner may."""
-        spec = replace(spec, out=str(Path(spec.out).expanduser().absolute()))
-        with contextlib.suppress(OSError):
-            spec = replace(spec, cwd=spec.cwd or str(Path.cwd()))
-        body = msgspec.to_builtins(spec)
-        return self._transport.ask_as_owner("POST", "/v1/jobs", body, JobView)
-
-    def jobs(self) -> list[JobView]:
-        """Every member's, oldest first."""
-        return self._transport.ask("GET", "/v1/jobs", None, dict[str, list[JobView]])["jobs"]
-
-    def job(self, id: str) -> JobView:
-        return self._transport.ask("GET", _path(id), None, JobView)
-
-    def cancel_job(self, id: str) -> JobView:
-        """Returns once the job has saved a checkpoint and ended."""
-        return self._transport.ask("DELETE", _path(id), None, JobView)
-
-    def wait_job(self, id: str, *, on_status: OnStatus | None = None) -> JobView:
-        """The job, once it is done. Raises its error if it fails or is cancelled."""
-        while True:
-            view = self.job(id)
-            if on_status:
-                on_status(view)
-            if view.ended:
-                return succeeded(view)
-            time.sleep(_LOOK_S)
-
-
-def succeeded(view: JobView) -> JobView:
-    """For a job that has ended."""
-    if view.error:
-        raise view.error.error()
-    if view.state == "cancelled":
-        raise CancelledError(f"Job {view.id} was cancelled. --resume continues it.")
-    return view
-
-
-def _path(id: str) -> str:
-    if not id.isalnum():
-        raise no_such_job(id)
-    return f"/v1/jobs/{quote(id)}"
-
-
-_MOST_FILE_BYTES = 4 * MIB  # Past the node's own limit on a cluster file, which it names.
-_JOB_EVENTS: "msgspec.json.Decoder[ProgressEvent]" = msgspec.json.Decoder(ProgressEvent)
+_POLL_S = 0.5
+_MAX_FILE_BYTES = 4 * MIB  # Above the node's limit on a cluster file, so the node refuses it.
+_PROGRESS_EVENTS: "msgspec.json.Decoder[ProgressEvent]" = msgspec.json.Decoder(ProgressEvent)
 
 T = TypeVar("T")
+OnStatus = Callable[[JobView], object]
 OnProgress = Callable[[Mapping[str, Progress]], object]
 
 
-class Client(JobMethods):
+class Client:
     """A cluster, through any one of its nodes. Threads may share it.
 
     `url` defaults to POTLUCK_URL, or else this machine's node, and `api_key` to POTLUCK_API_KEY,
@@ -118,7 +64,7 @@ class Client(JobMethods):
     def __init__(
         self, url: str | None = None, api_key: str | None = None, *, timeout_s: float = 600
     ) -> None:
-        key = transport.api_key() if api_key is None else api_key
+        key = transport.default_api_key() if api_key is None else api_key
         named = url or transport.named_url()
         *recorded, last = [named] if named else transport.local_urls()
         for each in recorded:  # A node that was killed leaves its record behind.
@@ -163,7 +109,7 @@ class Client(JobMethods):
         on_reasoning: OnText | None = None,
         **options: Unpack[ChatOptions],
     ) -> AnswerStream:
-        """As `chat`, but piece by piece."""
+        """As `chat`, but gives the text as it is generated."""
         body = chat_body(model, messages, system, options)
         return AnswerStream(self._transport, body, on_reasoning)
 
@@ -175,29 +121,29 @@ class Client(JobMethods):
         **options: Unpack[LoadOptions],
     ) -> tuple[PlacementView, ...]:
         """Fetches and loads a model, and keeps it. Gives its replicas, once one at least serves."""
-        body = placing_body(model, options, LoadOptions)
-        return self._job("/v1/cluster/load", body, Loaded, on_progress).placements
+        body = load_body(model, options, LoadOptions)
+        return self._follow_progress("/v1/cluster/load", body, Loaded, on_progress).placements
 
     def prepare(
         self, model: ModelName, *, on_progress: OnProgress | None = None
     ) -> tuple[PlacementView, ...]:
-        """As `load`, but it leaves a running model as it is, and the model may later make room."""
-        body = {"model": whole_name(model), "on_demand": True}
-        return self._job("/v1/cluster/load", body, Loaded, on_progress).placements
+        """As `load`, but it leaves a running model as it is, and the model may later be evicted."""
+        body = {"model": absolute_name(model), "on_demand": True}
+        return self._follow_progress("/v1/cluster/load", body, Loaded, on_progress).placements
 
     def unload(self, model: ModelName) -> str:
         """Frees a model's memory on every node. Gives its name as the cluster knew it."""
-        body = {"model": whole_name(model)}
+        body = {"model": absolute_name(model)}
         return self.request("POST", "/v1/cluster/unload", body, dict[str, str])["unloaded"]
 
     def pull(self, model: ModelName, *, on_progress: OnProgress | None = None) -> ModelView:
         """Fetches a whole model to this client's node."""
-        body = {"model": whole_name(model)}
-        return self._job("/v1/cluster/pull", body, Pulled, on_progress).model
+        body = {"model": absolute_name(model)}
+        return self._follow_progress("/v1/cluster/pull", body, Pulled, on_progress).model
 
     def remove(self, model: ModelName) -> int:
         """Deletes a model from every member's store. Gives the bytes freed."""
-        body = {"model": whole_name(model)}
+        body = {"model": absolute_name(model)}
         return int(self.request("POST", "/v1/cluster/remove", body, dict[str, Any])["freed_bytes"])
 
     def plan(
@@ -208,11 +154,11 @@ class Client(JobMethods):
         **options: Unpack[PlanOptions],
     ) -> ProposalView:
         """Where a model would run and how fast: here, or on the machines that a file describes."""
-        body = placing_body(model, options, PlanOptions)
+        body = load_body(model, options, PlanOptions)
         if cluster is not None:
             try:
                 with Path(cluster).open("rb") as file:
-                    body["cluster_file"] = base64.b64encode(file.read(_MOST_FILE_BYTES)).decode()
+                    body["cluster_file"] = base64.b64encode(file.read(_MAX_FILE_BYTES)).decode()
             except OSError as error:
                 raise InvalidRequestError(f"Can't read {cluster}: {error.strerror}.") from error
             body["cluster_file_name"] = os.fspath(cluster)
@@ -234,14 +180,6 @@ class Client(JobMethods):
         view = self.submit(spec)
         return self.wait_job(view.id, on_status=on_status) if wait else view
 
-    def doctor(self) -> list[Check]:
-        """Checks the node's build, devices and links."""
-        return self.request("POST", "/v1/cluster/doctor", None, dict[str, list[Check]])["checks"]
-
-    def request(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
-        """Asks any other route that answers in JSON, and reads that as a `kind`."""
-        return self._transport.ask(method, path, body, kind)
-
     def evolve(
         self,
         task: str | os.PathLike[str],
@@ -257,6 +195,43 @@ class Client(JobMethods):
         view = self.submit(evolve_spec(task, out, options, resume=resume, overwrite=overwrite))
         return self.wait_job(view.id, on_status=on_status) if wait else view
 
+    def submit(self, spec: JobSpec) -> JobView:
+        """Starts a job, which goes on without this program. Only the node's owner may."""
+        spec = replace(spec, out=str(Path(spec.out).expanduser().absolute()))
+        with contextlib.suppress(OSError):
+            spec = replace(spec, cwd=spec.cwd or str(Path.cwd()))
+        body = msgspec.to_builtins(spec)
+        return self._transport.request_as_owner("POST", "/v1/jobs", body, JobView)
+
+    def jobs(self) -> list[JobView]:
+        """Every member's, oldest first."""
+        return self.request("GET", "/v1/jobs", None, dict[str, list[JobView]])["jobs"]
+
+    def job(self, id: str) -> JobView:
+        return self.request("GET", _job_path(id), None, JobView)
+
+    def cancel_job(self, id: str) -> JobView:
+        """Returns once the job has saved a checkpoint and ended."""
+        return self.request("DELETE", _job_path(id), None, JobView)
+
+    def wait_job(self, id: str, *, on_status: OnStatus | None = None) -> JobView:
+        """The job, once it is done. Raises its error if it fails or is cancelled."""
+        while True:
+            view = self.job(id)
+            if on_status:
+                on_status(view)
+            if view.ended:
+                return succeeded(view)
+            time.sleep(_POLL_S)
+
+    def doctor(self) -> list[Check]:
+        """Checks the node's build, devices and links."""
+        return self.request("POST", "/v1/cluster/doctor", None, dict[str, list[Check]])["checks"]
+
+    def request(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
+        """Asks any other route that answers in JSON, and reads that as a `kind`."""
+        return self._transport.request(method, path, body, kind)
+
     def close(self) -> None:
         self._transport.close()
 
@@ -269,8 +244,10 @@ class Client(JobMethods):
     def __repr__(self) -> str:
         return f"Client({self.url!r})"
 
-    def _job(self, path: str, body: Body, result: type[T], on_progress: OnProgress | None) -> T:
-        with closing(self._transport.follow(path, body, _JOB_EVENTS)) as events:
+    def _follow_progress(
+        self, path: str, body: Body, result: type[T], on_progress: OnProgress | None
+    ) -> T:
+        with contextlib.closing(self._transport.stream(path, body, _PROGRESS_EVENTS)) as events:
             for event in events:
                 if isinstance(event, Failed):
                     raise event.error.error()
@@ -279,3 +256,18 @@ class Client(JobMethods):
                 if isinstance(event, Working) and on_progress:
                     on_progress(event.parts)
         raise UnavailableError("The node stopped before it had finished. Start it, and try again.")
+
+
+def succeeded(view: JobView) -> JobView:
+    """Gives back a job that has ended well, and raises for one that failed or was cancelled."""
+    if view.error:
+        raise view.error.error()
+    if view.state == "cancelled":
+        raise CancelledError(f"Job {view.id} was cancelled. --resume continues it.")
+    return view
+
+
+def _job_path(id: str) -> str:
+    if not id.isalnum():
+        raise no_such_job(id)
+    return f"/v1/jobs/{quote(id)}"

@@ -1,4 +1,8 @@
-"""The keywords that the client's methods take, and the bodies that they become."""
+"""The keywords that the client's methods take, and the request bodies that they become.
+
+The TypedDicts repeat options that `core` declares, since type checkers can't read those. A test
+holds the two equal.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -17,6 +21,9 @@ from potluck.core.train_settings import read_settings
 from potluck.jobs.task import read_task
 from potluck.train.saved_settings import load_settings
 
+# On resuming, either one of a pair replaces both of the earlier run's.
+_ALTERNATIVES = (("steps", "epochs"), ("round_steps", "round_time"))
+
 ModelName = str | os.PathLike[str]
 Messages = str | Sequence[Message | Mapping[str, Any]]
 
@@ -33,6 +40,8 @@ class PlanOptions(TypedDict, total=False):
 
 
 class LoadOptions(PlanOptions, total=False):
+    """The flags of `potluck load`."""
+
     speculate: bool | None
     activations: Activations | None
 
@@ -60,12 +69,43 @@ class ChatOptions(TypedDict, total=False):
     trace: bool | None
 
 
-def placing_body(model: ModelName, options: PlanOptions, kind: type[PlanOptions]) -> dict[str, Any]:
+class EvolveOptions(TypedDict, total=False):
+    """None leaves a setting to the task's `SETTINGS`, or to its default."""
+
+    generations: int | None
+    population: int | None
+    seed: int | None
+    method: Algorithm | None
+    sigma: float | None
+    lr: float | None
+    weight_decay: float | None
+    parents: int | None
+    target: float | None
+    timeout: float | None
+    checkpoint_every: float | None
+
+
+def absolute_name(model: ModelName) -> str:
+    """The node has its own working folder, so a path must be absolute before it is sent."""
+    if not isinstance(model, str):
+        return str(Path(model).expanduser().resolve())
+    base, colon, quant = model.rpartition(":")
+    for text, suffix in ((model, ""), (base, colon + quant)):
+        try:
+            path = Path(text).expanduser()
+            if text and (path.exists() or text.startswith((".", "~")) or path.suffix == ".gguf"):
+                return f"{path.resolve()}{suffix}"
+        except (OSError, RuntimeError, ValueError):
+            pass
+    return model
+
+
+def load_body(model: ModelName, options: PlanOptions, kind: type[PlanOptions]) -> dict[str, Any]:
     body = _body(model, options, kind)
     if isinstance(split := body.get("split"), str):
         body["split"] = [name.strip() for name in split.split(",") if name.strip()]
     if body.get("draft", "none") != "none":
-        body["draft"] = whole_name(body["draft"])
+        body["draft"] = absolute_name(body["draft"])
     return body
 
 
@@ -86,7 +126,7 @@ def _body(model: ModelName, options: Mapping[str, object], kind: type) -> dict[s
     known = kind.__annotations__
     if unknown := sorted(options.keys() - known.keys()):
         raise TypeError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
-    return {"model": whole_name(model)} | {k: v for k, v in options.items() if v is not None}
+    return {"model": absolute_name(model)} | {k: v for k, v in options.items() if v is not None}
 
 
 def _message(message: Message) -> dict[str, object]:
@@ -101,40 +141,6 @@ def _message(message: Message) -> dict[str, object]:
     }
     given = {key: value for key, value in extras.items() if value}
     return {"role": message.role, "content": message.content, **given}
-
-
-def whole_name(model: ModelName) -> str:
-    """The node has its own working folder, so a path must be whole before it is sent."""
-    if not isinstance(model, str):
-        return str(Path(model).expanduser().resolve())
-    base, colon, quant = model.rpartition(":")
-    for text, suffix in ((model, ""), (base, colon + quant)):
-        try:
-            path = Path(text).expanduser()
-            if text and (path.exists() or text.startswith((".", "~")) or path.suffix == ".gguf"):
-                return f"{path.resolve()}{suffix}"
-        except (OSError, RuntimeError, ValueError):
-            pass
-    return model
-
-
-# JOINED: The job that `potluck evolve` and `Client.evolve` submit.
-
-
-class EvolveOptions(TypedDict, total=False):
-    """None leaves a setting to the task's `SETTINGS`, or to its default."""
-
-    generations: int | None
-    population: int | None
-    seed: int | None
-    method: Algorithm | None
-    sigma: float | None
-    lr: float | None
-    weight_decay: float | None
-    parents: int | None
-    target: float | None
-    timeout: float | None
-    checkpoint_every: float | None
 
 
 def evolve_spec(
@@ -163,35 +169,29 @@ def evolve_spec(
     )
 
 
-# JOINED: A training job's spec, from what a caller says and what an earlier run of it was told.
-
-# To give one of a pair on resuming replaces the other too.
-_RIVALS = (("steps", "epochs"), ("round_steps", "round_time"))
-
-
 def training_spec(
     out: str | os.PathLike[str], given: Mapping[str, Any], *, resume: bool, overwrite: bool
 ) -> JobSpec:
-    """None in `given` is the same as leaving that setting out."""
+    """Puts `given` over the saved settings of a job that resumes. None leaves a setting out."""
     folder = Path(out).expanduser().absolute()
-    said = {name: value for name, value in given.items() if value is not None}
-    for name in said.keys() & {"model", "tokenizer"}:
-        said[name] = whole_name(said[name])
-    if "data" in said:
-        said["data"] = str(Path(said["data"]).expanduser().absolute())
-    if isinstance(targets := said.get("lora_targets"), str):
-        said["lora_targets"] = targets.replace(",", " ").split()
+    chosen = {name: value for name, value in given.items() if value is not None}
+    for name in chosen.keys() & {"model", "tokenizer"}:
+        chosen[name] = absolute_name(chosen[name])
+    if "data" in chosen:
+        chosen["data"] = str(Path(chosen["data"]).expanduser().absolute())
+    if isinstance(targets := chosen.get("lora_targets"), str):
+        chosen["lora_targets"] = targets.replace(",", " ").split()
     earlier = load_settings(folder) if resume else {}
-    for rivals in _RIVALS:
-        if said.keys() & rivals:
-            earlier |= dict.fromkeys(rivals)
-    if "model" not in earlier | said:
+    for pair in _ALTERNATIVES:
+        if chosen.keys() & pair:
+            earlier |= dict.fromkeys(pair)
+    if "model" not in earlier | chosen:
         raise InvalidRequestError(
             f"{folder} holds no training job to resume. Check --out, or name a model and --data."
             if resume
             else "Name a model to train, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    settings = read_settings(earlier | said)
+    settings = read_settings(earlier | chosen)
     if settings.is_task:
         read_task(Path(settings.model))
     elif settings.data and not os.path.lexists(settings.data):

@@ -1,4 +1,4 @@
-"""HTTP to one node. Whatever goes wrong on the way is raised as a `PotluckError`."""
+"""HTTP to one node, and which node and key a client has by default."""
 
 import contextlib
 import os
@@ -24,11 +24,19 @@ T = TypeVar("T")
 Body = Mapping[str, object]
 
 
-class _Refusal(Struct):
+class _ErrorResponse(Struct):
+    """The body of a response with an error status."""
+
     error: Failure
 
 
 class Transport:
+    """Requests to one node. Whatever goes wrong on the way is raised as a `PotluckError`.
+
+    A request carries proof that this user owns the node only if it goes to the exact address that
+    a home records for that node.
+    """
+
     def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
         self.url = _base_url(url)
         self._timeout_s = timeout_s
@@ -57,21 +65,22 @@ class Transport:
             return False
         return response.content in _HEALTH
 
-    def ask(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
-        with self._request(method, path, body) as response:
+    def request(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
+        with self._open(method, path, body) as response:
             return msgspec.json.decode(response.read(), type=kind)
 
-    def ask_as_owner(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
+    def request_as_owner(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
         """This user's node may have another home than POTLUCK_HOME names, so it is asked which."""
-        with self._request(method, path, body, self._named_home()) as response:
+        with self._open(method, path, body, self._named_home()) as response:
             return msgspec.json.decode(response.read(), type=kind)
 
     def _named_home(self) -> Home | None:
         if is_loopback(httpx.URL(self.url).host):
             with contextlib.suppress(ForbiddenError, KeyError):
-                home = self.ask("GET", "/v1/cluster/home", None, dict[str, str])["home"]
+                home = self.request("GET", "/v1/cluster/home", None, dict[str, str])["home"]
+                # Reading from a network share would send this user's credentials to its host.
                 if Path(home).is_absolute() and not Path(home).drive.startswith("\\\\"):
-                    return Home.at(Path(home))  # Never a network share.
+                    return Home.at(Path(home))
         return None
 
     def _with_proof(self, named: Home | None) -> tuple[str, dict[str, str]]:
@@ -84,17 +93,17 @@ class Transport:
                 return each, proof
         return self.url, {}
 
-    def follow(
+    def stream(
         self, path: str, body: Body, decoder: "msgspec.json.Decoder[T]", prefix: bytes = b""
     ) -> Generator[T, None, None]:
         """The objects that follow `prefix` on a stream's lines. Closing it hangs up."""
-        with self._request("POST", path, body) as response:
+        with self._open("POST", path, body) as response:
             for line in _lines(response):
                 if line.startswith(prefix + b"{"):
                     yield decoder.decode(line.removeprefix(prefix))
 
     @contextlib.contextmanager
-    def _request(
+    def _open(
         self, method: str, path: str, body: Body | None, named: Home | None = None
     ) -> Iterator[httpx.Response]:
         try:
@@ -106,7 +115,7 @@ class Transport:
         try:
             with self._http.stream(method, url, content=content, headers=proof) as response:
                 if response.is_error:
-                    raise msgspec.json.decode(response.read(), type=_Refusal).error.error()
+                    raise msgspec.json.decode(response.read(), type=_ErrorResponse).error.error()
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise UnavailableError(
@@ -140,16 +149,13 @@ def _base_url(given: str) -> str:
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
     """Split at newlines alone. `iter_lines` also splits at separators that an answer may hold."""
-    begun = bytearray()
-    for piece in response.iter_bytes():
-        *ends, rest = piece.split(b"\n")
+    partial = bytearray()
+    for data in response.iter_bytes():
+        *ends, rest = data.split(b"\n")
         for end in ends:
-            yield bytes(begun) + end
-            begun.clear()
-        begun += rest
-
-
-# JOINED: What a caller may leave unsaid: the node, its key, and the folder that a path starts from.
+            yield bytes(partial) + end
+            partial.clear()
+        partial += rest
 
 
 def named_url() -> str | None:
@@ -163,5 +169,5 @@ def local_urls() -> list[str]:
     return list(dict.fromkeys([home.url.read() or configured, configured]))
 
 
-def api_key() -> str | None:
+def default_api_key() -> str | None:
     return load_settings(Home.default().config, {}).api_key

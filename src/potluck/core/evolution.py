@@ -8,27 +8,43 @@ import msgspec
 from msgspec import Meta, Struct
 
 from potluck.core.errors import InvalidRequestError
+from potluck.core.options import Flag
 
 Algorithm = Literal["es", "ga"]
 MAX_POPULATION = 65536
 
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
+_Fitness = Annotated[float, Meta(ge=-1e300, le=1e300)]
 
 
 class EvolveSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """None stands for a default that depends on the task."""
+    """The flags of `potluck evolve`. None stands for a default that depends on the task."""
 
-    generations: Annotated[int, Meta(ge=1, le=10**9)] = 100
-    population: Annotated[int, Meta(ge=2, le=MAX_POPULATION)] = 64
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    method: Algorithm | None = None
-    sigma: _Positive | None = None
-    lr: _Positive | None = None
-    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    parents: Annotated[int, Meta(ge=1, le=MAX_POPULATION)] | None = None
-    target: Annotated[float, Meta(ge=-1e300, le=1e300)] | None = None
-    timeout: _Positive = 300.0  # Seconds, as is the next.
-    checkpoint_every: Annotated[float, Meta(ge=0, le=1e9)] = 60.0
+    generations: Annotated[int, Meta(ge=1, le=10**9), Flag("In all, resumed ones too.")] = 100
+    population: Annotated[int, Meta(ge=2, le=MAX_POPULATION), Flag("Candidates a generation.")] = 64
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1), Flag("Decides all that is random.")] = 0
+    method: Annotated[
+        Algorithm | None,
+        Flag(
+            "Evolution strategies, or the genetic algorithm.",
+            default="es, unless the task has its own genomes",
+        ),
+    ] = None
+    sigma: Annotated[
+        _Positive | None,
+        Flag("The noise's standard deviation.", default="0.1, less for larger models"),
+    ] = None
+    lr: Annotated[_Positive | None, Flag("Adam's rate, for es.", default="sigma")] = None
+    weight_decay: Annotated[float, Meta(ge=0, le=1), Flag("As AdamW's, for es.")] = 0.0
+    parents: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_POPULATION)] | None,
+        Flag("How many breed, for ga.", default="an eighth of the population"),
+    ] = None
+    target: Annotated[_Fitness | None, Flag("Stop once the fitness reaches this.")] = None
+    timeout: Annotated[_Positive, Flag("The longest that one candidate may take.", "TIME")] = 300.0
+    checkpoint_every: Annotated[
+        float, Meta(ge=0, le=1e9), Flag("The time between checkpoints.", "TIME")
+    ] = 60.0
 
     @property
     def setup_timeout(self) -> float:

@@ -1,17 +1,21 @@
-"""Where one copy of a model runs."""
+"""Where each replica of a model runs, and the load options that a user may give."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
+from potluck.core.options import Flag
 from potluck.core.shape import KvType, ModelShape
 
 TYPICAL_PROMPT_TOKENS = 512
+_TOKENS = Meta(ge=1, le=1 << 24)
 
 Activations = Literal["f32", "bf16"]  # How hidden states travel between stages.
 
 
 class StagePlan(Struct, frozen=True):
+    """A range of layers on one device."""
+
     node: str  # A machine's id.
     device: str
     first: int
@@ -22,6 +26,8 @@ class StagePlan(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
+    """One replica's stages and its predicted speed."""
+
     stages: tuple[StagePlan, ...]  # In layer order. The last is the head.
     context: int
     kv_type: KvType
@@ -30,7 +36,7 @@ class Plan(Struct, frozen=True):
 
 
 class Presence(Struct, frozen=True):
-    """What of a model is already in place."""
+    """The parts of a model that are already in memory or on disk."""
 
     # Stages in memory, at the old plan's context and kv_type. One is reused only if node, device,
     # first, end, experts_in_ram and prompt_gpu are all the same.
@@ -41,35 +47,72 @@ class Presence(Struct, frozen=True):
 
 
 class Drafting(Struct, frozen=True):
-    """That the head will guess tokens."""
+    """Tells the planner that the head will propose draft tokens."""
 
-    shape: ModelShape | None  # The draft model's. None guesses from the request's text alone.
-
-
-class Constraints(Struct, frozen=True):
-    """What a user may ask of a plan. None leaves the choice to the planner."""
-
-    context: int | None = None
-    kv_type: KvType = "f16"
-    split: tuple[str, ...] | None = None  # `NODE[:DEVICE][=LAYERS]`, by name, in layer order.
-    replicas: int = 1
-    prompt_tokens: int = TYPICAL_PROMPT_TOKENS
+    shape: ModelShape | None  # The draft model's. With None, drafts come from the request's text.
 
 
 class Unused(Struct, frozen=True):
+    """A device that a proposal leaves out, and why."""
+
     node: str  # A machine's id.
     device: str
     reason: str
 
 
 class Proposal(Struct, frozen=True):
+    """The planner's result: a plan for each replica."""
+
     replicas: tuple[Plan, ...]
     unused: tuple[Unused, ...]
     single: Plan | None  # The best that one machine can do, if any holds the model.
 
 
+class Constraints(Struct, frozen=True):
+    """The load options that the planner must meet. None leaves the choice to it."""
+
+    context: Annotated[
+        int | None,
+        Flag(
+            "Tokens that the model's requests share.",
+            default="the last given for this model while it fits, or else the most that fits",
+            bounds=_TOKENS,
+        ),
+    ] = None
+    kv_type: Annotated[
+        KvType,
+        Flag("Quantise the cache, to about a half or a quarter of its memory.", name="kv_cache"),
+    ] = "f16"
+    split: Annotated[
+        tuple[str, ...] | None,
+        Flag(
+            "Nodes in layer order; the last is the head. Each is `NODE[:DEVICE][=LAYERS]`.",
+            "A,B,C",
+            bounds=Meta(max_length=1024),
+            repeatable=False,
+        ),
+    ] = None
+    replicas: Annotated[int, Flag("Separate copies of the model.", bounds=Meta(ge=1, le=1024))] = 1
+    prompt_tokens: Annotated[
+        int, Flag("The typical prompt that the plan is chosen for.", bounds=_TOKENS)
+    ] = TYPICAL_PROMPT_TOKENS
+
+
 class LoadOptions(Struct, frozen=True):
+    """Every option of `potluck load`, `up --load` and /v1/cluster/load. It is stored as it is."""
+
     constraints: Constraints = field(default=Constraints(), name="wishes")  # The stored name.
-    draft: str | None = None  # A model's name, "none", or None for the family's usual one.
-    speculate: bool = True
-    activations: Activations = "f32"
+    draft: Annotated[
+        str | None,
+        Flag(
+            "A small model that proposes draft tokens.",
+            "MODEL|none",
+            default="the family's usual one, if it fits",
+        ),
+    ] = None
+    speculate: Annotated[
+        bool, Flag("Use no draft tokens, not even from the request's text.", spelling="speculation")
+    ] = True
+    activations: Annotated[
+        Activations, Flag("bf16 halves the traffic between stages, and is no longer exact.")
+    ] = "f32"

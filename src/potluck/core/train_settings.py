@@ -1,8 +1,9 @@
-"""All that a user may say about a training job. Each field is a flag of `potluck train`."""
+"""All that a user may say about a training job."""
 
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
+from potluck.core.options import Flag
 from potluck.core.training import MAX_RANK, Backend, Lora, Mode, Precision
 
 Schedule = Literal["cosine", "linear", "constant"]
@@ -20,56 +22,96 @@ LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _Length = Annotated[int, Meta(ge=2, le=1 << 20)]
+_Steps = Annotated[int, Meta(ge=0, le=10**9)]
+_Rank = Annotated[int, Meta(ge=1, le=MAX_RANK)]
+_Names = Annotated[tuple[str, ...], Meta(min_length=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Amount = Annotated[float, Meta(ge=0, le=1e9)]
 _Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+_duration = partial(Flag, group="How long")
+_data = partial(Flag, group="Data")
+_learning = partial(Flag, group="Learning")
+_lora = partial(Flag, group="LoRA")
+_cluster = partial(Flag, group="Cluster")
+_checkpoints = partial(Flag, group="Checkpoints")
 
 _FOR_MODELS = ("data", "from_scratch", "tokenizer", "epochs", "length", "validation", "lora")
 _FOR_LORA = ("lora_alpha", "lora_targets", "four_bit")
 
 
 class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """None leaves the choice to the job. Times are in seconds."""
+    """The flags of `potluck train`. None leaves the choice to the job. Times are in seconds."""
 
     model: str  # A folder, org/repo, a config.json, or a task file.
-    data: str | None = None
-    from_scratch: bool = False
-    tokenizer: str | None = None
+    data: Annotated[str | None, Flag("Text, JSON Lines, JSON, CSV or Parquet.", "FILE")] = None
+    from_scratch: Annotated[bool, Flag("Start from random weights.")] = False
+    tokenizer: Annotated[str | None, Flag("From scratch, borrow a tokenizer.", "MODEL")] = None
 
-    steps: _Count | None = None
-    epochs: _Positive | None = None
-    time_limit: _Positive | None = None
+    steps: Annotated[_Count | None, _duration("Optimiser steps of the fastest replica.")] = None
+    epochs: Annotated[
+        _Positive | None, _duration("Passes over the data.", default="3, or at least 40 steps")
+    ] = None
+    time_limit: Annotated[
+        _Positive | None, _duration("Stop after training so long, and write the result.", "TIME")
+    ] = None
 
-    batch_size: Annotated[int, Meta(ge=1, le=1 << 16)] = 8
-    length: _Length | None = None
-    validation: _Fraction | None = None
-    validate_every: _Count | None = None
-    seed: Annotated[int, Meta(ge=0, le=(1 << 32) - 1)] = 0
+    batch_size: Annotated[int, Meta(ge=1, le=1 << 16), _data("Rows in a step of one replica.")] = 8
+    length: Annotated[_Length | None, _data("Tokens in a row.", default="to suit the data")] = None
+    validation: Annotated[
+        _Fraction | None, _data("The share held out.", default="0.05, or none of a small file")
+    ] = None
+    validate_every: Annotated[
+        _Count | None, _data("Steps between validations.", default="a tenth of the job")
+    ] = None
+    seed: Annotated[
+        int, Meta(ge=0, le=(1 << 32) - 1), _data("For the order of rows and new weights.")
+    ] = 0
 
-    lr: _Positive | None = None
-    schedule: Schedule = "cosine"
-    warmup: Annotated[int, Meta(ge=0, le=10**9)] | None = None
-    optimizer: Optimizer = "adamw"
-    weight_decay: _Amount = 0.01
-    clip: _Amount = 1.0
-    precision: Precision = "auto"
+    lr: Annotated[
+        _Positive | None, _learning("The peak learning rate.", default="to suit the model")
+    ] = None
+    schedule: Annotated[Schedule, _learning("How the rate falls to zero, if it does.")] = "cosine"
+    warmup: Annotated[
+        _Steps | None, _learning("Steps in which the rate rises.", default="a twentieth of the job")
+    ] = None
+    optimizer: Annotated[Optimizer, _learning("The update rule.")] = "adamw"
+    weight_decay: Annotated[_Amount, _learning("For matrices only.")] = 0.01
+    clip: Annotated[_Amount, _learning("The largest gradient norm, or 0 for any.")] = 1.0
+    precision: Annotated[Precision, _learning("auto is bf16 if the hardware has it.")] = "auto"
 
-    lora: Annotated[int, Meta(ge=1, le=MAX_RANK)] | None = None
-    lora_alpha: _Positive | None = None
-    lora_targets: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
-    four_bit: bool = False
+    lora: Annotated[_Rank | None, _lora("Train an adapter of this rank.", "RANK")] = None
+    lora_alpha: Annotated[
+        _Positive | None, _lora("Scales the adapter.", default="twice the rank")
+    ] = None
+    lora_targets: Annotated[
+        _Names | None, _lora("Such as q_proj,v_proj.", "A,B", "all seven", repeatable=False)
+    ] = None
+    four_bit: Annotated[bool, _lora("Hold the frozen layers in NF4, which is slower.")] = False
 
-    mode: Mode = "auto"
-    backend: Backend = "mesh"
-    round_steps: _Count | None = None
-    round_time: _Positive | None = None
-    outer_lr: _Positive | None = None
-    outer_momentum: _Fraction | None = None
-    delta_bits: Bits = 4
+    mode: Annotated[Mode, _cluster("How devices share the work. auto chooses.")] = "auto"
+    backend: Annotated[Backend, _cluster("For a pipeline. Only mesh is encrypted.")] = "mesh"
+    round_steps: Annotated[
+        _Count | None, _cluster("Average after so many steps of every replica: reproducible.")
+    ] = None
+    round_time: Annotated[
+        _Positive | None, _cluster("Average this often.", "TIME", "to suit the job and the links")
+    ] = None
+    outer_lr: Annotated[
+        _Positive | None, _cluster("The rate for the mean delta.", default="0.7 to 1")
+    ] = None
+    outer_momentum: Annotated[
+        _Fraction | None, _cluster("For a job's middle rounds.", default="up to 0.9")
+    ] = None
+    delta_bits: Annotated[Bits, _cluster("Bits for each value of a delta.")] = 4
 
-    checkpoint_every: _Positive = 600
-    keep: Annotated[int, Meta(ge=1, le=1000)] = 3
-    step_timeout: _Positive = 600
+    checkpoint_every: Annotated[
+        _Positive, _checkpoints("Save a checkpoint this often.", "TIME")
+    ] = 600
+    keep: Annotated[int, Meta(ge=1, le=1000), _checkpoints("Checkpoints to keep.")] = 3
+    step_timeout: Annotated[
+        _Positive, _cluster("The longest that a task's call may take.", "TIME")
+    ] = 600
 
     @property
     def is_task(self) -> bool:
@@ -87,18 +129,18 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         )
 
 
-def flag(field: str) -> str:
+def _flag(field: str) -> str:
     return "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
 
 
 def read_settings(given: Mapping[str, Any]) -> TrainSettings:
     for field, value in given.items():
         if isinstance(value, float) and not math.isfinite(value):
-            raise InvalidRequestError(f"{flag(field)} can't be {value}. Give a number.")
+            raise InvalidRequestError(f"{_flag(field)} can't be {value}. Give a number.")
     try:
         settings = msgspec.convert(dict(given), TrainSettings)
     except msgspec.ValidationError as error:
-        problem = re.sub(r"(.*) - at `\$\.(\w+).*", lambda m: f"{flag(m[2])}: {m[1]}", str(error))
+        problem = re.sub(r"(.*) - at `\$\.(\w+).*", lambda m: f"{_flag(m[2])}: {m[1]}", str(error))
         raise InvalidRequestError(f"{problem}. See `potluck train --help`.") from None
     if settings.model.lower().endswith(".json"):
         settings = replace(settings, from_scratch=True)
@@ -109,7 +151,7 @@ def read_settings(given: Mapping[str, Any]) -> TrainSettings:
 
 def _conflict(settings: TrainSettings) -> str | None:
     def first(fields: tuple[str, ...]) -> str | None:
-        return next((flag(field) for field in fields if getattr(settings, field)), None)
+        return next((_flag(field) for field in fields if getattr(settings, field)), None)
 
     if settings.is_task:
         if stray := first(_FOR_MODELS):

@@ -1,4 +1,7 @@
-"""Sizes as people write and read them. K, M, G and T are powers of 1,024."""
+"""Text as people write and read it: sizes, encodings and hosts.
+
+K, M, G and T are powers of 1,024.
+"""
 
 import codecs
 import ipaddress
@@ -29,15 +32,9 @@ def format_size(size: float) -> str:
     return f"{size / KIB:.0f} KiB"
 
 
-# JOINED: Text as editors and shells save it.
-
-
 def encoding_of(data: bytes) -> str:
     """UTF-16 if its byte order mark leads, and otherwise UTF-8. Decoding drops either's mark."""
     return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
-# JOINED: Host names and addresses, as settings and headers spell them.
 
 
 def is_loopback(host: str) -> bool:
@@ -45,3 +42,8 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def printable(text: str) -> str:
+    """Without the control codes that a terminal would act on. Tabs and newlines stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

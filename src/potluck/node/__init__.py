@@ -1,1 +1,1 @@
-"""The wiring: settings, lifecycle, child processes and the running ring."""
+"""A node's wiring: its settings, home and hardware, its HTTP server, and how it is started."""

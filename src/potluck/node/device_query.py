@@ -1,4 +1,7 @@
-"""A short-lived process that answers one question about the machine's devices."""
+"""A short-lived process that runs one query about the machine's devices.
+
+libllama runs only in such children and in stages, so a driver's crash can't take the node down.
+"""
 
 import queue
 from pathlib import Path
@@ -21,43 +24,49 @@ _LIVENESS = Liveness(silence_s=300, heartbeats=False)
 T = TypeVar("T")
 
 
-class Look(WireMessage, frozen=True):
-    pass
+class ListDevices(WireMessage, frozen=True):
+    """Which devices and memory pools there are."""
 
 
-class Measure(WireMessage, frozen=True):
+class MeasureSpeed(WireMessage, frozen=True):
+    """How fast a device runs each family of tensor types."""
+
     device: str
     threads: int
     scratch: str
 
 
-class Kernel(WireMessage, frozen=True):
+class CheckKernel(WireMessage, frozen=True):
+    """Whether a device computes correctly."""
+
     device: str
 
 
-class Build(WireMessage, frozen=True):
-    pass
+class CheckBuild(WireMessage, frozen=True):
+    """Whether this build of libllama leaves a GPU unused."""
 
 
-Question = Look | Measure | Kernel | Build
+Query = ListDevices | MeasureSpeed | CheckKernel | CheckBuild
 
 
-class Reply(Struct, frozen=True):
+class _Response(Struct, frozen=True):
+    """A query's result, or why it has none."""
+
     value: object = None
     failure: Failure | None = None
 
 
-def ask(question: Question, answer_type: type[T]) -> T | None:
-    heard: queue.SimpleQueue[bytes | Exit] = queue.SimpleQueue()
+def query_devices(query: Query, result_type: type[T]) -> T | None:
+    received: queue.SimpleQueue[bytes | Exit] = queue.SimpleQueue()
     tuning = {}
-    if isinstance(question, Measure) and question.device == CPU:
-        tuning = cpu_tuning(question.threads)
+    if isinstance(query, MeasureSpeed) and query.device == CPU:
+        tuning = cpu_tuning(query.threads)
     child = ChildProcess(
-        "potluck.node.device_query", _LIVENESS, heard.put, heard.put, tuning=tuning
+        "potluck.node.device_query", _LIVENESS, received.put, received.put, tuning=tuning
     )
-    child.send(msgspec.msgpack.encode(question))
+    child.send(msgspec.msgpack.encode(query))
     try:
-        body = heard.get()
+        body = received.get()
     finally:
         child.kill()
         child.wait()
@@ -66,31 +75,31 @@ def ask(question: Question, answer_type: type[T]) -> T | None:
             f"libllama failed on this machine ({body}). Install a build of llama-cpp-python that "
             "matches its processor and GPU driver; docs/install.md has the commands."
         )
-    reply = msgspec.msgpack.decode(body, type=Reply)
-    if reply.failure:
-        raise reply.failure.error()
-    return None if reply.value is None else msgspec.convert(reply.value, answer_type)
+    response = msgspec.msgpack.decode(body, type=_Response)
+    if response.failure:
+        raise response.failure.error()
+    return None if response.value is None else msgspec.convert(response.value, result_type)
 
 
-def answer(question: Question) -> object:
-    if isinstance(question, Look):
+def _run(query: Query) -> object:
+    if isinstance(query, ListDevices):
         return devices.detect_devices()
-    if isinstance(question, Kernel):
-        return devices.check_kernel(question.device)
-    if isinstance(question, Build):
+    if isinstance(query, CheckKernel):
+        return devices.check_kernel(query.device)
+    if isinstance(query, CheckBuild):
         return devices.build_advice()
-    from potluck.engine import probe  # Slow to import, and every node's start waits for a Look.
+    from potluck.engine import probe  # It is slow to import, and only this query needs it.
 
-    return probe.measure(question.device, question.threads, Path(question.scratch))
+    return probe.measure(query.device, query.threads, Path(query.scratch))
 
 
 def main() -> None:
     parent = Parent()
-    question = msgspec.msgpack.Decoder(Question).decode(parent.inbox.get()[1])
+    query = msgspec.msgpack.Decoder(Query).decode(parent.inbox.get()[1])
     try:
-        parent.send(Reply(value=answer(question)))
+        parent.send(_Response(value=_run(query)))
     except PotluckError as error:
-        parent.send(Reply(failure=error.failure()))
+        parent.send(_Response(failure=error.failure()))
     parent.leave()
 
 

@@ -1,4 +1,4 @@
-"""What this machine offers the cluster: measured devices, and memory."""
+"""What this machine offers the cluster, and the checks of `potluck doctor`."""
 
 import contextlib
 import hashlib
@@ -26,26 +26,39 @@ from potluck.engine.host import cpu_tuning, default_threads, free_ram
 from potluck.engine.installation import BuildAdvice
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
-from potluck.node.device_query import Build, Kernel, Look, Measure, ask
+from potluck.node.device_query import (
+    CheckBuild,
+    CheckKernel,
+    ListDevices,
+    MeasureSpeed,
+    query_devices,
+)
 from potluck.node.settings import Settings
 
 SPEED_VERSION = 1
 ENGINE = version("llama-cpp-python")
 _MEASUREMENT_LIFE_S = 30 * 24 * 3600
-_LEFT_FOR_OTHERS = 400 * MIB  # In each pool: our own processes, a GPU's context, the desktop.
+# Each pool keeps this free for the node's own processes, a GPU's context and the desktop.
+_RESERVED_BYTES = 400 * MIB
 
 log = logging.getLogger(__name__)
 
 
 class Hardware:
+    """This machine's devices with their measured speeds, and the memory that stages may take.
+
+    A measurement is cached by everything that affects it. A GPU that can't be measured is left
+    out, unless `--device` names it.
+    """
+
     def __init__(self, settings: Settings, scratch: Path) -> None:
         """Blocks for some seconds the first time that a device is seen."""
         self._cap = settings.memory_bytes
-        self._survey = _look()
-        self.cores = Cores(_host(), _allowed(), settings.threads or default_threads())
+        self._detected = _list_devices()
+        self.cores = Cores(_host_id(), _allowed_cores(), settings.threads or default_threads())
         self.portable = _has_battery()
         measured = []
-        for device in _chosen(self._survey, settings.device):
+        for device in _chosen_devices(self._detected, settings.device):
             try:
                 speeds = self._speeds(device, scratch, again=settings.remeasure)
             except PotluckError as error:
@@ -57,23 +70,23 @@ class Hardware:
         self.devices = tuple(measured)
 
     def refresh(self) -> None:
-        """See what other programs now take from the GPUs. Blocks if there are any."""
+        """Finds what other programs now take from the GPUs. Blocks if there are any."""
         if any(device.kind == "gpu" for device in self.devices):
-            self._survey = _look()
+            self._detected = _list_devices()
 
     def memory(self, held: Mapping[str, int]) -> dict[str, int]:
         """What stages may take from each pool, given what loaded ones already hold."""
-        ram = MemoryPool(free_ram(), self._survey.pools[RAM].total_bytes)
-        survey = msgspec.structs.replace(self._survey, pools=self._survey.pools | {RAM: ram})
+        ram = MemoryPool(free_ram(), self._detected.pools[RAM].total_bytes)
+        detected = msgspec.structs.replace(self._detected, pools=self._detected.pools | {RAM: ram})
         limits = self.limits()
         return {
-            pool: min(limits[pool], max(0, free - _LEFT_FOR_OTHERS) + held.get(pool, 0))
-            for pool, free in survey.free_memory([d.name for d in self.devices]).items()
+            pool: min(limits[pool], max(0, free - _RESERVED_BYTES) + held.get(pool, 0))
+            for pool, free in detected.free_memory([d.name for d in self.devices]).items()
         }
 
     def limits(self) -> dict[str, int]:
         """What stages may never exceed."""
-        pools = self._survey.pools.items()
+        pools = self._detected.pools.items()
         return {name: min(pool.total_bytes, self._cap or pool.total_bytes) for name, pool in pools}
 
     def _speeds(self, device: Device, scratch: Path, *, again: bool) -> dict[Family, Speed]:
@@ -90,25 +103,25 @@ class Hardware:
             if known and abs(time.time() - known[0]) < _MEASUREMENT_LIFE_S:
                 return known[1]
             log.info("Measuring %s (%s)", device.name, device.description)
-            question = Measure(device.name, threads, str(scratch))
-            speeds = ask(question, dict[Family, Speed])
+            query = MeasureSpeed(device.name, threads, str(scratch))
+            speeds = query_devices(query, dict[Family, Speed])
             assert speeds is not None
             with contextlib.suppress(DiskError):
                 record.write((time.time(), speeds))
             return speeds
 
 
-def _look() -> DetectedDevices:
-    survey = ask(Look(), DetectedDevices)
-    assert survey is not None
-    return survey
+def _list_devices() -> DetectedDevices:
+    detected = query_devices(ListDevices(), DetectedDevices)
+    assert detected is not None
+    return detected
 
 
-def _chosen(survey: DetectedDevices, names: tuple[str, ...]) -> list[Device]:
-    known = {device.name.lower(): device for device in survey.devices}
+def _chosen_devices(detected: DetectedDevices, names: tuple[str, ...]) -> list[Device]:
+    known = {device.name.lower(): device for device in detected.devices}
     for name in names:
         if name.lower() not in known:
-            have = ", ".join(device.name for device in survey.devices)
+            have = ", ".join(device.name for device in detected.devices)
             raise InvalidRequestError(
                 f"--device {name}: this machine has {have}. If a GPU is missing, run "
                 "`potluck doctor`."
@@ -123,7 +136,7 @@ def _has_battery() -> bool:
         return False
 
 
-def _host() -> str:
+def _host_id() -> str:
     """The same in every container of one running Linux system; elsewhere, close to it."""
     try:
         mark = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -132,23 +145,25 @@ def _host() -> str:
     return hashlib.sha256(mark.encode()).hexdigest()[:16]
 
 
-def _allowed() -> tuple[int, ...]:
+def _allowed_cores() -> tuple[int, ...]:
     everything = tuple(range(psutil.cpu_count() or 1))
     if sys.platform == "darwin":
         return everything
     return tuple(psutil.Process().cpu_affinity() or everything)
 
 
-# JOINED: Checking that this machine's devices, ports and links work.
-
-
 def examine(devices: tuple[Device, ...], mesh: Mesh) -> list[Check]:
     """Blocks while each device runs a kernel."""
-    return [_build(), *map(_device, devices), _extra(), *_network(mesh, mesh.diagnosis())]
+    return [
+        _check_build(),
+        *map(_check_device, devices),
+        _check_extra(),
+        *_check_network(mesh, mesh.diagnosis()),
+    ]
 
 
-def _build() -> Check:
-    advice = ask(Build(), BuildAdvice)
+def _check_build() -> Check:
+    advice = query_devices(CheckBuild(), BuildAdvice)
     if advice is None:
         return Check("build", "ok", f"llama-cpp-python {ENGINE} leaves no GPU here unused.")
     step = advice.step
@@ -157,16 +172,16 @@ def _build() -> Check:
     return Check("build", "problem", f"{advice.finding} {step}")
 
 
-def _extra() -> Check:
+def _check_extra() -> Check:
     if installation.has_extra():
         return Check("training", "ok", "The `train` extra is installed.")
     lack = "Only training and evolution need the `train` extra, which is missing."
     return Check("training", "ok", f"{lack} {installation.adding_the_extra()}")
 
 
-def _device(device: Device) -> Check:
+def _check_device(device: Device) -> Check:
     try:
-        ask(Kernel(device.name), float)
+        query_devices(CheckKernel(device.name), float)
     except PotluckError as error:
         return Check(device.name, "problem", str(error))
     rate = max(speed.decode_bytes_per_s for speed in device.speeds.values())
@@ -174,7 +189,7 @@ def _device(device: Device) -> Check:
     return Check(device.name, "ok", detail)
 
 
-def _network(mesh: Mesh, diagnosis: Diagnosis) -> Iterator[Check]:
+def _check_network(mesh: Mesh, diagnosis: Diagnosis) -> Iterator[Check]:
     yield Check("mesh port", "ok", f"Listening at {', '.join(diagnosis.addresses)}.")
     yield {
         "off": Check("multicast", "ok", "Discovery is off."),

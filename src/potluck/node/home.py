@@ -6,26 +6,22 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import urlsplit
 
 import filelock
 import platformdirs
 
 from potluck.core.errors import InvalidRequestError, PotluckError
-from potluck.disk import (
-    Record,
-    unwritable,
-)
+from potluck.disk import Record, unwritable
 
 URL_VERSION = 1
 OWNER_VERSION = 1
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Home:
+    """One node's folder and its config.toml. At most one node at a time holds its `claim`."""
+
     path: Path
     config: Path
 
@@ -52,17 +48,25 @@ class Home:
         """Whoever can read this owns the running node."""
         return Record(self.path / "owner.json", str, OWNER_VERSION, private=True)
 
+    @property
+    def background_lock(self) -> Path:
+        return self.path / "background.lock"
+
+    @property
+    def background_stop(self) -> Path:
+        return self.path / "background.stop"
+
     def owner_headers(self, url: str) -> dict[str, str]:
         """The proof to send to `url`, if that is this home's node. No other may learn it."""
         with contextlib.suppress(PotluckError, ValueError):
-            # In this order: a node deletes its forerunner's URL before it writes its token.
+            # The token is read first, since a node deletes the old URL before it writes its token.
             token, own = self.owner_token.read(), self.url.read()
             if own and token and _endpoint(own) == _endpoint(url):
                 return {"Potluck-Owner": token}
         return {}
 
     def proof_headers(self, url: str) -> dict[str, str]:
-        """For a `url` that itself named this home, and might have named any folder."""
+        """For a server that named this home itself. It might be lying, so it gets no token."""
         token = self.owner_headers(url).get("Potluck-Owner")
         return {"Potluck-Owner": owner_proof(token, urlsplit(url).port)} if token else {}
 

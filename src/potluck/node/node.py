@@ -108,7 +108,7 @@ class Node:
             async with asyncio.timeout(self._settings.drain):
                 if not self._requests.busy and not health.is_needed(await sync.poll(), id):
                     return
-                log.info("Finishing the answers under way. Ctrl-C stops at once.")
+                log.info("Finishing the requests under way. Ctrl-C stops at once.")
                 while self._requests.busy or health.is_needed(sync.cluster, id):
                     await sync.wait_for_change(timeout_s=0.1)
 

@@ -1,4 +1,7 @@
-"""A node's life: claim its home and port, serve, and shut down in order."""
+"""A node's HTTP server: listening, limits on connections, and shutting down in order.
+
+`launch.running_node` runs `serve` on the node's event loop.
+"""
 
 import asyncio
 import contextlib
@@ -6,11 +9,8 @@ import errno
 import secrets
 import socket
 import sys
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
-from contextlib import suppress
-from typing import Literal
+from concurrent.futures import Future
 
 import h11
 import uvicorn
@@ -23,16 +23,24 @@ from potluck.node.access import GuardedNode
 from potluck.node.home import Home, owner_proof
 from potluck.node.settings import Settings, with_secret
 
-_FIRST_CALLER_S = 15.0
-_IDLE_S = 2.0
-_SAVING_S = 25.0  # For jobs, on a node that waits for nothing else.
+MAX_CONNECTIONS = 1024
+MAX_HEADER_BYTES = 64 << 10
+# This applies to a request's headers, again to its body, and to a client that doesn't read.
+CLIENT_TIMEOUT_S = 75
+
+_WANTED_DESCRIPTORS = 8 * MAX_CONNECTIONS
+_TOO_MANY_RESPONSE = (
+    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\n"
+    b"content-type: text/plain\r\n\r\nThis node has too many requests open. Try again shortly.\n"
+)
+_FIRST_CALLER_S = 15.0  # How long a background node waits for the command that started it.
+_IDLE_S = 2.0  # After that, it stops once it has been idle for this long.
 _OWN_ADDRESSES = {"0.0.0.0": "127.0.0.1", "localhost": "127.0.0.1", "::": "::1"}
 
-# One for jobs resumes them whatever its settings, and ends by itself once it is idle.
-Purpose = Literal["up", "command", "jobs"]
 
+class _HttpServer(uvicorn.Server):
+    """uvicorn's server, which the node stops and which handles no signals itself."""
 
-class _Http(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self._stopping = asyncio.Event()
@@ -50,68 +58,47 @@ class _Http(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # The node ends its answers first, or uvicorn would wait for them.
+        yield  # The node ends its requests first, or uvicorn would wait for them.
 
 
-@contextlib.contextmanager
-def running_node(
-    settings: Settings, home: Home, *, purpose: Purpose = "up"
-) -> Iterator[tuple[str, Future[None]]]:
-    """Runs a node on a thread of its own. Gives its URL, and a future that ends with it.
-
-    The calling thread stays free to take Ctrl-C, which works alike on every system. If it
-    leaves by SystemExit, as on SIGTERM, answers may finish first; a second signal ends that wait.
-    """
-    raise_descriptor_limit()
-    with home.claim(), _listen(settings) as listener:
-        host = _OWN_ADDRESSES.get(settings.host.lower(), settings.host)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        started: Future[None] = Future()
-        ended: Future[None] = Future()
-        loop = asyncio.new_event_loop()
-        leaving = asyncio.Event()
-        task = loop.create_task(_serve(settings, home, listener, started, leaving, purpose))
-
-        def run() -> None:
-            try:
-                loop.run_until_complete(task)
-                ended.set_result(None)
-            except asyncio.CancelledError:
-                ended.set_result(None)
-            except BaseException as error:
-                (ended if started.done() else started).set_exception(error)
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        try:
-            wait_for(started)
-            home.url.write(url)
-            try:
-                yield url, ended
-            except SystemExit:
-                loop.call_soon_threadsafe(leaving.set)
-                wait_for(ended)
-                raise
-        finally:
-            loop.call_soon_threadsafe(task.cancel)
-            thread.join()
+def listen(settings: Settings) -> socket.socket:
+    _raise_descriptor_limit()
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            raise InvalidRequestError(
+                f"Port {settings.port} is in use or not allowed. If that is another node, "
+                "`potluck status` shows it; otherwise choose another --port."
+            ) from None
+        raise InvalidRequestError(
+            f"--host {settings.host} is not an address of this machine. Use 0.0.0.0 for all."
+        ) from None
+    # Connections inherit this. Without it, a token can wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
-def wait_for(future: Future[None]) -> None:
-    """In short waits, since Windows delivers Ctrl-C only between them."""
-    while not future.done():
-        wait([future], timeout=0.25 if sys.platform == "win32" else 1)
-    future.result()
+def url_of(settings: Settings, listener: socket.socket) -> str:
+    """Where a program on this machine reaches the listener."""
+    host = _OWN_ADDRESSES.get(settings.host.lower(), settings.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
-async def _serve(
+async def serve(
     settings: Settings,
     home: Home,
     listener: socket.socket,
     started: Future[None],
     leaving: asyncio.Event,
-    purpose: Purpose,
+    saving_s: float,
+    in_background: bool,
 ) -> None:
+    """Starts a node, resolves `started`, and serves until `leaving` is set or it is cancelled.
+
+    Jobs then have `saving_s` to save. A node `in_background` also stops once it is idle.
+    """
     settings, secret = with_secret(settings)
     node = GuardedNode(settings, home, secret)
     owner_token = secrets.token_urlsafe(32)
@@ -136,18 +123,17 @@ async def _serve(
         timeout_keep_alive=CLIENT_TIMEOUT_S,
         timeout_graceful_shutdown=2,
     )
-    http = _Http(config)
-    saving_s = settings.drain if purpose == "up" else _SAVING_S
+    http = _HttpServer(config)
     serving = None
     try:
         await node.start()
-        if purpose == "jobs" or not settings.no_restore:
+        if in_background or not settings.no_restore:
             node.resume_jobs()
         serving = asyncio.create_task(http.serve([listener]))
         started.set_result(None)
-        await _keep_up_until(leaving, node, saving_s, http if purpose == "jobs" else None)
+        await _keep_up_until(leaving, node, saving_s, http if in_background else None)
     except asyncio.CancelledError:
-        if started.done() and not leaving.is_set():  # Ctrl-C, and not a second signal.
+        if started.done() and not leaving.is_set():  # This is Ctrl-C, not a second signal.
             await node.pause_jobs(saving_s)
         raise
     finally:
@@ -158,7 +144,7 @@ async def _serve(
 
 
 async def _keep_up_until(
-    leaving: asyncio.Event, node: GuardedNode, saving_s: float, idle: _Http | None
+    leaving: asyncio.Event, node: GuardedNode, saving_s: float, idle: _HttpServer | None
 ) -> None:
     async def drain() -> None:
         await leaving.wait()
@@ -176,7 +162,7 @@ async def _keep_up_until(
         await asyncio.wait(tasks)
 
 
-async def _until_idle(node: GuardedNode, http: _Http) -> None:
+async def _until_idle(node: GuardedNode, http: _HttpServer) -> None:
     """A client keeps its connection between requests, so the node never ends between two."""
     loop = asyncio.get_running_loop()
     until = loop.time() + _FIRST_CALLER_S
@@ -186,43 +172,16 @@ async def _until_idle(node: GuardedNode, http: _Http) -> None:
             until = loop.time() + _IDLE_S
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
-        if error.errno in (errno.EADDRINUSE, errno.EACCES):
-            raise InvalidRequestError(
-                f"Port {settings.port} is in use or not allowed. If that is another node, "
-                "`potluck status` shows it; otherwise choose another --port."
-            ) from None
-        raise InvalidRequestError(
-            f"--host {settings.host} is not an address of this machine. Use 0.0.0.0 for all."
-        ) from None
-    # Connections inherit this. Without it, a token can wait 40 ms for an acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-# JOINED: Limits on HTTP connections, which uvicorn would hold for as long as a client likes.
-
-MAX_CONNECTIONS = 1024
-MAX_HEADER_BYTES = 64 << 10
-CLIENT_TIMEOUT_S = (
-    75  # For a request's headers, again for its body, and for a client that won't read.
-)
-
-_WANTED_DESCRIPTORS = 8 * MAX_CONNECTIONS
-_FULL = (
-    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 2\r\nconnection: close\r\n"
-    b"content-type: text/plain\r\n\r\nThis node has too many requests open. Try again shortly.\n"
-)
-
-
 class LimitedConnection(H11Protocol):
-    _reading: asyncio.TimerHandle | None = None
-    _writing: asyncio.TimerHandle | None = None
-    _awaited: object = None  # What `_reading` waits for.
+    """An HTTP connection with timeouts, where uvicorn would wait for as long as a client likes.
+
+    One timer runs while a part of a request is awaited, and another while the client isn't
+    reading. There are never more than `MAX_CONNECTIONS` connections.
+    """
+
+    _read_timer: asyncio.TimerHandle | None = None
+    _write_timer: asyncio.TimerHandle | None = None
+    _awaited: object = None  # What `_read_timer` waits for.
     _waiting_since = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -233,7 +192,7 @@ class LimitedConnection(H11Protocol):
             self._make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in filter(None, (self._reading, self._writing)):
+        for timer in filter(None, (self._read_timer, self._write_timer)):
             timer.cancel()
         super().connection_lost(exc)
 
@@ -243,46 +202,46 @@ class LimitedConnection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._writing = self.loop.call_later(CLIENT_TIMEOUT_S, self.transport.abort)
+        self._write_timer = self.loop.call_later(CLIENT_TIMEOUT_S, self.transport.abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._writing:
-            self._writing.cancel()
+        if self._write_timer:
+            self._write_timer.cancel()
 
     def _await_client(self) -> None:
-        """The clock starts anew with each part of a request, and not with each byte."""
+        """The timeout starts anew with each part of a request, and not with each byte."""
         state = self.conn.their_state
         if (state, self.cycle) == self._awaited:
             return
         self._awaited, self._waiting_since = (state, self.cycle), self.loop.time()
-        if self._reading:
-            self._reading.cancel()
+        if self._read_timer:
+            self._read_timer.cancel()
         if state in (h11.IDLE, h11.SEND_BODY):
-            self._reading = self.loop.call_later(CLIENT_TIMEOUT_S, self.transport.abort)
+            self._read_timer = self.loop.call_later(CLIENT_TIMEOUT_S, self.transport.abort)
 
     def _make_room(self) -> None:
-        """The longest idle goes, so that silent connections can't keep real clients out."""
+        """Closes the longest idle connection, so that silent ones can't keep clients out."""
         idle = [
             other
             for other in self.connections
             if isinstance(other, LimitedConnection)
             and (other.cycle is None or other.cycle.response_complete)
         ]
-        leaving = min(idle, key=lambda other: other._waiting_since)
-        self.connections.discard(leaving)
-        if leaving is self:
-            self.transport.write(_FULL)
-        leaving.transport.close()
+        oldest = min(idle, key=lambda other: other._waiting_since)
+        self.connections.discard(oldest)
+        if oldest is self:
+            self.transport.write(_TOO_MANY_RESPONSE)
+        oldest.transport.close()
 
 
-def raise_descriptor_limit() -> None:
-    """macOS starts a program with 256, which connections could take from the mesh and the store."""
+def _raise_descriptor_limit() -> None:
+    """macOS allows 256 at first, and connections could leave none for the mesh and the store."""
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)
         if 0 <= soft < most:
-            with suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

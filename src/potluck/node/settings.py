@@ -1,4 +1,8 @@
-"""A node's settings: flags first, then POTLUCK_ variables, then config.toml."""
+"""A node's settings: flags first, then POTLUCK_ variables, then config.toml.
+
+Each field of `Settings` is all three, and a row in the manual. To add one, add the field and run
+`make docs`.
+"""
 
 import difflib
 import os
@@ -7,28 +11,31 @@ import socket
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.plan import TYPICAL_PROMPT_TOKENS, Activations, Constraints, LoadOptions
-from potluck.core.shape import KvType
+from potluck.core.options import Flag, from_options, options_of
+from potluck.core.plan import LoadOptions
 from potluck.core.units import MIB, encoding_of, is_loopback, parse_size
 from potluck.models.names import canonical_name
 
 CONFIG_VERSION = 1
 _MAX_CONFIG_BYTES = 1 << 16
-_LISTS = ("peer", "device", "allow-origin", "allow-host", "model-dir", "load")
-_SWITCHES = ("no-discovery", "remeasure", "no-standby", "no-restore", "allow-code")
+_MAX_SECRET_BYTES = 1 << 16
 _KEY_SOURCES = {"api-key", "api-key-file"}
 _HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)"
-_SWITCH = {"yes": True, "on": True, "no": False, "off": False}
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+# A secret that Potluck made has no digit 1, so it is never taken for an invitation.
+_INVITATION = re.compile(r"(potluck up --join\s|pl1[a-z2-7]{20})")
 
-Port = Annotated[int, Meta(ge=0, le=65535)]
-Seconds = Annotated[float, Meta(ge=0, le=86400)]
+_List = tuple[str, ...]
+_Threads = Annotated[int, Meta(ge=1, le=512)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
 def _host_name() -> str:
@@ -36,33 +43,68 @@ def _host_name() -> str:
 
 
 class Settings(Struct, frozen=True, rename="kebab"):
-    name: str = field(default_factory=_host_name)
-    host: str = "127.0.0.1"
-    port: Port = 8373
-    mesh_port: Port = 8374
-    bind: str = "0.0.0.0"
-    peer: tuple[str, ...] = ()
-    advertise: str | None = None
-    no_discovery: bool = False
-    memory: str | None = None
-    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
-    device: tuple[str, ...] = ()
-    api_key: str | None = None
-    join: str | None = None
-    remeasure: bool = False
-    no_standby: bool = False
-    no_restore: bool = False
-    patience: Seconds = 30.0
-    drain: Seconds = 25.0
-    log_format: Literal["text", "json"] = "text"
-    disk: str | None = None
-    model_dir: tuple[str, ...] = ()
-    allow_origin: tuple[str, ...] = ()
-    allow_host: tuple[str, ...] = ()
-    load: tuple[str, ...] = ()
-    api_key_file: str | None = None
-    secret_file: str | None = None
-    allow_code: bool = False
+    """How a node runs. `load_settings` gives only settings that have passed its checks."""
+
+    join: Annotated[str | None, Flag("Join a cluster, once: see `potluck invite`.", "CODE")] = None
+    name: Annotated[
+        str, Flag("What `status` and `--split` call this node.", "NAME", "the host name")
+    ] = field(default_factory=_host_name)
+    memory: Annotated[
+        str | None,
+        Flag(
+            "The most that stages and jobs' workers take of each device, such as 6G.",
+            "SIZE",
+            "what is free, less 400 MiB",
+        ),
+    ] = None
+    disk: Annotated[
+        str | None,
+        Flag("The most that the model store takes.", "SIZE", "all but 1 GiB of what is free"),
+    ] = None
+    threads: Annotated[_Threads | None, Flag("For CPU stages.", default="one a physical core")] = (
+        None
+    )
+    device: Annotated[_List, Flag("Offer only this device, such as CUDA0.", "D", "all")] = ()
+    load: Annotated[
+        _List,
+        Flag("Keep a model loaded, as 'org/repo replicas=2'.", "MODEL", separator=r"\s*[,\n]\s*"),
+    ] = ()
+    remeasure: Annotated[bool, Flag("Measure the devices again before 30 days are up.")] = False
+    no_standby: Annotated[bool, Flag("Keep no layers ready for another node's loss.")] = False
+    no_restore: Annotated[bool, Flag("Don't bring back earlier models and jobs.")] = False
+    allow_code: Annotated[bool, Flag("Run the task files of other members' jobs.")] = False
+    patience: Annotated[
+        _Seconds, Flag("How long requests wait for a lost node that their model needs.", "SECONDS")
+    ] = 30.0
+    drain: Annotated[
+        _Seconds, Flag("How long a stopping node lets requests finish and jobs save.", "SECONDS")
+    ] = 25.0
+    log_format: Annotated[Literal["text", "json"], Flag("json gives one object a line.")] = "text"
+
+    port: Annotated[_Port, Flag("For HTTP.", "PORT")] = 8373
+    host: Annotated[str, Flag("For HTTP. Beyond loopback, add `--api-key`.", "ADDR")] = "127.0.0.1"
+    api_key: Annotated[str | None, Flag("The key that HTTP clients must send.", "KEY")] = None
+    api_key_file: Annotated[str | None, Flag("A file whose one line is that key.", "FILE")] = None
+    model_dir: Annotated[
+        _List, Flag("A folder whose models API callers may load.", "FOLDER", separator=os.pathsep)
+    ] = ()
+    allow_origin: Annotated[
+        _List, Flag("A web page that may use the API, as `http://localhost:3000`.", "ORIGIN")
+    ] = ()
+    allow_host: Annotated[
+        _List, Flag("Without a key, a host name to answer besides localhost.", "NAME")
+    ] = ()
+
+    secret_file: Annotated[
+        str | None, Flag("A file whose one line is the cluster's secret or an invitation.", "FILE")
+    ] = None
+    mesh_port: Annotated[_Port, Flag("For other nodes.", "PORT")] = 8374
+    bind: Annotated[str, Flag("For other nodes.", "ADDR", "every address")] = "0.0.0.0"
+    peer: Annotated[_List, Flag("A member to dial.", "HOST:MESH_PORT")] = ()
+    advertise: Annotated[
+        str | None, Flag("Where others reach this node, if it is behind NAT.", "HOST:PORT")
+    ] = None
+    no_discovery: Annotated[bool, Flag("Don't use mDNS.")] = False
 
     @property
     def memory_bytes(self) -> int | None:
@@ -71,6 +113,9 @@ class Settings(Struct, frozen=True, rename="kebab"):
     @property
     def disk_bytes(self) -> int | None:
         return None if self.disk is None else _size("--disk", self.disk)
+
+
+SETTINGS = {option.key: option for option in options_of(Settings)}
 
 
 def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
@@ -95,7 +140,7 @@ def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
                 f"{source} has a wrong value for {key.rstrip('`')}. {problem}."
             ) from None
     if settings.api_key_file:
-        settings = replace(settings, api_key=read_secret(settings.api_key_file, "--api-key-file"))
+        settings = replace(settings, api_key=_read_secret(settings.api_key_file, "--api-key-file"))
     _check(settings)
     return settings
 
@@ -103,12 +148,42 @@ def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
 def with_secret(settings: Settings) -> tuple[Settings, str | None]:
     """Reads the cluster's secret, which only a node needs. An invitation may take its place."""
     if settings.secret_file:
-        text = read_secret(settings.secret_file, "--secret-file")
+        text = _read_secret(settings.secret_file, "--secret-file")
     else:
         text = os.environ.get("POTLUCK_SECRET", "")
-    if is_invitation(text.strip()):
+    if _INVITATION.match(text.strip()):
         return replace(settings, join=settings.join or text.strip()), None
     return settings, text or None
+
+
+def parse_entry(entry: str) -> tuple[str, LoadOptions]:
+    """Reads an entry of `--load`: a model's name, then load options such as `replicas=2`."""
+    # Split only before an option, since a path may hold spaces.
+    model, *words = re.split(r"\s(?=[A-Za-z_-]+=)", entry.strip())
+    pairs = (word.strip().partition("=") for word in words)
+    values: dict[str, Any] = {key.lower().replace("_", "-"): value for key, _, value in pairs}
+    known = options_of(LoadOptions)
+    fields = []
+    for option in known:
+        kind: Any = Annotated[option.kind, option.bounds]
+        kind = kind | None if option.optional else kind
+        fields.append((option.name, kind, field(default=option.default, name=option.key)))
+        if option.is_tuple and option.key in values:
+            values[option.key] = values[option.key].split("+")  # Commas separate whole entries.
+    schema = msgspec.defstruct("Entry", fields, forbid_unknown_fields=True)
+    try:
+        options = from_options(LoadOptions, asdict(msgspec.convert(values, schema, strict=False)))
+        if options.draft is not None and options.draft.lower() != "none":
+            canonical_name(options.draft)
+        if options.constraints.split is not None and options.constraints.replicas > 1:
+            raise InvalidRequestError("A split places one copy, so leave out split or replicas.")
+        return canonical_name(model), options
+    except (msgspec.ValidationError, InvalidRequestError) as error:
+        problem = str(error).replace(" - at `$.", " for `").rstrip(".")
+        raise InvalidRequestError(
+            f"--load {entry[:200]!r}: {problem}. Options follow the model, as in 'org/repo "
+            f"replicas=2'. They are {', '.join(option.key for option in known)}."
+        ) from None
 
 
 def _size(flag: str, text: str) -> int:
@@ -170,16 +245,12 @@ def _check_access(settings: Settings) -> None:
 
 def read_environment() -> dict[str, object]:
     values: dict[str, object] = {}
-    for key in Settings.__struct_encode_fields__:
-        if text := os.environ.get(f"POTLUCK_{key.upper().replace('-', '_')}", "").strip():
-            if key == "model-dir":  # A path may hold commas and spaces.
-                values[key] = list(filter(None, text.split(os.pathsep)))
-            elif key == "load":  # An entry holds spaces.
-                values[key] = list(filter(None, map(str.strip, re.split("[,\n]", text))))
-            elif key in _LISTS:
-                values[key] = text.replace(",", " ").split()
+    for key, option in SETTINGS.items():
+        if text := os.environ.get(f"POTLUCK_{option.name.upper()}", "").strip():
+            if option.is_tuple:
+                values[key] = list(filter(None, re.split(option.flag.separator, text)))
             else:
-                values[key] = _SWITCH.get(text.lower(), text) if key in _SWITCHES else text
+                values[key] = _SWITCH_WORDS.get(text.lower(), text) if option.kind is bool else text
     return values
 
 
@@ -197,67 +268,18 @@ def _read_config(path: Path) -> dict[str, object]:
     values = {key.lower().replace("_", "-"): value for key, value in table.items()}
     if values.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
         raise InvalidRequestError(f"{path} is for a newer Potluck. Upgrade, or delete it.")
-    known = Settings.__struct_encode_fields__
-    for key in values.keys() - set(known):
-        close = difflib.get_close_matches(key, known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
+    for key in values.keys() - SETTINGS.keys():
+        close = difflib.get_close_matches(key, SETTINGS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(SETTINGS)}."
         raise InvalidRequestError(f"{path} has an unknown key, {key}. {hint}")
-    return {k: [v] if k in _LISTS and isinstance(v, str) else v for k, v in values.items()}
+    return {k: [v] if SETTINGS[k].is_tuple and isinstance(v, str) else v for k, v in values.items()}
 
 
-# JOINED: An entry of `up --load`: a model's name, then options such as `replicas=2`.
-
-_Count = Annotated[int, Meta(ge=1, le=1 << 24)]
-
-
-class _Options(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
-    replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
-    context: _Count | None = None
-    kv_cache: KvType = "f16"
-    split: str | None = None
-    prompt_tokens: _Count = TYPICAL_PROMPT_TOKENS
-    draft: str | None = None
-    speculation: bool = True
-    activations: Activations = "f32"
-
-
-def parse_entry(entry: str) -> tuple[str, LoadOptions]:
-    # Split only before an option, since a path may hold spaces.
-    model, *words = re.split(r"\s(?=[A-Za-z_-]+=)", entry.strip())
-    pairs = (word.strip().partition("=") for word in words)
-    values = {key.lower().replace("_", "-"): value for key, _, value in pairs}
-    try:
-        given = msgspec.convert(values, _Options, strict=False)
-        if given.draft is not None and given.draft.lower() != "none":
-            canonical_name(given.draft)
-        if given.split is not None and given.replicas > 1:
-            raise InvalidRequestError("A split places one copy, so leave out split or replicas.")
-        model = canonical_name(model)
-    except (msgspec.ValidationError, InvalidRequestError) as error:
-        problem = str(error).replace(" - at `$.", " for `").rstrip(".")
-        raise InvalidRequestError(
-            f"--load {entry[:200]!r}: {problem}. Options follow the model, as in 'org/repo "
-            f"replicas=2'. They are {', '.join(_Options.__struct_encode_fields__)}."
-        ) from None
-    split = None if given.split is None else tuple(given.split.split("+"))
-    constraints = Constraints(
-        given.context, given.kv_cache, split, given.replicas, given.prompt_tokens
-    )
-    return model, LoadOptions(constraints, given.draft, given.speculation, given.activations)
-
-
-# JOINED: A secret in a file of its own, as service managers and secret stores hand them over.
-
-_MAX_BYTES = 1 << 16
-# A secret that Potluck made has no digit 1, so it is never taken for an invitation.
-_INVITATION = re.compile(r"(potluck up --join\s|pl1[a-z2-7]{20})")
-
-
-def read_secret(name: str, flag: str) -> str:
+def _read_secret(name: str, flag: str) -> str:
     """The file's one line. No message repeats what it holds."""
     try:
         with Path(name).expanduser().open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+            data = file.read(_MAX_SECRET_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         why = error.strerror if isinstance(error, OSError) else "No file can have that name"
         raise InvalidRequestError(
@@ -266,12 +288,8 @@ def read_secret(name: str, flag: str) -> str:
     text = data.decode(encoding_of(data), errors="replace").strip()
     if not text:
         raise InvalidRequestError(f"{flag} {name} is empty. Write the value into it.")
-    if len(data) > _MAX_BYTES or "\ufffd" in text or not text.isprintable():
+    if len(data) > _MAX_SECRET_BYTES or "\ufffd" in text or not text.isprintable():
         raise InvalidRequestError(
             f"{flag} {name} isn't one line of UTF-8 text. Leave only the value in it."
         )
     return text
-
-
-def is_invitation(text: str) -> bool:
-    return _INVITATION.match(text) is not None

@@ -1,4 +1,4 @@
-"""Whose service it is, and so which manager runs it."""
+"""`potluck service`."""
 
 import os
 import shlex
@@ -8,16 +8,17 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import background
 from potluck.cli.arguments import Json
-from potluck.cli.examples import epilog
+from potluck.cli.flags import given_flags
+from potluck.cli.help import command_group
 from potluck.cli.output import note, print_json, say
 from potluck.cli.services.definition import define
 from potluck.cli.services.managers import Launchd, Manager, Systemd
-from potluck.cli.up import given_flags, settings_from
+from potluck.cli.up import settings_from
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.node.home import Home
+from potluck.node.launch import has_background_node
 
 _START_S = 90  # A first start measures the devices.
 
@@ -25,18 +26,7 @@ System = Annotated[
     bool, typer.Option("--system", help="The machine's service, which needs no login.")
 ]
 
-app = typer.Typer(
-    name="service",
-    help="Keep this machine's node running, with systemd or launchd.",
-    no_args_is_help=True,
-    epilog=epilog("service"),
-)
 
-
-@app.command(
-    epilog=epilog("service install"),
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)
 def install(
     context: typer.Context,
     system: System = False,
@@ -56,6 +46,7 @@ def install(
     root = context.find_root()
     assert isinstance(root.command, typer.core.TyperGroup)
     flags = given_flags(root.command.commands["up"].make_context("up", context.args, root).params)
+    del flags["until_input_closes"]  # It is the one flag of `up` that isn't a setting.
     manager = find_manager(system=system, run_as=run_as, changing=not only_print)
     settings = settings_from(Home.default(), flags)
     service = define(settings, flags, manager.secrets_folder)
@@ -74,10 +65,9 @@ def install(
     say(f"Installed {manager.file}. {manager.when_it_runs()}")
     if (key := manager.secrets_folder / "api-key") in service.secrets:
         say(f"Commands need its key: export POTLUCK_API_KEY_FILE={shlex.quote(str(key))}")
-    say(f"The node is up at {_wait(manager)}. Its log: {manager.log_command}", "bold")
+    say(f"The node is up at {_wait_until_up(manager)}. Its log: {manager.log_command}", "bold")
 
 
-@app.command(epilog=epilog("service uninstall"))
 def uninstall(system: System = False) -> None:
     """Stop the node and remove the service. Its identity and its models stay."""
     manager = find_manager(system=system, changing=True)
@@ -89,7 +79,6 @@ def uninstall(system: System = False) -> None:
     say(f"Removed {manager.file}. The node's identity and models are kept.")
 
 
-@app.command(epilog=epilog("service status"))
 def status(system: System = False, json: Json = False) -> None:
     """Show whether the service runs. The exit status is 1 if it doesn't."""
     manager = find_manager(system=system, changing=False)
@@ -107,6 +96,16 @@ def status(system: System = False, json: Json = False) -> None:
     raise typer.Exit(int(state != "running"))
 
 
+app = command_group(
+    "service",
+    install,
+    uninstall,
+    status,
+    help="Keep this machine's node running, with systemd or launchd.",
+    no_args_is_help=True,
+)
+
+
 def _absent(manager: Manager) -> str:
     other = "your own, leave out --system" if manager.system else "the machine's, add --system"
     return f"No service is installed at {manager.file}. For {other}."
@@ -116,7 +115,7 @@ def _answering() -> str | None:
     """A node that was started only for a job doesn't count: the service's takes over from it."""
     home = Home.default()
     try:
-        if not background.is_running(home) and (url := home.url.read()):
+        if not has_background_node(home) and (url := home.url.read()):
             with Client(url, "", timeout_s=5) as client:
                 return url if client.is_up() else None
     except PotluckError:
@@ -124,7 +123,7 @@ def _answering() -> str | None:
     return None
 
 
-def _wait(manager: Manager) -> str:
+def _wait_until_up(manager: Manager) -> str:
     deadline = time.monotonic() + _START_S
     while not (url := _answering()):
         if manager.state() == "failed" or time.monotonic() > deadline:

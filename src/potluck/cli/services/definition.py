@@ -13,7 +13,7 @@ from potluck.core.errors import InvalidRequestError
 from potluck.node.settings import Settings, read_environment, with_secret
 
 SECRET_NAMES = ("api-key", "secret", "hub-token")
-_STOPPING_S = 15  # After the drain, for stages and connections to end.
+_STOPPING_S = 15  # Stages and connections get this long to end, after the drain.
 _PATH_FLAGS = ("api-key-file", "secret-file", "model-dir")
 _PATH_VARIABLES = (
     *("POTLUCK_HOME", "POTLUCK_CACHE", "XDG_DATA_HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"),
@@ -27,7 +27,10 @@ _OTHER_VARIABLES = (
 
 @dataclass(frozen=True)
 class Service:
-    """Anyone may read the command and the environment, so they only name the secrets' files."""
+    """The command and the environment that a service runs with, and its secrets by file.
+
+    Anyone may read the command and the environment, so they only name the secrets' files.
+    """
 
     command: tuple[str, ...]
     environment: dict[str, str]
@@ -39,7 +42,7 @@ class Service:
 
 
 def define(settings: Settings, flags: Mapping[str, object], secrets_folder: Path) -> Service:
-    """What came from flags or variables is carried. The node reads config.toml by itself."""
+    """Carries the settings from flags and variables. The node reads config.toml by itself."""
     # Imported here, so that other commands start quickly.
     from potluck.mesh.identity import Invitation, clean_secret
 
@@ -47,7 +50,7 @@ def define(settings: Settings, flags: Mapping[str, object], secrets_folder: Path
     values = {key: value for key, value in msgspec.to_builtins(settings).items() if key in given}
     environment = {name: text for name in _OTHER_VARIABLES if (text := os.environ.get(name))}
     environment |= {
-        name: _whole(text) for name in _PATH_VARIABLES if (text := os.environ.get(name))
+        name: _absolute(text) for name in _PATH_VARIABLES if (text := os.environ.get(name))
     }
     secrets: dict[Path, str] = {}
 
@@ -63,7 +66,7 @@ def define(settings: Settings, flags: Mapping[str, object], secrets_folder: Path
     if (values.pop("join", None) or in_variable) and invitation:
         values["secret-file"] = keep("secret", invitation.code())
     elif secret:
-        secret = clean_secret(secret)  # So that a bad one is refused now, and not at each start.
+        secret = clean_secret(secret)  # A bad one is then refused now, and not at each start.
         if not settings.secret_file:
             values["secret-file"] = keep("secret", secret)
     if token := os.environ.get("HF_TOKEN", "").strip():
@@ -83,9 +86,9 @@ def _flags(key: str, value: object) -> list[str]:
     if isinstance(value, bool) or value is None:
         return [f"--{key}"] if value else []
     items = value if isinstance(value, tuple | list) else [value]
-    return [f"--{key}={_whole(str(item)) if key in _PATH_FLAGS else item}" for item in items]
+    return [f"--{key}={_absolute(str(item)) if key in _PATH_FLAGS else item}" for item in items]
 
 
-def _whole(path: str) -> str:
+def _absolute(path: str) -> str:
     """A service starts in another folder."""
     return str(Path(path).expanduser().absolute())

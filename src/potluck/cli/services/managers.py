@@ -1,4 +1,4 @@
-"""A node as a launchd agent or daemon."""
+"""systemd and launchd. Each has one file to write and one program to run."""
 
 import contextlib
 import plistlib
@@ -19,16 +19,21 @@ from potluck.core.errors import DiskError, InvalidRequestError, UnavailableError
 from potluck.disk import replacing
 from potluck.node.home import Home
 
-# JOINED: What systemd and launchd have in common: one file to write, and a program to tell.
-
 ROOT = Path("/")
 MARK = "Written by `potluck service install`, which replaces this file whole."
 
 State = Literal["running", "stopped", "failed"]
 
+_UNIT = "potluck.service"
+_STATES: dict[str, State] = {"running": "running", "dead": "stopped", "stop-sigterm": "running"}
+_LABEL = "local.potluck"
+_IN_PROGRESS = 36  # launchctl exits with macOS's EINPROGRESS while a job is still stopping.
+
 
 @dataclass(frozen=True)
 class Manager(ABC):
+    """Installs and removes a service, but never touches a file that Potluck didn't write."""
+
     system: bool  # The machine's manager, and not the user's own.
     user: str  # Whom the node runs as.
     uid: int
@@ -56,7 +61,7 @@ class Manager(ABC):
 
     @abstractmethod
     def _start(self) -> None:
-        """Now, from the file as it is, and at each boot or login. One that runs stops first."""
+        """Starts or restarts the service from its file, and enables it at each boot or login."""
 
     @abstractmethod
     def _remove(self) -> None:
@@ -69,7 +74,7 @@ class Manager(ABC):
 
     def install(self, service: Service) -> None:
         text = self.render(service)
-        self._refuse_a_strangers_file()
+        self._refuse_foreign_file()
         try:
             if not self.system:
                 Home.default().path.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -88,7 +93,7 @@ class Manager(ABC):
         self._start()
 
     def uninstall(self) -> None:
-        self._refuse_a_strangers_file()
+        self._refuse_foreign_file()
         try:
             self._remove()
             for name in SECRET_NAMES:
@@ -98,7 +103,7 @@ class Manager(ABC):
         with contextlib.suppress(OSError):
             self.secrets_folder.rmdir()
 
-    def _refuse_a_strangers_file(self) -> None:
+    def _refuse_foreign_file(self) -> None:
         try:
             ours = MARK.encode() in self.file.read_bytes()
         except FileNotFoundError:
@@ -112,21 +117,21 @@ class Manager(ABC):
             )
 
 
-def ask(*command: str) -> str | None:
+def _try_run(*command: str) -> str | None:
     """What it prints, or None if it fails."""
     try:
-        return tell(*command)
+        return _run(*command)
     except UnavailableError:
         return None
 
 
-def tell(*command: str) -> str:
-    """With no time limit, since stopping a node lasts as long as its drain."""
+def _run(*command: str, tolerated: int = 0) -> str:
+    """There is no time limit, since stopping a node lasts as long as its drain."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise UnavailableError(f"Can't run {command[0]}: {error.strerror}.") from None
-    if done.returncode:
+    if done.returncode not in (0, tolerated):
         why = done.stderr.strip() or f"status {done.returncode}"
         raise UnavailableError(f"`{shlex.join(command)}` failed: {why}")
     return done.stdout
@@ -145,13 +150,9 @@ def _unwritable(error: OSError) -> DiskError:
     )
 
 
-# JOINED: A node as a systemd unit.
-
-_UNIT = "potluck.service"
-_STATES: dict[str, State] = {"running": "running", "dead": "stopped", "stop-sigterm": "running"}
-
-
 class Systemd(Manager):
+    """Runs a node as a systemd unit."""
+
     @property
     def file(self) -> Path:
         if self.system:
@@ -186,7 +187,7 @@ class Systemd(Manager):
             "RestartSec=5",
             "# Wrong settings.",
             "RestartPreventExitStatus=2",
-            "# Stages have to outlive SIGTERM, to finish their answers.",
+            "# Stages have to outlive SIGTERM, to finish their requests.",
             "KillMode=mixed",
             f"TimeoutStopSec={service.stop_timeout_s}",
             "# The node recovers from the loss of a stage.",
@@ -198,7 +199,7 @@ class Systemd(Manager):
         return "\n".join([*lines, ""])
 
     def check(self) -> None:
-        if ask(*self._systemctl, "show", "--property=Version") is not None:
+        if _try_run(*self._systemctl, "show", "--property=Version") is not None:
             return
         if self.system or not (ROOT / "run" / "systemd" / "system").exists():
             raise UnavailableError(
@@ -212,8 +213,8 @@ class Systemd(Manager):
         )
 
     def state(self) -> State:
-        answer = tell(*self._systemctl, "show", "--property=SubState", "--value", _UNIT)
-        return _STATES.get(answer.strip(), "failed")
+        sub_state = _run(*self._systemctl, "show", "--property=SubState", "--value", _UNIT)
+        return _STATES.get(sub_state.strip(), "failed")
 
     def when_it_runs(self) -> str:
         if self.system or (ROOT / "var/lib/systemd/linger" / self.user).exists():
@@ -221,14 +222,14 @@ class Systemd(Manager):
         return "It runs while you are logged in. After `loginctl enable-linger`, it starts at boot."
 
     def _start(self) -> None:
-        tell(*self._systemctl, "daemon-reload")
-        tell(*self._systemctl, "enable", _UNIT)
-        tell(*self._systemctl, "restart", _UNIT)
+        _run(*self._systemctl, "daemon-reload")
+        _run(*self._systemctl, "enable", _UNIT)
+        _run(*self._systemctl, "restart", _UNIT)
 
     def _remove(self) -> None:
-        tell(*self._systemctl, "disable", "--now", _UNIT)
+        _run(*self._systemctl, "disable", "--now", _UNIT)
         self.file.unlink()
-        tell(*self._systemctl, "daemon-reload")
+        _run(*self._systemctl, "daemon-reload")
 
     @property
     def _systemctl(self) -> tuple[str, str]:
@@ -240,10 +241,9 @@ def _quoted(word: str) -> str:
     return f'"{escaped}"'
 
 
-_LABEL = "local.potluck"
-
-
 class Launchd(Manager):
+    """Runs a node as a launchd agent or daemon."""
+
     @property
     def file(self) -> Path:
         if self.system:
@@ -269,14 +269,14 @@ class Launchd(Manager):
         return plistlib.dumps(job).decode().replace("<plist", f"<!-- {MARK} -->\n<plist", 1)
 
     def check(self) -> None:
-        if ask("launchctl", "print", self._domain) is None:
+        if _try_run("launchctl", "print", self._domain) is None:
             raise UnavailableError(
                 f"launchd has no desktop session of {self.user}. Log in on the Mac's own screen, "
                 "or use sudo and --system."
             )
 
     def state(self) -> State:
-        report = ask("launchctl", "print", self._target) or ""
+        report = _try_run("launchctl", "print", self._target) or ""
         if re.search(r"^\s*pid = \d", report, re.MULTILINE):
             return "running"
         return "failed" if re.search(r"last exit code = [1-9]", report) else "stopped"
@@ -288,8 +288,8 @@ class Launchd(Manager):
 
     def _start(self) -> None:
         self._stop()
-        tell("launchctl", "enable", self._target)
-        tell("launchctl", "bootstrap", self._domain, str(self.file))
+        _run("launchctl", "enable", self._target)
+        _run("launchctl", "bootstrap", self._domain, str(self.file))
 
     def _remove(self) -> None:
         self._stop()
@@ -297,14 +297,10 @@ class Launchd(Manager):
 
     def _stop(self) -> None:
         """`bootout` can return, or even fail, while the node drains. ExitTimeOut ends the wait."""
-        if ask("launchctl", "print", self._target) is None:
+        if _try_run("launchctl", "print", self._target) is None:
             return
-        try:
-            tell("launchctl", "bootout", self._target)
-        except UnavailableError as error:
-            if "in progress" not in str(error):
-                raise
-        while ask("launchctl", "print", self._target) is not None:
+        _run("launchctl", "bootout", self._target, tolerated=_IN_PROGRESS)
+        while _try_run("launchctl", "print", self._target) is not None:
             time.sleep(0.5)
 
     @property

@@ -1,7 +1,14 @@
-"""The examples that end each command's help. Each fits a line of an 80-column terminal."""
+"""How commands show their help, and the examples that end it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 _MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+# Each example fits a line of an 80-column terminal.
 _EXAMPLES = {
     "potluck": ["potluck demo", "potluck up", f"potluck run {_MODEL}"],
     "up": ["potluck up", "potluck up --name attic --memory 12G --peer 192.168.1.20:8374"],
@@ -56,6 +63,48 @@ _EXAMPLES = {
 }
 
 
-def epilog(command: str) -> str:
+class _Command(TyperCommand):
+    """A command whose help shows its switches without a value."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _show_switches_bare(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+class _Group(TyperGroup):
+    """The same for a group of commands. It also words their usage errors plainly."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _show_switches_bare(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.BadParameter as error:
+            error.message = error.message.removeprefix("Value error, ")  # Pydantic adds this.
+            raise
+
+
+def command_group(name: str, *commands: Callable[..., None], **options: Any) -> typer.Typer:
+    """`potluck` itself, or a group below it. `options` are those of `typer.Typer`."""
+    group = typer.Typer(name=name, cls=_Group, epilog=_epilog(name), **options)
+    for command in commands:
+        path = f"{name} {command.__name__}".removeprefix("potluck ")
+        # `service install` leaves the flags that it doesn't know for `up` to parse.
+        lenient = path == "service install"
+        settings = {"allow_extra_args": lenient, "ignore_unknown_options": lenient}
+        group.command(cls=_Command, epilog=_epilog(path), context_settings=settings)(command)
+    return group
+
+
+def _show_switches_bare(parameters: list[Any]) -> None:
+    """Typer's help puts <bool> after each switch, as if it took a value."""
+    for option in parameters:
+        if isinstance(option, TyperOption) and option.is_flag:
+            option.metavar = ""
+
+
+def _epilog(command: str) -> str:
     lines = _EXAMPLES[command]
     return "\n\n".join(["Examples:" if len(lines) > 1 else "Example:", "\n".join(lines)])
