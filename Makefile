@@ -7,6 +7,8 @@ PYTHON ?= python3
 WORKERS ?= 3
 BIN := .venv/bin
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+# GCC 12 miscompiles the set-up of Intel's AMX tiles, and libllama then dies in its first prefill.
+NO_AMX := $(shell grep -qsw amx_int8 /proc/cpuinfo && echo -DCMAKE_CXX_FLAGS=-mno-amx-int8)
 
 .PHONY: install demo docs test lint pytest programs browser kube-tools
 
@@ -77,7 +79,7 @@ else
 	    exit 1; }; \
 	done
 	@echo "Compiling libllama, which takes some minutes the first time."
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(CMAKE_ARGS)" \
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(NO_AMX) $(CMAKE_ARGS)" \
 	  $(BIN)/pip install $(if $(CMAKE_ARGS),--no-cache-dir) '$(ENGINE)'
 endif
 	@touch $@

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from potluck.engine.quantise import quantise
 from potluck.models.convert import CONVERTER_VERSION, convert, describe
@@ -27,7 +27,9 @@ def repository(size: str) -> str:
 
 
 def folder(size: str) -> Path:
-    return Path(snapshot_download(repository(size), allow_patterns=_NEEDED))
+    """Files are asked for by name, since a mirror of the hub may serve them and not list them."""
+    paths = [Path(hf_hub_download(repository(size), name)) for name in _NEEDED]
+    return paths[0].parent
 
 
 def gguf_path(size: str, quant: str) -> Path:
