@@ -35,6 +35,13 @@ def test_no_switch_looks_as_if_it_took_a_value(command):
     assert "Show this message" in shown and "<bool>" not in shown
 
 
+def test_only_help_goes_through_the_switches(monkeypatch):
+    seen = []
+    monkeypatch.setattr("potluck.cli.help._show_switches_bare", seen.append)
+    assert CliRunner().invoke(app, ["--version"]).exit_code == 0 and not seen
+    assert CliRunner().invoke(app, ["load", "--help"]).exit_code == 0 and len(seen) == 1
+
+
 def test_bench_refuses_a_trace_that_it_could_not_write_before_it_starts(tmp_path):
     words = ["bench", "no-such-model.gguf", "--trace", str(tmp_path / "missing" / "trace.json")]
     result = CliRunner().invoke(app, words, env={"POTLUCK_HOME": str(tmp_path)})
@@ -50,6 +57,11 @@ def test_the_manual_names_every_command_and_every_flag_of_up():
 def test_importing_the_package_imports_nothing_else_of_ours():
     loaded = run("import potluck; result = list(sys.modules)")
     assert [name for name in loaded if name.startswith(("potluck.", "httpx", "msgspec"))] == []
+
+
+def test_a_command_that_only_asks_a_node_imports_no_server():
+    loaded = run("import potluck.cli.main; result = list(sys.modules)")
+    assert {"asyncio", "fastapi", "numpy", "zenoh"}.isdisjoint(loaded)
 
 
 def test_every_public_name_exists_and_is_in_the_manual():

@@ -6,10 +6,9 @@ and `spawn_node` starts such a process, for a job or for the demo.
 A background node holds `background.lock` from before it claims its home until it has released
 it, and it stops when `background.stop` appears. That is how `potluck up` takes over from it.
 
-Commands that only ask a node import this module too, so the server is imported on first use.
+Commands that only ask a node import this module too, so it imports the server and asyncio late.
 """
 
-import asyncio
 import contextlib
 import gc
 import io
@@ -58,6 +57,8 @@ def running_node(
     The calling thread stays free to take Ctrl-C, which works alike on every system. If it
     leaves by SystemExit, as on SIGTERM, requests may finish first; a second signal ends that wait.
     """
+    import asyncio
+
     from potluck.node import server
 
     with home.claim(), server.listen(settings) as listener:
