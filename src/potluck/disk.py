@@ -27,18 +27,14 @@ class Versioned(msgspec.Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
-    """What is written takes the place of `path` if the block ends well. Raises OSError.
-
-    Without `durable`, it isn't waited for to reach the disk.
-    """
+def replacing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """What is written takes the place of `path` if the block ends well. Raises OSError."""
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -1,56 +1,80 @@
 """A model's stages run one after another in this process."""
 
+import tempfile
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
-from potluck.engine.stage import EmbeddingRows, Stage, StageOptions
+from potluck.core.shape import EMBEDDING_MATRIX, ModelFile, TensorLocation
+from potluck.engine.dry_run import DryRun
+from potluck.engine.layout import build_layout, question_for
+from potluck.engine.skeleton import write_skeleton
+from potluck.engine.stage import Stage, StageOptions
+from potluck.engine.vocabulary import EmbeddingRows
 from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
-from potluck.models.shape import shape_of
-from potluck.models.slicing import embedding_scale, slice_model, write_slice
 
 
 def header_of(path):
     return read_header(Folder(path.parent), path.name)
 
 
-def cut(path, first, end, folder):
-    header, offsets = header_of(path)
-    sizes = {tensor.name: tensor.nbytes for tensor in header.tensors}
-    files, target = Folder(path.parent), folder / f"{path.stem}-{first}-{end}.slice"
-    stage = slice_model(header, first, end)
-    write_slice(target, stage, lambda name: files.stream(path.name, offsets[name], sizes[name]))
-    return target
+def layout_here(header):
+    """What `layout_of` gives, without its process or its cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        question = question_for(header, Path(folder, "model.gguf"))
+        return build_layout(header, DryRun(question).findings())
 
 
 def options(**given):
-    defaults = {"threads": 2, "context": 512, "slots": 4, "head": True, "whole": True}
-    return StageOptions(**defaults | given)
+    return StageOptions(**{"threads": 2, "context": 512, "slots": 4} | given)
+
+
+class Model:
+    """A GGUF file, whose stages are opened as a node opens them: each with its own tensors only."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.header, self.offsets = header_of(self.path)
+        self.layout = layout_here(self.header)
+        self.shape = self.layout.shape
+        self.layers = len(self.shape.layers)
+
+    def stage(self, first=0, end=None, **given):
+        end, modified_ns = end or self.layers, self.path.stat().st_mtime_ns
+        locations = {
+            name: TensorLocation(str(self.path), self.offsets[name], None, modified_ns)
+            for name in self.layout.loaded_by(first, end)
+        }
+        facts = {"recurrent": self.shape.recurrent, "batching": self.layout.batching}
+        own = options(cut=self.layout.cut(first, end), **facts | given)
+        with tempfile.TemporaryDirectory() as folder:
+            skeleton = Path(folder, "stage.gguf")
+            write_skeleton(skeleton, self.header, locations, tokenizes=own.head)
+            return Stage(ModelFile(str(skeleton), locations), own)
+
+    def embedded(self, tokens):
+        matrix = next(t for t in self.header.tensors if t.name == EMBEDDING_MATRIX)
+        rows = EmbeddingRows(self.path, self.offsets[matrix.name], matrix.type, *matrix.dims)
+        return rows.rows(tokens)
 
 
 class Chain:
     """`each` has options for single stages, by index; the other keywords are for all."""
 
-    def __init__(self, path, cuts, folder, each=None, **shared):
-        header, offsets = header_of(path)
-        layers = len(shape_of(header).layers)
-        table = next(tensor for tensor in header.tensors if tensor.name == "token_embd.weight")
-        self.table = EmbeddingRows(
-            path, offsets[table.name], table.type, *table.dims, embedding_scale(header)
-        )
-        self.stages = []
-        for index, (first, end) in enumerate(pairwise((0, *cuts, layers))):
-            own = shared | (each or {}).get(index, {}) | {"head": end == layers, "whole": not cuts}
-            self.stages.append(
-                Stage(cut(path, first, end, folder) if cuts else path, options(**own))
-            )
+    def __init__(self, model, cuts=(), each=None, **shared):
+        self.model = model if isinstance(model, Model) else Model(model)
+        self.stages = [
+            self.model.stage(first, end, **shared | (each or {}).get(index, {}))
+            for index, (first, end) in enumerate(pairwise((0, *cuts, self.model.layers)))
+        ]
 
     def forward(self, sequences, positions, tokens, outputs):
-        values = self.table.rows(tokens) if len(self.stages) > 1 else np.array(tokens, np.int32)
+        values = [self.model.embedded(tokens)] if len(self.stages) > 1 else []
         for stage in self.stages:
-            values = stage.forward(sequences, positions, values, outputs)
-        return values
+            values = stage.forward(sequences, positions, tokens, outputs, values)
+        return values[0]
 
     def logits(self, tokens, start=0, sequence=0):
         rows = len(tokens)

@@ -10,7 +10,8 @@ from potluck.core.errors import (
     InvalidRequestError,
     UnavailableError,
 )
-from potluck.engine.stage import Stage, Vocabulary
+from potluck.engine.stage import Stage
+from potluck.engine.vocabulary import Vocabulary
 from tests.engine.chain import Chain, cut, distance, options, tokens_of
 from tests.support.random_models import random_model
 from tests.support.real_models import gguf_path

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError, UnavailableError
-from potluck.engine.stage import Stage, Vocabulary
+from potluck.engine.stage import Stage
+from potluck.engine.vocabulary import Vocabulary
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Single
 from tests.engine.chain import Chain, options, tokens_of

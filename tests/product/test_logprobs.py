@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from potluck.engine.stage import Vocabulary
+from potluck.engine.vocabulary import Vocabulary
 from tests.product.asking import client
 from tests.support.reference import Reference
 

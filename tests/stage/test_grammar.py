@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.engine.stage import Vocabulary
+from potluck.engine.vocabulary import Vocabulary
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Single
 from potluck.stage.grammar import GrammarCompiler

@@ -9,7 +9,7 @@ import pytest
 
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
-from potluck.engine.stage import Vocabulary
+from potluck.engine.vocabulary import Vocabulary
 from potluck.stage import protocol
 from tests.engine.chain import options
 from tests.stage.child import StageChild

@@ -13,13 +13,11 @@ from potluck.cluster.state import Cluster, Holding, ModelRef
 from potluck.control.protocol import REMOVE
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, PotluckError
+from potluck.core.shape import EMBEDDING_MATRIX
 from potluck.core.views import Progress, Pulled, Working
+from potluck.engine.layout import layout_of, shape_of
 from potluck.mesh.mesh import Mesh
-from potluck.models.architectures.embedding import embeds
-from potluck.models.architectures.layout import Layout
 from potluck.models.library import Library, Manifest, StoredModel, canonical_name
-from potluck.models.shape import shape_of
-from potluck.models.slicing import slice_model
 from potluck.threads import BACKGROUND, in_thread
 
 _PREFETCH_AGAIN_S = 600.0  # A prefetch may have failed, or its layers may have been evicted since.
@@ -63,7 +61,7 @@ class Inventory:
                 layers = _whole_layers(manifest, self._library.held(manifest))
         if model.key not in self._embeds:
             with contextlib.suppress(PotluckError):
-                self._embeds[model.key] = embeds(self._library.manifest(model.key).header)
+                self._embeds[model.key] = self._library.manifest(model.key).header.embeds
         return Holding(
             ModelRef(model.key, model.name),
             model.architecture,
@@ -137,10 +135,9 @@ class Inventory:
 
 
 def _whole_layers(manifest: Manifest, held: frozenset[str]) -> tuple[int, ...]:
-    layout = Layout(manifest.header)
     # Of the tensors outside the layers, the embedding matrix is the one that only a head has.
-    parts = [*(layer.values() for layer in layout.layers), [layout.table]]
-    return tuple(i for i, part in enumerate(parts) if all(tensor.name in held for tensor in part))
+    parts = [*layout_of(manifest.header).layer_weights, [EMBEDDING_MATRIX]]
+    return tuple(index for index, part in enumerate(parts) if held.issuperset(part))
 
 
 class Prefetcher:
@@ -187,7 +184,7 @@ class Prefetcher:
 
         try:
             manifest = self._library.manifest(model.key)
-            needs = set(slice_model(manifest.header, first, end).needs)
+            needs = set(layout_of(manifest.header).needed_by(first, end))
             if missing := sorted(needs - self._library.held(manifest)):
                 self._library.fetch(manifest, missing, report, prefetch=True)
         except CancelledError:

@@ -25,10 +25,10 @@ from potluck.core.errors import (
 )
 from potluck.core.plan import Constraints, LoadOptions
 from potluck.core.views import Loaded, Progress, ProposalView, Working
+from potluck.engine.layout import shape_of
 from potluck.models.catalogue import check_draft, default_draft
 from potluck.models.library import Library, Manifest, canonical_name
 from potluck.models.names import is_gguf, parse_name
-from potluck.models.shape import shape_of
 from potluck.planner.cluster_file import parse_cluster
 from potluck.threads import in_thread
 
@@ -197,7 +197,13 @@ class ModelManager:
         try:
             manifest = self._library.resolve(name, download=download)
             check_draft(target.header, manifest.header, name)
-            return _model_info(manifest)
+            draft = _model_info(manifest)
+            if draft.shape.recurrent or shape_of(target.header).recurrent:
+                raise InvalidRequestError(
+                    "Recurrent layers can't take back a rejected draft token, so such a model can "
+                    "neither draft nor have a draft. Use --draft none."
+                )
+            return draft
         except PotluckError as error:
             if options.draft:
                 raise

@@ -36,9 +36,9 @@ from potluck.control.protocol import LOAD, POLL, REPORT_CHANNEL, UNLOAD
 from potluck.core.errors import Failure, PotluckError, UnavailableError
 from potluck.core.protocol import Method
 from potluck.core.views import Event
+from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
-from potluck.models.shape import shape_of
 from potluck.threads import in_thread, on_loop
 
 _HANDOVERS = 3  # How many lost coordinators a load or an unload outlasts.

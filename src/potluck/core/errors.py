@@ -57,6 +57,12 @@ class BadModelError(PotluckError):
     code = "bad_model"
 
 
+class DamagedTensorError(PotluckError):
+    """A tensor in the store that fails its digest. Fetching it again repairs that."""
+
+    code = "damaged_tensor"
+
+
 class DoesNotFitError(PotluckError):
     code = "model_does_not_fit"
 

@@ -7,9 +7,18 @@ from msgspec import Struct
 # The kernels that most of a model's weights run on. Devices are measured for each.
 Family = Literal["q4", "q8", "f16"]
 KvType = Literal["f16", "q8_0", "q4_0"]
+# Which sequences libllama runs in one graph: any, those with equally many rows, those of them with
+# consecutive numbers, or only one.
+Batching = Literal["any", "equal", "consecutive", "single"]
+
+EMBEDDING_MATRIX = "token_embd.weight"
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"  # Found in the names of routed experts.
+TINY_TENSOR_BYTES = 64  # libllama may read a tensor this small on the host, while it loads.
 
 
 class LayerShape(Struct, frozen=True):
+    """What one layer holds, and the work that it does for a token."""
+
     weight_bytes: int  # Every tensor of the layer, experts included.
     active_params: int  # Multiply-adds for one token, with the chosen experts alone.
     kv_values: int  # Numbers cached for each token, keys and values together.
@@ -18,27 +27,32 @@ class LayerShape(Struct, frozen=True):
     active_expert_bytes: int = 0  # The part of expert_bytes that one token reads.
     window: int = 0  # A sliding window's length; 0 attends to everything.
     state_bytes: int = 0  # Recurrent state for each sequence.
+    index_bytes: int = 0  # Cached for each token beside `kv_values`, whatever the cache's type.
+    table_bytes: int = 0  # The part of weight_bytes that is only looked up in, and lies in RAM.
 
     @property
     def active_bytes(self) -> int:
-        return self.weight_bytes - self.expert_bytes + self.active_expert_bytes
+        return self.weight_bytes - self.table_bytes - self.expert_bytes + self.active_expert_bytes
 
 
 class ModelShape(Struct, frozen=True):
+    """All that the planner knows of a model. It comes from a dry run of libllama."""
+
     architecture: str
     layers: tuple[LayerShape, ...]
     cuts: tuple[int, ...]  # Layer indices, ascending, at which a later stage may begin.
-    width: int  # Numbers in one token's activation.
+    width: int  # The most numbers that cross a cut for one token.
     vocabulary: int
     trained_context: int
     family: Family
     output_bytes: int  # The output matrix, which the head holds and reads for every token.
-    embedding_bytes: int  # The token table.
+    embedding_bytes: int
     tied: bool  # Whether those two are one tensor.
-    scratch_row_bytes: int  # Compute buffer for each row of a batch, the attention mask aside.
+    scratch_row_bytes: int  # Compute buffers for each row of a batch, at the smallest context.
     kv_types: tuple[KvType, ...] = ("f16",)  # The cache types that this model can use.
     embeds: bool = False  # It gives a vector for a text, and no tokens. It has no cuts.
     one_pass: bool = False  # An input must fit one batch, so a batch is as long as the context.
+    scratch_token_bytes: int = 0  # What each further token of context adds to the compute buffers.
 
     @property
     def recurrent(self) -> bool:
@@ -48,3 +62,29 @@ class ModelShape(Struct, frozen=True):
     def weight_bytes(self) -> int:
         table = 0 if self.tied else self.embedding_bytes
         return sum(layer.weight_bytes for layer in self.layers) + self.output_bytes + table
+
+
+class Cut(Struct, frozen=True):
+    """The part of a model that one stage of several runs: layers `first` to `end`."""
+
+    first: int
+    end: int
+    layers: int
+    blocks: int  # The layers, and after them any that only draft tokens.
+    others: tuple[str, ...]  # The weights that it needs besides those of its own layers.
+
+
+class TensorLocation(Struct, frozen=True, array_like=True):
+    """Where a tensor's bytes are, and how to know that they are still the right ones."""
+
+    path: str
+    offset: int
+    digest: bytes | None  # Of a stored tensor.
+    modified_ns: int | None  # Of the file, for a tensor that is read in place.
+
+
+class ModelFile(Struct, frozen=True):
+    """A GGUF file that need hold only the header, and where the weights to load really lie."""
+
+    path: str
+    locations: dict[str, TensorLocation]

@@ -18,13 +18,13 @@ from potluck.engine.quantise import quantise
 
 __all__ = [
     "BuildAdvice",
-    "MemoryPool",
     "DetectedDevices",
+    "MemoryPool",
     "build_advice",
     "check_kernel",
     "default_threads",
-    "free_ram",
     "detect_devices",
+    "free_ram",
 ]
 
 _CHECKED_TYPES = {"F16": 1, "Q8_0": 8, "Q4_K": 12}

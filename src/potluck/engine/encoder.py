@@ -1,26 +1,33 @@
 """A whole embedding model on one device: inputs of token ids in, a vector for each out."""
 
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from potluck.core.errors import InvalidRequestError
-from potluck.engine.stage import StageOptions, Vocabulary, load
+from potluck.core.shape import ModelFile
+from potluck.engine.stage import StageOptions, load
+from potluck.engine.vocabulary import Vocabulary
 
 # A batch's attention costs the square of its rows, even between inputs that can't see each other.
 _SHARED_ROWS = 512
 
 
 class Encoder:
-    """One thread drives it. Only `vocabulary.tokenize` may be called from another."""
+    """Packs inputs into batches, and gives each a unit vector.
+
+    One thread drives it. Only `vocabulary.tokenize` may be called from another.
+    """
 
     def __init__(
-        self, path: Path, options: StageOptions, progress: Callable[[float], None] | None = None
+        self,
+        file: ModelFile,
+        options: StageOptions,
+        progress: Callable[[int, int], None] | None = None,
     ) -> None:
         self._options = options
-        self._model, self._context = load(path, options, progress, pooled=True)
+        self._model, self._context = load(file, options, progress, pooled=True)
         self.vocabulary = Vocabulary(self._model)
         bare, sample = (self.vocabulary.tokenize(text, add_special=True) for text in ("", "a"))
         # What the tokenizer ends every text with, such as [SEP].
@@ -57,7 +64,7 @@ class Encoder:
         assert self.batch_size(inputs) == len(inputs) and max(lengths) <= self._options.context
         sequences = np.repeat(range(len(inputs)), lengths).tolist()
         positions = [position for length in lengths for position in range(length)]
-        tokens = np.concatenate(inputs, dtype=np.int32)
+        tokens = [token for each in inputs for token in each]
         # Only a lone input to a model that pools on its last token is longer than a batch.
         for start in range(0, len(tokens), self._options.batch_rows):
             rows = slice(start, start + self._options.batch_rows)

@@ -5,6 +5,7 @@ on a thin model for attention, and more weights than the caches hold for each fa
 Times are wall-clock means over several scheduler periods, so a CPU quota or a busy machine shows.
 """
 
+import math
 import statistics
 import tempfile
 import time
@@ -12,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from msgspec import Struct
@@ -21,18 +21,20 @@ from msgspec.structs import replace
 from potluck.core.errors import DiskError
 from potluck.core.hardware import CPU, Speed
 from potluck.core.memory import BATCH_ROWS
-from potluck.core.shape import Family
+from potluck.core.shape import EMBEDDING_MATRIX, Cut, Family, ModelFile, TensorLocation
 from potluck.core.units import MIB
 from potluck.engine.quantise import quantise
+from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import Stage, StageOptions
-
-# JOINED: Throwaway Llama stages with random weights, for timing a device.
+from potluck.models.gguf.header import Header, TensorInfo, typed_metadata
 
 _DISTINCT_ROWS = 8  # A kernel's speed doesn't depend on the values, so these few repeat.
 _TYPES: dict[Family, Type] = {"q4": Type.Q4_K, "q8": Type.Q8_0, "f16": Type.F16}
 
 
 class ProbeModel(Struct, frozen=True):
+    """A Llama with random weights, of which `layers` are timed as the first stage."""
+
     family: Family
     layers: int
     width: int
@@ -43,60 +45,50 @@ class ProbeModel(Struct, frozen=True):
 
     @property
     def params(self) -> int:
-        return sum(rows * width for _, rows, width, _ in self._matrices())
+        return sum(math.prod(matrix.dims) for matrix in self._matrices(self.layers))
 
     @property
     def weight_bytes(self) -> int:
-        return sum(
-            rows * gguf.quant_shape_to_byte_shape((width,), kind)[0]
-            for _, rows, width, kind in self._matrices()
-        )
+        return sum(matrix.nbytes for matrix in self._matrices(self.layers))
 
     @property
     def attention_params(self) -> int:
         return self.layers * 2 * self.heads * self.head_size
 
-    def write(self, path: Path) -> None:
-        """Not synced to disk, unlike a real model: it is read back at once and deleted."""
-        writer = gguf.GGUFWriter(path, "llama")
-        writer.add_tokenizer_model("none")
-        writer.add_vocab_size(1)
-        writer.add_context_length(1 << 16)
-        writer.add_block_count(self.layers)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_head_count(self.heads)
-        writer.add_head_count_kv(self.kv_heads)
-        writer.add_key_length(self.head_size)
-        writer.add_value_length(self.head_size)
-        writer.add_layer_norm_rms_eps(1e-5)
+    def write(self, folder: Path) -> ModelFile:
+        """Matrices of one shape and type are all loaded from the same bytes."""
+        keys = {
+            "vocab_size": 1,
+            "context_length": 1 << 16,
+            "block_count": self.layers + 1,
+            "embedding_length": self.width,
+            "feed_forward_length": self.feed_forward,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+        }
+        general = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
+        norms = (f"blk.{n}.{part}_norm" for n in range(self.layers + 1) for part in ("attn", "ffn"))
+        tensors = (
+            TensorInfo(EMBEDDING_MATRIX, (self.width, 1), Type.F32),
+            *(TensorInfo(f"{n}.weight", (self.width,), Type.F32) for n in ("output_norm", *norms)),
+            *self._matrices(self.layers + 1),
+        )
+        locations, random = {}, np.random.default_rng(0)
+        for tensor in tensors:
+            width, rows = tensor.dims[0], math.prod(tensor.dims[1:])
+            if not (path := folder / f"{width}-{rows}-{tensor.type}").exists():
+                values = random.standard_normal((min(rows, _DISTINCT_ROWS), width), np.float32)
+                values = values / width**0.5 if rows > 1 else np.ones_like(values)
+                path.write_bytes(quantise(values, tensor.type) * (rows // len(values)))
+            locations[tensor.name] = TensorLocation(str(path), 0, None, path.stat().st_mtime_ns)
+        header = Header(typed_metadata("", general) | typed_metadata("llama.", keys), tensors)
+        write_skeleton(folder / "probe.gguf", header, locations, tokenizes=False)
+        return ModelFile(str(folder / "probe.gguf"), locations)
 
-        ones = np.ones(self.width, np.float32)
-        writer.add_tensor("token_embd.weight", ones[None])
-        writer.add_tensor("output_norm.weight", ones)
-        for layer in range(self.layers):
-            writer.add_tensor(f"blk.{layer}.attn_norm.weight", ones)
-            writer.add_tensor(f"blk.{layer}.ffn_norm.weight", ones)
-        made: dict[tuple[int, int, Type], np.ndarray] = {}
-        random = np.random.default_rng(0)
-        for name, rows, width, kind in self._matrices():
-            if (rows, width, kind) not in made:
-                values = random.standard_normal((_DISTINCT_ROWS, width), np.float32) / width**0.5
-                blocks = np.frombuffer(quantise(values, kind), np.uint8)
-                made[rows, width, kind] = np.tile(blocks, rows // _DISTINCT_ROWS).reshape(rows, -1)
-            writer.add_tensor(name, made[rows, width, kind], raw_dtype=kind)
-        try:
-            try:
-                writer.write_header_to_file()
-                writer.write_kv_data_to_file()
-                writer.write_tensors_to_file()
-            finally:
-                writer.close()
-        except OSError as error:
-            raise DiskError(f"{path} can't be written ({error}). Free some disk space.") from error
-
-    def _matrices(self) -> list[tuple[str, int, int, Type]]:
-        """Each one's name, rows, row length and type."""
+    def _matrices(self, layers: int) -> list[TensorInfo]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         shapes = {
             "attn_q": (queries, self.width),
@@ -108,12 +100,12 @@ class ProbeModel(Struct, frozen=True):
             "ffn_down": (self.width, self.feed_forward),
         }
         matrices = []
-        for layer in range(self.layers):
+        for layer in range(layers):
             for name, (rows, width) in shapes.items():
                 # Q4_K_M, the usual four-bit file, keeps these in six bits in half of its layers.
                 finer = self.family == "q4" and layer % 2 and name in ("attn_v", "ffn_down")
                 kind = Type.Q6_K if finer else _TYPES[self.family]
-                matrices.append((f"blk.{layer}.{name}.weight", rows, width, kind))
+                matrices.append(TensorInfo(f"blk.{layer}.{name}.weight", (width, rows), kind))
         return matrices
 
 
@@ -125,6 +117,8 @@ _TINY = ProbeModel("q8", 16, width=64, feed_forward=64, heads=2, kv_heads=2, hea
 
 
 class _Sizes(Struct, frozen=True):
+    """The models that one kind of device is measured with."""
+
     layer: ProbeModel  # Repeated until it weighs `weight_bytes`.
     weight_bytes: int
     prompt_rows: int
@@ -148,22 +142,19 @@ _ON_GPU = _Sizes(
 )
 
 
-def measure(device: str, threads: int, scratch: Path) -> dict[Family, Speed]:
-    """Writes one temporary file at a time under `scratch`: 100 MiB, or 512 for a fast GPU."""
-    options = StageOptions(
-        device=device, threads=threads, context=BATCH_ROWS, slots=1, head=False, whole=False
-    )
-    sizes = _ON_GPU if device != CPU and _is_fast(options, scratch) else _ON_CPU
-    with _timer(_TINY, options, scratch) as timer:
+def measure(device: str, threads: int) -> dict[Family, Speed]:
+    options = StageOptions(device=device, threads=threads, context=BATCH_ROWS, slots=1)
+    sizes = _ON_GPU if device != CPU and _is_fast(options) else _ON_CPU
+    with _timer(_TINY, options) as timer:
         overhead_s = timer.mean_s(1, 0, _SHORT_S) / _TINY.layers
-    with _timer(sizes.attention, replace(options, context=sizes.depth), scratch) as timer:
+    with _timer(sizes.attention, replace(options, context=sizes.depth)) as timer:
         decode_attention, prompt_attention = _attention_rates(timer, sizes)
 
     speeds = {}
     for family in _FAMILIES:
         layer = replace(sizes.layer, family=family)
         model = replace(layer, layers=max(1, round(sizes.weight_bytes / layer.weight_bytes)))
-        with _timer(model, options, scratch) as timer:
+        with _timer(model, options) as timer:
             step_s = timer.mean_s(1, 0, _LONG_S)
             prompt_s = timer.mean_s(sizes.prompt_rows, 0, _LONG_S, warm=device != CPU)
         attending_s = sizes.prompt_rows**2 / 2 * model.attention_params / prompt_attention
@@ -177,14 +168,16 @@ def measure(device: str, threads: int, scratch: Path) -> dict[Family, Speed]:
     return speeds
 
 
-def _is_fast(options: StageOptions, scratch: Path) -> bool:
+def _is_fast(options: StageOptions) -> bool:
     """A weak or emulated GPU would take minutes over the sizes that a fast one needs."""
-    with _timer(_ON_CPU.layer, options, scratch) as timer:
+    with _timer(_ON_CPU.layer, options) as timer:
         batch_s = timer.mean_s(_ON_CPU.prompt_rows, 0, _SHORT_S)
     return _ON_CPU.prompt_rows * _ON_CPU.layer.params / batch_s > _FAST_PARAMS_PER_S
 
 
 class _Timer:
+    """Times batches of random rows on one stage."""
+
     def __init__(self, stage: Stage, width: int) -> None:
         self._stage = stage
         self._inputs = np.random.default_rng(0).standard_normal((BATCH_ROWS, width), np.float32)
@@ -192,8 +185,9 @@ class _Timer:
     def once_s(self, rows: int, depth: int) -> float:
         """The time for a batch that follows `depth` cached tokens."""
         self._stage.trim(0, depth)
+        zeros = [0] * rows
         start = time.perf_counter()
-        self._stage.forward([0] * rows, range(depth, depth + rows), self._inputs[:rows], ())
+        self._stage.forward(zeros, range(depth, depth + rows), zeros, (), [self._inputs[:rows]])
         return time.perf_counter() - start
 
     def mean_s(self, rows: int, depth: int, duration_s: float, *, warm: bool = True) -> float:
@@ -226,14 +220,12 @@ def _less(total_s: float, part_s: float) -> float:
 
 
 @contextmanager
-def _timer(model: ProbeModel, options: StageOptions, scratch: Path) -> Iterator[_Timer]:
+def _timer(model: ProbeModel, options: StageOptions) -> Iterator[_Timer]:
+    cut = Cut(0, model.layers, model.layers + 1, model.layers + 1, ())
     try:
-        scratch.mkdir(parents=True, exist_ok=True)
-        temporary = tempfile.TemporaryDirectory(prefix="probe-", dir=scratch)
+        with tempfile.TemporaryDirectory(prefix="potluck-") as folder:
+            stage = Stage(model.write(Path(folder)), replace(options, cut=cut))
     except OSError as error:
-        raise DiskError(f"{scratch} can't be written ({error}). Free some disk space.") from error
-    with temporary as folder:
-        path = Path(folder, "probe.gguf")
-        model.write(path)
-        with closing(Stage(path, options)) as stage:
-            yield _Timer(stage, model.width)
+        raise DiskError(f"{error}. Free some disk space, or set TMPDIR.") from error
+    with closing(stage):
+        yield _Timer(stage, model.width)

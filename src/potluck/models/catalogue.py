@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from potluck.core.errors import InvalidRequestError
 from potluck.models.gguf.header import Header
-from potluck.models.shape import shape_of
 
 
 class Suggestion(Struct, frozen=True):
@@ -117,9 +116,4 @@ def check_draft(target: Header, draft: Header, name: str) -> None:
         raise InvalidRequestError(
             f"{name} has another vocabulary, so it can't draft for this model. Choose a small "
             "model of the same family, or --draft none."
-        )
-    if shape_of(target).recurrent or shape_of(draft).recurrent:
-        raise InvalidRequestError(
-            "Recurrent layers can't take back a rejected draft token, so such a model can neither "
-            "draft nor have a draft. Use --draft none."
         )

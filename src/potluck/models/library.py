@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import BusyError, CancelledError, DiskError, ModelNotFoundError
+from potluck.core.shape import TensorLocation
 from potluck.core.views import Progress, Report
 from potluck.models.convert import Quantise
 from potluck.models.gguf.header import TensorInfo
@@ -110,8 +111,7 @@ class Library:
         another fetch of the model, or its removal, waits. Its tensors are deleted when another
         fetch lacks space, unless one has asked for them meanwhile.
         """
-        known = {tensor.name: tensor for tensor in manifest.header.tensors}
-        wanted = [known.get(name) or manifest.tensor(name) for name in dict.fromkeys(tensors)]
+        wanted = manifest.tensors(tensors)
         if not wanted:
             self._store.mark_listed(manifest)
             return
@@ -135,14 +135,9 @@ class Library:
             if model.has_source(tensor) or model.stored(tensor).is_present()
         )
 
-    def reader(self, manifest: Manifest) -> Callable[[str], Iterator[bytes]]:
-        """Reads fetched tensors by name. Damage is raised after a tensor's last chunk."""
-        model, known = self._local_model(manifest), {t.name: t for t in manifest.header.tensors}
-        return lambda name: model.read(known[name])
-
-    def locate(self, manifest: Manifest, tensor: str) -> tuple[Path, int]:
-        """The file and offset of a fetched tensor."""
-        return self._local_model(manifest).locate(manifest.tensor(tensor))
+    def locate(self, manifest: Manifest, tensors: Iterable[str]) -> dict[str, TensorLocation]:
+        """Where each of these fetched tensors lies, in the store or in place."""
+        return self._local_model(manifest).locate(manifest.tensors(tensors))
 
     def models(self) -> list[StoredModel]:
         """Newest first. A name appears once for each revision that is held."""
@@ -169,10 +164,6 @@ class Library:
             for lock in map(self._write_lock, sorted(keys)):
                 stack.enter_context(lock.hold(partial(refuse_if_busy, lock)))
             return sum(map(self._store.delete, keys))
-
-    def scratch(self) -> Path:
-        """A folder on the store's disk, emptied whenever the library opens."""
-        return self._store.scratch
 
     def _fetch(
         self,

@@ -8,6 +8,7 @@ A manifest's encoding is a stored format, down to the field names of every struc
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 import msgspec
 from msgspec import Struct
@@ -75,6 +76,10 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     def architecture(self) -> str:
         value = self.header.metadata.get("general.architecture")
         return str(value.value) if isinstance(value, Single) else "unknown"
+
+    def tensors(self, names: Iterable[str]) -> list[TensorInfo]:
+        known = {tensor.name: tensor for tensor in self.header.tensors}
+        return [known.get(name) or self.tensor(name) for name in dict.fromkeys(names)]
 
     def tensor(self, name: str) -> TensorInfo:
         for tensor in self.header.tensors:

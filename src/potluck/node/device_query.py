@@ -4,7 +4,6 @@ libllama runs only in such children and in stages, so a driver's crash can't tak
 """
 
 import queue
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -33,7 +32,6 @@ class MeasureSpeed(WireMessage, frozen=True):
 
     device: str
     threads: int
-    scratch: str
 
 
 class CheckKernel(WireMessage, frozen=True):
@@ -90,7 +88,7 @@ def _run(query: Query) -> object:
         return devices.build_advice()
     from potluck.engine import probe  # It is slow to import, and only this query needs it.
 
-    return probe.measure(query.device, query.threads, Path(query.scratch))
+    return probe.measure(query.device, query.threads)
 
 
 def main() -> None:

@@ -51,7 +51,7 @@ class Hardware:
     out, unless `--device` names it.
     """
 
-    def __init__(self, settings: Settings, scratch: Path) -> None:
+    def __init__(self, settings: Settings) -> None:
         """Blocks for some seconds the first time that a device is seen."""
         self._cap = settings.memory_bytes
         self._detected = _list_devices()
@@ -60,7 +60,7 @@ class Hardware:
         measured = []
         for device in _chosen_devices(self._detected, settings.device):
             try:
-                speeds = self._speeds(device, scratch, again=settings.remeasure)
+                speeds = self._speeds(device, again=settings.remeasure)
             except PotluckError as error:
                 if device.name == CPU or settings.device:
                     raise
@@ -89,7 +89,7 @@ class Hardware:
         pools = self._detected.pools.items()
         return {name: min(pool.total_bytes, self._cap or pool.total_bytes) for name, pool in pools}
 
-    def _speeds(self, device: Device, scratch: Path, *, again: bool) -> dict[Family, Speed]:
+    def _speeds(self, device: Device, *, again: bool) -> dict[Family, Speed]:
         threads = self.cores.threads
         facts = (ENGINE, sys.prefix, device, threads, len(self.cores.allowed), cpu_tuning(threads))
         key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
@@ -103,7 +103,7 @@ class Hardware:
             if known and abs(time.time() - known[0]) < _MEASUREMENT_LIFE_S:
                 return known[1]
             log.info("Measuring %s (%s)", device.name, device.description)
-            query = MeasureSpeed(device.name, threads, str(scratch))
+            query = MeasureSpeed(device.name, threads)
             speeds = query_devices(query, dict[Family, Speed])
             assert speeds is not None
             with contextlib.suppress(DiskError):

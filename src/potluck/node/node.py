@@ -65,7 +65,7 @@ class Node:
 
     async def start(self) -> None:
         mesh, library, settings = self._mesh, self._library, self._settings
-        self._hardware = hardware = await in_thread(lambda: Hardware(settings, library.scratch()))
+        self._hardware = hardware = await in_thread(lambda: Hardware(settings))
         name, threads, limits = settings.name, hardware.cores.threads, hardware.limits()
         store = DeploymentStore(self._home.path, restore=not settings.no_restore)
         # The stages call back into two parts that are built from them.

@@ -18,9 +18,8 @@ from potluck.core.errors import (
     PotluckError,
 )
 from potluck.core.requests import Embeddings, EmbedRequest
-from potluck.models.architectures.embedding import embeds
+from potluck.engine.layout import shape_of
 from potluck.models.library import Library, canonical_name
-from potluck.models.shape import shape_of
 from potluck.serving.request_table import InferenceRequest, PromptTooLongError
 from potluck.serving.requests import RequestClient
 from potluck.stage import protocol
@@ -74,7 +73,7 @@ class Embedder:
             ) from None
         if name not in self._checked:
             manifest = await in_thread(lambda: self._library.resolve(model, download=False))
-            if not embeds(manifest.header):
+            if not manifest.header.embeds:
                 raise InvalidRequestError(f"{name} is not an embedding model. {_USE_ANOTHER}")
             self._checked.add(name)
 

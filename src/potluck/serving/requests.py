@@ -31,10 +31,9 @@ from potluck.core.errors import (
 )
 from potluck.core.memory import CONTEXT_STEP
 from potluck.core.requests import Begun, ChatEvent, ChatRequest
+from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
-from potluck.models.architectures.embedding import CANNOT_CHAT, embeds
 from potluck.models.library import Library, canonical_name
-from potluck.models.shape import shape_of
 from potluck.serving.renderer import Renderer
 from potluck.serving.request_table import (
     RETRY_S,
@@ -197,8 +196,11 @@ class Chats:
 
     def _read_templates(self, key: str) -> Templates:
         header = self._library.manifest(key).header
-        if embeds(header):
-            raise InvalidRequestError(CANNOT_CHAT)
+        if header.embeds:
+            raise InvalidRequestError(
+                "This is an embedding model, so it can't chat or complete text. Send it to "
+                "/v1/embeddings, or choose a chat model."
+            )
         default, bos, eos = header.chat_format()
         tool_use = header.get_str("tokenizer.chat_template.tool_use", "")
         check_template(max(len(default or ""), len(tool_use), len(bos), len(eos)))

@@ -2,9 +2,9 @@
 
 import traceback
 
-from potluck.core.errors import PotluckError
+from potluck.core.errors import DamagedTensorError, PotluckError
 from potluck.engine import native
-from potluck.process.child import Parent
+from potluck.process.child import Inbox, Parent
 from potluck.stage import protocol
 from potluck.stage.embedding_head import EmbeddingHead
 from potluck.stage.runner import Head, run_stage
@@ -15,19 +15,28 @@ def main() -> None:
     parent.start_heartbeat()
     inbox, outbox = parent.inbox, protocol.Outbox(parent.send_bytes)
     try:
-        native.start()  # This overlaps with the node's writing of the stage's file.
-        setup = protocol.read_message(inbox.get()[1], protocol.SETUPS)
-        if setup.head is None:
-            run_stage(setup, inbox, outbox)
-        elif setup.head.embeds:
-            EmbeddingHead(setup, inbox, outbox).run()
-        else:
-            Head(setup, setup.head, inbox, outbox).run()
+        native.start()  # This overlaps with the node's fetching of the weights.
+        while True:
+            setup = protocol.read_message(inbox.get()[1], protocol.SETUPS)
+            try:
+                if isinstance(setup, protocol.Setup):  # Anything else followed one that failed.
+                    _run(setup, inbox, outbox)
+            except DamagedTensorError as error:
+                outbox.to_node(protocol.Damaged(error.failure()))
     except PotluckError as error:
         outbox.to_node(protocol.Died(error.failure()))
     except Exception:
         traceback.print_exc()
     parent.leave()
+
+
+def _run(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> None:
+    if setup.head is None:
+        run_stage(setup, inbox, outbox)
+    elif setup.head.embeds:
+        EmbeddingHead(setup, inbox, outbox).run()
+    else:
+        Head(setup, setup.head, inbox, outbox).run()
 
 
 if __name__ == "__main__":

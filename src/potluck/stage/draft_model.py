@@ -2,9 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
-
-import numpy as np
 
 from potluck.engine.stage import Stage
 from potluck.scheduler.costs import Estimate
@@ -23,7 +20,7 @@ class DraftModel:
     """
 
     def __init__(self, setup: protocol.DraftSetup, target_vocabulary: int) -> None:
-        self._stage = Stage(Path(setup.path), setup.options)
+        self._stage = Stage(setup.file, setup.options)
         self._context = setup.options.context
         # One family's models may pad their vocabularies differently.
         self._shared_vocabulary = min(target_vocabulary, self._stage.vocabulary.size)
@@ -51,10 +48,10 @@ class DraftModel:
             self._stage.trim(0, keep)
         self._cached[keep:] = rows
         caught_up = len(self._cached) == len(tokens)
-        output = self._stage.forward(
+        [output] = self._stage.forward(
             [0] * len(rows),
             range(keep, len(self._cached)),
-            np.array(rows, np.int32),
+            rows,
             [len(rows) - 1] if caught_up else [],
         )
         elapsed_s = time.perf_counter() - started_s

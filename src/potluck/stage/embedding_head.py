@@ -2,7 +2,6 @@
 
 import time
 from itertools import islice
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -25,7 +24,7 @@ class EmbeddingHead:
         self._context = setup.options.context
         self._inbox = inbox
         self._outbox = outbox
-        self._encoder = Encoder(Path(setup.path), setup.options, outbox.report_loading)
+        self._encoder = Encoder(setup.file, setup.options, outbox.report_loading)
         self._waiting: dict[str, list[int]] = {}  # The accepted requests' tokens, oldest first.
         self._preprocessor = Preprocessor(self._encoder.vocabulary, self._context, inbox)
         self._requests = HeadRequestTable(

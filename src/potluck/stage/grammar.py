@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from potluck.core.errors import InvalidRequestError
-from potluck.engine.stage import Vocabulary
+from potluck.engine.vocabulary import Vocabulary
 from potluck.scheduler.sampling import Mask
 
 # An object takes four items a row for each optional property, so the default stops at 500 of them.

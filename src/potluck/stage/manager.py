@@ -14,12 +14,14 @@ Invariants:
 import logging
 import secrets
 import shutil
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -40,7 +42,7 @@ from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
 from potluck.stage import protocol
-from potluck.stage.preparation import prepare
+from potluck.stage.preparation import Preparation
 from potluck.threads import ThreadPool
 
 _LIVENESS = Liveness(silence_s=4.5)  # A long batch doesn't stop the heartbeats.
@@ -83,15 +85,15 @@ class StageProcess:
         self._bound: Assignment | None = None
         self._serving: Assignment | None = None  # The same, once the process has confirmed it.
         self._node = node
-        self._folder = node.library.scratch() / secrets.token_hex(6)
+        self._folder = Path(tempfile.gettempdir(), f"potluck-{secrets.token_hex(6)}")
         self._progress = Progress("waiting")
         self._status = protocol.HeadStatus({})
         self._ready_at = self._used_at = time.monotonic()
         self._child: ChildProcess | None = None
         self._has_setup = False
         self._lock = threading.Lock()  # It guards the assignments, `failure` and the launch.
-        if not _LAUNCHES.post(partial(self._launch, list(ended))):
-            self._fail(BusyError("Too many stages are starting. Load the model again shortly."))
+        self._verifies = False  # Set once the process has found a damaged tensor.
+        self._post_launch(list(ended))
 
     def bind(self, assignment: Assignment | None) -> None:
         with self._lock:
@@ -164,6 +166,10 @@ class StageProcess:
 
     # Launching, and what the process says of itself.
 
+    def _post_launch(self, ended: list["StageProcess"]) -> None:
+        if not _LAUNCHES.post(partial(self._launch, ended)):
+            self._fail(BusyError("Too many stages are starting. Load the model again shortly."))
+
     def _launch(self, ended: list["StageProcess"]) -> None:
         tuning = cpu_tuning(self._node.threads) if self.spec.stage.device == CPU else {}
         try:
@@ -171,10 +177,10 @@ class StageProcess:
                 if self.failure:
                     return
                 # It starts first, so that its imports overlap with the preparing of its files.
-                child = self._child = ChildProcess(
+                child = self._child = self._child or ChildProcess(
                     "potluck.stage", _LIVENESS, self._route, self._on_exit, tuning=tuning
                 )
-            self._folder.mkdir(parents=True)
+            self._folder.mkdir(mode=0o700, exist_ok=self._verifies)
             setup = replace(self._prepare(), placement="")  # The Rebind names the placement.
             while ended:
                 ended.pop().wait()
@@ -187,7 +193,7 @@ class StageProcess:
         except PotluckError as error:
             self._fail(error)
         except OSError as error:
-            self._fail(DiskError(f"{error}. Check the disk that holds POTLUCK_HOME."))
+            self._fail(DiskError(f"{error}. Check the disks of POTLUCK_HOME and TMPDIR."))
         except Exception as error:
             log.exception("A stage could not be prepared")
             self._fail(PotluckError(f"Unexpected {error!r}. That node's log has the details."))
@@ -195,8 +201,9 @@ class StageProcess:
 
     def _prepare(self) -> protocol.Setup:
         node = self._node
+        preparation = Preparation(node.library, self._folder, self._advance, verify=self._verifies)
         try:
-            return prepare(self._initial, node.library, self._folder, node.threads, self._advance)
+            return preparation.setup(self._initial, node.threads)
         finally:
             node.fetched()
 
@@ -214,11 +221,14 @@ class StageProcess:
 
     def _on_event(self, event: protocol.StageEvent) -> None:
         if isinstance(event, protocol.LoadProgress):
-            total = self._progress.total_bytes or sum(self.spec.stage.memory.values())
-            self._progress = Progress("loading", int(total * (1 + event.fraction) / 2), total)
+            self._progress = Progress("loading", event.done_bytes, event.total_bytes)
         elif isinstance(event, protocol.Ready):
             self._on_ready(event.placement)
-        elif isinstance(event, protocol.Died):
+        elif isinstance(event, protocol.Damaged) and not self._verifies:
+            with self._lock:
+                self._verifies, self._has_setup = True, False
+            self._post_launch([])
+        elif isinstance(event, protocol.Died | protocol.Damaged):
             self._fail(event.failure.error())
         elif self._serving:
             if event.requests or self._status.requests:

@@ -22,6 +22,7 @@ from potluck.core.errors import Failure
 from potluck.core.plan import Activations
 from potluck.core.protocol import WireMessage
 from potluck.core.requests import FinishReason, Generation, Logprob
+from potluck.core.shape import ModelFile
 from potluck.core.timing import Activity, RingCost, StageTiming, Trace
 from potluck.engine.stage import StageOptions
 from potluck.process.child import Buffer
@@ -32,6 +33,7 @@ CLIENT_CHANNEL = "response"  # Its channel for envelopes to the node that a clie
 
 RequestKind = Literal["generate", "count", "embed", "embed truncated"]
 Tensor = NDArray[Any]
+TensorType = Literal["f32", "bf16", "f16", "i32", "i64", "bytes"]
 T = TypeVar("T")
 
 encode = msgspec.msgpack.encode
@@ -46,14 +48,14 @@ class EmbeddingMatrix(Struct, frozen=True):
     path: str
     offset: int
     type: int
+    width: int
     count: int
-    scale: float
 
 
 class DraftSetup(Struct, frozen=True):
     """The draft model that runs beside a head."""
 
-    path: str
+    file: ModelFile
     options: StageOptions
 
 
@@ -68,14 +70,13 @@ class HeadSetup(Struct, frozen=True):
     embeds: bool = False  # It is an embedding model, which is always whole.
 
 
-class Setup(Struct, frozen=True):
+class Setup(WireMessage, frozen=True):
     """What a stage's process loads, and where in which ring it starts."""
 
     placement: str
     position: int
-    path: str
+    file: ModelFile
     options: StageOptions
-    width: int
     activations: Activations
     head: HeadSetup | None
 
@@ -86,7 +87,7 @@ class Setup(Struct, frozen=True):
 class TensorSpec(Struct, frozen=True, array_like=True):
     """One tensor of an envelope. Its numbers are little-endian, in row-major order."""
 
-    type: Activations
+    type: TensorType
     shape: tuple[int, ...]
 
 
@@ -194,13 +195,20 @@ Response = Accepted | Cached | TokenOutput | Finished | Embedded | Refused
 class LoadProgress(WireMessage, frozen=True):
     """How much of its weights the stage has read."""
 
-    fraction: float
+    done_bytes: int
+    total_bytes: int
 
 
 class Ready(WireMessage, frozen=True):
     """Confirms a Setup or a Rebind. Whatever the stage sends afterwards is for that placement."""
 
     placement: str
+
+
+class Damaged(WireMessage, frozen=True):
+    """A stored tensor failed its digest, and the stage waits for another Setup."""
+
+    failure: Failure
 
 
 class HeadStatus(WireMessage, frozen=True):
@@ -216,9 +224,9 @@ class Died(WireMessage, frozen=True):
     failure: Failure
 
 
-StageEvent = LoadProgress | Ready | HeadStatus | Died
+StageEvent = LoadProgress | Ready | Damaged | HeadStatus | Died
 
-SETUPS = Decoder(Setup)
+SETUPS: Decoder[Setup | StageInput] = Decoder(Setup | StageInput)
 STAGE_INPUTS: Decoder[StageInput] = Decoder(StageInput)
 RESPONSES: Decoder[Response] = Decoder(Response)
 STAGE_EVENTS: Decoder[StageEvent] = Decoder(StageEvent)
@@ -233,7 +241,14 @@ _HEADER = struct.Struct(f"<IHH{_ID_BYTES}s{_ID_BYTES}s")  # The message's length
 # Each tensor starts at a multiple of this, as the data of a `bytes` object does in memory.
 _ALIGNMENT = 16
 # numpy has no bfloat16, so those numbers are held as their bits.
-_DTYPES: dict[Activations, np.dtype[Any]] = {"f32": np.dtype("<f4"), "bf16": np.dtype("<u2")}
+_DTYPES: dict[TensorType, np.dtype[Any]] = {
+    "f32": np.dtype("<f4"),
+    "bf16": np.dtype("<u2"),
+    "f16": np.dtype("<f2"),
+    "i32": np.dtype("<i4"),
+    "i64": np.dtype("<i8"),
+    "bytes": np.dtype("u1"),
+}
 _TYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -301,18 +316,18 @@ def _check_length(envelope: bytes, needed: int) -> None:
         raise ValueError(f"An envelope is truncated: it has {len(envelope)} of {needed} bytes.")
 
 
-def narrow(values: NDArray[np.float32], precision: Activations) -> Tensor:
+def narrow(values: Tensor, precision: Activations) -> Tensor:
     """The values as they travel."""
-    if precision == "f32":
+    if precision == "f32" or values.dtype != np.float32:
         return values
     bits = values.view(np.uint32)
     to_nearest_even = bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)
     return (to_nearest_even >> 16).astype(np.uint16)
 
 
-def widen(tensor: Tensor) -> NDArray[np.float32]:
+def widen(tensor: Tensor) -> Tensor:
     """The values of a tensor that has travelled."""
-    if tensor.dtype == np.float32:
+    if tensor.dtype != np.uint16:
         return tensor
     return (tensor.astype(np.uint32) << 16).view(np.float32)
 
@@ -349,5 +364,5 @@ class Outbox:
         specs = tuple([TensorSpec(_TYPES[tensor.dtype], tensor.shape) for tensor in tensors])
         self.to_stage(position, Forward(batch, timings, specs), tensors)
 
-    def report_loading(self, fraction: float) -> None:
-        self.to_node(LoadProgress(fraction))
+    def report_loading(self, done_bytes: int, total_bytes: int) -> None:
+        self.to_node(LoadProgress(done_bytes, total_bytes))

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
 from potluck.core.timing import Activity, RoundTrip
 from potluck.core.units import MIB, format_size
-from potluck.engine.stage import Vocabulary
+from potluck.engine.vocabulary import Vocabulary
 from potluck.process.child import Inbox
 from potluck.scheduler.sampling import Grammar
 from potluck.stage import protocol

@@ -9,9 +9,6 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import numpy as np
-from numpy.typing import NDArray
-
 from potluck.core.errors import (
     ContextExceededError,
     InvalidRequestError,
@@ -20,7 +17,8 @@ from potluck.core.errors import (
 )
 from potluck.core.requests import Logprob
 from potluck.core.timing import RingCost, RoundTrip, StageTiming, Trace
-from potluck.engine.stage import EmbeddingRows, Stage
+from potluck.engine.stage import Stage
+from potluck.engine.vocabulary import EmbeddingRows
 from potluck.process.child import Inbox
 from potluck.scheduler.costs import CostModel, ThroughputMeter
 from potluck.scheduler.kv_cache import KVCacheManager
@@ -39,7 +37,7 @@ class RunnerOutput(NamedTuple):
     """A batch that has been through this stage."""
 
     batch: Batch
-    output: NDArray[np.float32] | None  # Hidden states or logits; None if nothing was computed.
+    output: list[protocol.Tensor]  # Activations, or the logits. Empty if nothing was computed.
     timings: tuple[StageTiming, ...]
 
 
@@ -51,10 +49,10 @@ class ModelRunner:
     """
 
     def __init__(self, setup: protocol.Setup, outbox: protocol.Outbox) -> None:
-        self.stage = Stage(Path(setup.path), setup.options, outbox.report_loading)
+        self.stage = Stage(setup.file, setup.options, outbox.report_loading)
         # Each batch with when it arrived, and with the envelope that holds its tensors.
         self.queue: deque[tuple[float, protocol.Forward, bytes]] = deque()
-        self._takes_tokens = setup.options.whole
+        self._whole = setup.options.cut is None
         self._cancelled: set[int] = set()
         self._next_number = 0
 
@@ -84,15 +82,16 @@ class ModelRunner:
                 self.stage.copy(edit.source, edit.target, edit.length)
         cancelled = batch.number in self._cancelled
         self._cancelled.discard(batch.number)
-        if cancelled or not (batch.tokens if self._takes_tokens else forward.tensors):
-            return RunnerOutput(batch, None, forward.timings)
-        inputs: protocol.Tensor
-        if self._takes_tokens:
-            inputs = np.array(batch.tokens, np.int32)
-        else:
-            [hidden] = protocol.read_tensors(envelope, forward.tensors)
-            inputs = protocol.widen(hidden)
-        output = self.stage.forward(batch.slots, batch.positions, inputs, batch.outputs)
+        if cancelled or not (batch.tokens if self._whole else forward.tensors):
+            return RunnerOutput(batch, [], forward.timings)
+        tensors = protocol.read_tensors(envelope, forward.tensors) if envelope else []
+        output = self.stage.forward(
+            batch.slots,
+            batch.positions,
+            batch.tokens,
+            batch.outputs,
+            [*map(protocol.widen, tensors)],
+        )
         timing = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
         return RunnerOutput(batch, output, (*forward.timings, timing))
 
@@ -114,8 +113,8 @@ def run_stage(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> N
                 runner.reset()
                 outbox.bind(message.placement)
         if runner.queue:
-            batch, hidden, timings = runner.run_next()
-            tensors = [] if hidden is None else [protocol.narrow(hidden, setup.activations)]
+            batch, output, timings = runner.run_next()
+            tensors = [protocol.narrow(tensor, setup.activations) for tensor in output]
             outbox.forward(position + 1, batch, timings, tensors)
 
 
@@ -140,7 +139,7 @@ class Head:
         if matrix := head.embedding_matrix:
             path = Path(matrix.path)
             self._embeddings = EmbeddingRows(
-                path, matrix.offset, matrix.type, setup.width, matrix.count, matrix.scale
+                path, matrix.offset, matrix.type, matrix.width, matrix.count
             )
         self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
         self._preprocessor = Preprocessor(self._vocabulary, setup.options.context, inbox)
@@ -254,7 +253,7 @@ class Head:
             is_traced = request.start.generation.trace and trip.rows
             if is_traced and len(request.round_trips) < _MAX_TRACED_ROUND_TRIPS:
                 request.round_trips.append(trip)
-        samples = self._scheduler.complete(batch.number, logits)
+        samples = self._scheduler.complete(batch.number, logits[0] if logits else None)
         if samples:
             self._meter.record(trip, len(samples))
         return samples

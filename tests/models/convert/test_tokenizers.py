@@ -20,7 +20,7 @@ from tokenizers import (
 )
 from transformers.convert_slow_tokenizer import generate_merges
 
-from potluck.engine.stage import Vocabulary
+from potluck.engine.vocabulary import Vocabulary
 from tests.models.convert.texts import TEXTS
 from tests.support import real_models
 from tests.support.safetensors_models import edit_json, write_json, write_llama

@@ -9,7 +9,7 @@ from potluck.chat.prompt import build_prompt
 from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message
-from potluck.engine.stage import Vocabulary
+from potluck.engine.vocabulary import Vocabulary
 from potluck.train.rows import IGNORED
 from tests.support import real_models
 from tests.support.safetensors_models import END, edit_json, write_json

@@ -31,7 +31,6 @@ from potluck.api.streams import (
 from potluck.chat.protocol import reasoning_tags_of
 from potluck.core.errors import Failure, InvalidRequestError, ModelNotFoundError
 from potluck.core.views import ModelView, PlacementView, Working
-from potluck.models.architectures.embedding import embeds
 from potluck.models.gguf.header import Header, Single
 from potluck.models.manifest import Manifest
 from potluck.models.names import parse_name
@@ -202,7 +201,7 @@ def _running(replicas: list[PlacementView]) -> Json:
 
 def _capabilities(header: Header, template: str) -> list[str]:
     """Any model that generates text can call tools, since a grammar can enforce the format."""
-    if embeds(header):
+    if header.embeds:
         return ["embedding"]
     thinking = ["thinking"] if reasoning_tags_of(template) else []
     return ["completion", "tools", *thinking]

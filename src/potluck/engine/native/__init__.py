@@ -8,13 +8,24 @@ from potluck.engine.native.backends import (
     multiply,
     start,
 )
+from potluck.engine.native.context import Context
+from potluck.engine.native.graph import Graph, GraphCutter, GraphHook
 from potluck.engine.native.library import dequantise_rows, quantise_rows, readable_row_bytes
-from potluck.engine.native.model import Context, Model
+from potluck.engine.native.model import DeviceMap, Model
+from potluck.engine.native.virtual import ABSENT, AbsentDevice
+from potluck.engine.native.weights import allow_holes
 
 __all__ = [
+    "ABSENT",
+    "AbsentDevice",
     "Context",
+    "DeviceMap",
     "Gpu",
+    "Graph",
+    "GraphCutter",
+    "GraphHook",
     "Model",
+    "allow_holes",
     "backend_names",
     "cpu_description",
     "dequantise_rows",

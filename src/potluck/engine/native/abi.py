@@ -1,13 +1,15 @@
 """The structures and functions of llama.h and ggml's headers, at the pinned version.
 
 llama-cpp-python declares some of these too, but importing it always loads libllama and a chat
-stack, and it has none of ggml's. A test holds the structures equal to its own.
+stack, and it has none of ggml's. Tests hold every structure to the binding or to the C source.
 """
 
 from ctypes import (
     CFUNCTYPE,
+    POINTER,
     Structure,
     c_bool,
+    c_char,
     c_char_p,
     c_float,
     c_int,
@@ -24,6 +26,9 @@ SamplerInit = CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
 SamplerApply = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p)
 ToFloat = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 AddRpcServer = CFUNCTYPE(c_void_p, c_char_p)
+ExtraBufferTypes = CFUNCTYPE(POINTER(c_void_p), c_void_p)
+
+MAX_NAME = 64
 
 
 def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -102,21 +107,86 @@ class TypeTraits(Structure):
     )
 
 
+class Tensor(Structure):
+    _fields_ = _fields(
+        (c_int, "type"),
+        (c_void_p, "buffer"),
+        (c_int64 * 4, "ne"),
+        (c_size_t * 4, "nb"),
+        (c_int, "op"),
+        (c_int * 16, "op_params"),
+        (c_int, "flags"),
+        (c_void_p * 10, "src"),
+        (c_void_p, "view_src"),
+        (c_size_t, "view_offs"),
+        (c_void_p, "data"),
+        (c_char * MAX_NAME, "name"),
+    )
+
+
+# The rest are internal to ggml. Each is declared only as far as Potluck reads it.
+
+
+class Graph(Structure):
+    _fields_ = _fields((c_int, "size n_nodes n_leafs"), (c_void_p, "nodes grads grad_accs leafs"))
+
+
+class Device(Structure):
+    _fields_ = _fields(
+        (c_void_p, "get_name get_description get_memory get_type get_props init_backend"),
+        (c_void_p, "get_buffer_type get_host_buffer_type buffer_from_host_ptr supports_op"),
+        (c_void_p, "supports_buft offload_op event_new event_free event_synchronize reg context"),
+    )
+
+
+class BufferType(Structure):
+    _fields_ = _fields(
+        (c_void_p, "get_name alloc_buffer alloc_buffer_n get_alignment get_max_size"),
+        (c_void_p, "get_alloc_size get_alloc_size_n is_host device context"),
+    )
+
+
+class BufferInterface(Structure):
+    _fields_ = _fields(
+        (c_void_p, "free_buffer get_base init_tensor memset_tensor set_tensor get_tensor"),
+        (c_void_p, "set_tensor_2d get_tensor_2d cpy_tensor clear reset set_tensor_n get_tensor_n"),
+        (c_void_p, "cpy_tensor_n"),
+    )
+
+
+class Backend(Structure):
+    _fields_ = _fields(
+        (c_void_p, "guid get_name free set_tensor_async get_tensor_async set_tensor_2d_async"),
+        (c_void_p, "get_tensor_2d_async cpy_tensor_async synchronize graph_plan_create"),
+        (c_void_p, "graph_plan_free graph_plan_update graph_plan_compute graph_compute"),
+        (c_void_p, "event_record event_wait graph_optimize device context"),
+    )
+
+
 _P = c_void_p
 
 # The result's type, then the arguments'.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_alloc_ctx_tensors": (_P, _P, _P),
     "ggml_backend_buffer_free": (None, _P),
+    "ggml_backend_buffer_get_type": (_P, _P),
+    "ggml_backend_buffer_init": (_P, _P, BufferInterface, _P, c_size_t),
+    "ggml_backend_buffer_is_host": (c_bool, _P),
+    "ggml_backend_buft_alloc_buffer": (_P, _P, c_size_t),
+    "ggml_backend_buft_alloc_buffer_n": (_P, _P, _P, c_int),
+    "ggml_backend_cpu_buffer_from_ptr": (_P, _P, c_size_t),
     "ggml_backend_cpu_buffer_type": (_P,),
     "ggml_backend_dev_backend_reg": (_P, _P),
+    "ggml_backend_dev_buffer_type": (_P, _P),
     "ggml_backend_dev_by_type": (_P, c_int),
     "ggml_backend_dev_count": (c_size_t,),
     "ggml_backend_dev_description": (c_char_p, _P),
     "ggml_backend_dev_get": (_P, c_size_t),
+    "ggml_backend_dev_host_buffer_type": (_P, _P),
     "ggml_backend_dev_init": (_P, _P, c_char_p),
     "ggml_backend_dev_memory": (None, _P, _P, _P),
     "ggml_backend_dev_name": (c_char_p, _P),
+    "ggml_backend_dev_supports_op": (c_bool, _P, _P),
     "ggml_backend_dev_type": (c_int, _P),
     "ggml_backend_free": (None, _P),
     "ggml_backend_graph_compute": (c_int, _P, _P),
@@ -132,15 +202,16 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ggml_build_forward_expand": (None, _P, _P),
     "ggml_free": (None, _P),
     "ggml_get_type_traits": (_P, c_int),
-    "ggml_graph_get_tensor": (_P, _P, c_char_p),
+    "ggml_guid_matches": (c_bool, _P, _P),
     "ggml_init": (_P, InitParams),
+    "ggml_is_contiguous": (c_bool, _P),
     "ggml_mul_mat": (_P, _P, _P, _P),
     "ggml_nbytes": (c_size_t, _P),
     "ggml_new_graph": (_P, _P),
     "ggml_new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
+    "ggml_op_name": (c_char_p, c_int),
     "ggml_quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
     "ggml_row_size": (c_size_t, c_int, c_int64),
-    "ggml_set_output": (None, _P),
     "llama_backend_init": (None,),
     "llama_context_default_params": (ContextParams,),
     "llama_decode": (c_int, _P, LlamaBatch),
@@ -156,19 +227,19 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "llama_model_default_params": (ModelParams,),
     "llama_model_free": (None, _P),
     "llama_model_get_vocab": (_P, _P),
-    "llama_model_is_hybrid": (c_bool, _P),
-    "llama_model_is_recurrent": (c_bool, _P),
+    "llama_model_has_encoder": (c_bool, _P),
+    "llama_model_is_diffusion": (c_bool, _P),
     "llama_model_load_from_file": (_P, c_char_p, ModelParams),
     "llama_model_meta_val_str": (c_int, _P, c_char_p, _P, c_size_t),
-    "llama_model_n_embd_inp": (c_int, _P),
     "llama_model_n_embd_out": (c_int, _P),
     "llama_model_n_layer": (c_int, _P),
+    "llama_model_n_layer_nextn": (c_int, _P),
     "llama_model_n_swa": (c_int, _P),
-    "llama_model_rope_type": (c_int, _P),
     "llama_sampler_chain_add": (None, _P, _P),
     "llama_sampler_chain_init": (_P, ChainParams),
     "llama_sampler_free": (None, _P),
     "llama_sampler_init": (_P, _P, _P),
+    "llama_supports_mmap": (c_bool,),
     "llama_synchronize": (None, _P),
     "llama_token_to_piece": (c_int, _P, c_int, _P, c_int, c_int, c_bool),
     "llama_tokenize": (c_int, _P, c_char_p, c_int, _P, c_int, c_bool, c_bool),

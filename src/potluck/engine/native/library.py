@@ -91,9 +91,6 @@ def _load(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-# JOINED: libllama's log: never printed, but kept for the error that follows it.
-# JOINED: C has one log for the process. Lines are kept by thread, since a call logs on its caller's.
-
 _WARNING, _ERROR = 3, 4
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|output|compute) buffer size = +([\d.]+) MiB")
 _NO_MEMORY = re.compile(
@@ -102,6 +99,11 @@ _NO_MEMORY = re.compile(
 
 
 class Log(threading.local):
+    """libllama's log, which is never printed but is kept for the error that may follow.
+
+    C has one log for the process. Lines are kept by thread, since a call logs on its caller's.
+    """
+
     def __init__(self) -> None:
         self._problems: deque[str] = deque(maxlen=5)
         self.buffers: dict[tuple[str, str], int] = {}  # Bytes by buffer type and purpose.
@@ -141,8 +143,8 @@ def _listener() -> tuple[Log, object]:
     return log, LogCallback(log.add)
 
 
-# JOINED: Rows of numbers to and from ggml's block formats, with libggml-base alone.
-# JOINED: ggml checks nothing: callers that convert pass a type that it knows and a width of whole blocks.
+# Rows of numbers to and from ggml's block formats, with libggml-base alone. ggml checks nothing,
+# so callers pass a type that it knows and a width of whole blocks.
 
 _F32 = 0
 _TYPE_COUNT = 44

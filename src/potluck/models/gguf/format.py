@@ -78,20 +78,13 @@ def read_header(files: Files, name: str) -> tuple[Header, dict[str, int]]:
     return header, {tensor: data_start + offset for tensor, offset in offsets.items()}
 
 
-def write_gguf(
-    path: Path,
-    header: Header,
-    chunks: Callable[[TensorInfo], Iterable[bytes]],
-    *,
-    durable: bool = True,
-) -> None:
+def write_gguf(path: Path, header: Header, chunks: Callable[[TensorInfo], Iterable[bytes]]) -> None:
     """Writes the file whole or not at all. `chunks` gives one tensor's bytes, in chunks."""
     alignment = _alignment(header)
-    preamble = _encode_header(header, alignment)
-    size = len(preamble) + sum(tensor.nbytes for tensor in header.tensors)
+    preamble, _, size = encode_header(header)
     require_free(path.parent, path.name, size)
     try:
-        with replacing(path, durable=durable) as file:
+        with replacing(path) as file:
             file.write(preamble)
             for tensor in header.tensors:
                 written = 0
@@ -266,7 +259,9 @@ def _alignment(header: Header) -> int:
     return alignment
 
 
-def _encode_header(header: Header, alignment: int) -> bytes:
+def encode_header(header: Header) -> tuple[bytes, dict[str, int], int]:
+    """What comes before a file's tensors, each tensor's offset in the file, and the file's size."""
+
     def string(text: str) -> bytes:
         return Array.of(GGUFValueType.STRING, [text]).data
 
@@ -280,11 +275,13 @@ def _encode_header(header: Header, alignment: int) -> bytes:
             )
         else:
             parts += struct.pack("<I", value.type), Array.of(value.type, [value.value]).data
-    offset = 0
+    alignment, offset, offsets = _alignment(header), 0, {}
     for tensor in header.tensors:
+        offsets[tensor.name] = offset
         rank = len(tensor.dims)
         parts.append(string(tensor.name))
         parts.append(struct.pack(f"<I{rank}QIQ", rank, *tensor.dims, tensor.type, offset))
         offset += tensor.nbytes + -tensor.nbytes % alignment
     encoded = b"".join(parts)
-    return encoded + bytes(-len(encoded) % alignment)
+    encoded += bytes(-len(encoded) % alignment)
+    return encoded, {name: len(encoded) + at for name, at in offsets.items()}, len(encoded) + offset

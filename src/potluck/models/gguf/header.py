@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, PoolingType
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError
@@ -125,6 +125,15 @@ class Header(Struct, frozen=True):
     @property
     def architecture(self) -> str:
         return self.get_str("general.architecture")
+
+    @property
+    def pooling(self) -> int:
+        return self.get_int("{arch}.pooling_type", PoolingType.NONE.value)
+
+    @property
+    def embeds(self) -> bool:
+        """Whether the model turns a text into one vector."""
+        return self.pooling in (PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST)
 
     def full_key(self, key: str) -> str:
         return key.replace("{arch}", self.architecture) if "{arch}" in key else key

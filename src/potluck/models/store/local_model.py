@@ -1,11 +1,10 @@
 """What this machine can read of one model, in the store or in place, without the network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from xxhash import xxh3_128
-
 from potluck.core.errors import BadModelError, UnavailableError
+from potluck.core.shape import TensorLocation
 from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
 from potluck.models.files import read_range
 from potluck.models.gguf.header import TensorInfo
@@ -66,28 +65,23 @@ class LocalModel:
             chunks += self._read_file(factor.file, factor.start + first, end - first)
         return b"".join(chunks)
 
-    def locate(self, tensor: TensorInfo) -> tuple[Path, int]:
-        if self.is_in_place(tensor):
-            extent = self.manifest.extents[tensor.name]
-            return self._sources[extent.file], extent.start
-        if self.stored(tensor).is_present():
-            return self.stored(tensor).path, 0
-        raise self.absent(tensor)
-
-    def read(self, tensor: TensorInfo) -> Iterator[bytes]:
-        if self.is_in_place(tensor):
-            yield from self.read_source(tensor, 0, tensor.nbytes)
-            return
-        digest = xxh3_128()
-        for chunk in read_range(*self.locate(tensor), tensor.nbytes):
-            digest.update(chunk)
-            yield chunk
-        if digest.digest() != self.stored(tensor).digest():
-            self.stored(tensor).discard()
-            raise UnavailableError(
-                f"The stored tensor {tensor.name} of {self.manifest.name} was damaged and has "
-                "been deleted. Load the model again to fetch it anew."
-            )
+    def locate(self, tensors: Iterable[TensorInfo]) -> dict[str, TensorLocation]:
+        """Whoever reads there must check the digest, or that the file is still unchanged."""
+        times = {file: _modified_ns(path) for file, path in self._sources.items()}
+        if self._entry and times.keys() != source_paths(self._entry, self._cache).keys():
+            raise self._changed()
+        locations = {}
+        for tensor in tensors:
+            if self.is_in_place(tensor):
+                extent = self.manifest.extents[tensor.name]
+                path = str(self._sources[extent.file])
+                found = TensorLocation(path, extent.start, None, times[extent.file])
+            elif (stored := self.stored(tensor)).is_present():
+                found = TensorLocation(str(stored.path), 0, stored.digest(), None)
+            else:
+                raise self.absent(tensor)
+            locations[tensor.name] = found
+        return locations
 
     def absent(self, tensor: TensorInfo) -> BadModelError | UnavailableError:
         """The error for a tensor that can't be read here."""
@@ -139,3 +133,10 @@ def _paths(source: SourceRevision, folder: str | None, cache: HubCache) -> dict[
     if folder is None or fingerprint(Path(folder), source.files) != source.revision:
         return {}
     return {file: Path(folder, file) for file in source.files}
+
+
+def _modified_ns(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None

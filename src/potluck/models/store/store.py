@@ -1,4 +1,4 @@
-"""The model store's folders: models/KEY/{entry.json, manifest, tensors/}, and scratch/.
+"""The model store's folders: models/KEY/{entry.json, manifest, tensors/}.
 
 - The manifest is written before the entry, and both are deleted before the tensors. A folder with
   neither is what a kill left behind.
@@ -73,20 +73,18 @@ class Entry(Struct, frozen=True):
 class Store:
     """Owns the store's folders, and keeps them within --disk and off the disk's last space.
 
-    It is thread-safe. Opening it empties scratch/ and deletes what is obsolete.
+    It is thread-safe. Opening it deletes what is obsolete.
     """
 
     def __init__(self, root: Path, cap_bytes: int | None = None) -> None:
         self._cap_bytes = cap_bytes
         self._reserved: dict[str, int] = {}  # Each model's size once its running fetch is done.
-        self.scratch = root / "scratch"
         self._models = root / "models"
         self._lock = threading.RLock()  # Windows can't replace a file that is being read.
         self._reported: set[Path] = set()  # Each unreadable file is logged only once.
         _check_version(root / "version")
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        shutil.rmtree(root / "scratch", ignore_errors=True)  # An earlier release's temporary files.
         with writing(root):
-            self.scratch.mkdir(exist_ok=True)
             self._models.mkdir(exist_ok=True)
         self._delete_obsolete()
 

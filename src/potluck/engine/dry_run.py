@@ -1,0 +1,241 @@
+"""A process that opens a model with every tensor absent, and reports what libllama would allocate
+and compute. It needs only the header. A header that makes libllama abort ends only this process."""
+
+from collections import Counter
+from contextlib import closing, suppress
+
+import msgspec
+from msgspec import Struct
+
+from potluck.core.errors import BadModelError, Failure, PotluckError, UnavailableError
+from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, cells_for, slots_for
+from potluck.core.shape import Batching, KvType, ModelFile
+from potluck.engine import native
+from potluck.engine.partition import Node, Partition, cache_layer
+from potluck.process.child import Parent
+
+_LONGEST_CONTEXT = 1 << 17  # libllama's record of the cells is real memory, so no more is tried.
+_LOG_ROUNDING_BYTES = 1 << 14  # The log gives each buffer in hundredths of a MiB.
+
+
+class Question(Struct, frozen=True):
+    """What to open, and how it will be run."""
+
+    skeleton: str
+    context: int  # The longest that it will be given.
+    embeds: bool
+    one_pass: bool  # Whether a batch is as long as the context even if the model has a cache.
+
+
+class Footprint(Struct, frozen=True):
+    """What one context allocated."""
+
+    cells: int
+    caches: list[int]  # Bytes of cache and state, by layer.
+    scratch_bytes: int
+
+
+class GraphFacts(Struct, frozen=True):
+    """What the model's graphs show. Each list is by layer."""
+
+    cuts: list[int]
+    width: int  # The most numbers that cross a cut for one token.
+    stored: list[set[str]]  # The weights and caches that are used.
+    tables: set[str]  # The weights that are only looked up in.
+    expert_shares: list[float]  # The share of the experts that one token goes through.
+    attention_params: list[int]
+
+
+class Findings(Struct, frozen=True):
+    """All that a dry run learns."""
+
+    layers: int
+    blocks: int
+    weights: list[str]  # Those of the file that libllama loads.
+    has_cache: bool
+    diffuses: bool
+    has_encoder: bool
+    recurrent: bool
+    batching: Batching
+    windows: list[int]
+    shortest: Footprint  # These two are with an f16 cache.
+    longest: Footprint
+    quantised: Footprint | None  # The longest with a q8_0 cache, if the model can have one.
+    graph: GraphFacts | None  # None for a model that gives no logits.
+
+
+class Reply(Struct, frozen=True):
+    """The process's only message."""
+
+    findings: Findings | None = None
+    failure: Failure | None = None
+
+
+class DryRun:
+    """Makes contexts of several sizes for one model, and compares what they allocate."""
+
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self._absent = native.AbsentDevice()
+        file = ModelFile(question.skeleton, {})
+        self._model = native.Model(file, native.DeviceMap.nowhere(self._absent))
+        self._weights = list(dict(self._absent.tensors))
+        self._has_cache = True
+        self._graphs: dict[bytes, GraphFacts] = {}
+        self._errors: list[BaseException] = []
+
+    def findings(self) -> Findings:
+        model, cells = self._model, cells_for(min(self._question.context, _LONGEST_CONTEXT))
+        one, two = (self._footprint(self._context(CONTEXT_STEP, slots)) for slots in (1, 2))
+        recurrent = one.caches != two.caches
+        slots = slots_for(recurrent=recurrent)
+        with closing(native.GraphHook(self._on_graph)) as hook:
+            shortest = self._footprint(self._context(CONTEXT_STEP, slots, hook=hook))
+        if self._errors:
+            raise self._errors[0]
+        longest = self._footprint(self._context(max(cells, 2 * CONTEXT_STEP), slots))
+        try:
+            quantised = self._footprint(self._context(longest.cells, slots, kv_type="q8_0"))
+        except BadModelError:
+            quantised = None
+        return Findings(
+            layers=model.layers,
+            blocks=model.blocks,
+            weights=self._weights,
+            has_cache=self._has_cache,
+            diffuses=model.diffuses,
+            has_encoder=model.has_encoder,
+            recurrent=recurrent,
+            batching=self._batching() if self._graphs and self._has_cache else "any",
+            windows=self._windows(),
+            shortest=shortest,
+            longest=longest,
+            quantised=quantised,
+            graph=_merged(list(self._graphs.values())) if self._graphs else None,
+        )
+
+    def _batching(self) -> Batching:
+        """A batch fails in its first graph here, which shows how many of the rows it was given."""
+        trials: dict[Batching, tuple[list[int], list[int]]] = {
+            "any": ([2, 2, 0], [0, 1, 0]),
+            "equal": ([2, 0], [0, 0]),
+            "consecutive": ([0, 1], [0, 0]),
+        }
+        rows: list[int] = []
+        for batching, (sequences, positions) in trials.items():
+            with (
+                closing(native.GraphHook(lambda at: rows.append(native.Graph(at).rows))) as hook,
+                closing(self._context(CONTEXT_STEP, 3, hook=hook)) as context,
+                suppress(UnavailableError),
+            ):
+                context.run(sequences, positions, [0] * len(sequences), (), ())
+            if rows[-1] == len(sequences):
+                return batching
+        return "single"
+
+    def _windows(self) -> list[int]:
+        """A sliding layer is one whose cache shrinks when it may keep only its window."""
+        window = self._model.window
+        if not 0 < window < _LONGEST_CONTEXT or self._question.embeds:
+            return [0] * self._model.layers
+        cells = cells_for(window) + 2 * BATCH_ROWS
+        full, short = (
+            self._footprint(self._context(cells, 1, full_windows=each)).caches
+            for each in (True, False)
+        )
+        return [window if kept < whole else 0 for whole, kept in zip(full, short, strict=True)]
+
+    def _context(
+        self,
+        cells: int,
+        slots: int,
+        kv_type: KvType = "f16",
+        *,
+        full_windows: bool = True,
+        hook: native.GraphHook | None = None,
+    ) -> native.Context:
+        question = self._question
+        one_pass = question.embeds and (question.one_pass or not self._has_cache)
+        self._absent.tensors.clear()
+        return native.Context(
+            self._model,
+            cells=cells,
+            kv_type=kv_type,
+            slots=slots,
+            threads=1,
+            rows=cells if one_pass else BATCH_ROWS,
+            pooled=question.embeds,
+            full_windows=full_windows,
+            hook=None if question.embeds else hook,
+        )
+
+    def _footprint(self, context: native.Context) -> Footprint:
+        """Closes the context, which must be the last one made."""
+        context.close()
+        self._has_cache = context.has_cache
+        caches = [0] * self._model.layers
+        for name, size in self._absent.tensors:
+            caches[min(cache_layer(name) or 0, len(caches) - 1)] += size
+        scratch = [size for (_, purpose), size in context.buffers.items() if purpose == "compute"]
+        return Footprint(context.cells, caches, sum(scratch) + _LOG_ROUNDING_BYTES)
+
+    def _on_graph(self, address: int) -> None:
+        """The small graphs that come before the first full batch only probe for kernels."""
+        try:
+            graph = native.Graph(address)
+            if (self._graphs or graph.rows >= BATCH_ROWS) and graph.topology() not in self._graphs:
+                self._graphs[graph.topology()] = _facts(graph, self._model.layers)
+        except BaseException as error:  # It can't pass through C, so it is raised after.
+            self._errors.append(error)
+
+
+def _facts(graph: native.Graph, layers: int) -> GraphFacts:
+    nodes: list[Node] = graph.operations
+    partition = Partition(nodes, layers)
+    shares, attention = [1.0] * layers, [0] * layers
+    reads: Counter[str] = Counter()
+    lookups: Counter[str] = Counter()
+    for index, node in enumerate(nodes):
+        operation, dimensions = graph.describe(index)
+        reads.update(node.stored)
+        lookups.update(node.stored if operation == "GET_ROWS" else ())
+        if (layer := partition.layer_of(index)) is None:
+            continue
+        if operation == "MUL_MAT_ID":
+            _, experts, _, chosen = dimensions
+            shares[layer] = chosen[0] / experts[2]
+        elif operation.startswith("FLASH_ATTN"):
+            _, queries, _, values, *_ = dimensions
+            attention[layer] += queries[2] * (queries[0] + values[0])
+    crossing = (sum(map(graph.nbytes, partition.crossing(cut))) for cut in partition.cuts)
+    return GraphFacts(
+        cuts=list(partition.cuts),
+        width=max(crossing, default=0) // (4 * graph.rows),
+        stored=partition.stored_by_layer(),
+        tables={name for name, count in lookups.items() if count == reads[name]},
+        expert_shares=shares,
+        attention_params=attention,
+    )
+
+
+def _merged(graphs: list[GraphFacts]) -> GraphFacts:
+    """Prefill and decode may take different branches. The first graph is that of prefill."""
+    return msgspec.structs.replace(
+        graphs[0],
+        cuts=[cut for cut in graphs[0].cuts if all(cut in graph.cuts for graph in graphs)],
+        stored=[set().union(*each) for each in zip(*(g.stored for g in graphs), strict=True)],
+    )
+
+
+def main() -> None:
+    parent = Parent()
+    question = msgspec.msgpack.decode(parent.inbox.get()[1], type=Question)
+    try:
+        parent.send(Reply(DryRun(question).findings()))
+    except PotluckError as error:
+        parent.send(Reply(failure=error.failure()))
+    parent.leave()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,284 @@
+"""What a model costs, where it can be cut and which tensors each part needs, from its header.
+
+Everything comes from a dry run of libllama, so nothing here knows an architecture. A dry run takes
+a process and most of a second, so its findings are kept in the machine's cache.
+"""
+
+import contextlib
+import math
+import queue
+import re
+import tempfile
+import threading
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+from gguf.constants import PoolingType
+from msgspec import Struct
+from xxhash import xxh3_128_hexdigest
+
+from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
+from potluck.core.memory import BATCH_ROWS, KV_BYTES_PER_VALUE, slots_for
+from potluck.core.shape import (
+    EMBEDDING_MATRIX,
+    EXPERTS,
+    Batching,
+    Cut,
+    Family,
+    LayerShape,
+    ModelShape,
+)
+from potluck.disk import Record, cache_folder
+from potluck.engine.dry_run import Findings, Question, Reply
+from potluck.engine.partition import cache_layer, weight_layer
+from potluck.engine.skeleton import write_skeleton
+from potluck.models.gguf.header import Header, Single, TensorInfo, bad_key
+from potluck.process.supervisor import ChildProcess, Exit, Liveness
+
+FINDINGS_VERSION = 1  # Raise it with any change to what a dry run finds.
+_MAX_INPUT_TOKENS = 8192  # Embedded in one pass, an input takes memory by the square of its length.
+_MAX_LAYERS = 512  # libllama's own limit.
+_MAX_CONTEXT = 1 << 30
+_MAX_SIZE = 1 << 24  # Of a width or a vocabulary.
+_KEPT_LAYOUTS = 64
+# Starting a GPU's back end may compile its shaders, which takes minutes.
+_LIVENESS = Liveness(silence_s=300, heartbeats=False, memory_bytes=4 << 30)
+
+_layouts: dict[str, "ModelLayout"] = {}
+_one_dry_run = threading.Lock()
+
+
+class ModelLayout(Struct, frozen=True):
+    """A model's shape, and its weights by the stages that need them."""
+
+    shape: ModelShape
+    blocks: int
+    batching: Batching
+    weights: tuple[str, ...]  # All that the whole model loads.
+    layer_weights: tuple[tuple[str, ...], ...]  # Each layer's own, and any others that it reads.
+    shared: tuple[str, ...]  # Vectors outside the layers, which every stage gets.
+
+    def cut(self, first: int, end: int) -> Cut | None:
+        """None for the whole model."""
+        layers, cuts = len(self.shape.layers), self.shape.cuts
+        if (first, end) == (0, layers):
+            return None
+        if not (first < end and {first, end} <= {0, *cuts, layers}):
+            step = f"Cut it before any of these layers: {', '.join(map(str, cuts))}."
+            raise BadModelError(
+                f"Layers {first} to {end} can't be a stage of this {layers}-layer "
+                f"{self.shape.architecture} model. "
+                + (step if cuts else "Run it whole on a device that it fits.")
+            )
+        others = (n for n in self.loaded_by(first, end) if weight_layer(n) not in range(first, end))
+        return Cut(first, end, layers, self.blocks, tuple(others))
+
+    def loaded_by(self, first: int, end: int) -> tuple[str, ...]:
+        """The weights that a stage of these layers holds in memory."""
+        if (first, end) == (0, len(self.shape.layers)):
+            return self.weights
+        in_layers = (name for names in self.layer_weights[first:end] for name in names)
+        return tuple(dict.fromkeys([*self.shared, *in_layers]))
+
+    def needed_by(self, first: int, end: int) -> tuple[str, ...]:
+        """The same, and for a head the embedding matrix, whose rows it reads from its disk."""
+        matrix = [EMBEDDING_MATRIX] if end == len(self.shape.layers) else []
+        return tuple(dict.fromkeys([*matrix, *self.loaded_by(first, end)]))
+
+
+def shape_of(header: Header) -> ModelShape:
+    return layout_of(header).shape
+
+
+def layout_of(header: Header) -> ModelLayout:
+    """Blocks. Raises BadModelError for a model that libllama can't serve."""
+    _check_header(header)
+    key = xxh3_128_hexdigest(msgspec.msgpack.encode((version("llama-cpp-python"), header)))
+    if (layout := _layouts.get(key)) is None:
+        layout = build_layout(header, _findings(header, key))
+        if len(_layouts) >= _KEPT_LAYOUTS:
+            _layouts.clear()
+        _layouts[key] = layout
+    return layout
+
+
+def question_for(header: Header, skeleton: Path) -> Question:
+    """Writes the skeleton that the question names."""
+    write_skeleton(skeleton, header, {}, tokenizes=False)
+    # libllama pools a batch at a time. That is right in steps only for a decoder's last token.
+    in_steps = _is_causal(header) and header.pooling == PoolingType.LAST
+    return Question(str(skeleton), _longest_context(header), header.embeds, not in_steps)
+
+
+def build_layout(header: Header, found: Findings) -> ModelLayout:
+    if found.has_encoder:
+        raise _unusable(header, "has a T5 encoder")
+    if not header.embeds and (found.diffuses or not found.has_cache):
+        raise _unusable(header, "is a diffusion model, or an encoder that names no pooling type")
+    loaded, graph, last = set(found.weights), found.graph, found.layers - 1
+    tensors = {tensor.name: tensor for tensor in header.tensors if tensor.name in loaded}
+    own: list[list[str]] = [[] for _ in range(found.layers)]
+    for name in tensors:
+        if (layer := weight_layer(name)) is not None:
+            own[min(layer, last)].append(name)
+    outside = [name for name in tensors if weight_layer(name) is None]
+    shared = [name for name in outside if len(tensors[name].dims) == 1]
+    read = graph.stored if graph else [set[str]() for _ in own]
+    others = [sorted(names & tensors.keys() - {*own[i], *shared}) for i, names in enumerate(read)]
+
+    # What no earlier layer reads is the head's, but for an embedding matrix that is only looked up.
+    tied = EMBEDDING_MATRIX in others[last]
+    earlier = {name for names in others[:last] for name in names} - {EMBEDDING_MATRIX}
+    at_head = {name for name in outside if name not in earlier}
+    at_head -= set() if tied else {EMBEDDING_MATRIX}
+    counted = [
+        own[i] + [n for n in others[i] if i < last or n not in at_head] for i in range(last + 1)
+    ]
+    # A stage can't be given tensors that libllama makes for itself, as it does to rotate weights.
+    made = (name for names in read for name in names - tensors.keys() if cache_layer(name) is None)
+    matrix, short, long = tensors[EMBEDDING_MATRIX], found.shortest, found.longest
+    growth = (long.scratch_bytes - short.scratch_bytes) / (long.cells - short.cells)
+    in_steps = found.has_cache and _is_causal(header) and header.pooling == PoolingType.LAST
+    shape = ModelShape(
+        architecture=header.architecture,
+        layers=tuple(_layer(found, i, [tensors[n] for n in own]) for i, own in enumerate(counted)),
+        cuts=tuple(graph.cuts) if graph and not any(made) else (),
+        width=max(matrix.dims[0], graph.width if graph else 0),
+        vocabulary=matrix.dims[1],
+        trained_context=_longest_context(header),
+        family=_family([tensors[name] for names in own for name in names]),
+        output_bytes=sum(tensors[name].nbytes for name in at_head),
+        embedding_bytes=matrix.nbytes,
+        tied=tied,
+        scratch_row_bytes=-(-short.scratch_bytes // BATCH_ROWS),
+        scratch_token_bytes=max(0, math.ceil(growth)),
+        kv_types=("f16", "q8_0", "q4_0") if _shrinks(found) else ("f16",),
+        embeds=header.embeds,
+        one_pass=header.embeds and not in_steps,
+    )
+    by_layer = tuple((*mine, *theirs) for mine, theirs in zip(own, others, strict=True))
+    return ModelLayout(shape, found.blocks, found.batching, tuple(tensors), by_layer, tuple(shared))
+
+
+def _findings(header: Header, key: str) -> Findings:
+    record = Record(cache_folder() / "layouts" / f"{key}.json", Findings, FINDINGS_VERSION)
+
+    def read() -> Findings | None:
+        with contextlib.suppress(InvalidRequestError):  # A later Potluck wrote it.
+            return record.read()
+        return None
+
+    if found := read():
+        return found
+    with _one_dry_run:
+        if not (found := read()):
+            found = _dry_run(header)
+            with contextlib.suppress(DiskError):
+                record.write(found)
+    return found
+
+
+def _dry_run(header: Header) -> Findings:
+    heard: queue.SimpleQueue[bytes | Exit] = queue.SimpleQueue()
+    with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
+        question = question_for(header, Path(folder, "model.gguf"))
+        child = ChildProcess("potluck.engine.dry_run", _LIVENESS, heard.put, heard.put)
+        child.send(msgspec.msgpack.encode(question))
+        try:
+            body = heard.get()
+        finally:
+            child.kill()
+            child.wait()
+    if isinstance(body, Exit):
+        raise BadModelError(
+            f"libllama failed on this model's header ({body}). Download or convert it again, or "
+            "choose another model."
+        )
+    reply = msgspec.msgpack.decode(body, type=Reply)
+    if reply.failure:
+        raise reply.failure.error()
+    assert reply.findings is not None
+    return reply.findings
+
+
+def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape:
+    graph, short, long = found.graph, found.shortest, found.longest
+    tables = [
+        t for t in tensors if graph and t.name in graph.tables and weight_layer(t.name) is None
+    ]
+    experts = [tensor for tensor in tensors if re.search(EXPERTS, tensor.name)]
+    share = graph.expert_shares[index] if graph else 1.0
+    params, table_params, expert_params = (
+        sum(math.prod(tensor.dims) for tensor in each) for each in (tensors, tables, experts)
+    )
+    expert_bytes = sum(tensor.nbytes for tensor in experts)
+    token_bytes = (long.caches[index] - short.caches[index]) / (long.cells - short.cells)
+    kv_values = round(token_bytes / 2)
+    if found.quantised and _shrinks(found):
+        saved = (long.caches[index] - found.quantised.caches[index]) / long.cells
+        kv_values = min(kv_values, round(saved / (2 - KV_BYTES_PER_VALUE["q8_0"])))
+    # What doesn't grow with the context is recurrent state, or a rounding of the cells.
+    state_bytes = max(0, short.caches[index] - token_bytes * short.cells) * found.recurrent
+    return LayerShape(
+        weight_bytes=sum(tensor.nbytes for tensor in tensors),
+        active_params=round(params - table_params - expert_params * (1 - share)),
+        kv_values=kv_values,
+        attention_params=(graph.attention_params[index] if graph else 0) or kv_values,
+        expert_bytes=expert_bytes,
+        active_expert_bytes=round(expert_bytes * share),
+        window=found.windows[index],
+        state_bytes=math.ceil(state_bytes / slots_for(recurrent=found.recurrent)),
+        index_bytes=max(0, math.ceil(token_bytes) - 2 * kv_values),
+        table_bytes=sum(tensor.nbytes for tensor in tables),
+    )
+
+
+def _shrinks(found: Findings) -> bool:
+    return found.quantised is not None and sum(found.quantised.caches) < sum(found.longest.caches)
+
+
+def _family(tensors: list[TensorInfo]) -> Family:
+    params: Counter[Family] = Counter({"f16": 0})
+    for tensor in tensors:
+        bits = 8 * tensor.nbytes / (count := math.prod(tensor.dims))
+        params["q4" if bits < 6 else "q8" if bits < 16 else "f16"] += count
+    return params.most_common(1)[0][0]
+
+
+def _check_header(header: Header) -> None:
+    """The commonest wrong files get a plainer message than libllama's, and at once."""
+    if header.find("{arch}.block_count") is None:
+        raise _unusable(header, "has no layers")
+    matrix = next((tensor for tensor in header.tensors if tensor.name == EMBEDDING_MATRIX), None)
+    if matrix is None:
+        raise _unusable(header, "has no embedding matrix")
+    if len(matrix.dims) != 2 or not all(0 < size <= _MAX_SIZE for size in matrix.dims):
+        raise bad_key("embedding matrix", f"has the impossible shape {matrix.dims}")
+    if not header.embeds and header.pooling:
+        raise _unusable(header, "is for ranking")
+    if not header.embeds and not _is_causal(header):
+        raise _unusable(header, "is a diffusion model, or an encoder that names no pooling type")
+    limits = {"block_count": _MAX_LAYERS, "embedding_length": _MAX_SIZE}
+    for name, limit in (limits | {"context_length": _MAX_CONTEXT}).items():
+        key = header.full_key(f"{{arch}}.{name}")
+        if not 0 < (value := header.get_int(key)) <= limit:
+            raise bad_key(key, f"is {value:,}, outside 1 to {limit:,}")
+
+
+def _longest_context(header: Header) -> int:
+    trained = header.get_int("{arch}.context_length")
+    return min(trained, _MAX_INPUT_TOKENS) if header.embeds else trained
+
+
+def _is_causal(header: Header) -> bool:
+    key = header.find("{arch}.attention.causal")
+    return not isinstance(key, Single) or bool(key.value)
+
+
+def _unusable(header: Header, reason: str) -> BadModelError:
+    return BadModelError(
+        f"This {header.architecture} file {reason}, so it can't generate text or embed it. "
+        "Choose a chat, completion or embedding model, not an adapter or projector."
+    )

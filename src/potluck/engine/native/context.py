@@ -1,0 +1,224 @@
+"""A model's cache and compute buffers, and running one batch through them."""
+
+from collections.abc import Sequence
+from ctypes import addressof, memmove
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from potluck.core.errors import (
+    BadModelError,
+    ContextExceededError,
+    DoesNotFitError,
+    InvalidRequestError,
+    PotluckError,
+    UnavailableError,
+)
+from potluck.core.memory import OUTPUT_ROWS, cells_for
+from potluck.core.shape import KvType
+from potluck.engine.native.abi import LlamaBatch
+from potluck.engine.native.graph import GraphCutter, GraphHook, inbox_offsets
+from potluck.engine.native.library import capture_log, llama
+from potluck.engine.native.model import Model
+
+_KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8}
+_FLASH_ATTENTION_ON = 1
+_CACHE_FULL, _BAD_BATCH, _NO_MEMORY = 1, -1, -2
+
+Tensor = NDArray[Any]
+
+
+class Context:
+    """Runs batches of token ids through a whole model, or with a `cutter` through a part of one.
+
+    A batch lives in arrays that are made once, so that filling it takes a few slice assignments
+    whatever its size. (`llama_process`, the successor of `llama_decode`, takes three calls a row.)
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        cells: int,
+        kv_type: KvType,
+        slots: int,
+        threads: int,
+        rows: int,
+        pooled: bool = False,
+        full_windows: bool = True,
+        cutter: GraphCutter | None = None,
+        hook: GraphHook | None = None,
+    ) -> None:
+        """One that is `pooled` gives a vector for each sequence. It takes the `cutter` over."""
+        c = self._c = llama()
+        params = c.llama_context_default_params()
+        # libllama cuts a batch to the cells, and pooling aborts unless the slots divide a batch.
+        params.n_ctx, params.n_seq_max = max(cells_for(cells), rows), slots
+        params.n_batch = params.n_ubatch = rows
+        params.n_outputs_max = rows if pooled else max(OUTPUT_ROWS, slots)
+        params.n_outputs_max_per_seq = 1  # The hook is called this often for each graph.
+        params.embeddings = pooled
+        params.n_threads = params.n_threads_batch = threads
+        params.type_k = params.type_v = _KV_TYPES[kv_type]
+        params.kv_unified = params.no_perf = True
+        params.swa_full = full_windows
+        params.op_offload = model.device_map.uses_gpu
+        if model.device_map.borrows_gpu:  # The probe's batch would go to the GPU, and so fail.
+            params.flash_attn_type = _FLASH_ATTENTION_ON
+        self._cutter = cutter
+        if hook := cutter.hook if cutter else hook:
+            params.samplers, params.n_samplers = addressof(hook.config), 1
+
+        log = self._log = capture_log()
+        self._handle: int | None = c.llama_init_from_model(model.handle, params)
+        if not self._handle:
+            self.close()
+            if log.out_of_memory:
+                raise DoesNotFitError(
+                    f"There is no room for a context of {cells} tokens ({log.problems()}). "
+                    "Load the model with a smaller --context."
+                )
+            step = "Choose another model" if kv_type == "f16" else "Try an f16 cache"
+            raise BadModelError(f"libllama can't run this model ({log.problems()}). {step}.")
+        if cutter and cutter.error:
+            self.close()
+            raise cutter.error
+        self.cells = cells
+        self.buffers = log.buffers
+        self._memory = c.llama_get_memory(self._handle)
+        self.has_cache = bool(self._memory)
+
+        self._vocabulary, self._vector_width = model.tokens, model.vector_width
+        self._tokens = np.zeros(rows, np.int32)
+        self._positions = np.zeros(rows, np.int32)
+        self._sequences = np.zeros(rows, np.int32)
+        self._sequence_counts = np.ones(rows, np.int32)
+        self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(rows, dtype=np.uintp)
+        self._wanted = np.full(rows, pooled, np.int8)
+        self._batch = LlamaBatch(
+            token=self._tokens.ctypes.data,
+            pos=self._positions.ctypes.data,
+            n_seq_id=self._sequence_counts.ctypes.data,
+            seq_id=self._sequence_lists.ctypes.data,
+            logits=self._wanted.ctypes.data,
+        )
+
+    def run(
+        self,
+        sequences: Sequence[int],
+        positions: Sequence[int],
+        tokens: Sequence[int],
+        received: Sequence[Tensor],
+        outputs: Sequence[int] | None,
+    ) -> list[Tensor]:
+        """Gives the logits of the rows in `outputs`, or with None what crosses the next cut."""
+        self._wanted[: len(tokens)] = 0
+        for row in outputs or ():
+            self._wanted[row] = 1
+        if cutter := self._cutter:
+            offsets = inbox_offsets(tensor.nbytes for tensor in received)
+            if offsets[-1] > len(cutter.inbox):
+                cutter.grow_inbox(offsets[-1])
+            for tensor, offset in zip(received, offsets, strict=False):
+                cutter.inbox[offset : offset + tensor.nbytes] = tensor.ravel().view(np.uint8)
+        self._decode(sequences, positions, tokens)
+        if cutter:
+            _check_received(cutter, len(tokens), received)
+        if outputs is not None:
+            logits = np.empty((len(outputs), self._vocabulary), np.float32)
+            if len(outputs):
+                memmove(logits.ctypes.data, self._c.llama_get_logits(self._handle), logits.nbytes)
+            return [logits]
+        assert cutter is not None
+        sent = []
+        for address, (dtype, shape) in cutter.sent:
+            sent.append(tensor := np.empty(shape, dtype))
+            self._c.ggml_backend_tensor_get(address, tensor.ctypes.data, 0, tensor.nbytes)
+        return sent
+
+    def pool(
+        self, sequences: Sequence[int], positions: Sequence[int], tokens: Sequence[int]
+    ) -> NDArray[np.float32]:
+        """A vector for each sequence. They are numbered from 0, in the order of their rows."""
+        self._decode(sequences, positions, tokens)
+        vectors = np.empty((sequences[-1] + 1, self._vector_width), np.float32)
+        for sequence, vector in enumerate(vectors):
+            source = self._c.llama_get_embeddings_seq(self._handle, sequence)
+            if not source:
+                raise BadModelError("libllama gives no vector for this model. Choose another.")
+            memmove(vector.ctypes.data, source, vector.nbytes)
+        return vectors
+
+    def remove(self, sequence: int, start: int) -> bool:
+        """Drops positions from `start` on. False if the cache can't."""
+        self._open()
+        return bool(self._c.llama_memory_seq_rm(self._memory, sequence, start, -1))
+
+    def share(self, source: int, target: int, start: int, end: int) -> None:
+        """An `end` of -1 means all that there is."""
+        self._open()
+        self._c.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def clear(self) -> None:
+        """The cells are only marked as free, as in a trim."""
+        self._open()
+        self._c.llama_memory_clear(self._memory, False)
+
+    def close(self) -> None:
+        handle, cutter = self._handle, self._cutter
+        self._handle = self._cutter = None
+        if handle:
+            self._c.llama_free(handle)
+        if cutter:
+            cutter.close()
+
+    def _decode(
+        self, sequences: Sequence[int], positions: Sequence[int], tokens: Sequence[int]
+    ) -> None:
+        c, handle, rows = self._c, self._open(), len(tokens)
+        self._batch.n_tokens = rows
+        self._tokens[:rows] = tokens
+        self._sequences[:rows] = sequences
+        self._positions[:rows] = positions
+        self._log.clear()
+        status = c.llama_decode(handle, self._batch)
+        if self._cutter and self._cutter.error:
+            raise self._cutter.error
+        if status:
+            raise self._failure(status)
+        c.llama_synchronize(handle)
+
+    def _open(self) -> int:
+        if not self._handle:
+            raise UnavailableError("The model was unloaded. Load it again.")
+        return self._handle
+
+    def _failure(self, status: int) -> PotluckError:
+        why = self._log.problems()
+        if status == _CACHE_FULL:
+            return ContextExceededError("The cache is full. Load the model with more --context.")
+        if status == _BAD_BATCH:
+            return InvalidRequestError(f"libllama refused a batch ({why}).")
+        if status == _NO_MEMORY:
+            return DoesNotFitError(f"A batch ran out of memory ({why}). Lower --context.")
+        return UnavailableError(f"The device failed on a batch ({why}). Run `potluck doctor`.")
+
+
+def _check_received(cutter: GraphCutter, rows: int, received: Sequence[Tensor]) -> None:
+    """Only the graph that has just run says what it took, so this comes after the batch."""
+    if cutter.rows != rows:
+        raise BadModelError(
+            f"libllama divided a batch of {rows} rows, which a split model can't follow. Run this "
+            "model whole on a device that it fits."
+        )
+    found = [(tensor.dtype, tensor.shape) for tensor in received]
+    if cutter.received and found != cutter.received:
+        ours, theirs = (
+            ", ".join(f"{dtype} of shape {shape}" for dtype, shape in each) or "nothing"
+            for each in (cutter.received, found)
+        )
+        raise InvalidRequestError(
+            f"This stage takes {ours}, and was sent {theirs}. Run the same version of Potluck on "
+            "every member, or cut the model elsewhere with --split."
+        )
