@@ -4,9 +4,6 @@ The ratio is the share of positions at which both give the same most likely toke
 same is reported for float32 in batches of another size, which libllama rounds differently.
 """
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 
 from bench.rig import machine, models
@@ -22,10 +19,7 @@ def run(model: Size = "1.7B"):
     tokens = Model(path, vocabulary_only=True).tokenize(models.long_prompt(path, 128))
     counts = models.layer_counts(path, [1, 1, 1])
     cuts = (counts[0], counts[0] + counts[1])
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Chain(path, cuts, Path(folder), threads=machine.core_count()) as chain,
-    ):
+    with Chain(path, cuts, threads=machine.core_count()) as chain:
         exact = _log_probabilities(chain, tokens, "f32", OUTPUT_ROWS)
         halved = _compare(exact, _log_probabilities(chain, tokens, "bf16", OUTPUT_ROWS))
         reshaped = _compare(exact, _log_probabilities(chain, tokens, "f32", 3))
@@ -36,12 +30,13 @@ def _log_probabilities(chain, tokens, precision, rows):
     chain.clear()
     logits = []
     for start in range(0, len(tokens), rows):
-        values = chain.table.rows(tokens[start : start + rows])
-        count = len(values)
+        batch = tokens[start : start + rows]
+        values, count = [chain.model.embedded(batch)], len(batch)
         for stage in chain.stages:
-            values = widen(narrow(values, precision))
-            values = stage.forward([0] * count, range(start, start + count), values, range(count))
-        logits.append(values.astype(np.float64))
+            received = [widen(narrow(tensor, precision)) for tensor in values]
+            positions = range(start, start + count)
+            values = stage.forward([0] * count, positions, batch, range(count), received)
+        logits.append(values[0].astype(np.float64))
     every = np.concatenate(logits)
     return every - np.logaddexp.reduce(every, axis=1, keepdims=True)
 

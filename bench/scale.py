@@ -30,6 +30,7 @@ def model() -> ModelShape:
         embedding_bytes=int(_WIDTH * _VOCABULARY * 4.5 / 8),
         tied=False,
         scratch_row_bytes=4 * (3 * _FEED_FORWARD + 4 * _WIDTH),
+        scratch_token_bytes=768,
     )
 
 

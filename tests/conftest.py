@@ -3,6 +3,7 @@
 import compileall
 import gc
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from hypothesis import HealthCheck, settings
 
 import potluck
 from potluck.jobs.task import refuse_hub_code
-from tests.support.nodes import Nodes
+from tests.support.nodes import SHARED_CACHE, Nodes
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, as OpenMP's would.
+os.environ["POTLUCK_CACHE"] = str(SHARED_CACHE)  # Never the developer's own.
 refuse_hub_code()  # Some tests import peft themselves.
 
 settings.register_profile(
@@ -36,6 +38,8 @@ def pytest_sessionstart(session):
         return
     # Under PYTHONDONTWRITEBYTECODE, each of some hundreds of processes would compile the source.
     compileall.compile_dir(Path(potluck.__file__).parent, quiet=2)
+    # An earlier run's findings would hide a change to the dry run.
+    shutil.rmtree(SHARED_CACHE / "layouts", ignore_errors=True)
     if session.config.getoption("numprocesses", None):
         _measure_the_cpu()
 

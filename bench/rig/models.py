@@ -10,9 +10,9 @@ from bench.rig.compare import say
 from bench.rig.libllama import Model
 from potluck.core import memory
 from potluck.core.units import MIB
+from potluck.engine.layout import shape_of
 from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
-from potluck.models.shape import shape_of
 from tests.support import real_models
 from tests.support.random_models import random_model
 

@@ -1,6 +1,8 @@
 """A model's stages run one after another in this process."""
 
+import shutil
 import tempfile
+import weakref
 from itertools import pairwise
 from pathlib import Path
 
@@ -40,19 +42,24 @@ class Model:
         self.layout = layout_here(self.header)
         self.shape = self.layout.shape
         self.layers = len(self.shape.layers)
+        self._folder = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
-    def stage(self, first=0, end=None, **given):
+    def file(self, first=0, end=None):
+        """What a node gives a stage's process. The skeleton lasts as long as this object."""
         end, modified_ns = end or self.layers, self.path.stat().st_mtime_ns
         locations = {
             name: TensorLocation(str(self.path), self.offsets[name], None, modified_ns)
             for name in self.layout.loaded_by(first, end)
         }
+        skeleton = self._folder / f"{first}-{end}.gguf"
+        write_skeleton(skeleton, self.header, locations, tokenizes=end == self.layers)
+        return ModelFile(str(skeleton), locations)
+
+    def stage(self, first=0, end=None, **given):
         facts = {"recurrent": self.shape.recurrent, "batching": self.layout.batching}
-        own = options(cut=self.layout.cut(first, end), **facts | given)
-        with tempfile.TemporaryDirectory() as folder:
-            skeleton = Path(folder, "stage.gguf")
-            write_skeleton(skeleton, self.header, locations, tokenizes=own.head)
-            return Stage(ModelFile(str(skeleton), locations), own)
+        own = options(cut=self.layout.cut(first, end or self.layers), **facts | given)
+        return Stage(self.file(first, end), own)
 
     def embedded(self, tokens):
         matrix = next(t for t in self.header.tensors if t.name == EMBEDDING_MATRIX)

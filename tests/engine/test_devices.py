@@ -151,14 +151,16 @@ def test_an_old_card_keeps_to_cuda_12(tmp_path, monkeypatch, driver, cards, newe
     assert cuda_version() == newest
 
 
-def test_the_probe_measures_every_family_and_leaves_nothing(tmp_path):
-    speeds = measure("cpu", 2, tmp_path / "scratch")
+def test_the_probe_measures_every_family_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    speeds = measure("cpu", 2)
     assert set(speeds) == {"q4", "q8", "f16"}
     assert all(0 < figure < math.inf for speed in speeds.values() for figure in astuple(speed))
-    assert not list((tmp_path / "scratch").iterdir())
+    assert not list(tmp_path.iterdir())
 
 
-def test_the_probe_names_a_folder_that_it_cannot_use(tmp_path):
+def test_the_probe_names_a_folder_that_it_cannot_use(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "file"))
     with pytest.raises(DiskError, match="file"):
-        measure("cpu", 2, tmp_path / "file")
+        measure("cpu", 2)

@@ -11,8 +11,7 @@ import pytest
 from potluck.core import memory
 from potluck.core.errors import PotluckError
 from potluck.engine import devices
-from potluck.models.shape import shape_of
-from tests.engine.chain import Chain, distance, tokens_of
+from tests.engine.chain import Chain, Model, distance, layout_here, tokens_of
 from tests.engine.child import in_child
 from tests.support import rpc_server
 from tests.support.random_models import random_model
@@ -40,13 +39,13 @@ def beside_gpu(request):
 def trial(path, layouts):
     """For each pair of stages' options: the worst error, and where each stage's bytes are."""
     gpu, path, reports = devices.detect_devices().devices[-1].name, Path(path), []
-    prompt = tokens_of(64)
+    model, prompt = Model(path), tokens_of(64)
     feeds = [(prompt, 0), ([5], 64), ([6], 65), ([7, 8], 66)]
     with Reference(path) as reference:
         expected = [reference.logits(*feed) for feed in feeds]
     for layout in layouts:
         each = [{key: gpu if v == "GPU" else v for key, v in own.items()} for own in layout]
-        with Chain(path, (3,), path.parent, dict(enumerate(each))) as chain:
+        with Chain(model, (3,), dict(enumerate(each))) as chain:
             errors = [distance(chain.logits(*f), e) for f, e in zip(feeds, expected, strict=True)]
             assert all(error < TOLERANCE for error in errors), errors
             reports.append([where(stage) for stage in chain.stages])
@@ -63,7 +62,8 @@ def where(stage):
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen35"])
 def test_a_gpu_stage_and_a_cpu_stage_match_the_whole_model(beside_gpu, tmp_path, variant):
-    shape = shape_of(random_model(tmp_path / "model.gguf", variant, vocabulary=4000, **SIZES))
+    header = random_model(tmp_path / "model.gguf", variant, vocabulary=4000, **SIZES)
+    shape = layout_here(header).shape
     layouts = [[{"device": "GPU"}, {}], [{}, {"device": "GPU"}]]
     (first, cpu_head), (cpu_first, head) = beside_gpu(trial, tmp_path / "model.gguf", layouts)
     assert not cpu_first["gpu"] and not cpu_head["gpu"]
@@ -80,7 +80,7 @@ def test_a_gpu_stage_and_a_cpu_stage_match_the_whole_model(beside_gpu, tmp_path,
 def test_weights_stay_in_ram_when_asked(beside_gpu, tmp_path):
     # With every expert chosen, rounding can't change the choice.
     keys = {"expert_used_count": 4}
-    shape = shape_of(random_model(tmp_path / "model.gguf", "mixtral", keys=keys, **SIZES))
+    shape = layout_here(random_model(tmp_path / "model.gguf", "mixtral", keys=keys, **SIZES)).shape
     layouts = [[{"device": "GPU", "experts_in_ram": True}, {}], [{"prompt_gpu": "GPU"}, {}]]
     (mixed, _), (borrowing, _) = beside_gpu(trial, tmp_path / "model.gguf", layouts)
     experts = sum(layer.expert_bytes for layer in shape.layers[:3])

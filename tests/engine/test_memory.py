@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from potluck.models.shape import shape_of
 
 from potluck.core import memory
 from potluck.core.errors import DoesNotFitError
 from potluck.core.units import MIB
 from potluck.engine.stage import Stage
-from potluck.models.shape import shape_of
 from tests.engine.chain import cut, header_of, options
 from tests.engine.child import in_child
 from tests.support.random_models import random_model

@@ -1,5 +1,7 @@
 """Stages against whole-model libllama."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -10,9 +12,10 @@ from potluck.core.errors import (
     InvalidRequestError,
     UnavailableError,
 )
+from potluck.core.shape import ModelFile
 from potluck.engine.stage import Stage
 from potluck.engine.vocabulary import Vocabulary
-from tests.engine.chain import Chain, cut, distance, options, tokens_of
+from tests.engine.chain import Chain, Model, distance, options, tokens_of
 from tests.support.random_models import random_model
 from tests.support.real_models import gguf_path
 from tests.support.reference import Reference
@@ -32,7 +35,7 @@ def real_run():
             expected.append(reference.logits(feeds[-1], position))
             position += len(feeds[-1])
             feeds.append([int(expected[-1].argmax())])
-    return path, list(zip(feeds, expected, strict=False))
+    return Model(path), list(zip(feeds, expected, strict=False))
 
 
 @pytest.fixture
@@ -54,10 +57,10 @@ def alone(path, tokens):
 
 
 @pytest.mark.parametrize("cuts", [(), (11,), (4, 21), (1, 8, 10, 29)])
-def test_real_logits_equal_the_whole_models_bit_for_bit(real_run, cuts, tmp_path):
-    path, steps = real_run
+def test_real_logits_equal_the_whole_models_bit_for_bit(real_run, cuts):
+    model, steps = real_run
     position = 0
-    with Chain(path, cuts, tmp_path) as chain:
+    with Chain(model, cuts) as chain:
         for feed, expected in steps:
             assert chain.logits(feed, position).tobytes() == expected.tobytes()
             position += len(feed)
@@ -68,7 +71,7 @@ def test_a_quantised_cache_equals_the_whole_models(tmp_path, kv_type):
     path, prompt = tmp_path / "model.gguf", tokens_of(40)
     random_model(path, head_size=64)
     with (
-        Chain(path, (1,), tmp_path, kv_type=kv_type) as chain,
+        Chain(path, (1,), kv_type=kv_type) as chain,
         Reference(path, kv_type=kv_type) as reference,
     ):
         logits = chain.logits(prompt)
@@ -77,9 +80,9 @@ def test_a_quantised_cache_equals_the_whole_models(tmp_path, kv_type):
     assert not np.array_equal(logits, alone(path, prompt))
 
 
-def test_sequences_in_one_batch_stay_apart_and_in_order(any_model, tmp_path):
+def test_sequences_in_one_batch_stay_apart_and_in_order(any_model):
     a, b, c = tokens_of(9, 1), tokens_of(4, 2), tokens_of(17, 3)
-    with Chain(any_model, (3,), tmp_path) as chain:
+    with Chain(any_model, (3,)) as chain:
         positions = [*range(9), *range(4), *range(17)]
         first = chain.forward([3] * 9 + [0] * 4 + [2] * 17, positions, a + b + c, [2, 8, 29])
         second = chain.forward([2, 0, 3], [17, 4, 9], [5, 6, 7], [0, 1, 2])
@@ -88,16 +91,16 @@ def test_sequences_in_one_batch_stay_apart_and_in_order(any_model, tmp_path):
         assert distance(logits, alone(any_model, text)) < CLOSE
 
 
-def test_a_full_batch_without_outputs_is_still_cached(any_model, tmp_path):
+def test_a_full_batch_without_outputs_is_still_cached(any_model):
     prompt = tokens_of(300)
-    with Chain(any_model, (3,), tmp_path) as chain:
+    with Chain(any_model, (3,)) as chain:
         assert chain.forward([0] * 256, range(256), prompt[:256], []).shape == (0, 384)
         assert np.array_equal(chain.logits(prompt[256:], 256), alone(any_model, prompt))
 
 
-def test_a_copy_and_its_source_go_on_independently(any_model, tmp_path):
+def test_a_copy_and_its_source_go_on_independently(any_model):
     prompt = tokens_of(30)
-    with Chain(any_model, (3,), tmp_path) as chain:
+    with Chain(any_model, (3,)) as chain:
         chain.logits(prompt)
         chain.copy(0, 1, 30)
         chain.copy(0, 2, 30)
@@ -116,7 +119,7 @@ def test_old_positions_survive_the_cache_wrapping_round(tmp_path, variant):
     path, prompt = tmp_path / "model.gguf", tokens_of(100)
     random_model(path, variant, layers=8)
     expected = alone(path, [*prompt[:20], 7])
-    with Chain(path, (4,), tmp_path, context=256) as chain:
+    with Chain(path, (4,), context=256) as chain:
         chain.logits(tokens_of(10), sequence=1)
         chain.logits(prompt)
         for _ in range(3):  # Each search for cells starts in the gap before the prompt's.
@@ -133,7 +136,7 @@ def test_old_positions_survive_the_cache_wrapping_round(tmp_path, variant):
 def test_a_fragmented_cache_fills_to_its_last_cell(tmp_path, variant):
     path, prompt = tmp_path / "model.gguf", tokens_of(128)
     random_model(path, variant, layers=8)
-    with Chain(path, (4,), tmp_path, context=256) as chain:
+    with Chain(path, (4,), context=256) as chain:
         for start in range(0, 128, 4):
             chain.forward([0] * 4 + [1] * 4, [*range(start, start + 4)] * 2, [5] * 8, [])
         chain.trim(0, 0)
@@ -146,7 +149,7 @@ def test_a_fragmented_cache_fills_to_its_last_cell(tmp_path, variant):
 
 def test_recurrent_state_refuses_to_go_back(tmp_path):
     random_model(tmp_path / "model.gguf", "qwen35")
-    with Chain(tmp_path / "model.gguf", (), tmp_path) as chain:
+    with Chain(tmp_path / "model.gguf") as chain:
         chain.logits(tokens_of(10))
         chain.trim(0, 10)
         with pytest.raises(InvalidRequestError, match="position 4"):
@@ -171,20 +174,20 @@ def test_recurrent_state_refuses_to_go_back(tmp_path):
     ],
 )
 def test_a_bad_batch_is_refused_and_harms_nothing(model, sequences, positions, tokens, outputs):
-    with Chain(model, (), model.parent) as chain:
+    with Chain(model) as chain:
         with pytest.raises(InvalidRequestError):
             chain.forward(sequences, positions, tokens, outputs)
         assert np.array_equal(chain.logits([5, 6]), alone(model, [5, 6]))
 
 
-def test_states_of_another_width_are_refused(model, tmp_path):
-    stage = Stage(cut(model, 0, 2, tmp_path), options(head=False, whole=False))
+def test_states_of_another_width_are_refused(model):
+    stage = Model(model).stage(0, 2)
     with pytest.raises(InvalidRequestError, match="shape"):
-        stage.forward([0], [0], np.zeros((1, 32), np.float32), [])
+        stage.forward([0], [0], [5], [], [np.zeros((1, 32), np.float32)])
     stage.close()
     stage.close()
     with pytest.raises(UnavailableError):
-        stage.forward([0], [0], np.zeros((1, 64), np.float32), [])
+        stage.forward([0], [0], [5], [], [np.zeros((1, 64), np.float32)])
 
 
 @pytest.mark.parametrize(
@@ -198,31 +201,36 @@ def test_states_of_another_width_are_refused(model, tmp_path):
         (lambda data: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_xx"), "ffn_up"),
     ],
 )
-def test_a_bad_file_is_named_with_libllamas_reason(model, damage, reason, capfd):
-    model.write_bytes(damage(model.read_bytes()))
-    with pytest.raises(BadModelError, match=f"model.gguf.*{reason}"):
-        Stage(model, options())
+def test_a_bad_file_is_refused_with_libllamas_reason(model, damage, reason, capfd):
+    opened = Model(model)
+    file = opened.file()
+    skeleton = Path(file.path)
+    skeleton.write_bytes(damage(skeleton.read_bytes()))
+    with pytest.raises(BadModelError, match=reason):
+        Stage(file, options())
     assert capfd.readouterr() == ("", "")
 
 
 def test_impossible_options_are_refused(model):
+    opened = Model(model)
     with pytest.raises(BadModelError, match="No such file"):
-        Stage(model.with_name("absent.gguf"), options())
+        Stage(ModelFile(str(model.with_name("absent.gguf")), {}), options())
     with pytest.raises(InvalidRequestError, match="it sees cpu"):
-        Stage(model, options(device="CUDA99"))
+        opened.stage(device="CUDA99")
     with pytest.raises(InvalidRequestError, match="slots"):
-        Stage(model, options(slots=0))
+        opened.stage(slots=0)
     with pytest.raises(BadModelError, match="f16 cache"):
-        Stage(model, options(kv_type="q8_0"))  # Its heads are narrower than a block.
+        opened.stage(kv_type="q8_0")  # Its heads are narrower than a block.
 
 
 def test_progress_is_reported_and_can_stop_a_load(model):
-    seen = []
-    Stage(model, options(), seen.append).close()
-    assert len(seen) > 2 and seen == sorted(seen) and seen[-1] == 1
+    opened, seen = Model(model), []
+    Stage(opened.file(), options(), lambda *both: seen.append(both)).close()
+    assert len(seen) > 2 and seen == sorted(seen)
+    assert seen[-1] == (opened.shape.weight_bytes,) * 2
 
-    def cancel(_):
+    def cancel(*_):
         raise CancelledError("Stopped.")
 
     with pytest.raises(CancelledError):
-        Stage(model, options(), cancel)
+        Stage(opened.file(), options(), cancel)

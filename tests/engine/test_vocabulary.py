@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError, UnavailableError
-from potluck.engine.stage import Stage
 from potluck.engine.vocabulary import Vocabulary
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Single
-from tests.engine.chain import Chain, options, tokens_of
+from tests.engine.chain import Chain, Model, tokens_of
 from tests.support.random_models import random_header, random_model
 from tests.support.real_models import gguf_path
 
@@ -69,7 +68,7 @@ def test_a_head_tokenizes_while_it_computes(tmp_path):
     random_model(tmp_path / "m.gguf")
     text = "pass the salt " * 200
     expected = Vocabulary.from_file(tmp_path / "m.gguf").tokenize(text, True)
-    with Chain(tmp_path / "m.gguf", (2,), tmp_path) as chain, ThreadPoolExecutor(1) as thread:
+    with Chain(tmp_path / "m.gguf", (2,)) as chain, ThreadPoolExecutor(1) as thread:
         vocabulary = chain.stages[-1].vocabulary
         answers = [thread.submit(vocabulary.tokenize, text, True) for _ in range(20)]
         chain.logits(tokens_of(256))
@@ -82,7 +81,7 @@ def test_a_file_without_a_tokenizer_is_refused(tmp_path):
     random_model(tmp_path / "m.gguf", tokenizer=False)
     with pytest.raises(BadModelError, match="no tokenizer"):
         Vocabulary.from_file(tmp_path / "m.gguf")
-    stage = Stage(tmp_path / "m.gguf", options())
+    stage = Model(tmp_path / "m.gguf").stage()
     with pytest.raises(BadModelError, match="no tokenizer"):
         _ = stage.vocabulary
     stage.close()

@@ -7,7 +7,7 @@ from gguf import quants
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
 from potluck.engine.quantise import quantise
-from potluck.engine.stage import EmbeddingRows
+from potluck.engine.vocabulary import EmbeddingRows
 
 ROWS = np.random.default_rng(0).standard_normal((10, 512), np.float32)
 
@@ -33,8 +33,8 @@ def test_a_table_is_read_back_by_row(tmp_path, kind, error):
     expected = quants.dequantize(np.frombuffer(blocks, np.uint8).reshape(10, -1), kind)
     assert np.linalg.norm(expected - ROWS) <= error * np.linalg.norm(ROWS)
     (tmp_path / "table").write_bytes(b"pad" + blocks)
-    table = EmbeddingRows(tmp_path / "table", 3, kind, 512, 10, scale=1.7)
-    assert np.array_equal(table.rows([9, 0, 9]), expected[[9, 0, 9]] * np.float32(1.7))
+    table = EmbeddingRows(tmp_path / "table", 3, kind, 512, 10)
+    assert np.array_equal(table.rows([9, 0, 9]), expected[[9, 0, 9]])
     assert table.rows([]).shape == (0, 512)
 
 

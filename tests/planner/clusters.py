@@ -28,6 +28,7 @@ def model(layers=32, *, cuts=None, trained=32768):
         embedding_bytes=133 * MIB,
         tied=False,
         scratch_row_bytes=200_000,
+        scratch_token_bytes=768,
         kv_types=("f16", "q8_0", "q4_0"),
     )
 

@@ -10,15 +10,15 @@ from playwright.sync_api import expect
 from potluck.core import views
 from potluck.core.timing import Activity
 from potluck.mesh.identity import Invitation
-from potluck.models.architectures import RULES
 from potluck.models.catalogue import CATALOGUE
 from potluck.models.names import canonical_name
 from potluck.node.home import Home
 from tests.product.asking import load, placements
 from tests.product.browsing import button, scrolls_sideways
+from tests.support.blueprints import VARIANTS
 from tests.support.hub import StandInHub
 from tests.support.nodes import Nodes
-from tests.support.random_models import random_model
+from tests.support.random_models import random_header, random_model
 
 KEY = "sésame-0123456789abcdef"
 ODD = "<img><b>&amp;"  # A node's name.
@@ -81,7 +81,8 @@ def sign_in(page, key):
 
 def test_the_catalogue_has_only_names_and_architectures_that_can_be_split():
     assert all(canonical_name(model.name) == model.name for model in CATALOGUE)
-    assert {model.architecture for model in CATALOGUE} <= RULES.keys()
+    exact = {random_header(variant).architecture for variant in VARIANTS}  # In test_variants.py.
+    assert {model.architecture for model in CATALOGUE} <= exact
 
 
 def test_the_page_is_locked_down_and_serves_only_its_own_files(split):

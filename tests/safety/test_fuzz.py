@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import sentencepiece
+from potluck.models.shape import shape_of
 
 from potluck.core.errors import PotluckError
 from potluck.mesh import protocol as frames
@@ -31,7 +32,6 @@ from potluck.models.convert import describe
 from potluck.models.gguf.format import read_header
 from potluck.models.gguf.header import Array
 from potluck.models.manifest import decode_manifest
-from potluck.models.shape import shape_of
 from potluck.models.store import protocol
 from potluck.node.settings import load_settings
 from potluck.planner.cluster_file import parse_cluster

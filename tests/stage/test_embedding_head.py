@@ -5,7 +5,7 @@ import pytest
 from potluck.core.requests import Generation
 from potluck.core.timing import RingCost
 from potluck.stage import protocol
-from tests.engine.chain import options
+from tests.engine.chain import Model, options
 from tests.engine.child import run
 from tests.stage.child import StageChild
 from tests.support.embedding_models import LAST, random_embedder
@@ -29,8 +29,9 @@ def head(tmp_path):
     path = tmp_path / "model.gguf"
     random_embedder(path, "qwen3", LAST)
     setup = protocol.HeadSetup(COST, True, False, None, None, embeds=True)
+    model = Model(path)
     running = RunningHead(
-        protocol.Setup("first", 0, str(path), options(context=10, threads=1), 64, "f32", setup)
+        protocol.Setup("first", 0, model.file(), options(context=10, threads=1), "f32", setup)
     )
     yield running
     running.close()

@@ -11,7 +11,7 @@ from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
 from potluck.engine.vocabulary import Vocabulary
 from potluck.stage import protocol
-from tests.engine.chain import options
+from tests.engine.chain import Model, options
 from tests.stage.child import StageChild
 from tests.support.real_models import gguf_path
 from tests.support.reference import Reference
@@ -32,8 +32,9 @@ SCHEMA = {
 class RunningHead(StageChild):
     def __init__(self, path):
         head = protocol.HeadSetup(COST, True, speculate=True, embedding_matrix=None, draft=None)
+        self.model = Model(path)
         super().__init__(
-            protocol.Setup("first", 0, str(path), options(context=CONTEXT), 576, "f32", head)
+            protocol.Setup("first", 0, self.model.file(), options(context=CONTEXT), "f32", head)
         )
         self.vocabulary = Vocabulary.from_file(path)
         self.statuses = []

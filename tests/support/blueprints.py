@@ -1,4 +1,4 @@
-"""The keys and tensor shapes of each architecture, and of the variants that matter to slicing."""
+"""The keys and tensor shapes of each architecture, and of the variants that matter to a cut."""
 
 from functools import partial
 
@@ -292,7 +292,7 @@ def smollm3(plan):
     plan.tied = True
 
 
-def without_a_rule(plan):
+def internlm2(plan):
     plan.architecture = "internlm2"
 
 
@@ -318,5 +318,5 @@ VARIANTS = {
     "phi3": phi3,
     "granite": granite,
     "smollm3": smollm3,
-    "internlm2": without_a_rule,
+    "internlm2": internlm2,
 }

@@ -10,8 +10,7 @@ from potluck.core import memory
 from potluck.engine.encoder import Encoder
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Header, Single
-from potluck.models.shape import shape_of
-from tests.engine.chain import header_of, options
+from tests.engine.chain import Model, layout_here, options
 from tests.support import blueprints
 from tests.support.random_models import random_header
 
@@ -25,10 +24,10 @@ def minilm_folder():
 
 def encoder_of(path, context=None):
     """As a node would open it."""
-    shape = shape_of(header_of(path)[0])
-    context = context or shape.trained_context
-    rows, slots = memory.batch_rows(shape, context), memory.sequence_slots(shape)
-    return Encoder(path, options(context=context, slots=slots, batch_rows=rows, threads=1))
+    model = Model(path)
+    context = context or model.shape.trained_context
+    rows, slots = memory.batch_rows(model.shape, context), memory.sequence_slots(model.shape)
+    return Encoder(model.file(), options(context=context, slots=slots, batch_rows=rows, threads=1))
 
 
 def gemma_embedding(plan):
@@ -64,4 +63,4 @@ def random_embedder(path, variant, pooling, keys=None, **sizes):
         return [(values + tensor.name.endswith("norm.weight")).astype("<f4").tobytes()]
 
     write_gguf(path, header, chunks)
-    return shape_of(header)
+    return layout_here(header).shape

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import struct
 import threading
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ from gguf import GGUFReader, GGUFValueType
 from potluck.core.errors import CancelledError, PotluckError, UnavailableError
 from potluck.engine.quantise import quantise
 from potluck.mesh.rpc import Rpc
-from potluck.models.files import Folder
+from potluck.models.files import Folder, read_range
 from potluck.models.gguf.format import read_header, write_gguf
 from potluck.models.gguf.header import Header, Single
 from potluck.models.library import Library
@@ -86,8 +87,15 @@ def pull(library, manifest, tensors=None):
     """Fetches the tensors (all by default) and returns their bytes by name."""
     tensors = names(manifest) if tensors is None else list(tensors)
     library.fetch(manifest, tensors, lambda progress: None)
-    read = library.reader(manifest)
-    return {name: b"".join(read(name)) for name in tensors}
+    return {
+        name: b"".join(read_range(Path(at.path), at.offset, manifest.tensor(name).nbytes))
+        for name, at in library.locate(manifest, tensors).items()
+    }
+
+
+def file_of(library, manifest, tensor):
+    """The file that a fetched tensor lies in."""
+    return Path(library.locate(manifest, [tensor])[tensor].path)
 
 
 def cancel_at(done_bytes):

@@ -16,6 +16,7 @@ import psutil
 
 POTLUCK = [sys.executable, "-m", "potluck"]
 LOG_TAIL_CHARS = 6000
+SHARED_CACHE = platformdirs.user_cache_path("potluck-tests") / "probes"
 # A port is free for a while before its node takes it, so pytest's workers draw from separate ones.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(12000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
@@ -137,11 +138,11 @@ class Node:
 
 
 class Nodes:
-    """One cluster. `cache` holds device probes; by default all runs share it, to start quickly."""
+    """One cluster. `cache` holds probes and layouts. By default all share one, to be quick."""
 
     def __init__(self, root, cache=None):
         self.root = Path(root)
-        self.cache = cache or platformdirs.user_cache_path("potluck-tests") / "probes"
+        self.cache = cache or SHARED_CACHE
         self.secret = secrets.token_hex(32)
         self.all = []
         self._ports = set()

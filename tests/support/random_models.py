@@ -1,4 +1,4 @@
-"""GGUF models of any size with random weights, for every architecture that can be split."""
+"""GGUF models of any size with random weights, for the architectures in blueprints.py."""
 
 import itertools
 import math

@@ -21,8 +21,8 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.units import MIB
-from potluck.models.slicing import slice_model
 from potluck.models.store.tensor_file import MARK_EVERY_BYTES
+from tests.engine.chain import layout_here
 from tests.support.libraries import cancel_at, names, pull, split_gguf
 from tests.support.random_models import random_model
 
@@ -35,12 +35,12 @@ def test_three_nodes_fetch_a_third_each_and_nothing_when_the_cuts_move(
     hub, members, originals, kind
 ):
     nodes = [members.start(name) for name in "abc"]
-    key = nodes[0].resolve(f"org/{kind}").key
+    resolved = nodes[0].resolve(f"org/{kind}")
+    key, layout = resolved.key, layout_here(resolved.header)
 
     def load(cuts):
         def stage(node, first, end):
-            manifest = node.manifest(key)
-            return pull(node, manifest, slice_model(manifest.header, first, end).needs)
+            return pull(node, node.manifest(key), layout.needed_by(first, end))
 
         with ThreadPoolExecutor(3) as pool:
             parts = list(pool.map(stage, nodes, cuts, cuts[1:]))

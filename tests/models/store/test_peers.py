@@ -26,7 +26,7 @@ from potluck.models.store.protocol import (
     ChunkRequest,
     FindRequest,
 )
-from tests.support.libraries import cancel_at, names, pull
+from tests.support.libraries import cancel_at, file_of, names, pull
 
 TENSOR = "token_embd.weight"
 
@@ -124,7 +124,7 @@ def test_the_hub_takes_over_inside_a_tensor_when_a_peer_goes(hub, members, manif
 
 
 def test_a_peers_damaged_copy_does_not_spread(hub, members, library, manifest, originals):
-    path, _ = library.locate(manifest, TENSOR)
+    path = file_of(library, manifest, TENSOR)
     path.write_bytes(b"rot!" + path.read_bytes()[4:])
     assert pull(members.start("b"), manifest) == originals.tensors["gguf"]
     assert hub.sent_bytes == manifest.tensor(TENSOR).nbytes

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from xxhash import xxh3_128_digest
 
 from potluck.core.errors import (
     BadModelError,
@@ -16,7 +17,7 @@ from potluck.core.errors import (
     ModelNotFoundError,
     UnavailableError,
 )
-from tests.support.libraries import cancel_at, names, pull, split_gguf
+from tests.support.libraries import cancel_at, file_of, names, pull, split_gguf
 
 TENSOR = "blk.0.attn_q.weight"
 
@@ -37,13 +38,14 @@ def test_listing_and_removing(library, originals, kind):
     assert library.models()[0].held_bytes == 0
     expected = originals.tensors[kind][TENSOR]
     pull(library, manifest, [TENSOR])
-    path, offset = library.locate(manifest, TENSOR)
-    assert path.read_bytes()[offset : offset + len(expected)] == expected
+    at = library.locate(manifest, [TENSOR])[TENSOR]
+    assert Path(at.path).read_bytes()[at.offset : at.offset + len(expected)] == expected
+    assert at.digest == xxh3_128_digest(expected)
     (model,) = library.models()
     assert (model.name, model.architecture) == (f"org/{kind}", "llama")
     assert model.held_bytes == len(expected) < model.disk_bytes
     with pytest.raises(UnavailableError, match="not on this machine"):
-        library.locate(manifest, "blk.1.attn_q.weight")
+        library.locate(manifest, ["blk.1.attn_q.weight"])
     assert library.remove(f"org/{kind}:{manifest.quant}") == model.disk_bytes
     assert library.models() == []
     with pytest.raises(ModelNotFoundError):
@@ -71,7 +73,7 @@ def test_a_path_is_only_ever_read(hub, library, originals, kind, own_copy):
     times = [path.stat().st_mtime_ns for path in paths]
     manifest = library.resolve(str(own_copy))
     assert pull(library, manifest) == originals.tensors[kind]
-    assert (library.locate(manifest, TENSOR)[0] == own_copy) == (kind == "gguf")
+    assert (file_of(library, manifest, TENSOR) == own_copy) == (kind == "gguf")
     library.remove(str(own_copy))
     assert [path.stat().st_mtime_ns for path in paths] == times
     assert hub.requests == []
@@ -96,7 +98,7 @@ def test_a_changed_file_is_a_new_revision(members, library, kind, own_copy):
 def test_a_colon_in_a_file_name(library, originals, tmp_path):
     path = shutil.copy(originals.gguf, tmp_path / "llama3:8b.gguf")
     manifest = library.manifest(library.resolve(str(path)).key)
-    assert library.locate(manifest, TENSOR)[0] == path
+    assert file_of(library, manifest, TENSOR) == path
 
 
 def test_a_model_in_parts(library, originals, tmp_path):
@@ -132,12 +134,9 @@ def test_a_damaged_tensor_is_noticed_and_fetched_again(hub, library, originals, 
     manifest = library.resolve(f"org/{kind}")
     pull(library, manifest)
     hub.sent.clear()
-    flip_a_bit(library.locate(manifest, TENSOR)[0])
+    flip_a_bit(file_of(library, manifest, TENSOR))
     assert pull(library, manifest) == originals.tensors[kind]
     assert hub.sent_bytes == manifest.extents[TENSOR].length
-    flip_a_bit(library.locate(manifest, TENSOR)[0])
-    with pytest.raises(UnavailableError, match="damaged"):
-        list(library.reader(manifest)(TENSOR))
 
 
 def test_a_damaged_unfinished_tensor_and_manifest_are_not_used(members, library, originals):
@@ -200,7 +199,7 @@ def test_a_rebuilt_entry_still_reads_the_users_file(members, library, originals)
     manifest = library.resolve(str(originals.gguf))
     library.fetch(manifest, [], None)
     renamed("quant")(next(members.root.rglob("entry.json")))
-    assert members.start("a").locate(manifest, TENSOR)[0] == originals.gguf
+    assert file_of(members.start("a"), manifest, TENSOR) == originals.gguf
 
 
 @pytest.mark.parametrize("files", [["manifest"], ["entry.json", "manifest"]], ids="+".join)
@@ -279,9 +278,11 @@ def test_a_disk_that_fills_meanwhile(library, originals, kind, monkeypatch):
     assert pull(library, manifest) == originals.tensors[kind]
 
 
-def test_opening_empties_scratch_and_refuses_a_newer_store(members, library):
-    (library.scratch() / "slice.gguf").touch()
-    assert list(members.start("a").scratch().iterdir()) == []
+def test_opening_deletes_an_earlier_releases_scratch_and_refuses_a_newer_store(members, library):
+    (scratch := members.root / "a" / "scratch").mkdir()
+    (scratch / "slice.gguf").touch()
+    members.start("a")
+    assert not scratch.exists()
     (members.root / "a" / "version").write_text("2\n")
     with pytest.raises(DiskError, match="newer version"):
         members.start("a")

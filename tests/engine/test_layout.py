@@ -4,13 +4,13 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
+from potluck.models.shape import shape_of
+from potluck.models.slicing import slice_model, write_slice
 
 from potluck.core.errors import BadModelError
 from potluck.core.memory import buffer_bytes, sequence_slots
 from potluck.engine.stage import Stage, StageOptions
 from potluck.models.gguf.header import Header
-from potluck.models.shape import shape_of
-from potluck.models.slicing import slice_model, write_slice
 from tests.support.blueprints import VARIANTS, WINDOW
 from tests.support.random_models import random_header
 
