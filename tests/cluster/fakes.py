@@ -67,7 +67,7 @@ class FakeProcess:
         if assignment and assignment.position == len(assignment.placement.plan.stages) - 1:
             costs = CostModel(assignment.placement.cost)
             speculator = Speculator(costs, None) if self.spec.speculate else None
-            self.cache = KVCacheManager(CONTEXT, 4, can_trim=True)
+            self.cache = KVCacheManager(CONTEXT, 4, rollback=None)
             self.scheduler = Scheduler(self.cache, costs, speculator, lambda token: token == END)
         if assignment and self.loaded:
             self.node.local_change()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from potluck.core.memory import keeps_windows
 from potluck.core.shape import EMBEDDING_MATRIX, ModelFile, TensorLocation
 from potluck.engine.dry_run import DryRun
 from potluck.engine.layout import build_layout, question_for
@@ -57,7 +58,12 @@ class Model:
         return ModelFile(str(skeleton), locations)
 
     def stage(self, first=0, end=None, **given):
-        facts = {"recurrent": self.shape.recurrent, "batching": self.layout.batching}
+        facts = {
+            "recurrent": self.shape.recurrent,
+            "batching": self.layout.batching,
+            "windowed": keeps_windows(self.shape, options(**given).context),
+            "private_cells": self.layout.private_cells,
+        }
         own = options(cut=self.layout.cut(first, end or self.layers), **facts | given)
         return Stage(self.file(first, end), own)
 

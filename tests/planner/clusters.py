@@ -105,7 +105,7 @@ def stage_memory(shape, machine, stage, context, kv_type="f16", extra=0):
     pool = {d.name: d.pool for d in machine.devices}
     layers = shape.layers[stage.first : stage.end]
     head = stage.end == len(shape.layers)
-    slots = memory.sequence_slots(shape)
+    slots = memory.sequence_slots(shape, context)
     taken = Counter()
     own = pool[stage.device]
     taken[own] = sum(memory.layer_bytes(layer, context, kv_type, slots) for layer in layers)

@@ -54,10 +54,11 @@ class FakeDrafter:
 
 
 class FakeStage:
-    """As strict as libllama: no gaps, no overflow, and no trimming of recurrent state."""
+    """As strict as libllama: no gaps, no overflow, and no going back past the rollback."""
 
-    def __init__(self, capacity, can_trim):
-        self.capacity, self.can_trim = capacity, can_trim
+    def __init__(self, capacity, rollback):
+        self.capacity, self.rollback = capacity, rollback
+        self.floors = defaultdict(int)
         self.slots = defaultdict(list)
         self.queue = deque()
         self.cancelled = set()
@@ -70,12 +71,14 @@ class FakeStage:
         batch, skipped = self.queue.popleft()
         for edit in batch.edits:
             if isinstance(edit, Trim):
-                assert self.can_trim or edit.keep == 0
+                assert edit.keep == 0 or edit.keep >= self.floors[edit.slot]
+                self.floors[edit.slot] = min(self.floors[edit.slot], edit.keep)
                 del self.slots[edit.slot][edit.keep :]
             else:
                 source = self.slots[edit.source]
                 assert not self.slots[edit.target] and len(source) >= edit.length
-                assert self.can_trim or len(source) == edit.length
+                assert edit.length >= self.floors[edit.source]
+                self.floors[edit.target] = 0 if self.rollback is None else edit.length
                 self.slots[edit.target] = source[: edit.length]
         if skipped or batch.number in self.cancelled:
             return batch, None
@@ -85,6 +88,8 @@ class FakeStage:
         for row, (slot, position, token) in enumerate(rows):
             assert position == len(self.slots[slot])
             self.slots[slot].append([token])
+            if self.rollback is not None:
+                self.floors[slot] = max(self.floors[slot], position + 1 - self.rollback)
             if row in batch.outputs:
                 logits.append(model([cell[0] for cell in self.slots[slot]]))
         assert self.used() <= self.capacity
@@ -100,19 +105,19 @@ class Ring:
         stages=3,
         context=512,
         slots=8,
-        can_trim=True,
+        rollback=None,
         speculate=False,
         draft=None,
         links_s=0.06,
         row_s=0.004,
     ):
         self.random = random.Random(seed)
-        self.cache = KVCacheManager(context, slots, can_trim=can_trim)
+        self.cache = KVCacheManager(context, slots, rollback=rollback)
         stage_costs = tuple(StageCost(0.02, row_s, index) for index in range(stages))
         costs = CostModel(RingCost(stage_costs, links_s if stages > 1 else 0.0))
         self.speculator = Speculator(costs, draft) if speculate else None
         self.scheduler = Scheduler(self.cache, costs, self.speculator, lambda token: token == END)
-        self.stages = [FakeStage(context, can_trim) for _ in range(stages)]
+        self.stages = [FakeStage(context, rollback) for _ in range(stages)]
         self.answers = defaultdict(list)
         self.finished = {}
         self.most_in_flight = 0

@@ -66,14 +66,14 @@ def any_generation(rng, grammars):
 
 
 def any_ring(rng):
-    can_trim = rng.random() < 0.85
+    rollback = rng.choice([None, None, None, None, 3, 16, 0])
     return Ring(
         rng.random(),
         stages=rng.randint(1, 4),
         context=rng.choice([96, 512]),
         slots=rng.choice([2, 8]),
-        can_trim=can_trim,
-        speculate=can_trim,
+        rollback=rollback,
+        speculate=rollback != 0,
         draft=rng.choice([None, FakeDrafter()]),
         row_s=rng.choice([0.0002, 0.015]),
     )

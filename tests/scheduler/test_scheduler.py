@@ -22,15 +22,15 @@ def exactly(tokens, **options):
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_of_requests_gets_the_answers_that_each_would_get_alone(seed):
     rng = random.Random(seed)
-    can_trim = rng.random() < 0.75
+    rollback = rng.choice([None, None, None, 1, 3, 16, 0, 0])
     context = rng.choice([96, 160, 512])
     ring = Ring(
         seed,
         stages=rng.randint(1, 5),
         context=context,
         slots=rng.choice([1, 2, 4, 40]),
-        can_trim=can_trim,
-        speculate=can_trim and rng.random() < 0.8,
+        rollback=rollback,
+        speculate=rollback != 0 and rng.random() < 0.8,
         draft=rng.choice([None, FakeDrafter()]),
         links_s=rng.choice([0.0, 0.06, 0.5]),
         row_s=rng.choice([0.0002, 0.004, 0.015]),
@@ -61,14 +61,14 @@ def test_any_mix_of_requests_gets_the_answers_that_each_would_get_alone(seed):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
-@pytest.mark.parametrize("can_trim", [True, False])
-def test_a_request_cancelled_at_any_point_leaves_a_cache_for_its_retry(can_trim, temperature):
+@pytest.mark.parametrize("rollback", [None, 8, 0])
+def test_a_request_cancelled_at_any_point_leaves_a_cache_for_its_retry(rollback, temperature):
     prompt = text(random.Random(1), 150)
     generation = replace(exactly(12), sampling=Sampling(temperature, seed=1))
     expected = plain_answer(prompt, generation, 512)
     reused = []
     for steps in range(60):
-        ring = Ring(steps, can_trim=can_trim, speculate=can_trim, draft=FakeDrafter())
+        ring = Ring(steps, rollback=rollback, speculate=rollback != 0, draft=FakeDrafter())
         ring.scheduler.submit("first", prompt, generation)
         for _ in range(steps):
             ring.step()
@@ -116,9 +116,9 @@ def test_a_full_cache_makes_requests_wait_or_be_preempted_and_all_finish():
     assert ring.answers == {r: plain_answer(p, exactly(100), 128) for r, p in prompts.items()}
 
 
-@pytest.mark.parametrize("can_trim", [True, False])
-def test_two_chats_with_one_system_prompt_both_keep_their_history(can_trim):
-    ring, rng = Ring(context=1024, can_trim=can_trim), random.Random(6)
+@pytest.mark.parametrize("rollback", [None, 8, 0])
+def test_two_chats_with_one_system_prompt_both_keep_their_history(rollback):
+    ring, rng = Ring(context=1024, rollback=rollback), random.Random(6)
     system = text(rng, 60)
     chats = [list(system), list(system)]
     for turn in range(8):
@@ -130,9 +130,9 @@ def test_two_chats_with_one_system_prompt_both_keep_their_history(can_trim):
         chat += ring.answers[str(turn)]
 
 
-@pytest.mark.parametrize(("can_trim", "slots"), [(True, 32), (False, 4)])
-def test_an_agent_with_side_requests_recomputes_under_five_percent(can_trim, slots):
-    ring, rng = Ring(context=2048, slots=slots, can_trim=can_trim), random.Random(7)
+@pytest.mark.parametrize(("rollback", "slots"), [(None, 32), (64, 4), (0, 4)])
+def test_an_agent_with_side_requests_recomputes_under_five_percent(rollback, slots):
+    ring, rng = Ring(context=2048, slots=slots, rollback=rollback), random.Random(7)
     chat, old, recomputed = text(rng, 400), 0, 0
     for turn in range(20):
         known = len(chat) if turn else 0
@@ -214,3 +214,13 @@ def test_evicting_a_shared_prefix_takes_a_few_edits_and_not_one_a_token():
     ring.ask("second", system + text(rng, 20), exactly(5))
     ring.ask("third", system + text(rng, 20), exactly(79))
     assert max(len(batch.edits) for batch in ring.batches) <= 4
+
+
+@pytest.mark.parametrize("rollback", [0, 8])
+def test_a_system_prompt_is_kept_once_two_chats_have_parted_after_it(rollback):
+    ring, rng = Ring(context=2048, slots=4, rollback=rollback), random.Random(8)
+    system = [rng.randrange(1, 24) for _ in range(300)]
+    prompts = [[*system, *[chat] * 40] for chat in (1, 2, 3, 4)]
+    generation = Generation(max_tokens=20)
+    cached = [ring.ask(str(n), prompt, generation).cached for n, prompt in enumerate(prompts)]
+    assert cached == [0, 0, 300, 300]

@@ -99,7 +99,7 @@ class TimedRing:
         self._costs = CostModel(RingCost(stages, setting.hop_s * len(stages)))
         self._draft = _Draft(self)
         speculator = Speculator(self._costs, self._draft) if speculate else None
-        cache = KVCacheManager(4096, 4, can_trim=True)
+        cache = KVCacheManager(4096, 4, rollback=None)
         self._scheduler = Scheduler(cache, self._costs, speculator, lambda token: False)
         self._queues = [deque() for _ in stages]
         self._cancelled = [set() for _ in stages]

@@ -26,7 +26,10 @@ def encoder_of(path, context=None):
     """As a node would open it."""
     model = Model(path)
     context = context or model.shape.trained_context
-    rows, slots = memory.batch_rows(model.shape, context), memory.sequence_slots(model.shape)
+    rows, slots = (
+        memory.batch_rows(model.shape, context),
+        memory.sequence_slots(model.shape, context),
+    )
     return Encoder(model.file(), options(context=context, slots=slots, batch_rows=rows, threads=1))
 
 

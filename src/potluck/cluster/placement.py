@@ -205,7 +205,9 @@ def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str
 
 def draft_bytes(shape: ModelShape) -> int:
     context = DRAFT_CONTEXT
-    layers = sum(memory.layer_bytes(layer, context, "f16", 1) for layer in shape.layers)
+    # A draft model goes back any distance, so it caches more than its windows.
+    uncut = (replace(layer, window_cells=0) for layer in shape.layers)
+    layers = sum(memory.layer_bytes(layer, context, "f16", 1) for layer in uncut)
     return layers + memory.buffer_bytes(shape, context) + memory.head_bytes(shape, whole=True)
 
 

@@ -13,13 +13,42 @@ CONTEXT_STEP = 256  # libllama rounds a cache up to this many tokens.
 KV_BYTES_PER_VALUE: dict[KvType, float] = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 
-def slots_for(*, recurrent: bool) -> int:
-    """Sequences that a placement holds at once. Only recurrent state makes them cost memory."""
-    return 4 if recurrent else 32
+# Sequences that a placement holds at once. Few, where each costs a state or a window of its own.
+SLOTS, FEW_SLOTS = 32, 4
+_MOST_ROLLBACK = 64  # More draft tokens than this are seldom in flight.
 
 
-def sequence_slots(shape: ModelShape) -> int:
-    return slots_for(recurrent=shape.recurrent)
+def window_slots(window: int) -> int:
+    """As many as fit in about 4,096 cells."""
+    return min(max(FEW_SLOTS, 4096 // window), SLOTS // 2)
+
+
+def window_rollback(window: int) -> int:
+    """How many positions before its window a sequence keeps, and so how far it can go back."""
+    return min(window, _MOST_ROLLBACK)
+
+
+def windows_needed(window: int, slots: int) -> int:
+    """libllama sizes a cache of windows in whole ones, and the rollback needs some more."""
+    return slots + -(-slots * window_rollback(window) // window)
+
+
+def keeps_windows(shape: ModelShape, context: int) -> bool:
+    """Whether sliding layers cache only their windows. They do wherever that takes less."""
+    return any(0 < layer.window_cells < cells_for(context) for layer in shape.layers)
+
+
+def sequence_slots(shape: ModelShape, context: int) -> int:
+    if shape.recurrent:
+        return FEW_SLOTS
+    return window_slots(shape.window) if keeps_windows(shape, context) else SLOTS
+
+
+def rollback(shape: ModelShape, context: int) -> int | None:
+    """How far back from its furthest position a sequence can be trimmed. None for any distance."""
+    if shape.recurrent:
+        return 0
+    return window_rollback(shape.window) if keeps_windows(shape, context) else None
 
 
 def cells_for(context: int) -> int:
@@ -33,7 +62,10 @@ def batch_rows(shape: ModelShape, context: int) -> int:
 def layer_bytes(layer: LayerShape, context: int, kv_type: KvType, slots: int) -> int:
     """Weights and cache. With the experts in RAM, `layer.expert_bytes` of this moves there."""
     token_bytes = layer.kv_values * KV_BYTES_PER_VALUE[kv_type] + layer.index_bytes
-    return layer.weight_bytes + int(token_bytes * cells_for(context)) + layer.state_bytes * slots
+    cells = float(cells_for(context))
+    if layer.window_cells:  # One more window is held while a sequence is copied.
+        cells -= layer.window_share * max(0, cells - layer.window_cells - layer.window)
+    return layer.weight_bytes + int(token_bytes * cells) + layer.state_bytes * slots
 
 
 def buffer_bytes(shape: ModelShape, context: int) -> int:

@@ -29,6 +29,8 @@ class LayerShape(Struct, frozen=True):
     state_bytes: int = 0  # Recurrent state for each sequence.
     index_bytes: int = 0  # Cached for each token beside `kv_values`, whatever the cache's type.
     table_bytes: int = 0  # The part of weight_bytes that is only looked up in, and lies in RAM.
+    window_cells: int = 0  # What a cache of windows holds for all slots, however long the context.
+    window_share: float = 1.0  # How much of what is cached for a token goes into that cache.
 
     @property
     def active_bytes(self) -> int:
@@ -57,6 +59,10 @@ class ModelShape(Struct, frozen=True):
     @property
     def recurrent(self) -> bool:
         return any(layer.state_bytes for layer in self.layers)
+
+    @property
+    def window(self) -> int:
+        return max(layer.window for layer in self.layers)
 
     @property
     def weight_bytes(self) -> int:

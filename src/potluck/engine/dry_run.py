@@ -7,8 +7,9 @@ from contextlib import closing, suppress
 import msgspec
 from msgspec import Struct
 
+from potluck.core import memory
 from potluck.core.errors import BadModelError, Failure, PotluckError, UnavailableError
-from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, cells_for, slots_for
+from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, cells_for
 from potluck.core.shape import Batching, KvType, ModelFile
 from potluck.engine import native
 from potluck.engine.partition import Node, Partition, cache_layer
@@ -31,6 +32,7 @@ class Footprint(Struct, frozen=True):
     """What one context allocated."""
 
     cells: int
+    window_cells: int
     caches: list[int]  # Bytes of cache and state, by layer.
     scratch_bytes: int
 
@@ -57,10 +59,12 @@ class Findings(Struct, frozen=True):
     has_encoder: bool
     recurrent: bool
     batching: Batching
-    windows: list[int]
+    private_cells: bool  # Each sequence has a whole cache of its own.
+    window: int
     shortest: Footprint  # These two are with an f16 cache.
     longest: Footprint
-    quantised: Footprint | None  # The longest with a q8_0 cache, if the model can have one.
+    windowed: Footprint  # The longest again, with sliding layers keeping only their windows.
+    quantised: tuple[Footprint, Footprint] | None  # The first two with a q8_0 cache, if possible.
     graph: GraphFacts | None  # None for a model that gives no logits.
 
 
@@ -85,19 +89,29 @@ class DryRun:
         self._errors: list[BaseException] = []
 
     def findings(self) -> Findings:
-        model, cells = self._model, cells_for(min(self._question.context, _LONGEST_CONTEXT))
-        one, two = (self._footprint(self._context(CONTEXT_STEP, slots)) for slots in (1, 2))
+        model, measure = self._model, self._footprint
+        cells = cells_for(min(max(self._question.context, 2 * CONTEXT_STEP), _LONGEST_CONTEXT))
+        one, two = (measure(self._context(CONTEXT_STEP, slots)) for slots in (1, 2))
         recurrent = one.caches != two.caches
-        slots = slots_for(recurrent=recurrent)
+        slots = memory.FEW_SLOTS if recurrent else memory.SLOTS
         with closing(native.GraphHook(self._on_graph)) as hook:
-            shortest = self._footprint(self._context(CONTEXT_STEP, slots, hook=hook))
+            shortest = measure(self._context(CONTEXT_STEP, slots, hook=hook))
         if self._errors:
             raise self._errors[0]
-        longest = self._footprint(self._context(max(cells, 2 * CONTEXT_STEP), slots))
-        try:
-            quantised = self._footprint(self._context(longest.cells, slots, kv_type="q8_0"))
-        except BadModelError:
-            quantised = None
+        longest = windowed = measure(self._context(cells, slots))
+        if longest.window_cells and not self._question.embeds and (recurrent or model.window):
+            windows = slots
+            if not recurrent:
+                windows = memory.windows_needed(model.window, memory.window_slots(model.window))
+            windowed = measure(self._context(cells, windows, full_windows=False))
+        private_cells = recurrent and (
+            sum(longest.caches) - sum(shortest.caches)
+            > sum(measure(self._context(cells, 1)).caches) - sum(one.caches)
+        )
+        quantised = None
+        with suppress(BadModelError):
+            short, long = (measure(self._context(n, slots, "q8_0")) for n in (CONTEXT_STEP, cells))
+            quantised = short, long
         return Findings(
             layers=model.layers,
             blocks=model.blocks,
@@ -107,9 +121,11 @@ class DryRun:
             has_encoder=model.has_encoder,
             recurrent=recurrent,
             batching=self._batching() if self._graphs and self._has_cache else "any",
-            windows=self._windows(),
+            private_cells=private_cells,
+            window=model.window or windowed.window_cells,
             shortest=shortest,
             longest=longest,
+            windowed=windowed,
             quantised=quantised,
             graph=_merged(list(self._graphs.values())) if self._graphs else None,
         )
@@ -132,18 +148,6 @@ class DryRun:
             if rows[-1] == len(sequences):
                 return batching
         return "single"
-
-    def _windows(self) -> list[int]:
-        """A sliding layer is one whose cache shrinks when it may keep only its window."""
-        window = self._model.window
-        if not 0 < window < _LONGEST_CONTEXT or self._question.embeds:
-            return [0] * self._model.layers
-        cells = cells_for(window) + 2 * BATCH_ROWS
-        full, short = (
-            self._footprint(self._context(cells, 1, full_windows=each)).caches
-            for each in (True, False)
-        )
-        return [window if kept < whole else 0 for whole, kept in zip(full, short, strict=True)]
 
     def _context(
         self,
@@ -177,7 +181,9 @@ class DryRun:
         for name, size in self._absent.tensors:
             caches[min(cache_layer(name) or 0, len(caches) - 1)] += size
         scratch = [size for (_, purpose), size in context.buffers.items() if purpose == "compute"]
-        return Footprint(context.cells, caches, sum(scratch) + _LOG_ROUNDING_BYTES)
+        return Footprint(
+            context.cells, context.window_cells, caches, sum(scratch) + _LOG_ROUNDING_BYTES
+        )
 
     def _on_graph(self, address: int) -> None:
         """The small graphs that come before the first full batch only probe for kernels."""

@@ -20,7 +20,7 @@ from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
-from potluck.core.memory import BATCH_ROWS, KV_BYTES_PER_VALUE, slots_for
+from potluck.core.memory import BATCH_ROWS, FEW_SLOTS, KV_BYTES_PER_VALUE
 from potluck.core.shape import (
     EMBEDDING_MATRIX,
     EXPERTS,
@@ -31,7 +31,7 @@ from potluck.core.shape import (
     ModelShape,
 )
 from potluck.disk import Record, cache_folder
-from potluck.engine.dry_run import Findings, Question, Reply
+from potluck.engine.dry_run import Findings, Footprint, Question, Reply
 from potluck.engine.partition import cache_layer, weight_layer
 from potluck.engine.skeleton import write_skeleton
 from potluck.models.gguf.header import Header, Single, TensorInfo, bad_key
@@ -56,6 +56,7 @@ class ModelLayout(Struct, frozen=True):
     shape: ModelShape
     blocks: int
     batching: Batching
+    private_cells: bool
     weights: tuple[str, ...]  # All that the whole model loads.
     layer_weights: tuple[tuple[str, ...], ...]  # Each layer's own, and any others that it reads.
     shared: tuple[str, ...]  # Vectors outside the layers, which every stage gets.
@@ -141,9 +142,11 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
     matrix, short, long = tensors[EMBEDDING_MATRIX], found.shortest, found.longest
     growth = (long.scratch_bytes - short.scratch_bytes) / (long.cells - short.cells)
     in_steps = found.has_cache and _is_causal(header) and header.pooling == PoolingType.LAST
+    layers = tuple(_layer(found, i, [tensors[n] for n in own]) for i, own in enumerate(counted))
+    caches = any(layer.kv_values for layer in layers)
     shape = ModelShape(
         architecture=header.architecture,
-        layers=tuple(_layer(found, i, [tensors[n] for n in own]) for i, own in enumerate(counted)),
+        layers=layers,
         cuts=tuple(graph.cuts) if graph and not any(made) else (),
         width=max(matrix.dims[0], graph.width if graph else 0),
         vocabulary=matrix.dims[1],
@@ -152,14 +155,22 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         output_bytes=sum(tensors[name].nbytes for name in at_head),
         embedding_bytes=matrix.nbytes,
         tied=tied,
-        scratch_row_bytes=-(-short.scratch_bytes // BATCH_ROWS),
+        scratch_row_bytes=-(-(short.scratch_bytes + _rotation_bytes(found)) // BATCH_ROWS),
         scratch_token_bytes=max(0, math.ceil(growth)),
-        kv_types=("f16", "q8_0", "q4_0") if _shrinks(found) else ("f16",),
+        kv_types=("f16", "q8_0", "q4_0") if found.quantised and caches else ("f16",),
         embeds=header.embeds,
         one_pass=header.embeds and not in_steps,
     )
     by_layer = tuple((*mine, *theirs) for mine, theirs in zip(own, others, strict=True))
-    return ModelLayout(shape, found.blocks, found.batching, tuple(tensors), by_layer, tuple(shared))
+    return ModelLayout(
+        shape,
+        found.blocks,
+        found.batching,
+        found.private_cells,
+        tuple(tensors),
+        by_layer,
+        tuple(shared),
+    )
 
 
 def _findings(header: Header, key: str) -> Findings:
@@ -214,11 +225,13 @@ def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape
         sum(math.prod(tensor.dims) for tensor in each) for each in (tensors, tables, experts)
     )
     expert_bytes = sum(tensor.nbytes for tensor in experts)
-    token_bytes = (long.caches[index] - short.caches[index]) / (long.cells - short.cells)
-    kv_values = round(token_bytes / 2)
-    if found.quantised and _shrinks(found):
-        saved = (long.caches[index] - found.quantised.caches[index]) / long.cells
-        kv_values = min(kv_values, round(saved / (2 - KV_BYTES_PER_VALUE["q8_0"])))
+    token_bytes = _growth(short, long, index)
+    saved = token_bytes - _growth(*found.quantised, index) if found.quantised else token_bytes
+    kv_values = min(round(token_bytes / 2), round(saved / (2 - KV_BYTES_PER_VALUE["q8_0"])))
+    # A sliding layer is one whose cache shrinks when it may keep only its windows.
+    window_cells = found.windowed.window_cells
+    unkept_bytes = long.caches[index] - found.windowed.caches[index]
+    slides = unkept_bytes > 0 and token_bytes > 0 and window_cells < long.cells
     # What doesn't grow with the context is recurrent state, or a rounding of the cells.
     state_bytes = max(0, short.caches[index] - token_bytes * short.cells) * found.recurrent
     return LayerShape(
@@ -228,15 +241,29 @@ def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape
         attention_params=(graph.attention_params[index] if graph else 0) or kv_values,
         expert_bytes=expert_bytes,
         active_expert_bytes=round(expert_bytes * share),
-        window=found.windows[index],
-        state_bytes=math.ceil(state_bytes / slots_for(recurrent=found.recurrent)),
+        window=found.window if slides else 0,
+        state_bytes=math.ceil(state_bytes / FEW_SLOTS),
         index_bytes=max(0, math.ceil(token_bytes) - 2 * kv_values),
         table_bytes=sum(tensor.nbytes for tensor in tables),
+        window_cells=window_cells if slides else 0,
+        window_share=unkept_bytes / token_bytes / (long.cells - window_cells) if slides else 1.0,
     )
 
 
-def _shrinks(found: Findings) -> bool:
-    return found.quantised is not None and sum(found.quantised.caches) < sum(found.longest.caches)
+def _growth(short: Footprint, long: Footprint, layer: int) -> float:
+    """The bytes that a layer caches for each token."""
+    return (long.caches[layer] - short.caches[layer]) / (long.cells - short.cells)
+
+
+def _rotation_bytes(found: Findings) -> int:
+    """A quantised cache comes with matrices that rotate what goes into it, whatever its length."""
+    if found.quantised is None:
+        return 0
+    fixed = [
+        sum(short.caches[i] - short.cells * _growth(short, long, i) for i in range(found.layers))
+        for short, long in ((found.shortest, found.longest), found.quantised)
+    ]
+    return max(0, math.ceil(fixed[1] - fixed[0]))
 
 
 def _family(tensors: list[TensorInfo]) -> Family:

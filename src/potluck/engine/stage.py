@@ -4,9 +4,7 @@ Invariants:
 - One thread drives a stage. Only `vocabulary.tokenize` may be called from another.
 - Each call to libllama runs one graph. Recurrent state needs as many rows from each sequence, so
   such a model's batch is divided into groups, which every stage forms alike.
-- A position stays cached until it is trimmed. Even in a full-size cache, libllama reuses a cell
-  that has slid out of its window, and a later trim or copy would then be silently wrong. It
-  spares cells that two sequences share, so each sequence has a shadow that shares all of its own.
+- Its cache is edited only through a KVCache, which refuses to go back further than it can.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,9 +17,10 @@ from numpy.typing import NDArray
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import CPU
-from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
+from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS, windows_needed
 from potluck.core.shape import Batching, Cut, KvType, ModelFile
 from potluck.engine import native
+from potluck.engine.kv_cache import KVCache
 from potluck.engine.vocabulary import Vocabulary
 
 MAX_SLOTS = 127  # libllama has 256 sequences: these, their shadows, and one for the graph's hook.
@@ -40,6 +39,8 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     slots: int  # Sequences are numbered from 0 up to this.
     recurrent: bool = False  # It keeps state for each sequence, which can't go back.
     batching: Batching = "any"
+    windowed: bool = False  # Sliding layers cache only their windows.
+    private_cells: bool = False  # Each sequence has a whole cache of its own.
     experts_in_ram: bool = False
     prompt_gpu: str | None = None
     batch_rows: int = BATCH_ROWS  # More only for an embedding model that reads in one pass.
@@ -70,14 +71,18 @@ def load(
         cutter = None
         if cut and devices.virtual:
             cutter = native.GraphCutter(cut.first, cut.end, cut.layers, devices.virtual)
+        slots = options.slots
+        if options.windowed and not options.recurrent:
+            slots = windows_needed(model.window, slots)
         return model, native.Context(
             model,
             cells=options.context,
             kv_type=options.kv_type,
-            slots=options.slots,
+            slots=slots,
             threads=options.threads,
             rows=options.batch_rows,
             pooled=pooled,
+            full_windows=not options.windowed,
             cutter=cutter,
         )
     except BaseException:
@@ -97,8 +102,14 @@ class Stage:
         """`progress` gets the bytes read and their total, and may raise to give the load up."""
         self._options = options
         self._model, self._context = load(file, options, progress, pooled=False)
-        self._recurrent = options.recurrent
-        self._shadowed = self._model.window > 0 and not self._recurrent
+        self._cache = KVCache(
+            self._context,
+            slots=options.slots,
+            window=self._model.window,
+            recurrent=options.recurrent,
+            windowed=options.windowed,
+            private_cells=options.private_cells,
+        )
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -130,38 +141,22 @@ class Stage:
         else:
             wanted = outputs if self._options.head else None
             result = self._context.run(sequences, positions, tokens, received, wanted)
-        if self._shadowed:
-            for rows in _runs(sequences):
-                owner, start, last = sequences[rows[0]], positions[rows[0]], positions[rows[-1]]
-                self._context.share(owner, self._shadow(owner), start, last + 1)
+        self._cache.note_computed(sequences, positions)
         return result
 
     def trim(self, sequence: int, keep: int) -> None:
-        """Drops positions from `keep` on. Recurrent state can only be kept or dropped whole."""
+        """Drops positions from `keep` on."""
         self._check_sequences(sequence)
-        if not self._context.remove(sequence, keep):
-            raise InvalidRequestError(
-                f"This model's state can't go back to position {keep}. Replay from the start."
-            )
-        if self._shadowed:
-            self._context.remove(self._shadow(sequence), keep)
+        self._cache.trim(sequence, keep)
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Lets an empty `target` share the first `length` positions, which takes no more cells.
-
-        Recurrent state can only be shared whole.
-        """
+        """Lets an empty `target` share the first `length` positions."""
         self._check_sequences(source, target)
         if length > 0:
-            self._context.share(source, target, 0, -1 if self._recurrent else length)
-            if self._shadowed:
-                self._context.share(source, self._shadow(target), 0, length)
+            self._cache.copy(source, target, length)
 
     def clear(self) -> None:
-        if self._recurrent:  # Some state is zeroed only when its own sequence is dropped.
-            for sequence in range(self._options.slots):
-                self._context.remove(sequence, 0)
-        self._context.clear()
+        self._cache.clear()
 
     def close(self) -> None:
         self._context.close()
@@ -211,9 +206,6 @@ class Stage:
                 own_sequences, own_positions, own_tokens, inputs, wanted if head else None
             )
         return [np.concatenate(results)[np.argsort(order)]] if head else results
-
-    def _shadow(self, sequence: int) -> int:
-        return self._options.slots + sequence
 
     def _check_sequences(self, *sequences: int) -> None:
         if min(sequences) < 0 or max(sequences) >= self._options.slots:

@@ -218,7 +218,7 @@ class SizedProblem:
         self.any_fit = any_fit or problem.inputs.any_fit  # The first solution found will do.
         self.context = context
         shape, kv_type = problem.inputs.shape, problem.inputs.constraints.kv_type
-        slots = memory.sequence_slots(shape)
+        slots = memory.sequence_slots(shape, context)
         sizes = [memory.layer_bytes(layer, context, kv_type, slots) for layer in shape.layers]
         experts = [layer.expert_bytes for layer in shape.layers]
         # These two are cumulative. The first counts the layers' weights and their KV cache.

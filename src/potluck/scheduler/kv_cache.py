@@ -5,7 +5,8 @@ Invariants:
 - A cell holds one token and may be shared by several slots. Used cells never exceed the capacity.
 - A busy slot belongs to a request. An idle one is a cached prefix, evicted when room is needed.
 - Only a slot's `committed` tokens may be shared, since later rows can still be cancelled.
-- Without `can_trim` (recurrent state), a slot is reused whole or not at all.
+- With a limit on `rollback`, a slot is trimmed to or shared at no less than its `floor`, unless
+  it is emptied. The limit is 0 for recurrent state, and a few tokens for a cache of windows.
 """
 
 import itertools
@@ -26,6 +27,8 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     cells: list[int] = field(default_factory=list)
     committed: int = 0  # How many of the tokens are certain to be computed.
+    floor: int = 0
+    is_fork: bool = False  # Prompts part where it ends, so it is copied and not continued.
     busy: bool = False
     used_at: int = 0  # When it was last released or filled, by the manager's counter.
 
@@ -33,9 +36,10 @@ class Slot:
 class KVCacheManager:
     """Allocates slots and cells, and queues the edits that make the stages' caches follow."""
 
-    def __init__(self, capacity: int, slots: int, *, can_trim: bool) -> None:
+    def __init__(self, capacity: int, slots: int, *, rollback: int | None) -> None:
         self.capacity = capacity
-        self.can_trim = can_trim
+        self.rollback = rollback
+        self.can_trim = rollback != 0
         self.slots = [Slot(index) for index in range(slots)]
         self._ref_counts: Counter[int] = Counter()
         self._busy_ref_counts: Counter[int] = Counter()
@@ -60,24 +64,31 @@ class KVCacheManager:
         best, best_length = None, 0
         for slot in self.slots:
             length = common_length(slot.tokens, tokens, slot.committed)
-            usable = self.can_trim or (length == len(slot.tokens) and not slot.busy)
+            usable = length >= slot.floor and (self.can_trim or not slot.busy)
             if usable and length > best_length:
                 best, best_length = slot, length
         return best, best_length
+
+    def longest_shared(self, tokens: Sequence[int]) -> int:
+        """The longest prefix of `tokens` that any slot holds, usable or not."""
+        return max(common_length(slot.tokens, tokens, slot.committed) for slot in self.slots)
 
     def acquire(self, source: Slot | None, length: int) -> Slot:
         """A busy slot that starts with `length` tokens of `source`. One must be idle."""
         if source is None:
             slot = self._evict()
         elif not source.busy and (
-            len(source.tokens) - length < _MIN_KEPT_TAIL or self._evictable(source) is None
+            (len(source.tokens) - length < _MIN_KEPT_TAIL and not source.is_fork)
+            or self._evictable(source) is None
         ):
             slot = source
             self.trim(slot, length)
         else:
             slot = self._evict(besides=source)
             self._share(source, slot, length)
-        slot.busy = True
+            if source.is_fork:
+                source.used_at = slot.used_at
+        slot.busy, slot.is_fork = True, False
         self._busy_ref_counts.update(slot.cells)
         return slot
 
@@ -92,10 +103,12 @@ class KVCacheManager:
         _drop(self._busy_ref_counts, slot.cells)
         slot.busy, slot.committed, slot.used_at = False, keep, next(self._serial)
 
-    def checkpoint(self, slot: Slot) -> None:
+    def checkpoint(self, slot: Slot, *, is_fork: bool = False) -> None:
         """Keeps a busy slot's present state as a cached prefix, if a slot can be spared."""
         if self._evictable(slot) is not None:
-            self._share(slot, self._evict(besides=slot), len(slot.tokens))
+            copy = self._evict(besides=slot)
+            self._share(slot, copy, len(slot.tokens))
+            copy.is_fork = is_fork
 
     def append(self, slot: Slot, tokens: Sequence[int]) -> None:
         assert slot.busy and self.pinned + len(tokens) <= self.capacity
@@ -103,18 +116,23 @@ class KVCacheManager:
             idle = (other for other in self.slots if other.tokens and not other.busy)
             victim = min(idle, key=_eviction_priority)
             # If another slot shares its last cell, that slot holds all of its prefix too.
-            whole = not self.can_trim or self._ref_counts[victim.cells[-1]] > 1
+            whole = (
+                len(victim.tokens) - excess < victim.floor or self._ref_counts[victim.cells[-1]] > 1
+            )
             self.trim(victim, 0 if whole else max(0, len(victim.tokens) - excess))
         cells = [next(self._serial) for _ in tokens]
         slot.tokens += tokens
         slot.cells += cells
+        if self.rollback is not None:
+            slot.floor = max(slot.floor, len(slot.tokens) - self.rollback)
         self._ref_counts.update(cells)
         self._busy_ref_counts.update(cells)
 
     def trim(self, slot: Slot, keep: int) -> None:
         if keep >= len(slot.tokens):
             return
-        assert self.can_trim or keep == 0
+        assert keep == 0 or keep >= slot.floor
+        slot.floor = min(slot.floor, keep)
         _drop(self._ref_counts, slot.cells[keep:])
         if slot.busy:
             _drop(self._busy_ref_counts, slot.cells[keep:])
@@ -143,7 +161,9 @@ class KVCacheManager:
         return slot
 
     def _share(self, source: Slot, slot: Slot, length: int) -> None:
+        assert length >= source.floor
         slot.tokens, slot.cells = source.tokens[:length], source.cells[:length]
+        slot.floor = 0 if self.rollback is None else length
         slot.committed, slot.used_at = length, next(self._serial)
         self._ref_counts.update(slot.cells)
         self._edits.append(Copy(source.index, slot.index, length))
@@ -160,9 +180,9 @@ def _eviction_priority(slot: Slot) -> int:
     """The lowest is evicted first.
 
     The clock counts tokens computed, and a prefix gets a lead of twice its length, so that short
-    side requests don't push out a long conversation.
+    side requests don't push out a long conversation. A fork serves several, and counts double.
     """
-    return slot.used_at + 2 * len(slot.tokens) if slot.tokens else 0
+    return slot.used_at + (4 if slot.is_fork else 2) * len(slot.tokens) if slot.tokens else 0
 
 
 def _drop(ref_counts: Counter[int], cells: Sequence[int]) -> None:

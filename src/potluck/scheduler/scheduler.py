@@ -39,6 +39,7 @@ MAX_WAITING_RESUMED = 256  # The requests of several lost replicas may all come 
 _HEADROOM = 16  # Cells kept for each running request, so that admitting one preempts no other.
 _CHECKPOINT_BEFORE_END = 8  # A template often rewrites the last few tokens in the next turn.
 _MIN_SHARED_TOKENS = 8  # Saving fewer isn't worth the cache edits.
+_MIN_FORK_TOKENS = 128  # A checkpoint that would save fewer isn't worth a slot.
 _LONG_PROMPT = 4 * TILE_ROWS  # From this length on, attention is a large part of a prefill.
 
 
@@ -60,7 +61,8 @@ class ScheduledRequest:
     drafter_length: int = 0  # The length, drafts included, that the draft model last continued.
     epoch: int = 0  # It is raised so that the results of in-flight decode rows are ignored.
     last_batch: int = -1  # The number of the last batch that held a decode row of it.
-    checkpoint: int | None = None  # Where to save recurrent state for a later request.
+    # Where to keep copies of its slot for later requests, in a cache that can't go back far.
+    checkpoints: list[int] = field(default_factory=list)
 
     @property
     def sent(self) -> int:
@@ -138,6 +140,7 @@ class RequestQueue:
         self.running.remove(request)
         request.slot = None
         request.drafts.clear()
+        request.checkpoints.clear()
         request.epoch += 1
 
     def note_prefilled(self, request: ScheduledRequest) -> None:
@@ -160,7 +163,7 @@ class RequestQueue:
             self.waiting.appendleft(youngest)
         if self._may_admit:
             self._admit()
-        if not self._cache.can_trim:
+        if self._cache.rollback is not None:
             self._save_checkpoints()
 
     def _share(self, prefilled: ScheduledRequest) -> None:
@@ -171,8 +174,10 @@ class RequestQueue:
             if request.slot and request.prefill_left and request.generation.cache_prompt:
                 most = min(source.committed, len(request.tokens) - 1)
                 length = common_length(source.tokens, request.tokens, most)
-                if (saved := length - request.sent) >= _MIN_SHARED_TOKENS:
+                saved = length - request.sent
+                if saved >= _MIN_SHARED_TOKENS and length >= source.floor:
                     self._cache.adopt(request.slot, source, length)
+                    request.checkpoints = [at for at in request.checkpoints if at >= length]
                     request.cached = min(length, (request.cached or 0) + saved)
                     self._may_admit = True
 
@@ -184,20 +189,27 @@ class RequestQueue:
             needed = len(request.tokens) - (length if source and source.busy else 0)
             if self.running and needed + _HEADROOM * len(self.running) > self.free_cells():
                 break
+            if reusable and self._cache.rollback is not None:
+                request.checkpoints = self._checkpoints(request, length)
             request.slot = self._cache.acquire(source, length)
             if request.cached is None:
                 request.cached = length
-            checkpoint = request.prompt_length - _CHECKPOINT_BEFORE_END
-            if reusable and not self._cache.can_trim and checkpoint >= max(length, 1):
-                request.checkpoint = checkpoint
             self.running.append(self.waiting.popleft())
         self._may_admit = False
 
+    def _checkpoints(self, request: ScheduledRequest, cached: int) -> list[int]:
+        """Near the prompt's end, for its next turn. And where it parts from a cached prompt that
+        couldn't be used, as after a system prompt, since a third is then likely to part there."""
+        last = request.prompt_length - _CHECKPOINT_BEFORE_END
+        fork = self._cache.longest_shared(request.tokens)
+        forks = [fork] if cached + _MIN_FORK_TOKENS <= fork < last else []
+        return [*forks, last] if last >= max(cached, 1) else []
+
     def _save_checkpoints(self) -> None:
         for request in self.running:
-            if request.slot and request.checkpoint == request.sent:
-                self._cache.checkpoint(request.slot)
-                request.checkpoint = None
+            if request.slot and request.checkpoints[:1] == [request.sent]:
+                self._cache.checkpoint(request.slot, is_fork=len(request.checkpoints) > 1)
+                del request.checkpoints[0]
 
 
 @dataclass
@@ -382,6 +394,9 @@ class Scheduler:
             return
         rows = len(entry.decodes)
         room = max(0, min(max(SMALL_BATCHES) - rows, self._queue.free_cells()))
+        if self._cache.rollback is not None:  # Every row in flight may have to be taken back.
+            assert request.slot is not None
+            room = min(room, max(0, request.slot.committed + self._cache.rollback - request.sent))
         oldest = request is self.running[0]  # The draft model follows one text.
         for token in self._speculator.propose(request, rows, room, use_drafter=oldest):
             self._add_decode(entry, request, token)
@@ -412,7 +427,7 @@ class Scheduler:
         room = min(room, BATCH_ROWS - len(entry.decodes))
         for request in prefilling:
             assert request.slot is not None
-            end = min(request.sent + room, request.checkpoint or len(request.tokens) - 1)
+            end = min(request.sent + room, len(request.tokens) - 1, *request.checkpoints[:1])
             room -= end - request.sent
             self.prefill_rows += end - request.sent
             self._add_rows(entry.batch, request, request.tokens[request.sent : end])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from potluck.cluster.reconcile import Assignment
 from potluck.cluster.state import Deployment, ModelRef
 from potluck.core.errors import CancelledError, PotluckError
-from potluck.core.memory import batch_rows, sequence_slots
+from potluck.core.memory import batch_rows, keeps_windows, rollback, sequence_slots
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, ModelFile
 from potluck.core.views import Report
 from potluck.engine.layout import layout_of, shape_of
@@ -49,9 +49,11 @@ class Preparation:
             threads=threads,
             context=plan.context,
             kv_type=plan.kv_type,
-            slots=sequence_slots(shape),
+            slots=sequence_slots(shape, plan.context),
             recurrent=shape.recurrent,
             batching=layout.batching,
+            windowed=keeps_windows(shape, plan.context),
+            private_cells=layout.private_cells,
             experts_in_ram=stage.experts_in_ram,
             prompt_gpu=stage.prompt_gpu,
             batch_rows=batch_rows(shape, plan.context),
@@ -61,7 +63,7 @@ class Preparation:
         if options.head:
             head = protocol.HeadSetup(
                 placement.cost,
-                can_trim=not shape.recurrent,
+                rollback=rollback(shape, plan.context),
                 speculate=deployment.options.speculate and not shape.recurrent,
                 embedding_matrix=self._embedding_matrix(manifest) if options.cut else None,
                 draft=None if shape.embeds else self._draft(deployment, options),
@@ -109,6 +111,7 @@ class Preparation:
             context=DRAFT_CONTEXT,
             kv_type="f16",
             slots=1,
+            windowed=False,
             experts_in_ram=False,
             prompt_gpu=None,
         )

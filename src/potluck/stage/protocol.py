@@ -63,7 +63,7 @@ class HeadSetup(Struct, frozen=True):
     """What only the last stage needs."""
 
     cost: RingCost
-    can_trim: bool
+    rollback: int | None  # How far a sequence can go back, if that has a limit.
     speculate: bool
     embedding_matrix: EmbeddingMatrix | None  # None when the head is the whole model.
     draft: DraftSetup | None

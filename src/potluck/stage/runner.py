@@ -170,7 +170,7 @@ class Head:
         self._position = position
         self._costs = CostModel(cost)
         self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
-        self._cache = KVCacheManager(options.context, options.slots, can_trim=head.can_trim)
+        self._cache = KVCacheManager(options.context, options.slots, rollback=head.rollback)
         self._scheduler = Scheduler(
             self._cache, self._costs, self._speculator, self._vocabulary.is_end
         )

@@ -1,6 +1,7 @@
 """A model's cache and compute buffers, and running one batch through them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import addressof, memmove
 from typing import Any
 
@@ -24,6 +25,7 @@ from potluck.engine.native.model import Model
 
 _KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8}
 _FLASH_ATTENTION_ON = 1
+_WINDOWS_AND_STATE = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY.
 _CACHE_FULL, _BAD_BATCH, _NO_MEMORY = 1, -1, -2
 
 Tensor = NDArray[Any]
@@ -84,7 +86,7 @@ class Context:
         if cutter and cutter.error:
             self.close()
             raise cutter.error
-        self.cells = cells
+        self.cells, self.window_cells = cells, log.window_cells
         self.buffers = log.buffers
         self._memory = c.llama_get_memory(self._handle)
         self.has_cache = bool(self._memory)
@@ -150,15 +152,34 @@ class Context:
             memmove(vector.ctypes.data, source, vector.nbytes)
         return vectors
 
-    def remove(self, sequence: int, start: int) -> bool:
-        """Drops positions from `start` on. False if the cache can't."""
+    def remove(self, sequence: int, start: int, end: int = -1) -> bool:
+        """Drops positions from `start` to `end`, or to the last. False if the cache can't."""
         self._open()
-        return bool(self._c.llama_memory_seq_rm(self._memory, sequence, start, -1))
+        return bool(self._c.llama_memory_seq_rm(self._memory, sequence, start, end))
 
     def share(self, source: int, target: int, start: int, end: int) -> None:
         """An `end` of -1 means all that there is."""
         self._open()
         self._c.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def unshare_window(self, sequence: int) -> None:
+        """Gives a sequence a copy of its window, in place of the cells that it has there."""
+        c, handle, part = self._c, self._open(), _WINDOWS_AND_STATE
+        # Other stages' layers count towards the size, but their pages are never touched.
+        state = np.empty(c.llama_state_seq_get_size_ext(handle, sequence, part), np.uint8)
+        for move in (c.llama_state_seq_get_data_ext, c.llama_state_seq_set_data_ext):
+            if not move(handle, state.ctypes.data, len(state), sequence, part):
+                raise UnavailableError(f"libllama can't copy a cache ({self._log.problems()}).")
+
+    def finish_copies(self, sequence: int) -> None:
+        """libllama makes the copies that it has put off only when it starts a batch. This runs one
+        of a single meaningless row, so the sequence given must be dropped afterwards."""
+        if self._cutter:
+            self._cutter.inbox[:] = 0
+        self._wanted[0] = 0
+        position = self._c.llama_memory_seq_pos_max(self._memory, sequence) + 1
+        with suppress(ContextExceededError):  # The copies are made before it looks for a cell.
+            self._decode([sequence], [position], [0])
 
     def clear(self) -> None:
         """The cells are only marked as free, as in a trim."""

@@ -206,7 +206,7 @@ class GraphCutter:
         self._devices.claim_operations(self.error is not None)
 
     def _keep_nodes_with_their_layers(self, graph: Graph) -> None:
-        """A probe fails if ggml gives a fused node at the edge of a layer to the next layer's device.
+        """A probe fails if ggml gives a fused node at a layer's edge to the neighbour's device.
 
         A node that has a buffer stays on that buffer's device, and a probe never allocates.
         """

@@ -93,6 +93,7 @@ def _load(path: Path) -> ctypes.CDLL:
 
 _WARNING, _ERROR = 3, 4
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|output|compute) buffer size = +([\d.]+) MiB")
+_WINDOW_CELLS = re.compile(rb"creating +SWA KV cache, size = (\d+) cells")
 _NO_MEMORY = re.compile(
     r"(failed|unable) to allocate|bad.alloc|out ?of ?(device|host)? ?memory", re.IGNORECASE
 )
@@ -107,11 +108,13 @@ class Log(threading.local):
     def __init__(self) -> None:
         self._problems: deque[str] = deque(maxlen=5)
         self.buffers: dict[tuple[str, str], int] = {}  # Bytes by buffer type and purpose.
+        self.window_cells = 0
         self.out_of_memory = False
 
     def clear(self) -> None:
         self._problems.clear()
         self.buffers = {}
+        self.window_cells = 0
         self.out_of_memory = False
 
     def problems(self) -> str:
@@ -122,6 +125,8 @@ class Log(threading.local):
             line = text.decode(errors="replace").strip()
             self._problems.append(line[:300])
             self.out_of_memory |= level == _ERROR and bool(_NO_MEMORY.search(line))
+        elif cells := _WINDOW_CELLS.search(text):
+            self.window_cells = int(cells[1])
         elif b"buffer size =" in text and (found := _BUFFER.search(text.decode(errors="replace"))):
             key = found[1], found[2]
             self.buffers[key] = self.buffers.get(key, 0) + int(float(found[3]) * MIB)

@@ -70,7 +70,7 @@ class VirtualDevice:
         self._device.supports_buft = self._supports_type if claims else self._never
 
     def take(self, node: abi.Tensor) -> None:
-        """Ties a node that will never be computed to this device's memory, if it claims the node."""
+        """Ties a node that will never be computed to this device, if it claims the node."""
         c = llama()
         if c.ggml_backend_dev_supports_op(self.handle, addressof(node)):
             self._empty = self._empty or c.ggml_backend_buft_alloc_buffer(self.buffer_type, 0)
