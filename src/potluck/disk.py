@@ -1,6 +1,8 @@
 """Writing a file whole or not at all, and the small versioned JSON files of a node's home."""
 
+import codecs
 import contextlib
+import logging
 import os
 import secrets
 import subprocess
@@ -13,11 +15,12 @@ from typing import BinaryIO, Generic, TypeVar
 import msgspec
 import platformdirs
 
-from potluck.core.errors import DiskError, InvalidRequestError
+from potluck.core.errors import DECODE_ERRORS, DiskError, InvalidRequestError
 
 _MAX_JSON_BYTES = 16 << 20
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 class Versioned(msgspec.Struct, frozen=True):
@@ -30,7 +33,7 @@ class Versioned(msgspec.Struct, frozen=True):
 def replacing(path: Path, *, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
     """What is written takes the place of `path` if the block ends well. Raises OSError.
 
-    Without `durable`, it isn't waited for to reach the disk.
+    With `durable` it waits for the disk, so it must not be used on the event loop.
     """
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -46,25 +49,30 @@ def replacing(path: Path, *, mode: int = 0o666, durable: bool = True) -> Iterato
 
 
 def read_versioned(path: Path, kind: type[T], version: int, remedy: str | None = None) -> T | None:
-    """None if there is no file. So it is for a damaged one, unless there is a `remedy` to tell.
+    """The file's value, or None if there is no file. A version above `version` is refused.
 
-    A file whose version is above `version` is refused.
+    An unreadable file gives None too, unless there is a `remedy` for the error to suggest.
     """
     try:
-        with path.open("rb") as file:
-            text = file.read(_MAX_JSON_BYTES).removeprefix(b"\xef\xbb\xbf")
-        if msgspec.json.decode(text, type=Versioned).version > version:
-            raise InvalidRequestError(f"{path} was written by a newer Potluck. Upgrade this one.")
-        return msgspec.json.decode(text, type=kind)
-    except (FileNotFoundError, NotADirectoryError):
-        pass
+        return _read(path, kind, version)
     except OSError as error:
         if remedy:
             raise DiskError(f"Can't read {path}: {error.strerror}. Check who owns it.") from error
-    except (ValueError, msgspec.DecodeError, RecursionError):
+    except DECODE_ERRORS:
         if remedy:
             raise InvalidRequestError(f"{path} is damaged. {remedy}") from None
     return None
+
+
+def _read(path: Path, kind: type[T], version: int) -> T | None:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MAX_JSON_BYTES).removeprefix(codecs.BOM_UTF8)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if msgspec.json.decode(text, type=Versioned).version > version:
+        raise InvalidRequestError(f"{path} was written by a newer Potluck. Upgrade this one.")
+    return msgspec.json.decode(text, type=kind)
 
 
 def write_versioned(path: Path, value: Versioned, *, private: bool = False) -> None:
@@ -87,7 +95,7 @@ def _restrict_on_windows(path: Path) -> None:
 
 
 def unwritable(path: Path, error: OSError) -> DiskError:
-    """For a file in a node's home."""
+    """The error for a file in a node's home that can't be written."""
     return DiskError(
         f"Can't write {path}: {error.strerror}. "
         "Free some space, or set POTLUCK_HOME to a folder that you can write."
@@ -95,6 +103,8 @@ def unwritable(path: Path, error: OSError) -> DiskError:
 
 
 class _Wrapped(Versioned, frozen=True):
+    """How a `Record` is stored: its value beside its version."""
+
     data: msgspec.Raw
 
 
@@ -107,20 +117,35 @@ class Record(Generic[T]):
     version: int
     private: bool = False
 
-    def read(self) -> T | None:
-        """None if it is missing or damaged: every record can be made again."""
-        stored = read_versioned(self.path, _Wrapped, self.version)
+    def read(self, *, keep_damaged: bool = False) -> T | None:
+        """None if it is missing or unreadable.
+
+        `keep_damaged` is for a record of the user's choices, which the next write would destroy:
+        an unreadable file is renamed to NAME.damaged, and the reason is logged.
+        """
         try:
+            stored = _read(self.path, _Wrapped, self.version)
             return None if stored is None else msgspec.json.decode(stored.data, type=self.type)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except (OSError, *DECODE_ERRORS) as error:
+            if keep_damaged:
+                self._keep_damaged(error)
             return None
 
     def write(self, value: T) -> None:
         stored = _Wrapped(self.version, msgspec.Raw(msgspec.json.encode(value)))
         write_versioned(self.path, stored, private=self.private)
 
+    def _keep_damaged(self, reason: Exception) -> None:
+        kept = self.path.with_name(f"{self.path.name}.damaged")
+        try:
+            self.path.replace(kept)
+            outcome = f"It is kept as {kept.name}: to use it, repair it and rename it back."
+        except OSError as error:
+            outcome = f"Nor can it be renamed: {error.strerror}."
+        log.warning("%s can't be read (%s), so it counts as empty. %s", self.path, reason, outcome)
+
 
 def cache_folder() -> Path:
-    """For what belongs to the machine and not to one node."""
+    """The folder for what belongs to the machine and not to one node."""
     given = os.environ.get("POTLUCK_CACHE")
     return Path(given) if given else platformdirs.user_cache_path("potluck", appauthor=False)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from potluck.core.errors import BusyError
 
-_IDLE_S = 5.0
+_IDLE_S = 5.0  # A thread without work for this long ends.
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 class ThreadPool:
     """Runs blocking work on a bounded number of threads, with a bounded queue.
+
+    With one thread, work runs in the order in which it was submitted.
 
     Its threads exist only while there is work, and never keep the process alive. The standard
     executor joins its threads at exit, so one stalled download would hang a node's shutdown.
@@ -59,6 +61,7 @@ class ThreadPool:
         return True
 
     def drain(self, timeout_s: float) -> None:
+        """Blocks until all submitted work has finished, or the time is up."""
         with self._lock:
             self._finished.wait_for(lambda: not self._unfinished, timeout_s)
 

@@ -5,9 +5,11 @@ import json
 import os
 import threading
 
+import pytest
+
 from potluck.cluster.state import Deployment, ModelRef
 from potluck.control.persistence import DeploymentStore
-from potluck.core.plan import LoadOptions
+from potluck.core.plan import Constraints, LoadOptions
 
 
 def deployment(count):
@@ -45,3 +47,21 @@ def test_closing_writes_what_is_left_under_the_stored_names(tmp_path):
     store.close()
     (stored,) = json.loads((tmp_path / "orders.json").read_text())["data"]
     assert stored["stamp"] == [3, "a"] and "wishes" in stored["options"]
+
+
+@pytest.mark.parametrize("name", ["orders.json", "contexts.json"])
+@pytest.mark.parametrize(
+    ("text", "reason"), [('{"version": 1, "da', "truncated"), ('{"version": 1, "data": 7}', "int")]
+)
+def test_an_unreadable_file_is_kept_beside_the_new_one(tmp_path, caplog, name, text, reason):
+    (tmp_path / name).write_text(text)
+    store = DeploymentStore(tmp_path, restore=True)
+    assert not store.restored and not store.contexts
+    loaded = Deployment(ModelRef("key", "m"), (1, "a"), LoadOptions(Constraints(context=512)))
+    store.save([loaded])
+    store.close()
+    again = DeploymentStore(tmp_path, restore=True)
+    assert (again.restored, again.contexts) == ([loaded], {"key": 512})
+    assert (tmp_path / f"{name}.damaged").read_text() == text
+    (warning,) = caplog.messages
+    assert f"{name}.damaged" in warning and reason in warning.partition("(")[2]

@@ -16,7 +16,7 @@ SAMPLE_JOBS_ENV = {
 
 
 def sample_job(name, out, *, runs_code=False, resume=False, **settings):
-    settings = {"errand": name, **settings}
+    settings = {"sample": name, **settings}
     flags = {"runs_code": runs_code, "resume": resume}
     return JobSpec(kind="train", name=name, out=str(out), settings=settings, **flags)
 
@@ -25,9 +25,9 @@ def run(client, spec):
     return client.wait_job(client.submit(spec).id).result
 
 
-def until(look, timeout_s=90):
+def until(check, timeout_s=90):
     deadline = time.monotonic() + timeout_s
-    while not (found := look()):
+    while not (found := check()):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     return found
@@ -36,12 +36,12 @@ def until(look, timeout_s=90):
 def counting(client, id, *, unlike=()):
     """The ids of a `count` job's processes once it counts: the leader, workers, their children."""
 
-    def look():
+    def check():
         notes = [n for n in client.job(id).status.notes if n.startswith("pids ")]
         pids = json.loads(notes[0].removeprefix("pids ")) if notes else None
         return pids != unlike and pids
 
-    return until(look)
+    return until(check)
 
 
 def all_end(pids):

@@ -43,7 +43,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def client(cluster, tmp_path, monkeypatch):
-    """Of `a`, by the same user, who doesn't know its home."""
+    """A client of `a`, run by the same user, that isn't told its home."""
     monkeypatch.setenv("POTLUCK_HOME", str(tmp_path / "elsewhere"))
     with Client(cluster.a.url) as client:
         yield client
@@ -57,7 +57,7 @@ def test_code_runs_only_where_it_may_and_secrets_stay_with_the_leader(
     cluster, client, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    view = client.submit(sample_job("survey", "out", runs_code=True))
+    view = client.submit(sample_job("inspect_nodes", "out", runs_code=True))
     found = client.wait_job(view.id).result
     assert view.out == str(tmp_path / "out")
     assert [found[who]["token"] for who in ("leader", "a", "b")] == ["hf_secret", None, None]
@@ -68,10 +68,10 @@ def test_code_runs_only_where_it_may_and_secrets_stay_with_the_leader(
     all_end(found[who]["pid"] for who in ("leader", "a", "b"))
     log = (cluster.b.home / "jobs" / f"{view.id}.log").read_text(encoding="utf-8")
     assert "worker: A worker prints." in log and "So does its native code." in log
-    assert run(client, sample_job("survey", "plain"))["c"]["code"] is False
+    assert run(client, sample_job("inspect_nodes", "plain"))["c"]["code"] is False
 
 
-def test_letters_of_any_size_arrive_whole_and_in_order_even_as_last_words(client, tmp_path):
+def test_messages_of_any_size_arrive_whole_and_in_order_even_before_a_crash(client, tmp_path):
     sizes = [0, 1, 34 * MIB, 5, 140_000, 140_001, 9, 2 * MIB, 3]
     result = run(client, sample_job("exchange", tmp_path / "out", sizes=sizes))
     assert result["whole"] == [True] * 3
@@ -79,11 +79,11 @@ def test_letters_of_any_size_arrive_whole_and_in_order_even_as_last_words(client
     assert crashed and "on b crashed with status 3" in reason and "Out of cheese" in reason
 
 
-def test_a_worker_that_freezes_crashes_or_is_dismissed_is_gone_with_its_children(client, tmp_path):
-    result = run(client, sample_job("mishaps", tmp_path / "out"))
-    frozen, dismissed, crashed = result["ends"]
+def test_a_worker_that_freezes_crashes_or_is_stopped_is_gone_with_its_children(client, tmp_path):
+    result = run(client, sample_job("worker_failures", tmp_path / "out"))
+    frozen, stopped, crashed = result["ends"]
     assert frozen == ["The worker on b froze.", True] and "froze" in result["send"]
-    assert dismissed == ["It was dismissed.", False] and crashed[1]
+    assert stopped == ["It was stopped.", False] and crashed[1]
     all_end(result["children"])
 
 
@@ -143,7 +143,7 @@ def test_any_member_lists_and_cancels_and_a_folder_has_one_job(cluster, client, 
 
 def test_only_the_owner_submits(cluster, client, tmp_path, monkeypatch):
     node, out = cluster.a, tmp_path / "out"
-    body = {"kind": "train", "name": "x", "out": str(out), "settings": {"errand": "refuse"}}
+    body = {"kind": "train", "name": "x", "out": str(out), "settings": {"sample": "refuse"}}
     token = Home.at(node.home).owner_token.read()
     for_another_port = {"Potluck-Owner": owner_proof(token, node.port + 1)}
     page = {"Origin": node.url, "Sec-Fetch-Site": "same-origin"}
@@ -199,7 +199,7 @@ def test_resuming_a_running_job_with_other_settings_applies_them(client, tmp_pat
 
 
 def test_a_second_cancel_ends_the_wait_for_a_checkpoint(client, tmp_path):
-    id = client.submit(sample_job("dawdle", tmp_path / "out")).id
+    id = client.submit(sample_job("ignore_stop", tmp_path / "out")).id
     until(lambda: client.job(id).status.phase == "deaf")
     with ThreadPoolExecutor() as pool:
         first = pool.submit(client.cancel_job, id)
@@ -209,11 +209,11 @@ def test_a_second_cancel_ends_the_wait_for_a_checkpoint(client, tmp_path):
 
 
 def test_a_stopping_node_keeps_its_workers_until_their_leader_has_done(cluster, client, tmp_path):
-    id = client.submit(sample_job("see_off", tmp_path / "out", name_of_node="b")).id
-    until(lambda: client.job(id).status.phase == "hired")
+    id = client.submit(sample_job("outlast_node", tmp_path / "out", name_of_node="b")).id
+    until(lambda: client.job(id).status.phase == "spawned")
     assert cluster.b.stop() == 0  # Well before its --drain, or it would have been killed.
     cluster.b.restart()
-    assert client.wait_job(id).result == {"last_words_from": "b"}
+    assert client.wait_job(id).result == {"response_from": "b"}
     cluster.nodes.wait_ready()
 
 
@@ -253,7 +253,17 @@ def test_a_member_without_the_extra_is_left_out(cluster, client, tmp_path):
     cluster.c.env["WITHOUT_TORCH"] = "1"
     cluster.c.restart()
     cluster.nodes.wait_ready()
-    assert "`train` extra" in run(client, sample_job("survey", tmp_path / "a"))["c"]["refusal"]
+    assert (
+        "`train` extra" in run(client, sample_job("inspect_nodes", tmp_path / "a"))["c"]["refusal"]
+    )
     with Client(cluster.c.url) as other, pytest.raises(InvalidRequestError, match="pip install"):
-        other.submit(sample_job("survey", tmp_path / "b"))
+        other.submit(sample_job("inspect_nodes", tmp_path / "b"))
     assert "Traceback" not in cluster.nodes.logs()
+
+
+def test_no_node_has_waited_for_the_disk_on_its_event_loop(cluster, client, tmp_path):
+    id = client.submit(sample_job("count", tmp_path / "out")).id
+    assert client.cancel_job(id).state == "cancelled"
+    stored = json.loads((cluster.a.home / "jobs" / f"{id}.json").read_text())
+    assert stored["data"]["view"]["state"] == "cancelled"
+    assert not [node.name for node in cluster.nodes.all if "fsync on the event loop" in node.log()]

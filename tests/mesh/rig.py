@@ -47,6 +47,8 @@ def closed_address():
 
 
 class Child:
+    """Drives child.py, for tests that kill or freeze a peer, or put it in a namespace."""
+
     def __init__(self, argv):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(argv, text=True, **pipes)

@@ -10,8 +10,9 @@ import pytest
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.mesh import stream
+from potluck.mesh.addresses import MEMBERS_FILE
 from potluck.mesh.diagnosis import AddressSource, DialOutcome
-from potluck.mesh.identity import MEMBERS_FILE, belongs_to_cluster, load_identity
+from potluck.mesh.identity import belongs_to_cluster, load_identity
 from tests.mesh.rig import closed_address, eventually, joined, outcomes, request
 
 
@@ -61,7 +62,7 @@ def test_a_killed_peer_goes_and_fails_its_requests(rig):
     seen = []
     a.on_peers(lambda: seen.append(list(a.peers())))
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(a.request, child.id, "hang", b"", 120)
+        waiting = pool.submit(request, a, child.id, "hang", b"", 120)
         request(a, child.id, "echo", b"", 30)
         child.close()
         with pytest.raises(UnavailableError, match="has left"):
@@ -84,7 +85,7 @@ def test_a_stall_is_survived_and_a_freeze_is_a_death_that_blocks_nobody(rig):
     eventually(lambda: child.ask("numbers") == list(range(300)))
     assert a.peers()[child.id].session_id == before.session_id
 
-    theirs = child.peers()[a.id]["session_id"]
+    their_session = child.peers()[a.id]["session_id"]
     process.suspend()
     megabyte = bytes(1 << 20)
     for _ in range(20):
@@ -98,11 +99,11 @@ def test_a_stall_is_survived_and_a_freeze_is_a_death_that_blocks_nobody(rig):
     eventually(lambda: child.id in a.peers() and a.id in child.peers())
     after = a.peers()[child.id]
     assert after.incarnation == before.incarnation and after.session_id != before.session_id
-    assert child.peers()[a.id]["session_id"] != theirs
+    assert child.peers()[a.id]["session_id"] != their_session
     assert request(a, child.id, "echo", b"back", 30) == b"back"
 
 
-def test_a_message_refused_for_its_backlog_changes_the_bond_on_both_sides(rig, monkeypatch):
+def test_a_message_refused_for_its_backlog_changes_the_session_on_both_sides(rig, monkeypatch):
     a = rig.mesh("a")
     b = rig.mesh("b", *a.addresses())
     joined(a, b)

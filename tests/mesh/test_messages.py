@@ -1,7 +1,10 @@
 import asyncio
 import random
+import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -54,12 +57,30 @@ def test_a_network_thread_keeps_its_state_from_one_message_to_the_next(pair):
     assert sum(not seen for _, seen in found) == len(dict(found)) < 50
 
 
+def test_forwarding_a_message_runs_code_in_four_files(pair):
+    a, b = pair
+    files, returned = set(), []
+
+    def forward(sender, payload):
+        files.update(frame.filename for frame in traceback.extract_stack())
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+        b.relay(sender, "back", payload)
+        sys.setprofile(None)
+        returned.append(sender)
+
+    b.on("there", forward)
+    a.send(b.id, "there", bytes(8192))
+    eventually(lambda: returned)
+    ran = {path.name for path in map(Path, files) if path.parts[-3:-1] == ("potluck", "mesh")}
+    assert ran == {"mesh.py", "stream.py", "transport.py", "protocol.py"}
+
+
 def test_messages_of_every_size_keep_their_order_across_channels(ends):
     a, b = ends
-    chance = random.Random(1)
+    rng = random.Random(1)
     sizes = [0, 1, 8192] * 200 + [MAX_PAYLOAD_BYTES + d for d in (-1, 0, 1)] + [MAX_MESSAGE_BYTES]
-    chance.shuffle(sizes)
-    sent = [(a.id, chance.choice("xy"), chance.randbytes(size)) for size in sizes]
+    rng.shuffle(sizes)
+    sent = [(a.id, rng.choice("xy"), rng.randbytes(size)) for size in sizes]
     got = []
     for channel in "xy":
         b.on(channel, lambda sender, payload, c=channel: got.append((sender, c, payload)))
@@ -85,7 +106,7 @@ def test_handlers_may_send_and_may_fail(ends):
     assert got == [size * 1000 for size in range(200)]
 
 
-def test_requests_get_their_own_replies_and_errors(ends):
+def test_requests_get_their_own_responses_and_errors(ends):
     a, b = ends
 
     def refuse(payload):
@@ -97,10 +118,10 @@ def test_requests_get_their_own_replies_and_errors(ends):
     b.serve_blocking(method("slow"), lambda *_: release.wait() and b"")
     payloads = [bytes([n]) * n * 5000 for n in range(64)]
     with ThreadPoolExecutor(8) as pool:
-        replies = pool.map(
+        responses = pool.map(
             lambda p: request(a, b.id, "echo", p, 30, bulk=len(p) % 3 == 0), payloads
         )
-        assert list(replies) == payloads
+        assert list(responses) == payloads
     with pytest.raises(DoesNotFitError, match=f"No room for {a.id}"):
         request(a, b.id, "refuse", a.id.encode(), 30)
     with pytest.raises(PotluckError, match="ZeroDivisionError"):

@@ -34,12 +34,12 @@ def mdns_listener(address):
 
 
 def drain(listener):
-    heard = b""
+    received = b""
     try:
         while True:
-            heard += listener.recv(65536)
+            received += listener.recv(65536)
     except BlockingIOError:
-        return heard
+        return received
 
 
 def test_mdns_finds_members_and_tells_strangers_nothing(rig):
@@ -51,10 +51,10 @@ def test_mdns_finds_members_and_tells_strangers_nothing(rig):
             for n, host in enumerate(ours)
         ]
         joined(*members)
-        heard = drain(listener)
-        assert b"_potluck" in heard
+        received = drain(listener)
+        assert b"_potluck" in received
         for word in "kitchen", SECRET, members[0].id, socket.gethostname() + "\x05local":
-            assert word.encode() not in heard
+            assert word.encode() not in received
 
         stranger = rig.child("stranger", host=theirs, secret="another one", discovery=True, **OPEN)
         eventually(lambda: len(stranger.ask("diagnosis")["other_clusters"]) == 3)
@@ -129,7 +129,7 @@ def test_a_blackout_of_two_seconds_and_a_new_address_cost_no_message(rig):
         a = rig.child("a", host=net.hosts[0], **OPEN)
         b = rig.child("b", *a.addresses, host=net.hosts[1], **OPEN)
         joined(a, b)
-        bonds = a.peers()[b.id]["session_id"], b.peers()[a.id]["session_id"]
+        sessions = a.peers()[b.id]["session_id"], b.peers()[a.id]["session_id"]
         b.ask("start_counting", a.id)
         net.hosts[0].cut()
         time.sleep(2)
@@ -140,7 +140,7 @@ def test_a_blackout_of_two_seconds_and_a_new_address_cost_no_message(rig):
         eventually(lambda: b.peers()[a.id]["address"] == "10.77.0.50:8374")
         count = b.ask("stop_counting")
         eventually(lambda: a.ask("numbers") == list(range(count)))
-        assert (a.peers()[b.id]["session_id"], b.peers()[a.id]["session_id"]) == bonds
+        assert (a.peers()[b.id]["session_id"], b.peers()[a.id]["session_id"]) == sessions
 
 
 def test_the_faster_link_wins_and_its_loss_costs_no_message(rig):
@@ -149,7 +149,7 @@ def test_the_faster_link_wins_and_its_loss_costs_no_message(rig):
         a = rig.child("a", host=near, **OPEN)
         b = rig.child("b", *a.addresses, host=far, **OPEN)
         joined(a, b)
-        bond = b.peers()[a.id]["session_id"]
+        session = b.peers()[a.id]["session_id"]
         b.ask("start_counting", a.id)
 
         run(near, f"ip link add cable type veth peer name cable netns {b.process.pid}")
@@ -164,7 +164,7 @@ def test_the_faster_link_wins_and_its_loss_costs_no_message(rig):
         assert b.ask("echo", a.id, True) == 300_000
         count = b.ask("stop_counting")
         eventually(lambda: a.ask("numbers") == list(range(count)))
-        assert b.peers()[a.id]["session_id"] == bond
+        assert b.peers()[a.id]["session_id"] == session
 
 
 def test_a_node_on_loopback_without_discovery_sends_nothing_out(rig):

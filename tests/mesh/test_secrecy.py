@@ -78,25 +78,27 @@ def test_a_plain_zenoh_client_cannot_connect(rig, tmp_path, protocol):
 def impostor(rig):
     """Passes TLS, as a holder of a public certificate would, but can't give the proof."""
     listener, port = listen(Credentials(SECRET), parse_bind("127.0.0.1"), 0)
-    heard = queue.Queue()
+    received = queue.Queue()
 
-    def on_frame(wire_id, frame):
-        heard.put(frame.kind)
-        listener.put_to(wire_id)(Frame(FrameKind.PROOF, payload=bytes(32)), Priority.CONTROL, True)
+    def on_frame(connection_id, frame):
+        received.put(frame.kind)
+        listener.put_to(connection_id)(
+            Frame(FrameKind.PROOF, payload=bytes(32)), Priority.CONTROL, True
+        )
 
-    rig.own(listener).start(on_frame, lambda _: heard.put("hung up"))
-    return f"127.0.0.1:{port}", heard
+    rig.own(listener).start(on_frame, lambda _: received.put("hung up"))
+    return f"127.0.0.1:{port}", received
 
 
-def test_a_listener_without_the_proof_hears_only_a_nonce(rig, impostor):
-    address, heard = impostor
+def test_a_listener_without_the_proof_receives_only_a_nonce(rig, impostor):
+    address, received = impostor
     a = rig.mesh("a", address)
-    assert [heard.get(timeout=30), heard.get(timeout=30)] == [FrameKind.CHALLENGE, "hung up"]
+    assert [received.get(timeout=30), received.get(timeout=30)] == [FrameKind.CHALLENGE, "hung up"]
     assert outcomes(a)[address] == DialOutcome.NOT_POTLUCK and not a.peers()
 
 
 def test_trust_does_not_outlive_the_connection_that_earned_it(rig, impostor):
-    address, heard = impostor
+    address, received = impostor
     a = rig.mesh("a", advertise=closed_address())
     relay = rig.relay(f"127.0.0.1:{a.port}")
     b = rig.mesh("b", relay.address, advertise=closed_address())
@@ -105,5 +107,5 @@ def test_trust_does_not_outlive_the_connection_that_earned_it(rig, impostor):
     relay.hang_up()
     kinds = set()
     while FrameKind.CHALLENGE not in kinds:
-        kinds.add(heard.get(timeout=30))
+        kinds.add(received.get(timeout=30))
     assert kinds <= {FrameKind.CHALLENGE, "hung up"} and not b.peers()

@@ -187,10 +187,10 @@ def test_the_peer_protocol(gguf, tmp_path):
 
 def test_frames_at_every_step_of_a_connection():
     credentials = Credentials("a secret for fuzzing")
-    card = Greeting("b", "1", "b", "1", 8374, ("10.0.0.2:8374",))
+    greeting = Greeting("b", "1", "b", "1", 8374, ("10.0.0.2:8374",))
     talk = [
         Frame(FrameKind.CHALLENGE, payload=bytes(32)),
-        Frame(FrameKind.GREETING, payload=msgspec.msgpack.encode(card)),
+        Frame(FrameKind.GREETING, payload=msgspec.msgpack.encode(greeting)),
         Frame(FrameKind.PING, 1, 7),
         Frame(FrameKind.PONG, 1, 7),
         Frame(FrameKind.PART, 0, payload=b"a"),
@@ -199,23 +199,27 @@ def test_frames_at_every_step_of_a_connection():
     ]
     sound = [[frames.pack(1, frame), frame.payload] for frame in talk]
 
-    def hear(samples):
-        heard = []
-        events = PeerEvents(lambda *args: heard.append(args[2].payload), *[lambda *_: None] * 4)
-        roster = PeerTable(credentials, Greeting("a", "1", "a", "1", 8374, ()), events)
-        wire = Connection(1, lambda *_: None, lambda: None, Address("10.0.0.2", 0), dialled=False)
-        roster.add(ConnectionState(wire, lambda *_: None))
+    def receive(samples):
+        messages = []
+        events = PeerEvents(lambda *message: messages.append(message[2]), *[lambda *_: None] * 5)
+        table = PeerTable(credentials, Greeting("a", "1", "a", "1", 8374, ()), events)
+        remote = Address("10.0.0.2", 0)
+        connection = Connection(
+            1, remote, lambda *_: None, table.on_control, lambda: None, dialled=False
+        )
+        table.add(ConnectionState(connection, lambda *_: None))
         for header, payload in samples:
             if found := frames.unpack(header, payload):
-                roster.on_frame(*found)
-            roster.tick(0.1)
-        assert all(member.stream.wire.link().latency_ms > 0 for member in roster.listed.values())
-        return heard
+                connection.receive(found[1])
+            table.tick(0.1)
+        assert all(s.stream.connection.link().latency_ms > 0 for s in table.listed.values())
+        return messages
 
-    assert hear(sound) == [b"ab"]
+    assert receive(sound) == [b"ab"]
     for at, (header, payload) in enumerate(sound):
-        fuzz(lambda data, n=at, p=payload: hear([*sound[:n], [data, p], *sound[n + 1 :]]), header)
-    fuzz(lambda data: hear([sound[0], [sound[1][0], data], *sound[2:]]), sound[1][1])
+        before, after = sound[:at], sound[at + 1 :]
+        fuzz(lambda data, b=before, p=payload, a=after: receive([*b, [data, p], *a]), header)
+    fuzz(lambda data: receive([sound[0], [sound[1][0], data], *sound[2:]]), sound[1][1])
 
 
 def test_invitations_whose_checksum_holds():

@@ -51,8 +51,8 @@ class DeploymentStore:
         self._restore = restore
         self._contexts_file = Record(home / "contexts.json", dict[str, int], CONTEXTS_VERSION)
         self._file = Record(home / "orders.json", list[_StoredDeployment], DEPLOYMENTS_VERSION)
-        self.contexts = self._contexts_file.read() or {}  # By model key.
-        self._stored = (self._file.read() or []) if restore else []
+        self.contexts = self._contexts_file.read(keep_damaged=True) or {}  # By model key.
+        self._stored = (self._file.read(keep_damaged=True) or []) if restore else []
         self.restored = [
             Deployment(s.model, s.version, s.options, s.wanted, s.pinned, s.draft)
             for s in self._stored

@@ -5,10 +5,14 @@ An error crosses a pipe or the mesh as a `Failure` and is raised again as the sa
 
 from typing import ClassVar
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
+
+DECODE_ERRORS = (DecodeError, ValueError, RecursionError)  # What msgspec raises for bad input.
 
 
 class Failure(Struct, frozen=True):
+    """An error as data, to send or to store."""
+
     code: str
     message: str
 
@@ -17,6 +21,8 @@ class Failure(Struct, frozen=True):
 
 
 class PotluckError(Exception):
+    """The base of Potluck's errors. Programs tell them apart by class or `code`, not by text."""
+
     code: ClassVar[str] = "error"
 
     def failure(self) -> Failure:
@@ -48,6 +54,8 @@ class ModelNotFoundError(PotluckError):
 
 
 class JobNotFoundError(PotluckError):
+    """No member that is in reach has a job with that id."""
+
     code = "job_not_found"
 
 
@@ -58,10 +66,14 @@ class BadModelError(PotluckError):
 
 
 class DoesNotFitError(PotluckError):
+    """A model or a job's worker needs more memory than the cluster has for it."""
+
     code = "model_does_not_fit"
 
 
 class ContextExceededError(PotluckError):
+    """A request has more tokens than the model's context holds."""
+
     code = "context_length_exceeded"
 
 
@@ -78,6 +90,8 @@ class UnavailableError(PotluckError):
 
 
 class BusyError(PotluckError):
+    """A limit is reached, or what is needed is in use; trying again later may work."""
+
     code = "too_many_requests"
 
 

@@ -11,14 +11,18 @@ RAM = "ram"  # The name of its memory pool.
 
 
 class Speed(Struct, frozen=True):
-    decode_bytes_per_s: float  # Weights read for a lone token.
-    prompt_params_per_s: float  # Multiply-adds against weights in a full batch.
-    decode_attention_per_s: float  # Multiply-adds against the cache for a lone token.
-    prompt_attention_per_s: float  # The same in a full batch.
+    """How fast a device runs weights of one family of types, as its probe measured."""
+
+    decode_bytes_per_s: float  # Bytes of weights read while decoding one token.
+    prompt_params_per_s: float  # Multiply-adds against weights in a full prefill batch.
+    decode_attention_per_s: float  # Multiply-adds against the KV cache while decoding.
+    prompt_attention_per_s: float  # The same in a full prefill batch.
     layer_overhead_s: float = 0.0  # What a layer costs however small it is.
 
 
 class Device(Struct, frozen=True):
+    """A CPU or a GPU that can run a stage."""
+
     name: str  # CPU, or libllama's name for a GPU, such as CUDA0.
     kind: Literal["cpu", "gpu"]
     description: str
@@ -27,6 +31,8 @@ class Device(Struct, frozen=True):
 
 
 class Machine(Struct, frozen=True):
+    """A node as the planners see it: its devices, and the memory that it has to give."""
+
     id: str
     name: str
     devices: tuple[Device, ...]  # Those offered for stages, which need not include the CPU.
@@ -35,6 +41,8 @@ class Machine(Struct, frozen=True):
 
 
 class Link(Struct, frozen=True):
+    """The measured network path from one machine to another."""
+
     latency_ms: float  # One way.
     bytes_per_s: float
 

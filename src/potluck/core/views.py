@@ -10,25 +10,25 @@ from potluck.core.jobs import JobView
 from potluck.core.shape import KvType
 from potluck.core.timing import Activity
 
-# JOINED: How far a long job has come.
-
 Phase = Literal["waiting", "downloading", "converting", "copying", "loading", "ready"]
+State = Literal["loading", "ready", "failed"]
 
 
 class Progress(Struct, frozen=True):
+    """How far the fetching or loading of a model has come."""
+
     phase: Phase
     done_bytes: int = 0
     total_bytes: int = 0
 
 
-# Called often. It raises CancelledError to stop the job, which must then lose no finished work.
+# A fetch calls it often. It raises CancelledError to stop the fetch, which keeps what has arrived.
 Report = Callable[[Progress], None]
 
 
-State = Literal["loading", "ready", "failed"]
-
-
 class DeviceView(Struct, frozen=True):
+    """One device of a node, and how much of its memory is taken."""
+
     name: str
     description: str
     pool: str  # Devices with the same pool share their memory.
@@ -37,6 +37,8 @@ class DeviceView(Struct, frozen=True):
 
 
 class NodeView(Struct, frozen=True):
+    """One member of the cluster."""
+
     name: str
     id: str
     devices: tuple[DeviceView, ...]
@@ -44,6 +46,8 @@ class NodeView(Struct, frozen=True):
 
 
 class LinkView(Struct, frozen=True):
+    """The measured path from one node to another."""
+
     sender: str
     receiver: str
     latency_ms: float  # One way.
@@ -51,6 +55,8 @@ class LinkView(Struct, frozen=True):
 
 
 class StageView(Struct, frozen=True):
+    """One stage of a plan: which layers run where."""
+
     node: str
     device: str
     layers: tuple[int, int]
@@ -62,11 +68,15 @@ class StageView(Struct, frozen=True):
 
 
 class Prediction(Struct, frozen=True):
+    """The speed that the planner expects for a single request."""
+
     first_token_s: float
     tokens_per_s: float
 
 
 class PlanView(Struct, frozen=True):
+    """One way to split a model over devices."""
+
     stages: tuple[StageView, ...]
     context: int
     kv_cache: KvType
@@ -74,6 +84,8 @@ class PlanView(Struct, frozen=True):
 
 
 class PlacementView(PlanView, frozen=True):
+    """A plan that is running, or starting to."""
+
     id: str
     model: str
     state: State
@@ -83,10 +95,12 @@ class PlacementView(PlanView, frozen=True):
     requests: int
     activity: Activity = Activity()
     recovering: bool = False  # It takes over from a placement that was lost.
-    embeds: bool = False  # Then the prediction, which is of tokens, means nothing.
+    embeds: bool = False  # It is an embedding model, so the predicted speed doesn't apply.
 
 
 class Event(Struct, frozen=True):
+    """A change in the cluster, for the dashboard and `potluck status`."""
+
     at: float  # Seconds since 1970, by the clock of the node that was asked.
     kind: Literal["joined", "left", "loading", "ready", "lost", "recovering", "stuck", "unloaded"]
     subject: str  # A node's name for the first two kinds, and otherwise a model's.
@@ -94,7 +108,9 @@ class Event(Struct, frozen=True):
 
 
 class ClusterView(Struct, frozen=True):
-    node: str  # The one that was asked.
+    """The whole cluster as one node sees it, which is what `potluck status` shows."""
+
+    node: str  # The node that was asked.
     addresses: tuple[str, ...]  # Where other members can reach it.
     nodes: tuple[NodeView, ...]
     links: tuple[LinkView, ...]
@@ -106,22 +122,28 @@ class ClusterView(Struct, frozen=True):
 
 
 class UnusedView(Struct, frozen=True):
+    """A device that a proposal leaves out, and why."""
+
     node: str
     device: str
     reason: str
 
 
 class ProposalView(Struct, frozen=True):
+    """How a model would be placed, which is what `potluck plan` shows."""
+
     model: str
     weight_bytes: int
     prompt_tokens: int
     placements: tuple[PlanView, ...]
     unused: tuple[UnusedView, ...]
-    single: PlanView | None
+    single: PlanView | None  # The best plan on one machine, for comparison.
     embeds: bool = False
 
 
 class ModelView(Struct, frozen=True):
+    """A model that at least one member has in its store."""
+
     name: str
     architecture: str
     quant: str
@@ -134,26 +156,34 @@ class ModelView(Struct, frozen=True):
 
 
 class Check(Struct, frozen=True):
+    """One finding of `potluck doctor`."""
+
     subject: str
     status: Literal["ok", "warning", "problem"]
     detail: str
 
 
 class Working(Struct, frozen=True, tag="progress"):
-    """One line of a long job's stream: each part of the job, by a label, and how far it is."""
+    """An event of a load or a pull: the progress of each of its parts, by a label."""
 
     parts: dict[str, Progress]
 
 
 class Loaded(Struct, frozen=True, tag="loaded"):
+    """The last event of a load that succeeded."""
+
     placements: tuple[PlacementView, ...]
 
 
 class Pulled(Struct, frozen=True, tag="pulled"):
+    """The last event of a pull that succeeded."""
+
     model: ModelView
 
 
 class Failed(Struct, frozen=True, tag="failed"):
+    """The last event of a load or a pull that failed."""
+
     error: Failure
 
 

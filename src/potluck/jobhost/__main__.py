@@ -38,87 +38,91 @@ from potluck.jobs.task import refuse_hub_code
 from potluck.process.child import Parent
 from potluck.process.supervisor import kill_descendants, kill_group
 
-# JOINED: The `Office` of a job's process, over the pipe to its node.
-
 _PUBLISH_EVERY_S = 0.25
-_MOST_POINTS = 500
-_MOST_NOTES = 100
+_MAX_CURVE_POINTS = 500
+_MAX_NOTES = 100
+_DECODER: "msgspec.msgpack.Decoder[ToProcess]" = msgspec.msgpack.Decoder(ToProcess)
 
 
 class PipeLeaderContext(LeaderContext):
-    def __init__(self, send: Callable[[object], None], begin: Initialise) -> None:
+    """A `LeaderContext` over the pipe to the node. A worker uses only its `Channel` part.
+
+    `publish` keeps only the latest status, and a thread sends that a few times a second.
+    """
+
+    def __init__(self, send: Callable[[object], None], init: Initialise) -> None:
         super().__init__(
             send,
-            address=begin.address,
-            leader=begin.leader,
-            node=begin.node,
-            host=begin.host,
-            threads=begin.threads,
-            may_run_code=begin.may_run_code,
+            address=init.address,
+            leader=init.leader,
+            node=init.node,
+            host=init.host,
+            threads=init.threads,
+            may_run_code=init.may_run_code,
         )
         self.stopping = False
-        self._tell = send
-        self._market = ResourceUpdate([], {})
-        self._informed = threading.Event()
+        self._send_to_node = send
+        self._resources = ResourceUpdate([], {})
+        self._has_resources = threading.Event()
         self._numbers = itertools.count()
-        self._hiring: dict[int, Future[Address | Failure]] = {}
+        self._pending: dict[int, Future[Address | Failure]] = {}
         self._publishing = threading.Lock()
         self._unpublished: StatusUpdate | None = None
 
-    def open(self) -> None:
-        """For a leader, before it begins."""
+    def start(self) -> None:
+        """Waits until the cluster's resources are known, which a leader needs before it begins."""
 
         def keep_publishing() -> None:
             while True:
                 time.sleep(_PUBLISH_EVERY_S)
                 self.flush()
 
-        self._informed.wait()
+        self._has_resources.wait()
         threading.Thread(target=keep_publishing, daemon=True).start()
 
-    def hear(self, message: Packet | ResourceUpdate | SpawnResult | StopJob) -> None:
+    def on_message(self, message: Packet | ResourceUpdate | SpawnResult | StopJob) -> None:
         if isinstance(message, ResourceUpdate):
-            self._market = message
-            self._informed.set()
+            self._resources = message
+            self._has_resources.set()
         elif isinstance(message, SpawnResult):
-            self._hiring.pop(message.number).set_result(message.worker)
+            self._pending.pop(message.number).set_result(message.worker)
         elif isinstance(message, StopJob):
             self.stopping = True
         else:
             self.deliver(message)
 
     def resources(self) -> list[NodeResources]:
-        return list(self._market.resources)
+        return list(self._resources.resources)
 
     def links(self) -> Links:
-        return dict(self._market.links)
+        return dict(self._resources.links)
 
     def spawn(self, machine: str, memory: dict[str, int]) -> Address:
-        return self._ask(SpawnWorker(next(self._numbers), machine, _sizes(memory)))
+        return self._request(SpawnWorker(next(self._numbers), machine, _sizes(memory)))
 
     def resize(self, worker: Address, memory: dict[str, int]) -> None:
-        self._ask(ResizeWorker(next(self._numbers), worker, _sizes(memory)))
+        self._request(ResizeWorker(next(self._numbers), worker, _sizes(memory)))
 
-    def _ask(self, request: SpawnWorker | ResizeWorker) -> Address:
-        answer = self._hiring[request.number] = Future()
-        self._tell(request)
-        if isinstance(worker := answer.result(), Failure):
+    def _request(self, request: SpawnWorker | ResizeWorker) -> Address:
+        response = self._pending[request.number] = Future()
+        self._send_to_node(request)
+        if isinstance(worker := response.result(), Failure):
             raise worker.error()
         return worker
 
     def stop_worker(self, worker: Address) -> None:
-        self._tell(StopWorker(worker))
-        self.deliver(Ended(worker, self.address, "It was dismissed."))
+        self._send_to_node(StopWorker(worker))
+        self.deliver(Ended(worker, self.address, "It was stopped."))
 
     def publish(self, status: Status, *, waiting: bool = False) -> None:
-        publish = StatusUpdate(_presentable(status), waiting)
+        update = StatusUpdate(_presentable(status), waiting)
         with self._publishing:
-            self._unpublished = publish
+            self._unpublished = update
 
     def flush(self) -> None:
         with self._publishing:
             if self._unpublished:
-                self._tell(self._unpublished)
+                self._send_to_node(self._unpublished)
             self._unpublished = None
 
 
@@ -127,8 +131,8 @@ def _sizes(memory: dict[str, int]) -> dict[str, int]:
 
 
 def _presentable(status: Status) -> Status:
-    """Bounded, apart from the leader's own lists, and with numbers that JSON can hold."""
-    status = status.thinned(_MOST_POINTS)
+    """A copy of bounded size that shares no list with the leader, with numbers fit for JSON."""
+    status = status.thinned(_MAX_CURVE_POINTS)
     left_s = status.left_s
     return replace(
         status,
@@ -141,7 +145,7 @@ def _presentable(status: Status) -> Status:
             for name, points in status.curves.items()
         },
         shares=tuple(replace(s, done=int(s.done), rate=_finite(s.rate)) for s in status.shares),
-        notes=status.notes[-_MOST_NOTES:],
+        notes=status.notes[-_MAX_NOTES:],
     )
 
 
@@ -149,21 +153,20 @@ def _finite(rate: float) -> float:
     return float(rate) if math.isfinite(rate) else 0.0
 
 
-_DECODER: "msgspec.msgpack.Decoder[ToProcess]" = msgspec.msgpack.Decoder(ToProcess)
-
-
 class _Node(Parent):
+    """The pipe to this process's node. `initialised` is set by the first message."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.begun: Future[tuple[Initialise, PipeLeaderContext]] = Future()
-        self.listen(self._arrive)
+        self.initialised: Future[tuple[Initialise, PipeLeaderContext]] = Future()
+        self.listen(self._on_message)
 
-    def _arrive(self, body: bytes) -> None:
+    def _on_message(self, body: bytes) -> None:
         message = _DECODER.decode(body)
         if isinstance(message, Initialise):
-            self.begun.set_result((message, PipeLeaderContext(self.send, message)))
+            self.initialised.set_result((message, PipeLeaderContext(self.send, message)))
         else:
-            self.begun.result()[1].hear(message)
+            self.initialised.result()[1].on_message(message)
 
     @staticmethod
     def leave() -> NoReturn:
@@ -173,23 +176,22 @@ class _Node(Parent):
         os._exit(0)
 
 
-def _perform(begin: Initialise, office: PipeLeaderContext) -> ProcessResult:
-    if begin.cwd:
+def _run(init: Initialise, context: PipeLeaderContext) -> ProcessResult:
+    if init.cwd:
         with contextlib.suppress(OSError):
-            os.chdir(begin.cwd)
+            os.chdir(init.cwd)
     try:
-        if begin.spec is None:
-            import_module(f"potluck.{begin.kind}.worker").work(office)
+        if init.spec is None:
+            import_module(f"potluck.{init.kind}.worker").work(context)
             return ProcessResult()
-        office.open()
-        result = import_module(f"potluck.{begin.kind}.leader").lead(begin.spec, office)
-        return ProcessResult(
-            msgspec.json.decode(msgspec.json.encode(result))
-        )  # As it will be stored.
+        context.start()
+        result = import_module(f"potluck.{init.kind}.leader").lead(init.spec, context)
+        # The round trip through JSON gives the result as it will be stored, with NaN as null.
+        return ProcessResult(msgspec.json.decode(msgspec.json.encode(result)))
     except PotluckError as error:
         return ProcessResult(failure=error.failure())
     finally:
-        office.flush()
+        context.flush()
 
 
 def main() -> None:
@@ -200,13 +202,13 @@ def main() -> None:
         sys.stdout.reconfigure(line_buffering=True, errors="replace")
     status = 1
     try:
-        node.send(_perform(*node.begun.result()))
+        node.send(_run(*node.initialised.result()))
         status = 0
     except BaseException:
         traceback.print_exc()
     finally:
         kill_descendants(os.getpid())
-        os._exit(status)  # It waits for no thread.
+        os._exit(status)  # Unlike `sys.exit`, this waits for no thread.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A job on the node that it was submitted to: its leaders in turn, and what users see of it."""
+"""A job on the node that it was submitted to: its leader's process, and what users see of it."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,6 @@ import filelock
 from msgspec.structs import replace
 
 from potluck.core.errors import (
-    DiskError,
     DoesNotFitError,
     Failure,
     InvalidRequestError,
@@ -22,9 +21,9 @@ from potluck.core.errors import (
 )
 from potluck.core.jobs import JobSpec, JobView, Status
 from potluck.disk import cache_folder
-from potluck.jobhost import processes
-from potluck.jobhost.processes import HostEnvironment, JobProcess, WorkerHost, WorkerSpec
+from potluck.jobhost.processes import HostEnvironment, JobProcess, WorkerHost, resources_for
 from potluck.jobhost.protocol import (
+    CANCEL_GRACE_S,
     Initialise,
     LeaderRequest,
     ProcessResult,
@@ -35,6 +34,7 @@ from potluck.jobhost.protocol import (
     StatusUpdate,
     StopJob,
     StopWorker,
+    WorkerSpec,
 )
 from potluck.jobhost.router import new_address, node_of
 from potluck.jobhost.store import JobRecord, JobStore, cancelled, paused, real_out
@@ -43,139 +43,141 @@ from potluck.jobs.channel import Address
 from potluck.jobs.protocol import Ended
 from potluck.threads import in_thread
 
-# JOINED: One leader's process from start to end, with what it asks of its node.
+_POLL_S = 0.5
+_TASK_CANCEL_GRACE_S = 30.0  # A task's code may never return.
+_MAX_RESTARTS = 3  # This many in a row, without getting further than before.
+_RETRY_S = 20.0
+_SAVE_EVERY_S = 60.0
+_MAX_NOTES = 10
+_TRANSIENT = (DoesNotFitError.code, UnavailableError.code)
 
-_LOOK_S = 0.5
+log = logging.getLogger(__name__)
 
 
 class LeaderProcess:
+    """One run of a job's leader: it keeps the process informed, and serves its requests."""
+
     def __init__(
         self,
-        premises: HostEnvironment,
+        node: HostEnvironment,
         workers: WorkerHost,
         job: str,
         spec: JobSpec,
-        on_publish: Callable[[StatusUpdate], None],
+        on_status: Callable[[StatusUpdate], None],
     ) -> None:
-        self._premises = premises
+        self._node = node
         self._workers = workers
         self._job = job
         self._spec = spec
-        self._on_publish = on_publish
-        self._market: ResourceUpdate | None = None
-        self._hirings: set[asyncio.Task[None]] = set()
+        self._on_status = on_status
+        self._resources: ResourceUpdate | None = None
+        self._spawning: set[asyncio.Task[None]] = set()
         self._kill_at = float("inf")
-        mesh, address = premises.mesh, new_address(premises.mesh.id)
-        name, threads = premises.name, premises.threads
-        begin = Initialise(
-            spec.kind, address, address, name, mesh.host(), threads, True, spec.cwd, spec
+        address, host = new_address(node.mesh.id), node.mesh.host()
+        init = Initialise(
+            spec.kind, address, address, node.name, host, node.threads, True, spec.cwd, spec
         )
-        self.process = JobProcess(premises, job, begin, self._serve)
+        self.process = JobProcess(node, job, init, self._serve)
 
     def stop(self, grace_s: float) -> None:
         self.process.send(StopJob())
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 
-    async def attend(self) -> bool:
-        """For a moment. False once the process has exited."""
-        self._inform()
+    async def poll(self) -> bool:
+        """Sends any change of resources and waits a moment. False once the process has exited."""
+        self._send_resources()
         if time.monotonic() >= self._kill_at:
             self.process.kill("took too long to stop.")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_S):
-                await self.process.exited.wait()
+        await _wait(self.process.exited, _POLL_S)
         return not self.process.exited.is_set()
 
-    def _inform(self) -> None:
-        cluster, id = self._premises.sync.cluster, self._premises.mesh.id
-        market = processes.market(cluster, id, self._job, runs_code=self._spec.runs_code)
-        if market != self._market:
-            self._market = market
-            self.process.send(market)
+    def _send_resources(self) -> None:
+        cluster, id = self._node.sync.cluster, self._node.mesh.id
+        resources = resources_for(cluster, id, self._job, runs_code=self._spec.runs_code)
+        if resources != self._resources:
+            self._resources = resources
+            self.process.send(resources)
 
     def _serve(self, request: LeaderRequest) -> None:
         if isinstance(request, SpawnWorker | ResizeWorker):
-            task = asyncio.create_task(self._hire(request))
-            self._hirings.add(task)
-            task.add_done_callback(self._hirings.discard)
+            task = asyncio.create_task(self._spawn(request))
+            self._spawning.add(task)
+            task.add_done_callback(self._spawning.discard)
         elif isinstance(request, StopWorker):
-            self._dismiss(request.worker)
+            self._stop_worker(request.worker)
         else:
-            self._on_publish(request)
+            self._on_status(request)
 
-    async def _hire(self, spawn: SpawnWorker | ResizeWorker) -> None:
-        spec, leader, new = self._spec, self.process.address, isinstance(spawn, SpawnWorker)
-        worker = new_address(spawn.machine) if isinstance(spawn, SpawnWorker) else spawn.worker
-        contract = WorkerSpec(
-            self._job, spec.kind, spec.runs_code, leader, worker, spawn.memory, new
+    async def _spawn(self, request: SpawnWorker | ResizeWorker) -> None:
+        job, leader, new = self._spec, self.process.address, isinstance(request, SpawnWorker)
+        worker = (
+            new_address(request.machine) if isinstance(request, SpawnWorker) else request.worker
         )
-        answer: Address | Failure = worker
+        spec = WorkerSpec(self._job, job.kind, job.runs_code, leader, worker, request.memory, new)
         try:
-            await self._workers.spawn(node_of(worker), contract, spec.cwd)
+            await self._workers.spawn(node_of(worker), spec, job.cwd)
         except PotluckError as error:
             if new:
-                self._dismiss(worker)  # It may have started, and only the answer been lost.
-            self._inform()
-            answer = error.failure()
-        self.process.send(SpawnResult(spawn.number, answer))
+                self._stop_worker(worker)  # It may have started, with only the response lost.
+            self._send_resources()
+            self.process.send(SpawnResult(request.number, error.failure()))
+        else:
+            self.process.send(SpawnResult(request.number, worker))
 
-    def _dismiss(self, worker: Address) -> None:
-        """A worker's node ends it when its leader is gone, so that is what it is told."""
-        self._premises.switchboard.post(Ended(self.process.address, worker, "Dismissed."))
-
-
-CANCEL_GRACE_S = 540.0  # A large model's step and checkpoint take minutes. A client waits 600 s.
-_TASK_CANCEL_GRACE_S = 30.0  # A task's code may never return.
-_MOST_RESTARTS = 3  # In a row, without getting further than before.
-_RETRY_S = 20.0
-_SAVE_S = 60.0
-_PASSING = (DoesNotFitError.code, UnavailableError.code)
-
-log = logging.getLogger(__name__)
+    def _stop_worker(self, worker: Address) -> None:
+        """A worker's node ends it when its leader is gone, so that is what the node is told."""
+        self._node.router.send(Ended(self.process.address, worker, "Its leader stopped it."))
 
 
 class Job:
+    """Runs a job's leader until the job ends, and starts it again from a checkpoint if it crashes.
+
+    A file lock keeps other nodes on this machine out of the output folder meanwhile. The job's end
+    is on disk before `view` shows it, so a job that a client saw end never resumes.
+    """
+
     def __init__(
         self,
-        stored: JobRecord,
-        premises: HostEnvironment,
+        record: JobRecord,
+        node: HostEnvironment,
         workers: WorkerHost,
         store: JobStore,
         changed: Callable[[], None],
     ) -> None:
-        self.spec, self.view = stored.spec, stored.view
+        self.spec, self.view = record.spec, record.view
         self.out = real_out(self.spec)
         self.cancelling = False
-        self.task: asyncio.Task[None] | None = None  # Until it has ended or is paused.
-        self._premises = premises
+        self.task: asyncio.Task[None] | None = None  # It is set while the job runs.
+        self._node = node
         self._workers = workers
         self._store = store
         self._changed = changed
-        self._leading: LeaderProcess | None = None
+        self._leader: LeaderProcess | None = None
         self._stopping = asyncio.Event()
-        self._notes: tuple[str, ...] = ()  # The node's own.
+        self._notes: tuple[str, ...] = ()  # The node's own, which go before the leader's.
+        self._final: JobView | None = None  # It is set while the job's end is being stored.
         self._saved_at = float("-inf")
         key = hashlib.sha256(self.out.encode()).hexdigest()[:16]
         self._lock = filelock.FileLock(cache_folder() / f"out-{key}.lock", thread_local=False)
 
-    async def begin(self) -> None:
-        """For a new job. If this raises, there is no job."""
+    async def start(self) -> None:
+        """Starts a new job. If this raises, there is no job."""
         try:
             await in_thread(partial(self._claim, self.spec))
-            self._store.write(JobRecord(self.spec, self.view))
+            await self._store.create(JobRecord(self.spec, self.view))
         except BaseException:
             self._lock.release(force=True)
             raise
-        self.task = asyncio.create_task(self._run(again=False))
+        self.task = asyncio.create_task(self._run(resume=False))
 
     def resume(self) -> None:
         self._note("Its node has started again, so the job resumes.")
-        self.task = asyncio.create_task(self._run(again=True))
+        self.task = asyncio.create_task(self._run(resume=True))
 
     def stop(self, grace_s: float) -> None:
         self._stopping.set()
-        if self._leading:
-            self._leading.stop(grace_s)
+        if self._leader:
+            self._leader.stop(grace_s)
 
     async def cancel(self) -> None:
         """Returns once it has ended. A second request ends the wait for its checkpoint."""
@@ -188,43 +190,46 @@ class Job:
         self._save()
         if self.task:
             await asyncio.wait([self.task])
+        await self._store.flush()
 
     def close(self) -> None:
         if self.task:
             self.task.cancel()
-            if self._leading:
-                self._leading.process.kill("stopped with its node.")
-                self._leading.process.wait()
+            if self._leader:
+                self._leader.process.kill("stopped with its node.")
+                self._leader.process.wait()
             self._save()
             self._lock.release(force=True)
 
-    async def _run(self, again: bool) -> None:
+    async def _run(self, resume: bool) -> None:
         try:
-            outcome = await self._lead_until_over(again)
+            outcome = await self._lead_until_over(resume)
         except PotluckError as error:
             outcome = ProcessResult(failure=error.failure())
         except Exception as error:
             log.exception("Job %s could not be run", self.view.id)
             outcome = ProcessResult(failure=Failure("error", f"Unexpected {error!r}. See the log."))
-        view = replace(self.view, ended_at=time.time())
+        ended = replace(self.view, ended_at=time.time())
         if outcome.result is not None:
-            view = replace(view, state="done", result=outcome.result)
+            self._final = replace(ended, state="done", result=outcome.result)
         elif not self._stopping.is_set():
-            view = replace(view, state="failed", error=outcome.failure)
+            self._final = replace(ended, state="failed", error=outcome.failure)
         else:
-            view = cancelled(view) if self.cancelling else paused(self.view)
-        self.task = None
+            self._final = cancelled(ended) if self.cancelling else paused(self.view)
+        self._save()
+        await self._store.flush()
+        view = self._view_to_store()
+        self.task = self._final = None
         self._lock.release(force=True)
         self._show(view)
-        self._save()
         ending = f"failed: {view.error.message}" if view.error else f"is {view.state}."
         log.info("Job %s %s", view.id, ending if view.ended else "is paused.")
 
-    async def _lead_until_over(self, again: bool) -> ProcessResult:
+    async def _lead_until_over(self, resume: bool) -> ProcessResult:
         crash_count, furthest = 0, self.view.status.step
         while not self._stopping.is_set():
-            spec = replace(self.spec, resume=True, overwrite=False) if again else self.spec
-            if again:
+            spec = replace(self.spec, resume=True, overwrite=False) if resume else self.spec
+            if resume:
                 if not Path(spec.out).is_dir():
                     raise InvalidRequestError(f"{spec.out} is gone, so the job can't resume.")
                 await in_thread(partial(self._claim, spec))
@@ -233,39 +238,38 @@ class Job:
                 crash_count, furthest = 0, step
             if isinstance(outcome, str):
                 crash_count += 1
-                if crash_count > _MOST_RESTARTS:
-                    where = self._premises.logs.path(self.view.id)
+                if crash_count > _MAX_RESTARTS:
+                    where = self._node.logs.path(self.view.id)
                     raise PotluckError(f"{outcome}\nIt did so {crash_count} times. See {where}.")
                 self._note(f"{outcome.rstrip('.')}. The job resumes.")
-            elif furthest and outcome.failure and outcome.failure.code in _PASSING:
+            elif furthest and outcome.failure and outcome.failure.code in _TRANSIENT:
                 # It has worked before, so the members that it lacks may only be starting.
                 self._note(f"{outcome.failure.message} The job keeps trying.")
                 self._show(replace(self.view, state="waiting"))
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_RETRY_S):
-                        await self._stopping.wait()
+                await _wait(self._stopping, _RETRY_S)
             else:
                 return outcome
-            again = True
+            resume = True
         return ProcessResult()
 
     async def _lead(self, spec: JobSpec) -> ProcessResult | str:
-        """Or how it crashed."""
+        """Runs the leader once. Gives its result, or a description of how it crashed."""
         if self._stopping.is_set():
             return ProcessResult()
         status = replace(self.view.status, phase=Status().phase, rate=0.0, left_s=None)
         self._show(replace(self.view, state="running", status=status))
-        leading = LeaderProcess(self._premises, self._workers, self.view.id, spec, self._publish)
-        self._leading = leading
-        while await leading.attend():
-            if self.view.status.step and time.monotonic() - self._saved_at > _SAVE_S:
+        leader = LeaderProcess(self._node, self._workers, self.view.id, spec, self._on_status)
+        self._leader = leader
+        while await leader.poll():
+            if self.view.status.step and time.monotonic() - self._saved_at > _SAVE_EVERY_S:
                 self._save()
-        self._leading = None
+        self._leader = None
         if self._stopping.is_set():
-            return leading.process.outcome or ProcessResult()
-        return leading.process.outcome or leading.process.reason or ""
+            return leader.process.outcome or ProcessResult()
+        return leader.process.outcome or leader.process.reason or ""
 
     def _claim(self, spec: JobSpec) -> None:
+        """Locks the output folder and makes it ready. Blocks."""
         try:
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -277,14 +281,14 @@ class Job:
             log.warning("Other nodes here won't know that %s is in use: %s", spec.out, error)
         out.claim(spec)
 
-    def _publish(self, publish: StatusUpdate) -> None:
-        status = replace(publish.status, notes=(*self._notes, *publish.status.notes))
-        state = "waiting" if publish.waiting else "running"
+    def _on_status(self, update: StatusUpdate) -> None:
+        status = replace(update.status, notes=(*self._notes, *update.status.notes))
+        state = "waiting" if update.waiting else "running"
         self._show(replace(self.view, state=state, status=status))
 
     def _note(self, text: str) -> None:
         log.info("Job %s: %s", self.view.id, text)
-        self._notes = (*(note for note in self._notes[-9:] if note != text), text)
+        self._notes = (*(note for note in self._notes if note != text), text)[-_MAX_NOTES:]
         self._show(replace(self.view, status=replace(self.view.status, notes=self._notes)))
 
     def _show(self, view: JobView) -> None:
@@ -293,10 +297,17 @@ class Job:
         self.view = view
         self._changed()
 
+    def _view_to_store(self) -> JobView:
+        """A job that is being cancelled is stored as cancelled, so that a restart won't resume it."""
+        view = self._final or self.view
+        return cancelled(view) if self.cancelling and not view.ended else view
+
     def _save(self) -> None:
         self._saved_at = time.monotonic()
-        view = cancelled(self.view) if self.cancelling and not self.view.ended else self.view
-        try:
-            self._store.write(JobRecord(self.spec, view))
-        except DiskError as error:
-            log.warning("%s", error)
+        self._store.save(JobRecord(self.spec, self._view_to_store()))
+
+
+async def _wait(event: asyncio.Event, timeout_s: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()

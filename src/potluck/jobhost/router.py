@@ -1,9 +1,4 @@
-"""Carries mail between the processes of jobs, here and on other members. For any thread.
-
-Once two processes have had to do with each other, they are in contact. Mail between them is never
-lost while the bond between their nodes lasts. When it breaks, or either process ends, the other is
-sent an `Ended`, and the two are parted for good.
-"""
+"""Routes packets between the processes of jobs, on this node and on other members."""
 
 import contextlib
 import secrets
@@ -11,18 +6,18 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import msgspec
+from msgspec import msgpack
 
 from potluck.core.errors import UnavailableError
+from potluck.jobhost.protocol import PACKET_CHANNEL
 from potluck.jobs.channel import Address
 from potluck.jobs.protocol import Ack, Ended, Fragment, Packet, Watch
 from potluck.mesh.mesh import Mesh
-from potluck.stage import protocol
 
-_REMEMBERED = 1024
-_DECODER: "msgspec.msgpack.Decoder[Packet]" = msgspec.msgpack.Decoder(Packet)
+_MAX_ENDED = 1024  # A late packet for one of this many ended processes is told why it ended.
+_DECODER: "msgpack.Decoder[Packet]" = msgpack.Decoder(Packet)
 
-Deliver = Callable[[Packet, bytes], None]  # It never blocks.
+Deliver = Callable[[Packet, bytes], None]  # It takes a packet and its encoding, and never blocks.
 
 
 def new_address(node: str) -> Address:
@@ -34,110 +29,123 @@ def node_of(address: Address) -> str:
 
 
 @dataclass
-class _Contact:
+class _Route:
+    """From a process here to one other. It lasts as long as the mesh session that it began in."""
+
     session_id: int | None
-    parcels: int = 0  # Sent to it.
-    parted: bool = False
+    fragments_sent: int = 0
+    closed: bool = False
 
 
 @dataclass
-class _Line:
+class _Endpoint:
+    """A process on this node, and its routes by the other process's address."""
+
     deliver: Deliver
-    contacts: dict[Address, _Contact] = field(default_factory=dict)
-    reason: str = ""  # Why its process is gone.
+    routes: dict[Address, _Route] = field(default_factory=dict)
+    end_reason: str = ""
     crashed: bool = False
 
 
 class PacketRouter:
+    """Delivers each packet to its process, or tells the sender that the process is gone.
+
+    The first packet between two processes opens a route. No packet on it is lost while the mesh
+    session between their nodes lasts. When that session or either process ends, the other is sent
+    an `Ended`, and the route stays closed for good. It is thread-safe.
+    """
+
     def __init__(self, mesh: Mesh, name: str) -> None:
         self._mesh = mesh
         self._name = name
         self._lock = threading.RLock()
-        self._lines: dict[Address, _Line] = {}
-        self._ended: dict[Address, _Line] = {}
-        self._names: dict[str, str] = {}  # Of peers, those that have left included.
-        mesh.on("mail", self._receive)
-        mesh.on_peers(self._review)
+        self._endpoints: dict[Address, _Endpoint] = {}
+        self._ended: dict[Address, _Endpoint] = {}
+        self._names: dict[str, str] = {}  # Peers' names by id, which stay after they have left.
+        mesh.on(PACKET_CHANNEL, self._receive)
+        mesh.on_peers(self._check_routes)
 
     def attach(self, address: Address, deliver: Deliver) -> None:
         with self._lock:
-            self._lines[address] = _Line(deliver)
+            self._endpoints[address] = _Endpoint(deliver)
 
     def detach(self, address: Address, reason: str, crashed: bool) -> None:
         with self._lock:
-            line = self._lines.pop(address, None)
-            if line is None:
+            endpoint = self._endpoints.pop(address, None)
+            if endpoint is None:
                 return
-            self._ended[address] = _Line(lambda *_: None, line.contacts, reason, crashed)
-            if len(self._ended) > _REMEMBERED:
+            self._ended[address] = _Endpoint(lambda *_: None, endpoint.routes, reason, crashed)
+            if len(self._ended) > _MAX_ENDED:
                 del self._ended[next(iter(self._ended))]
-            for other in list(line.contacts):
+            for other in list(endpoint.routes):
                 self._announce_end(address, other)
 
-    def post(self, mail: Packet, body: bytes | None = None) -> None:
-        """From a process here. `body` is the same, if it is at hand encoded."""
+    def send(self, packet: Packet, encoded: bytes | None = None) -> None:
+        """Sends a packet of a process on this node. `encoded` spares encoding it again."""
         with self._lock:
-            line = self._lines.get(mail.sender)
-            if line and (contact := self._contact(mail.sender, line, mail.to)):
-                if isinstance(mail, Fragment):
-                    contact.parcels = mail.number + 1
+            if route := self._open_route(packet.sender, packet.to):
+                if isinstance(packet, Fragment):
+                    route.fragments_sent = packet.number + 1
                 try:
-                    self._forward(mail, body)
+                    self._forward(packet, encoded or msgpack.encode(packet))
                 except UnavailableError:
-                    self._part(mail.sender, line, mail.to)
+                    self._close_route(packet.sender, packet.to)
 
-    def _forward(self, mail: Packet, body: bytes | None = None) -> None:
-        body = body or protocol.encode(mail)
-        if (node := node_of(mail.to)) == self._mesh.id:
-            self._arrive(mail, body)
+    def _forward(self, packet: Packet, encoded: bytes) -> None:
+        if (node := node_of(packet.to)) == self._mesh.id:
+            self._deliver(packet, encoded)
         else:
-            self._mesh.send(node, "mail", body, bulk=isinstance(mail, Fragment) and mail.bulk)
+            bulk = isinstance(packet, Fragment) and packet.bulk
+            self._mesh.send(node, PACKET_CHANNEL, encoded, bulk=bulk)
 
-    def _receive(self, _sender: str, payload: bytes) -> None:
-        mail = _DECODER.decode(payload)
+    def _receive(self, _sender: str, encoded: bytes) -> None:
+        packet = _DECODER.decode(encoded)
         with self._lock:
-            self._arrive(mail, payload)
+            self._deliver(packet, encoded)
 
-    def _arrive(self, mail: Packet, body: bytes) -> None:
-        line = self._lines.get(mail.to)
-        if line and self._contact(mail.to, line, mail.sender):
-            if not isinstance(mail, Watch):
-                line.deliver(mail, body)
-        elif not isinstance(mail, Ended | Ack):
-            self._announce_end(mail.to, mail.sender)
+    def _deliver(self, packet: Packet, encoded: bytes) -> None:
+        if self._open_route(packet.to, packet.sender):
+            if not isinstance(packet, Watch):
+                self._endpoints[packet.to].deliver(packet, encoded)
+        elif not isinstance(packet, Ended | Ack):
+            self._announce_end(packet.to, packet.sender)
 
     def _announce_end(self, own: Address, other: Address) -> None:
         ended = Ended(own, other, f"The connection to {self._name} broke.")
-        if line := self._ended.get(own):
-            contact = line.contacts.get(other)
-            sure = contact and not contact.parted and contact.session_id == self._bond(other)
-            parcels = contact.parcels if contact and sure else 0
-            ended = Ended(own, other, line.reason, parcels, line.crashed)
+        if endpoint := self._ended.get(own):
+            # The other process waits for this many fragments, so they must be sure to arrive.
+            route, fragments = endpoint.routes.get(other), 0
+            if route and not route.closed and route.session_id == self._session_id(other):
+                fragments = route.fragments_sent
+            ended = Ended(own, other, endpoint.end_reason, fragments, endpoint.crashed)
         with contextlib.suppress(UnavailableError):  # Its node will find that out for itself.
-            self._forward(ended)
+            self._forward(ended, msgpack.encode(ended))
 
-    def _contact(self, own: Address, line: _Line, other: Address) -> _Contact | None:
-        """None once the two are parted."""
-        bond = self._bond(other)
-        contact = line.contacts.setdefault(other, _Contact(bond))
-        if not contact.parted and (bond is None or bond != contact.session_id):
-            self._part(own, line, other)
-        return None if contact.parted else contact
+    def _open_route(self, own: Address, other: Address) -> _Route | None:
+        """The route between the two, or None if it is closed or `own` isn't running."""
+        if (endpoint := self._endpoints.get(own)) is None:
+            return None
+        session_id = self._session_id(other)
+        route = endpoint.routes.setdefault(other, _Route(session_id))
+        if not route.closed and (session_id is None or session_id != route.session_id):
+            self._close_route(own, other)
+        return None if route.closed else route
 
-    def _part(self, own: Address, line: _Line, other: Address) -> None:
-        line.contacts[other].parted = True
-        name = self._names.get(node_of(other), "Its node")
+    def _close_route(self, own: Address, other: Address) -> None:
+        endpoint, name = self._endpoints[own], self._names.get(node_of(other), "Its node")
+        endpoint.routes[other].closed = True
         ended = Ended(other, own, f"{name} is out of reach from {self._name}.")
-        line.deliver(ended, protocol.encode(ended))
+        endpoint.deliver(ended, msgpack.encode(ended))
         self._announce_end(own, other)
 
-    def _bond(self, address: Address) -> int | None:
+    def _session_id(self, address: Address) -> int | None:
         node = node_of(address)
         return 0 if node == self._mesh.id else self._mesh.session_id(node)
 
-    def _review(self) -> None:
+    def _check_routes(self) -> None:
+        """Closes the routes whose session has ended."""
         with self._lock:
             self._names |= {id: peer.name for id, peer in self._mesh.peers().items()}
-            for own, line in list(self._lines.items()):
-                for other in list(line.contacts):
-                    self._contact(own, line, other)
+            for own, endpoint in list(self._endpoints.items()):
+                for other in list(endpoint.routes):
+                    self._open_route(own, other)

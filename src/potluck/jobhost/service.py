@@ -7,117 +7,113 @@ import secrets
 import time
 from collections.abc import Callable
 
-import msgspec
-from msgspec import Struct
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from potluck.cluster.state import Cluster
 from potluck.core.errors import BusyError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
-from potluck.core.protocol import Method
 from potluck.engine.installation import without_extra
-from potluck.jobhost.job import CANCEL_GRACE_S, Job
+from potluck.jobhost.job import Job
 from potluck.jobhost.processes import HostEnvironment, WorkerHost
+from potluck.jobhost.protocol import CANCEL, JOBS_CHANNEL, JobsUpdate
 from potluck.jobhost.store import JobRecord, JobStore, real_out
 from potluck.mesh.mesh import Mesh
-from potluck.stage import protocol
 from potluck.threads import on_loop
 
-# JOINED: Every member's jobs, as this node knows them.
-# JOINED: Views stay out of members' reports, which are repeated. A member sends one when it changes, and all
-# JOINED: of its own to a newcomer, so jobs add nothing to an idle cluster's traffic.
-
 _PROGRESS_EVERY_S = 3.0
-_POINTS = 100
+_CURVE_POINTS = 100  # Enough for the dashboard's small charts.
+_MAX_RUNNING = 16
+_MAX_ENDED = 20
 
-
-class _News(Struct, frozen=True):
-    ids: list[str]  # All of the sender's.
-    changed: list[JobView]
+log = logging.getLogger(__name__)
 
 
 def with_thinned_curves(view: JobView) -> JobView:
-    return replace(view, status=view.status.thinned(_POINTS))
+    return replace(view, status=view.status.thinned(_CURVE_POINTS))
 
 
 class JobDirectory:
+    """Publishes this node's jobs, and keeps what the other members have published of theirs.
+
+    Jobs stay out of members' reports, which are repeated, so they add nothing to an idle cluster's
+    traffic. A change of state is sent at once, progress every few seconds, and all to a newcomer.
+    """
+
     def __init__(self, mesh: Mesh, own: Callable[[], list[JobView]]) -> None:
         self._mesh = mesh
         self._own = own
         self._loop = asyncio.get_running_loop()
-        self._heard: dict[str, dict[str, JobView]] = {}  # By member and job.
-        self._told: dict[str, JobView] = {}
-        self._bonds: dict[str, int | None] = {}
+        self._received: dict[str, dict[str, JobView]] = {}  # By member and job.
+        self._published: dict[str, JobView] = {}
+        self._sessions: dict[str, int | None] = {}
         self._timer: asyncio.TimerHandle | None = None
-        mesh.on("jobs", self._receive)
+        mesh.on(JOBS_CHANNEL, self._receive)
 
     def others(self) -> dict[str, tuple[str, JobView]]:
-        """By id, each with the member that leads it."""
+        """The other members' jobs by id, each with the member that leads it."""
         return {
             id: (member, view)
-            for member, views in self._heard.items()
+            for member, views in self._received.items()
             if self._mesh.session_id(member)
             for id, view in views.items()
         }
 
     def changed(self) -> None:
-        told = {id: view.state for id, view in self._told.items()}
-        if told != {view.id: view.state for view in self._own()}:
-            self._tell()
+        before = {id: view.state for id, view in self._published.items()}
+        if before != {view.id: view.state for view in self._own()}:
+            self._publish()
         elif self._timer is None:
-            self._timer = self._loop.call_later(_PROGRESS_EVERY_S, self._tell)
+            self._timer = self._loop.call_later(_PROGRESS_EVERY_S, self._publish)
 
     def follow(self, cluster: Cluster) -> None:
-        bonds = {id: self._mesh.session_id(id) for id in cluster.members if id != self._mesh.id}
-        newcomers = [id for id, bond in bonds.items() if bond != self._bonds.get(id)]
-        self._bonds = bonds
-        self._send(newcomers, list(self._told.values()))
+        mesh = self._mesh
+        sessions = {id: mesh.session_id(id) for id in cluster.members if id != mesh.id}
+        newcomers = [id for id, session in sessions.items() if session != self._sessions.get(id)]
+        self._sessions = sessions
+        self._send(newcomers, list(self._published.values()))
 
-    def _tell(self) -> None:
+    def _publish(self) -> None:
         if self._timer:
             self._timer.cancel()
-        told, self._timer = self._told, None
-        self._told = {view.id: view for view in self._own()}
-        changed = [view for id, view in self._told.items() if view != told.get(id)]
-        if changed or told.keys() != self._told.keys():
-            self._send(list(self._bonds), changed)
+        before, self._timer = self._published, None
+        self._published = {view.id: view for view in self._own()}
+        changed = [view for id, view in self._published.items() if view != before.get(id)]
+        if changed or before.keys() != self._published.keys():
+            self._send(list(self._sessions), changed)
 
     def _send(self, members: list[str], views: list[JobView]) -> None:
         if members:
-            body = protocol.encode(_News(list(self._told), list(map(with_thinned_curves, views))))
+            thinned = list(map(with_thinned_curves, views))
+            body = msgpack.encode(JobsUpdate(list(self._published), thinned))
             for member in members:
                 with contextlib.suppress(UnavailableError):
-                    self._mesh.send(member, "jobs", body)
+                    self._mesh.send(member, JOBS_CHANNEL, body)
 
     def _receive(self, sender: str, payload: bytes) -> None:
-        news = msgspec.msgpack.decode(payload, type=_News)
+        update = msgpack.decode(payload, type=JobsUpdate)
 
-        def hear() -> None:
-            views = self._heard.get(sender, {}) | {view.id: view for view in news.changed}
-            self._heard[sender] = {id: views[id] for id in news.ids if id in views}
+        def merge() -> None:
+            views = self._received.get(sender, {}) | {view.id: view for view in update.changed}
+            self._received[sender] = {id: views[id] for id in update.ids if id in views}
 
-        on_loop(self._loop, hear)
-
-
-CANCEL = Method[str, JobView]("cancel job", str, JobView, CANCEL_GRACE_S + 15)
-_MOST_RUNNING = 16
-_MOST_ENDED = 20
-
-log = logging.getLogger(__name__)
+        on_loop(self._loop, merge)
 
 
 class JobService:
-    def __init__(self, premises: HostEnvironment, workers: WorkerHost, store: JobStore) -> None:
+    """Submits, lists and cancels jobs for the HTTP API. An output folder has one job at a time."""
+
+    def __init__(self, node: HostEnvironment, workers: WorkerHost, store: JobStore) -> None:
         self.workers = workers
-        self._premises = premises
+        self._node = node
         self._store = store
-        self._turn = asyncio.Lock()
+        self._submitting = asyncio.Lock()
         self._closing = False
-        self._board = JobDirectory(premises.mesh, lambda: [job.view for job in self._jobs.values()])
-        self._jobs = {stored.view.id: self._job(stored) for stored in store.read()}
-        self._board.changed()
-        premises.sync.watchers.append(self._board.follow)
-        premises.mesh.serve(CANCEL, self._cancel_own)
+        self._directory = JobDirectory(node.mesh, lambda: [job.view for job in self._jobs.values()])
+        self._jobs = {record.view.id: self._job(record) for record in store.read()}
+        self._directory.changed()
+        node.sync.watchers.append(self._directory.follow)
+        node.mesh.serve(CANCEL, self._cancel_own)
 
     @property
     def busy(self) -> bool:
@@ -129,8 +125,8 @@ class JobService:
                 job.resume()
 
     def views(self) -> list[JobView]:
-        """Every member's, oldest first."""
-        others = [view for _, view in self._board.others().values()]
+        """Every member's jobs, oldest first."""
+        others = [view for _, view in self._directory.others().values()]
         views = [*(job.view for job in self._jobs.values()), *others]
         return sorted(views, key=lambda view: view.started_at)
 
@@ -145,43 +141,43 @@ class JobService:
 
         If its settings differ, it saves and ends, and the new one goes on from there.
         """
-        here = self._premises
-        if not here.sync.publish().has_extra:
-            raise without_extra(here.name)
-        async with self._turn:
-            rivals = self._rivals(spec)
-            for rival in rivals:
-                if rival.task and rival.cancelling:
-                    await asyncio.wait([rival.task])
-                elif rival.task:
-                    _check_resuming(rival.view, spec)
-                    if spec.settings == rival.spec.settings:
-                        return _still_running(rival.view)
-                    await rival.cancel()
+        node = self._node
+        if not node.sync.publish().has_extra:
+            raise without_extra(node.name)
+        async with self._submitting:
+            earlier = self._writing_to_out(spec)
+            for other in earlier:
+                if other.task and other.cancelling:
+                    await asyncio.wait([other.task])
+                elif other.task:
+                    _check_resuming(other.view, spec)
+                    if spec.settings == other.spec.settings:
+                        return _still_running(other.view)
+                    await other.cancel()
             if self._closing:
-                raise UnavailableError(f"{here.name} is stopping. Try again shortly.")
-            if sum(job.task is not None for job in self._jobs.values()) >= _MOST_RUNNING:
-                raise BusyError(f"{here.name} leads {_MOST_RUNNING} jobs already. Cancel one.")
+                raise UnavailableError(f"{node.name} is stopping. Try again shortly.")
+            if sum(job.task is not None for job in self._jobs.values()) >= _MAX_RUNNING:
+                raise BusyError(f"{node.name} leads {_MAX_RUNNING} jobs already. Cancel one.")
             view = JobView(
                 id=secrets.token_hex(4),
                 kind=spec.kind,
                 name=spec.name,
                 out=spec.out,
-                submitter=here.name,
+                submitter=node.name,
                 state="running",
                 started_at=time.time(),
             )
             job = self._job(JobRecord(spec, view))
-            await job.begin()
-            for rival in rivals:  # A paused one would otherwise resume beside its successor.
-                await rival.cancel()
+            await job.start()
+            for other in earlier:  # A paused one would otherwise resume beside its successor.
+                await other.cancel()
             self._add(job)
             log.info("Job %s has started: %s %s", view.id, spec.kind, spec.name)
             return job.view
 
     async def cancel(self, id: str) -> JobView:
-        if id not in self._jobs and (known := self._board.others().get(id)):
-            return await self._premises.mesh.ask(known[0], CANCEL, id)
+        if id not in self._jobs and (known := self._directory.others().get(id)):
+            return await self._node.mesh.ask(known[0], CANCEL, id)
         return await self._cancel_own(id)
 
     def stop(self, grace_s: float) -> list[asyncio.Task[None]]:
@@ -195,6 +191,7 @@ class JobService:
         for job in self._jobs.values():
             job.close()
         self.workers.close()
+        self._store.close()
 
     async def _cancel_own(self, id: str) -> JobView:
         if (job := self._jobs.get(id)) is None:
@@ -202,19 +199,19 @@ class JobService:
         await job.cancel()
         return job.view
 
-    def _job(self, stored: JobRecord) -> Job:
-        return Job(stored, self._premises, self.workers, self._store, self._board.changed)
+    def _job(self, record: JobRecord) -> Job:
+        return Job(record, self._node, self.workers, self._store, self._directory.changed)
 
-    def _rivals(self, spec: JobSpec) -> list[Job]:
+    def _writing_to_out(self, spec: JobSpec) -> list[Job]:
         out = real_out(spec)
         return [job for job in self._jobs.values() if not job.view.ended and job.out == out]
 
     def _add(self, job: Job) -> None:
         self._jobs[job.view.id] = job
-        for id in [id for id, each in self._jobs.items() if each.view.ended][:-_MOST_ENDED]:
+        for id in [id for id, each in self._jobs.items() if each.view.ended][:-_MAX_ENDED]:
             del self._jobs[id]
-            self._store.forget(id)
-        self._board.changed()
+            self._store.delete(id)
+        self._directory.changed()
 
 
 def _check_resuming(view: JobView, spec: JobSpec) -> None:

@@ -1,6 +1,8 @@
-"""The jobs that were submitted to a home's node, in HOME/jobs/ID.json."""
+"""The files in HOME/jobs: each job's record, and its log."""
 
+import asyncio
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -9,47 +11,93 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from potluck.core.errors import InvalidRequestError
+from potluck.core.errors import BusyError, DiskError, InvalidRequestError
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.units import MIB
 from potluck.disk import Record
+from potluck.threads import ThreadPool
 
 JOB_VERSION = 1
+_CLOSE_TIMEOUT_S = 10.0  # A disk that has hung must not keep the node from stopping.
+_MAX_LOG_BYTES = 2 * MIB  # A longer log becomes ID.log.1, in place of the one before.
+_MAX_LOG_FILES = 40
+
+log = logging.getLogger(__name__)
 
 
 class JobRecord(Struct, frozen=True):
+    """What is stored of a job: enough to list it and to resume it."""
+
     spec: JobSpec
     view: JobView
 
 
 class JobStore:
+    """The jobs that were submitted to a home's node, in HOME/jobs/ID.json.
+
+    A node's changes go through one thread, so they reach the disk in order and the event loop
+    never waits for it. `read` and `cancel` block, and also serve commands while no node runs.
+    """
+
     def __init__(self, home: Path) -> None:
         self.folder = home / "jobs"
+        self._writer = ThreadPool("job-store", threads=1, backlog=4096)
 
     def read(self) -> list[JobRecord]:
-        """Oldest first. Those that hadn't ended are paused, until a node takes them up."""
+        """Oldest first. Those that hadn't ended are paused, until a node resumes them."""
         found = []
         for path in self.folder.glob("*.json"):
             with contextlib.suppress(InvalidRequestError):  # A newer Potluck's is left alone.
-                if (stored := self._record(path.stem).read()) and stored.view.id == path.stem:
-                    found.append(replace(stored, view=paused(stored.view)))
-        return sorted(found, key=lambda stored: stored.view.started_at)
+                if (record := self._file(path.stem).read()) and record.view.id == path.stem:
+                    found.append(replace(record, view=paused(record.view)))
+        return sorted(found, key=lambda record: record.view.started_at)
 
-    def write(self, stored: JobRecord) -> None:
-        self._record(stored.view.id).write(stored)
+    def cancel(self, record: JobRecord) -> JobView:
+        """Cancels a job that isn't running."""
+        if not record.view.ended:
+            record = replace(record, view=cancelled(record.view))
+            self._write(record)
+        return record.view
 
-    def cancel(self, stored: JobRecord) -> JobView:
-        """For a job that isn't running."""
-        if not stored.view.ended:
-            stored = replace(stored, view=cancelled(stored.view))
-            self.write(stored)
-        return stored.view
+    async def create(self, record: JobRecord) -> None:
+        """Returns once a new job's record is on disk. If it raises, none is left there."""
+        try:
+            await asyncio.wrap_future(self._writer.submit(lambda: self._write(record)))
+        except asyncio.CancelledError:
+            self.delete(record.view.id)
+            raise
 
-    def forget(self, id: str) -> None:
-        with contextlib.suppress(OSError):
-            self._record(id).path.unlink()
+    def save(self, record: JobRecord) -> None:
+        """Queues a write. If that fails it is logged, and the job goes on."""
 
-    def _record(self, id: str) -> Record[JobRecord]:
+        def write() -> None:
+            try:
+                self._write(record)
+            except DiskError as error:
+                log.warning("%s", error)
+
+        if not self._writer.post(write):
+            log.warning("Job %s isn't saved: the disk of %s has hung.", record.view.id, self.folder)
+
+    def delete(self, id: str) -> None:
+        def unlink() -> None:
+            with contextlib.suppress(OSError):
+                self._file(id).path.unlink()
+
+        self._writer.post(unlink)
+
+    async def flush(self) -> None:
+        """Returns once the changes queued so far are on disk, or have failed with a warning."""
+        with contextlib.suppress(BusyError):
+            await asyncio.wrap_future(self._writer.submit(lambda: None))
+
+    def close(self) -> None:
+        self._writer.drain(_CLOSE_TIMEOUT_S)
+
+    def _write(self, record: JobRecord) -> None:
+        self._file(record.view.id).write(record)
+
+    def _file(self, id: str) -> Record[JobRecord]:
         return Record(self.folder / f"{id}.json", JobRecord, JOB_VERSION, private=True)
 
 
@@ -65,18 +113,15 @@ def cancelled(view: JobView) -> JobView:
 
 
 def real_out(spec: JobSpec) -> str:
-    """The same for every spelling of a folder."""
+    """The job's output folder, in a form that is the same for every spelling of it."""
     return os.path.normcase(os.path.realpath(spec.out))
 
 
-# JOINED: What a job's processes print on this node, in HOME/jobs/ID.log.
-
-_MOST_BYTES = 2 * MIB  # Then it becomes ID.log.1, in place of the one before.
-_MOST_FILES = 40
-
-
 class JobLogs:
-    """A full disk loses lines, and stops no job."""
+    """What a job's processes print on this node, in HOME/jobs/ID.log.
+
+    The threads that read their stderr write it. A full disk loses lines, and stops no job.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -92,12 +137,12 @@ class JobLogs:
                 self._make_room()
             with path.open("a", encoding="utf-8") as file:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {source}: {line}\n")
-                full = file.tell() > _MOST_BYTES
+                full = file.tell() > _MAX_LOG_BYTES
             if full:
                 path.replace(path.with_suffix(".log.1"))
 
     def _make_room(self) -> None:
         self._folder.mkdir(exist_ok=True)
         files = sorted(self._folder.glob("*.log*"), key=lambda path: path.stat().st_mtime)
-        for path in files[:-_MOST_FILES]:
+        for path in files[:-_MAX_LOG_FILES]:
             path.unlink()

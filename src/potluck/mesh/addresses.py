@@ -1,4 +1,4 @@
-"""HOST:PORT as users write it, and the addresses of this machine."""
+"""Addresses: HOST:PORT as users write it, this machine's own, and the book of those to dial."""
 
 import ipaddress
 import logging
@@ -18,25 +18,40 @@ from msgspec import Struct
 
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.disk import Versioned, read_versioned, write_versioned
-from potluck.mesh.diagnosis import AddressSource, DialAttempt, DialOutcome
+from potluck.mesh.diagnosis import FAULTS, AddressSource, DialAttempt, DialOutcome
 from potluck.mesh.protocol import MAX_MEMBERS
 
 DEFAULT_PORT = 8374
-MAX_PER_NODE = 12
+MAX_PER_NODE = 12  # No more of one node's addresses are advertised or dialled.
+MEMBERS_FILE = "members.json"
+MEMBERS_VERSION = 1
+
+# The backoff after a failed dial doubles from the first value up to one of the next two.
+_FIRST_RETRY_S = 0.2
+_EAGER_RETRY_S = 3.0  # For an address that the user gave, or that has worked.
+_IDLE_RETRY_S = 30.0
+_EAGER_FAILURES = 200  # About ten minutes. A replaced container never comes back to its address.
+_LOOK_UP_AGAIN_S = 10.0  # For a name with a connected address, whose node reports the others.
+_MAX_INCOMING = 32  # This many refused diallers are kept for the diagnosis.
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _NAME = re.compile(r"(?![\d.]+$)[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?")
-_VIRTUAL = ("docker", "br-", "veth", "virbr", "vmnet", "vboxnet", "cni", "podman")
+_VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "vboxnet", "cni", "podman")
+
+log = logging.getLogger(__name__)
 
 
 class Address(Struct, frozen=True):
+    """A host, which is an IP address or a name, and a port."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str, flag: str, default_port: int = DEFAULT_PORT) -> "Address":
+        """The error for bad text names `flag` as its source."""
         word = text.strip()
         host, port = word, default_port
         if match := _HOST_AND_PORT.fullmatch(word):
@@ -120,7 +135,7 @@ def interface_ips() -> list[IP]:
             ip = parse_ip(entry.address) if entry.family != psutil.AF_LINK else None
             # IPv4 link-local stays: a bare cable between two machines has nothing else.
             if ip and not ip.is_loopback and not (ip.version == 6 and ip.is_link_local):
-                ranked.append(((name.lower().startswith(_VIRTUAL), ip.version), ip))
+                ranked.append(((name.lower().startswith(_VIRTUAL_INTERFACES), ip.version), ip))
     return [ip for _, ip in sorted(ranked, key=lambda pair: pair[0])]
 
 
@@ -131,31 +146,21 @@ def listening_ips(bind: IP) -> list[IP]:
     return ips[:MAX_PER_NODE] or [ipaddress.ip_address("127.0.0.1" if bind.version == 4 else "::1")]
 
 
-# JOINED: The addresses worth dialling, where each came from, and when to try it next.
+class _StoredMembers(Versioned, frozen=True):
+    """What members.json holds: each member's addresses, by its id."""
 
-MEMBERS_FILE = "members.json"
-MEMBERS_VERSION = 1
-_FIRST_RETRY_S = 0.2
-_EAGER_RETRY_S = 3.0  # The longest wait for an address that the user gave, or that has worked.
-_IDLE_RETRY_S = 30.0
-_EAGER_FAILURES = 200  # About ten minutes. A replaced container never comes back to its address.
-_LOOK_UP_AGAIN_S = 10.0  # While one of a name's addresses is connected, and tells of the others.
-_MAX_INCOMING = 32
-_FAULTS = (DialOutcome.OTHER_SECRET, DialOutcome.OTHER_VERSION, DialOutcome.DUPLICATE)
-_log = logging.getLogger(__name__)
-
-
-class _Remembered(Versioned, frozen=True):
     members: dict[str, tuple[str, ...]]
 
 
 @dataclass
 class DialTarget:
+    """An address to dial, with the last attempt's outcome and the time of the next."""
+
     address: Address
     source: AddressSource
     outcome: DialOutcome = DialOutcome.TRYING
     detail: str = ""
-    busy: bool = False  # Being dialled, or connected.
+    busy: bool = False  # It is being dialled, or is connected.
     worked: bool = False
     failures: int = 0
     due_at: float = 0.0
@@ -167,6 +172,12 @@ class DialTarget:
 
 
 class AddressBook:
+    """The addresses worth dialling, where each came from, and when to try it next.
+
+    `take_due` hands a target out, and `release` takes it back with a backoff, so no address is
+    dialled twice at once. A target lasts while any source lists it. It is thread-safe.
+    """
+
     def __init__(
         self, home: Path, given: Iterable[Address], only: Collection[str] | None = None
     ) -> None:
@@ -180,18 +191,16 @@ class AddressBook:
             AddressSource.NAMED: {},  # By the name that was given.
         }
         self._incoming: dict[str, DialAttempt] = {}
-        self._saved: _Remembered | None = None
+        self._saved: _StoredMembers | None = None
         try:
             self._saved = read_versioned(
-                self._path, _Remembered, MEMBERS_VERSION, "It will be written anew."
+                self._path, _StoredMembers, MEMBERS_VERSION, "It will be written anew."
             )
         except PotluckError as error:
-            _log.warning("%s", error)  # Only a shortcut: members are found in other ways too.
-        for member_id, texts in self._saved.members.items() if self._saved else ():
-            if only is None or member_id in only:
-                self._enter(
-                    AddressSource.LEARNT, member_id, parse_all(texts), AddressSource.REMEMBERED
-                )
+            log.warning("%s", error)  # The file is only a shortcut to finding the members.
+        for id, texts in self._saved.members.items() if self._saved else ():
+            if only is None or id in only:
+                self._enter(AddressSource.LEARNT, id, parse_all(texts), AddressSource.REMEMBERED)
         self.save()
 
     def learn(self, member_id: str, addresses: tuple[Address, ...]) -> None:
@@ -207,15 +216,15 @@ class AddressBook:
         """After a failed look-up the old addresses stay, since DNS may only be down."""
         if not addresses:
             return self.report(name, DialOutcome.UNKNOWN_NAME, "")
-        # Servers shuffle their answers, which is no news.
+        # DNS servers shuffle their records, which must not count as a change.
         found = tuple(sorted(addresses, key=str)[:MAX_MEMBERS])
         with self._lock:
             self._enter(AddressSource.NAMED, str(name.address), found, AddressSource.NAMED)
         detail = found[0].host if len(found) == 1 else f"{len(found)} addresses"
         return self.report(name, DialOutcome.LOOKED_UP, detail)
 
-    def hurry(self) -> None:
-        """Our own network changed, so what failed before may work now."""
+    def retry_all(self) -> None:
+        """For when this machine's network has changed, so that what failed may work now."""
         with self._lock:
             for target in self._targets.values():
                 target.due_at = 0.0
@@ -230,19 +239,21 @@ class AddressBook:
 
     def report(self, target: DialTarget, outcome: DialOutcome, detail: str) -> None:
         with self._lock:
-            news = (outcome, detail) != (target.outcome, target.detail)
+            changed = (outcome, detail) != (target.outcome, target.detail)
             target.outcome, target.detail = outcome, detail
             if outcome == DialOutcome.CONNECTED:
                 target.worked, target.failures = True, 0
-        if news and outcome in _FAULTS:
-            _log.warning("Can't join %s", _attempt(target))
+        if changed and outcome in FAULTS:
+            log.warning("Can't join %s", _attempt(target))
 
     def release(self, target: DialTarget) -> None:
-        """The attempt or the connection is over."""
+        """Schedules the next attempt, once this one or its connection has ended."""
         with self._lock:
             if target.outcome == DialOutcome.CONNECTED:
                 target.outcome = DialOutcome.LOST
-            wait_s = min(_FIRST_RETRY_S * 2 ** min(target.failures, 10), self._longest_s(target))
+            wait_s = min(
+                _FIRST_RETRY_S * 2 ** min(target.failures, 10), self._max_backoff_s(target)
+            )
             target.failures += 1
             target.due_at = time.monotonic() + wait_s * random.uniform(0.5, 1)
             target.busy = False
@@ -252,31 +263,32 @@ class AddressBook:
         attempt = DialAttempt(host, AddressSource.INCOMING, outcome, detail)
         with self._lock:
             previous = self._incoming.pop(host, None)
-            if outcome not in _FAULTS:
+            if outcome not in FAULTS:
                 return
             self._incoming[host] = attempt
             if len(self._incoming) > _MAX_INCOMING:
                 del self._incoming[next(iter(self._incoming))]
         if attempt != previous:
-            _log.warning("Turned away %s", attempt)
+            log.warning("Turned away %s", attempt)
 
     def attempts(self) -> tuple[DialAttempt, ...]:
         with self._lock:
             return (*map(_attempt, self._targets.values()), *self._incoming.values())
 
     def save(self) -> None:
+        """Writes the members' addresses, if they have changed. Blocks."""
         with self._lock:
             book = self._books[AddressSource.LEARNT]
             members = {key: tuple(map(str, addresses)) for key, addresses in book.items()}
-        remembered = _Remembered(MEMBERS_VERSION, members)
+        remembered = _StoredMembers(MEMBERS_VERSION, members)
         if (members or self._saved) and remembered != self._saved:
             self._saved = remembered
             try:
                 write_versioned(self._path, remembered, private=True)
             except PotluckError as error:
-                _log.warning("Members' addresses won't be remembered. %s", error)
+                log.warning("Members' addresses won't be remembered. %s", error)
 
-    def _longest_s(self, target: DialTarget) -> float:
+    def _max_backoff_s(self, target: DialTarget) -> float:
         names = self._books[AddressSource.NAMED]
         found = (self._targets[address] for address in names.get(str(target.address), ()))
         if any(each.outcome == DialOutcome.CONNECTED for each in found):
@@ -291,6 +303,7 @@ class AddressBook:
     def _enter(
         self, book: AddressSource, key: str, addresses: tuple[Address, ...], source: AddressSource
     ) -> None:
+        """Replaces one entry of a source's book. New targets are labelled with `source`."""
         entries = self._books[book]
         before = entries.pop(key, ())
         if addresses or book == AddressSource.LEARNT:

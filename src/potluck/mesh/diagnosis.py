@@ -1,5 +1,6 @@
 """What the mesh tried and what happened, in words for the person who wonders why it's alone."""
 
+import platform
 from enum import StrEnum
 from typing import Literal
 
@@ -7,6 +8,8 @@ from msgspec import Struct
 
 
 class AddressSource(StrEnum):
+    """How this node came to know an address. Users read the values."""
+
     GIVEN = "given by --peer or an invitation"
     NAMED = "an address of a name that was given"
     MDNS = "found by mDNS"
@@ -16,6 +19,8 @@ class AddressSource(StrEnum):
 
 
 class DialOutcome(StrEnum):
+    """How an attempt to connect ended. Users read the values."""
+
     TRYING = "still trying"
     CONNECTED = "connected"
     LOST = "the connection was lost"
@@ -32,7 +37,13 @@ class DialOutcome(StrEnum):
     NOT_TRIED = "not tried"
 
 
+# These mean that a Potluck node is there but can't join, so they are always reported.
+FAULTS = (DialOutcome.OTHER_SECRET, DialOutcome.OTHER_VERSION, DialOutcome.DUPLICATE)
+
+
 class DialAttempt(Struct, frozen=True):
+    """The latest attempt to connect to one address, or from it."""
+
     address: str
     source: AddressSource
     outcome: DialOutcome
@@ -48,12 +59,13 @@ class Reachability(Struct, frozen=True):
 
     id: str
     name: str
-    outbound: bool  # We can dial it.
-    inbound: bool  # It can dial us.
+    outbound: bool  # This node can dial it.
+    inbound: bool  # It can dial this node.
 
 
-# "works" once another node's record was heard; "silent" if we can send but have heard nobody.
+# Multicast "works" once another node's record has arrived. Until then it is "silent".
 Multicast = Literal["off", "works", "silent", "failed"]
+System = Literal["linux", "wsl", "macos", "windows"]
 
 _JOIN = "run `potluck invite` on a member, and its line on the machine that should join"
 _REMEDIES = {
@@ -69,24 +81,25 @@ _REMEDIES = {
 
 
 class Diagnosis(Struct, frozen=True):
+    """A snapshot of the mesh, from which `potluck status` and `potluck doctor` give advice."""
+
     port: int
     addresses: tuple[str, ...]
     loopback_only: bool
-    system: Literal["linux", "wsl", "macos", "windows"]
+    system: System
     attempts: tuple[DialAttempt, ...]
     peers: tuple[Reachability, ...]
     discovery: bool
     multicast: Multicast
     multicast_error: str
-    other_clusters: tuple[str, ...]  # Addresses in mDNS records that our secret doesn't vouch for.
+    other_clusters: tuple[str, ...]  # Addresses in mDNS records that another secret has signed.
 
     def advice(self) -> list[str]:
         """For a node that is alone, all it tried and what to check. Otherwise only the faults."""
-        faults = (DialOutcome.OTHER_SECRET, DialOutcome.OTHER_VERSION, DialOutcome.DUPLICATE)
         lines = [
             f"{attempt}. {_REMEDIES.get(attempt.outcome, '')}".rstrip()
             for attempt in self.attempts
-            if not self.peers or attempt.outcome in faults
+            if not self.peers or attempt.outcome in FAULTS
         ]
         if self.peers:
             return lines + [self._one_way(p) for p in self.peers if p.inbound != p.outbound]
@@ -137,3 +150,11 @@ class Diagnosis(Struct, frozen=True):
                 "Privacy & Security.",
             ),
         ]
+
+
+def this_system() -> System:
+    if platform.system() == "Darwin":
+        return "macos"
+    if platform.system() == "Windows":
+        return "windows"
+    return "wsl" if "microsoft" in platform.release().lower() else "linux"

@@ -22,23 +22,30 @@ from potluck.mesh.transport import Credentials
 SERVICE = "_potluck._tcp.local."
 _GROUP = ("224.0.0.251", 5353)
 _EMPTY_QUERY = bytes(12)  # A DNS header with no questions.
-_MAX_STRANGERS = 32
-_log = logging.getLogger(__name__)
+_MAX_OTHER_RECORDS = 32  # This many records of other clusters are kept for the diagnosis.
+
+log = logging.getLogger(__name__)
 
 
 class Discovery:
+    """Announces this node, and browses for the others.
+
+    `on_found(record, addresses)` is called for each member's record, and with no addresses once
+    that record is withdrawn.
+    """
+
     def __init__(
-        self, credentials: Credentials, found: Callable[[str, tuple[Address, ...]], None]
+        self, credentials: Credentials, on_found: Callable[[str, tuple[Address, ...]], None]
     ) -> None:
         self._credentials = credentials
-        self._found = found
+        self._on_found = on_found
         self._lock = threading.Lock()
         self._zeroconf: Zeroconf | None = None
         self._closed = False
         self._name = ""
         self.state: Multicast = "silent"
         self.error = ""
-        self.strangers: dict[str, str] = {}  # An address by record name.
+        self.other_clusters: dict[str, str] = {}  # An address by record name.
 
     def announce(self, ips: list[IP], port: int, addresses: tuple[str, ...]) -> None:
         """Starts afresh on these interfaces. Blocks for a moment."""
@@ -53,7 +60,7 @@ class Discovery:
                 self._start(usable, port, addresses)
             except (OSError, ZeroconfError, RuntimeError) as error:
                 self.state, self.error = "failed", str(error) or type(error).__name__
-                _log.debug("mDNS failed: %s", self.error)
+                log.debug("mDNS failed: %s", self.error)
 
     def close(self) -> None:
         self._closed = True
@@ -63,7 +70,7 @@ class Discovery:
     def _start(self, ips: list[IP], port: int, addresses: tuple[str, ...]) -> None:
         label = secrets.token_hex(8)
         self._name = f"{label}.{SERVICE}"
-        texts = [address for address in addresses if len(address) < 250]  # TXT's limit.
+        texts = [address for address in addresses if len(address) < 250]  # A TXT string fits.
         properties = {f"a{index}": text for index, text in enumerate(texts)}
         record = ServiceInfo(
             SERVICE,
@@ -75,13 +82,13 @@ class Discovery:
         )
         self._zeroconf = Zeroconf(interfaces=[str(ip) for ip in ips])
         ServiceBrowser(self._zeroconf, SERVICE, handlers=[self._on_change])
-        # A random name has no rival, so skip the second of asking whether it is taken.
+        # A random name can't be taken, so this skips the second that probing for it would cost.
         self._zeroconf.register_service(record, cooperating_responders=True)
 
     def _stop(self) -> None:
         if self._zeroconf:
             self._zeroconf.close()
-        self._zeroconf, self.strangers = None, {}
+        self._zeroconf, self.other_clusters = None, {}
 
     def _mac(self, name: str, addresses: list[str]) -> str:
         return self._credentials.mac("mdns", "\n".join([name, *addresses]).encode())[:16].hex()
@@ -92,12 +99,12 @@ class Discovery:
         if name == self._name or zeroconf is not self._zeroconf:
             return
         if state_change is Change.Removed:
-            self.strangers.pop(name, None)
-            self._found(name, ())
+            self.other_clusters.pop(name, None)
+            self._on_found(name, ())
             return
         try:
             record = zeroconf.get_service_info(service_type, name, timeout=1500)
-        except (ZeroconfError, RuntimeError):  # A malformed name, or we are closing.
+        except (ZeroconfError, RuntimeError):  # The name is malformed, or zeroconf is closing.
             return
         if record is None:
             return
@@ -107,9 +114,9 @@ class Discovery:
         addresses = parse_all(texts)
         claimed = (properties.get("mac") or "").encode()
         if hmac.compare_digest(claimed, self._mac(name, texts).encode()):
-            self._found(name, addresses)
-        elif addresses and len(self.strangers) < _MAX_STRANGERS:
-            self.strangers[name] = str(addresses[0])
+            self._on_found(name, addresses)
+        elif addresses and len(self.other_clusters) < _MAX_OTHER_RECORDS:
+            self.other_clusters[name] = str(addresses[0])
 
 
 def _check_sending(ips: list[IP]) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import logging
-import platform
 import secrets
 import threading
 import time
@@ -11,7 +10,7 @@ from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -20,7 +19,7 @@ from potluck.core.hardware import Link
 from potluck.core.protocol import Method
 from potluck.mesh.addresses import DEFAULT_PORT, Address, AddressBook, parse_bind
 from potluck.mesh.connector import listen
-from potluck.mesh.diagnosis import Diagnosis, Reachability
+from potluck.mesh.diagnosis import Diagnosis, Reachability, this_system
 from potluck.mesh.identity import Identity
 from potluck.mesh.peers import PeerSession
 from potluck.mesh.protocol import MAX_NAME_BYTES, FrameKind, Greeting
@@ -33,34 +32,44 @@ from potluck.threads import ThreadPool
 
 Q = TypeVar("Q")
 A = TypeVar("A")
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class MeshSettings(Struct, frozen=True, kw_only=True):
+    """What a node is called, where it listens and how it finds others."""
+
     name: str
     bind: str = "0.0.0.0"
     port: int = DEFAULT_PORT  # 0 picks a free one.
     peers: tuple[str, ...] = ()
     advertise: str | None = None
     discovery: bool
-    version: str  # Members whose versions differ aren't peers.
+    version: str  # Members whose versions differ refuse each other.
 
 
 class Peer(Struct, frozen=True):
+    """Another member to which a round trip works."""
+
     id: str
     name: str
     address: str
-    incarnation: str  # New each time its process starts.
+    incarnation: str  # It is new each time the peer's process starts.
     link: Link
-    session_id: int  # New each time it is listed. If this changed, messages may have been lost.
+    session_id: int  # It is new each time contact is made. If it changed, messages may be lost.
 
 
 class Mesh:
-    """Register handlers before `start`: a message on a channel that has none is dropped."""
+    """Messages and remote calls between this node and every other member, itself included.
+
+    Messages to one peer arrive in order and without loss for as long as its `session_id` stays the
+    same, even if connections break and are replaced meanwhile. Register handlers before `start`:
+    a message on a channel that has none is dropped.
+    """
 
     def __init__(self, identity: Identity, settings: MeshSettings, home: Path) -> None:
         self.id = identity.node_id
         self.incarnation = secrets.token_hex(8)
+        self.rotations = 0  # How often the secret has changed since this node started.
         self._identity = identity
         self._settings = settings
         self._home = home
@@ -68,143 +77,35 @@ class Mesh:
         self._channels: dict[bytes, Callable[[str, bytes], None]] = {}
         self._loopback = ThreadPool("loopback", threads=1, backlog=65_536)
         self._watchers: list[Callable[[], None]] = []
-        self._upkeep: MeshRuntime | None = None
-        self.rotations = 0
-        self._staying: Collection[str] | None = None  # While the secret is changing.
+        self._runtime: MeshRuntime | None = None
+        self._runtime_lock = threading.Lock()  # It is held while a runtime is replaced or closed.
+        self._staying: Collection[str] | None = None  # It is set while the secret is changing.
         self._closed = False
-        self._life = threading.Lock()  # Held while an upkeep starts or ends.
         self._rotation = Rotation(self, identity, home)
 
-    def start(self) -> None:
-        assert self._upkeep is None and not self._closed, "A mesh starts once"
-        settings = self._settings
-        if not 0 <= settings.port < 65536:
-            raise InvalidRequestError(f"--mesh-port must be 0 to 65535, not {settings.port}.")
-        if len(settings.name) > MAX_NAME_BYTES:
-            raise InvalidRequestError(f"--name may have at most {MAX_NAME_BYTES} characters.")
-        self._open(Credentials(self._identity.secret), settings.port, None)
-        atexit.register(self.close)  # zenoh must not call into an interpreter that is ending.
-
-    def rotate(self, keep: Collection[str]) -> dict[str, str]:
-        """Changes the secret here and on these peers. Blocks, and says why any didn't follow."""
-        return self._rotation.lead(keep)
-
-    def narrow(self, staying: Collection[str]) -> None:
-        """Until `reconnect`, no other member is listed or sent anything."""
-        self._staying = staying
-        self.rotations += 1
-        self._notify()
-
-    def reconnect(self, secret: str, staying: Collection[str]) -> None:
-        """Drops every peer, and starts anew on the same port. Blocks."""
-        credentials, port = Credentials(secret), self.port
-        with self._life:
-            if self._closed:
-                return
-            self._running().close()
-            self._notify()
-            complained = False
-            while not self._closed:
-                try:
-                    self._open(credentials, port, staying)
-                    self._staying = None
-                    return
-                except InvalidRequestError as error:  # A frozen peer can hold the old listener up.
-                    if not complained:
-                        _log.warning("%s This node keeps trying.", error)
-                    complained = True
-                    time.sleep(0.2)
-
-    def _open(self, credentials: Credentials, port: int, only: Collection[str] | None) -> None:
-        settings = self._settings
-        bind = parse_bind(settings.bind)
-        given = [Address.parse(text, "--peer") for text in settings.peers]
-        listener, port = listen(credentials, bind, port)
-        try:
-            text = settings.advertise
-            advertise = Address.parse(text, "--advertise", port) if text else None
-            self._directory = AddressBook(self._home, given, only)
-            self._upkeep = MeshRuntime(
-                credentials,
-                listener,
-                Greeting(settings.name, settings.version, self.id, self.incarnation, port, ()),
-                self._directory,
-                self._rpc,
-                self._dispatch,
-                self._notify,
-                bind=bind,
-                advertise=advertise,
-                discovery=settings.discovery,
-            )
-        except BaseException:
-            listener.close()
-            raise
-        self._upkeep.start()
-
-    def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        atexit.unregister(self.close)
-        with self._life:
-            if self._upkeep:
-                self._upkeep.close()
-        self._loopback.close()
-        self._rpc.close()
-
-    @property
-    def port(self) -> int:
-        return self._running().roster.card.port
-
-    def addresses(self) -> list[str]:
-        """Where others can reach this node, the likeliest first."""
-        return list(self._running().roster.card.addresses)
-
-    def host(self) -> str:
-        """Of the likeliest of those."""
-        return next((Address.parse(text, "").host for text in self.addresses()), "127.0.0.1")
-
-    def session_id(self, peer: str) -> int | None:
-        """As in `peers`, or None for one that isn't listed."""
-        member = self._listed().get(peer)
-        return member.session_id if member else None
-
-    def peers(self) -> dict[str, Peer]:
-        """The other members to which a round trip works, by id."""
-        return {
-            key: Peer(
-                key, m.card.name, str(wire.remote), m.card.incarnation, wire.link(), m.session_id
-            )
-            for key, m in self._listed().items()
-            if (wire := m.stream.wire)
-        }
-
-    def on_peers(self, callback: Callable[[], None]) -> None:
-        """Calls back, on a thread kept for that, after a peer comes, goes or restarts."""
-        self._watchers.append(callback)
+    # Messages and calls.
 
     def on(self, channel: str, handler: Callable[[str, bytes], None]) -> None:
         """`handler(sender, payload)` runs on a network thread. It may send, but never block."""
         self._channels[channel.encode()] = handler
 
     def send(self, peer: str, channel: str, payload: bytes, *, bulk: bool = False) -> None:
-        """Never waits for the network. In order and lossless while the peer's bond lasts.
+        """Never waits for the network. Raises UnavailableError if the peer is out of reach.
 
-        `bulk` takes the connection for transfers, whose order is its own.
+        With `bulk` it takes the connection for transfers, whose messages have their own order.
         """
-        payload = bytes(payload)  # Free for bytes. A buffer could change while it awaits its ack.
+        payload = bytes(payload)  # This copies only a buffer, which could change before its ack.
         check_size(channel, payload)
-        if member := self._member(peer, bulk=bulk):
-            (member.bulk if bulk else member.stream).send(
-                FrameKind.MESSAGE, channel.encode(), payload
-            )
+        if session := self._session(peer, bulk=bulk):
+            stream = session.bulk if bulk else session.stream
+            stream.send(FrameKind.MESSAGE, channel.encode(), payload)
         elif not self._loopback.post(partial(self._dispatch, peer, channel.encode(), payload)):
             raise UnavailableError("This node isn't keeping up with its own messages.")
 
     def relay(self, peer: str, channel: str, payload: bytes) -> None:
         """Like `send`, but if the peer is this node, the handler runs at once on this thread.
 
-        That spares a hand-off. The caller must hold no lock that the handler may take.
+        That spares a thread's wake-up. The caller must hold no lock that the handler may take.
         """
         if peer == self.id and not self._closed:
             self._dispatch(peer, channel.encode(), payload)
@@ -223,76 +124,179 @@ class Mesh:
     def call(self, peer: str, method: Method[Q, A], request: Q) -> Future[A]:
         """Calls any member, this one included. Never blocks, and the future always ends."""
         try:
-            return self._rpc.call(self._member(peer, bulk=method.bulk), method, request)
+            return self._rpc.call(self._session(peer, bulk=method.bulk), method, request)
         except UnavailableError as error:
             failed: Future[A] = Future()
             failed.set_exception(error)
             return failed
 
     async def ask(self, peer: str, method: Method[Q, A], request: Q) -> A:
-        """`call`, for the event loop."""
+        """Like `call`, for the event loop."""
         return await asyncio.wrap_future(self.call(peer, method, request))
-
-    def diagnosis(self) -> Diagnosis:
-        upkeep = self._running()
-        discovery = upkeep.discovery
-        return Diagnosis(
-            port=self.port,
-            addresses=tuple(self.addresses()),
-            loopback_only=parse_bind(self._settings.bind).is_loopback,
-            system=_system(),
-            attempts=self._directory.attempts(),
-            peers=tuple(map(_reach, self._listed().values())),
-            discovery=discovery is not None,
-            multicast=discovery.state if discovery else "off",
-            multicast_error=discovery.error if discovery else "",
-            other_clusters=tuple(sorted({*discovery.strangers.copy().values()}))
-            if discovery
-            else (),
-        )
-
-    def _running(self) -> MeshRuntime:
-        assert self._upkeep, "The mesh hasn't started"
-        return self._upkeep
-
-    def _listed(self) -> dict[str, PeerSession]:
-        listed, staying = self._upkeep.roster.listed if self._upkeep else {}, self._staying
-        return listed if staying is None else {id: m for id, m in listed.items() if id in staying}
-
-    def _member(self, peer: str, *, bulk: bool) -> PeerSession | None:
-        """None for this node itself."""
-        if self._closed:
-            raise UnavailableError("This node is stopping.")
-        member = self._listed().get(peer)
-        if member is None and peer != self.id:
-            raise UnavailableError(f"Node {peer} is out of reach. See `potluck status`.")
-        if member and bulk:
-            self._running().need_bulk(member)
-        return member
 
     def _dispatch(self, sender: str, channel: bytes, payload: bytes) -> None:
         if handler := self._channels.get(channel):
             try:
                 handler(sender, payload)
             except Exception:
-                _log.exception("The handler of %r failed", channel)
+                log.exception("The handler of %r failed", channel)
+
+    def _session(self, peer: str, *, bulk: bool) -> PeerSession | None:
+        """The session to send through, or None if the peer is this node."""
+        if self._closed:
+            raise UnavailableError("This node is stopping.")
+        session = self._sessions().get(peer)
+        if session is None and peer != self.id:
+            raise UnavailableError(f"Node {peer} is out of reach. See `potluck status`.")
+        if session and bulk:
+            self._running().need_bulk(session)
+        return session
+
+    # Peers and addresses.
+
+    def peers(self) -> dict[str, Peer]:
+        """The other members to which a round trip works, by id."""
+        peers = {}
+        for id, session in self._sessions().items():
+            if connection := session.stream.connection:
+                name, incarnation = session.greeting.name, session.greeting.incarnation
+                address, link = str(connection.remote), connection.link()
+                peers[id] = Peer(id, name, address, incarnation, link, session.id)
+        return peers
+
+    def session_id(self, peer: str) -> int | None:
+        """The peer's `session_id`, or None if it is out of reach. Cheaper than `peers`."""
+        session = self._sessions().get(peer)
+        return session.id if session else None
+
+    def on_peers(self, callback: Callable[[], None]) -> None:
+        """Calls back, on a thread kept for that, after a peer comes, goes or restarts."""
+        self._watchers.append(callback)
+
+    @property
+    def port(self) -> int:
+        return self._running().peers.greeting.port
+
+    def addresses(self) -> list[str]:
+        """Where others can reach this node, the likeliest first."""
+        return list(self._running().peers.greeting.addresses)
+
+    def host(self) -> str:
+        """The host at which others most likely reach this node."""
+        return next((Address.parse(text, "").host for text in self.addresses()), "127.0.0.1")
+
+    def diagnosis(self) -> Diagnosis:
+        runtime = self._running()
+        discovery = runtime.discovery
+        other_clusters = discovery.other_clusters.copy() if discovery else {}
+        return Diagnosis(
+            port=self.port,
+            addresses=tuple(self.addresses()),
+            loopback_only=parse_bind(self._settings.bind).is_loopback,
+            system=this_system(),
+            attempts=runtime.book.attempts(),
+            peers=tuple(map(_reachability, self._sessions().values())),
+            discovery=discovery is not None,
+            multicast=discovery.state if discovery else "off",
+            multicast_error=discovery.error if discovery else "",
+            other_clusters=tuple(sorted(set(other_clusters.values()))),
+        )
+
+    def _sessions(self) -> dict[str, PeerSession]:
+        listed, staying = self._runtime.peers.listed if self._runtime else {}, self._staying
+        return listed if staying is None else {id: s for id, s in listed.items() if id in staying}
 
     def _notify(self) -> None:
         for callback in tuple(self._watchers):
             try:
                 callback()
             except Exception:
-                _log.exception("A callback for changed peers failed")
+                log.exception("A callback for changed peers failed")
+
+    # Starting, stopping and changing the secret.
+
+    def start(self) -> None:
+        assert self._runtime is None and not self._closed, "A mesh starts once"
+        settings = self._settings
+        if not 0 <= settings.port < 65536:
+            raise InvalidRequestError(f"--mesh-port must be 0 to 65535, not {settings.port}.")
+        if len(settings.name) > MAX_NAME_BYTES:
+            raise InvalidRequestError(f"--name may have at most {MAX_NAME_BYTES} characters.")
+        self._open(Credentials(self._identity.secret), settings.port, None)
+        atexit.register(self.close)  # zenoh must not call into an interpreter that is ending.
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        with self._runtime_lock:
+            if self._runtime:
+                self._runtime.close()
+        self._loopback.close()
+        self._rpc.close()
+
+    def rotate(self, keep: Collection[str]) -> dict[str, str]:
+        """Changes the secret here and on these peers. Blocks, and says why any didn't follow."""
+        return self._rotation.lead(keep)
+
+    def restrict_to(self, staying: Collection[str]) -> None:
+        """A rotation's first step: until `reconnect`, no other peer is listed or sent anything."""
+        self._staying = staying
+        self.rotations += 1
+        self._notify()
+
+    def reconnect(self, secret: str, staying: Collection[str]) -> None:
+        """A rotation's last step: drops every peer, and starts anew on the same port. Blocks."""
+        credentials, port = Credentials(secret), self.port
+        with self._runtime_lock:
+            if self._closed:
+                return
+            self._running().close()
+            self._notify()
+            warned = False
+            while not self._closed:
+                try:
+                    self._open(credentials, port, staying)
+                    self._staying = None
+                    return
+                except InvalidRequestError as error:  # A frozen peer can hold the old listener up.
+                    if not warned:
+                        log.warning("%s This node keeps trying.", error)
+                    warned = True
+                    time.sleep(0.2)
+
+    def _open(self, credentials: Credentials, port: int, only: Collection[str] | None) -> None:
+        settings = self._settings
+        bind = parse_bind(settings.bind)
+        given = [Address.parse(text, "--peer") for text in settings.peers]
+        listener, port = listen(credentials, bind, port)
+        try:
+            text = settings.advertise
+            advertise = Address.parse(text, "--advertise", port) if text else None
+            self._runtime = MeshRuntime(
+                credentials,
+                listener,
+                Greeting(settings.name, settings.version, self.id, self.incarnation, port, ()),
+                AddressBook(self._home, given, only),
+                self._rpc,
+                self._dispatch,
+                self._notify,
+                bind=bind,
+                advertise=advertise,
+                discovery=settings.discovery,
+            )
+        except BaseException:
+            listener.close()
+            raise
+        self._runtime.start()
+
+    def _running(self) -> MeshRuntime:
+        assert self._runtime, "The mesh hasn't started"
+        return self._runtime
 
 
-def _reach(member: PeerSession) -> Reachability:
-    directions = {wire.dialled for wire in member.wires if wire.works}
-    return Reachability(member.card.id, member.card.name, True in directions, False in directions)
-
-
-def _system() -> Literal["linux", "wsl", "macos", "windows"]:
-    if platform.system() == "Darwin":
-        return "macos"
-    if platform.system() == "Windows":
-        return "windows"
-    return "wsl" if "microsoft" in platform.release().lower() else "linux"
+def _reachability(session: PeerSession) -> Reachability:
+    dialled = {connection.dialled for connection in session.working()}
+    peer = session.greeting
+    return Reachability(peer.id, peer.name, outbound=True in dialled, inbound=False in dialled)

@@ -1,4 +1,4 @@
-"""What crosses a connection: one zenoh sample a frame, with the header as its attachment.
+"""What crosses a connection. Each frame is one zenoh sample, with the header as its attachment.
 
 The header, the handshake's kinds and `Introduction` must never change: they are how nodes of
 different versions tell each other so.
@@ -10,66 +10,88 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from potluck.core.protocol import Method
+
 MAX_MESSAGE_BYTES = 32 << 20
-MAX_PAYLOAD_BYTES = 143_360  # Of one frame: three of zenoh's batches. Longer messages go in parts.
+MAX_PAYLOAD_BYTES = 143_360  # One frame fills at most three of zenoh's batches.
 MAX_NAME_BYTES = 255
 MAX_MEMBERS = 256
 
-_HEADER = struct.Struct("<BQQQQ")
+_HEADER = struct.Struct("<BQQQQ")  # The kind, the connection's id, `number`, `tag` and `ack`.
 
 
 class FrameKind(IntEnum):
-    CHALLENGE = 0  # A nonce from the dialler.
-    PROOF = 1  # The listener's MAC of it.
+    """What a frame is for, which decides what its fields mean."""
+
+    CHALLENGE = 0  # The payload is the dialler's nonce.
+    PROOF = 1  # The payload is the listener's MAC of that nonce.
     GREETING = 2  # The payload is a `Greeting`.
-    BYE = 3
-    PING = 4  # number: the sender's clock; token: its bond.
-    PONG = 5  # number: the ping's; token: the sender's bond; ack: as in ACK.
-    ACK = 6  # ack: how many of the stream's frames have arrived.
-    FILLER = 7  # Bytes for a bandwidth probe.
-    WANT_BULK = 8  # Asks the dialler to open a second connection.
-    # The rest belong to a stream, and `number` is their place in it. `ack` asks for an ACK.
-    PART = 16  # More follows.
-    MESSAGE = 17  # name: the channel.
-    REQUEST = 18  # name: the method; token: the call.
-    REPLY = 19
-    FAILURE = 20
-    GOSSIP = 21
+    BYE = 3  # The listener asks the dialler to close the connection.
+    PING = 4  # `number` is the sender's clock, and `tag` is its session id.
+    PONG = 5  # `number` is the ping's, `tag` is the sender's session id, and `ack` is as in ACK.
+    ACK = 6  # `ack` is how many of the stream's frames have arrived.
+    FILLER = 7  # The payload is padding for a bandwidth probe.
+    WANT_BULK = 8  # The listener asks the dialler to open a bulk connection.
+    # The rest belong to a stream. `number` is their place in it, and a set `ack` asks for an ACK.
+    PART = 16  # The payload continues in the next frame.
+    MESSAGE = 17  # `name` is the channel.
+    REQUEST = 18  # `name` is the method, and `tag` numbers the call.
+    RESPONSE = 19  # `tag` is the request's.
+    FAILURE = 20  # `tag` is the request's, and the payload is a `Failure`.
+    ADDRESSES = 21  # The payload is a `PeerAddresses`.
 
 
 class Frame(NamedTuple):
+    """The unit that a connection carries."""
+
     kind: int
     number: int = 0
-    token: int = 0
+    tag: int = 0
     ack: int = 0
     name: bytes = b""
     payload: bytes | memoryview = b""
 
 
-class Introduction(Struct, frozen=True):
-    name: Annotated[str, Meta(max_length=255)]
-    version: Annotated[str, Meta(max_length=255)]
-
-
-class Greeting(Introduction, frozen=True):
-    id: Annotated[str, Meta(max_length=64)]
-    incarnation: Annotated[str, Meta(max_length=64)]
-    port: Annotated[int, Meta(ge=1, le=65535)]
-    addresses: tuple[str, ...]
-    bulk_of: int = 0  # On a bulk connection, the id of the one that it accompanies.
-
-
-# Members' addresses by their ids, the sender's own included.
-PeerAddresses = Annotated[dict[str, tuple[str, ...]], Meta(max_length=MAX_MEMBERS + 1)]
-
-
-def pack(wire_id: int, frame: Frame) -> bytes:
-    return _HEADER.pack(frame.kind, wire_id, frame.number, frame.token, frame.ack) + frame.name
+def pack(connection_id: int, frame: Frame) -> bytes:
+    """The frame's header, followed by its name."""
+    return _HEADER.pack(frame.kind, connection_id, frame.number, frame.tag, frame.ack) + frame.name
 
 
 def unpack(header: bytes, payload: bytes) -> tuple[int, Frame] | None:
     """The connection's id and the frame, or None for something that isn't one."""
     if not 0 <= len(header) - _HEADER.size <= MAX_NAME_BYTES or len(payload) > MAX_PAYLOAD_BYTES:
         return None
-    kind, wire_id, number, token, ack = _HEADER.unpack_from(header)
-    return wire_id, Frame(kind, number, token, ack, header[_HEADER.size :], payload)
+    kind, connection_id, number, tag, ack = _HEADER.unpack_from(header)
+    return connection_id, Frame(kind, number, tag, ack, header[_HEADER.size :], payload)
+
+
+class Introduction(Struct, frozen=True):
+    """The part of a greeting that every version can read."""
+
+    name: Annotated[str, Meta(max_length=255)]
+    version: Annotated[str, Meta(max_length=255)]
+
+
+class Greeting(Introduction, frozen=True):
+    """Who a node is. Each side sends it as the last step of the handshake."""
+
+    id: Annotated[str, Meta(max_length=64)]
+    incarnation: Annotated[str, Meta(max_length=64)]
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    addresses: tuple[str, ...]
+    bulk_of: int = 0  # On a bulk connection, this is the id of the one that it accompanies.
+
+
+# The addresses of the sender and of its peers, by their ids.
+PeerAddresses = Annotated[dict[str, tuple[str, ...]], Meta(max_length=MAX_MEMBERS + 1)]
+
+
+class NewSecret(Struct, frozen=True):
+    """What the node that rotates the secret sends, encrypted, to each member that stays."""
+
+    secret: str
+    staying: frozenset[str]
+
+
+PUBLIC_KEY = Method[None, bytes]("public-key", None, bytes, timeout_s=10)
+NEW_SECRET = Method[bytes, None]("new-secret", bytes, None, timeout_s=10)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from potluck.core.errors import (
+    DECODE_ERRORS,
     BusyError,
     Failure,
     InvalidRequestError,
@@ -24,23 +25,22 @@ from potluck.core.errors import (
 from potluck.core.protocol import Method
 from potluck.mesh.peers import PeerSession
 from potluck.mesh.protocol import Frame, FrameKind
-from potluck.mesh.stream import check_size
+from potluck.mesh.stream import Stream, check_size
 from potluck.threads import ThreadPool
 
-_MAX_SERVED_ON_LOOP = 1024
+_MAX_SERVED_ON_LOOP = 1024  # Further calls are refused, so that a flood can't exhaust memory.
 
 Q = TypeVar("Q")
 A = TypeVar("A")
 _Respond = Callable[[FrameKind, bytes], None]
-_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Call:
-    """A call that awaits its response. A `member` of None is this node itself."""
+    """A call that awaits its response. A `session` of None stands for this node itself."""
 
-    member: PeerSession | None
+    session: PeerSession | None
     method: Method[Any, Any]
     deadline: float
     future: Future[Any]
@@ -85,44 +85,45 @@ class Rpc:
             lambda: _encode(method, handler(_request(method, payload)))
         )
 
-    def call(self, member: PeerSession | None, method: Method[Q, A], request: Q) -> Future[A]:
+    def call(self, session: PeerSession | None, method: Method[Q, A], request: Q) -> Future[A]:
         name, payload = method.name.encode(), _encode(method, request)
         number, future = next(self._numbers), Future[A]()
-        self._calls[number] = _Call(member, method, time.monotonic() + method.timeout_s, future)
-        if member is None:
+        self._calls[number] = _Call(session, method, time.monotonic() + method.timeout_s, future)
+        if session is None:
             self._handle(name, payload, partial(self._complete, number))
             return future
         try:
-            stream = member.bulk if method.bulk else member.stream
+            stream = session.bulk if method.bulk else session.stream
             stream.send(FrameKind.REQUEST, name, payload, number)
         except UnavailableError as error:
             self._fail(number, error)
         return future
 
-    def receive(self, member: PeerSession, bulk: bool, frame: Frame) -> None:
+    def receive(self, stream: Stream, frame: Frame) -> None:
+        def respond(kind: FrameKind, payload: bytes) -> None:
+            with contextlib.suppress(UnavailableError):  # The caller has gone.
+                stream.send(kind, b"", payload, frame.tag)
+
         if frame.kind == FrameKind.REQUEST:
-            stream, number = member.bulk if bulk else member.stream, frame.token
-
-            def respond(kind: FrameKind, payload: bytes) -> None:
-                with contextlib.suppress(UnavailableError):  # The caller has gone.
-                    stream.send(kind, b"", payload, number)
-
             self._handle(frame.name, bytes(frame.payload), respond)
-        elif frame.kind in (FrameKind.REPLY, FrameKind.FAILURE):
-            self._complete(frame.token, frame.kind, bytes(frame.payload))
+        elif frame.kind in (FrameKind.RESPONSE, FrameKind.FAILURE):
+            self._complete(frame.tag, frame.kind, bytes(frame.payload))
 
     def expire(self, now: float) -> None:
         """Fails the calls whose time is up. The mesh calls this several times a second."""
         for number, call in self._calls.copy().items():
             if now > call.deadline:
-                who, method = call.member.card.name if call.member else "This node", call.method
-                message = f"{who} didn't answer {method.name} in {method.timeout_s:g} s."
+                who = call.session.greeting.name if call.session else "This node"
+                message = f"{who} didn't answer {call.method.name} in {call.method.timeout_s:g} s."
                 self._fail(number, UnavailableError(message))
 
-    def abandon(self, member: PeerSession) -> None:
+    def abandon(self, session: PeerSession) -> None:
+        """Fails the calls to a peer that has left."""
         for number, call in self._calls.copy().items():
-            if call.member is member:
-                self._fail(number, UnavailableError(f"{member.card.name} has left the cluster."))
+            if call.session is session:
+                self._fail(
+                    number, UnavailableError(f"{session.greeting.name} has left the cluster.")
+                )
 
     def close(self) -> None:
         for number in self._calls.copy():
@@ -146,7 +147,7 @@ class Rpc:
             elif error := future.exception():
                 fail(error)
             else:
-                respond(FrameKind.REPLY, future.result())
+                respond(FrameKind.RESPONSE, future.result())
 
         try:
             if name not in self._handlers:
@@ -159,13 +160,13 @@ class Rpc:
         if (call := self._calls.get(number)) is None:
             return
         try:
-            expected = call.method.response if kind == FrameKind.REPLY else Failure
+            expected = call.method.response if kind == FrameKind.RESPONSE else Failure
             response = msgspec.msgpack.decode(payload, type=expected)
-        except _UNREADABLE:
+        except DECODE_ERRORS:
             message = "A member's response can't be read. Run one version on all of them."
             self._fail(number, UnavailableError(message))
             return
-        if kind != FrameKind.REPLY:
+        if kind != FrameKind.RESPONSE:
             self._fail(number, response.error())
         elif self._calls.pop(number, None):
             with contextlib.suppress(InvalidStateError):  # Its caller has cancelled it.
@@ -186,7 +187,7 @@ def _encode(method: Method[Any, Any], value: object) -> bytes:
 def _request(method: Method[Q, Any], payload: bytes) -> Q:
     try:
         request: Q = msgspec.msgpack.decode(payload, type=method.request)
-    except _UNREADABLE:
+    except DECODE_ERRORS:
         raise InvalidRequestError(
             f"That {method.name} request can't be read. Run the same version on every member."
         ) from None

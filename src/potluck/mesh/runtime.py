@@ -1,4 +1,4 @@
-"""A started mesh: its parts wired together, and the one thread that keeps them going."""
+"""A started mesh: its parts wired together, and the one thread that maintains them."""
 
 import logging
 import threading
@@ -8,15 +8,16 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec import msgpack
+from msgspec.structs import replace
 
-from potluck.core.errors import UnavailableError
+from potluck.core.errors import DECODE_ERRORS, UnavailableError
 from potluck.mesh.addresses import IP, Address, AddressBook, listening_ips, parse_all
 from potluck.mesh.connector import Connector
 from potluck.mesh.peers import PeerEvents, PeerSession, PeerTable
 from potluck.mesh.protocol import Frame, FrameKind, Greeting, PeerAddresses
 from potluck.mesh.rpc import Rpc
-from potluck.mesh.stream import Connection
+from potluck.mesh.stream import Connection, Stream
 from potluck.mesh.transport import Credentials, Listener
 from potluck.threads import ThreadPool
 
@@ -24,21 +25,28 @@ if TYPE_CHECKING:
     from potluck.mesh.discovery import Discovery
 
 _TICK_S = 0.25
-_LONGEST_TICK_S = 0.5  # Time in which we were frozen or asleep isn't held against a peer.
+_LONGEST_TICK_S = 0.5  # Time in which this node was frozen or asleep isn't held against a peer.
 _INTERFACES_EVERY_S = 1.0  # A new address must be dialled from before peers give this node up.
 _RETRY_DISCOVERY_S = 15.0
 _ASK_BULK_EVERY_S = 1.0
-_FLUSH_S = 0.3
-_log = logging.getLogger(__name__)
+_FLUSH_S = 0.3  # Closing waits this long for the last messages to be acknowledged.
+
+log = logging.getLogger(__name__)
 
 
 class MeshRuntime:
+    """Everything that depends on the cluster's secret, so a rotation replaces it whole.
+
+    Each tick sends heartbeats, expires calls, notices this machine's new addresses, shares peers'
+    addresses, and starts the dials and probes that are due. Whatever blocks runs on a pool.
+    """
+
     def __init__(
         self,
         credentials: Credentials,
         listener: Listener,
-        card: Greeting,
-        directory: AddressBook,
+        greeting: Greeting,
+        book: AddressBook,
         rpc: Rpc,
         on_message: Callable[[str, bytes, bytes], None],
         on_peers: Callable[[], None],
@@ -47,33 +55,39 @@ class MeshRuntime:
         advertise: Address | None,
         discovery: bool,
     ) -> None:
-        self._directory = directory
+        self.book = book
         self._rpc = rpc
-        self._on_message = on_message
         self._on_peers = on_peers
         self._bind = bind
         self._advertise = advertise
         self._wake = threading.Event()
         self._closed = False
         self._ips: list[IP] = []
-        self._looked_at = self._announced_at = 0.0
-        self._gossip_due = False
-        self._notices = ThreadPool("notice", threads=1, backlog=64)
-        self._probes = ThreadPool("probe", threads=1, backlog=1)
+        self._interfaces_read_at = self._announced_at = 0.0
+        self._sharing_due = False
         self._probing = False
-        self._saving = ThreadPool("save", threads=1, backlog=1)
-        self._announcing = ThreadPool("mdns", threads=1, backlog=8)
+        self._notify_pool = ThreadPool("notify", threads=1, backlog=64)
+        self._probe_pool = ThreadPool("probe", threads=1, backlog=1)
+        self._save_pool = ThreadPool("save", threads=1, backlog=1)
+        self._mdns_pool = ThreadPool("mdns", threads=1, backlog=8)
         self.discovery: Discovery | None = None
         if discovery:
-            from potluck.mesh import discovery as mdns  # zeroconf takes megabytes: only if wanted.
+            from potluck.mesh import discovery as mdns  # Importing zeroconf takes megabytes.
 
-            self.discovery = mdns.Discovery(credentials, self._discovered)
-        events = PeerEvents(self._deliver, self._came, self._went, self._want_bulk, self._wake.set)
-        self.roster = PeerTable(credentials, card, events)
+            self.discovery = mdns.Discovery(credentials, self._on_discovered)
+        events = PeerEvents(
+            on_message,
+            self._on_frame,
+            self._on_joined,
+            self._on_left,
+            on_want_bulk=lambda parent: self._connector.open_bulk(parent),
+            wake=self._wake.set,
+        )
+        self.peers = PeerTable(credentials, greeting, events)
         self._watch_interfaces()
-        confined = bind.is_loopback and not discovery
-        self._connector = Connector(
-            credentials, listener, self.roster, directory, bind, confined, self._wake.set
+        local_only = bind.is_loopback and not discovery
+        self._connector: Connector = Connector(
+            credentials, listener, self.peers, book, bind, local_only, self._wake.set
         )
         self._thread = threading.Thread(target=self._run, name="mesh", daemon=True)
 
@@ -87,25 +101,27 @@ class MeshRuntime:
         self._closed = True
         self._wake.set()
         self._thread.join(1.0)
-        self._notices.close()
-        self._probes.close()
+        self._notify_pool.close()
+        self._probe_pool.close()
         if self.discovery:
-            self._announcing.post(self.discovery.close)
-        deadline = time.monotonic() + _FLUSH_S  # Last words, such as a goodbye, get a chance.
-        for member in self.roster.listed.values():
-            if member.stream.backlog_bytes and member.stream.wire:
-                while member.stream.backlog_bytes and time.monotonic() < deadline:
-                    member.stream.wire.ping(member.session_id)  # The answer acknowledges.
-                    time.sleep(0.005)
+            self._mdns_pool.post(self.discovery.close)
+        deadline = time.monotonic() + _FLUSH_S
+        for session in self.peers.listed.values():
+            stream = session.stream
+            while stream.backlog_bytes and stream.connection and time.monotonic() < deadline:
+                stream.connection.ping(session.id)  # The pong carries an acknowledgement.
+                time.sleep(0.005)
         self._connector.close()
-        self._saving.drain(1.0)
-        self._announcing.drain(1.0)
+        self._save_pool.drain(1.0)
+        self._mdns_pool.drain(1.0)
 
-    def need_bulk(self, member: PeerSession) -> None:
-        wire, now = member.stream.wire, time.monotonic()
-        if wire and not member.bulk.wire and now - member.bulk_asked_at > _ASK_BULK_EVERY_S:
-            member.bulk_asked_at = now
-            self._connector.open_bulk(wire)
+    def need_bulk(self, session: PeerSession) -> None:
+        """Has a bulk connection opened, if the session lacks one."""
+        parent, now = session.stream.connection, time.monotonic()
+        is_due = now - session.bulk_asked_at > _ASK_BULK_EVERY_S
+        if parent and not session.bulk.connection and is_due:
+            session.bulk_asked_at = now
+            self._connector.open_bulk(parent)
 
     def _run(self) -> None:
         before = time.monotonic()
@@ -118,114 +134,104 @@ class MeshRuntime:
             try:
                 self._tick(min(now - before, _LONGEST_TICK_S))
             except Exception:
-                _log.exception("The mesh's upkeep failed")
+                log.exception("The mesh's maintenance failed")
             before = now
 
     def _tick(self, elapsed_s: float) -> None:
-        self.roster.tick(elapsed_s)
+        self.peers.tick(elapsed_s)
         self._rpc.expire(time.monotonic())
-        if time.monotonic() - self._looked_at > _INTERFACES_EVERY_S:
+        if time.monotonic() - self._interfaces_read_at > _INTERFACES_EVERY_S:
             self._watch_interfaces()
-        if self._gossip_due:
-            self._gossip_due = False
-            self._gossip()
+        if self._sharing_due:
+            self._sharing_due = False
+            self._share_addresses()
         self._connector.dial_due()
-        for member in self.roster.listed.values():
-            for address in member.due_for_rescue():
-                self._connector.rescue(address)
-            if member.bulk.backlog_bytes:
-                self.need_bulk(member)
-            # One probe at a time, or they would measure each other.
-            if not self._probing and (wire := member.due_for_probe(len(self.roster.listed))):
+        sessions = self.peers.listed.values()
+        for session in sessions:
+            for address in session.due_for_fallback():
+                self._connector.open_fallback(address)
+            if session.bulk.backlog_bytes:
+                self.need_bulk(session)
+            # Probes run one at a time, or they would measure each other.
+            if not self._probing and (connection := session.due_for_probe(len(sessions))):
                 self._probing = True
-                self._probes.post(partial(self._probe, wire, member.session_id))
+                self._probe_pool.post(partial(self._probe, connection, session.id))
 
-    def _probe(self, wire: Connection, bond: int) -> None:
+    def _probe(self, connection: Connection, session_id: int) -> None:
         try:
-            wire.probe(bond)
+            connection.probe(session_id)
         finally:
             self._probing = False
             self._wake.set()
 
     def _watch_interfaces(self) -> None:
-        now = self._looked_at = time.monotonic()
-        ips, card = listening_ips(self._bind), self.roster.card
+        now = self._interfaces_read_at = time.monotonic()
+        ips, port = listening_ips(self._bind), self.peers.greeting.port
         changed = ips != self._ips
         if changed:
             self._ips = ips
-            own = (
-                [self._advertise] if self._advertise else [Address(str(i), card.port) for i in ips]
-            )
-            card = self.roster.card = msgspec.structs.replace(card, addresses=tuple(map(str, own)))
-            self._gossip_due = True
-            self._directory.hurry()
-        if self.discovery:
-            retry = (
-                self.discovery.state == "failed" and now - self._announced_at > _RETRY_DISCOVERY_S
-            )
+            own = [self._advertise] if self._advertise else [Address(str(ip), port) for ip in ips]
+            self.peers.greeting = replace(self.peers.greeting, addresses=tuple(map(str, own)))
+            self._sharing_due = True
+            self.book.retry_all()
+        if mdns := self.discovery:
+            retry = mdns.state == "failed" and now - self._announced_at > _RETRY_DISCOVERY_S
             if changed or retry:
                 self._announced_at = now
-                self._announcing.post(
-                    partial(self.discovery.announce, ips, card.port, card.addresses)
-                )
+                addresses = self.peers.greeting.addresses
+                self._mdns_pool.post(partial(mdns.announce, ips, port, addresses))
 
-    def _gossip(self) -> None:
-        listed, card = self.roster.listed, self.roster.card
-        known = {key: tuple(map(str, _addresses(member))) for key, member in listed.items()}
-        payload = msgspec.msgpack.encode(known | {card.id: card.addresses})
-        for member in listed.values():
+    def _share_addresses(self) -> None:
+        """Sends each peer everyone's addresses, so that knowing one member gives a full mesh."""
+        listed, own = self.peers.listed, self.peers.greeting
+        known = {id: tuple(map(str, _addresses(session))) for id, session in listed.items()}
+        payload = msgpack.encode(known | {own.id: own.addresses})
+        for session in listed.values():
             with suppress(UnavailableError):
-                member.stream.send(FrameKind.GOSSIP, b"", payload)
+                session.stream.send(FrameKind.ADDRESSES, b"", payload)
 
-    def _deliver(self, member: PeerSession, bulk: bool, frame: Frame) -> None:
-        if frame.kind == FrameKind.MESSAGE:
-            self._on_message(member.card.id, frame.name, bytes(frame.payload))
-        elif frame.kind == FrameKind.GOSSIP:
-            self._learn(member, frame)
-        else:
-            self._rpc.receive(member, bulk, frame)
-
-    def _learn(self, member: PeerSession, frame: Frame) -> None:
+    def _learn_addresses(self, sender: PeerSession, frame: Frame) -> None:
         try:
-            gossip: dict[str, tuple[str, ...]] = msgspec.msgpack.decode(
-                frame.payload, type=PeerAddresses
-            )
-        except (msgspec.DecodeError, ValueError):
+            known: dict[str, tuple[str, ...]] = msgpack.decode(frame.payload, type=PeerAddresses)
+        except DECODE_ERRORS:
             return
-        for member_id, texts in gossip.items():
-            if member_id == member.card.id:
-                member.card = msgspec.structs.replace(member.card, addresses=texts)
-                self._directory.learn(member_id, _addresses(member))
-            elif member_id != self.roster.card.id and member_id not in self.roster.listed:
-                self._directory.learn(member_id, _usable(member, parse_all(texts)))
-        self._saving.post(self._directory.save)
+        for id, texts in known.items():
+            if id == sender.greeting.id:
+                sender.greeting = replace(sender.greeting, addresses=texts)
+                self.book.learn(id, _addresses(sender))
+            elif id != self.peers.greeting.id and id not in self.peers.listed:
+                self.book.learn(id, _usable(sender, texts))
+        self._save_pool.post(self.book.save)
         self._wake.set()
 
-    def _came(self, member: PeerSession) -> None:
-        self._directory.learn(member.card.id, _addresses(member))
-        self._saving.post(self._directory.save)
-        self._gossip_due = True
-        self._notices.post(self._on_peers)
+    def _on_frame(self, session: PeerSession, stream: Stream, frame: Frame) -> None:
+        if frame.kind == FrameKind.ADDRESSES:
+            self._learn_addresses(session, frame)
+        else:
+            self._rpc.receive(stream, frame)
 
-    def _went(self, member: PeerSession) -> None:
-        self._rpc.abandon(member)
-        self._notices.post(self._on_peers)
+    def _on_joined(self, session: PeerSession) -> None:
+        self.book.learn(session.greeting.id, _addresses(session))
+        self._save_pool.post(self.book.save)
+        self._sharing_due = True
+        self._notify_pool.post(self._on_peers)
 
-    def _want_bulk(self, wire: Connection) -> None:
-        self._connector.open_bulk(wire)
+    def _on_left(self, session: PeerSession) -> None:
+        self._rpc.abandon(session)
+        self._notify_pool.post(self._on_peers)
 
-    def _discovered(self, record: str, addresses: tuple[Address, ...]) -> None:
-        self._directory.discover(record, addresses)
+    def _on_discovered(self, record: str, addresses: tuple[Address, ...]) -> None:
+        self.book.discover(record, addresses)
         self._wake.set()
 
 
-def _addresses(member: PeerSession) -> tuple[Address, ...]:
-    """Those it gave, and those at which we reached it, which a port forward may make different."""
-    reached = [wire.remote for wire in member.wires if wire.dialled and wire.works]
-    return parse_all(map(str, [*reached, *_usable(member, parse_all(member.card.addresses))]))
+def _addresses(session: PeerSession) -> tuple[Address, ...]:
+    """Where the peer was reached, and where it says it is. A port forward makes those differ."""
+    reached = [each.remote for each in session.working() if each.dialled]
+    return parse_all(map(str, [*reached, *_usable(session, session.greeting.addresses)]))
 
 
-def _usable(teller: PeerSession, addresses: tuple[Address, ...]) -> tuple[Address, ...]:
-    """Another machine's loopback isn't ours."""
-    local = any(wire.remote.is_loopback for wire in teller.wires)
-    return tuple(address for address in addresses if local or not address.is_loopback)
+def _usable(sender: PeerSession, texts: tuple[str, ...]) -> tuple[Address, ...]:
+    """The valid addresses, less the loopback ones if the sender is on another machine."""
+    local = any(each.remote.is_loopback for each in sender.connections)
+    return tuple(address for address in parse_all(texts) if local or not address.is_loopback)

@@ -1,4 +1,4 @@
-"""Everything that touches zenoh: one listening session, and one for each connection we dial.
+"""Frames over mutual TLS, through zenoh: one listening session, and one for each dial.
 
 A connection carries frames both ways, whichever side dialled. Its id is the zenoh id of the
 dialling session. Callbacks run on zenoh's network threads, which all connections share, so they
@@ -27,20 +27,51 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from zenoh.handlers import Callback
 
-from potluck.mesh import protocol
 from potluck.mesh.addresses import Address, parse_all
-from potluck.mesh.protocol import Frame
+from potluck.mesh.protocol import MAX_PAYLOAD_BYTES, Frame, pack, unpack
 
-# JOINED: Keys and certificates derived from the cluster secret. They live in memory only.
-# JOINED: Anyone who connects sees a node's certificate, so it names nothing, and the secret is stretched to
-# JOINED: make guessing it from the signature slow. Certificates are valid at every date, so clocks don't
-# JOINED: matter.
+_CONNECT_TIMEOUT_MS = 4000
+_QUEUE_BATCHES = 16  # Each priority has a queue of this length, the most that zenoh allows.
+BATCH_BYTES = 48_000  # A batch holds 48 to 64 KiB, depending on the link.
+WINDOW_BYTES = (_QUEUE_BATCHES - 1) * BATCH_BYTES  # A queue takes this much without waiting.
+_MAX_THREAD_STATES = 256  # zenoh seldom ends a thread, but a kept state would outlive it.
 
+_TO_LISTENER = "up"  # The zenoh key that diallers write to.
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Potluck cluster")])
 _NODE = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Potluck node")])
 
+_this_thread = threading.local()
+_thread_states = itertools.count()
+
+
+class Priority(IntEnum):
+    """Which of a connection's queues a frame takes. When full, CONTROL drops and the rest wait."""
+
+    CONTROL = 0
+    DATA = 1
+    BULK = 2
+
+
+_ZENOH_QUALITY = (
+    (zenoh.Priority.REAL_TIME, zenoh.CongestionControl.DROP),
+    (zenoh.Priority.INTERACTIVE_HIGH, zenoh.CongestionControl.BLOCK),
+    (zenoh.Priority.BACKGROUND, zenoh.CongestionControl.BLOCK),
+)
+
+# Writes a frame. If the flag is set it goes at once ("express"), and doesn't wait to share a batch.
+# Raises ConnectionError once the session is closed.
+Put = Callable[[Frame, Priority, bool], None]
+
 
 class Credentials:
+    """Keys and certificates derived from the cluster's secret. They live in memory only.
+
+    Every member derives the same certificate authority, and signs a key of its own with it. Anyone
+    who connects sees a node's certificate, so it names nothing, and the secret is stretched to make
+    guessing it from the signature slow. Certificates are valid at every date, so clocks don't
+    matter.
+    """
+
     def __init__(self, secret: str) -> None:
         stretch = Scrypt(salt=b"potluck cluster secret 1", length=32, n=1 << 15, r=8, p=1)
         self._root = stretch.derive(secret.encode())
@@ -82,50 +113,6 @@ class Credentials:
         )
 
 
-# JOINED: Python's state for the threads that zenoh calls back on.
-
-_MOST_KEPT = 256  # zenoh seldom ends a thread, but a kept state would outlive it.
-
-_kept = threading.local()
-_count = itertools.count()
-
-
-def keep_thread_state() -> None:
-    """Call from a callback. Python would otherwise build and free the thread's state for each.
-
-    That maps and unmaps memory every time. It keeps the state until each `PyGILState_Ensure` has
-    been matched by a release, and this one never is.
-    """
-    if not hasattr(_kept, "state") and next(_count) < _MOST_KEPT:
-        _kept.state = ctypes.pythonapi.PyGILState_Ensure()
-
-
-CONNECT_TIMEOUT_S = 4.0
-_QUEUE_BATCHES = 16  # For each lane. zenoh allows no more.
-BATCH_BYTES = 48_000  # A batch holds 48 to 64 KiB, depending on the link.
-WINDOW_BYTES = (_QUEUE_BATCHES - 1) * BATCH_BYTES  # A lane takes this much without waiting.
-
-_UP = "up"
-
-
-class Priority(IntEnum):
-    """Each has its own queue. CONTROL drops a frame rather than wait; the others wait."""
-
-    CONTROL = 0
-    DATA = 1
-    BULK = 2
-
-
-# The flag sends at once rather than in a batch. Raises ConnectionError once the session is closed.
-Put = Callable[[Frame, Priority, bool], None]
-
-_QUALITY = (
-    (zenoh.Priority.REAL_TIME, zenoh.CongestionControl.DROP),
-    (zenoh.Priority.INTERACTIVE_HIGH, zenoh.CongestionControl.BLOCK),
-    (zenoh.Priority.BACKGROUND, zenoh.CongestionControl.BLOCK),
-)
-
-
 class Listener:
     """Accepts connections from holders of a certificate that the cluster's authority signed."""
 
@@ -133,24 +120,33 @@ class Listener:
         listen = {"endpoints": [f"tls/{address}"], "exit_on_failure": True, "timeout_ms": 0}
         self._session = _open(credentials, {"mode": "peer", "listen": listen})
         self._hosts: dict[int, str] = {}
+        self.receivers: dict[int, Callable[[Frame], None]] = {}  # By connection id.
 
-    def start(self, on_frame: Callable[[int, Frame], None], on_lost: Callable[[int], None]) -> None:
+    def start(self, on_new: Callable[[int, Frame], None], on_lost: Callable[[int], None]) -> None:
+        """A frame goes to its connection's entry in `receivers`, or to `on_new` if it has none."""
+
+        def on_frame(connection_id: int, frame: Frame) -> None:
+            if receive := self.receivers.get(connection_id):
+                receive(frame)
+            else:
+                on_new(connection_id, frame)
+
         def on_link(event: zenoh.LinkEvent) -> None:
-            wire_id = int(str(event.link.zid), 16)
+            connection_id = int(str(event.link.zid), 16)
             if event.kind == zenoh.SampleKind.PUT:
                 for remote in parse_all([str(event.link.dst).removeprefix("tls/")]):
-                    self._hosts[wire_id] = remote.host
+                    self._hosts[connection_id] = remote.host
             else:
-                self._hosts.pop(wire_id, None)
-                on_lost(wire_id)
+                self._hosts.pop(connection_id, None)
+                on_lost(connection_id)
 
-        _attach(self._session, _UP, on_frame, on_link)
+        _subscribe(self._session, _TO_LISTENER, on_frame, on_link)
 
-    def host(self, wire_id: int) -> str:
-        return self._hosts.get(wire_id, "unknown")
+    def host(self, connection_id: int) -> str:
+        return self._hosts.get(connection_id, "unknown")
 
-    def put_to(self, wire_id: int) -> Put:
-        return _putter(self._session, _down(wire_id), wire_id)
+    def put_to(self, connection_id: int) -> Put:
+        return _writer(self._session, _to_dialler(connection_id), connection_id)
 
     def close(self) -> None:
         _close(self._session)
@@ -159,13 +155,14 @@ class Listener:
 class Dialler:
     """One outgoing connection. Whoever answered is NOT yet known to be a member.
 
-    zenoh's dialler trusts the public web roots besides our authority.
+    zenoh's dialler trusts the public web's roots besides the cluster's authority, so the listener
+    still has to prove itself in the handshake of `peers.py`.
     """
 
     def __init__(self, credentials: Credentials, address: Address) -> None:
         self.id = secrets.randbits(63) | 1 << 63
         connect = {
-            # No brackets: zenoh would take them for part of the server's name, and refuse it.
+            # zenoh would take an IPv6 address's brackets for part of the server's name.
             "endpoints": [f"tls/{address.host}:{address.port}"],
             "exit_on_failure": True,
             "timeout_ms": 0,
@@ -173,9 +170,9 @@ class Dialler:
         }
         own = {"mode": "client", "id": f"{self.id:x}", "listen": {"endpoints": []}}
         self._session = _open(credentials, own | {"connect": connect})
-        self.put = _putter(self._session, _UP, self.id)
+        self.put = _writer(self._session, _TO_LISTENER, self.id)
 
-    def start(self, on_frame: Callable[[Frame], None], on_lost: Callable[[], None]) -> None:
+    def start(self, receive: Callable[[Frame], None], on_lost: Callable[[], None]) -> None:
         links: set[str] = set()
 
         def on_link(event: zenoh.LinkEvent) -> None:
@@ -184,14 +181,15 @@ class Dialler:
             if event.kind != zenoh.SampleKind.PUT or len(links) > 1:
                 on_lost()
 
-        _attach(self._session, _down(self.id), lambda _, frame: on_frame(frame), on_link)
+        _subscribe(self._session, _to_dialler(self.id), lambda _, frame: receive(frame), on_link)
 
     def close(self) -> None:
         _close(self._session)
 
 
-def _down(wire_id: int) -> str:
-    return f"down/{wire_id:x}"
+def _to_dialler(connection_id: int) -> str:
+    """The zenoh key that the listener writes to."""
+    return f"down/{connection_id:x}"
 
 
 def _open(credentials: Credentials, role: dict[str, Any]) -> zenoh.Session:
@@ -206,17 +204,18 @@ def _open(credentials: Credentials, role: dict[str, Any]) -> zenoh.Session:
         tls[f"{name}_base64"] = base64.b64encode(pem).decode()
     queue = {
         "size": dict.fromkeys(("real_time", "interactive_high", "background"), _QUEUE_BATCHES),
-        # Writers keep within the window. Should one wait anyway, the connection goes first.
+        # Writers keep within the window. If one has to wait anyway, zenoh closes the connection
+        # after this many microseconds.
         "congestion_control": {"block": {"wait_before_close": 3_000_000}},
     }
     transport = {
         "shared_memory": {"enabled": False},
-        "unicast": {"open_timeout": int(CONNECT_TIMEOUT_S * 1000)},
+        "unicast": {"open_timeout": _CONNECT_TIMEOUT_MS},
         "link": {
             "protocols": ["tls"],
             "tls": tls,
             "tx": {"lease": 15_000, "queue": queue},
-            "rx": {"max_message_size": 2 * protocol.MAX_PAYLOAD_BYTES},
+            "rx": {"max_message_size": 2 * MAX_PAYLOAD_BYTES},
         },
     }
     scouting = {"delay": 0, "multicast": {"enabled": False}, "gossip": {"enabled": False}}
@@ -224,38 +223,41 @@ def _open(credentials: Credentials, role: dict[str, Any]) -> zenoh.Session:
     try:
         return zenoh.open(zenoh.Config.from_json5(config))
     except zenoh.ZError:
-        # Its text may quote the endpoint's settings, keys included.
+        # The error's text may quote the endpoint's settings, keys included.
         raise ConnectionError("zenoh could not open the session") from None
 
 
-def _attach(
+def _subscribe(
     session: zenoh.Session,
     key: str,
     on_frame: Callable[[int, Frame], None],
     on_link: Callable[[zenoh.LinkEvent], None],
 ) -> None:
     def on_sample(sample: zenoh.Sample) -> None:
-        keep_thread_state()
+        # Python would build and free this thread's state for every callback, mapping and unmapping
+        # memory each time. It keeps the state while a `PyGILState_Ensure` is left unreleased.
+        if not hasattr(_this_thread, "state") and next(_thread_states) < _MAX_THREAD_STATES:
+            _this_thread.state = ctypes.pythonapi.PyGILState_Ensure()
         header = sample.attachment
-        if header and (found := protocol.unpack(header.to_bytes(), sample.payload.to_bytes())):
+        if header and (found := unpack(header.to_bytes(), sample.payload.to_bytes())):
             on_frame(*found)
 
     session.info.declare_link_events_listener(Callback(on_link, indirect=False), history=True)
     session.declare_subscriber(key, Callback(on_sample, indirect=False))
 
 
-def _putter(session: zenoh.Session, key: str, wire_id: int) -> Put:
-    # Not a declared publisher: that discards samples until it has heard of the subscriber.
+def _writer(session: zenoh.Session, key: str, connection_id: int) -> Put:
+    # A declared publisher won't do: it discards samples until it has learnt of the subscriber.
     key_expr = zenoh.KeyExpr(key)
 
-    def put(frame: Frame, lane: Priority, express: bool) -> None:
-        priority, congestion_control = _QUALITY[lane]
+    def put(frame: Frame, priority: Priority, express: bool) -> None:
+        zenoh_priority, congestion_control = _ZENOH_QUALITY[priority]
         try:
             session.put(
                 key_expr,
                 bytes(frame.payload),
-                attachment=protocol.pack(wire_id, frame),
-                priority=priority,
+                attachment=pack(connection_id, frame),
+                priority=zenoh_priority,
                 congestion_control=congestion_control,
                 express=express,
             )

@@ -1,4 +1,4 @@
-"""Small jobs. A job's `errand` setting names its leader, and workers do what letters tell them."""
+"""Small jobs. A job's `sample` setting names its leader, and workers call what messages name."""
 
 import hashlib
 import json
@@ -16,32 +16,32 @@ from potluck.core.jobs import Status
 from potluck.jobs.channel import Gone
 
 
-def lead(spec, office):
+def lead(spec, context):
     settings = dict(spec.settings)
-    return globals()[settings.pop("errand")](spec, office, **settings)
+    return globals()[settings.pop("sample")](spec, context, **settings)
 
 
-def work(post):
+def work(channel):
     print("A worker prints.")
     os.write(1, b"\xff\xff\xff\x7f So does its native code.\n")
     while True:
-        name, *arguments = json.loads(post.receive("do").body)
-        answer = globals()[name](post, *arguments)
-        post.send(post.leader, "done", json.dumps(answer).encode())
+        name, *arguments = json.loads(channel.receive("do").body)
+        result = globals()[name](channel, *arguments)
+        channel.send(channel.leader, "done", json.dumps(result).encode())
 
 
-def tell(office, worker, *words):
-    office.send(worker, "do", json.dumps(words).encode())
+def send_call(context, worker, *call):
+    context.send(worker, "do", json.dumps(call).encode())
 
 
-def ask(office, worker, *words):
-    tell(office, worker, *words)
-    return json.loads(office.receive("done", worker).body)
+def call_worker(context, worker, *call):
+    send_call(context, worker, *call)
+    return json.loads(context.receive("done", worker).body)
 
 
-def spawn(office, name, ram=0):
-    machine = next(offer.machine for offer in office.resources() if offer.machine.name == name)
-    return office.spawn(machine.id, {"ram": ram})
+def spawn(context, name, ram=0):
+    machine = next(each.machine for each in context.resources() if each.machine.name == name)
+    return context.spawn(machine.id, {"ram": ram})
 
 
 def attempt(call, *arguments):
@@ -52,23 +52,28 @@ def attempt(call, *arguments):
     return None
 
 
-def await_end(office, worker):
+def await_end(context, worker):
     try:
-        office.receive("nothing", worker)
+        context.receive("nothing", worker)
     except Gone as gone:
-        return [str(gone), office.crashed(worker)]
+        return [str(gone), context.crashed(worker)]
 
 
 # What workers do.
 
 
-def about(post):
-    facts = {"node": post.node, "host": post.host, "code": post.may_run_code, "pid": os.getpid()}
+def about(channel):
+    facts = {
+        "node": channel.node,
+        "host": channel.host,
+        "code": channel.may_run_code,
+        "pid": os.getpid(),
+    }
     facts["finds_kernels"] = find_spec("kernels") is not None
     return facts | {"token": os.environ.get("HF_TOKEN"), "cwd": str(Path.cwd())}
 
 
-def letters(sizes):
+def payloads(sizes):
     return (random.Random(index).randbytes(size) for index, size in enumerate(sizes))
 
 
@@ -76,124 +81,126 @@ def digests(bodies):
     return [hashlib.sha256(body).hexdigest() for body in bodies]
 
 
-def swap(post, other, sizes):
+def swap(channel, other, sizes):
     """Both send everything before either reads."""
-    for body in letters(sizes):
-        post.send(other, "data", body)
-    return digests(post.receive("data", other).body for _ in sizes) == digests(letters(sizes))
+    for body in payloads(sizes):
+        channel.send(other, "data", body)
+    return digests(channel.receive("data", other).body for _ in sizes) == digests(payloads(sizes))
 
 
-def last_words(post, sizes):
-    for body in letters(sizes):
-        post.send(post.leader, "data", body)
+def send_and_crash(channel, sizes):
+    for body in payloads(sizes):
+        channel.send(channel.leader, "data", body)
     print("Out of cheese.", file=sys.stderr)
     os._exit(3)
 
 
-def start_child(post):
+def start_child(channel):
     return subprocess.Popen(["sleep", "600"]).pid
 
 
-def freeze(post):
+def freeze(channel):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def drain(post, count):
-    return sum(len(post.receive("data").body) for _ in range(count))
+def drain(channel, count):
+    return sum(len(channel.receive("data").body) for _ in range(count))
 
 
 # What leaders do.
 
 
-def survey(spec, office):
-    found = {"leader": about(office)}
-    for offer in office.resources():
-        name = offer.machine.name
-        if offer.refusal:
-            found[name] = {"refusal": offer.refusal, "forced": attempt(spawn, office, name)}
+def inspect_nodes(spec, context):
+    found = {"leader": about(context)}
+    for each in context.resources():
+        name = each.machine.name
+        if each.refusal:
+            found[name] = {"refusal": each.refusal, "forced": attempt(spawn, context, name)}
         else:
-            found[name] = ask(office, spawn(office, name), "about")
+            found[name] = call_worker(context, spawn(context, name), "about")
     return found
 
 
-def exchange(spec, office, sizes):
-    a, b = spawn(office, "a"), spawn(office, "b")
-    tell(office, a, "swap", b, sizes)
-    whole = [ask(office, b, "swap", a, sizes), json.loads(office.receive("done", a).body)]
-    tell(office, b, "last_words", sizes)
-    last = digests(office.receive("data", b).body for _ in sizes)
-    return {"whole": [*whole, last == digests(letters(sizes))], "end": await_end(office, b)}
+def exchange(spec, context, sizes):
+    a, b = spawn(context, "a"), spawn(context, "b")
+    send_call(context, a, "swap", b, sizes)
+    whole = [call_worker(context, b, "swap", a, sizes), json.loads(context.receive("done", a).body)]
+    send_call(context, b, "send_and_crash", sizes)
+    last = digests(context.receive("data", b).body for _ in sizes)
+    return {"whole": [*whole, last == digests(payloads(sizes))], "end": await_end(context, b)}
 
 
-def mishaps(spec, office):
-    frozen, dismissed, crashing = (spawn(office, "b") for _ in range(3))
-    children = [ask(office, worker, "start_child") for worker in (frozen, dismissed, crashing)]
-    tell(office, frozen, "freeze")
-    tell(office, crashing, "last_words", [])
-    office.stop_worker(dismissed)
-    ends = [await_end(office, worker) for worker in (frozen, dismissed, crashing)]
-    return {"children": children, "ends": ends, "send": attempt(office.send, frozen, "do", b"")}
+def worker_failures(spec, context):
+    frozen, stopped, crashing = (spawn(context, "b") for _ in range(3))
+    children = [
+        call_worker(context, worker, "start_child") for worker in (frozen, stopped, crashing)
+    ]
+    send_call(context, frozen, "freeze")
+    send_call(context, crashing, "send_and_crash", [])
+    context.stop_worker(stopped)
+    ends = [await_end(context, worker) for worker in (frozen, stopped, crashing)]
+    return {"children": children, "ends": ends, "send": attempt(context.send, frozen, "do", b"")}
 
 
-def memory(spec, office, ram):
-    first = spawn(office, "b", ram)
-    steps = [attempt(spawn, office, "b", ram), attempt(office.resize, first, {"ram": 2 * ram})]
-    office.stop_worker(first)
-    second = spawn(office, "b", ram)
-    office.resize(second, {"ram": 0})
-    return {"steps": [*steps, attempt(spawn, office, "b", ram)]}
+def memory(spec, context, ram):
+    first = spawn(context, "b", ram)
+    steps = [attempt(spawn, context, "b", ram), attempt(context.resize, first, {"ram": 2 * ram})]
+    context.stop_worker(first)
+    second = spawn(context, "b", ram)
+    context.resize(second, {"ram": 0})
+    return {"steps": [*steps, attempt(spawn, context, "b", ram)]}
 
 
-def count(spec, office, steps=10**6, on=(), ram=0):
+def count(spec, context, steps=10**6, on=(), ram=0):
     """Counts until it is stopped, with workers on those nodes, and keeps its place."""
     place = Path(spec.out) / "place"
     start = int(place.read_text()) if spec.resume and place.exists() else 0
-    workers = [spawn(office, name, ram) for name in on]
-    pids = [os.getpid(), *(ask(office, w, "about")["pid"] for w in workers)]
-    pids += [ask(office, worker, "start_child") for worker in workers]
+    workers = [spawn(context, name, ram) for name in on]
+    pids = [os.getpid(), *(call_worker(context, w, "about")["pid"] for w in workers)]
+    pids += [call_worker(context, worker, "start_child") for worker in workers]
     notes, curve = (f"pids {json.dumps(pids)}", f"from {start}"), []
     for step in range(start + 1, steps + 1):
         curve += [(step, 1 / step)] * 40 + [(step, float("nan"))]
-        lost = tuple(filter(None, map(office.gone, workers)))
+        lost = tuple(filter(None, map(context.gone, workers)))
         figures = {"step": step, "steps": steps, "rate": 1234.5, "left_s": 61.0}
         status = Status(phase="counting", curves={"loss": curve}, notes=notes + lost, **figures)
-        office.publish(status, waiting=bool(lost))
+        context.publish(status, waiting=bool(lost))
         time.sleep(0.05)
-        if office.stopping or (Path(spec.out) / "enough").exists():
+        if context.stopping or (Path(spec.out) / "enough").exists():
             place.write_text(str(step))
-            if office.stopping:
+            if context.stopping:
                 raise CancelledError("Stopped.")
             break
     return {"start": start, "final_loss": float("nan"), "nodes": list(on)}
 
 
-def see_off(spec, office, name_of_node):
-    worker = spawn(office, name_of_node)
-    ask(office, worker, "about")
-    office.publish(Status(phase="hired"))
-    while any(offer.machine.name == name_of_node for offer in office.resources()):
+def outlast_node(spec, context, name_of_node):
+    worker = spawn(context, name_of_node)
+    call_worker(context, worker, "about")
+    context.publish(Status(phase="spawned"))
+    while any(each.machine.name == name_of_node for each in context.resources()):
         time.sleep(0.05)
     time.sleep(1)  # As a checkpoint takes.
-    return {"last_words_from": ask(office, worker, "about")["node"]}
+    return {"response_from": call_worker(context, worker, "about")["node"]}
 
 
-def dawdle(spec, office):
-    office.publish(Status(phase="deaf"))
+def ignore_stop(spec, context):
+    context.publish(Status(phase="deaf"))
     time.sleep(600)
 
 
-def take_all(spec, office, ram):
-    while office.resources()[0].machine.memory["ram"] < ram:
+def take_all(spec, context, ram):
+    while context.resources()[0].machine.memory["ram"] < ram:
         time.sleep(0.1)
-    spawn(office, "a", ram)
+    spawn(context, "a", ram)
     return {}
 
 
-def refuse(spec, office):
+def refuse(spec, context):
     raise BadModelError("That is no model.")
 
 
-def crash(spec, office, times):
+def crash(spec, context, times):
     with (Path(spec.out) / "tries").open("a+") as tries:
         tries.write("r" if spec.resume else "n")
         tries.seek(0)
@@ -202,15 +209,15 @@ def crash(spec, office, times):
     return {"tries": history}
 
 
-def pace(spec, office, size, count):
-    worker = spawn(office, "b")
-    ask(office, worker, "about")
+def pace(spec, context, size, count):
+    worker = spawn(context, "b")
+    call_worker(context, worker, "about")
     began = time.perf_counter()
     for _ in range(50):
-        ask(office, worker, "drain", 0)
+        call_worker(context, worker, "drain", 0)
     round_trip_s = (time.perf_counter() - began) / 50
     body, began = os.urandom(size), time.perf_counter()
     for _ in range(count):
-        office.send(worker, "data", body)
-    moved = ask(office, worker, "drain", count)
+        context.send(worker, "data", body)
+    moved = call_worker(context, worker, "drain", count)
     return {"round_trip_s": round_trip_s, "bytes_per_s": moved / (time.perf_counter() - began)}
