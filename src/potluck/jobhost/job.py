@@ -298,7 +298,7 @@ class Job:
         self._changed()
 
     def _view_to_store(self) -> JobView:
-        """A job that is being cancelled is stored as cancelled, so that a restart won't resume it."""
+        """A job is stored as cancelled from the request on, so that a restart won't resume it."""
         view = self._final or self.view
         return cancelled(view) if self.cancelling and not view.ended else view
 

@@ -69,14 +69,14 @@ System = Literal["linux", "wsl", "macos", "windows"]
 
 _JOIN = "run `potluck invite` on a member, and its line on the machine that should join"
 _REMEDIES = {
-    DialOutcome.REFUSED: "Nothing listens there: start `potluck up` on it, and check its --mesh-port "
-    "and --bind.",
+    DialOutcome.REFUSED: "Nothing listens there: start `potluck up` on it, and check its "
+    "--mesh-port and --bind.",
     DialOutcome.UNKNOWN_NAME: "Check the name's spelling, or give an IP address.",
     DialOutcome.OTHER_SECRET: f"To be one cluster, {_JOIN}.",
     DialOutcome.OTHER_VERSION: "Install the same version of Potluck on both.",
     DialOutcome.NOT_POTLUCK: "Give that node's --mesh-port, not its HTTP port.",
-    DialOutcome.DUPLICATE: "One's POTLUCK_HOME is a copy of the other's: delete identity.json in the "
-    "copy and join again.",
+    DialOutcome.DUPLICATE: "One's POTLUCK_HOME is a copy of the other's: delete identity.json in "
+    "the copy and join again.",
 }
 
 
