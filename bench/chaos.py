@@ -1,10 +1,10 @@
 """The share of streams that finish correctly, over random faults on four nodes under four clients.
 
-For each fault a victim is drawn, mostly the head, the coordinator or another node with a stage.
-Four streams begin, half of them sampling with a seed, and the fault strikes during their prompts
-or at a random token. It is healed when they have ended. A stream can't outlive the node that it
-talks to, so where a whole node is lost the clients choose among the other three. Every stream
-counts, and if the cluster stops healing, so do those that never ran.
+For each fault a random victim is chosen, mostly the head, the coordinator or another node with a
+stage. Four streams begin, half of them sampling with a seed, and the fault is injected during their
+prefill or at a random token. It is healed when they have ended. A stream can't outlive the node
+that it talks to, so where a whole node is lost the clients choose among the other three. Every
+stream counts, and if the cluster stops healing, so do those that never ran.
 
 A stream is correct if it has all of its tokens, and the whole model, given the same prefix, would
 have chosen each or one within a margin of it. The margin is measured, as the most that the whole
@@ -24,15 +24,15 @@ import psutil
 
 from bench.rig import faults, models
 from bench.rig.compare import say
-from bench.rig.judge import Judge, Said
+from bench.rig.four_nodes import SYSTEM, four_nodes
+from bench.rig.judge import Judge, Output
 from bench.rig.models import Size
-from bench.rig.quartet import SYSTEM, quartet
 from potluck.core.requests import Sampling
 
 FAULTS = 100
 CLIENTS = 4
 TOKENS = 20
-PATIENCE_S = 90
+TIMEOUT_S = 90
 PROMPTS = (
     "Tell a story about a fox.",
     "Explain how bread rises.",
@@ -44,24 +44,26 @@ PAUSE_GOALS_S = {"kill": 3, "freeze": 8}
 
 
 class Stream:
+    """One streamed request, which records its tokens' arrival times and any problem."""
+
     def __init__(self, node, model, prompt, sampling):
         self.node, self._model, self._prompt, self._sampling = node, model, prompt, sampling
-        self.arrivals = []  # Of each token.
-        self.said = None
+        self.arrivals = []  # When each token arrived.
+        self.output = None
         self.problem = None
 
     def run(self):
         try:
-            self.said = self._read()
+            self.output = self._read()
         except (httpx.HTTPError, AssertionError, LookupError, TypeError, ValueError) as error:
             self.problem = f"after {len(self.arrivals)} tokens: {error!r}"
 
-    def pause_s(self, struck_at):
-        later = [struck_at, *(arrival for arrival in self.arrivals if arrival > struck_at)]
+    def pause_s(self, injected_at):
+        later = [injected_at, *(arrival for arrival in self.arrivals if arrival > injected_at)]
         return max((after - before for before, after in pairwise(later)), default=None)
 
     def _read(self):
-        text, pieces, finish, usage = "", [], None, None
+        text, tokens, finish, usage = "", [], None, None
         for chunk in self._chunks():
             assert "error" not in chunk, chunk
             usage = chunk.get("usage") or usage
@@ -69,14 +71,14 @@ class Stream:
                 text += choice["delta"].get("content") or ""
                 finish = choice.get("finish_reason") or finish
                 for token in (choice.get("logprobs") or {}).get("content") or ():
-                    pieces.append(bytes(token["bytes"]))
+                    tokens.append(bytes(token["bytes"]))
                     self.arrivals.append(time.monotonic())
         assert finish and usage, "It ended without a reason or its usage."
         ended, counted = finish == "stop", usage["completion_tokens"]
-        assert counted - ended <= len(pieces) <= counted <= TOKENS, f"{usage} for {pieces}"
+        assert counted - ended <= len(tokens) <= counted <= TOKENS, f"{usage} for {tokens}"
         assert ended or counted == TOKENS, f"It stopped short, at {usage}."
-        assert text == b"".join(pieces).decode(errors="replace"), f"{text!r} is not {pieces}."
-        return Said(self._prompt, self._sampling, tuple(pieces), ended)
+        assert text == b"".join(tokens).decode(errors="replace"), f"{text!r} is not {tokens}."
+        return Output(self._prompt, self._sampling, tuple(tokens), ended)
 
     def _chunks(self):
         body = {
@@ -92,12 +94,12 @@ class Stream:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         path = "/v1/chat/completions"
-        with self.node.http.stream("POST", path, json=body, timeout=PATIENCE_S) as response:
+        with self.node.http.stream("POST", path, json=body, timeout=TIMEOUT_S) as response:
             assert response.is_success, f"{response.status_code} {response.read().decode()}"
             for line in response.iter_lines():
-                assert time.monotonic() < deadline, f"It is still going after {PATIENCE_S} s."
+                assert time.monotonic() < deadline, f"It is still going after {TIMEOUT_S} s."
                 if line.startswith("data: {"):
                     yield json.loads(line.removeprefix("data: "))
 
@@ -107,19 +109,19 @@ def run(model: Size = "360M", seed=1, quick=False):
     kinds = list(islice(cycle(faults.KINDS), len(faults.KINDS) if quick else FAULTS))
     rng.shuffle(kinds)
     rounds, result = [], {}
-    with quartet(path) as four:
+    with four_nodes(path) as four:
         try:
-            placement = four.whole()
+            placement = four.ready_placement()
             for kind in kinds:
                 # A generator of its own, so that one round's course doesn't shift the others'.
                 _round(four, placement, kind, random.Random(rng.random()), rounds)
-                before, placement = placement, four.whole()
+                before, placement = placement, four.ready_placement()
                 rounds[-1][0]["replanned"] = placement["id"] != before["id"]
                 say(f"{time.strftime('%X')} {len(rounds)}/{len(kinds)} {rounds[-1][0]}")
         except RuntimeError as error:
             result["stopped"] = str(error)
         result |= {"cap_mib": four.cap_mib, "logs": four.keep_logs()}
-    result |= _verdicts(path, [stream for _, streams in rounds for stream in streams])
+    result |= _check_outputs(path, [stream for _, streams in rounds for stream in streams])
     failures = [
         {"fault": number, "kind": fault["kind"], "node": s.node.name, "problem": s.problem}
         for number, (fault, streams) in enumerate(rounds, 1)
@@ -170,27 +172,27 @@ def _round(four, placement, kind, rng, rounds):
         while sum(len(s.arrivals) for s in streams) < at_token and wait(running, 0.005).not_done:
             pass
         fault["open"] = sum(not future.done() for future in running)
-        struck_at = time.monotonic()
+        injected_at = time.monotonic()
         with kind(victim):
             for future in running:
                 future.result()
-    fault["pauses_s"] = [round(pause, 2) for s in streams if (pause := s.pause_s(struck_at))]
+    fault["pauses_s"] = [round(pause, 2) for s in streams if (pause := s.pause_s(injected_at))]
     for stream in streams:
         if stream.problem:
             say(f"  The stream at {stream.node.name} failed {stream.problem}")
 
 
-def _verdicts(path, streams):
+def _check_outputs(path, streams):
     """Gives a problem to each stream whose tokens the whole model rejects."""
-    texts = list(dict.fromkeys(stream.said for stream in streams if stream.said))
+    texts = list(dict.fromkeys(stream.output for stream in streams if stream.output))
     if not texts:
         return {}
     say(f"Checking {len(texts)} different texts")
     judge = Judge(path)
-    margin, shortfalls = judge.margin(texts), {said: judge.shortfall(said) for said in texts}
+    margin, shortfalls = judge.margin(texts), {output: judge.shortfall(output) for output in texts}
     for stream in streams:
-        if stream.said and shortfalls[stream.said] > margin:
-            stream.problem = f"{shortfalls[stream.said]:.2f} logits off: {stream.said}"
+        if stream.output and shortfalls[stream.output] > margin:
+            stream.problem = f"{shortfalls[stream.output]:.2f} logits off: {stream.output}"
     return {"texts": len(texts), "margin": margin, "worst_shortfall": max(shortfalls.values())}
 
 

@@ -1,7 +1,7 @@
 """What this machine's second core adds: two whole models at once, a core each, over one alone.
 
 Potluck takes no part. Cores that share memory or a host slow each other down, so this bounds
-`single`, `prefill` and `throughput`. The ratio is that of decoding; prompts are reported too.
+`single`, `prefill` and `throughput`. The ratio is that of decoding; prefill is reported too.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -25,8 +25,8 @@ def run(model: Size = "1.7B", quick=False):
     ):
         copies = first, second
         for turn in range(2 if quick else 8):
-            alone = copies[turn % 2].answer(work)
-            together = list(pool.map(lambda copy: copy.answer(work), copies))
+            alone = copies[turn % 2].generate(work)
+            together = list(pool.map(lambda copy: copy.generate(work), copies))
             for name, speed in SPEEDS.items():
                 gains[name].append(sum(map(speed, together)) / speed(alone))
     parts = {name: {"ratio": median(runs), "runs": runs} for name, runs in gains.items()}

@@ -10,7 +10,7 @@ from bench.rig import compare, models
 from bench.rig.chart import line_chart
 from bench.rig.models import Size
 from bench.rig.prompts import by_turns
-from bench.rig.race import ring_and_star
+from bench.rig.versus_rpc import ring_and_star
 from bench.rig.work import Work
 from bench.wifi import JITTER_SHARE
 

@@ -23,7 +23,7 @@ from potluck.evolve.noise import derive
 
 FITNESS_S = 0.05
 WIDTHS = {"small": 64, "large": 1024}
-SKIPPED = 2  # Generations in which evaluators may still be starting.
+SKIPPED = 2  # Generations in which workers may still be starting.
 
 TASK = """
 import os, time, torch

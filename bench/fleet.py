@@ -1,7 +1,7 @@
 """The share of requests answered by a fleet of real nodes, each in a network namespace.
 
 They start at once, as pods do, with one DNS name for their peers and the same `--load`. Requests go
-to every node in turn. Then a larger cluster runs in the simulator, and loses a node mid-answer.
+to every node in turn. Then a larger cluster runs in the simulator, and loses a node mid-response.
 """
 
 import statistics
@@ -15,7 +15,7 @@ import psutil
 
 from bench.rig import machine, models
 from bench.rig.compare import say
-from bench.rig.crowd import simulate
+from bench.rig.simulation import simulate
 from potluck.core.units import MIB
 from tests.support.dns import NameServer
 from tests.support.nodes import Nodes
@@ -45,9 +45,11 @@ def run(nodes=16, replicas=4, requests=200, idle_s=20, simulated=256):
         figures = _converge(members, replicas)
         converged_at = time.monotonic()
 
-        say(f"Asking {requests} times")
+        say(f"Sending {requests} requests")
         with ThreadPoolExecutor(nodes) as pool:
-            failures = list(pool.map(lambda n: _ask(members[n % nodes], model, n), range(requests)))
+            failures = list(
+                pool.map(lambda n: _request(members[n % nodes], model, n), range(requests))
+            )
         figures["requests_s"] = time.monotonic() - converged_at
         figures["failures"] = list(filter(None, failures))
 
@@ -93,8 +95,8 @@ def _view(node):
         return None
 
 
-def _ask(node, model, number):
-    """Why it wasn't answered, or None."""
+def _request(node, model, number):
+    """Why the request failed, or None."""
     messages = [{"role": "user", "content": f"Say something about the number {number}."}]
     body = {"model": model, "messages": messages, "max_tokens": TOKENS, "temperature": 0}
     try:

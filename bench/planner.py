@@ -1,7 +1,7 @@
 """Decoding with our plan, over our own engine with layers in proportion to memory.
 
 Of three nodes, none holds the model. The largest has one thread and is 20 ms away; the others have
-every core and are 1 ms apart. Both clusters keep the head on a near node, and guess nothing.
+every core and are 1 ms apart. Both clusters keep the head on a near node, and don't speculate.
 """
 
 from statistics import median

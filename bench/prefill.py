@@ -1,4 +1,4 @@
-"""Reading a 1,024-token prompt on two nodes pinned to one core each, over libllama on one core.
+"""Prefill of a 1,024-token prompt on two nodes pinned to one core each, over libllama on one core.
 
 Timed from sending the request to its first token.
 """

@@ -7,7 +7,7 @@ from typing import Literal
 
 from bench.rig import compare, models
 from bench.rig.models import Size
-from bench.rig.race import ring_and_star
+from bench.rig.versus_rpc import ring_and_star
 
 DELAYS_MS = {"20ms": 20, "5ms": 5, "0ms": 0}
 

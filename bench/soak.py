@@ -1,9 +1,9 @@
 """The share of mixed requests that get the right outcome, or 0 if any process grows meanwhile.
 
-Four clients send short requests to four nodes, in all three dialects, streamed and not. An answer
+Four clients send short requests to four nodes, in all three dialects, streamed and not. A response
 must be the whole model's, on prompts where its choice is clear. A request that is oversized,
 malformed, too long for the context or for no known model must get its status and its dialect's
-error. An abandoned one, which asked for a long answer, must be gone by the end of its hundred.
+error. An abandoned one, which asked for a long response, must be gone by the end of its hundred.
 Memory, threads and descriptors are sampled after each hundred.
 """
 
@@ -19,9 +19,9 @@ import httpx
 from bench.rig import growth, models
 from bench.rig.compare import say
 from bench.rig.dialects import DIALECTS
+from bench.rig.four_nodes import four_nodes
 from bench.rig.judge import Judge
 from bench.rig.models import CONTEXT, Size
-from bench.rig.quartet import quartet
 from potluck.core.units import MIB
 
 BLOCKS = 20
@@ -32,7 +32,7 @@ COUNTRIES = (
     "Italy Japan Kenya Nepal Norway Peru Poland Portugal Spain Sweden Thailand"
 )
 CLEAR_LEAD = 2.0  # Logits. Batches of another shape move them by less.
-MOST_TOKENS = 6
+MAX_TOKENS = 6
 OVERSIZED_BYTES = 17 * MIB
 GONE_S = 4
 
@@ -40,8 +40,8 @@ GONE_S = 4
 class Request:
     """One request of any kind. Each kind's method raises unless the outcome is right."""
 
-    def __init__(self, rng, clients, model, answers):
-        self._rng, self._model, self._answers = rng, model, answers
+    def __init__(self, rng, clients, model, expected):
+        self._rng, self._model, self._expected = rng, model, expected
         self._http = rng.choice(clients)
         self._dialect, self._stream = rng.choice(DIALECTS), rng.random() < 0.5
 
@@ -54,12 +54,12 @@ class Request:
         return None
 
     def answer(self):
-        prompt, pieces = self._rng.choice(self._answers)
-        count = self._rng.randint(1, len(pieces))
+        prompt, tokens = self._rng.choice(self._expected)
+        count = self._rng.randint(1, len(tokens))
         response = self._http.post(self._dialect.path, json=self._body(prompt, count))
         assert response.status_code == 200, response.text
         found = self._dialect.read(list(_events(response)) if self._stream else response.json())
-        assert found == (b"".join(pieces[:count]).decode(), count, True), found
+        assert found == (b"".join(tokens[:count]).decode(), count, True), found
 
     def abandoned(self):
         """A new prompt each time, which also keeps the prefix cache turning over."""
@@ -113,19 +113,19 @@ class Request:
 
 def run(model: Size = "360M", seed=1, quick=False):
     path, rng = models.path(model), random.Random(seed)
-    answers = _clear_answers(path, COUNTRIES.split()[: 6 if quick else None])
+    expected = _clear_outputs(path, COUNTRIES.split()[: 6 if quick else None])
     sent, failures, samples = Counter(), [], []
-    with quartet(path) as four:
-        before = four.whole()
+    with four_nodes(path) as four:
+        before = four.ready_placement()
         for block in range(4 if quick else BLOCKS):
             mix = list(Counter(MIX).elements())
             kinds = rng.sample(mix, len(mix) // 2 if quick else len(mix))
-            problems = _block(four, kinds, rng, answers)
+            problems = _block(four, kinds, rng, expected)
             sent.update(kinds)
             failures += problems
             samples.append(growth.sample(four.nodes))
             say(f"{time.strftime('%X')} block {block + 1}: {len(problems)} wrong {problems[:3]}")
-        replanned = four.whole()["id"] != before["id"]
+        replanned = four.ready_placement()["id"] != before["id"]
         logs = four.keep_logs()
     share, sizes = 1 - len(failures) / sent.total(), growth.compare(samples)
     return {
@@ -139,17 +139,17 @@ def run(model: Size = "360M", seed=1, quick=False):
     }
 
 
-def _clear_answers(path, countries):
+def _clear_outputs(path, countries):
     judge = Judge(path)
     prompts = [f"What is the capital of {country}?" for country in countries]
-    starts = [(prompt, judge.clear_start(prompt, MOST_TOKENS, CLEAR_LEAD)) for prompt in prompts]
-    answers = [(prompt, pieces) for prompt, pieces in starts if len(pieces) > 1]
-    assert answers, "The model answers none of the prompts clearly."
-    return answers
+    starts = [(prompt, judge.clear_start(prompt, MAX_TOKENS, CLEAR_LEAD)) for prompt in prompts]
+    expected = [(prompt, tokens) for prompt, tokens in starts if len(tokens) > 1]
+    assert expected, "The model answers none of the prompts clearly."
+    return expected
 
 
-def _block(four, kinds, rng, answers):
-    """Its problems. Connections are closed afterwards, so that the nodes hold none for it."""
+def _block(four, kinds, rng, expected):
+    """Sends the requests and gives their problems. It leaves the nodes holding no connection."""
     headers = {"content-type": "application/json", "anthropic-version": "2023-06-01"}
     with ExitStack() as stack, ThreadPoolExecutor(CLIENTS) as pool:
         clients = [
@@ -165,11 +165,11 @@ def _block(four, kinds, rng, answers):
             for node in four.nodes
         ]
         requests = [
-            Request(random.Random(rng.random()), clients, four.model, answers) for _ in kinds
+            Request(random.Random(rng.random()), clients, four.model, expected) for _ in kinds
         ]
         outcomes = list(pool.map(Request.outcome, requests, kinds))
     deadline = time.monotonic() + GONE_S
-    while (running := four.whole()["requests"]) and time.monotonic() < deadline:
+    while (running := four.ready_placement()["requests"]) and time.monotonic() < deadline:
         time.sleep(0.1)
     stuck = f"abandoned: {running} requests still run after {GONE_S} s" if running else None
     problems = (
@@ -180,7 +180,7 @@ def _block(four, kinds, rng, answers):
 
 
 def _events(response):
-    """Of server-sent events or of JSON lines."""
+    """The JSON objects in server-sent events or in JSON lines."""
     for line in response.iter_lines():
         if (data := line.removeprefix("data: ")).startswith("{"):
             yield json.loads(data)

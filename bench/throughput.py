@@ -1,6 +1,6 @@
 """Eight requests at once on two nodes pinned to one core each, over libllama batching on one core.
 
-Speed is all tokens made over the whole time, reading the prompts included. Three rounds, each with
+Speed is all tokens made over the whole time, prefill included. Three rounds, each with
 two prompts of every kind, use each prompt twice.
 """
 

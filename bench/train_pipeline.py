@@ -20,8 +20,8 @@ from bench.rig.prompts import by_turns
 from potluck.core.units import MIB
 from tests.support import real_models
 
-# Looking takes time from the same two cores, and only the single node leaves one free.
-LOOK_S = 0.25
+# Polling takes time from the same two cores, and only the single node leaves one free.
+POLL_S = 0.25
 PEAK_EVERY_S = 1.0
 
 
@@ -82,4 +82,4 @@ def _follow(node):
         if job["state"] == "done":
             return job, ended_at
         assert job["state"] == "running", job
-        time.sleep(LOOK_S)
+        time.sleep(POLL_S)

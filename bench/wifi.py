@@ -9,7 +9,7 @@ from typing import Literal
 from bench.rig import compare, models
 from bench.rig.compare import Sampling
 from bench.rig.models import Size
-from bench.rig.race import ring_and_star
+from bench.rig.versus_rpc import ring_and_star
 
 DELAYS_MS_BY_NODES = {3: {"three-nodes": 20, "5ms": 5}, 5: {"five-nodes": 20}}
 JITTER_SHARE = 0.25
@@ -27,11 +27,11 @@ def run(
             with ring_and_star(path, count, draft) as (ours, rpc, set_delay):
                 for name in names:
                     set_delay(delays_ms[name], JITTER_SHARE * delays_ms[name])
-                    results[name] = _race(ours, rpc, name == "three-nodes", sampling, quick)
+                    results[name] = _compare(ours, rpc, name == "three-nodes", sampling, quick)
     return compare.led_by_first(results)
 
 
-def _race(ours, rpc, with_draft, sampling, quick):
+def _compare(ours, rpc, with_draft, sampling, quick):
     results, plain = {}, rpc.tuned(quick)
     for name, temperature in compare.temperatures(sampling).items():
         peers = {"baseline": plain}

@@ -74,11 +74,11 @@ def test_jitter_keeps_order(net, sockets):
     assert send_numbers(net, sockets, 100) == list(range(100))
 
 
-def test_cut_mend_and_loss(net, sockets):
+def test_cut_reconnect_and_loss(net, sockets):
     assert send_numbers(net, sockets, 1) == [0]
     net.hosts[1].cut()
     assert send_numbers(net, sockets, 10) == []
-    net.hosts[1].mend()
+    net.hosts[1].reconnect()
     assert send_numbers(net, sockets, 10) == list(range(10))
     net.hosts[0].set_loss(0.5)
     assert 25 < len(send_numbers(net, sockets, 100)) < 75

@@ -1,7 +1,7 @@
 """Stock libllama as a contender, whole or over llama.cpp RPC, with the settings that suit it best.
 
-OpenMP reads its settings once, so there is one copy of the baseline for each way of waiting. A copy
-is suspended except while it answers: its spinning threads never take a core from anyone else.
+OpenMP reads its settings once, so there is one instance for each way of waiting. Each is suspended
+except while it generates, so that its spinning threads never take a core from anyone else.
 """
 
 import itertools
@@ -20,8 +20,8 @@ import psutil
 from bench.rig.compare import say
 from bench.rig.libllama import ContextSettings
 from bench.rig.prompts import PROMPTS, by_turns
-from bench.rig.work import Answer, Work, decode_speed
-from bench.rig.worker import Guessing, Order, Setup
+from bench.rig.work import Response, Work, decode_speed
+from bench.rig.worker import Request, Setup, Speculation
 from potluck.engine.host import HUGE_PAGES, cpu_tuning
 from tests.support.nodes import pinned
 
@@ -34,9 +34,9 @@ WAITS = {
     "bound brief spin": {"GOMP_SPINCOUNT": "3000"},
 }
 ATTENTION = (ContextSettings(), ContextSettings(flash_attention=False))
-GUESSING = (
-    *(Guessing(depth) for depth in (3, 1, 2, 5, 7)),
-    *(Guessing(depth, confidence=0.6) for depth in (3, 7, 15)),
+SPECULATIONS = (
+    *(Speculation(depth) for depth in (3, 1, 2, 5, 7)),
+    *(Speculation(depth, confidence=0.6) for depth in (3, 7, 15)),
 )
 SHORT_DECODE = Work(PROMPTS["explanation"][:1], 24, ignore_eos=True)
 
@@ -49,7 +49,7 @@ def whole(model, threads, context, cores=None, **setup):
     setup = Setup(str(model), threads, context, **setup)
     with ExitStack() as stack:
         waits = ("spin", "bound spin", "sleep") if threads > 1 and not setup.spill else ("default",)
-        yield Baseline({w: _Copy(stack, w, threads).start(setup, cores=cores) for w in waits})
+        yield Baseline({w: _Instance(stack, w, threads).start(setup, cores=cores) for w in waits})
 
 
 @contextmanager
@@ -57,41 +57,45 @@ def rpc(model, threads, context, hosts, counts, draft=None):
     """The client is on the last host, with its share of layers and the output."""
     *servers, client = hosts
     with ExitStack() as stack:
-        copies = {}
+        instances = {}
         # Endless spinning would starve the others.
         for wait in ("brief spin", "bound brief spin", "default", "sleep"):
-            copy = copies[wait] = _Copy(stack, wait, threads)
-            endpoints = [copy.start_rpc_server(host, threads) for host in servers]
+            instance = instances[wait] = _Instance(stack, wait, threads)
+            endpoints = [instance.start_rpc_server(host, threads) for host in servers]
             workers = dict(zip(endpoints, counts[:-1], strict=True))
             setup = Setup(str(model), threads, context, draft=draft and str(draft), workers=workers)
-            copy.start(setup, host=client)
-        yield Baseline(copies)
+            instance.start(setup, host=client)
+        yield Baseline(instances)
 
 
 class Baseline:
-    def __init__(self, copies, wait=None, settings=ATTENTION[0], guessing=None):
-        self._copies = copies
-        self._wait = wait or next(iter(copies))
-        self._settings = settings
-        self._guessing = guessing
+    """One choice of an instance, context settings and speculation, as a contender."""
 
-    def answer(self, work):
-        return self._copies[self._wait].ask(Order(work, self._settings, self._guessing))
+    def __init__(self, instances, wait=None, settings=ATTENTION[0], speculation=None):
+        self._instances = instances
+        self._wait = wait or next(iter(instances))
+        self._settings = settings
+        self._speculation = speculation
+
+    def generate(self, work):
+        return self._instances[self._wait].run(Request(work, self._settings, self._speculation))
 
     def describe(self):
-        choices = {"wait": self._wait, "context": self._settings, "guessing": self._guessing}
+        choices = {"wait": self._wait, "context": self._settings, "guessing": self._speculation}
         return msgspec.to_builtins(choices)
 
     def tuned(self, quick, settings=ATTENTION, works=(SHORT_DECODE,) * 2, speed=decode_speed):
         """This baseline with the way of waiting, and then the settings, that prove quickest."""
-        waits = [Baseline(self._copies, wait, settings[0]) for wait in self._copies]
+        waits = [Baseline(self._instances, wait, settings[0]) for wait in self._instances]
         wait = _quickest(waits, quick, works, speed)._wait
-        return _quickest([Baseline(self._copies, wait, s) for s in settings], quick, works, speed)
+        return _quickest(
+            [Baseline(self._instances, wait, s) for s in settings], quick, works, speed
+        )
 
     def drafting(self, quick, temperature):
         """This baseline with the draft model, at the depth that proves quickest."""
         works = [Work((prompt,), 48, temperature) for _, prompt in by_turns(4)]
-        options = [Baseline(self._copies, self._wait, self._settings, g) for g in GUESSING]
+        options = [Baseline(self._instances, self._wait, self._settings, g) for g in SPECULATIONS]
         return _quickest(options, quick, works, decode_speed)
 
 
@@ -100,14 +104,14 @@ def _quickest(options, quick, works, speed):
         return options[0]
 
     def measure(option):
-        mean = geometric_mean(speed(option.answer(work)) for work in works)
+        mean = geometric_mean(speed(option.generate(work)) for work in works)
         say(f"  baseline with {option.describe()}: {mean:.2f} tokens/s")
         return mean
 
     return max(options, key=measure)
 
 
-class _Copy:
+class _Instance:
     """A client process and its RPC servers, if any."""
 
     def __init__(self, stack, wait, threads):
@@ -131,20 +135,20 @@ class _Copy:
 
     def start(self, setup, host=None, cores=None):
         self._spawn(["model", msgspec.json.encode(setup).decode()], host, cores)
-        self.ask(Order(Work(("Hello.",), 2), ATTENTION[0], None))
+        self.run(Request(Work(("Hello.",), 2), ATTENTION[0], None))
         return self
 
-    def ask(self, order):
+    def run(self, request):
         client = self._processes[-1]
         for process in self._processes:
             process.resume()
-        client.stdin.write(msgspec.json.encode(order) + b"\n")
+        client.stdin.write(msgspec.json.encode(request) + b"\n")
         client.stdin.flush()
         if not (line := client.stdout.readline()):
             raise self._failure()
         for process in self._processes:
             process.suspend()
-        return msgspec.json.decode(line, type=list[Answer])
+        return msgspec.json.decode(line, type=list[Response])
 
     def _spawn(self, arguments, host=None, cores=None):
         argv = pinned([sys.executable, "-m", "bench.rig.worker", *arguments], cores)

@@ -1,4 +1,4 @@
-"""Running contenders by turns, and summing up. A contender has `answer(work) -> [Answer]`."""
+"""Running contenders by turns, and summing up. A contender has `generate(work) -> [Response]`."""
 
 import sys
 from statistics import geometric_mean, median
@@ -22,17 +22,17 @@ def interleave(contenders, works, speed=decode_speed):
         turn = index % len(names)
         prompt_tokens = set()
         for name in names[turn:] + names[:turn]:
-            answers = contenders[name].answer(work)
-            prompt_tokens.add(sum(answer.prompt_tokens for answer in answers))
+            responses = contenders[name].generate(work)
+            prompt_tokens.add(sum(response.prompt_tokens for response in responses))
             runs[name].append(
                 {
-                    "tokens_per_s": speed(answers),
-                    "tokens": sum(answer.tokens for answer in answers),
-                    "first_token_s": max(answer.first_s for answer in answers),
+                    "tokens_per_s": speed(responses),
+                    "tokens": sum(response.tokens for response in responses),
+                    "first_token_s": max(response.first_s for response in responses),
                 }
-                | ({"disk_bytes": answers[0].disk_bytes} if answers[0].disk_bytes else {})
+                | ({"disk_bytes": responses[0].disk_bytes} if responses[0].disk_bytes else {})
             )
-        assert len(prompt_tokens) == 1, f"The contenders read different prompts: {prompt_tokens}."
+        assert len(prompt_tokens) == 1, f"The contenders saw different prompts: {prompt_tokens}."
         figures = ", ".join(f"{name} {runs[name][-1]['tokens_per_s']:.2f}" for name in names)
         say(f"  {index + 1}/{len(works)}, tokens/s: {figures}")
     return runs
@@ -50,7 +50,7 @@ def medians(contenders, works, speed=decode_speed):
 
 
 def plain_decode(quick, rounds=7, tokens=64):
-    """The same greedy request several times, for contenders that guess nothing."""
+    """The same greedy request several times, for contenders that don't speculate."""
     work = Work(PROMPTS["explanation"][:1], 16 if quick else tokens, ignore_eos=True)
     return [work] * (3 if quick else rounds)
 

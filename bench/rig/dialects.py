@@ -1,10 +1,10 @@
 """The three chat APIs as their clients see them.
 
-`read` takes a whole answer, or a stream's events, and gives its text, its number of tokens, and
+`read` takes a whole response, or a stream's events, and gives its text, its number of tokens, and
 whether it says that it reached the limit. `text_in` gives the text of one event.
 """
 
-from bench.rig.quartet import SYSTEM
+from bench.rig.four_nodes import SYSTEM
 
 
 def _messages(prompt):
@@ -12,6 +12,8 @@ def _messages(prompt):
 
 
 class OpenAi:
+    """OpenAI's chat completions."""
+
     path = "/v1/chat/completions"
 
     def body(self, prompt, tokens, stream):
@@ -21,20 +23,22 @@ class OpenAi:
     def text_in(self, event):
         return "".join(choice["delta"].get("content") or "" for choice in event["choices"])
 
-    def read(self, answer):
-        if isinstance(answer, dict):
-            (last,) = answer["choices"]
-            text, usage = last["message"]["content"], answer["usage"]
+    def read(self, response):
+        if isinstance(response, dict):
+            (last,) = response["choices"]
+            text, usage = last["message"]["content"], response["usage"]
         else:
-            last = [choice for event in answer for choice in event["choices"]][-1]
-            text, usage = "".join(map(self.text_in, answer)), answer[-1]["usage"]
+            last = [choice for event in response for choice in event["choices"]][-1]
+            text, usage = "".join(map(self.text_in, response)), response[-1]["usage"]
         return text, usage["completion_tokens"], last["finish_reason"] == "length"
 
-    def error(self, answer):
-        return answer["error"]["message"]
+    def error(self, response):
+        return response["error"]["message"]
 
 
 class Anthropic:
+    """Anthropic's messages."""
+
     path = "/v1/messages"
 
     def body(self, prompt, tokens, stream):
@@ -44,22 +48,24 @@ class Anthropic:
     def text_in(self, event):
         return event["delta"]["text"] if event["type"] == "content_block_delta" else ""
 
-    def read(self, answer):
-        if isinstance(answer, dict):
-            text = "".join(block["text"] for block in answer["content"])
-            usage, reason = answer["usage"], answer["stop_reason"]
+    def read(self, response):
+        if isinstance(response, dict):
+            text = "".join(block["text"] for block in response["content"])
+            usage, reason = response["usage"], response["stop_reason"]
         else:
-            assert (answer[0]["type"], answer[-1]["type"]) == ("message_start", "message_stop")
-            text = "".join(map(self.text_in, answer))
-            usage, reason = answer[-2]["usage"], answer[-2]["delta"]["stop_reason"]
+            assert (response[0]["type"], response[-1]["type"]) == ("message_start", "message_stop")
+            text = "".join(map(self.text_in, response))
+            usage, reason = response[-2]["usage"], response[-2]["delta"]["stop_reason"]
         return text, usage["output_tokens"], reason == "max_tokens"
 
-    def error(self, answer):
-        assert answer["type"] == "error", answer
-        return answer["error"]["message"]
+    def error(self, response):
+        assert response["type"] == "error", response
+        return response["error"]["message"]
 
 
 class Ollama:
+    """Ollama's chat."""
+
     path = "/api/chat"
 
     def body(self, prompt, tokens, stream):
@@ -68,13 +74,13 @@ class Ollama:
     def text_in(self, event):
         return event["message"]["content"]
 
-    def read(self, answer):
-        events = [answer] if isinstance(answer, dict) else answer
+    def read(self, response):
+        events = [response] if isinstance(response, dict) else response
         text, last = "".join(map(self.text_in, events)), events[-1]
         return text, last["eval_count"], last["done"] and last["done_reason"] == "length"
 
-    def error(self, answer):
-        return answer["error"]
+    def error(self, response):
+        return response["error"]
 
 
 DIALECTS = (OpenAi(), Anthropic(), Ollama())

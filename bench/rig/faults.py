@@ -1,4 +1,4 @@
-"""Ways to hurt a node. Entering one strikes, and leaving it heals."""
+"""Faults, as context managers. Entering one injects it, and leaving it heals the node."""
 
 import contextlib
 import subprocess
@@ -14,14 +14,14 @@ _AT_WORK_S = 0.03
 
 
 class Victim:
-    """Made before the requests are sent, so as to tell which of the node's processes serves."""
+    """A node to inject a fault into. Make it before the requests, so that it can find the stage."""
 
     def __init__(self, node):
         self.node = node
         self._spent_s = self._cpu_s()
 
     def stage(self):
-        """The child that has computed most since then."""
+        """The child that has computed most since this was made."""
         deadline = time.monotonic() + 5
         while True:
             spent_s = {p: s - self._spent_s.get(p, 0) for p, s in self._cpu_s().items()}
@@ -53,7 +53,7 @@ def kill_stage(victim):
 
 
 def freeze_node(victim):
-    """As a closed lid does."""
+    """Stops the node and its children, as closing a laptop's lid does."""
     return _frozen([psutil.Process(victim.node.process.pid), *victim.node.children()])
 
 
@@ -65,7 +65,7 @@ def freeze_stage(victim):
 def partition(victim):
     victim.node.host.cut()
     yield
-    victim.node.host.mend()
+    victim.node.host.reconnect()
 
 
 @contextmanager

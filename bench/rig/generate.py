@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from bench.rig.work import Answer
+from bench.rig.work import Response
 
 
 def probabilities(logits, temperature):
@@ -12,13 +12,15 @@ def probabilities(logits, temperature):
     return weights / weights.sum()
 
 
-def draw(weights, random):
+def sample(weights, random):
     sums = np.cumsum(weights, dtype=np.float64)
     return int(np.searchsorted(sums, random.random() * sums[-1]))
 
 
 def choose(logits, temperature, random):
-    return draw(probabilities(logits, temperature), random) if temperature else int(logits.argmax())
+    return (
+        sample(probabilities(logits, temperature), random) if temperature else int(logits.argmax())
+    )
 
 
 def rows(tokens, start, sequence=0, wanted=1):
@@ -49,15 +51,15 @@ def batched(model, context, work, pager=None):
             start += pager.evict()  # Forcing pages out is our doing, so its time isn't counted.
     disk_bytes = pager.take_bytes_read() if pager else 0
     return [
-        Answer(length, len(at), at[0], at[-1], model.text(text[length:]), disk_bytes)
+        Response(length, len(at), at[0], at[-1], model.text(text[length:]), disk_bytes)
         for text, length, at in zip(texts, lengths, times, strict=True)
     ]
 
 
 def speculated(model, context, drafter, work, depth, confidence):
-    """Drafts up to `depth` tokens, fewer once the draft is unsure, and checks them in one batch.
+    """Drafts up to `depth` tokens, fewer once the draft is unsure, and verifies them in one batch.
 
-    When sampling, a guess is kept with the ratio of the two models' probabilities, which is the
+    When sampling, a draft token is accepted with the ratio of the two models' probabilities, the
     most that leaves the distribution the target's.
     """
     random, temperature = np.random.default_rng(work.seed), work.temperature
@@ -71,19 +73,19 @@ def speculated(model, context, drafter, work, depth, confidence):
     first_s = time.perf_counter() - start
 
     while len(text) < length + work.tokens and not model.ends(text[-1]):
-        guessed, beliefs = list(text), []
-        while len(beliefs) < min(depth, length + work.tokens - len(text) - 1):
-            (logits,) = drafter.run(rows(guessed, known))
-            known = len(guessed)
-            belief = probabilities(logits, temperature or 1)
-            if belief.max() < confidence:
+        drafted, draft_probs = list(text), []
+        while len(draft_probs) < min(depth, length + work.tokens - len(text) - 1):
+            (logits,) = drafter.run(rows(drafted, known))
+            known = len(drafted)
+            probs = probabilities(logits, temperature or 1)
+            if probs.max() < confidence:
                 break
-            guessed.append(draw(belief, random) if temperature else int(logits.argmax()))
-            beliefs.append(belief)
-        outputs = context.run(rows(guessed, len(text) - 1, wanted=len(beliefs) + 1))
-        for logits, belief, guess in zip(outputs, beliefs, guessed[len(text) :], strict=False):
-            text.append(_verify(logits, belief, guess, temperature, random))
-            if text[-1] != guess or model.ends(guess):
+            drafted.append(sample(probs, random) if temperature else int(logits.argmax()))
+            draft_probs.append(probs)
+        outputs = context.run(rows(drafted, len(text) - 1, wanted=len(draft_probs) + 1))
+        for logits, probs, token in zip(outputs, draft_probs, drafted[len(text) :], strict=False):
+            text.append(_verify(logits, probs, token, temperature, random))
+            if text[-1] != token or model.ends(token):
                 break
         else:
             text.append(choose(outputs[-1], temperature, random))
@@ -91,13 +93,13 @@ def speculated(model, context, drafter, work, depth, confidence):
         context.trim(len(text) - 1)
         drafter.trim(known)
     last_s = time.perf_counter() - start
-    return [Answer(length, len(text) - length, first_s, last_s, model.text(text[length:]))]
+    return [Response(length, len(text) - length, first_s, last_s, model.text(text[length:]))]
 
 
-def _verify(logits, belief, guess, temperature, random):
+def _verify(logits, probs, token, temperature, random):
     if not temperature:
         return int(logits.argmax())
-    truth = probabilities(logits, temperature)
-    if random.random() * belief[guess] <= truth[guess]:
-        return guess
-    return draw(np.maximum(truth - belief, 0), random)
+    target = probabilities(logits, temperature)
+    if random.random() * probs[token] <= target[token]:
+        return token
+    return sample(np.maximum(target - probs, 0), random)

@@ -17,6 +17,8 @@ logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 
 
 class ContextSettings(Struct, frozen=True):
+    """The options of a libllama context that baselines are tuned over."""
+
     flash_attention: bool = True
     batch_rows: int = 512
     unified_cache: bool = True
@@ -55,6 +57,8 @@ def serve_rpc(endpoint, threads):
 
 
 class Model:
+    """A loaded model and its tokenizer."""
+
     def __init__(self, path, workers=None, gpu_layers=0, mapped=False, vocabulary_only=False):
         """`workers` maps RPC endpoints to their numbers of layers; the rest stay here."""
         params = c.llama_model_default_params()
@@ -113,6 +117,8 @@ class Model:
 
 
 class Context:
+    """A KV cache, and the batches that run against it."""
+
     def __init__(self, model, cells, sequences, threads, settings):
         params = c.llama_context_default_params()
         params.n_ctx, params.n_seq_max = cells, sequences

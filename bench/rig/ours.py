@@ -9,10 +9,10 @@ from pathlib import Path
 
 from bench.rig.compare import say
 from bench.rig.machine import two_cores
-from bench.rig.work import Answer, Work
+from bench.rig.work import Response, Work
 from tests.support.nodes import Nodes
 
-PATIENCE_S = 3600
+TIMEOUT_S = 3600
 
 
 @contextmanager
@@ -46,6 +46,8 @@ def split_flag(names, counts):
 
 
 class Ours:
+    """A running cluster with one model loaded, as a contender."""
+
     def __init__(self, nodes):
         self.nodes = nodes.all
         self._entry = nodes.all[-1]
@@ -54,29 +56,29 @@ class Ours:
     def load(self, model, context, *flags):
         say(f"potluck load {model} {' '.join(map(str, flags))}")
         self._model = str(model)
-        done = self._entry.cli("load", model, "--context", context, *flags, timeout=PATIENCE_S)
+        done = self._entry.cli("load", model, "--context", context, *flags, timeout=TIMEOUT_S)
         if done.returncode:
             raise RuntimeError(f"potluck load failed: {done.stdout}{done.stderr}")
-        # Asking at the head, as the baselines' clients do, keeps the answer off the links.
+        # Requests go to the head, as the baselines' do, which keeps responses off the links.
         head = self.placement()["stages"][-1]["node"]
         self._entry = next(node for node in self.nodes if node.name == head)
-        self.answer(Work(("Count to twenty.",), 16))
+        self.generate(Work(("Count to twenty.",), 16))
 
     def placement(self):
         placements = self._entry.http.get("/v1/cluster").raise_for_status().json()["placements"]
         (placement,) = (found for found in placements if found["model"] == self._model)
         return placement
 
-    def answer(self, work):
+    def generate(self, work):
         pool = ThreadPoolExecutor(len(work.prompts))
         start = time.perf_counter()
         try:
-            asked = [pool.submit(self._ask, work, i, start) for i in range(len(work.prompts))]
-            return [answer.result() for answer in asked]
+            sent = [pool.submit(self._request, work, i, start) for i in range(len(work.prompts))]
+            return [future.result() for future in sent]
         finally:
             pool.shutdown(wait=False)
 
-    def _ask(self, work, index, start):
+    def _request(self, work, index, start):
         body = {
             "model": self._model,
             "messages": [{"role": "user", "content": work.prompts[index]}],
@@ -101,11 +103,11 @@ class Ours:
         # Text that never came would make the first token look late, and decoding quick.
         assert len(text) >= usage["completion_tokens"] // 2, f"Too little text to time: {text!r}."
         assert not usage["prompt_tokens_details"]["cached_tokens"], "The prefix cache helped."
-        return Answer(usage["prompt_tokens"], usage["completion_tokens"], first_s, last_s, text)
+        return Response(usage["prompt_tokens"], usage["completion_tokens"], first_s, last_s, text)
 
     def _stream(self, body):
         path = "/v1/chat/completions"
-        with self._entry.http.stream("POST", path, json=body, timeout=PATIENCE_S) as response:
+        with self._entry.http.stream("POST", path, json=body, timeout=TIMEOUT_S) as response:
             if response.is_error:
                 raise RuntimeError(f"The request was refused: {response.read().decode()}")
             for line in response.iter_lines():

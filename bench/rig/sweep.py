@@ -20,7 +20,7 @@ def sweep(folder, steps, seed, grid):
     for core in sorted(os.sched_getaffinity(0)):
         cores.put(core)
     tried = {side: [] for side in grid}
-    with ProcessPoolExecutor(machine.core_count(), spawning, _settle, (cores,)) as pool:
+    with ProcessPoolExecutor(machine.core_count(), spawning, _pin_to_core, (cores,)) as pool:
         trials = [
             (side, settings, pool.submit(_loss, side, folder, steps, seed, settings))
             for side in grid
@@ -32,7 +32,7 @@ def sweep(folder, steps, seed, grid):
     return {side: sorted(pairs, key=lambda pair: pair[0]) for side, pairs in tried.items()}
 
 
-def _settle(cores):
+def _pin_to_core(cores):
     os.sched_setaffinity(0, [cores.get()])
     torch.set_num_threads(1)
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from bench.rig import machine, prose
-from bench.rig.ours import PATIENCE_S, cluster
+from bench.rig.ours import TIMEOUT_S, cluster
 from potluck.core.train_settings import flag
 from tests.support.nodes import pinned
 
@@ -17,7 +17,7 @@ OUT = "out"
 
 _MTU = 1500  # As at home, so that headers and TCP's slow start cost what they would there.
 _RENDEZVOUS_PORT = 29500
-_LOOK_S = 1.0
+_POLL_S = 1.0
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def two_hosts():
 
 
 def wire_bytes(network):
-    """Of all the frames that the hosts have sent so far."""
+    """The size of all the Ethernet frames that the hosts have sent so far."""
     tables = (host.call(Path("/proc/thread-self/net/dev").read_text) for host in network.hosts)
     return sum(int(table.split("eth0:")[1].split()[8]) for table in tables)
 
@@ -46,7 +46,7 @@ def train_ours(node, folder, flags):
     """The job's result. Its model is left in `folder / OUT`."""
     words = [f"{flag(name)}={value}" for name, value in flags.items() if name != "model"]
     words += ["--out", folder / OUT, "--overwrite", "--json"]
-    done = node.cli("train", flags["model"], *words, timeout=PATIENCE_S)
+    done = node.cli("train", flags["model"], *words, timeout=TIMEOUT_S)
     assert not done.returncode, done.stderr
     result = json.loads(done.stdout.splitlines()[-1])
     assert result["tokens"] == 2 * flags["steps"] * prose.BATCH_ROWS * prose.LENGTH, done.stderr
@@ -71,5 +71,5 @@ def train_ddp(hosts, folder, **settings):
             stack.callback(process.kill)
         while (statuses := {process.poll() for process in ranks}) != {0}:
             assert not any(statuses), f"DDP failed with {statuses}."
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_S)
         return json.loads(ranks[0].stdout.read().splitlines()[-1])

@@ -4,16 +4,18 @@ from msgspec import Struct
 
 
 class Work(Struct, frozen=True):
+    """Requests to time: one for each prompt."""
+
     prompts: tuple[str, ...]  # All sent at once.
     tokens: int
     temperature: float = 0.0
     seed: int = 1
-    # Only where nothing is guessed: text past the end is repetitive, and too easy to guess.
+    # This is only for runs without speculation, since text past the end is too easy to draft.
     ignore_eos: bool = False
 
 
-class Answer(Struct, frozen=True):
-    """Times count from when the work was sent."""
+class Response(Struct, frozen=True):
+    """The outcome of one request. Times count from when the work was sent."""
 
     prompt_tokens: int
     tokens: int
@@ -24,20 +26,22 @@ class Answer(Struct, frozen=True):
 
     @property
     def tokens_per_s(self):
-        assert self.tokens > 1, f"The answer {self.text!r} is too short to time."
+        assert self.tokens > 1, f"The response {self.text!r} is too short to time."
         return (self.tokens - 1) / (self.last_s - self.first_s)
 
 
-def decode_speed(answers):
-    (answer,) = answers
-    return answer.tokens_per_s
+def decode_speed(responses):
+    (response,) = responses
+    return response.tokens_per_s
 
 
-def prompt_speed(answers):
-    (answer,) = answers
-    return answer.prompt_tokens / answer.first_s
+def prompt_speed(responses):
+    (response,) = responses
+    return response.prompt_tokens / response.first_s
 
 
-def total_speed(answers):
-    """Tokens made for all requests over the whole time, reading the prompts included."""
-    return sum(answer.tokens for answer in answers) / max(answer.last_s for answer in answers)
+def total_speed(responses):
+    """Tokens made for all requests over the whole time, prefill included."""
+    return sum(response.tokens for response in responses) / max(
+        response.last_s for response in responses
+    )

@@ -1,4 +1,4 @@
-"""A baseline's process. It loads once, then answers each JSON line on stdin with one on stdout."""
+"""A baseline's process. It loads once, then writes a JSON line for each one that it reads."""
 
 import sys
 
@@ -13,6 +13,8 @@ from bench.rig.work import Work
 
 
 class Setup(Struct, frozen=True):
+    """What the process loads. `workers` gives each RPC server's number of layers."""
+
     model: str
     threads: int
     context: int
@@ -23,15 +25,19 @@ class Setup(Struct, frozen=True):
     spill: bool = False
 
 
-class Guessing(Struct, frozen=True):
+class Speculation(Struct, frozen=True):
+    """Up to `depth` draft tokens a step, and fewer once the draft is below `confidence`."""
+
     depth: int
     confidence: float = 0.0
 
 
-class Order(Struct, frozen=True):
+class Request(Struct, frozen=True):
+    """Work, and the settings to run it with."""
+
     work: Work
     settings: ContextSettings
-    guessing: Guessing | None
+    speculation: Speculation | None
 
 
 def serve(setup):
@@ -41,16 +47,16 @@ def serve(setup):
     drafter = setup.draft and Context(Model(setup.draft), *sizes, ContextSettings())
     context = None
     for line in sys.stdin:
-        order = msgspec.json.decode(line, type=Order)
-        if context is None or context.settings != order.settings:
+        request = msgspec.json.decode(line, type=Request)
+        if context is None or context.settings != request.settings:
             if context:
                 context.close()
-            context = Context(model, *sizes, order.settings)
-        if order.guessing:
-            depth, confidence = order.guessing.depth, order.guessing.confidence
-            answers = speculated(model, context, drafter, order.work, depth, confidence)
+            context = Context(model, *sizes, request.settings)
+        if request.speculation:
+            depth, confidence = request.speculation.depth, request.speculation.confidence
+            answers = speculated(model, context, drafter, request.work, depth, confidence)
         else:
-            answers = batched(model, context, order.work, pager)
+            answers = batched(model, context, request.work, pager)
         print(msgspec.json.encode(answers).decode(), flush=True)
 
 

@@ -119,7 +119,7 @@ def test_loss_is_survived_and_a_cut_heals_even_at_a_new_address(rig):
         net.hosts[0].cut()
         eventually(lambda: not a.peers() and not b.peers())
         net.hosts[0].set_address("10.77.0.50")
-        net.hosts[0].mend()
+        net.hosts[0].reconnect()
         joined(a, b)
         assert b.peers()[a.id]["address"] == "10.77.0.50:8374"
 
@@ -133,7 +133,7 @@ def test_a_blackout_of_two_seconds_and_a_new_address_cost_no_message(rig):
         b.ask("start_counting", a.id)
         net.hosts[0].cut()
         time.sleep(2)
-        net.hosts[0].mend()
+        net.hosts[0].reconnect()
         assert b.ask("echo", a.id, False) == 300_000
         time.sleep(1.5)  # For a round of pings, or the two silences would count as one.
         net.hosts[0].set_address("10.77.0.50")

@@ -8,7 +8,7 @@ CHOSEN = 2
 
 
 class Blueprint:
-    """Starts as a Llama. A variant edits it."""
+    """A model's keys and tensor shapes. It starts as a Llama, and a variant edits it."""
 
     def __init__(self, layers, width, heads, kv_heads, head_size, feed_forward):
         self.architecture = "llama"

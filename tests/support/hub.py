@@ -17,7 +17,7 @@ PAGE_FILES = 4
 
 
 class StandInHub:
-    """Each item of `faults` spoils one download:
+    """A hub and its CDN. Each item of `faults` breaks one download:
 
     ("status", code, headers), ("cut", bytes to send first), ("expire",) or ("shift",).
     """

@@ -23,7 +23,7 @@ _COUNTING = threading.Lock()
 
 
 class Members:
-    """`tamper(method, response)` may change an encoded response, or raise."""
+    """A cluster of libraries. `tamper(method, response)` may change a response, or raise."""
 
     def __init__(self, root):
         self.root = root

@@ -55,6 +55,8 @@ def _new_namespace():
 
 
 class _HostTransport(httpx.HTTPTransport):
+    """Sends each HTTP request from inside a host's namespace."""
+
     def __init__(self, host):
         super().__init__()
         self._host = host
@@ -65,6 +67,8 @@ class _HostTransport(httpx.HTTPTransport):
 
 
 class Host:
+    """One machine of a `Network`: a namespace with one interface."""
+
     def __init__(self, network, port, namespace):
         self._network = network
         self._port = port
@@ -101,7 +105,7 @@ class Host:
         """Silently drops everything to and from this host."""
         self._network._set_port("cut", self._port, True)
 
-    def mend(self):
+    def reconnect(self):
         self._network._set_port("cut", self._port, False)
 
     def set_loss(self, share):
@@ -114,7 +118,7 @@ class Host:
 
 
 class Network:
-    """Leaving the `with` block ends every process that still runs on one of the hosts."""
+    """Hosts on one switch. Leaving the `with` block ends every process that runs on them."""
 
     def __init__(self, count, delay_ms=0, jitter_ms=0):
         assert 0 < count <= MAX_HOSTS

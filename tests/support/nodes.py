@@ -16,7 +16,7 @@ import psutil
 
 POTLUCK = [sys.executable, "-m", "potluck"]
 LOG_TAIL_CHARS = 6000
-# A port is free for a while before its node takes it, so pytest's workers draw from separate ones.
+# A port is free for a while before its node takes it, so pytest's workers use separate ranges.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(12000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
 
@@ -28,6 +28,8 @@ def pinned(argv, cores):
 
 
 class Node:
+    """One `potluck up` process, with its home, its log and an HTTP client for it."""
+
     def __init__(self, name, folder, host, port, mesh_port, argv, env):
         self.name = name
         self.home = folder / "home"
@@ -111,7 +113,7 @@ class Node:
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-        self.expected = True  # To be running.
+        self.expected = True  # It is expected to be running.
 
     def _close(self):
         """False if it was running, and had to be killed."""

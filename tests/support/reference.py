@@ -18,6 +18,8 @@ _silence = llama_cpp.llama_log_callback(lambda level, text, user: None)
 
 
 class Reference:
+    """A whole model on the CPU, with one sequence."""
+
     def __init__(self, path, threads=2, context=1024, kv_type="f16"):
         llama_cpp.llama_log_set(_silence, None)
         llama_cpp.llama_backend_init()

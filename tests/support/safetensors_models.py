@@ -1,4 +1,4 @@
-"""Small checkpoints written by hand, for the tests that need no transformers."""
+"""Small safetensors models written directly, for the tests that need no transformers."""
 
 import json
 
@@ -18,7 +18,7 @@ def edit_json(path, **changes):
 
 
 def write_byte_tokenizer(folder):
-    """Ids 0-255 are bytes, 256 is a merged token and 257 ends an answer."""
+    """Ids 0-255 are bytes, 256 is a merged token and 257 ends a response."""
     texts = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     tokenizer = Tokenizer(models.BPE({text: i for i, text in enumerate(texts)}, [("a", "b")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -28,7 +28,7 @@ def write_byte_tokenizer(folder):
 
 
 def write_llama(folder, width=32, ffn=64, layers=1, rows=272, tied=True):
-    """Returns the weights, for a test to spoil and save again."""
+    """Returns the weights, for a test to damage and save again."""
     folder.mkdir(exist_ok=True)
     keys = width // 2
     shapes = {"model.embed_tokens": (rows, width), "model.norm": (width,)}

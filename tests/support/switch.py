@@ -22,6 +22,8 @@ MAX_QUEUED_FRAMES = 8192
 
 
 class Switch:
+    """Learns each port's MAC address, and delivers each frame after its delay."""
+
     def __init__(self, taps):
         self.taps = taps
         self.delay_ms = [0.0] * len(taps)
@@ -74,7 +76,7 @@ class Switch:
 
 
 def end_processes(namespaces):
-    """We hold the namespaces open, so their identities can't have passed to anyone else's."""
+    """Kills the processes in these namespaces. They are held open, so their ids can't be reused."""
     ours = [os.fstat(namespace) for namespace in namespaces]
     for link in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

@@ -2,8 +2,9 @@
 
 import time
 
+from msgspec import msgpack
+
 from potluck.cluster import health
-from potluck.stage import protocol
 from tests.cluster.members import load_request
 from tests.cluster.simulator import World
 
@@ -44,5 +45,5 @@ def simulate(count, replicas):
     world.run(2)
     world.audit()
     node = others[0]
-    figures["report_bytes"] = len(protocol.encode(node.cluster.members[node.name]))
+    figures["report_bytes"] = len(msgpack.encode(node.cluster.members[node.name]))
     return figures | {"cpu_s": time.process_time() - start_s}

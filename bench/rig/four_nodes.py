@@ -13,15 +13,15 @@ from bench.rig.models import CONTEXT
 from bench.rig.ours import cluster
 
 NAMES = "abcd"
-SYSTEM = "Be helpful."  # The template's own is longer, and is read again after every loss.
+SYSTEM = "Be helpful."  # The template's own is longer, and is prefilled again after every loss.
 
-_MEMORY_SHARE = 0.42  # Each node's, of what the whole model needs.
+_MEMORY_SHARE = 0.42  # Each node has this share of what the whole model needs.
 _DELAY_MS = 1
 _DRAIN_S = 20
 
 
 @contextmanager
-def quartet(path):
+def four_nodes(path):
     """Every node can read the model's file from its own disk."""
     cap_mib = round(_MEMORY_SHARE * models.stage_mib(path, 0, len(models.shape(path).layers)))
     with machine.network(len(NAMES)) as network:
@@ -34,16 +34,18 @@ def quartet(path):
                 planned = ours.nodes[0].cli("plan", path, "--context", CONTEXT, "--split", split)
                 assert (planned.returncode == 0) == (count == 3), f"{count} nodes: {planned}"
             ours.load(path, CONTEXT)
-            yield Quartet(ours.nodes, str(path), cap_mib)
+            yield FourNodes(ours.nodes, str(path), cap_mib)
 
 
-class Quartet:
+class FourNodes:
+    """The running cluster that `chaos` and `soak` work on."""
+
     def __init__(self, nodes, model, cap_mib):
         self.nodes = nodes
         self.model = model
         self.cap_mib = cap_mib
 
-    def whole(self, timeout_s=90):
+    def ready_placement(self, timeout_s=90):
         """The placement, once every node sees all the others and the same one ready."""
         deadline = time.monotonic() + timeout_s
         while True:
@@ -57,7 +59,7 @@ class Quartet:
             time.sleep(0.1)
 
     def keep_logs(self):
-        """Copies them to a folder that outlasts the run."""
+        """Copies the logs to a folder that outlasts the run."""
         folder = tempfile.mkdtemp(prefix="potluck-logs-")
         for node in self.nodes:
             shutil.copy(node.log_path, f"{folder}/{node.name}.txt")

@@ -22,17 +22,17 @@ def ring_and_star(model, count, draft=None):
             cluster(members) as ours,
             baseline.rpc(model, threads, CONTEXT, net.hosts, counts, draft) as rpc,
         ):
-            guessing = ("--draft", draft) if draft else ("--no-speculation",)
-            ours.load(model, CONTEXT, split_flag(names, counts), *guessing)
+            speculation = ("--draft", draft) if draft else ("--no-speculation",)
+            ours.load(model, CONTEXT, split_flag(names, counts), *speculation)
 
             def set_delay(delay_ms, jitter_ms=0):
                 say(f"{count} nodes, {delay_ms} ms one way, {jitter_ms} ms of jitter")
                 net.set_delay(delay_ms, jitter_ms)
                 # Lets both sides get used to the new links, and shows that the work crosses them.
                 for contender in (ours, rpc):
-                    answers = contender.answer(Work(("Count to twenty.",), 16))
+                    responses = contender.generate(Work(("Count to twenty.",), 16))
                     least_s = count * (delay_ms - jitter_ms) / 1000
-                    assert answers[0].first_s >= least_s, "The links' delay had no effect."
-                assert 1 / decode_speed(answers) >= least_s, "RPC isn't using its servers."
+                    assert responses[0].first_s >= least_s, "The links' delay had no effect."
+                assert 1 / decode_speed(responses) >= least_s, "RPC isn't using its servers."
 
             yield ours, rpc, set_delay
