@@ -67,7 +67,8 @@ class Node:
         mesh, library, settings = self._mesh, self._library, self._settings
         self._hardware = hardware = await in_thread(lambda: Hardware(settings, library.scratch()))
         name, threads, limits = settings.name, hardware.cores.threads, hardware.limits()
-        store = DeploymentStore(self._home.path, restore=not settings.no_restore)
+        restore = not settings.no_restore
+        store = await in_thread(lambda: DeploymentStore(self._home.path, restore=restore))
         # The stages call back into two parts that are built from them.
         stage_environment = StageEnvironment(
             name, mesh, library, threads, lambda: sync.local_change(), lambda: inventory.refresh()

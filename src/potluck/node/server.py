@@ -22,6 +22,7 @@ from potluck.core.errors import InvalidRequestError
 from potluck.node.access import GuardedNode
 from potluck.node.home import Home, owner_proof
 from potluck.node.settings import Settings, with_secret
+from potluck.threads import in_thread
 
 MAX_CONNECTIONS = 1024
 MAX_HEADER_BYTES = 64 << 10
@@ -100,9 +101,9 @@ async def serve(
     Jobs then have `saving_s` to save. A node `in_background` also stops once it is idle.
     """
     settings, secret = with_secret(settings)
-    node = GuardedNode(settings, home, secret)
+    node = await in_thread(lambda: GuardedNode(settings, home, secret))  # It writes to the home.
     owner_token = secrets.token_urlsafe(32)
-    home.owner_token.write(owner_token)
+    await in_thread(lambda: home.owner_token.write(owner_token))
     policy = AccessPolicy(
         settings.api_key,
         owner_token,
