@@ -132,8 +132,8 @@ class LeaderProcess:
 class Job:
     """Runs a job's leader until the job ends, and starts it again from a checkpoint if it crashes.
 
-    A file lock keeps other nodes on this machine out of the output folder meanwhile. The job's end
-    is on disk before `view` shows it, so a job that a client saw end never resumes.
+    A file lock keeps other nodes on this machine out of the output folder meanwhile. A run's
+    outcome is on disk before `view` shows it, so a job that a client saw end never resumes.
     """
 
     def __init__(
