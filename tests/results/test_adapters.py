@@ -18,7 +18,7 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.engine.quantise import quantise
-from potluck.models.convert import converter
+from potluck.models.convert import streaming
 from potluck.models.export import export_gguf
 from potluck.models.manifest import decode_manifest
 from potluck.models.names import parse_name
@@ -78,7 +78,7 @@ def members(tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_equal_pefts(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(converter, "_BLOCK_VALUES", 1500)  # So that a matrix has several blocks.
+    monkeypatch.setattr(streaming, "_BLOCK_VALUES", 1500)  # So that a matrix has several blocks.
     family, settings = CASES[case]
     model = save_adapter(tmp_path / "tuned", save_model(tmp_path / "base", family), **settings)
     assert_runs_like(to_gguf(f"{tmp_path}/tuned:F32", tmp_path / "out.gguf"), model)
@@ -110,7 +110,7 @@ def test_a_change_far_below_a_quantisation_step_survives(tmp_path):
 
 
 def test_export_holds_no_whole_matrix_and_leaves_nothing_if_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(converter, "_MAX_THREADS", 1)
+    monkeypatch.setattr(streaming, "_MAX_THREADS", 1)
     write_llama(tmp_path / "base", width=256, ffn=16384)  # 16 MiB a matrix, as float32.
     factors = np.ones((1, 256), np.float32), np.ones((16384, 1), np.float32)
     tuned = write_adapter(tmp_path / "tuned", tmp_path / "base", factors)

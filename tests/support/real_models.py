@@ -49,7 +49,7 @@ def convert_folder(source: Path, quant: str, path: Path) -> Path:
 
     def chunks(tensor):
         conversion = plan.conversions[tensor.name]
-        source = files.stream(conversion.file, conversion.start, conversion.length)
+        source = (chunk for part in conversion.ranges() for chunk in files.stream(*part))
         return convert(tensor, conversion, source, quantise)
 
     write_gguf(path, plan.header, chunks)

@@ -12,7 +12,7 @@ import numpy as np
 
 from potluck.core.memory import BATCH_ROWS
 
-KV_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
+KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8}
 
 _silence = llama_cpp.llama_log_callback(lambda level, text, user: None)
 
@@ -35,6 +35,8 @@ class Reference:
         params.n_batch = params.n_ubatch = BATCH_ROWS
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = KV_TYPES[kv_type]
+        if kv_type == "f32":  # Flash attention would round keys and values to F16 again.
+            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.op_offload = False
         params.kv_unified = True
         self._context = llama_cpp.llama_init_from_model(self._model, params)

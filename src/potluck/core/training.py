@@ -9,6 +9,9 @@ Backend = Literal["mesh", "gloo", "nccl"]
 Precision = Literal["auto", "fp32", "bf16"]
 
 MAX_RANK = 1024  # Of an adapter, to train or to serve.
+# The model types that can be trained. Each hands its embedding's rows to its layers as they are,
+# and has a plain product for a head.
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Lora(Struct, frozen=True, kw_only=True):

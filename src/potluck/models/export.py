@@ -40,8 +40,10 @@ def export_gguf(name: ModelName, path: Path, quantise: Quantise, report: Report)
 
         def chunks(tensor: TensorInfo) -> Iterator[bytes]:
             nonlocal done
-            extent = manifest.extents[tensor.name]
-            data = files.stream(extent.file, extent.start, extent.length)
+            extents = manifest.source_of(tensor.name)
+            data: Iterator[bytes] = (
+                chunk for at in extents for chunk in files.stream(at.file, at.start, at.length)
+            )
             if conversion := manifest.conversions.get(tensor.name):
                 locations = (conversion.delta.a, conversion.delta.b) if conversion.delta else ()
                 factors = b"".join(

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.models.convert import CONVERTER_VERSION, TensorConversion
-from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX, LoraDelta
+from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
 from potluck.models.gguf.header import Header, Single, TensorInfo
 from potluck.models.names import ModelName, is_relative_file, parse_name
 
@@ -56,7 +56,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     header: Header
     tags: tuple[str, ...]  # Every `:TAG` that means this model; "" if it is the default.
     files: dict[str, int]  # The size of each file that it is made from.
-    extents: dict[str, Extent]  # Each tensor's bytes in those files.
+    extents: dict[str, Extent]  # Each tensor's bytes in those files; see `source_of`.
     # Empty for GGUF files, whose bytes are the tensors already.
     conversions: dict[str, TensorConversion] = msgspec.field(name="recipes")
     # An adapter's base model. Extents name its files with BASE_PREFIX first.
@@ -75,6 +75,11 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     def architecture(self) -> str:
         value = self.header.metadata.get("general.architecture")
         return str(value.value) if isinstance(value, Single) else "unknown"
+
+    def source_of(self, tensor: str) -> tuple[Extent, ...]:
+        """The extents that a tensor is made from. Only a converted one may have several."""
+        more = self.conversions[tensor].more if self.conversions else ()
+        return (self.extents[tensor], *(Extent(*part) for part in more))
 
     def tensor(self, name: str) -> TensorInfo:
         for tensor in self.header.tensors:
@@ -133,18 +138,20 @@ def _is_sound(manifest: Manifest) -> bool:
         and all(0 < tensor.nbytes < 1 << 48 for tensor in tensors)
         and all(
             extent.length == 0 or 0 <= extent.start < extent.end <= files.get(extent.file, 0)
-            for extent in extents.values()
+            for name in extents
+            for extent in manifest.source_of(name)
         )
         and (bool(conversions) or all(extents[t.name].length == t.nbytes for t in tensors))
-        and all(
-            _delta_is_sound(conversions[t.name].delta, t, files) for t in tensors if conversions
-        )
+        and all(_delta_is_sound(conversions[t.name], t, files) for t in tensors if conversions)
     )
 
 
-def _delta_is_sound(delta: LoraDelta | None, tensor: TensorInfo, files: dict[str, int]) -> bool:
+def _delta_is_sound(
+    conversion: TensorConversion, tensor: TensorInfo, files: dict[str, int]
+) -> bool:
+    delta = conversion.delta
     return delta is None or (
-        delta.fits(tensor.dims[::-1])
+        conversion.delta_fits(tensor)
         and all(
             at.file == ADAPTER_WEIGHTS and 0 <= at.start <= files.get(at.file, 0) - at.length
             for at in (delta.a, delta.b)

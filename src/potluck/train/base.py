@@ -12,6 +12,7 @@ import torch
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
+from potluck.core.training import ARCHITECTURES
 from potluck.core.units import MIB
 from potluck.core.views import Report
 from potluck.models import sources
@@ -25,7 +26,6 @@ from potluck.models.convert.adapter import (
     Weights,
     is_adapter,
 )
-from potluck.models.convert.config import map_tensors
 from potluck.models.convert.converter import read_weights
 from potluck.models.convert.safetensors import (
     PICKLES,
@@ -128,8 +128,9 @@ def _trained(opener: SourceOpener, name: ModelName, report: Report) -> BaseModel
             raise BadModelError("it has no weights. To start with random ones, add --from-scratch.")
     base = opener.base_of(model.files)
     # Only the headers are read here, so a model that can't be trained is never downloaded.
-    weights = read_weights(AdaptedFiles(model.files, base.files) if base else model.files)
-    map_tensors(weights.config, weights.stored)
+    files = AdaptedFiles(model.files, base.files) if base else model.files
+    weights = read_weights(files, ARCHITECTURES)
+    weights.config.map_tensors(weights.stored)
     folders = [_fetch(opener, each, report, weights=True) for each in (model, base) if each]
     stored = _StoredTensors(folders, weights)
     config = read_json(stored.files, "config.json", dict[str, Any])

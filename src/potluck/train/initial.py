@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from potluck.core.errors import BadModelError
+from potluck.core.training import ARCHITECTURES
 from potluck.models.convert.adapter import EMBEDDING_MATRIX
-from potluck.models.convert.config import shapes_of
-from potluck.models.convert.converter import read_text_config
+from potluck.models.convert.families import read_config
 
 _BLOCK_VALUES = 1 << 20  # numpy samples in float64, so a tensor is filled a block at a time.
 
@@ -34,7 +34,7 @@ class _ConfigFile:
 
 def tensor_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """Raises BadModelError for a configuration that can't be right."""
-    return shapes_of(read_text_config(_ConfigFile(config)))
+    return read_config(_ConfigFile(config), ARCHITECTURES).shapes()
 
 
 def initial_tensor(config: Mapping[str, Any], seed: int, name: str) -> torch.Tensor:

@@ -216,7 +216,7 @@ def adapt(base: Weights, adapter: Files) -> Weights:
     config = base.config
     if config.tied and EMBEDDING_MATRIX in stored:
         stored.setdefault(OUTPUT_MATRIX, stored[EMBEDDING_MATRIX])
-    replaced, deltas = _read_adapter(adapter, settings, stored)
+    replaced, deltas = _read_adapter(adapter, settings, config, stored)
     if config.tied:
         _tie(settings, replaced, deltas)
     stored |= replaced
@@ -230,7 +230,7 @@ def adapt(base: Weights, adapter: Files) -> Weights:
     if (
         EMBEDDING_MATRIX in replaced and replaced[EMBEDDING_MATRIX].shape
     ):  # Tokens may have been added.
-        config = replace(config, vocabulary_size=replaced[EMBEDDING_MATRIX].shape[0])
+        config = replace(config, vocab_size=replaced[EMBEDDING_MATRIX].shape[0])
     if (
         config.tied
         and stored.get(OUTPUT_MATRIX) == stored.get(EMBEDDING_MATRIX)
@@ -241,18 +241,25 @@ def adapt(base: Weights, adapter: Files) -> Weights:
 
 
 def _read_adapter(
-    adapter: Files, settings: AdapterConfig, stored: Mapping[str, TensorLocation]
+    adapter: Files,
+    settings: AdapterConfig,
+    config: ModelConfig,
+    stored: Mapping[str, TensorLocation],
 ) -> tuple[dict[str, TensorLocation], dict[str, LoraDelta]]:
     """The tensors that the adapter replaces whole, and its low-rank deltas."""
     replaced: dict[str, TensorLocation] = {}
     factors: dict[str, dict[str, TensorLocation]] = {}
+    own_modules: dict[str, str] = {}  # alpha_pattern is matched against the adapter's own names.
     for key, at in read_tensors(adapter, [ADAPTER_WEIGHTS]).items():
-        if ".original_module." in key:  # What a trained copy has taken the place of.
+        own_name = _WRAPPING.sub("", key)
+        name = config.text_name(own_name)
+        # An original module is what a trained copy has taken the place of.
+        if name is None or ".original_module." in key:
             continue
-        name = _WRAPPING.sub("", key)
         match = _FACTOR.fullmatch(name)
         if match and f"{match[1]}.weight" in stored:
             factors.setdefault(match[1], {})[match[3]] = at
+            own_modules[match[1]] = own_name.rpartition(".lora_")[0]
         elif name in stored:
             replaced[name] = at
         else:
@@ -268,7 +275,7 @@ def _read_adapter(
             raise BadModelError(f"the adapter lacks a factor for {module}. Save it again.")
         name, rank = f"{module}.weight", pair["A"].shape[0]
         deltas[name] = LoraDelta(
-            pair["A"], pair["B"], scale(module, rank), name == EMBEDDING_MATRIX
+            pair["A"], pair["B"], scale(own_modules[module], rank), name == EMBEDDING_MATRIX
         )
     return replaced, deltas
 

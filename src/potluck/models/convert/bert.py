@@ -5,9 +5,11 @@ from typing import Annotated
 
 from gguf.constants import PoolingType, TokenType
 from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError
-from potluck.models.convert.config import Sizes, TensorMapping, Width, check_mappings, linear
+from potluck.models.convert.config import Sizes, Width
+from potluck.models.convert.mapping import TensorMapping, check_mappings, linear
 from potluck.models.convert.safetensors import (
     FETCH_AGAIN,
     USE_GGUF,
@@ -116,7 +118,7 @@ class Bert:
 
     def map_tensors(
         self, stored: Mapping[str, TensorLocation]
-    ) -> dict[TensorMapping, TensorLocation]:
+    ) -> dict[TensorMapping, list[TensorLocation]]:
         renamed = ((_modern_name(name), tensor) for name, tensor in stored.items())
         used = {name: tensor for name, tensor in renamed if not name.startswith(_UNUSED)}
         mappings = list(self._mappings())
@@ -128,7 +130,7 @@ class Bert:
         used[_POSITIONS] = TensorLocation(
             positions.file, positions.start, length, positions.dtype, shape
         )
-        return {mapping: used[mapping.source] for mapping in mappings}
+        return {replace(m, shape=used[m.source].shape): [used[m.source]] for m in mappings}
 
     def _mappings(self) -> Iterator[TensorMapping]:
         settings = self._settings

@@ -30,6 +30,7 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_MXFP4_ENDINGS = ("_proj_blocks", "_proj_scales")
 _LENGTH_BYTES = 8
 _FIRST_READ_BYTES = 128 * KIB  # Nearly any header fits, so a shard takes one request.
 
@@ -180,12 +181,13 @@ def _read_shard(files: Files, shard: str) -> dict[str, TensorLocation]:
             continue
         entry = parse_json(raw, f"the entry for {name} in {shard}", _Entry)
         begin, end = entry.data_offsets
-        if entry.dtype not in ITEM_BYTES:
+        item_bytes = {"U8": 1} if name.endswith(_MXFP4_ENDINGS) else ITEM_BYTES
+        if entry.dtype not in item_bytes:
             raise BadModelError(
                 f"{name} is stored as {entry.dtype}, and only F32, F16 and BF16 can be converted. "
                 "Use the unquantised original, or a GGUF repository of this model."
             )
-        if end - begin != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
+        if end - begin != math.prod(entry.shape) * item_bytes[entry.dtype]:
             raise BadModelError(f"the size of {name} in {shard} is not its shape's. {FETCH_AGAIN}")
         if data_start + end > size:
             raise _truncated(shard)

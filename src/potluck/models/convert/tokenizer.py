@@ -22,6 +22,9 @@ from potluck.models.gguf.header import Array, Scalar, Value, typed_metadata
 # GGUF has no list of end tokens, but libllama ends an answer at the token in any of these roles.
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _TEMPLATE_FILE = "chat_template.jinja"
+# Phi-3's special tokens swallow the white space after them. libllama does that for a model that is
+# named "phi3", and then needs these tokens.
+_PHI3_TOKENS = frozenset({"<unk>", "<s>", "</s>", "<|endoftext|>"})
 
 _Token = str | AddedToken | None
 
@@ -114,7 +117,10 @@ def tokenizer_metadata(files: Files, config: ModelConfig) -> dict[str, Value]:
         "chat_template" if name == "default" else f"chat_template.{name}": template
         for name, template in _templates(files, settings).items()
     }
-    return typed_metadata("tokenizer.ggml.", values) | typed_metadata("tokenizer.", templates)
+    metadata = typed_metadata("tokenizer.ggml.", values) | typed_metadata("tokenizer.", templates)
+    if config.architecture == "phi3" and tokens.strips and _PHI3_TOKENS.issubset(tokens.texts):
+        metadata |= typed_metadata("general.", {"name": "phi3"})
+    return metadata
 
 
 def _read_tokens(files: Files, rows: int) -> TokenList:
@@ -145,7 +151,7 @@ def _special_tokens(
     # The tokenizer's own comes first, because chat templates print it as eos_token.
     ends = usable(
         find(settings.eos_token or older.eos_token),
-        config.end_ids if generation.eos_token_id is None else generation.eos_token_id,
+        config.eos_token_id if generation.eos_token_id is None else generation.eos_token_id,
     )
     if not 1 <= len(ends) <= len(_END_ROLES):
         raise BadModelError(
@@ -154,7 +160,7 @@ def _special_tokens(
         )
     others = {
         "bos": usable(
-            tokens.leading_id, find(settings.bos_token or older.bos_token), config.bos_id
+            tokens.leading_id, find(settings.bos_token or older.bos_token), config.bos_token_id
         ),
         "unknown": usable(find(settings.unk_token or older.unk_token)),
         "padding": usable(find(settings.pad_token or older.pad_token)),

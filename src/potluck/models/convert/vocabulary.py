@@ -45,6 +45,7 @@ class AddedToken(Struct, frozen=True):
     content: str
     special: bool = False
     id: int = -1
+    rstrip: bool = False
 
 
 class TokenList(Struct):
@@ -59,6 +60,7 @@ class TokenList(Struct):
     scores: list[float] | None = None  # Only SentencePiece has them.
     merges: Array | None = None  # Only byte-level BPE has them.
     leading_id: int | None = None  # What the file itself says to put before a text.
+    strips: bool = False  # Some added token swallows the white space after it.
 
     @classmethod
     def empty(cls, kind: TokenizerKind, rows: int) -> "TokenList":
@@ -77,6 +79,7 @@ class TokenList(Struct):
         if token_id >= len(self.texts):
             return
         text = token.content
+        self.strips |= token.rstrip
         if not token.special and self.kind.model == "llama":
             text = text.replace("▁", " ")  # libllama matches and prints these as they stand.
         self.put(token_id, text, TokenType.CONTROL if token.special else TokenType.USER_DEFINED)
@@ -113,6 +116,14 @@ _TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+_O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class Pipeline(Struct, frozen=True):
@@ -143,6 +154,13 @@ def _metaspace(scheme: str) -> list[PipelineStep]:
 _DIGITS: PipelineStep = {"type": "Digits", "individual_digits": True}
 _MARK_START: PipelineStep = {"type": "Prepend", "prepend": "▁"}
 _MARK_SPACES: PipelineStep = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+# Gemma has this after _MARK_SPACES, which leaves it no space to split at.
+_SPLIT_AT_SPACES: PipelineStep = {
+    "type": "Split",
+    "pattern": {"String": " "},
+    "behavior": "MergedWithPrevious",
+    "invert": False,
+}
 
 _KNOWN = (
     (Pipeline([], [_byte_level(use_regex=True)]), TokenizerKind("gpt2", "gpt-2")),
@@ -151,6 +169,10 @@ _KNOWN = (
     (Pipeline([], _regex(_LLAMA3)), TokenizerKind("gpt2", "dbrx")),
     (Pipeline([{"type": "NFC"}], _regex(_QWEN2)), TokenizerKind("gpt2", "qwen2")),
     (Pipeline([], _regex(_TEKKEN), ignore_merges=True), TokenizerKind("gpt2", "tekken")),
+    (Pipeline([{"type": "NFC"}], _regex(_QWEN35)), TokenizerKind("gpt2", "qwen35")),
+    (Pipeline([], _regex(_O200K), ignore_merges=True), TokenizerKind("gpt2", "gpt-4o")),
+    (Pipeline([], _regex(_O200K)), TokenizerKind("gpt2", "gpt-4o")),
+    (Pipeline([_MARK_SPACES], [_SPLIT_AT_SPACES]), _sentencepiece_kind(False)),
     (Pipeline([_MARK_START, _MARK_SPACES], []), _sentencepiece_kind(True)),
     (Pipeline([_MARK_SPACES], []), _sentencepiece_kind(False)),
     (Pipeline([], _metaspace("first")), _sentencepiece_kind(True)),
@@ -185,6 +207,9 @@ def _steps(step: PipelineStep | None, list_key: str) -> list[PipelineStep]:
 
 def _essentials(step: PipelineStep) -> PipelineStep:
     """Offsets don't affect ids, and old files leave use_regex out."""
+    # The known patterns match every character, so keeping only the matches removes nothing.
+    if (step.get("behavior"), step.get("invert")) == ("Removed", True):
+        return step | {"behavior": "Isolated", "invert": False}
     if step.get("type") != "ByteLevel":
         return step
     return {"use_regex": True} | {k: v for k, v in step.items() if k != "trim_offsets"}

@@ -38,20 +38,24 @@ class LocalModel:
         if content == "factors":
             conversion = self.manifest.conversions.get(tensor.name)
             return conversion.delta.length if conversion and conversion.delta else 0
-        return self.manifest.extents[tensor.name].length if content == "source" else tensor.nbytes
+        if content == "source":
+            return sum(extent.length for extent in self.manifest.source_of(tensor.name))
+        return tensor.nbytes
 
     def has_source(self, tensor: TensorInfo) -> bool:
-        extent = self.manifest.extents[tensor.name]
-        return extent.length == 0 or extent.file in self._sources
+        extents = self.manifest.source_of(tensor.name)
+        return all(extent.length == 0 or extent.file in self._sources for extent in extents)
 
     def is_in_place(self, tensor: TensorInfo) -> bool:
         return not self.manifest.conversions and self.has_source(tensor)
 
     def read_source(self, tensor: TensorInfo, start: int, length: int) -> Iterator[bytes]:
-        """Part of the tensor's extent in the source file."""
-        extent = self.manifest.extents[tensor.name]
-        assert 0 <= start <= start + length <= extent.length
-        return self._read_file(extent.file, extent.start + start, length)
+        """Part of the tensor's extents in the source files, as if they were joined."""
+        assert 0 <= start <= start + length <= self.content_bytes(tensor, "source")
+        for extent in self.manifest.source_of(tensor.name):
+            first, end = max(start, 0), min(start + length, extent.length)
+            yield from self._read_file(extent.file, extent.start + first, end - first)
+            start -= extent.length
 
     def has_factors(self) -> bool:
         return ADAPTER_WEIGHTS in self._sources

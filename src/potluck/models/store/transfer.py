@@ -2,8 +2,9 @@
 
 - Bytes go to disk as they arrive, so memory use doesn't depend on a tensor's size, and a stop at
   any point loses no finished work.
-- A tensor's *source* is its extent in the model's own file. For GGUF that is the tensor. For
-  safetensors it is spooled beside the tensor, converted, and deleted.
+- A tensor's *source* is its extents in the model's own files, joined. For GGUF that is the tensor.
+  For safetensors it is spooled beside the tensor, converted, and deleted. Two tensors that are
+  stored as one share a source, which is downloaded once.
 - Members don't coordinate, so two that need the same new tensor at the same moment each
   download it.
 """
@@ -11,6 +12,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 
 from potluck.core.errors import (
     BadModelError,
@@ -86,14 +88,14 @@ class Transfer:
         for tensor in self._missing.values():
             needed += tensor.nbytes + DIGEST_BYTES - size_of(self._partial(tensor, "tensor").path)
             if self._manifest.conversions and not self._model.has_source(tensor):
-                spool = max(spool, self._extent(tensor).length)
+                spool = max(spool, self._source_bytes(tensor))
         return needed + spool
 
     def _fetch_missing(self) -> None:
         no_factors = None
         try:
             for tensor in list(filter(self._model.has_source, self._missing.values())):
-                source = self._model.read_source(tensor, 0, self._extent(tensor).length)
+                source = self._model.read_source(tensor, 0, self._source_bytes(tensor))
                 self._convert(tensor, source, "converting")
         except UnavailableError as error:  # A member may still have the merged tensors.
             no_factors = error
@@ -160,16 +162,27 @@ class Transfer:
                 raise UnavailableError(f"{peer}'s copy of {tensor.name} is damaged. Try again.")
 
     def _from_hub(self) -> None:
-        downloads = [(t, self._partial(t, "source")) for t in self._missing.values()]
-        ends = _request_ends(
-            sorted(set(self._manifest.extents.values())),
-            {self._extent(tensor): partial.length for tensor, partial in downloads},
-        )
-        for tensor, partial in downloads:
-            extent = self._extent(tensor)
-            start = extent.start + partial.length
-            data = self._hub.stream(extent.file, start, extent.end - start, ends[extent])
-            partial.extend(self._with_progress(data, "downloading", tensor, partial, extent.length))
+        sharing: dict[tuple[Extent, ...], list[TensorInfo]] = {}
+        for tensor in self._missing.values():
+            sharing.setdefault(self._manifest.source_of(tensor.name), []).append(tensor)
+        done: dict[Extent, int] = {}
+        for extents, tensors in sharing.items():
+            spooled = self._partial(tensors[-1], "source").length
+            for extent in extents:
+                done[extent] = min(spooled, extent.length)
+                spooled -= done[extent]
+        every = {at for name in self._manifest.extents for at in self._manifest.source_of(name)}
+        ends = _request_ends(sorted(every), done)
+        for extents, (*others, tensor) in sharing.items():
+            partial, size = self._partial(tensor, "source"), self._source_bytes(tensor)
+            streams = (
+                self._hub.stream(at.file, at.start + done[at], at.length - done[at], ends[at])
+                for at in extents
+            )
+            data = chain.from_iterable(streams)
+            partial.extend(self._with_progress(data, "downloading", tensor, partial, size))
+            for other in others:
+                self._convert(other, read_range(partial.path, 0, size), "downloading")
             self._finish_source(tensor, partial, "downloading")
 
     def _finish_source(self, tensor: TensorInfo, partial: PartialFile, phase: Phase) -> None:
@@ -232,6 +245,9 @@ class Transfer:
 
     def _extent(self, tensor: TensorInfo) -> Extent:
         return self._manifest.extents[tensor.name]
+
+    def _source_bytes(self, tensor: TensorInfo) -> int:
+        return self._model.content_bytes(tensor, "source")
 
     def _is_on_hub(self, tensor: TensorInfo) -> bool:
         return self._hub.has(self._extent(tensor).file)

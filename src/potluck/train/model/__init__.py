@@ -12,10 +12,8 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.core.training import Workload
+from potluck.core.training import ARCHITECTURES, Workload
 
-# Each hands its embedding's rows to its layers as they are, and has a plain product for a head.
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 MOST_LAYERS = 512
 
 
