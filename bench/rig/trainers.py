@@ -10,7 +10,6 @@ from pathlib import Path
 
 from bench.rig import machine, prose
 from bench.rig.ours import TIMEOUT_S, cluster
-from potluck.core.train_settings import flag
 from tests.support.nodes import pinned
 
 OUT = "out"
@@ -44,7 +43,7 @@ def submitter(hosts=(None, None)):
 
 def train_ours(node, folder, flags):
     """The job's result. Its model is left in `folder / OUT`."""
-    words = [f"{flag(name)}={value}" for name, value in flags.items() if name != "model"]
+    words = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items() if key != "model"]
     words += ["--out", folder / OUT, "--overwrite", "--json"]
     done = node.cli("train", flags["model"], *words, timeout=TIMEOUT_S)
     assert not done.returncode, done.stderr

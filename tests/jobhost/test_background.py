@@ -37,6 +37,8 @@ with potluck.connect() as client:
 
 
 class Terminal:
+    """Runs commands as a user does, in a home where no node has been started."""
+
     def __init__(self, nodes):
         self.nodes = nodes
         self.home = Home.at(nodes.root / "a" / "home")
