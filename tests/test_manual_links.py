@@ -47,3 +47,10 @@ def test_every_page_that_the_source_and_the_deployment_files_name_exists():
     ]
     assert named
     assert [f"{file}: {link}" for file, link in named if not exists(link, PAGES[0])] == []
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", text)
+    assert len(named) > 40
+    assert [name for name in named if not (ROOT / "src/potluck" / name).exists()] == []
