@@ -15,9 +15,11 @@ let shown = 0;
 export async function refresh() {
   const sequence = ++sent;
   const options = { signal: AbortSignal.timeout(TIMEOUT_MS) };
-  const update = await Promise.all([call("v1/cluster", options), call("v1/cluster/models", options)])
-    .then(([cluster, { models }]) => ({ cluster, models, updatedAt: Date.now(), unreachable: false }))
-    .catch(() => ({ unreachable: true }));
+  const responses = [call("v1/cluster", options), call("v1/cluster/models", options)];
+  const update = await Promise.all(responses).then(
+    ([cluster, { models }]) => ({ cluster, models, updatedAt: Date.now(), unreachable: false }),
+    () => ({ unreachable: true }),
+  );
   if (sequence < shown) return;
   shown = sequence;
   update.cluster?.placements.forEach(keepLastTiming);

@@ -1,6 +1,6 @@
 // Sends a chat request, and fills in its turn as the response streams.
 
-import { ApiError, throwUnreachable, lines } from "../api.js";
+import { ApiError, lines, throwUnreachable } from "../api.js";
 import { redraw } from "../dom.js";
 import * as history from "./history.js";
 import { settings } from "./settings.js";

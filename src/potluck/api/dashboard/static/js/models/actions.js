@@ -1,6 +1,6 @@
 // Loading, unloading and deleting. Progress comes from the feed, whoever began the load.
 
-import { ApiError, throwUnreachable, call, lines } from "../api.js";
+import { ApiError, call, lines, throwUnreachable } from "../api.js";
 import { confirmed } from "../dialog.js";
 import { redraw } from "../dom.js";
 import { refresh } from "../feed.js";
