@@ -1,8 +1,8 @@
 """The model that training starts from, read a tensor at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,25 +16,10 @@ from potluck.core.training import ARCHITECTURES
 from potluck.core.units import MIB
 from potluck.core.views import Report
 from potluck.models import sources
-from potluck.models.convert.adapter import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    EMBEDDING_MATRIX,
-    OUTPUT_MATRIX,
-    AdaptedFiles,
-    LoraFactors,
-    Weights,
-    is_adapter,
-)
+from potluck.models.convert import adapter, safetensors
+from potluck.models.convert.adapter import EMBEDDING_MATRIX, OUTPUT_MATRIX, AdaptedFiles
 from potluck.models.convert.converter import read_weights
-from potluck.models.convert.safetensors import (
-    PICKLES,
-    USE_GGUF,
-    TensorLocation,
-    read_bytes,
-    read_json,
-    weight_files,
-)
+from potluck.models.convert.safetensors import read_json, weight_files
 from potluck.models.files import Files, Folder
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.inspection import ModelSource
@@ -43,19 +28,12 @@ from potluck.models.sources import SourceOpener, cached_repository
 from potluck.train.download import download
 from potluck.train.initial import complete_config, initial_tensor, tensor_shapes
 
-TOKENIZER_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+_TOKEN_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
+TOKENIZER_FILES = (*_VOCABULARIES, *_TOKEN_SETTINGS, "chat_template.jinja")
 GENERATION_CONFIG = "generation_config.json"
 
-_SETTINGS = (*TOKENIZER_FILES, GENERATION_CONFIG, "config.json", ADAPTER_CONFIG)
+_SETTINGS = (*TOKENIZER_FILES, GENERATION_CONFIG, "config.json", adapter.ADAPTER_CONFIG)
 _NAME_A_TOKENIZER = "Copy one there. From scratch, --tokenizer can name a model that has one."
 _NAME_THE_ORIGINAL = "Name the original model: a repository or folder of safetensors."
 
@@ -90,27 +68,19 @@ def open_base(
         raise InvalidRequestError(
             f"{name} is a GGUF file or a quantisation, which can't be trained. {_NAME_THE_ORIGINAL}"
         )
-    with ExitStack() as stack, _reworded_for_training(name):
-        opener = SourceOpener(settings_from_environment(), stack)
-        if from_scratch or _is_config_file(name):
-            return _new(opener, name, seed, tokenizer, report)
-        if tokenizer:
-            raise InvalidRequestError(
-                "A trained model needs its own tokenizer. Leave out --tokenizer, or add "
-                "--from-scratch."
-            )
-        return _trained(opener, name, report)
-
-
-@contextmanager
-def _reworded_for_training(name: ModelName) -> Iterator[None]:
-    """Rewords the converter's errors, whose findings hold for training but whose advice doesn't."""
+    is_new = from_scratch or _is_config_file(name)
+    if tokenizer and not is_new:
+        raise InvalidRequestError(
+            "A trained model needs its own tokenizer. Leave out --tokenizer, or add --from-scratch."
+        )
     try:
-        yield
+        with ExitStack() as stack:
+            opener = SourceOpener(settings_from_environment(), stack)
+            if is_new:
+                return _new(opener, name, seed, tokenizer, report)
+            return _trained(opener, name, report)
     except BadModelError as error:
-        text = str(error).replace(USE_GGUF, "Choose another model.")
-        for advice in (", or a GGUF repository of this model", " or GGUF"):
-            text = text.replace(advice, "")
+        text = error.without_gguf if isinstance(error, safetensors.UnconvertibleError) else error
         raise BadModelError(f"Can't train {name}: {text}") from error
 
 
@@ -121,7 +91,7 @@ def _is_config_file(name: ModelName) -> bool:
 def _trained(opener: SourceOpener, name: ModelName, report: Report) -> BaseModel:
     model = opener.open(name)
     sizes = model.files.sizes()
-    if not any(file.endswith((".safetensors", *PICKLES)) for file in sizes):
+    if not any(file.endswith((".safetensors", *safetensors.PICKLES)) for file in sizes):
         if any(map(is_gguf, sizes)):
             raise BadModelError(f"it has only GGUF files. {_NAME_THE_ORIGINAL}")
         if "config.json" in sizes:
@@ -152,8 +122,9 @@ def _trained(opener: SourceOpener, name: ModelName, report: Report) -> BaseModel
 def _new(
     opener: SourceOpener, name: ModelName, seed: int, tokenizer: str | None, report: Report
 ) -> BaseModel:
-    file = Path(name.source).name if _is_config_file(name) else "config.json"
-    location = parse_name(f"{Path(name.source).parent}/") if _is_config_file(name) else name
+    file, location = "config.json", name
+    if _is_config_file(name):
+        file, location = Path(name.source).name, parse_name(f"{Path(name.source).parent}/")
     model = opener.open(location)
     stated = read_json(model.files, file, dict[str, Any])
     tokenizer_source = opener.open(parse_name(tokenizer)) if tokenizer else model
@@ -175,7 +146,8 @@ def _fetch(opener: SourceOpener, model: ModelSource, report: Report, *, weights:
     sizes = model.files.sizes()
     wanted = {file for file in _SETTINGS if file in sizes}
     if weights:
-        wanted |= {ADAPTER_WEIGHTS} if is_adapter(sizes) else set(weight_files(model.files))
+        is_adapter = adapter.is_adapter(sizes)
+        wanted |= {adapter.ADAPTER_WEIGHTS} if is_adapter else set(weight_files(model.files))
         wanted |= sizes.keys() & {"model.safetensors.index.json"}
     if not wanted:
         raise BadModelError(f"{model.name} has no tokenizer. {_NAME_A_TOKENIZER}")
@@ -202,7 +174,7 @@ class _StoredTensors:
     so each read checks that the files haven't changed.
     """
 
-    def __init__(self, folders: Sequence[Path], weights: Weights) -> None:
+    def __init__(self, folders: Sequence[Path], weights: adapter.Weights) -> None:
         own, *base = map(Folder, folders)
         self.files: Files = AdaptedFiles(own, base[0]) if base else own
         self._weights = weights
@@ -216,7 +188,7 @@ class _StoredTensors:
         where = self._weights.stored[name]
         values = torch.frombuffer(self._bytes(where), dtype=_DTYPES[where.dtype]).view(where.shape)
         if delta := self._weights.deltas.get(name):
-            change = LoraFactors(delta, bytes(self._bytes(delta.a) + self._bytes(delta.b)))
+            change = adapter.LoraFactors(delta, bytes(self._bytes(delta.a) + self._bytes(delta.b)))
             values = torch.from_numpy(change.added_to(values.float().numpy(), 0))
         if self._fingerprint() != self._first_fingerprint:
             raise BadModelError(f"{self.files.label} has changed since the job began. Start again.")
@@ -235,9 +207,11 @@ class _StoredTensors:
             for start in range(0, embedding.length, MIB)
         )
 
-    def _bytes(self, where: TensorLocation, start: int = 0, most: int | None = None) -> bytearray:
+    def _bytes(
+        self, where: safetensors.TensorLocation, start: int = 0, most: int | None = None
+    ) -> bytearray:
         length = min(where.length - start, most or where.length)
-        return read_bytes(self.files, where.file, where.start + start, length)
+        return safetensors.read_bytes(self.files, where.file, where.start + start, length)
 
     def _fingerprint(self) -> list[str]:
         return [sources.fingerprint(folder, files) for folder, files in self._watched.items()]

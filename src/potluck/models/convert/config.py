@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from potluck.core.errors import BadModelError
 from potluck.models.convert.mapping import TensorMapping, check_mappings, linear
 from potluck.models.convert.rope import Count, Positive, Rope, RopeSettings, translate_rope
-from potluck.models.convert.safetensors import FETCH_AGAIN, USE_GGUF, TensorLocation
+from potluck.models.convert.safetensors import FETCH_AGAIN, TensorLocation, UnconvertibleError
 from potluck.models.convert.transform import UNCHANGED, Transform
 from potluck.models.gguf.header import Array, Scalar, Value, typed_metadata
 
@@ -123,14 +123,13 @@ class ModelConfig(Sizes, kw_only=True):
     def rope(self) -> Rope:
         scaling = self._rope_settings()
         if scaling.kind not in ("default", "dynamic", *self.ROPE_SCALINGS):
-            raise BadModelError(
-                f"the rope scaling {scaling.kind!r} can't be converted for {self.model_type}. "
-                + USE_GGUF
+            raise UnconvertibleError(
+                f"the rope scaling {scaling.kind!r} can't be converted for {self.model_type}."
             )
         share = scaling.partial_rotary_factor or self.partial_rotary_factor or 1
         dims = int(self.head_size * share) if 0 < share <= 1 else 0
         if share != 1 and (not self.PARTIAL_ROPE or dims == 0 or dims % 2):
-            raise BadModelError(f"this partial rotary embedding can't be converted. {USE_GGUF}")
+            raise UnconvertibleError("this partial rotary embedding can't be converted.")
         # A rope_scaling added by hand to a new-style file leaves theta in rope_parameters.
         theta = scaling.rope_theta or (self.rope_parameters or scaling).rope_theta
         context_tokens = self.max_position_embeddings or self.DEFAULT_CONTEXT_TOKENS

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError
-from potluck.models.convert.safetensors import FETCH_AGAIN, USE_GGUF, TensorLocation
+from potluck.models.convert.safetensors import FETCH_AGAIN, TensorLocation, UnconvertibleError
 from potluck.models.convert.transform import MXFP4_BYTES, MXFP4_VALUES, UNCHANGED, Transform
 
 
@@ -40,9 +40,7 @@ def check_mappings(mappings: list[TensorMapping], stored: Mapping[str, TensorLoc
     # Old models also saved the rotary frequencies, which follow from the configuration.
     extra = [n for n in stored if n not in expected and not n.endswith(".rotary_emb.inv_freq")]
     if extra:
-        raise BadModelError(
-            f"config.json leaves no place for the tensor {_some(extra)}. {USE_GGUF}"
-        )
+        raise UnconvertibleError(f"config.json leaves no place for the tensor {_some(extra)}.")
     if missing := [name for name in expected if name not in stored]:
         raise BadModelError(f"the weights lack the tensor {_some(missing)}. {FETCH_AGAIN}")
     for name, shape in expected.items():

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 MAX_SETTINGS_BYTES = 8 * MIB
 USE_GGUF = "Use a GGUF file or repository of this model instead."
+_CHOOSE_ANOTHER = "Choose another model."
 MERGE_IT = "Merge it into its base model (peft's merge_and_unload) and use the result."
 FETCH_AGAIN = "Download or export the model again."
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
@@ -35,6 +36,18 @@ _LENGTH_BYTES = 8
 _FIRST_READ_BYTES = 128 * KIB  # Nearly any header fits, so a shard takes one request.
 
 _Size = Annotated[int, Meta(ge=0, lt=1 << 60)]
+
+
+class UnconvertibleError(BadModelError):
+    """The converter can't read a model, though a GGUF copy of it might be served.
+
+    Its message advises that copy. `without_gguf` is the message for whoever can't use one.
+    """
+
+    def __init__(self, cause: str, alternative: str = "") -> None:
+        advice = f"Use {alternative}, or a GGUF repository of this model."
+        super().__init__(f"{cause} {advice if alternative else USE_GGUF}")
+        self.without_gguf = f"{cause} {f'Use {alternative}.' if alternative else _CHOOSE_ANOTHER}"
 
 
 class TensorLocation(Struct, frozen=True):
@@ -73,9 +86,8 @@ def read_file(files: Files, name: str, limit_bytes: int) -> bytearray:
     if size is None:
         raise BadModelError(f"{name} is missing. {FETCH_AGAIN}")
     if size > limit_bytes:
-        raise BadModelError(
-            f"{name} is {format_size(size)}, over the limit of {format_size(limit_bytes)}. "
-            + USE_GGUF
+        raise UnconvertibleError(
+            f"{name} is {format_size(size)}, over the limit of {format_size(limit_bytes)}."
         )
     return read_bytes(files, name, 0, size) if size else bytearray()
 
@@ -125,7 +137,7 @@ def weight_files(files: Files) -> list[str]:
     if _INDEX in names:
         shards = sorted(set(read_json(files, _INDEX, _Index).weight_map.values()))
         if len(shards) > MAX_SHARDS:
-            raise BadModelError(f"{_INDEX} lists more than {MAX_SHARDS} files. {USE_GGUF}")
+            raise UnconvertibleError(f"{_INDEX} lists more than {MAX_SHARDS} files.")
         for shard in shards:
             if shard not in names:
                 raise BadModelError(f"{shard}, which {_INDEX} lists, is missing. {FETCH_AGAIN}")
@@ -141,9 +153,9 @@ def weight_files(files: Files) -> list[str]:
     if others:
         raise BadModelError(f"{_INDEX} is missing. {FETCH_AGAIN}")
     if any(name.endswith(PICKLES) for name in names):
-        raise BadModelError(
-            "the weights are pickles, which can run code and are never opened. "
-            "Use a safetensors or GGUF copy of this model."
+        raise UnconvertibleError(
+            "the weights are pickles, which can run code and are never opened.",
+            "a safetensors copy",
         )
     raise BadModelError("there are no safetensors weights here. Check the model's name or path.")
 
@@ -158,7 +170,7 @@ def read_tensors(files: Files, shards: list[str]) -> dict[str, TensorLocation]:
                 )
             tensors[name] = tensor
         if len(tensors) > MAX_TENSORS:
-            raise BadModelError(f"there are more than {MAX_TENSORS} tensors. {USE_GGUF}")
+            raise UnconvertibleError(f"there are more than {MAX_TENSORS} tensors.")
     return tensors
 
 
@@ -183,9 +195,9 @@ def _read_shard(files: Files, shard: str) -> dict[str, TensorLocation]:
         begin, end = entry.data_offsets
         item_bytes = {"U8": 1} if name.endswith(_MXFP4_ENDINGS) else ITEM_BYTES
         if entry.dtype not in item_bytes:
-            raise BadModelError(
-                f"{name} is stored as {entry.dtype}, and only F32, F16 and BF16 can be converted. "
-                "Use the unquantised original, or a GGUF repository of this model."
+            raise UnconvertibleError(
+                f"{name} is stored as {entry.dtype}, and only F32, F16 and BF16 can be converted.",
+                "the unquantised original",
             )
         if end - begin != math.prod(entry.shape) * item_bytes[entry.dtype]:
             raise BadModelError(f"the size of {name} in {shard} is not its shape's. {FETCH_AGAIN}")
@@ -212,8 +224,8 @@ def _read_header(files: Files, shard: str, size: int) -> tuple[bytearray, int]:
     if head[_LENGTH_BYTES] != ord("{"):
         raise BadModelError(f"{shard} is not a safetensors file. {FETCH_AGAIN}")
     if length > MAX_HEADER_BYTES:
-        raise BadModelError(
-            f"the header of {shard} is over the limit of {MAX_HEADER_BYTES // MIB} MiB. {USE_GGUF}"
+        raise UnconvertibleError(
+            f"the header of {shard} is over the limit of {MAX_HEADER_BYTES // MIB} MiB."
         )
     end = _LENGTH_BYTES + length
     if end > size:

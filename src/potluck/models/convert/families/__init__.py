@@ -13,7 +13,7 @@ from potluck.models.convert.families.granite import Granite, GraniteHybrid, Gran
 from potluck.models.convert.families.llama import Llama, Mistral, SmolLM3
 from potluck.models.convert.families.phi import Phi3
 from potluck.models.convert.families.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
-from potluck.models.convert.safetensors import USE_GGUF, parse_json, read_json
+from potluck.models.convert.safetensors import UnconvertibleError, parse_json, read_json
 from potluck.models.files import Files
 
 # The keys are config.json's model_type.
@@ -64,9 +64,9 @@ def read_config(files: Files, model_types: Collection[str] = FAMILIES) -> ModelC
     if model_type == "bert":
         raise BadModelError("a bert model doesn't generate text. Choose another model.")
     if model_type not in model_types:
-        raise BadModelError(
+        raise UnconvertibleError(
             f"the model type {identity.model_type!r} in {CONFIG} is not supported for safetensors "
-            f"(these are: {', '.join(model_types)}). {USE_GGUF}"
+            f"(these are: {', '.join(model_types)})."
         )
     family = FAMILIES[model_type]
     stem = model_type.removesuffix("_text").replace("_", "")
@@ -75,8 +75,8 @@ def read_config(files: Files, model_types: Collection[str] = FAMILIES) -> ModelC
         if task != "forcausallm" and not (
             task == "forconditionalgeneration" and family.NOT_FOR_TEXT
         ):
-            raise BadModelError(
-                f"this is a {name}, not a plain text-generating {model_type} model. {USE_GGUF}"
+            raise UnconvertibleError(
+                f"this is a {name}, not a plain text-generating {model_type} model."
             )
     settings = read_json(files, CONFIG, dict[str, Raw])
     if family.NOT_FOR_TEXT and "text_config" in settings:
@@ -91,8 +91,8 @@ def _read_identity(files: Files) -> _Identity:
     identity = read_json(files, CONFIG, _Identity)
     quantisation = identity.quantization_config
     if quantisation and (identity.model_type, quantisation.quant_method) != ("gpt_oss", "mxfp4"):
-        raise BadModelError(
-            f"the weights are already quantised with {quantisation.quant_method}. "
-            "Use the unquantised original, or a GGUF repository of this model."
+        raise UnconvertibleError(
+            f"the weights are already quantised with {quantisation.quant_method}.",
+            "the unquantised original",
         )
     return identity
