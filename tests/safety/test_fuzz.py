@@ -10,6 +10,7 @@ import json
 import os
 import random
 import struct
+import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,9 +19,9 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import sentencepiece
-from potluck.models.shape import shape_of
 
 from potluck.core.errors import PotluckError
+from potluck.engine import layout
 from potluck.mesh import protocol as frames
 from potluck.mesh.addresses import Address, parse_bind
 from potluck.mesh.identity import IDENTITY_FILE, Invitation, load_identity
@@ -75,7 +76,10 @@ def files_of(contents):
 
 
 def use(header):
-    shape_of(header)
+    """All that a node does with a header before the dry run, which has a test of its own."""
+    layout._check_header(header)
+    with tempfile.TemporaryDirectory() as folder:
+        msgspec.msgpack.encode((header, layout.question_for(header, Path(folder, "m.gguf"))))
     header.chat_format()
 
 
