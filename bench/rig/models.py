@@ -49,7 +49,7 @@ def layer_counts(model, shares):
 def stage_mib(model, first, end):
     """The least `--memory` that admits these layers on a CPU. The last ones bring the head."""
     whole = shape(model)
-    slots = memory.sequence_slots(whole)
+    slots = memory.sequence_slots(whole, CONTEXT)
     size = sum(
         memory.layer_bytes(layer, CONTEXT, "f16", slots) for layer in whole.layers[first:end]
     )

@@ -35,9 +35,9 @@ def zeros(folder, variant, **options):
 
 def allocated(model, first, end, context=256, kv_type="f16"):
     """Bytes by purpose."""
-    given = {"context": context, "kv_type": kv_type, "slots": sequence_slots(model.shape)}
+    given = {"context": context, "kv_type": kv_type, "slots": sequence_slots(model.shape, context)}
     totals = Counter()
-    with closing(model.stage(first, end, threads=1, **given)) as stage:
+    with closing(model.stage(first, end, threads=1, windowed=False, **given)) as stage:
         for (_, purpose), size in stage.buffers.items():
             totals[purpose] += size
     return totals
@@ -51,7 +51,7 @@ def test_weights_and_caches_are_what_libllama_allocates(tmp_path, variant):
     expected = {
         "model": sum(layer.weight_bytes for layer in layers) + shape.output_bytes,
         "KV": 2 * 2048 * sum(layer.kv_values for layer in layers),
-        "RS": sequence_slots(shape) * sum(layer.state_bytes for layer in layers),
+        "RS": sequence_slots(shape, 2048) * sum(layer.state_bytes for layer in layers),
     }
     assert {key: real[key] for key in expected} == pytest.approx(expected, abs=LOG_ROUNDING_BYTES)
     tensors = (tensor for tensor in model.header.tensors if not tensor.name.startswith("blk.6."))
@@ -169,7 +169,10 @@ def test_findings_are_kept_and_a_damaged_record_is_made_again(tmp_path, monkeypa
         ({"embedding_length": 2**31}, "embedding_length"),
         ({"context_length": 0}, "context_length"),
         ({"attention.head_count_kv": [2, 2]}, "head_count_kv has wrong array length"),
-        ({"expert_count": 2, "expert_used_count": 3}, "failed on this model's header.*n_expert_used"),
+        (
+            {"expert_count": 2, "expert_used_count": 3},
+            "failed on .* header.*n_expert_used",
+        ),
     ],
 )
 def test_an_absurd_header_is_refused(keys, message):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.engine.chain import Model, tokens_of
-from tests.support.blueprints import VARIANTS, WINDOW
+from tests.support.blueprints import VARIANTS, WINDOW, without_a_cut
 from tests.support.random_models import random_model
 from tests.support.reference import Reference
 
@@ -64,6 +64,11 @@ def test_every_legal_stage_is_exact(tmp_path, variant):
     assert same(signals[trial.bounds[-1]], trial.logits)
     for first, end in set(combinations(trial.bounds, 2)) - set(pairwise(trial.bounds)):
         assert same(trial.run(first, end, signals[first]), signals[end]), (first, end)
+
+
+def test_a_model_without_a_cut_runs_whole(tmp_path):
+    trial = Trial(tmp_path, without_a_cut)
+    assert trial.bounds == (0, 6) and trial.is_exact()
 
 
 @pytest.mark.parametrize(

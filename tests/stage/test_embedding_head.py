@@ -28,7 +28,7 @@ class RunningHead(StageChild):
 def head(tmp_path):
     path = tmp_path / "model.gguf"
     random_embedder(path, "qwen3", LAST)
-    setup = protocol.HeadSetup(COST, True, False, None, None, embeds=True)
+    setup = protocol.HeadSetup(COST, None, False, None, None, embeds=True)
     model = Model(path)
     running = RunningHead(
         protocol.Setup("first", 0, model.file(), options(context=10, threads=1), "f32", setup)

@@ -31,7 +31,7 @@ SCHEMA = {
 
 class RunningHead(StageChild):
     def __init__(self, path):
-        head = protocol.HeadSetup(COST, True, speculate=True, embedding_matrix=None, draft=None)
+        head = protocol.HeadSetup(COST, None, speculate=True, embedding_matrix=None, draft=None)
         self.model = Model(path)
         super().__init__(
             protocol.Setup("first", 0, self.model.file(), options(context=CONTEXT), "f32", head)

@@ -172,12 +172,12 @@ def gemma3(plan):
     plan.add_norms("post_attention_norm", "post_ffw_norm")
 
 
-def gemma4(plan, experts=False, shared=0, per_layer=0):
+def gemma4(plan, experts=False, shared=0, per_layer=0, period=3):
     """Full layers have wider and fewer heads, and use their keys as values."""
     gemma3(plan)
     plan.architecture = "gemma4"
     count, narrow, wide = len(plan.blocks), plan.head_size, 2 * plan.head_size
-    sliding = [(index + 1) % 3 != 0 for index in range(count)]
+    sliding = [(index + 1) % period != 0 for index in range(count)]
     plan.keys |= {
         "attention.sliding_window_pattern": sliding,
         "attention.head_count_kv": [plan.kv_heads if flag else 1 for flag in sliding],
@@ -206,6 +206,11 @@ def gemma4(plan, experts=False, shared=0, per_layer=0):
         plan.add({"inp_gate.weight": (plan.width, per_layer)})
         plan.add({"proj.weight": (per_layer, plan.width)})
         plan.add_norms("post_norm")
+
+
+def without_a_cut(plan):
+    """Every later layer reads the cache of one of the first two, so no cut is legal."""
+    gemma4(plan, shared=len(plan.blocks) - 2, period=2)
 
 
 def gpt_oss(plan):

@@ -1,7 +1,6 @@
 """Embedding models for tests: the real MiniLM, and random ones of other architectures."""
 
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -50,8 +49,8 @@ def nomic_bert(plan):
 
 def random_embedder(path, variant, pooling, keys=None, **sizes):
     more = {"gemma-embedding": gemma_embedding, "nomic-bert": nomic_bert}
-    with patch.dict(blueprints.VARIANTS, more):
-        header = random_header(variant, keys={"pooling_type": pooling, **(keys or {})}, **sizes)
+    keys = {"pooling_type": pooling, **(keys or {})}
+    header = random_header(more.get(variant, variant), keys=keys, **sizes)
     if variant == "nomic-bert":
         metadata = header.metadata | {"tokenizer.ggml.token_type_count": Single(4, 2)}
         header = Header(

@@ -45,14 +45,16 @@ def random_header(
     template=CHAT_TEMPLATE,
     keys=None,
 ):
-    """`quant` is F32, F16, Q8_0, Q4_0 or Q4_K. `keys` go in without the architecture's prefix.
+    """`variant` is a name in VARIANTS, or a function that edits a Blueprint as those do.
+
+    `quant` is F32, F16, Q8_0, Q4_0 or Q4_K. `keys` go in without the architecture's prefix.
 
     A 7B Llama is `layers=32, width=4096, heads=32, kv_heads=32, feed_forward=11008,
     vocabulary=32000, quant="Q4_K"`.
     """
     plan = Blueprint(layers, width, heads, kv_heads, head_size or width // heads, feed_forward)
     plan.keys |= {"context_length": context, "vocab_size": vocabulary}
-    VARIANTS[variant](plan)
+    (variant if callable(variant) else VARIANTS[variant])(plan)
     plan.shared |= {"token_embd.weight": (width, vocabulary), "output_norm.weight": (width,)}
     if not (plan.tied if tied is None else tied):
         plan.shared["output.weight"] = (width, vocabulary)

@@ -1,4 +1,4 @@
-"""Real SmolLM2 models for tests and benchmarks, converted once and kept in the user's cache."""
+"""Real models for tests and benchmarks, converted once and kept in the user's cache."""
 
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from potluck.models.convert import CONVERTER_VERSION, convert, describe
 from potluck.models.files import Folder
 from potluck.models.gguf.format import write_gguf
 
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 _NEEDED = [
     "config.json",
     "generation_config.json",
@@ -22,20 +24,21 @@ _NEEDED = [
 
 
 def repository(size: str) -> str:
-    """`size` is 135M, 360M or 1.7B."""
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    """`size` is that of a SmolLM2 (135M, 360M or 1.7B), or another model's repository."""
+    return size if "/" in size else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def folder(size: str) -> Path:
     """Files are asked for by name, since a mirror of the hub may serve them and not list them."""
-    paths = [Path(hf_hub_download(repository(size), name)) for name in _NEEDED]
+    names = [*_NEEDED, *["chat_template.jinja"] * (size == GRANITE_4)]
+    paths = [Path(hf_hub_download(repository(size), name)) for name in names]
     return paths[0].parent
 
 
 def gguf_path(size: str, quant: str) -> Path:
     cache = platformdirs.user_cache_path("potluck-tests") / f"converter-{CONVERTER_VERSION}"
     cache.mkdir(parents=True, exist_ok=True)
-    path = cache / f"SmolLM2-{size}-Instruct-{quant}.gguf"
+    path = cache / f"{repository(size).partition('/')[2]}-{quant}.gguf"
     with FileLock(f"{path}.lock"):
         if not path.exists():
             convert_folder(folder(size), quant, path)
