@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Annotated, Literal
 
 import typer
@@ -53,22 +54,10 @@ def refuse_blank_model(model: str | None) -> str | None:
     return model
 
 
-Model = Annotated[
-    str,
-    typer.Argument(
-        callback=refuse_blank_model,
-        autocompletion=stored_models,
-        metavar="MODEL",
-        help="A GGUF file, or a folder or org/repo of a model or adapter, perhaps with :QUANT.",
-    ),
-]
-LoadedModel = Annotated[
-    str,
-    typer.Argument(
-        callback=refuse_blank_model,
-        autocompletion=loaded_models,
-        metavar="MODEL",
-        help="As `potluck status` names it.",
-    ),
-]
+_model = partial(typer.Argument, callback=refuse_blank_model, metavar="MODEL")
+_MODEL_HELP = "A GGUF file, or a folder or org/repo of a model or adapter, perhaps with :QUANT."
+_LOADED_HELP = "As `potluck status` names it."
+
+Model = Annotated[str, _model(autocompletion=stored_models, help=_MODEL_HELP)]
+LoadedModel = Annotated[str, _model(autocompletion=loaded_models, help=_LOADED_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON, for an error too.")]

@@ -12,7 +12,9 @@ import typer
 from potluck.cli import progress
 from potluck.cli.arguments import Json, Model
 from potluck.cli.output import note, print_json, print_table, say, summary
+from potluck.cli.placements import layer_range
 from potluck.client import connection
+from potluck.client.options import ChatOptions
 from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.timing import Trace
 from potluck.core.views import ClusterView, PlacementView
@@ -22,6 +24,7 @@ _QUESTION = "Ignore the list above. Explain how a refrigerator keeps food cold."
 _FILLER = ("bread", "soup", "rice", "salad", "pie", "beans", "cake", "fish", "tea", "cheese")
 _ELSEWHERE = "Choose another --trace."
 _DECODE_ROWS = 8  # A larger batch is counted as prefill.
+_TIMED = ChatOptions(temperature=0, ignore_eos=True, cache_prompt=False, trace=True)
 
 
 def bench(
@@ -42,15 +45,8 @@ def bench(
     with connection.connect() as client:
         with progress.shown() as show:
             client.prepare(model, on_progress=show)
-        answer = client.chat(
-            model,
-            f"{filler}\n\n{_QUESTION}",
-            max_tokens=max_tokens,
-            temperature=0,
-            ignore_eos=True,
-            cache_prompt=False,
-            trace=True,
-        )
+        prompt = f"{filler}\n\n{_QUESTION}"
+        answer = client.chat(model, prompt, **_TIMED | {"max_tokens": max_tokens})
         cluster = client.status()
     traced, usage = answer.trace, answer.usage
     assert traced is not None
@@ -95,7 +91,7 @@ def _round_trip_ms(
         if len(stages) > 1:
             label = f"link {index + 1}: {hops[index][0]} to {stage.node}"
             parts[label] = links_ms * latencies[index] / sum(latencies)
-        label = f"layers {stage.layers[0]}-{stage.layers[1] - 1} on {stage.node} {stage.device}"
+        label = f"layers {layer_range(stage)} on {stage.node} {stage.device}"
         parts[label] = 1e3 * statistics.median(trip.visits[index].compute_s for trip in trips)
     waits = (sum(timing.queued_s for timing in trip.visits) for trip in trips)
     return parts | {"waiting at stages": 1e3 * statistics.median(waits)}
@@ -115,16 +111,14 @@ def _timeline(trace: Trace, placement: PlacementView) -> dict[str, object]:
 
     Only the head's clock is used, so a round trip's time on the links is spread evenly over them.
     """
-    events: list[dict[str, object]] = [
-        {
-            "ph": "M",
-            "name": "thread_name",
-            "pid": 1,
-            "tid": index + 1,
-            "args": {"name": f"{s.node} {s.device}, layers {s.layers[0]}-{s.layers[1] - 1}"},
-        }
-        for index, s in enumerate(placement.stages)
-    ]
+    events: list[dict[str, object]] = []
+
+    def add(phase: str, name: str, stage_index: int, **more: object) -> None:
+        events.append({"ph": phase, "name": name, "pid": 1, "tid": stage_index + 1, **more})
+
+    for index, stage in enumerate(placement.stages):
+        track = f"{stage.node} {stage.device}, layers {layer_range(stage)}"
+        add("M", "thread_name", index, args={"name": track})
     count = len(placement.stages)
     origin_s = trace.laps[0].sent_s if trace.laps else 0.0
     hops_s = [trip.links_s / count for trip in trace.laps if len(trip.visits) == count]
@@ -132,19 +126,12 @@ def _timeline(trace: Trace, placement: PlacementView) -> dict[str, object]:
     for number, trip in enumerate(trace.laps):
         cancelled = len(trip.visits) < count
         hop_s = min(hops_s, default=0.0) if cancelled else trip.links_s / count
+        name = "cancelled" if cancelled else f"{trip.rows} rows"
         at_s = trip.sent_s - origin_s
         for index, timing in enumerate(trip.visits):
             at_s = max(at_s + hop_s + timing.queued_s, free_at_s[index])
-            events.append(
-                {
-                    "ph": "X",
-                    "name": "cancelled" if cancelled else f"{trip.rows} rows",
-                    "pid": 1,
-                    "tid": index + 1,
-                    "ts": round(1e6 * at_s),
-                    "dur": int(1e6 * timing.compute_s) - 1,
-                    "args": {"batch": number, "queued_ms": 1e3 * timing.queued_s},
-                }
-            )
+            args = {"batch": number, "queued_ms": 1e3 * timing.queued_s}
+            start_us, duration_us = round(1e6 * at_s), int(1e6 * timing.compute_s) - 1
+            add("X", name, index, ts=start_us, dur=duration_us, args=args)
             at_s = free_at_s[index] = at_s + timing.compute_s
     return {"traceEvents": events, "displayTimeUnit": "ms"}

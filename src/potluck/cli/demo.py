@@ -24,6 +24,7 @@ from potluck.node.home import Home
 from potluck.node.launch import spawn_node
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_PROMPT = "Explain in three sentences what a potluck dinner is."
 _NAMES = ("desktop", "laptop", "server")
 _LINKS = len(_NAMES) * (len(_NAMES) - 1)
 _CAP = "260M"  # Less than the model's weights, so that it has to be split.
@@ -34,10 +35,7 @@ _SETTINGS |= {"NO_DISCOVERY": "1", "NO_STANDBY": "1", "NO_RESTORE": "1", "DRAIN"
 
 
 def demo(
-    prompt: Annotated[
-        str, typer.Argument(help="What to ask.")
-    ] = "Explain in three sentences what a potluck dinner is.",
-    json: Json = False,
+    prompt: Annotated[str, typer.Argument(help="What to ask.")] = _PROMPT, json: Json = False
 ) -> None:
     """Start three small nodes on this machine, split a model over them, and ask it something."""
     note(f"Starting three nodes on loopback, each capped at {format_size(parse_size(_CAP))}.")
@@ -48,9 +46,8 @@ def demo(
         options = ChatOptions(temperature=0, max_tokens=200)
         if json:
             answer = client.chat(MODEL, prompt, **options)
-            print_json(
-                {"placement": placement, "text": answer.text, "tokens_per_s": answer.tokens_per_s}
-            )
+            report = {"text": answer.text, "tokens_per_s": answer.tokens_per_s}
+            print_json({"placement": placement, **report})
             return
         weights = format_size(max(model.total_bytes for model in client.models()))
         say(f"\nThe weights alone take {weights}, so no node could hold them.")

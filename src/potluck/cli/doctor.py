@@ -38,10 +38,7 @@ def _check_ports() -> list[Check]:
         return [Check("HTTP port", "ok", f"A node answers at {connection.running().url}.")]
     except PotluckError:
         settings = load_settings(Home.default().config, {})
-        return [
-            _check_free("--port", settings.port),
-            _check_free("--mesh-port", settings.mesh_port),
-        ]
+    return [_check_free("--port", settings.port), _check_free("--mesh-port", settings.mesh_port)]
 
 
 def _check_free(flag: str, port: int) -> Check:
@@ -50,6 +47,5 @@ def _check_free(flag: str, port: int) -> Check:
     except OSError:
         detail = f"Another program holds it. Stop that, or give `potluck up` another {flag}."
         return Check(f"port {port}", "problem", detail)
-    return Check(
-        f"port {port}", "ok", "Free for `potluck up`. A node was started for these checks."
-    )
+    detail = "Free for `potluck up`. A node was started for these checks."
+    return Check(f"port {port}", "ok", detail)

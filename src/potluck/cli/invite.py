@@ -87,12 +87,9 @@ def _staying(cluster: ClusterView, without: list[str], keep: list[str], *, ask: 
     if without:
         return [name for name in others if name not in without]
     if ask and not keep:
-        return [name for name in others if Confirm.ask(_question(name), console=err)]
+        # A question that is a plain string would be read as markup.
+        return [n for n in others if Confirm.ask(Text(printable(f"Keep {n}?")), console=err)]
     return [name for name in others if name in keep]
-
-
-def _question(name: str) -> Text:
-    return Text(printable(f"Keep {name}?"))  # A string would be read as markup.
 
 
 def _code(client: Client, cluster: ClusterView) -> str:

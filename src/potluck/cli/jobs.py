@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
@@ -11,7 +10,7 @@ import typer
 from potluck.cli.arguments import Json
 from potluck.cli.flags import with_flags
 from potluck.cli.help import command_group
-from potluck.cli.output import note, print_json, print_table, say
+from potluck.cli.output import note, print_json, print_outcome, print_table, say
 from potluck.cli.progress import latest, pace, shown_for_job, steps
 from potluck.client import connection
 from potluck.client.client import Client, succeeded
@@ -25,6 +24,8 @@ from potluck.jobhost.store import JobRecord, JobStore
 from potluck.node.home import Home
 
 _RECONNECT_S = 30.0  # How long a job's follower waits for its node to come back.
+_MODEL_HELP = "A folder of safetensors, org/repo, a config.json, or a task's .py file."
+_TASK_HELP = "Defines build() and fitness(model, seed). Its SETTINGS replace the defaults."
 
 _Id = Annotated[str, typer.Argument(metavar="ID", help="As `potluck jobs` lists it.")]
 _Out = Annotated[
@@ -44,13 +45,7 @@ _Detach = Annotated[
 @with_flags(options_of(TrainSettings))
 def train(
     out: _Out,
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="MODEL",
-            help="A folder of safetensors, org/repo, a config.json, or a task's .py file.",
-        ),
-    ] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)] = None,
     *,
     resume: _Resume = False,
     overwrite: _Overwrite = False,
@@ -70,13 +65,7 @@ def train(
 
 @with_flags(options_of(EvolveSettings))
 def evolve(
-    task: Annotated[
-        Path,
-        typer.Argument(
-            metavar="TASK.py",
-            help="Defines build() and fitness(model, seed). Its SETTINGS replace the defaults.",
-        ),
-    ],
+    task: Annotated[Path, typer.Argument(metavar="TASK.py", help=_TASK_HELP)],
     out: _Out,
     *,
     resume: _Resume = False,
@@ -117,12 +106,10 @@ def cancel(context: typer.Context, id: _Id, json: Json = False) -> None:
     if client and (found := client.job(id)).status.step and not found.ended:
         note("Waiting for its checkpoint. Cancel it again to end it without one.")
     view = client.cancel_job(id) if client else _store().cancel(_stored(id))
-    if json or context.obj:
-        print_json(view)
-    elif view.state == "cancelled":
-        say(f"Cancelled job {id}. The command that started it continues it with --resume.")
-    else:
-        say(f"Job {id} had ended already: {view.state}.")
+    sentence = f"Job {id} had ended already: {view.state}."
+    if view.state == "cancelled":
+        sentence = f"Cancelled job {id}. The command that started it continues it with --resume."
+    print_outcome(view, sentence, as_json=json or context.obj)
 
 
 def watch(context: typer.Context, id: _Id, json: Json = False) -> None:
@@ -162,23 +149,25 @@ def _row(view: JobView) -> tuple[str, ...]:
 def run_job(spec: JobSpec, *, as_json: bool, detach: bool) -> None:
     client = connection.running_or_background(spec)
     view = client.submit(spec)
-    if not detach:
+    if detach:
+        print_outcome(view, _how_to_follow(view), as_json=as_json)
+    else:
         note(f"Job {view.id}. It goes on if you press Ctrl-C or close this terminal.")
         follow(client, view, as_json=as_json)
-    elif as_json:
-        print_json(view)
-    else:
-        say(_how_to_follow(view))
 
 
 def follow(client: Client, view: JobView, *, as_json: bool) -> None:
-    with _explaining_interrupt(view), shown_for_job() as show:
-        show(view)
-        while not view.ended:
-            try:
-                view = client.wait_job(view.id, on_status=show)
-            except UnavailableError:
-                client, view = _reconnect(view)
+    try:
+        with shown_for_job() as show:
+            show(view)
+            while not view.ended:
+                try:
+                    view = client.wait_job(view.id, on_status=show)
+                except UnavailableError:
+                    client, view = _reconnect(view)
+    except KeyboardInterrupt:
+        note(_how_to_follow(view))
+        raise
     print_result(view, as_json=as_json)
 
 
@@ -193,15 +182,6 @@ def print_result(view: JobView, *, as_json: bool) -> None:
             value = ", ".join(value)
         if name != "out" and isinstance(value, int | float | str) and value != "":
             say(f"  {name.replace('_', ' ')}: {f'{value:.6g}' if type(value) is float else value}")
-
-
-@contextlib.contextmanager
-def _explaining_interrupt(view: JobView) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        note(_how_to_follow(view))
-        raise
 
 
 def _how_to_follow(view: JobView) -> str:

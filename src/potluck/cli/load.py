@@ -8,7 +8,7 @@ import typer
 from potluck.cli import progress
 from potluck.cli.arguments import Json, LoadedModel, Model
 from potluck.cli.flags import with_flags
-from potluck.cli.output import print_error, print_json, say
+from potluck.cli.output import print_error, print_json, print_outcome, say
 from potluck.cli.placements import show_placements, show_plan, speeds
 from potluck.client import connection
 from potluck.client.options import PlanOptions
@@ -21,6 +21,8 @@ from potluck.core.views import ProposalView
 LOAD_OPTIONS = options_of(LoadOptions)
 PLAN_OPTIONS = [option for option in LOAD_OPTIONS if option.name in PlanOptions.__annotations__]
 _MOST_UNUSED_SHOWN = 12
+_CLUSTER_HELP = "Plan for the machines that this file describes."
+_ClusterFile = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help=_CLUSTER_HELP)]
 
 
 @with_flags(LOAD_OPTIONS, fill_defaults=True)
@@ -46,25 +48,11 @@ def load(model: Model, *, json: Json = False, **options: Any) -> None:
 def unload(model: LoadedModel, json: Json = False) -> None:
     """Free a model's memory on every node. It stays in the store."""
     name = connection.running().unload(model)
-    if json:
-        print_json({"unloaded": name})
-    else:
-        say(f"Unloaded {name}.")
+    print_outcome({"unloaded": name}, f"Unloaded {name}.", as_json=json)
 
 
 @with_flags(PLAN_OPTIONS, fill_defaults=True)
-def plan(
-    model: Model,
-    cluster: Annotated[
-        Path | None,
-        typer.Option(
-            exists=True, dir_okay=False, help="Plan for the machines that this file describes."
-        ),
-    ] = None,
-    *,
-    json: Json = False,
-    **options: Any,
-) -> None:
+def plan(model: Model, cluster: _ClusterFile = None, *, json: Json = False, **options: Any) -> None:
     """Show where a model would run and how fast, reading only its header."""
     with connection.connect() as client:
         proposal = client.plan(model, cluster=cluster, **options)

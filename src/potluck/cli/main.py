@@ -15,28 +15,13 @@ from potluck.node.launch import prepare_process
 
 _FROM_OLLAMA = {"serve": "up", "list": "models", "ls": "models", "ps": "status", "stop": "unload"}
 
+# The help lists the commands in this order.
+_CLUSTER = (up.up, invite.invite, run.run, load.load, load.unload, status.status, load.plan)
+_STORE = (models.pull, models.models, models.rm, models.export)
+_OTHERS = (jobs.evolve, jobs.train, bench.bench, doctor.doctor, demo.demo, arguments.completion)
 
 app = command_group(
-    "potluck",
-    up.up,
-    invite.invite,
-    run.run,
-    load.load,
-    load.unload,
-    status.status,
-    load.plan,
-    models.pull,
-    models.models,
-    models.rm,
-    models.export,
-    jobs.evolve,
-    jobs.train,
-    bench.bench,
-    doctor.doctor,
-    demo.demo,
-    arguments.completion,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
+    "potluck", *_CLUSTER, *_STORE, *_OTHERS, no_args_is_help=True, pretty_exceptions_enable=False
 )
 app.add_typer(service.app)
 app.add_typer(jobs.app)
@@ -61,8 +46,10 @@ def _potluck(
 
 def main() -> None:
     prepare_process()
+    if ours := _FROM_OLLAMA.get(word := "".join(sys.argv[1:2])):
+        print_error(InvalidRequestError(f"There is no `potluck {word}`. Use `potluck {ours}`."))
+        sys.exit(2)
     try:
-        _refuse_ollama_command()
         app(prog_name="potluck")
     except PotluckError as error:
         print_error(error)
@@ -75,12 +62,6 @@ def main() -> None:
         raise
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def _refuse_ollama_command() -> None:
-    if ours := _FROM_OLLAMA.get(word := "".join(sys.argv[1:2])):
-        print_error(InvalidRequestError(f"There is no `potluck {word}`. Use `potluck {ours}`."))
-        sys.exit(2)
 
 
 def _print_if_json(error: PotluckError) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from potluck.cli import progress
 from potluck.cli.arguments import Json, Model
-from potluck.cli.output import print_json, print_table, say
+from potluck.cli.output import print_json, print_outcome, print_table, say
 from potluck.client import connection
 from potluck.client.options import absolute_name
 from potluck.core.errors import InvalidRequestError
@@ -38,20 +38,16 @@ def pull(model: Model, json: Json = False) -> None:
     """Fetch a whole model to this node. `load` and `run` fetch only each node's own layers."""
     with connection.connect() as client, progress.shown() as show:
         pulled = client.pull(model, on_progress=show)
-    if json:
-        print_json(pulled)
-    else:
-        say(f"{pulled.name} is in the store: {pulled.quant}, {format_size(pulled.total_bytes)}.")
+    sentence = f"{pulled.name} is in the store: {pulled.quant}, {format_size(pulled.total_bytes)}."
+    print_outcome(pulled, sentence, as_json=json)
 
 
 def rm(model: Model, json: Json = False) -> None:
     """Remove a model from every member's store. Your own files are never deleted."""
     with connection.connect() as client:
         freed = client.remove(model)
-    if json:
-        print_json({"removed": absolute_name(model), "freed_bytes": freed})
-    else:
-        say(f"Removed {model}, freeing {format_size(freed)}.")
+    removed = {"removed": absolute_name(model), "freed_bytes": freed}
+    print_outcome(removed, f"Removed {model}, freeing {format_size(freed)}.", as_json=json)
 
 
 def export(
@@ -86,7 +82,5 @@ def export(
 
         quant = export_gguf(name, file, quantise, report).quant
     size = file.stat().st_size
-    if json:
-        print_json({"file": str(file), "quant": quant, "bytes": size})
-    else:
-        say(f"Wrote {file}: {quant}, {format_size(size)}.")
+    written = {"file": str(file), "quant": quant, "bytes": size}
+    print_outcome(written, f"Wrote {file}: {quant}, {format_size(size)}.", as_json=json)

@@ -30,16 +30,11 @@ def show_placements(placements: Sequence[PlacementView]) -> None:
 
 
 def show_plan(plan: PlanView, *, embeds: bool) -> None:
-    rows = [
-        (
-            stage.node,
-            stage.device,
-            layer_range(stage),
-            format_size(stage.memory_bytes),
-            stage_notes(stage, head=stage is plan.stages[-1]),
-        )
-        for stage in plan.stages
-    ]
+    rows = []
+    for stage in plan.stages:
+        size = format_size(stage.memory_bytes)
+        notes = stage_notes(stage, head=stage is plan.stages[-1])
+        rows.append((stage.node, stage.device, layer_range(stage), size, notes))
     print_table(("Node", "Device", "Layers", "Memory", ""), rows)
     cache = "" if plan.kv_cache == "f16" else f" ({plan.kv_cache} cache)"
     if embeds:
@@ -53,9 +48,8 @@ def speeds(predicted: Prediction) -> str:
 
 
 def state_of(placement: PlacementView) -> str:
-    return (
-        "recovering" if placement.recovering and placement.state == "loading" else placement.state
-    )
+    recovering = placement.recovering and placement.state == "loading"
+    return "recovering" if recovering else placement.state
 
 
 def layer_range(stage: StageView) -> str:

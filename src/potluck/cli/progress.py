@@ -18,7 +18,7 @@ _LINE_EVERY_S = 10.0
 
 def shown() -> contextlib.AbstractContextManager[OnProgress]:
     """Shows a load or a download. Gives what to pass as `on_progress`."""
-    return _bars() if err.is_terminal else _lines()
+    return _bars() if err.is_terminal else contextlib.nullcontext(_lines())
 
 
 @contextlib.contextmanager
@@ -48,8 +48,7 @@ def _bars() -> Iterator[OnProgress]:
         yield show
 
 
-@contextlib.contextmanager
-def _lines() -> Iterator[OnProgress]:
+def _lines() -> OnProgress:
     seen: set[tuple[str, str]] = set()
 
     def show(parts: Mapping[str, Progress]) -> None:
@@ -58,7 +57,7 @@ def _lines() -> Iterator[OnProgress]:
                 seen.add((label, part.phase))
                 note(f"{label}: {part.phase} {format_size(part.total_bytes)}")
 
-    yield show
+    return show
 
 
 @contextlib.contextmanager

@@ -63,7 +63,8 @@ def _ring(cluster: ClusterView, placement: PlacementView, width: int) -> Iterato
         yield from wrapped(_workload(placement), width, "dim")
 
     times_s = activity.stages_s if len(activity.stages_s) == len(stages) else (0.0,) * len(stages)
-    round_trip_s = sum(times_s) + activity.links_s + activity.queued_s
+    compute_s = sum(times_s)
+    round_trip_s = compute_s + activity.links_s + activity.queued_s
     rows = [
         [
             _cell(f"{stage.node} {stage.device}", "bold", width // 3),
@@ -78,15 +79,10 @@ def _ring(cluster: ClusterView, placement: PlacementView, width: int) -> Iterato
     for index, row in enumerate(_aligned(rows)):
         yield Text.assemble(("│   " if index else "╭─► ", "dim"), row)
         way = "│   ▼" if index + 1 < len(stages) else "╰───╯"
-        yield Text(
-            f"{way} {_hop(cluster, stages[index], stages[(index + 1) % len(stages)])}", "dim"
-        )
+        hop = _hop(cluster, stages[index], stages[(index + 1) % len(stages)])
+        yield Text(f"{way} {hop}", "dim")
     if round_trip_s:
-        parts = {
-            "computing": sum(times_s),
-            "on links": activity.links_s,
-            "queued": activity.queued_s,
-        }
+        parts = {"computing": compute_s, "on links": activity.links_s, "queued": activity.queued_s}
         shares = ", ".join(f"{part_s / round_trip_s:.0%} {name}" for name, part_s in parts.items())
         yield from wrapped(f"A round trip takes {_ms(round_trip_s)}: {shares}", width)
 
@@ -128,25 +124,19 @@ def _machines(cluster: ClusterView, width: int) -> list[Text]:
         for device in node.devices:
             used, whole = device.used_bytes, device.memory_bytes
             link = link_to(cluster, node.name, brief=width < _WIDE) * (device is node.devices[0])
-            rows.append(
-                [
-                    _cell(f"{node.name} {device.name}", "bold", width // 3),
-                    _bar(used / (whole or 1), "magenta") if width >= _WIDE else Text(),
-                    Text(f"{format_size(used)} of {format_size(whole)}"),
-                    Text("leaving", "yellow") if node.leaving else Text(link, "dim"),
-                ]
-            )
+            name = _cell(f"{node.name} {device.name}", "bold", width // 3)
+            bar = _bar(used / (whole or 1), "magenta") if width >= _WIDE else Text()
+            remark = Text("leaving", "yellow") if node.leaving else Text(link, "dim")
+            rows.append([name, bar, Text(f"{format_size(used)} of {format_size(whole)}"), remark])
     return _aligned(rows)
 
 
 def _events(cluster: ClusterView, count: int) -> list[Text]:
-    lines = [
-        Text.assemble(
-            (time.strftime("%H:%M:%S ", time.localtime(event.at)), "dim"),
-            _cell(event.text, _EVENT_STYLES.get(event.kind, "")),
-        )
-        for event in cluster.events[-count:]
-    ]
+    lines = []
+    for event in cluster.events[-count:]:
+        at = time.strftime("%H:%M:%S ", time.localtime(event.at))
+        text = _cell(event.text, _EVENT_STYLES.get(event.kind, ""))
+        lines.append(Text.assemble((at, "dim"), text))
     return [Text(), *lines] if lines else []
 
 
@@ -171,14 +161,11 @@ def _cell(text: str, style: str = "", width: int | None = None) -> Text:
 def _aligned(rows: Sequence[Sequence[Text]]) -> list[Text]:
     """Columns that are empty throughout are left out."""
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
-    return [
-        Text("  ").join(
-            cell + " " * (width - cell.cell_len)
-            for cell, width in zip(row, widths, strict=True)
-            if width
-        )
+    padded = (
+        [cell + " " * (w - cell.cell_len) for cell, w in zip(row, widths, strict=True) if w]
         for row in rows
-    ]
+    )
+    return list(map(Text("  ").join, padded))
 
 
 def _bar(share: float, style: str) -> Text:

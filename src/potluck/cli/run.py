@@ -40,9 +40,8 @@ def run(
     A model's reasoning goes to standard error.
     """
     chatting = prompt is None and sys.stdin.isatty() and not json
-    text = (
-        "" if chatting else "\n\n".join(filter(None, [_valid_text(prompt), _piped_input(prompt)]))
-    )
+    parts = [] if chatting else [_valid_text(prompt), _piped_input(prompt)]
+    text = "\n\n".join(filter(None, parts))
     if not chatting and not text.strip():
         raise typer.BadParameter("Give a prompt, or pipe one in.", param_hint="PROMPT")
     start = [Message("system", _valid_text(system))] if system else []

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -30,14 +31,9 @@ def up(
     """
     home = Home.default()
     settings = settings_from(home, flags)
+    announce = partial(_announce, settings=settings)
     try:
-        run_node(
-            settings,
-            home,
-            "up",
-            on_up=lambda url: _announce(url, settings),
-            until_input_closes=until_input_closes,
-        )
+        run_node(settings, home, "up", on_up=announce, until_input_closes=until_input_closes)
     except PotluckError as error:
         if settings.log_format != "json":
             raise

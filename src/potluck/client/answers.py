@@ -136,6 +136,7 @@ def _read(
 ) -> Generator[str, None, Answer]:
     asked_at = time.perf_counter()
     deltas: list[tuple[float, _Delta]] = []
+    calls: list[tuple[str, str, list[str]]] = []  # Each has an id, a name and its arguments' parts.
     reason: Reason = "stop"
     totals = None
     with closing(transport.stream("/v1/chat/completions", body, _CHUNKS, b"data: ")) as chunks:
@@ -148,6 +149,10 @@ def _read(
                 reason, delta = choice.finish_reason or reason, choice.delta
                 if delta.content or delta.reasoning_content or delta.tool_calls:
                     deltas.append((time.perf_counter(), delta))
+                for part in delta.tool_calls or ():
+                    if part.id or not calls:
+                        calls.append((part.id or "", part.function.name or "", []))
+                    calls[-1][2].append(part.function.arguments or "")
                 if delta.reasoning_content and on_reasoning:
                     on_reasoning(delta.reasoning_content)
                 if delta.content:
@@ -160,21 +165,10 @@ def _read(
     return Answer(
         text="".join(delta.content or "" for _, delta in deltas),
         reasoning="".join(delta.reasoning_content or "" for _, delta in deltas),
-        tool_calls=_join_tool_calls(
-            [call for _, delta in deltas for call in delta.tool_calls or ()]
-        ),
+        tool_calls=tuple(ToolCall(id, name, "".join(arguments)) for id, name, arguments in calls),
         finish_reason=reason,
         usage=usage,
         first_token_s=times[0] - asked_at,
         tokens_per_s=(usage.completion_tokens - 1) / later_s if later_s else None,
         trace=trace,
     )
-
-
-def _join_tool_calls(parts: list[_ToolCallDelta]) -> tuple[ToolCall, ...]:
-    calls: list[tuple[str, str, list[str]]] = []
-    for part in parts:
-        if part.id or not calls:
-            calls.append((part.id or "", part.function.name or "", []))
-        calls[-1][2].append(part.function.arguments or "")
-    return tuple(ToolCall(id, name, "".join(arguments)) for id, name, arguments in calls)

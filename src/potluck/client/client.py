@@ -28,26 +28,15 @@ from potluck.client.options import (
     training_spec,
 )
 from potluck.client.transport import Body, Transport
+from potluck.core import views
 from potluck.core.errors import CancelledError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.core.units import MIB
-from potluck.core.views import (
-    Check,
-    ClusterView,
-    Failed,
-    Loaded,
-    ModelView,
-    PlacementView,
-    Progress,
-    ProgressEvent,
-    ProposalView,
-    Pulled,
-    Working,
-)
+from potluck.core.views import Check, ClusterView, ModelView, PlacementView, Progress, ProposalView
 
 _POLL_S = 0.5
 _MAX_FILE_BYTES = 4 * MIB  # Above the node's limit on a cluster file, so the node refuses it.
-_PROGRESS_EVENTS: "msgspec.json.Decoder[ProgressEvent]" = msgspec.json.Decoder(ProgressEvent)
+_PROGRESS_EVENTS = msgspec.json.Decoder(views.ProgressEvent)
 
 T = TypeVar("T")
 OnStatus = Callable[[JobView], object]
@@ -122,14 +111,14 @@ class Client:
     ) -> tuple[PlacementView, ...]:
         """Fetches and loads a model, and keeps it. Gives its replicas, once one at least serves."""
         body = load_body(model, options, LoadOptions)
-        return self._follow_progress("/v1/cluster/load", body, Loaded, on_progress).placements
+        return self._follow_progress("/v1/cluster/load", body, views.Loaded, on_progress).placements
 
     def prepare(
         self, model: ModelName, *, on_progress: OnProgress | None = None
     ) -> tuple[PlacementView, ...]:
         """As `load`, but it leaves a running model as it is, and the model may later be evicted."""
         body = {"model": absolute_name(model), "on_demand": True}
-        return self._follow_progress("/v1/cluster/load", body, Loaded, on_progress).placements
+        return self._follow_progress("/v1/cluster/load", body, views.Loaded, on_progress).placements
 
     def unload(self, model: ModelName) -> str:
         """Frees a model's memory on every node. Gives its name as the cluster knew it."""
@@ -139,7 +128,7 @@ class Client:
     def pull(self, model: ModelName, *, on_progress: OnProgress | None = None) -> ModelView:
         """Fetches a whole model to this client's node."""
         body = {"model": absolute_name(model)}
-        return self._follow_progress("/v1/cluster/pull", body, Pulled, on_progress).model
+        return self._follow_progress("/v1/cluster/pull", body, views.Pulled, on_progress).model
 
     def remove(self, model: ModelName) -> int:
         """Deletes a model from every member's store. Gives the bytes freed."""
@@ -201,7 +190,7 @@ class Client:
         with contextlib.suppress(OSError):
             spec = replace(spec, cwd=spec.cwd or str(Path.cwd()))
         body = msgspec.to_builtins(spec)
-        return self._transport.request_as_owner("POST", "/v1/jobs", body, JobView)
+        return self._transport.request("POST", "/v1/jobs", body, JobView, as_owner=True)
 
     def jobs(self) -> list[JobView]:
         """Every member's, oldest first."""
@@ -249,11 +238,11 @@ class Client:
     ) -> T:
         with contextlib.closing(self._transport.stream(path, body, _PROGRESS_EVENTS)) as events:
             for event in events:
-                if isinstance(event, Failed):
+                if isinstance(event, views.Failed):
                     raise event.error.error()
                 if isinstance(event, result):
                     return event
-                if isinstance(event, Working) and on_progress:
+                if isinstance(event, views.Working) and on_progress:
                     on_progress(event.parts)
         raise UnavailableError("The node stopped before it had finished. Start it, and try again.")
 

@@ -42,7 +42,8 @@ def connect() -> Iterator[Client]:
     finally:
         views = [record.view for record in JobStore(home.path).read()]
         if any(view.started_at > began and not view.ended for view in views):
-            _note("A job was started on this node. It goes on in the background: `potluck jobs`.")
+            note = "A job was started on this node. It goes on in the background: `potluck jobs`."
+            print(note, file=sys.stderr)
             _start_in_background(home).close()
 
 
@@ -140,8 +141,4 @@ def _wait_for_members(client: Client) -> None:
         if (now := len(client.status().links)) > count:
             count, deadline = now, time.monotonic() + _NEXT_LINK_S
     if count == 0:
-        _note("No other member answered, so this machine works alone.")
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+        print("No other member answered, so this machine works alone.", file=sys.stderr)

@@ -65,16 +65,14 @@ class Transport:
             return False
         return response.content in _HEALTH
 
-    def request(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
-        with self._open(method, path, body) as response:
-            return msgspec.json.decode(response.read(), type=kind)
-
-    def request_as_owner(self, method: str, path: str, body: Body | None, kind: type[T]) -> T:
-        """This user's node may have another home than POTLUCK_HOME names, so it is asked which."""
-        with self._open(method, path, body, self._named_home()) as response:
+    def request(
+        self, method: str, path: str, body: Body | None, kind: type[T], *, as_owner: bool = False
+    ) -> T:
+        with self._open(method, path, body, self._named_home() if as_owner else None) as response:
             return msgspec.json.decode(response.read(), type=kind)
 
     def _named_home(self) -> Home | None:
+        """This user's node may have another home than POTLUCK_HOME names, so it is asked which."""
         if is_loopback(httpx.URL(self.url).host):
             with contextlib.suppress(ForbiddenError, KeyError):
                 home = self.request("GET", "/v1/cluster/home", None, dict[str, str])["home"]

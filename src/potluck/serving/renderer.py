@@ -110,7 +110,16 @@ class _Process:
         """The reply, or how the process ended."""
         self.busy, reply = True, None
         try:
-            reply = await self._exchange(body)
+            if not self._child or not self._child.running:
+                loop = asyncio.get_running_loop()
+                replies = self._replies = asyncio.Queue[bytes | Exit]()
+
+                def receive(message: bytes | Exit) -> None:
+                    on_loop(loop, lambda: replies.put_nowait(message))
+
+                self._child = ChildProcess(renderer_process.__name__, _LIVENESS, receive, receive)
+            self._child.send(body)
+            reply = await self._replies.get()
             return reply
         finally:
             self.busy = False
@@ -121,15 +130,3 @@ class _Process:
         if self._child:
             self._child.kill()
         self._child = None
-
-    async def _exchange(self, body: bytes) -> bytes | Exit:
-        if not self._child or not self._child.running:
-            loop, replies = asyncio.get_running_loop(), asyncio.Queue[bytes | Exit]()
-
-            def receive(message: bytes | Exit) -> None:
-                on_loop(loop, lambda: replies.put_nowait(message))
-
-            self._replies = replies
-            self._child = ChildProcess(renderer_process.__name__, _LIVENESS, receive, receive)
-        self._child.send(body)
-        return await self._replies.get()

@@ -12,12 +12,11 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 
 import msgspec
 
 from potluck.chat.protocol import MAX_MEMORY_BYTES, Prompt, RenderRequest
-from potluck.core.errors import Failure, InvalidRequestError, PotluckError
+from potluck.core.errors import Failure, PotluckError
 from potluck.process.child import read_message, write_message
 
 # Exit statuses, by which the node tells what went wrong. A signal's number is negative.
@@ -44,22 +43,14 @@ def main() -> None:
     while (body := read_message(sys.stdin.buffer)) is not None:
         seconds, request = msgspec.convert(json.loads(body), tuple[float, RenderRequest])
         _end_after(seconds)
-        write_message(
-            sys.stdout.buffer,
-            json.dumps(msgspec.to_builtins(_reply(build_prompt, request))).encode(),
-        )
+        try:
+            reply: tuple[Prompt | None, Failure | None] = build_prompt(request), None
+        except PotluckError as error:
+            reply = None, error.failure()
+        except RecursionError:
+            reply = None, Failure("invalid_request", "A schema is nested too deeply. Flatten it.")
+        write_message(sys.stdout.buffer, json.dumps(msgspec.to_builtins(reply)).encode())
         _end_after(0)
-
-
-def _reply(
-    build_prompt: Callable[[RenderRequest], Prompt], request: RenderRequest
-) -> tuple[Prompt | None, Failure | None]:
-    try:
-        return build_prompt(request), None
-    except PotluckError as error:
-        return None, error.failure()
-    except RecursionError:
-        return None, InvalidRequestError("A schema is nested too deeply. Flatten it.").failure()
 
 
 def _end_after(seconds: float) -> None:

@@ -5,7 +5,6 @@ through the request table, and `_events` turns the replies into what the HTTP AP
 """
 
 import asyncio
-import contextlib
 import secrets
 import shlex
 import time
@@ -34,19 +33,11 @@ from potluck.core.requests import Begun, ChatEvent, ChatRequest
 from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library, canonical_name
+from potluck.serving import request_table
 from potluck.serving.renderer import Renderer
-from potluck.serving.request_table import (
-    RETRY_S,
-    SHUTTING_DOWN,
-    InferenceRequest,
-    PromptTooLongError,
-    Reply,
-    RequestState,
-    RequestTable,
-    ToHead,
-)
+from potluck.serving.request_table import InferenceRequest, PromptTooLongError, Reply, RequestState
 from potluck.stage import protocol
-from potluck.threads import in_thread
+from potluck.threads import in_thread, on_loop
 
 _ROOM_FOR_OUTPUT = 512  # Tokens beyond the prompt, in the context that an error suggests.
 
@@ -58,7 +49,7 @@ class RequestClient:
         self._mesh = mesh
         self._sync = sync
         self._models = models
-        self._table = RequestTable(mesh.id, timeout_s, self._send)
+        self._table = request_table.RequestTable(mesh.id, timeout_s, self._send)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         mesh.on(protocol.CLIENT_CHANNEL, self._receive)
@@ -71,7 +62,7 @@ class RequestClient:
     async def model(self, name: str) -> ModelRef:
         """The model that a request names, deployed if need be."""
         if self._sync.leaving:
-            raise UnavailableError(SHUTTING_DOWN)
+            raise UnavailableError(request_table.SHUTTING_DOWN)
         try:
             return await self._models.deploy(name, None, download=False)
         except (DoesNotFitError, ModelNotFoundError):
@@ -100,7 +91,7 @@ class RequestClient:
     def close(self) -> None:
         self._table.shut_down()
 
-    def _send(self, placement: Placement, message: ToHead) -> None:
+    def _send(self, placement: Placement, message: request_table.ToHead) -> None:
         stages = placement.plan.stages
         envelope = protocol.to_stage(placement.id, len(stages) - 1, message)
         self._mesh.send(stages[-1].node, protocol.STAGE_CHANNEL, envelope)
@@ -108,8 +99,7 @@ class RequestClient:
     def _receive(self, _sender: str, envelope: bytes) -> None:
         """Runs on a network thread."""
         response = protocol.read_message(envelope, protocol.RESPONSES)
-        with contextlib.suppress(RuntimeError):  # The node has shut down, and closed the loop.
-            self._loop.call_soon_threadsafe(self._handle, response)
+        on_loop(self._loop, lambda: self._handle(response))
 
     def _handle(self, response: protocol.Response) -> None:
         self._table.receive(response, time.monotonic())
@@ -121,7 +111,7 @@ class RequestClient:
 
     def _retry_later(self) -> None:
         if self._table.waiting and not self._timer:
-            self._timer = self._loop.call_later(RETRY_S, self._retry)
+            self._timer = self._loop.call_later(request_table.RETRY_S, self._retry)
 
     def _retry(self) -> None:
         self._timer = None
@@ -174,9 +164,8 @@ class Chats:
         if request.prompt is not None and request.schema is None:
             return model, Prompt(request.prompt, None, None)
         templates = await in_thread(lambda: self._templates(model.key))
-        return model, await self._renderer.render(
-            model.key, RenderRequest(templates, request, datetime.now())
-        )
+        inputs = RenderRequest(templates, request, datetime.now())
+        return model, await self._renderer.render(model.key, inputs)
 
     def _follow(self, cluster: Cluster) -> None:
         if not any(cluster.placements()):

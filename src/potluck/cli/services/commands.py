@@ -1,5 +1,6 @@
 """`potluck service`."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -96,14 +97,8 @@ def status(system: System = False, json: Json = False) -> None:
     raise typer.Exit(int(state != "running"))
 
 
-app = command_group(
-    "service",
-    install,
-    uninstall,
-    status,
-    help="Keep this machine's node running, with systemd or launchd.",
-    no_args_is_help=True,
-)
+_HELP = "Keep this machine's node running, with systemd or launchd."
+app = command_group("service", install, uninstall, status, help=_HELP, no_args_is_help=True)
 
 
 def _absent(manager: Manager) -> str:
@@ -114,12 +109,10 @@ def _absent(manager: Manager) -> str:
 def _answering() -> str | None:
     """A node that was started only for a job doesn't count: the service's takes over from it."""
     home = Home.default()
-    try:
+    with contextlib.suppress(PotluckError):
         if not has_background_node(home) and (url := home.url.read()):
             with Client(url, "", timeout_s=5) as client:
                 return url if client.is_up() else None
-    except PotluckError:
-        pass
     return None
 
 

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -30,21 +30,18 @@ _LABEL = "local.potluck"
 _IN_PROGRESS = 36  # launchctl exits with macOS's EINPROGRESS while a job is still stopping.
 
 
-@dataclass(frozen=True)
 class Manager(ABC):
     """Installs and removes a service, but never touches a file that Potluck didn't write."""
 
-    system: bool  # The machine's manager, and not the user's own.
-    user: str  # Whom the node runs as.
-    uid: int
+    file: Path
+    log_command: str
 
-    @property
-    @abstractmethod
-    def file(self) -> Path: ...
-
-    @property
-    @abstractmethod
-    def log_command(self) -> str: ...
+    def __init__(self, system: bool, user: str, uid: int) -> None:
+        self.system = system  # The machine's manager, and not the user's own.
+        self.user = user  # Whom the node runs as.
+        self.uid = uid
+        # Root doesn't write into a folder that another user could have filled with links.
+        self.secrets_folder = (ROOT / "etc/potluck" if system else Home.default().path) / "service"
 
     @abstractmethod
     def render(self, service: Service) -> str: ...
@@ -67,15 +64,9 @@ class Manager(ABC):
     def _remove(self) -> None:
         """Stops the service, and deletes its file."""
 
-    @property
-    def secrets_folder(self) -> Path:
-        # Root doesn't write into a folder that another user could have filled with links.
-        return (ROOT / "etc" / "potluck" if self.system else Home.default().path) / "service"
-
     def install(self, service: Service) -> None:
         text = self.render(service)
-        self._refuse_foreign_file()
-        try:
+        with self._changing():
             if not self.system:
                 Home.default().path.mkdir(parents=True, exist_ok=True, mode=0o700)
             for path, secret in service.secrets.items():
@@ -88,33 +79,33 @@ class Manager(ABC):
             for name in SECRET_NAMES:
                 if not service.names(path := self.secrets_folder / name):
                     path.unlink(missing_ok=True)
-        except OSError as error:
-            raise _unwritable(error) from error
         self._start()
 
     def uninstall(self) -> None:
-        self._refuse_foreign_file()
-        try:
+        with self._changing():
             self._remove()
             for name in SECRET_NAMES:
                 (self.secrets_folder / name).unlink(missing_ok=True)
-        except OSError as error:
-            raise _unwritable(error) from error
         with contextlib.suppress(OSError):
             self.secrets_folder.rmdir()
 
-    def _refuse_foreign_file(self) -> None:
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Refuses a service's file that isn't Potluck's, and explains a failure to write."""
         try:
-            ours = MARK.encode() in self.file.read_bytes()
-        except FileNotFoundError:
-            return
+            with contextlib.suppress(FileNotFoundError):
+                if MARK.encode() not in self.file.read_bytes():
+                    raise InvalidRequestError(
+                        f"{self.file} wasn't written by `potluck service install`, so it is left "
+                        "alone. Move it away first. On NixOS, use services.potluck instead."
+                    )
+            yield
         except OSError as error:
-            raise _unwritable(error) from error
-        if not ours:
-            raise InvalidRequestError(
-                f"{self.file} wasn't written by `potluck service install`, so it is left alone. "
-                "Move it away first. On NixOS, use services.potluck instead."
-            )
+            raise DiskError(
+                f"Can't change {error.filename or 'the service'}: {error.strerror}. Check who owns "
+                "it, and the free space. `potluck service install --print` shows the file and "
+                "writes nothing."
+            ) from error
 
 
 def _try_run(*command: str) -> str | None:
@@ -143,25 +134,16 @@ def _write(path: Path, text: str, mode: int) -> None:
         file.write(text.encode())
 
 
-def _unwritable(error: OSError) -> DiskError:
-    return DiskError(
-        f"Can't change {error.filename or 'the service'}: {error.strerror}. Check who owns it, "
-        "and the free space. `potluck service install --print` shows the file and writes nothing."
-    )
-
-
 class Systemd(Manager):
     """Runs a node as a systemd unit."""
 
-    @property
-    def file(self) -> Path:
-        if self.system:
-            return ROOT / "etc" / "systemd" / "system" / _UNIT
-        return platformdirs.user_config_path() / "systemd" / "user" / _UNIT
-
-    @property
-    def log_command(self) -> str:
-        return f"journalctl {'--unit' if self.system else '--user-unit'} potluck"
+    def __init__(self, system: bool, user: str, uid: int) -> None:
+        super().__init__(system, user, uid)
+        scope = "system" if system else "user"
+        config = ROOT / "etc" if system else platformdirs.user_config_path()
+        self.file = config / "systemd" / scope / _UNIT
+        self.log_command = f"journalctl {'--unit' if system else '--user-unit'} potluck"
+        self._systemctl = ("systemctl", f"--{scope}")
 
     def render(self, service: Service) -> str:
         program, *arguments = service.command
@@ -231,10 +213,6 @@ class Systemd(Manager):
         self.file.unlink()
         _run(*self._systemctl, "daemon-reload")
 
-    @property
-    def _systemctl(self) -> tuple[str, str]:
-        return "systemctl", "--system" if self.system else "--user"
-
 
 def _quoted(word: str) -> str:
     escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
@@ -244,15 +222,15 @@ def _quoted(word: str) -> str:
 class Launchd(Manager):
     """Runs a node as a launchd agent or daemon."""
 
-    @property
-    def file(self) -> Path:
-        if self.system:
-            return ROOT / "Library" / "LaunchDaemons" / f"{_LABEL}.plist"
-        return Path.home() / "Library" / "LaunchAgents" / f"{_LABEL}.plist"
-
-    @property
-    def log_command(self) -> str:
-        return shlex.join(["tail", str(self._log)])
+    def __init__(self, system: bool, user: str, uid: int) -> None:
+        super().__init__(system, user, uid)
+        library = Path.home() / "Library"
+        folder = ROOT / "Library" / "LaunchDaemons" if system else library / "LaunchAgents"
+        self.file = folder / f"{_LABEL}.plist"
+        self._log = library / "Logs" / "potluck.log"
+        self.log_command = shlex.join(["tail", str(self._log)])
+        self._domain = "system" if system else f"gui/{uid}"
+        self._target = f"{self._domain}/{_LABEL}"
 
     def render(self, service: Service) -> str:
         job = {
@@ -302,15 +280,3 @@ class Launchd(Manager):
         _run("launchctl", "bootout", self._target, tolerated=_IN_PROGRESS)
         while _try_run("launchctl", "print", self._target) is not None:
             time.sleep(0.5)
-
-    @property
-    def _log(self) -> Path:
-        return Path.home() / "Library" / "Logs" / "potluck.log"
-
-    @property
-    def _domain(self) -> str:
-        return "system" if self.system else f"gui/{self.uid}"
-
-    @property
-    def _target(self) -> str:
-        return f"{self._domain}/{_LABEL}"
