@@ -28,6 +28,8 @@ class StandInHub:
         self.token = None  # If set, every repository is gated.
         self.sent = []  # (file, start, length) of each download, as far as it was sent.
         self.requests = []  # ("hub" or "cdn", path, Authorization header)
+        self.tags = {}  # A search finds these repositories by their tags, in this order.
+        self.search_status = 200
         self._newest = {}
         self._commits = {}
         self._link_age = 0
@@ -90,6 +92,9 @@ class StandInHub:
         return server
 
     def _answer(self, http, path, query):
+        if path == "/api/models":
+            found = [{"id": repo} for repo, tags in self.tags.items() if {*query["filter"]} <= tags]
+            return http.reply(self.search_status, body=json.dumps(found).encode())
         match = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)", path
         )

@@ -51,9 +51,13 @@ def parse_name(text: str) -> ModelName:
                 path += separator
             return ModelName(path, tag, is_path=True)
     # `models/x.gguf` is far more often a relative path than a repository.
-    if _REPO.fullmatch(source) and ".." not in source and (tag or not is_gguf(source)):
+    if is_repository(source) and (tag or not is_gguf(source)):
         return ModelName(source, tag, is_path=False)
     raise _not_a_name(text)
+
+
+def is_repository(text: str) -> bool:
+    return bool(_REPO.fullmatch(text)) and ".." not in text
 
 
 def is_gguf(file: str) -> bool:

@@ -14,10 +14,10 @@ from potluck.models import sources
 from potluck.models.convert.adapter import is_adapter
 from potluck.models.files import Files, Folder
 from potluck.models.hub.client import HubClient, HubSettings
-from potluck.models.hub.repository import HubCache, HubFiles, list_files, newest_commit
+from potluck.models.hub.repository import HubCache, HubFiles, gguf_advice, list_files, newest_commit
 from potluck.models.inspection import Variant, inspect, key_of, select_variant
 from potluck.models.manifest import Manifest
-from potluck.models.names import ModelName, parse_name
+from potluck.models.names import ModelName, is_gguf, parse_name
 from potluck.models.sources import SourceOpener
 from potluck.models.store.local_model import has_changed
 from potluck.models.store.peers import PeerClient
@@ -124,12 +124,22 @@ class Resolver:
                 if known := known or self._from_cache(name, client, None):
                     return known
                 raise
-            variant = select_variant(name, sizes)
-            # A commit that only edits the model card is no reason to download the weights again.
-            may_be_older = not refresh and self._cache.main_commit(name.source) != commit
-            if may_be_older and (known := self._from_cache(name, client, variant)):
-                return known
-            return self._from_commit(name, client, commit, sizes, variant)
+            try:
+                return self._from_listing(name, client, commit, sizes, refresh)
+            except BadModelError as error:
+                if any(map(is_gguf, sizes)) or is_adapter(sizes):
+                    raise
+                raise BadModelError(f"{error} {gguf_advice(client)}") from error
+
+    def _from_listing(
+        self, name: ModelName, client: HubClient, commit: str, sizes: dict[str, int], refresh: bool
+    ) -> Manifest:
+        variant = select_variant(name, sizes)
+        # A commit that only edits the model card is no reason to download the weights again.
+        may_be_older = not refresh and self._cache.main_commit(name.source) != commit
+        if may_be_older and (known := self._from_cache(name, client, variant)):
+            return known
+        return self._from_commit(name, client, commit, sizes, variant)
 
     def _from_cache(
         self, name: ModelName, client: HubClient, wanted: Variant | None

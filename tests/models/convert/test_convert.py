@@ -2,19 +2,21 @@
 
 import contextlib
 import itertools
+import math
 import tracemalloc
 
 import msgspec
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from potluck.core.errors import BadModelError
 from potluck.core.units import MIB
 from potluck.engine.quantise import quantise
 from potluck.models.convert import TensorConversion, convert
+from potluck.models.convert.transform import Tiling, Transform
 from potluck.models.gguf.header import TensorInfo
 
 TENSOR = TensorInfo("t", (32, 8), Type.Q8_0.value)
@@ -78,6 +80,11 @@ def test_values_that_cannot_be_stored(value, kind, message):
         {"head_rows": 6},
         {"head_rows": -2},
         {"values": (1.0,)},
+        {"more": (("f", 0, 4),)},
+        {"length": 1028, "more": (("f", 0, -4),)},
+        {"dtype": "MXFP4"},
+        {"transform": Transform(transposed=True)},
+        {"transform": Transform(tiling=Tiling(2, 2, 4))},
     ],
 )
 def test_an_inconsistent_conversion_is_refused_before_reading(change):
@@ -99,3 +106,28 @@ def test_any_conversion_gives_the_right_size_or_a_clear_error(dims, kind, head_r
             tensor, TensorConversion("f", 0, length, "F16", head_rows, values), [bytes(length)]
         )
         assert len(data) == tensor.nbytes
+
+
+_SMALL = st.sampled_from([-1, 0, 1, 2, 32])
+
+
+@settings(max_examples=1000)
+@given(
+    dims=st.lists(st.sampled_from([1, 2, 32, 64]), min_size=1, max_size=3),
+    kind=st.sampled_from([Type.F32, Type.Q8_0, Type.MXFP4]),
+    head_rows=st.sampled_from([0, 0, 2]),
+    transform=st.builds(
+        Transform,
+        transposed=st.booleans(),
+        run_values=st.sampled_from([-1, 0, 1, 2, 3, 32, 64, 1 << 62]),
+        half=st.integers(0, 2),
+        tiling=st.none() | st.builds(Tiling, _SMALL, _SMALL, _SMALL, st.booleans()),
+    ),
+)
+def test_any_transform_gives_the_right_size_or_a_clear_error(dims, kind, head_rows, transform):
+    tensor = TensorInfo("t", tuple(dims), kind.value)
+    dtype, size = ("MXFP4", tensor.nbytes) if kind == Type.MXFP4 else ("F16", 2 * math.prod(dims))
+    length = size * transform.tensors
+    conversion = TensorConversion("f", 0, length, dtype, head_rows, transform=transform)
+    with contextlib.suppress(BadModelError):
+        assert len(run(tensor, conversion, [bytes(length)])) == tensor.nbytes

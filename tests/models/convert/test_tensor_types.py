@@ -9,6 +9,7 @@ import pytest
 from potluck.models.convert import QUANTS
 from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
+from tests.models.convert.families import random_model, save
 from tests.support.real_models import convert_folder
 from tests.support.safetensors_models import write_llama
 
@@ -35,6 +36,19 @@ def tensors(path):
 )
 def test_equals_llama_model_quantize(shape, quant, tmp_path):
     write_llama(tmp_path, **SHAPES[shape])
+    assert_equals_llama_model_quantize(quant, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "case", ["granite-4-mamba-moe", "phi3", "gemma3", "qwen3.5-moe", "gpt-oss"]
+)
+def test_other_families_equal_llama_model_quantize(case, tmp_path):
+    sizes = {"query_pre_attn_scalar": 64} if case == "gemma3" else {}
+    save(random_model(case, hidden_size=256, head_dim=64, **sizes), tmp_path)
+    assert_equals_llama_model_quantize("Q4_K_M", tmp_path)
+
+
+def assert_equals_llama_model_quantize(quant, tmp_path):
     full = convert_folder(tmp_path, "F32", tmp_path / "full.gguf")
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.nthread = 1

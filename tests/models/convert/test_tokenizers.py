@@ -9,6 +9,7 @@ import unicodedata
 import pytest
 import sentencepiece
 from tokenizers import (
+    AddedToken,
     Regex,
     Tokenizer,
     decoders,
@@ -18,9 +19,11 @@ from tokenizers import (
     processors,
     trainers,
 )
+from transformers import GemmaTokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import generate_merges
 
 from potluck.engine.stage import Vocabulary
+from tests.models.convert.families import random_model
 from tests.models.convert.texts import TEXTS
 from tests.support import real_models
 from tests.support.safetensors_models import edit_json, write_json, write_llama
@@ -37,7 +40,8 @@ SPECIAL = ["<unk>", "<s>", "</s>"]
 MARKED = "so<s>user says</s>\n<s><think>so</think></s>"
 
 # Spelled out as the published files do, not imported: the converter's copy is under test.
-WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+WORDS = ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -47,11 +51,17 @@ TEKKEN = (
     rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+O200K = (
+    rf"{LEAD}{UPPER}*{LOWER}+{ENDINGS}?|{LEAD}{UPPER}+{LOWER}*{ENDINGS}?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
-def split_by(pattern):
+def split_by(pattern, behavior="isolated", invert=False):
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
+    return pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(pattern), behavior, invert), as_bytes]
+    )
 
 
 def metaspace(scheme):
@@ -59,6 +69,8 @@ def metaspace(scheme):
 
 
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
+QWEN_35 = Qwen3_5Tokenizer().backend_tokenizer
+GEMMA = GemmaTokenizer().backend_tokenizer
 BYTE_LEVEL = {  # Normalizer, pre-tokenizer, ignore_merges, and whether <s> leads.
     "gpt2": (None, GPT2, False, False),
     "smollm": (None, pre_tokenizers.Sequence([pre_tokenizers.Digits(True), GPT2]), False, False),
@@ -66,6 +78,9 @@ BYTE_LEVEL = {  # Normalizer, pre-tokenizer, ignore_merges, and whether <s> lead
     "llama3-merging": (None, split_by(LLAMA3), False, True),
     "qwen2": (normalizers.NFC(), split_by(QWEN2), False, False),
     "tekken": (None, split_by(TEKKEN), True, True),
+    "granite-4": (None, split_by(LLAMA3, "removed", invert=True), False, False),
+    "qwen3.5": (QWEN_35.normalizer, QWEN_35.pre_tokenizer, False, False),
+    "o200k": (None, split_by(O200K, "removed", invert=True), False, False),
 }
 MARK_SPACES = normalizers.Replace(" ", "▁")
 SENTENCEPIECE = {
@@ -74,6 +89,7 @@ SENTENCEPIECE = {
     "first": (None, metaspace("first")),
     "always": (None, metaspace("always")),
     "never": (None, metaspace("never")),
+    "gemma": (GEMMA.normalizer, GEMMA.pre_tokenizer),
 }
 
 
@@ -186,6 +202,26 @@ def test_sentencepiece_model_alone(trained, tmp_path):
     for text in [*TEXTS, "  leading", CODE]:
         assert ours.tokenize(text, True) == trained.encode(text, add_bos=True), text
     assert ours.tokenize("<extra>", False) == [ROWS - 50]
+
+
+def test_phi3s_special_tokens_swallow_white_space(trained, tmp_path):
+    theirs = as_tokenizer(trained, "llama2")
+    stripping = [AddedToken(text, rstrip=True, special=True) for text in ("<|user|>", "<|end|>")]
+    theirs.add_special_tokens(["<|endoftext|>", *stripping])
+    random_model("phi3", vocab_size=ROWS).save_pretrained(tmp_path)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours = Vocabulary.from_file(real_models.convert_folder(tmp_path, "F16", tmp_path / "m.gguf"))
+    assert_alike(ours, theirs, ["<|user|>\nHello<|end|>\n<|user|>\n so<|endoftext|>\n"])
+
+
+def test_known_difference_libllama_ignores_unmerged_o200k_tokens(tmp_path):
+    merging = train_byte_level("o200k")
+    theirs = Tokenizer.from_str(merging.to_str())
+    theirs.model.ignore_merges = True  # As in gpt-oss's file.
+    theirs.pre_tokenizer = split_by(O200K)
+    ours = converted(tmp_path, theirs)
+    assert ours.tokenize(UNMERGED, False) != theirs.encode(UNMERGED).ids
+    assert_alike(ours, merging, [*TEXTS, UNMERGED])
 
 
 def test_known_difference_libllama_does_not_compose_accents(tmp_path):

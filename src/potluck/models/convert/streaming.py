@@ -112,8 +112,10 @@ def _inconsistency(tensor: TensorInfo, conversion: TensorConversion) -> str | No
         return "its rows don't fit its type"
     if not conversion.delta_fits(tensor):
         return "its adapter's factors don't fit it"
-    if not transform.fits(dims):
+    if not transform.fits(dims) or (is_mxfp4 and transform.run_values == 1):
         return "its transform doesn't fit it"
+    if conversion.head_rows and (transform != UNCHANGED or len(dims) == 3):
+        return "only a plain matrix or its bias has heads to interleave"
     if conversion.values:
         if conversion.length or conversion.head_rows or dims != (len(conversion.values),):
             return "its computed values don't fit it"

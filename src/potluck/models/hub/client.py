@@ -90,9 +90,9 @@ class RetryBudget:
         asked_s = error.wait_s if isinstance(error, TransientError) else None
         wait_s = max(asked_s or 0, FIRST_DELAY_S * 2**self._failures if self._failures else 0)
         self._failures += 1
-        limit = (
-            self._retries if asked_s is None else max(self._retries, _RETRIES_WHEN_ASKED_TO_WAIT)
-        )
+        limit = self._retries
+        if limit and asked_s is not None:
+            limit = max(limit, _RETRIES_WHEN_ASKED_TO_WAIT)
         if self._failures > limit or wait_s > MAX_WAIT_S:
             suspects = "the network, HF_ENDPOINT and any proxy"
             if _is_certificate_time_error(error):

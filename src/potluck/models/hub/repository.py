@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 from msgspec import Struct
 
-from potluck.core.errors import BadModelError, UnavailableError
+from potluck.core.errors import BadModelError, PotluckError, UnavailableError
 from potluck.core.units import MIB
 from potluck.models.files import read_range
 from potluck.models.hub.client import HubClient, HubSettings, RetryBudget, TransientError
 from potluck.models.manifest import REVISION, Manifest
-from potluck.models.names import is_relative_file
+from potluck.models.names import is_relative_file, is_repository
 
 LISTING_RETRIES = 3
 DOWNLOAD_RETRIES = 7
@@ -40,6 +40,12 @@ class _TreeItem(Struct):
     size: int = 0
 
 
+class _Listed(Struct):
+    """One item of the hub's response to a search."""
+
+    id: str
+
+
 def newest_commit(client: HubClient, branch: str = "main") -> str:
     url = f"{_api(client)}/revision/{quote(branch, safe='')}"
     commit = _get_json(client, url, _Revision)[0].sha
@@ -60,13 +66,26 @@ def list_files(client: HubClient, commit: str) -> dict[str, int]:
     raise BadModelError(f"{client.repo} has too many files to be a model. Choose another.")
 
 
+def gguf_advice(client: HubClient) -> str:
+    """Names the most downloaded GGUF repository of this model, or else says where to look."""
+    endpoint, tag = client.settings.endpoint, f"base_model:quantized:{client.repo}"
+    query = urlencode({"filter": [tag, "gguf"], "sort": "downloads", "limit": 1}, doseq=True)
+    with suppress(PotluckError):  # The search only adds to an error, and a mirror may lack it.
+        found, _ = _get_json(client, f"{endpoint}/api/models?{query}", list[_Listed], retries=0)
+        if found and is_repository(found[0].id):
+            return f"The hub lists {found[0].id} as a GGUF repository of this model."
+    return f"To find a GGUF repository of it, see {endpoint}/models?library=gguf&other={tag}"
+
+
 def _api(client: HubClient) -> str:
     return f"{client.settings.endpoint}/api/models/{client.repo}"
 
 
-def _get_json(client: HubClient, url: str, kind: type[T]) -> tuple[T, str | None]:
+def _get_json(
+    client: HubClient, url: str, kind: type[T], retries: int = LISTING_RETRIES
+) -> tuple[T, str | None]:
     """The page, and the address of the next one."""
-    retries = RetryBudget(client.settings.endpoint, LISTING_RETRIES, lambda: None)
+    budget = RetryBudget(client.settings.endpoint, retries, lambda: None)
     while True:
         try:
             with closing(client.get(url, {})) as response:
@@ -77,7 +96,7 @@ def _get_json(client: HubClient, url: str, kind: type[T]) -> tuple[T, str | None
                         raise _not_a_hub(client)
             return msgspec.json.decode(body, type=kind), response.links.get("next", {}).get("url")
         except (TransientError, httpx.RequestError) as error:
-            retries.wait_after(error)
+            budget.wait_after(error)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise _not_a_hub(client) from error
 

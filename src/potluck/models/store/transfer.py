@@ -12,7 +12,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, pairwise
 
 from potluck.core.errors import (
     BadModelError,
@@ -281,8 +281,10 @@ def _data_at(
 def _request_ends(extents: list[Extent], done: dict[Extent, int]) -> dict[Extent, int]:
     """For each wanted extent, how far its request can run on without a byte that we don't need.
 
-    `extents` are all of the model's, in order; `done` has the bytes we hold of the wanted ones.
+    `extents` are all of the model's, in order; `done` has the bytes we hold of the wanted ones,
+    in the order that they will be read.
     """
+    read_next = dict(pairwise(done))
     ends: dict[Extent, int] = {}
     following = None
     for extent in reversed(extents):
@@ -290,7 +292,8 @@ def _request_ends(extents: list[Extent], done: dict[Extent, int]) -> dict[Extent
             ends[extent] = extent.end
             if (
                 following is not None
-                and done.get(following) == 0
+                and following == read_next.get(extent)
+                and done[following] == 0
                 and following.file == extent.file
                 and 0 <= following.start - extent.end <= _MAX_PADDING_BYTES
             ):

@@ -12,7 +12,7 @@ class Llama(ModelConfig):
 
     ARCHITECTURE = "llama"
     ROTATES_NEIGHBOURS = True
-    ROPE_SCALINGS = ("linear", "yarn", "llama3")
+    ROPE_SCALINGS = (*ModelConfig.ROPE_SCALINGS, "llama3")
 
     def _attention(self, layer: int) -> Iterator[TensorMapping]:
         return self._projections(self.attention_bias, self.attention_bias)
