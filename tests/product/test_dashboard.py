@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 
 from potluck.core import views
 from potluck.core.timing import Activity
+from potluck.engine.native import library
 from potluck.mesh.identity import Invitation
-from potluck.models.architectures import RULES
 from potluck.models.catalogue import CATALOGUE
 from potluck.models.names import canonical_name
 from potluck.node.home import Home
@@ -79,9 +79,11 @@ def sign_in(page, key):
     page.keyboard.press("Enter")
 
 
-def test_the_catalogue_has_only_names_and_architectures_that_can_be_split():
+def test_the_catalogue_has_only_names_and_architectures_that_libllama_knows():
     assert all(canonical_name(model.name) == model.name for model in CATALOGUE)
-    assert {model.architecture for model in CATALOGUE} <= RULES.keys()
+    binary = next(library.folder().glob("*llama.*")).read_bytes()  # Its C API doesn't list them.
+    assert [m.name for m in CATALOGUE if f"{m.architecture}\0".encode() not in binary] == []
+    assert sorted(CATALOGUE, key=lambda model: model.rough_bytes) == list(CATALOGUE)
 
 
 def test_the_page_is_locked_down_and_serves_only_its_own_files(split):
