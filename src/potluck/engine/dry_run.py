@@ -81,6 +81,8 @@ class DryRun:
     def __init__(self, question: Question) -> None:
         self._question = question
         self._absent = native.AbsentDevice()
+        self._absent.offer_uncleared_memory()
+        self._hooks: list[native.GraphHook] = []  # Each must outlive its one context.
         file = ModelFile(question.skeleton, {})
         self._model = native.Model(file, native.DeviceMap.nowhere(self._absent))
         self._weights = list(dict(self._absent.tensors))
@@ -161,6 +163,8 @@ class DryRun:
         question = self._question
         one_pass = question.embeds and (question.one_pass or not self._has_cache)
         self._absent.tensors.clear()
+        if hook is None:  # Any hook makes room in ggml's table of tensors for a second device.
+            self._hooks.append(hook := native.GraphHook(lambda _: None))
         return native.Context(
             self._model,
             cells=cells,

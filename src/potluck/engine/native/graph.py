@@ -28,6 +28,9 @@ _VIEWS = (b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE")
 _TOKEN_IDS, _OUTPUT_IDS = b"inp_tokens", b"out_ids"  # libllama's names for two of its inputs.
 _DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}  # By ggml's type.
 _KEPT_TOPOLOGIES = 32
+# libllama sizes ggml's table of tensors for one device, and some models all but fill it. Each
+# further device adds its copies of the inputs, and ggml aborts when the table is full.
+_SPARE_TENSORS = 512
 _Tensor = abi.Tensor.from_address
 # The words of a tensor that make up a graph's topology: its operation, flags and sources.
 _TOPOLOGY_WORDS = np.array(
@@ -47,11 +50,14 @@ class GraphHook:
     def __init__(self, on_graph: Callable[[int], None]) -> None:
         c = llama()
 
-        def apply(_sampler: int, _arena: int, graph: int, data: int) -> None:
+        def apply(_sampler: int, arena: int, graph: int, data: int) -> None:
             # Dropping the logits, the data's first field, keeps sampling's nodes out of the graph.
             c_void_p.from_address(data).value = None
-            if abi.Graph.from_address(graph).n_nodes:  # Samplers are first tried on an empty one.
+            if abi.Graph.from_address(graph).n_nodes:
                 on_graph(graph)
+            else:  # A sampler is first tried on an empty graph, to count the tensors that it adds.
+                for _ in range(_SPARE_TENSORS):
+                    c.ggml_new_tensor_2d(arena, 0, 1, 1)
 
         self._interface = abi.SamplerInterface(
             backend_init=abi.SamplerInit(lambda *_: True), backend_apply=abi.SamplerApply(apply)

@@ -79,6 +79,22 @@ class VirtualDevice:
     def offer_host_memory(self, buffer_type: int | None) -> None:
         self._device.get_host_buffer_type = self._callback(c_void_p, lambda: buffer_type)
 
+    def offer_uncleared_memory(self) -> None:
+        """libllama takes its output buffer from its output device's host memory, and because of the
+        graph's hook makes that four times the size of the logits. Untouched, it costs nothing."""
+        c, ignore = llama(), self._callback(None, lambda: None)
+        plain = c.ggml_backend_cpu_buffer_type()
+
+        def allocate(_buffer_type: int, size: int) -> int | None:
+            buffer: int | None = c.ggml_backend_buft_alloc_buffer(plain, size)
+            if buffer:
+                abi.BufferInterface.from_address(buffer).clear = ignore
+            return buffer
+
+        self._uncleared = abi.BufferType.from_buffer_copy(abi.BufferType.from_address(plain))
+        self._uncleared.alloc_buffer = self._callback(c_void_p, allocate, c_void_p, c_size_t)
+        self.offer_host_memory(addressof(self._uncleared))
+
     def _start_backend(self) -> int:
         handle = llama().ggml_backend_dev_init(device_handle(CPU), None)
         backend = abi.Backend.from_address(handle)
@@ -125,11 +141,7 @@ class AbsentDevice(VirtualDevice):
 
 
 class StandIn(VirtualDevice):
-    """Has libllama put tensors in a real device's memory, where that device then computes on them.
-
-    Its host memory is never cleared. libllama takes its output buffer from there, and because of
-    the graph's hook makes that four times the size of the logits. Untouched, it costs nothing.
-    """
+    """Has libllama put tensors in a real device's memory, where that device computes on them."""
 
     def __init__(self, real: int) -> None:
         c = llama()
@@ -138,20 +150,7 @@ class StandIn(VirtualDevice):
             c_bool, lambda _, node: c.ggml_backend_dev_supports_op(real, node), c_void_p, c_void_p
         )
         self.claim_operations(True)
-        self._ignore = self._callback(None, lambda: None)
-        plain = abi.BufferType.from_address(c.ggml_backend_cpu_buffer_type())
-        self._uncleared = abi.BufferType.from_buffer_copy(plain)
-        self._uncleared.alloc_buffer = self._callback(c_void_p, self._allocate, c_void_p, c_size_t)
-        self.offer_host_memory(addressof(self._uncleared))
-
-    def _allocate(self, _buffer_type: int, size: int) -> int | None:
-        c = llama()
-        buffer: int | None = c.ggml_backend_buft_alloc_buffer(
-            c.ggml_backend_cpu_buffer_type(), size
-        )
-        if buffer:
-            abi.BufferInterface.from_address(buffer).clear = self._ignore
-        return buffer
+        self.offer_uncleared_memory()
 
 
 class StageDevices:
