@@ -1,15 +1,17 @@
 """The one thread pool, and the ways between threads and the event loop."""
 
-import asyncio
 import contextlib
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from potluck.core.errors import BusyError
+
+if TYPE_CHECKING:
+    import asyncio
 
 _IDLE_S = 5.0  # A thread without work for this long ends.
 
@@ -104,10 +106,12 @@ BACKGROUND = ThreadPool("background", threads=128, backlog=4096)
 
 async def in_thread(work: Callable[[], T]) -> T:
     """Runs blocking work beside the event loop. Once begun, it runs on if its caller leaves."""
+    import asyncio  # A stage has no event loop, and saves 6 MiB without it.
+
     return await asyncio.wrap_future(BACKGROUND.submit(work))
 
 
-def on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[], object]) -> None:
+def on_loop(loop: "asyncio.AbstractEventLoop", call: Callable[[], object]) -> None:
     """Schedules a call from another thread, unless the node has shut down and closed the loop."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(call)

@@ -19,7 +19,7 @@ from potluck.cluster.control_loop import (
 from potluck.cluster.reconcile import Reconciler, memory_of
 from potluck.cluster.recovery_policy import RecoveryAction
 from potluck.cluster.state import Cores, Holding, Member, StageReport
-from potluck.core.errors import Failure, UnavailableError
+from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
 from potluck.core.hardware import RAM, Link, Speed
 from potluck.core.timing import Activity
 from potluck.scheduler.costs import CostModel
@@ -42,7 +42,7 @@ class FakeProcess:
     def __init__(self, node, assignment):
         self.node, self.world, self.spec = node, node.world, assignment.spec
         self.failure = self.cut_off = self.assignment = None
-        self.loaded = False
+        self.loaded, self.excess = False, {}
         self.bind(None)
         self.world.started.append(self)
         load_s = self.world.random.uniform(0.1, 1.5) + self.world.slow_s.get(node.name, 0)
@@ -51,6 +51,9 @@ class FakeProcess:
     def _load(self):
         self.loaded, self.ready_at = True, self.world.now
         self.failure = self.failure or self.world.poisoned.get(self.node.name)
+        needs = self.world.needs.get(self.node.name, lambda _: 0)
+        if not self.failure and (more := needs(self.spec) - self.spec.stage.memory[RAM]) > 0:
+            self.excess, self.failure = {RAM: more}, DoesNotFitError("It needs more.").failure()
         self.node.local_change()
 
     def crash(self):

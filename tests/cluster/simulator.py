@@ -34,6 +34,7 @@ class World:
         self.random, self.serials = random.Random(seed), itertools.count(1)
         self.wanted, self.timeout_s, self.noisy = wanted, timeout_s, False
         self.poisoned, self.slow_s = {}, {}  # By node: how its loads fail, and their extra time.
+        self.needs = {}  # By node: a function from a spec to the bytes that its stage really takes.
         self.now, self._events = 0.0, []
         self.story, self.moves, self.started, self.clients = [], [], [], []
         self.nodes, self.cuts, self._arrivals, self._sessions = {}, set(), {}, {}

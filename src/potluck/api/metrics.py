@@ -103,8 +103,8 @@ def _machines(cluster: ClusterView) -> Iterator[Metric]:
     yield GaugeMetricFamily("potluck_stuck_models", "Models that can't run.", len(cluster.stuck))
     devices = [([n.name, d.name], d) for n in cluster.nodes for d in n.devices]
     for name, help, values in (
-        ("memory", "What stages may take.", [(key, d.memory_bytes) for key, d in devices]),
-        ("used", "What stages have taken.", [(key, d.used_bytes) for key, d in devices]),
+        ("memory", "What the node may take.", [(key, d.memory_bytes) for key, d in devices]),
+        ("used", "What the node has taken.", [(key, d.used_bytes) for key, d in devices]),
     ):
         yield _gauge(f"device_{name}_bytes", help, "node device", *values)
     delays = [([link.sender, link.receiver], link.latency_ms / 1000) for link in cluster.links]

@@ -73,12 +73,13 @@ def _show_nodes(cluster: ClusterView) -> None:
             node.name + " (leaving)" * node.leaving,
             f"{device.name} ({device.description})",
             f"{format_size(device.used_bytes)} of {format_size(device.memory_bytes)}",
+            format_size(device.free_bytes),
             link_to(cluster, node.name),
         )
         for node in cluster.nodes
         for device in node.devices
     ]
-    print_table(("Node", "Device", "Memory used", "Link"), rows)
+    print_table(("Node", "Device", "Memory used", "Room", "Link"), rows)
 
 
 def _watch(*, json: bool) -> None:

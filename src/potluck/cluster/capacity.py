@@ -1,11 +1,11 @@
 """The memory that is left for another model, and which models could give theirs up."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from potluck.cluster.health import alive, reports, state_of
 from potluck.cluster.state import Cluster, Deployment, Member
-from potluck.core.hardware import Links, Machine
+from potluck.core.hardware import Correction, Links, Machine
 from potluck.core.plan import Plan, Presence
 
 # A model that has only just loaded is about to get the request that loaded it.
@@ -27,7 +27,9 @@ def taken(cluster: Cluster, ignoring: Collection[str] = ()) -> Counter[tuple[str
     return total
 
 
-def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
+def machines(
+    cluster: Cluster, ignoring: Collection[str] = (), corrections: Mapping[str, Correction] = {}
+) -> list[Machine]:
     names, used = cluster.names(), taken(cluster, ignoring)
     return [
         Machine(
@@ -36,6 +38,7 @@ def machines(cluster: Cluster, ignoring: Collection[str] = ()) -> list[Machine]:
             member.devices,
             {pool: max(0, size - used[member.id, pool]) for pool, size in member.memory.items()},
             _cores(cluster, member),
+            corrections.get(member.id, Correction()),
         )
         for member in cluster.members.values()
         if not member.leaving

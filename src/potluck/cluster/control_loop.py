@@ -29,7 +29,7 @@ from potluck.cluster import health, placement, recovery
 from potluck.cluster.describe import EventLog
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.reconcile import Reconciler
-from potluck.cluster.recovery_policy import RecoveryAction, RecoveryPolicy
+from potluck.cluster.recovery_policy import Recover, RecoveryAction, RecoveryPolicy
 from potluck.cluster.state import (
     Cluster,
     Deployment,
@@ -39,7 +39,7 @@ from potluck.cluster.state import (
     Standby,
     Version,
 )
-from potluck.core.errors import Failure, PotluckError, UnavailableError
+from potluck.core.errors import DoesNotFitError, Failure, PotluckError, UnavailableError
 from potluck.core.hardware import Link
 from potluck.core.views import Event
 
@@ -347,12 +347,20 @@ class ControlLoop:
         self._task, self._commands_first = task, not isinstance(task, Command)
         # A load needs each member's free memory as it is now. An unload may have overtaken the
         # report that holds its deployment.
-        if isinstance(task, LoadRequest) or (
-            isinstance(task, UnloadRequest) and task.key not in cluster.deployments
+        if (
+            isinstance(task, LoadRequest)
+            or (isinstance(task, UnloadRequest) and task.key not in cluster.deployments)
+            or (isinstance(task, Recover) and self._lacked_memory(task))
         ):
             self._actions.append(Poll(tuple(cluster.members)))
         else:
             self._actions.append(RunPlanner(cluster, task, self._node))
+
+    def _lacked_memory(self, task: Recover) -> bool:
+        """A poll takes time, so only then does a recovery wait for the GPUs' present figures."""
+        stage = task.old and health.failed_stage(self.cluster, task.old)
+        refused = bool(stage and stage.failure and stage.failure.code == DoesNotFitError.code)
+        return refused or task.deployment.model.key in self._policy.stuck
 
 
 def _without_idle_times(stages: Iterable[StageReport]) -> list[StageReport]:

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import msgspec
 
 from potluck.cluster import capacity, health
-from potluck.cluster.state import Cluster, Deployment, Placement
+from potluck.cluster.state import Cluster, Deployment, Member, Placement
+from potluck.core.hardware import RAM, Device, total_bytes
 from potluck.core.plan import Constraints, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.core.views import (
@@ -33,16 +35,22 @@ def nodes(cluster: Cluster) -> tuple[NodeView, ...]:
         NodeView(
             names[member.id],
             member.id,
-            tuple(
-                DeviceView(
-                    d.name, d.description, d.pool, member.memory[d.pool], used[member.id, d.pool]
-                )
-                for d in member.devices
-            ),
+            tuple(_device(member, d, used[member.id, d.pool]) for d in member.devices),
             member.leaving,
         )
         for member in sorted(cluster.members.values(), key=lambda member: names[member.id])
     )
+
+
+def _device(member: Member, device: Device, planned: int) -> DeviceView:
+    pool, room = device.pool, member.memory[device.pool]
+    if pool == RAM:
+        size, used = room + member.own_bytes, member.resident_bytes
+    else:
+        workers = sum(memory.get(pool, 0) for memory in member.reserved.values())
+        size, used = room, workers + sum(spec.stage.memory.get(pool, 0) for spec in member.hot)
+    free = max(0, room - planned)
+    return DeviceView(device.name, device.description, pool, size, used, planned, free)
 
 
 def links(cluster: Cluster) -> tuple[LinkView, ...]:
@@ -59,7 +67,7 @@ def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
             names[stage.node],
             stage.device,
             (stage.first, stage.end),
-            sum(stage.memory.values()),
+            total_bytes(stage.memory),
             stage.experts_in_ram,
             stage.prompt_gpu,
         )
@@ -206,7 +214,10 @@ def _change(
 ) -> Event:
     name, where = deployment.model.name, ", ".join(dict.fromkeys(placement.names))
     if failure := health.failure_of(cluster, placement):
-        return Event(now, "lost", name, f"{name}: {failure.message}")
+        kind: Literal["loading", "lost"] = "lost"
+        if health.is_underestimated(cluster, placement):
+            kind = "loading"
+        return Event(now, kind, name, f"{name}: {failure.message}")
     if state == "ready":
         return Event(now, "ready", name, f"{name} is ready on {where}.")
     if placement.recovered:

@@ -2,6 +2,7 @@
 
 from potluck.cluster.state import Cluster, Deployment, Placement, StageReport
 from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
+from potluck.core.hardware import Correction
 from potluck.core.timing import Activity
 from potluck.core.views import State
 
@@ -20,6 +21,21 @@ def reports(cluster: Cluster, placement: Placement) -> list[StageReport | None]:
 def failed_stage(cluster: Cluster, placement: Placement) -> StageReport | None:
     """The stage that failed by its own fault, as in a crash."""
     return next((r for r in reports(cluster, placement) if r and r.at_fault), None)
+
+
+def is_underestimated(cluster: Cluster, placement: Placement) -> bool:
+    """Whether a stage has found that it needs more memory than was planned for it."""
+    return any(report and report.excess for report in reports(cluster, placement))
+
+
+def corrections_of(cluster: Cluster, placement: Placement) -> dict[str, Correction]:
+    """Those that a placement which replaces this one is planned with."""
+    known, plan = placement.corrections, placement.plan
+    return known | {
+        stage.node: known.get(stage.node, Correction()).raised_by(report.excess, plan.context)
+        for stage, report in zip(plan.stages, reports(cluster, placement), strict=True)
+        if report and report.excess
+    }
 
 
 def reported_failure(cluster: Cluster, placement: Placement) -> Failure | None:

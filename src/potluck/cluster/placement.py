@@ -12,6 +12,7 @@ from potluck.cluster import capacity, health
 from potluck.cluster.state import Cluster, Deployment, ModelRef, Placement, Version
 from potluck.core import memory
 from potluck.core.errors import BusyError, DoesNotFitError, ModelNotFoundError
+from potluck.core.hardware import Correction
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.models.catalogue import DRAFT_CONTEXT
@@ -32,6 +33,7 @@ class LoadRequest(Struct, frozen=True):
     draft: ModelInfo | None
     options: LoadOptions
     pinned: bool  # From `potluck load`. Otherwise any running placement will do.
+    corrections: dict[str, Correction] = {}  # By node, from its stages' own measurements.
 
 
 class Decision(Struct, frozen=True):
@@ -169,7 +171,8 @@ def _attempt(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) 
 
 def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) -> Decision:
     """A plan in the memory that is left by all models but those with these keys."""
-    machines, links = capacity.machines(cluster, ignoring), capacity.links(cluster)
+    machines = capacity.machines(cluster, ignoring, request.corrections)
+    links = capacity.links(cluster)
     evicted = frozenset(ignoring) - {request.target.model.key}
     stored = capacity.presence(cluster, request.target.model.key, None)
     if not machines:
@@ -208,7 +211,8 @@ def draft_bytes(shape: ModelShape) -> int:
     # A draft model goes back any distance, so it caches more than its windows.
     uncut = (replace(layer, window_cells=0) for layer in shape.layers)
     layers = sum(memory.layer_bytes(layer, context, "f16", 1) for layer in uncut)
-    return layers + memory.buffer_bytes(shape, context) + memory.head_bytes(shape, whole=True)
+    buffers = memory.buffer_bytes(shape, context) + memory.head_bytes(shape, whole=True)
+    return layers + buffers + memory.draft_process_bytes(shape)
 
 
 def _request_s(proposal: Proposal) -> float:

@@ -18,6 +18,9 @@ from msgspec.structs import replace
 from potluck.cluster import health
 from potluck.cluster.state import Cluster, Deployment, Member, Placement, StageReport, StageSpec
 from potluck.core.errors import DoesNotFitError, Failure
+from potluck.core.hardware import Correction
+
+MAX_CORRECTIONS = 4  # For one node. An excess that doesn't grow with the context may take two.
 
 StageId = tuple[str, int]  # A placement's id and a position in its ring.
 
@@ -53,6 +56,7 @@ class StageHandle(Protocol):
 
     spec: StageSpec
     failure: Failure | None  # Its own, after which it is of no use.
+    excess: dict[str, int]  # If it failed by needing more memory than planned: how much, by pool.
     cut_off: int | None  # The position of a neighbour that it couldn't send to.
 
     def bind(self, assignment: Assignment | None) -> None:
@@ -136,9 +140,14 @@ class Reconciler(Generic[P]):
                 failure = process.failure or _peer_failure(cluster, assignment, process.cut_off)
                 if failure is None:
                     continue
-                self._fail(id, failure, at_fault=process.failure is not None)
+                # A figure that no correction satisfies counts as a crash, and so is given up.
+                correction = assignment.placement.corrections.get(self._node, Correction())
+                excess = process.excess if correction.rounds < MAX_CORRECTIONS else {}
+                self._fail(id, failure, at_fault=process.failure is not None and not excess)
                 last = process.report()
-                self._failed[id] = replace(self._failed[id], served=last.served, steady=last.steady)
+                self._failed[id] = replace(
+                    self._failed[id], served=last.served, steady=last.steady, excess=excess
+                )
             process.bind(None)
             self.standbys.append(self.bound.pop(id))
 

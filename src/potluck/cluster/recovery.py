@@ -33,10 +33,13 @@ def carry_out(
     retired = [action.old.id] if action.old else []
     freed = cluster.with_deployments([deployment.with_placements(writer, retired, ())])
     standby: list[Placement] = []
+    corrections = health.corrections_of(cluster, action.old) if action.old else {}
+    request = replace(request, corrections=corrections)
     if isinstance(action, Recover):
         new = _recover(cluster, freed, action, request)
     else:
         new, standby = _review(cluster, freed, action, request)
+    new, standby = ([replace(p, corrections=corrections) for p in each] for each in (new, standby))
     if new:
         deployment = deployment.with_placements(writer, retired, new)
     if [p.plan.stages for p in standby] != [p.plan.stages for p in deployment.standby.placements]:
@@ -57,6 +60,16 @@ def _recover(
         except _REFUSALS as error:
             raise UnavailableError(f"{deployment.model.name} can't be loaded. {error}") from None
     crash_count = health.crash_count_of(cluster, old)
+    if health.is_underestimated(cluster, old) and not (old.recovered or old.moved):
+        # The load is still under way, so what the user asked for holds.
+        available = freed.planning_on(_available_nodes(cluster, deployment, old) | old.nodes)
+        try:
+            found = _plan_with(available, request, replace(request.options.constraints, replicas=1))
+        except _REFUSALS as error:
+            raise UnavailableError(
+                f"{deployment.model.name} takes more memory than its header suggested. {error}"
+            ) from None
+        return [replace(placement, crash_count=crash_count) for placement in found]
     for nodes in _node_choices(cluster, deployment, old, crash_count):
         available = freed.planning_on(nodes)
         try:
@@ -97,7 +110,7 @@ def _available_nodes(cluster: Cluster, deployment: Deployment, old: Placement | 
 
 def _replan(cluster: Cluster, request: LoadRequest, old: Placement) -> list[Placement]:
     """What is quickest to get going at the old context, if anything fits."""
-    shape, machines = request.target.shape, capacity.machines(cluster)
+    shape, machines = request.target.shape, capacity.machines(cluster, (), request.corrections)
     if not machines:
         return []
     links = capacity.links(cluster)
@@ -154,7 +167,7 @@ def _review(
 ) -> tuple[list[Placement], list[Placement]]:
     """A placement to move to now, or else those to prepare for."""
     old, better = action.old, []
-    if old.recovered or not set(cluster.staying) <= set(old.among):
+    if old.recovered or old.shrunk or not set(cluster.staying) <= set(old.among):
         with contextlib.suppress(*_REFUSALS):
             choice = action.trusted & _available_nodes(cluster, action.deployment, old)
             fresh = _plan_afresh(freed.planning_on(choice), action.deployment, request)[0]

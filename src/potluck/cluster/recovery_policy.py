@@ -179,6 +179,8 @@ class RecoveryPolicy:
         if health.failed_stage(cluster, placement):
             crashes = health.crash_count_of(cluster, placement)
             wait_s = _CRASH_BACKOFF_S[min(crashes, len(_CRASH_BACKOFF_S) - 1)]
+        elif health.is_underestimated(cluster, placement):
+            wait_s = 0.0
         elif all(health.is_present(cluster, placement, index) for index in stages):
             wait_s = _DISPUTED_LOSS_S
         elif placement.id in self._seen_alive or health.reported_failure(cluster, placement):

@@ -20,7 +20,7 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from potluck.core.errors import Failure
-from potluck.core.hardware import Device, Link
+from potluck.core.hardware import Correction, Device, Link
 from potluck.core.plan import LoadOptions, Plan, StagePlan
 from potluck.core.shape import KvType
 from potluck.core.timing import Activity, RingCost
@@ -53,6 +53,8 @@ class Placement(Struct, frozen=True):
     recovered: bool = False  # It takes over from one that was lost.
     moved: bool = False  # It takes over from one that worked, as a better plan.
     crash_count: int = 0  # How many before it in a row failed by their own fault, without serving.
+    corrections: dict[str, Correction] = {}  # By node: what its memory was planned with.
+    shrunk: bool = False  # Its automatic context was shortened to make room for another model.
 
     @property
     def nodes(self) -> set[str]:
@@ -147,6 +149,7 @@ class StageReport(Struct, frozen=True):
     at_fault: bool = False  # The failure is its own, and not a lost node or another stage's.
     served: bool = False  # On a head: it has produced a token.
     steady: bool = False  # It has been ready for a while.
+    excess: dict[str, int] = {}  # By pool: it didn't load, since it needs this more than planned.
 
 
 class Holding(Struct, frozen=True):
@@ -186,6 +189,8 @@ class Member(Struct, frozen=True):
     has_extra: bool = False  # The packages for training and evolution are installed.
     allows_code: bool = False  # It runs other members' task files.
     reserved: dict[str, dict[str, int]] = {}  # The part of `memory` that workers have, by job.
+    own_bytes: int = 0  # RAM that is kept for its own process and its helpers, beside `memory`.
+    resident_bytes: int = 0  # The RAM that all of its processes hold, as measured.
     # The control loop fills these in.
     serial: int = 0  # Rises with each report.
     links: dict[str, Link] = {}

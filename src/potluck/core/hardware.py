@@ -1,5 +1,8 @@
 """Machines, their devices and the links between them, as measured."""
 
+import math
+from collections import Counter
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +11,35 @@ from potluck.core.shape import Family
 
 CPU = "cpu"  # The name of a machine's CPU device.
 RAM = "ram"  # The name of its memory pool.
+
+
+def budget_pool(gpu: str) -> str:
+    """The pool for the most RAM that a GPU with unified memory may use. Stages count in both."""
+    return f"{gpu} budget"
+
+
+def total_bytes(by_pool: Mapping[str, int]) -> int:
+    return sum(size for pool, size in by_pool.items() if not pool.endswith(budget_pool("")))
+
+
+class Correction(Struct, frozen=True):
+    """What one model's stages take on one machine beyond the planner's figures, by pool.
+
+    The first excess that a stage reports is taken to grow with the context, as buffers do, so that
+    a shorter context can make room for it. If a stage then reports another, it is taken as fixed.
+    """
+
+    extra_bytes: dict[str, int] = {}
+    context: int = 0  # At which it was measured.
+    rounds: int = 0  # How many reports it comes from.
+
+    def at(self, context: int) -> dict[str, int]:
+        share = context / self.context if self.rounds == 1 else 1
+        return {pool: math.ceil(size * share) for pool, size in self.extra_bytes.items()}
+
+    def raised_by(self, excess: Mapping[str, int], context: int) -> "Correction":
+        extra = Counter(self.at(context)) + Counter(excess)
+        return Correction(dict(extra), context, self.rounds + 1)
 
 
 class Speed(Struct, frozen=True):
@@ -38,6 +70,7 @@ class Machine(Struct, frozen=True):
     devices: tuple[Device, ...]  # Those offered for stages, which need not include the CPU.
     memory: dict[str, int]  # Bytes that stages may take from each pool. Always has RAM.
     cores: str = ""  # Machines with the same label here compete for one CPU's cores.
+    correction: Correction = Correction()  # For the model that is being planned.
 
 
 class Link(Struct, frozen=True):

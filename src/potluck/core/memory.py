@@ -5,10 +5,20 @@ stages by them, so they are upper bounds.
 """
 
 from potluck.core.shape import KvType, LayerShape, ModelShape
+from potluck.core.units import MIB
 
 BATCH_ROWS = 256  # The most rows that a stage of a text generator computes at once.
 OUTPUT_ROWS = 32  # The most rows of one batch that get logits.
 CONTEXT_STEP = 256  # libllama rounds a cache up to this many tokens.
+
+# These are resident sizes, measured on Linux and rounded up. A stage checks its own as it starts.
+NODE_BYTES = 160 * MIB  # A node's process, with a few models' headers.
+HELPER_BYTES = 96 * MIB  # Its renderer, and a dry run or a conversion.
+_LIBRARY_BYTES = 40 * MIB  # Python, NumPy and libllama, in a stage's process.
+_MODEL_BYTES = 12 * MIB  # An open model's graphs and tables.
+_TOKENIZER_ENTRY_BYTES = 120  # For each token and each merge.
+_GRAMMAR_BYTES, _GRAMMAR_TOKEN_BYTES = 8 * MIB, 384  # llguidance, and its trie of the tokens.
+GPU_RUNTIME_BYTES = 448 * MIB  # An estimate of a GPU's libraries and of its staging copy.
 
 KV_BYTES_PER_VALUE: dict[KvType, float] = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
@@ -94,6 +104,34 @@ def host_bytes(shape: ModelShape, context: int, *, head: bool) -> int:
     # The inputs: a few copies of the activations, and the masks.
     further = cells_for(context) * shape.scratch_token_bytes
     return batch_rows(shape, context) * 8 * 4 * shape.width + further + at_head
+
+
+def process_bytes(shape: ModelShape, *, head: bool, merges: int = 0) -> int:
+    """The RAM that a stage's process takes beside its buffers. Only a head has the merges."""
+    tokenizer = (shape.vocabulary + merges * head) * _TOKENIZER_ENTRY_BYTES
+    return _LIBRARY_BYTES + _MODEL_BYTES + tokenizer + _working_bytes(shape, head=head)
+
+
+def draft_process_bytes(shape: ModelShape) -> int:
+    """What a draft model's tokens, graphs and kernels add to its head's process."""
+    return max(0, shape.process_bytes - _LIBRARY_BYTES)
+
+
+def later_bytes(shape: ModelShape, *, head: bool) -> int:
+    """The part of a stage's planned RAM that it takes only once it serves."""
+    return _working_bytes(shape, head=head) + 2 * _logit_bytes(shape) * (head and not shape.embeds)
+
+
+def _working_bytes(shape: ModelShape, *, head: bool) -> int:
+    """Queued batches, the CPU kernels' own copy of their input, and a head's grammars."""
+    batches = BATCH_ROWS * (8 * 4 * shape.width + shape.scratch_row_bytes // 4)
+    grammars = _GRAMMAR_BYTES + _GRAMMAR_TOKEN_BYTES * shape.vocabulary
+    return batches + grammars * (head and not shape.embeds)
+
+
+def cache_copy_bytes(shape: ModelShape, context: int) -> int:
+    """An f16 copy of one layer's cache. Metal keeps one, and so does CUDA of a quantised cache."""
+    return 2 * max(layer.kv_values for layer in shape.layers) * cells_for(context)
 
 
 def _logit_bytes(shape: ModelShape) -> int:

@@ -55,6 +55,8 @@ class ModelShape(Struct, frozen=True):
     embeds: bool = False  # It gives a vector for a text, and no tokens. It has no cuts.
     one_pass: bool = False  # An input must fit one batch, so a batch is as long as the context.
     scratch_token_bytes: int = 0  # What each further token of context adds to the compute buffers.
+    process_bytes: int = 0  # The RAM that a stage's process takes beside libllama's buffers.
+    head_process_bytes: int = 0  # The same for the head, which has the whole tokenizer.
 
     @property
     def recurrent(self) -> bool:

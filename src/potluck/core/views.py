@@ -32,8 +32,10 @@ class DeviceView(Struct, frozen=True):
     name: str
     description: str
     pool: str  # Devices with the same pool share their memory.
-    memory_bytes: int  # What stages may take.
-    used_bytes: int
+    memory_bytes: int  # What the node may take of that pool, in all.
+    used_bytes: int  # Of RAM, what its processes hold now. Of a GPU, what was planned.
+    planned_bytes: int = 0  # What stages and workers have been promised, without standbys.
+    free_bytes: int = 0  # What another model or job could be given.
 
 
 class NodeView(Struct, frozen=True):

@@ -4,13 +4,12 @@
 """
 
 import platform
-from collections.abc import Collection
 
 import numpy as np
 from msgspec import Struct
 
 from potluck.core.errors import UnavailableError
-from potluck.core.hardware import CPU, RAM, Device
+from potluck.core.hardware import CPU, RAM, Device, budget_pool
 from potluck.engine import native
 from potluck.engine.host import default_threads, free_ram, total_ram
 from potluck.engine.installation import BuildAdvice, advise, cuda_version, gpu_vendors
@@ -39,30 +38,19 @@ class MemoryPool(Struct, frozen=True):
 class DetectedDevices(Struct, frozen=True):
     devices: tuple[Device, ...]  # The CPU comes first. Their speeds are empty.
     pools: dict[str, MemoryPool]
-    ram_limits: dict[str, int]  # The most RAM that each GPU with unified memory may use.
-
-    def free_memory(self, offered: Collection[str]) -> dict[str, int]:
-        """Bytes in each pool that stages on these devices can count on."""
-        used = {RAM} | {device.pool for device in self.devices if device.name in offered}
-        free = {name: pool.free_bytes for name, pool in self.pools.items() if name in used}
-        limits = [limit for name, limit in self.ram_limits.items() if name in offered]
-        return free | {RAM: min([free[RAM], *limits])}
 
 
 def detect_devices() -> DetectedDevices:
     devices = [Device(CPU, "cpu", native.cpu_description(), RAM, {})]
     gpus = native.gpus()
     pools = {RAM: MemoryPool(free_ram(), total_ram())}
-    ram_limits = {}
     for gpu in gpus:
         # Metal calls itself a dedicated GPU, and reports its working-set limit as its memory.
         unified = gpu.integrated or (gpu.backend == "MTL" and platform.machine() == "arm64")
         devices.append(Device(gpu.name, "gpu", gpu.description, RAM if unified else gpu.name, {}))
-        if unified:
-            ram_limits[gpu.name] = gpu.free_bytes
-        else:
-            pools[gpu.name] = MemoryPool(gpu.free_bytes, gpu.total_bytes)
-    return DetectedDevices(tuple(devices), pools, ram_limits)
+        pool = budget_pool(gpu.name) if unified else gpu.name
+        pools[pool] = MemoryPool(gpu.free_bytes, gpu.total_bytes)
+    return DetectedDevices(tuple(devices), pools)
 
 
 def check_kernel(device: str) -> float:

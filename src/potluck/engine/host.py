@@ -1,5 +1,6 @@
 """The RAM and the cores that this process may really use. Needs no libllama."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -19,6 +20,12 @@ def free_ram(root: Path = _ROOT) -> int:
 
 def total_ram(root: Path = _ROOT) -> int:
     return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what each thread has freed, which a task manager still counts."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def default_threads(root: Path = _ROOT) -> int:

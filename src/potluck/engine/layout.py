@@ -20,7 +20,7 @@ from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
-from potluck.core.memory import BATCH_ROWS, FEW_SLOTS, KV_BYTES_PER_VALUE
+from potluck.core.memory import BATCH_ROWS, FEW_SLOTS, KV_BYTES_PER_VALUE, process_bytes
 from potluck.core.shape import (
     EMBEDDING_MATRIX,
     EXPERTS,
@@ -34,7 +34,7 @@ from potluck.disk import Record, cache_folder
 from potluck.engine.dry_run import Findings, Footprint, Question, Reply
 from potluck.engine.partition import cache_layer, weight_layer
 from potluck.engine.skeleton import write_skeleton
-from potluck.models.gguf.header import Header, Single, TensorInfo, bad_key
+from potluck.models.gguf.header import Array, Header, Single, TensorInfo, bad_key
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
 
 FINDINGS_VERSION = 1  # Raise it with any change to what a dry run finds.
@@ -160,6 +160,13 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         kv_types=("f16", "q8_0", "q4_0") if found.quantised and caches else ("f16",),
         embeds=header.embeds,
         one_pass=header.embeds and not in_steps,
+    )
+    listed = header.metadata.get("tokenizer.ggml.merges")
+    merges = listed.count if isinstance(listed, Array) else 0
+    shape = msgspec.structs.replace(
+        shape,
+        process_bytes=process_bytes(shape, head=False),
+        head_process_bytes=process_bytes(shape, head=True, merges=merges),
     )
     by_layer = tuple((*mine, *theirs) for mine, theirs in zip(own, others, strict=True))
     return ModelLayout(

@@ -7,6 +7,7 @@ Invariants:
 - Its cache is edited only through a KVCache, which refuses to go back further than it can.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 from typing import Any
@@ -57,7 +58,9 @@ def load(
     progress: Callable[[int, int], None] | None,
     *,
     pooled: bool,
+    sizing: native.GraphHook | None = None,
 ) -> tuple[native.Model, native.Context]:
+    """With `sizing`, no buffer is allocated, and that hook is shown each graph once it is cut."""
     if not (0 < options.slots <= MAX_SLOTS and options.threads > 0 and options.context > 0):
         raise InvalidRequestError(
             f"A stage needs a thread, a context and 1 to {MAX_SLOTS} slots, not {options}."
@@ -66,11 +69,16 @@ def load(
     devices = native.DeviceMap.of_stage(
         cut, options.device, options.prompt_gpu, experts_in_ram=options.experts_in_ram
     )
+    devices.allocates = sizing is None
+    if options.device.startswith("MTL"):
+        # For kv_rows, Metal would reserve a copy of one layer's cache for every slot.
+        os.environ.setdefault("LLAMA_KV_ROWS_DISABLE", "1")
     model = native.Model(file, devices, progress)
     try:
         cutter = None
         if cut and devices.virtual:
             cutter = native.GraphCutter(cut.first, cut.end, cut.layers, devices.virtual)
+            cutter.hook.listeners += sizing.listeners if sizing else []
         slots = options.slots
         if options.windowed and not options.recurrent:
             slots = windows_needed(model.window, slots)
@@ -84,6 +92,7 @@ def load(
             pooled=pooled,
             full_windows=not options.windowed,
             cutter=cutter,
+            hook=None if pooled else sizing,
         )
     except BaseException:
         model.close()

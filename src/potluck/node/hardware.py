@@ -5,7 +5,7 @@ import hashlib
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,14 +15,13 @@ import psutil
 
 from potluck.cluster.state import Cores
 from potluck.core.errors import DiskError, InvalidRequestError, PotluckError
-from potluck.core.hardware import CPU, RAM, Device, Speed
+from potluck.core.hardware import CPU, RAM, Device, Speed, budget_pool
 from potluck.core.shape import Family
-from potluck.core.units import MIB
 from potluck.core.views import Check
 from potluck.disk import Record, cache_folder
 from potluck.engine import installation
-from potluck.engine.devices import DetectedDevices, MemoryPool
-from potluck.engine.host import cpu_tuning, default_threads, free_ram
+from potluck.engine.devices import DetectedDevices
+from potluck.engine.host import cpu_tuning, default_threads
 from potluck.engine.installation import BuildAdvice
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
@@ -33,13 +32,12 @@ from potluck.node.device_query import (
     MeasureSpeed,
     query_devices,
 )
+from potluck.node.memory import MemoryBudget
 from potluck.node.settings import Settings
 
 SPEED_VERSION = 1
 ENGINE = version("llama-cpp-python")
 _MEASUREMENT_LIFE_S = 30 * 24 * 3600
-# Each pool keeps this free for the node's own processes, a GPU's context and the desktop.
-_RESERVED_BYTES = 400 * MIB
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +51,11 @@ class Hardware:
 
     def __init__(self, settings: Settings) -> None:
         """Blocks for some seconds the first time that a device is seen."""
-        self._cap = settings.memory_bytes
-        self._detected = _list_devices()
+        detected = _list_devices()
         self.cores = Cores(_host_id(), _allowed_cores(), settings.threads or default_threads())
         self.portable = _has_battery()
         measured = []
-        for device in _chosen_devices(self._detected, settings.device):
+        for device in _chosen_devices(detected, settings.device):
             try:
                 speeds = self._speeds(device, again=settings.remeasure)
             except PotluckError as error:
@@ -68,26 +65,9 @@ class Hardware:
             else:
                 measured.append(msgspec.structs.replace(device, speeds=speeds))
         self.devices = tuple(measured)
-
-    def refresh(self) -> None:
-        """Finds what other programs now take from the GPUs. Blocks if there are any."""
-        if any(device.kind == "gpu" for device in self.devices):
-            self._detected = _list_devices()
-
-    def memory(self, held: Mapping[str, int]) -> dict[str, int]:
-        """What stages may take from each pool, given what loaded ones already hold."""
-        ram = MemoryPool(free_ram(), self._detected.pools[RAM].total_bytes)
-        detected = msgspec.structs.replace(self._detected, pools=self._detected.pools | {RAM: ram})
-        limits = self.limits()
-        return {
-            pool: min(limits[pool], max(0, free - _RESERVED_BYTES) + held.get(pool, 0))
-            for pool, free in detected.free_memory([d.name for d in self.devices]).items()
-        }
-
-    def limits(self) -> dict[str, int]:
-        """What stages may never exceed."""
-        pools = self._detected.pools.items()
-        return {name: min(pool.total_bytes, self._cap or pool.total_bytes) for name, pool in pools}
+        used = {RAM, *(pool for d in measured for pool in (d.pool, budget_pool(d.name)))}
+        pools = {name: pool for name, pool in detected.pools.items() if name in used}
+        self.memory = MemoryBudget(settings.memory_bytes, pools, lambda: _list_devices().pools)
 
     def _speeds(self, device: Device, *, again: bool) -> dict[Family, Speed]:
         threads = self.cores.threads

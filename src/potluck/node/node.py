@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator
 
 from potluck.cluster import capacity, describe, health
@@ -30,6 +31,7 @@ from potluck.node import hardware
 from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings, parse_entry
+from potluck.process.supervisor import family_resident_bytes
 from potluck.serving.embeddings import Embedder
 from potluck.serving.requests import Chats, RequestClient
 from potluck.stage.manager import StageEnvironment, StageManager
@@ -66,7 +68,7 @@ class Node:
     async def start(self) -> None:
         mesh, library, settings = self._mesh, self._library, self._settings
         self._hardware = hardware = await in_thread(lambda: Hardware(settings))
-        name, threads, limits = settings.name, hardware.cores.threads, hardware.limits()
+        name, threads, limits = settings.name, hardware.cores.threads, hardware.memory.limits()
         restore = not settings.no_restore
         store = await in_thread(lambda: DeploymentStore(self._home.path, restore=restore))
         # The stages call back into two parts that are built from them.
@@ -75,7 +77,7 @@ class Node:
         )
         self._stages = StageManager(stage_environment, limits, standby=not settings.no_standby)
         self._sync = sync = StateSync(
-            mesh, library, self._stages.reconciler, store, self._describe, hardware.refresh
+            mesh, library, self._stages.reconciler, store, self._describe, self._refresh_memory
         )
         self._inventory = inventory = Inventory(library, mesh, sync)
         self._models = ModelManager(library, sync, store.contexts)
@@ -208,18 +210,27 @@ class Node:
     async def cancel_job(self, id: str) -> JobView:
         return await self._jobs.cancel(id)
 
+    def _held(self) -> Counter[str]:
+        return self._stages.held() + self._jobs.workers.held()
+
+    def _refresh_memory(self) -> None:
+        self._hardware.memory.refresh(lambda: self._held() if self._stages.settled else None)
+
     def _describe(self) -> Member:
+        own_bytes = self._hardware.memory.own_bytes()
         return Member(
             id=self._mesh.id,
             name=self._settings.name,
             incarnation=self._mesh.incarnation,
             started_at=self._started_at,
             devices=self._hardware.devices,
-            memory=self._hardware.memory(self._stages.held() + self._jobs.workers.held()),
+            memory=self._hardware.memory.available(self._held(), own_bytes),
             cores=self._hardware.cores,
             holdings=self._inventory.holdings,
             portable=self._hardware.portable,
             has_extra=self._has_extra,
             allows_code=self._settings.allow_code,
             reserved=self._jobs.workers.reserved(),
+            own_bytes=own_bytes,
+            resident_bytes=family_resident_bytes(),
         )

@@ -66,7 +66,7 @@ class CostModel:
         weight_bytes, params, attention, expert_bytes, active_bytes, window = np.array(
             [
                 (
-                    layer.weight_bytes,
+                    layer.weight_bytes - layer.table_bytes,
                     layer.active_params,
                     layer.attention_params,
                     layer.expert_bytes,

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError
-from potluck.core.hardware import RAM, Link, Machine
+from potluck.core.hardware import RAM, Link, Machine, total_bytes
 from potluck.core.memory import CONTEXT_STEP
 from potluck.core.plan import Plan, Unused
 from potluck.core.shape import KvType, ModelShape
@@ -94,6 +94,7 @@ def _requantised(shape: ModelShape, factor: float) -> ModelShape:
         replace(
             layer,
             weight_bytes=int(layer.weight_bytes * factor),
+            table_bytes=int(layer.table_bytes * factor),
             expert_bytes=int(layer.expert_bytes * factor),
             active_expert_bytes=int(layer.active_expert_bytes * factor),
         )
@@ -145,10 +146,8 @@ def _missing_memory(inputs: PlanInputs, context: int, fits: Fits) -> tuple[str, 
     }
     sized = SizedProblem(problem, context)
     largest = max(devices, key=lambda device: problem.free_bytes[pools[device]])
-    need = max(
-        sum(sized.stage_bytes([(problem.options[device][0], problem.blocks)])[0].values())
-        for device in (largest, devices[-1])
-    )
+    wholes = ([(problem.options[device][0], problem.blocks)] for device in (largest, devices[-1]))
+    need = max(total_bytes(sized.plan(whole).stages[0].memory) for whole in wholes)
     have = int(problem.free_bytes[list(set(pools.values()))].clip(0).sum())
     nodes = "the cluster has" if inputs.constraints.split is None else "the nodes in --split have"
     cause = f"At a context of {context} this model needs at least {format_size(need)}"

@@ -8,6 +8,7 @@ part plus `cumulative[end] - cumulative[first]`.
 Devices and memory pools are numbered in sorted order, so the order of the input never matters.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core import memory
-from potluck.core.hardware import CPU, RAM, Links, Machine
+from potluck.core.hardware import CPU, RAM, Links, Machine, budget_pool
 from potluck.core.plan import Constraints, Drafting, Plan, Presence, StagePlan
 from potluck.core.shape import ModelShape
 from potluck.planner.cost import OUTPUT_TOKENS, CostModel, Floats, Ints, device_named, working_link
@@ -96,7 +97,7 @@ class Problem:
         self.pools: dict[tuple[str, str], int] = {}  # Numbers, by machine id and pool name.
         free_bytes: list[int] = []
         for machine in self.machines:
-            for name in sorted({RAM, *(device.pool for device in machine.devices)}):
+            for name in sorted({RAM, *machine.memory, *(d.pool for d in machine.devices)}):
                 self.pools[machine.id, name] = len(free_bytes)
                 free_bytes.append(machine.memory.get(name, 0))
         self.free_bytes = np.array(free_bytes, dtype=np.int64)  # [pool]
@@ -221,12 +222,16 @@ class SizedProblem:
         slots = memory.sequence_slots(shape, context)
         sizes = [memory.layer_bytes(layer, context, kv_type, slots) for layer in shape.layers]
         experts = [layer.expert_bytes for layer in shape.layers]
-        # These two are cumulative. The first counts the layers' weights and their KV cache.
+        tables = [layer.table_bytes for layer in shape.layers]
+        # These three are cumulative. The first counts the layers' weights and their KV cache.
         self.layer_bytes = problem.cumulative(np.array(sizes)).astype(np.int64)
         self._expert_bytes = problem.cumulative(np.array(experts)).astype(np.int64)
+        self._table_bytes = problem.cumulative(np.array(tables)).astype(np.int64)
         self._no_bytes = np.zeros_like(self.layer_bytes)
         self._buffer_bytes = memory.buffer_bytes(shape, context)
-        self._largest_layer_bytes = max(layer.weight_bytes for layer in shape.layers)
+        self._largest_layer_bytes = max(
+            each.weight_bytes - each.table_bytes for each in shape.layers
+        )
         self._largest_expert_bytes = max(experts)
         both = (False, True)
         self._head_bytes = {
@@ -286,23 +291,36 @@ class SizedProblem:
 
     def _count_uses(self, option: StageOption, head: bool, whole: bool) -> list[PoolUse]:
         machine, device = self.problem.devices[option.device]
-        fixed = {device.pool: self._buffer_bytes}
+        shape, kv_type = self.problem.inputs.shape, self.problem.inputs.constraints.kv_type
+        fixed = Counter({device.pool: self._buffer_bytes})
         cumulative = {device.pool: self.layer_bytes}
         if head:
             fixed[device.pool] += self._head_bytes[whole, device.kind == "gpu"]
             fixed[device.pool] += self.problem.inputs.head_extra_bytes
         if device.kind == "gpu":
-            fixed[RAM] = fixed.get(RAM, 0) + self._host_bytes[head]
+            if kv_type != "f16" or device.pool == RAM:
+                fixed[device.pool] += memory.cache_copy_bytes(shape, self.context)
+            on_gpu = self.layer_bytes - self._table_bytes  # Lookup tables always lie in RAM.
+            if device.pool != RAM:
+                cumulative = {device.pool: on_gpu, RAM: self._table_bytes}
+            elif (budget := budget_pool(device.name)) in machine.memory:
+                fixed[budget], cumulative[budget] = fixed[RAM], on_gpu
+            fixed[RAM] += self._host_bytes[head]
+        fixed[RAM] += shape.head_process_bytes if head else shape.process_bytes
+        if device.kind == "gpu" or option.prompt_gpu:
+            fixed[RAM] += memory.GPU_RUNTIME_BYTES
         # In a prefill, weights that live in RAM are copied to the GPU one layer at a time.
         if option.experts_in_ram:
-            cumulative[device.pool] = self.layer_bytes - self._expert_bytes
-            cumulative[RAM] = self._expert_bytes
+            cumulative[device.pool] = cumulative[device.pool] - self._expert_bytes
+            cumulative[RAM] = cumulative[RAM] + self._expert_bytes
             fixed[device.pool] += self._largest_expert_bytes
         if option.prompt_gpu:
             borrowed = device_named(machine, option.prompt_gpu)
             fixed[borrowed.pool] = self._buffer_bytes + self._largest_layer_bytes
-        pools = self.problem.pools
+        pools, extra = self.problem.pools, Counter(machine.correction.at(self.context))
         return [
-            PoolUse(pools[machine.id, pool], size, cumulative.get(pool, self._no_bytes))
+            PoolUse(
+                pools[machine.id, pool], size + extra[pool], cumulative.get(pool, self._no_bytes)
+            )
             for pool, size in fixed.items()
         ]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -31,6 +32,9 @@ _STDERR_WAIT_S = 5  # A process that the child started may hold its standard err
 _START_S = 120  # Allowed before the first message, since imports from a cold disk are slow.
 _OVERSLEPT_S = 1.0  # A check that is this late shows that the machine slept, and the child too.
 _MEASURE_EVERY_S = 6.0  # Finding a process's descendants means listing every process.
+
+_children: "weakref.WeakSet[ChildProcess]" = weakref.WeakSet()
+_children_lock = threading.Lock()
 
 Cause = Literal["ended", "frozen", "memory limit"]
 
@@ -103,6 +107,8 @@ class ChildProcess:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
+        with _children_lock:
+            _children.add(self)
         assert self._process.stdin is not None
         self._writer = PipeWriter(self._process.stdin)
         self._stderr_tail: deque[str] = deque(maxlen=_STDERR_TAIL_LINES)
@@ -278,6 +284,20 @@ def kill_group(pid: int) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
+
+
+def family_resident_bytes() -> int:
+    """The RAM that this process and its children hold, as a task manager would add it up."""
+    with _children_lock:
+        children = [child for child in _children if child.running]
+    total = int(psutil.Process().memory_info().rss)
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            if sys.platform == "win32":  # There the child may be only a launcher.
+                total += _resident_bytes(child.pid)
+            else:
+                total += max(psutil.Process(child.pid).memory_info().rss, child.resident_bytes)
+    return total
 
 
 def _resident_bytes(pid: int) -> int:

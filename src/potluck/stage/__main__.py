@@ -6,6 +6,7 @@ from potluck.core.errors import DamagedTensorError, PotluckError
 from potluck.engine import native
 from potluck.process.child import Inbox, Parent
 from potluck.stage import protocol
+from potluck.stage.confirmation import excess_of
 from potluck.stage.embedding_head import EmbeddingHead
 from potluck.stage.runner import Head, run_stage
 
@@ -31,7 +32,9 @@ def main() -> None:
 
 
 def _run(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> None:
-    if setup.head is None:
+    if setup.budget and (excess := excess_of(setup)):
+        outbox.to_node(protocol.Underestimated(excess))
+    elif setup.head is None:
         run_stage(setup, inbox, outbox)
     elif setup.head.embeds:
         EmbeddingHead(setup, inbox, outbox).run()

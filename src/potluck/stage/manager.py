@@ -31,13 +31,15 @@ from potluck.core.errors import (
     BusyError,
     CancelledError,
     DiskError,
+    DoesNotFitError,
     Failure,
     PotluckError,
     UnavailableError,
 )
 from potluck.core.hardware import CPU
+from potluck.core.units import format_size
 from potluck.core.views import Progress
-from potluck.engine.host import cpu_tuning
+from potluck.engine.host import cpu_tuning, release_freed_memory
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
@@ -80,6 +82,7 @@ class StageProcess:
         self.spec = assignment.spec
         self.loaded = False
         self.failure: Failure | None = None
+        self.excess: dict[str, int] = {}
         self.cut_off: int | None = None
         self._initial = assignment
         self._bound: Assignment | None = None
@@ -206,6 +209,7 @@ class StageProcess:
             return preparation.setup(self._initial, node.threads)
         finally:
             node.fetched()
+            release_freed_memory()  # A conversion leaves much, and the stage is about to need it.
 
     def _advance(self, progress: Progress) -> None:
         if self.failure:
@@ -230,6 +234,11 @@ class StageProcess:
             self._post_launch([])
         elif isinstance(event, protocol.Died | protocol.Damaged):
             self._fail(event.failure.error())
+        elif isinstance(event, protocol.Underestimated):
+            self.excess = event.excess
+            more = format_size(sum(event.excess.values()))
+            message = f"Layers {self._layers} on {self._node.name} need {more} more than planned."
+            self._end(DoesNotFitError(message).failure())
         elif self._serving:
             if event.requests or self._status.requests:
                 self._used_at = time.monotonic()
@@ -292,6 +301,11 @@ class StageManager:
     def held(self) -> Counter[str]:
         """Memory that loaded stages hold, by pool."""
         return memory_of(process for process in self.reconciler.processes if process.loaded)
+
+    @property
+    def settled(self) -> bool:
+        """Whether `held` is exact, since no process is taking its memory or giving it up."""
+        return all(p.loaded and not p.failure for p in self._processes if p.has_process)
 
     def close(self) -> None:
         for process in self._processes:

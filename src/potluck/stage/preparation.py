@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from potluck.cluster.reconcile import Assignment
 from potluck.cluster.state import Deployment, ModelRef
 from potluck.core.errors import CancelledError, PotluckError
-from potluck.core.memory import batch_rows, keeps_windows, rollback, sequence_slots
+from potluck.core.hardware import RAM
+from potluck.core.memory import batch_rows, keeps_windows, later_bytes, rollback, sequence_slots
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, ModelFile
 from potluck.core.views import Report
 from potluck.engine.layout import layout_of, shape_of
@@ -58,7 +59,7 @@ class Preparation:
             prompt_gpu=stage.prompt_gpu,
             batch_rows=batch_rows(shape, plan.context),
         )
-        file = self._file(manifest, stage.first, stage.end, "stage.gguf")
+        file = self._file(manifest, stage.first, stage.end, "stage.gguf", tokenizes=options.head)
         head = None
         if options.head:
             head = protocol.HeadSetup(
@@ -70,7 +71,12 @@ class Preparation:
                 embeds=shape.embeds,
             )
         activations = deployment.options.activations
-        return protocol.Setup(placement.id, assignment.position, file, options, activations, head)
+        budget = stage.memory | {RAM: stage.memory[RAM] - later_bytes(shape, head=options.head)}
+        if shape.embeds:  # Its check can't see its weights, so they are taken as planned.
+            budget[stage.device if stage.device in budget else RAM] -= shape.weight_bytes
+        return protocol.Setup(
+            placement.id, assignment.position, file, options, activations, head, budget
+        )
 
     def _manifest(self, model: ModelRef) -> Manifest:
         # The same files may be at the same path here, as on a shared disk, and need no copy.
@@ -79,14 +85,16 @@ class Preparation:
                 self._library.resolve(model.name)
         return self._library.manifest(model.key)
 
-    def _file(self, manifest: Manifest, first: int, end: int, name: str) -> ModelFile:
+    def _file(
+        self, manifest: Manifest, first: int, end: int, name: str, *, tokenizes: bool
+    ) -> ModelFile:
         layout, library = layout_of(manifest.header), self._library
         needed, loaded = layout.needed_by(first, end), layout.loaded_by(first, end)
         library.fetch(manifest, needed, self._report, verify=self._verify)
         checked = {t.name for t in manifest.tensors(loaded) if t.nbytes > TINY_TENSOR_BYTES}
         library.fetch(manifest, set(needed) - checked, self._report)
         locations, path = library.locate(manifest, loaded), self._folder / name
-        write_skeleton(path, manifest.header, locations, tokenizes=end == len(layout.shape.layers))
+        write_skeleton(path, manifest.header, locations, tokenizes=tokenizes)
         return ModelFile(str(path), locations)
 
     def _embedding_matrix(self, manifest: Manifest) -> protocol.EmbeddingMatrix:
@@ -99,7 +107,8 @@ class Preparation:
             return None
         try:
             manifest = self._manifest(deployment.draft)
-            file = self._file(manifest, 0, len(shape_of(manifest.header).layers), "draft.gguf")
+            layers = len(shape_of(manifest.header).layers)
+            file = self._file(manifest, 0, layers, "draft.gguf", tokenizes=False)
         except PotluckError as error:
             if deployment.options.draft or isinstance(error, CancelledError):
                 raise

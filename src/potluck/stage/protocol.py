@@ -79,6 +79,7 @@ class Setup(WireMessage, frozen=True):
     options: StageOptions
     activations: Activations
     head: HeadSetup | None
+    budget: dict[str, int] | None = None  # By pool, the most that it may hold once it has loaded.
 
 
 # To a stage.
@@ -211,6 +212,12 @@ class Damaged(WireMessage, frozen=True):
     failure: Failure
 
 
+class Underestimated(WireMessage, frozen=True):
+    """The stage would pass its budget by this much in each pool, so it has allocated nothing."""
+
+    excess: dict[str, int]
+
+
 class HeadStatus(WireMessage, frozen=True):
     """A head's load."""
 
@@ -224,7 +231,7 @@ class Died(WireMessage, frozen=True):
     failure: Failure
 
 
-StageEvent = LoadProgress | Ready | Damaged | HeadStatus | Died
+StageEvent = LoadProgress | Ready | Damaged | Underestimated | HeadStatus | Died
 
 SETUPS: Decoder[Setup | StageInput] = Decoder(Setup | StageInput)
 STAGE_INPUTS: Decoder[StageInput] = Decoder(StageInput)

@@ -9,7 +9,7 @@ from potluck.engine.native.backends import (
     start,
 )
 from potluck.engine.native.context import Context
-from potluck.engine.native.graph import Graph, GraphCutter, GraphHook
+from potluck.engine.native.graph import Graph, GraphCutter, GraphHook, StoredTensor
 from potluck.engine.native.library import dequantise_rows, quantise_rows, readable_row_bytes
 from potluck.engine.native.model import DeviceMap, Model
 from potluck.engine.native.virtual import ABSENT, AbsentDevice
@@ -25,6 +25,7 @@ __all__ = [
     "GraphCutter",
     "GraphHook",
     "Model",
+    "StoredTensor",
     "allow_holes",
     "backend_names",
     "cpu_description",

@@ -174,6 +174,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_buffer_is_host": (c_bool, _P),
     "ggml_backend_buft_alloc_buffer": (_P, _P, c_size_t),
     "ggml_backend_buft_alloc_buffer_n": (_P, _P, _P, c_int),
+    "ggml_backend_buft_get_alloc_size": (c_size_t, _P, _P),
+    "ggml_backend_buft_name": (c_char_p, _P),
     "ggml_backend_cpu_buffer_from_ptr": (_P, _P, c_size_t),
     "ggml_backend_cpu_buffer_type": (_P,),
     "ggml_backend_dev_backend_reg": (_P, _P),

@@ -19,6 +19,7 @@ from potluck.core.shape import EMBEDDING_MATRIX
 from potluck.engine.native import abi
 from potluck.engine.native.library import llama
 from potluck.engine.native.virtual import HIDDEN, StageDevices
+from potluck.engine.native.weights import staging_bytes
 from potluck.engine.partition import Node, Partition, cache_layer, node_layer
 
 _ALIGNMENT = 64  # Of each tensor in a stage's inbox.
@@ -49,12 +50,14 @@ class GraphHook:
 
     def __init__(self, on_graph: Callable[[int], None]) -> None:
         c = llama()
+        self.listeners = [on_graph]
 
         def apply(_sampler: int, arena: int, graph: int, data: int) -> None:
             # Dropping the logits, the data's first field, keeps sampling's nodes out of the graph.
             c_void_p.from_address(data).value = None
             if abi.Graph.from_address(graph).n_nodes:
-                on_graph(graph)
+                for listener in self.listeners:
+                    listener(graph)
             else:  # A sampler is first tried on an empty graph, to count the tensors that it adds.
                 for _ in range(_SPARE_TENSORS):
                     c.ggml_new_tensor_2d(arena, 0, 1, 1)
@@ -69,6 +72,14 @@ class GraphHook:
 
     def close(self) -> None:
         llama().llama_sampler_free(self._chain)
+
+
+class StoredTensor(NamedTuple):
+    """A weight, cache or state, as its back end would allocate it."""
+
+    memory: str  # The name of its kind of memory, such as CUDA0 or CPU_REPACK.
+    nbytes: int
+    staging_bytes: int  # The copy in RAM through which it is loaded, if it needs one.
 
 
 class Graph:
@@ -142,6 +153,20 @@ class Graph:
 
     def nbytes(self, index: int) -> int:
         return int(llama().ggml_nbytes(int(self.nodes[index])))
+
+    def stored(self) -> dict[int, StoredTensor]:
+        """By address. A leaf that has a buffer this early is not one of the graph's own."""
+        c, found = llama(), {}
+        for leaf in self.leaves.tolist():
+            if buffer := _Tensor(leaf).buffer:
+                kind = c.ggml_backend_buffer_get_type(buffer)
+                is_cache = cache_layer(_stored_name(_Tensor(leaf))) is not None
+                found[leaf] = StoredTensor(
+                    c.ggml_backend_buft_name(kind).decode(errors="replace"),
+                    c.ggml_backend_buft_get_alloc_size(kind, leaf),
+                    0 if is_cache else staging_bytes(leaf),
+                )
+        return found
 
     def replace(self, nodes: NDArray[np.uint64], leaves: NDArray[np.uint64]) -> None:
         self._nodes[: len(nodes)], self._leaves[: len(leaves)] = nodes, leaves

@@ -129,7 +129,9 @@ class Log(threading.local):
             self.window_cells = int(cells[1])
         elif b"buffer size =" in text and (found := _BUFFER.search(text.decode(errors="replace"))):
             key = found[1], found[2]
-            self.buffers[key] = self.buffers.get(key, 0) + int(float(found[3]) * MIB)
+            known, size = self.buffers.get(key, 0), int(float(found[3]) * MIB)
+            # Back ends share the compute buffer of one memory, but with no_alloc each reports it.
+            self.buffers[key] = max(known, size) if key[1] == "compute" else known + size
 
 
 def capture_log() -> Log:

@@ -42,6 +42,7 @@ class DeviceMap:
         self.borrows_gpu = False
         self.pins = True
         self.uses_gpu = False
+        self.allocates = True  # Otherwise libllama only works out the sizes, and reads nothing.
 
     @classmethod
     def nowhere(cls, absent: AbsentDevice) -> "DeviceMap":
@@ -97,6 +98,7 @@ class DeviceMap:
         params.n_gpu_layers = -1 if self.on_devices else 0
         params.use_extra_bufts = not self.borrows_gpu  # A GPU can't borrow repacked weights.
         params.no_host = not self.pins
+        params.no_alloc = not self.allocates
 
 
 class Model:

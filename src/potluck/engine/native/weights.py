@@ -130,10 +130,18 @@ def _takes_parts(address: int) -> bool:
     return bool(kind.device and abi.Device.from_address(kind.device).event_new)
 
 
+def staging_bytes(address: int) -> int:
+    """The size of the copy through which a tensor is filled. 0 if it is filled in place."""
+    size: int = llama().ggml_nbytes(address)
+    return (
+        0 if _is_on_host(address) else min(size, _UPLOAD_BYTES if _takes_parts(address) else size)
+    )
+
+
 def _read(name: str, location: TensorLocation, address: int) -> None:
     c, on_host, digest, done = llama(), _is_on_host(address), xxh3_128(), 0
     size = c.ggml_nbytes(address)
-    step = min(size, _UPLOAD_BYTES) if not on_host and _takes_parts(address) else size
+    step = staging_bytes(address) or size
     memory = (c_char * step).from_address(_Tensor(address).data) if on_host else (c_char * step)()
     try:
         with Path(location.path).open("rb") as file:
