@@ -15,7 +15,7 @@ from potluck import Client
 from potluck.node import launch
 from potluck.node.home import Home
 from tests.jobhost.rig import SAMPLE_JOBS_ENV, all_end, counting, run, sample_job, until
-from tests.support.nodes import POTLUCK, Nodes
+from tests.support.nodes import POTLUCK, Nodes, cap_with
 from tests.support.random_models import random_model
 
 # As `potluck train` does, but for any job.
@@ -120,7 +120,7 @@ def test_it_outlives_a_node_that_ends_with_its_program(terminal, tmp_path):
 
 
 def test_an_idle_model_that_a_request_loaded_makes_room(terminal, tmp_path):
-    node = terminal.nodes.start("a", memory="400M", env=SAMPLE_JOBS_ENV)
+    node = terminal.nodes.start("a", memory=cap_with(400), env=SAMPLE_JOBS_ENV)
     random_model(model := tmp_path / "tiny.gguf", layers=2, context=512)
     terminal.nodes.wait_ready()
     with Client(node.url) as client:

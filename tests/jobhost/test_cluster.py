@@ -24,7 +24,7 @@ from potluck import (
 from potluck.core.units import MIB
 from potluck.node.home import Home, owner_proof
 from tests.jobhost.rig import SAMPLE_JOBS_ENV, all_end, counting, run, sample_job, until
-from tests.support.nodes import Nodes
+from tests.support.nodes import Nodes, cap_with
 from tests.support.random_models import random_model
 
 CAP = 400 * MIB
@@ -35,7 +35,7 @@ def cluster(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
         env = SAMPLE_JOBS_ENV | {"HF_TOKEN": "hf_secret", "POTLUCK_DRAIN": 20}
         a = nodes.start("a", env=env)
-        b = nodes.start("b", memory="400M", env=env, flags=["--allow-code", "--no-standby"])
+        b = nodes.start("b", memory=cap_with(400), env=env, flags=["--allow-code", "--no-standby"])
         c = nodes.start("c", env=env, flags=["--no-standby"])
         nodes.wait_ready()
         yield SimpleNamespace(nodes=nodes, a=a, b=b, c=c)
@@ -50,7 +50,7 @@ def client(cluster, tmp_path, monkeypatch):
 
 
 def used_on_b(client):
-    return next(node for node in client.status().nodes if node.name == "b").devices[0].used_bytes
+    return next(node for node in client.status().nodes if node.name == "b").devices[0].planned_bytes
 
 
 def test_code_runs_only_where_it_may_and_secrets_stay_with_the_leader(

@@ -116,6 +116,11 @@ def stage_memory(shape, machine, stage, context, kv_type="f16", extra=0):
         )
     if stage.device != CPU:
         taken[RAM] += memory.host_bytes(shape, context, head=head)
+        if kv_type != "f16" or own == RAM:
+            taken[own] += memory.cache_copy_bytes(shape, context)
+    if stage.device != CPU or stage.prompt_gpu:
+        taken[RAM] += memory.GPU_RUNTIME_BYTES
+    taken[RAM] += shape.head_process_bytes if head else shape.process_bytes
     if stage.experts_in_ram:
         experts = sum(layer.expert_bytes for layer in layers)
         taken[own] += max(layer.expert_bytes for layer in shape.layers) - experts

@@ -17,7 +17,7 @@ from potluck.node.home import Home
 from tests.product.asking import load, placements
 from tests.product.browsing import button, scrolls_sideways
 from tests.support.hub import StandInHub
-from tests.support.nodes import Nodes
+from tests.support.nodes import Nodes, cap_with
 from tests.support.random_models import random_model
 
 KEY = "sésame-0123456789abcdef"
@@ -49,8 +49,8 @@ def pair(tmp_path_factory):
     with StandInHub() as hub, Nodes(folder / "nodes") as nodes:
         hub.publish(HUB_MODEL, folder / "repo")
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": folder / "no-cache", "HF_HUB_OFFLINE": None}
-        a = nodes.start("a", memory="400M", env=env)
-        keyed = nodes.start(ODD, memory="400M", env=env | {"POTLUCK_API_KEY": KEY})
+        a = nodes.start("a", memory=cap_with(400), env=env)
+        keyed = nodes.start(ODD, memory=cap_with(400), env=env | {"POTLUCK_API_KEY": KEY})
         keyed.http.headers = httpx.Headers({"Authorization": f"Bearer {KEY}".encode()})
         nodes.wait_ready()
         yield SimpleNamespace(nodes=nodes, hub=hub, a=a, keyed=keyed)

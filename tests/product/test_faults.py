@@ -27,6 +27,7 @@ from tests.product.asking import (
 from tests.support import real_models
 from tests.support.hub import StandInHub
 from tests.support.network import Network
+from tests.support.nodes import cap_with
 from tests.support.random_models import random_model
 
 
@@ -100,7 +101,7 @@ def test_a_busy_port_is_named(nodes, flag):
 def test_bad_models_get_one_clear_message_and_the_cluster_serves_on(nodes, tiny, tmp_path):
     with StandInHub() as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub cache"}
-        a, _ = (nodes.start(name, memory="40M", env=env) for name in "ab")
+        a, _ = (nodes.start(name, memory=cap_with(40, tiny), env=env) for name in "ab")
         nodes.wait_ready()
         assert "nobody/nothing" in refusal(a, "run", "nobody/nothing", "Hi")
     load(a, tiny, context=512)

@@ -10,11 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+import potluck
+from potluck.core.units import parse_size
 from tests.product.asking import ask, endless, eventually, load, placements, refusal, say, succeed
 from tests.support import rpc_server
 from tests.support.hub import StandInHub
 from tests.support.network import Network
-from tests.support.nodes import POTLUCK, Nodes
+from tests.support.nodes import POTLUCK, Nodes, cap_with
 from tests.support.random_models import random_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
@@ -61,7 +63,7 @@ def test_idle_models_that_requests_loaded_make_room_and_pinned_ones_never(nodes,
     pinned, first, second = (str(tmp_path / f"{name}.gguf") for name in ("pinned", "one", "two"))
     for seed, path in enumerate((pinned, first, second)):
         random_model(path, seed=seed, **SIZEABLE)
-    node = nodes.start("a", memory="80M")
+    node = nodes.start("a", memory=cap_with(80, pinned, first))
     nodes.wait_ready()
     load(node, pinned)
     for path in (first, second):
@@ -74,7 +76,8 @@ def test_nodes_asked_at_the_same_moment_agree_and_never_overcommit(nodes, tmp_pa
     paths = [str(tmp_path / f"{number}.gguf") for number in range(3)]
     for seed, path in enumerate(paths):
         random_model(path, seed=seed, **SIZEABLE)
-    a, b = (nodes.start(name, memory="40M") for name in "ab")
+    cap = cap_with(40, paths[0])
+    a, b = (nodes.start(name, memory=cap) for name in "ab")
     nodes.wait_ready()
     with ThreadPoolExecutor(2) as pool:
         same = list(pool.map(lambda node: load(node, paths[0]), (a, b)))
@@ -85,7 +88,10 @@ def test_nodes_asked_at_the_same_moment_agree_and_never_overcommit(nodes, tmp_pa
         view = node.http.get("/v1/cluster").json()
         assert [placement["state"] for placement in view["placements"]] == ["ready", "ready"]
         devices = [device for member in view["nodes"] for device in member["devices"]]
-        assert all(0 < device["used_bytes"] <= 40 << 20 for device in devices)
+        assert all(
+            0 < d["planned_bytes"] <= parse_size(cap) - parse_size(cap_with(0)) for d in devices
+        )
+        assert all(0 < d["used_bytes"] <= d["memory_bytes"] == parse_size(cap) for d in devices)
 
 
 def test_requests_go_to_the_least_loaded_replica_and_outlive_the_other(nodes, tiny):
@@ -110,7 +116,19 @@ def test_a_context_is_remembered_across_unloading_and_a_restart(nodes, tiny):
     node.restart()
     nodes.wait_ready()
     say(node, tiny)
-    assert placements(node)[0]["context"] == 768
+    assert placements(node)[0]["context"] == 768 and placements(node)[0]["context_remembered"]
+    assert "context is remembered" in node.cli("status").stdout
+    (chosen,) = succeed(node, "load", tiny, "--context", "auto")["placements"]
+    assert chosen["context"] > 768 and not chosen["context_remembered"]
+    succeed(node, "unload", tiny)
+    node.restart()
+    nodes.wait_ready()
+    assert load(node, tiny)[0]["context"] == chosen["context"]
+    with potluck.Client(node.url) as client:
+        assert client.load(tiny, context=512)[0].context_remembered
+        assert client.plan(tiny, context="auto").placements[0].context == chosen["context"]
+        assert client.plan(tiny).placements[0].context == 512
+        assert client.load(tiny, context="auto")[0].context == chosen["context"]
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 
 from tests.product.asking import ask, eventually, load, placements, say
 from tests.support import real_models
-from tests.support.nodes import Nodes
+from tests.support.nodes import Nodes, cap_with
 
 # Greedy, or with the seed below, each token of their answers wins by 0.12 logits or more.
 MONTHS = "List the twelve months of the year, numbered."
@@ -148,7 +148,9 @@ def test_sigterm_finishes_the_node_s_own_answers_and_hands_its_layers_over(ring,
 
 def test_a_node_that_is_needed_is_named_and_waited_for_and_a_restart_brings_the_model_back(nodes):
     model = str(real_models.gguf_path("135M", "Q8_0"))
-    a, b = (nodes.start(name, memory="150M", flags=["--patience", "3"]) for name in "ab")
+    a, b = (
+        nodes.start(name, memory=cap_with(150, model), flags=["--patience", "3"]) for name in "ab"
+    )
     nodes.wait_ready()
     load(a, model, context=256)
     whole = say(a, model)
@@ -169,6 +171,7 @@ def test_a_node_that_is_needed_is_named_and_waited_for_and_a_restart_brings_the_
 def test_a_node_without_any_of_the_model_names_the_lost_one_too(nodes, tiny):
     a, b = nodes.start("a", memory="1M", flags=["--patience", "2"]), nodes.start("b")
     nodes.wait_ready()
+    assert "--memory 1 MiB leaves no room" in a.log() and "leaves no room" not in b.log()
     load(a, tiny, context=256)
     b.kill()
     eventually(lambda: status(a)["stuck"])

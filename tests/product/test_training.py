@@ -11,7 +11,7 @@ from potluck.jobs.out import checkpoint_folders
 from potluck.train.planner import plan_training
 from tests.support import real_models
 from tests.support.channels import node_resources
-from tests.support.nodes import Nodes
+from tests.support.nodes import Nodes, cap_with
 from tests.train.leader import harness
 
 OFFLINE = {"HF_HUB_OFFLINE": 1}
@@ -122,7 +122,7 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
     caps = [cap for cap in range(1, 100) if shape(cap << 20) == [1, 2]]
     a = nodes.start("a")
     for name in "bc":
-        nodes.start(name, memory=f"{caps[len(caps) // 2]}M")
+        nodes.start(name, memory=cap_with(caps[len(caps) // 2]))
     nodes.wait_ready()
     settings = {"data": data, "length": 32, "steps": 12, "precision": "fp32"}
     settings |= {"round_steps": 4, "outer_momentum": 0.5, "delta_bits": 32}

@@ -1,6 +1,7 @@
 """Real `potluck up` processes, on loopback or on the hosts of a `network.Network`."""
 
 import contextlib
+import math
 import os
 import secrets
 import socket
@@ -14,12 +15,28 @@ import httpx
 import platformdirs
 import psutil
 
+from potluck.core.memory import HELPER_BYTES, NODE_BYTES
+from potluck.core.units import MIB
+from potluck.engine.layout import shape_of
+from potluck.models.files import Folder
+from potluck.models.gguf.format import read_header
+
 POTLUCK = [sys.executable, "-m", "potluck"]
 LOG_TAIL_CHARS = 6000
 SHARED_CACHE = platformdirs.user_cache_path("potluck-tests") / "probes"
 # A port is free for a while before its node takes it, so pytest's workers use separate ranges.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(12000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+
+
+def cap_with(room_mib, *models):
+    """The `--memory` that leaves this much for weights, caches and buffers, or for workers.
+
+    It adds the node's own processes, and a head's process for each of these GGUF files.
+    """
+    headers = (read_header(Folder(path.parent), path.name)[0] for path in map(Path, models))
+    processes = sum(shape_of(header).head_process_bytes for header in headers)
+    return f"{room_mib + math.ceil((NODE_BYTES + HELPER_BYTES + processes) / MIB)}M"
 
 
 def pinned(argv, cores):

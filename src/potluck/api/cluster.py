@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
@@ -12,7 +12,7 @@ from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.openapi import documented
 from potluck.api.streams import LINES, CancellableResponse, StreamResponse, json_line, json_response
-from potluck.core.options import from_options, options_of
+from potluck.core.options import options_of
 from potluck.core.plan import LoadOptions
 from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
 from potluck.models.catalogue import CATALOGUE, Suggestion
@@ -37,6 +37,7 @@ def _with_load_options(body: type[M]) -> type[M]:
         kind: Any = {str: _Name, tuple[str, ...]: tuple[_Name, ...]}.get(option.kind, option.kind)
         bounds = option.bounds
         kind = Annotated[kind, Field(ge=bounds.ge, le=bounds.le, max_length=bounds.max_length)]
+        kind = kind | Literal[option.flag.word] if option.flag.word else kind
         fields[option.name] = (kind | None if option.optional else kind, option.default)
     return create_model(body.__name__, __base__=body, __doc__=body.__doc__, **fields)
 
@@ -130,7 +131,7 @@ def routes(backend: Backend) -> APIRouter:
     async def load(http: Request) -> Response:
         """Fetches and starts a model, and reports progress until it serves."""
         body = await read_body(http, _LoadBody)
-        options = None if body.on_demand else from_options(LoadOptions, dict(body))
+        options = None if body.on_demand else LoadOptions.of(dict(body))
         return _progress_stream(backend.load(body.model, options))
 
     @router.post("/pull", openapi_extra=documented(_ModelBody, lines=ProgressEvent))
@@ -154,7 +155,7 @@ def routes(backend: Backend) -> APIRouter:
     async def plan(http: Request) -> Response:
         """Where a model would run and how fast, from its header alone."""
         body = await read_body(http, _PlanBody)
-        options = from_options(LoadOptions, dict(body))
+        options = LoadOptions.of(dict(body))
         file = None if body.cluster_file is None else (body.cluster_file_name, body.cluster_file)
 
         async def work() -> Response:

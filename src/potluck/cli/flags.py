@@ -1,5 +1,6 @@
 """Command-line flags that are made from the options that a struct declares."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -62,6 +63,8 @@ def _parameter(option: Option, *, fill_defaults: bool) -> inspect.Parameter:
         min=option.bounds.ge,
         parser=_seconds if option.metavar == "TIME" else None,
     )
+    if flag.word:
+        kind, info.min, info.parser = str, None, functools.partial(_number_or_word, option)
     if option.default is True:
         info.callback = _switch_off
     elif option.metavar == "MODEL|none":
@@ -76,6 +79,16 @@ def _parameter(option: Option, *, fill_defaults: bool) -> inspect.Parameter:
 
 def _switch_off(given: bool | None) -> bool | None:
     return False if given else None
+
+
+def _number_or_word(option: Option, text: str) -> int | str:
+    least, word = option.bounds.ge or 0, option.flag.word
+    with contextlib.suppress(ValueError):
+        if int(text) >= least:
+            return int(text)
+    if text.lower() != word:
+        raise typer.BadParameter(f"Give a whole number of at least {least}, or {word}.")
+    return text.lower()
 
 
 def _seconds(text: str) -> float:

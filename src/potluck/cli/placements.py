@@ -25,6 +25,8 @@ def show_placements(placements: Sequence[PlacementView]) -> None:
         if placement.error:
             say(placement.error)
         show_plan(placement, embeds=placement.embeds)
+        if placement.context_remembered:
+            say("This context is remembered for the model. Loading with --context auto forgets it.")
         if placement.draft:
             say(f"Draft model: {placement.draft}")
 

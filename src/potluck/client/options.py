@@ -7,7 +7,7 @@ holds the two equal.
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -33,7 +33,7 @@ class PlanOptions(TypedDict, total=False):
 
     split: str | Sequence[str] | None
     replicas: int | None
-    context: int | None
+    context: int | Literal["auto"] | None
     kv_cache: KvType | None
     prompt_tokens: int | None
     draft: ModelName | None

@@ -14,7 +14,6 @@ Invariants:
   recovery actions, so that neither kind starves the other.
 """
 
-import contextlib
 import itertools
 import math
 from collections import deque
@@ -126,10 +125,10 @@ class RunPlanner(NamedTuple):
         cluster, task, node = self
         try:
             if isinstance(task, LoadRequest):
-                return tuple(placement.load(cluster, task, node))
+                return tuple(placement.load(cluster, task, node, read_model))
             if isinstance(task, UnloadRequest):
                 return (placement.unload(cluster, task.key, node),)
-            request = _request_for(task.deployment, read_model)
+            request = placement.request_for(task.deployment, read_model)
             return (recovery.carry_out(cluster, task, request, node),)
         except PotluckError as error:
             # Whatever keeps a model from being recovered, its clients may try again later.
@@ -366,11 +365,3 @@ class ControlLoop:
 def _without_idle_times(stages: Iterable[StageReport]) -> list[StageReport]:
     """An idle time grows by itself, so it is no reason to publish."""
     return [replace(stage, idle_s=0.0) for stage in stages]
-
-
-def _request_for(deployment: Deployment, read: Callable[[ModelRef], ModelInfo]) -> LoadRequest:
-    draft = None
-    if deployment.draft:
-        with contextlib.suppress(PotluckError):  # Its node may be the one that has gone.
-            draft = read(deployment.draft)
-    return LoadRequest(read(deployment.model), draft, deployment.options, deployment.pinned)

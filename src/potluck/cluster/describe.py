@@ -104,6 +104,7 @@ def placement(cluster: Cluster, deployment: Deployment, placement: Placement) ->
         activity=health.activity_of(cluster, placement),
         recovering=placement.recovered and state == "loading",
         embeds=_embeds(cluster, deployment),
+        context_remembered=deployment.options.constraints.context == placement.plan.context,
     )
 
 

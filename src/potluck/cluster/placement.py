@@ -1,7 +1,8 @@
 """Turning loads and unloads into deployments, by running the planner on the cluster as it is."""
 
+import contextlib
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import msgspec
 from msgspec import Struct
@@ -11,12 +12,15 @@ from potluck import planner
 from potluck.cluster import capacity, health
 from potluck.cluster.state import Cluster, Deployment, ModelRef, Placement, Version
 from potluck.core import memory
-from potluck.core.errors import BusyError, DoesNotFitError, ModelNotFoundError
+from potluck.core.errors import BusyError, DoesNotFitError, ModelNotFoundError, PotluckError
 from potluck.core.hardware import Correction
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.models.catalogue import DRAFT_CONTEXT
 from potluck.planner.prediction import ring_cost
+from potluck.planner.problem import PlanInputs
+from potluck.planner.propose import resized
+from potluck.planner.solve import LEAST_CONTEXT
 
 
 class ModelInfo(Struct, frozen=True):
@@ -42,22 +46,29 @@ class Decision(Struct, frozen=True):
     proposal: Proposal
     draft: ModelRef | None
     evicted: frozenset[str]  # Keys of the other models that must go.
+    shrunk: tuple[Deployment, ...] = ()  # The other models that get a shorter context.
 
 
-def load(cluster: Cluster, request: LoadRequest, writer: str) -> list[Deployment]:
-    """The model's deployment first, then those that unload what it displaces."""
+ReadModel = Callable[[ModelRef], ModelInfo]  # It may block, and raise a PotluckError.
+
+
+def load(
+    cluster: Cluster, request: LoadRequest, writer: str, read: ReadModel | None = None
+) -> list[Deployment]:
+    """The model's deployment first, then those of the models that it shrinks or displaces."""
     if existing := satisfied(cluster, request):
         if request.pinned and not existing.pinned:
             return [replace(existing, pinned=True, version=cluster.next_version(writer))]
         return [existing]
-    decision = decide(cluster, request)
+    decision = decide(cluster, request, read, writer)
     version, model = cluster.next_version(writer), request.target.model
     old = cluster.deployments.get(model.key)
     pinned = request.pinned or bool(old and old.pinned)
     placements = placements_of(cluster, request.target.shape, decision)
     deployment = Deployment(model, version, request.options, pinned=pinned, draft=decision.draft)
     deployment = deployment.with_placements(cluster.members[writer].incarnation, (), placements)
-    return [deployment, *(unloading(cluster.deployments[key], version) for key in decision.evicted)]
+    unloads = (unloading(cluster.deployments[key], version) for key in decision.evicted)
+    return [deployment, *decision.shrunk, *unloads]
 
 
 def unload(cluster: Cluster, key: str, writer: str) -> Deployment:
@@ -79,8 +90,11 @@ def satisfied(cluster: Cluster, request: LoadRequest) -> Deployment | None:
     return deployment if unchanged or not request.pinned else None
 
 
-def decide(cluster: Cluster, request: LoadRequest) -> Decision:
-    """Idle models that requests loaded make room, as few and as long idle as will do."""
+def decide(
+    cluster: Cluster, request: LoadRequest, read: ReadModel | None = None, writer: str = ""
+) -> Decision:
+    """Automatic contexts make room first, if their models can be `read`. Then idle models that
+    requests loaded do, as few and as long idle as will do."""
     model = request.target.model
     # An earlier revision under the same name is replaced.
     own = {key for key, d in cluster.deployments.items() if d.model.name == model.name}
@@ -90,14 +104,27 @@ def decide(cluster: Cluster, request: LoadRequest) -> Decision:
         return plan_beside(cluster, request, own)
     except DoesNotFitError as error:
         does_not_fit = error
-    if idle and (decision := _attempt(cluster, request, own | set(idle))):
-        for key in reversed(idle):
-            decision = _attempt(cluster, request, (decision.evicted | own) - {key}) or decision
-        return decision
+    shrunk, smallest = [], cluster
+    others_auto = list(_automatic(cluster, own, read)) if read else []
+    for ceiling in _ceilings(others_auto):
+        shrunk = [_shrunk(cluster, *each, ceiling, writer) for each in others_auto]
+        smallest = cluster.with_deployments(shrunk)
+        # The others go on halving until the new model's own automatic context is as long.
+        fair = min(ceiling, request.target.shape.trained_context - memory.CONTEXT_STEP)
+        if (decision := _attempt(smallest, request, own)) and (
+            request.options.constraints.context
+            or ceiling == LEAST_CONTEXT
+            or decision.proposal.replicas[0].context >= fair
+        ):
+            return _with_shrunk(cluster, request, decision, shrunk)
+    for state, changed in ((cluster, []), (smallest, shrunk))[: 1 + bool(shrunk)]:
+        if idle and (decision := _attempt(state, request, own | set(idle))):
+            for key in reversed(idle):
+                decision = _attempt(state, request, (decision.evicted | own) - {key}) or decision
+            return _with_shrunk(cluster, request, decision, changed)
     in_use = capacity.unpinned(cluster)
-    if in_use and _attempt(cluster, request, own | {deployment.model.key for deployment in in_use}):
-        names = ", ".join(deployment.model.name for deployment in in_use)
-        raise BusyError(f"{model.name} needs memory that {names} is using. Try again shortly.")
+    if in_use and _attempt(smallest, request, own | {each.model.key for each in in_use}):
+        raise _busy(request, in_use)
     others = [d.model.name for k, d in cluster.deployments.items() if k not in own and d.wanted]
     if others and _attempt(cluster, request, cluster.deployments.keys()):
         raise DoesNotFitError(
@@ -110,6 +137,64 @@ def decide(cluster: Cluster, request: LoadRequest) -> Decision:
             f"{', '.join(jobs)}."
         )
     raise does_not_fit
+
+
+def _automatic(
+    cluster: Cluster, ignoring: Collection[str], read: ReadModel
+) -> Iterator[tuple[Deployment, LoadRequest]]:
+    """The running models whose contexts the planner chose, and could choose shorter."""
+    for key, deployment in cluster.deployments.items():
+        is_long = any(p.plan.context > LEAST_CONTEXT for p in health.alive(cluster, deployment))
+        if is_long and key not in ignoring and deployment.options.constraints.context is None:
+            with contextlib.suppress(PotluckError):
+                yield deployment, request_for(deployment, read)
+
+
+def _ceilings(models: list[tuple[Deployment, LoadRequest]]) -> list[int]:
+    """The powers of two below their longest context, from the highest down."""
+    longest = max((p.plan.context for each, _ in models for p in each.placements), default=1)
+    return [LEAST_CONTEXT << n for n in range(((longest - 1) // LEAST_CONTEXT).bit_length())][::-1]
+
+
+def _shrunk(
+    cluster: Cluster, deployment: Deployment, request: LoadRequest, context: int, writer: str
+) -> Deployment:
+    """Each stage keeps its device and its layers, so nothing has to be fetched."""
+    shape, constraints = request.target.shape, deployment.options.constraints
+    new = {}
+    for old in health.alive(cluster, deployment):
+        machines = [m for m in capacity.machines(cluster, (), old.corrections) if m.id in old.nodes]
+        if old.plan.context > context and len(machines) == len(old.nodes):
+            extra, drafts = drafting(request, with_model=old.drafts)
+            inputs = PlanInputs(shape, machines, capacity.links(cluster), constraints, extra)
+            plan = resized(inputs, old.plan, context, drafts)
+            new[old.id] = replace(old, plan=plan, shrunk=True, moved=True, recovered=False)
+    incarnation = cluster.members[writer or cluster.coordinator].incarnation
+    return deployment.with_placements(incarnation, new, new.values())
+
+
+def _with_shrunk(
+    cluster: Cluster, request: LoadRequest, decision: Decision, shrunk: list[Deployment]
+) -> Decision:
+    """Only models that share a pool with the new one shrink, and only between requests."""
+    pools, needed = _pools(decision.proposal.replicas), []
+    for new in shrunk:
+        old = cluster.deployments[new.model.key]
+        shared = pools & _pools(placement.plan for placement in old.placements)
+        if shared and new != old and new.model.key not in decision.evicted:
+            if any(health.requests_of(cluster, placement) for placement in old.placements):
+                raise _busy(request, [old])
+            needed.append(new)
+    return replace(decision, shrunk=tuple(needed))
+
+
+def _pools(plans: Iterable[Plan]) -> set[tuple[str, str]]:
+    return {(stage.node, pool) for plan in plans for stage in plan.stages for pool in stage.memory}
+
+
+def _busy(request: LoadRequest, others: list[Deployment]) -> BusyError:
+    name, names = request.target.model.name, ", ".join(each.model.name for each in others)
+    return BusyError(f"{name} needs memory that {names} is using. Try again shortly.")
 
 
 def declaring(cluster: Cluster, request: LoadRequest) -> list[Deployment]:
@@ -217,3 +302,11 @@ def draft_bytes(shape: ModelShape) -> int:
 
 def _request_s(proposal: Proposal) -> float:
     return max(planner.request_s(p.first_token_s, p.tokens_per_s) for p in proposal.replicas)
+
+
+def request_for(deployment: Deployment, read: ReadModel) -> LoadRequest:
+    draft = None
+    if deployment.draft:
+        with contextlib.suppress(PotluckError):  # Its node may be the one that has gone.
+            draft = read(deployment.draft)
+    return LoadRequest(read(deployment.model), draft, deployment.options, deployment.pinned)

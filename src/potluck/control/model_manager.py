@@ -167,11 +167,11 @@ class ModelManager:
             )
         else:
             cluster = await self._sync.poll()
-            names = cluster.names()
+            names, read = cluster.names(), self._sync.read_model
             decision = await self._with_fallback(
                 request,
                 options,
-                lambda request: in_thread(lambda: placement.decide(cluster, request)),
+                lambda request: in_thread(lambda: placement.decide(cluster, request, read)),
             )
             proposal = decision.proposal
         return describe.proposal(proposal, manifest.name, shape, constraints, names)
@@ -183,7 +183,7 @@ class ModelManager:
         options = asked or (
             deployment.options if deployment and deployment.wanted else LoadOptions()
         )
-        if options.constraints.context is None:
+        if options.constraints.context is None and not options.forgets_context:
             context = self._contexts.get(manifest.key)
             options = replace(options, constraints=replace(options.constraints, context=context))
         target = await in_thread(lambda: _model_info(manifest))

@@ -64,8 +64,13 @@ class DeploymentStore:
 
     def save(self, deployments: Sequence[Deployment]) -> None:
         asked = {d.model.key: size for d in deployments if (size := d.options.constraints.context)}
-        if not asked.items() <= self.contexts.items():
+        forgotten = self.contexts.keys() & {
+            d.model.key for d in deployments if d.options.forgets_context
+        }
+        if forgotten or not asked.items() <= self.contexts.items():
             self.contexts.update(asked)
+            for key in forgotten:
+                del self.contexts[key]
             self._write_soon(self._contexts_file, dict(self.contexts))
         stored = [
             _StoredDeployment(d.model, d.version, d.options, d.wanted, d.pinned, d.draft)

@@ -86,7 +86,7 @@ class StateSync:
         def read_model(model: ModelRef) -> ModelInfo:
             return ModelInfo(model, shape_of(library.manifest(model.key).header))
 
-        self._read_model = read_model
+        self.read_model = read_model
         mesh.on(REPORT_CHANNEL, self._receive)
         mesh.on_peers(self.local_change)
         mesh.serve(POLL, self._serve_poll)
@@ -217,7 +217,7 @@ class StateSync:
 
     async def _run_planner(self, action: RunPlanner) -> None:
         try:
-            outcome = await in_thread(partial(action.run, self._read_model))
+            outcome = await in_thread(partial(action.run, self.read_model))
         except PotluckError as error:
             outcome = error.failure()
         except Exception as error:

@@ -25,6 +25,7 @@ class Flag(Struct, frozen=True):
     spelling: str | None = None  # On the command line, where that isn't the name with hyphens.
     # Checked only on a user's input. Bounds in the field's type also apply to stored values.
     bounds: Meta | None = None
+    word: str | None = None  # For a number: a word that may be given in its place.
     repeatable: bool = True  # For a tuple. If false, the flag takes all its items in one value.
     separator: str = r"[,\s]"  # For a tuple: the pattern between its items in a variable.
 

@@ -1,10 +1,12 @@
 """Where each replica of a model runs, and the load options that a user may give."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
-from potluck.core.options import Flag
+from potluck.core.options import Flag, from_options
 from potluck.core.shape import KvType, ModelShape
 
 TYPICAL_PROMPT_TOKENS = 512
@@ -74,9 +76,11 @@ class Constraints(Struct, frozen=True):
     context: Annotated[
         int | None,
         Flag(
-            "Tokens that the model's requests share.",
+            "Tokens that the model's requests share. It is remembered, and `auto` forgets it.",
+            "N|auto",
             default="the last given for this model while it fits, or else the most that fits",
             bounds=_TOKENS,
+            word="auto",
         ),
     ] = None
     kv_type: Annotated[
@@ -116,3 +120,11 @@ class LoadOptions(Struct, frozen=True):
     activations: Annotated[
         Activations, Flag("bf16 halves the traffic between stages, and is no longer exact.")
     ] = "f32"
+    forgets_context: bool = False  # The context was given as `auto`.
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "LoadOptions":
+        """From validated values, which go by the names that `options_of` gives."""
+        if values.get("context") == "auto":
+            return replace(from_options(cls, {**values, "context": None}), forgets_context=True)
+        return from_options(cls, values)

@@ -18,7 +18,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.options import Flag, from_options, options_of
+from potluck.core.options import Flag, options_of
 from potluck.core.plan import LoadOptions
 from potluck.core.units import MIB, encoding_of, is_loopback, parse_size
 from potluck.models.names import canonical_name
@@ -166,13 +166,15 @@ def parse_entry(entry: str) -> tuple[str, LoadOptions]:
     fields = []
     for option in known:
         kind: Any = Annotated[option.kind, option.bounds]
+        if option.flag.word and values.get(option.key) == option.flag.word:
+            kind = str
         kind = kind | None if option.optional else kind
         fields.append((option.name, kind, field(default=option.default, name=option.key)))
         if option.is_tuple and option.key in values:
             values[option.key] = values[option.key].split("+")  # Commas separate whole entries.
     schema = msgspec.defstruct("Entry", fields, forbid_unknown_fields=True)
     try:
-        options = from_options(LoadOptions, asdict(msgspec.convert(values, schema, strict=False)))
+        options = LoadOptions.of(asdict(msgspec.convert(values, schema, strict=False)))
         if options.draft is not None and options.draft.lower() != "none":
             canonical_name(options.draft)
         if options.constraints.split is not None and options.constraints.replicas > 1:

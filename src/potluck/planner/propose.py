@@ -61,6 +61,13 @@ def plan(
     return Proposal(tuple(plans), unused_devices(plain, found), single)
 
 
+def resized(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | None) -> Plan:
+    """The same stages with another context. Their machines must all be among the inputs."""
+    problem = Problem(inputs)
+    stages = [(span.option, span.end) for span in problem.spans(plan.stages)]
+    return SizedProblem(problem, context).plan(stages, drafting)
+
+
 def _check(shape: ModelShape, constraints: Constraints) -> None:
     if constraints.context is not None and not 1 <= constraints.context <= shape.trained_context:
         raise InvalidRequestError(

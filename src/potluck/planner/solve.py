@@ -21,7 +21,7 @@ _BEAM_DEVICES = 9  # Up to here every order is open, but only a narrow beam is f
 _SHORTLIST = 7  # In a larger cluster, every ring of this many promising devices is considered.
 
 _GREEDY_ERROR = 1.01  # A greedy ring that is estimated this far above the best isn't searched.
-_LEAST_CONTEXT = 4096  # The planner chooses no less, unless the model was trained for less.
+LEAST_CONTEXT = 4096  # The planner chooses no less, unless the model was trained for less.
 _ALLOWED_SLOWING = 1.02  # What a longer context may cost the typical request.
 
 
@@ -144,7 +144,7 @@ def starting_contexts(inputs: PlanInputs) -> list[int]:
         return [inputs.constraints.context]
     longest = _longest_context(inputs.shape)
     request = -(-(inputs.constraints.prompt_tokens + OUTPUT_TOKENS) // CONTEXT_STEP) * CONTEXT_STEP
-    contexts = {min(max(request, _LEAST_CONTEXT), longest), min(_LEAST_CONTEXT, longest)}
+    contexts = {min(max(request, LEAST_CONTEXT), longest), min(LEAST_CONTEXT, longest)}
     return sorted(contexts, reverse=True)
 
 
@@ -186,7 +186,7 @@ def with_longest_context(sized: SizedProblem, solution: Solution, solver: Solver
 
 def _longest_context(shape: ModelShape) -> int:
     trained = shape.trained_context
-    return trained if trained < _LEAST_CONTEXT else trained // CONTEXT_STEP * CONTEXT_STEP
+    return trained if trained < LEAST_CONTEXT else trained // CONTEXT_STEP * CONTEXT_STEP
 
 
 def last_true(holds: Callable[[int], bool], low: int, high: int) -> int:
