@@ -1,5 +1,6 @@
 """Signals, strangers and bad input: one clear message, and nothing hangs or is left behind."""
 
+import re
 import signal
 import socket
 import sys
@@ -25,6 +26,7 @@ from tests.product.asking import (
     succeed,
 )
 from tests.support import real_models
+from tests.support.blueprints import without_a_cut
 from tests.support.hub import StandInHub
 from tests.support.network import Network
 from tests.support.random_models import random_model
@@ -108,12 +110,14 @@ def test_bad_models_get_one_clear_message_and_the_cluster_serves_on(nodes, tiny,
     truncated.write_bytes(Path(tiny).read_bytes()[:-5000])
     foreign.write_text("<!DOCTYPE html><html></html>")
     random_model(big, layers=8, width=512, heads=8, feed_forward=2048)
-    random_model(whole, "internlm2")
+    # It fits the two nodes together, but neither alone.
+    random_model(whole, without_a_cut, layers=6, width=384, feed_forward=1536)
     assert "truncated" in refusal(a, "load", truncated)
     assert "HTML page" in refusal(a, "load", foreign)
     assert "no model at" in refusal(a, "load", tmp_path / "missing.gguf")
     assert "MiB" in refusal(a, "load", big)
     assert "can't be split" in refusal(a, "load", whole, "--split", "a,b")
+    assert re.search("gemma4 model can't be split.*MiB on one device", refusal(a, "load", whole))
     assert "nowhere" in refusal(a, "load", tiny, "--split", "a,nowhere")
     assert "--context" in refusal(a, "load", tiny, "--context", "lots", status=2)
     assert [placement["state"] for placement in placements(a)] == ["ready"]

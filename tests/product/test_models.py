@@ -14,7 +14,7 @@ from tests.product.asking import ask, endless, eventually, load, placements, ref
 from tests.support import rpc_server
 from tests.support.hub import StandInHub
 from tests.support.network import Network
-from tests.support.nodes import POTLUCK, Nodes
+from tests.support.nodes import POTLUCK
 from tests.support.random_models import random_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
@@ -111,44 +111,6 @@ def test_a_context_is_remembered_across_unloading_and_a_restart(nodes, tiny):
     nodes.wait_ready()
     say(node, tiny)
     assert placements(node)[0]["context"] == 768
-
-
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
-        a, _ = (nodes.start(name, flags=["--no-standby"]) for name in "ab")
-        nodes.wait_ready()
-        yield a
-
-
-@pytest.mark.parametrize("variant", ["gemma3", "qwen35", "gpt-oss"])
-def test_sliding_and_recurrent_models_are_split_batched_and_cached(pair, tmp_path, variant):
-    a, path = pair, str(tmp_path / "model.gguf")
-    random_model(path, variant, layers=8)
-    start = "The quick brown fox jumps over the lazy dog. " * 3
-    prompts = [start + ending for ending in ("Why?", "And then what happened?", "Where to?")]
-    options = {"max_tokens": 16, "extra": {"ignore_eos": True}}
-    load(a, path, split=["a"], speculate=False)
-    uncached = {"max_tokens": 16, "extra": {"ignore_eos": True, "cache_prompt": False}}
-    expected = [say(a, path, prompt, **uncached) for prompt in prompts]
-    assert len(set(expected)) > 1
-
-    load(a, path, split=["a", "b"])
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda prompt: say(a, path, prompt, **options), prompts)) == expected
-    say(a, path, prompts[0], **options)  # Three at once leave a recurrent model no checkpoints.
-    again = ask(a, path, prompts[0], **options)
-    assert again.choices[0].message.content == expected[0]
-    assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
-
-
-def test_bf16_activations_go_round_the_ring_and_move_the_odds_only_slightly(pair, tiny):
-    odds = []
-    for activations in ("f32", "bf16"):
-        load(pair, tiny, split=["a", "b"], activations=activations)
-        (first,) = ask(pair, tiny, max_tokens=1, logprobs=True).choices[0].logprobs.content
-        odds.append(first.logprob)
-    assert 0 < abs(odds[0] - odds[1]) < 0.1
 
 
 @pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")

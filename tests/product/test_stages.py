@@ -1,0 +1,205 @@
+"""How three real nodes load their stages, and what they make of each kind of model."""
+
+import hashlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import numpy as np
+import psutil
+import pytest
+
+from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES
+from potluck.engine.vocabulary import Vocabulary
+from tests.engine.chain import Chain
+from tests.product.asking import ask, eventually, load, placements, say
+from tests.support import real_models
+from tests.support.hub import StandInHub
+from tests.support.nodes import Nodes
+from tests.support.random_models import random_model
+from tests.support.reference import Reference
+
+ABC = ["a", "b", "c"]
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with StandInHub() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, hub):
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path_factory.mktemp("hub")}
+    with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
+        for name in ABC:
+            own = env | {"TMPDIR": tmp_path_factory.mktemp("temporary")}
+            nodes.start(name, env=own, flags=["--no-standby"])
+        yield nodes
+
+
+@pytest.fixture
+def three(cluster):
+    """All three are up, and hold no stage."""
+    for node in cluster.all:
+        if node.process.poll() is not None:
+            node.restart()
+    cluster.wait_ready()
+    for http in (node.http for node in cluster.all):
+        eventually(lambda http=http: len(http.get("/v1/cluster").json()["links"]) == 6)
+    yield cluster
+    unload_all(cluster)
+
+
+def unload_all(nodes):
+    a = nodes.all[0]
+    for model in {placement["model"] for placement in placements(a)}:
+        a.http.post("/v1/cluster/unload", json={"model": model}).raise_for_status()
+    eventually(lambda: not any(node.children() for node in nodes.all))
+
+
+def publish(hub, folder, repo, variant, **options):
+    path = folder / repo / "model-F32.gguf"
+    path.parent.mkdir(parents=True)
+    random_model(path, variant, **options)
+    hub.publish(repo, path.parent)
+    return path
+
+
+def test_a_damaged_stored_tensor_is_fetched_again_during_the_load(three, hub, tmp_path):
+    a, b, c = three.all
+    publish(hub, tmp_path, "org/damaged", "gemma4", layers=6, tied=False)
+    publish(hub, tmp_path, "org/draft", "llama", layers=1)
+
+    def loaded_text():
+        """A stage that died of the damage would have come back in another placement."""
+        options = {"split": ["a=2", "b=2", "c"], "draft": "org/draft", "context": 256}
+        loads_before = a.log().count("is loading on")
+        load(a, "org/damaged", **options)
+        assert a.log().count("is loading on") == loads_before + 1
+        text = say(a, "org/damaged", extra={"ignore_eos": True})
+        unload_all(three)
+        return text
+
+    def stored(node, tensor):
+        (path,) = node.home.rglob(hashlib.sha256(tensor.encode()).hexdigest()[:32])
+        return path
+
+    expected = loaded_text()
+    tiny = stored(b, "blk.2.layer_output_scale.weight")
+    assert tiny.stat().st_size < TINY_TENSOR_BYTES
+    drafts = stored(c, "blk.0.ffn_up.weight")
+    model = stored(c, "blk.5.ffn_up.weight").parent
+    matrix = model / hashlib.sha256(EMBEDDING_MATRIX.encode()).hexdigest()[:32]
+    # A stage that finds damage has all of its tensors checked, so each gets one at a time.
+    for paths in ([stored(a, "blk.1.ffn_down.weight"), tiny, matrix], [drafts]):
+        sound = [path.read_bytes() for path in paths]
+        for path, data in zip(paths, sound, strict=True):
+            path.write_bytes(b"rot!" + data[4:])
+        hub.sent.clear()
+        assert loaded_text() == expected
+        assert [path.read_bytes() for path in paths] == sound
+        assert hub.sent_bytes < sum(map(len, sound))
+
+
+def written_bytes(nodes):
+    """To files and pipes alike. A child that has ended counts with its parent."""
+    processes = [p for n in nodes.all for p in (psutil.Process(n.process.pid), *n.children())]
+    return sum(process.io_counters().write_chars for process in processes)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's accounting of writes")
+def test_a_load_writes_no_second_copy_and_leaves_no_temporary_file(three, hub, tmp_path):
+    path = publish(hub, tmp_path, "org/large", "llama", layers=6, width=256, feed_forward=2048)
+    for model, copies in (("org/large", 1), (path, 0)):
+        before = written_bytes(three)
+        load(three.all[0], model, split=ABC, context=256)
+        assert (written_bytes(three) - before) / path.stat().st_size == pytest.approx(
+            copies, abs=0.05
+        )
+        assert not [file for n in three.all for file in Path(n.env["TMPDIR"]).iterdir()]
+
+
+@pytest.mark.parametrize("variant", ["gemma3", "qwen35", "gpt-oss"])
+def test_sliding_and_recurrent_models_are_split_batched_and_cached(three, tmp_path, variant):
+    a, path = three.all[0], str(tmp_path / "model.gguf")
+    random_model(path, variant, layers=8)
+    start = "The quick brown fox jumps over the lazy dog. " * 3
+    prompts = [start + ending for ending in ("Why?", "And then what happened?", "Where to?")]
+    options = {"max_tokens": 16, "extra": {"ignore_eos": True}}
+    load(a, path, split=["a"], speculate=False)
+    uncached = {"max_tokens": 16, "extra": {"ignore_eos": True, "cache_prompt": False}}
+    expected = [say(a, path, prompt, **uncached) for prompt in prompts]
+    assert len(set(expected)) > 1
+
+    load(a, path, split=["a", "b"])
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda prompt: say(a, path, prompt, **options), prompts)) == expected
+    say(a, path, prompts[0], **options)  # Three at once leave a recurrent model no checkpoints.
+    again = ask(a, path, prompts[0], **options)
+    assert again.choices[0].message.content == expected[0]
+    assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
+
+
+def test_a_hybrid_models_streams_outlive_a_node_and_are_cached_after(three, tmp_path):
+    (a, b, _), path = three.all, str(tmp_path / "model.gguf")
+    random_model(path, "qwen35", layers=6, width=512, feed_forward=2048)
+    # Among these few letters, each token of the three responses wins by 0.02 logits or more.
+    letters = {str(token): 100 for token in range(261, 265)}
+    prompts = ["Who is it?", "And then what happened?", "How many?"]
+    options = {"max_tokens": 40, "logit_bias": letters}
+    (before,) = load(a, path, split=ABC, context=512)
+    expected = [say(a, path, each, extra={"cache_prompt": False}, **options) for each in prompts]
+    assert len(set(expected)) == 3
+    all_decoding = Barrier(3, action=b.kill, timeout=120)
+
+    def interrupted(prompt):
+        parts, streaming = [], {"stream": True, "stream_options": {"include_usage": True}}
+        for chunk in ask(a, path, prompt, extra={"trace": True}, **streaming, **options):
+            parts.append("".join(choice.delta.content or "" for choice in chunk.choices))
+            if len(parts) == 3:
+                all_decoding.wait()
+        assert chunk.trace["placement"] != before["id"], "The stream was over before the fault."
+        return "".join(parts)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(interrupted, prompts)) == expected
+    say(a, path, prompts[1], **options)
+    again = ask(a, path, prompts[1], **options)
+    assert again.choices[0].message.content == expected[1]
+    assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
+
+
+def test_several_tensors_cross_a_cut_exactly_in_f32_and_closely_in_bf16(three, tmp_path):
+    a, path, prompt = three.all[0], tmp_path / "model.gguf", [5, 60, 300, 7]
+    random_model(path, "gemma4-small", layers=9)
+    with Chain(path, (2,)) as chain, Reference(path, threads=1) as whole:
+        rows = [chain.model.embedded(prompt)]
+        assert len(chain.stages[0].forward([0] * 4, range(4), prompt, [], rows)) > 1
+        logits = whole.logits(prompt).astype(float)
+    errors = {}
+    for activations in ("f32", "bf16"):
+        load(a, path, split=["a=2", "b=2", "c"], activations=activations, context=256)
+        (found,) = complete(a, path, prompt, max_tokens=1, logprobs=1)["logprobs"]["token_logprobs"]
+        errors[activations] = found - (logits.max() - np.logaddexp.reduce(logits))
+    assert abs(errors["f32"]) < 1e-5 < abs(errors["bf16"]) < 0.1
+
+
+def complete(node, model, prompt, **options):
+    body = {"model": str(model), "prompt": prompt, "temperature": 0, **options}
+    (choice,) = node.http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
+    return choice
+
+
+@pytest.mark.parametrize("repository", [real_models.GRANITE_MOE, real_models.GRANITE_4])
+def test_real_weights_on_three_nodes_give_the_whole_models_text(three, repository):
+    a, path = three.all[0], real_models.gguf_path(repository, "Q8_0")
+    vocabulary = Vocabulary.from_file(path)
+    prompt = vocabulary.tokenize("The capital of France is", True)
+    with Reference(path, threads=1) as whole:
+        expected = b"".join(map(vocabulary.piece, whole.greedy(prompt, 12))).decode()
+    (placement,) = load(a, path, split=ABC, context=256, speculate=False)
+    assert [stage["node"] for stage in placement["stages"]] == ABC
+    assert complete(a, path, prompt, max_tokens=12)["text"] == expected
+    assert "Paris" in expected
