@@ -9,6 +9,7 @@ from collections.abc import Collection
 import numpy as np
 from msgspec import Struct
 
+from potluck import ggml
 from potluck.core.errors import UnavailableError
 from potluck.core.hardware import CPU, RAM, Device
 from potluck.engine import native
@@ -71,7 +72,7 @@ def check_kernel(device: str) -> float:
     count, width, worst = 64, 512, 0.0
     for name, ggml_type in _CHECKED_TYPES.items():
         blocks = quantise(random.standard_normal((count, width), np.float32), ggml_type)
-        weights = native.dequantise_rows(blocks, ggml_type, width)
+        weights = ggml.dequantise_rows(blocks, ggml_type, width)
         for batch in (1, 32):  # A lone token and a prompt run on different kernels.
             rows = random.standard_normal((batch, width), np.float32)
             expected = rows @ weights.T

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck.core.errors import BadModelError
-from potluck.engine import native
+from potluck.ggml import quantise_rows
 
 _F32, _F16, _BF16 = 0, 1, 30
 _F16_MAX = 65504.0
@@ -37,4 +37,4 @@ def quantise(rows: NDArray[np.float32], ggml_type: int) -> bytes:
             f"The model has a weight of {largest:.3g}, too large to quantise. Fetch it again, or "
             "use a BF16 GGUF file of it."
         )
-    return native.quantise_rows(rows, ggml_type)
+    return quantise_rows(rows, ggml_type)

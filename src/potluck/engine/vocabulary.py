@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from potluck import ggml
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
 from potluck.core.shape import ModelFile
 from potluck.engine import native
@@ -78,7 +79,7 @@ class EmbeddingRows:
     """
 
     def __init__(self, path: Path, offset: int, ggml_type: int, width: int, count: int) -> None:
-        row_bytes = native.readable_row_bytes(ggml_type, width)
+        row_bytes = ggml.readable_row_bytes(ggml_type, width)
         if row_bytes is None:
             raise BadModelError(
                 f"The embedding matrix in {path} has rows of {width} numbers of ggml type "
@@ -107,4 +108,4 @@ class EmbeddingRows:
         data = b"".join(blocks)
         if len(data) != len(tokens) * self._row_bytes:
             raise BadModelError(f"{self._path} is truncated. Fetch the model again.")
-        return native.dequantise_rows(data, self._type, self._width)
+        return ggml.dequantise_rows(data, self._type, self._width)

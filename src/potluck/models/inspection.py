@@ -1,6 +1,8 @@
 """Picks the files that a model's name means, and makes a manifest from their headers alone."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from gguf.constants import LlamaFileType
@@ -8,6 +10,7 @@ from msgspec import Struct
 
 from potluck.core.errors import BadModelError, ModelNotFoundError
 from potluck.core.jobs import LEDGER
+from potluck.ggml import tensor_type
 from potluck.models.convert import DEFAULT_QUANT, QUANTS, TensorConversion, describe
 from potluck.models.convert.adapter import AdaptedFiles
 from potluck.models.convert.safetensors import PICKLES
@@ -34,7 +37,8 @@ _PREFERRED_QUANTS = (
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(
-    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:[01KSML]|XX?[SL]|NL|[48]))*|B?FP?16|FP?32|MXFP4)"
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:[01KSML]|XX?[SL]|NL|[48]))*|B?FP?16|FP?32"
+    r"|(?:MX|NV)FP4|FP?8(?:_E\dM\d)?)"
     r"(?![A-Z0-9])"
 )
 # GGUF files that are kept beside a model and are not one.
@@ -223,8 +227,15 @@ def _join_parts(files: Files, parts: tuple[str, ...]) -> tuple[Header, dict[str,
 
 
 def _declared_quant(header: Header) -> str:
+    """A file type that the gguf package can't name goes by the type of most of the weights."""
     names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-    return names.get(_number(header, "general.file_type", -1)) or "unknown"
+    if (file_type := _number(header, "general.file_type", -1)) in names or file_type < 0:
+        return names.get(file_type) or "unknown"
+    weights: Counter[int] = Counter()
+    for tensor in header.tensors:
+        weights[tensor.type] += math.prod(tensor.dims)
+    kind = tensor_type(weights.most_common(1)[0][0])
+    return kind.name if kind else "unknown"
 
 
 def _number(header: Header, key: str, default: int) -> int:

@@ -1,4 +1,4 @@
-"""The only code that touches C. Nothing is loaded before it is needed, and no pointer gets out."""
+"""The binding of libllama. Nothing is loaded before it is needed, and no pointer gets out."""
 
 from potluck.engine.native.backends import (
     Gpu,
@@ -10,7 +10,6 @@ from potluck.engine.native.backends import (
 )
 from potluck.engine.native.context import Context
 from potluck.engine.native.graph import Graph, GraphCutter, GraphHook
-from potluck.engine.native.library import dequantise_rows, quantise_rows, readable_row_bytes
 from potluck.engine.native.model import DeviceMap, Model
 from potluck.engine.native.virtual import ABSENT, AbsentDevice
 from potluck.engine.native.weights import allow_holes
@@ -28,10 +27,7 @@ __all__ = [
     "allow_holes",
     "backend_names",
     "cpu_description",
-    "dequantise_rows",
     "gpus",
     "multiply",
-    "quantise_rows",
-    "readable_row_bytes",
     "start",
 ]

@@ -24,7 +24,6 @@ LogCallback = CFUNCTYPE(None, c_int, c_char_p, c_void_p)
 ProgressCallback = CFUNCTYPE(c_bool, c_float, c_void_p)
 SamplerInit = CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
 SamplerApply = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p)
-ToFloat = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 AddRpcServer = CFUNCTYPE(c_void_p, c_char_p)
 ExtraBufferTypes = CFUNCTYPE(POINTER(c_void_p), c_void_p)
 
@@ -94,17 +93,6 @@ class ChainParams(Structure):
 
 class InitParams(Structure):
     _fields_ = _fields((c_size_t, "mem_size"), (c_void_p, "mem_buffer"), (c_bool, "no_alloc"))
-
-
-class TypeTraits(Structure):
-    _fields_ = _fields(
-        (c_char_p, "type_name"),
-        (c_int64, "blck_size blck_size_interleave"),
-        (c_size_t, "type_size"),
-        (c_bool, "is_quantized"),
-        (ToFloat, "to_float"),
-        (c_void_p, "from_float_ref"),
-    )
 
 
 class Tensor(Structure):
@@ -201,7 +189,6 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "ggml_build_forward_expand": (None, _P, _P),
     "ggml_free": (None, _P),
-    "ggml_get_type_traits": (_P, c_int),
     "ggml_guid_matches": (c_bool, _P, _P),
     "ggml_init": (_P, InitParams),
     "ggml_is_contiguous": (c_bool, _P),
@@ -210,8 +197,6 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ggml_new_graph": (_P, _P),
     "ggml_new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
     "ggml_op_name": (c_char_p, c_int),
-    "ggml_quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
-    "ggml_row_size": (c_size_t, c_int, c_int64),
     "llama_backend_init": (None,),
     "llama_context_default_params": (ContextParams,),
     "llama_decode": (c_int, _P, LlamaBatch),

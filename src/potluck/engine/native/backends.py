@@ -13,7 +13,8 @@ from potluck.core.errors import DoesNotFitError, InvalidRequestError, Unavailabl
 from potluck.core.hardware import CPU
 from potluck.core.units import MIB
 from potluck.engine.native.abi import AddRpcServer, InitParams
-from potluck.engine.native.library import SharedLibrary, capture_log, folder, llama
+from potluck.engine.native.library import capture_log, llama
+from potluck.ggml import SharedLibrary, library_folder
 
 RPC_VARIABLE = "POTLUCK_RPC_DEVICES"
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
@@ -128,7 +129,7 @@ def start() -> None:
     capture_log()
     # A build with loadable back ends would look beside python and in the working folder.
     if not c.ggml_backend_reg_count():
-        c.ggml_backend_load_all_from_path(os.fsencode(folder()))
+        c.ggml_backend_load_all_from_path(os.fsencode(library_folder()))
     c.llama_backend_init()
 
 

@@ -10,11 +10,12 @@ import struct
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf.constants import GGUFValueType
 
 from potluck.core.errors import BadModelError, DiskError
 from potluck.core.units import KIB, MIB, format_size
 from potluck.disk import replacing
+from potluck.ggml import tensor_type
 from potluck.models.files import Files, require_free
 from potluck.models.gguf.header import (
     NUMBER_CODES,
@@ -241,13 +242,12 @@ def _read_tensor(reader: _Reader) -> TensorInfo:
     rank = reader.count("dimensions in a tensor", MAX_DIMENSIONS, "I")
     dims = tuple(reader.integer("Q") for _ in range(rank))
     kind = reader.integer("I")
-    if kind not in GGML_QUANT_SIZES:
+    if (known := tensor_type(kind)) is None:
         raise reader.refusal(
             f"stores {name!r} in an unknown tensor type ({kind}). "
             "Choose another quantisation, such as Q4_K_M, or update Potluck."
         )
-    block, _ = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
-    if math.prod(dims[:1]) % block or max(dims, default=0) >= 1 << 63:
+    if math.prod(dims[:1]) % known.block_values or max(dims, default=0) >= 1 << 63:
         raise reader.damaged(f"the tensor {name!r} has the impossible shape {dims}")
     return TensorInfo(name, dims, kind)
 

@@ -5,10 +5,11 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, PoolingType
+from gguf.constants import GGUFValueType, PoolingType
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError
+from potluck.ggml import tensor_type
 
 Scalar = bool | int | float | str
 _T = TypeVar("_T", bool, int, float, str)
@@ -104,12 +105,13 @@ class TensorInfo(Struct, frozen=True):
 
     name: str
     dims: tuple[int, ...]  # ggml's order: the row length first.
-    type: int  # A gguf.GGMLQuantizationType.
+    type: int  # ggml's number for it.
 
     @property
     def nbytes(self) -> int:
-        block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(self.type)]
-        return math.prod(self.dims) // block * block_bytes
+        if (kind := tensor_type(self.type)) is None:
+            raise bad_key(f"tensor {self.name}", f"has an unknown type ({self.type})")
+        return math.prod(self.dims) // kind.block_values * kind.block_bytes
 
 
 class Header(Struct, frozen=True):

@@ -1,0 +1,20 @@
+"""Loading llama.cpp's libraries, and its tensor types. Nothing is loaded before it is needed."""
+
+from potluck.ggml.loader import SharedLibrary, library_folder
+from potluck.ggml.tensor_types import (
+    TensorType,
+    dequantise_rows,
+    quantise_rows,
+    readable_row_bytes,
+    tensor_type,
+)
+
+__all__ = [
+    "SharedLibrary",
+    "TensorType",
+    "dequantise_rows",
+    "library_folder",
+    "quantise_rows",
+    "readable_row_bytes",
+    "tensor_type",
+]
