@@ -5,25 +5,30 @@ from unittest import mock
 
 import numpy as np
 
-from potluck.core.memory import BATCH_ROWS
+from potluck.core.memory import BATCH_ROWS, sequence_slots
 from potluck.engine.native import abi, library
 from tests.engine.chain import Chain, distance
 from tests.support.reference import Reference
 
-SETTINGS = {"threads": 1, "context": 512}
+# In the longer context, sliding layers keep only their windows.
+CONTEXTS = {"f16": 2048, "q8_0": 512}
+SLOTS = 4
 PROMPT_TOKENS = 37  # More than the generator's sliding window, and no multiple of a block's size.
 # Of the logits' norm. A sequence that shares a batch is rounded otherwise than one that runs alone.
 ROUNDING = 0.02
 
 
 class Session:
-    """One run of batches, copies and trims, which remembers what each sequence has read."""
+    """One run of batches, copies and trims, which remembers what each sequence has read.
+
+    Sequences for which the model has no slot are left out.
+    """
 
     def __init__(self, chain):
         self.chain = chain
         self.logits = []  # Of each batch: a row for the last token of each of its sequences.
         self.histories = []  # For each of those rows, all the tokens that led to it.
-        self._cached = {}
+        self._cached = {sequence: [] for sequence in range(_slots(chain.model))}
         self._random = np.random.default_rng(0)
 
     def run(self):
@@ -43,14 +48,15 @@ class Session:
 
     def run_full_batch(self):
         """After this, masks and indices are wider than the first block of the cache."""
-        self.batch({3: BATCH_ROWS})
+        self.batch({0: BATCH_ROWS})
         self.batch({0: 1, 3: 1})
         return self
 
     def batch(self, counts):
         sequences, positions, tokens, outputs = [], [], [], []
+        counts = {sequence: counts[sequence] for sequence in counts if sequence in self._cached}
         for sequence, count in counts.items():
-            cached = self._cached.setdefault(sequence, [])
+            cached = self._cached[sequence]
             sequences += [sequence] * count
             positions += range(len(cached), len(cached) + count)
             cached += self._random.integers(0, 128, count).tolist()
@@ -60,12 +66,14 @@ class Session:
         self.histories.append([list(self._cached[sequence]) for sequence in counts])
 
     def copy(self, source, target):
-        self._cached[target] = list(self._cached[source])
-        self.chain.copy(source, target, len(self._cached[source]))
+        if target in self._cached:
+            self._cached[target] = list(self._cached[source])
+            self.chain.copy(source, target, len(self._cached[source]))
 
     def trim(self, sequence, keep):
-        del self._cached[sequence][keep:]
-        self.chain.trim(sequence, keep)
+        if sequence in self._cached:
+            del self._cached[sequence][keep:]
+            self.chain.trim(sequence, keep)
 
 
 def check_every_cut(model, kv_type="f16", *, singly=True):
@@ -92,7 +100,7 @@ def check_every_cut(model, kv_type="f16", *, singly=True):
 
 def _check_against_libllama(whole, kv_type):
     """The uncut stage is the reference for several sequences, so it is held to libllama first."""
-    with Reference(whole.chain.model.path, kv_type=kv_type, **SETTINGS) as reference:
+    with Reference(whole.chain.model.path, 1, CONTEXTS[kv_type], kv_type) as reference:
         start = 0
         for (logits,), (history,) in zip(whole.logits[:3], whole.histories, strict=False):
             expected, start = reference.logits(history[start:], start), len(history)
@@ -131,9 +139,10 @@ def unnoticed_tensors(chain):
 
 
 @contextmanager
-def opened(model, cuts, each=None, **options):
+def opened(model, cuts, each=None, kv_type="f16"):
     """A chain, and what libllama decided about each fused kernel in each stage, in its words."""
     log, decisions = library.Log(), []
+    options = {"threads": 1, "slots": _slots(model), "context": CONTEXTS[kv_type]}
 
     def listen(level, text, user):
         log.add(level, text, user)
@@ -143,8 +152,12 @@ def opened(model, cuts, each=None, **options):
     callback = abi.LogCallback(listen)
     try:
         with mock.patch.object(library, "_listener", lambda: (log, callback)):
-            chain = Chain(model, cuts, each, **SETTINGS | options)
+            chain = Chain(model, cuts, each, kv_type=kv_type, **options)
         with chain:
             yield chain, decisions
     finally:
         library.capture_log()  # libllama must not be left with a callback that has been freed.
+
+
+def _slots(model):
+    return min(SLOTS, sequence_slots(model.shape, CONTEXTS["f16"]))

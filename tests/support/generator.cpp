@@ -43,6 +43,8 @@ int main(int count, char ** arguments) {
     llama_backend_init();
     llm_arch arch = llama_arch_from_string(arguments[1]);
     auto header = get_gguf_ctx(arch, std::string(arguments[2]) == "moe", atoi(arguments[3]));
+    // The generator's context is 256, in which a sliding layer would keep a full cache.
+    gguf_set_val_u32(header.get(), (std::string(arguments[1]) + ".context_length").c_str(), 4096);
     if (arch == LLM_ARCH_RWKV7) add_rwkv7_keys(header.get());
     try {
         auto model = get_model(header.get(), nullptr, 1, DEVIATION, {});

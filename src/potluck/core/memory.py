@@ -39,6 +39,8 @@ def keeps_windows(shape: ModelShape, context: int) -> bool:
 
 
 def sequence_slots(shape: ModelShape, context: int) -> int:
+    if shape.one_sequence:
+        return 1
     if shape.recurrent:
         return FEW_SLOTS
     return window_slots(shape.window) if keeps_windows(shape, context) else SLOTS

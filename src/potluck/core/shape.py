@@ -54,6 +54,7 @@ class ModelShape(Struct, frozen=True):
     kv_types: tuple[KvType, ...] = ("f16",)  # The cache types that this model can use.
     embeds: bool = False  # It gives a vector for a text, and no tokens. It has no cuts.
     one_pass: bool = False  # An input must fit one batch, so a batch is as long as the context.
+    one_sequence: bool = False  # libllama runs it rightly only with a single slot.
     scratch_token_bytes: int = 0  # What each further token of context adds to the compute buffers.
 
     @property

@@ -60,6 +60,7 @@ class Findings(Struct, frozen=True):
     recurrent: bool
     batching: Batching
     private_cells: bool  # Each sequence has a whole cache of its own.
+    one_sequence: bool  # With room for more, libllama leaves a part of the model out.
     window: int
     shortest: Footprint  # These two are with an f16 cache.
     longest: Footprint
@@ -94,6 +95,10 @@ class DryRun:
         one, two = (measure(self._context(CONTEXT_STEP, slots)) for slots in (1, 2))
         recurrent = one.caches != two.caches
         slots = memory.FEW_SLOTS if recurrent else memory.SLOTS
+        # libllama drops MiniMax M3's sparse attention if several sequences share a cache.
+        one_sequence = not recurrent and self._weights_read(1) > self._weights_read(slots)
+        if one_sequence:
+            slots = 1
         with closing(native.GraphHook(self._on_graph)) as hook:
             shortest = measure(self._context(CONTEXT_STEP, slots, hook=hook))
         if self._errors:
@@ -122,6 +127,7 @@ class DryRun:
             recurrent=recurrent,
             batching=self._batching() if self._graphs and self._has_cache else "any",
             private_cells=private_cells,
+            one_sequence=one_sequence,
             window=model.window or windowed.window_cells,
             shortest=shortest,
             longest=longest,
@@ -129,6 +135,13 @@ class DryRun:
             quantised=quantised,
             graph=_merged(list(self._graphs.values())) if self._graphs else None,
         )
+
+    def _weights_read(self, slots: int) -> set[str]:
+        """By the graphs of a context for so many sequences."""
+        read: set[str] = set()
+        with closing(native.GraphHook(lambda at: read.update(native.Graph(at).stored))) as hook:
+            self._context(CONTEXT_STEP, slots, hook=hook).close()
+        return read.intersection(self._weights)
 
     def _batching(self) -> Batching:
         """A batch fails in its first graph here, which shows how many of the rows it was given."""

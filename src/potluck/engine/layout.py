@@ -160,6 +160,7 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         kv_types=("f16", "q8_0", "q4_0") if found.quantised and caches else ("f16",),
         embeds=header.embeds,
         one_pass=header.embeds and not in_steps,
+        one_sequence=found.one_sequence,
     )
     by_layer = tuple((*mine, *theirs) for mine, theirs in zip(own, others, strict=True))
     return ModelLayout(

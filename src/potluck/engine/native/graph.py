@@ -82,6 +82,11 @@ class Graph:
         leaves = map(_Tensor, map(int, self.leaves))
         return next((leaf.ne[0] for leaf in leaves if leaf.name == _TOKEN_IDS), 0)
 
+    @property
+    def stored(self) -> set[str]:
+        """The weights and caches that it names."""
+        return {_stored_name(_Tensor(leaf)) for leaf in self.leaves.tolist()} - {""}
+
     def topology(self) -> bytes:
         """Equal for two graphs that differ only in their tensors' sizes.
 
