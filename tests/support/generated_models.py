@@ -22,11 +22,11 @@ def architecture_of(name):
     return name.rpartition("-")[0]
 
 
-def generated_model(name, folder):
+def generated_model(name, folder, layers=LAYERS):
     """An architecture that refuses so many layers gets the generator's own number."""
     path, (architecture, _, kind) = Path(folder, f"{name}.gguf"), name.rpartition("-")
-    for layers in (LAYERS, 0):
-        done = run_program(_CODE, architecture, kind, layers, path)
+    for at_least in (layers, 0):
+        done = run_program(_CODE, architecture, kind, at_least, path)
         if done.returncode == 0:
             return path
     raise AssertionError(f"The generator can't write {name}:\n{done.stderr[-2000:]}")

@@ -14,7 +14,6 @@ from potluck.core import memory
 from potluck.core.errors import BusyError, DoesNotFitError, ModelNotFoundError
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
-from potluck.models.catalogue import DRAFT_CONTEXT
 from potluck.planner.prediction import ring_cost
 
 
@@ -204,7 +203,7 @@ def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str
 
 
 def draft_bytes(shape: ModelShape) -> int:
-    context = DRAFT_CONTEXT
+    context = memory.DRAFT_CONTEXT
     # A draft model goes back any distance, so it caches more than its windows.
     uncut = (replace(layer, window_cells=0) for layer in shape.layers)
     layers = sum(memory.layer_bytes(layer, context, "f16", 1) for layer in uncut)

@@ -9,6 +9,7 @@ from potluck.core.shape import KvType, LayerShape, ModelShape
 BATCH_ROWS = 256  # The most rows that a stage of a text generator computes at once.
 OUTPUT_ROWS = 32  # The most rows of one batch that get logits.
 CONTEXT_STEP = 256  # libllama rounds a cache up to this many tokens.
+DRAFT_CONTEXT = 4096  # Past this length, draft tokens come only from the request's own text.
 
 KV_BYTES_PER_VALUE: dict[KvType, float] = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 

@@ -89,8 +89,6 @@ CATALOGUE = (
 )
 
 
-DRAFT_CONTEXT = 4096  # Past this length, draft tokens come only from the request's own text.
-
 # The keys match the large model's name. Each draft is under a tenth of its size, and isn't gated.
 _DEFAULT_DRAFTS = {
     r"SmolLM2-1\.7B-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -9,13 +9,12 @@ from msgspec.structs import replace
 from potluck.cluster.reconcile import Assignment
 from potluck.cluster.state import Deployment, ModelRef
 from potluck.core.errors import CancelledError, PotluckError
-from potluck.core.memory import batch_rows, keeps_windows, rollback, sequence_slots
+from potluck.core.memory import DRAFT_CONTEXT, batch_rows, keeps_windows, rollback, sequence_slots
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, ModelFile
 from potluck.core.views import Report
 from potluck.engine.layout import layout_of, shape_of
 from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import StageOptions
-from potluck.models.catalogue import DRAFT_CONTEXT
 from potluck.models.library import Library, Manifest
 from potluck.stage import protocol
 
