@@ -10,6 +10,7 @@ from potluck.core.units import MIB
 BATCH_ROWS = 256  # The most rows that a stage of a text generator computes at once.
 OUTPUT_ROWS = 32  # The most rows of one batch that get logits.
 CONTEXT_STEP = 256  # libllama rounds a cache up to this many tokens.
+DRAFT_CONTEXT = 4096  # Past this length, draft tokens come only from the request's own text.
 
 # These are resident sizes, measured on Linux and rounded up. A stage checks its own as it starts.
 NODE_BYTES = 160 * MIB  # A node's process, with a few models' headers.
@@ -49,6 +50,8 @@ def keeps_windows(shape: ModelShape, context: int) -> bool:
 
 
 def sequence_slots(shape: ModelShape, context: int) -> int:
+    if shape.one_sequence:
+        return 1
     if shape.recurrent:
         return FEW_SLOTS
     return window_slots(shape.window) if keeps_windows(shape, context) else SLOTS
