@@ -10,7 +10,8 @@ import msgspec
 
 from potluck.core.protocol import Method
 from potluck.mesh.identity import load_identity
-from potluck.mesh.mesh import Mesh, MeshSettings
+from potluck.mesh.mesh import Mesh
+from potluck.mesh.runtime import MeshSettings
 
 
 def main():

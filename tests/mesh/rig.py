@@ -11,7 +11,8 @@ from pathlib import Path
 
 from potluck.core.protocol import Method
 from potluck.mesh.identity import load_identity
-from potluck.mesh.mesh import Mesh, MeshSettings
+from potluck.mesh.mesh import Mesh
+from potluck.mesh.runtime import MeshSettings
 
 SECRET = "correct horse battery staple"
 LOCAL = {"bind": "127.0.0.1", "port": 0, "discovery": False, "version": "protocol 1"}

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core import memory
-from potluck.core.errors import BadModelError, Failure, PotluckError, UnavailableError
+from potluck.core.errors import BadModelError, UnavailableError
 from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, cells_for
 from potluck.core.shape import Batching, KvType, ModelFile
 from potluck.engine import native
 from potluck.engine.partition import Node, Partition, cache_layer
-from potluck.process.child import Parent
+from potluck.process.child import answer_once
 
 _LONGEST_CONTEXT = 1 << 17  # libllama's record of the cells is real memory, so no more is tried.
 _LOG_ROUNDING_BYTES = 1 << 14  # The log gives each buffer in hundredths of a MiB.
@@ -66,13 +66,6 @@ class Findings(Struct, frozen=True):
     windowed: Footprint  # The longest again, with sliding layers keeping only their windows.
     quantised: tuple[Footprint, Footprint] | None  # The first two with a q8_0 cache, if possible.
     graph: GraphFacts | None  # None for a model that gives no logits.
-
-
-class Reply(Struct, frozen=True):
-    """The process's only message."""
-
-    findings: Findings | None = None
-    failure: Failure | None = None
 
 
 class DryRun:
@@ -233,15 +226,5 @@ def _merged(graphs: list[GraphFacts]) -> GraphFacts:
     )
 
 
-def main() -> None:
-    parent = Parent()
-    question = msgspec.msgpack.decode(parent.inbox.get()[1], type=Question)
-    try:
-        parent.send(Reply(DryRun(question).findings()))
-    except PotluckError as error:
-        parent.send(Reply(failure=error.failure()))
-    parent.leave()
-
-
 if __name__ == "__main__":
-    main()
+    answer_once(Question, lambda question: DryRun(question).findings())

@@ -6,7 +6,6 @@ a process and most of a second, so its findings are kept in the machine's cache.
 
 import contextlib
 import math
-import queue
 import re
 import tempfile
 import threading
@@ -31,11 +30,11 @@ from potluck.core.shape import (
     ModelShape,
 )
 from potluck.disk import Record, cache_folder
-from potluck.engine.dry_run import Findings, Footprint, Question, Reply
+from potluck.engine.dry_run import Findings, Footprint, Question
 from potluck.engine.partition import cache_layer, weight_layer
 from potluck.engine.skeleton import write_skeleton
 from potluck.models.gguf.header import Header, Single, TensorInfo, bad_key
-from potluck.process.supervisor import ChildProcess, Exit, Liveness
+from potluck.process.supervisor import Exit, Liveness, ask_once
 
 FINDINGS_VERSION = 1  # Raise it with any change to what a dry run finds.
 _MAX_INPUT_TOKENS = 8192  # Embedded in one pass, an input takes memory by the square of its length.
@@ -192,26 +191,15 @@ def _findings(header: Header, key: str) -> Findings:
 
 
 def _dry_run(header: Header) -> Findings:
-    heard: queue.SimpleQueue[bytes | Exit] = queue.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
         question = question_for(header, Path(folder, "model.gguf"))
-        child = ChildProcess("potluck.engine.dry_run", _LIVENESS, heard.put, heard.put)
-        child.send(msgspec.msgpack.encode(question))
-        try:
-            body = heard.get()
-        finally:
-            child.kill()
-            child.wait()
-    if isinstance(body, Exit):
+        result = ask_once("potluck.engine.dry_run", question, _LIVENESS)
+    if isinstance(result, Exit):
         raise BadModelError(
-            f"libllama failed on this model's header ({body}). Download or convert it again, or "
+            f"libllama failed on this model's header ({result}). Download or convert it again, or "
             "choose another model."
         )
-    reply = msgspec.msgpack.decode(body, type=Reply)
-    if reply.failure:
-        raise reply.failure.error()
-    assert reply.findings is not None
-    return reply.findings
+    return msgspec.convert(result, Findings)
 
 
 def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape:

@@ -52,19 +52,14 @@ class Address(Struct, frozen=True):
     @classmethod
     def parse(cls, text: str, flag: str, default_port: int = DEFAULT_PORT) -> "Address":
         """The error for bad text names `flag` as its source."""
-        word = text.strip()
-        host, port = word, default_port
-        if match := _HOST_AND_PORT.fullmatch(word):
+        host, port = text.strip(), default_port
+        if match := _HOST_AND_PORT.fullmatch(host):
             host, port = match[1] or match[2], int(match[3] or default_port)
         ip = parse_ip(host)
         usable = not (ip.is_unspecified or ip.is_multicast) if ip else _NAME.fullmatch(host)
         # An IPv6 zone may be any text, and must not become a part of zenoh's endpoint syntax.
-        if (
-            not usable
-            or not re.fullmatch(r"[\w.:%-]+", host, re.ASCII)
-            or len(host) > 253
-            or not 0 < port < 65536
-        ):
+        is_plain = re.fullmatch(r"[\w.:%-]{1,253}", host, re.ASCII)
+        if not (usable and is_plain and 0 < port < 65536):
             raise InvalidRequestError(
                 f"{flag} {text[:80]!r} isn't a machine's address. Write HOST:PORT, such as "
                 f"192.168.1.20:{DEFAULT_PORT}, [fd00::2]:{DEFAULT_PORT} or den:{DEFAULT_PORT}."
@@ -165,6 +160,9 @@ class DialTarget:
     failures: int = 0
     due_at: float = 0.0
 
+    def attempt(self) -> DialAttempt:
+        return DialAttempt(str(self.address), self.source, self.outcome, self.detail)
+
     @property
     def is_given_name(self) -> bool:
         """It may stand for many machines, so each of its addresses becomes a target."""
@@ -193,9 +191,8 @@ class AddressBook:
         self._incoming: dict[str, DialAttempt] = {}
         self._saved: _StoredMembers | None = None
         try:
-            self._saved = read_versioned(
-                self._path, _StoredMembers, MEMBERS_VERSION, "It will be written anew."
-            )
+            remedy = "It will be written anew."
+            self._saved = read_versioned(self._path, _StoredMembers, MEMBERS_VERSION, remedy)
         except PotluckError as error:
             log.warning("%s", error)  # The file is only a shortcut to finding the members.
         for id, texts in self._saved.members.items() if self._saved else ():
@@ -203,14 +200,10 @@ class AddressBook:
                 self._enter(AddressSource.LEARNT, id, parse_all(texts), AddressSource.REMEMBERED)
         self.save()
 
-    def learn(self, member_id: str, addresses: tuple[Address, ...]) -> None:
+    def learn(self, source: AddressSource, key: str, addresses: tuple[Address, ...]) -> None:
+        """Replaces one entry of a source's book. An mDNS record without addresses is withdrawn."""
         with self._lock:
-            self._enter(AddressSource.LEARNT, member_id, addresses, AddressSource.LEARNT)
-
-    def discover(self, record: str, addresses: tuple[Address, ...]) -> None:
-        """No addresses means that the record was withdrawn."""
-        with self._lock:
-            self._enter(AddressSource.MDNS, record, addresses, AddressSource.MDNS)
+            self._enter(source, key, addresses, source)
 
     def looked_up(self, name: DialTarget, addresses: Sequence[Address]) -> None:
         """After a failed look-up the old addresses stay, since DNS may only be down."""
@@ -218,8 +211,7 @@ class AddressBook:
             return self.report(name, DialOutcome.UNKNOWN_NAME, "")
         # DNS servers shuffle their records, which must not count as a change.
         found = tuple(sorted(addresses, key=str)[:MAX_MEMBERS])
-        with self._lock:
-            self._enter(AddressSource.NAMED, str(name.address), found, AddressSource.NAMED)
+        self.learn(AddressSource.NAMED, str(name.address), found)
         detail = found[0].host if len(found) == 1 else f"{len(found)} addresses"
         return self.report(name, DialOutcome.LOOKED_UP, detail)
 
@@ -244,16 +236,15 @@ class AddressBook:
             if outcome == DialOutcome.CONNECTED:
                 target.worked, target.failures = True, 0
         if changed and outcome in FAULTS:
-            log.warning("Can't join %s", _attempt(target))
+            log.warning("Can't join %s", target.attempt())
 
     def release(self, target: DialTarget) -> None:
         """Schedules the next attempt, once this one or its connection has ended."""
         with self._lock:
             if target.outcome == DialOutcome.CONNECTED:
                 target.outcome = DialOutcome.LOST
-            wait_s = min(
-                _FIRST_RETRY_S * 2 ** min(target.failures, 10), self._max_backoff_s(target)
-            )
+            doubled_s = _FIRST_RETRY_S * 2 ** min(target.failures, 10)
+            wait_s = min(doubled_s, self._max_backoff_s(target))
             target.failures += 1
             target.due_at = time.monotonic() + wait_s * random.uniform(0.5, 1)
             target.busy = False
@@ -273,7 +264,7 @@ class AddressBook:
 
     def attempts(self) -> tuple[DialAttempt, ...]:
         with self._lock:
-            return (*map(_attempt, self._targets.values()), *self._incoming.values())
+            return (*map(DialTarget.attempt, self._targets.values()), *self._incoming.values())
 
     def save(self) -> None:
         """Writes the members' addresses, if they have changed. Blocks."""
@@ -303,7 +294,7 @@ class AddressBook:
     def _enter(
         self, book: AddressSource, key: str, addresses: tuple[Address, ...], source: AddressSource
     ) -> None:
-        """Replaces one entry of a source's book. New targets are labelled with `source`."""
+        """New targets are labelled with `source`."""
         entries = self._books[book]
         before = entries.pop(key, ())
         if addresses or book == AddressSource.LEARNT:
@@ -326,7 +317,3 @@ class AddressBook:
             for address, target in self._targets.items()
             if address in wanted or target.busy or target.source == AddressSource.GIVEN
         }
-
-
-def _attempt(target: DialTarget) -> DialAttempt:
-    return DialAttempt(str(target.address), target.source, target.outcome, target.detail)

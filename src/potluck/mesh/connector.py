@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from potluck.core.errors import InvalidRequestError
@@ -41,22 +42,12 @@ class Connector:
     """
 
     def __init__(
-        self,
-        credentials: Credentials,
-        listener: Listener,
-        peers: PeerTable,
-        book: AddressBook,
-        bind: IP,
-        local_only: bool,
-        wake: Callable[[], None],
+        self, listener: Listener, peers: PeerTable, book: AddressBook, local_only: bool
     ) -> None:
-        self._credentials = credentials
         self._listener = listener
         self._peers = peers
         self._book = book
-        self._bind = bind
         self._local_only = local_only  # Whether only this machine may be dialled.
-        self._wake = wake  # It asks for `dial_due` to be called soon.
         self._dial_pool = ThreadPool("dial", threads=12, backlog=4096)
         self._bulk_pool = ThreadPool("dial-bulk", threads=4, backlog=256)
         self._fallback_pool = ThreadPool("dial-fallback", threads=16, backlog=256)
@@ -64,7 +55,7 @@ class Connector:
         self._incoming: dict[int, Connection] = {}
         self._lock = threading.Lock()
         self._has_bulk: set[int] = set()  # Connections whose bulk one is being dialled, or is open.
-        listener.start(self._accept, self._on_incoming_lost)
+        listener.start(self._on_incoming, self._on_incoming_lost)
 
     def dial_due(self) -> None:
         for target in self._book.take_due():
@@ -106,20 +97,20 @@ class Connector:
         self._peers.close()
         self._close_pool.drain(_CLOSE_TIMEOUT_S)
 
-    def _accept(self, id: int, first: Frame) -> None:
-        def forget() -> None:
-            self._incoming.pop(id, None)
-            self._listener.receivers.pop(id, None)
-
-        remote, put = Address(self._listener.host(id), 0), self._listener.put_to(id)
+    def _on_incoming(self, id: int, frame: Frame) -> None:
+        if connection := self._incoming.get(id):
+            connection.receive(frame)
+            return
+        remote, put = Address(self._listener.hosts.get(id, "unknown"), 0), self._listener.put_to(id)
+        forget = partial(self._incoming.pop, id, None)
         connection = Connection(id, remote, put, self._peers.on_control, forget, dialled=False)
-        if first.kind != FrameKind.CHALLENGE:
+        if frame.kind != FrameKind.CHALLENGE:
             connection.close()  # This node gave it up earlier, and the other side hasn't noticed.
             return
-        self._incoming[id], self._listener.receivers[id] = connection, connection.receive
+        self._incoming[id] = connection
         report = partial(self._book.report_incoming, remote.host)
         self._peers.add(ConnectionState(connection, report))
-        connection.receive(first)
+        connection.receive(frame)
 
     def _on_incoming_lost(self, id: int) -> None:
         if connection := self._incoming.get(id):
@@ -130,7 +121,7 @@ class Connector:
             self._book.looked_up(name, name.address.resolve())
         finally:
             self._book.release(name)
-            self._wake()
+            self._peers.events.wake()
 
     def _try(self, target: DialTarget) -> None:
         report, release = partial(self._book.report, target), partial(self._book.release, target)
@@ -169,7 +160,8 @@ class Connector:
 
     def _is_own(self, address: Address) -> bool:
         """Containers give many machines one address, so a peer may advertise this node's."""
-        return address.port == self._peers.greeting.port and address.ip in listening_ips(self._bind)
+        port, bind = self._peers.greeting.port, self._listener.ip
+        return address.port == port and address.ip in listening_ips(bind)
 
     def _dial(
         self,
@@ -182,7 +174,7 @@ class Connector:
     ) -> bool:
         """True if a connection was made, in which case `on_close` is called when it ends."""
         try:
-            dialler = Dialler(self._credentials, address)
+            dialler = Dialler(self._listener.credentials, address)
         except ConnectionError:
             return False
 
@@ -190,12 +182,10 @@ class Connector:
             self._close_pool.post(dialler.close)
             on_close()
 
-        peers = self._peers
-        connection = Connection(
-            dialler.id, address, dialler.put, peers.on_control, close, dialled=True
-        )
-        dialler.start(connection.receive, partial(peers.lose, connection))
-        peers.add(ConnectionState(connection, report, parent, is_fallback))
+        on_control = self._peers.on_control
+        connection = Connection(dialler.id, address, dialler.put, on_control, close, dialled=True)
+        dialler.start(connection.receive, partial(self._peers.lose, connection))
+        self._peers.add(ConnectionState(connection, report, parent, is_fallback))
         return True
 
     def _diagnose(self, address: Address) -> tuple[DialOutcome, str] | None:
@@ -222,7 +212,7 @@ class Connector:
             return DialOutcome.NO_ANSWER, detail
         except OSError:
             return DialOutcome.NOT_POTLUCK, ""
-        whose = self._credentials.classify(certificate)
+        whose = self._listener.credentials.classify(certificate)
         if whose == "ours":
             return None
         return DialOutcome.NOT_POTLUCK if whose == "foreign" else DialOutcome.OTHER_SECRET, ""
@@ -233,10 +223,8 @@ def listen(credentials: Credentials, bind: IP, port: int) -> tuple[Listener, int
     # zenoh doesn't tell which port it got, so it is given one. Another program may take that first.
     for _ in range(5):
         free = _free_port(bind, port)
-        try:
-            return Listener(credentials, Address(str(bind), free)), free
-        except ConnectionError:
-            continue
+        with suppress(ConnectionError):
+            return Listener(credentials, bind, free), free
     raise InvalidRequestError(f"Can't listen on {bind}, port {port}. Check --bind and --mesh-port.")
 
 

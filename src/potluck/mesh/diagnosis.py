@@ -65,7 +65,6 @@ class Reachability(Struct, frozen=True):
 
 # Multicast "works" once another node's record has arrived. Until then it is "silent".
 Multicast = Literal["off", "works", "silent", "failed"]
-System = Literal["linux", "wsl", "macos", "windows"]
 
 _JOIN = "run `potluck invite` on a member, and its line on the machine that should join"
 _REMEDIES = {
@@ -86,10 +85,8 @@ class Diagnosis(Struct, frozen=True):
     port: int
     addresses: tuple[str, ...]
     loopback_only: bool
-    system: System
     attempts: tuple[DialAttempt, ...]
     peers: tuple[Reachability, ...]
-    discovery: bool
     multicast: Multicast
     multicast_error: str
     other_clusters: tuple[str, ...]  # Addresses in mDNS records that another secret has signed.
@@ -123,7 +120,7 @@ class Diagnosis(Struct, frozen=True):
 
     def _discovery_advice(self) -> list[str]:
         instead = "Use an invitation or --peer HOST:PORT."
-        if not self.discovery:
+        if self.multicast == "off":
             return [f"Discovery is off. {instead}"]
         if self.multicast == "failed":
             return [f"mDNS doesn't work here: {self.multicast_error}. {instead}"]
@@ -132,29 +129,16 @@ class Diagnosis(Struct, frozen=True):
         return []
 
     def _network_advice(self) -> list[str]:
-        def on(system: str, line: str) -> str:
-            return f"This machine is affected: {line}" if self.system == system else line
-
-        windows = " Mark the network as Private in Windows." if self.system == "windows" else ""
+        system = platform.system()
+        is_wsl = system == "Linux" and "microsoft" in platform.release().lower()
+        affected = "This machine is affected: "
+        windows = " Mark the network as Private in Windows." if system == "Windows" else ""
         return [
             f"Check that each machine's firewall lets in its mesh port (here TCP {self.port}), "
             f"and UDP 5353 for discovery.{windows}",
-            on(
-                "wsl",
-                "WSL2's NAT hides a node from the network. Give that node --peer or an invitation "
-                "so that it dials out, or set networkingMode=mirrored in .wslconfig.",
-            ),
-            on(
-                "macos",
-                "macOS needs the Local Network permission for your terminal, in System Settings > "
-                "Privacy & Security.",
-            ),
+            f"{affected if is_wsl else ''}WSL2's NAT hides a node from the network. Give that node "
+            "--peer or an invitation so that it dials out, or set networkingMode=mirrored in "
+            ".wslconfig.",
+            f"{affected if system == 'Darwin' else ''}macOS needs the Local Network permission for "
+            "your terminal, in System Settings > Privacy & Security.",
         ]
-
-
-def this_system() -> System:
-    if platform.system() == "Darwin":
-        return "macos"
-    if platform.system() == "Windows":
-        return "windows"
-    return "wsl" if "microsoft" in platform.release().lower() else "linux"

@@ -186,9 +186,6 @@ class Invitation:
     secret: str = field(repr=False)
     addresses: tuple[str, ...]
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "addresses", tuple(self.addresses))
-
     def code(self) -> str:
         if _RANDOM_SECRET.fullmatch(self.secret):
             body = bytes(2) + base64.b32decode(self.secret.upper())
@@ -208,9 +205,8 @@ class Invitation:
         try:
             return cls._decode(word.removeprefix(_PREFIX))
         except (ValueError, InvalidRequestError):
-            raise InvalidRequestError(
-                f"The invitation is cut short or mistyped. {_AGAIN}"
-            ) from None
+            problem = "The invitation is cut short or mistyped."
+            raise InvalidRequestError(f"{problem} {_AGAIN}") from None
 
     @classmethod
     def _decode(cls, digits: str) -> "Invitation":
@@ -258,7 +254,6 @@ def _take_text(source: BytesIO) -> str:
 
 
 def _take(source: BytesIO, count: int) -> bytes:
-    data = source.read(count)
-    if len(data) < count:
+    if len(data := source.read(count)) < count:
         raise ValueError("cut short")
     return data

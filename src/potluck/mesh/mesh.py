@@ -6,45 +6,30 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.hardware import Link
-from potluck.core.protocol import Method
-from potluck.mesh.addresses import DEFAULT_PORT, Address, AddressBook, parse_bind
+from potluck.core.protocol import A, Method, Q
+from potluck.mesh.addresses import Address, AddressBook, parse_bind
 from potluck.mesh.connector import listen
-from potluck.mesh.diagnosis import Diagnosis, Reachability, this_system
+from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.identity import Identity
 from potluck.mesh.peers import PeerSession
 from potluck.mesh.protocol import MAX_NAME_BYTES, FrameKind, Greeting
 from potluck.mesh.rotation import Rotation
 from potluck.mesh.rpc import Rpc
-from potluck.mesh.runtime import MeshRuntime
+from potluck.mesh.runtime import MeshRuntime, MeshSettings
 from potluck.mesh.stream import check_size
 from potluck.mesh.transport import Credentials
 from potluck.threads import ThreadPool
 
-Q = TypeVar("Q")
-A = TypeVar("A")
 log = logging.getLogger(__name__)
-
-
-class MeshSettings(Struct, frozen=True, kw_only=True):
-    """What a node is called, where it listens and how it finds others."""
-
-    name: str
-    bind: str = "0.0.0.0"
-    port: int = DEFAULT_PORT  # 0 picks a free one.
-    peers: tuple[str, ...] = ()
-    advertise: str | None = None
-    discovery: bool
-    version: str  # Members whose versions differ refuse each other.
 
 
 class Peer(Struct, frozen=True):
@@ -74,6 +59,7 @@ class Mesh:
         self._settings = settings
         self._home = home
         self._rpc = Rpc()
+        self.serve, self.serve_blocking = self._rpc.serve, self._rpc.serve_blocking
         self._channels: dict[bytes, Callable[[str, bytes], None]] = {}
         self._loopback = ThreadPool("loopback", threads=1, backlog=65_536)
         self._watchers: list[Callable[[], None]] = []
@@ -111,15 +97,6 @@ class Mesh:
             self._dispatch(peer, channel.encode(), payload)
         else:
             self.send(peer, channel, payload)
-
-    def serve(self, method: Method[Q, A], handler: Callable[[Q], Coroutine[Any, Any, A]]) -> None:
-        """Call it on the event loop, where `handler` will run. Its PotluckError is raised again
-        in the caller."""
-        self._rpc.serve(method, handler)
-
-    def serve_blocking(self, method: Method[Q, A], handler: Callable[[Q], A]) -> None:
-        """Like `serve`, for a handler that blocks and so runs on a thread pool."""
-        self._rpc.serve_blocking(method, handler)
 
     def call(self, peer: str, method: Method[Q, A], request: Q) -> Future[A]:
         """Calls any member, this one included. Never blocks, and the future always ends."""
@@ -186,17 +163,14 @@ class Mesh:
         return next((Address.parse(text, "").host for text in self.addresses()), "127.0.0.1")
 
     def diagnosis(self) -> Diagnosis:
-        runtime = self._running()
-        discovery = runtime.discovery
+        discovery = self._running().discovery
         other_clusters = discovery.other_clusters.copy() if discovery else {}
         return Diagnosis(
             port=self.port,
             addresses=tuple(self.addresses()),
             loopback_only=parse_bind(self._settings.bind).is_loopback,
-            system=this_system(),
-            attempts=runtime.book.attempts(),
-            peers=tuple(map(_reachability, self._sessions().values())),
-            discovery=discovery is not None,
+            attempts=self._running().book.attempts(),
+            peers=tuple(session.reachability() for session in self._sessions().values()),
             multicast=discovery.state if discovery else "off",
             multicast_error=discovery.error if discovery else "",
             other_clusters=tuple(sorted(set(other_clusters.values()))),
@@ -268,23 +242,13 @@ class Mesh:
 
     def _open(self, credentials: Credentials, port: int, only: Collection[str] | None) -> None:
         settings = self._settings
-        bind = parse_bind(settings.bind)
         given = [Address.parse(text, "--peer") for text in settings.peers]
-        listener, port = listen(credentials, bind, port)
+        listener, port = listen(credentials, parse_bind(settings.bind), port)
         try:
-            text = settings.advertise
-            advertise = Address.parse(text, "--advertise", port) if text else None
+            own = Greeting(settings.name, settings.version, self.id, self.incarnation, port, ())
+            book = AddressBook(self._home, given, only)
             self._runtime = MeshRuntime(
-                credentials,
-                listener,
-                Greeting(settings.name, settings.version, self.id, self.incarnation, port, ()),
-                AddressBook(self._home, given, only),
-                self._rpc,
-                self._dispatch,
-                self._notify,
-                bind=bind,
-                advertise=advertise,
-                discovery=settings.discovery,
+                settings, listener, own, book, self._rpc, self._dispatch, self._notify
             )
         except BaseException:
             listener.close()
@@ -294,9 +258,3 @@ class Mesh:
     def _running(self) -> MeshRuntime:
         assert self._runtime, "The mesh hasn't started"
         return self._runtime
-
-
-def _reachability(session: PeerSession) -> Reachability:
-    dialled = {connection.dialled for connection in session.working()}
-    peer = session.greeting
-    return Reachability(peer.id, peer.name, outbound=True in dialled, inbound=False in dialled)

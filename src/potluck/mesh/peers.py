@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from potluck.core.errors import DECODE_ERRORS
 from potluck.mesh.addresses import Address
-from potluck.mesh.diagnosis import DialOutcome
+from potluck.mesh.diagnosis import DialOutcome, Reachability
 from potluck.mesh.protocol import MAX_MEMBERS, Frame, FrameKind, Greeting, Introduction
 from potluck.mesh.stream import Connection, Stream
 from potluck.mesh.transport import Credentials, Priority
@@ -90,6 +90,10 @@ class PeerSession:
 
     def responsive(self) -> list[Connection]:
         return [each for each in self.working() if each.silent_s < _STALLED_S]
+
+    def reachability(self) -> Reachability:
+        dialled, peer = {each.dialled for each in self.working()}, self.greeting
+        return Reachability(peer.id, peer.name, outbound=True in dialled, inbound=False in dialled)
 
     def choose_connection(self, elapsed_s: float) -> None:
         """Points the streams at the best connection."""
@@ -162,7 +166,7 @@ class PeerTable:
         # The sessions that work, by peer id. It is replaced whole, so readers need no lock.
         self.listed: dict[str, PeerSession] = {}
         self._credentials = credentials
-        self._events = events
+        self.events = events
         self._sessions: dict[str, PeerSession] = {}
         self._states: dict[Connection, ConnectionState] = {}
         self._lock = threading.Lock()
@@ -181,7 +185,7 @@ class PeerTable:
     def lose(self, connection: Connection) -> None:
         """Has the next tick remove the connection. It takes no lock."""
         connection.dead = True
-        self._events.wake()
+        self.events.wake()
 
     def on_control(self, connection: Connection, frame: Frame) -> None:
         """Handles a frame that belongs to no stream."""
@@ -197,7 +201,7 @@ class PeerTable:
             elif frame.kind in (FrameKind.PING, FrameKind.PONG):
                 self._on_heartbeat(state, state.session, frame)
             elif frame.kind == FrameKind.WANT_BULK and connection.dialled:
-                self._events.on_want_bulk(connection)
+                self.events.on_want_bulk(connection)
 
     def tick(self, elapsed_s: float) -> None:
         with self._lock:
@@ -287,7 +291,7 @@ class PeerTable:
         else:
             if session is None and len(self._sessions) >= MAX_MEMBERS:
                 return DialOutcome.NOT_TRIED, f"a cluster has at most {MAX_MEMBERS} members"
-            session = self._sessions[greeting.id] = session or PeerSession(greeting, self._events)
+            session = self._sessions[greeting.id] = session or PeerSession(greeting, self.events)
             session.connections += (connection,)
             connection.stream = session.stream
         state.session = session
@@ -311,9 +315,12 @@ class PeerTable:
                 connection.ping(session.id)
             if first and connection.works:
                 session.choose_connection(0.0)
-                self._list(session)
+                if session.greeting.id not in self.listed:
+                    self.listed = self.listed | {session.greeting.id: session}
+                    log.info("%s joined", session.greeting.name)
+                    self.events.on_joined(session)
                 state.report(DialOutcome.CONNECTED, session.greeting.name)
-                self._events.wake()
+                self.events.wake()
 
     def _fallback_expired(self, state: ConnectionState, elapsed_s: float) -> bool:
         if not (state.is_fallback and state.session):
@@ -327,12 +334,6 @@ class PeerTable:
         )
         state.unneeded_s = state.unneeded_s + elapsed_s if unneeded else 0.0
         return state.unneeded_s > _KEEP_FALLBACK_S
-
-    def _list(self, session: PeerSession) -> None:
-        if session.greeting.id not in self.listed:
-            self.listed = self.listed | {session.greeting.id: session}
-            log.info("%s joined", session.greeting.name)
-            self._events.on_joined(session)
 
     def _remove(self, state: ConnectionState) -> None:
         del self._states[state.connection]
@@ -350,4 +351,4 @@ class PeerTable:
             self._remove(state)
         if was_listed:
             log.info("%s left", session.greeting.name)
-            self._events.on_left(session)
+            self.events.on_left(session)

@@ -26,14 +26,7 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
-from potluck.mesh.identity import (
-    Identity,
-    id_of,
-    load_identity,
-    next_secret,
-    public_key,
-    supersedes,
-)
+from potluck.mesh import identity
 from potluck.mesh.protocol import NEW_SECRET, PUBLIC_KEY, NewSecret
 from potluck.threads import BACKGROUND, ThreadPool
 
@@ -51,19 +44,20 @@ log = logging.getLogger(__name__)
 class Rotation:
     """Both sides of a rotation: one node leads it, and the members that stay follow."""
 
-    def __init__(self, mesh: "Mesh", identity: Identity, home: Path) -> None:
+    def __init__(self, mesh: "Mesh", own: identity.Identity, home: Path) -> None:
         self._mesh = mesh
-        self._identity = identity
+        self._identity = own
         self._home = home
         self._rotating = threading.Lock()  # `_adopt` takes it, and `_reconnect` releases it.
         self._pool = ThreadPool("rotation", threads=1, backlog=1)
-        mesh.serve_blocking(PUBLIC_KEY, lambda _: public_key(identity.key))
+        mesh.serve_blocking(PUBLIC_KEY, lambda _: identity.public_key(own.key))
         mesh.serve_blocking(NEW_SECRET, self._follow)
 
     def lead(self, keep: Collection[str]) -> dict[str, str]:
         """Blocks. Gives the reason for each member in `keep` that didn't follow."""
         others = set(keep) - {self._mesh.id}
-        new = NewSecret(next_secret(self._identity.secret), frozenset({*others, self._mesh.id}))
+        secret = identity.next_secret(self._identity.secret)
+        new = NewSecret(secret, frozenset({*keep, self._mesh.id}))
         self._adopt(new)
         try:
             sent = {peer: BACKGROUND.submit(partial(self._send, peer, new)) for peer in others}
@@ -80,7 +74,7 @@ class Rotation:
         """Gives the reason if the peer didn't take the new secret."""
         try:
             public = self._mesh.call(peer, PUBLIC_KEY, None).result()
-            if id_of(public) != peer:
+            if identity.id_of(public) != peer:
                 raise UnavailableError("What answered for it doesn't have its key.")
             key = X25519PublicKey.from_public_bytes(public)
             encrypted = _HPKE.encrypt(msgpack.encode(new), key, _HPKE_INFO)
@@ -102,9 +96,9 @@ class Rotation:
         if not self._rotating.acquire(blocking=False):
             raise BusyError("The secret is being changed already. Wait for that to end.")
         try:
-            if not supersedes(new.secret, self._identity.secret):
+            if not identity.supersedes(new.secret, self._identity.secret):
                 raise InvalidRequestError("The new secret doesn't follow from the present one.")
-            self._identity = load_identity(self._home, new.secret)
+            self._identity = identity.load_identity(self._home, new.secret)
         except BaseException:
             self._rotating.release()
             raise

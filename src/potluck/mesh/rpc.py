@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import msgspec
 
@@ -22,7 +22,7 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
-from potluck.core.protocol import Method
+from potluck.core.protocol import A, Method, Q
 from potluck.mesh.peers import PeerSession
 from potluck.mesh.protocol import Frame, FrameKind
 from potluck.mesh.stream import Stream, check_size
@@ -30,8 +30,6 @@ from potluck.threads import ThreadPool
 
 _MAX_SERVED_ON_LOOP = 1024  # Further calls are refused, so that a flood can't exhaust memory.
 
-Q = TypeVar("Q")
-A = TypeVar("A")
 _Respond = Callable[[FrameKind, bytes], None]
 log = logging.getLogger(__name__)
 
@@ -62,7 +60,7 @@ class Rpc:
         self._calls: dict[int, _Call] = {}
 
     def serve(self, method: Method[Q, A], handler: Callable[[Q], Coroutine[Any, Any, A]]) -> None:
-        """`handler` will run on the event loop that this is called from."""
+        """`handler` will run on the caller's event loop."""
         loop = asyncio.get_running_loop()
 
         async def run(payload: bytes) -> bytes:
@@ -89,12 +87,12 @@ class Rpc:
         name, payload = method.name.encode(), _encode(method, request)
         number, future = next(self._numbers), Future[A]()
         self._calls[number] = _Call(session, method, time.monotonic() + method.timeout_s, future)
-        if session is None:
-            self._handle(name, payload, partial(self._complete, number))
-            return future
         try:
-            stream = session.bulk if method.bulk else session.stream
-            stream.send(FrameKind.REQUEST, name, payload, number)
+            if session is None:
+                self._handle(name, payload, partial(self._complete, number))
+            else:
+                stream = session.bulk if method.bulk else session.stream
+                stream.send(FrameKind.REQUEST, name, payload, number)
         except UnavailableError as error:
             self._fail(number, error)
         return future
@@ -121,9 +119,8 @@ class Rpc:
         """Fails the calls to a peer that has left."""
         for number, call in self._calls.copy().items():
             if call.session is session:
-                self._fail(
-                    number, UnavailableError(f"{session.greeting.name} has left the cluster.")
-                )
+                name = session.greeting.name
+                self._fail(number, UnavailableError(f"{name} has left the cluster."))
 
     def close(self) -> None:
         for number in self._calls.copy():
@@ -186,9 +183,8 @@ def _encode(method: Method[Any, Any], value: object) -> bytes:
 
 def _request(method: Method[Q, Any], payload: bytes) -> Q:
     try:
-        request: Q = msgspec.msgpack.decode(payload, type=method.request)
+        return cast(Q, msgspec.msgpack.decode(payload, type=method.request))
     except DECODE_ERRORS:
         raise InvalidRequestError(
             f"That {method.name} request can't be read. Run the same version on every member."
         ) from None
-    return request

@@ -8,17 +8,18 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from potluck.core.errors import DECODE_ERRORS, UnavailableError
-from potluck.mesh.addresses import IP, Address, AddressBook, listening_ips, parse_all
+from potluck.mesh.addresses import DEFAULT_PORT, IP, Address, AddressBook, listening_ips, parse_all
 from potluck.mesh.connector import Connector
+from potluck.mesh.diagnosis import AddressSource
 from potluck.mesh.peers import PeerEvents, PeerSession, PeerTable
 from potluck.mesh.protocol import Frame, FrameKind, Greeting, PeerAddresses
 from potluck.mesh.rpc import Rpc
 from potluck.mesh.stream import Connection, Stream
-from potluck.mesh.transport import Credentials, Listener
+from potluck.mesh.transport import Listener
 from potluck.threads import ThreadPool
 
 if TYPE_CHECKING:
@@ -34,6 +35,18 @@ _FLUSH_S = 0.3  # Closing waits this long for the last messages to be acknowledg
 log = logging.getLogger(__name__)
 
 
+class MeshSettings(Struct, frozen=True, kw_only=True):
+    """What a node is called, where it listens and how it finds others."""
+
+    name: str
+    bind: str = "0.0.0.0"
+    port: int = DEFAULT_PORT  # 0 picks a free one.
+    peers: tuple[str, ...] = ()
+    advertise: str | None = None
+    discovery: bool
+    version: str  # Members whose versions differ refuse each other.
+
+
 class MeshRuntime:
     """Everything that depends on the cluster's secret, so a rotation replaces it whole.
 
@@ -43,23 +56,20 @@ class MeshRuntime:
 
     def __init__(
         self,
-        credentials: Credentials,
+        settings: MeshSettings,
         listener: Listener,
         greeting: Greeting,
         book: AddressBook,
         rpc: Rpc,
         on_message: Callable[[str, bytes, bytes], None],
         on_peers: Callable[[], None],
-        *,
-        bind: IP,
-        advertise: Address | None,
-        discovery: bool,
     ) -> None:
         self.book = book
         self._rpc = rpc
         self._on_peers = on_peers
-        self._bind = bind
-        self._advertise = advertise
+        self._bind = listener.ip
+        text = settings.advertise
+        self._advertise = Address.parse(text, "--advertise", greeting.port) if text else None
         self._wake = threading.Event()
         self._closed = False
         self._ips: list[IP] = []
@@ -71,10 +81,10 @@ class MeshRuntime:
         self._save_pool = ThreadPool("save", threads=1, backlog=1)
         self._mdns_pool = ThreadPool("mdns", threads=1, backlog=8)
         self.discovery: Discovery | None = None
-        if discovery:
+        if settings.discovery:
             from potluck.mesh import discovery as mdns  # Importing zeroconf takes megabytes.
 
-            self.discovery = mdns.Discovery(credentials, self._on_discovered)
+            self.discovery = mdns.Discovery(listener.credentials, self._on_discovered)
         events = PeerEvents(
             on_message,
             self._on_frame,
@@ -83,12 +93,10 @@ class MeshRuntime:
             on_want_bulk=lambda parent: self._connector.open_bulk(parent),
             wake=self._wake.set,
         )
-        self.peers = PeerTable(credentials, greeting, events)
+        self.peers = PeerTable(listener.credentials, greeting, events)
         self._watch_interfaces()
-        local_only = bind.is_loopback and not discovery
-        self._connector: Connector = Connector(
-            credentials, listener, self.peers, book, bind, local_only, self._wake.set
-        )
+        local_only = self._bind.is_loopback and not settings.discovery
+        self._connector: Connector = Connector(listener, self.peers, book, local_only)
         self._thread = threading.Thread(target=self._run, name="mesh", daemon=True)
 
     def start(self) -> None:
@@ -198,9 +206,9 @@ class MeshRuntime:
         for id, texts in known.items():
             if id == sender.greeting.id:
                 sender.greeting = replace(sender.greeting, addresses=texts)
-                self.book.learn(id, _addresses(sender))
+                self.book.learn(AddressSource.LEARNT, id, _addresses(sender))
             elif id != self.peers.greeting.id and id not in self.peers.listed:
-                self.book.learn(id, _usable(sender, texts))
+                self.book.learn(AddressSource.LEARNT, id, _usable(sender, texts))
         self._save_pool.post(self.book.save)
         self._wake.set()
 
@@ -211,7 +219,7 @@ class MeshRuntime:
             self._rpc.receive(stream, frame)
 
     def _on_joined(self, session: PeerSession) -> None:
-        self.book.learn(session.greeting.id, _addresses(session))
+        self.book.learn(AddressSource.LEARNT, session.greeting.id, _addresses(session))
         self._save_pool.post(self.book.save)
         self._sharing_due = True
         self._notify_pool.post(self._on_peers)
@@ -221,7 +229,7 @@ class MeshRuntime:
         self._notify_pool.post(self._on_peers)
 
     def _on_discovered(self, record: str, addresses: tuple[Address, ...]) -> None:
-        self.book.discover(record, addresses)
+        self.book.learn(AddressSource.MDNS, record, addresses)
         self._wake.set()
 
 

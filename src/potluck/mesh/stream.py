@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.hardware import Link
@@ -40,6 +41,7 @@ def check_size(name: str, payload: bytes) -> None:
         )
 
 
+@dataclass(eq=False)
 class Stream:
     """Both directions of one numbered sequence of frames between this node and a peer.
 
@@ -47,17 +49,12 @@ class Stream:
     Sending and receiving have a lock each, so a handler may send.
     """
 
-    def __init__(
-        self,
-        peer_name: str,
-        priority: Priority,
-        on_message: Callable[[bytes, bytes], None],
-        on_frame: Callable[["Stream", Frame], None],
-    ) -> None:
-        self._peer_name = peer_name
-        self._priority = priority
-        self._on_message = on_message
-        self._on_frame = on_frame
+    _peer_name: str
+    _priority: Priority
+    _on_message: Callable[[bytes, bytes], None]
+    _on_frame: Callable[["Stream", Frame], None]
+
+    def __post_init__(self) -> None:
         self._closed = False
         self.used_at = float("-inf")
 
@@ -168,6 +165,7 @@ class Stream:
             self.connection.put(frame, self._priority, express)
 
 
+@dataclass(eq=False)
 class Connection:
     """One TLS connection to another node, with its measured latency and bandwidth.
 
@@ -175,19 +173,14 @@ class Connection:
     frames go to `on_control`. A dead connection is never revived.
     """
 
-    def __init__(
-        self,
-        id: int,
-        remote: Address,
-        put: Put,
-        on_control: Callable[["Connection", Frame], None],
-        on_close: Callable[[], object],
-        *,
-        dialled: bool,
-    ) -> None:
-        self.id = id
-        self.remote = remote  # Where the other node listens.
-        self.dialled = dialled  # Whether this node dialled it.
+    id: int
+    remote: Address  # Where the other node listens.
+    _put: Put
+    _on_control: Callable[["Connection", Frame], None]
+    _on_close: Callable[[], object]
+    dialled: bool  # Whether this node dialled it.
+
+    def __post_init__(self) -> None:
         self.dead = False
         self.stream: Stream | None = None
         self.bulk: Connection | None = None  # The bulk connection along the same path.
@@ -196,9 +189,6 @@ class Connection:
         self.probed_at = 0.0
         self.round_trips_s: deque[float] = deque(maxlen=16)
         self.rates: deque[float] = deque(maxlen=3)  # In bytes a second, from the latest probes.
-        self._put = put
-        self._on_control = on_control
-        self._on_close = on_close
         self._probe_sent_ns = 0
         self._probe_s = 0.0
         self._probe_done = threading.Event()

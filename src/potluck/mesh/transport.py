@@ -27,7 +27,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from zenoh.handlers import Callback
 
-from potluck.mesh.addresses import Address, parse_all
+from potluck.mesh.addresses import IP, Address, parse_all
 from potluck.mesh.protocol import MAX_PAYLOAD_BYTES, Frame, pack, unpack
 
 _CONNECT_TIMEOUT_MS = 4000
@@ -36,6 +36,7 @@ BATCH_BYTES = 48_000  # A batch holds 48 to 64 KiB, depending on the link.
 WINDOW_BYTES = (_QUEUE_BATCHES - 1) * BATCH_BYTES  # A queue takes this much without waiting.
 _MAX_THREAD_STATES = 256  # zenoh seldom ends a thread, but a kept state would outlive it.
 
+_FAIL_AT_ONCE = {"exit_on_failure": True, "timeout_ms": 0}
 _TO_LISTENER = "up"  # The zenoh key that diallers write to.
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Potluck cluster")])
 _NODE = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Potluck node")])
@@ -116,34 +117,23 @@ class Credentials:
 class Listener:
     """Accepts connections from holders of a certificate that the cluster's authority signed."""
 
-    def __init__(self, credentials: Credentials, address: Address) -> None:
-        listen = {"endpoints": [f"tls/{address}"], "exit_on_failure": True, "timeout_ms": 0}
+    def __init__(self, credentials: Credentials, ip: IP, port: int) -> None:
+        self.credentials, self.ip = credentials, ip
+        listen = {"endpoints": [f"tls/{Address(str(ip), port)}"], **_FAIL_AT_ONCE}
         self._session = _open(credentials, {"mode": "peer", "listen": listen})
-        self._hosts: dict[int, str] = {}
-        self.receivers: dict[int, Callable[[Frame], None]] = {}  # By connection id.
+        self.hosts: dict[int, str] = {}  # Each dialler's, by its connection's id.
 
-    def start(self, on_new: Callable[[int, Frame], None], on_lost: Callable[[int], None]) -> None:
-        """A frame goes to its connection's entry in `receivers`, or to `on_new` if it has none."""
-
-        def on_frame(connection_id: int, frame: Frame) -> None:
-            if receive := self.receivers.get(connection_id):
-                receive(frame)
-            else:
-                on_new(connection_id, frame)
-
+    def start(self, on_frame: Callable[[int, Frame], None], on_lost: Callable[[int], None]) -> None:
         def on_link(event: zenoh.LinkEvent) -> None:
             connection_id = int(str(event.link.zid), 16)
             if event.kind == zenoh.SampleKind.PUT:
                 for remote in parse_all([str(event.link.dst).removeprefix("tls/")]):
-                    self._hosts[connection_id] = remote.host
+                    self.hosts[connection_id] = remote.host
             else:
-                self._hosts.pop(connection_id, None)
+                self.hosts.pop(connection_id, None)
                 on_lost(connection_id)
 
         _subscribe(self._session, _TO_LISTENER, on_frame, on_link)
-
-    def host(self, connection_id: int) -> str:
-        return self._hosts.get(connection_id, "unknown")
 
     def put_to(self, connection_id: int) -> Put:
         return _writer(self._session, _to_dialler(connection_id), connection_id)
@@ -161,13 +151,10 @@ class Dialler:
 
     def __init__(self, credentials: Credentials, address: Address) -> None:
         self.id = secrets.randbits(63) | 1 << 63
-        connect = {
-            # zenoh would take an IPv6 address's brackets for part of the server's name.
-            "endpoints": [f"tls/{address.host}:{address.port}"],
-            "exit_on_failure": True,
-            "timeout_ms": 0,
-            "retry": {"period_init_ms": 60_000, "period_max_ms": 60_000},
-        }
+        # zenoh would take an IPv6 address's brackets for part of the server's name.
+        endpoint = f"tls/{address.host}:{address.port}"
+        retry = {"period_init_ms": 60_000, "period_max_ms": 60_000}
+        connect = {"endpoints": [endpoint], "retry": retry, **_FAIL_AT_ONCE}
         own = {"mode": "client", "id": f"{self.id:x}", "listen": {"endpoints": []}}
         self._session = _open(credentials, own | {"connect": connect})
         self.put = _writer(self._session, _TO_LISTENER, self.id)

@@ -24,7 +24,8 @@ from potluck.jobhost.router import PacketRouter
 from potluck.jobhost.service import JobService, with_thinned_curves
 from potluck.jobhost.store import JobLogs, JobStore
 from potluck.mesh.identity import Invitation, load_identity
-from potluck.mesh.mesh import Mesh, MeshSettings
+from potluck.mesh.mesh import Mesh
+from potluck.mesh.runtime import MeshSettings
 from potluck.models.library import Library, Manifest
 from potluck.node import hardware
 from potluck.node.hardware import ENGINE, Hardware

@@ -19,12 +19,13 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 import msgspec
 
+from potluck.core.errors import Failure, PotluckError
 from potluck.core.units import MIB
 
 HEARTBEAT_S = 0.5
@@ -164,8 +165,7 @@ if sys.platform == "linux":
             while not self._posted:
                 is_readable = self._poll(0)
                 if not (is_readable or self._posted):
-                    with _batch_policy():
-                        is_readable = self._poll(None)
+                    is_readable = self._wait()
                 if is_readable:
                     sent_s, body = _read_stamped(self._pipe) or self._leave()
                     # One that was waited for has been travelling until now, and never queued.
@@ -174,6 +174,19 @@ if sys.platform == "linux":
 
         def empty(self) -> bool:
             return not (self._poll(0) or self._posted)
+
+        def _wait(self) -> bool:
+            """Under SCHED_BATCH, a thread that wakes waits for a core and doesn't preempt another.
+
+            A stage would otherwise stop its node in the middle of handing a batch over, with the
+            node's interpreter locked. Kernels keep the usual policy, to wake at once at barriers.
+            """
+            changed = _change_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+            try:
+                return self._poll(None)
+            finally:
+                if changed:
+                    _change_policy(os.SCHED_BATCH, os.SCHED_OTHER)
 
         def _poll(self, timeout_ms: int | None) -> bool:
             """Whether the pipe is readable. It clears the event, so check `_posted` afterwards."""
@@ -187,20 +200,6 @@ if sys.platform == "linux":
             hang_up.register(self._pipe, 0)  # Messages don't wake it.
             hang_up.poll()
             self._leave()
-
-    @contextlib.contextmanager
-    def _batch_policy() -> Iterator[None]:
-        """Under SCHED_BATCH, a thread that wakes waits for a core instead of preempting another.
-
-        A stage would otherwise stop its node in the middle of handing a batch over, with the
-        node's interpreter locked. Its kernels keep the usual policy, to wake at once at barriers.
-        """
-        changed = _change_policy(os.SCHED_OTHER, os.SCHED_BATCH)
-        try:
-            yield
-        finally:
-            if changed:
-                _change_policy(os.SCHED_BATCH, os.SCHED_OTHER)
 
     def _change_policy(old: int, new: int) -> bool:
         with contextlib.suppress(OSError):  # musl has neither call.
@@ -258,3 +257,21 @@ class Parent:
     @staticmethod
     def leave() -> NoReturn:
         os._exit(0)
+
+
+class Reply(msgspec.Struct, frozen=True):
+    """The only message of a child that answers one request: its result, or why it has none."""
+
+    value: object = None
+    failure: Failure | None = None
+
+
+def answer_once(request_type: Any, handler: Callable[[Any], object]) -> NoReturn:
+    """The whole life of a child that `supervisor.ask_once` starts."""
+    parent = Parent()
+    request = msgspec.msgpack.decode(parent.inbox.get()[1], type=request_type)
+    try:
+        parent.send(Reply(handler(request)))
+    except PotluckError as error:
+        parent.send(Reply(failure=error.failure()))
+    parent.leave()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import select
 import signal
 import subprocess
@@ -14,8 +15,9 @@ from dataclasses import dataclass
 from typing import IO, Literal
 
 import psutil
+from msgspec import msgpack
 
-from potluck.process.child import Buffer, framed, read_message, write_some
+from potluck.process.child import Buffer, Reply, framed, read_message, write_some
 
 _ENVIRONMENT = {
     # OpenMP's threads would spin for long when idle, taking the cores from the stage whose turn it
@@ -89,7 +91,6 @@ class ChildProcess:
         self.resident_bytes = 0  # Measured only with a memory limit or `owns_descendants`.
         self._liveness = liveness
         self._on_exit = on_exit
-        self._on_stderr = on_stderr
         self._owns_descendants = owns_descendants
         hidden = set(_SECRETS) - set(secrets)
         inherited = {k: v for k, v in os.environ.items() if k not in hidden}
@@ -103,7 +104,8 @@ class ChildProcess:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        assert self._process.stdin is not None
+        self.pid = self._process.pid
+        assert self._process.stdin and self._process.stdout and self._process.stderr
         self._writer = PipeWriter(self._process.stdin)
         self._stderr_tail: deque[str] = deque(maxlen=_STDERR_TAIL_LINES)
         self._received_at = time.monotonic() + _START_S
@@ -112,8 +114,8 @@ class ChildProcess:
             self._expecting.set()
         self._over = threading.Event()
         self._reporting = threading.Lock()  # Taken for good by whoever reports the exit.
-        self._stderr_reader = _start(self._read_stderr)
-        _start(lambda: self._read_messages(on_message))
+        self._stderr_reader = _start(self._read_stderr, self._process.stderr, on_stderr)
+        _start(self._read_messages, self._process.stdout, on_message)
         _start(self._watch)
         if owns_descendants:
             _start(self._kill_orphans)
@@ -124,10 +126,6 @@ class ChildProcess:
             self._received_at = max(self._received_at, time.monotonic())
             self._expecting.set()
         self._writer.send(body)
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     @property
     def running(self) -> bool:
@@ -142,10 +140,9 @@ class ChildProcess:
         """Blocks until the process has gone, and so its memory is free."""
         self._process.wait()
 
-    def _read_messages(self, on_message: Callable[[bytes], None]) -> None:
-        assert self._process.stdout is not None
+    def _read_messages(self, pipe: IO[bytes], on_message: Callable[[bytes], None]) -> None:
         try:
-            with self._process.stdout as pipe:
+            with pipe:
                 while (body := read_message(pipe)) is not None:
                     self._received_at = time.monotonic()
                     if not self._liveness.heartbeats:
@@ -158,13 +155,12 @@ class ChildProcess:
             self._stderr_reader.join(_STDERR_WAIT_S)
             self._report(Exit("ended", status, tuple(self._stderr_tail)))
 
-    def _read_stderr(self) -> None:
-        assert self._process.stderr is not None
-        with self._process.stderr as pipe:
+    def _read_stderr(self, pipe: IO[bytes], on_stderr: Callable[[str], None]) -> None:
+        with pipe:
             while line := pipe.readline(500):
                 if text := line.decode(errors="replace").rstrip():
                     self._stderr_tail.append(text.lstrip())
-                    self._on_stderr(text)
+                    on_stderr(text)
 
     def _watch(self) -> None:
         """Enforces the liveness policy."""
@@ -205,6 +201,29 @@ class ChildProcess:
         """Processes that the child started would hold its pipes open, and so hide its exit."""
         self._process.wait()
         kill_group(self.pid)
+
+
+def ask_once(
+    module: str, request: object, liveness: Liveness, tuning: Mapping[str, str] = {}
+) -> object:
+    """Starts a child that calls `answer_once`, and blocks until it has replied and is gone.
+
+    Gives its result as plain data, or its `Exit` if it had none. Its PotluckError is raised here.
+    """
+    received: queue.SimpleQueue[bytes | Exit] = queue.SimpleQueue()
+    child = ChildProcess(module, liveness, received.put, received.put, tuning=tuning)
+    try:
+        child.send(msgpack.encode(request))
+        body = received.get()
+    finally:
+        child.kill()
+        child.wait()
+    if isinstance(body, Exit):
+        return body
+    reply = msgpack.decode(body, type=Reply)
+    if reply.failure:
+        raise reply.failure.error()
+    return reply.value
 
 
 class PipeWriter:
@@ -285,7 +304,7 @@ def _resident_bytes(pid: int) -> int:
     return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
 
 
-def _start(work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, daemon=True)
+def _start(work: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=args, daemon=True)
     thread.start()
     return thread

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,7 +16,7 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
-from potluck.core.protocol import Method
+from potluck.core.protocol import A, Method, Q
 from potluck.models.files import read_range
 from potluck.models.gguf.header import Header
 from potluck.models.hub.repository import HubCache
@@ -41,9 +40,6 @@ from potluck.models.store.protocol import (
 from potluck.models.store.store import Store
 
 CHUNKS_IN_FLIGHT = 12  # With 6 MiB a round trip, a transfer fills a gigabit link at 40 ms.
-
-Q = TypeVar("Q")
-A = TypeVar("A")
 
 
 class PeerClient:

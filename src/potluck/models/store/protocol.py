@@ -6,11 +6,11 @@ is bounded and no other field is accepted, so a request is a few kilobytes at mo
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Annotated, Literal, Protocol, TypeVar
+from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
-from potluck.core.protocol import Method
+from potluck.core.protocol import A, Method, Q
 from potluck.core.units import MIB
 from potluck.models.gguf.format import MAX_NAME_BYTES
 from potluck.models.names import MAX_NAME_CHARS
@@ -19,8 +19,6 @@ CHUNK_BYTES = MIB // 2  # A chunk is small, so that a transfer never holds a lin
 
 _TIMEOUT_S = 120  # A member may have to read a model's headers, or hash a tensor, on a slow disk.
 
-Q = TypeVar("Q")
-A = TypeVar("A")
 _Key = Annotated[str, Meta(max_length=16)]
 _TensorName = Annotated[str, Meta(max_length=MAX_NAME_BYTES)]
 
