@@ -20,7 +20,7 @@ addresses = st.builds(Address, hosts, st.integers(1, 65535)).map(str)
 
 @given(st.text(min_size=8) | st.just(INVITATION.secret), st.lists(addresses, max_size=5))
 def test_a_code_is_one_word_that_reads_back(secret, addresses):
-    invitation = Invitation(secret, addresses)
+    invitation = Invitation(secret, tuple(addresses))
     assert invitation.code().isalnum()
     assert Invitation.parse(invitation.code()) == invitation
 
