@@ -10,13 +10,12 @@ from potluck.core.views import Progress, Report
 from potluck.models import sources
 from potluck.models.convert import Quantise, convert
 from potluck.models.convert.adapter import AdaptedFiles
-from potluck.models.convert.safetensors import read_bytes
 from potluck.models.files import Folder
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.inspection import ModelSource, inspect, select_variant
-from potluck.models.manifest import Manifest, SourceRevision
+from potluck.models.manifest import Extent, Manifest, SourceRevision
 from potluck.models.names import ModelName
 from potluck.models.sources import SourceOpener
 
@@ -38,17 +37,14 @@ def export_gguf(name: ModelName, path: Path, quantise: Quantise, report: Report)
         files = AdaptedFiles(model.files, base.files) if base else model.files
         done, total = 0, sum(tensor.nbytes for tensor in manifest.header.tensors)
 
+        def read(extents: tuple[Extent, ...]) -> Iterator[bytes]:
+            return (data for at in extents for data in files.stream(at.file, at.start, at.length))
+
         def chunks(tensor: TensorInfo) -> Iterator[bytes]:
             nonlocal done
-            extents = manifest.source_of(tensor.name)
-            data: Iterator[bytes] = (
-                chunk for at in extents for chunk in files.stream(at.file, at.start, at.length)
-            )
+            data = read(manifest.source_of(tensor.name))
             if conversion := manifest.conversions.get(tensor.name):
-                locations = (conversion.delta.a, conversion.delta.b) if conversion.delta else ()
-                factors = b"".join(
-                    read_bytes(files, at.file, at.start, at.length) for at in locations
-                )
+                factors = b"".join(read(manifest.factors_of(tensor.name)))
                 data = convert(tensor, conversion, data, quantise, factors)
             for chunk in data:
                 done += len(chunk)

@@ -3,8 +3,8 @@
 import errno
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -37,10 +37,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-
-    @property
-    def label(self) -> str:
-        return str(self.path)
+        self.label = str(path)
 
     def sizes(self) -> Mapping[str, int]:
         try:
@@ -49,18 +46,21 @@ class Folder:
             raise ModelNotFoundError(
                 f"Can't list {self.path}: {error.strerror}. Check the path and its permissions."
             ) from error
-        sizes = {}
-        for entry in entries:
-            try:
-                status = entry.stat()
-            except OSError:
-                continue  # It is a dangling link, or a file that was deleted meanwhile.
-            if stat.S_ISREG(status.st_mode):
-                sizes[entry.relative_to(self.path).as_posix()] = status.st_size
-        return sizes
+        return regular_files(self.path, entries)
 
     def stream(self, name: str, start: int, length: int) -> Iterator[bytes]:
         return read_range(self.path / name, start, length)
+
+
+def regular_files(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
+    """The size of each path that is a regular file, by its name within `folder`."""
+    sizes = {}
+    for path in paths:
+        # It may be a dangling link, or a file that was deleted meanwhile.
+        with suppress(OSError):
+            if stat.S_ISREG((status := path.stat()).st_mode):
+                sizes[path.relative_to(folder).as_posix()] = status.st_size
+    return sizes
 
 
 def read_range(path: Path, start: int, length: int) -> Iterator[bytes]:

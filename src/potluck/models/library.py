@@ -11,14 +11,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from potluck.core.errors import BusyError, CancelledError, DiskError, ModelNotFoundError
 from potluck.core.shape import TensorLocation
 from potluck.core.views import Progress, Report
 from potluck.models.convert import Quantise
-from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.hub.repository import HubCache
 from potluck.models.manifest import KEY, Manifest
@@ -35,18 +33,11 @@ __all__ = ["Library", "Manifest", "StoredModel", "canonical_name"]
 _LOCK_POLL_S = 0.2  # A caller that waits for a write lock can cancel this often.
 
 
-class StoredModel(Struct, frozen=True):
+class StoredModel(Entry, frozen=True):
     """One listed model, and how much of it this node has."""
 
-    name: str
-    key: str
-    quant: str
-    revision: str
-    architecture: str
-    total_bytes: int
     held_bytes: int  # This much can be read here, in the store or in place.
     disk_bytes: int  # The store takes this much for it.
-    added_at: float  # Seconds since 1970.
 
 
 class Library:
@@ -115,7 +106,26 @@ class Library:
         if not wanted:
             self._store.mark_listed(manifest)
             return
-        run = partial(self._fetch, manifest, wanted, report, prefetch, verify and not prefetch)
+        lock, verify = self._write_lock(manifest.key), verify and not prefetch
+
+        def step(progress: Progress) -> None:
+            report(progress)
+            if prefetch and lock.waiters:
+                raise CancelledError("The prefetch was preempted by other work.")
+
+        def run() -> None:
+            with lock.hold(lambda: step(Progress("waiting")), preemptible=prefetch):
+                self._store.mark_listed(manifest)
+                model = self._local_model(manifest)
+                if prefetch:
+                    absent = (tensor for tensor in wanted if not model.stored(tensor).is_present())
+                    self._store.mark_prefetched(manifest.key, absent)
+                else:
+                    self._store.mark_needed(manifest.key, wanted)
+                hub = None if prefetch else self._hub
+                transfer = Transfer(model, self._peers, hub, self._quantise, step)
+                transfer.run(wanted, self._store, prefetch=prefetch, verify=verify)
+
         try:
             run()
         except DiskError:
@@ -165,33 +175,6 @@ class Library:
                 stack.enter_context(lock.hold(partial(refuse_if_busy, lock)))
             return sum(map(self._store.delete, keys))
 
-    def _fetch(
-        self,
-        manifest: Manifest,
-        wanted: list[TensorInfo],
-        report: Report,
-        prefetch: bool,
-        verify: bool,
-    ) -> None:
-        lock = self._write_lock(manifest.key)
-
-        def step(progress: Progress) -> None:
-            report(progress)
-            if prefetch and lock.waiters:
-                raise CancelledError("The prefetch was preempted by other work.")
-
-        with lock.hold(lambda: step(Progress("waiting")), preemptible=prefetch):
-            self._store.mark_listed(manifest)
-            model = self._local_model(manifest)
-            if prefetch:
-                absent = (tensor for tensor in wanted if not model.stored(tensor).is_present())
-                self._store.mark_prefetched(manifest.key, absent)
-            else:
-                self._store.mark_needed(manifest.key, wanted)
-            hub = None if prefetch else self._hub
-            transfer = Transfer(model, self._peers, hub, self._quantise, step)
-            transfer.run(wanted, self._store, prefetch=prefetch, verify=verify)
-
     def _write_lock(self, key: str) -> "_WriteLock":
         return self._write_locks.setdefault(key, _WriteLock())
 
@@ -200,17 +183,9 @@ class Library:
 
     def _describe(self, entry: Entry) -> StoredModel:
         in_place = sum(entry.ready_bytes.get(file, 0) for file in source_paths(entry, self._cache))
-        return StoredModel(
-            name=entry.name,
-            key=entry.key,
-            quant=entry.quant,
-            revision=entry.revision,
-            architecture=entry.architecture,
-            total_bytes=entry.total_bytes,
-            held_bytes=min(entry.total_bytes, in_place + self._store.tensor_bytes(entry.key)),
-            disk_bytes=self._store.disk_bytes(entry.key),
-            added_at=entry.added_at,
-        )
+        held_bytes = min(entry.total_bytes, in_place + self._store.tensor_bytes(entry.key))
+        disk_bytes = self._store.disk_bytes(entry.key)
+        return StoredModel(**asdict(entry), held_bytes=held_bytes, disk_bytes=disk_bytes)
 
 
 class _WriteLock:

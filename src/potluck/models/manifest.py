@@ -13,7 +13,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from potluck.core.errors import BadModelError, InvalidRequestError
+from potluck.core.errors import DECODE_ERRORS, BadModelError, InvalidRequestError
 from potluck.models.convert import CONVERTER_VERSION, TensorConversion
 from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
 from potluck.models.gguf.header import Header, Single, TensorInfo
@@ -86,6 +86,11 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
         more = self.conversions[tensor].more if self.conversions else ()
         return (self.extents[tensor], *(Extent(*part) for part in more))
 
+    def factors_of(self, tensor: str) -> tuple[Extent, ...]:
+        """The extents of an adapter's two factors for a tensor, if it has any."""
+        delta = self.conversions[tensor].delta if self.conversions else None
+        return tuple(Extent(f.file, f.start, f.length) for f in (delta.a, delta.b)) if delta else ()
+
     def tensor(self, name: str) -> TensorInfo:
         for tensor in self.header.tensors:
             if tensor.name == name:
@@ -113,7 +118,7 @@ def decode_manifest(data: bytes, key: str) -> Manifest:
     try:
         manifest = msgspec.msgpack.decode(data, type=Manifest)
         sound = manifest.key == key and _is_sound(manifest)
-    except (msgspec.DecodeError, ValueError, RecursionError, InvalidRequestError):
+    except (*DECODE_ERRORS, InvalidRequestError):
         sound = False
     if not sound:
         raise BadModelError(
@@ -147,18 +152,10 @@ def _is_sound(manifest: Manifest) -> bool:
             for extent in manifest.source_of(name)
         )
         and (bool(conversions) or all(extents[t.name].length == t.nbytes for t in tensors))
-        and all(_delta_is_sound(conversions[t.name], t, files) for t in tensors if conversions)
-    )
-
-
-def _delta_is_sound(
-    conversion: TensorConversion, tensor: TensorInfo, files: dict[str, int]
-) -> bool:
-    delta = conversion.delta
-    return delta is None or (
-        conversion.delta_fits(tensor)
+        and all(conversions[t.name].delta_fits(t) for t in tensors if conversions)
         and all(
             at.file == ADAPTER_WEIGHTS and 0 <= at.start <= files.get(at.file, 0) - at.length
-            for at in (delta.a, delta.b)
+            for name in extents
+            for at in manifest.factors_of(name)
         )
     )

@@ -9,7 +9,7 @@ from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
 from potluck.models.files import read_range
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.repository import HubCache
-from potluck.models.manifest import Manifest, SourceRevision
+from potluck.models.manifest import Extent, Manifest, SourceRevision
 from potluck.models.sources import fingerprint
 from potluck.models.store.protocol import Content
 from potluck.models.store.store import Entry, Store
@@ -34,12 +34,9 @@ class LocalModel:
         return self._store.tensor_file(self.manifest.key, tensor)
 
     def content_bytes(self, tensor: TensorInfo, content: Content) -> int:
-        if content == "factors":
-            conversion = self.manifest.conversions.get(tensor.name)
-            return conversion.delta.length if conversion and conversion.delta else 0
-        if content == "source":
-            return sum(extent.length for extent in self.manifest.source_of(tensor.name))
-        return tensor.nbytes
+        if content == "tensor":
+            return tensor.nbytes
+        return sum(extent.length for extent in self._extents(tensor, content))
 
     def has_source(self, tensor: TensorInfo) -> bool:
         extents = self.manifest.source_of(tensor.name)
@@ -48,26 +45,23 @@ class LocalModel:
     def is_in_place(self, tensor: TensorInfo) -> bool:
         return not self.manifest.conversions and self.has_source(tensor)
 
-    def read_source(self, tensor: TensorInfo, start: int, length: int) -> Iterator[bytes]:
-        """Part of the tensor's extents in the source files, as if they were joined."""
-        assert 0 <= start <= start + length <= self.content_bytes(tensor, "source")
-        for extent in self.manifest.source_of(tensor.name):
-            first, end = max(start, 0), min(start + length, extent.length)
-            yield from self._read_file(extent.file, extent.start + first, end - first)
-            start -= extent.length
-
     def has_factors(self) -> bool:
         return ADAPTER_WEIGHTS in self._sources
 
-    def read_factors(self, tensor: TensorInfo, start: int, length: int) -> bytes:
-        """Part of an adapter's two factors for the tensor, as if one followed the other."""
-        delta = self.manifest.conversions[tensor.name].delta
-        assert delta and 0 <= start <= start + length <= delta.length
-        chunks: list[bytes] = []
-        for factor, offset in ((delta.a, start), (delta.b, start - delta.a.length)):
-            first, end = max(offset, 0), min(offset + length, factor.length)
-            chunks += self._read_file(factor.file, factor.start + first, end - first)
-        return b"".join(chunks)
+    def read(
+        self, tensor: TensorInfo, content: Content, start: int = 0, length: int | None = None
+    ) -> Iterator[bytes]:
+        """A tensor's source or factors, or a part of them, as if their extents were joined."""
+        size = self.content_bytes(tensor, content)
+        length = size if length is None else length
+        assert self._entry and 0 <= start <= start + length <= size
+        for extent in self._extents(tensor, content):
+            first, end = max(start, 0), min(start + length, extent.length)
+            if first < end:
+                yield from read_range(self._sources[extent.file], extent.start + first, end - first)
+                if extent.file not in source_paths(self._entry, self._cache):
+                    raise self._changed()
+            start -= extent.length
 
     def locate(self, tensors: Iterable[TensorInfo]) -> dict[str, TensorLocation]:
         """Whoever reads there must check the digest, or that the file is still unchanged."""
@@ -96,12 +90,9 @@ class LocalModel:
             "the member that has the model is up and its files unchanged, and load it again."
         )
 
-    def _read_file(self, file: str, start: int, length: int) -> Iterator[bytes]:
-        assert self._entry
-        if length > 0:
-            yield from read_range(self._sources[file], start, length)
-            if file not in source_paths(self._entry, self._cache):
-                raise self._changed()
+    def _extents(self, tensor: TensorInfo, content: Content) -> tuple[Extent, ...]:
+        extents_of = self.manifest.factors_of if content == "factors" else self.manifest.source_of
+        return extents_of(tensor.name)
 
     def _changed(self) -> BadModelError:
         return BadModelError(
@@ -115,9 +106,8 @@ def source_paths(entry: Entry, cache: HubCache) -> dict[str, Path]:
     paths = _paths(SourceRevision(entry.name, entry.revision, entry.files), entry.folder, cache)
     if entry.base:
         folder = entry.base.origin.source if entry.folder else None
-        paths |= {
-            BASE_PREFIX + file: path for file, path in _paths(entry.base, folder, cache).items()
-        }
+        for file, path in _paths(entry.base, folder, cache).items():
+            paths[BASE_PREFIX + file] = path
     return paths
 
 

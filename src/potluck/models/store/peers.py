@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 
-import msgspec
+from msgspec import msgpack
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
@@ -21,21 +21,14 @@ from potluck.models.files import read_range
 from potluck.models.gguf.header import Header
 from potluck.models.hub.repository import HubCache
 from potluck.models.manifest import Manifest, decode_manifest
+from potluck.models.store import protocol
 from potluck.models.store.local_model import LocalModel
 from potluck.models.store.protocol import (
     CHUNK_BYTES,
-    FIND_MODEL,
-    GET_AVAILABILITY,
-    GET_CHUNK,
-    GET_MANIFEST,
-    VERIFY_TENSOR,
-    Availability,
-    Chunk,
     ChunkRequest,
     FindRequest,
     FoundModel,
     Network,
-    VerifyRequest,
 )
 from potluck.models.store.store import Store
 
@@ -54,16 +47,16 @@ class PeerClient:
 
     def find(self, request: FindRequest) -> list[FoundModel]:
         """Best first. If nobody has a path's model, a member's error about its files is raised."""
-        responses, errors = self._call_all(FIND_MODEL, request)
+        responses, errors = self._call_all(protocol.FIND_MODEL, request)
         found = [model for model in responses.values() if model]
         for error in errors:
             if request.on_disk and not found and not isinstance(error, UnavailableError):
                 raise error
         return sorted(found, key=lambda model: (model.listed, model.added_at), reverse=True)
 
-    def availability(self, key: str) -> dict[str, Availability]:
+    def availability(self, key: str) -> dict[str, protocol.Availability]:
         """What each member that knows the model can send of it."""
-        return self._call_all(GET_AVAILABILITY, key)[0]
+        return self._call_all(protocol.GET_AVAILABILITY, key)[0]
 
     def manifest(self, key: str) -> Manifest:
         failure: PotluckError = ModelNotFoundError(
@@ -71,14 +64,15 @@ class PeerClient:
         )
         for peer in self.availability(key):
             try:
-                return decode_manifest(self._network.call(peer, GET_MANIFEST, key).result(), key)
+                encoded = self._network.call(peer, protocol.GET_MANIFEST, key).result()
+                return decode_manifest(encoded, key)
             except PotluckError as error:
                 failure = error
         raise failure
 
-    def chunks(self, peer: str, requests: Iterable[ChunkRequest]) -> Iterator[Chunk]:
+    def chunks(self, peer: str, requests: Iterable[ChunkRequest]) -> Iterator[protocol.Chunk]:
         """The responses in order, while later requests are already on their way."""
-        calls = ((request, self._network.call(peer, GET_CHUNK, request)) for request in requests)
+        calls = ((each, self._network.call(peer, protocol.GET_CHUNK, each)) for each in requests)
         in_flight = deque(islice(calls, CHUNKS_IN_FLIGHT))
         while in_flight:
             request, response = in_flight.popleft()
@@ -89,8 +83,9 @@ class PeerClient:
             in_flight.extend(islice(calls, 1))
 
     def report_damage(self, peer: str, key: str, tensor: str) -> None:
+        request = protocol.VerifyRequest(key, tensor)
         with suppress(PotluckError):
-            self._network.call(peer, VERIFY_TENSOR, VerifyRequest(key, tensor)).result()
+            self._network.call(peer, protocol.VERIFY_TENSOR, request).result()
 
     def _call_all(
         self, method: Method[Q, A], request: Q
@@ -118,41 +113,38 @@ class PeerServer:
         self._light_manifest = lru_cache(maxsize=8)(self._read_light_manifest)
 
     def serve(self, network: Network, find: Callable[[FindRequest], FoundModel | None]) -> None:
-        network.serve_blocking(FIND_MODEL, find)
-        network.serve_blocking(GET_MANIFEST, lambda k: msgspec.msgpack.encode(self._manifest(k)))
-        network.serve_blocking(GET_AVAILABILITY, self._availability)
-        network.serve_blocking(GET_CHUNK, self._chunk)
-        network.serve_blocking(VERIFY_TENSOR, self._verify)
+        network.serve_blocking(protocol.FIND_MODEL, find)
+        network.serve_blocking(protocol.GET_MANIFEST, lambda k: msgpack.encode(self._manifest(k)))
+        network.serve_blocking(protocol.GET_AVAILABILITY, self._availability)
+        network.serve_blocking(protocol.GET_CHUNK, self._chunk)
+        network.serve_blocking(protocol.VERIFY_TENSOR, self._verify)
 
-    def _availability(self, key: str) -> Availability:
+    def _availability(self, key: str) -> protocol.Availability:
         model = self._local_model(key)
         tensors = model.manifest.header.tensors
-        return Availability(
+        return protocol.Availability(
             finished=frozenset(t.name for t in tensors if model.stored(t).is_present()),
             sources=frozenset(t.name for t in tensors if model.has_source(t)),
             factors=model.has_factors(),
         )
 
-    def _chunk(self, request: ChunkRequest) -> Chunk:
+    def _chunk(self, request: ChunkRequest) -> protocol.Chunk:
         model, offset = self._local_model(request.key), request.offset
         tensor = model.manifest.tensor(request.tensor)
         size = model.content_bytes(tensor, request.content)
         if not 0 <= offset < size:
             raise InvalidRequestError(f"{tensor.name} has no byte {offset}.")
         length, stored, tensor_digest = min(CHUNK_BYTES, size - offset), model.stored(tensor), None
-        match request.content:
-            case "tensor" if stored.is_present():
-                data = b"".join(read_range(stored.path, offset, length))
-                tensor_digest = stored.digest()
-            case "source" if model.has_source(tensor):
-                data = b"".join(model.read_source(tensor, offset, length))
-            case "factors" if model.has_factors():
-                data = model.read_factors(tensor, offset, length)
-            case _:
-                raise model.absent(tensor)
-        return Chunk(data, xxh3_128_digest(data), tensor_digest)
+        can_read = model.has_factors() if request.content == "factors" else model.has_source(tensor)
+        if request.content == "tensor" and stored.is_present():
+            data, tensor_digest = b"".join(read_range(stored.path, offset, length)), stored.digest()
+        elif request.content != "tensor" and can_read:
+            data = b"".join(model.read(tensor, request.content, offset, length))
+        else:
+            raise model.absent(tensor)
+        return protocol.Chunk(data, xxh3_128_digest(data), tensor_digest)
 
-    def _verify(self, request: VerifyRequest) -> bool:
+    def _verify(self, request: protocol.VerifyRequest) -> bool:
         model = self._local_model(request.key)
         return model.stored(model.manifest.tensor(request.tensor)).verify()
 

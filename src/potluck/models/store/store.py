@@ -23,7 +23,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
+from potluck.core.errors import DECODE_ERRORS, BadModelError, DiskError, InvalidRequestError
 from potluck.core.units import MIB, format_size
 from potluck.disk import replacing
 from potluck.models.files import require_free, size_of, writing
@@ -40,7 +40,7 @@ MAX_UNLISTED_BYTES = 256 * MIB
 MAX_UNLISTED = 256
 
 _PREFETCHED = ".spare"
-_UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError, InvalidRequestError)
+_UNDECODABLE = (*DECODE_ERRORS, InvalidRequestError)
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Entry(Struct, frozen=True):
     total_bytes: int
     files: dict[str, int]
     ready_bytes: dict[str, int]  # For each file, the tensors in it that need no conversion.
-    added_at: float
+    added_at: float  # Seconds since 1970.
     listed: bool  # It is false until the model is pulled or loaded.
     folder: str | None
     base: SourceRevision | None  # If an adapter's base is a path, `folder` lets us read it too.
@@ -109,10 +109,8 @@ class Store:
             if (entry := self.entry(key)) is None:
                 return None
             if (manifest := self._read_manifest(key)) is None:
-                self._report(
-                    self._folder(key) / "manifest",
-                    f"Pull {entry.name} again, which reuses the tensors that are here.",
-                )
+                remedy = f"Pull {entry.name} again, which reuses the tensors that are here."
+                self._report(self._folder(key) / "manifest", remedy)
             return manifest
 
     def add(self, manifest: Manifest, folder: Path | None = None) -> None:
@@ -168,9 +166,8 @@ class Store:
                 self.tensor_file(key, tensor).path.with_suffix(_PREFETCHED).unlink(missing_ok=True)
 
     def keys_with_prefetched(self) -> list[str]:
-        return [
-            key for key in self._keys() if any(self._folder(key).glob(f"tensors/*{_PREFETCHED}"))
-        ]
+        markers = f"tensors/*{_PREFETCHED}"
+        return [key for key in self._keys() if any(self._folder(key).glob(markers))]
 
     def delete_prefetched(self, key: str) -> None:
         """Unfinished tensors go too. The markers go last, in case this is interrupted."""
@@ -267,12 +264,8 @@ class Store:
         except DiskError as error:
             self._report(path, f"The manifest of {entry.name} stands in for it. {error}")
         else:
-            log.warning(
-                "%s couldn't be read, so it was rebuilt from the manifest. Nothing was deleted. "
-                "If %s doesn't load, pull it again.",
-                path,
-                entry.name,
-            )
+            rest = f"Nothing was deleted. If {entry.name} doesn't load, pull it again."
+            log.warning("%s couldn't be read, so it was rebuilt from the manifest. %s", path, rest)
         return entry
 
     def _report(self, path: Path, remedy: str) -> None:

@@ -69,7 +69,7 @@ class Transfer:
         self, tensors: Sequence[TensorInfo], store: Store, *, prefetch: bool, verify: bool
     ) -> None:
         self._total_bytes = sum(tensor.nbytes for tensor in tensors)
-        for tensor in sorted(tensors, key=self._extent):
+        for tensor in sorted(tensors, key=lambda each: self._manifest.extents[each.name]):
             stored = self._model.stored(tensor)
             is_sound = stored.verify if verify else stored.is_present
             if self._model.is_in_place(tensor) or is_sound():
@@ -95,8 +95,7 @@ class Transfer:
         no_factors = None
         try:
             for tensor in list(filter(self._model.has_source, self._missing.values())):
-                source = self._model.read_source(tensor, 0, self._source_bytes(tensor))
-                self._convert(tensor, source, "converting")
+                self._convert(tensor, self._model.read(tensor, "source"), "converting")
         except UnavailableError as error:  # A member may still have the merged tensors.
             no_factors = error
         failure = self._from_peers()
@@ -117,14 +116,13 @@ class Transfer:
                 self._progress("copying")  # This lets the caller cancel.
             failure, bytes_before = None, self._reported_bytes
             members = self._peers.availability(self._manifest.key).items()
-            copies: list[tuple[str, frozenset[str], Content]] = []
-            copies += [(peer, has.finished, "tensor") for peer, has in members]
+            copies: list[tuple[str, frozenset[str], Content]]
+            copies = [(peer, has.finished, "tensor") for peer, has in members]
             copies += [(peer, has.sources, "source") for peer, has in members]
             for peer, names, content in copies:
+                wanted = [tensor for tensor in self._missing.values() if tensor.name in names]
                 try:
-                    self._copy(
-                        peer, [t for t in self._missing.values() if t.name in names], content
-                    )
+                    self._copy(peer, wanted, content)
                 except (CancelledError, DiskError):
                     raise
                 except PotluckError as error:
@@ -144,10 +142,8 @@ class Transfer:
             if partial.length == size and content == "tensor":
                 partial.discard()  # Only a chunk brings the digest to check it against.
             copies.append((tensor, partial, range(partial.length, size, CHUNK_BYTES)))
-        chunks = self._peers.chunks(
-            peer,
-            (ChunkRequest(key, t.name, content, at) for t, _, offsets in copies for at in offsets),
-        )
+        requests = (ChunkRequest(key, t.name, content, at) for t, _, rest in copies for at in rest)
+        chunks = self._peers.chunks(peer, requests)
         for tensor, partial, offsets in copies:
             digests: set[bytes | None] = set()
             data = _data_at(offsets, chunks, digests)
@@ -207,16 +203,16 @@ class Transfer:
 
     def _factors(self, tensor: TensorInfo) -> bytes:
         """An adapter's factors for the tensor. They are small, so they are never stored."""
-        key, delta = self._manifest.key, self._manifest.conversions[tensor.name].delta
-        if delta is None:
+        key, factors = self._manifest.key, self._manifest.factors_of(tensor.name)
+        if not factors:
             return b""
         if self._model.has_factors():
-            return self._model.read_factors(tensor, 0, delta.length)
+            return b"".join(self._model.read(tensor, "factors"))
         failure: PotluckError = self._model.absent(tensor)
         if not self._peers_with_factors:
             members = self._peers.availability(key)
             self._peers_with_factors = [peer for peer, has in members.items() if has.factors]
-        offsets = range(0, delta.length, CHUNK_BYTES)
+        offsets = range(0, self._model.content_bytes(tensor, "factors"), CHUNK_BYTES)
         requests = [ChunkRequest(key, tensor.name, "factors", offset) for offset in offsets]
         while self._peers_with_factors:
             self._progress("copying")
@@ -226,10 +222,9 @@ class Transfer:
             except PotluckError as error:
                 failure = error
                 del self._peers_with_factors[0]
-        if not self._hub.has(delta.a.file):
+        if not self._hub.has(factors[0].file):
             raise failure
-        streams = (self._hub.stream(at.file, at.start, at.length) for at in (delta.a, delta.b))
-        return b"".join(chunk for stream in streams for chunk in stream)
+        return b"".join(b"".join(self._hub.stream(at.file, at.start, at.length)) for at in factors)
 
     def _finish(self, tensor: TensorInfo, partial: PartialFile, phase: Phase) -> None:
         partial.finish(self._model.stored(tensor))
@@ -243,14 +238,11 @@ class Transfer:
         is_spooled = content == "source" and self._manifest.conversions
         return PartialFile(path.with_suffix(".source") if is_spooled else path)
 
-    def _extent(self, tensor: TensorInfo) -> Extent:
-        return self._manifest.extents[tensor.name]
-
     def _source_bytes(self, tensor: TensorInfo) -> int:
         return self._model.content_bytes(tensor, "source")
 
     def _is_on_hub(self, tensor: TensorInfo) -> bool:
-        return self._hub.has(self._extent(tensor).file)
+        return self._hub.has(self._manifest.extents[tensor.name].file)
 
     def _with_progress(
         self, data: Iterable[bytes], phase: Phase, tensor: TensorInfo, file: PartialFile, size: int
