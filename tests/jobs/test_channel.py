@@ -15,7 +15,7 @@ from tests.support.channels import channels
 
 
 def channel_of(address, emit):
-    facts = {"node": address, "host": "", "threads": 1, "may_run_code": False}
+    facts = {"node": address, "host": "", "may_run_code": False}
     return Channel(emit, address=address, leader="a", **facts)
 
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from potluck.jobs import pool as pools
-from potluck.jobs.pool import Backoff, WorkerExit, WorkerPool, send_report
+from potluck.jobs.pool import Backoff, WorkerPool, send_report
 from potluck.jobs.protocol import COMMANDS, WorkerMessage
 from potluck.jobs.status import StatusReporter
 from tests.support.channels import ThreadLeaderContext, node_resources
@@ -26,7 +26,7 @@ def pool():
     nodes = [node_resources("a"), node_resources("b", refusal="It lacks torch.")]
     with ThreadLeaderContext(wait_for_ever, nodes) as context:
         status = StatusReporter(context, unit="rows", window_s=20, max_notes=2)
-        yield WorkerPool(context, status, DECODER)
+        yield WorkerPool(status, DECODER)
 
 
 def test_a_dead_worker_is_read_to_the_end_and_a_stopped_one_is_not(pool):
@@ -36,7 +36,8 @@ def test_a_dead_worker_is_read_to_the_end_and_a_stopped_one_is_not(pool):
     pool.stop(stopped)
     pool.context.stop_worker(dead, "It ran out of memory.", crashed=True)
     pool.send(dead, Number(2))
-    assert pool.exits() == [WorkerExit(dead, "It ran out of memory.", crashed=True)]
+    (gone,) = pool.exits()
+    assert (gone.address, str(gone), gone.crashed) == (dead, "It ran out of memory.", True)
     assert [pool.receive(0), pool.receive(0)] == [(dead, Number(1)), None]
 
 

@@ -39,7 +39,7 @@ def test_a_file_may_have_a_byte_order_mark_crlf_and_neighbours(tmp_path):
     (tmp_path / "neighbour_of_task.py").write_text("WORD = 'caf'")
     text = "from neighbour_of_task import WORD\r\nWORD += 'é'\r\n"
     (tmp_path / "task.py").write_bytes(text.encode("utf-8-sig"))
-    assert load_task(read_task(tmp_path / "task.py"), may_run_code=True).value("WORD") == "café"
+    assert load_task(read_task(tmp_path / "task.py"), may_run_code=True).module.WORD == "café"
 
 
 def test_a_worker_that_may_not_run_code_runs_none():
@@ -56,6 +56,6 @@ batches = loss = lambda *_: None
 
     def drawn(state):
         seed_everything(state)  # As each process begins with its own.
-        return TaskRunner(TaskSource("task.py", text), True, 0, 60).code.value("DRAWN")
+        return TaskRunner(TaskSource("task.py", text), True, 0, 60).code.module.DRAWN
 
     assert drawn(1) == drawn(2)

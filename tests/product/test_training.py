@@ -9,6 +9,7 @@ import potluck
 from potluck.core.training import Workload
 from potluck.jobs.out import checkpoint_folders
 from potluck.train.planner import plan_training
+from potluck.train.planner.memory import TrainingCluster
 from tests.support import real_models
 from tests.support.channels import node_resources
 from tests.support.nodes import Nodes
@@ -116,7 +117,9 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
             node_resources("c", cap).machine,
         ]
         workload, links = Workload(length=32, batch_rows=8), harness.RecordingContext("abc").links()
-        plan = plan_training(harness.CONFIG | sizes, workload, "auto", machines, {}, links)
+        plan = plan_training(
+            harness.CONFIG | sizes, workload, "auto", TrainingCluster(machines, {}, links)
+        )
         return sorted(len(group.ranks) for group in plan.replicas)
 
     caps = [cap for cap in range(1, 100) if shape(cap << 20) == [1, 2]]

@@ -46,8 +46,8 @@ class LocalRouter:
         self._ended = {}
         self._lock = threading.RLock()
 
-    def open(self, address, leader, node, may_run_code=True, threads=1):
-        facts = {"node": node, "host": HOST, "threads": threads, "may_run_code": may_run_code}
+    def open(self, address, leader, node, may_run_code=True):
+        facts = {"node": node, "host": HOST, "may_run_code": may_run_code}
         channel = _KillableChannel(self.route, address=address, leader=leader, **facts)
         self.channels[address] = channel
         return channel
@@ -94,7 +94,7 @@ class ThreadLeaderContext(LeaderContext):
 
     def __init__(self, work, nodes, *, may_run_code=True):
         self.router = LocalRouter()
-        facts = {"node": nodes[0].machine.name, "host": HOST, "threads": 1, "may_run_code": True}
+        facts = {"node": nodes[0].machine.name, "host": HOST, "may_run_code": True}
         super().__init__(self.router.route, address="leader", leader="leader", **facts)
         self.router.channels[self.address] = self
         self.nodes = list(nodes)
@@ -129,9 +129,7 @@ class ThreadLeaderContext(LeaderContext):
         self._check_room(machine, memory)
         address = f"{machine}/{next(self._numbers)}"
         may_run_code = found.is_submitter or self._workers_may_run_code
-        channel = self.router.open(
-            address, self.address, found.machine.name, may_run_code, found.threads
-        )
+        channel = self.router.open(address, self.address, found.machine.name, may_run_code)
         self.workers[address] = machine, memory
         self._threads.append(threading.Thread(target=self._run, args=(channel,), daemon=True))
         self._threads[-1].start()

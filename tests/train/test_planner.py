@@ -10,7 +10,7 @@ from potluck.core.hardware import CPU, RAM, Link, Machine
 from potluck.core.training import Lora, Workload
 from potluck.core.units import GIB, MIB, parse_size
 from potluck.train.planner import plan_more, plan_training
-from potluck.train.planner.memory import Footprint, RankLoad
+from potluck.train.planner.memory import Footprint, RankLoad, TrainingCluster
 from tests.planner.clusters import device, mesh, pc
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -42,7 +42,9 @@ def pcs(*gib, speed=8):
 
 def plan(config, mode, machines, workload=FULL, links=None, how=plan_training):
     links = mesh(machines) if links is None else links
-    return how(config, workload, mode, machines, {one.id: 4 for one in machines}, links)
+    return how(
+        config, workload, mode, TrainingCluster(machines, {one.id: 4 for one in machines}, links)
+    )
 
 
 def sizes(replica):

@@ -39,7 +39,7 @@ def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
     status = StatusReporter(context, unit="candidates", window_s=20.0, max_notes=90)
     for note in checkpoints.notes:
         status.note(note)
-    pool = EvaluatorPool(context, status, source, options)
+    pool = EvaluatorPool(status, source, options)
     scorer = Scorer(pool, evolution)
     try:
         scorer.reconcile()

@@ -11,7 +11,7 @@ from potluck.core.units import MIB, format_size
 from potluck.evolve import protocol
 from potluck.evolve.dispatch import Dispatcher, WorkerQueue
 from potluck.evolve.protocol import Built, Memory
-from potluck.jobs.channel import Address, LeaderContext, NodeResources
+from potluck.jobs.channel import Address, NodeResources
 from potluck.jobs.pool import MAX_BACKOFF_S, WorkerPool
 from potluck.jobs.status import StatusReporter
 from potluck.jobs.task import TaskError, TaskSource
@@ -74,14 +74,8 @@ class EvaluatorPool(WorkerPool[EvaluatorState, protocol.Report]):
     start the task, or keeps failing where others succeed, is left out for five minutes.
     """
 
-    def __init__(
-        self,
-        context: LeaderContext,
-        status: StatusReporter,
-        source: TaskSource,
-        options: dict[str, Any],
-    ) -> None:
-        super().__init__(context, status, protocol.report_decoder)
+    def __init__(self, status: StatusReporter, source: TaskSource, options: dict[str, Any]) -> None:
+        super().__init__(status, protocol.report_decoder)
         self.source, self.options = source, options
         self.devices: dict[str, DeviceState] = {}
         self.dispatcher = Dispatcher[EvaluatorState]()

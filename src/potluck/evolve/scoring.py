@@ -14,7 +14,7 @@ from potluck.evolve.pool import DeviceState, EvaluatorPool, EvaluatorState
 from potluck.evolve.protocol import HEARTBEAT_S, Built
 from potluck.evolve.search import WEIGHTS, digest_of
 from potluck.evolve.state import Evolution
-from potluck.jobs.pool import WorkerExit
+from potluck.jobs.channel import Gone
 from potluck.jobs.task import TaskError
 
 _POLL_S = 0.1
@@ -281,9 +281,9 @@ class Scorer:
         if self._given_up >= limit:
             raise self.no_scores()
 
-    def _check_alive(self, each: EvaluatorState, gone: WorkerExit | None) -> None:
+    def _check_alive(self, each: EvaluatorState, gone: Gone | None) -> None:
         if gone and not gone.crashed:
-            self._note(f"{each.device} is lost, and others take its candidates. {gone.reason}")
+            self._note(f"{each.device} is lost, and others take its candidates. {gone}")
             self._pool.remove(each)
             return
         evolution = self.admission.evolution
@@ -293,7 +293,7 @@ class Scorer:
             return
         # While native code holds Python's lock, not even the evaluator's watchdog runs.
         hung = "It timed out in native code. If it is slow and not hung, raise --timeout."
-        text = f"The task's process ended. {gone.reason if gone else hung}"
+        text = f"The task's process ended. {gone or hung}"
         if not each.joins and each.device.failures:
             self._pool.cannot_start(each, text)
         else:

@@ -8,9 +8,9 @@ vector of float32, changed only by operations that IEEE 754 rounds alike everywh
 import itertools
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -48,22 +48,31 @@ class SearchState(Struct, frozen=True, kw_only=True):
     parents: list[str] = []  # Genomes as JSON, the best first.
 
 
-class Search(Protocol):
+class Search(ABC):
     """A method that proposes a generation's candidates, and learns from their scores."""
 
-    generation: int
+    def __init__(self, settings: EvolveSettings, state: SearchState) -> None:
+        self.generation, self._settings = state.generation, settings
 
+    @abstractmethod
     def candidate(self, index: int) -> Individual: ...
 
     def champion(self) -> Individual:
         """The individual that would be the result if the search ended now."""
+        return self.candidate(0)
 
+    @abstractmethod
     def advance(self, scores: Sequence[float], genomes: Mapping[int, str]) -> None:
         """`genomes` has those of the `fittest` candidates, where the task makes them."""
 
+    @abstractmethod
     def digest(self) -> int: ...
 
+    @abstractmethod
     def state(self) -> SearchState: ...
+
+    def _seed(self, purpose: str, index: int) -> int:
+        return noise.derive(self._settings.seed, purpose, self.generation, index)
 
 
 def open_search(settings: EvolveSettings, state: SearchState) -> Search:
@@ -72,7 +81,7 @@ def open_search(settings: EvolveSettings, state: SearchState) -> Search:
     return (SeedGenetics if settings.method == "ga" else EvolutionStrategies)(settings, state)
 
 
-class EvolutionStrategies:
+class EvolutionStrategies(Search):
     """Evolution strategies (Salimans et al., arXiv 1703.03864).
 
     Candidates come in mirrored pairs, the weights plus and minus one seed's noise. The differences
@@ -80,8 +89,7 @@ class EvolutionStrategies:
     """
 
     def __init__(self, settings: EvolveSettings, state: SearchState) -> None:
-        self.generation = state.generation
-        self._settings = settings
+        super().__init__(settings, state)
         self._updates = state.updates
         self._weights = to_vector(state.vectors[WEIGHTS])
         self._mean, self._square = (
@@ -93,7 +101,7 @@ class EvolutionStrategies:
     def candidate(self, index: int) -> Individual:
         pair, mirrored = divmod(index, 2)
         sigma = -self._sigma if mirrored else self._sigma
-        return Individual(noise.perturbed(self._weights, self._seed(pair), sigma))
+        return Individual(noise.perturbed(self._weights, self._seed("pair", pair), sigma))
 
     def champion(self) -> Individual:
         return Individual(self._weights)
@@ -102,7 +110,7 @@ class EvolutionStrategies:
         ranks = [*centred_ranks(scores), 0.0]  # An odd candidate out has no mirror image.
         differences = [(ranks[i] - ranks[i + 1]) / len(scores) for i in range(0, len(scores), 2)]
         if any(differences):  # Ties give no gradient, and momentum shouldn't run on through them.
-            seeds = [self._seed(pair) for pair in range(len(differences))]
+            seeds = [self._seed("pair", pair) for pair in range(len(differences))]
             self._adam_step(noise.mixed(seeds, differences, len(self._weights)))
         self.generation += 1
 
@@ -114,9 +122,6 @@ class EvolutionStrategies:
         vectors = {k: to_bytes(v) for k, v in {WEIGHTS: self._weights, **moments}.items()}
         return SearchState(generation=self.generation, vectors=vectors, updates=self._updates)
 
-    def _seed(self, pair: int) -> int:
-        return noise.derive(self._settings.seed, "pair", self.generation, pair)
-
     def _adam_step(self, gradient: Vector) -> None:
         self._updates += 1
         rate = self._settings.lr or self._sigma
@@ -124,9 +129,8 @@ class EvolutionStrategies:
         self._square = _F(_BETA_2) * self._square + _F(1 - _BETA_2) * (gradient * gradient)
         deviation = np.sqrt(self._square / _F(self._bias_correction(_BETA_2))) + _F(_EPSILON)
         decayed = _F(1 - rate * self._settings.weight_decay) * self._weights
-        self._weights = decayed + _F(rate / self._bias_correction(_BETA_1)) * (
-            self._mean / deviation
-        )
+        step = _F(rate / self._bias_correction(_BETA_1))
+        self._weights = decayed + step * (self._mean / deviation)
 
     def _bias_correction(self, beta: float) -> float:
         """Computes 1 - beta ** updates without `pow`, whose last bit varies between machines."""
@@ -140,7 +144,7 @@ def centred_ranks(scores: Sequence[float]) -> list[float]:
     return [rank / (2 * (len(scores) - 1)) - 0.5 for rank in twice.tolist()]
 
 
-class SeedGenetics:
+class SeedGenetics(Search):
     """The genetic algorithm (Such et al., arXiv 1712.06567): truncation, mutation and one elite.
 
     Candidate 0 is the best parent, unchanged. Each of the others is a mutation of a random parent.
@@ -149,8 +153,7 @@ class SeedGenetics:
     """
 
     def __init__(self, settings: EvolveSettings, state: SearchState) -> None:
-        self.generation = state.generation
-        self._settings = settings
+        super().__init__(settings, state)
         self._origin = to_vector(state.vectors[WEIGHTS])
         self._sigma = settings.sigma_for(len(self._origin))
         self._lineages: list[Lineage] = [
@@ -185,29 +188,27 @@ class SeedGenetics:
         return SearchState(generation=self.generation, vectors=vectors, parents=parents)
 
     def _child(self, index: int) -> tuple[int, Lineage]:
-        parent, seed = _parent_and_seed(
-            self._settings.seed, self.generation, index, len(self._parents)
-        )
-        return parent, [] if seed is None else [(seed, self._sigma)]
+        """A candidate's parent and its mutation. The elite has none."""
+        if index == 0:
+            return 0, []
+        parent = self._seed("parent", index) % len(self._parents)
+        return parent, [(self._seed("mutation", index), self._sigma)]
 
 
-class GenomeGenetics:
+class GenomeGenetics(Search):
     """The same genetic algorithm on genomes: any JSON values, which the task makes and mutates."""
 
     def __init__(self, settings: EvolveSettings, state: SearchState) -> None:
-        self.generation = state.generation
-        self._settings = settings
+        super().__init__(settings, state)
         self._parents = state.parents
 
     def candidate(self, index: int) -> Individual:
-        where = self.generation, index
         if not self._parents:
-            return Individual(seed=noise.derive(self._settings.seed, "founder", *where))
-        parent, seed = _parent_and_seed(self._settings.seed, *where, len(self._parents))
-        return Individual(genome=self._parents[parent], seed=seed)
-
-    def champion(self) -> Individual:
-        return self.candidate(0)
+            return Individual(seed=self._seed("founder", index))
+        if index == 0:
+            return Individual(genome=self._parents[0])
+        parent = self._parents[self._seed("parent", index) % len(self._parents)]
+        return Individual(genome=parent, seed=self._seed("mutation", index))
 
     def advance(self, scores: Sequence[float], genomes: Mapping[int, str]) -> None:
         chosen = fittest(scores, self._settings.parent_count)
@@ -225,16 +226,6 @@ def mutated(weights: Vector, lineage: Lineage) -> Vector:
     for seed, sigma in lineage:
         weights = noise.perturbed(weights, seed, sigma)
     return weights
-
-
-def _parent_and_seed(
-    seed: int, generation: int, index: int, parents: int
-) -> tuple[int, int | None]:
-    """Chooses a candidate's parent and the seed of its mutation. The elite has no mutation."""
-    if index == 0:
-        return 0, None
-    parent = noise.derive(seed, "parent", generation, index) % parents
-    return parent, noise.derive(seed, "mutation", generation, index)
 
 
 def fittest(scores: Sequence[float], count: int) -> list[int]:

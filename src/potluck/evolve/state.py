@@ -11,19 +11,9 @@ from msgspec.structs import asdict, replace
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.evolution import EvolveSettings, read_evolve_settings
-from potluck.evolve import noise
+from potluck.evolve import noise, search
 from potluck.evolve.protocol import CHAMPION, Built, Next
-from potluck.evolve.search import (
-    WEIGHTS,
-    WORST,
-    Individual,
-    SearchState,
-    digest_of,
-    fittest,
-    open_search,
-    to_bytes,
-    to_vector,
-)
+from potluck.evolve.search import WEIGHTS, WORST, Individual, SearchState, open_search, to_bytes
 from potluck.jobs.checkpoints import Checkpoint, Checkpoints
 
 HISTORY_VERSION = 1
@@ -144,7 +134,7 @@ class Evolution:
             history = replace(history, best=replace(history.best, weights=b""))
         with checkpoints.writing(state.generation) as writer:
             for name, data in vectors.items():
-                writer.add({name: torch.from_numpy(to_vector(data))})
+                writer.add({name: torch.from_numpy(search.to_vector(data))})
             writer.record(_Record(HISTORY_VERSION, history, replace(state, vectors={})))
 
     def apply_edits(self, built: Built, text: str) -> list[str]:
@@ -154,7 +144,7 @@ class Evolution:
         if edited := {k: v for k, v in edited.items() if k not in self._given}:
             history.change_settings(edited)
             self.search = open_search(history.settings, self.search.state())
-        task = digest_of(text.encode(), msgspec.json.encode(built.fixed))
+        task = search.digest_of(text.encode(), msgspec.json.encode(built.fixed))
         if history.best and task != history.task_digest:
             history.best = None
             notes.append(
@@ -183,7 +173,7 @@ class Evolution:
         champion = self.search.champion() if genome is None else Individual(genome=genome)
         ordered = [scores[index] for index in range(len(scores) - 1)]
         self.history.add(self.generation, champion, scores[CHAMPION], ordered)
-        chosen = fittest(ordered, self.settings.parent_count) if genomes else []
+        chosen = search.fittest(ordered, self.settings.parent_count) if genomes else []
         champion_seed = self.history.champion_seed(self.generation + 1)
         return Next(ordered, {index: genomes[index] for index in chosen}, champion_seed)
 

@@ -43,7 +43,7 @@ def work(channel: Channel) -> None:
     assert isinstance(build, protocol.Build)
     torch.set_num_threads(1)  # More would also make a score depend on their number.
     send = functools.partial(send_report, channel)
-    with Watchdog(send, build.source.path) as watchdog:
+    with contextlib.closing(Watchdog(send, build.source.path)) as watchdog:
         try:
             _Evaluator(channel, build, watchdog).serve()
         except PotluckError as error:
@@ -177,7 +177,7 @@ class _Evaluator:
 
 
 def _task_settings(task: TaskFile) -> dict[str, object]:
-    own = task.value("SETTINGS")
+    own = getattr(task.module, "SETTINGS", None)
     if own is None:
         return {}
     if not isinstance(own, dict):
@@ -199,7 +199,7 @@ class _Call:
 
 
 class Watchdog:
-    """A thread that watches the one which made it, until the end of its `with` block.
+    """A thread that watches the one which made it, until it is closed.
 
     It sends heartbeats and samples the process's memory. When a call into the task is slow, and
     again when it times out, it reports the call's stack. The leader then kills the process.
@@ -214,12 +214,9 @@ class Watchdog:
         self._slow_s = _SLOW_S
         self._ended = threading.Event()
         self.base_ram = self._peak = self._ram()
-
-    def __enter__(self) -> "Watchdog":
         threading.Thread(target=self._watch, daemon=True).start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._ended.set()
 
     @contextlib.contextmanager

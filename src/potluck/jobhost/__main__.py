@@ -20,18 +20,8 @@ from msgspec.structs import replace
 from potluck.core.errors import Failure, PotluckError
 from potluck.core.hardware import Links
 from potluck.core.jobs import Status
-from potluck.jobhost.protocol import (
-    Initialise,
-    ProcessResult,
-    ResizeWorker,
-    ResourceUpdate,
-    SpawnResult,
-    SpawnWorker,
-    StatusUpdate,
-    StopJob,
-    StopWorker,
-    ToProcess,
-)
+from potluck.jobhost import protocol
+from potluck.jobhost.protocol import Initialise, ProcessResult, ResourceUpdate, SpawnResult, StopJob
 from potluck.jobs.channel import Address, LeaderContext, NodeResources
 from potluck.jobs.protocol import Ended, Packet
 from potluck.jobs.task import refuse_hub_code
@@ -41,7 +31,9 @@ from potluck.process.supervisor import kill_descendants, kill_group
 _PUBLISH_EVERY_S = 0.25
 _MAX_CURVE_POINTS = 500
 _MAX_NOTES = 100
-_DECODER: "msgspec.msgpack.Decoder[ToProcess]" = msgspec.msgpack.Decoder(ToProcess)
+_DECODER: "msgspec.msgpack.Decoder[protocol.ToProcess]" = msgspec.msgpack.Decoder(
+    protocol.ToProcess
+)
 
 
 class PipeLeaderContext(LeaderContext):
@@ -51,15 +43,7 @@ class PipeLeaderContext(LeaderContext):
     """
 
     def __init__(self, send: Callable[[object], None], init: Initialise) -> None:
-        super().__init__(
-            send,
-            address=init.address,
-            leader=init.leader,
-            node=init.node,
-            host=init.host,
-            threads=init.threads,
-            may_run_code=init.may_run_code,
-        )
+        super().__init__(send, init.address, init.leader, init.node, init.host, init.may_run_code)
         self.stopping = False
         self._send_to_node = send
         self._resources = ResourceUpdate([], {})
@@ -67,7 +51,7 @@ class PipeLeaderContext(LeaderContext):
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Address | Failure]] = {}
         self._publishing = threading.Lock()
-        self._unpublished: StatusUpdate | None = None
+        self._unpublished: protocol.StatusUpdate | None = None
 
     def start(self) -> None:
         """Waits until the cluster's resources are known, which a leader needs before it begins."""
@@ -98,12 +82,12 @@ class PipeLeaderContext(LeaderContext):
         return dict(self._resources.links)
 
     def spawn(self, machine: str, memory: dict[str, int]) -> Address:
-        return self._request(SpawnWorker(next(self._numbers), machine, _sizes(memory)))
+        return self._request(protocol.SpawnWorker(next(self._numbers), machine, _sizes(memory)))
 
     def resize(self, worker: Address, memory: dict[str, int]) -> None:
-        self._request(ResizeWorker(next(self._numbers), worker, _sizes(memory)))
+        self._request(protocol.ResizeWorker(next(self._numbers), worker, _sizes(memory)))
 
-    def _request(self, request: SpawnWorker | ResizeWorker) -> Address:
+    def _request(self, request: protocol.SpawnWorker | protocol.ResizeWorker) -> Address:
         response = self._pending[request.number] = Future()
         self._send_to_node(request)
         if isinstance(worker := response.result(), Failure):
@@ -111,11 +95,12 @@ class PipeLeaderContext(LeaderContext):
         return worker
 
     def stop_worker(self, worker: Address) -> None:
-        self._send_to_node(StopWorker(worker))
+        """A worker's node ends it when its leader is gone, so that is what the node is told."""
+        self._send_to_node(Ended(self.address, worker, "Its leader stopped it."))
         self.deliver(Ended(worker, self.address, "It was stopped."))
 
     def publish(self, status: Status, *, waiting: bool = False) -> None:
-        update = StatusUpdate(_presentable(status), waiting)
+        update = protocol.StatusUpdate(_presentable(status), waiting)
         with self._publishing:
             self._unpublished = update
 

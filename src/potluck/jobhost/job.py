@@ -12,34 +12,22 @@ from pathlib import Path
 import filelock
 from msgspec.structs import replace
 
-from potluck.core.errors import (
-    DoesNotFitError,
-    Failure,
-    InvalidRequestError,
-    PotluckError,
-    UnavailableError,
-)
+from potluck.core import errors
+from potluck.core.errors import Failure, InvalidRequestError, PotluckError
 from potluck.core.jobs import JobSpec, JobView, Status
 from potluck.disk import cache_folder
-from potluck.jobhost.processes import HostEnvironment, JobProcess, WorkerHost, resources_for
+from potluck.jobhost import protocol
+from potluck.jobhost.processes import JobProcess, WorkerHost, resources_for
 from potluck.jobhost.protocol import (
-    CANCEL_GRACE_S,
     Initialise,
-    LeaderRequest,
     ProcessResult,
-    ResizeWorker,
-    ResourceUpdate,
-    SpawnResult,
     SpawnWorker,
     StatusUpdate,
-    StopJob,
-    StopWorker,
     WorkerSpec,
 )
 from potluck.jobhost.router import new_address, node_of
-from potluck.jobhost.store import JobRecord, JobStore, cancelled, paused, real_out
+from potluck.jobhost.store import JobRecord, cancelled, paused, real_out
 from potluck.jobs import out
-from potluck.jobs.channel import Address
 from potluck.jobs.protocol import Ended
 from potluck.threads import in_thread
 
@@ -49,67 +37,59 @@ _MAX_RESTARTS = 3  # This many in a row, without getting further than before.
 _RETRY_S = 20.0
 _SAVE_EVERY_S = 60.0
 _MAX_NOTES = 10
-_TRANSIENT = (DoesNotFitError.code, UnavailableError.code)
+_TRANSIENT = (errors.DoesNotFitError.code, errors.UnavailableError.code)
 
 log = logging.getLogger(__name__)
 
 
-class LeaderProcess:
+class LeaderProcess(JobProcess):
     """One run of a job's leader: it keeps the process informed, and serves its requests."""
 
     def __init__(
         self,
-        node: HostEnvironment,
         workers: WorkerHost,
         job: str,
         spec: JobSpec,
         on_status: Callable[[StatusUpdate], None],
     ) -> None:
-        self._node = node
-        self._workers = workers
-        self._job = job
-        self._spec = spec
-        self._on_status = on_status
-        self._resources: ResourceUpdate | None = None
+        self._workers, self._job, self._spec, self._on_status = workers, job, spec, on_status
+        self._resources: protocol.ResourceUpdate | None = None
         self._spawning: set[asyncio.Task[None]] = set()
         self._kill_at = float("inf")
+        node = workers.node
         address, host = new_address(node.mesh.id), node.mesh.host()
-        init = Initialise(
-            spec.kind, address, address, node.name, host, node.threads, True, spec.cwd, spec
-        )
-        self.process = JobProcess(node, job, init, self._serve)
+        init = Initialise(spec.kind, address, address, node.name, host, True, spec.cwd, spec)
+        super().__init__(node, job, init)
 
     def stop(self, grace_s: float) -> None:
-        self.process.send(StopJob())
+        self.send(protocol.StopJob())
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 
     async def poll(self) -> bool:
         """Sends any change of resources and waits a moment. False once the process has exited."""
         self._send_resources()
         if time.monotonic() >= self._kill_at:
-            self.process.kill("took too long to stop.")
-        await _wait(self.process.exited, _POLL_S)
-        return not self.process.exited.is_set()
+            self.kill("took too long to stop.")
+        await _wait(self.exited, _POLL_S)
+        return not self.exited.is_set()
 
     def _send_resources(self) -> None:
-        cluster, id = self._node.sync.cluster, self._node.mesh.id
+        cluster, id = self._workers.node.sync.cluster, self._workers.node.mesh.id
         resources = resources_for(cluster, id, self._job, runs_code=self._spec.runs_code)
         if resources != self._resources:
             self._resources = resources
-            self.process.send(resources)
+            self.send(resources)
 
-    def _serve(self, request: LeaderRequest) -> None:
-        if isinstance(request, SpawnWorker | ResizeWorker):
+    def _on_request(self, request: protocol.LeaderRequest) -> None:
+        if isinstance(request, StatusUpdate):
+            self._on_status(request)
+        else:
             task = asyncio.create_task(self._spawn(request))
             self._spawning.add(task)
             task.add_done_callback(self._spawning.discard)
-        elif isinstance(request, StopWorker):
-            self._stop_worker(request.worker)
-        else:
-            self._on_status(request)
 
-    async def _spawn(self, request: SpawnWorker | ResizeWorker) -> None:
-        job, leader, new = self._spec, self.process.address, isinstance(request, SpawnWorker)
+    async def _spawn(self, request: SpawnWorker | protocol.ResizeWorker) -> None:
+        job, leader, new = self._spec, self.address, isinstance(request, SpawnWorker)
         worker = (
             new_address(request.machine) if isinstance(request, SpawnWorker) else request.worker
         )
@@ -117,16 +97,12 @@ class LeaderProcess:
         try:
             await self._workers.spawn(node_of(worker), spec, job.cwd)
         except PotluckError as error:
-            if new:
-                self._stop_worker(worker)  # It may have started, with only the response lost.
+            if new:  # It may have started, with only the response lost.
+                self._router.send(Ended(leader, worker, "Its leader stopped it."))
             self._send_resources()
-            self.process.send(SpawnResult(request.number, error.failure()))
+            self.send(protocol.SpawnResult(request.number, error.failure()))
         else:
-            self.process.send(SpawnResult(request.number, worker))
-
-    def _stop_worker(self, worker: Address) -> None:
-        """A worker's node ends it when its leader is gone, so that is what the node is told."""
-        self._node.router.send(Ended(self.process.address, worker, "Its leader stopped it."))
+            self.send(protocol.SpawnResult(request.number, worker))
 
 
 class Job:
@@ -136,22 +112,12 @@ class Job:
     outcome is on disk before `view` shows it, so a job that a client saw end never resumes.
     """
 
-    def __init__(
-        self,
-        record: JobRecord,
-        node: HostEnvironment,
-        workers: WorkerHost,
-        store: JobStore,
-        changed: Callable[[], None],
-    ) -> None:
+    def __init__(self, record: JobRecord, workers: WorkerHost, changed: Callable[[], None]) -> None:
         self.spec, self.view = record.spec, record.view
         self.out = real_out(self.spec)
         self.cancelling = False
         self.task: asyncio.Task[None] | None = None  # It is set while the job runs.
-        self._node = node
-        self._workers = workers
-        self._store = store
-        self._changed = changed
+        self._workers, self._store, self._changed = workers, workers.node.store, changed
         self._leader: LeaderProcess | None = None
         self._stopping = asyncio.Event()
         self._notes: tuple[str, ...] = ()  # The node's own, which go before the leader's.
@@ -183,7 +149,7 @@ class Job:
         """Returns once it has ended. A second request ends the wait for its checkpoint."""
         if self.view.ended:
             return
-        grace_s = _TASK_CANCEL_GRACE_S if self.spec.runs_code else CANCEL_GRACE_S
+        grace_s = _TASK_CANCEL_GRACE_S if self.spec.runs_code else protocol.CANCEL_GRACE_S
         self.stop(0 if self.cancelling else grace_s)
         self.cancelling = True
         self._show(self.view if self.task else cancelled(self.view))
@@ -196,8 +162,8 @@ class Job:
         if self.task:
             self.task.cancel()
             if self._leader:
-                self._leader.process.kill("stopped with its node.")
-                self._leader.process.wait()
+                self._leader.kill("stopped with its node.")
+                self._leader.wait()
             self._save()
             self._lock.release(force=True)
 
@@ -239,7 +205,7 @@ class Job:
             if isinstance(outcome, str):
                 crash_count += 1
                 if crash_count > _MAX_RESTARTS:
-                    where = self._node.logs.path(self.view.id)
+                    where = self._store.logs.path(self.view.id)
                     raise PotluckError(f"{outcome}\nIt did so {crash_count} times. See {where}.")
                 self._note(f"{outcome.rstrip('.')}. The job resumes.")
             elif furthest and outcome.failure and outcome.failure.code in _TRANSIENT:
@@ -258,15 +224,14 @@ class Job:
             return ProcessResult()
         status = replace(self.view.status, phase=Status().phase, rate=0.0, left_s=None)
         self._show(replace(self.view, state="running", status=status))
-        leader = LeaderProcess(self._node, self._workers, self.view.id, spec, self._on_status)
-        self._leader = leader
+        self._leader = leader = LeaderProcess(self._workers, self.view.id, spec, self._on_status)
         while await leader.poll():
             if self.view.status.step and time.monotonic() - self._saved_at > _SAVE_EVERY_S:
                 self._save()
         self._leader = None
         if self._stopping.is_set():
-            return leader.process.outcome or ProcessResult()
-        return leader.process.outcome or leader.process.reason or ""
+            return leader.outcome or ProcessResult()
+        return leader.outcome or leader.reason or ""
 
     def _claim(self, spec: JobSpec) -> None:
         """Locks the output folder and makes it ready. Blocks."""

@@ -17,17 +17,10 @@ from potluck.core.errors import BusyError, DoesNotFitError, UnavailableError
 from potluck.core.hardware import RAM
 from potluck.core.units import format_size
 from potluck.engine.host import HUGE_PAGES
-from potluck.jobhost.protocol import (
-    SPAWN,
-    FromProcess,
-    Initialise,
-    LeaderRequest,
-    ProcessResult,
-    ResourceUpdate,
-    WorkerSpec,
-)
+from potluck.jobhost import protocol
+from potluck.jobhost.protocol import SPAWN, Initialise, ProcessResult, ResourceUpdate, WorkerSpec
 from potluck.jobhost.router import PacketRouter
-from potluck.jobhost.store import JobLogs
+from potluck.jobhost.store import JobStore
 from potluck.jobs.channel import Address, NodeResources
 from potluck.jobs.protocol import Ended, Packet, Watch
 from potluck.mesh.mesh import Mesh
@@ -37,7 +30,7 @@ from potluck.threads import on_loop
 _MAX_WORKERS = 512
 # Native code can hold the GIL and so stop the heartbeats. A process that uses the CPU gets an hour.
 _LIVENESS = Liveness(silence_s=8.0, working_silence_s=3600.0, check_s=2.0)
-_DECODER: "msgpack.Decoder[FromProcess]" = msgpack.Decoder(FromProcess)
+_DECODER: "msgpack.Decoder[protocol.FromProcess]" = msgpack.Decoder(protocol.FromProcess)
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +40,10 @@ class HostEnvironment:
     """What the parts of a node's job service share."""
 
     name: str
-    threads: int
     mesh: Mesh
     sync: StateSync
     router: PacketRouter
-    logs: JobLogs
+    store: JobStore
 
 
 class JobProcess:
@@ -61,16 +53,9 @@ class JobProcess:
     that read them.
     """
 
-    def __init__(
-        self,
-        node: HostEnvironment,
-        job: str,
-        init: Initialise,
-        on_request: Callable[[LeaderRequest], None] = lambda _: None,
-        on_end: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`on_end` is called once it is killed or has exited, whichever comes first."""
+    def __init__(self, node: HostEnvironment, job: str, init: Initialise) -> None:
         self.address = init.address
+        self.on_end: Callable[[], None] = lambda: None  # For its kill or exit, whichever is first.
         self.outcome: ProcessResult | None = None
         self.reason: str | None = None  # Why it is gone, once it is.
         self.exited = asyncio.Event()
@@ -78,8 +63,6 @@ class JobProcess:
         self._label = f"The {role} on {node.name}"
         self._leader = init.leader
         self._router = node.router
-        self._on_request = on_request
-        self._on_end = on_end
         self._loop = asyncio.get_running_loop()
         self._child = ChildProcess(
             "potluck.jobhost",
@@ -87,7 +70,7 @@ class JobProcess:
             self._read,
             lambda how: on_loop(self._loop, lambda: self._exit(how)),
             owns_descendants=True,
-            on_stderr=lambda line: node.logs.write(job, role, line),
+            on_stderr=lambda line: node.store.logs.write(job, role, line),
             secrets=("HF_TOKEN",) if init.spec else (),
             # Without a fixed seed, a task's `list(set(words))` would differ between processes.
             tuning={"PYTHONHASHSEED": "0", **({} if init.spec else HUGE_PAGES)},
@@ -126,6 +109,9 @@ class JobProcess:
         else:
             on_loop(self._loop, lambda: self._on_request(message))
 
+    def _on_request(self, request: protocol.LeaderRequest) -> None:
+        """Only a leader's requests are served."""
+
     def _exit(self, how: Exit) -> None:
         if self.reason is None:
             if how.cause == "frozen":
@@ -140,7 +126,7 @@ class JobProcess:
     def _end(self, how: str, crashed: bool) -> None:
         self.reason = f"{self._label} {how}"
         self._router.detach(self.address, self.reason, crashed)
-        self._on_end()
+        self.on_end()
 
 
 def _refusal(member: Member, name: str, *, foreign_code: bool) -> str | None:
@@ -175,9 +161,7 @@ class WorkerHost:
         limits: Mapping[str, int],
         unload: Callable[[str], Awaitable[None]],
     ) -> None:
-        self._node = node
-        self._limits = limits
-        self._unload = unload
+        self.node, self._limits, self._unload = node, limits, unload
         self._workers: dict[Address, tuple[WorkerSpec, JobProcess]] = {}
         node.mesh.serve(SPAWN, self._start)
 
@@ -195,10 +179,10 @@ class WorkerHost:
 
         A local worker doesn't go through the mesh, so no other member can claim its privileges.
         """
-        if machine == self._node.mesh.id:
+        if machine == self.node.mesh.id:
             await self._start(spec, own=True, cwd=cwd)
         else:
-            await self._node.mesh.ask(machine, SPAWN, spec)
+            await self.node.mesh.ask(machine, SPAWN, spec)
 
     def reserved(self) -> dict[str, dict[str, int]]:
         """The reserved bytes, by job and pool."""
@@ -226,7 +210,7 @@ class WorkerHost:
         if not spec.new:
             await self._resize(spec)
             return
-        node = self._node
+        node = self.node
         member = node.sync.publish()
         if why_not := _refusal(member, node.name, foreign_code=spec.runs_code and not own):
             raise UnavailableError(why_not)
@@ -236,25 +220,24 @@ class WorkerHost:
             raise BusyError(f"{node.name} has {_MAX_WORKERS} workers already. Cancel a job.")
         await self._make_room(spec.memory, member.memory)
         host, may_run_code = node.mesh.host(), own or member.allows_code
-        init = Initialise(
-            spec.kind, spec.worker, spec.leader, node.name, host, node.threads, may_run_code, cwd
-        )
+        init = Initialise(spec.kind, spec.worker, spec.leader, node.name, host, may_run_code, cwd)
         try:
-            process = JobProcess(node, spec.job, init, on_end=partial(self._release, spec))
+            process = JobProcess(node, spec.job, init)
         except OSError as error:
             raise UnavailableError(f"{node.name} can't start a worker: {error}.") from error
+        process.on_end = partial(self._release, spec)
         self._workers[spec.worker] = spec, process
         node.router.send(Watch(spec.worker, spec.leader))  # The worker ends when its leader does.
         node.sync.publish()
         log.info("A worker of job %s has started.", spec.job)
 
     async def _resize(self, spec: WorkerSpec) -> None:
-        sync = self._node.sync
+        sync = self.node.sync
         if running := self._workers.get(spec.worker):
             more = Counter(spec.memory) - Counter(running[0].memory)
             await self._make_room(more, sync.publish().memory)
         if not (running := self._workers.get(spec.worker)):  # It may have ended during the wait.
-            raise UnavailableError(f"That worker on {self._node.name} has ended.")
+            raise UnavailableError(f"That worker on {self.node.name} has ended.")
         self._workers[spec.worker] = replace(running[0], memory=spec.memory), running[1]
         sync.publish()
 
@@ -263,7 +246,7 @@ class WorkerHost:
 
         Free memory fluctuates, so a worker is refused only by the node's limits, as a stage is.
         """
-        sync, id = self._node.sync, self._node.mesh.id
+        sync, id = self.node.sync, self.node.mesh.id
         idle = [d for d in capacity.evictable(sync.cluster) if _runs_on(d, id)]
         if self._lacking(memory, self._limits, [d.model.key for d in idle]) == 0:
             for deployment in idle:
@@ -271,18 +254,18 @@ class WorkerHost:
                     await self._unload(deployment.model.key)
         if lacking := self._lacking(memory, self._limits, []):
             raise DoesNotFitError(
-                f"{self._node.name} lacks {format_size(lacking)} for a worker. Unload a model, "
+                f"{self.node.name} lacks {format_size(lacking)} for a worker. Unload a model, "
                 "cancel a job, or raise its --memory."
             )
 
     def _lacking(self, memory: dict[str, int], sizes: Mapping[str, int], without: list[str]) -> int:
-        id, taken = self._node.mesh.id, capacity.taken(self._node.sync.cluster, without)
+        id, taken = self.node.mesh.id, capacity.taken(self.node.sync.cluster, without)
         return sum(max(0, taken[id, pool] + n - sizes.get(pool, 0)) for pool, n in memory.items())
 
     def _release(self, spec: WorkerSpec) -> None:
         _, process = self._workers.pop(spec.worker)
         log.info("Job %s: %s", spec.job, process.reason)
-        self._node.sync.publish()
+        self.node.sync.publish()
 
 
 def _runs_on(deployment: Deployment, node: str) -> bool:

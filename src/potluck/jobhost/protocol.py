@@ -22,7 +22,6 @@ class Initialise(WireMessage, frozen=True):
     leader: Address
     node: str
     host: str
-    threads: int
     may_run_code: bool
     cwd: str | None
     spec: JobSpec | None = None  # Only a leader is given it.
@@ -68,12 +67,6 @@ class ResizeWorker(WireMessage, frozen=True):
     memory: dict[str, int]
 
 
-class StopWorker(WireMessage, frozen=True):
-    """Asks for a worker to be killed. It has no response."""
-
-    worker: Address
-
-
 class StatusUpdate(WireMessage, frozen=True):
     """A leader's progress, and whether the job lacks the machines to go on."""
 
@@ -88,7 +81,7 @@ class ProcessResult(WireMessage, frozen=True):
     failure: Failure | None = None
 
 
-LeaderRequest = SpawnWorker | ResizeWorker | StopWorker | StatusUpdate
+LeaderRequest = SpawnWorker | ResizeWorker | StatusUpdate
 FromProcess = Packet | LeaderRequest | ProcessResult
 
 

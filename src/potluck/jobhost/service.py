@@ -15,9 +15,9 @@ from potluck.core.errors import BusyError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.engine.installation import without_extra
 from potluck.jobhost.job import Job
-from potluck.jobhost.processes import HostEnvironment, WorkerHost
+from potluck.jobhost.processes import WorkerHost
 from potluck.jobhost.protocol import CANCEL, JOBS_CHANNEL, JobsUpdate
-from potluck.jobhost.store import JobRecord, JobStore, real_out
+from potluck.jobhost.store import JobRecord, real_out
 from potluck.mesh.mesh import Mesh
 from potluck.threads import on_loop
 
@@ -103,14 +103,13 @@ class JobDirectory:
 class JobService:
     """Submits, lists and cancels jobs for the HTTP API. An output folder has one job at a time."""
 
-    def __init__(self, node: HostEnvironment, workers: WorkerHost, store: JobStore) -> None:
+    def __init__(self, workers: WorkerHost) -> None:
         self.workers = workers
-        self._node = node
-        self._store = store
+        self._node = node = workers.node
         self._submitting = asyncio.Lock()
         self._closing = False
         self._directory = JobDirectory(node.mesh, lambda: [job.view for job in self._jobs.values()])
-        self._jobs = {record.view.id: self._job(record) for record in store.read()}
+        self._jobs = {record.view.id: self._job(record) for record in node.store.read()}
         self._directory.changed()
         node.sync.watchers.append(self._directory.follow)
         node.mesh.serve(CANCEL, self._cancel_own)
@@ -191,7 +190,7 @@ class JobService:
         for job in self._jobs.values():
             job.close()
         self.workers.close()
-        self._store.close()
+        self._node.store.close()
 
     async def _cancel_own(self, id: str) -> JobView:
         if (job := self._jobs.get(id)) is None:
@@ -200,7 +199,7 @@ class JobService:
         return job.view
 
     def _job(self, record: JobRecord) -> Job:
-        return Job(record, self._node, self.workers, self._store, self._directory.changed)
+        return Job(record, self.workers, self._directory.changed)
 
     def _writing_to_out(self, spec: JobSpec) -> list[Job]:
         out = real_out(spec)
@@ -210,7 +209,7 @@ class JobService:
         self._jobs[job.view.id] = job
         for id in [id for id, each in self._jobs.items() if each.view.ended][:-_MAX_ENDED]:
             del self._jobs[id]
-            self._store.delete(id)
+            self._node.store.delete(id)
         self._directory.changed()
 
 

@@ -41,6 +41,7 @@ class JobStore:
 
     def __init__(self, home: Path) -> None:
         self.folder = home / "jobs"
+        self.logs = JobLogs(self.folder)
         self._writer = ThreadPool("job-store", threads=1, backlog=4096)
 
     def read(self) -> list[JobRecord]:

@@ -14,6 +14,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec import Struct
 
@@ -35,9 +36,10 @@ _BULK_ABOVE_BYTES = 48 << 10  # More than this in flight would delay a model's a
 class Gone(UnavailableError):
     """A process ended, or its node is out of reach. It never comes back under that address."""
 
-    def __init__(self, address: Address, reason: str) -> None:
+    def __init__(self, address: Address, reason: str, crashed: bool = False) -> None:
         super().__init__(reason)
         self.address = address
+        self.crashed = crashed  # It exited or froze, and wasn't stopped or lost with its node.
 
 
 class Interrupted(Exception):
@@ -67,14 +69,17 @@ class _Connection:
         return self.sent_bytes - self.delivered_bytes
 
     @property
-    def gone(self) -> str | None:
-        return self.ended.reason if self.ended and self.received >= self.ended.fragments else None
+    def gone(self) -> Gone | None:
+        if (ended := self.ended) and self.received >= ended.fragments:
+            return Gone(ended.sender, ended.reason, ended.crashed)
+        return None
 
 
+@dataclass(eq=False)
 class Channel:
     """One process's connection to the other processes of its job.
 
-    It cuts messages into fragments and reassembles them. `emit` passes a packet to the node, and
+    It cuts messages into fragments and reassembles them. `_emit` passes a packet to the node, and
     `deliver` is given those that come from it.
 
     - A sender has at most a window of fragments in flight to each receiver, which bounds what the
@@ -83,24 +88,14 @@ class Channel:
     - A process counts as gone only once its last fragment has arrived.
     """
 
-    def __init__(
-        self,
-        emit: Callable[[Packet], None],
-        *,
-        address: Address,
-        leader: Address,
-        node: str,
-        host: str,
-        threads: int,
-        may_run_code: bool,
-    ) -> None:
-        self.address = address
-        self.leader = leader
-        self.node = node  # The name of this process's node.
-        self.host = host  # The network address at which other members most likely reach it.
-        self.threads = threads  # How many it computes with.
-        self.may_run_code = may_run_code  # It is the submitter, or has `--allow-code`.
-        self._emit = emit
+    _emit: Callable[[Packet], None]
+    address: Address
+    leader: Address
+    node: str  # The name of this process's node.
+    host: str  # The network address at which other members most likely reach it.
+    may_run_code: bool  # It is the submitter, or has `--allow-code`.
+
+    def __post_init__(self) -> None:
         self._change = threading.Condition()
         self._connections: dict[Address, _Connection] = {}
         self._inbox: dict[str, deque[JobMessage]] = {}  # By topic.
@@ -142,8 +137,8 @@ class Channel:
                     if not messages:
                         del self._inbox[topic]
                     return message
-            if sender and peer and peer.gone:
-                raise Gone(sender, peer.gone)
+            if peer and (gone := peer.gone):
+                raise gone
             return None
 
         with self._change:
@@ -151,16 +146,11 @@ class Channel:
                 return message
         raise TimeoutError(f"No message came on {topic}.")
 
-    def gone(self, address: Address) -> str | None:
+    def gone(self, address: Address) -> Gone | None:
         """Why that process is gone, or None. This is known within seconds."""
         peer = self._connection(address)
         with self._change:
             return peer.gone
-
-    def crashed(self, address: Address) -> bool:
-        """Whether it exited or froze by itself, and wasn't stopped or lost with its node."""
-        ended = self._connection(address).ended
-        return ended is not None and ended.crashed
 
     def interrupt(self, prefix: str) -> None:
         """Closes the topics with this prefix for good. Their messages are dropped, and receiving
@@ -173,8 +163,7 @@ class Channel:
     def deliver(self, packet: Packet) -> None:
         ack = None
         with self._change:
-            peer = self._connections.get(packet.sender)
-            if peer is None:
+            if (peer := self._connections.get(packet.sender)) is None:
                 peer = self._connections[packet.sender] = _Connection()
             if peer.gone:
                 return

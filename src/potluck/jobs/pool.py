@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from potluck.jobs.channel import Address, Channel, Gone, LeaderContext, NodeResources
+from potluck.jobs.channel import Address, Channel, Gone, NodeResources
 from potluck.jobs.protocol import COMMANDS, REPORTS, WorkerMessage
 from potluck.jobs.status import StatusReporter
 
@@ -45,15 +45,6 @@ class Backoff:
         self.start(_MIN_BACKOFF_S if recovered else min(2 * self._delay_s, MAX_BACKOFF_S))
 
 
-@dataclass(frozen=True)
-class WorkerExit:
-    """A worker that is gone although its leader didn't stop it."""
-
-    address: Address
-    reason: str
-    crashed: bool  # It exited or froze by itself, and wasn't lost with its node.
-
-
 class WorkerPool(Generic[State, Report]):
     """The workers of one leader, which calls it from one thread.
 
@@ -65,14 +56,8 @@ class WorkerPool(Generic[State, Report]):
     - Nothing is received from a worker once it has been stopped.
     """
 
-    def __init__(
-        self,
-        context: LeaderContext,
-        status: StatusReporter,
-        reports: "msgspec.msgpack.Decoder[Report]",
-    ) -> None:
-        self.context = context
-        self.status = status
+    def __init__(self, status: StatusReporter, reports: "msgspec.msgpack.Decoder[Report]") -> None:
+        self.context, self.status = status.context, status
         self.workers: dict[Address, State] = {}
         # A key includes the node's incarnation, so that a restarted node is tried at once.
         self.backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)
@@ -109,13 +94,9 @@ class WorkerPool(Generic[State, Report]):
             return message.sender, self._reports.decode(message.body)
         return None
 
-    def exits(self) -> list[WorkerExit]:
+    def exits(self) -> list[Gone]:
         """Lists the workers that are gone, oldest first. All that they sent can be received."""
-        return [
-            WorkerExit(address, reason, self.context.crashed(address))
-            for address in self.workers
-            if (reason := self.context.gone(address))
-        ]
+        return [gone for address in self.workers if (gone := self.context.gone(address))]
 
 
 def send_report(channel: Channel, report: WorkerMessage) -> None:

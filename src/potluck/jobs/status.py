@@ -24,7 +24,7 @@ class StatusReporter:
         self.phase = "starting"
         self.waiting = False  # The job lacks the machines to go on.
         self.unit = unit
-        self._context = context
+        self.context = context
         self._window_s = window_s
         self._max_notes = max_notes
         self._notes: dict[str, str] = {}
@@ -67,4 +67,4 @@ class StatusReporter:
         self._published_at, self._published_phase = time.monotonic(), self.phase
         notes = tuple(self._notes.values())
         status = replace(progress or Status(), phase=self.phase, unit=self.unit, notes=notes)
-        self._context.publish(status, waiting=self.waiting)
+        self.context.publish(status, waiting=self.waiting)

@@ -61,19 +61,14 @@ def read_task(path: Path) -> TaskSource:
     return TaskSource(str(path), text)
 
 
-class TaskFile:
+class TaskFile(Struct, frozen=True):
     """A task file that has been run. Whatever its functions raise becomes a TaskError."""
 
-    def __init__(self, module: ModuleType, name: str) -> None:
-        self._module = module
-        self.name = name
+    module: ModuleType
+    name: str
 
     def has(self, function: str) -> bool:
-        return callable(getattr(self._module, function, None))
-
-    def value(self, name: str) -> Any:
-        """The value of a variable at the top of the file, or None."""
-        return getattr(self._module, name, None)
+        return callable(getattr(self.module, function, None))
 
     def require(self, *signatures: str) -> None:
         """Checks for functions, written as the user would, such as `fitness(model, seed)`."""
@@ -85,7 +80,7 @@ class TaskFile:
 
     def call(self, function: str, *arguments: Any) -> Any:
         with task_errors(f"{function}() in {self.name}"):
-            return getattr(self._module, function)(*arguments)
+            return getattr(self.module, function)(*arguments)
 
 
 def load_task(source: TaskSource, *, may_run_code: bool) -> TaskFile:

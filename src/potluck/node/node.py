@@ -22,7 +22,7 @@ from potluck.engine.quantise import quantise
 from potluck.jobhost.processes import HostEnvironment, WorkerHost
 from potluck.jobhost.router import PacketRouter
 from potluck.jobhost.service import JobService, with_thinned_curves
-from potluck.jobhost.store import JobLogs, JobStore
+from potluck.jobhost.store import JobStore
 from potluck.mesh.identity import Invitation, load_identity
 from potluck.mesh.mesh import Mesh, MeshSettings
 from potluck.models.library import Library, Manifest
@@ -83,8 +83,8 @@ class Node:
         self._chats = Chats(library, sync, self._requests)
         self._embedder = Embedder(library, self._requests)
         job_store, router = JobStore(self._home.path), PacketRouter(mesh, name)
-        host = HostEnvironment(name, threads, mesh, sync, router, JobLogs(job_store.folder))
-        self._jobs = JobService(host, WorkerHost(host, limits, sync.unload), job_store)
+        host = HostEnvironment(name, mesh, sync, router, job_store)
+        self._jobs = JobService(WorkerHost(host, limits, sync.unload))
         self._wired = True
         await in_thread(inventory.refresh)
         sync.publish()

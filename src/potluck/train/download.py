@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def download(model: ModelSource, wanted: Collection[str], hub: HubSettings, repo
     missing = sorted(sizes.keys() - paths.keys(), key=sizes.__getitem__)
     total, done = sum(sizes[file] for file in missing), 0
 
-    class Reporting(tqdm):
+    class Bar(tqdm):
         """A progress bar that draws nothing, and reports to the job instead."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -41,24 +42,16 @@ def download(model: ModelSource, wanted: Collection[str], hub: HubSettings, repo
             self._arrived += int(n or 0)
             report(Progress("downloading", min(done + self._arrived, total), total))
 
+    fetch = partial(hf_hub_download, repo, revision=model.revision, cache_dir=hub.cache)
     for file in missing:
         report(Progress("downloading", done, total))
         try:
-            paths[file] = Path(
-                hf_hub_download(
-                    repo,
-                    file,
-                    revision=model.revision,
-                    cache_dir=hub.cache,
-                    endpoint=hub.endpoint,
-                    local_files_only=hub.offline,
-                    tqdm_class=Reporting,
-                )
-            )
+            path = fetch(file, endpoint=hub.endpoint, local_files_only=hub.offline, tqdm_class=Bar)
         except PotluckError:
             raise
         except Exception as error:  # Its transports raise kinds that share no other ancestor.
             raise _failure(model, file, hub, total, error) from error
+        paths[file] = Path(path)
         done += sizes[file]
     snapshot = next(path.parent for file, path in paths.items() if "/" not in file)
     if model.is_main and cache.main_commit(repo) is None:

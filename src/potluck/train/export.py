@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from potluck.core.training import Lora
 from potluck.core.units import GIB
@@ -99,24 +100,17 @@ def _model_config(base: BaseModel) -> dict[str, object]:
 
 
 def _write_shards(folder: Path, shapes: _Shapes, tensor: _Read) -> None:
-    shards: list[dict[str, tuple[int, ...]]] = []
-    room = 0
-    for name, shape in shapes.items():
-        if _bytes(shape) > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name] = shape
-        room -= _bytes(shape)
-    if len(shards) == 1:
-        _write_tensors(folder / "model.safetensors", shapes, tensor)
-        return
-    files: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_tensors(folder / file, shard, tensor)
-        files |= dict.fromkeys(shard, file)
-    index = {"metadata": {"total_size": sum(map(_bytes, shapes.values()))}, "weight_map": files}
-    _write_json(folder / "model.safetensors.index.json", index)
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=_bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _write_tensors(folder / file, {name: shapes[name] for name in names}, tensor)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_tensors(path: Path, shapes: _Shapes, tensor: _Read) -> None:

@@ -49,7 +49,6 @@ class ModelSpec(WorkerMessage, frozen=True):
 
     config: dict[str, Any]
     workload: Workload
-    shapes: dict[str, tuple[int, ...]]
 
 
 class TaskSpec(WorkerMessage, frozen=True):

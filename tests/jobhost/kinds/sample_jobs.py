@@ -56,7 +56,7 @@ def await_end(context, worker):
     try:
         context.receive("nothing", worker)
     except Gone as gone:
-        return [str(gone), context.crashed(worker)]
+        return [str(gone), gone.crashed]
 
 
 # What workers do.

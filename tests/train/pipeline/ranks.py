@@ -4,14 +4,16 @@ import itertools
 import multiprocessing
 import sys
 import threading
-from contextlib import closing
+from contextlib import contextmanager
 
 import msgspec
 import torch
+import torch.distributed as dist
 
 from potluck.jobs.channel import Channel
 from potluck.jobs.protocol import Ended, Packet
-from potluck.train.pipeline import build_runner
+from potluck.train.pipeline import Peers, build_runner
+from potluck.train.protocol import ModelSpec
 from tests.train.pipeline.reference import base_weights, randomise_adapters
 
 TIMEOUT_S = 120
@@ -74,6 +76,9 @@ class Worker:
         self.addresses = [str(rank) for rank in range(count)]
         self.fetched, self.unpickled = [], []
 
+    def peers(self):
+        return Peers(self.channel, self.topic, self.addresses, self.rank)
+
     def runner(self, case):
         weights = base_weights(case)
 
@@ -81,15 +86,25 @@ class Worker:
             self.fetched.append(name)
             return weights[name]
 
-        where = self.rank, self.addresses, self.channel, self.topic
-        runner = build_runner(case.config, case.workload, case.replica, *where, case.backend, fetch)
+        spec = ModelSpec(case.config, case.workload)
+        runner = build_runner(spec, case.replica, self.peers(), case.backend, fetch)
         randomise_adapters(runner)
         return closing(runner)
 
 
+@contextmanager
+def closing(user_of_the_group):
+    """A real worker's process group ends with its process, but these processes are used again."""
+    try:
+        yield user_of_the_group
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
 def _serve(rank, inboxes, notices, pipe):
     torch.set_num_threads(1)
-    facts = {"leader": "0", "node": f"node{rank}", "threads": 1, "may_run_code": False}
+    facts = {"leader": "0", "node": f"node{rank}", "may_run_code": False}
     channel = Channel(
         lambda packet: inboxes[int(packet.to)].put(msgspec.msgpack.encode(packet)),
         address=str(rank),

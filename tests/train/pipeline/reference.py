@@ -86,7 +86,7 @@ def base_weights(case):
 
 @torch.no_grad()
 def randomise_adapters(runner):
-    for name, weight in runner.trainable().items():
+    for name, weight in runner.section.trainable().items():
         if "lora_" in name:
             weight.copy_(sampled(name, weight.shape))
 
@@ -129,7 +129,7 @@ def expected(case, rows, weights=None):
 
 
 def gradients_of(runner):
-    return {name: weight.grad.numpy().copy() for name, weight in runner.trainable().items()}
+    return {name: weight.grad.numpy().copy() for name, weight in runner.section.trainable().items()}
 
 
 def assert_same(found, wanted, tolerance=1e-5):

@@ -12,7 +12,8 @@ from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.jobs.pytorch import torch_device
 from potluck.train.model import check, section
 from potluck.train.model.weights import import_bitsandbytes, import_peft
-from potluck.train.pipeline import build_runner
+from potluck.train.pipeline import Peers, build_runner
+from potluck.train.protocol import ModelSpec
 from potluck.train.rows import IGNORED
 from tests.support.channels import channels
 from tests.train.pipeline.reference import (
@@ -32,9 +33,8 @@ FOUR_BIT = replace(LORA, four_bit=True)
 
 def build(case, weights=None):
     (channel,), fetch = channels(1), (weights or base_weights(case)).__getitem__
-    return build_runner(
-        case.config, case.workload, case.replica, 0, ["p0"], channel, "t", "mesh", fetch
-    )
+    spec, peers = ModelSpec(case.config, case.workload), Peers(channel, "t", ["p0"], 0)
+    return build_runner(spec, case.replica, peers, "mesh", fetch)
 
 
 def compare(case, tolerance=1e-5, seen_as=None):
@@ -48,7 +48,7 @@ def compare(case, tolerance=1e-5, seen_as=None):
     )
     assert runner.step(rows) == pytest.approx(loss, rel=tolerance)
     assert_same(gradients_of(runner), gradients, tolerance)
-    assert {weight.dtype for weight in runner.trainable().values()} == {torch.float32}
+    assert {weight.dtype for weight in runner.section.trainable().values()} == {torch.float32}
     return runner
 
 
@@ -89,7 +89,7 @@ def test_lora_on_four_bits_equals_lora_on_the_rounded_weights(monkeypatch, preci
         if name.endswith("proj.weight"):
             weights[name] = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4"))
             matrices += weight.numel()
-    held = compare(case, tolerance, seen_as=weights)._section.parameters()
+    held = compare(case, tolerance, seen_as=weights).section.parameters()
     assert sum(weight.nbytes for weight in held if weight.dtype == torch.uint8) == matrices // 2
 
 
@@ -125,7 +125,7 @@ def test_adapters_start_from_their_seed_and_change_nothing_yet():
     def start(seed):
         runner = build(Case(lora=LORA, seed=seed))
         assert runner.evaluate(packed_rows(2)) == build(Case()).evaluate(packed_rows(2))
-        return torch.cat([weight.flatten() for weight in runner.trainable().values()])
+        return torch.cat([weight.flatten() for weight in runner.section.trainable().values()])
 
     assert torch.equal(start(1), start(1))
     assert not torch.equal(start(1), start(-1))
@@ -134,7 +134,7 @@ def test_adapters_start_from_their_seed_and_change_nothing_yet():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_an_optimiser_learns_through_it(precision):
     runner, rows = build(Case(precision=precision)), packed_rows(4)
-    optimiser, losses = torch.optim.AdamW(runner.trainable().values(), 0.01), []
+    optimiser, losses = torch.optim.AdamW(runner.section.trainable().values(), 0.01), []
     for _ in range(15):
         losses.append(runner.step(rows))
         optimiser.step()

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from potluck.train.pipeline import stage
-from potluck.train.pipeline.backends import Peers, connect
+from potluck.train.pipeline.backends import connect
+from tests.train.pipeline.ranks import closing
 from tests.train.pipeline.reference import gradients_of, packed_rows
 
 
@@ -47,8 +48,7 @@ def train_without_declared_shapes(worker, case):
 
 def exchange(worker):
     """Rank 0 takes its messages in another order than they came in."""
-    peers = Peers(worker.channel, worker.topic, worker.addresses, worker.rank)
-    with contextlib.closing(connect("mesh", peers, torch.device("cpu"))):
+    with closing(connect("mesh", worker.peers(), torch.device("cpu"))):
         if worker.rank:
             for turn, tag in enumerate((5, 6, 5)):
                 dist.send(torch.tensor([worker.rank, tag, turn]), 0, tag=tag)

@@ -98,14 +98,8 @@ def open_dataset(
         )
     if validation is not None and not 0 <= validation < 1:
         raise InvalidRequestError("--validation is a share from 0 to below 1, such as 0.05.")
-    corpus = read_corpus(
-        path,
-        Tokenizer(tokenizer_folder),
-        most_tokens=max(length or 0, MOST_DEFAULT_LENGTH),
-        vocabulary=vocabulary,
-        scratch=scratch,
-        report=report,
-    )
+    tokenizer = Tokenizer(tokenizer_folder, vocabulary)
+    corpus = read_corpus(path, tokenizer, max(length or 0, MOST_DEFAULT_LENGTH), scratch, report)
     length = length or default_length(corpus.examples, max_length)
     layout = lay_out(corpus.examples, length, validation, seed, scratch, report)
     return Dataset(corpus, layout, length, seed)

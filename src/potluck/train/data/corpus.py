@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
@@ -35,6 +35,7 @@ EXAMPLE = np.dtype(
 _BATCH_CHARS = 1 << 18  # So much text goes to the tokenizer at once.
 _MOST_PROBLEMS = 5
 
+ReportPhase = Callable[[str], None]  # It is told the phase, and may raise to stop the work.
 _Rendered = tuple[Where, Passage | list[Turn]]
 
 
@@ -84,20 +85,14 @@ class Spool:
 
 
 def read_corpus(
-    path: Path,
-    tokenizer: Tokenizer,
-    *,
-    most_tokens: int,
-    vocabulary: int | None,
-    scratch: Path,
-    report: Callable[[str], None],
+    path: Path, tokenizer: Tokenizer, most_tokens: int, scratch: Path, report: ReportPhase
 ) -> Corpus:
     # Some templates show the date. The file's own date stays the same when a job resumes.
     now = datetime.fromtimestamp(path.stat().st_mtime if path.is_file() else 0)
     labeller = ChatLabeller(tokenizer, now, most_tokens)
     reader = _Reader(path, labeller)
     with closing(Spool(scratch, PAIR)) as pairs, closing(Spool(scratch, EXAMPLE)) as examples:
-        writer = _Writer(tokenizer, labeller, pairs, examples, vocabulary)
+        writer = _Writer(tokenizer, labeller, pairs, examples)
         for batch in reader.batches():
             writer.write(batch)
             report(f"reading {path.name}: {pairs.size:,} tokens")
@@ -157,24 +152,16 @@ class _Reader:
         return list(self._labeller.turns(example))
 
 
+@dataclass
 class _Writer:
     """Tokenises batches of examples into the spools. A text's passages become one example."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        labeller: ChatLabeller,
-        pairs: Spool,
-        examples: Spool,
-        vocabulary: int | None,
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._labeller = labeller
-        self._pairs = pairs
-        self._examples = examples
-        self._vocabulary = vocabulary
-        self._text_start = 0
-        self._waiting: list[int] = []  # A passage's last token, whose target is in the next.
+    _tokenizer: Tokenizer
+    _labeller: ChatLabeller
+    _pairs: Spool
+    _examples: Spool
+    _text_start: int = 0
+    _waiting: Sequence[int] = ()  # A passage's last token, whose target is in the next.
 
     def write(self, batch: list[_Rendered]) -> None:
         encoded = iter(self._tokenizer.encode([text for _, one in batch for text in _texts(one)]))
@@ -192,9 +179,7 @@ class _Writer:
                     examples.append((self._text_start, size, 0, True, False, *where))
                 continue
             for index, part in enumerate(self._labeller.label(example, encoded)):
-                prompt_tokens = next(
-                    n for n, target in enumerate(part.targets) if target != IGNORED
-                )
+                prompt_tokens = next(n for n, one in enumerate(part.targets) if one != IGNORED)
                 start = self._pairs.size + len(tokens)
                 examples.append((start, len(part.tokens), prompt_tokens, False, index > 0, *where))
                 tokens += part.tokens
@@ -202,16 +187,16 @@ class _Writer:
         pairs = np.empty(len(tokens), PAIR)
         pairs["token"], pairs["target"] = tokens, targets
         highest = max(pairs["token"].max(initial=0), pairs["target"].max(initial=0))
-        if self._vocabulary is not None and highest >= self._vocabulary:
+        if (vocabulary := self._tokenizer.vocabulary) is not None and highest >= vocabulary:
             raise BadModelError(
                 f"The tokenizer gives token {highest:,}, but the model has only "
-                f"{self._vocabulary:,}. Use its own tokenizer, or raise vocab_size in config.json."
+                f"{vocabulary:,}. Use its own tokenizer, or raise vocab_size in config.json."
             )
         self._pairs.add(pairs)
         self._examples.add(np.array(examples, EXAMPLE))
 
     def _label_passage(self, passage: Passage, tokens: list[int]) -> Labelled:
-        tokens = self._tokenizer.with_bos(tokens) if passage.first else self._waiting + tokens
+        tokens = self._tokenizer.with_bos(tokens) if passage.first else [*self._waiting, *tokens]
         if passage.last and not (tokens and tokens[-1] == self._tokenizer.end_ids[0]):
             tokens = [*tokens, self._tokenizer.end_ids[0]]
         self._waiting = tokens[-1:]

@@ -15,24 +15,8 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core.requests import Message, Tool, ToolCall
-from potluck.train.data.records import (
-    COMPLETIONS,
-    CONTEXTS,
-    MAX_ROW_CHARS,
-    MESSAGES,
-    PROMPTS,
-    SHAPES,
-    TEXT,
-    BadRow,
-    Passage,
-    Record,
-    check_characters,
-    fields_of,
-    is_message,
-    is_row,
-    passages,
-    too_long,
-)
+from potluck.train.data import records
+from potluck.train.data.records import SHAPES, TEXT, BadRow, Passage, Record, fields_of
 
 _MAX_MESSAGES = 1000
 
@@ -71,13 +55,13 @@ def examples_of(record: Record) -> Iterator[Passage | Chat]:
         whole = example if isinstance(example, str) else example.text()
     except RecursionError:
         raise BadRow("it nests too deeply. Flatten it.") from None
-    if len(whole) > MAX_ROW_CHARS:
-        raise too_long(record.where)
-    check_characters(whole)
+    if len(whole) > records.MAX_ROW_CHARS:
+        raise records.too_long(record.where)
+    records.check_characters(whole)
     if isinstance(example, Chat):
         yield example
     else:
-        yield from passages(io.StringIO(example))
+        yield from records.passages(io.StringIO(example))
 
 
 def _meaning(value: object) -> str | Chat:
@@ -91,14 +75,14 @@ def _meaning(value: object) -> str | Chat:
     opening = [{"role": "system", "content": row["system"]}] if "system" in row else []
     messages, prompt, completion = (
         next((name for name in choices if name in row), None)
-        for choices in (MESSAGES, PROMPTS, COMPLETIONS)
+        for choices in (records.MESSAGES, records.PROMPTS, records.COMPLETIONS)
     )
     if messages:
         turns = _listed(row, messages)
     elif prompt and completion:
         asked = row[prompt]
         if not _are_messages(asked):
-            more = [row[name] for name in CONTEXTS if name in row and name != prompt]
+            more = [row[name] for name in records.CONTEXTS if name in row and name != prompt]
             text = "\n\n".join(_text_of(part).strip() for part in (asked, *more))
             asked = [{"role": "user", "content": text}]
         answered = row[completion]
@@ -110,7 +94,7 @@ def _meaning(value: object) -> str | Chat:
     elif prompt or completion:
         lacking = "completion" if prompt else "prompt"
         raise BadRow(f"its {lacking} is empty or missing. Fill it in, or remove the row.")
-    elif row and not is_row(value):
+    elif row and not records.is_row(value):
         raise BadRow(f"it needs {SHAPES}, but has {', '.join(row)[:200]}. Rename them.")
     else:
         return ""
@@ -118,7 +102,7 @@ def _meaning(value: object) -> str | Chat:
 
 
 def _are_messages(value: object) -> bool:
-    return isinstance(value, list) and all(map(is_message, value))
+    return isinstance(value, list) and all(map(records.is_message, value))
 
 
 def _listed(row: dict[str, Any], name: str) -> list[Any]:

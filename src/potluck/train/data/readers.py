@@ -15,21 +15,8 @@ from typing import NamedTuple, TextIO
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
-from potluck.train.data.records import (
-    KNOWN,
-    MAX_ROW_CHARS,
-    SHAPES,
-    BadRow,
-    Record,
-    Where,
-    can_make_row,
-    check_characters,
-    is_message,
-    is_row,
-    passages,
-    plain_name,
-    too_long,
-)
+from potluck.train.data import records
+from potluck.train.data.records import KNOWN, MAX_ROW_CHARS, BadRow, Record, Where, plain_name
 
 _FORMATS = "Use plain text, JSON Lines, JSON, CSV or Parquet."
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -123,8 +110,8 @@ def _text_records(path: Path, file: TextIO, notes: list[str]) -> Iterator[Record
     else:
         notes.append(f"{path.name} is read as plain text, so all of it is learnt.")
         line = 1
-        for passage in passages(file):
-            check_characters(passage.text, Where(line))
+        for passage in records.passages(file):
+            records.check_characters(passage.text, Where(line))
             yield Record(Where(line), passage)
             line += passage.text.count("\n")
 
@@ -145,7 +132,7 @@ def _find_header(head: str, *, sure: bool) -> _Header | None:
     for number, line in enumerate(lines, 1):
         for separator in _SEPARATORS:
             names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if can_make_row(map(plain_name, names)):
+            if records.can_make_row(map(plain_name, names)):
                 found.append(_Header(number, names, separator, f"{separator} " in line))
     # A title may well be the one word "Text".
     header = next((one for one in found if sum(map(bool, one.names)) > 1), None)
@@ -168,7 +155,7 @@ def _csv_records(file: TextIO, header: _Header) -> Iterator[Record]:
         nonlocal taken
         while line := file.readline(MAX_ROW_CHARS + 1):
             if (taken := taken + len(line)) > MAX_ROW_CHARS:
-                raise too_long(where)
+                raise records.too_long(where)
             yield line
 
     names = [plain_name(name) for name in header.names]
@@ -205,7 +192,7 @@ def _parquet_records(path: Path) -> Iterator[Record]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
             names = file.schema_arrow.names
-            if not can_make_row(map(plain_name, names)):
+            if not records.can_make_row(map(plain_name, names)):
                 raise _no_columns(path, f"Its columns are {', '.join(names)[:200]}")
             columns = [name for name in names if plain_name(name) in KNOWN]
             item = 0
@@ -219,7 +206,7 @@ def _parquet_records(path: Path) -> Iterator[Record]:
 
 
 def _no_columns(path: Path, found: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{path} needs a header that names {SHAPES}. {found}.")
+    return InvalidRequestError(f"{path} needs a header that names {records.SHAPES}. {found}.")
 
 
 def json_records(file: TextIO) -> Iterator[Record]:
@@ -248,10 +235,10 @@ def _json_list(stream: "_JsonStream") -> Iterator[Record]:
             raise BadRow("the list that opens here never closes. Is the file cut short?", opening)
         where = Where(stream.line, item := item + 1)
         value = stream.value(where)
-        if messages or (item == 1 and is_message(value)):
+        if messages or (item == 1 and records.is_message(value)):
             messages.append(value)
             if stream.taken - start > MAX_ROW_CHARS:
-                raise too_long(opening)
+                raise records.too_long(opening)
         else:
             yield Record(where, value)
     stream.skip()
@@ -261,9 +248,11 @@ def _json_list(stream: "_JsonStream") -> Iterator[Record]:
 
 def _wrapped(value: object) -> list[object] | None:
     """The rows of `{"data": [...]}`, whatever the key."""
-    if not isinstance(value, dict) or is_row(value):
+    if not isinstance(value, dict) or records.is_row(value):
         return None
-    lists = [one for one in value.values() if isinstance(one, list) and one and is_row(one[0])]
+    lists = [
+        one for one in value.values() if isinstance(one, list) and one and records.is_row(one[0])
+    ]
     return lists[0] if len(lists) == 1 else None
 
 
@@ -300,7 +289,7 @@ class _JsonStream:
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 line = self.line + self._text.count("\n", self._at, error.pos)
                 if cut and len(self._text) - self._at > MAX_ROW_CHARS:
-                    raise too_long(where) from None
+                    raise records.too_long(where) from None
                 if not (cut and self._read()):
                     place = "" if line == where.line else f" on line {line}"
                     reason = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -312,7 +301,7 @@ class _JsonStream:
                 raise BadRow("it nests too deeply, or has too long a number.", where) from None
             else:
                 if end - self._at > MAX_ROW_CHARS:
-                    raise too_long(where)
+                    raise records.too_long(where)
                 self._move(end)
                 return value
 

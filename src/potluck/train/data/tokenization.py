@@ -28,7 +28,8 @@ _MOST_TOKEN_CHARS = 32  # This is far above any real text's mean.
 class Tokenizer:
     """A model's tokenizer, with the BOS token, end tokens and templates that serving would use."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, vocabulary: int | None) -> None:
+        self.vocabulary = vocabulary  # How many tokens the model has.
         stated = read_tokenizer_config(Folder(folder))
         self._inner = inner = _load(folder)
         inner.no_padding()
@@ -111,9 +112,7 @@ class ChatLabeller:
     """
 
     def __init__(self, tokenizer: Tokenizer, now: datetime, most_tokens: int) -> None:
-        self._tokenizer = tokenizer
-        self._now = now
-        self._most_tokens = most_tokens
+        self._tokenizer, self._now, self._most_tokens = tokenizer, now, most_tokens
         self._thinking = reasoning_tags_of(tokenizer.templates.default or "")
 
     def turns(self, chat: Chat) -> Iterator[Turn]:
@@ -145,9 +144,8 @@ class ChatLabeller:
                 answer = tokenizer.encode([turn.answer])[0]
             ends = [index for index, token in enumerate(answer) if token in tokenizer.end_ids]
             answer = answer[: ends[-1] + 1] if ends else [*answer, tokenizer.end_ids[0]]
-            if prompt[: len(example.tokens)] != example.tokens or len(prompt) == len(
-                example.tokens
-            ):
+            known = len(example.tokens)
+            if prompt[:known] != example.tokens or len(prompt) == known:
                 yield example
                 example = Labelled([], [])
             ignored = [IGNORED] * (len(prompt) - 1 - len(example.targets))

@@ -35,9 +35,8 @@ def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
     saved = checkpoints.latest()
     if saved is None:
         save_settings(out, settings)
-    task: TrainingTask
     if settings.is_task:
-        task = FileTask(settings, out, context.may_run_code)
+        task: TrainingTask = FileTask(settings, out, context.may_run_code)
     else:
         task = LanguageModelTask(settings, out, report)
     if saved:  # Settings that don't fit the checkpoint must not replace the saved ones.
@@ -46,7 +45,7 @@ def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
     status.unit = task.unit
     for note in task.notes:
         status.note(note)
-    loop = TrainingLoop(context, task, settings, checkpoints, status)
+    loop = TrainingLoop(status, task, settings, checkpoints)
     try:
         loop.run(wait_for_nodes=spec.resume)
         final = checkpoints.latest()
@@ -55,7 +54,20 @@ def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
         status.phase = "done"
     finally:
         loop.publish()
-    return _result(final.record(History), task.unit, out)
+    history = final.record(History)
+    return {
+        "out": str(out),
+        "first_loss": history.first_loss,
+        "final_loss": history.final_loss(),
+        "validation_loss": dict(history.validation).get(history.step),
+        "nodes": len(history.nodes),
+        "node_names": sorted(history.nodes),
+        "steps": history.step,
+        "rounds": history.rounds,
+        task.unit: history.done,
+        "seconds": history.seconds,
+        f"{task.unit}_per_s": history.done / history.seconds,
+    }
 
 
 def _check_unchanged(before: dict[str, str], now: dict[str, str], out: Path) -> None:
@@ -65,20 +77,3 @@ def _check_unchanged(before: dict[str, str], now: dict[str, str], out: Path) -> 
                 f"Can't resume: {what} is not what the checkpoint in {out} was made with. "
                 "Put it back, or start again with another --out or with --overwrite."
             )
-
-
-def _result(history: History, unit: str, out: Path) -> dict[str, Any]:
-    validation = dict(history.validation)
-    return {
-        "out": str(out),
-        "first_loss": history.first_loss,
-        "final_loss": history.final_loss(),
-        "validation_loss": validation.get(history.step),
-        "nodes": len(history.nodes),
-        "node_names": sorted(history.nodes),
-        "steps": history.step,
-        "rounds": history.rounds,
-        unit: history.done,
-        "seconds": history.seconds,
-        f"{unit}_per_s": history.done / history.seconds,
-    }

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from potluck.core.errors import CancelledError
 from potluck.core.jobs import Share, Status
 from potluck.core.train_settings import TrainSettings
-from potluck.jobs.channel import LeaderContext
 from potluck.jobs.checkpoints import Checkpoints
 from potluck.jobs.status import StatusReporter
 from potluck.train.leader import averaging, state
@@ -35,15 +34,14 @@ class TrainingLoop:
 
     def __init__(
         self,
-        context: LeaderContext,
+        status: StatusReporter,
         task: TrainingTask,
         settings: TrainSettings,
         checkpoints: Checkpoints,
-        status: StatusReporter,
     ) -> None:
-        self._context, self._task, self._settings = context, task, settings
+        self._context, self._task, self._settings = status.context, task, settings
         self._checkpoints, self._status = checkpoints, status
-        self._pool = ReplicaPool(context, status, self._on_poll)
+        self._pool = ReplicaPool(status, self._on_poll)
         self._provisioner = Provisioner(self._pool, task, settings)
         self._averager = Averager(self._pool, settings.delta_bits)
         self._exchange_s = 0.0
@@ -103,9 +101,7 @@ class TrainingLoop:
         self._runner = StepRunner(self._pool, self._task, self._settings, history)
         self._averaging = False
         self._saved_s = history.seconds
-        self._validator: Validator = Validator(
-            self._pool, self._task, self._runner, self._settings.validate_every
-        )
+        self._validator: Validator = Validator(self._pool, self._task, self._runner, self._settings)
 
     def _on_poll(self) -> None:
         if self._context.stopping and not self._runner.unsaved:

@@ -13,6 +13,7 @@ from potluck.jobs.pytorch import pack
 from potluck.train import protocol
 from potluck.train.leader.replicas import ReplicaFailure, ReplicaPool, ReplicaState
 from potluck.train.leader.tasks import TrainingTask
+from potluck.train.planner.memory import TrainingCluster
 
 _POLL_NODES_EVERY_S = 0.5
 _PLAN_EVERY_S = 10.0  # Even if no node comes or goes, memory may be freed or a link be found.
@@ -102,9 +103,7 @@ class Provisioner:
 
     def _would_use(self, new: list[NodeResources], nodes: list[NodeResources]) -> bool:
         with contextlib.suppress(DoesNotFitError):
-            used = {
-                rank.machine for replica in self._plan(nodes).replicas for rank in replica.ranks
-            }
+            used = {rank.machine for each in self._plan(nodes).replicas for rank in each.ranks}
             if any(node.machine.id in used for node in new):
                 return True
         for node in new:
@@ -135,8 +134,8 @@ class Provisioner:
             why = [f"{n.machine.name}: {n.refusal}" for n in self._context.resources() if n.refusal]
             raise DoesNotFitError(" ".join(["No node can train.", *why]))
         threads = {node.machine.id: node.threads for node in nodes}
-        machines = [node.machine for node in nodes]
-        return self._task.plan(machines, threads, self._context.links(), more=more)
+        cluster = TrainingCluster([node.machine for node in nodes], threads, self._context.links())
+        return self._task.plan(cluster, more=more)
 
     def _apply(
         self, plan: TrainingPlan, nodes: list[NodeResources], blank: bool, *, explain: bool
@@ -145,30 +144,27 @@ class Provisioner:
             self._note(reason)
         self._nodes |= {node.machine.id: node for node in nodes}
         for planned in plan.replicas:
-            if not (addresses := self._spawn_replica(planned)):
-                continue
-            topic = self._pool.new_topic("part")
-            for rank, address in enumerate(addresses):
-                build = protocol.Build(
-                    topic, self._task.spec, self._settings, planned, rank, addresses, blank
-                )
-                self._pool.send(address, build)
-                threading.Thread(target=self._serve_base, args=(address,), daemon=True).start()
+            self._spawn_replica(planned, blank)
 
-    def _spawn_replica(self, plan: Replica) -> list[Address]:
+    def _spawn_replica(self, plan: Replica, blank: bool) -> None:
         """Spawns a worker for every rank, or none at all."""
         nodes = [self._nodes[rank.machine] for rank in plan.ranks]
         replica = ReplicaState(plan, [node.machine.name for node in nodes])
         self._pool.replicas.append(replica)
+        addresses = replica.addresses
         for node, rank in zip(nodes, plan.ranks, strict=True):
             try:
-                replica.addresses.append(self._pool.spawn(rank.machine, rank.memory, replica))
+                addresses.append(self._pool.spawn(rank.machine, rank.memory, replica))
             except (DoesNotFitError, UnavailableError) as error:
                 self._note(f"{node.machine.name} can't take a worker now: {error}")
                 self._pool.backoffs[node.incarnation].escalate()
                 self._pool.stop_replica(replica)
-                return []
-        return replica.addresses
+                return
+        topic, model = self._pool.new_topic("part"), self._task.spec
+        for index, address in enumerate(addresses):
+            build = protocol.Build(topic, model, self._settings, plan, index, addresses, blank)
+            self._pool.send(address, build)
+            threading.Thread(target=self._serve_base, args=(address,), daemon=True).start()
 
     def _serve_base(self, worker: Address) -> None:
         """Sends a worker the base model's tensors as it asks for them, for as long as it lives."""

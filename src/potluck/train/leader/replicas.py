@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from potluck.core.training import Replica
-from potluck.jobs.channel import Address, LeaderContext
+from potluck.jobs.channel import Address
 from potluck.jobs.pool import WorkerPool
 from potluck.jobs.status import StatusReporter
 from potluck.train import protocol
@@ -66,10 +66,8 @@ class ReplicaPool(WorkerPool[ReplicaState, Report]):
     times a second however long a wait lasts, and may raise to end the job.
     """
 
-    def __init__(
-        self, context: LeaderContext, status: StatusReporter, on_poll: Callable[[], None]
-    ) -> None:
-        super().__init__(context, status, protocol.report_decoder)
+    def __init__(self, status: StatusReporter, on_poll: Callable[[], None]) -> None:
+        super().__init__(status, protocol.report_decoder)
         self.replicas: list[ReplicaState] = []
         self.failures: list[ReplicaFailure] = []  # The provisioner takes these.
         self.stepped: list[tuple[ReplicaState, Stepped]] = []  # The step runner takes these.
@@ -151,4 +149,4 @@ class ReplicaPool(WorkerPool[ReplicaState, Report]):
         for gone in self.exits():
             if replica := self.workers.get(gone.address):
                 rank = replica.addresses.index(gone.address)
-                self.fail(ReplicaFailure(replica, rank, gone.reason, crashed=gone.crashed))
+                self.fail(ReplicaFailure(replica, rank, str(gone), crashed=gone.crashed))

@@ -156,9 +156,14 @@ class Validator:
     """Measures the loss on held-out rows, which are divided among the active replicas."""
 
     def __init__(
-        self, pool: ReplicaPool, task: TrainingTask, runner: StepRunner, every: int | None
+        self, pool: ReplicaPool, task: TrainingTask, runner: StepRunner, settings: TrainSettings
     ) -> None:
-        self._pool, self._task, self._runner, self._every = pool, task, runner, every
+        self._pool, self._task, self._runner, self._every = (
+            pool,
+            task,
+            runner,
+            settings.validate_every,
+        )
         self._took_s = 0.0
 
     def steps_until_due(self) -> float:

@@ -1,16 +1,17 @@
 """What the leader needs to know of whatever is trained: a language model, or a task file."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import msgspec
 import xxhash
 from torch import Tensor
 
 from potluck.core.errors import DoesNotFitError
-from potluck.core.hardware import RAM, Links, Machine
+from potluck.core.hardware import RAM
 from potluck.core.train_settings import TrainSettings
 from potluck.core.training import Rank, Replica, TrainingPlan, Workload
 from potluck.core.units import MIB, format_size
@@ -21,7 +22,7 @@ from potluck.jobs.pytorch import pack
 from potluck.jobs.task import read_task
 from potluck.train.leader.state import model_keys
 from potluck.train.planner import plan_more, plan_training
-from potluck.train.planner.memory import training_devices
+from potluck.train.planner.memory import TrainingCluster, training_devices
 from potluck.train.protocol import ModelSpec, TaskSpec, pack_rows
 from potluck.train.task import TaskRunner
 
@@ -41,44 +42,43 @@ _AVERAGING_BYTES = 10  # For each trained value: its anchor, momentum and quanti
 _BATCH_BYTES = 64 * MIB  # An estimate, since only the task knows its activations.
 
 
-class TrainingTask(Protocol):
+class TrainingTask(ABC):
     """A model and its data. The job ends after `steps`, or when the data's position is `end`."""
 
     unit: str
-    notes: Sequence[str]
+    spec: ModelSpec | TaskSpec
+    notes: Sequence[str] = ()
     identity: dict[str, str]  # What a resumed job may not change. Checkpoints store the keys too.
     lr: float
-    stride: int  # A batch moves the data's position on by this much.
+    stride = 1  # A batch moves the data's position on by this much.
     steps: int | None
-    end: int | None
+    end: int | None = None
     validates: bool
+    tensor: Callable[[str], Tensor]  # It reads the base model, if any, for a worker that asks.
 
-    @property
-    def spec(self) -> ModelSpec | TaskSpec: ...
-
-    def plan(
-        self, machines: Sequence[Machine], threads: Mapping[str, int], links: Links, *, more: bool
-    ) -> TrainingPlan:
+    @abstractmethod
+    def plan(self, cluster: TrainingCluster, *, more: bool) -> TrainingPlan:
         """Raises DoesNotFitError, unless it is asked for `more` replicas beside some that run."""
 
-    def tensor(self, name: str) -> Tensor:
-        """Reads a tensor of the base model, for a worker that asks."""
-
+    @abstractmethod
     def batch(self, position: int) -> bytes: ...
 
+    @abstractmethod
     def validation(self, replicas: int) -> list[bytes]:
         """Divides the held-out data into at most one batch for each replica."""
 
+    @abstractmethod
     def export(self, checkpoint: Checkpoint) -> None: ...
 
 
-class LanguageModelTask:
+class LanguageModelTask(TrainingTask):
     """A language model and a data file.
 
     It imports transformers only once it is used, so that a task file needn't wait for that.
     """
 
     unit = "tokens"
+    spec: ModelSpec
 
     def __init__(self, settings: TrainSettings, out: Path, report: Callable[[str], None]) -> None:
         """`report` is called often with the phase, and may raise to stop the work."""
@@ -99,7 +99,14 @@ class LanguageModelTask:
             report=fetching,
             tokenizer=settings.tokenizer,
         )
-        check(base.config, self._workload(2))
+        workload = Workload(
+            length=2,  # The data decides it, after the model has been checked.
+            batch_rows=settings.batch_size,
+            lora=settings.adapter,
+            precision=settings.precision,
+            seed=settings.seed,
+        )
+        check(base.config, workload)
         self._data = data = open_dataset(
             Path(settings.data),
             base.folder,
@@ -111,8 +118,8 @@ class LanguageModelTask:
             vocabulary=base.config["vocab_size"],
             report=report,
         )
-        self.spec = ModelSpec(base.config, self._workload(data.length), base.shapes())
-        self.notes: Sequence[str] = data.notes
+        self.spec = ModelSpec(base.config, msgspec.structs.replace(workload, length=data.length))
+        self.notes, self.tensor = data.notes, base.tensor
         self.identity = {
             "--seed": str(settings.seed),
             "--from-scratch": str(settings.from_scratch),
@@ -123,7 +130,7 @@ class LanguageModelTask:
         self.lr = settings.lr or _default_lr(settings, base.config["hidden_size"])
         self.stride = settings.batch_size
         self.validates = len(data.validation) > 0
-        self.steps, self.end = settings.steps, None
+        self.steps = settings.steps
         if settings.epochs:
             self.end = math.ceil(settings.epochs * data.rows_per_epoch)
         elif not settings.steps:
@@ -131,16 +138,9 @@ class LanguageModelTask:
             if self.end < _MIN_DEFAULT_STEPS * self.stride:
                 self.steps, self.end = _MIN_DEFAULT_STEPS, None
 
-    def plan(
-        self, machines: Sequence[Machine], threads: Mapping[str, int], links: Links, *, more: bool
-    ) -> TrainingPlan:
+    def plan(self, cluster: TrainingCluster, *, more: bool) -> TrainingPlan:
         plan = plan_more if more else plan_training
-        return plan(
-            self.spec.config, self.spec.workload, self._settings.mode, machines, threads, links
-        )
-
-    def tensor(self, name: str) -> Tensor:
-        return self._base.tensor(name)
+        return plan(self.spec.config, self.spec.workload, self._settings.mode, cluster)
 
     def batch(self, position: int) -> bytes:
         return pack_rows(self._data.rows(position, self.stride))
@@ -152,33 +152,22 @@ class LanguageModelTask:
     def export(self, checkpoint: Checkpoint) -> None:
         from potluck.train.export import export
 
-        keys = model_keys(checkpoint)
-        adapter = self._settings.adapter
+        keys, adapter = model_keys(checkpoint), self._settings.adapter
         export(self._base, adapter, keys, lambda name: checkpoint.tensor(keys[name]), self._out)
 
-    def _workload(self, length: int) -> Workload:
-        return Workload(
-            length=length,
-            batch_rows=self._settings.batch_size,
-            lora=self._settings.adapter,
-            precision=self._settings.precision,
-            seed=self._settings.seed,
-        )
 
-
-class FileTask:
+class FileTask(TrainingTask):
     """A task file, trained by averaging on every device that has room for its whole model.
 
     Each worker makes its own batches, so a batch here is only its number.
     """
 
     unit = "examples"
-    stride = 1
 
     def __init__(self, settings: TrainSettings, out: Path, may_run_code: bool) -> None:
         self._out = out
-        self.spec = TaskSpec(read_task(Path(settings.model)))
-        task = TaskRunner(self.spec.source, may_run_code, settings.seed, settings.step_timeout)
+        self.spec = spec = TaskSpec(read_task(Path(settings.model)))
+        task = TaskRunner(spec.source, may_run_code, settings.seed, settings.step_timeout)
         state = {n: t for n, t in task.model.state_dict().items() if isinstance(t, Tensor)}
         trained = {n: p.numel() for n, p in task.model.named_parameters() if p.requires_grad}
         self._types = {name: tensor.dtype for name, tensor in state.items()}
@@ -187,19 +176,15 @@ class FileTask:
         self._ram_bytes = _AVERAGING_BYTES * sum(trained.values())
         shapes = [(name, tuple(tensor.shape), name in trained) for name, tensor in state.items()]
         self.identity = {"the model": xxhash.xxh3_128_hexdigest(msgspec.json.encode(shapes))}
-        self.notes: Sequence[str] = ()
         self.lr = settings.lr or _TASK_LR
-        self.steps: int | None = settings.steps or _TASK_STEPS
-        self.end: int | None = None
+        self.steps = settings.steps or _TASK_STEPS
         self.validates = task.code.has("validate")
         task.close()
 
-    def plan(
-        self, machines: Sequence[Machine], threads: Mapping[str, int], links: Links, *, more: bool
-    ) -> TrainingPlan:
+    def plan(self, cluster: TrainingCluster, *, more: bool) -> TrainingPlan:
         replicas: list[Replica] = []
         reasons = []
-        for place in training_devices(machines, threads, lambda *_: self._ram_bytes):
+        for place in training_devices(cluster, lambda *_: self._ram_bytes):
             memory = {RAM: self._ram_bytes}
             memory[place.device.pool] = memory.get(place.device.pool, 0) + self._device_bytes
             has_replica = any(each.ranks[0].machine == place.machine.id for each in replicas)
@@ -219,13 +204,9 @@ class FileTask:
                 )
                 replicas.append(Replica(ranks=(rank,), micro_rows=1))
         if not replicas and not more:
-            raise DoesNotFitError(
-                " ".join([*reasons, "Free some memory, or make the model smaller."])
-            )
+            reasons.append("Free some memory, or make the model smaller.")
+            raise DoesNotFitError(" ".join(reasons))
         return TrainingPlan(replicas=tuple(replicas), reasons=tuple(reasons))
-
-    def tensor(self, name: str) -> Tensor:
-        raise KeyError(name)  # Each worker builds the model itself.
 
     def batch(self, position: int) -> bytes:
         return str(position).encode()

@@ -55,11 +55,8 @@ def check(config: dict[str, Any], workload: Workload) -> None:
     layer = skeleton(config).model.layers[0]
     if workload.lora is None:
         return
-    known = [
-        name.rpartition(".")[2]
-        for name, module in layer.named_modules()
-        if isinstance(module, nn.Linear)
-    ]
+    linear = (name for name, module in layer.named_modules() if isinstance(module, nn.Linear))
+    known = [name.rpartition(".")[2] for name in linear]
     unknown = [target for target in workload.lora.targets if target not in known]
     if unknown or not workload.lora.targets:
         fault = f"This model's layers have no {unknown[0]!r}" if unknown else "No target is named"

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from potluck.core.training import Precision, Rank, Workload
+from potluck.core.training import Precision, Rank
 from potluck.train.model import skeleton
 from potluck.train.model.weights import Fetch, add_adapters, load_weights, stored_name
+from potluck.train.protocol import ModelSpec
 from potluck.train.rows import IGNORED
 
 _LOGIT_TOKENS = 256  # So many tokens' logits are held at once.
@@ -24,18 +25,11 @@ class Section(nn.Module):
     """A rank's run of layers. It takes tensors from any device, and its hidden states are fp32."""
 
     def __init__(
-        self,
-        config: dict[str, Any],
-        workload: Workload,
-        rank: Rank,
-        device: torch.device,
-        fetch: Fetch,
-        *,
-        is_last: bool,
+        self, spec: ModelSpec, rank: Rank, device: torch.device, fetch: Fetch, *, is_last: bool
     ) -> None:
         super().__init__()
+        model, workload = skeleton(spec.config), spec.workload
         self.device, self.dtype = device, product_type(device, workload.precision)
-        model = skeleton(config)
         decoder, tied = model.model, model.config.tie_word_embeddings
         self.width: int = model.config.hidden_size
         for index in range(len(decoder.layers)):
@@ -58,6 +52,7 @@ class Section(nn.Module):
             self.head = LmHead((decoder.embed_tokens if tied else model.lm_head).weight, self.dtype)
 
     def trainable(self) -> dict[str, nn.Parameter]:
+        """They are in fp32, named as transformers or peft does. No two ranks have the same one."""
         return {
             stored_name(path.replace(".recomputed.", ".")): weight
             for path, weight in self._model.named_parameters()

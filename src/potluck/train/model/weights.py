@@ -72,9 +72,8 @@ def _allocate(
         return module
     if four_bit:
         return _FourBitProjection(module.weight.shape, module.bias, device, dtype)
-    return (
-        module if module.weight.dtype == dtype else _Projection(module.weight, module.bias, dtype)
-    )
+    converts = module.weight.dtype != dtype
+    return _Projection(module.weight, module.bias, dtype) if converts else module
 
 
 def add_adapters(model: nn.Module, lora: Lora) -> None:

@@ -6,7 +6,7 @@ own, and use the mesh only to find each other. With any of them, a wait ends whe
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -20,10 +20,9 @@ from torch._C._distributed_c10d import Store
 
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.core.training import Backend
-from potluck.jobs.channel import Address, Channel, Gone, Interrupted
-from potluck.jobs.pytorch import pack, unpack
+from potluck.jobs.channel import Gone, Interrupted
+from potluck.train.pipeline import POLL_S, Peers
 
-_POLL_S = 0.25  # A wait for one rank checks this often whether another is gone.
 _TIMEOUT = timedelta(days=1)  # The nodes report a rank that is gone, so a slow one is waited for.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _FAILURE_REPORT_S = 15.0  # After a socket breaks, the node has this long to say who died.
@@ -31,48 +30,6 @@ _UNUSED_TAG = 1
 
 # This back end is whatever its options build, since torch's gloo takes no address to listen on.
 dist.Backend.register_backend("potluck", lambda _, make: make(), extended_api=True, devices=["cpu"])
-
-
-class Peers:
-    """One rank's messages to and from the other ranks of its replica.
-
-    Messages are matched by sender and topic, and keep their order.
-    """
-
-    def __init__(
-        self, channel: Channel, topic: str, addresses: Sequence[Address], rank: int
-    ) -> None:
-        self.channel, self._prefix, self._addresses = channel, topic, addresses
-        self.rank, self.count = rank, len(addresses)
-        self.last = self.count - 1
-        self.others = [other for other in range(self.count) if other != rank]
-
-    def send(self, to: int, topic: str, body: bytes) -> None:
-        """Returns once the node has the message, so the network works while this rank computes."""
-        self.channel.send(self._addresses[to], f"{self._prefix}/{topic}", body)
-
-    def receive(self, sender: int | None, topic: str) -> bytes:
-        address = None if sender is None else self._addresses[sender]
-        while True:
-            try:
-                return self.channel.receive(f"{self._prefix}/{topic}", address, _POLL_S).body
-            except TimeoutError:
-                self.check()
-
-    def send_tensor(self, to: int, topic: str, tensor: Tensor) -> None:
-        self.send(to, topic, pack({"": tensor}))
-
-    def receive_tensor(self, sender: int, topic: str) -> Tensor:
-        return unpack(self.receive(sender, topic))[""]
-
-    def check(self, wait_s: float = 0.0) -> None:
-        """Raises Interrupted if the replica's topic was closed, or Gone if any rank is gone."""
-        try:
-            self.channel.receive(f"{self._prefix}/nothing", timeout_s=wait_s)
-        except TimeoutError:
-            for other in self.others:
-                if (reason := self.channel.gone(self._addresses[other])) is not None:
-                    raise Gone(self._addresses[other], reason) from None
 
 
 class _MeshGroup(dist.ProcessGroup):
@@ -144,7 +101,7 @@ class _RendezvousStore(Store):
 
 
 class Connection:
-    """The life of the process group. This one uses the mesh, whose waits notice failures."""
+    """A process group, which lasts as long as the process. The mesh's waits notice failures."""
 
     device = torch.device("cpu")  # The tensors that it carries must be here.
 
@@ -166,18 +123,10 @@ class Connection:
                 raise error.__cause__ from None
             raise
 
-    def close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
     def _start(self, backend: str, options: Callable[[], Any] | None) -> None:
+        rank, size, store = self._peers.rank, self._peers.count, self._store
         dist.init_process_group(
-            backend,
-            rank=self._peers.rank,
-            world_size=self._peers.count,
-            store=self._store,
-            timeout=_TIMEOUT,
-            pg_options=options,
+            backend, rank=rank, world_size=size, store=store, timeout=_TIMEOUT, pg_options=options
         )
 
 
@@ -203,8 +152,8 @@ class _DirectConnection(Connection):
         except RuntimeError as error:
             if error.__cause__ is not None:  # The error came from the model, and not from a socket.
                 raise
-            for _ in range(round(_FAILURE_REPORT_S / _POLL_S)):
-                self._peers.check(_POLL_S)
+            for _ in range(round(_FAILURE_REPORT_S / POLL_S)):
+                self._peers.check(POLL_S)
             raise UnavailableError(
                 f"{self.name} failed on {self._peers.channel.node}: {error}. "
                 "Let the nodes reach each other on any TCP port, or leave out --backend."
@@ -215,7 +164,7 @@ class _DirectConnection(Connection):
 
     def _watch(self, done: threading.Event) -> None:
         try:
-            while not done.wait(_POLL_S):
+            while not done.wait(POLL_S):
                 self._peers.check()
         except (Gone, Interrupted):
             self._abort()

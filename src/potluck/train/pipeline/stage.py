@@ -14,33 +14,30 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from potluck.core.training import Backend, Workload
 from potluck.train.model.section import Section
-from potluck.train.pipeline import as_batch, micro_batches
-from potluck.train.pipeline.backends import Peers, connect
+from potluck.train.pipeline import Peers, RankRunner, as_batch, micro_batches
+from potluck.train.pipeline.backends import connect
 from potluck.train.rows import Rows
 
 _NUMBER = struct.Struct("<d")
 
 
-class PipelineRunner:
+class PipelineRunner(RankRunner):
     """The runner of a rank that shares the model's layers with others."""
 
     def __init__(
         self, section: Section, workload: Workload, micro_rows: int, peers: Peers, backend: Backend
     ) -> None:
-        self._section, self._peers, self._micro_rows = section, peers, micro_rows
+        super().__init__(section, workload, micro_rows)
+        self._peers = peers
         self._is_first, self._is_last = peers.rank == 0, peers.rank == peers.last
-        self._trains_embedding = workload.lora is None
         self._connection = connect(backend, peers, section.device)
         shape = (micro_rows, workload.length)
         tokens = torch.empty(shape, dtype=torch.long, device="meta")
         hidden = torch.empty(*shape, section.width, device="meta", requires_grad=True)
+        device, given = self._connection.device, tokens if self._is_first else hidden
+        layers = _Layers(section, peers, device, self._trains_embedding)
         stage = PipelineStage(
-            _Layers(section, peers, self._connection.device, self._trains_embedding),
-            peers.rank,
-            peers.count,
-            self._connection.device,
-            input_args=tokens if self._is_first else hidden,
-            output_args=hidden,
+            layers, peers.rank, peers.count, device, input_args=given, output_args=hidden
         )
         count = workload.batch_rows // micro_rows
         # With fewer micro-batches than stages there is nothing to alternate, and 1F1B refuses.
@@ -48,11 +45,8 @@ class PipelineRunner:
         loss = section.head.scaled_loss if self._is_last else _no_loss
         self._schedule = schedule(stage, count, loss_fn=loss, scale_grads=False)
 
-    def trainable(self) -> dict[str, nn.Parameter]:
-        return self._section.trainable()
-
     def step(self, rows: Rows) -> float | None:
-        section, peers, batch = self._section.train(), self._peers, as_batch(rows)
+        section, peers, batch = self.section.train(), self._peers, as_batch(rows)
         micro_tokens = torch.split(batch.tokens, self._micro_rows) if self._is_last else ()
         for tokens in micro_tokens:
             peers.send_tensor(0, "embedded", section.embed(tokens))
@@ -75,7 +69,7 @@ class PipelineRunner:
     @torch.no_grad()
     def evaluate(self, rows: Rows) -> tuple[float, int] | None:
         """The schedule takes one shape of batch only, so this relays hidden states itself."""
-        section, peers, total = self._section.eval(), self._peers, 0.0
+        section, peers, total = self.section.eval(), self._peers, 0.0
         batches = micro_batches(rows, self._micro_rows)
         following, previous = (peers.rank + 1) % peers.count, (peers.rank - 1) % peers.count
         # The last rank keeps just enough micro-batches in flight to occupy the others.
@@ -106,9 +100,6 @@ class PipelineRunner:
             for rank in range(peers.count)
         ]
         return float(sum(values))
-
-    def close(self) -> None:
-        self._connection.close()
 
 
 class _Layers(nn.Module):

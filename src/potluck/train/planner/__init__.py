@@ -13,29 +13,17 @@ second, with a discount for averaging:
     advice.py    why a model doesn't fit, and what would
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from potluck.core.hardware import RAM, Device, Links, Machine
+from potluck.core.hardware import RAM, Device
 from potluck.core.training import Mode, TrainingPlan, Workload
 from potluck.core.units import format_size
+from potluck.train.planner import memory, replicas
 from potluck.train.planner.advice import does_not_fit
-from potluck.train.planner.memory import (
-    Footprint,
-    RankLoad,
-    TrainingDevice,
-    torch_can_use,
-    training_devices,
-)
-from potluck.train.planner.replicas import (
-    Pipeline,
-    PipelineBuilder,
-    most_replicas,
-    quickest_pipeline,
-    single_rank_replicas,
-    widest_pipeline,
-)
+from potluck.train.planner.memory import Footprint, RankLoad, TrainingCluster, TrainingDevice
+from potluck.train.planner.replicas import Pipeline, PipelineBuilder, single_rank_replicas
 
 _ROUND_STEPS = 50  # A typical round has so many steps between averages.
 _AVERAGED_WORTH = 0.9  # With averaging, a token teaches a little less than in a single replica.
@@ -51,37 +39,26 @@ class _Choice:
 
 
 def plan_training(
-    config: dict[str, Any],
-    workload: Workload,
-    mode: Mode,
-    machines: Sequence[Machine],
-    threads: Mapping[str, int],
-    links: Links,
+    config: dict[str, Any], workload: Workload, mode: Mode, cluster: TrainingCluster
 ) -> TrainingPlan:
     """The quickest arrangement that the mode allows, with its reasons. Raises DoesNotFitError."""
 
-    def fits(workload: Workload, mode: Mode, machines: Sequence[Machine], links: Links) -> bool:
-        return _Planner(config, workload, machines, threads, links).fits(mode)
+    def fits(workload: Workload, mode: Mode, cluster: TrainingCluster) -> bool:
+        return _Planner(config, workload, cluster).fits(mode)
 
-    planner = _Planner(config, workload, machines, threads, links)
-    choices = planner.choices(mode)
-    if not choices:
-        raise does_not_fit(fits, workload, mode, machines, links, head_fits=planner.head_fits())
+    planner = _Planner(config, workload, cluster)
+    if not (choices := planner.choices(mode)):
+        raise does_not_fit(fits, workload, mode, cluster, head_fits=planner.head_fits())
     best, *others = sorted(choices, key=lambda choice: -choice.steps_per_s)
     return planner.plan(best, mode, [planner.why(best, others, mode)])
 
 
 def plan_more(
-    config: dict[str, Any],
-    workload: Workload,
-    mode: Mode,
-    machines: Sequence[Machine],
-    threads: Mapping[str, int],
-    links: Links,
+    config: dict[str, Any], workload: Workload, mode: Mode, cluster: TrainingCluster
 ) -> TrainingPlan:
     """Further replicas for a running job, perhaps none, from machines that it doesn't use."""
-    planner = _Planner(config, workload, machines, threads, links)
-    form = single_rank_replicas if mode == "average" else most_replicas
+    planner = _Planner(config, workload, cluster)
+    form = single_rank_replicas if mode == "average" else replicas.most_replicas
     pipelines = [] if mode == "pipeline" else form(planner.averaged, planner.workers)
     return planner.plan(planner.rate(pipelines, averaging=True), mode, [])
 
@@ -92,24 +69,17 @@ class _Planner:
     Averaging takes memory, so it has one builder that leaves room for it and one that doesn't.
     """
 
-    def __init__(
-        self,
-        config: dict[str, Any],
-        workload: Workload,
-        machines: Sequence[Machine],
-        threads: Mapping[str, int],
-        links: Links,
-    ) -> None:
+    def __init__(self, config: dict[str, Any], workload: Workload, cluster: TrainingCluster):
         self._model = Footprint(config, workload)
-        self._machines = machines
-        self._unaveraged = PipelineBuilder(self._model, links, averaging=False)
-        self.averaged = PipelineBuilder(self._model, links, averaging=True)
-        self.workers = training_devices(machines, threads, self._ram_for)
+        self._machines = cluster.machines
+        self._unaveraged = PipelineBuilder(self._model, cluster.links, averaging=False)
+        self.averaged = PipelineBuilder(self._model, cluster.links, averaging=True)
+        self.workers = memory.training_devices(cluster, self._ram_for)
 
     def fits(self, mode: Mode) -> bool:
         if mode == "average":
             return bool(single_rank_replicas(self.averaged, self.workers))
-        return quickest_pipeline(self._unaveraged, self.workers) is not None
+        return replicas.quickest_pipeline(self._unaveraged, self.workers) is not None
 
     def head_fits(self) -> bool:
         """Whether any device can be a last rank, which holds the embedding and the LM head."""
@@ -120,7 +90,7 @@ class _Planner:
         if mode == "average":
             pipelines = single_rank_replicas(self.averaged, self.workers)
             return [self.rate(pipelines, averaging=True)] if pipelines else []
-        form = widest_pipeline if mode == "pipeline" else quickest_pipeline
+        form = replicas.widest_pipeline if mode == "pipeline" else replicas.quickest_pipeline
         if (one := form(self._unaveraged, self.workers)) is None:
             return []
         if mode == "pipeline":
@@ -131,7 +101,7 @@ class _Planner:
             choices = [self.rate([ready], averaging=True)]
         else:
             choices = [self.rate([one], averaging=False)]
-        if len(pipelines := most_replicas(self.averaged, self.workers)) > 1:
+        if len(pipelines := replicas.most_replicas(self.averaged, self.workers)) > 1:
             choices.append(self.rate(pipelines, averaging=True))
         return choices
 
@@ -177,7 +147,7 @@ class _Planner:
         used = {worker for pipeline in choice.replicas for worker in pipeline.workers}
         for machine in self._machines:
             for device in machine.devices:
-                if not torch_can_use(device):
+                if not memory.torch_can_use(device):
                     yield f"{machine.name}'s {device.name} is left out: torch can't use it."
         for worker in self.workers:
             if worker not in used:
@@ -205,9 +175,9 @@ class _Planner:
     def _whole_model_size(self, *, averaging: bool, device: Device | None = None) -> str:
         device = device or max(self.workers, key=lambda worker: worker.free_bytes).device
         load = RankLoad(self._model.layers, 1, 1, last=True, recompute=True, averaging=averaging)
-        memory = self._model.memory(device, load)
-        own = format_size(memory[device.pool])
-        return own if device.pool == RAM else f"{own} and {format_size(memory[RAM])} of RAM"
+        needs = self._model.memory(device, load)
+        own = format_size(needs[device.pool])
+        return own if device.pool == RAM else f"{own} and {format_size(needs[RAM])} of RAM"
 
     def _ram_for(self, gpu: Device, own_bytes: int) -> int:
         """The most RAM that a rank could need on a GPU with so many bytes of its own."""

@@ -1,35 +1,31 @@
 """Why a model can't be trained here, and what would work. Every suggestion has been planned."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError
-from potluck.core.hardware import Link, Links, Machine
+from potluck.core.hardware import Link
 from potluck.core.training import Lora, Mode, Workload
 from potluck.core.units import MIB, format_size
+from potluck.train.planner.memory import TrainingCluster
 
-Fits = Callable[[Workload, Mode, Sequence[Machine], Links], bool]
+Fits = Callable[[Workload, Mode, TrainingCluster], bool]
 
 _TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-_LORA_RANK = 16
+_LORA = Lora(rank=16, alpha=32, targets=_TARGETS)
 _SHORTEST_ROW = 64
 _MOST_BYTES = 1 << 50
 
 
 def does_not_fit(
-    fits: Fits,
-    workload: Workload,
-    mode: Mode,
-    machines: Sequence[Machine],
-    links: Links,
-    *,
-    head_fits: bool,
+    fits: Fits, workload: Workload, mode: Mode, cluster: TrainingCluster, *, head_fits: bool
 ) -> DoesNotFitError:
+    machines = cluster.machines
     if not any(machine.devices for machine in machines):
         return DoesNotFitError("No machine can train now. Start one with `potluck up`.")
     fully_linked = {(a.id, b.id): Link(1.0, 1e8) for a in machines for b in machines}
-    if fits(workload, mode, machines, fully_linked):
+    if fits(workload, mode, cluster._replace(links=fully_linked)):
         return DoesNotFitError(
             "The model needs several machines to train, and those that could hold it have no "
             "working links to each other. Run `potluck doctor` on each."
@@ -39,21 +35,19 @@ def does_not_fit(
     def enough(extra: int) -> bool:
         memory = {pool: size + extra for pool, size in roomiest.memory.items()}
         grown = [replace(one, memory=memory) if one is roomiest else one for one in machines]
-        return fits(workload, mode, grown, links)
+        return fits(workload, mode, cluster._replace(machines=grown))
 
     missing = _least(enough)
     if missing is None:
         return DoesNotFitError(
             f"{roomiest.name} offers no device that torch can use. Start it with `--device cpu`."
         )
-    ways = [flags for flags, way in _lighter(workload) if fits(way, mode, machines, links)][:2]
-    if mode == "average" and fits(workload, "auto", machines, links):
+    ways = [flags for flags, way in _lighter(workload) if fits(way, mode, cluster)][:2]
+    if mode == "average" and fits(workload, "auto", cluster):
         ways.insert(0, "--mode auto")
     where = "any one device, as averaging needs" if mode == "average" else "the cluster"
     free = sum(sum(machine.memory.values()) for machine in machines)
-    advice = (
-        f"It fits with {' or with '.join(f'`{way}`' for way in ways)}. Or add" if ways else "Add"
-    )
+    advice = f"It fits with `{'` or with `'.join(ways)}`. Or add" if ways else "Add"
     why = "" if head_fits else " One device must hold the embedding and the head, and none can."
     machine = "machine" if head_fits and mode != "average" else "larger machine"
     return DoesNotFitError(
@@ -79,10 +73,7 @@ def _lighter(workload: Workload) -> Iterator[tuple[str, Workload]]:
     ways = [("", workload)]
     lora, flags = workload.lora, ""
     if lora is None:
-        lora, flags = (
-            Lora(rank=_LORA_RANK, alpha=2 * _LORA_RANK, targets=_TARGETS),
-            f"--lora {_LORA_RANK} ",
-        )
+        lora, flags = _LORA, f"--lora {_LORA.rank} "
         ways.append((flags, replace(workload, lora=lora)))
     if not lora.four_bit:
         ways.append((f"{flags}--four-bit ", replace(workload, lora=replace(lora, four_bit=True))))

@@ -7,13 +7,13 @@ Nodes reserve that memory, so the sizes are upper bounds. As with serving, the p
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from potluck.core.errors import BadModelError
-from potluck.core.hardware import RAM, Device, Machine
+from potluck.core.hardware import RAM, Device, Links, Machine
 from potluck.core.training import Workload
 
 _TORCH_GPUS = ("CUDA", "ROCm", "MTL", "Metal")
@@ -30,6 +30,15 @@ _HEAD_BLOCK = {"cpu": 2**20, "gpu": 2**24}  # The LM head converts so many value
 _SLACK = {"cpu": 1.75, "gpu": 1.25}
 
 _Size = Annotated[int, Meta(gt=0, le=1 << 20)]
+_RamFor = Callable[[Device, int], int]
+
+
+class TrainingCluster(NamedTuple):
+    """The machines that a job may use."""
+
+    machines: Sequence[Machine]
+    threads: Mapping[str, int]  # By machine.
+    links: Links
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,18 +65,13 @@ class TrainingDevice:
         return all(size <= self.budget[pool] for pool, size in memory.items())
 
 
-def training_devices(
-    machines: Sequence[Machine], threads: Mapping[str, int], ram_for: Callable[[Device, int], int]
-) -> list[TrainingDevice]:
+def training_devices(cluster: TrainingCluster, ram_for: _RamFor) -> list[TrainingDevice]:
     """`ram_for` is the most RAM that a rank could need on a GPU with so many bytes of its own."""
-    sharing_cores = Counter(machine.cores for machine in machines if machine.cores)
-    return [
-        worker
-        for machine in sorted(machines, key=lambda machine: (machine.name, machine.id))
-        for worker in _shares(
-            machine, threads.get(machine.id, 1), sharing_cores[machine.cores], ram_for
-        )
-    ]
+    sharing = Counter(machine.cores for machine in cluster.machines if machine.cores)
+    found: list[TrainingDevice] = []
+    for each in sorted(cluster.machines, key=lambda machine: (machine.name, machine.id)):
+        found += _shares(each, cluster.threads.get(each.id, 1), sharing[each.cores], ram_for)
+    return found
 
 
 def torch_can_use(device: Device) -> bool:
@@ -75,7 +79,7 @@ def torch_can_use(device: Device) -> bool:
 
 
 def _shares(
-    machine: Machine, threads: int, sharing_cores: int, ram_for: Callable[[Device, int], int]
+    machine: Machine, threads: int, sharing_cores: int, ram_for: _RamFor
 ) -> Iterator[TrainingDevice]:
     """Each GPU gets the RAM that it could need, up to an even share, and the CPU gets the rest."""
 

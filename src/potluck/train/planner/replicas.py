@@ -35,12 +35,14 @@ _LEFTOVERS_TRIED = 8  # So many unused devices are offered to the replicas, the 
 # A user who asks for a pipeline gets every machine, unless a step would take this much longer.
 _HARM_FACTOR, _HARM_S = 1.5, 1.0
 
+Devices = Sequence[TrainingDevice]
+
 
 @dataclass(frozen=True)
 class Pipeline:
     """A replica with its devices in rank order, and its predicted time for one optimiser step."""
 
-    workers: tuple[TrainingDevice, ...]
+    workers: Devices
     replica: Replica
     step_s: float
 
@@ -56,7 +58,7 @@ class PipelineBuilder:
         self._micro_sizes = [size for size in range(1, rows + 1) if rows % size == 0]
         self._most_layers = cache(self._count_most_layers)
 
-    def best(self, workers: Sequence[TrainingDevice]) -> Pipeline | None:
+    def best(self, workers: Devices) -> Pipeline | None:
         """The quickest pipeline that uses all of these, or one about as quick in less memory."""
         found = []
         if 0 < len(workers) <= self.model.layers:
@@ -81,11 +83,10 @@ class PipelineBuilder:
         there, back = working_link(self._links, a, b), working_link(self._links, b, a)
         if there is None or back is None:
             return None
-        return Link(
-            max(there.latency_ms, back.latency_ms), min(there.bytes_per_s, back.bytes_per_s)
-        )
+        latency_ms = max(there.latency_ms, back.latency_ms)
+        return Link(latency_ms, min(there.bytes_per_s, back.bytes_per_s))
 
-    def _orders(self, workers: Sequence[TrainingDevice]) -> Iterator[tuple[TrainingDevice, ...]]:
+    def _orders(self, workers: Devices) -> Iterator[Devices]:
         """Rings with working links, and a few choices of the last rank, which has the LM head.
 
         Early ranks keep the most micro-batches in flight, so those with the most memory go first.
@@ -103,7 +104,7 @@ class PipelineBuilder:
             if not rest and self.link(ring[-1], last):
                 yield (*ring[1:], last)
 
-    def _cut(self, order: tuple[TrainingDevice, ...], micro_rows: int) -> Pipeline | None:
+    def _cut(self, order: Devices, micro_rows: int) -> Pipeline | None:
         """Gives each layer to the rank that would then be quickest, to minimise the slowest.
 
         A rank recomputes its activations only if it has more layers than it could keep them for.
@@ -133,10 +134,8 @@ class PipelineBuilder:
 
         ranks, first = [], 0
         for rank, (worker, layers) in enumerate(zip(order, counts, strict=True)):
-            recompute = layers > limits[rank][0]
-            load = RankLoad(
-                layers, micro_rows, in_flight[rank], rank == count - 1, recompute, self.averaging
-            )
+            last, recompute = rank == count - 1, layers > limits[rank][0]
+            load = RankLoad(layers, micro_rows, in_flight[rank], last, recompute, self.averaging)
             ranks.append(
                 Rank(
                     machine=worker.machine.id,
@@ -179,9 +178,7 @@ class PipelineBuilder:
         tokens = micro_rows * workload.length + _FIXED_TOKENS[kind]
         return tokens * work / worker.params_per_s + layers * _LAYER_CALLS_S
 
-    def _step_s(
-        self, order: tuple[TrainingDevice, ...], ranks_s: list[float], micro_rows: int
-    ) -> float:
+    def _step_s(self, order: Devices, ranks_s: list[float], micro_rows: int) -> float:
         """step_s = round trip + (micro-batches - 1) * max(bottleneck, round trip / ranks)
 
         The bottleneck is the slowest rank or link. The last term is there because 1F1B has at
@@ -199,13 +196,11 @@ class PipelineBuilder:
         return trip_s + later_batches * max(bottleneck_s, trip_s / len(order))
 
 
-def quickest_pipeline(
-    builder: PipelineBuilder, workers: Sequence[TrainingDevice]
-) -> Pipeline | None:
+def quickest_pipeline(builder: PipelineBuilder, workers: Devices) -> Pipeline | None:
     return min(_pipelines(builder, workers), key=lambda one: one.step_s, default=None)
 
 
-def widest_pipeline(builder: PipelineBuilder, workers: Sequence[TrainingDevice]) -> Pipeline | None:
+def widest_pipeline(builder: PipelineBuilder, workers: Devices) -> Pipeline | None:
     """The pipeline on the most machines that isn't much slower than the quickest."""
     found = list(_pipelines(builder, workers))
     if not found:
@@ -217,20 +212,15 @@ def widest_pipeline(builder: PipelineBuilder, workers: Sequence[TrainingDevice])
     )
 
 
-def single_rank_replicas(
-    builder: PipelineBuilder, workers: Sequence[TrainingDevice]
-) -> list[Pipeline]:
+def single_rank_replicas(builder: PipelineBuilder, workers: Devices) -> list[Pipeline]:
     """A replica on each device that holds the model, except a slow CPU beside a GPU that does."""
     pipelines = [pipeline for worker in workers if (pipeline := builder.best([worker]))]
     busy = {one.workers[0].machine.id for one in pipelines if not one.workers[0].memory_only}
-    return [
-        one
-        for one in pipelines
-        if not (one.workers[0].memory_only and one.workers[0].machine.id in busy)
-    ]
+    spare = {worker for worker in workers if worker.memory_only and worker.machine.id in busy}
+    return [one for one in pipelines if one.workers[0] not in spare]
 
 
-def most_replicas(builder: PipelineBuilder, workers: Sequence[TrainingDevice]) -> list[Pipeline]:
+def most_replicas(builder: PipelineBuilder, workers: Devices) -> list[Pipeline]:
     """Many replicas of few ranks each, since every further rank adds to a pipeline's idle time.
 
     Devices that are left over then join the replica that they speed up most, if any.
@@ -251,15 +241,13 @@ def most_replicas(builder: PipelineBuilder, workers: Sequence[TrainingDevice]) -
     return pipelines
 
 
-def _without(
-    workers: Sequence[TrainingDevice], pipelines: Sequence[Pipeline]
-) -> list[TrainingDevice]:
+def _without(workers: Devices, pipelines: Sequence[Pipeline]) -> list[TrainingDevice]:
     used = {worker for pipeline in pipelines for worker in pipeline.workers}
     busy = {worker.machine.id for worker in used}
     return [w for w in workers if w not in used and not (w.memory_only and w.machine.id in busy)]
 
 
-def _smallest(builder: PipelineBuilder, workers: Sequence[TrainingDevice]) -> Pipeline | None:
+def _smallest(builder: PipelineBuilder, workers: Devices) -> Pipeline | None:
     """Takes each ranking's shortest prefix that fits, and of those the most efficient."""
     firsts = [
         pipeline
@@ -269,18 +257,14 @@ def _smallest(builder: PipelineBuilder, workers: Sequence[TrainingDevice]) -> Pi
     return min(firsts, key=lambda one: one.step_s * len(one.workers), default=None)
 
 
-def _pipelines(builder: PipelineBuilder, workers: Sequence[TrainingDevice]) -> Iterator[Pipeline]:
-    choices: dict[frozenset[TrainingDevice], Sequence[TrainingDevice]] = {
-        frozenset([one]): [one] for one in workers
-    }
+def _pipelines(builder: PipelineBuilder, workers: Devices) -> Iterator[Pipeline]:
+    choices: dict[frozenset[TrainingDevice], Devices] = {frozenset([one]): [one] for one in workers}
     for ranked in _rankings(builder, workers):
         choices |= {frozenset(prefix): prefix for prefix in _prefixes(builder, ranked)}
     return filter(None, map(builder.best, choices.values()))
 
 
-def _prefixes(
-    builder: PipelineBuilder, ranked: Sequence[TrainingDevice]
-) -> Iterator[Sequence[TrainingDevice]]:
+def _prefixes(builder: PipelineBuilder, ranked: Devices) -> Iterator[Devices]:
     layers = builder.model.layers
     ranked = ranked[:layers]
     held = accumulate(map(builder.could_hold, ranked))
@@ -290,9 +274,7 @@ def _prefixes(
             yield ranked[:size]
 
 
-def _rankings(
-    builder: PipelineBuilder, workers: Sequence[TrainingDevice]
-) -> Iterator[list[TrainingDevice]]:
+def _rankings(builder: PipelineBuilder, workers: Devices) -> Iterator[list[TrainingDevice]]:
     """Sorts the devices by speed, by memory, and by how well each is connected."""
     useful = [worker for worker in workers if builder.could_hold(worker)]
     yield sorted(useful, key=lambda worker: (-worker.params_per_s, -worker.free_bytes))

@@ -38,11 +38,6 @@ class Chunk:
     def size(self) -> int:
         return int(self.span.stop - self.span.start)
 
-    def blocks(self, member: int = 0, members: int = 1) -> slice:
-        """The blocks of one member's shard, or all of them."""
-        count = -(-self.size // BLOCK)
-        return slice(count * member // members, count * (member + 1) // members)
-
 
 class AllReduce:
     """One rank's side of one exchange.
@@ -74,7 +69,7 @@ class AllReduce:
 
     def run(self, delta: Callable[[Chunk], Tensor]) -> None:
         """Raises NonFiniteDelta, Gone or Interrupted."""
-        me, members = self._command.member, self._members
+        me, bits = self._command.member, self._mean_bits
         contributes = self._command.shares[me] > 0
         deltas = _BlockStream(self._channel, f"{self._command.topic}deltas")
         for chunk in self._chunks:
@@ -86,19 +81,17 @@ class AllReduce:
         means = _BlockStream(self._channel, f"{self._command.topic}means")
         own = []
         for index, chunk in enumerate(self._chunks):
-            own.append(quantise(self._mean(self._collect(deltas, index)), self._mean_bits))
+            own.append(quantise(self._mean(self._collect(deltas, index)), bits))
             for other in self._others:
                 means.write(self._owners[other][chunk.name], own[-1])
         means.flush()
-        self._received = [
-            [
-                mine
-                if m == me
-                else means.read(self._owners[m][c.name], c.blocks(m, members), self._mean_bits)
-                for m in range(members)
+        for chunk, mine in zip(self._chunks, own, strict=True):
+            shards = [
+                means.read(self._owners[other][chunk.name], self._shard(chunk, other), bits)
+                for other in self._others
             ]
-            for c, mine in zip(self._chunks, own, strict=True)
-        ]
+            shards.insert(me, mine)
+            self._received.append(shards)
 
     def results(self) -> Iterator[tuple[Chunk, Tensor, Tensor | None]]:
         """Yields each chunk's mean, and this rank's own delta as the others read it."""
@@ -130,7 +123,11 @@ class AllReduce:
         ]
 
     def _shard(self, chunk: Chunk, member: int) -> slice:
-        return chunk.blocks(member, self._members) if self._sharded else chunk.blocks()
+        """The blocks of the chunk that this member averages."""
+        count, members = -(-chunk.size // BLOCK), self._members
+        if not self._sharded:
+            return slice(0, count)
+        return slice(count * member // members, count * (member + 1) // members)
 
     def _mean(self, deltas: list[Tensor]) -> Tensor:
         shares = [share for share in self._command.shares if share > 0]

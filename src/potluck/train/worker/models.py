@@ -1,46 +1,44 @@
 """What a worker trains: its layers of a language model, or the model of a task file."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from potluck.jobs.channel import Channel
 from potluck.jobs.pytorch import seed_everything, torch_device, unpack
 from potluck.jobs.task import TaskError, task_errors
-from potluck.train.protocol import (
-    BASE,
-    FIXED,
-    POSITION,
-    Build,
-    Evaluated,
-    ModelSpec,
-    TaskSpec,
-    unpack_rows,
-)
+from potluck.train import protocol
+from potluck.train.protocol import BASE, FIXED, POSITION, Build, Evaluated, ModelSpec, TaskSpec
 from potluck.train.task import TaskRunner
 
 _END = object()
 
 
-class TrainableModel(Protocol):
+class TrainableModel(ABC):
     """What a trainer needs of its rank's model."""
 
-    def trainable(self) -> dict[str, nn.Parameter]: ...
+    trainable: dict[str, nn.Parameter]
 
+    @abstractmethod
     def gradient(self, batch: bytes) -> tuple[float, int, int]:
         """Fills each `.grad`. Returns the loss, which is 0 on all ranks but the last, how many
         tokens or examples it is the mean of, and how many were processed."""
 
+    @abstractmethod
     def evaluate(self, batch: bytes) -> Evaluated: ...
 
-    def sum_over_ranks(self, value: float) -> float: ...
+    def sum_over_ranks(self, value: float) -> float:
+        return value
 
     def extra_state(self) -> dict[str, Tensor]:
         """Its state besides the trainable tensors, by KIND/NAME, to be read or written in place."""
+        return {}
 
 
 def build_model(channel: Channel, build: Build) -> TrainableModel:
@@ -49,53 +47,39 @@ def build_model(channel: Channel, build: Build) -> TrainableModel:
     return _LanguageModel(channel, build, build.model)
 
 
-class _LanguageModel:
+class _LanguageModel(TrainableModel):
     """One rank's layers of a language model, built from tensors that the leader sends."""
 
     def __init__(self, channel: Channel, build: Build, spec: ModelSpec) -> None:
         # These are imported here so that a task file needn't wait for transformers to load.
-        from potluck.train.initial import initial_tensor
-        from potluck.train.pipeline import build_runner
+        from potluck.train.initial import initial_tensor, tensor_shapes
+        from potluck.train.pipeline import Peers, build_runner
 
         def fetch(name: str) -> Tensor:
             if build.settings.from_scratch and not build.blank:
                 return initial_tensor(spec.config, spec.workload.seed, name)
             if build.blank and spec.workload.lora is None:
-                return torch.zeros(spec.shapes[name])
+                return torch.zeros(tensor_shapes(spec.config)[name])
             channel.send(channel.leader, BASE, name.encode())
             return unpack(channel.receive(BASE, channel.leader).body)[name]
 
         self._length = spec.workload.length
-        self._part = build_runner(
-            spec.config,
-            spec.workload,
-            build.replica,
-            build.rank,
-            build.addresses,
-            channel,
-            build.topic,
-            build.settings.backend,
-            fetch,
-        )
-
-    def trainable(self) -> dict[str, nn.Parameter]:
-        return self._part.trainable()
+        peers = Peers(channel, build.topic, build.addresses, build.rank)
+        self._runner = build_runner(spec, build.replica, peers, build.settings.backend, fetch)
+        self.trainable = self._runner.section.trainable()
 
     def gradient(self, batch: bytes) -> tuple[float, int, int]:
-        rows = unpack_rows(batch, self._length)
-        return self._part.step(rows) or 0.0, rows.counted, rows.tokens.size
+        rows = protocol.unpack_rows(batch, self._length)
+        return self._runner.step(rows) or 0.0, rows.counted, rows.tokens.size
 
     def evaluate(self, batch: bytes) -> Evaluated:
-        return Evaluated(*self._part.evaluate(unpack_rows(batch, self._length)) or ())
+        return Evaluated(*self._runner.evaluate(protocol.unpack_rows(batch, self._length)) or ())
 
     def sum_over_ranks(self, value: float) -> float:
-        return self._part.total(value)
-
-    def extra_state(self) -> dict[str, Tensor]:
-        return {}
+        return self._runner.total(value)
 
 
-class _TaskFileModel:
+class _TaskFileModel(TrainableModel):
     """A task file's model on one device, with its own stream of batches.
 
     The stream's seed and the number of batches taken are part of its state, so a resumed job
@@ -105,17 +89,14 @@ class _TaskFileModel:
     def __init__(self, channel: Channel, build: Build, spec: TaskSpec) -> None:
         self._seed = build.settings.seed
         self._device = torch_device(build.replica.ranks[0].device, channel.node)
-        self._task = TaskRunner(
-            spec.source, channel.may_run_code, self._seed, build.settings.step_timeout
-        )
+        timeout_s = build.settings.step_timeout
+        self._task = TaskRunner(spec.source, channel.may_run_code, self._seed, timeout_s)
         self._model = self._task.model.to(self._device)
         for parameter in self._model.parameters():
             parameter.data = parameter.data.contiguous()
+        self.trainable = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         self._position = torch.zeros(2, dtype=torch.int64)  # The seed, and the batches taken.
         self._stream: Iterator[Any] | None = None
-
-    def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self._model.named_parameters() if p.requires_grad}
 
     def gradient(self, batch: bytes) -> tuple[float, int, int]:
         """`batch` is only a number that is unique to this step, from which its seed comes."""
@@ -131,13 +112,9 @@ class _TaskFileModel:
 
         return Evaluated(self._task.run(validate), 1)
 
-    def sum_over_ranks(self, value: float) -> float:
-        return value
-
     def extra_state(self) -> dict[str, Tensor]:
-        trained = self.trainable()
         state = {n: t for n, t in self._model.state_dict().items() if isinstance(t, Tensor)}
-        fixed = {f"{FIXED}/{name}": state[name] for name in state if name not in trained}
+        fixed = {f"{FIXED}/{name}": state[name] for name in state if name not in self.trainable}
         return fixed | {f"{POSITION}/batches": self._position}
 
     def _gradient(self, seed: int) -> tuple[float, int, int]:
@@ -145,7 +122,8 @@ class _TaskFileModel:
         with task_errors(f"batches() in {code.name}"):
             batch = self._next(seed)
         self._model.train()
-        loss = code.call("loss", self._model, _to_device(batch, self._device))
+        on_device = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), batch)
+        loss = code.call("loss", self._model, on_device)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             raise TaskError(
                 f"loss() in {code.name} must return one number, as a tensor that was computed "
@@ -171,18 +149,7 @@ class _TaskFileModel:
 
     def _open(self, seed: int) -> Iterator[Any]:
         seed_everything(seed)
-        batches: Iterable[Any] = self._task.code.call("batches", seed)
-        return iter(batches)
-
-
-def _to_device(batch: Any, device: torch.device) -> Any:
-    if isinstance(batch, Tensor):
-        return batch.to(device)
-    if type(batch) is dict:
-        return {key: _to_device(value, device) for key, value in batch.items()}
-    if type(batch) in (list, tuple):
-        return type(batch)(_to_device(value, device) for value in batch)
-    return batch
+        return iter(self._task.code.call("batches", seed))
 
 
 def _count_examples(batch: Any) -> int:

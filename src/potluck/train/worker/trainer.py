@@ -21,7 +21,7 @@ class Trainer:
 
     def __init__(self, model: TrainableModel, settings: TrainSettings) -> None:
         self.model = model
-        self.parameters = dict(sorted(model.trainable().items()))
+        self.parameters = dict(sorted(model.trainable.items()))
         self.outer: OuterOptimiser | None = None  # Only a replica that averages has one.
         self._clip = settings.clip
         self._steps = 0  # Counts from the inner optimiser's last reset.
@@ -114,10 +114,8 @@ class OuterOptimiser:
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self._local = {name: tensor.detach().view(-1) for name, tensor in parameters.items()}
-        self.anchor = {
-            name: tensor.detach().to("cpu", torch.float32, copy=True)
-            for name, tensor in parameters.items()
-        }
+        copies = (each.detach().to("cpu", torch.float32, copy=True) for each in parameters.values())
+        self.anchor = dict(zip(parameters, copies, strict=True))
         self.momentum: dict[str, Tensor] = {}  # Empty while rounds are plain averages.
 
     def delta(self, chunk: Chunk) -> Tensor:
