@@ -1,8 +1,11 @@
-"""A node's cap plus 250 MB, over the peak resident memory of its processes, for the worst node.
+"""A node's cap over the peak resident memory of all its processes, for the worst node and model.
 
-Three nodes with empty stores, each with the least cap that admits its stage, convert and load the
-model from its hub name, then prefill a prompt that nearly fills the context and decode. Files in
-the Hugging Face cache are used; point HF_HUB_CACHE at an empty folder to include the download.
+The models are a dense one, one with experts, and a hybrid with random weights. For each, three new
+nodes get the least cap that admits their stage. They convert and load the model (the hybrid is a
+GGUF file already), prefill a prompt that nearly fills the context, and decode.
+
+`predicted_over_allocated` is what the planner counts for a stage's weights, caches and buffers over
+what libllama says that it allocated.
 """
 
 from contextlib import ExitStack
@@ -14,36 +17,51 @@ from bench.rig.ours import cluster, split_flag
 from bench.rig.peak import Peak
 from bench.rig.work import Work
 from potluck.core.units import MIB
-from tests.support.real_models import repository
+from tests.engine.chain import Model
+from tests.support import real_models
 
 NAMES = "abc"
-ALLOWANCE_BYTES = 250_000_000
 OUTPUT_TOKENS = 64
 
 
 def run(model: Size = "1.7B", quick=False):
     machine.require_linux()
-    path, threads = models.path(model), machine.core_count()
-    counts = models.layer_counts(path, [1, 1, 1])
+    hybrid, prompt_tokens = models.random_hybrid(), 300 if quick else CONTEXT - 2 * OUTPUT_TOKENS
+    sources = {
+        kind: (models.path(size), f"{real_models.folder(size)}:{models.quant(size)}")
+        for kind, size in (("dense", model), ("experts", real_models.GRANITE_MOE))
+    } | {"hybrid": (hybrid, hybrid)}
+    figures = {kind: _measure(*source, prompt_tokens) for kind, source in sources.items()}
+    nodes = [node for by_node in figures.values() for node in by_node.values()]
+    margins = [node["predicted_over_allocated"] for node in nodes]
+    return {
+        "ratio": min(node["ratio"] for node in nodes),
+        "predicted_over_allocated": {"least": min(margins), "most": max(margins)},
+        "models": figures,
+    }
+
+
+def _measure(path, name, prompt_tokens):
+    counts, threads = models.layer_counts(path, [1, 1, 1]), machine.core_count()
     caps_mib = dict(zip(NAMES, models.tight_caps_mib(path, counts), strict=True))
-    prompt = models.long_prompt(path, 300 if quick else CONTEXT - 2 * OUTPUT_TOKENS)
-    members = {name: {"memory": f"{cap}M", "threads": threads} for name, cap in caps_mib.items()}
+    prompt = models.long_prompt(path, prompt_tokens)
+    members = {node: {"memory": f"{cap}M", "threads": threads} for node, cap in caps_mib.items()}
     with cluster(members, fresh_probes=True) as ours, ExitStack() as stack:
         peaks = {node.name: stack.enter_context(Peak(node.process.pid)) for node in ours.nodes}
-        name = f"{repository(model)}:{models.quant(model)}"
         ours.load(name, CONTEXT, split_flag(NAMES, counts), "--no-speculation")
-        loading_bytes = {name: peak.peak_bytes for name, peak in peaks.items()}
+        loading_bytes = {node: peak.peak_bytes for node, peak in peaks.items()}
         say("Sending a long prompt")
         ours.generate(Work((prompt,), OUTPUT_TOKENS, ignore_eos=True))
-    nodes = {
-        name: {
-            "ratio": (caps_mib[name] * MIB + ALLOWANCE_BYTES) / peak.peak_bytes,
-            "cap_mib": caps_mib[name],
+    opened = Model(path)
+    return {
+        node: {
+            "ratio": caps_mib[node] * MIB / peak.peak_bytes,
+            "cap_mib": caps_mib[node],
             "peak_mib": peak.peak_bytes / MIB,
-            "peak_while_loading_mib": loading_bytes[name] / MIB,
-            "sampled_peak_mib": peak.sampled_bytes / MIB,
+            "peak_while_loading_mib": loading_bytes[node] / MIB,
             "sum_of_high_water_marks_mib": peak.marks_bytes / MIB,
+            "predicted_over_allocated": models.stage_bytes(path, *span)
+            / opened.allocated_bytes(*span, CONTEXT),
         }
-        for name, peak in peaks.items()
+        for (node, peak), span in zip(peaks.items(), models.spans(counts), strict=True)
     }
-    return {"ratio": min(node["ratio"] for node in nodes.values()), "nodes": nodes}

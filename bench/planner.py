@@ -20,8 +20,7 @@ MEMORY_SHARES = (0.9, 0.62, 0.62)  # Of what the whole model needs on one node.
 def run(model: Size = "1.7B", quick=False):
     machine.two_cores()  # Or the far node would be no slower than the others.
     path, cores = models.path(model), machine.core_count()
-    whole_mib = models.stage_mib(path, 0, len(models.shape(path).layers))
-    caps_mib = [round(share * whole_mib) for share in MEMORY_SHARES]
+    caps_mib = [models.share_cap_mib(path, share) for share in MEMORY_SHARES]
     # Predictions are for the typical request, so that is what is sent.
     prompt = models.long_prompt(path, 128 if quick else Constraints().prompt_tokens)
     works = [Work((prompt,), 16 if quick else 64, ignore_eos=True)] * (1 if quick else 5)
@@ -34,7 +33,7 @@ def run(model: Size = "1.7B", quick=False):
             cluster(members, fresh_probes=True) as by_memory,
         ):
             planned.load(path, CONTEXT, "--no-speculation")
-            split = split_flag(NAMES, models.layer_counts(path, caps_mib))
+            split = split_flag(NAMES, models.layer_counts(path, MEMORY_SHARES))
             by_memory.load(path, CONTEXT, split, "--no-speculation")
             contenders = {"ours": planned, "baseline": by_memory}
             placements = {name: nodes.placement() for name, nodes in contenders.items()}

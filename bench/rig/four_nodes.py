@@ -23,7 +23,7 @@ _DRAIN_S = 20
 @contextmanager
 def four_nodes(path):
     """Every node can read the model's file from its own disk."""
-    cap_mib = round(_MEMORY_SHARE * models.stage_mib(path, 0, len(models.shape(path).layers)))
+    cap_mib = models.share_cap_mib(path, _MEMORY_SHARE)
     with machine.network(len(NAMES)) as network:
         network.set_delay(_DELAY_MS)
         settings = {"memory": f"{cap_mib}M", "env": {"POTLUCK_DRAIN": _DRAIN_S}}

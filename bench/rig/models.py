@@ -1,6 +1,7 @@
 """The model files, which every contender shares, and the ways of dividing them."""
 
 import itertools
+import math
 from typing import Literal
 
 import platformdirs
@@ -13,6 +14,7 @@ from potluck.core.units import MIB
 from potluck.engine.layout import shape_of
 from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
+from tests.engine.chain import planned_bytes
 from tests.support import real_models
 from tests.support.random_models import random_model
 
@@ -46,22 +48,33 @@ def layer_counts(model, shares):
     return [end - first for first, end in itertools.pairwise(cuts)]
 
 
-def stage_mib(model, first, end):
-    """The least `--memory` that admits these layers on a CPU. The last ones bring the head."""
+def stage_bytes(model, first, end):
+    """What is planned for these layers' weights, caches and buffers on a CPU."""
+    return planned_bytes(shape(model), first, end, CONTEXT)
+
+
+def cap_mib(model, room_bytes, head=True):
+    """The `--memory` that leaves this much beside a node's own processes and its stage's."""
     whole = shape(model)
-    slots = memory.sequence_slots(whole, CONTEXT)
-    size = sum(
-        memory.layer_bytes(layer, CONTEXT, "f16", slots) for layer in whole.layers[first:end]
-    )
-    size += memory.buffer_bytes(whole, CONTEXT)
-    if end == len(whole.layers):
-        size += memory.head_bytes(whole, whole=first == 0)
-    return -(-size // MIB)
+    process = whole.head_process_bytes if head else whole.process_bytes
+    return math.ceil((memory.NODE_BYTES + memory.HELPER_BYTES + process + room_bytes) / MIB)
+
+
+def share_cap_mib(model, share):
+    """The `--memory` that has room for this share of the whole model."""
+    return cap_mib(model, share * stage_bytes(model, 0, len(shape(model).layers)))
+
+
+def spans(counts):
+    return list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
 
 def tight_caps_mib(model, counts):
-    cuts = itertools.accumulate(counts, initial=0)
-    return [stage_mib(model, first, end) for first, end in itertools.pairwise(cuts)]
+    """The least `--memory` that admits each stage."""
+    return [
+        cap_mib(model, stage_bytes(model, first, end), head=end == sum(counts))
+        for first, end in spans(counts)
+    ]
 
 
 def long_prompt(model, tokens):
@@ -70,9 +83,19 @@ def long_prompt(model, tokens):
     return prompts.long_prompt(tokens, lambda text: len(words.tokenize(text)))
 
 
+def random_hybrid():
+    """Qwen 3.5's layers, three recurrent to one of attention, in about 700 MiB."""
+    sizes = {"layers": 24, "width": 1536, "feed_forward": 4608, "heads": 12, "vocabulary": 32000}
+    return _random("hybrid-Q8_0", "qwen35", quant="Q8_0", **sizes)
+
+
 def _random_7b():
-    file = platformdirs.user_cache_path("potluck-tests", ensure_exists=True) / "random-7B-Q4_K.gguf"
+    sizes = {"layers": 32, "width": 4096, "feed_forward": 11008, "vocabulary": 32000}
+    return _random("7B-Q4_K", "llama", heads=32, kv_heads=32, quant="Q4_K", **sizes)
+
+
+def _random(name, variant, **options):
+    file = platformdirs.user_cache_path("potluck-tests", ensure_exists=True) / f"random-{name}.gguf"
     if not file.exists():
-        sizes = {"width": 4096, "feed_forward": 11008, "vocabulary": 32000}
-        random_model(file, layers=32, heads=32, kv_heads=32, quant="Q4_K", **sizes)
+        random_model(file, variant, **options)
     return file

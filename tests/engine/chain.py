@@ -3,12 +3,13 @@
 import shutil
 import tempfile
 import weakref
+from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from potluck.core.memory import keeps_windows
+from potluck.core import memory
 from potluck.core.shape import EMBEDDING_MATRIX, ModelFile, TensorLocation
 from potluck.engine.dry_run import DryRun
 from potluck.engine.layout import build_layout, question_for
@@ -32,6 +33,17 @@ def layout_here(header):
 
 def options(**given):
     return StageOptions(**{"threads": 2, "context": 512, "slots": 4} | given)
+
+
+def planned_bytes(shape, first, end, context, kv_type="f16"):
+    """What the planner counts for a CPU stage, leaving out its process."""
+    slots, head = memory.sequence_slots(shape, context), end == len(shape.layers)
+    layers = shape.layers[first:end]
+    return (
+        sum(memory.layer_bytes(layer, context, kv_type, slots) for layer in layers)
+        + memory.buffer_bytes(shape, context)
+        + (memory.head_bytes(shape, whole=first == 0) if head else 0)
+    )
 
 
 class Model:
@@ -61,11 +73,17 @@ class Model:
         facts = {
             "recurrent": self.shape.recurrent,
             "batching": self.layout.batching,
-            "windowed": keeps_windows(self.shape, options(**given).context),
+            "windowed": memory.keeps_windows(self.shape, options(**given).context),
             "private_cells": self.layout.private_cells,
         }
         own = options(cut=self.layout.cut(first, end or self.layers), **facts | given)
         return Stage(self.file(first, end), own)
+
+    def allocated_bytes(self, first, end, context, kv_type="f16"):
+        """All of libllama's buffers for a stage with the slots that a node would give it."""
+        slots = memory.sequence_slots(self.shape, context)
+        with closing(self.stage(first, end, context=context, kv_type=kv_type, slots=slots)) as stage:
+            return sum(stage.buffers.values())
 
     def embedded(self, tokens):
         matrix = next(t for t in self.header.tensors if t.name == EMBEDDING_MATRIX)

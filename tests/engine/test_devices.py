@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.units import GIB, MIB
 from potluck.engine import devices, host, native
-from potluck.engine.installation import advise, cuda_version, gpu_vendors
+from potluck.engine.build_advice import advise, cuda_version, gpu_vendors
 from potluck.engine.probe import measure
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's files and calls")

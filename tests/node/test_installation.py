@@ -9,7 +9,7 @@ from potluck.client import connection
 from potluck.core.errors import InvalidRequestError
 from potluck.core.jobs import JobSpec
 from potluck.engine import installation
-from potluck.engine.installation import advise
+from potluck.engine.build_advice import advise
 from potluck.node import hardware
 
 

@@ -190,10 +190,8 @@ class Prefetcher:
         except CancelledError:
             pass
         except PotluckError as error:
-            log.info(
-                "%s: layers %d-%d aren't kept in reserve: %s", model.name, first, end - 1, error
-            )
+            log.info("%s: layers %d-%d were not prefetched: %s", model.name, first, end - 1, error)
         except Exception:  # A failed precaution must not end the node.
-            log.exception("%s: layers could not be kept in reserve", model.name)
+            log.exception("%s: layers could not be prefetched", model.name)
         finally:
             self._fetched()

@@ -1,6 +1,6 @@
 """This machine's devices and their memory.
 
-`survey`, `check_kernel` and `build_advice` start GPU drivers, so they belong in a child process.
+`detect_devices`, `check_kernel` and `build_advice` start GPU drivers, so they belong in a child process.
 """
 
 import platform
@@ -12,31 +12,24 @@ from potluck import ggml
 from potluck.core.errors import UnavailableError
 from potluck.core.hardware import CPU, RAM, Device, budget_pool
 from potluck.engine import native
-from potluck.engine.host import default_threads, free_ram, total_ram
-from potluck.engine.installation import BuildAdvice, advise, cuda_version, gpu_vendors
+from potluck.engine.host import free_ram, total_ram
+from potluck.engine.build_advice import BuildAdvice, advise, cuda_version, gpu_vendors
 from potluck.engine.quantise import quantise
-
-__all__ = [
-    "BuildAdvice",
-    "DetectedDevices",
-    "MemoryPool",
-    "build_advice",
-    "check_kernel",
-    "default_threads",
-    "detect_devices",
-    "free_ram",
-]
 
 _CHECKED_TYPES = {"F16": 1, "Q8_0": 8, "Q4_K": 12}
 _KERNEL_TOLERANCE = 0.03  # Kernels round activations to 8 bits, which costs about 0.007.
 
 
 class MemoryPool(Struct, frozen=True):
+    """RAM or one GPU's memory, as the system reports it."""
+
     free_bytes: int
     total_bytes: int
 
 
 class DetectedDevices(Struct, frozen=True):
+    """What libllama can compute on here, and the pools that those devices draw on."""
+
     devices: tuple[Device, ...]  # The CPU comes first. Their speeds are empty.
     pools: dict[str, MemoryPool]
 

@@ -22,7 +22,7 @@ from potluck.disk import Record, cache_folder
 from potluck.engine import installation
 from potluck.engine.devices import DetectedDevices
 from potluck.engine.host import cpu_tuning, default_threads
-from potluck.engine.installation import BuildAdvice
+from potluck.engine.build_advice import BuildAdvice
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
 from potluck.node.device_query import (

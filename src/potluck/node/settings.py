@@ -52,9 +52,9 @@ class Settings(Struct, frozen=True, rename="kebab"):
     memory: Annotated[
         str | None,
         Flag(
-            "The most that stages and jobs' workers take of each device, such as 6G.",
+            "The most RAM that the node's processes take, and the most of each GPU, such as 6G.",
             "SIZE",
-            "what is free, less 400 MiB",
+            "what is free, less a reserve",
         ),
     ] = None
     disk: Annotated[

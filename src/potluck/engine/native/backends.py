@@ -22,6 +22,8 @@ _TYPE_F32 = 0
 
 
 class Gpu(Struct, frozen=True):
+    """A GPU as its ggml back end describes it."""
+
     name: str
     description: str
     backend: str  # Such as CUDA, MTL or Vulkan.
