@@ -1,5 +1,6 @@
 """Loading, sharing, evicting and removing models on real nodes."""
 
+import contextlib
 import json
 import os
 import socket
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 import potluck
-from potluck.core.units import parse_size
+from potluck.core.units import MIB, parse_size
 from tests.product.asking import ask, endless, eventually, load, placements, refusal, say, succeed
 from tests.support import rpc_server
 from tests.support.hub import StandInHub
@@ -70,6 +71,38 @@ def test_idle_models_that_requests_loaded_make_room_and_pinned_ones_never(nodes,
         succeed(node, "pull", path)
         say(node, path)
         assert {placement["model"] for placement in placements(node)} == {pinned, path}
+
+
+def test_an_automatic_context_makes_room_for_the_next_model(nodes, tmp_path):
+    first, second = (str(tmp_path / f"{name}.gguf") for name in ("first", "second"))
+    for seed, path in enumerate((first, second)):
+        random_model(path, seed=seed, **SIZEABLE | {"context": 1 << 18})
+    node = nodes.start("a", memory=cap_with(250, first, second))
+    nodes.wait_ready()
+    (alone,) = load(node, first)
+    expected = say(node, first)
+    load(node, second)
+    assert say(node, first) == expected and say(node, second)
+    contexts = {placement["model"]: placement["context"] for placement in placements(node)}
+    assert 4096 <= contexts[first] < alone["context"] and contexts[second] >= contexts[first]
+
+
+def test_status_shows_what_a_task_manager_does_with_standby_stages(nodes, tiny):
+    a, _, c = (nodes.start(name) for name in "abc")
+    nodes.wait_ready()
+    load(a, tiny, split=["a", "b"], context=512)
+    eventually(c.children)
+
+    def agrees(node):
+        members = {m["name"]: m for m in node.http.get("/v1/cluster").json()["nodes"]}
+        shown = members[node.name]["devices"][0]["used_bytes"]
+        family = psutil.Process(node.process.pid), *node.children()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            resident = [process.memory_info().rss for process in family]
+            return sum(resident[1:]) > 30 * MIB and shown == pytest.approx(sum(resident), rel=0.05)
+
+    for node in nodes.all:
+        eventually(lambda node=node: agrees(node))
 
 
 def test_nodes_asked_at_the_same_moment_agree_and_never_overcommit(nodes, tmp_path):

@@ -27,7 +27,7 @@ class StageSize(Struct, frozen=True):
 def sized(file: ModelFile, options: StageOptions, *, pooled: bool) -> Iterator[StageSize]:
     """Meanwhile the process holds all that the stage would, but for its buffers."""
     graphs: list[dict[int, native.StoredTensor]] = []
-    with closing(native.GraphHook(lambda at: graphs.append(native.Graph(at).stored()))) as hook:
+    with closing(native.GraphHook(lambda at: graphs.append(native.Graph(at).stored_tensors()))) as hook:
         model, context = load(file, options, None, pooled=pooled, sizing=hook)
         with closing(model), closing(context):
             # The last two graphs are those of decode and prefill. Earlier ones may be left uncut.

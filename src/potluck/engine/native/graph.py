@@ -159,7 +159,7 @@ class Graph:
     def nbytes(self, index: int) -> int:
         return int(llama().ggml_nbytes(int(self.nodes[index])))
 
-    def stored(self) -> dict[int, StoredTensor]:
+    def stored_tensors(self) -> dict[int, StoredTensor]:
         """By address. A leaf that has a buffer this early is not one of the graph's own."""
         c, found = llama(), {}
         for leaf in self.leaves.tolist():
