@@ -8,7 +8,7 @@ from potluck.cluster.control_loop import UnloadRequest
 from potluck.core.errors import BusyError, DoesNotFitError, Failure
 from potluck.core.hardware import RAM
 from potluck.core.units import MIB
-from tests.cluster.members import load_request
+from tests.cluster.members import cluster_of, load, load_request, member
 from tests.cluster.simulator import World
 
 TRAINED = 65536
@@ -77,6 +77,27 @@ def test_an_excess_that_no_plan_meets_ends_in_an_error_and_not_in_a_loop(needs):
     started = len(world.started)
     world.run(300)
     assert "more" in str(client.error) and len(world.started) == started
+
+
+def test_a_corrected_load_unloads_an_idle_model_as_the_first_plan_would_have():
+    world = World(0, {"a": 1000}, load_request("m", 500, pinned=True))
+    submit(world, UnloadRequest("m"))
+    submit(world, load_request("idle", 400))
+    world.needs["a"] = lambda _: 700 * MIB
+    submit(world, world.wanted)
+    assert plan_of(world).stages[0].memory[RAM] == 700 * MIB
+    assert not world.nodes["a"].cluster.deployments["idle"].wanted
+
+
+def test_two_stages_of_one_node_both_count_towards_its_correction():
+    cluster = load(cluster_of(), load_request("m", 600, split=("a", "b")))
+    (placement,) = cluster.deployments["m"].placements
+    stages = tuple(replace(stage, node="a") for stage in placement.plan.stages)
+    placement = replace(placement, plan=replace(placement.plan, stages=stages))
+    for name, excess in (("a", {"CUDA0": 5, RAM: 3}), ("b", {RAM: 2})):
+        (report,) = cluster.members[name].stages
+        cluster = cluster.with_report(member(name, stages=(replace(report, excess=excess),)))
+    assert health.corrections_of(cluster, placement)["a"].extra_bytes == {"CUDA0": 5, RAM: 3}
 
 
 def test_an_automatic_context_shrinks_for_another_model_and_grows_when_that_has_gone():

@@ -4,18 +4,20 @@ import shutil
 import tempfile
 import weakref
 from contextlib import closing
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from potluck.core import memory
-from potluck.core.shape import EMBEDDING_MATRIX, ModelFile, TensorLocation
+from potluck.core.shape import EMBEDDING_MATRIX, EmbeddingMatrix, ModelFile, TensorLocation
+from potluck.engine import native
 from potluck.engine.dry_run import DryRun
 from potluck.engine.layout import build_layout, question_for
 from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import Stage, StageOptions
-from potluck.engine.vocabulary import EmbeddingRows
+from potluck.engine.vocabulary import EmbeddingRows, Vocabulary
 from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
 
@@ -44,6 +46,18 @@ def planned_bytes(shape, first, end, context, kv_type="f16"):
         + memory.buffer_bytes(shape, context)
         + (memory.head_bytes(shape, whole=first == 0) if head else 0)
     )
+
+
+@cache
+def _absent():
+    return native.AbsentDevice()
+
+
+def vocabulary_of(path):
+    """A GGUF file's tokenizer. No weight is read."""
+    model = native.Model(ModelFile(str(path), {}), native.DeviceMap.nowhere(_absent()))
+    weakref.finalize(vocabulary := Vocabulary(model), model.close)
+    return vocabulary
 
 
 class Model:
@@ -82,13 +96,15 @@ class Model:
     def allocated_bytes(self, first, end, context, kv_type="f16"):
         """All of libllama's buffers for a stage with the slots that a node would give it."""
         slots = memory.sequence_slots(self.shape, context)
-        with closing(self.stage(first, end, context=context, kv_type=kv_type, slots=slots)) as stage:
+        with closing(
+            self.stage(first, end, context=context, kv_type=kv_type, slots=slots)
+        ) as stage:
             return sum(stage.buffers.values())
 
     def embedded(self, tokens):
         matrix = next(t for t in self.header.tensors if t.name == EMBEDDING_MATRIX)
-        rows = EmbeddingRows(self.path, self.offsets[matrix.name], matrix.type, *matrix.dims)
-        return rows.rows(tokens)
+        at = TensorLocation(str(self.path), self.offsets[matrix.name], None, None)
+        return EmbeddingRows(EmbeddingMatrix(at, matrix.type, *matrix.dims)).rows(tokens)
 
 
 class Chain:

@@ -8,9 +8,11 @@ import pytest
 
 from potluck.core import memory
 from potluck.core.errors import DoesNotFitError
-from potluck.core.hardware import CPU
+from potluck.core.hardware import CPU, RAM
 from potluck.core.units import MIB
 from potluck.engine.sizing import sized
+from potluck.stage.confirmation import excess_of
+from potluck.stage.protocol import SizeCheck
 from tests.engine.chain import Model, options, planned_bytes
 from tests.engine.child import in_child
 from tests.support.random_models import random_model
@@ -44,6 +46,27 @@ def test_a_stage_learns_its_buffers_without_allocating_them(variant, tmp_path):
             foreseen = size.buffers[CPU]
         # Only the buffer of the logits, which grows as it is used, is left out.
         assert foreseen == pytest.approx(model.allocated_bytes(first, end, 16384), abs=MIB)
+
+
+def excess_at(path, first, end, spare_bytes):
+    """What a stage's process would report, with this much more than the planner's figure."""
+    model = Model(path)
+    shape, head = model.shape, end == model.layers
+    own = options(cut=model.layout.cut(first, end), context=4096, slots=memory.SLOTS)
+    # This process holds more than a stage's does, so its present size stands in for the libraries.
+    planned = planned_bytes(shape, first, end, 4096) + psutil.Process().memory_info().rss
+    planned += memory.process_bytes(shape, head=head) - memory.later_bytes(shape, head=head)
+    budget = {RAM: planned - 40 * MIB + spare_bytes}
+    return excess_of(SizeCheck(((model.file(first, end), own),), False, budget))
+
+
+@linux
+@pytest.mark.parametrize(("first", "end"), [(0, 2), (2, 4), (0, 4)])
+def test_a_stage_confirms_its_plan_and_reports_a_real_excess(first, end, tmp_path):
+    path = tmp_path / "model.gguf"
+    random_model(path, vocabulary=150_000, tied=False, quant="Q8_0")
+    assert in_child(excess_at, path, first, end, 0) == {}
+    assert 50 * MIB < in_child(excess_at, path, first, end, -100 * MIB)[RAM] <= 104 * MIB
 
 
 def peak_bytes(path, first, end, context):

@@ -14,8 +14,7 @@ from potluck.core.errors import (
 )
 from potluck.core.shape import ModelFile
 from potluck.engine.stage import Stage
-from potluck.engine.vocabulary import Vocabulary
-from tests.engine.chain import Chain, Model, distance, options, tokens_of
+from tests.engine.chain import Chain, Model, distance, options, tokens_of, vocabulary_of
 from tests.support.random_models import random_model
 from tests.support.real_models import gguf_path
 from tests.support.reference import Reference
@@ -29,7 +28,7 @@ STEPS = 6
 def real_run():
     path = gguf_path("135M", "Q8_0")
     text = "Each guest brings one dish to a potluck, and so nobody has to cook the whole meal. " * 4
-    feeds, expected, position = [Vocabulary.from_file(path).tokenize(text, True)], [], 0
+    feeds, expected, position = [vocabulary_of(path).tokenize(text, True)], [], 0
     with Reference(path) as reference:
         for _ in range(STEPS):
             expected.append(reference.logits(feeds[-1], position))

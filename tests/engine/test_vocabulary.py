@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError, UnavailableError
-from potluck.engine.vocabulary import Vocabulary
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Single
-from tests.engine.chain import Chain, Model, tokens_of
+from tests.engine.chain import Chain, Model, tokens_of, vocabulary_of
 from tests.support.random_models import random_header, random_model
 from tests.support.real_models import gguf_path
 
@@ -20,7 +19,7 @@ BOOL = 7
 
 @pytest.fixture(scope="module")
 def real():
-    return Vocabulary.from_file(gguf_path("135M", "Q8_0"))
+    return vocabulary_of(gguf_path("135M", "Q8_0"))
 
 
 def spelt(vocabulary, text):
@@ -58,7 +57,7 @@ def test_a_bos_is_added_once(tmp_path):
     header = random_header()
     metadata = header.metadata | {"tokenizer.ggml.add_bos_token": Single(BOOL, True)}
     write_gguf(tmp_path / "m.gguf", replace(header, metadata=metadata), lambda t: [bytes(t.nbytes)])
-    vocabulary = Vocabulary.from_file(tmp_path / "m.gguf")
+    vocabulary = vocabulary_of(tmp_path / "m.gguf")
     plain = vocabulary.tokenize("hi", False)
     assert vocabulary.tokenize("hi", True) == vocabulary.tokenize("<s>hi", True) == [1, *plain]
     assert vocabulary.tokenize("<s>hi", False) == [1, *plain]
@@ -67,7 +66,7 @@ def test_a_bos_is_added_once(tmp_path):
 def test_a_head_tokenizes_while_it_computes(tmp_path):
     random_model(tmp_path / "m.gguf")
     text = "pass the salt " * 200
-    expected = Vocabulary.from_file(tmp_path / "m.gguf").tokenize(text, True)
+    expected = vocabulary_of(tmp_path / "m.gguf").tokenize(text, True)
     with Chain(tmp_path / "m.gguf", (2,)) as chain, ThreadPoolExecutor(1) as thread:
         vocabulary = chain.stages[-1].vocabulary
         answers = [thread.submit(vocabulary.tokenize, text, True) for _ in range(20)]
@@ -80,7 +79,7 @@ def test_a_head_tokenizes_while_it_computes(tmp_path):
 def test_a_file_without_a_tokenizer_is_refused(tmp_path):
     random_model(tmp_path / "m.gguf", tokenizer=False)
     with pytest.raises(BadModelError, match="no tokenizer"):
-        Vocabulary.from_file(tmp_path / "m.gguf")
+        vocabulary_of(tmp_path / "m.gguf")
     stage = Model(tmp_path / "m.gguf").stage()
     with pytest.raises(BadModelError, match="no tokenizer"):
         _ = stage.vocabulary

@@ -43,6 +43,12 @@ def test_what_a_stage_took_since_the_last_poll_is_not_offered_twice():
     assert offered(budget) == offered(budget, held={GPU: 10 * GIB}) == 16 * GIB
 
 
+def test_the_spare_memory_stays_spare_where_the_driver_always_says_that_all_is_free():
+    budget = budget_of({GPU: MemoryPool(24 * GIB, 24 * GIB)})
+    budget.refresh(lambda: {GPU: 10 * GIB})
+    assert offered(budget) == 23 * GIB
+
+
 @pytest.mark.parametrize("held", [[None], [{}, None], [{}, {GPU: GIB}]])
 def test_a_poll_is_dropped_if_stages_load_meanwhile(held):
     pools = {GPU: MemoryPool(20 * GIB, 24 * GIB)}

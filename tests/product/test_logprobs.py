@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from potluck.engine.vocabulary import Vocabulary
+from tests.engine.chain import vocabulary_of
 from tests.product.asking import client
 from tests.support.reference import Reference
 
 
 def test_a_banned_token_is_not_drawn_and_keeps_its_logprob(split):
-    vocabulary = Vocabulary.from_file(split.model)
+    vocabulary = vocabulary_of(split.model)
     prompt = vocabulary.tokenize("The capital of France is", True)
     with Reference(split.model) as reference:
         logits = reference.logits(prompt).astype(float)

@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES
-from potluck.engine.vocabulary import Vocabulary
-from tests.engine.chain import Chain
+from tests.engine.chain import Chain, vocabulary_of
 from tests.product.asking import ask, eventually, load, placements, say
 from tests.support import real_models
 from tests.support.hub import StandInHub
@@ -195,7 +194,7 @@ def complete(node, model, prompt, **options):
 @pytest.mark.parametrize("repository", [real_models.GRANITE_MOE, real_models.GRANITE_4])
 def test_real_weights_on_three_nodes_give_the_whole_models_text(three, repository):
     a, path = three.all[0], real_models.gguf_path(repository, "Q8_0")
-    vocabulary = Vocabulary.from_file(path)
+    vocabulary = vocabulary_of(path)
     prompt = vocabulary.tokenize("The capital of France is", True)
     with Reference(path, threads=1) as whole:
         expected = b"".join(map(vocabulary.piece, whole.greedy(prompt, 12))).decode()

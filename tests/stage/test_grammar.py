@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.engine.vocabulary import Vocabulary
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Single
 from potluck.stage.grammar import GrammarCompiler
+from tests.engine.chain import vocabulary_of
 from tests.support.random_models import random_header
 from tests.support.real_models import gguf_path
 
@@ -22,11 +22,11 @@ BOOL = 7
 @pytest.fixture(scope="module", params=["byte-pair", "sentencepiece"])
 def vocabulary(request, tmp_path_factory):
     if request.param == "byte-pair":
-        return Vocabulary.from_file(gguf_path("135M", "F16"))
+        return vocabulary_of(gguf_path("135M", "F16"))
     header, path = random_header(), tmp_path_factory.mktemp("spm") / "m.gguf"
     metadata = header.metadata | {"tokenizer.ggml.add_space_prefix": Single(BOOL, True)}
     write_gguf(path, replace(header, metadata=metadata), lambda t: [bytes(t.nbytes)])
-    return Vocabulary.from_file(path)
+    return vocabulary_of(path)
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,8 @@ import pytest
 
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
-from potluck.engine.vocabulary import Vocabulary
 from potluck.stage import protocol
-from tests.engine.chain import Model, options
+from tests.engine.chain import Model, options, vocabulary_of
 from tests.stage.child import StageChild
 from tests.support.real_models import gguf_path
 from tests.support.reference import Reference
@@ -36,7 +35,7 @@ class RunningHead(StageChild):
         super().__init__(
             protocol.Setup("first", 0, self.model.file(), options(context=CONTEXT), "f32", head)
         )
-        self.vocabulary = Vocabulary.from_file(path)
+        self.vocabulary = vocabulary_of(path)
         self.statuses = []
         self._ids = map(str, itertools.count())
 

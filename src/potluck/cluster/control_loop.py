@@ -128,8 +128,7 @@ class RunPlanner(NamedTuple):
                 return tuple(placement.load(cluster, task, node, read_model))
             if isinstance(task, UnloadRequest):
                 return (placement.unload(cluster, task.key, node),)
-            request = placement.request_for(task.deployment, read_model)
-            return (recovery.carry_out(cluster, task, request, node),)
+            return tuple(recovery.carry_out(cluster, task, read_model, node))
         except PotluckError as error:
             # Whatever keeps a model from being recovered, its clients may try again later.
             return (error if isinstance(task, Command) else UnavailableError(str(error))).failure()

@@ -1,5 +1,9 @@
 """How placements and deployments are doing, by members' reports, and how long to wait for one."""
 
+from collections import Counter
+
+from msgspec.structs import replace
+
 from potluck.cluster.state import Cluster, Deployment, Placement, StageReport
 from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
 from potluck.core.hardware import Correction
@@ -30,11 +34,15 @@ def is_underestimated(cluster: Cluster, placement: Placement) -> bool:
 
 def corrections_of(cluster: Cluster, placement: Placement) -> dict[str, Correction]:
     """Those that a placement which replaces this one is planned with."""
-    known, plan = placement.corrections, placement.plan
+    known, plan, excess = dict(placement.corrections), placement.plan, dict[str, Counter[str]]()
+    if is_proven(cluster, placement):  # Only reports in a row count towards their limit.
+        known = {node: replace(each, rounds=min(each.rounds, 2)) for node, each in known.items()}
+    for stage, report in zip(plan.stages, reports(cluster, placement), strict=True):
+        if report and report.excess:  # Every stage of a node is planned with the largest.
+            excess[stage.node] = excess.get(stage.node, Counter()) | Counter(report.excess)
     return known | {
-        stage.node: known.get(stage.node, Correction()).raised_by(report.excess, plan.context)
-        for stage, report in zip(plan.stages, reports(cluster, placement), strict=True)
-        if report and report.excess
+        node: known.get(node, Correction()).raised_by(more, plan.context)
+        for node, more in excess.items()
     }
 
 

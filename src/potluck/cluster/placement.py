@@ -66,8 +66,12 @@ def load(
     placements = placements_of(cluster, request.target.shape, decision)
     deployment = Deployment(model, version, request.options, pinned=pinned, draft=decision.draft)
     deployment = deployment.with_placements(cluster.members[writer].incarnation, (), placements)
-    unloads = (unloading(cluster.deployments[key], version) for key in decision.evicted)
-    return [deployment, *decision.shrunk, *unloads]
+    return [deployment, *displaced(cluster, decision, version)]
+
+
+def displaced(cluster: Cluster, decision: Decision, version: Version) -> list[Deployment]:
+    unloads = (unloading(cluster.deployments[key], version) for key in sorted(decision.evicted))
+    return [*decision.shrunk, *unloads]
 
 
 def unload(cluster: Cluster, key: str, writer: str) -> Deployment:

@@ -24,18 +24,34 @@ _REFUSALS = (DoesNotFitError, InvalidRequestError)
 
 
 def carry_out(
-    cluster: Cluster, action: RecoveryAction, request: LoadRequest, node: str
-) -> Deployment:
-    """The deployment as it should now be. Raises a PotluckError that says what is missing."""
+    cluster: Cluster, action: RecoveryAction, read: placing.ReadModel, node: str
+) -> list[Deployment]:
+    """The deployment as it should now be, and any that make room for it. Raises a PotluckError that
+    says what is missing."""
     writer, deployment = cluster.members[node].incarnation, action.deployment
     if isinstance(action, Retire):
-        return deployment.with_placements(writer, [action.old.id], ())
+        return [deployment.with_placements(writer, [action.old.id], ())]
     retired = [action.old.id] if action.old else []
     freed = cluster.with_deployments([deployment.with_placements(writer, retired, ())])
     standby: list[Placement] = []
-    corrections = health.corrections_of(cluster, action.old) if action.old else {}
-    request = replace(request, corrections=corrections)
-    if isinstance(action, Recover):
+    displaced: list[Deployment] = []
+    old = action.old
+    corrections = health.corrections_of(cluster, old) if old else {}
+    request = replace(placing.request_for(deployment, read), corrections=corrections)
+    if old and health.is_underestimated(cluster, old) and not (old.recovered or old.moved):
+        # The load is still under way, so what the user asked for holds, and other models give way.
+        available = freed.planning_on(_available_nodes(cluster, deployment, old) | old.nodes)
+        one = replace(request.options, constraints=replace(request.options.constraints, replicas=1))
+        try:
+            decision = placing.decide(available, replace(request, options=one), read, node)
+        except _REFUSALS as error:
+            raise UnavailableError(
+                f"{deployment.model.name} takes more memory than its header suggested. {error}"
+            ) from None
+        found = placing.placements_of(available, request.target.shape, decision)
+        new = [replace(each, crash_count=health.crash_count_of(cluster, old)) for each in found]
+        displaced = placing.displaced(cluster, decision, cluster.next_version(node))
+    elif isinstance(action, Recover):
         new = _recover(cluster, freed, action, request)
     else:
         new, standby = _review(cluster, freed, action, request)
@@ -45,7 +61,7 @@ def carry_out(
     if [p.plan.stages for p in standby] != [p.plan.stages for p in deployment.standby.placements]:
         version = deployment.standby.version[0] + 1, node
         deployment = replace(deployment, standby=Standby(version, tuple(standby)))
-    return deployment
+    return [deployment, *displaced]
 
 
 def _recover(
@@ -60,16 +76,6 @@ def _recover(
         except _REFUSALS as error:
             raise UnavailableError(f"{deployment.model.name} can't be loaded. {error}") from None
     crash_count = health.crash_count_of(cluster, old)
-    if health.is_underestimated(cluster, old) and not (old.recovered or old.moved):
-        # The load is still under way, so what the user asked for holds.
-        available = freed.planning_on(_available_nodes(cluster, deployment, old) | old.nodes)
-        try:
-            found = _plan_with(available, request, replace(request.options.constraints, replicas=1))
-        except _REFUSALS as error:
-            raise UnavailableError(
-                f"{deployment.model.name} takes more memory than its header suggested. {error}"
-            ) from None
-        return [replace(placement, crash_count=crash_count) for placement in found]
     for nodes in _node_choices(cluster, deployment, old, crash_count):
         available = freed.planning_on(nodes)
         try:

@@ -92,6 +92,15 @@ class TensorLocation(Struct, frozen=True, array_like=True):
     modified_ns: int | None  # Of the file, for a tensor that is read in place.
 
 
+class EmbeddingMatrix(Struct, frozen=True):
+    """Where the head finds the rows that turn token ids into the first stage's input."""
+
+    at: TensorLocation
+    type: int  # ggml's number for it.
+    width: int
+    count: int
+
+
 class ModelFile(Struct, frozen=True):
     """A GGUF file that need hold only the header, and where the weights to load really lie."""
 

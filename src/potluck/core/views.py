@@ -98,6 +98,7 @@ class PlacementView(PlanView, frozen=True):
     activity: Activity = Activity()
     recovering: bool = False  # It takes over from a placement that was lost.
     embeds: bool = False  # It is an embedding model, so the predicted speed doesn't apply.
+    context_remembered: bool = False  # A user chose the context, so later loads keep it.
 
 
 class Event(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """This machine's devices and their memory.
 
-`detect_devices`, `check_kernel` and `build_advice` start GPU drivers, so they belong in a child process.
+These functions start GPU drivers, so they belong in a child process.
 """
 
 import platform
@@ -12,8 +12,8 @@ from potluck import ggml
 from potluck.core.errors import UnavailableError
 from potluck.core.hardware import CPU, RAM, Device, budget_pool
 from potluck.engine import native
-from potluck.engine.host import free_ram, total_ram
 from potluck.engine.build_advice import BuildAdvice, advise, cuda_version, gpu_vendors
+from potluck.engine.host import free_ram, total_ram
 from potluck.engine.quantise import quantise
 
 _CHECKED_TYPES = {"F16": 1, "Q8_0": 8, "Q4_K": 12}

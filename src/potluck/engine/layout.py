@@ -18,7 +18,7 @@ from gguf.constants import PoolingType
 from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
-from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
+from potluck.core.errors import BadModelError, DiskError, InvalidRequestError, UnavailableError
 from potluck.core.memory import BATCH_ROWS, FEW_SLOTS, KV_BYTES_PER_VALUE, process_bytes
 from potluck.core.shape import (
     EMBEDDING_MATRIX,
@@ -42,7 +42,8 @@ _MAX_LAYERS = 512  # libllama's own limit.
 _MAX_CONTEXT = 1 << 30
 _MAX_SIZE = 1 << 24  # Of a width or a vocabulary.
 _KEPT_LAYOUTS = 64
-# Starting a GPU's back end may compile its shaders, which takes minutes.
+# A dry run needs no GPU, whose driver would take time and memory, and might crash.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "GGML_DISABLE_VULKAN": "1", "GGML_METAL_DEVICES": "0"}
 _LIVENESS = Liveness(silence_s=300, heartbeats=False, memory_bytes=4 << 30)
 
 _layouts: dict[str, "ModelLayout"] = {}
@@ -201,7 +202,9 @@ def _findings(header: Header, key: str) -> Findings:
 def _dry_run(header: Header) -> Findings:
     with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
         question = question_for(header, Path(folder, "model.gguf"))
-        result = ask_once("potluck.engine.dry_run", question, _LIVENESS)
+        result = ask_once("potluck.engine.dry_run", question, _LIVENESS, _NO_GPUS)
+    if isinstance(result, Exit) and result.cause == "frozen":
+        raise UnavailableError("libllama didn't finish reading this model's header. Try again.")
     if isinstance(result, Exit):
         raise BadModelError(
             f"libllama failed on this model's header ({result}). Download or convert it again, or "

@@ -4,25 +4,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck.core.errors import BadModelError
-from potluck.ggml import quantise_rows
+from potluck.ggml import quantise_rows, tensor_type
 
 _F32, _F16, _BF16 = 0, 1, 30
 _F16_MAX = 65504.0
 
-# Numbers in a block, for each type that ggml writes without an importance matrix.
-_BLOCKS = {
-    **dict.fromkeys((_F32, _F16, _BF16), 1),
-    **dict.fromkeys((2, 3, 6, 7, 8, 20, 39), 32),  # Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4
-    **dict.fromkeys((10, 11, 12, 13, 14, 23), 256),  # Q2_K to Q6_K, IQ4_XS
-}
+# The types that ggml writes without an importance matrix: Q4_0 to Q8_0, the K-quants, IQ4, MXFP4.
+_WRITABLE = {_F32, _F16, _BF16, 2, 3, 6, 7, 8, 10, 11, 12, 13, 14, 20, 23, 39}
 
 
 def quantise(rows: NDArray[np.float32], ggml_type: int) -> bytes:
     """`rows` is [n, width]. Other threads run meanwhile."""
-    block = _BLOCKS.get(ggml_type)
-    if block is None:
+    if ggml_type not in _WRITABLE or (kind := tensor_type(ggml_type)) is None:
         raise BadModelError(f"Weights can't be written as ggml type {ggml_type}. Choose Q8_0.")
-    if rows.shape[1] % block:
+    if rows.shape[1] % (block := kind.block_values):
         raise BadModelError(
             f"Rows of {rows.shape[1]} weights don't divide into blocks of {block}. Choose F16."
         )

@@ -21,23 +21,32 @@ class StageSize(Struct, frozen=True):
 
     buffers: Counter[str]  # Weights, caches and compute buffers, by device. CPU stands for RAM.
     loading_bytes: int  # The most that weights and their staging copies take in RAM at once.
+    surplus_bytes: int  # RAM that the process holds now, and that the stage would not.
 
 
 @contextmanager
 def sized(file: ModelFile, options: StageOptions, *, pooled: bool) -> Iterator[StageSize]:
     """Meanwhile the process holds all that the stage would, but for its buffers."""
     graphs: list[dict[int, native.StoredTensor]] = []
-    with closing(native.GraphHook(lambda at: graphs.append(native.Graph(at).stored_tensors()))) as hook:
+    hook = native.GraphHook(lambda at: graphs.append(native.Graph(at).stored_tensors()))
+    with closing(hook):
         model, context = load(file, options, None, pooled=pooled, sizing=hook)
         with closing(model), closing(context):
             # The last two graphs are those of decode and prefill. Earlier ones may be left uncut.
             stored = {at: tensor for graph in graphs[-2:] for at, tensor in graph.items()}
-            yield _size(list(stored.values()), context, options.prompt_gpu or options.device)
+            yield _size(list(stored.values()), context, options, hooked=not pooled)
 
 
-def _size(tensors: list[native.StoredTensor], context: native.Context, gpu: str) -> StageSize:
+def _size(
+    tensors: list[native.StoredTensor],
+    context: native.Context,
+    options: StageOptions,
+    *,
+    hooked: bool,
+) -> StageSize:
     def device_of(memory: str) -> str:
-        return CPU if memory.startswith("CPU") or memory.endswith("_Host") else gpu
+        on_host = memory.startswith("CPU") or memory.endswith("_Host")
+        return CPU if on_host else options.prompt_gpu or options.device
 
     buffers, loading_bytes = Counter[str](), 0
     # Tensors that need staging are loaded first, from the largest down.
@@ -48,4 +57,6 @@ def _size(tensors: list[native.StoredTensor], context: native.Context, gpu: str)
     for (memory, purpose), size in context.buffers.items():
         if purpose == "compute" and memory != native.ABSENT:
             buffers[device_of(memory)] += size
-    return StageSize(buffers, loading_bytes)
+    # A hook enlarges the output buffer, and libllama clears that unless a stand-in device has it.
+    output_bytes = sum(size for key, size in context.buffers.items() if key[1] == "output")
+    return StageSize(buffers, loading_bytes, output_bytes if hooked and not options.cut else 0)

@@ -1,6 +1,6 @@
 """From text to token ids, and from those to the first layer's input."""
 
-import weakref
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from potluck import ggml
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
-from potluck.core.shape import ModelFile
+from potluck.core.shape import EmbeddingMatrix
 from potluck.engine import native
 
 
@@ -21,18 +21,6 @@ class Vocabulary:
             raise BadModelError("This model file has no tokenizer. Choose one that has.")
         self._model = model
         self.size = model.tokens
-
-    @classmethod
-    def from_file(cls, path: Path) -> "Vocabulary":
-        """Reads no weights."""
-        model = native.Model(ModelFile(str(path), {}), None)
-        try:
-            vocabulary = cls(model)
-        except BadModelError:
-            model.close()
-            raise
-        weakref.finalize(vocabulary, model.close)
-        return vocabulary
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         """Special tokens in the text are recognised. Safe while another thread runs the stage."""
@@ -73,39 +61,32 @@ class Vocabulary:
 
 
 class EmbeddingRows:
-    """The embedding matrix, read from disk a row at a time so that it is never resident.
+    """The embedding matrix, read from disk a row at a time so that it is never resident."""
 
-    It is `count` rows of `width` numbers, stored as `ggml_type` from `offset` of a file.
-    """
-
-    def __init__(self, path: Path, offset: int, ggml_type: int, width: int, count: int) -> None:
-        row_bytes = ggml.readable_row_bytes(ggml_type, width)
+    def __init__(self, matrix: EmbeddingMatrix) -> None:
+        row_bytes = ggml.readable_row_bytes(matrix.type, matrix.width)
         if row_bytes is None:
             raise BadModelError(
-                f"The embedding matrix in {path} has rows of {width} numbers of ggml type "
-                f"{ggml_type}, which can't be read. Choose another quantisation."
+                f"The embedding matrix in {matrix.at.path} has rows of {matrix.width} numbers of "
+                f"ggml type {matrix.type}, which can't be read. Choose another quantisation."
             )
-        self._path, self._offset, self._row_bytes = path, offset, row_bytes
-        self._type, self._width, self._count = ggml_type, width, count
-        self.rows([0, count - 1])  # A missing or short file fails now, not in the first request.
+        self._matrix, self._row_bytes = matrix, row_bytes
+        self.rows([0, matrix.count - 1])  # A short file fails now, not in the first request.
 
     def rows(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """What ggml's get_rows would give, bit for bit."""
-        blocks = []
+        matrix, at, blocks = self._matrix, self._matrix.at, []
         try:
-            with self._path.open("rb", buffering=0) as file:
+            with Path(at.path).open("rb", buffering=0) as file:
                 for token in tokens:
-                    if not 0 <= token < self._count:
-                        raise InvalidRequestError(
-                            f"Token {token} is not in 0 to {self._count - 1}."
-                        )
-                    file.seek(self._offset + int(token) * self._row_bytes)
+                    if not 0 <= token < matrix.count:
+                        raise InvalidRequestError(f"Token {token} is not below {matrix.count}.")
+                    file.seek(at.offset + int(token) * self._row_bytes)
                     blocks.append(file.read(self._row_bytes))
+                has_changed = at.modified_ns not in (None, os.fstat(file.fileno()).st_mtime_ns)
         except OSError as error:
-            raise DiskError(
-                f"{self._path} can't be read ({error}). Load the model again."
-            ) from error
+            raise DiskError(f"{at.path} can't be read ({error}). Load the model again.") from error
         data = b"".join(blocks)
-        if len(data) != len(tokens) * self._row_bytes:
-            raise BadModelError(f"{self._path} is truncated. Fetch the model again.")
-        return ggml.dequantise_rows(data, self._type, self._width)
+        if has_changed or len(data) != len(tokens) * self._row_bytes:
+            raise BadModelError(f"{at.path} has changed since it was opened. Load it again.")
+        return ggml.dequantise_rows(data, matrix.type, matrix.width)

@@ -80,4 +80,5 @@ class MemoryBudget:
         spare = max(_LEAST_SPARE_BYTES, min(_MOST_SPARE_BYTES, total // 4))
         if name.endswith(budget_pool("")):  # The system has already left itself a share.
             spare = 0
-        return min(total, self._cap, max(0, pool.free_bytes - spare) + held_bytes)
+        # Some drivers' free figures don't show what our own stages hold.
+        return max(0, min(total - spare, self._cap, max(0, pool.free_bytes - spare) + held_bytes))

@@ -30,7 +30,7 @@ _EXPERT_HANDOVER_S = 60e-6  # Each layer's trip from the GPU to its experts in R
 # A stage of a ring idles between tokens and wakes cold. Charging it this part of a layer also
 # breaks near ties in favour of fewer stages, without making the choice differ from the prediction.
 _WAKE_LAYERS = 0.25
-_DISK_BYTES_PER_S = 400e6  # It covers both writing a slice and reading it back.
+_DISK_BYTES_PER_S = 400e6  # A SATA disk's.
 _HUB_BYTES_PER_S = 12e6
 
 

@@ -18,10 +18,13 @@ def main() -> None:
     try:
         native.start()  # This overlaps with the node's fetching of the weights.
         while True:
-            setup = protocol.read_message(inbox.get()[1], protocol.SETUPS)
+            message = protocol.read_message(inbox.get()[1], protocol.SETUPS)
+            if isinstance(message, protocol.SizeCheck) and (excess := excess_of(message)):
+                outbox.to_node(protocol.Underestimated(excess))
+                break
             try:
-                if isinstance(setup, protocol.Setup):  # Anything else followed one that failed.
-                    _run(setup, inbox, outbox)
+                if isinstance(message, protocol.Setup):  # A ring's messages follow one that failed.
+                    _run(message, inbox, outbox)
             except DamagedTensorError as error:
                 outbox.to_node(protocol.Damaged(error.failure()))
     except PotluckError as error:
@@ -32,9 +35,7 @@ def main() -> None:
 
 
 def _run(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> None:
-    if setup.budget and (excess := excess_of(setup)):
-        outbox.to_node(protocol.Underestimated(excess))
-    elif setup.head is None:
+    if setup.head is None:
         run_stage(setup, inbox, outbox)
     elif setup.head.embeds:
         EmbeddingHead(setup, inbox, outbox).run()

@@ -23,8 +23,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from potluck.cluster.reconcile import Assignment, Reconciler, memory_of
 from potluck.cluster.state import StageReport
 from potluck.core.errors import (
@@ -184,7 +182,7 @@ class StageProcess:
                     "potluck.stage", _LIVENESS, self._route, self._on_exit, tuning=tuning
                 )
             self._folder.mkdir(mode=0o700, exist_ok=self._verifies)
-            setup = replace(self._prepare(), placement="")  # The Rebind names the placement.
+            setup = self._prepare(child)
             while ended:
                 ended.pop().wait()
             with self._lock:
@@ -202,11 +200,15 @@ class StageProcess:
             self._fail(PotluckError(f"Unexpected {error!r}. That node's log has the details."))
         self._delete_files()
 
-    def _prepare(self) -> protocol.Setup:
-        node = self._node
-        preparation = Preparation(node.library, self._folder, self._advance, verify=self._verifies)
+    def _prepare(self, child: ChildProcess) -> protocol.Setup:
+        node, stage = self._node, self._initial
         try:
-            return preparation.setup(self._initial, node.threads)
+            preparation = Preparation(
+                stage, node.threads, node.library, self._folder, self._advance
+            )
+            if not self._verifies:
+                child.send(protocol.to_stage("", stage.position, preparation.check()))
+            return preparation.setup(verify=self._verifies)
         finally:
             node.fetched()
             release_freed_memory()  # A conversion leaves much, and the stage is about to need it.

@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from potluck.cluster.reconcile import Assignment
-from potluck.cluster.state import Deployment, ModelRef
+from potluck.cluster.state import ModelRef
 from potluck.core.errors import CancelledError, PotluckError
 from potluck.core.hardware import RAM
 from potluck.core.memory import (
@@ -18,9 +20,9 @@ from potluck.core.memory import (
     rollback,
     sequence_slots,
 )
-from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, ModelFile
+from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, EmbeddingMatrix, ModelFile
 from potluck.core.views import Report
-from potluck.engine.layout import layout_of, shape_of
+from potluck.engine.layout import layout_of
 from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import StageOptions
 from potluck.models.library import Library, Manifest
@@ -29,27 +31,33 @@ from potluck.stage import protocol
 log = logging.getLogger(__name__)
 
 
-class Preparation:
-    """Makes one stage's Setup. What it writes in `folder` can go once the stage has loaded.
+class _Part(NamedTuple):
+    """The stage's layers, or the draft model."""
 
-    The stage checks each stored tensor as it loads it, so that it is read only once. With `verify`
-    they are all checked here first, and the damaged ones are fetched again.
+    manifest: Manifest
+    options: StageOptions
+    skeleton: Path
+    tokenizes: bool
+
+
+class Preparation:
+    """Makes one stage's two first messages. What it writes in `folder` can go once that has loaded.
+
+    `check` needs only headers, so a stage that was underestimated says so before the download.
+    Every method blocks.
     """
 
-    def __init__(self, library: Library, folder: Path, report: Report, *, verify: bool) -> None:
+    def __init__(
+        self, assignment: Assignment, threads: int, library: Library, folder: Path, report: Report
+    ) -> None:
+        self._assignment = assignment
         self._library = library
-        self._folder = folder
         self._report = report
-        self._verify = verify
-
-    def setup(self, assignment: Assignment, threads: int) -> protocol.Setup:
-        """Blocks."""
-        deployment, placement = assignment.deployment, assignment.placement
-        plan = placement.plan
-        stage = plan.stages[assignment.position]
-        manifest = self._manifest(deployment.model)
+        plan = assignment.placement.plan
+        self._stage = stage = plan.stages[assignment.position]
+        manifest = self._manifest(assignment.deployment.model)
         layout = layout_of(manifest.header)
-        shape = layout.shape
+        self._shape = shape = layout.shape
         options = StageOptions(
             cut=layout.cut(stage.first, stage.end),
             device=stage.device,
@@ -65,24 +73,44 @@ class Preparation:
             prompt_gpu=stage.prompt_gpu,
             batch_rows=batch_rows(shape, plan.context),
         )
-        file = self._file(manifest, stage.first, stage.end, "stage.gguf", tokenizes=options.head)
-        head = None
-        if options.head:
-            head = protocol.HeadSetup(
-                placement.cost,
-                rollback=rollback(shape, plan.context),
-                speculate=deployment.options.speculate and not shape.recurrent,
-                embedding_matrix=self._embedding_matrix(manifest) if options.cut else None,
-                draft=None if shape.embeds else self._draft(deployment, options),
-                embeds=shape.embeds,
-            )
-        activations = deployment.options.activations
-        budget = stage.memory | {RAM: stage.memory[RAM] - later_bytes(shape, head=options.head)}
+        self._model = _Part(manifest, options, folder / "stage.gguf", tokenizes=options.head)
+        self._draft: _Part | None = None
+        if options.head and not shape.embeds and (draft := assignment.deployment.draft):
+            whole = replace(options, cut=None, context=DRAFT_CONTEXT, kv_type="f16", slots=1)
+            whole = replace(whole, windowed=False, experts_in_ram=False, prompt_gpu=None)
+            with self._optional_draft():
+                self._draft = _Part(self._manifest(draft), whole, folder / "draft.gguf", False)
+
+    def check(self) -> protocol.SizeCheck:
+        stage, shape, models = self._stage, self._shape, []
+        for part in filter(None, (self._model, self._draft)):
+            write_skeleton(part.skeleton, part.manifest.header, {}, tokenizes=part.tokenizes)
+            models.append((ModelFile(str(part.skeleton), {}), part.options))
+        budget = dict(stage.memory)
+        budget[RAM] -= later_bytes(shape, head=self._model.options.head)
         if shape.embeds:  # Its check can't see its weights, so they are taken as planned.
             budget[stage.device if stage.device in budget else RAM] -= shape.weight_bytes
-        return protocol.Setup(
-            placement.id, assignment.position, file, options, activations, head, budget
-        )
+        return protocol.SizeCheck(tuple(models), shape.embeds, budget)
+
+    def setup(self, *, verify: bool) -> protocol.Setup:
+        """The stage checks each stored tensor as it loads it, so that it is read only once. With
+        `verify` they are all checked here first, and the damaged ones are fetched again."""
+        deployment, placement, position = self._assignment
+        manifest, options, shape = self._model.manifest, self._model.options, self._shape
+        file, head, draft, matrix = self._fetch(self._model, verify), None, None, None
+        if self._draft:
+            with self._optional_draft():
+                draft = protocol.DraftSetup(self._fetch(self._draft, verify), self._draft.options)
+        if options.head and options.cut:
+            at = self._library.locate(manifest, [EMBEDDING_MATRIX])[EMBEDDING_MATRIX]
+            tensor = manifest.tensor(EMBEDDING_MATRIX)
+            matrix = EmbeddingMatrix(at, tensor.type, *tensor.dims)
+        if options.head:
+            speculate = deployment.options.speculate and not shape.recurrent
+            back = rollback(shape, options.context)
+            head = protocol.HeadSetup(placement.cost, back, speculate, matrix, draft, shape.embeds)
+        # The Rebind that follows names the placement.
+        return protocol.Setup("", position, file, options, deployment.options.activations, head)
 
     def _manifest(self, model: ModelRef) -> Manifest:
         # The same files may be at the same path here, as on a shared disk, and need no copy.
@@ -91,43 +119,26 @@ class Preparation:
                 self._library.resolve(model.name)
         return self._library.manifest(model.key)
 
-    def _file(
-        self, manifest: Manifest, first: int, end: int, name: str, *, tokenizes: bool
-    ) -> ModelFile:
-        layout, library = layout_of(manifest.header), self._library
-        needed, loaded = layout.needed_by(first, end), layout.loaded_by(first, end)
-        library.fetch(manifest, needed, self._report, verify=self._verify)
+    def _fetch(self, part: _Part, verify: bool) -> ModelFile:
+        manifest, options, path, tokenizes = part
+        layout, library, cut = layout_of(manifest.header), self._library, options.cut
+        layers = (cut.first, cut.end) if cut else (0, len(layout.shape.layers))
+        needed, loaded = layout.needed_by(*layers), layout.loaded_by(*layers)
+        library.fetch(manifest, needed, self._report, verify=verify)
         checked = {t.name for t in manifest.tensors(loaded) if t.nbytes > TINY_TENSOR_BYTES}
         library.fetch(manifest, set(needed) - checked, self._report)
-        locations, path = library.locate(manifest, loaded), self._folder / name
-        write_skeleton(path, manifest.header, locations, tokenizes=tokenizes)
+        locations = library.locate(manifest, loaded)
+        if len(checked) < len(loaded):  # The tiny ones go into a skeleton that no check is reading.
+            path = path.with_suffix(".filled")
+            write_skeleton(path, manifest.header, locations, tokenizes=tokenizes)
         return ModelFile(str(path), locations)
 
-    def _embedding_matrix(self, manifest: Manifest) -> protocol.EmbeddingMatrix:
-        at = self._library.locate(manifest, [EMBEDDING_MATRIX])[EMBEDDING_MATRIX]
-        tensor = manifest.tensor(EMBEDDING_MATRIX)
-        return protocol.EmbeddingMatrix(at.path, at.offset, tensor.type, *tensor.dims)
-
-    def _draft(self, deployment: Deployment, head: StageOptions) -> protocol.DraftSetup | None:
-        if deployment.draft is None:
-            return None
+    @contextlib.contextmanager
+    def _optional_draft(self) -> Iterator[None]:
+        deployment = self._assignment.deployment
         try:
-            manifest = self._manifest(deployment.draft)
-            layers = len(shape_of(manifest.header).layers)
-            file = self._file(manifest, 0, layers, "draft.gguf", tokenizes=False)
+            yield
         except PotluckError as error:
             if deployment.options.draft or isinstance(error, CancelledError):
                 raise
             log.warning("%s runs without its usual draft model: %s", deployment.model.name, error)
-            return None
-        options = replace(
-            head,
-            cut=None,
-            context=DRAFT_CONTEXT,
-            kv_type="f16",
-            slots=1,
-            windowed=False,
-            experts_in_ram=False,
-            prompt_gpu=None,
-        )
-        return protocol.DraftSetup(file, options)

@@ -22,7 +22,7 @@ from potluck.core.errors import Failure
 from potluck.core.plan import Activations
 from potluck.core.protocol import WireMessage
 from potluck.core.requests import FinishReason, Generation, Logprob
-from potluck.core.shape import ModelFile
+from potluck.core.shape import EmbeddingMatrix, ModelFile
 from potluck.core.timing import Activity, RingCost, StageTiming, Trace
 from potluck.engine.stage import StageOptions
 from potluck.process.child import Buffer
@@ -39,17 +39,15 @@ T = TypeVar("T")
 encode = msgspec.msgpack.encode
 
 
-# A stage's first message.
+# A stage's first messages.
 
 
-class EmbeddingMatrix(Struct, frozen=True):
-    """Where the head finds the rows that turn token ids into the first stage's input."""
+class SizeCheck(WireMessage, frozen=True):
+    """Has the process measure its stage while the weights are fetched. Only a failure is said."""
 
-    path: str
-    offset: int
-    type: int
-    width: int
-    count: int
+    models: tuple[tuple[ModelFile, StageOptions], ...]  # The stage, and any draft model.
+    pooled: bool
+    budget: dict[str, int]  # By pool, the most that it may hold once it has loaded.
 
 
 class DraftSetup(Struct, frozen=True):
@@ -79,7 +77,6 @@ class Setup(WireMessage, frozen=True):
     options: StageOptions
     activations: Activations
     head: HeadSetup | None
-    budget: dict[str, int] | None = None  # By pool, the most that it may hold once it has loaded.
 
 
 # To a stage.
@@ -233,7 +230,7 @@ class Died(WireMessage, frozen=True):
 
 StageEvent = LoadProgress | Ready | Damaged | Underestimated | HeadStatus | Died
 
-SETUPS: Decoder[Setup | StageInput] = Decoder(Setup | StageInput)
+SETUPS: Decoder[SizeCheck | Setup | StageInput] = Decoder(SizeCheck | Setup | StageInput)
 STAGE_INPUTS: Decoder[StageInput] = Decoder(StageInput)
 RESPONSES: Decoder[Response] = Decoder(Response)
 STAGE_EVENTS: Decoder[StageEvent] = Decoder(StageEvent)
@@ -282,7 +279,7 @@ def pack(to: Destination, message: Struct, tensors: Sequence[Tensor] = ()) -> li
     return parts
 
 
-def to_stage(placement: str, position: int, message: Setup | StageInput) -> bytes:
+def to_stage(placement: str, position: int, message: SizeCheck | Setup | StageInput) -> bytes:
     """The envelope for a message that a node itself sends to a stage."""
     return b"".join(pack(Destination(TO_STAGE, placement, position), message))
 

@@ -6,7 +6,6 @@ stage, the Head, also runs the scheduler and the sampler, so that logits never l
 
 import time
 from collections import deque
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from potluck.core.errors import (
@@ -135,13 +134,12 @@ class Head:
         self._outbox = outbox
         self._runner = ModelRunner(setup, outbox)
         self._vocabulary = self._runner.stage.vocabulary
-        self._embeddings = None
-        if matrix := head.embedding_matrix:
-            path = Path(matrix.path)
-            self._embeddings = EmbeddingRows(
-                path, matrix.offset, matrix.type, matrix.width, matrix.count
-            )
-        self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
+        self._embeddings = EmbeddingRows(head.embedding_matrix) if head.embedding_matrix else None
+        try:
+            self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
+        except PotluckError:
+            self._runner.stage.close()  # After damage the process loads everything again.
+            raise
         self._preprocessor = Preprocessor(self._vocabulary, setup.options.context, inbox)
         self._requests = HeadRequestTable(self._preprocessor, outbox, self._on_request_end)
         self._bind(setup.placement, setup.position, head.cost)

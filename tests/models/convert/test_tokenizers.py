@@ -22,7 +22,7 @@ from tokenizers import (
 from transformers import GemmaTokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import generate_merges
 
-from potluck.engine.vocabulary import Vocabulary
+from tests.engine.chain import vocabulary_of
 from tests.models.convert.families import random_model
 from tests.models.convert.texts import TEXTS
 from tests.support import real_models
@@ -162,7 +162,7 @@ def converted(folder, tokenizer):
     else:
         (folder / "tokenizer.json").unlink()
         (folder / "tokenizer.model").write_bytes(tokenizer.serialized_model_proto())
-    return Vocabulary.from_file(real_models.convert_folder(folder, "F16", folder / "model.gguf"))
+    return vocabulary_of(real_models.convert_folder(folder, "F16", folder / "model.gguf"))
 
 
 def assert_alike(ours, theirs, texts):
@@ -175,7 +175,7 @@ def assert_alike(ours, theirs, texts):
 @pytest.fixture(scope="module")
 def smollm2():
     theirs = Tokenizer.from_file(str(real_models.folder("135M") / "tokenizer.json"))
-    return Vocabulary.from_file(real_models.gguf_path("135M", "F16")), theirs
+    return vocabulary_of(real_models.gguf_path("135M", "F16")), theirs
 
 
 def test_smollm2(smollm2):
@@ -210,7 +210,7 @@ def test_phi3s_special_tokens_swallow_white_space(trained, tmp_path):
     theirs.add_special_tokens(["<|endoftext|>", *stripping])
     random_model("phi3", vocab_size=ROWS).save_pretrained(tmp_path)
     theirs.save(str(tmp_path / "tokenizer.json"))
-    ours = Vocabulary.from_file(real_models.convert_folder(tmp_path, "F16", tmp_path / "m.gguf"))
+    ours = vocabulary_of(real_models.convert_folder(tmp_path, "F16", tmp_path / "m.gguf"))
     assert_alike(ours, theirs, ["<|user|>\nHello<|end|>\n<|user|>\n so<|endoftext|>\n"])
 
 
@@ -250,5 +250,5 @@ def test_known_difference_libllama_always_adds_the_space_prefix(text, trained, t
 def test_every_end_token_ends_an_answer(tmp_path):
     write_llama(tmp_path)
     write_json(tmp_path / "generation_config.json", {"eos_token_id": [10, 20, 257, 30, 40, 50]})
-    ours = Vocabulary.from_file(real_models.convert_folder(tmp_path, "F16", tmp_path / "m.gguf"))
+    ours = vocabulary_of(real_models.convert_folder(tmp_path, "F16", tmp_path / "m.gguf"))
     assert [token for token in range(ours.size) if ours.is_end(token)] == [10, 20, 30, 40, 50, 257]

@@ -112,7 +112,7 @@ def test_we_read_what_the_gguf_package_writes(tmp_path, alignment):
 
     header, offsets = read_header(Folder(tmp_path), "m.gguf")
     assert header.get_int("{arch}.block_count") == 7
-    assert header.get_float("llama.rope.freq_base") == 0.5
+    assert header.find("llama.rope.freq_base").value == 0.5
     assert header.get_list("tokenizer.ggml.tokens") == ["a", "é", "\ufffd"]
     assert header.tensors == (TensorInfo("a", (5, 3), 0), TensorInfo("b", (7,), 1))
     write_gguf(tmp_path / "copy.gguf", header, lambda tensor: [arrays[tensor.name].tobytes()])
@@ -261,7 +261,6 @@ def test_a_missing_folder_is_a_disk_error(tmp_path):
         ("get_int", "{arch}.absent", r"llama\.absent is missing"),
         ("get_int", "flag", "not a whole number"),
         ("get_int", "numbers", "not a whole number"),
-        ("get_float", "big", "not a decimal number"),
         ("get_str", "big", "not text"),
         ("get_list", "big", "not a list"),
         ("get_list", "absent", "is missing"),

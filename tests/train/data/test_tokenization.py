@@ -9,8 +9,8 @@ from potluck.chat.prompt import build_prompt
 from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message
-from potluck.engine.vocabulary import Vocabulary
 from potluck.train.rows import IGNORED
+from tests.engine.chain import vocabulary_of
 from tests.support import real_models
 from tests.support.safetensors_models import END, edit_json, write_json
 from tests.train.data.opening import PLAIN, Opener, chat, epoch, examples, lines
@@ -34,7 +34,7 @@ def test_smollm2_learns_after_the_tokens_that_serving_gives_it(tmp_path):
     dataset = Opener(tmp_path, model=folder).open(lines({"messages": turns}))
     ((tokens, targets),) = examples(epoch(dataset))
 
-    vocabulary = Vocabulary.from_file(real_models.gguf_path("135M", "Q8_0"))
+    vocabulary = vocabulary_of(real_models.gguf_path("135M", "Q8_0"))
     templates = Templates(
         json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
     )

@@ -7,6 +7,7 @@ sampler that samples nothing can therefore edit the graph, and no Python runs be
 from collections.abc import Callable, Iterable
 from ctypes import addressof, c_uint64, c_void_p, memset, sizeof
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -316,10 +317,7 @@ class GraphCutter:
 
 def inbox_offsets(sizes: Iterable[int]) -> list[int]:
     """Where each tensor of these sizes lies in an inbox, and then where the last ends."""
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
-    return offsets
+    return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
 
 def _layout(address: int) -> Layout:

@@ -15,7 +15,7 @@ from potluck.core.hardware import CPU
 from potluck.core.shape import EXPERTS, Cut, ModelFile
 from potluck.engine.native import abi
 from potluck.engine.native.backends import device_handle, started
-from potluck.engine.native.library import capture_log, llama
+from potluck.engine.native.library import capture_log
 from potluck.engine.native.virtual import AbsentDevice, StageDevices
 from potluck.engine.native.weights import WeightLoader
 from potluck.engine.partition import weight_layer
@@ -107,16 +107,14 @@ class Model:
     def __init__(
         self,
         file: ModelFile,
-        device_map: DeviceMap | None,
+        device_map: DeviceMap,
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
-        """Without a `device_map` only the vocabulary is read, and no back end is started."""
-        c = self._c = started() if device_map else llama()
-        self.device_map = device_map or DeviceMap()
+        c = self._c = started()
+        self.device_map = device_map
         self.handle: int | None = None
         self._lock = threading.Lock()
         params = c.llama_model_default_params()
-        params.vocab_only = device_map is None
         params.load_mode, params.lazy_mode = _LOAD_MODE_NONE, _LAZY_MODE_OFF
         self.device_map.apply(params)
         try:
@@ -145,9 +143,7 @@ class Model:
         self, file: ModelFile, params: abi.ModelParams, progress: Callable[[int, int], None]
     ) -> None:
         loader = WeightLoader(file.locations, looks_up=self.device_map.virtual is None)
-        fractions: list[
-            float
-        ] = []  # libllama reports before each tensor that it reads, and then 1.
+        fractions: list[float] = []  # One comes before each tensor that libllama reads, and then 1.
 
         def report(fraction: float, _user: int | None) -> bool:
             fractions.append(fraction)

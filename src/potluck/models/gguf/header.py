@@ -146,9 +146,6 @@ class Header(Struct, frozen=True):
     def get_int(self, key: str, default: int | None = None) -> int:
         return self._single(key, default, int, "a whole number")
 
-    def get_float(self, key: str, default: float | None = None) -> float:
-        return self._single(key, default, float, "a decimal number")
-
     def get_str(self, key: str, default: str | None = None) -> str:
         return self._single(key, default, str, "text")
 

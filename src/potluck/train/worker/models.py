@@ -149,7 +149,8 @@ class _TaskFileModel(TrainableModel):
 
     def _open(self, seed: int) -> Iterator[Any]:
         seed_everything(seed)
-        return iter(self._task.code.call("batches", seed))
+        batches: Iterator[Any] = iter(self._task.code.call("batches", seed))
+        return batches
 
 
 def _count_examples(batch: Any) -> int:
