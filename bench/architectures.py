@@ -29,7 +29,7 @@ from tests.support.generated_models import architecture_of, generated_model, mod
 
 TIMEOUT_S = 900
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
-MARKED = re.compile(r"(<!-- make architectures -->\n).*?(?=<!-- end -->)", re.DOTALL)
+MARKED = re.compile(r"(<!-- bench architectures -->\n).*?(?=<!-- end -->)", re.DOTALL)
 ROWS = {
     "any cut": "Split before any layer",
     "some cuts": "Split before some layers",

@@ -104,11 +104,11 @@ class ThreadPool:
 BACKGROUND = ThreadPool("background", threads=128, backlog=4096)
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def in_thread(work: Callable[[], T], pool: ThreadPool = BACKGROUND) -> T:
     """Runs blocking work beside the event loop. Once begun, it runs on if its caller leaves."""
     import asyncio  # A stage has no event loop, and saves 6 MiB without it.
 
-    return await asyncio.wrap_future(BACKGROUND.submit(work))
+    return await asyncio.wrap_future(pool.submit(work))
 
 
 def on_loop(loop: "asyncio.AbstractEventLoop", call: Callable[[], object]) -> None:

@@ -65,7 +65,7 @@ class FakeProcess:
 
     def bind(self, assignment):
         self.assignment, self.cut_off, self.clients, self.sampled = assignment, None, {}, 0
-        self.stage, self.scheduler = FakeStage(CONTEXT, True), None
+        self.stage, self.scheduler = FakeStage(CONTEXT, rollback=None), None
         self.ready_at = self.used_at = self.world.now
         if assignment and assignment.position == len(assignment.placement.plan.stages) - 1:
             costs = CostModel(assignment.placement.cost)

@@ -94,12 +94,16 @@ class Model:
         return Stage(self.file(first, end), own)
 
     def allocated_bytes(self, first, end, context, kv_type="f16"):
-        """All of libllama's buffers for a stage with the slots that a node would give it."""
+        """libllama's buffers for a stage with the slots that a node would give it.
+
+        A cut stage's output buffer is only address space, but for the quarter that has a head's
+        logits.
+        """
         slots = memory.sequence_slots(self.shape, context)
-        with closing(
-            self.stage(first, end, context=context, kv_type=kv_type, slots=slots)
-        ) as stage:
-            return sum(stage.buffers.values())
+        stage = self.stage(first, end, context=context, kv_type=kv_type, slots=slots)
+        used = {"output": 0 if end < self.layers else 1 / 4 if first else 1}
+        with closing(stage):
+            return int(sum(size * used.get(use, 1) for (_, use), size in stage.buffers.items()))
 
     def embedded(self, tokens):
         matrix = next(t for t in self.header.tensors if t.name == EMBEDDING_MATRIX)

@@ -148,6 +148,6 @@ def test_stages_on_an_rpc_device_equal_the_whole_model(rpc_endpoint, folder, nam
 
 def test_the_manual_lists_every_architecture_that_the_generator_writes():
     page = (Path(__file__).parents[2] / "docs" / "support.md").read_text(encoding="utf-8")
-    listing = page.partition("<!-- make architectures -->")[2].partition("<!-- end -->")[0]
+    listing = page.partition("<!-- bench architectures -->")[2].partition("<!-- end -->")[0]
     written = set(map(architecture_of, model_names()))
-    assert set(re.findall(r"`(.+?)`", listing)) == written, "Run `make architectures`."
+    assert set(re.findall(r"`(.+?)`", listing)) == written, "See Raising the pin, in the manual."

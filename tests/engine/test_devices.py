@@ -39,7 +39,7 @@ def test_a_wrong_kernel_is_caught(monkeypatch, factor):
         devices.check_kernel("cpu")
 
 
-def test_unified_memory_is_counted_once_and_within_its_limit(monkeypatch):
+def test_unified_memory_is_ram_with_a_budget_of_its_own(monkeypatch):
     gpus = [
         native.Gpu("MTL0", "Apple M2", "MTL", False, 10 * GIB, 11 * GIB),
         native.Gpu("Vulkan0", "Iris", "Vulkan", True, 99 * GIB, 99 * GIB),
@@ -50,8 +50,8 @@ def test_unified_memory_is_counted_once_and_within_its_limit(monkeypatch):
     monkeypatch.setattr(devices, "free_ram", lambda: 14 * GIB)
     survey = devices.detect_devices()
     assert [device.pool for device in survey.devices] == ["ram", "ram", "ram", "CUDA0"]
-    assert survey.free_memory(["cpu", "MTL0"]) == {"ram": 10 * GIB}
-    assert survey.free_memory(["Vulkan0", "CUDA0"]) == {"ram": 14 * GIB, "CUDA0": 7 * GIB}
+    free = {name: pool.free_bytes // GIB for name, pool in survey.pools.items()}
+    assert free == {"ram": 14, "MTL0 budget": 10, "Vulkan0 budget": 99, "CUDA0": 7}
 
 
 def test_a_parents_cgroup_v2_limits_apply(tmp_path):

@@ -8,8 +8,7 @@ import pytest
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
-from tests.engine.chain import tokens_of
-from tests.engine.test_memory import estimate
+from tests.engine.chain import planned_bytes, tokens_of
 from tests.support.embedding_models import CLS, LAST, MEAN, encoder_of, random_embedder
 
 # The architecture, its pooling, further keys, and whether an input is read in one pass.
@@ -52,7 +51,7 @@ def test_figures_bound_libllamas_buffers(kind, tmp_path):
     for context in (300, 8192):
         with closing(encoder_of(path, context)) as encoder:
             taken = sum(encoder.buffers.values())
-        assert taken <= estimate(shape, 0, 4, context) <= 3 * taken + 8 * MIB
+        assert taken <= planned_bytes(shape, 0, 4, context) <= 3 * taken + 8 * MIB
 
 
 def test_a_batch_has_bounded_inputs_and_bad_ones_are_refused(tmp_path):

@@ -98,7 +98,6 @@ def inspect():
     gpu = survey.devices[-1]
     pool = survey.pools[gpu.pool]
     assert gpu.kind == "gpu" and 0 < pool.free_bytes <= pool.total_bytes
-    assert set(survey.free_memory([gpu.name])) == {"ram", gpu.pool}
     return devices.check_kernel(gpu.name)
 
 

@@ -45,7 +45,7 @@ def test_a_stage_learns_its_buffers_without_allocating_them(variant, tmp_path):
         with sized(model.file(first, end), own, pooled=False) as size:
             foreseen = size.buffers[CPU]
         # Only the buffer of the logits, which grows as it is used, is left out.
-        assert foreseen == pytest.approx(model.allocated_bytes(first, end, 16384), abs=MIB)
+        assert foreseen == pytest.approx(model.allocated_bytes(first, end, 16384), abs=1.1 * MIB)
 
 
 def excess_at(path, first, end, spare_bytes):

@@ -6,6 +6,7 @@ from itertools import combinations, pairwise, permutations, product
 
 from potluck.core import memory
 from potluck.core.hardware import CPU, RAM, Device, Link, Machine, Speed
+from potluck.core.memory import GPU_RUNTIME_BYTES
 from potluck.core.plan import StagePlan
 from potluck.core.shape import LayerShape, ModelShape
 from potluck.core.units import GIB, MIB
@@ -72,7 +73,7 @@ def random_cluster(rng: random.Random, devices, shape):
     machines = []
 
     def size():
-        return int(share * rng.uniform(0.5, rng.choice((2, 3.5)))) + 300 * MIB
+        return int(share * rng.uniform(0.5, rng.choice((2, 3.5)))) + 300 * MIB + GPU_RUNTIME_BYTES
 
     def speed(base):
         return base * rng.uniform(1, spread)

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from potluck.core import views
 from potluck.core.timing import Activity
-from potluck.engine.native import library
+from potluck.ggml import library_folder
 from potluck.mesh.identity import Invitation
 from potluck.models.catalogue import CATALOGUE
 from potluck.models.names import canonical_name
@@ -81,7 +81,7 @@ def sign_in(page, key):
 
 def test_the_catalogue_has_only_names_and_architectures_that_libllama_knows():
     assert all(canonical_name(model.name) == model.name for model in CATALOGUE)
-    binary = next(library.folder().glob("*llama.*")).read_bytes()  # Its C API doesn't list them.
+    binary = next(library_folder().glob("*llama.*")).read_bytes()  # Its C API doesn't list them.
     assert [m.name for m in CATALOGUE if f"{m.architecture}\0".encode() not in binary] == []
     assert sorted(CATALOGUE, key=lambda model: model.rough_bytes) == list(CATALOGUE)
 

@@ -143,7 +143,8 @@ def test_a_very_long_word_does_not_overflow_a_recursive_tokenizer(nodes, tmp_pat
 
 @pytest.mark.skipif(not Network.available(), reason="Mounting needs root on Linux.")
 def test_a_full_disk_is_named_and_the_node_serves_on(nodes, tiny, tmp_path):
-    big = tmp_path / "big.gguf"
+    big = tmp_path / "repo" / "big-F32.gguf"
+    big.parent.mkdir()
     random_model(big, layers=8, width=512, heads=8, feed_forward=2048)
     node = nodes.start("a")
     nodes.start("b")
@@ -151,8 +152,11 @@ def test_a_full_disk_is_named_and_the_node_serves_on(nodes, tiny, tmp_path):
     node.stop()
     mount = 'mount -t tmpfs -o size=8m none "$POTLUCK_HOME/models" && exec "$@"'
     node.argv = ["unshare", "--mount", "sh", "-c", mount, "sh", *node.argv]
-    node.restart()
-    nodes.wait_ready()
-    assert "Free some space" in refusal(node, "load", big, "--split", "a,b")
+    with StandInHub() as hub:
+        hub.publish("org/big", big.parent)
+        node.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub cache"}
+        node.restart()
+        nodes.wait_ready()
+        assert "Free some space" in refusal(node, "load", "org/big", "--split", "a,b")
     load(node, tiny, split=["a", "b"], context=512)
     assert say(node, tiny)

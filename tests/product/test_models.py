@@ -88,10 +88,10 @@ def test_an_automatic_context_makes_room_for_the_next_model(nodes, tmp_path):
 
 
 def test_status_shows_what_a_task_manager_does_with_standby_stages(nodes, tiny):
-    a, _, c = (nodes.start(name) for name in "abc")
+    a, _ = (nodes.start(name) for name in "ab")
     nodes.wait_ready()
     load(a, tiny, split=["a", "b"], context=512)
-    eventually(c.children)
+    eventually(lambda: "on standby" in a.log())
 
     def agrees(node):
         members = {m["name"]: m for m in node.http.get("/v1/cluster").json()["nodes"]}

@@ -177,12 +177,15 @@ def test_several_tensors_cross_a_cut_exactly_in_f32_and_closely_in_bf16(three, t
         rows = [chain.model.embedded(prompt)]
         assert len(chain.stages[0].forward([0] * 4, range(4), prompt, [], rows)) > 1
         logits = whole.logits(prompt).astype(float)
-    errors = {}
-    for activations in ("f32", "bf16"):
-        load(a, path, split=["a=2", "b=2", "c"], activations=activations, context=256)
-        (found,) = complete(a, path, prompt, max_tokens=1, logprobs=1)["logprobs"]["token_logprobs"]
-        errors[activations] = found - (logits.max() - np.logaddexp.reduce(logits))
-    assert abs(errors["f32"]) < 1e-5 < abs(errors["bf16"]) < 0.1
+
+    def logprob(split, activations):
+        load(a, path, split=split, activations=activations, context=256)
+        return complete(a, path, prompt, max_tokens=1, logprobs=1)["logprobs"]["token_logprobs"][0]
+
+    alone = logprob(["a"], "f32")
+    assert alone == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=1e-3)
+    assert logprob(["a=2", "b=2", "c"], "f32") == alone
+    assert 0 < abs(logprob(["a=2", "b=2", "c"], "bf16") - alone) < 0.1
 
 
 def complete(node, model, prompt, **options):

@@ -1,6 +1,5 @@
 """The files in HOME/jobs: each job's record, and its log."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -15,7 +14,7 @@ from potluck.core.errors import BusyError, DiskError, InvalidRequestError
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.units import MIB
 from potluck.disk import Record
-from potluck.threads import ThreadPool
+from potluck.threads import ThreadPool, in_thread
 
 JOB_VERSION = 1
 _CLOSE_TIMEOUT_S = 10.0  # A disk that has hung must not keep the node from stopping.
@@ -63,8 +62,8 @@ class JobStore:
     async def create(self, record: JobRecord) -> None:
         """Returns once a new job's record is on disk. If it raises, none is left there."""
         try:
-            await asyncio.wrap_future(self._writer.submit(lambda: self._write(record)))
-        except asyncio.CancelledError:
+            await in_thread(lambda: self._write(record), self._writer)
+        except BaseException:
             self.delete(record.view.id)
             raise
 
@@ -90,7 +89,7 @@ class JobStore:
     async def flush(self) -> None:
         """Returns once the changes queued so far are on disk, or have failed with a warning."""
         with contextlib.suppress(BusyError):
-            await asyncio.wrap_future(self._writer.submit(lambda: None))
+            await in_thread(lambda: None, self._writer)
 
     def close(self) -> None:
         self._writer.drain(_CLOSE_TIMEOUT_S)

@@ -161,7 +161,7 @@ def count(spec, context, steps=10**6, on=(), ram=0):
     notes, curve = (f"pids {json.dumps(pids)}", f"from {start}"), []
     for step in range(start + 1, steps + 1):
         curve += [(step, 1 / step)] * 40 + [(step, float("nan"))]
-        lost = tuple(filter(None, map(context.gone, workers)))
+        lost = tuple(str(gone) for gone in map(context.gone, workers) if gone)
         figures = {"step": step, "steps": steps, "rate": 1234.5, "left_s": 61.0}
         status = Status(phase="counting", curves={"loss": curve}, notes=notes + lost, **figures)
         context.publish(status, waiting=bool(lost))
