@@ -25,14 +25,14 @@ SIZES = {"layers": 8, "width": 256, "feed_forward": 512, "vocabulary": 8000, "qu
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_figures_bound_libllamas_buffers_closely(variant, tmp_path):
-    random_model(tmp_path / "model.gguf", variant, **SIZES)
+    random_model(tmp_path / "model.gguf", variant, context=65536, **SIZES)
     model = Model(tmp_path / "model.gguf")
     shape = model.shape
     middle = shape.cuts[len(shape.cuts) // 2]
     for first, end in ((0, middle), (middle, 8), (0, 8)):
-        for context, kv_type in ((300, "f16"), (16384, "f16"), (16384, shape.kv_types[-1])):
+        for context, kv_type in ((300, "f16"), (1024, "f16"), (65536, "f16"), (16384, shape.kv_types[-1])):
             taken = model.allocated_bytes(first, end, context, kv_type)
-            assert taken <= planned_bytes(shape, first, end, context, kv_type) <= taken + 24 * MIB
+            assert taken <= planned_bytes(shape, first, end, context, kv_type) <= taken + 8 * MIB
 
 
 @pytest.mark.parametrize("variant", ["llama", "mixtral", "qwen35moe"])

@@ -34,7 +34,8 @@ class Footprint(Struct, frozen=True):
     cells: int
     window_cells: int
     caches: list[int]  # Bytes of cache and state, by layer.
-    scratch_bytes: int
+    scratch_bytes: int  # The compute buffers of the device and of the host.
+    device_scratch_bytes: int  # The larger of them. It has copies of the other's masks.
 
 
 class GraphFacts(Struct, frozen=True):
@@ -191,9 +192,10 @@ class DryRun:
         for name, size in self._absent.tensors:
             caches[min(cache_layer(name) or 0, len(caches) - 1)] += size
         scratch = [size for (_, purpose), size in context.buffers.items() if purpose == "compute"]
-        return Footprint(
-            context.cells, context.window_cells, caches, sum(scratch) + _LOG_ROUNDING_BYTES
-        )
+        # An embedding model's outputs grow with its context, and the host's buffer covers those.
+        totals = sum(scratch), sum(scratch) if self._question.embeds else max(scratch)
+        sizes = (total + _LOG_ROUNDING_BYTES for total in totals)
+        return Footprint(context.cells, context.window_cells, caches, *sizes)
 
     def _on_graph(self, address: int) -> None:
         """The small graphs that come before the first full batch only probe for kernels."""

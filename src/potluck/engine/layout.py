@@ -139,11 +139,11 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
     ]
     # A stage can't be given tensors that libllama makes for itself, as it does to rotate weights.
     made = (name for names in read for name in names - tensors.keys() if cache_layer(name) is None)
-    matrix, short, long = tensors[EMBEDDING_MATRIX], found.shortest, found.longest
-    growth = (long.scratch_bytes - short.scratch_bytes) / (long.cells - short.cells)
+    matrix = tensors[EMBEDDING_MATRIX]
     in_steps = found.has_cache and _is_causal(header) and header.pooling == PoolingType.LAST
     layers = tuple(_layer(found, i, [tensors[n] for n in own]) for i, own in enumerate(counted))
     caches = any(layer.kv_values for layer in layers)
+    scratch_bytes, growth = _scratch(found, max(layer.window_cells for layer in layers))
     shape = ModelShape(
         architecture=header.architecture,
         layers=layers,
@@ -155,7 +155,7 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         output_bytes=sum(tensors[name].nbytes for name in at_head),
         embedding_bytes=matrix.nbytes,
         tied=tied,
-        scratch_row_bytes=-(-(short.scratch_bytes + _rotation_bytes(found)) // BATCH_ROWS),
+        scratch_row_bytes=math.ceil((scratch_bytes + _rotation_bytes(found)) / BATCH_ROWS),
         scratch_token_bytes=max(0, math.ceil(growth)),
         kv_types=("f16", "q8_0", "q4_0") if found.quantised and caches else ("f16",),
         embeds=header.embeds,
@@ -252,6 +252,19 @@ def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape
 def _growth(short: Footprint, long: Footprint, layer: int) -> float:
     """The bytes that a layer caches for each token."""
     return (long.caches[layer] - short.caches[layer]) / (long.cells - short.cells)
+
+
+def _scratch(found: Findings, window_cells: int) -> tuple[float, float]:
+    """The compute buffers at the shortest context, and their growth for each further token.
+
+    The mask of a cache of windows stops growing at its cells, so it is counted at that size.
+    """
+    short = found.shortest
+    full, windowed = (
+        (long.device_scratch_bytes - short.device_scratch_bytes) / (long.cells - short.cells)
+        for long in (found.longest, found.windowed if window_cells else found.longest)
+    )
+    return short.scratch_bytes + max(0, full - windowed) * window_cells, windowed
 
 
 def _rotation_bytes(found: Findings) -> int:
