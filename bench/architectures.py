@@ -2,9 +2,9 @@
 
 llama.cpp's own generator writes the models, with six layers where an architecture allows that. Each
 runs in its own process: at every single cut and in a chain of all cuts, with several sequences,
-copies and trims, and with an f16 and a q8_0 cache. The logits must be equal bit for bit, and must
-change when any one tensor that crosses a cut is spoilt. A model that is wrong or crashes fails the
-whole benchmark. Nothing is timed.
+copies and trims, and with an f16 and a q8_0 cache. The logits must be equal bit for bit. A model
+that is wrong or crashes fails the whole benchmark. One counts only if its logits also change when
+any one tensor that crosses a cut is spoilt. Nothing is timed.
 
 `--only` takes a regular expression for models' names. `--write-docs` rewrites the manual's list.
 """
@@ -20,11 +20,12 @@ from pathlib import Path
 
 from bench.rig import machine
 from bench.rig.compare import say
+from potluck.core.errors import BadModelError
 from potluck.core.shape import ModelFile
 from potluck.disk import replacing
 from potluck.engine import native
 from tests.engine.chain import Model
-from tests.engine.equivalence import check_every_cut
+from tests.engine.equivalence import check_every_cut, contradicts_itself
 from tests.support.generated_models import architecture_of, generated_model, model_names
 
 TIMEOUT_S = 900
@@ -33,7 +34,9 @@ MARKED = re.compile(r"(<!-- bench architectures -->\n).*?(?=<!-- end -->)", re.D
 ROWS = {
     "any cut": "Split before any layer",
     "some cuts": "Split before some layers",
+    "unproven": "Split and equal, but the random weights hide a tensor that crosses a cut",
     "no cut": "Run whole, on one device",
+    "refused": "Refused: libllama itself gives their logits for the wrong tokens",
     "not text": "Refused: diffusion models",
 }
 
@@ -63,6 +66,8 @@ def run(only="", write_docs=False):
         "exact_at_every_cut": exact,
         "with_some_illegal_cuts": by_verdict["some cuts"],
         "with_no_cut": by_verdict["no cut"],
+        "unproven": by_verdict["unproven"],
+        "refused": by_verdict["refused"],
         "not_text_generating": by_verdict["not text"],
     }
 
@@ -96,10 +101,13 @@ def _verdict(path):
     absent = native.AbsentDevice()
     if native.Model(ModelFile(str(path), {}), native.DeviceMap.nowhere(absent)).diffuses:
         return "not text", ""
-    model = Model(path)
+    try:
+        model = Model(path)
+    except BadModelError as error:
+        return "refused" if contradicts_itself(path) else "wrong", str(error)
     cuts, kv_types = model.shape.cuts, [t for t in ("f16", "q8_0") if t in model.shape.kv_types]
-    for kv_type in kv_types:
-        check_every_cut(model, kv_type)
+    if unproven := [cut for kv_type in kv_types for cut in check_every_cut(model, kv_type)]:
+        return "unproven", f"It is equal, but a tensor that crosses {unproven} changes nothing."
     verdict = "any cut" if len(cuts) == model.layers - 1 else "some cuts" if cuts else "no cut"
     return verdict, f"{model.layers} layers, cuts {list(cuts)}, caches {' and '.join(kv_types)}."
 

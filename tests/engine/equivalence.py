@@ -77,8 +77,11 @@ class Session:
 
 
 def check_every_cut(model, kv_type="f16", *, singly=True):
-    """Raises AssertionError unless each legal cut (`singly`), and all at once, change nothing."""
-    cuts = model.shape.cuts
+    """Raises AssertionError unless each legal cut (`singly`), and all at once, change nothing.
+
+    Gives the cuts at which that proves too little, since a tensor that crosses goes unnoticed.
+    """
+    cuts, unproven = model.shape.cuts, []
     with opened(model, (), kv_type=kv_type) as (chain, kernels):
         whole = Session(chain).run()
         _check_against_libllama(whole, kv_type)
@@ -94,8 +97,9 @@ def check_every_cut(model, kv_type="f16", *, singly=True):
                 assert np.array_equal(logits, whole.logits[index]), (
                     f"{where}: batch {index} differs"
                 )
-            if len(some) == 1 and kv_type == "f16":
-                assert not (idle := unnoticed_tensors(chain)), f"{where}: {idle} change nothing"
+            if len(some) == 1 and kv_type == "f16" and unnoticed_tensors(chain):
+                unproven += some
+    return unproven
 
 
 def _check_against_libllama(whole, kv_type):
@@ -111,6 +115,16 @@ def _check_against_libllama(whole, kv_type):
             reference.reset()
             error = distance(whole.logits[-1][index], reference.logits(history))
             assert error < ROUNDING, f"uncut, sequence {index} is {error:.3f} from itself alone"
+
+
+def contradicts_itself(path):
+    """Whether libllama alone gives other logits for a prompt than for its tokens one at a time."""
+    tokens = list(range(5, 17))
+    with Reference(path, 1) as reference:
+        at_once = reference.logits(tokens)
+        reference.reset()
+        *_, singly = (reference.logits([token], at) for at, token in enumerate(tokens))
+    return distance(at_once, singly) > ROUNDING
 
 
 def unnoticed_tensors(chain):

@@ -7,11 +7,19 @@ import numpy as np
 import pytest
 
 from potluck.core import memory
+from potluck.core.errors import BadModelError
 from potluck.engine import devices
 from potluck.engine.stage import Stage
 from tests.engine.chain import Model
 from tests.engine.child import in_child
-from tests.engine.equivalence import CONTEXTS, Session, check_every_cut, opened, unnoticed_tensors
+from tests.engine.equivalence import (
+    CONTEXTS,
+    Session,
+    check_every_cut,
+    contradicts_itself,
+    opened,
+    unnoticed_tensors,
+)
 from tests.support import llama_source, rpc_server
 from tests.support.generated_models import LAYERS, architecture_of, generated_model, model_names
 
@@ -52,7 +60,16 @@ def folder(tmp_path):
 def test_every_legal_cut_equals_the_whole_model(folder, name):
     model = model_of(name, folder)
     assert model.shape.cuts == LEGAL_CUTS[name]
-    check_every_cut(model)
+    assert check_every_cut(model) == []
+
+
+def test_a_model_whose_logits_libllama_mixes_up_is_refused(folder):
+    path = generated_model("cogvlm-dense", folder)
+    assert contradicts_itself(path) and not contradicts_itself(
+        generated_model("llama-dense", folder)
+    )
+    with pytest.raises(BadModelError, match="wrong tokens"):
+        Model(path)
 
 
 @pytest.mark.parametrize("name", ["deepseek4-moe", "gemma4-dense", "kimi-linear-moe"])

@@ -30,7 +30,12 @@ def test_figures_bound_libllamas_buffers_closely(variant, tmp_path):
     shape = model.shape
     middle = shape.cuts[len(shape.cuts) // 2]
     for first, end in ((0, middle), (middle, 8), (0, 8)):
-        for context, kv_type in ((300, "f16"), (1024, "f16"), (65536, "f16"), (16384, shape.kv_types[-1])):
+        for context, kv_type in (
+            (300, "f16"),
+            (1024, "f16"),
+            (65536, "f16"),
+            (16384, shape.kv_types[-1]),
+        ):
             taken = model.allocated_bytes(first, end, context, kv_type)
             assert taken <= planned_bytes(shape, first, end, context, kv_type) <= taken + 8 * MIB
 

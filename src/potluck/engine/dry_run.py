@@ -47,6 +47,7 @@ class GraphFacts(Struct, frozen=True):
     tables: set[str]  # The weights that are only looked up in.
     expert_shares: list[float]  # The share of the experts that one token goes through.
     attention_params: list[int]
+    picks_outputs: bool  # Otherwise a batch's first rows get the logits, whichever were asked for.
 
 
 class Findings(Struct, frozen=True):
@@ -233,6 +234,7 @@ def _facts(graph: native.Graph, layers: int) -> GraphFacts:
         tables={name for name, count in lookups.items() if count == reads[name]},
         expert_shares=shares,
         attention_params=attention,
+        picks_outputs=any(node.picks_outputs for node in nodes),
     )
 
 

@@ -118,6 +118,11 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         raise _unusable(header, "has a T5 encoder")
     if not header.embeds and (found.diffuses or not found.has_cache):
         raise _unusable(header, "is a diffusion model, or an encoder that names no pooling type")
+    if found.graph and not found.graph.picks_outputs:
+        raise BadModelError(
+            f"libllama gives a {header.architecture} model's logits for the wrong tokens of a "
+            "batch, so its text would be wrong. Choose another model."
+        )
     loaded, graph, last = set(found.weights), found.graph, found.layers - 1
     tensors = {tensor.name: tensor for tensor in header.tensors if tensor.name in loaded}
     own: list[list[str]] = [[] for _ in range(found.layers)]
