@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import time
 from pathlib import Path
 
 import llama_cpp as c
@@ -95,7 +96,8 @@ class Model:
     def tokenize(self, prompt, system=None):
         messages = [{"role": "system", "content": system}] if system else []
         messages.append({"role": "user", "content": prompt})
-        text = self._template.render(messages=messages, add_generation_prompt=True).encode()
+        variables = {"add_generation_prompt": True, "strftime_now": time.strftime}
+        text = self._template.render(messages=messages, **variables).encode()
         tokens = (c.llama_token * (len(text) + 2))()
         count = c.llama_tokenize(self.vocab, text, len(text), tokens, len(tokens), True, True)
         return tokens[:count]

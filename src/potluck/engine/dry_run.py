@@ -227,6 +227,7 @@ def _facts(graph: native.Graph, layers: int) -> GraphFacts:
             _, queries, _, values, *_ = dimensions
             attention[layer] += queries[2] * (queries[0] + values[0])
     crossing = (sum(map(graph.nbytes, partition.crossing(cut))) for cut in partition.cuts)
+    _, ((_, logit_rows, *_), *_) = graph.describe(len(nodes) - 1)
     return GraphFacts(
         cuts=list(partition.cuts),
         width=max(crossing, default=0) // (4 * graph.rows),
@@ -234,7 +235,7 @@ def _facts(graph: native.Graph, layers: int) -> GraphFacts:
         tables={name for name, count in lookups.items() if count == reads[name]},
         expert_shares=shares,
         attention_params=attention,
-        picks_outputs=any(node.picks_outputs for node in nodes),
+        picks_outputs=logit_rows < graph.rows,
     )
 
 
