@@ -61,7 +61,7 @@ def excess_at(path, first, end, spare_bytes):
     # This process holds more than a stage's does, so its present size stands in for the libraries.
     planned = planned_bytes(shape, first, end, 4096) + psutil.Process().memory_info().rss
     planned += memory.process_bytes(shape, head=head) - memory.later_bytes(shape, head=head)
-    budget = {RAM: planned - 40 * MIB + spare_bytes}
+    budget = {RAM: planned - memory._LIBRARY_BYTES + spare_bytes}
     return excess_of(SizeCheck(((model.file(first, end), own),), False, budget))
 
 
