@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import logging
 import os
 import secrets
@@ -75,14 +76,12 @@ def _read(path: Path, kind: type[T], version: int) -> T | None:
 
 
 def write_versioned(path: Path, value: Versioned, *, private: bool = False) -> None:
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, mode=0o600 if private else 0o666) as file:
             if private:
                 _restrict_on_windows(Path(file.name))
             file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-    except OSError as error:
-        raise unwritable(path, error) from error
 
 
 def _restrict_on_windows(path: Path) -> None:
@@ -93,12 +92,19 @@ def _restrict_on_windows(path: Path) -> None:
             subprocess.run(["icacls", str(path), *grant], capture_output=True, timeout=10)
 
 
-def unwritable(path: Path, error: OSError) -> DiskError:
-    """The error for a file in a node's home that can't be written."""
-    return DiskError(
-        f"Can't write {path}: {error.strerror}. "
-        "Free some space, or set POTLUCK_HOME to a folder that you can write."
-    )
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError in a node's home into a DiskError that names the next step."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "The disk is full. Free some space (`potluck rm` removes a model)"
+        else:
+            advice = f"{error.strerror}. Check the folder's permissions"
+        raise DiskError(
+            f"Can't write {path}. {advice}, or set POTLUCK_HOME to another folder."
+        ) from error
 
 
 class _Wrapped(Versioned, frozen=True):

@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable
+from json import detect_encoding
 from typing import Annotated
 
 import typer
@@ -17,7 +18,7 @@ from potluck.client.answers import Answer
 from potluck.client.options import ChatOptions
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.requests import Message
-from potluck.core.units import MIB, encoding_of
+from potluck.core.units import MIB
 
 _MAX_INPUT_BYTES = 8 * MIB
 _REPORTED = ("text", "reasoning", "finish_reason", "usage", "first_token_s", "tokens_per_s")
@@ -108,7 +109,7 @@ def _piped_input(prompt: str | None) -> str:
     if len(data) > _MAX_INPUT_BYTES:
         raise InvalidRequestError(f"The input is over {_MAX_INPUT_BYTES // MIB} MiB. Send less.")
     try:
-        return data.decode(encoding_of(data)).replace("\r\n", "\n").strip("\n")
+        return data.decode(detect_encoding(data)).replace("\r\n", "\n").strip("\n")
     except UnicodeDecodeError:
         raise InvalidRequestError("The input isn't UTF-8 text. Save it as UTF-8.") from None
 

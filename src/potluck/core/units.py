@@ -1,9 +1,8 @@
-"""Text as people write and read it: sizes, encodings and hosts.
+"""Text as people write and read it: sizes and hosts.
 
 K, M, G and T are powers of 1,024.
 """
 
-import codecs
 import ipaddress
 import re
 
@@ -30,11 +29,6 @@ def format_size(size: float) -> str:
     if size >= MIB:
         return f"{size / MIB:.0f} MiB"
     return f"{size / KIB:.0f} KiB"
-
-
-def encoding_of(data: bytes) -> str:
-    """UTF-16 if its byte order mark leads, and otherwise UTF-8. Decoding drops either's mark."""
-    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def is_loopback(host: str) -> bool:

@@ -20,7 +20,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
-from potluck.disk import Versioned, read_versioned, unwritable, write_versioned
+from potluck.disk import Versioned, read_versioned, write_versioned, writing
 from potluck.mesh.addresses import MEMBERS_FILE, Address
 
 IDENTITY_FILE = "identity.json"
@@ -72,16 +72,14 @@ def load_identity(home: Path, secret: str | None) -> Identity:
     path = home / IDENTITY_FILE
     stored = _read(path)
     if stored is None or stored != _updated(stored, given):
-        try:
+        with writing(path):
             home.mkdir(parents=True, exist_ok=True)
-            # `up` and `invite` may both be first, and must agree on one secret.
-            with FileLock(home / "identity.lock", timeout=10):
-                stored = _updated(_read(path), given)
-                write_versioned(path, stored, private=True)
-        except Timeout:
-            raise UnavailableError(f"Another Potluck is writing {path}. Try again.") from None
-        except OSError as error:
-            raise unwritable(path, error) from error
+            try:  # `up` and `invite` may both be first, and must agree on one secret.
+                with FileLock(home / "identity.lock", timeout=10):
+                    stored = _updated(_read(path), given)
+                    write_versioned(path, stored, private=True)
+            except Timeout:
+                raise UnavailableError(f"Another Potluck is writing {path}. Try again.") from None
     if sys.platform != "win32":
         with suppress(OSError):  # A copy or a restored backup may have lost its mode.
             if path.stat().st_mode & 0o077:

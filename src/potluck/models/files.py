@@ -1,15 +1,15 @@
 """Reading a model's files wherever they are, and the checks that go with writing to disk."""
 
-import errno
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from potluck.core.errors import BadModelError, DiskError, ModelNotFoundError
 from potluck.core.units import GIB, MIB, format_size
+from potluck.disk import writing
 
 POOLING_FILE = "1_Pooling/config.json"  # The one file in a subfolder that conversion reads.
 
@@ -94,21 +94,6 @@ def require_free(folder: Path, name: str, nbytes: int, *, prefetch: bool = False
             f"{format_size(disk.free)} free, and {format_size(reserve)} must stay so. Free some "
             "space (`potluck rm` removes a model), or set POTLUCK_HOME to a larger disk."
         )
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns an OSError into a DiskError that names the next step."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            advice = "The disk is full. Free some space (`potluck rm` removes a model)"
-        else:
-            advice = f"{error.strerror}. Check the folder's permissions"
-        raise DiskError(
-            f"Can't write {path}. {advice}, or set POTLUCK_HOME to another folder."
-        ) from error
 
 
 def size_of(path: Path) -> int:

@@ -12,7 +12,7 @@ import filelock
 import platformdirs
 
 from potluck.core.errors import InvalidRequestError, PotluckError
-from potluck.disk import Record, unwritable
+from potluck.disk import Record, writing
 
 URL_VERSION = 1
 OWNER_VERSION = 1
@@ -74,16 +74,15 @@ class Home:
     def claim(self) -> Iterator[None]:
         """One node at a time uses a home. The system frees the lock however the node ends."""
         lock = filelock.FileLock(self.path / "node.lock", timeout=0, thread_local=False)
-        try:
+        with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
-            lock.acquire()
-        except filelock.Timeout:
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire()
+        if not lock.is_locked:
             raise InvalidRequestError(
                 f"Another node is using {self.path}. If it is only starting, try again shortly. "
                 "Otherwise stop it, or give this one its own POTLUCK_HOME and ports."
-            ) from None
-        except OSError as error:
-            raise unwritable(self.path, error) from error
+            )
         try:
             self.url.path.unlink(missing_ok=True)  # A killed node's port may be anyone's by now.
             yield

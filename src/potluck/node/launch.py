@@ -32,7 +32,7 @@ from msgspec.structs import replace
 
 from potluck.core.errors import PotluckError
 from potluck.core.units import printable
-from potluck.disk import unwritable
+from potluck.disk import writing
 from potluck.node.home import Home
 from potluck.node.settings import Settings, load_settings
 from potluck.process.child import take_standard_input
@@ -140,7 +140,7 @@ def spawn_node(
     which the system sees to even if this process is killed.
     """
     detached = purpose == "jobs"
-    try:
+    with writing(log_path):
         log_path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with log_path.open("wb") as log_file:
             return subprocess.Popen(
@@ -153,8 +153,6 @@ def spawn_node(
                 # On Windows it then has no console that could be closed, and nor has any child.
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0) if detached else 0,
             )
-    except OSError as error:
-        raise unwritable(log_path, error) from error
 
 
 def implicit_settings(home: Home) -> Settings:

@@ -10,6 +10,7 @@ import re
 import socket
 import tomllib
 from collections.abc import Mapping
+from json import detect_encoding
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,7 +21,7 @@ from msgspec.structs import asdict, replace
 from potluck.core.errors import InvalidRequestError
 from potluck.core.options import Flag, options_of
 from potluck.core.plan import LoadOptions
-from potluck.core.units import MIB, encoding_of, is_loopback, parse_size
+from potluck.core.units import MIB, is_loopback, parse_size
 from potluck.models.names import canonical_name
 
 CONFIG_VERSION = 1
@@ -262,7 +263,7 @@ def _read_config(path: Path) -> dict[str, object]:
             data = file.read(_MAX_CONFIG_BYTES + 1)
         if len(data) > _MAX_CONFIG_BYTES:
             raise ValueError(f"it is larger than {_MAX_CONFIG_BYTES:,} bytes")
-        table = tomllib.loads(data.decode(encoding_of(data)))
+        table = tomllib.loads(data.decode(detect_encoding(data)))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:
@@ -287,7 +288,7 @@ def _read_secret(name: str, flag: str) -> str:
         raise InvalidRequestError(
             f"Can't read {flag} {name}: {why}. Check the path, and who may read the file."
         ) from None
-    text = data.decode(encoding_of(data), errors="replace").strip()
+    text = data.decode(detect_encoding(data), errors="replace").strip()
     if not text:
         raise InvalidRequestError(f"{flag} {name} is empty. Write the value into it.")
     if len(data) > _MAX_SECRET_BYTES or "\ufffd" in text or not text.isprintable():

@@ -4,12 +4,13 @@ import re
 import tomllib
 from difflib import get_close_matches
 from itertools import permutations, product
+from json import detect_encoding
 from typing import Any, get_args
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import CPU, RAM, Device, Link, Links, Machine, Speed
 from potluck.core.shape import Family
-from potluck.core.units import MIB, encoding_of, parse_size
+from potluck.core.units import MIB, parse_size
 
 VERSION = 1
 MAX_BYTES = MIB
@@ -73,11 +74,8 @@ def parse_cluster(data: bytes, label: str) -> tuple[list[Machine], Links]:
 def _load(data: bytes, label: str) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise InvalidRequestError(f"{label} is larger than 1 MiB, the limit for a cluster file.")
-    encoding = encoding_of(data)
-    if b"\0" in data[:2]:  # It is UTF-16 without a byte order mark.
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
-        text = re.sub(r"\r+\n?", "\n", data.decode(encoding))
+        text = re.sub(r"\r+\n?", "\n", data.decode(detect_encoding(data)))
         # tomllib takes quadratic time over a dotted key.
         if any(line.count(".") > 100 for line in text.split("\n")):
             raise RecursionError

@@ -8,6 +8,7 @@ against the tokenizers library.
 import re
 import struct
 from collections.abc import Iterator
+from typing import cast
 
 from gguf.constants import GGUFValueType, TokenType
 from msgspec import Raw, Struct, field
@@ -383,7 +384,7 @@ def _parse_sentencepiece(data: bytes, rows: int) -> TokenList:
     entries = (dict(_fields(value)) for number, value in _fields(data) if number == _PIECE)
     for token_id, entry in enumerate(entries):
         text = _as_bytes(entry[_TEXT]).decode()
-        kind = TokenType(_as_int(entry.get(_KIND, TokenType.NORMAL)))  # GGUF numbers them alike.
+        kind = TokenType(cast(int, entry.get(_KIND, TokenType.NORMAL)))  # GGUF numbers them alike.
         if kind == TokenType.USER_DEFINED:
             text = text.replace("▁", " ")
         tokens.put(token_id, text, kind)
@@ -425,10 +426,4 @@ def _varint(data: bytes, position: int) -> tuple[int, int]:
 def _as_bytes(value: int | bytes) -> bytes:
     if isinstance(value, int):
         raise ValueError("a number stands where bytes belong")
-    return value
-
-
-def _as_int(value: int | bytes) -> int:
-    if isinstance(value, bytes):
-        raise ValueError("bytes stand where a number belongs")
     return value

@@ -4,7 +4,6 @@ Every count and length in a file is checked against a limit below, and against t
 before anything is fetched or allocated for it.
 """
 
-import errno
 import math
 import struct
 from collections.abc import Callable, Iterable
@@ -12,9 +11,9 @@ from pathlib import Path
 
 from gguf.constants import GGUFValueType
 
-from potluck.core.errors import BadModelError, DiskError
+from potluck.core.errors import BadModelError
 from potluck.core.units import KIB, MIB, format_size
-from potluck.disk import replacing
+from potluck.disk import replacing, writing
 from potluck.ggml import tensor_type
 from potluck.models.files import Files, require_free
 from potluck.models.gguf.header import (
@@ -84,30 +83,14 @@ def write_gguf(path: Path, header: Header, chunks: Callable[[TensorInfo], Iterab
     alignment = _alignment(header)
     preamble, _, size = encode_header(header)
     require_free(path.parent, path.name, size)
-    try:
-        with replacing(path) as file:
-            file.write(preamble)
-            for tensor in header.tensors:
-                written = 0
-                for chunk in chunks(tensor):
-                    written += file.write(chunk)
-                    if written > tensor.nbytes:
-                        break
-                if written != tensor.nbytes:
-                    raise bad_key(
-                        f"tensor {tensor.name}", f"has {written:,} bytes, not {tensor.nbytes:,}"
-                    )
-                file.write(bytes(-written % alignment))
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DiskError(
-                f"The disk is full: {path} needs {format_size(size)}. Free some space, for example "
-                "with `potluck rm`, or set POTLUCK_HOME to a folder on a larger disk."
-            ) from error
-        raise DiskError(
-            f"Can't write {path}: {error.strerror or error}. "
-            "Check that its folder exists and can be written."
-        ) from error
+    with writing(path), replacing(path) as file:
+        file.write(preamble)
+        for tensor in header.tensors:
+            written = sum(map(file.write, chunks(tensor)))
+            if written != tensor.nbytes:
+                sizes = f"has {written:,} bytes, not {tensor.nbytes:,}"
+                raise bad_key(f"tensor {tensor.name}", sizes)
+            file.write(bytes(-written % alignment))
 
 
 class _Reader:

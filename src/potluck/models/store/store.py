@@ -25,8 +25,8 @@ from msgspec.structs import replace
 
 from potluck.core.errors import DECODE_ERRORS, BadModelError, DiskError, InvalidRequestError
 from potluck.core.units import MIB, format_size
-from potluck.disk import replacing
-from potluck.models.files import require_free, size_of, writing
+from potluck.disk import replacing, writing
+from potluck.models.files import require_free, size_of
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.manifest import KEY, Manifest, SourceRevision, decode_manifest
 from potluck.models.names import ModelName, parse_name

@@ -15,7 +15,8 @@ from xxhash import xxh3_128
 
 from potluck.core.errors import PotluckError
 from potluck.core.units import MIB
-from potluck.models.files import read_range, size_of, writing
+from potluck.disk import writing
+from potluck.models.files import read_range, size_of
 
 DIGEST_BYTES = 16
 MARK_EVERY_BYTES = 4 * MIB

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.disk import unwritable
+from potluck.disk import writing
 from potluck.train.data.examples import Chat, examples_of
 from potluck.train.data.readers import read_records
 from potluck.train.data.records import BadRow, Passage, Where
@@ -59,19 +59,15 @@ class Spool:
         self._folder = folder
         self._dtype = np.dtype(dtype)
         self.size = 0
-        try:
+        with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise unwritable(folder, error) from error
 
     def add(self, items: NDArray[Any]) -> None:
         data = memoryview(items.astype(self._dtype, copy=False).tobytes())
-        try:
+        with writing(self._folder):
             while data:
                 data = data[self._file.write(data) :]
-        except OSError as error:
-            raise unwritable(self._folder, error) from error
         self.size += len(items)
 
     def array(self) -> NDArray[Any]:
