@@ -77,4 +77,4 @@ def test_a_coding_agents_request_is_understood(node):
         Message("system", "It is Monday."),
     )
     assert node.last.tools == Tools((Tool("weather", "", CITY),), "required", None, parallel=False)
-    assert (node.last.think, node.last.schema) == ("high", CITY)
+    assert (node.last.think, node.last.schema) == ("max", CITY)

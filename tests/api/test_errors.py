@@ -145,7 +145,7 @@ FUNCTION = {"type": "function", "function": {"name": "f"}}
             {"input": message_with({"type": "input_image"})["messages"]},
             "`input_image`",
         ),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "`web_search` isn't supported"),
+        ("/v1/chat/completions", {"grammar": "root ::= 'a'"}, "Use `json_schema`"),
         ("/v1/responses", {"background": True}, "background"),
         ("/v1/messages", message_with(IMAGE), "`image` isn't supported"),
         (

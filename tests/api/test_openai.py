@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from potluck.api.openai import responses_request
-from potluck.core.requests import Message, Tool, ToolCall, Tools
+from potluck.core.requests import CallArguments, CallBegun, Message, Tool, ToolCall, Tools
 from tests.api.scripted import CALLS, CITY, CUT_CALL, HI, WEATHER
 
 TOOL = Tool("weather", "Today's.", CITY)
@@ -56,10 +56,53 @@ def test_a_chat_request_keeps_every_option(node):
     )
     request, generation = node.last, node.last.generation
     assert (request.model, request.messages[0]) == ("org/repo", Message("system", "a\nb"))
-    assert (request.stop, request.think, request.schema) == (("x",), "high", CITY)
+    assert (request.stop, request.think, request.schema) == (("x",), "xhigh", CITY)
     assert request.tools == Tools((TOOL,), "required", None, parallel=False)
     assert (generation.max_tokens, generation.logprobs) == (5, 3)
     assert (generation.sampling.logit_bias, generation.sampling.temperature) == (((7, -100),), 1)
+
+
+def test_other_servers_fields_are_honoured(node):
+    for extra in (
+        {"json_schema": CITY},
+        {"response_format": {"type": "json_object", "schema": CITY}},
+    ):
+        chat(node, False, extra_body=extra)
+        assert node.last.schema == CITY
+    chat(node, False, extra_body={"max_tokens": -1, "continue_final_message": True})
+    assert node.last.generation.max_tokens is None and node.last.continue_final_message
+    node.openai.completions.create(
+        model="m/m", prompt="a", max_tokens=-1, extra_body={"json_schema": CITY}
+    )
+    assert (node.last.generation.max_tokens, node.last.schema) == (None, CITY)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_namespaces_and_custom_tools_work_and_a_servers_tools_are_left_out(node, stream):
+    patch = {"type": "custom", "name": "patch"}
+    patch["format"] = {"type": "grammar", "syntax": "lark", "definition": "start: DIFF"}
+    space = {"type": "namespace", "name": "sky", "description": "", "tools": FLAT_FUNCTIONS}
+    options = {"model": "m/m", "tools": [space, patch, {"type": "web_search"}], "store": False}
+    calls = (
+        ToolCall("one", "sky__weather", OSLO.arguments),
+        ToolCall("two", "patch", '{"input": "é\\n"}'),
+    )
+    begun = [(CallBegun(call.id, call.name), CallArguments(call.arguments)) for call in calls]
+    node.script = [CALLS[0], *begun[0], *begun[1], CALLS[-1]]
+    response = node.openai.responses.create(input="Hi", stream=stream, **options)
+    if stream:
+        items = [event.item for event in response if event.type == "response.output_item.done"]
+    else:
+        items = response.output
+    weather, custom = node.last.tools.offered
+    assert weather == Tool("sky__weather", "Today's.", CITY) and "start: DIFF" in custom.description
+    assert (items[0].type, items[0].namespace, items[0].name) == ("function_call", "sky", "weather")
+    assert (items[1].type, items[1].name, items[1].input) == ("custom_tool_call", "patch", "é\n")
+
+    result = {"type": "custom_tool_call_output", "call_id": "two", "output": "Done."}
+    node.openai.responses.create(input=[*HI, *items, result], **options)
+    assert node.last.messages[1].tool_calls == calls
+    assert node.last.messages[2] == Message("tool", "Done.", tool_call_id="two")
 
 
 def test_thinking_is_switched_in_either_place(node):

@@ -180,3 +180,22 @@ def test_requests_that_cannot_be_met_are_the_callers_error():
 def test_a_broken_template_is_the_models_error(source):
     with pytest.raises(BadModelError, match="chat template"):
         prompt(source)
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [
+        ("minimal", "low"),
+        ("medium", "medium"),
+        ("high", "xhigh"),
+        ("xhigh", "xhigh"),
+        ("max", "xhigh"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, given):
+    picky = (
+        "{% if reasoning_effort and reasoning_effort not in ['low', 'medium', 'xhigh'] %}"
+        "{{ raise_exception('No such effort') }}{% endif %}{{ reasoning_effort }}"
+    )
+    assert prompt(picky, USER, think=asked).text == given
+    assert prompt("{{ reasoning_effort }}", USER, think=asked).text in ("low", "medium", "high")

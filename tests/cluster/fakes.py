@@ -19,7 +19,7 @@ from potluck.cluster.control_loop import (
 from potluck.cluster.reconcile import Reconciler, memory_of
 from potluck.cluster.recovery_policy import RecoveryAction
 from potluck.cluster.state import Cores, Holding, Member, StageReport
-from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
+from potluck.core.errors import BusyError, DoesNotFitError, Failure, UnavailableError
 from potluck.core.hardware import RAM, Link, Speed
 from potluck.core.timing import Activity
 from potluck.scheduler.costs import CostModel
@@ -96,10 +96,7 @@ class FakeProcess:
         elif isinstance(message, protocol.StartRequest):
             if message.request not in self.clients:
                 self.clients[message.request] = message.client
-                self._respond(protocol.Accepted(message.request, len(message.prompt)))
-                start = message.request, message.prompt, message.generation, message.output_tokens
-                if ending := self.scheduler.submit(*start):
-                    self._report(ending)
+                self._submit(message)
         elif isinstance(message, protocol.StopRequest):
             self.scheduler.cancel(message.request)
             self.clients.pop(message.request, None)
@@ -108,6 +105,18 @@ class FakeProcess:
         if self.scheduler:
             self.used_at = self.world.now
             self._schedule()
+
+    def _submit(self, start):
+        work = start.request, start.prompt, start.generation, start.output_tokens
+        try:
+            ending = self.scheduler.submit(*work, resumed=start.resumed)
+        except BusyError as error:
+            self._respond(protocol.Refused(start.request, error.failure(), None))
+            self.clients.pop(start.request, None)
+            return
+        self._respond(protocol.Accepted(start.request, len(start.prompt)))
+        if ending:
+            self._report(ending)
 
     def _compute(self, forward):
         self.stage.queue.append(forward)

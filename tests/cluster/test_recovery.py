@@ -3,7 +3,7 @@
 import pytest
 
 from potluck.cluster import health
-from potluck.core.errors import DiskError
+from potluck.core.errors import BusyError, DiskError
 from potluck.core.units import MIB
 from tests.cluster.fakes import CRASH
 from tests.cluster.members import load_request
@@ -234,3 +234,16 @@ def test_a_lost_replica_waits_for_a_machine_that_the_other_does_not_use():
     world.start("b")
     world.run(10)
     assert sorted(where(world)) == [("a",), ("b",)]
+
+
+def test_queued_requests_outlive_their_head_and_newcomers_get_the_refusal():
+    world = world_of({"a": 100, "b": 1000, "c": 1000, "d": 100}, 600, split=("b",))
+    world.slow_s["c"] = 5
+    accepted = [world.ask(world.nodes["d"], tokens=30) for _ in range(60)]
+    world.run(0.3)
+    assert all(client.state.accepted for client in accepted)
+    world.kill("b")
+    newcomers = [world.ask(world.nodes["a"], tokens=30) for _ in range(70)]
+    world.run(600)
+    assert all(client.state.done and not client.error for client in accepted)
+    assert any(isinstance(client.error, BusyError) for client in newcomers)

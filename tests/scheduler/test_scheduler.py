@@ -205,6 +205,7 @@ def test_bad_requests_and_a_full_queue_are_refused():
         scheduler.submit(str(number), [1], exactly(1))
     with pytest.raises(BusyError):
         scheduler.submit("one too many", [1], exactly(1))
+    scheduler.submit("accepted by a head that was lost", [1], exactly(1), resumed=True)
 
 
 def test_evicting_a_shared_prefix_takes_a_few_edits_and_not_one_a_token():

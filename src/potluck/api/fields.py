@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from potluck.core import requests
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Message, Sampling, Tool, Tools
 from potluck.core.units import MIB
@@ -110,7 +111,6 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Schema = Annotated[dict[str, Any], AfterValidator(_within_size)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Think = bool | Literal["low", "medium", "high"] | None
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
@@ -195,16 +195,8 @@ def tools_of(
     return Tools(tools, choice, None, parallel)
 
 
-def think_of(effort: Effort | bool | None) -> Think:
-    """Maps the dialects' levels of reasoning effort to those that chat templates know."""
-    match effort:
-        case "none":
-            return False
-        case "minimal":
-            return "low"
-        case "xhigh" | "max":
-            return "high"
-    return effort
+def think_of(effort: Effort | bool | None) -> bool | requests.Effort | None:
+    return False if effort == "none" else effort
 
 
 def plain_name(model: str) -> str:

@@ -6,14 +6,18 @@ messages that the template would drop are written into the turns that it does re
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from itertools import count, takewhile
-from typing import Any
+from typing import Any, get_args
 
+from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
+from potluck.chat.controls import ControlTokens
 from potluck.chat.formats import HARMONY
 from potluck.chat.grammar import grammar_for
 from potluck.chat.protocol import (
@@ -24,8 +28,8 @@ from potluck.chat.protocol import (
     reasoning_tags_of,
 )
 from potluck.chat.template import Capabilities, ChatTemplate, capabilities_of
-from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.core.requests import ChatRequest, Message, Tool, ToolCall
+from potluck.core.errors import BadModelError, InvalidRequestError, PotluckError
+from potluck.core.requests import ChatRequest, Effort, Message, Tool, ToolCall, Tools
 
 # This is appended to a message that is to be continued, to find its end in the rendered text.
 _END_OF_MESSAGE = "\ue000end of message\ue000"
@@ -46,9 +50,12 @@ def build_prompt(inputs: RenderRequest) -> Prompt:
     ):
         request = replace(request, messages=request.messages[:-1], continue_final_message=False)
     template, caps, tags = _template_for(inputs)
+    controls = ControlTokens(inputs.templates.controls)
+    shown = _disguised(request, controls, caps, tags)
     if request.continue_final_message:
-        return _continuation(request, template, caps, tags, inputs.now)
-    text = _render(request, template, caps, inputs.now)
+        begun = _continuation(shown, template, caps, tags, inputs.now)
+        return replace(begun, text=controls.fenced(str(begun.text)))
+    text = _render(shown, template, caps, inputs.now)
     syntax = ChatSyntax(caps.format.name, tags)
     if tags and text.rstrip().endswith(tags.open):
         if request.think is False:  # The template has no switch of its own.
@@ -57,7 +64,26 @@ def build_prompt(inputs: RenderRequest) -> Prompt:
             syntax = replace(syntax, start="reasoning")
     elif tags and caps.format is not HARMONY and text.rstrip().endswith(tags.close):
         syntax = replace(syntax, start="text")
-    return Prompt(text, syntax, grammar_for(request, syntax))
+    return Prompt(controls.fenced(text), syntax, grammar_for(request, syntax))
+
+
+def _disguised(
+    request: ChatRequest, controls: ControlTokens, caps: Capabilities, tags: ReasoningTags | None
+) -> ChatRequest:
+    """An assistant's text keeps the markers of reasoning and calls, which templates look for."""
+    own = (*caps.format.openers, *caps.format.markup, *((tags.open, tags.close) if tags else ()))
+    messages = []
+    for message in request.messages:
+        fields = controls.disguised(to_builtins(message))
+        if message.role == "assistant" and caps.format is not HARMONY:  # Its markers end turns.
+            fields["content"] = controls.disguised(message.content, but=own)
+        for call, given in zip(fields["tool_calls"], message.tool_calls, strict=True):
+            if "\\u" in given.arguments:  # JSON's escapes can spell a control token too.
+                parsed = controls.disguised(_arguments(given))
+                call["arguments"] = json.dumps(parsed, ensure_ascii=False)
+        messages.append(convert(fields, Message))
+    tools = convert(controls.disguised(to_builtins(request.tools)), Tools)
+    return replace(request, messages=tuple(messages), tools=tools)
 
 
 def render(inputs: RenderRequest) -> str:
@@ -123,7 +149,7 @@ def _render(request: ChatRequest, template: ChatTemplate, caps: Capabilities, no
     if request.think is not None:
         variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(request.think))
     if isinstance(request.think, str):
-        variables["reasoning_effort"] = request.think
+        variables["reasoning_effort"] = _nearest_effort(request.think, template, now)
     elif request.think is False and caps.format is HARMONY:  # It can't be turned off.
         variables["reasoning_effort"] = "low"
     try:
@@ -134,6 +160,19 @@ def _render(request: ChatRequest, template: ChatTemplate, caps: Capabilities, no
         # Templates that turn schemas into signatures fail on many valid ones. Describe those.
         return _render(request, template, dataclasses.replace(caps, tools=False), now)
     return text.encode(errors="replace").decode()  # JSON can carry half of a surrogate pair.
+
+
+def _nearest_effort(asked: Effort, template: ChatTemplate, now: datetime) -> Effort:
+    """Of those that the template doesn't refuse. It must also name any but the usual three."""
+    levels: tuple[Effort, ...] = get_args(Effort)
+    for level in sorted(
+        levels[::-1], key=lambda each: abs(levels.index(each) - levels.index(asked))
+    ):
+        if level in ("low", "medium", "high") or re.search(f"['\"]{level}['\"]", template.source):
+            with suppress(PotluckError):
+                template.render([{"role": "user", "content": "Hi"}], now, reasoning_effort=level)
+                return level
+    return asked
 
 
 def _template_inputs(

@@ -57,6 +57,7 @@ class Templates(Struct, frozen=True):
     bos: str = ""
     eos: str = ""
     tool_use: str | None = None  # Some models have a second template, for requests with tools.
+    controls: tuple[str, ...] = ()  # How its control tokens are spelt.
 
 
 class RenderRequest(Struct, frozen=True):

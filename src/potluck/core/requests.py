@@ -7,6 +7,9 @@ from msgspec import Struct
 from potluck.core.timing import Trace
 
 FinishReason = Literal["stop", "length"]
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+# A prompt's text between two of these makes no control token. Unicode keeps it for internal use.
+PLAIN_TEXT_MARK = "\ufdd0"
 
 
 class Sampling(Struct, frozen=True):
@@ -80,7 +83,7 @@ class ChatRequest(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     tools: Tools = Tools()
     schema: dict[str, Any] | None = None  # The text must match this JSON Schema.
-    think: bool | Literal["low", "medium", "high"] | None = None  # None leaves it to the model.
+    think: bool | Effort | None = None  # None leaves it to the model.
     # If this is set, the last message is the assistant's and the output continues it.
     continue_final_message: bool = False
     prompt: str | tuple[int, ...] | None = None  # This replaces the messages and the template.

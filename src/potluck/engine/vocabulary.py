@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from potluck import ggml
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
+from potluck.core.requests import PLAIN_TEXT_MARK
 from potluck.core.shape import EmbeddingMatrix
 from potluck.engine import native
 
@@ -23,12 +24,14 @@ class Vocabulary:
         self.size = model.tokens
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
-        """Special tokens in the text are recognised. Safe while another thread runs the stage."""
+        """Recognises control tokens, but between marks. Safe while another thread computes."""
         try:
             encoded = text.encode()
         except UnicodeEncodeError:  # JSON can carry half of a surrogate pair; UTF-8 can't.
             encoded = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
-        tokens = self._model.tokenize(encoded, add_special)
+        tokens = []
+        for index, part in enumerate(encoded.split(PLAIN_TEXT_MARK.encode())):
+            tokens += self._model.tokenize(part, add_special and index == 0, index % 2 == 0)
         # Many chat templates write the BOS that the tokenizer also adds.
         if add_special and tokens[:2] == [self._model.added_bos] * 2:
             del tokens[0]

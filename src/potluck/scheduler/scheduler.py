@@ -116,9 +116,9 @@ class RequestQueue:
     def find(self, request_id: str) -> ScheduledRequest | None:
         return next((r for r in [*self.running, *self.waiting] if r.id == request_id), None)
 
-    def add(self, request: ScheduledRequest) -> None:
-        """A resumed request goes before new ones, and before longer resumed ones."""
-        most = MAX_WAITING_RESUMED if request.output_length else MAX_WAITING
+    def add(self, request: ScheduledRequest, resumed: bool) -> None:
+        """One that has output goes before those that have none, and before longer ones."""
+        most = MAX_WAITING_RESUMED if resumed else MAX_WAITING
         if len(self.running) + len(self.waiting) >= len(self._cache.slots) + most:
             raise BusyError(f"{most} requests are already waiting. Try again shortly.")
         later = (
@@ -261,6 +261,7 @@ class Scheduler:
         generation: Generation,
         output_tokens: Sequence[int] = (),
         grammar: Grammar | None = None,
+        resumed: bool = False,
     ) -> Sampled | None:
         """Queues a request, which resumes after `output_tokens`. `grammar` has consumed those.
 
@@ -287,7 +288,7 @@ class Scheduler:
             )
         if output_tokens and request.finish:
             return Sampled(request_id, len(output_tokens), None, 0, request.finish)
-        self._queue.add(request)
+        self._queue.add(request, resumed or bool(output_tokens))
         self.prefill_rows += 1
         return None
 

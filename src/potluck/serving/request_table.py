@@ -186,10 +186,8 @@ class RequestTable:
         placement, request = self._choose(ready, state.request), state.request
         state.attempts += 1
         state.attempt = f"{state.id}/{state.attempts}/{placement.id}"
-        tokens = tuple(state.output_tokens)
-        start = protocol.StartRequest(
-            state.attempt, self._node, request.prompt, request.generation, tokens, request.task
-        )
+        work = request.prompt, request.generation, tuple(state.output_tokens), request.task
+        start = protocol.StartRequest(state.attempt, self._node, *work, state.accepted)
         with contextlib.suppress(UnavailableError):
             self._send(placement, start)
             state.placement = placement

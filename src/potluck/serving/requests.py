@@ -193,7 +193,7 @@ class Chats:
         default, bos, eos = header.chat_format()
         tool_use = header.get_str("tokenizer.chat_template.tool_use", "")
         check_template(max(len(default or ""), len(tool_use), len(bos), len(eos)))
-        return Templates(default, bos, eos, tool_use or None)
+        return Templates(default, bos, eos, tool_use or None, header.control_tokens())
 
 
 async def _events(

@@ -112,6 +112,7 @@ class StartRequest(WireMessage, frozen=True):
     generation: Generation
     output_tokens: tuple[int, ...] = ()  # What earlier heads generated, to carry on after.
     task: RequestKind = "generate"
+    resumed: bool = False  # An earlier head accepted it, so a full queue is no reason to refuse it.
 
 
 class StopRequest(WireMessage, frozen=True):

@@ -215,9 +215,8 @@ class Head:
             self._requests.finish(accepted)
             return
         try:
-            ending = self._scheduler.submit(
-                start.request, tokens, start.generation, start.output_tokens, request.grammar
-            )
+            work = start.generation, start.output_tokens, request.grammar
+            ending = self._scheduler.submit(start.request, tokens, *work, start.resumed)
         except PotluckError as error:
             length = len(tokens) if isinstance(error, ContextExceededError) else None
             self._requests.refuse(start.request, error, length)

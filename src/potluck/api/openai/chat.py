@@ -85,7 +85,7 @@ class ChoicesBody(SamplingBody):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: _StreamOptions | None = None
-    max_tokens: Count | None = None
+    max_tokens: Count | Literal[-1] | None = None  # -1 is llama.cpp's spelling of no limit.
     stop: Stops = Field(default_factory=list)
     logit_bias: Annotated[dict[_Token, _Bias], Field(max_length=MAX_BIASES)] = Field(
         default_factory=dict
@@ -94,6 +94,8 @@ class ChoicesBody(SamplingBody):
     ignore_eos: bool = False
     cache_prompt: bool = True
     trace: bool = False
+    json_schema: fields.Schema | None = None  # These two are llama.cpp's.
+    grammar: Annotated[None, unsupported("Use `json_schema`")] = None
 
     def generation(self, max_tokens: int | None, logprobs: int | None) -> Generation:
         sampling = replace(
@@ -101,9 +103,8 @@ class ChoicesBody(SamplingBody):
             logit_bias=tuple(self.logit_bias.items()),
             repeat_penalty=self.repetition_penalty or self.repeat_penalty,
         )
-        return Generation(
-            sampling, max_tokens, self.ignore_eos, self.cache_prompt, self.trace, logprobs
-        )
+        limit = None if max_tokens == -1 else max_tokens
+        return Generation(sampling, limit, self.ignore_eos, self.cache_prompt, self.trace, logprobs)
 
 
 class _ContentPart(Body):
@@ -206,6 +207,7 @@ class _ResponseFormat(Body):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
+    definition: fields.Schema = Field(ANY_OBJECT, alias="schema")  # llama.cpp's, for json_object.
 
 
 class _TemplateOptions(Body):
@@ -228,6 +230,7 @@ class ChatBody(ChoicesBody):
     reasoning_effort: fields.Effort | None = None
     enable_thinking: bool | None = None  # This is exo's spelling.
     chat_template_kwargs: _TemplateOptions | None = None  # This is vLLM's and llama.cpp's.
+    continue_final_message: bool = False  # This is vLLM's.
     modalities: Annotated[list[Literal["text"]], ITEMS] = Field(default_factory=list)
     functions: _UseTools = None
     audio: Unsupported = None
@@ -246,6 +249,7 @@ class ChatBody(ChoicesBody):
             self._tools(),
             self._schema(),
             fields.think_of(self.reasoning_effort or switch),
+            self.continue_final_message,
         )
 
     def _tools(self) -> Tools:
@@ -261,9 +265,9 @@ class ChatBody(ChoicesBody):
     def _schema(self) -> dict[str, object] | None:
         form = self.response_format
         if form is None or form.type == "text":
-            return None
+            return self.json_schema
         if form.type == "json_object":
-            return ANY_OBJECT
+            return form.definition
         if form.json_schema is None:
             raise InvalidRequestError("`response_format` has no schema. Add `json_schema` to it.")
         return form.json_schema.definition

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 
@@ -20,7 +20,7 @@ class CompletionBody(ChoicesBody):
     """Prompts to continue, as texts or as lists of token ids."""
 
     prompt: Inputs
-    max_tokens: Count | None = 16
+    max_tokens: Count | Literal[-1] | None = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
@@ -36,7 +36,10 @@ class CompletionBody(ChoicesBody):
         if self.echo and not all(isinstance(prompt, str) for prompt in self.prompt):
             raise InvalidRequestError("`echo` isn't supported for tokens. Send the prompt as text.")
         model, generation = plain_name(self.model), self.generation(self.max_tokens, self.logprobs)
-        return [ChatRequest(model, (), generation, tuple(self.stop), prompt=p) for p in self.prompt]
+        stop, schema = tuple(self.stop), self.json_schema
+        return [
+            ChatRequest(model, (), generation, stop, schema=schema, prompt=p) for p in self.prompt
+        ]
 
 
 def routes(backend: Backend) -> APIRouter:

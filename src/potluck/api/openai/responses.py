@@ -10,7 +10,7 @@ from potluck.api.backend import Backend
 from potluck.api.bodies import read_body
 from potluck.api.errors import error_body
 from potluck.api.middleware import stats_of
-from potluck.api.openai.responses_request import ResponseBody, ResponseStore, item_id
+from potluck.api.openai.responses_request import ResponseBody, ResponseStore, item_id, model_name
 from potluck.api.openapi import documented
 from potluck.api.streams import (
     EVENTS,
@@ -50,7 +50,7 @@ def routes(backend: Backend) -> APIRouter:
         body = await read_body(http, ResponseBody)
         history = body.history(store)
         events = stats_of(http.scope).chat(backend, body.request(history))
-        writer = _ResponseWriter(body.settings())
+        writer = _ResponseWriter(body)
 
         def finish() -> Json:
             response = writer.response()
@@ -105,11 +105,12 @@ class _ResponseWriter:
     Each block is one output item, and text and reasoning items have one content part each.
     """
 
-    def __init__(self, settings: Json) -> None:
+    def __init__(self, body: ResponseBody) -> None:
         self.output = ResponseBuilder()
         self._id = f"resp_{secrets.token_hex(16)}"
         self._common = {"id": self._id, "object": "response", "created_at": int(time.time())}
-        self._settings = settings
+        self._settings = body.settings()
+        self._tools = {model_name(tool.namespace, tool.name): tool for tool in body.tools}
         self._numbers = itertools.count()
         self._begun = False
 
@@ -139,6 +140,10 @@ class _ResponseWriter:
             case BlockStart(block):
                 added = self._item_event("added", block, self._item(block, begun=True))
                 return added + self._part_event("added", block, begun=True)
+            case BlockDelta(block) if self._is_custom(block):
+                return b""  # Its input is a string within JSON, and is sent whole at the end.
+            case BlockStop(block) if self._is_custom(block):
+                return self._item_event("done", block, self._item(block))
             case BlockDelta(block, text, logprobs):
                 return self._text_event("delta", block, logprobs_json(logprobs), delta=text)
             case BlockStop(block):
@@ -184,12 +189,20 @@ class _ResponseWriter:
         status = "in_progress" if begun else "incomplete" if block.truncated else "completed"
         item: Json = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name}
-            return item | call | {"type": "function_call", "arguments": "" if begun else block.text}
+            item |= {"call_id": block.call_id, "name": block.name}
+            if (tool := self._tools.get(block.name)) and tool.namespace:
+                item |= {"name": tool.name, "namespace": tool.namespace}
+            if self._is_custom(block):
+                text = "" if begun else str(block.arguments().get("input", ""))
+                return item | {"type": "custom_tool_call", "input": text}
+            return item | {"type": "function_call", "arguments": "" if begun else block.text}
         item["content"] = [] if begun else [_content(block)]
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].type == "custom"
 
     def _item_id(self, block: Block) -> str:
         return item_id(_NAMES[block.kind][0], self._id, block.index)

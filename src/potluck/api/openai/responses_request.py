@@ -1,5 +1,7 @@
 """A request to the Responses API, and the store of earlier responses that it can refer to."""
 
+import json
+import logging
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,14 +26,22 @@ from potluck.api.fields import (
 from potluck.api.openai.chat import ModeChoice
 from potluck.api.streams import Json
 from potluck.core.errors import Failure, InvalidRequestError
-from potluck.core.requests import ChatRequest, Generation, Message, ToolCall, Tools
+from potluck.core.requests import ChatRequest, Generation, Message, Tool, ToolCall, Tools
 from potluck.core.units import MIB
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 64 * MIB
 _MAX_METADATA = 16
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
-_ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
+_CALL_TYPES = (
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
+_ITEM_TYPES = ("message", *_CALL_TYPES, "reasoning", "item_reference")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -124,23 +134,32 @@ class _Message(Body):
         return Message("system" if self.role == "developer" else self.role, _joined(self.content))
 
 
-class _FunctionCall(Body):
-    """A tool call that the assistant made."""
+def model_name(namespace: str | None, name: str) -> str:
+    """What the model calls a tool, since templates know no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
 
-    type: Literal["function_call"]
+
+class _FunctionCall(Body):
+    """A tool call that the assistant made. A custom tool's has `input` in place of `arguments`."""
+
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: Name
-    arguments: str
+    namespace: Name | None = None
+    arguments: str = Field(validation_alias=AliasChoices("arguments", "input"))
 
     def message(self) -> Message:
-        call = ToolCall(self.call_id, self.name, self.arguments or "{}")
+        arguments = self.arguments or "{}"
+        if self.type == "custom_tool_call":
+            arguments = json.dumps({"input": self.arguments}, ensure_ascii=False)
+        call = ToolCall(self.call_id, model_name(self.namespace, self.name), arguments)
         return Message("assistant", "", tool_calls=(call,))
 
 
 class _FunctionOutput(Body):
     """The result of a tool call."""
 
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     name: str | None = None
     output: _Content
@@ -187,17 +206,50 @@ _Input = Annotated[
 ]
 
 
-class _Tool(fields.Function):
-    """A function that the model may call."""
+class ClientTool(fields.Function):
+    """A tool that the client runs. A custom one takes free text, as the model's one argument."""
 
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     strict: bool | None = None
+    namespace: Name | None = Field(None, exclude=True)
+    format: dict[str, Any] = Field(default_factory=dict, exclude=True)
+
+    def tool(self) -> Tool:
+        about, parameters = self.description, self.parameters
+        if self.type == "custom":
+            grammar = self.format.get("definition")
+            about += f"\nThe input follows this grammar:\n{grammar}" if grammar else ""
+            text = {"input": {"type": "string"}}
+            parameters = {"type": "object", "properties": text, "required": ["input"]}
+        return Tool(model_name(self.namespace, self.name), about, parameters)
+
+
+def _client_tools(tools: Any) -> Any:
+    """Takes namespaces' tools out of them, and leaves out those that a server would run."""
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        return tools
+    flat, left_out = [], 0
+    for tool in tools:
+        if tool.get("type") == "namespace" and isinstance(inner := tool.get("tools"), list):
+            named = {"namespace": tool.get("name")}
+            flat += [each | named if isinstance(each, dict) else each for each in inner]
+        elif tool.get("type") in (None, "function", "custom"):
+            flat.append(tool)
+        else:
+            left_out += 1
+    if left_out:
+        log.info("%d of a request's tools, such as web search, were left out.", left_out)
+    return flat
+
+
+_Tool = Annotated[ClientTool, only("function", "custom")]
+_Tools = Annotated[list[_Tool], TOOLS, BeforeValidator(_client_tools)]
 
 
 class _FunctionChoice(Body):
     """One function. As `tool_choice`, it makes the model call that function."""
 
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: Name
 
 
@@ -242,7 +294,7 @@ class ResponseBody(fields.SamplingBody):
     stream: bool = False
     store: bool = True
     max_output_tokens: fields.Count | None = None
-    tools: Annotated[list[Annotated[_Tool, only("function")]], TOOLS] = Field(default_factory=list)
+    tools: _Tools = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, fields.or_type(_ToolChoice)] | None = None
     parallel_tool_calls: bool = True
     text: _TextConfig = Field(default_factory=_TextConfig)

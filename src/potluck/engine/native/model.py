@@ -171,7 +171,7 @@ class Model:
             )
         loader.fill(progress)
 
-    def tokenize(self, text: bytes, add_special: bool) -> list[int]:
+    def tokenize(self, text: bytes, add_special: bool, controls: bool) -> list[int]:
         """`text` must be valid UTF-8, or libllama may abort."""
         if self._decomposes:  # libllama would keep only the first letter of each syllable.
             text = _HANGUL.sub(
@@ -182,7 +182,7 @@ class Model:
             while True:
                 tokens = np.empty(room, np.int32)
                 count = self._c.llama_tokenize(
-                    self._open(), text, len(text), tokens.ctypes.data, room, add_special, True
+                    self._open(), text, len(text), tokens.ctypes.data, room, add_special, controls
                 )
                 if count >= 0:
                     found: list[int] = tokens[:count].tolist()

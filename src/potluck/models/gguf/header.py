@@ -1,11 +1,12 @@
 """A GGUF model without its weights: metadata and the list of tensors."""
 
 import math
+import re
 import struct
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from gguf.constants import GGUFValueType, PoolingType
+from gguf.constants import GGUFValueType, PoolingType, TokenType
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError
@@ -167,6 +168,17 @@ class Header(Struct, frozen=True):
             return str(tokens[token]) if 0 <= token < len(tokens) else ""
 
         return template, text("tokenizer.ggml.bos_token_id"), text("tokenizer.ggml.eos_token_id")
+
+    def control_tokens(self) -> tuple[str, ...]:
+        """Their spellings. libllama also takes some tokens of the form <|...|> for such."""
+        keys = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
+        typed = zip(*map(self.get_list, keys), strict=False) if all(map(self.find, keys)) else ()
+        return tuple(
+            str(text)
+            for text, kind in typed
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN)
+            or re.fullmatch(r"<\|.+\|>", str(text))
+        )
 
     def _single(self, key: str, default: _T | None, kind: type[_T], kind_name: str) -> _T:
         value = self.find(key)
