@@ -53,6 +53,12 @@ def _absent():
     return native.AbsentDevice()
 
 
+def buffers_of(stage):
+    """What libllama allocated for a Stage or an Encoder, by memory and purpose: ("CUDA0", "KV")."""
+    both = stage._model.buffers | stage._context.buffers
+    return {key: size for key, size in both.items() if key[0] != native.ABSENT}
+
+
 def vocabulary_of(path):
     """A GGUF file's tokenizer. No weight is read."""
     model = native.Model(ModelFile(str(path), {}), native.DeviceMap.nowhere(_absent()))
@@ -103,7 +109,7 @@ class Model:
         stage = self.stage(first, end, context=context, kv_type=kv_type, slots=slots)
         used = {"output": 0 if end < self.layers else 1 / 4 if first else 1}
         with closing(stage):
-            return int(sum(size * used.get(use, 1) for (_, use), size in stage.buffers.items()))
+            return int(sum(size * used.get(use, 1) for (_, use), size in buffers_of(stage).items()))
 
     def embedded(self, tokens):
         matrix = next(t for t in self.header.tensors if t.name == EMBEDDING_MATRIX)

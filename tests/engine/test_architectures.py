@@ -10,7 +10,7 @@ from potluck.core import memory
 from potluck.core.errors import BadModelError
 from potluck.engine import devices
 from potluck.engine.stage import Stage
-from tests.engine.chain import Model
+from tests.engine.chain import Model, buffers_of
 from tests.engine.child import in_child
 from tests.engine.equivalence import (
     CONTEXTS,
@@ -132,7 +132,7 @@ def compare_on_rpc(path, experts_in_ram):
             for ours, theirs in zip(Session(chain).run().logits, whole.logits, strict=True):
                 assert np.array_equal(ours, theirs)
             for stage in chain.stages:
-                buffers = stage.buffers.items()
+                buffers = buffers_of(stage).items()
                 held += sum(n for (kind, use), n in buffers if "RPC" in kind and use == "model")
     return held
 

@@ -8,7 +8,7 @@ import pytest
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
-from tests.engine.chain import planned_bytes, tokens_of
+from tests.engine.chain import buffers_of, planned_bytes, tokens_of
 from tests.support.embedding_models import CLS, LAST, MEAN, encoder_of, random_embedder
 
 # The architecture, its pooling, further keys, and whether an input is read in one pass.
@@ -50,7 +50,7 @@ def test_figures_bound_libllamas_buffers(kind, tmp_path):
     assert shape.trained_context == 8192
     for context in (300, 8192):
         with closing(encoder_of(path, context)) as encoder:
-            taken = sum(encoder.buffers.values())
+            taken = sum(buffers_of(encoder).values())
         assert taken <= planned_bytes(shape, 0, 4, context) <= 3 * taken + 8 * MIB
 
 

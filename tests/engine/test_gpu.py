@@ -11,7 +11,7 @@ import pytest
 from potluck.core import memory
 from potluck.core.errors import PotluckError
 from potluck.engine import devices
-from tests.engine.chain import Chain, Model, distance, layout_here, tokens_of
+from tests.engine.chain import Chain, Model, buffers_of, distance, layout_here, tokens_of
 from tests.engine.child import in_child
 from tests.support import rpc_server
 from tests.support.random_models import random_model
@@ -54,7 +54,7 @@ def trial(path, layouts):
 
 def where(stage):
     places = {"ram": {}, "gpu": {}}
-    for (kind, purpose), size in stage.buffers.items():
+    for (kind, purpose), size in buffers_of(stage).items():
         place = places["ram" if kind.startswith("CPU") or kind.endswith("_Host") else "gpu"]
         place[purpose] = place.get(purpose, 0) + size
     return places

@@ -13,7 +13,7 @@ from potluck.engine import layout
 from potluck.engine.layout import layout_of, shape_of
 from potluck.models.gguf.format import write_gguf
 from potluck.models.gguf.header import Header, Single, TensorInfo
-from tests.engine.chain import Model, layout_here
+from tests.engine.chain import Model, buffers_of, layout_here
 from tests.support.blueprints import VARIANTS, WINDOW
 from tests.support.random_models import random_header
 
@@ -38,7 +38,7 @@ def allocated(model, first, end, context=256, kv_type="f16"):
     given = {"context": context, "kv_type": kv_type, "slots": sequence_slots(model.shape, context)}
     totals = Counter()
     with closing(model.stage(first, end, threads=1, windowed=False, **given)) as stage:
-        for (_, purpose), size in stage.buffers.items():
+        for (_, purpose), size in buffers_of(stage).items():
             totals[purpose] += size
     return totals
 

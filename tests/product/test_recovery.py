@@ -158,6 +158,7 @@ def test_a_node_that_is_needed_is_named_and_waited_for_and_a_restart_brings_the_
     with pytest.raises(openai.InternalServerError, match="b, which held layers") as refusal:
         say(a, model)
     assert refusal.value.status_code == 503 and model in status(a)["stuck"]
+    assert "b, which held layers" in a.cli("run", model, "Hello").stderr
     b.restart()
     eventually(lambda: [p["state"] for p in placements(a)] == ["ready"], timeout_s=60)
 

@@ -5,42 +5,14 @@ import secrets
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from pydantic import Field
 
-from potluck.api import fields
+from potluck.api import fields, streams
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
 from potluck.api.errors import error_body
-from potluck.api.fields import (
-    BY_TYPE,
-    ITEMS,
-    NONEMPTY_ITEMS,
-    TOOLS,
-    Body,
-    Name,
-    Unsupported,
-    merge_turns,
-    only,
-    or_text,
-)
-from potluck.api.middleware import stats_of
-from potluck.api.openapi import documented
-from potluck.api.streams import (
-    EVENTS,
-    Block,
-    BlockDelta,
-    BlockEvent,
-    BlockStart,
-    BlockStop,
-    CancellableResponse,
-    Json,
-    ResponseBuilder,
-    StreamResponse,
-    encoded,
-    json_response,
-    named_event,
-)
+from potluck.api.middleware import RequestStats
+from potluck.api.routes import Routes
 from potluck.core.requests import (
     Begun,
     ChatRequest,
@@ -55,7 +27,7 @@ from potluck.core.requests import (
 
 # Claude Code opens its system prompt with this. It changes, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
-_PING = named_event({"type": "ping"})
+_PING = streams.named_event({"type": "ping"})
 _SIGNATURE = "unsigned"  # Some clients drop a thinking block whose signature is empty.
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -64,28 +36,28 @@ _DELTAS = {
 }
 
 
-class _Text(Body):
+class _Text(fields.Body):
     """A block of text."""
 
     type: Literal["text"]
     text: str
 
 
-_Texts = Annotated[list[Annotated[_Text, only("text")]], ITEMS]
+_Texts = Annotated[list[Annotated[_Text, fields.only("text")]], fields.ITEMS]
 
 
-class _Source(Body):
+class _Source(fields.Body):
     """A document's content. Only plain text is supported."""
 
     type: Literal["text"]
     data: str
 
 
-class _Document(Body):
+class _Document(fields.Body):
     """A document, which the model sees as text."""
 
     type: Literal["document"]
-    source: Annotated[_Source, only("text")]
+    source: Annotated[_Source, fields.only("text")]
     title: str = ""
     context: str = ""
 
@@ -94,7 +66,7 @@ class _Document(Body):
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
 
 
-class _ToolReference(Body):
+class _ToolReference(fields.Body):
     """A tool named in a result. The model sees its name."""
 
     type: Literal["tool_reference"]
@@ -102,17 +74,19 @@ class _ToolReference(Body):
 
 
 _Result = Annotated[
-    _Text | _Document | _ToolReference, BY_TYPE, only("text", "document", "tool_reference")
+    _Text | _Document | _ToolReference,
+    fields.BY_TYPE,
+    fields.only("text", "document", "tool_reference"),
 ]
-_Results = Annotated[list[_Result], ITEMS]
+_Results = Annotated[list[_Result], fields.ITEMS]
 
 
-class _ToolResult(Body):
+class _ToolResult(fields.Body):
     """The result of a tool call."""
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[_Results, or_text(str | _Results)] = Field(default_factory=list)
+    content: Annotated[_Results, fields.or_text(str | _Results)] = Field(default_factory=list)
     is_error: bool = False
 
     def message(self) -> Message:
@@ -121,16 +95,16 @@ class _ToolResult(Body):
         return Message("tool", content, tool_call_id=self.tool_use_id)
 
 
-class _ToolUse(Body):
+class _ToolUse(fields.Body):
     """A tool call that the assistant made."""
 
     type: Literal["tool_use"]
     id: str
-    name: Name
+    name: fields.Name
     input: dict[str, Any]
 
 
-class _ThinkingBlock(Body):
+class _ThinkingBlock(fields.Body):
     """The assistant's earlier reasoning."""
 
     type: Literal["thinking", "redacted_thinking"]
@@ -139,17 +113,17 @@ class _ThinkingBlock(Body):
 
 _ContentBlock = Annotated[
     _Text | _Document | _ToolUse | _ToolResult | _ThinkingBlock,
-    BY_TYPE,
-    only("text", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"),
+    fields.BY_TYPE,
+    fields.only("text", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"),
 ]
-_ContentBlocks = Annotated[list[_ContentBlock], ITEMS]
+_ContentBlocks = Annotated[list[_ContentBlock], fields.ITEMS]
 
 
-class _Turn(Body):
+class _Turn(fields.Body):
     """One message of the conversation."""
 
     role: Literal["user", "assistant", "system"]
-    content: Annotated[_ContentBlocks, or_text(str | _ContentBlocks)]
+    content: Annotated[_ContentBlocks, fields.or_text(str | _ContentBlocks)]
 
     def messages(self) -> Iterator[Message]:
         if not self.content:
@@ -166,15 +140,15 @@ class _Turn(Body):
                 yield Message(self.role, block.text)
 
 
-class _Tool(Body):
+class _Tool(fields.Body):
     """A tool that the model may call."""
 
-    name: Name
+    name: fields.Name
     description: str = ""
     input_schema: fields.Schema
 
 
-class _ToolChoice(Body):
+class _ToolChoice(fields.Body):
     """Whether the model must call a tool, and which."""
 
     type: Literal["auto", "any", "tool", "none"] = "auto"
@@ -182,43 +156,47 @@ class _ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Body):
+class _Thinking(fields.Body):
     """Whether the model reasons before it answers."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
 
 
-class _Format(Body):
+class _Format(fields.Body):
     """A JSON Schema that the answer must match."""
 
     type: Literal["json_schema"]
     json_schema: fields.Schema = Field(alias="schema")
 
 
-class _OutputConfig(Body):
+class _OutputConfig(fields.Body):
     """The reasoning effort, and the answer's format."""
 
     effort: fields.Effort | None = None
     format: _Format | None = None
 
 
-class CountBody(Body):
+class CountBody(fields.Body):
     """A conversation whose tokens are to be counted."""
 
     model: fields.ModelName
-    messages: Annotated[list[_Turn], NONEMPTY_ITEMS]
-    system: Annotated[_Texts, or_text(str | _Texts)] = Field(default_factory=list)
-    tools: Annotated[list[Annotated[_Tool, only("custom")]], TOOLS] = Field(default_factory=list)
+    messages: Annotated[list[_Turn], fields.NONEMPTY_ITEMS]
+    system: Annotated[_Texts, fields.or_text(str | _Texts)] = Field(default_factory=list)
+    tools: Annotated[list[Annotated[_Tool, fields.only("custom")]], fields.TOOLS] = Field(
+        default_factory=list
+    )
     tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)
     thinking: _Thinking = Field(default_factory=_Thinking)
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: _Format | None = None  # Older clients send `output_config.format` here.
-    container: Unsupported = None
-    mcp_servers: Unsupported = None
+    container: fields.Unsupported = None
+    mcp_servers: fields.Unsupported = None
 
     def request(self, generation: Generation, stop: tuple[str, ...] = ()) -> ChatRequest:
         system = [Message("system", b.text) for b in self.system if not _is_billing(b.text)]
-        messages = merge_turns([*system, *(m for turn in self.messages for m in turn.messages())])
+        messages = fields.merge_turns(
+            [*system, *(m for turn in self.messages for m in turn.messages())]
+        )
         form = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled"
         return ChatRequest(
@@ -255,57 +233,52 @@ def _is_billing(text: str) -> bool:
     return text.startswith(_BILLING_HEADER) and "\n" not in text
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/v1/messages")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/v1/messages")
 
-    @router.post("", openapi_extra=documented(MessageBody, events=True))
-    async def messages(http: Request) -> Response:
+    @router.add("POST", cancels=True, events=True)
+    async def messages(body: MessageBody, stats: RequestStats) -> Response:
         """Answers a conversation, or continues its last message if that is the assistant's."""
-        body = await read_body(http, MessageBody)
         generation = Generation(body.sampling(), body.max_tokens)
         request = body.request(generation, tuple(body.stop_sequences))
-        events = stats_of(http.scope).chat(backend, request)
-
-        async def whole() -> Response:
-            output = await ResponseBuilder().collect(events)
-            message = _message(body, list(map(_block, output.blocks)), output.done.usage)
-            return json_response(message | _stop_fields(body, output.done))
-
-        def encode(event: BlockEvent) -> bytes:
-            return b"".join(map(named_event, _events(body, event)))
-
+        events = stats.chat(backend, request)
         if not body.stream:
-            return CancellableResponse(whole)
-        chunks = encoded(ResponseBuilder().stream(events), encode)
-        return StreamResponse(
-            chunks, EVENTS, _PING, lambda failure: named_event(error_body("anthropic", failure))
+            output = await streams.ResponseBuilder().collect(events)
+            message = _message(body, list(map(_block, output.blocks)), output.done.usage)
+            return streams.json_response(message | _stop_fields(body, output.done))
+
+        def encode(event: streams.BlockEvent) -> bytes:
+            return b"".join(map(streams.named_event, _events(body, event)))
+
+        chunks = streams.encoded(streams.ResponseBuilder().stream(events), encode)
+        return streams.StreamResponse(
+            chunks,
+            streams.EVENTS,
+            _PING,
+            lambda failure: streams.named_event(error_body("anthropic", failure)),
         )
 
-    @router.post("/count_tokens", openapi_extra=documented(CountBody))
-    async def count_tokens(http: Request) -> Response:
+    @router.add("POST /count_tokens", cancels=True)
+    async def count_tokens(body: CountBody) -> streams.Json:
         """Counts a request's tokens."""
-        request = (await read_body(http, CountBody)).request(Generation())
-
-        async def count() -> Response:
-            return json_response({"input_tokens": await backend.count_tokens(request)})
-
-        return CancellableResponse(count)
+        request = body.request(Generation())
+        return {"input_tokens": await backend.count_tokens(request)}
 
     return router
 
 
-def _events(body: MessageBody, event: BlockEvent) -> list[Json]:
+def _events(body: MessageBody, event: streams.BlockEvent) -> list[streams.Json]:
     match event:
         case Begun():
             message = _message(body, [], Usage(event.prompt_tokens, 0, 0))
             return [{"type": "message_start", "message": message}]
-        case BlockStart(block):
-            empty = _block(Block(block.index, block.kind, block.call_id, block.name))
+        case streams.BlockStart(block):
+            empty = _block(streams.Block(block.index, block.kind, block.call_id, block.name))
             return [{"type": "content_block_start", "index": block.index, "content_block": empty}]
-        case BlockDelta(block, text):
+        case streams.BlockDelta(block, text):
             kind, field = _DELTAS[block.kind]
             return [_delta(block, {"type": kind, field: text})]
-        case BlockStop(block):
+        case streams.BlockStop(block):
             signature = _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
             stop = {"type": "content_block_stop", "index": block.index}
             return [signature, stop] if block.kind == "reasoning" else [stop]
@@ -314,11 +287,11 @@ def _events(body: MessageBody, event: BlockEvent) -> list[Json]:
             return [{"type": "message_delta", **ending}, {"type": "message_stop"}]
 
 
-def _delta(block: Block, delta: Json) -> Json:
+def _delta(block: streams.Block, delta: streams.Json) -> streams.Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
-def _message(body: MessageBody, content: list[Json], usage: Usage) -> Json:
+def _message(body: MessageBody, content: list[streams.Json], usage: Usage) -> streams.Json:
     return {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
@@ -331,7 +304,7 @@ def _message(body: MessageBody, content: list[Json], usage: Usage) -> Json:
     }
 
 
-def _block(block: Block) -> Json:
+def _block(block: streams.Block) -> streams.Json:
     if block.kind == "call":
         call = {"id": block.call_id, "name": block.name, "input": block.arguments()}
         return {"type": "tool_use"} | call
@@ -341,7 +314,7 @@ def _block(block: Block) -> Json:
     return {"type": "text", "text": block.text}
 
 
-def _stop_fields(body: MessageBody, done: Done) -> Json:
+def _stop_fields(body: MessageBody, done: Done) -> streams.Json:
     if done.reason == "tool_calls":
         reason = "tool_use"
     elif done.reason == "stop":
@@ -353,7 +326,7 @@ def _stop_fields(body: MessageBody, done: Done) -> Json:
     return {"stop_reason": reason, "stop_sequence": done.stop if done.reason == "stop" else None}
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Usage) -> streams.Json:
     """In this dialect, `input_tokens` excludes the tokens that were cached."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -1,6 +1,6 @@
 """Builds the ASGI application from its routes, error handlers and middleware."""
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
@@ -15,7 +15,8 @@ from potluck.api.middleware import ResponseMiddleware
 from potluck.api.ollama import chat as ollama_chat
 from potluck.api.ollama import models as ollama_models
 from potluck.api.openai import chat, completions, models, responses
-from potluck.api.streams import json_response
+from potluck.api.routes import Routes
+from potluck.api.streams import Json
 from potluck.core.errors import Failure, PotluckError
 
 _OPENAI = (chat, completions, responses, models)
@@ -25,21 +26,22 @@ _ROUTE_MODULES = (*_OPENAI, anthropic, ollama_chat, ollama_models, embeddings, c
 def make_app(backend: Backend, policy: AccessPolicy) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     metrics = Metrics(backend)
-    own = APIRouter()
-    routers = [own, *(module.routes(backend) for module in _ROUTE_MODULES), dashboard.routes()]
+    own = Routes()
+    declared = [own, *(module.routes(backend) for module in _ROUTE_MODULES)]
+    routers = [*(each.router for each in declared), dashboard.routes()]
 
-    @own.get("/health")
-    async def health() -> Response:
+    @own.add("GET /health")
+    async def health() -> Json:
         """Answers once the node serves. It needs no key."""
-        return json_response({"status": "ok"})
+        return {"status": "ok"}
 
-    @own.get("/metrics", include_in_schema=False)
+    @own.add("GET /metrics", include_in_schema=False)
     async def prometheus(http: Request) -> Response:
         return metrics.page(http.headers.get("accept", ""))
 
-    @own.get("/openapi.json", include_in_schema=False)
-    async def description() -> Response:
-        return json_response(openapi.describe(routers))
+    @own.add("GET /openapi.json", include_in_schema=False)
+    async def description() -> Json:
+        return openapi.describe(routers)
 
     for router in routers:
         app.include_router(router)

@@ -1,17 +1,15 @@
 """Potluck's own routes, for the command line and the dashboard: the cluster, plans and models."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from msgspec import Struct
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, create_model
 
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
-from potluck.api.openapi import documented
-from potluck.api.streams import LINES, CancellableResponse, StreamResponse, json_line, json_response
+from potluck.api.routes import Routes
+from potluck.api.streams import LINES, Json, StreamResponse, encoded, json_line, json_response
 from potluck.core.options import options_of
 from potluck.core.plan import LoadOptions
 from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
@@ -102,85 +100,72 @@ class DoctorResponse(Struct):
     checks: list[Check]
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/v1/cluster")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/v1/cluster")
 
-    @router.get("", openapi_extra=documented(response=ClusterView))
-    async def cluster() -> Response:
+    @router.add("GET")
+    async def cluster() -> ClusterView:
         """The machines, their links, and what runs on them."""
-        return json_response(backend.cluster())
+        return backend.cluster()
 
-    @router.get("/models", openapi_extra=documented(response=StoredModels))
-    async def models() -> Response:
+    @router.add("GET /models")
+    async def models() -> StoredModels:
         """Every model that any member has part of."""
-        return json_response(StoredModels(backend.models()))
+        return StoredModels(backend.models())
 
-    @router.get("/catalogue", openapi_extra=documented(response=Catalogue))
-    async def catalogue() -> Response:
+    @router.add("GET /catalogue")
+    async def catalogue() -> Catalogue:
         """A few good models to begin with."""
-        return json_response(Catalogue(CATALOGUE))
+        return Catalogue(CATALOGUE)
 
-    @router.post("/invitation", openapi_extra=documented(response=InvitationResponse))
+    @router.add("POST /invitation", response=InvitationResponse)
     async def invitation() -> Response:
         """The line that joins another machine. Only the node's owner gets it."""
         response = json_response(InvitationResponse(backend.invitation()))
         response.headers["Cache-Control"] = "no-store"
         return response
 
-    @router.post("/load", openapi_extra=documented(_LoadBody, lines=ProgressEvent))
-    async def load(http: Request) -> Response:
+    @router.add("POST /load", lines=ProgressEvent)
+    async def load(body: _LoadBody) -> Response:
         """Fetches and starts a model, and reports progress until it serves."""
-        body = await read_body(http, _LoadBody)
         options = None if body.on_demand else LoadOptions.of(dict(body))
         return _progress_stream(backend.load(body.model, options))
 
-    @router.post("/pull", openapi_extra=documented(_ModelBody, lines=ProgressEvent))
-    async def pull(http: Request) -> Response:
+    @router.add("POST /pull", lines=ProgressEvent)
+    async def pull(body: _ModelBody) -> Response:
         """Fetches a whole model to this node."""
-        return _progress_stream(backend.pull((await read_body(http, _ModelBody)).model))
+        return _progress_stream(backend.pull(body.model))
 
-    @router.post("/unload", openapi_extra=documented(_ModelBody, response=UnloadResponse))
-    async def unload(http: Request) -> Response:
+    @router.add("POST /unload")
+    async def unload(body: _ModelBody) -> UnloadResponse:
         """Stops a model. It stays in the store."""
-        body = await read_body(http, _ModelBody)
-        return json_response(UnloadResponse(await backend.unload(body.model)))
+        return UnloadResponse(await backend.unload(body.model))
 
-    @router.post("/remove", openapi_extra=documented(_ModelBody, response=RemoveResponse))
-    async def remove(http: Request) -> Response:
+    @router.add("POST /remove")
+    async def remove(body: _ModelBody) -> RemoveResponse:
         """Deletes a model from the store of every member that is up."""
-        body = await read_body(http, _ModelBody)
-        return json_response(RemoveResponse(body.model, await backend.remove(body.model)))
+        return RemoveResponse(body.model, await backend.remove(body.model))
 
-    @router.post("/plan", openapi_extra=documented(_PlanBody, response=ProposalView))
-    async def plan(http: Request) -> Response:
+    @router.add("POST /plan", cancels=True)
+    async def plan(body: _PlanBody) -> ProposalView:
         """Where a model would run and how fast, from its header alone."""
-        body = await read_body(http, _PlanBody)
         options = LoadOptions.of(dict(body))
         file = None if body.cluster_file is None else (body.cluster_file_name, body.cluster_file)
+        return await backend.plan(body.model, options, file)
 
-        async def work() -> Response:
-            return json_response(await backend.plan(body.model, options, file))
-
-        return CancellableResponse(work)
-
-    @router.post("/doctor", openapi_extra=documented(response=DoctorResponse))
-    async def doctor() -> Response:
+    @router.add("POST /doctor")
+    async def doctor() -> DoctorResponse:
         """Checks this node's devices and network."""
-        return json_response(DoctorResponse(await backend.doctor()))
+        return DoctorResponse(await backend.doctor())
 
     # Left out of the schema, so that no tool that tries every route breaks up a cluster.
-    @router.post("/rotate", include_in_schema=False)
-    async def rotate(http: Request) -> Response:
-        body = await read_body(http, _RotateBody)
-        return json_response({"failed": await backend.rotate(body.keep)})
+    @router.add("POST /rotate", include_in_schema=False)
+    async def rotate(body: _RotateBody) -> Json:
+        return {"failed": await backend.rotate(body.keep)}
 
     return router
 
 
 def _progress_stream(events: AsyncGenerator[ProgressEvent]) -> Response:
-    async def lines() -> AsyncGenerator[bytes]:
-        async with aclosing(events):
-            async for event in events:
-                yield json_line(event)
-
-    return StreamResponse(lines(), LINES, b"\n", lambda failure: json_line(Failed(failure)))
+    lines = encoded(events, json_line)
+    return StreamResponse(lines, LINES, b"\n", lambda failure: json_line(Failed(failure)))

@@ -6,16 +6,14 @@ from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
-from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
 from potluck.api.fields import MAX_INPUTS, Body, Count, Inputs, ModelName, plain_name
-from potluck.api.middleware import stats_of
+from potluck.api.middleware import RequestStats
 from potluck.api.ollama.models import KeepAliveBody
-from potluck.api.openapi import documented
-from potluck.api.streams import CancellableResponse, json_response
+from potluck.api.routes import Routes
+from potluck.api.streams import Json
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Embeddings, EmbedRequest
 
@@ -54,67 +52,46 @@ class OneTextBody(KeepAliveBody):
     prompt: str = ""
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter()
+def routes(backend: Backend) -> Routes:
+    router = Routes()
 
-    @router.post("/v1/embeddings", name="embeddings", openapi_extra=documented(EmbeddingsBody))
-    async def openai_embeddings(http: Request) -> Response:
+    @router.add("POST /v1/embeddings", name="embeddings", cancels=True)
+    async def openai_embeddings(body: EmbeddingsBody, stats: RequestStats) -> Json:
         """Gives each input a vector of length 1."""
-        body = await read_body(http, EmbeddingsBody)
         request = EmbedRequest(plain_name(body.model), tuple(body.input))
-
-        async def work() -> Response:
-            result = await stats_of(http.scope).embed(backend, request)
-            as_base64 = body.encoding_format == "base64"
-            vectors = await _vectors_json(result, body.dimensions, as_base64=as_base64)
-            data = [
-                {"object": "embedding", "index": index, "embedding": vector}
-                for index, vector in enumerate(vectors)
-            ]
-            usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
-            return json_response(
-                {"object": "list", "data": data, "model": body.model, "usage": usage}
-            )
-
-        return CancellableResponse(work)
+        result = await stats.embed(backend, request)
+        as_base64 = body.encoding_format == "base64"
+        vectors = await _vectors_json(result, body.dimensions, as_base64=as_base64)
+        data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
+        usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
+        return {"object": "list", "data": data, "model": body.model, "usage": usage}
 
     async def embed_or_load(
-        http: Request, body: KeepAliveBody, texts: list[str], truncate: bool
+        stats: RequestStats, body: KeepAliveBody, texts: list[str], truncate: bool
     ) -> Embeddings:
         if texts:
             request = EmbedRequest(body.name, tuple(texts), truncate)
-            return await stats_of(http.scope).embed(backend, request)
+            return await stats.embed(backend, request)
         await body.load_or_unload(backend)
         return Embeddings((), 0)
 
-    @router.post("/api/embed", name="embed", openapi_extra=documented(EmbedBody))
-    async def ollama_embed(http: Request) -> Response:
+    @router.add("POST /api/embed", name="embed", cancels=True)
+    async def ollama_embed(body: EmbedBody, stats: RequestStats) -> Json:
         """Gives each input a vector of length 1."""
-        body = await read_body(http, EmbedBody)
+        result = await embed_or_load(stats, body, body.input, body.truncate)
+        return {
+            "model": body.model,
+            "embeddings": await _vectors_json(result, body.dimensions),
+            "total_duration": round(stats.elapsed_s() * 1e9),
+            "prompt_eval_count": result.prompt_tokens,
+        }
 
-        async def work() -> Response:
-            result = await embed_or_load(http, body, body.input, body.truncate)
-            response = {
-                "model": body.model,
-                "embeddings": await _vectors_json(result, body.dimensions),
-                "total_duration": round(stats_of(http.scope).elapsed_s() * 1e9),
-                "prompt_eval_count": result.prompt_tokens,
-            }
-            return json_response(response)
-
-        return CancellableResponse(work)
-
-    @router.post("/api/embeddings", name="embeddings", openapi_extra=documented(OneTextBody))
-    async def ollama_embeddings(http: Request) -> Response:
+    @router.add("POST /api/embeddings", name="embeddings", cancels=True)
+    async def ollama_embeddings(body: OneTextBody, stats: RequestStats) -> Json:
         """Gives one text a vector of length 1."""
-        body = await read_body(http, OneTextBody)
         texts = [body.prompt] if body.prompt else []
-
-        async def work() -> Response:
-            vectors = await _vectors_json(await embed_or_load(http, body, texts, truncate=True))
-            return json_response({"embedding": vectors[0] if vectors else []})
-
-        return CancellableResponse(work)
+        vectors = await _vectors_json(await embed_or_load(stats, body, texts, truncate=True))
+        return {"embedding": vectors[0] if vectors else []}
 
     return router
 

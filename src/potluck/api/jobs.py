@@ -3,14 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
-from potluck.api.openapi import documented
-from potluck.api.streams import json_response
+from potluck.api.routes import Routes
 from potluck.core.jobs import JobSpec, JobView, Kind
 
 
@@ -51,33 +48,32 @@ class NodeHome(Struct):
     home: str
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter()
+def routes(backend: Backend) -> Routes:
+    router = Routes()
 
-    @router.get("/v1/cluster/home", openapi_extra=documented(response=NodeHome))
-    async def home() -> Response:
+    @router.add("GET /v1/cluster/home")
+    async def home() -> NodeHome:
         """The folder with the owner's token. Only callers on the node's machine are told."""
-        return json_response(NodeHome(str(backend.home())))
+        return NodeHome(str(backend.home()))
 
-    @router.post("/v1/jobs", openapi_extra=documented(_JobBody, response=JobView))
-    async def submit(http: Request) -> Response:
+    @router.add("POST /v1/jobs")
+    async def submit(body: _JobBody) -> JobView:
         """Starts a job, which goes on without the caller. Only the node's owner may."""
-        body = await read_body(http, _JobBody)
-        return json_response(await backend.submit(JobSpec(**dict(body))))
+        return await backend.submit(JobSpec(**dict(body)))
 
-    @router.get("/v1/jobs", openapi_extra=documented(response=JobList))
-    async def jobs() -> Response:
+    @router.add("GET /v1/jobs")
+    async def jobs() -> JobList:
         """Every member's jobs, oldest first."""
-        return json_response(JobList(backend.jobs()))
+        return JobList(backend.jobs())
 
-    @router.get("/v1/jobs/{id}", openapi_extra=documented(response=JobView))
-    async def job(id: str) -> Response:
+    @router.add("GET /v1/jobs/{id}")
+    async def job(id: str) -> JobView:
         """How far a job has come, and at its end the result or the error."""
-        return json_response(backend.job(id))
+        return backend.job(id)
 
-    @router.delete("/v1/jobs/{id}", openapi_extra=documented(response=JobView))
-    async def cancel_job(id: str) -> Response:
+    @router.add("DELETE /v1/jobs/{id}")
+    async def cancel_job(id: str) -> JobView:
         """Cancels a job, and answers once it has saved a checkpoint and ended."""
-        return json_response(await backend.cancel_job(id))
+        return await backend.cancel_job(id)
 
     return router

@@ -1,17 +1,15 @@
-"""The OpenAPI description. Routes read their own bodies, so each declares its types."""
+"""The OpenAPI description. Routes read their own bodies, so routes.py records their types."""
 
 from collections.abc import Iterable
 from importlib.metadata import version
-from typing import Any
 
 import msgspec
 from fastapi import APIRouter
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from potluck.api.errors import STATUSES, dialect_of, error_body
-from potluck.api.streams import LINES, Json
+from potluck.api.streams import Json
 from potluck.core.errors import Failure
 
 _SCHEMAS = "#/components/schemas/"
@@ -26,33 +24,12 @@ _KEYS = {
 }
 
 
-def documented(
-    body: type[BaseModel] | None = None,
-    *,
-    response: object = None,
-    lines: object = None,
-    events: bool = False,
-) -> Json:
-    """Declares a route's types, as its `openapi_extra`.
-
-    `response` is the type of a JSON response and `lines` that of each line of a streamed one, both
-    as msgspec knows them. With neither, the response is an object that the dialect's specification
-    describes. `events` says that the route can also stream server-sent events.
-    """
-    responses: dict[str, object] = {LINES: lines} if lines else {}
-    if response or not lines:
-        responses["application/json"] = response or Json
-    if events:
-        responses["text/event-stream"] = Any
-    return {"body": body, "responses": responses}
-
-
 def describe(routers: Iterable[APIRouter]) -> Json:
     routes = [
-        (route, route.openapi_extra or documented())
+        (route, route.openapi_extra)
         for router in routers
         for route in router.routes
-        if isinstance(route, APIRoute) and route.include_in_schema
+        if isinstance(route, APIRoute) and route.include_in_schema and route.openapi_extra
     ]
     bodies, definitions = models_json_schema(
         [(types["body"], "validation") for _, types in routes if types["body"]],

@@ -1,37 +1,28 @@
 """From the backend's events to the client: content blocks, their encodings, and responses.
 
-`ResponseBuilder` groups events into blocks, and a dialect formats those. `StreamResponse` and
-`CancellableResponse` send the result. When the client hangs up, both cancel their work, which
+`ResponseBuilder` groups events into blocks, and a dialect formats those. When the client hangs up,
+`while_connected` cancels the work on a whole response or on a `StreamResponse`, which
 closes the backend's generator and so cancels the request at the head. For that to be prompt, every
 generator on the way closes its source with `aclosing`.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from potluck.api.errors import UNEXPECTED, ErrorResponse
 from potluck.api.middleware import stats_of
+from potluck.core import requests
 from potluck.core.errors import Failure, PotluckError
-from potluck.core.requests import (
-    Begun,
-    CallArguments,
-    CallBegun,
-    ChatEvent,
-    Done,
-    Logprob,
-    Reasoning,
-    Text,
-    Usage,
-)
 
 KEEP_ALIVE_S = 5.0  # Proxies and clients drop a connection that is silent through a long prefill.
 EVENTS = "text/event-stream; charset=utf-8"
@@ -55,7 +46,7 @@ class Block:
     call_id: str = ""
     name: str = ""
     deltas: list[str] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: list[requests.Logprob] = field(default_factory=list)
     truncated: bool = False
 
     @property
@@ -85,7 +76,7 @@ class BlockDelta:
 
     block: Block
     text: str
-    logprobs: tuple[Logprob, ...] = ()
+    logprobs: tuple[requests.Logprob, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,7 +86,7 @@ class BlockStop:
     block: Block
 
 
-BlockEvent = Begun | BlockStart | BlockDelta | BlockStop | Done
+BlockEvent = requests.Begun | BlockStart | BlockDelta | BlockStop | requests.Done
 
 
 class ResponseBuilder:
@@ -103,8 +94,8 @@ class ResponseBuilder:
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        self.logprobs: list[Logprob] = []
-        self.done = Done("stop", Usage(0, 0, 0))  # The last event replaces this.
+        self.logprobs: list[requests.Logprob] = []
+        self.done = requests.Done("stop", requests.Usage(0, 0, 0))  # The last event replaces this.
 
     def text(self, kind: BlockKind = "text") -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
@@ -112,30 +103,32 @@ class ResponseBuilder:
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind == "call"]
 
-    async def stream(self, events: AsyncGenerator[ChatEvent]) -> AsyncGenerator[BlockEvent]:
+    async def stream(
+        self, events: AsyncGenerator[requests.ChatEvent]
+    ) -> AsyncGenerator[BlockEvent]:
         async with aclosing(events):
             async for event in events:
                 for block_event in self.add(event):
                     yield block_event
 
-    async def collect(self, events: AsyncGenerator[ChatEvent]) -> Self:
+    async def collect(self, events: AsyncGenerator[requests.ChatEvent]) -> Self:
         await drain(self.stream(events))
         return self
 
-    def add(self, event: ChatEvent) -> list[BlockEvent]:
+    def add(self, event: requests.ChatEvent) -> list[BlockEvent]:
         match event:
-            case Begun():
+            case requests.Begun():
                 return [event]
-            case Reasoning():
+            case requests.Reasoning():
                 return self._append("reasoning", event.text)
-            case Text():
+            case requests.Text():
                 self.logprobs += event.logprobs
                 return self._append("text", event.text, event.logprobs)
-            case CallBegun():
+            case requests.CallBegun():
                 return self._open(Block(len(self.blocks), "call", event.id, event.name))
-            case CallArguments():
+            case requests.CallArguments():
                 return self._append("call", event.text)
-            case Done():
+            case requests.Done():
                 self.done = event
                 if not self.blocks:
                     return [event]
@@ -148,7 +141,7 @@ class ResponseBuilder:
         return [*stops, BlockStart(block)]
 
     def _append(
-        self, kind: BlockKind, text: str, logprobs: tuple[Logprob, ...] = ()
+        self, kind: BlockKind, text: str, logprobs: tuple[requests.Logprob, ...] = ()
     ) -> list[BlockEvent]:
         if self.blocks and self.blocks[-1].kind == kind:
             events = []
@@ -162,10 +155,10 @@ class ResponseBuilder:
         return [*events, BlockDelta(block, text, logprobs)]
 
 
-def logprobs_json(logprobs: Iterable[Logprob]) -> list[Json]:
+def logprobs_json(logprobs: Iterable[requests.Logprob]) -> list[Json]:
     """Logprobs in the form that OpenAI and Ollama share."""
 
-    def token(entry: Logprob) -> Json:
+    def token(entry: requests.Logprob) -> Json:
         text, logprob = entry.piece.decode(errors="replace"), max(entry.logprob, _MIN_LOGPROB)
         return {"token": text, "logprob": logprob, "bytes": list(entry.piece)}
 
@@ -205,21 +198,6 @@ async def drain(items: AsyncGenerator[T]) -> T | None:
     return last
 
 
-class CancellableResponse(Response):
-    """Computes a response, and cancels the work if the client hangs up first."""
-
-    def __init__(self, work: Callable[[], Coroutine[Any, Any, Response]]) -> None:
-        super().__init__()
-        self._work = work
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def respond() -> None:
-            response = await self._work()
-            await response(scope, receive, send)
-
-        await _while_connected(receive, respond())
-
-
 class StreamResponse(Response):
     """Sends chunks as they come, and `keep_alive` when none has for a while.
 
@@ -247,7 +225,8 @@ class StreamResponse(Response):
         self._idle = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _while_connected(receive, self._send_chunks(scope, receive, send))
+        with suppress(ClientDisconnect):
+            await while_connected(receive, self._send_chunks(scope, receive, send))
 
     async def _send_chunks(self, scope: Scope, receive: Receive, send: Send) -> None:
         keep_alives = asyncio.create_task(self._send_keep_alives(send))
@@ -289,19 +268,20 @@ class StreamResponse(Response):
         await send({"type": "http.response.body", "body": body, "more_body": more})
 
 
-async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Runs `work` until it ends or the client hangs up, and waits for its clean-up."""
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Raises ClientDisconnect if the client hangs up first, once `work` has cleaned up."""
 
     async def disconnected() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    tasks = [asyncio.create_task(work), asyncio.create_task(disconnected())]
+    tasks = asyncio.ensure_future(work), asyncio.ensure_future(disconnected())
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-    if not tasks[0].cancelled():
-        tasks[0].result()
+    if tasks[0].cancelled():
+        raise ClientDisconnect
+    return tasks[0].result()

@@ -7,14 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from potluck.chat.formats import (
-    FORMATS,
-    HARMONY,
-    HARMONY_ENDS,
-    HARMONY_MESSAGE,
-    HARMONY_STARTS,
-    json_calls,
-)
+from potluck.chat import formats
 from potluck.chat.protocol import THINK_TAGS, ChatSyntax, ReasoningTags
 from potluck.chat.scanner import ParseState, Parsing, TextSpan, pattern
 from potluck.core.requests import (
@@ -207,19 +200,19 @@ class _Parser:
         self._scanner = state.scanner
         self._syntax = syntax
         self._constrained = constrained
-        format = FORMATS[syntax.format] if syntax else None
+        format = formats.FORMATS[syntax.format] if syntax else None
         self.markers: tuple[str, ...] = ()
         if syntax and (tags := syntax.tags):
             self.markers += (tags.open, tags.close, *tags.wrappers)
         # Without tools, a client that describes its own in the prompt reads the tags itself.
-        if format and (state.schemas or format is HARMONY):
+        if format and (state.schemas or format is formats.HARMONY):
             self.markers += format.openers + format.markup
 
     def parse(self) -> Parsing[None]:
         state, syntax = self._state, self._syntax
         if syntax is None:
             yield from self._scanner.until(state.add_text)
-        elif FORMATS[syntax.format] is HARMONY:
+        elif formats.FORMATS[syntax.format] is formats.HARMONY:
             yield from self._harmony(in_text=syntax.start == "text")
         else:
             yield from self._tagged(syntax)
@@ -227,7 +220,7 @@ class _Parser:
 
     def _tagged(self, syntax: ChatSyntax) -> Parsing[None]:
         # Many fine-tuned models reason in think tags that their template never mentions.
-        tags, openers = syntax.tags or THINK_TAGS, FORMATS[syntax.format].openers
+        tags, openers = syntax.tags or THINK_TAGS, formats.FORMATS[syntax.format].openers
         if syntax.start == "reasoning" or (
             not syntax.tags and (yield from self._scanner.take(tags.open))
         ):
@@ -237,7 +230,9 @@ class _Parser:
             start = self._scanner.position
             if marker == tags.open:
                 yield from self._reasoning(tags, start - len(marker))
-            elif marker in openers and not (yield from FORMATS[syntax.format].parse(self._state)):
+            elif marker in openers and not (
+                yield from formats.FORMATS[syntax.format].parse(self._state)
+            ):
                 self._revert_to_text(start)
 
     def _reasoning(self, tags: ReasoningTags, since: int) -> Parsing[None]:
@@ -251,7 +246,7 @@ class _Parser:
     def _next_marker(self, syntax: ChatSyntax) -> Parsing[str | None]:
         state, scanner = self._state, self._scanner
         expected = state.must_call if self._constrained else state.may_call
-        if expected and FORMATS[syntax.format].bare:
+        if expected and formats.FORMATS[syntax.format].bare:
             while not state.has_text and (yield from self._bare_call()):
                 pass
         if self._constrained:
@@ -263,7 +258,7 @@ class _Parser:
         """Parses a call that has no opener. Only a tool's name tells it from other JSON."""
         yield from self._scanner.space(self._state.add_text)
         start = self._scanner.position
-        if (yield from json_calls.parse_object(self._state, bare=True)):
+        if (yield from formats.json_calls.parse_object(self._state, bare=True)):
             yield from self._scanner.space(self._state.add_text)
             yield from self._scanner.take(";", ",")
             return True
@@ -281,8 +276,8 @@ class _Parser:
     def _harmony(self, *, in_text: bool) -> Parsing[None]:
         """Parses gpt-oss's messages, whose headers say which are reasoning and which are calls."""
         state, scanner = self._state, self._scanner
-        boundaries = HARMONY_STARTS + HARMONY_ENDS
-        reasoning_ends = HARMONY_ENDS[:1] if self._constrained else boundaries
+        boundaries = formats.HARMONY_STARTS + formats.HARMONY_ENDS
+        reasoning_ends = formats.HARMONY_ENDS[:1] if self._constrained else boundaries
         text_ends = () if self._constrained else boundaries
         more = in_text or (yield from self._harmony_header())
         while more:
@@ -290,7 +285,7 @@ class _Parser:
                 marker = yield from scanner.until(state.add_reasoning, *reasoning_ends)
             else:
                 marker = yield from scanner.until(state.add_text, *text_ends)
-            if marker in HARMONY_STARTS:
+            if marker in formats.HARMONY_STARTS:
                 scanner.put_back(marker)
             state.end_reasoning()
             more = bool(marker) and (yield from self._harmony_header())
@@ -300,15 +295,15 @@ class _Parser:
         state, scanner = self._state, self._scanner
         start = scanner.position
         yield from scanner.space()
-        if not (yield from scanner.peek(*HARMONY_STARTS, "to=")):
+        if not (yield from scanner.peek(*formats.HARMONY_STARTS, "to=")):
             return True
         state.saw_markup()
-        header, marker = yield from scanner.gather(HARMONY_MESSAGE)
+        header, marker = yield from scanner.gather(formats.HARMONY_MESSAGE)
         if not marker:
             state.add_text(_HARMONY_HEADER_WORDS.sub("", header).strip(), scanner.position)
             return False
         recipient = _HARMONY_RECIPIENT.search(header)
-        called = recipient and (yield from json_calls.parse_arguments(state, recipient[1]))
+        called = recipient and (yield from formats.json_calls.parse_arguments(state, recipient[1]))
         if not called and _HARMONY_ANALYSIS.search(header):
             state.reasoning_start = start
         return True

@@ -165,9 +165,8 @@ def _render(request: ChatRequest, template: ChatTemplate, caps: Capabilities, no
 def _nearest_effort(asked: Effort, template: ChatTemplate, now: datetime) -> Effort:
     """Of those that the template doesn't refuse. It must also name any but the usual three."""
     levels: tuple[Effort, ...] = get_args(Effort)
-    for level in sorted(
-        levels[::-1], key=lambda each: abs(levels.index(each) - levels.index(asked))
-    ):
+    at = levels.index(asked) + 0.1  # Of two that are equally near, the higher wins.
+    for level in sorted(levels, key=lambda each: abs(levels.index(each) - at)):
         if level in ("low", "medium", "high") or re.search(f"['\"]{level}['\"]", template.source):
             with suppress(PotluckError):
                 template.render([{"role": "user", "content": "Hi"}], now, reasoning_effort=level)

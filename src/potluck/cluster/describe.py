@@ -8,31 +8,19 @@ import msgspec
 
 from potluck.cluster import capacity, health
 from potluck.cluster.state import Cluster, Deployment, Member, Placement
+from potluck.core import views
 from potluck.core.hardware import RAM, Device, total_bytes
 from potluck.core.plan import Constraints, Plan, Proposal
 from potluck.core.shape import ModelShape
-from potluck.core.views import (
-    DeviceView,
-    Event,
-    LinkView,
-    ModelView,
-    NodeView,
-    PlacementView,
-    PlanView,
-    Prediction,
-    ProposalView,
-    StageView,
-    UnusedView,
-)
 
 _KEPT_EVENTS = 50
 _STUCK_AFTER_S = 1.0  # Members notice a loss one by one, and meanwhile seem to disagree.
 
 
-def nodes(cluster: Cluster) -> tuple[NodeView, ...]:
+def nodes(cluster: Cluster) -> tuple[views.NodeView, ...]:
     names, used = cluster.names(), capacity.taken(cluster)
     return tuple(
-        NodeView(
+        views.NodeView(
             names[member.id],
             member.id,
             tuple(_device(member, d, used[member.id, d.pool]) for d in member.devices),
@@ -42,7 +30,7 @@ def nodes(cluster: Cluster) -> tuple[NodeView, ...]:
     )
 
 
-def _device(member: Member, device: Device, planned: int) -> DeviceView:
+def _device(member: Member, device: Device, planned: int) -> views.DeviceView:
     pool, room = device.pool, member.memory[device.pool]
     if pool == RAM:
         size, used = room + member.own_bytes, member.resident_bytes
@@ -50,20 +38,20 @@ def _device(member: Member, device: Device, planned: int) -> DeviceView:
         workers = sum(memory.get(pool, 0) for memory in member.reserved.values())
         size, used = room, workers + sum(spec.stage.memory.get(pool, 0) for spec in member.hot)
     free = max(0, room - planned)
-    return DeviceView(device.name, device.description, pool, size, used, planned, free)
+    return views.DeviceView(device.name, device.description, pool, size, used, planned, free)
 
 
-def links(cluster: Cluster) -> tuple[LinkView, ...]:
+def links(cluster: Cluster) -> tuple[views.LinkView, ...]:
     names = cluster.names()
     return tuple(
-        LinkView(names[sender], names[receiver], link.latency_ms, link.bytes_per_s)
+        views.LinkView(names[sender], names[receiver], link.latency_ms, link.bytes_per_s)
         for (sender, receiver), link in capacity.links(cluster).items()
     )
 
 
-def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
+def plan(plan: Plan, names: Mapping[str, str]) -> views.PlanView:
     stages = tuple(
-        StageView(
+        views.StageView(
             names[stage.node],
             stage.device,
             (stage.first, stage.end),
@@ -73,11 +61,13 @@ def plan(plan: Plan, names: Mapping[str, str]) -> PlanView:
         )
         for stage in plan.stages
     )
-    predicted = Prediction(plan.first_token_s, plan.tokens_per_s)
-    return PlanView(stages, plan.context, plan.kv_type, predicted)
+    predicted = views.Prediction(plan.first_token_s, plan.tokens_per_s)
+    return views.PlanView(stages, plan.context, plan.kv_type, predicted)
 
 
-def placement(cluster: Cluster, deployment: Deployment, placement: Placement) -> PlacementView:
+def placement(
+    cluster: Cluster, deployment: Deployment, placement: Placement
+) -> views.PlacementView:
     ids = (stage.node for stage in placement.plan.stages)
     planned = plan(placement.plan, dict(zip(ids, placement.names, strict=True)))
     failure = health.failure_of(cluster, placement)
@@ -89,7 +79,7 @@ def placement(cluster: Cluster, deployment: Deployment, placement: Placement) ->
         )
         for stage, report in zip(planned.stages, health.reports(cluster, placement), strict=True)
     )
-    return PlacementView(
+    return views.PlacementView(
         stages,
         planned.context,
         planned.kv_cache,
@@ -127,26 +117,26 @@ def proposal(
     shape: ModelShape,
     constraints: Constraints,
     names: Mapping[str, str],
-) -> ProposalView:
-    return ProposalView(
+) -> views.ProposalView:
+    return views.ProposalView(
         model,
         shape.weight_bytes,
         constraints.prompt_tokens,
         tuple(plan(replica, names) for replica in proposal.replicas),
-        tuple(UnusedView(names[u.node], u.device, u.reason) for u in proposal.unused),
+        tuple(views.UnusedView(names[u.node], u.device, u.reason) for u in proposal.unused),
         plan(proposal.single, names) if proposal.single else None,
         shape.embeds,
     )
 
 
-def models(cluster: Cluster) -> dict[str, ModelView]:
+def models(cluster: Cluster) -> dict[str, views.ModelView]:
     """Every model that any member has part of, by key."""
     names = cluster.names()
-    found: dict[str, ModelView] = {}
+    found: dict[str, views.ModelView] = {}
     for member in cluster.members.values():
         for holding in member.holdings:
             deployment = cluster.deployments.get(holding.model.key)
-            view = ModelView(
+            view = views.ModelView(
                 deployment.model.name if deployment and deployment.wanted else holding.model.name,
                 holding.architecture,
                 holding.quant,
@@ -166,27 +156,27 @@ class EventLog:
     """The latest events as one node saw them, found by comparing each state with the last."""
 
     def __init__(self) -> None:
-        self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
+        self.events: deque[views.Event] = deque(maxlen=_KEPT_EVENTS)
         self._names: dict[str, str] = {}
         self._states: dict[str, str] = {}
         self._wanted: set[str] = set()
         self._stuck_since: dict[str, float | None] = {}  # None once it has been logged.
 
-    def watch(self, cluster: Cluster, now: float) -> list[Event]:
+    def watch(self, cluster: Cluster, now: float) -> list[views.Event]:
         """Gives the new events."""
         found = [*self._of_members(cluster, now), *self._of_placements(cluster, now)]
         found += self._of_deployments(cluster, now)
         self.events += found
         return found
 
-    def _of_members(self, cluster: Cluster, now: float) -> Iterator[Event]:
+    def _of_members(self, cluster: Cluster, now: float) -> Iterator[views.Event]:
         before, self._names = self._names, cluster.names()
         for id in before.keys() - self._names.keys():
-            yield Event(now, "left", before[id], f"{before[id]} left.")
+            yield views.Event(now, "left", before[id], f"{before[id]} left.")
         for id in self._names.keys() - before.keys():
-            yield Event(now, "joined", self._names[id], f"{self._names[id]} joined.")
+            yield views.Event(now, "joined", self._names[id], f"{self._names[id]} joined.")
 
-    def _of_placements(self, cluster: Cluster, now: float) -> Iterator[Event]:
+    def _of_placements(self, cluster: Cluster, now: float) -> Iterator[views.Event]:
         before, self._states = self._states, {}
         for deployment, placement in cluster.placements():
             state = health.state_of(cluster, placement)
@@ -196,31 +186,31 @@ class EventLog:
                 yield _change(cluster, deployment, placement, state, now)
             self._states[placement.id] = state
 
-    def _of_deployments(self, cluster: Cluster, now: float) -> Iterator[Event]:
+    def _of_deployments(self, cluster: Cluster, now: float) -> Iterator[views.Event]:
         before, self._wanted = self._wanted, {k for k, d in cluster.deployments.items() if d.wanted}
         for key in before - self._wanted:
             name = cluster.deployments[key].model.name
-            yield Event(now, "unloaded", name, f"{name} was unloaded.")
+            yield views.Event(now, "unloaded", name, f"{name} was unloaded.")
         known, self._stuck_since = self._stuck_since, {}
         for key, deployment in cluster.deployments.items():
             if failure := health.stuck(cluster, deployment):
                 since = self._stuck_since[key] = known.get(key, now)
                 if since is not None and now - since >= _STUCK_AFTER_S:
                     self._stuck_since[key] = None
-                    yield Event(now, "stuck", deployment.model.name, failure.message)
+                    yield views.Event(now, "stuck", deployment.model.name, failure.message)
 
 
 def _change(
     cluster: Cluster, deployment: Deployment, placement: Placement, state: str, now: float
-) -> Event:
+) -> views.Event:
     name, where = deployment.model.name, ", ".join(dict.fromkeys(placement.names))
     if failure := health.failure_of(cluster, placement):
         kind: Literal["loading", "lost"] = "lost"
         if health.is_underestimated(cluster, placement):
             kind = "loading"
-        return Event(now, kind, name, f"{name}: {failure.message}")
+        return views.Event(now, kind, name, f"{name}: {failure.message}")
     if state == "ready":
-        return Event(now, "ready", name, f"{name} is ready on {where}.")
+        return views.Event(now, "ready", name, f"{name} is ready on {where}.")
     if placement.recovered:
-        return Event(now, "recovering", name, f"{name} is recovering on {where}.")
-    return Event(now, "loading", name, f"{name} is loading on {where}.")
+        return views.Event(now, "recovering", name, f"{name} is recovering on {where}.")
+    return views.Event(now, "loading", name, f"{name} is loading on {where}.")

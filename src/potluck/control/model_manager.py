@@ -63,7 +63,12 @@ class ModelManager:
         self, model: str, options: LoadOptions | None, *, download: bool
     ) -> AsyncGenerator[Working | Loaded]:
         """With options, as a user asks: the model stays. Without, as a request needs it."""
-        key = (await self.deploy(model, options, download=download)).key
+        try:
+            key = (await self.deploy(model, options, download=download)).key
+        except DoesNotFitError as error:  # If it ran before, its recovery knows which node is gone.
+            running = None if options else self.running(model)
+            failure = running and health.stuck(self._sync.cluster, running)
+            raise (DoesNotFitError(failure.message) if failure else error) from None
         wait = ModelWait()
         while (event := self._progress(key)) and isinstance(event, Working):
             cluster = self._sync.cluster

@@ -13,21 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from potluck.cluster.control_loop import (
-    Action,
-    Command,
-    ControlLoop,
-    Host,
-    Log,
-    Notify,
-    Outcome,
-    Persist,
-    Poll,
-    Publish,
-    Respond,
-    RunPlanner,
-    UnloadRequest,
-)
+from potluck.cluster import control_loop
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.reconcile import Reconciler
 from potluck.cluster.state import Cluster, Deployment, Member, ModelRef
@@ -67,14 +53,16 @@ class StateSync:
     ) -> None:
         """Call `publish` once `describe` works. `refresh_memory` may block."""
         self.watchers: list[Callable[[Cluster], None]] = []  # Called after every change.
-        host = Host(describe, mesh.peers, lambda: mesh.rotations, time.time)
-        self._control = ControlLoop(mesh.id, host, reconciler, store.restored)
+        host = control_loop.Host(describe, mesh.peers, lambda: mesh.rotations, time.time)
+        self._control = control_loop.ControlLoop(mesh.id, host, reconciler, store.restored)
         self._mesh = mesh
         self._store = store
         self._refresh_memory = refresh_memory
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        self._callers: deque[asyncio.Future[Outcome]] = deque()  # One for each open command.
+        self._callers: deque[asyncio.Future[control_loop.Outcome]] = (
+            deque()
+        )  # One for each open command.
         self._task: asyncio.Task[None] | None = None  # The poll or the plan that is under way.
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -91,7 +79,7 @@ class StateSync:
         mesh.on_peers(self.local_change)
         mesh.serve(POLL, self._serve_poll)
         mesh.serve(LOAD, self._serve_command)
-        mesh.serve(UNLOAD, lambda key: self._serve_command(UnloadRequest(key)))
+        mesh.serve(UNLOAD, lambda key: self._serve_command(control_loop.UnloadRequest(key)))
 
     @property
     def cluster(self) -> Cluster:
@@ -174,28 +162,31 @@ class StateSync:
         except Exception as error:  # Otherwise the node would run on, and never report again.
             self._crash = error
 
-    def _carry_out(self, action: Action) -> None:
+    def _carry_out(self, action: control_loop.Action) -> None:
         match action:
-            case Publish(report, peers):
+            case control_loop.Publish(report, peers):
                 body = msgspec.msgpack.encode(report)
                 for peer in peers:
                     with contextlib.suppress(UnavailableError):
                         self._mesh.send(peer, REPORT_CHANNEL, body)
-            case Notify(cluster):
+            case control_loop.Notify(cluster):
                 for watcher in self.watchers:
                     watcher(cluster)
                 self._changed.set()
                 self._changed = asyncio.Event()
-            case Log(event) if event.kind not in ("joined", "left"):  # The mesh logs those.
+            case control_loop.Log(event) if event.kind not in (
+                "joined",
+                "left",
+            ):  # The mesh logs those.
                 level = logging.WARNING if event.kind in ("lost", "stuck") else logging.INFO
                 log.log(level, "%s", event.text)
-            case Persist(deployments):
+            case control_loop.Persist(deployments):
                 self._store.save(deployments)
-            case Poll(members):
+            case control_loop.Poll(members):
                 self._task = asyncio.create_task(self._poll_for_command(members))
-            case RunPlanner():
+            case control_loop.RunPlanner():
                 self._task = asyncio.create_task(self._run_planner(action))
-            case Respond(outcome):
+            case control_loop.Respond(outcome):
                 if not (caller := self._callers.popleft()).cancelled():
                     caller.set_result(outcome)
 
@@ -215,7 +206,7 @@ class StateSync:
         finally:
             self._handle(self._control.polled)
 
-    async def _run_planner(self, action: RunPlanner) -> None:
+    async def _run_planner(self, action: control_loop.RunPlanner) -> None:
         try:
             outcome = await in_thread(partial(action.run, self.read_model))
         except PotluckError as error:
@@ -243,10 +234,10 @@ class StateSync:
         await in_thread(self._refresh_memory)
         return self.publish()
 
-    async def _serve_command(self, command: Command) -> tuple[Deployment, ...]:
+    async def _serve_command(self, command: control_loop.Command) -> tuple[Deployment, ...]:
         self._callers.append(response := self._loop.create_future())
         self._handle(partial(self._control.submit, command))
-        outcome: Outcome = await response
+        outcome: control_loop.Outcome = await response
         if isinstance(outcome, Failure):
             raise outcome.error()
         await self._store.flush()

@@ -33,10 +33,6 @@ class Encoder:
         # What the tokenizer ends every text with, such as [SEP].
         self._ending = bare[1:] if bare[:1] == sample[:1] else bare
 
-    @property
-    def buffers(self) -> dict[tuple[str, str], int]:
-        return self._model.buffers | self._context.buffers
-
     def truncated(self, tokens: Sequence[int]) -> list[int]:
         """As much as the context holds. The ending stays, since a model may pool on it."""
         kept, context = list(tokens), self._options.context

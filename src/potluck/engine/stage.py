@@ -125,12 +125,6 @@ class Stage:
         assert self._options.head, "only a head has the tokenizer"
         return Vocabulary(self._model)
 
-    @property
-    def buffers(self) -> dict[tuple[str, str], int]:
-        """Bytes that libllama allocated, by kind of memory and purpose: ("CUDA0", "KV")."""
-        both = self._model.buffers | self._context.buffers
-        return {key: size for key, size in both.items() if key[0] != native.ABSENT}
-
     def forward(
         self,
         sequences: Sequence[int],

@@ -5,17 +5,7 @@ This uses libggml-base alone, which has no back end and so can't start a GPU's d
 
 import struct
 import threading
-from ctypes import (
-    CFUNCTYPE,
-    Structure,
-    byref,
-    c_bool,
-    c_char_p,
-    c_int,
-    c_int64,
-    c_size_t,
-    c_void_p,
-)
+from ctypes import CFUNCTYPE, Structure, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 

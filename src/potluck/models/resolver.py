@@ -4,12 +4,7 @@ from contextlib import ExitStack, closing, suppress
 
 from msgspec.structs import replace
 
-from potluck.core.errors import (
-    BadModelError,
-    ModelNotFoundError,
-    PotluckError,
-    UnavailableError,
-)
+from potluck.core.errors import BadModelError, ModelNotFoundError, PotluckError, UnavailableError
 from potluck.models import sources
 from potluck.models.convert.adapter import is_adapter
 from potluck.models.files import Files, Folder

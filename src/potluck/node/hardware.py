@@ -25,13 +25,7 @@ from potluck.engine.devices import DetectedDevices
 from potluck.engine.host import cpu_tuning, default_threads
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
-from potluck.node.device_query import (
-    CheckBuild,
-    CheckKernel,
-    ListDevices,
-    MeasureSpeed,
-    query_devices,
-)
+from potluck.node import device_query
 from potluck.node.memory import MemoryBudget
 from potluck.node.settings import Settings
 
@@ -83,8 +77,8 @@ class Hardware:
             if known and abs(time.time() - known[0]) < _MEASUREMENT_LIFE_S:
                 return known[1]
             log.info("Measuring %s (%s)", device.name, device.description)
-            query = MeasureSpeed(device.name, threads)
-            speeds = query_devices(query, dict[Family, Speed])
+            query = device_query.MeasureSpeed(device.name, threads)
+            speeds = device_query.query_devices(query, dict[Family, Speed])
             assert speeds is not None
             with contextlib.suppress(DiskError):
                 record.write((time.time(), speeds))
@@ -92,7 +86,7 @@ class Hardware:
 
 
 def _list_devices() -> DetectedDevices:
-    detected = query_devices(ListDevices(), DetectedDevices)
+    detected = device_query.query_devices(device_query.ListDevices(), DetectedDevices)
     assert detected is not None
     return detected
 
@@ -143,7 +137,7 @@ def examine(devices: tuple[Device, ...], mesh: Mesh) -> list[Check]:
 
 
 def _check_build() -> Check:
-    advice = query_devices(CheckBuild(), BuildAdvice)
+    advice = device_query.query_devices(device_query.CheckBuild(), BuildAdvice)
     if advice is None:
         return Check("build", "ok", f"llama-cpp-python {ENGINE} leaves no GPU here unused.")
     step = advice.step
@@ -161,7 +155,7 @@ def _check_extra() -> Check:
 
 def _check_device(device: Device) -> Check:
     try:
-        query_devices(CheckKernel(device.name), float)
+        device_query.query_devices(device_query.CheckKernel(device.name), float)
     except PotluckError as error:
         return Check(device.name, "problem", str(error))
     rate = max(speed.decode_bytes_per_s for speed in device.speeds.values())

@@ -10,16 +10,9 @@ from msgspec.structs import replace
 
 from potluck.cluster.reconcile import Assignment
 from potluck.cluster.state import ModelRef
+from potluck.core import memory
 from potluck.core.errors import CancelledError, PotluckError
 from potluck.core.hardware import RAM
-from potluck.core.memory import (
-    DRAFT_CONTEXT,
-    batch_rows,
-    keeps_windows,
-    later_bytes,
-    rollback,
-    sequence_slots,
-)
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, EmbeddingMatrix, ModelFile
 from potluck.core.views import Report
 from potluck.engine.layout import layout_of
@@ -64,19 +57,19 @@ class Preparation:
             threads=threads,
             context=plan.context,
             kv_type=plan.kv_type,
-            slots=sequence_slots(shape, plan.context),
+            slots=memory.sequence_slots(shape, plan.context),
             recurrent=shape.recurrent,
             batching=layout.batching,
-            windowed=keeps_windows(shape, plan.context),
+            windowed=memory.keeps_windows(shape, plan.context),
             private_cells=layout.private_cells,
             experts_in_ram=stage.experts_in_ram,
             prompt_gpu=stage.prompt_gpu,
-            batch_rows=batch_rows(shape, plan.context),
+            batch_rows=memory.batch_rows(shape, plan.context),
         )
         self._model = _Part(manifest, options, folder / "stage.gguf", tokenizes=options.head)
         self._draft: _Part | None = None
         if options.head and not shape.embeds and (draft := assignment.deployment.draft):
-            whole = replace(options, cut=None, context=DRAFT_CONTEXT, kv_type="f16", slots=1)
+            whole = replace(options, cut=None, context=memory.DRAFT_CONTEXT, kv_type="f16", slots=1)
             whole = replace(whole, windowed=False, experts_in_ram=False, prompt_gpu=None)
             with self._optional_draft():
                 self._draft = _Part(self._manifest(draft), whole, folder / "draft.gguf", False)
@@ -87,7 +80,7 @@ class Preparation:
             write_skeleton(part.skeleton, part.manifest.header, {}, tokenizes=part.tokenizes)
             models.append((ModelFile(str(part.skeleton), {}), part.options))
         budget = dict(stage.memory)
-        budget[RAM] -= later_bytes(shape, head=self._model.options.head)
+        budget[RAM] -= memory.later_bytes(shape, head=self._model.options.head)
         if shape.embeds:  # Its check can't see its weights, so they are taken as planned.
             budget[stage.device if stage.device in budget else RAM] -= shape.weight_bytes
         return protocol.SizeCheck(tuple(models), shape.embeds, budget)
@@ -107,7 +100,7 @@ class Preparation:
             matrix = EmbeddingMatrix(at, tensor.type, *tensor.dims)
         if options.head:
             speculate = deployment.options.speculate and not shape.recurrent
-            back = rollback(shape, options.context)
+            back = memory.rollback(shape, options.context)
             head = protocol.HeadSetup(placement.cost, back, speculate, matrix, draft, shape.embeds)
         # The Rebind that follows names the placement.
         return protocol.Setup("", position, file, options, deployment.options.activations, head)

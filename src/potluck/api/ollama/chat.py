@@ -6,16 +6,15 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from pydantic import BeforeValidator, Field
 
 from potluck.api import fields
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
 from potluck.api.fields import ITEMS, Body, Unsupported, unsupported
-from potluck.api.middleware import stats_of
+from potluck.api.middleware import RequestStats
 from potluck.api.ollama.models import KeepAliveBody, respond
-from potluck.api.openapi import documented
+from potluck.api.routes import Routes
 from potluck.api.streams import Block, BlockDelta, BlockStop, Json, ResponseBuilder, logprobs_json
 from potluck.core.requests import ChatRequest, Done, Generation, Logprob, Message, ToolCall
 
@@ -144,18 +143,18 @@ class GenerateBody(_GenerationBody):
         return self._request((*system, Message("user", self.prompt)))
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/api")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/api")
 
-    @router.post("/chat", openapi_extra=documented(ChatBody, response=Json, lines=Json))
-    async def chat(http: Request) -> Response:
+    @router.add("POST /chat", cancels=True, response=Json, lines=Json)
+    async def chat(body: ChatBody, stats: RequestStats) -> Response:
         """Answers a conversation. An empty one loads the model, or with keep_alive 0 unloads it."""
-        return _Responder(backend, http, await read_body(http, ChatBody)).response()
+        return await _Responder(backend, stats, body).response()
 
-    @router.post("/generate", openapi_extra=documented(GenerateBody, response=Json, lines=Json))
-    async def generate(http: Request) -> Response:
+    @router.add("POST /generate", cancels=True, response=Json, lines=Json)
+    async def generate(body: GenerateBody, stats: RequestStats) -> Response:
         """Answers a prompt. An empty one loads the model, or with keep_alive 0 unloads it."""
-        return _Responder(backend, http, await read_body(http, GenerateBody)).response()
+        return await _Responder(backend, stats, body).response()
 
     return router
 
@@ -163,15 +162,17 @@ def routes(backend: Backend) -> APIRouter:
 class _Responder:
     """Runs one chat or generate request, and formats its output as Ollama's lines."""
 
-    def __init__(self, backend: Backend, http: Request, body: ChatBody | GenerateBody) -> None:
+    def __init__(
+        self, backend: Backend, stats: RequestStats, body: ChatBody | GenerateBody
+    ) -> None:
         self._backend = backend
-        self._stats = stats_of(http.scope)
+        self._stats = stats
         self._body = body
 
-    def response(self) -> Response:
+    async def response(self) -> Response:
         request = self._body.request()
         lines = self._generate(request) if request else self._load()
-        return respond(lines, self._line(), stream=self._body.stream)
+        return await respond(lines, self._line(), stream=self._body.stream)
 
     async def _load(self) -> AsyncGenerator[Json]:
         self._stats.model = self._body.name

@@ -9,18 +9,16 @@ from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from pydantic import Field, model_validator
 
 from potluck.api import fields
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
 from potluck.api.errors import error_body
 from potluck.api.fields import Body
-from potluck.api.openapi import documented
+from potluck.api.routes import Routes
 from potluck.api.streams import (
     LINES,
-    CancellableResponse,
     Json,
     StreamResponse,
     drain,
@@ -86,17 +84,17 @@ class PullBody(NamedBody):
     stream: bool = True
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/api")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/api")
 
-    @router.get("/tags")
-    async def tags() -> Response:
+    @router.add("GET /tags")
+    async def tags() -> Json:
         """The models in any member's store."""
         by_name = {view.name: _entry(view) for view in backend.models()}
-        return json_response({"models": list(by_name.values())})
+        return {"models": list(by_name.values())}
 
-    @router.get("/ps")
-    async def ps() -> Response:
+    @router.add("GET /ps")
+    async def ps() -> Json:
         """The loaded models."""
         placements = [p for p in backend.cluster().placements if p.state != "failed"]
         by_name = {
@@ -104,19 +102,19 @@ def routes(backend: Backend) -> APIRouter:
             for view in backend.models()
             if (replicas := [p for p in placements if p.model == view.name])
         }
-        return json_response({"models": list(by_name.values())})
+        return {"models": list(by_name.values())}
 
-    @router.post("/show", openapi_extra=documented(NamedBody))
-    async def show(http: Request) -> Response:
+    @router.add("POST /show")
+    async def show(body: NamedBody) -> Json:
         """A model's metadata and what it can do."""
-        manifest = await _manifest(backend, (await read_body(http, NamedBody)).name)
+        manifest = await _manifest(backend, body.name)
         header = manifest.header
         count = sum(math.prod(tensor.dims) for tensor in header.tensors)
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
         info = {key: v.value for key, v in header.metadata.items() if isinstance(v, Single)}
         template = str(info.pop(_TEMPLATE_KEY, ""))
         added = [v.added_at for v in backend.models() if v.revision == manifest.revision]
-        response = {
+        return {
             "modified_at": datetime.fromtimestamp(max(added, default=0), UTC),
             "modelfile": f"FROM {manifest.name}\n",
             "parameters": "",
@@ -125,44 +123,38 @@ def routes(backend: Backend) -> APIRouter:
             "model_info": info | {"general.parameter_count": count},
             "capabilities": _capabilities(header, template),
         }
-        return json_response(response)
 
-    @router.get("/version")
-    async def api_version() -> Response:
+    @router.add("GET /version")
+    async def api_version() -> Json:
         """The version of Ollama whose API this follows, and Potluck's own."""
-        return json_response({"version": _OLLAMA_VERSION, "potluck": version("potluck")})
+        return {"version": _OLLAMA_VERSION, "potluck": version("potluck")}
 
-    @router.post("/pull", openapi_extra=documented(PullBody, response=Json, lines=Json))
-    async def pull(http: Request) -> Response:
+    @router.add("POST /pull", cancels=True, response=Json, lines=Json)
+    async def pull(body: PullBody) -> Response:
         """Fetches a model from the hub, by its name there."""
-        body = await read_body(http, PullBody)
-        return respond(_pull(backend, body.name), _PULLING_MANIFEST, stream=body.stream)
+        return await respond(_pull(backend, body.name), _PULLING_MANIFEST, stream=body.stream)
 
-    @router.delete("/delete", openapi_extra=documented(NamedBody))
-    async def delete(http: Request) -> Response:
+    @router.add("DELETE /delete")
+    async def delete(body: NamedBody) -> Json:
         """Unloads a model, and removes it from every member."""
-        model = (await read_body(http, NamedBody)).name
-        await _unload(backend, model)
-        await backend.remove(model)
-        return json_response({})
+        await _unload(backend, body.name)
+        await backend.remove(body.name)
+        return {}
 
     return router
 
 
-def respond(lines: AsyncGenerator[Json], keep_alive: Json, *, stream: bool) -> Response:
+async def respond(lines: AsyncGenerator[Json], keep_alive: Json, *, stream: bool) -> Response:
     """Sends every line as it comes, or only the last one.
 
     Clients parse every line, so the keep-alive has to be a real one and can't be blank.
     """
 
-    async def last() -> Response:
-        return json_response(await drain(lines) or keep_alive)
-
     def error_line(failure: Failure) -> bytes:
         return json_line(error_body("ollama", failure))
 
     if not stream:
-        return CancellableResponse(last)
+        return json_response(await drain(lines) or keep_alive)
     return StreamResponse(encoded(lines, json_line), LINES, json_line(keep_alive), error_line)
 
 

@@ -7,13 +7,12 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 from msgspec.structs import replace
 from pydantic import AliasChoices, Field
 
 from potluck.api import fields
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
 from potluck.api.errors import error_body
 from potluck.api.fields import (
     ANY_OBJECT,
@@ -32,12 +31,11 @@ from potluck.api.fields import (
     or_text,
     unsupported,
 )
-from potluck.api.middleware import stats_of
-from potluck.api.openapi import documented
+from potluck.api.middleware import RequestStats
+from potluck.api.routes import Routes
 from potluck.api.streams import (
     EVENTS,
     SSE_COMMENT,
-    CancellableResponse,
     Json,
     ResponseBuilder,
     StreamResponse,
@@ -273,21 +271,20 @@ class ChatBody(ChoicesBody):
         return form.json_schema.definition
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/v1")
 
-    @router.post("/chat/completions", openapi_extra=documented(ChatBody, events=True))
-    async def chat_completions(http: Request) -> Response:
+    @router.add("POST /chat/completions", cancels=True, events=True)
+    async def chat_completions(body: ChatBody, stats: RequestStats) -> Response:
         """Answers a conversation."""
-        body = await read_body(http, ChatBody)
         request = body.request()
-        choices = Choices(backend, http, body, [request])
+        choices = Choices(backend, stats, body, [request])
         outputs, with_logprobs = choices.outputs, request.generation.logprobs is not None
         if body.stream:
             return choices.streamed(
                 "chatcmpl", "chat.completion.chunk", lambda i, event: _chunk(outputs[i], event)
             )
-        return choices.whole(
+        return await choices.whole(
             "chatcmpl", "chat.completion", lambda i: _choice(outputs[i], with_logprobs)
         )
 
@@ -349,13 +346,16 @@ class Choices:
     """
 
     def __init__(
-        self, backend: Backend, http: Request, body: ChoicesBody, requests: Sequence[ChatRequest]
+        self,
+        backend: Backend,
+        stats: RequestStats,
+        body: ChoicesBody,
+        requests: Sequence[ChatRequest],
     ) -> None:
         if len(requests) * body.n > MAX_CHOICES:
             raise InvalidRequestError(
                 f"Prompts times `n` is over {MAX_CHOICES}. Send them in several requests."
             )
-        stats = stats_of(http.scope)
         self._body = body
         self._sources = [
             stats.chat(backend, _reseeded(request, i))
@@ -365,15 +365,10 @@ class Choices:
         self.outputs = [ResponseBuilder() for _ in self._sources]
         self._common = {"created": int(time.time()), "model": body.model}
 
-    def whole(self, prefix: str, kind: str, choice: Callable[[int], Json]) -> Response:
-        async def respond() -> Response:
-            await drain(self._events())
-            choices = [{"index": i} | choice(i) for i in range(len(self.outputs))]
-            return json_response(
-                self._envelope(prefix, kind) | {"choices": choices} | self._totals()
-            )
-
-        return CancellableResponse(respond)
+    async def whole(self, prefix: str, kind: str, choice: Callable[[int], Json]) -> Response:
+        await drain(self._events())
+        choices = [{"index": i} | choice(i) for i in range(len(self.outputs))]
+        return json_response(self._envelope(prefix, kind) | {"choices": choices} | self._totals())
 
     def streamed(
         self, prefix: str, kind: str, choice: Callable[[int, ChatEvent], Json | None]

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
 from potluck.api.fields import Count, Inputs, TopLogprobs, plain_name, unsupported
+from potluck.api.middleware import RequestStats
 from potluck.api.openai.chat import Choices, ChoicesBody
-from potluck.api.openapi import documented
+from potluck.api.routes import Routes
 from potluck.api.streams import Json, logprobs_json
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Logprob, Text
@@ -42,14 +42,13 @@ class CompletionBody(ChoicesBody):
         ]
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/v1")
 
-    @router.post("/completions", openapi_extra=documented(CompletionBody, events=True))
-    async def completions(http: Request) -> Response:
+    @router.add("POST /completions", cancels=True, events=True)
+    async def completions(body: CompletionBody, stats: RequestStats) -> Response:
         """Continues prompts as they are."""
-        body = await read_body(http, CompletionBody)
-        choices = Choices(backend, http, body, body.requests())
+        choices = Choices(backend, stats, body, body.requests())
         writer = _ChoiceWriter(body)
 
         def whole(index: int) -> Json:
@@ -59,7 +58,7 @@ def routes(backend: Backend) -> APIRouter:
 
         if body.stream:
             return choices.streamed("cmpl", "text_completion", writer.chunk)
-        return choices.whole("cmpl", "text_completion", whole)
+        return await choices.whole("cmpl", "text_completion", whole)
 
     return router
 

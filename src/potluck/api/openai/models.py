@@ -2,32 +2,31 @@
 
 from datetime import UTC, datetime
 
-from fastapi import APIRouter, Response
-
 from potluck.api.backend import Backend
 from potluck.api.fields import plain_name
-from potluck.api.streams import Json, json_response
+from potluck.api.routes import Routes
+from potluck.api.streams import Json
 from potluck.core.errors import ModelNotFoundError
 from potluck.core.views import ModelView
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/v1/models")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/v1/models")
 
-    @router.get("")
-    async def models() -> Response:
+    @router.add("GET")
+    async def models() -> Json:
         """The models in any member's store."""
         by_name = {view.name: _model(view) for view in backend.models()}
         ends = {"first_id": next(iter(by_name), None), "last_id": next(reversed(by_name), None)}
         page = {"object": "list", "data": list(by_name.values()), "has_more": False}
-        return json_response(page | ends)
+        return page | ends
 
-    @router.get("/{name:path}")
-    async def model(name: str) -> Response:
+    @router.add("GET /{name:path}")
+    async def model(name: str) -> Json:
         """One model in any member's store."""
         for view in backend.models():
             if view.name == plain_name(name):
-                return json_response(_model(view))
+                return _model(view)
         raise ModelNotFoundError(f"{name} is not in the store. GET /v1/models lists what is.")
 
     return router

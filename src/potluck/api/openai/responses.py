@@ -4,31 +4,14 @@ import itertools
 import secrets
 import time
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
+from potluck.api import streams
 from potluck.api.backend import Backend
-from potluck.api.bodies import read_body
 from potluck.api.errors import error_body
-from potluck.api.middleware import stats_of
+from potluck.api.middleware import RequestStats
 from potluck.api.openai.responses_request import ResponseBody, ResponseStore, item_id, model_name
-from potluck.api.openapi import documented
-from potluck.api.streams import (
-    EVENTS,
-    SSE_COMMENT,
-    Block,
-    BlockDelta,
-    BlockEvent,
-    BlockStart,
-    BlockStop,
-    CancellableResponse,
-    Json,
-    ResponseBuilder,
-    StreamResponse,
-    encoded,
-    json_response,
-    logprobs_json,
-    named_event,
-)
+from potluck.api.routes import Routes
 from potluck.core.errors import Failure, InvalidRequestError
 from potluck.core.requests import Begun, Done, Message, ToolCall
 
@@ -40,61 +23,52 @@ _NAMES = {
 }
 
 
-def routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/v1/responses")
+def routes(backend: Backend) -> Routes:
+    router = Routes("/v1/responses")
     store = ResponseStore()
 
-    @router.post("", openapi_extra=documented(ResponseBody, events=True))
-    async def create_response(http: Request) -> Response:
+    @router.add("POST", cancels=True, events=True)
+    async def create_response(body: ResponseBody, stats: RequestStats) -> Response:
         """Answers a conversation, which may build on an earlier response of this node's."""
-        body = await read_body(http, ResponseBody)
         history = body.history(store)
-        events = stats_of(http.scope).chat(backend, body.request(history))
+        events = stats.chat(backend, body.request(history))
         writer = _ResponseWriter(body)
 
-        def finish() -> Json:
+        def finish() -> streams.Json:
             response = writer.response()
             if body.store:
                 store.add(response, history, writer.messages())
             return response
 
-        async def whole() -> Response:
-            await writer.output.collect(events)
-            return json_response(finish())
-
-        def encode(event: BlockEvent) -> bytes:
+        def encode(event: streams.BlockEvent) -> bytes:
             if isinstance(event, Done):
                 finish()  # The client may refer to the response as soon as it sees the end.
             return writer.events(event)
 
         if not body.stream:
-            return CancellableResponse(whole)
-        chunks = encoded(writer.output.stream(events), encode)
-        return StreamResponse(chunks, EVENTS, SSE_COMMENT, writer.failure)
+            await writer.output.collect(events)
+            return streams.json_response(finish())
+        chunks = streams.encoded(writer.output.stream(events), encode)
+        return streams.StreamResponse(chunks, streams.EVENTS, streams.SSE_COMMENT, writer.failure)
 
-    @router.post("/input_tokens", openapi_extra=documented(ResponseBody))
-    async def input_tokens(http: Request) -> Response:
+    @router.add("POST /input_tokens", cancels=True)
+    async def input_tokens(body: ResponseBody) -> streams.Json:
         """Counts a request's tokens."""
-        body = await read_body(http, ResponseBody)
+        tokens = await backend.count_tokens(body.request(body.history(store)))
+        return {"object": "response.input_tokens", "input_tokens": tokens}
 
-        async def count() -> Response:
-            tokens = await backend.count_tokens(body.request(body.history(store)))
-            return json_response({"object": "response.input_tokens", "input_tokens": tokens})
-
-        return CancellableResponse(count)
-
-    @router.get("/{id}")
+    @router.add("GET /{id}")
     async def get_response(id: str, http: Request) -> Response:
         """A response that this node still stores."""
         if http.query_params.get("stream") == "true":
             raise InvalidRequestError("A stored response can't be streamed. Leave `stream` out.")
-        return json_response(store.response(id))
+        return streams.json_response(store.response(id))
 
-    @router.delete("/{id}")
-    async def delete_response(id: str) -> Response:
+    @router.add("DELETE /{id}")
+    async def delete_response(id: str) -> streams.Json:
         """Deletes a response. Responses that built on it keep the conversation."""
         store.delete(id)
-        return json_response({"id": id, "object": "response", "deleted": True})
+        return {"id": id, "object": "response", "deleted": True}
 
     return router
 
@@ -106,7 +80,7 @@ class _ResponseWriter:
     """
 
     def __init__(self, body: ResponseBody) -> None:
-        self.output = ResponseBuilder()
+        self.output = streams.ResponseBuilder()
         self._id = f"resp_{secrets.token_hex(16)}"
         self._common = {"id": self._id, "object": "response", "created_at": int(time.time())}
         self._settings = body.settings()
@@ -114,7 +88,7 @@ class _ResponseWriter:
         self._numbers = itertools.count()
         self._begun = False
 
-    def response(self) -> Json:
+    def response(self) -> streams.Json:
         """The final response object. Call this only after the last event."""
         usage = self.output.done.usage
         totals = {
@@ -133,25 +107,25 @@ class _ResponseWriter:
         """The output items by id, as messages for a later request's input."""
         return {self._item_id(block): _message(block) for block in self.output.blocks}
 
-    def events(self, event: BlockEvent) -> bytes:
+    def events(self, event: streams.BlockEvent) -> bytes:
         match event:
             case Begun():
                 return self._begin()
-            case BlockStart(block):
+            case streams.BlockStart(block):
                 added = self._item_event("added", block, self._item(block, begun=True))
                 return added + self._part_event("added", block, begun=True)
-            case BlockDelta(block) if self._is_custom(block):
+            case streams.BlockDelta(block) if self._is_custom(block):
                 return b""  # Its input is a string within JSON, and is sent whole at the end.
-            case BlockStop(block) if self._is_custom(block):
+            case streams.BlockStop(block) if self._is_custom(block):
                 return self._item_event("done", block, self._item(block))
-            case BlockDelta(block, text, logprobs):
-                return self._text_event("delta", block, logprobs_json(logprobs), delta=text)
-            case BlockStop(block):
+            case streams.BlockDelta(block, text, logprobs):
+                return self._text_event("delta", block, streams.logprobs_json(logprobs), delta=text)
+            case streams.BlockStop(block):
                 whole = {_NAMES[block.kind][2]: block.text} | (
                     {"name": block.name} if block.name else {}
                 )
                 return (
-                    self._text_event("done", block, logprobs_json(block.logprobs), **whole)
+                    self._text_event("done", block, streams.logprobs_json(block.logprobs), **whole)
                     + self._part_event("done", block)
                     + self._item_event("done", block, self._item(block))
                 )
@@ -180,14 +154,14 @@ class _ResponseWriter:
         kinds = ("response.created", "response.in_progress")
         return b"".join(self._event(kind, response=response) for kind in kinds)
 
-    def _response(self, status: str, **more: object) -> Json:
+    def _response(self, status: str, **more: object) -> streams.Json:
         output = [self._item(block) for block in self.output.blocks]
         state = {"status": status, "output": output, "error": None, "incomplete_details": None}
         return self._common | self._settings | state | {"usage": None} | more
 
-    def _item(self, block: Block, *, begun: bool = False) -> Json:
+    def _item(self, block: streams.Block, *, begun: bool = False) -> streams.Json:
         status = "in_progress" if begun else "incomplete" if block.truncated else "completed"
-        item: Json = {"id": self._item_id(block), "status": status}
+        item: streams.Json = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             item |= {"call_id": block.call_id, "name": block.name}
             if (tool := self._tools.get(block.name)) and tool.namespace:
@@ -201,35 +175,37 @@ class _ResponseWriter:
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: streams.Block) -> bool:
         return block.name in self._tools and self._tools[block.name].type == "custom"
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: streams.Block) -> str:
         return item_id(_NAMES[block.kind][0], self._id, block.index)
 
-    def _item_event(self, phase: str, block: Block, item: Json) -> bytes:
+    def _item_event(self, phase: str, block: streams.Block, item: streams.Json) -> bytes:
         return self._event(f"response.output_item.{phase}", output_index=block.index, item=item)
 
-    def _part_event(self, phase: str, block: Block, *, begun: bool = False) -> bytes:
+    def _part_event(self, phase: str, block: streams.Block, *, begun: bool = False) -> bytes:
         if block.kind == "call":
             return b""
-        content = _content(Block(block.index, block.kind) if begun else block)
+        content = _content(streams.Block(block.index, block.kind) if begun else block)
         return self._event(f"response.content_part.{phase}", **self._position(block), part=content)
 
-    def _text_event(self, phase: str, block: Block, logprobs: list[Json], **text: object) -> bytes:
+    def _text_event(
+        self, phase: str, block: streams.Block, logprobs: list[streams.Json], **text: object
+    ) -> bytes:
         more = {"logprobs": logprobs} if block.kind == "text" else {}
         kind = f"response.{_NAMES[block.kind][1]}.{phase}"
         return self._event(kind, **self._position(block), **text, **more)
 
-    def _position(self, block: Block) -> Json:
-        position: Json = {"item_id": self._item_id(block), "output_index": block.index}
+    def _position(self, block: streams.Block) -> streams.Json:
+        position: streams.Json = {"item_id": self._item_id(block), "output_index": block.index}
         return position if block.kind == "call" else position | {"content_index": 0}
 
     def _event(self, kind: str, **fields: object) -> bytes:
-        return named_event({"type": kind, "sequence_number": next(self._numbers)} | fields)
+        return streams.named_event({"type": kind, "sequence_number": next(self._numbers)} | fields)
 
 
-def _message(block: Block) -> Message:
+def _message(block: streams.Block) -> Message:
     if block.kind == "call":
         return Message(
             "assistant", "", tool_calls=(ToolCall(block.call_id, block.name, block.text),)
@@ -239,8 +215,8 @@ def _message(block: Block) -> Message:
     return Message("assistant", block.text)
 
 
-def _content(block: Block) -> Json:
+def _content(block: streams.Block) -> streams.Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
-    logprobs = logprobs_json(block.logprobs)
+    logprobs = streams.logprobs_json(block.logprobs)
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}

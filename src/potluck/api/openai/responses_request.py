@@ -12,17 +12,6 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from potluck.api import fields
 from potluck.api.bodies import BadBodyError
-from potluck.api.fields import (
-    BY_TYPE,
-    ITEMS,
-    TOOLS,
-    Body,
-    Name,
-    Unsupported,
-    merge_turns,
-    only,
-    or_text,
-)
 from potluck.api.openai.chat import ModeChoice
 from potluck.api.streams import Json
 from potluck.core.errors import Failure, InvalidRequestError
@@ -109,21 +98,21 @@ def _missing(id: str) -> BadBodyError:
     return BadBodyError(Failure("not_found", message))
 
 
-class _ContentPart(Body):
+class _ContentPart(fields.Body):
     """A part of an item's content. Only text is supported."""
 
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-_ContentParts = Annotated[list[Annotated[_ContentPart, only(*_TEXT_TYPES)]], ITEMS]
-_Content = Annotated[_ContentParts, or_text(str | _ContentParts)]
+_ContentParts = Annotated[list[Annotated[_ContentPart, fields.only(*_TEXT_TYPES)]], fields.ITEMS]
+_Content = Annotated[_ContentParts, fields.or_text(str | _ContentParts)]
 
 
 def _joined(parts: list[_ContentPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 
-class _Message(Body):
+class _Message(fields.Body):
     """One message of the conversation."""
 
     type: Literal["message"] = "message"
@@ -139,13 +128,13 @@ def model_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class _FunctionCall(Body):
+class _FunctionCall(fields.Body):
     """A tool call that the assistant made. A custom tool's has `input` in place of `arguments`."""
 
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
-    name: Name
-    namespace: Name | None = None
+    name: fields.Name
+    namespace: fields.Name | None = None
     arguments: str = Field(validation_alias=AliasChoices("arguments", "input"))
 
     def message(self) -> Message:
@@ -156,7 +145,7 @@ class _FunctionCall(Body):
         return Message("assistant", "", tool_calls=(call,))
 
 
-class _FunctionOutput(Body):
+class _FunctionOutput(fields.Body):
     """The result of a tool call."""
 
     type: Literal["function_call_output", "custom_tool_call_output"]
@@ -168,7 +157,7 @@ class _FunctionOutput(Body):
         return Message("tool", _joined(self.output), tool_call_id=self.call_id, name=self.name)
 
 
-class _Reasoning(Body):
+class _Reasoning(fields.Body):
     """The assistant's earlier reasoning."""
 
     type: Literal["reasoning"]
@@ -179,7 +168,7 @@ class _Reasoning(Body):
         return Message("assistant", "", _joined(self.content or self.summary))
 
 
-class _Reference(Body):
+class _Reference(fields.Body):
     """An output item of a response that this node still stores."""
 
     type: Literal["item_reference"]
@@ -195,7 +184,8 @@ def _with_type(item: object) -> object:
 
 _Item = _Message | _FunctionCall | _FunctionOutput | _Reasoning | _Reference
 _Items = Annotated[
-    list[Annotated[_Item, BY_TYPE, only(*_ITEM_TYPES), BeforeValidator(_with_type)]], ITEMS
+    list[Annotated[_Item, fields.BY_TYPE, fields.only(*_ITEM_TYPES), BeforeValidator(_with_type)]],
+    fields.ITEMS,
 ]
 _Input = Annotated[
     _Items,
@@ -211,7 +201,7 @@ class ClientTool(fields.Function):
 
     type: Literal["function", "custom"]
     strict: bool | None = None
-    namespace: Name | None = Field(None, exclude=True)
+    namespace: fields.Name | None = Field(None, exclude=True)
     format: dict[str, Any] = Field(default_factory=dict, exclude=True)
 
     def tool(self) -> Tool:
@@ -242,43 +232,43 @@ def _client_tools(tools: Any) -> Any:
     return flat
 
 
-_Tool = Annotated[ClientTool, only("function", "custom")]
-_Tools = Annotated[list[_Tool], TOOLS, BeforeValidator(_client_tools)]
+_Tool = Annotated[ClientTool, fields.only("function", "custom")]
+_Tools = Annotated[list[_Tool], fields.TOOLS, BeforeValidator(_client_tools)]
 
 
-class _FunctionChoice(Body):
+class _FunctionChoice(fields.Body):
     """One function. As `tool_choice`, it makes the model call that function."""
 
     type: Literal["function", "custom"]
-    name: Name
+    name: fields.Name
 
 
-class _AllowedToolsChoice(Body):
+class _AllowedToolsChoice(fields.Body):
     """Limits the model to some of the tools."""
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Annotated[list[Annotated[_FunctionChoice, only("function")]], TOOLS]
+    tools: Annotated[list[Annotated[_FunctionChoice, fields.only("function")]], fields.TOOLS]
 
 
-_ToolChoice = Annotated[ModeChoice | _FunctionChoice | _AllowedToolsChoice, BY_TYPE]
+_ToolChoice = Annotated[ModeChoice | _FunctionChoice | _AllowedToolsChoice, fields.BY_TYPE]
 
 
-class _Format(Body):
+class _Format(fields.Body):
     """The answer's format: text, any JSON object, or JSON that matches a schema."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    name: Name = "answer"
+    name: fields.Name = "answer"
     definition: fields.Schema = Field(fields.ANY_OBJECT, alias="schema")
 
 
-class _TextConfig(Body):
+class _TextConfig(fields.Body):
     """Options for the answer's text."""
 
     format: _Format = Field(default_factory=lambda: _Format.model_validate({}))
 
 
-class _ReasoningConfig(Body):
+class _ReasoningConfig(fields.Body):
     """How much the model reasons before it answers."""
 
     effort: fields.Effort | None = None
@@ -299,17 +289,17 @@ class ResponseBody(fields.SamplingBody):
     parallel_tool_calls: bool = True
     text: _TextConfig = Field(default_factory=_TextConfig)
     reasoning: _ReasoningConfig = Field(default_factory=_ReasoningConfig)
-    include: Annotated[list[str], ITEMS] = Field(default_factory=list)
+    include: Annotated[list[str], fields.ITEMS] = Field(default_factory=list)
     top_logprobs: fields.TopLogprobs = 0
     metadata: Annotated[dict[str, Any], Field(max_length=_MAX_METADATA)] = Field(
         default_factory=dict
     )
     truncation: Literal["auto", "disabled"] = "disabled"  # Input is never truncated.
-    background: Unsupported = None
+    background: fields.Unsupported = None
     conversation: Annotated[None, fields.unsupported("Use `previous_response_id`")] = None
-    context_management: Unsupported = None
-    moderation: Unsupported = None
-    prompt: Unsupported = None
+    context_management: fields.Unsupported = None
+    moderation: fields.Unsupported = None
+    prompt: fields.Unsupported = None
 
     def history(self, store: ResponseStore) -> tuple[Message, ...]:
         """The conversation so far. It omits the instructions, which aren't inherited."""
@@ -329,7 +319,7 @@ class ResponseBody(fields.SamplingBody):
 
     def request(self, history: Iterable[Message]) -> ChatRequest:
         system = [Message("system", self.instructions)] if self.instructions else []
-        if not (messages := merge_turns([*system, *history])):
+        if not (messages := fields.merge_turns([*system, *history])):
             raise InvalidRequestError("There is nothing to answer. Give `input`.")
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top_logprobs = self.top_logprobs if with_logprobs else None

@@ -6,16 +6,9 @@ from gguf.constants import GGUFValueType, TokenType
 from msgspec import Struct, field
 
 from potluck.core.errors import BadModelError
+from potluck.models.convert import vocabulary
 from potluck.models.convert.config import ModelConfig
 from potluck.models.convert.safetensors import FETCH_AGAIN, read_optional_json, read_text
-from potluck.models.convert.vocabulary import (
-    TOKENIZER_JSON,
-    TOKENIZER_MODEL,
-    AddedToken,
-    TokenList,
-    read_tokenizer_json,
-    read_tokenizer_model,
-)
 from potluck.models.files import Files
 from potluck.models.gguf.header import Array, Scalar, Value, typed_metadata
 
@@ -26,7 +19,7 @@ _TEMPLATE_FILE = "chat_template.jinja"
 # named "phi3", and then needs these tokens.
 _PHI3_TOKENS = frozenset({"<unk>", "<s>", "</s>", "<|endoftext|>"})
 
-_Token = str | AddedToken | None
+_Token = str | vocabulary.AddedToken | None
 
 
 class _NamedTemplate(Struct):
@@ -44,7 +37,7 @@ class _Settings(Struct):
     unk_token: _Token = None
     pad_token: _Token = None
     add_bos_token: bool | None = None
-    added_tokens_decoder: dict[int, AddedToken] = field(default_factory=dict)
+    added_tokens_decoder: dict[int, vocabulary.AddedToken] = field(default_factory=dict)
     chat_template: str | list[_NamedTemplate] | None = None
 
 
@@ -61,7 +54,7 @@ class TokenizerConfig(Struct, frozen=True):
     beginnings: list[str | int | None]  # The first that exists counts.
     ends: list[str | int | None]
     add_bos: bool | None
-    added: dict[int, AddedToken]
+    added: dict[int, vocabulary.AddedToken]
     templates: dict[str, str]
 
 
@@ -87,7 +80,7 @@ def tokenizer_metadata(files: Files, config: ModelConfig) -> dict[str, Value]:
     tokens = _read_tokens(files, config.vocabulary_size)
     for text, token_id in read_optional_json(files, "added_tokens.json", dict[str, int]).items():
         if 0 <= token_id < len(tokens.texts) and not tokens.texts[token_id]:
-            tokens.add(token_id, AddedToken(text))
+            tokens.add(token_id, vocabulary.AddedToken(text))
     for token_id, token in settings.added_tokens_decoder.items():
         if 0 <= token_id < len(tokens.texts) and tokens.types[token_id] != TokenType.UNKNOWN:
             tokens.add(token_id, token)
@@ -123,11 +116,11 @@ def tokenizer_metadata(files: Files, config: ModelConfig) -> dict[str, Value]:
     return metadata
 
 
-def _read_tokens(files: Files, rows: int) -> TokenList:
-    if TOKENIZER_JSON in files.sizes():
-        return read_tokenizer_json(files, rows)
-    if TOKENIZER_MODEL in files.sizes():
-        return read_tokenizer_model(files, rows)
+def _read_tokens(files: Files, rows: int) -> vocabulary.TokenList:
+    if vocabulary.TOKENIZER_JSON in files.sizes():
+        return vocabulary.read_tokenizer_json(files, rows)
+    if vocabulary.TOKENIZER_MODEL in files.sizes():
+        return vocabulary.read_tokenizer_model(files, rows)
     raise BadModelError(
         "there is no tokenizer.json or tokenizer.model. Copy the tokenizer's files from the base "
         "model, or use a GGUF repository of this model."
@@ -135,7 +128,7 @@ def _read_tokens(files: Files, rows: int) -> TokenList:
 
 
 def _special_tokens(
-    files: Files, settings: _Settings, config: ModelConfig, tokens: TokenList
+    files: Files, settings: _Settings, config: ModelConfig, tokens: vocabulary.TokenList
 ) -> dict[str, int]:
     older = read_optional_json(files, "special_tokens_map.json", _Settings)
     generation = read_optional_json(files, "generation_config.json", _TokenIds)
@@ -170,7 +163,7 @@ def _special_tokens(
 
 
 def _text(token: _Token) -> str | None:
-    return token.content if isinstance(token, AddedToken) else token
+    return token.content if isinstance(token, vocabulary.AddedToken) else token
 
 
 def _templates(files: Files, settings: _Settings) -> dict[str, str]:

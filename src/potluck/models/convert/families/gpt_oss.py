@@ -4,35 +4,27 @@ from collections.abc import Container, Iterator
 
 from msgspec.structs import replace
 
-from potluck.models.convert.config import (
-    Epsilon,
-    Experts,
-    Metadata,
-    ModelConfig,
-    Width,
-    expert_metadata,
-    flags,
-)
+from potluck.models.convert import config
 from potluck.models.convert.mapping import TensorMapping, gate_and_up, linear
 from potluck.models.convert.rope import Count, Positive, RopeSettings
 
 _DEFAULT_ROPE = RopeSettings("yarn", factor=32.0, original_max_position_embeddings=4096)
 
 
-class GptOss(ModelConfig):
+class GptOss(config.ModelConfig):
     """Every projection has a bias, and the rows of gate and up alternate in one tensor."""
 
     ARCHITECTURE = "gpt-oss"
     DEFAULT_CONTEXT_TOKENS = 131_072
     FFN_NORM = "post_attention_norm"
 
-    num_key_value_heads: Width | None = 8
-    head_dim: Width | None = 64
-    rms_norm_eps: Epsilon = 1e-5
+    num_key_value_heads: config.Width | None = 8
+    head_dim: config.Width | None = 64
+    rms_norm_eps: config.Epsilon = 1e-5
     rope_theta: Positive = 150_000.0
     sliding_window: Count | None = 128
-    num_local_experts: Experts = 128
-    num_experts_per_tok: Experts = 4
+    num_local_experts: config.Experts = 128
+    num_experts_per_tok: config.Experts = 4
     swiglu_alpha: float = 1.702
     swiglu_limit: float = 7.0
 
@@ -49,12 +41,12 @@ class GptOss(ModelConfig):
         # GGUF file of it runs that way, so it is not refused.
         return replace(self.rope_scaling or self.rope_parameters or _DEFAULT_ROPE, truncate=True)
 
-    def _own_metadata(self) -> Metadata:
+    def _own_metadata(self) -> config.Metadata:
         sliding = self._layers_of_type(("sliding_attention",), period=2)
-        return expert_metadata(self.num_local_experts, self.num_experts_per_tok) | {
+        return config.expert_metadata(self.num_local_experts, self.num_experts_per_tok) | {
             "expert_feed_forward_length": self.intermediate_size,
             "attention.sliding_window": self.sliding_window or 0,
-            "attention.sliding_window_pattern": flags(sliding),
+            "attention.sliding_window_pattern": config.flags(sliding),
         }
 
     def _attention(self, layer: int) -> Iterator[TensorMapping]:

@@ -6,21 +6,14 @@ from typing import Annotated
 from gguf.constants import GGUFValueType
 from msgspec import Meta
 
-from potluck.models.convert.config import (
-    MAX_WIDTH,
-    Experts,
-    Metadata,
-    ModelConfig,
-    Width,
-    expert_metadata,
-)
+from potluck.models.convert import config
 from potluck.models.convert.families.llama import Llama
 from potluck.models.convert.mapping import TensorMapping, gate_and_up, linear
 from potluck.models.convert.rope import Positive
 from potluck.models.convert.transform import Transform
 from potluck.models.gguf.header import Array
 
-_SharedWidth = Annotated[int, Meta(ge=0, le=MAX_WIDTH)]
+_SharedWidth = Annotated[int, Meta(ge=0, le=config.MAX_WIDTH)]
 
 # transformers has these names in memory, and can be asked to save them.
 _PUBLISHED_NAMES = {
@@ -34,14 +27,14 @@ class Granite(Llama):
     """Llama with a multiplier on the embeddings, attention, residuals and logits."""
 
     ARCHITECTURE = "granite"
-    ROPE_SCALINGS = ModelConfig.ROPE_SCALINGS
+    ROPE_SCALINGS = config.ModelConfig.ROPE_SCALINGS
 
     attention_multiplier: Positive = 1.0
     embedding_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
 
-    def _own_metadata(self) -> Metadata:
+    def _own_metadata(self) -> config.Metadata:
         return {
             "attention.scale": self.attention_multiplier,
             "embedding_scale": self.embedding_multiplier,
@@ -55,8 +48,8 @@ class GraniteMoe(Granite):
 
     ARCHITECTURE = "granitemoe"
 
-    num_local_experts: Experts = 8
-    num_experts_per_tok: Experts = 2
+    num_local_experts: config.Experts = 8
+    num_experts_per_tok: config.Experts = 2
     shared_intermediate_size: _SharedWidth = 0
 
     def text_name(self, name: str) -> str:
@@ -68,12 +61,12 @@ class GraniteMoe(Granite):
         has_ffn = bool(self.num_local_experts or self.shared_intermediate_size)
         return super()._supported() | {"num_local_experts": has_ffn}
 
-    def _own_metadata(self) -> Metadata:
+    def _own_metadata(self) -> config.Metadata:
         values, shared = super()._own_metadata(), self.shared_intermediate_size
         if not self.num_local_experts:
             return values | {"feed_forward_length": shared}
         values["expert_shared_feed_forward_length"] = shared
-        return values | expert_metadata(self.num_local_experts, self.num_experts_per_tok)
+        return values | config.expert_metadata(self.num_local_experts, self.num_experts_per_tok)
 
     def _feed_forward(self, stored: Container[str]) -> Iterator[TensorMapping]:
         if experts := self.num_local_experts:
@@ -95,11 +88,11 @@ class GraniteHybrid(GraniteMoe):
 
     shared_intermediate_size: _SharedWidth = 1024
     position_embedding_type: str | None = None
-    mamba_n_heads: Width = 128
-    mamba_n_groups: Width = 1
-    mamba_d_state: Width = 256
-    mamba_d_conv: Width = 4
-    mamba_expand: Width = 2
+    mamba_n_heads: config.Width = 128
+    mamba_n_groups: config.Width = 1
+    mamba_d_state: config.Width = 256
+    mamba_d_conv: config.Width = 4
+    mamba_expand: config.Width = 2
     mamba_conv_bias: bool = True
     time_step_limit: tuple[float, object] | None = None
 
@@ -128,7 +121,7 @@ class GraniteHybrid(GraniteMoe):
             "time_step_limit": least == 0 and not isinstance(most, int | float),
         }
 
-    def _own_metadata(self) -> Metadata:
+    def _own_metadata(self) -> config.Metadata:
         values = super()._own_metadata()
         values["rope.scaling.finetuned"] = self.position_embedding_type == "rope"  # Rope's switch.
         if self.architecture != "granitehybrid":

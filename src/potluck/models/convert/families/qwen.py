@@ -5,14 +5,7 @@ from collections.abc import Container, Iterator
 from gguf.constants import GGUFValueType
 from msgspec.structs import replace
 
-from potluck.models.convert.config import (
-    Experts,
-    Metadata,
-    ModelConfig,
-    Width,
-    expert_metadata,
-    flags,
-)
+from potluck.models.convert import config
 from potluck.models.convert.mapping import TensorMapping, gate_and_up, linear
 from potluck.models.convert.rope import Count
 from potluck.models.convert.transform import PLUS_ONE, Tiling, Transform
@@ -23,13 +16,13 @@ from potluck.models.gguf.header import Array
 _ROPE_SECTIONS = Array.of(GGUFValueType.INT32, [11, 11, 10, 0])
 
 
-class Qwen2(ModelConfig):
+class Qwen2(config.ModelConfig):
     """Queries, keys and values have biases."""
 
     ARCHITECTURE = "qwen2"
     DEFAULT_CONTEXT_TOKENS = 32_768
 
-    num_key_value_heads: Width | None = 32
+    num_key_value_heads: config.Width | None = 32
 
     def _window(self) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
@@ -57,11 +50,11 @@ class Qwen3Moe(Qwen3):
 
     ARCHITECTURE = "qwen3moe"
 
-    num_key_value_heads: Width | None = 4
-    num_experts: Experts = 128
-    num_local_experts: Experts = 0  # transformers 5 saves num_experts under this name.
-    num_experts_per_tok: Experts = 8
-    moe_intermediate_size: Width = 768
+    num_key_value_heads: config.Width | None = 4
+    num_experts: config.Experts = 128
+    num_local_experts: config.Experts = 0  # transformers 5 saves num_experts under this name.
+    num_experts_per_tok: config.Experts = 8
+    moe_intermediate_size: config.Width = 768
     norm_topk_prob: bool = False
 
     @property
@@ -71,9 +64,9 @@ class Qwen3Moe(Qwen3):
     def _supported(self) -> dict[str, bool]:
         return super()._supported() | {"norm_topk_prob": self.norm_topk_prob}
 
-    def _own_metadata(self) -> Metadata:
+    def _own_metadata(self) -> config.Metadata:
         experts = self.num_local_experts or self.num_experts
-        values = expert_metadata(experts, self.num_experts_per_tok)
+        values = config.expert_metadata(experts, self.num_experts_per_tok)
         return values | {"expert_feed_forward_length": self.moe_intermediate_size}
 
     def _feed_forward(self, stored: Container[str]) -> Iterator[TensorMapping]:
@@ -81,7 +74,7 @@ class Qwen3Moe(Qwen3):
         return _experts(experts, self.moe_intermediate_size, self.hidden_size, stored)
 
 
-class Qwen35(ModelConfig):
+class Qwen35(config.ModelConfig):
     """Gated DeltaNet layers, with gated attention between them."""
 
     ARCHITECTURE = "qwen35"
@@ -91,15 +84,15 @@ class Qwen35(ModelConfig):
     FFN_NORM = "post_attention_norm"
     NOT_FOR_TEXT = ("visual.", "mtp.")  # The second is a layer that only drafts tokens.
 
-    num_key_value_heads: Width | None = 4
-    head_dim: Width | None = 256
+    num_key_value_heads: config.Width | None = 4
+    head_dim: config.Width | None = 256
     partial_rotary_factor: float | None = 0.25
     full_attention_interval: Count = 4
-    linear_conv_kernel_dim: Width = 4
-    linear_key_head_dim: Width = 128
-    linear_value_head_dim: Width = 128
-    linear_num_key_heads: Width = 16
-    linear_num_value_heads: Width = 32
+    linear_conv_kernel_dim: config.Width = 4
+    linear_key_head_dim: config.Width = 128
+    linear_value_head_dim: config.Width = 128
+    linear_num_key_heads: config.Width = 16
+    linear_num_value_heads: config.Width = 32
 
     def _linear_layers(self) -> list[bool]:
         return self._layers_of_type(("linear_attention",), self.full_attention_interval)
@@ -111,10 +104,10 @@ class Qwen35(ModelConfig):
             "linear_num_value_heads": self.linear_num_value_heads % self.linear_num_key_heads == 0,
         }
 
-    def _own_metadata(self) -> Metadata:
+    def _own_metadata(self) -> config.Metadata:
         return {
             "rope.dimension_sections": _ROPE_SECTIONS,
-            "attention.recurrent_layers": flags(self._linear_layers()),
+            "attention.recurrent_layers": config.flags(self._linear_layers()),
             "ssm.conv_kernel": self.linear_conv_kernel_dim,
             "ssm.inner_size": self.linear_num_value_heads * self.linear_value_head_dim,
             "ssm.state_size": self.linear_key_head_dim,
@@ -163,17 +156,17 @@ class Qwen35Moe(Qwen35):
 
     ARCHITECTURE = "qwen35moe"
 
-    intermediate_size: Width = 1  # No layer is dense, so config.json leaves this out.
-    num_key_value_heads: Width | None = 2
-    num_experts: Experts = 256
-    num_experts_per_tok: Experts = 8
-    moe_intermediate_size: Width = 512
-    shared_expert_intermediate_size: Width = 512
+    intermediate_size: config.Width = 1  # No layer is dense, so config.json leaves this out.
+    num_key_value_heads: config.Width | None = 2
+    num_experts: config.Experts = 256
+    num_experts_per_tok: config.Experts = 8
+    moe_intermediate_size: config.Width = 512
+    shared_expert_intermediate_size: config.Width = 512
 
-    def _own_metadata(self) -> Metadata:
+    def _own_metadata(self) -> config.Metadata:
         return {
             **super()._own_metadata(),
-            **expert_metadata(self.num_experts, self.num_experts_per_tok),
+            **config.expert_metadata(self.num_experts, self.num_experts_per_tok),
             "expert_feed_forward_length": self.moe_intermediate_size,
             "expert_shared_feed_forward_length": self.shared_expert_intermediate_size,
         }
