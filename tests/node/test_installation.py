@@ -42,6 +42,6 @@ def test_the_step_suits_the_installation(tmp_path, monkeypatch, packaging, extra
     assert not list(tmp_path.iterdir())  # No node was started only to refuse.
 
     advice = advise({"AMD"}, built=["CPU"], working=[], cuda=None)
-    monkeypatch.setattr(hardware, "query_devices", lambda *_: advice)
+    monkeypatch.setattr(hardware.device_query, "query_devices", lambda *_: advice)
     detail = hardware._check_build().detail
     assert gpu in detail and ("pip install" in detail) == (not packaging)
