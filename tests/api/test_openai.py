@@ -99,6 +99,10 @@ def test_namespaces_and_custom_tools_work_and_a_servers_tools_are_left_out(node,
     assert (items[0].type, items[0].namespace, items[0].name) == ("function_call", "sky", "weather")
     assert (items[1].type, items[1].name, items[1].input) == ("custom_tool_call", "patch", "é\n")
 
+    choice = {"type": "function", "name": "weather", "namespace": "sky"}
+    node.openai.responses.create(input="Hi", tool_choice=choice, **options)
+    assert node.last.tools.only == "sky__weather"
+
     result = {"type": "custom_tool_call_output", "call_id": "two", "output": "Done."}
     node.openai.responses.create(input=[*HI, *items, result], **options)
     assert node.last.messages[1].tool_calls == calls

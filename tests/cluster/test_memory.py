@@ -4,9 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.cluster import health
+from potluck.cluster import placement as placing
 from potluck.cluster.control_loop import UnloadRequest
 from potluck.core.errors import BusyError, DoesNotFitError, Failure
-from potluck.core.hardware import RAM
+from potluck.core.hardware import RAM, Correction
 from potluck.core.units import MIB
 from tests.cluster.members import cluster_of, load, load_request, member
 from tests.cluster.simulator import World
@@ -87,6 +88,25 @@ def test_a_corrected_load_unloads_an_idle_model_as_the_first_plan_would_have():
     submit(world, world.wanted)
     assert plan_of(world).stages[0].memory[RAM] == 700 * MIB
     assert not world.nodes["a"].cluster.deployments["idle"].wanted
+
+
+def test_a_restored_model_whose_split_was_given_up_is_still_corrected():
+    wanted = load_request("m", 600, pinned=True, split=("a", "b"))
+    world = World(0, {"a": 1000, "b": 1000}, wanted)
+    world.run(5)
+    world.kill("b")
+    world.kill("a")
+    world.needs["a"] = lambda _: 700 * MIB
+    world.start("a")
+    world.run(120)
+    assert plan_of(world).stages[0].memory[RAM] == 700 * MIB
+
+
+def test_a_corrected_replica_is_not_planned_in_its_siblings_memory():
+    cluster = load(cluster_of(member("a")), load_request("m", 600))
+    corrected = replace(load_request("m", 600), corrections={"a": Correction({RAM: 1}, 512, 2)})
+    with pytest.raises(DoesNotFitError):
+        placing.decide(cluster, corrected)
 
 
 def test_two_stages_of_one_node_both_count_towards_its_correction():

@@ -1,8 +1,7 @@
 """Keeps text that spells a control token from becoming that token, so that no turn can be forged.
 
 `disguised` puts a mark inside each such spelling before the template sees it. Afterwards `fenced`
-finds the template's own control tokens. Any stretch between two of them that holds a mark loses its
-marks and gets one at each end, and the head tokenises such a stretch as plain text.
+finds the template's own, and puts each marked stretch between marks, for the head to read as text.
 """
 
 import re
@@ -29,18 +28,15 @@ class ControlTokens:
             return [self.disguised(item) for item in value]
         if not isinstance(value, str):
             return value
+        value = value.replace(MARK[0], "") if MARK in value else value
         cuts = [start + 1 for start, end in self._find(value) if value[start:end] not in but]
         return MARK.join(value[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
 
     def fenced(self, text: str) -> str:
-        if MARK not in text:
-            return text
         parts, done = list[str](), 0
         for start, end in [*self._find(text), (len(text), len(text))]:
             if start >= done:
-                between = text[done:start]
-                plain = f"{MARK}{between.replace(MARK, '')}{MARK}" if MARK in between else between
-                parts += plain, text[start:end]
+                parts += _plain(text[done:start]), text[start:end]
                 done = end
         return "".join(parts)
 
@@ -51,3 +47,9 @@ class ControlTokens:
                 if (found := text[start : start + length]) in self._spellings:
                     yield start, start + len(found)
                     break
+
+
+def _plain(text: str) -> str:
+    """libllama finds some <|...|> tokens even in plain text, so their halves are kept apart."""
+    halves = (half.replace(MARK, "") for half in text.split(f"{MARK}|"))
+    return MARK + f"{MARK}{MARK}|".join(halves) + MARK if MARK in text else text

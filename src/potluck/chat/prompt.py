@@ -78,8 +78,8 @@ def _disguised(
         if message.role == "assistant" and caps.format is not HARMONY:  # Its markers end turns.
             fields["content"] = controls.disguised(message.content, but=own)
         for call, given in zip(fields["tool_calls"], message.tool_calls, strict=True):
-            if "\\u" in given.arguments:  # JSON's escapes can spell a control token too.
-                parsed = controls.disguised(_arguments(given))
+            # JSON's escapes can spell a control token too.
+            if (parsed := controls.disguised(_arguments(given))) != _arguments(given):
                 call["arguments"] = json.dumps(parsed, ensure_ascii=False)
         messages.append(convert(fields, Message))
     tools = convert(controls.disguised(to_builtins(request.tools)), Tools)

@@ -259,9 +259,9 @@ def _attempt(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) 
 
 def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) -> Decision:
     """A plan in the memory that is left by all models but those with these keys."""
-    machines = capacity.machines(cluster, ignoring, request.corrections)
-    links = capacity.links(cluster)
-    evicted = frozenset(ignoring) - {request.target.model.key}
+    evicted, links = frozenset(ignoring) - {request.target.model.key}, capacity.links(cluster)
+    freed = evicted if request.corrections else ignoring  # A corrected replica's siblings stay.
+    machines = capacity.machines(cluster, freed, request.corrections)
     stored = capacity.presence(cluster, request.target.model.key, None)
     if not machines:
         raise DoesNotFitError("Every node is shutting down. Start one with `potluck up`.")

@@ -165,7 +165,9 @@ def _plan_with(cluster: Cluster, request: LoadRequest, constraints: Constraints)
         if request.draft is None:
             raise
         decision = placing.plan_beside(cluster, replace(request, draft=None, options=options), ())
-    return placing.placements_of(cluster, request.target.shape, decision)
+    relaxed = replace(request.options.constraints, replicas=constraints.replicas) != constraints
+    found = placing.placements_of(cluster, request.target.shape, decision)
+    return [replace(placement, recovered=relaxed) for placement in found]
 
 
 def _review(

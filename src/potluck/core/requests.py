@@ -8,8 +8,8 @@ from potluck.core.timing import Trace
 
 FinishReason = Literal["stop", "length"]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
-# A prompt's text between two of these makes no control token. Unicode keeps it for internal use.
-PLAIN_TEXT_MARK = "\ufdd0"
+# A prompt's text between two of these makes no control token. They are two noncharacters.
+PLAIN_TEXT_MARK = "\ufdd0\ufdef"
 
 
 class Sampling(Struct, frozen=True):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from potluck.core.hardware import CPU
 from potluck.core.shape import ModelFile
@@ -34,19 +35,13 @@ def sized(file: ModelFile, options: StageOptions, *, pooled: bool) -> Iterator[S
         with closing(model), closing(context):
             # The last two graphs are those of decode and prefill. Earlier ones may be left uncut.
             stored = {at: tensor for graph in graphs[-2:] for at, tensor in graph.items()}
-            yield _size(list(stored.values()), context, options, hooked=not pooled)
+            size = _size(list(stored.values()), context, options.prompt_gpu or options.device)
+            yield replace(size, surplus_bytes=0) if pooled or options.cut else size
 
 
-def _size(
-    tensors: list[native.StoredTensor],
-    context: native.Context,
-    options: StageOptions,
-    *,
-    hooked: bool,
-) -> StageSize:
+def _size(tensors: list[native.StoredTensor], context: native.Context, gpu: str) -> StageSize:
     def device_of(memory: str) -> str:
-        on_host = memory.startswith("CPU") or memory.endswith("_Host")
-        return CPU if on_host else options.prompt_gpu or options.device
+        return CPU if memory.startswith("CPU") or memory.endswith("_Host") else gpu
 
     buffers, loading_bytes = Counter[str](), 0
     # Tensors that need staging are loaded first, from the largest down.
@@ -59,4 +54,4 @@ def _size(
             buffers[device_of(memory)] += size
     # A hook enlarges the output buffer, and libllama clears that unless a stand-in device has it.
     output_bytes = sum(size for key, size in context.buffers.items() if key[1] == "output")
-    return StageSize(buffers, loading_bytes, output_bytes if hooked and not options.cut else 0)
+    return StageSize(buffers, loading_bytes, output_bytes)

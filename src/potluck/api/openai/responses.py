@@ -121,9 +121,8 @@ class _ResponseWriter:
             case streams.BlockDelta(block, text, logprobs):
                 return self._text_event("delta", block, streams.logprobs_json(logprobs), delta=text)
             case streams.BlockStop(block):
-                whole = {_NAMES[block.kind][2]: block.text} | (
-                    {"name": block.name} if block.name else {}
-                )
+                whole = {_NAMES[block.kind][2]: block.text}
+                whole |= {"name": block.name} if block.name else {}
                 return (
                     self._text_event("done", block, streams.logprobs_json(block.logprobs), **whole)
                     + self._part_event("done", block)
@@ -207,9 +206,8 @@ class _ResponseWriter:
 
 def _message(block: streams.Block) -> Message:
     if block.kind == "call":
-        return Message(
-            "assistant", "", tool_calls=(ToolCall(block.call_id, block.name, block.text),)
-        )
+        call = ToolCall(block.call_id, block.name, block.text)
+        return Message("assistant", "", tool_calls=(call,))
     if block.kind == "reasoning":
         return Message("assistant", "", block.text)
     return Message("assistant", block.text)

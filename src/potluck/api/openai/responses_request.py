@@ -57,9 +57,8 @@ class ResponseStore:
 
     def add(self, response: Json, inputs: tuple[Message, ...], items: dict[str, Message]) -> None:
         data, history = msgspec.json.encode(response), (*inputs, *items.values())
-        stored = _StoredResponse(
-            data, history, items, len(data) + len(msgspec.json.encode(history))
-        )
+        size = len(data) + len(msgspec.json.encode(history))
+        stored = _StoredResponse(data, history, items, size)
         if stored.size > MAX_BYTES:
             return
         self._stored[response["id"]] = stored
@@ -241,6 +240,7 @@ class _FunctionChoice(fields.Body):
 
     type: Literal["function", "custom"]
     name: fields.Name
+    namespace: fields.Name | None = Field(None, exclude=True)
 
 
 class _AllowedToolsChoice(fields.Body):
@@ -248,7 +248,9 @@ class _AllowedToolsChoice(fields.Body):
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Annotated[list[Annotated[_FunctionChoice, fields.only("function")]], fields.TOOLS]
+    tools: Annotated[
+        list[Annotated[_FunctionChoice, fields.only("function", "custom")]], fields.TOOLS
+    ]
 
 
 _ToolChoice = Annotated[ModeChoice | _FunctionChoice | _AllowedToolsChoice, fields.BY_TYPE]
@@ -349,8 +351,9 @@ class ResponseBody(fields.SamplingBody):
         offered = [tool.tool() for tool in self.tools]
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, _FunctionChoice):
-            return fields.tools_of(offered, "required", [choice.name], parallel=False)
+            names = [model_name(choice.namespace, choice.name)]
+            return fields.tools_of(offered, "required", names, parallel=False)
         if isinstance(choice, _AllowedToolsChoice):
-            names = [tool.name for tool in choice.tools]
+            names = [model_name(tool.namespace, tool.name) for tool in choice.tools]
             return fields.tools_of(offered, choice.mode, names, parallel=parallel)
         return fields.tools_of(offered, choice.type if choice else "auto", parallel=parallel)
