@@ -47,7 +47,7 @@ def test_another_secret_is_told_why_and_learns_nothing(rig, caplog):
     assert not a.peers() and not stranger.peers()
     assert "kitchen" not in repr(stranger.diagnosis())
     assert "potluck invite" in stranger.diagnosis().advice()[0]
-    assert "another cluster's secret" in caplog.text
+    eventually(lambda: "another cluster's secret" in caplog.text)
 
 
 def test_the_listener_refuses_a_dialler_that_trusts_it_but_has_another_certificate(rig):

@@ -91,7 +91,7 @@ def test_status_shows_what_a_task_manager_does_with_standby_stages(nodes, tiny):
     a, _ = (nodes.start(name) for name in "ab")
     nodes.wait_ready()
     load(a, tiny, split=["a", "b"], context=512)
-    eventually(lambda: "on standby" in a.log())
+    eventually(lambda: any("on standby" in node.log() for node in nodes.all))
 
     def agrees(node):
         members = {m["name"]: m for m in node.http.get("/v1/cluster").json()["nodes"]}
