@@ -194,9 +194,8 @@ class CountBody(fields.Body):
 
     def request(self, generation: Generation, stop: tuple[str, ...] = ()) -> ChatRequest:
         system = [Message("system", b.text) for b in self.system if not _is_billing(b.text)]
-        messages = fields.merge_turns(
-            [*system, *(m for turn in self.messages for m in turn.messages())]
-        )
+        turns = [message for turn in self.messages for message in turn.messages()]
+        messages = fields.merge_turns(system + turns)
         form = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled"
         return ChatRequest(
@@ -261,8 +260,7 @@ def routes(backend: Backend) -> Routes:
     @router.add("POST /count_tokens", cancels=True)
     async def count_tokens(body: CountBody) -> streams.Json:
         """Counts a request's tokens."""
-        request = body.request(Generation())
-        return {"input_tokens": await backend.count_tokens(request)}
+        return {"input_tokens": await backend.count_tokens(body.request(Generation()))}
 
     return router
 

@@ -110,7 +110,7 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Schema = Annotated[dict[str, Any], AfterValidator(_within_size)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", requests.Effort]
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]

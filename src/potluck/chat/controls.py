@@ -33,6 +33,8 @@ class ControlTokens:
         return MARK.join(value[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
 
     def fenced(self, text: str) -> str:
+        if MARK not in text:
+            return text
         parts, done = list[str](), 0
         for start, end in [*self._find(text), (len(text), len(text))]:
             if start >= done:

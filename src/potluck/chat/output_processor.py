@@ -220,7 +220,8 @@ class _Parser:
 
     def _tagged(self, syntax: ChatSyntax) -> Parsing[None]:
         # Many fine-tuned models reason in think tags that their template never mentions.
-        tags, openers = syntax.tags or THINK_TAGS, formats.FORMATS[syntax.format].openers
+        format = formats.FORMATS[syntax.format]
+        tags, openers = syntax.tags or THINK_TAGS, format.openers
         if syntax.start == "reasoning" or (
             not syntax.tags and (yield from self._scanner.take(tags.open))
         ):
@@ -230,9 +231,7 @@ class _Parser:
             start = self._scanner.position
             if marker == tags.open:
                 yield from self._reasoning(tags, start - len(marker))
-            elif marker in openers and not (
-                yield from formats.FORMATS[syntax.format].parse(self._state)
-            ):
+            elif marker in openers and not (yield from format.parse(self._state)):
                 self._revert_to_text(start)
 
     def _reasoning(self, tags: ReasoningTags, since: int) -> Parsing[None]:

@@ -78,9 +78,9 @@ def _disguised(
         if message.role == "assistant" and caps.format is not HARMONY:  # Its markers end turns.
             fields["content"] = controls.disguised(message.content, but=own)
         for call, given in zip(fields["tool_calls"], message.tool_calls, strict=True):
-            # JSON's escapes can spell a control token too.
-            if (parsed := controls.disguised(_arguments(given))) != _arguments(given):
-                call["arguments"] = json.dumps(parsed, ensure_ascii=False)
+            parsed = _arguments(given)  # JSON's escapes can spell a control token too.
+            if (marked := controls.disguised(parsed)) != parsed:
+                call["arguments"] = json.dumps(marked, ensure_ascii=False)
         messages.append(convert(fields, Message))
     tools = convert(controls.disguised(to_builtins(request.tools)), Tools)
     return replace(request, messages=tuple(messages), tools=tools)

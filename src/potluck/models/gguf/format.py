@@ -86,7 +86,10 @@ def write_gguf(path: Path, header: Header, chunks: Callable[[TensorInfo], Iterab
     with writing(path), replacing(path) as file:
         file.write(preamble)
         for tensor in header.tensors:
-            written = sum(map(file.write, chunks(tensor)))
+            written = 0
+            for chunk in chunks(tensor):
+                if (written := written + file.write(chunk)) > tensor.nbytes:
+                    break
             if written != tensor.nbytes:
                 sizes = f"has {written:,} bytes, not {tensor.nbytes:,}"
                 raise bad_key(f"tensor {tensor.name}", sizes)
