@@ -4,7 +4,8 @@ For each fault a random victim is chosen, mostly the head, the coordinator or an
 stage. Four streams begin, half of them sampling with a seed, and the fault is injected during their
 prefill or at a random token. It is healed when they have ended. A stream can't outlive the node
 that it talks to, so where a whole node is lost the clients choose among the other three. Every
-stream counts, and if the cluster stops healing, so do those that never ran.
+stream counts, and if the cluster stops healing, so do those that never ran. The short streams that
+fill a queue may be refused with 429, and otherwise count too.
 
 A stream is correct if it has all of its tokens, and the whole model, given the same prefix, would
 have chosen each or one within a margin of it. The margin is measured, as the most that the whole
@@ -16,6 +17,8 @@ import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import partial
 from itertools import cycle, islice, pairwise
 from statistics import median
 
@@ -29,9 +32,10 @@ from bench.rig.judge import Judge, Output
 from bench.rig.models import Size
 from potluck.core.requests import Sampling
 
-FAULTS = 100
+FAULTS = 300
 CLIENTS = 4
 TOKENS = 20
+CROWD, CROWD_TOKENS = 120, 3  # A head has 32 slots, and a queue of 64.
 TIMEOUT_S = 90
 PROMPTS = (
     "Tell a story about a fox.",
@@ -46,8 +50,9 @@ PAUSE_GOALS_S = {"kill": 3, "freeze": 8}
 class Stream:
     """One streamed request, which records its tokens' arrival times and any problem."""
 
-    def __init__(self, node, model, prompt, sampling):
+    def __init__(self, node, model, prompt, sampling, tokens=TOKENS):
         self.node, self._model, self._prompt, self._sampling = node, model, prompt, sampling
+        self._tokens, self.accepted, self.refused = tokens, False, False
         self.arrivals = []  # When each token arrived.
         self.output = None
         self.problem = None
@@ -66,6 +71,7 @@ class Stream:
         text, tokens, finish, usage = "", [], None, None
         for chunk in self._chunks():
             assert "error" not in chunk, chunk
+            self.accepted = True
             usage = chunk.get("usage") or usage
             for choice in chunk["choices"]:
                 text += choice["delta"].get("content") or ""
@@ -75,8 +81,8 @@ class Stream:
                     self.arrivals.append(time.monotonic())
         assert finish and usage, "It ended without a reason or its usage."
         ended, counted = finish == "stop", usage["completion_tokens"]
-        assert counted - ended <= len(tokens) <= counted <= TOKENS, f"{usage} for {tokens}"
-        assert ended or counted == TOKENS, f"It stopped short, at {usage}."
+        assert counted - ended <= len(tokens) <= counted <= self._tokens, f"{usage} for {tokens}"
+        assert ended or counted == self._tokens, f"It stopped short, at {usage}."
         assert text == b"".join(tokens).decode(errors="replace"), f"{text!r} is not {tokens}."
         return Output(self._prompt, self._sampling, tuple(tokens), ended)
 
@@ -87,7 +93,7 @@ class Stream:
                 {"role": "system", "content": SYSTEM},
                 {"role": "user", "content": self._prompt},
             ],
-            "max_tokens": TOKENS,
+            "max_tokens": self._tokens,
             "temperature": self._sampling.temperature,
             "seed": self._sampling.seed,
             "logprobs": True,
@@ -97,6 +103,7 @@ class Stream:
         deadline = time.monotonic() + TIMEOUT_S
         path = "/v1/chat/completions"
         with self.node.http.stream("POST", path, json=body, timeout=TIMEOUT_S) as response:
+            self.refused = response.status_code == 429
             assert response.is_success, f"{response.status_code} {response.read().decode()}"
             for line in response.iter_lines():
                 assert time.monotonic() < deadline, f"It is still going after {TIMEOUT_S} s."
@@ -129,9 +136,13 @@ def run(model: Size = "360M", seed=1, quick=False):
         if s.problem
     ]
     records = [fault for fault, _ in rounds]
+    ran = sum(len(streams) for _, streams in rounds)
+    total = ran + CLIENTS * (len(kinds) - len(rounds))
     return {
-        "ratio": (CLIENTS * len(rounds) - len(failures)) / (CLIENTS * len(kinds)),
-        "streams": CLIENTS * len(kinds),
+        "ratio": (ran - len(failures)) / total,
+        "streams": total,
+        "refused": sum(fault.get("refused", 0) for fault in records),
+        "missed": sum(fault.get("missed", False) for fault in records),
         "failures": failures,
         "pause_s": _pauses(records),
         **result,
@@ -165,7 +176,7 @@ def _round(four, placement, kind, rng, rounds):
         "pauses_s": [],
     }
     rounds.append((fault, streams))
-    victim = faults.Victim(node)
+    victim = faults.Victim(node, partial(_crowd, four, streams, fault))
     with ThreadPoolExecutor(CLIENTS) as pool:
         running = [pool.submit(stream.run) for stream in streams]
         time.sleep(rng.uniform(0, 0.1))
@@ -176,10 +187,34 @@ def _round(four, placement, kind, rng, rounds):
         with kind(victim):
             for future in running:
                 future.result()
-    fault["pauses_s"] = [round(pause, 2) for s in streams if (pause := s.pause_s(injected_at))]
+    fault["missed"] = victim.missed
+    pauses_s = (stream.pause_s(injected_at) for stream in streams[:CLIENTS])
+    fault["pauses_s"] = [round(pause_s, 2) for pause_s in pauses_s if pause_s]
     for stream in streams:
         if stream.problem:
             say(f"  The stream at {stream.node.name} failed {stream.problem}")
+
+
+@contextmanager
+def _crowd(four, streams, fault):
+    """Enters once the queue has taken or refused each. Adds those that it took to `streams`."""
+
+    def wait_until(is_done):
+        while not is_done():
+            time.sleep(0.005)
+
+    wait_until(lambda: all(stream.accepted or stream.problem for stream in streams))
+    crowd = [
+        Stream(node, four.model, PROMPTS[0], SAMPLINGS[0], CROWD_TOKENS)
+        for node in islice(cycle(four.nodes), CROWD)
+    ]
+    with ThreadPoolExecutor(CROWD) as pool:
+        for stream in crowd:
+            pool.submit(stream.run)
+        wait_until(lambda: all(stream.accepted or stream.problem for stream in crowd))
+        yield
+    fault["refused"] = sum(stream.refused for stream in crowd)
+    streams += [stream for stream in crowd if not stream.refused]
 
 
 def _check_outputs(path, streams):

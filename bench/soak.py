@@ -5,18 +5,23 @@ must be the whole model's, on prompts where its choice is clear. A request that 
 malformed, too long for the context or for no known model must get its status and its dialect's
 error. An abandoned one, which asked for a long response, must be gone by the end of its hundred.
 Memory, threads and descriptors are sampled after each hundred.
+
+Each stated limit has a request too. Those are a hundredth of their size in the first half, and at
+the limit in the second, whose last samples must be back at the first half's level.
 """
 
 import json
 import random
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import httpx
 
-from bench.rig import growth, models
+from bench.rig import growth, limits, models
 from bench.rig.compare import say
 from bench.rig.dialects import DIALECTS
 from bench.rig.four_nodes import four_nodes
@@ -35,20 +40,21 @@ CLEAR_LEAD = 2.0  # Logits. Batches of another shape move them by less.
 MAX_TOKENS = 6
 OVERSIZED_BYTES = 17 * MIB
 GONE_S = 4
+SETTLE_S = 1.5  # Memory is given back a second after a large request.
 
 
 class Request:
     """One request of any kind. Each kind's method raises unless the outcome is right."""
 
-    def __init__(self, rng, clients, model, expected):
-        self._rng, self._model, self._expected = rng, model, expected
+    def __init__(self, rng, clients, four, expected):
+        self._rng, self._four, self._model, self._expected = rng, four, four.model, expected
         self._http = rng.choice(clients)
         self._dialect, self._stream = rng.choice(DIALECTS), rng.random() < 0.5
 
     def outcome(self, kind):
         """What went wrong, if anything."""
         try:
-            getattr(self, kind)()
+            self.at_limit(kind) if kind in limits.LIMITS else getattr(self, kind)()
         except (httpx.HTTPError, AssertionError, LookupError, TypeError, ValueError) as error:
             return f"{kind}, {self._dialect.path}, stream {self._stream}: {error!r:.400}"
         return None
@@ -96,6 +102,10 @@ class Request:
     def oversized(self):
         self._refused(json.dumps(self._body("x " * (OVERSIZED_BYTES // 2), 1)), 413)
 
+    def at_limit(self, name):
+        path, body = limits.request(name, self._four.share, self._model, self._four.embedder)
+        limits.check(self._http.post(path, content=body))
+
     def unknown(self):
         self._refused(json.dumps(self._body("Hello", 1) | {"model": "no-such-model"}), 404)
 
@@ -115,14 +125,20 @@ def run(model: Size = "360M", seed=1, quick=False):
     path, rng = models.path(model), random.Random(seed)
     expected = _clear_outputs(path, COUNTRIES.split()[: 6 if quick else None])
     sent, failures, samples = Counter(), [], []
-    with four_nodes(path) as four:
-        before = four.ready_placement()
-        for block in range(4 if quick else BLOCKS):
+    blocks, names = 4 if quick else BLOCKS, list(limits.LIMITS)
+    with tempfile.TemporaryDirectory() as folder, four_nodes(path) as four:
+        before, four.embedder = four.ready_placement(), limits.embedding_model(Path(folder))
+        assert four.nodes[0].cli("load", four.embedder).returncode == 0
+        for block in range(blocks):
+            four.share = 0.01 if block < blocks // 2 else 1
             mix = list(Counter(MIX).elements())
             kinds = rng.sample(mix, len(mix) // 2 if quick else len(mix))
+            for name in names[block % (blocks // 4) :: blocks // 4]:  # Each once a quarter.
+                kinds.insert(rng.randrange(len(kinds)), name)
             problems = _block(four, kinds, rng, expected)
             sent.update(kinds)
             failures += problems
+            time.sleep(SETTLE_S)
             samples.append(growth.sample(four.nodes))
             say(f"{time.strftime('%X')} block {block + 1}: {len(problems)} wrong {problems[:3]}")
         replanned = four.ready_placement()["id"] != before["id"]
@@ -164,9 +180,7 @@ def _block(four, kinds, rng, expected):
             )
             for node in four.nodes
         ]
-        requests = [
-            Request(random.Random(rng.random()), clients, four.model, expected) for _ in kinds
-        ]
+        requests = [Request(random.Random(rng.random()), clients, four, expected) for _ in kinds]
         outcomes = list(pool.map(Request.outcome, requests, kinds))
     deadline = time.monotonic() + GONE_S
     while (running := four.ready_placement()["requests"]) and time.monotonic() < deadline:

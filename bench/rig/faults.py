@@ -4,8 +4,11 @@ import contextlib
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
+
+from tests.support.hang import hung_engine
 
 _STALL_S = 2
 _LOSS = 0.05
@@ -16,8 +19,10 @@ _AT_WORK_S = 0.03
 class Victim:
     """A node to inject a fault into. Make it before the requests, so that it can find the stage."""
 
-    def __init__(self, node):
-        self.node = node
+    def __init__(self, node, crowd):
+        """`crowd` is a context manager that fills the head's queue, and waits for it to empty."""
+        self.node, self.crowd = node, crowd
+        self.missed = False  # The requests ended before the fault could be injected.
         self._spent_s = self._cpu_s()
 
     def stage(self):
@@ -59,6 +64,33 @@ def freeze_node(victim):
 
 def freeze_stage(victim):
     return _frozen([victim.stage()])
+
+
+@contextmanager
+def hang_stage(victim):
+    """Its engine stops inside a batch, and its heartbeats go on."""
+    with hung_engine(victim.stage().pid, timeout_s=3) as is_hung:
+        victim.missed = not is_hung
+        yield
+
+
+@contextmanager
+def full_disk(victim):
+    """A full disk shows only when a stage has to start, so one is killed."""
+    filler = Path(victim.node.env["TMPDIR"], "filler")
+    with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(1 << 20))
+    with kill_stage(victim):
+        yield
+    filler.unlink()
+
+
+@contextmanager
+def full_queue(victim):
+    """A stage is killed while the queue is full, so all that it held have to be taken in again."""
+    with victim.crowd(), kill_stage(victim):
+        yield
 
 
 @contextmanager
@@ -111,5 +143,6 @@ def _frozen(processes):
 
 
 KINDS = (kill_node, freeze_stage, loss, restart, kill_stage, partition, stall, freeze_node)
-OF_A_STAGE = (kill_stage, freeze_stage)
+KINDS += (hang_stage, full_disk, full_queue)
+OF_A_STAGE = (kill_stage, freeze_stage, hang_stage, full_disk, full_queue)
 NODE_STAYS = (*OF_A_STAGE, loss, stall)  # Its own clients must be served through these.

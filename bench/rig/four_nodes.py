@@ -1,9 +1,10 @@
 """Four nodes in network namespaces, of which any three hold the model and no two do."""
 
 import shutil
+import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 
@@ -24,17 +25,31 @@ _DRAIN_S = 20
 def four_nodes(path):
     """Every node can read the model's file from its own disk."""
     cap_mib = models.share_cap_mib(path, _MEMORY_SHARE)
-    with machine.network(len(NAMES)) as network:
+    with machine.network(len(NAMES)) as network, ExitStack() as disks:
         network.set_delay(_DELAY_MS)
-        settings = {"memory": f"{cap_mib}M", "env": {"POTLUCK_DRAIN": _DRAIN_S}}
-        hosts = zip(NAMES, network.hosts, strict=True)
-        with cluster({name: settings | {"host": host} for name, host in hosts}) as ours:
+        members = {}
+        for name, host in zip(NAMES, network.hosts, strict=True):
+            disk = disks.enter_context(_small_disk())
+            env = {"POTLUCK_DRAIN": _DRAIN_S, "POTLUCK_HOME": f"{disk}/home", "TMPDIR": disk}
+            members[name] = {"memory": f"{cap_mib}M", "host": host, "env": env}
+        with cluster(members) as ours:
             for count in (2, 3):
                 split = ",".join(NAMES[:count])
                 planned = ours.nodes[0].cli("plan", path, "--context", CONTEXT, "--split", split)
                 assert (planned.returncode == 0) == (count == 3), f"{count} nodes: {planned}"
             ours.load(path, CONTEXT)
             yield FourNodes(ours.nodes, str(path), cap_mib)
+
+
+@contextmanager
+def _small_disk():
+    """For a node's home and its temporary files, so that a fault can fill it."""
+    with tempfile.TemporaryDirectory(prefix="potluck-disk-") as folder:
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "none", folder], check=True)
+        try:
+            yield folder
+        finally:
+            subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 class FourNodes:
@@ -49,7 +64,7 @@ class FourNodes:
         """The placement, once every node sees all the others and the same one ready."""
         deadline = time.monotonic() + timeout_s
         while True:
-            seen = [_ready_placement(node) for node in self.nodes]
+            seen = [_ready_placement(node, self.model) for node in self.nodes]
             if all(seen) and len({placement["id"] for placement in seen}) == 1:
                 return seen[0]
             if ended := [node.name for node in self.nodes if node.process.poll() is not None]:
@@ -67,11 +82,11 @@ class FourNodes:
         return folder
 
 
-def _ready_placement(node):
+def _ready_placement(node, model):
     try:
         view = node.http.get("/v1/cluster", timeout=5).raise_for_status().json()
     except httpx.HTTPError:
         return None
     linked = len(view["links"]) == len(NAMES) * (len(NAMES) - 1)
-    ready = (placement for placement in view["placements"] if placement["state"] == "ready")
+    ready = (p for p in view["placements"] if (p["model"], p["state"]) == (model, "ready"))
     return next(ready, None) if linked else None

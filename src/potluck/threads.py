@@ -4,9 +4,9 @@ import contextlib
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from potluck.core.errors import BusyError
 
@@ -109,6 +109,29 @@ async def in_thread(work: Callable[[], T], pool: ThreadPool = BACKGROUND) -> T:
     import asyncio  # A stage has no event loop, and saves 6 MiB without it.
 
     return await asyncio.wrap_future(pool.submit(work))
+
+
+class SingleFlight(Generic[T]):
+    """Callers that ask with one key at once share one run, which is cancelled if they all leave."""
+
+    def __init__(self) -> None:
+        self._running: dict[Hashable, tuple[asyncio.Future[T], set[object]]] = {}
+
+    async def run(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+        import asyncio
+
+        if key not in self._running or self._running[key][0].done():
+            self._running[key] = asyncio.ensure_future(work()), set()
+        future, callers = entry = self._running[key]
+        callers.add(caller := object())
+        try:
+            return await asyncio.shield(future)
+        finally:
+            callers.remove(caller)
+            if not callers:
+                future.cancel()
+                if self._running.get(key) is entry:
+                    del self._running[key]
 
 
 def on_loop(loop: "asyncio.AbstractEventLoop", call: Callable[[], object]) -> None:

@@ -16,7 +16,7 @@ def send(node, stream, **options):
 def test_thinking_and_parallel_calls_come_back_as_they_went_out(node, stream):
     node.script = CALLS
     message = send(node, stream, thinking={"type": "enabled", "budget_tokens": 1024})
-    assert (node.last.think, message.stop_reason) == (True, "tool_use")
+    assert (node.last.think, message.stop_reason) == ("low", "tool_use")
     usage = message.usage
     assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (6, 4, 7)
     results = [

@@ -54,7 +54,7 @@ def test_generate_keeps_every_option_and_has_ollamas_defaults(node):
     assert (response.model, response.response) == ("hf.co/org/repo:Q8_0", "Héllo")
     assert [entry.token for entry in response.logprobs] == ["Hé", "llo"]
     request = node.last
-    assert (request.model, request.schema, request.stop) == ("org/repo:Q8_0", CITY, ("x",))
+    assert (request.model, request.schema, request.stop) == ("hf.co/org/repo:Q8_0", CITY, ("x",))
     assert request.messages == (Message("system", "Be brief."), Message("user", "Hi"))
     assert request.generation.sampling == Sampling(0.8, 40, 0.9, 0.1, seed=3)
     assert request.generation.max_tokens is None

@@ -55,7 +55,7 @@ def test_a_chat_request_keeps_every_option(node):
         parallel_tool_calls=False,
     )
     request, generation = node.last, node.last.generation
-    assert (request.model, request.messages[0]) == ("org/repo", Message("system", "a\nb"))
+    assert (request.model, request.messages[0]) == ("hf.co/org/repo", Message("system", "a\nb"))
     assert (request.stop, request.think, request.schema) == (("x",), "xhigh", CITY)
     assert request.tools == Tools((TOOL,), "required", None, parallel=False)
     assert (generation.max_tokens, generation.logprobs) == (5, 3)

@@ -199,3 +199,8 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, given):
     )
     assert prompt(picky, USER, think=asked).text == given
     assert prompt("{{ reasoning_effort }}", USER, think=asked).text in ("low", "medium", "high")
+
+
+def test_a_requests_variables_reach_the_template_and_replace_no_message():
+    variables = {"mood": "calm", "messages": [], "now": 1, "self": 2}
+    assert prompt("{{ mood }}" + PLAIN, USER, template_variables=variables).text == "calm[user]hi"

@@ -1,6 +1,7 @@
 """The simulator's nodes: the real control loop and request table, with fake stages and timers."""
 
 import math
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -19,15 +20,17 @@ from potluck.cluster.control_loop import (
 from potluck.cluster.reconcile import Reconciler, memory_of
 from potluck.cluster.recovery_policy import RecoveryAction
 from potluck.cluster.state import Cores, Holding, Member, StageReport
-from potluck.core.errors import BusyError, DoesNotFitError, Failure, UnavailableError
-from potluck.core.hardware import RAM, Link, Speed
+from potluck.core.errors import BusyError, DiskError, DoesNotFitError, Failure, UnavailableError
+from potluck.core.hardware import RAM, Disk, Link, Speed
 from potluck.core.timing import Activity
+from potluck.process.child import HEARTBEAT_S
 from potluck.scheduler.costs import CostModel
 from potluck.scheduler.kv_cache import KVCacheManager
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.serving.request_table import RETRY_S, RequestState, RequestTable
 from potluck.stage import protocol
+from potluck.stage.watchdog import Watchdog
 from tests.cluster.members import DEVICE
 from tests.scheduler.simulator import END, FakeStage
 
@@ -42,7 +45,8 @@ class FakeProcess:
     def __init__(self, node, assignment):
         self.node, self.world, self.spec = node, node.world, assignment.spec
         self.failure = self.cut_off = self.assignment = None
-        self.loaded, self.excess = False, {}
+        self.loaded, self.excess, self.hung = False, {}, False
+        self.watchdog = Watchdog()
         self.bind(None)
         self.world.started.append(self)
         load_s = self.world.random.uniform(0.1, 1.5) + self.world.slow_s.get(node.name, 0)
@@ -51,6 +55,7 @@ class FakeProcess:
     def _load(self):
         self.loaded, self.ready_at = True, self.world.now
         self.failure = self.failure or self.world.poisoned.get(self.node.name)
+        self.failure = self.failure or self.node.fetch(self.spec.stage)
         needs = self.world.needs.get(self.node.name, lambda _: 0)
         if not self.failure and (more := needs(self.spec) - self.spec.stage.memory[RAM]) > 0:
             self.excess, self.failure = {RAM: more}, DoesNotFitError("It needs more.").failure()
@@ -59,6 +64,24 @@ class FakeProcess:
     def crash(self):
         self.failure = self.failure or CRASH
         self.node.local_change()
+
+    def hang(self, spins):
+        """It takes no more batches, and its heartbeats go on."""
+        if self.loaded and self.assignment and not self.hung:
+            self.hung = True
+            costs = self.assignment.placement.cost.stages
+            self.watchdog.expect(costs[self.assignment.position], CONTEXT)
+            for rows in (1, 8):
+                self.watchdog.stop()
+                self.watchdog.start(rows)
+            self._beat(spins)
+
+    def _beat(self, spins):
+        if why := self.watchdog.tick(HEARTBEAT_S, uses_cpu=spins):
+            self.failure = self.failure or UnavailableError(why).failure()
+            self.node.local_change()
+        elif not self.failure:
+            self.node.after(HEARTBEAT_S, self._beat, spins)
 
     def end(self):
         self.failure = self.failure or UnavailableError("Unwanted.").failure()
@@ -72,11 +95,12 @@ class FakeProcess:
             speculator = Speculator(costs, None) if self.spec.speculate else None
             self.cache = KVCacheManager(CONTEXT, 4, rollback=None)
             self.scheduler = Scheduler(self.cache, costs, speculator, lambda token: token == END)
+        self.bound_hung = self.hung  # A process that hangs never confirms a Rebind.
         if assignment and self.loaded:
             self.node.local_change()
 
     def report(self):
-        if not self.loaded:
+        if self.bound_hung or not self.loaded:
             return StageReport(*self.assignment.id, "loading")
         return StageReport(
             *self.assignment.id,
@@ -89,7 +113,7 @@ class FakeProcess:
         )
 
     def deliver(self, message):
-        if self.failure or not self.loaded:
+        if self.failure or self.hung or not self.loaded:
             return
         if isinstance(message, protocol.CancelBatches):
             self.stage.cancelled.update(message.numbers)
@@ -203,10 +227,12 @@ class FakeNode:
         self.peers = {}  # Those that the mesh lists.
         self.alive, self.doomed, self.frozen_until = True, False, 0.0
         self.backlog = []  # What falls due while it is frozen.
+        self.disk_bytes, self.layers = sys.maxsize, set()  # The room in its store, and what it has.
+        self._reported_disk_bytes = self.disk_bytes
         self.outcomes = []  # Of the commands that it was given.
         model = world.wanted.target
         layers = tuple(range(len(model.shape.layers) + 1))
-        self._holdings = (Holding(model.model, "llama", "Q8_0", "", 1, 1, 0.0, layers),)
+        self.holdings = (Holding(model.model, "llama", "Q8_0", "", 1, 1, 0.0, layers),)
         self._timer_at, self._retrying, self._unopened = math.inf, False, []
         self.reconciler = Reconciler(
             name, self.memory, lambda assignment: FakeProcess(self, assignment), standby=True
@@ -252,13 +278,33 @@ class FakeNode:
     def receive_report(self, report):
         self.handle(self.control.receive, report)
 
+    def fetch(self, stage):
+        """As with a real store, a disk that has filled is noticed here or at a poll."""
+        self._reported_disk_bytes = self.disk_bytes
+        layers, missing = self.world.wanted.target.shape.layers, set(range(stage.first, stage.end))
+        if sum(layers[index].weight_bytes for index in missing - self.layers) > self.disk_bytes:
+            return DiskError("The disk is full.").failure()
+        self.layers |= missing
+        return None
+
     def receive_poll(self, _):
+        self._reported_disk_bytes = self.disk_bytes
         self.publish()
 
     def _describe(self):
         name, cores = self.name, Cores(self.name, (0,), 1)
         hardware = (self.device,), self.memory, cores
-        return Member(name, name, self.incarnation, self.started_at, *hardware, self._holdings)
+        identity = name, name, self.incarnation, self.started_at
+        return Member(*identity, *hardware, self.holdings, disk_bytes=self._reported_disk_bytes)
+
+    def _read_model(self, _):
+        """As ModelReader does, it asks the members that have reported too little disk."""
+        model, disks = self.world.wanted.target, {}
+        for id, member in self.cluster.members.items():
+            if member.disk_bytes < model.shape.weight_bytes:
+                node, head = self.world.nodes[id], len(model.shape.layers)
+                disks[id] = Disk(node.disk_bytes, (*sorted(node.layers), head))
+        return replace(model, disks=disks)
 
     def _tick(self, timer_at):
         if timer_at == self._timer_at:  # Otherwise an earlier timer has replaced this one.
@@ -274,8 +320,8 @@ class FakeNode:
                 assert memory_of(self.reconciler.processes)[RAM] <= self.memory[RAM]
                 self._drive_table(self.table.follow, cluster)
                 self._open_requests()
-            case Persist(deployments):
-                self.stored = deployments
+            case Persist():
+                self.stored = action
             case Poll(members):
                 for member in (id for id in members if id == self.name or id in self.peers):
                     self.world.send(self, member, "receive_poll", None)
@@ -286,7 +332,7 @@ class FakeNode:
                 self.outcomes.append(outcome)
 
     def _run_planner(self, action):
-        outcome, task = action.run(lambda _: self.world.wanted.target), action.task
+        outcome, task = action.run(self._read_model), action.task
         recovered = isinstance(task, RecoveryAction) and not isinstance(outcome, Failure)
         if recovered and outcome[0].placements != task.deployment.placements:
             self.world.moves.append((self.world.now, self.name, type(task).__name__))

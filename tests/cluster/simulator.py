@@ -1,6 +1,7 @@
 """A seeded world of nodes, links and faults, around the real cluster and scheduler code.
 
-`python -m tests.cluster.simulator FIRST [END]` runs those seeds. One seed alone prints its story.
+`python -m tests.cluster.simulator FIRST [END]` runs those seeds, and names each that fails. One
+seed alone prints its story.
 
 Links keep the mesh's promise and no more: messages are in order while two nodes list each other,
 and when one is lost, each of them sooner or later sees the other go. On top of that, reports and
@@ -11,13 +12,18 @@ import heapq
 import itertools
 import random
 import sys
+import traceback
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
+from potluck import planner
 from potluck.cluster import health
-from potluck.core.errors import Failure, UnavailableError
+from potluck.cluster.control_loop import Persist
+from potluck.core.errors import BusyError, Failure, PotluckError, UnavailableError
 from potluck.core.requests import Generation, Sampling
 from potluck.core.units import MIB
+from potluck.scheduler.scheduler import MAX_WAITING
 from potluck.serving.request_table import InferenceRequest
 from potluck.stage import protocol
 from tests.cluster.fakes import CONTEXT, FakeNode, Peer
@@ -35,6 +41,7 @@ class World:
         self.wanted, self.timeout_s, self.noisy = wanted, timeout_s, False
         self.poisoned, self.slow_s = {}, {}  # By node: how its loads fail, and their extra time.
         self.needs = {}  # By node: a function from a spec to the bytes that its stage really takes.
+        self.flooded = False  # Whether a queue has been filled, so that newcomers may be refused.
         self.now, self._events = 0.0, []
         self.story, self.moves, self.started, self.clients = [], [], [], []
         self.nodes, self.cuts, self._arrivals, self._sessions = {}, set(), {}, {}
@@ -102,7 +109,10 @@ class World:
         self.note(f"start {name}")
         old = self.nodes.get(name)
         memory = mib * MIB if mib else old.memory["ram"]
-        node = self.nodes[name] = FakeNode(self, name, memory, speed, old.stored if old else ())
+        stored = old.stored if old else Persist((), {})
+        node = self.nodes[name] = FakeNode(self, name, memory, speed, stored)
+        if old:
+            node.disk_bytes, node.layers = old.disk_bytes, old.layers
         for other in self.live():
             if other is not node:
                 self._join(node, other)
@@ -123,6 +133,25 @@ class World:
         self.note(f"crash a stage on {name}")
         if processes := self.nodes[name].reconciler.processes:
             self.random.choice(processes).crash()
+
+    def hang_stage(self, name, spins=False):
+        self.note(f"hang a stage on {name}" + ", spinning" * spins)
+        if processes := [p for p in self.nodes[name].reconciler.bound.values() if not p.failure]:
+            self.random.choice(processes).hang(spins)
+
+    def fill_disk(self, name, seconds):
+        self.note(f"fill the disk of {name} for {seconds:.1f} s")
+        self.nodes[name].disk_bytes = 0
+        self.at(self.now + seconds, None, self._clear_disk, name)
+
+    def _clear_disk(self, name):
+        self.nodes[name].disk_bytes = sys.maxsize
+
+    def fill_queue(self, name):
+        self.note(f"fill the queue from {name}")
+        for _ in range(MAX_WAITING + 8):
+            self.ask(self.nodes[name], tokens=2, longest=2)
+        self.flooded = True
 
     def freeze(self, name, seconds):
         self.note(f"freeze {name} for {seconds:.1f} s")
@@ -174,9 +203,9 @@ class World:
         if self._sessions[pair] in (session, None):
             node.list_peer(name, peer)
 
-    def ask(self, node, tokens=None):
+    def ask(self, node, tokens=None, longest=30):
         rng = self.random
-        prompt = tuple(rng.randrange(1, VOCABULARY) for _ in range(rng.randint(1, 30)))
+        prompt = tuple(rng.randrange(1, VOCABULARY) for _ in range(rng.randint(1, longest)))
         sampling = Sampling(rng.choice([0, 0.9]), seed=rng.randrange(99), presence_penalty=0.3)
         generation = Generation(
             sampling, tokens or rng.randint(1, 40), rng.random() < 0.7 or bool(tokens)
@@ -194,7 +223,8 @@ class World:
             request = client.request
             right = plain_answer(request.prompt, request.generation, CONTEXT)
             assert client.tokens == right[: len(client.tokens)], "A token was lost or repeated."
-            if client.node.alive and not client.cancelled:
+            refused = isinstance(client.error, BusyError) and not client.state.accepted
+            if client.node.alive and not client.cancelled and not (refused and self.flooded):
                 assert client.error is None, client.error
                 assert client.state.done and client.tokens == right, "An answer never ended."
         deployment = self.deployment()
@@ -219,7 +249,14 @@ def inject_fault(world):
         return
     name, seconds = rng.choice(awake), rng.choice([0.1, 2, 6, 12]) * rng.uniform(0.8, 1.2)
     fault = rng.choice(["kill", "drain", "stage", "freeze", "partition", "link", "blackout"])
-    if fault in ("kill", "drain", "blackout"):
+    fault = rng.choices([fault, "hang", "disk", "queue"], [70, 13, 14, 3])[0]
+    if fault == "hang":
+        world.hang_stage(name, spins=rng.random() < 0.1)
+    elif fault in ("disk", "queue"):  # Neither is noticed until something else goes wrong.
+        world.fill_queue(name) if fault == "queue" else world.fill_disk(name, 4 * seconds)
+        world.run(rng.random() / 2)
+        inject_fault(world)
+    elif fault in ("kill", "drain", "blackout"):
         grace_s = rng.uniform(0, 3) * (fault == "drain")
         for victim in awake if fault == "blackout" and rng.random() < 0.3 else [name]:
             if not (node := world.nodes[victim]).doomed:
@@ -247,7 +284,7 @@ def play(seed):
     mib = (
         rng.choice([250, 550])
         if split or replicas > 1
-        else rng.uniform(0.2, 0.62) * sum(memories.values())
+        else rng.uniform(0.2, 0.62) * sum(memories.values()) // 60 * 60
     )
     wanted = load_request(
         "m",
@@ -284,6 +321,7 @@ def play(seed):
 def _is_at_work(world):
     return any(
         node.busy
+        or any(process.hung for process in node.reconciler.processes)
         or len(health.alive(node.cluster, deployment)) != deployment.options.constraints.replicas
         for node in world.live()
         for deployment in node.cluster.deployments.values()
@@ -299,8 +337,37 @@ def story_of(world):
     return "\n".join(sorted([*world.story, *moves]))
 
 
+def _remembered(plan):
+    """The planner is pure and ignores its inputs' order, and a sweep repeats most of its calls."""
+    known = {}
+
+    def call(shape, machines, links, *more, **named):
+        inputs = shape, sorted(machines, key=lambda m: m.id), sorted(links), more, named
+        if (key := hash(msgpack.encode(inputs, order="sorted"))) not in known:
+            try:
+                known[key] = plan(shape, machines, links, *more, **named)
+            except PotluckError as error:
+                known[key] = type(error), str(error)
+        if isinstance(known[key], tuple):
+            raise known[key][0](known[key][1])
+        return known[key]
+
+    return call
+
+
+def sweep(seeds):
+    planner.plan, planner.replan = _remembered(planner.plan), _remembered(planner.replan)
+    failed = 0
+    for seed in seeds:
+        try:
+            play(seed)
+        except Exception as error:
+            failed += 1
+            print(f"Seed {seed}: {traceback.format_exception_only(error)[0]}", end="", flush=True)
+    print(f"{len(seeds) - failed:,} of the {len(seeds):,} seeds from {seeds[0]} on passed.")
+    return failed > 0
+
+
 if __name__ == "__main__":
     first, *end = map(int, sys.argv[1:])
-    for seed in range(first, end[0] if end else first + 1):
-        world = play(seed)
-    print(f"Seeds {first} to {seed} passed." if end else story_of(world))
+    sys.exit(sweep(range(first, end[0])) if end else print(story_of(play(first))))

@@ -42,7 +42,7 @@ def test_commands_are_answered_in_order_and_never_promise_memory_twice():
     assert loaded[0].placements and "potluck unload" in refused.message
     assert not unloaded[0].wanted and loaded_later[0].placements
     assert isinstance(unknown.error(), ModelNotFoundError)
-    assert {d.model.name for d in node.stored if d.wanted} == {"m", "second"}
+    assert {d.model.name for d in node.stored.deployments if d.wanted} == {"m", "second"}
 
 
 def test_a_queue_of_commands_does_not_hold_recovery_up():

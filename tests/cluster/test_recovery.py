@@ -247,3 +247,73 @@ def test_queued_requests_outlive_their_head_and_newcomers_get_the_refusal():
     world.run(600)
     assert all(client.state.done and not client.error for client in accepted)
     assert any(isinstance(client.error, BusyError) for client in newcomers)
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_split_comes_back_after_a_standby_took_its_stage_over(served):
+    world = world_of({"a": 1000, "b": 1000}, 600, split=("a", "b"))
+    world.run(15)
+    assert world.nodes["a"].reconciler.standbys
+    if served:
+        world.ask(world.nodes["a"], tokens=3)
+        world.run(3)
+    world.crash_stage("b")
+    world.run(2)
+    assert where(world) == [("a", "a")]
+    world.run(30)
+    assert where(world) == [("a", "b")]
+
+
+def test_recovery_passes_over_disks_that_have_filled_and_waits_if_all_have():
+    world = world_of(dict.fromkeys("abcdefg", 1000), 600, split=("a",))
+    for name in "bcdef":
+        world.fill_disk(name, 1000)
+    world.fill_disk("g", 100)
+    world.kill("a")
+    client = world.ask(world.nodes["b"])
+    world.run(60)
+    reason = health.stuck(world.nodes["b"].cluster, world.deployment()).message
+    assert "not its disks" in reason and "--disk" in reason and not client.error
+    world.run(60)
+    assert where(world) == [("g",)] and len(world.moves) <= 2
+    world.audit()
+
+
+def test_a_full_disk_still_serves_the_layers_that_it_has():
+    world = world_of({"a": 400, "b": 400}, 600)
+    world.fill_disk("b", 1000)
+    world.kill("b")
+    world.start("b")
+    world.run(30)
+    world.audit()
+
+
+@pytest.mark.parametrize(("spins", "within_s"), [(False, 15), (True, 90)])
+def test_a_hung_stage_is_replaced_and_its_answer_goes_on(spins, within_s):
+    world = world_of({"a": 400, "b": 400}, 600)
+    client = world.ask(world.nodes["a"], tokens=20)
+    world.run(0.5)
+    world.hang_stage("b", spins)
+    world.run(7)
+    assert not client.state.done
+    world.run(within_s - 7)
+    assert client.state.done and client.state.attempts == 2
+    world.audit()
+
+
+def test_what_is_missing_after_a_loss_is_given_at_the_models_own_context():
+    world = world_of({"a": 400, "b": 400}, 600, context=256)
+    world.kill("b")
+    world.run(5)
+    assert "context of 256" in health.stuck(world.nodes["a"].cluster, world.deployment()).message
+
+
+def test_a_node_that_only_restarts_raises_no_alarm():
+    world = world_of({"a": 400, "b": 400}, 600)
+    for away_s, alarms in ((4, 0), (30, 1)):
+        world.kill("b")
+        world.run(away_s)
+        world.start("b")
+        world.run(20)
+        events = world.nodes["a"].control.event_log.events
+        assert sum(event.kind == "stuck" for event in events) == alarms

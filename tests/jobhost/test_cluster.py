@@ -194,6 +194,9 @@ def test_no_proof_goes_to_the_same_port_of_another_loopback_address(cluster, tmp
 def test_resuming_a_running_job_with_other_settings_applies_them(client, tmp_path):
     first = client.submit(sample_job("count", tmp_path / "out")).id
     until(lambda: client.job(first).status.step > 1)
+    with pytest.raises(InvalidRequestError, match="running with another --seed"):
+        client.submit(sample_job("count", tmp_path / "out", resume=True, seed=2))
+    assert client.job(first).state == "running"
     result = run(client, sample_job("count", tmp_path / "out", resume=True, steps=1))
     assert result["start"] > 1 and client.job(first).state == "cancelled"
 
@@ -241,6 +244,10 @@ def test_a_job_resumes_when_its_node_starts_again(cluster, client, tmp_path):
     assert f"from {place}" in client.job(id).status.notes
     cluster.a.kill()
     all_end(first + second)
+    with Client(cluster.b.url) as other:
+        until(lambda: other.job(id).status.phase == "paused")
+        with pytest.raises(UnavailableError, match="paused, since a is away"):
+            other.cancel_job(id)
     cluster.a.restart()
     cluster.nodes.wait_ready()
     (tmp_path / "out" / "enough").touch()

@@ -28,6 +28,10 @@ REPOSITORY = [
     ("text", "canonical"),
     [
         (" Org/Repo-1.5:q8_0\n", "Org/Repo-1.5:Q8_0"),
+        ("https://huggingface.co/Org/Repo/tree/main", "Org/Repo"),
+        ("hf.co/Org/Repo:q8_0", "Org/Repo:Q8_0"),
+        ("https://hf.co/Org/Repo/?library=gguf", "Org/Repo"),
+        ("https://hf.co/o/r/resolve/main/Q8/m-Q8_0-00001-of-00002.gguf", "o/r:M-Q8_0"),
         ("/models//llama/:f16", "/models/llama:F16"),
         ("/models/llama3:8b//", "/models/llama3:8b/"),
         ("/a:b/model:v2.gguf", "/a:b/model:v2.gguf"),
@@ -42,7 +46,19 @@ def test_canonical_names(text, canonical):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "llama3", "./x", "../x", "models/x.gguf", "a/b/c", "C:x", "a/b:", "/a\0", "/" * 5000],
+    [
+        "",
+        "hf.co/org/repo/tree/dev",
+        "llama3",
+        "./x",
+        "../x",
+        "models/x.gguf",
+        "a/b/c",
+        "C:x",
+        "a/b:",
+        "/a\0",
+        "/" * 5000,
+    ],
 )
 def test_what_is_no_name(text):
     with pytest.raises(InvalidRequestError, match="absolute path"):

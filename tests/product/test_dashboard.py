@@ -206,7 +206,7 @@ def test_a_model_is_checked_loaded_unloaded_and_deleted(visitor, pair):
 
     page.get_by_role("link", name="Choose a model").click()
     expect(page.get_by_label(CATALOGUE[0].name)).to_contain_text("was not found")
-    expect(page.get_by_label(CATALOGUE[-1].name)).to_contain_text("Too large")
+    expect(page.get_by_label(CATALOGUE[-1].name)).to_contain_text("was not found")
     page.get_by_label("Model name").fill(f"https://huggingface.co/{HUB_MODEL}")
     page.keyboard.press("Enter")
     row = page.get_by_label(HUB_MODEL).first
@@ -247,6 +247,10 @@ def test_signing_in_and_out(visitor, pair):
     sign_in(page, KEY)
     expect(page.locator(".machine h3")).to_have_text([ODD, "a"])
     assert page.evaluate("document.cookie + JSON.stringify(localStorage)") == "{}"
+    page.route("**/session", lambda route: route.abort(), times=1)
+    button(page, "Sign out").click()
+    expect(page.get_by_role("dialog")).to_contain_text("You are still signed in")
+    page.keyboard.press("Escape")
     button(page, "Sign out").click()
     expect(page.get_by_label("API key")).to_be_visible()
 

@@ -96,3 +96,9 @@ def test_the_ngram_proposer_continues_the_longest_recent_match():
     tokens = [1, 2, 3, 4, 5, 9, 3, 7, 8, 1, 2, 3]
     assert ngrams.propose(tokens, []) == (4, 3)
     assert ngrams.propose(tokens, [4]) == (5, 4)
+
+
+@pytest.mark.parametrize(("last_n", "token"), [(0, 0), (1, 0), (2, 1), (-1, 2)])
+def test_the_repeat_penalty_looks_back_as_far_as_it_is_told(last_n, token):
+    sampling = Sampling(0, repeat_penalty=5, repeat_last_n=last_n)
+    assert sample(LOGITS, sampling, [1, 0, 4], 3).token == token

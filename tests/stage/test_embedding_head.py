@@ -3,14 +3,14 @@
 import pytest
 
 from potluck.core.requests import Generation
-from potluck.core.timing import RingCost
+from potluck.core.timing import RingCost, StageCost
 from potluck.stage import protocol
 from tests.engine.chain import Model, options
 from tests.engine.child import run
 from tests.stage.child import StageChild
 from tests.support.embedding_models import LAST, random_embedder
 
-COST = RingCost(())
+COST = RingCost((StageCost(0.01, 0.001, 0),))
 
 
 class RunningHead(StageChild):

@@ -15,13 +15,18 @@ from potluck.stage.requests import HeadRequestTable, Preprocessor
 class FaultyVocabulary:
     def __init__(self):
         self.released = threading.Event()
+        self.steps = 0
 
-    def tokenize(self, text, add_special):
+    def tokenize_in_steps(self, text, add_special):
         if text == "crash":
             raise RuntimeError("a bug")
         if text == "slow":
             self.released.wait(60)
-        return list(text.encode())
+        if text.startswith("endless"):
+            while not self.released.wait(0.001):
+                self.steps += 1
+                yield [0] * (self.steps if text == "endless and long" else 1)
+        yield list(text.encode())
 
     def check(self, tokens, where):
         pass
@@ -79,6 +84,17 @@ def test_a_late_result_is_not_taken_for_that_of_a_request_with_the_same_id(rig):
     rig.start("it", "fresh")
     rig.vocabulary.released.set()
     assert rig.next_ready() == ("it", b"fresh")
+
+
+def test_a_long_prompt_takes_turns_with_the_others(rig):
+    rig.start("long", "endless")
+    rig.start("short", "fine")
+    assert rig.next_ready() == ("short", b"fine")
+
+
+def test_a_prompt_that_no_context_could_hold_is_not_tokenised_whole(rig):
+    rig.start("long", "endless and long")
+    assert len(rig.next_ready()[1]) == 64 + protocol.UNSETTLED_TOKENS + 1
 
 
 def test_prompts_past_the_bound_are_refused(rig):

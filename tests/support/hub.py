@@ -19,7 +19,7 @@ PAGE_FILES = 4
 class StandInHub:
     """A hub and its CDN. Each item of `faults` breaks one download:
 
-    ("status", code, headers), ("cut", bytes to send first), ("expire",) or ("shift",).
+    ("status", code, headers), ("cut" or "stall", bytes to send first), ("expire",) or ("shift",).
     """
 
     def __init__(self):
@@ -30,6 +30,7 @@ class StandInHub:
         self.requests = []  # ("hub" or "cdn", path, Authorization header)
         self.tags = {}  # A search finds these repositories by their tags, in this order.
         self.search_status = 200
+        self._closed = threading.Event()
         self._newest = {}
         self._commits = {}
         self._link_age = 0
@@ -40,6 +41,7 @@ class StandInHub:
         return self
 
     def __exit__(self, *_):
+        self._closed.set()
         for server in self._servers:
             server.shutdown()
             server.server_close()
@@ -133,7 +135,9 @@ class StandInHub:
         elif fault == "status":
             http.reply(*details)
         else:
-            self._send_file(http, path, details[0] if fault == "cut" else None, fault == "shift")
+            self._send_file(http, path, details[0] if details else None, fault == "shift")
+            if fault == "stall":
+                self._closed.wait()
 
     def _send_file(self, http, path, cut_after, shift):
         _, commit, name = path.split("/", 2)

@@ -43,7 +43,9 @@ class _Text(fields.Body):
     text: str
 
 
-_Texts = Annotated[list[Annotated[_Text, fields.only("text")]], fields.ITEMS]
+_Texts = Annotated[
+    list[Annotated[_Text, fields.only("text")]], fields.ITEMS, fields.blocks_of("text")
+]
 
 
 class _Source(fields.Body):
@@ -73,12 +75,9 @@ class _ToolReference(fields.Body):
     text: str = Field(alias="tool_name")
 
 
-_Result = Annotated[
-    _Text | _Document | _ToolReference,
-    fields.BY_TYPE,
-    fields.only("text", "document", "tool_reference"),
-]
-_Results = Annotated[list[_Result], fields.ITEMS]
+_RESULT_TYPES = ("text", "document", "tool_reference")
+_Result = Annotated[_Text | _Document | _ToolReference, fields.BY_TYPE, fields.only(*_RESULT_TYPES)]
+_Results = Annotated[list[_Result], fields.ITEMS, fields.blocks_of(*_RESULT_TYPES)]
 
 
 class _ToolResult(fields.Body):
@@ -111,12 +110,13 @@ class _ThinkingBlock(fields.Body):
     thinking: str = ""
 
 
+_BLOCK_TYPES = ("text", "document", "tool_use", "tool_result", "thinking", "redacted_thinking")
 _ContentBlock = Annotated[
     _Text | _Document | _ToolUse | _ToolResult | _ThinkingBlock,
     fields.BY_TYPE,
-    fields.only("text", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"),
+    fields.only(*_BLOCK_TYPES),
 ]
-_ContentBlocks = Annotated[list[_ContentBlock], fields.ITEMS]
+_ContentBlocks = Annotated[list[_ContentBlock], fields.ITEMS, fields.blocks_of(*_BLOCK_TYPES)]
 
 
 class _Turn(fields.Body):
@@ -148,6 +148,9 @@ class _Tool(fields.Body):
     input_schema: fields.Schema
 
 
+_Tools = Annotated[list[Annotated[_Tool, fields.only("custom")]], fields.TOOLS, fields.CLIENT_TOOLS]
+
+
 class _ToolChoice(fields.Body):
     """Whether the model must call a tool, and which."""
 
@@ -160,6 +163,20 @@ class _Thinking(fields.Body):
     """Whether the model reasons before it answers."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: int = 0
+
+    @property
+    def effort(self) -> fields.Effort | bool:
+        """A budget is a target and not a limit, so the nearest level stands for it."""
+        if not self.budget_tokens:
+            return True
+        return (
+            "low"
+            if self.budget_tokens < 4096
+            else "medium"
+            if self.budget_tokens < 16384
+            else "high"
+        )
 
 
 class _Format(fields.Body):
@@ -182,9 +199,7 @@ class CountBody(fields.Body):
     model: fields.ModelName
     messages: Annotated[list[_Turn], fields.NONEMPTY_ITEMS]
     system: Annotated[_Texts, fields.or_text(str | _Texts)] = Field(default_factory=list)
-    tools: Annotated[list[Annotated[_Tool, fields.only("custom")]], fields.TOOLS] = Field(
-        default_factory=list
-    )
+    tools: _Tools = Field(default_factory=list)
     tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)
     thinking: _Thinking = Field(default_factory=_Thinking)
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
@@ -205,7 +220,7 @@ class CountBody(fields.Body):
             stop,
             self._tools(),
             form.json_schema if form else None,
-            fields.think_of(thinks and (self.output_config.effort or True)),
+            fields.think_of(thinks and (self.output_config.effort or self.thinking.effort)),
             continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
         )
 

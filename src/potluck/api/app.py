@@ -1,11 +1,13 @@
 """Builds the ASGI application from its routes, error handlers and middleware."""
 
+import re
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from potluck.api import anthropic, cluster, dashboard, embeddings, jobs, openapi
+from potluck.api import anthropic, cluster, dashboard, embeddings, jobs, llama_server, openapi
 from potluck.api.auth import AccessPolicy, guarded
 from potluck.api.backend import Backend
 from potluck.api.bodies import BadBodyError
@@ -19,8 +21,9 @@ from potluck.api.routes import Routes
 from potluck.api.streams import Json
 from potluck.core.errors import Failure, PotluckError
 
-_OPENAI = (chat, completions, responses, models)
+_OPENAI = (chat, completions, responses, models, llama_server)
 _ROUTE_MODULES = (*_OPENAI, anthropic, ollama_chat, ollama_models, embeddings, cluster, jobs)
+_WITHOUT_VERSION = re.compile(r"/(chat/completions|completions|responses|models|embeddings)(/|$)")
 
 
 def make_app(backend: Backend, policy: AccessPolicy) -> ASGIApp:
@@ -46,7 +49,14 @@ def make_app(backend: Backend, policy: AccessPolicy) -> ASGIApp:
     for router in routers:
         app.include_router(router)
     _handle_errors(app)
-    return ResponseMiddleware(guarded(app, policy), metrics.record)
+    served = ResponseMiddleware(guarded(app, policy), metrics.record)
+
+    async def with_version(scope: Scope, receive: Receive, send: Send) -> None:
+        if _WITHOUT_VERSION.match(scope["path"]):
+            scope["path"] = f"/v1{scope['path']}"
+        await served(scope, receive, send)
+
+    return with_version
 
 
 def _handle_errors(app: FastAPI) -> None:
@@ -65,10 +75,10 @@ def _handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
+        path = request.scope["path"][:200]
         message = (
-            f"There is no {request.method} {request.scope['path'][:200]}. The base URL ends in /v1 "
-            "for OpenAI's clients, and has no path for Anthropic's and Ollama's. "
-            "GET /openapi.json lists the routes."
+            f"There is no {request.method} {path}. GET /openapi.json lists the routes."
+            + " Leave /v1 out of the base URL." * path.startswith(("/v1/v1/", "/v1/api/"))
         )
         response = ErrorResponse(Failure(code, message))
         response.headers.update(error.headers or {})

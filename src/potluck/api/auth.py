@@ -5,8 +5,10 @@ Without one, only programs on this machine are served. A web page can reach loop
 or by DNS rebinding, so any request that lacks the key is also checked by its Host and Origin.
 """
 
+import asyncio
 import hashlib
 import hmac
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -29,11 +31,17 @@ from potluck.core.units import is_loopback
 
 _SESSION_S = 7 * 24 * 3600
 _MAX_SESSIONS = 256
+_FREE_WRONG_KEYS = 10  # After these, an address has one key checked each second.
+_MAX_KEY_WAIT_S = 5.0
+_MAX_ADDRESSES = 4096
 _PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _NO_KEY = Failure(
     "invalid_api_key",
     "This node needs its API key. Send `Authorization: Bearer KEY` or `x-api-key: KEY`, or set "
     "POTLUCK_API_KEY for the potluck command.",
+)
+_TOO_MANY_KEYS = Failure(
+    "too_many_requests", "Too many wrong API keys have come from this address. Try again shortly."
 )
 _OTHER_HOST = Failure(
     "forbidden",
@@ -88,6 +96,9 @@ class _RequestSource:
     def __init__(self, scope: Scope) -> None:
         self.headers = Headers(scope=scope)
         self.origin = self.headers.get("origin")
+        self.address: str = (scope.get("client") or ("",))[0]
+        scheme, _, bearer = self.headers.get("authorization", "").partition(" ")
+        self.keys = bearer if scheme.lower() == "bearer" else "", self.headers.get("x-api-key", "")
         self._scope = scope
         self._host = self.headers.get("host", "localhost").lower()
         self._site = self.headers.get("sec-fetch-site")
@@ -133,9 +144,8 @@ class _RequestSource:
 
     @property
     def is_local(self) -> bool:
-        peer = self._scope.get("client") or ("",)
         return (
-            is_loopback(peer[0])
+            is_loopback(self.address)
             and is_loopback(self.host_name)
             and not self.from_other_page
             and not any(name.startswith(_PROXY_HEADERS) for name in self.headers)
@@ -152,6 +162,7 @@ class _AuthMiddleware:
         self._app = app
         self._policy = policy
         self._sessions = _Sessions()
+        self._next_check_at: dict[str, float] = {}  # By address, the longest quiet first.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         source = _RequestSource(scope)
@@ -160,8 +171,28 @@ class _AuthMiddleware:
             _matches(shown, s) for s in (self._policy.owner_token, self._policy.owner_proof)
         )
         CALLER.set(Caller(source.is_local, owner, scope["path"].startswith("/v1/cluster/")))
-        app = self._intercept(scope["method"], scope["path"], source) or self._app
+        if owner or await self._takes_turn(source):
+            app = self._intercept(scope["method"], scope["path"], source) or self._app
+        else:
+            app = ErrorResponse(_TOO_MANY_KEYS)
         await app(scope, receive, send)
+
+    async def _takes_turn(self, source: _RequestSource) -> bool:
+        """A right key waits as long as a wrong one, or the wait itself would tell them apart."""
+        if not self._policy.api_key or not any(source.keys):
+            return True
+        now, turns = time.monotonic(), self._next_check_at
+        at = max(turns.get(source.address, -math.inf), now - _FREE_WRONG_KEYS)
+        if at > now + _MAX_KEY_WAIT_S:
+            return False
+        if not self._has_key(source):
+            turns.pop(source.address, None)
+            turns[source.address] = at + 1
+            if len(turns) > _MAX_ADDRESSES:
+                del turns[next(iter(turns))]
+        if at > now:
+            await asyncio.sleep(at - now)
+        return True
 
     def _intercept(self, method: str, path: str, source: _RequestSource) -> Response | None:
         """The response to send in place of the application's, if any."""
@@ -198,9 +229,7 @@ class _AuthMiddleware:
         return _OTHER_PAGE if source.from_other_page and not allowed else None
 
     def _has_key(self, source: _RequestSource) -> bool:
-        scheme, _, bearer = source.headers.get("authorization", "").partition(" ")
-        given = (bearer if scheme.lower() == "bearer" else "", source.headers.get("x-api-key", ""))
-        return any(_matches(text, self._policy.api_key) for text in given)
+        return any(_matches(text, self._policy.api_key) for text in source.keys)
 
     def _session(self, method: str, source: _RequestSource) -> Response:
         if method == "DELETE":

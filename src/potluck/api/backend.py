@@ -6,7 +6,7 @@ from typing import Protocol
 
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
-from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
+from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
 from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
 from potluck.models.manifest import Manifest
 
@@ -25,6 +25,13 @@ class Backend(Protocol):
 
     async def count_tokens(self, request: ChatRequest) -> int: ...
 
+    async def render(self, request: ChatRequest) -> str: ...
+
+    async def tokenize(
+        self, model: str, text: str | tuple[int, ...], *, add_special: bool
+    ) -> Tokens:
+        """Given token ids, it only adds their bytes."""
+
     async def embed(self, request: EmbedRequest) -> Embeddings: ...
 
     def invitation(self) -> str:
@@ -36,7 +43,8 @@ class Backend(Protocol):
 
     async def unload(self, model: str) -> str: ...
 
-    async def remove(self, model: str) -> int: ...
+    async def remove(self, model: str) -> tuple[int, list[str]]:
+        """Gives the bytes freed, and the absent members that will remove it when they return."""
 
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None

@@ -92,6 +92,7 @@ class RemoveResponse(Struct):
 
     removed: str
     freed_bytes: int
+    pending: list[str]  # The members that are away, and delete it when they return.
 
 
 class DoctorResponse(Struct):
@@ -143,8 +144,8 @@ def routes(backend: Backend) -> Routes:
 
     @router.add("POST /remove")
     async def remove(body: _ModelBody) -> RemoveResponse:
-        """Deletes a model from the store of every member that is up."""
-        return RemoveResponse(body.model, await backend.remove(body.model))
+        """Deletes a model from the store of every member."""
+        return RemoveResponse(body.model, *await backend.remove(body.model))
 
     @router.add("POST /plan", cancels=True)
     async def plan(body: _PlanBody) -> ProposalView:

@@ -38,6 +38,7 @@ _PREFIXES: dict[str, Dialect] = {
     "/v1/jobs/": "potluck",
     "/v1/": "openai",
     "/api/": "ollama",
+    **dict.fromkeys(("/completion/", "/tokenize/", "/detokenize/", "/apply-template/"), "openai"),
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

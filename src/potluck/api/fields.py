@@ -1,5 +1,6 @@
 """What the dialects' request bodies have in common, and their limits."""
 
+import logging
 import re
 import secrets
 from collections.abc import Iterable
@@ -36,6 +37,28 @@ NONEMPTY_ITEMS = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
 TOOLS = Field(max_length=MAX_TOOLS, fail_fast=True)
 BY_TYPE = Field(discriminator="type")
 
+_MEDIA = re.compile(r"(^|_)(image|audio|video|file|document)(_url)?$")
+_CONTENT_FIELDS = {"content", "source", "data", "url", "output", "encrypted_content"}
+# The client runs these, and expects the server to know their schemas.
+_BUILT_IN = ("bash", "text_editor", "computer", "memory")
+# Other servers' options that would change the answer, with the values that mean "off".
+_UNSUPPORTED_OPTIONS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("typical_p", "tfs_z", "n_cmpl", "length_penalty"), (1,)),
+    "top_n_sigma": (0, -1),
+    **dict.fromkeys(
+        (  # noqa: SIM905
+            "mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range top_a min_tokens "
+            "n_probs n_indent return_tokens use_beam_search no_repeat_ngram_size guided_json "
+            "guided_regex guided_choice guided_grammar structured_outputs stop_token_ids bad_words "
+            "allowed_token_ids truncate_prompt_tokens include_stop_str_in_output lora "
+            "chat_template documents"
+        ).split(),
+        (0, "", [], {}),
+    ),
+}
+
+log = logging.getLogger(__name__)
+
 
 class Body(BaseModel):
     """A JSON object whose unknown fields are ignored, and in which null means the default."""
@@ -62,6 +85,41 @@ def only(*types: str) -> BeforeValidator:
         return value | {"type": kind}
 
     return BeforeValidator(check)
+
+
+def blocks_of(*types: str) -> BeforeValidator:
+    """For a list of blocks, of which clients add new types every month.
+
+    One of an unknown type counts as text if it has some, and is left for `only` to refuse if it
+    has other content. The rest are passed over, as is what a server's own tools did.
+    """
+
+    def known(block: Any) -> list[Any]:
+        kind = block.get("type") if isinstance(block, dict) else None
+        if not isinstance(kind, str) or kind in ("", *types) or _MEDIA.search(kind):
+            return [block]
+        if "text" in types and isinstance(block.get("text"), str):
+            return [{"type": "text", "text": block["text"]}]
+        has_content = any(map(block.get, _CONTENT_FIELDS)) and not kind.endswith("_tool_result")
+        return [block] * has_content
+
+    return BeforeValidator(
+        lambda value: [b for each in value for b in known(each)] if type(value) is list else value
+    )
+
+
+def without_server_tools(tools: Any, *, strict: bool = True) -> Any:
+    """If `strict`, a built-in tool is left for `only` to refuse, and so is a request's only one."""
+
+    def is_kept(tool: Any) -> bool:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        return kind in (None, "function", "custom") or (strict and str(kind).startswith(_BUILT_IN))
+
+    kept = list(filter(is_kept, tools)) if isinstance(tools, list) else tools
+    if kept == tools or (strict and not kept):
+        return tools
+    log.info("%d of a request's tools, such as web search, were left out.", len(tools) - len(kept))
+    return kept
 
 
 def or_text(accepted: object) -> BeforeValidator:
@@ -102,6 +160,7 @@ def _as_list(value: Any) -> Any:
     return [value] if tokens or isinstance(value, str) else value
 
 
+CLIENT_TOOLS = BeforeValidator(without_server_tools)
 Unsupported = Annotated[None, unsupported()]
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -116,9 +175,9 @@ _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 Stops = Annotated[_Stops, BeforeValidator(_as_list, json_schema_input_type=_Stop | _Stops)]
 
-_Token = Annotated[StrictInt, Field(ge=0, lt=1 << 31)]
+Token = Annotated[StrictInt, Field(ge=0, lt=1 << 31)]
 _Tokens = Annotated[
-    tuple[_Token, ...], Field(min_length=1, max_length=MAX_PROMPT_TOKENS, fail_fast=True)
+    tuple[Token, ...], Field(min_length=1, max_length=MAX_PROMPT_TOKENS, fail_fast=True)
 ]
 _Inputs = Annotated[list[str | _Tokens], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
 Inputs = Annotated[
@@ -138,7 +197,16 @@ class SamplingBody(Body):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repeat_penalty: Annotated[float, Field(ge=0.01, le=10)] = 1.0
+    repeat_last_n: Annotated[int, Field(ge=-1, le=1 << 31)] = 64
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] = -1  # -1 picks a random seed.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: Any) -> Any:
+        for name in _UNSUPPORTED_OPTIONS.keys() & given.keys() if isinstance(given, dict) else ():
+            if given[name] not in (None, *_UNSUPPORTED_OPTIONS[name]):
+                raise InvalidRequestError(f"`{name}` isn't supported. Leave it out.")
+        return given
 
     def sampling(self) -> Sampling:
         return Sampling(
@@ -149,6 +217,7 @@ class SamplingBody(Body):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repeat_penalty=self.repeat_penalty,
+            repeat_last_n=self.repeat_last_n,
             seed=secrets.randbits(63) if self.seed == -1 else self.seed,
         )
 
@@ -171,7 +240,7 @@ class _FunctionTool(Body):
     function: Function
 
 
-FunctionTools = Annotated[list[Annotated[_FunctionTool, only("function")]], TOOLS]
+FunctionTools = Annotated[list[Annotated[_FunctionTool, only("function")]], TOOLS, CLIENT_TOOLS]
 
 
 def tools_of(
@@ -200,8 +269,8 @@ def think_of(effort: Effort | bool | None) -> bool | requests.Effort | None:
 
 
 def plain_name(model: str) -> str:
-    """Strips Ollama's `hf.co/` and `:latest`, which its users bring to every dialect."""
-    return re.sub(r"^(https://)?(hf|huggingface)\.co/|:latest$", "", model, flags=re.IGNORECASE)
+    """Strips Ollama's `:latest`, which its users bring to every dialect."""
+    return re.sub(r":latest$", "", model, flags=re.IGNORECASE)
 
 
 def merge_turns(messages: Iterable[Message]) -> tuple[Message, ...]:

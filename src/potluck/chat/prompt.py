@@ -7,11 +7,12 @@ messages that the template would drop are written into the turns that it does re
 import dataclasses
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from itertools import count, takewhile
+from itertools import chain, count, product, takewhile
 from typing import Any, get_args
 
 from msgspec import convert, to_builtins
@@ -83,7 +84,8 @@ def _disguised(
                 call["arguments"] = json.dumps(marked, ensure_ascii=False)
         messages.append(convert(fields, Message))
     tools = convert(controls.disguised(to_builtins(request.tools)), Tools)
-    return replace(request, messages=tuple(messages), tools=tools)
+    variables = controls.disguised(request.template_variables)
+    return replace(request, messages=tuple(messages), tools=tools, template_variables=variables)
 
 
 def render(inputs: RenderRequest) -> str:
@@ -142,10 +144,9 @@ def _shows_tools(request: ChatRequest) -> bool:
 def _render(request: ChatRequest, template: ChatTemplate, caps: Capabilities, now: datetime) -> str:
     offered = request.tools.offered if _shows_tools(request) else ()
     messages, tools = _template_inputs(request.messages, offered, caps)
-    variables: dict[str, object] = {
-        "tools": tools,
-        "add_generation_prompt": not request.continue_final_message,
-    }
+    variables = request.template_variables | {"tools": tools}
+    if request.continue_final_message:
+        variables["add_generation_prompt"] = False
     if request.think is not None:
         variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(request.think))
     if isinstance(request.think, str):
@@ -190,18 +191,25 @@ def _template_inputs(
 def _link_results(messages: Sequence[Message], caps: Capabilities) -> Iterator[Message]:
     """Gives every result the id and the name of its call. A dialect may have only one, or none."""
     numbers = count()
-    waiting: list[tuple[str, ToolCall]] = []  # Each call is paired with the client's id for it.
+    waiting: dict[int, ToolCall] = {}  # By number.
+    # The numbers of the last turn's calls, by the client's id and name, by either, and all.
+    index = defaultdict[tuple[str | None, str | None], deque[int]](deque)
     for message in messages:
         if message.tool_calls:
-            waiting = []
+            waiting.clear()
+            index.clear()
             for call in message.tool_calls:
                 number, ids = next(numbers), caps.format.ids
                 id = ids.convert(call.name, number) if ids else call.id or f"call_{number}"
-                waiting.append((call.id, replace(call, id=id)))
-            message = replace(message, tool_calls=tuple(call for _, call in waiting))
+                waiting[number] = replace(call, id=id)
+                for key in product((call.id, None), (call.name, None)):
+                    index[key].append(number)
+            message = replace(message, tool_calls=tuple(waiting.values()))
         elif message.role == "tool" and waiting:
-            ranks = [(id != message.tool_call_id, c.name != message.name) for id, c in waiting]
-            _, call = waiting.pop(ranks.index(min(ranks)))
+            keys = product((message.tool_call_id, None), (message.name, None))
+            queues = [index[key] for key in sorted(keys, key=lambda k: (k[0] is None, not k[1]))]
+            found = (queue.popleft() for queue in queues for _ in range(len(queue)))
+            call = waiting.pop(next(number for number in found if number in waiting))
             message = replace(message, tool_call_id=call.id, name=call.name)
         yield message
 
@@ -210,21 +218,20 @@ def _one_call_each(turns: list[Message]) -> Iterator[Message]:
     """Splits a turn with several calls into a turn for each, followed by its result."""
     index = 0
     while index < len(turns):
-        turn, first = turns[index], index + 1
-        index = first
+        turn, index = turns[index], index + 1
         if len(turn.tool_calls) < 2:
             yield turn
             continue
+        results = defaultdict[str | None, deque[Message]](deque)
         while index < len(turns) and turns[index].role == "tool":
+            results[turns[index].tool_call_id].append(turns[index])
             index += 1
-        results = turns[first:index]
         for call in turn.tool_calls:
             yield replace(turn, tool_calls=(call,))
             turn = Message("assistant", "")
-            if result := next((one for one in results if one.tool_call_id == call.id), None):
-                results.remove(result)
-                yield result
-        yield from results
+            if results[call.id]:
+                yield results[call.id].popleft()
+        yield from chain.from_iterable(results.values())
 
 
 def _with_instructions(turns: list[Message], text: str) -> list[Message]:

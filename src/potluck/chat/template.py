@@ -54,7 +54,7 @@ class ChatTemplate:
         with _template_errors():
             self._template = environment.from_string(self.source)
 
-    def render(self, messages: list[dict[str, Any]], now: datetime, **variables: object) -> str:
+    def render(self, messages: list[dict[str, Any]], now: datetime, /, **variables: object) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         parts, length = [], 0
         with _template_errors():

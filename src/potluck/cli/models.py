@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -45,9 +45,12 @@ def pull(model: Model, json: Json = False) -> None:
 def rm(model: Model, json: Json = False) -> None:
     """Remove a model from every member's store. Your own files are never deleted."""
     with connection.connect() as client:
-        freed = client.remove(model)
-    removed = {"removed": absolute_name(model), "freed_bytes": freed}
-    print_outcome(removed, f"Removed {model}, freeing {format_size(freed)}.", as_json=json)
+        body = {"model": absolute_name(model)}
+        removed = client.request("POST", "/v1/cluster/remove", body, dict[str, Any])
+    sentence = f"Removed {model}, freeing {format_size(removed['freed_bytes'])}."
+    if away := removed.get("pending"):
+        sentence += f" It is also on {', '.join(away)}, and goes from there on its return."
+    print_outcome(removed, sentence, as_json=json)
 
 
 def export(

@@ -54,6 +54,11 @@ def state_of(placement: PlacementView) -> str:
     return "recovering" if recovering else placement.state
 
 
+def is_stuck(cluster: ClusterView, placement: PlacementView) -> bool:
+    """Such a placement isn't shown, since its model's entry says what was lost."""
+    return placement.state == "failed" and placement.model in cluster.stuck
+
+
 def layer_range(stage: StageView) -> str:
     return f"{stage.layers[0]}-{stage.layers[1] - 1}"
 

@@ -7,7 +7,14 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from potluck.cli.output import out
-from potluck.cli.placements import STATE_STYLES, layer_range, link_to, stage_notes, state_of
+from potluck.cli.placements import (
+    STATE_STYLES,
+    is_stuck,
+    layer_range,
+    link_to,
+    stage_notes,
+    state_of,
+)
 from potluck.core.units import format_size, printable
 from potluck.core.views import ClusterView, PlacementView, StageView
 
@@ -31,7 +38,8 @@ def picture(cluster: ClusterView, width: int, height: int | None = None) -> list
     for model, reason in cluster.stuck.items():
         lines += [Text(), _name(model, ": stuck", width, "bold red"), *wrapped(reason, width)]
     for placement in cluster.placements:
-        lines += [Text(), *_ring(cluster, placement, width)]
+        if not is_stuck(cluster, placement):
+            lines += [Text(), *_ring(cluster, placement, width)]
     if not lines:
         lines += [Text(), *wrapped("No model is loaded. Try `potluck run MODEL`.", width)]
     lines += [Text(), *_machines(cluster, width)]

@@ -4,7 +4,8 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from json import detect_encoding
 from typing import Annotated
 
@@ -15,12 +16,14 @@ from potluck.cli.arguments import Json, Model
 from potluck.cli.output import note, print_error, print_json, show_answer, summary
 from potluck.client import connection
 from potluck.client.answers import Answer
+from potluck.client.client import Client
 from potluck.client.options import ChatOptions
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.requests import Message
 from potluck.core.units import MIB
 
 _MAX_INPUT_BYTES = 8 * MIB
+_WATCH_EVERY_S = 1.0
 _REPORTED = ("text", "reasoning", "finish_reason", "usage", "first_token_s", "tokens_per_s")
 _KEYS = "Ctrl-C stops an answer, /clear starts again, and /bye or Ctrl-D leaves."
 
@@ -49,22 +52,47 @@ def run(
     options = ChatOptions(temperature=temperature, max_tokens=max_tokens, seed=seed)
     with connection.connect() as client:
         with progress.shown() as show:
-            client.prepare(model, on_progress=show)
+            name = client.prepare(model, on_progress=show)[0].model
 
         def ask(messages: list[Message]) -> Answer:
-            answer = show_answer(
-                lambda show: client.stream(model, messages, on_reasoning=show, **options)
-            )
+            with _noting_recovery(client, name):
+                answer = show_answer(
+                    lambda show: client.stream(model, messages, on_reasoning=show, **options)
+                )
             note(summary(answer))
             return answer
 
         if chatting:
             _chat(ask, start)
         elif json:
-            answer = client.chat(model, [*start, Message("user", text)], **options)
+            with _noting_recovery(client, name):
+                answer = client.chat(model, [*start, Message("user", text)], **options)
             print_json({field: getattr(answer, field) for field in _REPORTED})
         else:
             ask([*start, Message("user", text)])
+
+
+@contextlib.contextmanager
+def _noting_recovery(client: Client, model: str) -> Iterator[None]:
+    """Says once that the model is recovering, and once that it is stuck."""
+    done, said = threading.Event(), set[bool]()
+
+    def watch() -> None:
+        with contextlib.suppress(PotluckError, RuntimeError):  # The client may have been closed.
+            while not done.wait(_WATCH_EVERY_S):
+                cluster = client.status()
+                own = [placement for placement in cluster.placements if placement.model == model]
+                stuck = cluster.stuck.get(model)
+                if bool(stuck) not in said and own and all(p.state != "ready" for p in own):
+                    said.add(bool(stuck))
+                    why = stuck or f"{model} lost a stage, and is recovering."
+                    note(f"\n{why}")
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _chat(ask: Callable[[list[Message]], Answer], start: list[Message]) -> None:

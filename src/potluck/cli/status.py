@@ -13,7 +13,7 @@ from rich.text import Text
 
 from potluck.cli.arguments import Json
 from potluck.cli.output import out, print_json, print_table, say
-from potluck.cli.placements import link_to, show_placements
+from potluck.cli.placements import is_stuck, link_to, show_placements
 from potluck.cli.ring import picture, wrapped
 from potluck.client import connection
 from potluck.client.client import Client
@@ -46,7 +46,7 @@ def status(
         print_json(cluster)
         return
     _show_nodes(cluster)
-    show_placements(cluster.placements)
+    show_placements([p for p in cluster.placements if not is_stuck(cluster, p)])
     for model, reason in cluster.stuck.items():
         say(f"\n{model}: stuck", "bold red")
         say(reason)

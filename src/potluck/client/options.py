@@ -5,6 +5,7 @@ holds the two equal.
 """
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -88,16 +89,23 @@ class EvolveOptions(TypedDict, total=False):
 def absolute_name(model: ModelName) -> str:
     """The node has its own working folder, so a path must be absolute before it is sent."""
     if not isinstance(model, str):
-        return str(Path(model).expanduser().resolve())
+        return _absolute(Path(model).expanduser())
+    if re.match(r"https?://|(hf|huggingface)\.co/", model):
+        return model
     base, colon, quant = model.rpartition(":")
     for text, suffix in ((model, ""), (base, colon + quant)):
         try:
             path = Path(text).expanduser()
             if text and (path.exists() or text.startswith((".", "~")) or path.suffix == ".gguf"):
-                return f"{path.resolve()}{suffix}"
+                return f"{_absolute(path)}{suffix}"
         except (OSError, RuntimeError, ValueError):
             pass
     return model
+
+
+def _absolute(path: Path) -> str:
+    """A link keeps its name. Only `..` needs the disk, since it may lead out of a link."""
+    return str(path.resolve() if ".." in path.parts else path.absolute())
 
 
 def load_body(model: ModelName, options: PlanOptions, kind: type[PlanOptions]) -> dict[str, Any]:
@@ -177,6 +185,8 @@ def training_spec(
     chosen = {name: value for name, value in given.items() if value is not None}
     for name in chosen.keys() & {"model", "tokenizer"}:
         chosen[name] = absolute_name(chosen[name])
+        if Path(chosen[name]).is_absolute():  # A job goes on with these files if a link changes.
+            chosen[name] = os.path.realpath(chosen[name])
     if "data" in chosen:
         chosen["data"] = str(Path(chosen["data"]).expanduser().absolute())
     if isinstance(targets := chosen.get("lora_targets"), str):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from potluck.cluster.health import alive, reports, state_of
 from potluck.cluster.state import Cluster, Deployment, Member
-from potluck.core.hardware import Correction, Links, Machine
+from potluck.core.hardware import RAM, Correction, Disk, Links, Machine
 from potluck.core.plan import Plan, Presence
 
 # A model that has only just loaded is about to get the request that loaded it.
@@ -28,17 +28,23 @@ def taken(cluster: Cluster, ignoring: Collection[str] = ()) -> Counter[tuple[str
 
 
 def machines(
-    cluster: Cluster, ignoring: Collection[str] = (), corrections: Mapping[str, Correction] = {}
+    cluster: Cluster,
+    ignoring: Collection[str] = (),
+    corrections: Mapping[str, Correction] = {},
+    disks: Mapping[str, Disk] = {},
 ) -> list[Machine]:
+    """A pool may be below zero, so that advice on what to add counts from there."""
     names, used = cluster.names(), taken(cluster, ignoring)
+    used.update({(member.id, RAM): member.lacking_bytes for member in cluster.members.values()})
     return [
         Machine(
             member.id,
             names[member.id],
             member.devices,
-            {pool: max(0, size - used[member.id, pool]) for pool, size in member.memory.items()},
+            {pool: size - used[member.id, pool] for pool, size in member.memory.items()},
             _cores(cluster, member),
             corrections.get(member.id, Correction()),
+            disks.get(member.id),
         )
         for member in cluster.members.values()
         if not member.leaving

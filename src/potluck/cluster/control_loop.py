@@ -29,6 +29,7 @@ from potluck.cluster.describe import EventLog
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.reconcile import Reconciler
 from potluck.cluster.recovery_policy import Recover, RecoveryAction, RecoveryPolicy
+from potluck.cluster.roster import KnownMember, Roster, UnloadExpiry
 from potluck.cluster.state import (
     Cluster,
     Deployment,
@@ -36,18 +37,13 @@ from potluck.cluster.state import (
     ModelRef,
     StageReport,
     Standby,
-    Version,
 )
-from potluck.core.errors import DoesNotFitError, Failure, PotluckError, UnavailableError
+from potluck.core.errors import Failure, PotluckError, UnavailableError
 from potluck.core.hardware import Link
 from potluck.core.views import Event
 
 _CHECK_S = 1.0  # How often a node looks for changes that raise no event, such as new requests.
 _FAST_CHECK_S = 0.25  # For a loading stage's progress, and for a failure's backoff to end.
-# A report takes time from the stages of every node, so one without a change is sent only this
-# often. The second figure keeps what a node receives of them to four a second, at any size.
-_QUIET_S = 4.5
-_QUIET_PER_MEMBER_S = 0.25
 
 
 class ListedPeer(Protocol):
@@ -70,7 +66,7 @@ class Host:
     describe: Callable[[], Member]  # This node's hardware, store and jobs.
     peers: Callable[[], Mapping[str, ListedPeer]]
     rotations: Callable[[], int]  # How often the mesh has dropped its peers to change the secret.
-    unix_time: Callable[[], float]  # It dates events for users, and decides nothing.
+    unix_time: Callable[[], float]  # It dates events, and when members were last seen.
 
 
 class UnloadRequest(NamedTuple):
@@ -103,9 +99,10 @@ class Log(NamedTuple):
 
 
 class Persist(NamedTuple):
-    """Store these for the next start. They have no placements, since none survives a restart."""
+    """Store these for the next start. No placement survives a restart, so none is here."""
 
     deployments: tuple[Deployment, ...]
+    roster: Mapping[str, KnownMember]
 
 
 class Poll(NamedTuple):
@@ -151,16 +148,18 @@ class ControlLoop:
     """
 
     def __init__(
-        self, node: str, host: Host, reconciler: Reconciler[Any], restored: Iterable[Deployment]
+        self, node: str, host: Host, reconciler: Reconciler[Any], restored: Persist
     ) -> None:
         """The first event must be `publish`, which makes this node a member."""
-        self.cluster = Cluster().with_deployments(restored)
+        self.cluster = Cluster().with_deployments(restored.deployments)
+        self.roster = Roster(restored.roster)
         self.event_log = EventLog()
         self.leaving = False
         self._node = node
         self._host = host
         self._reconciler = reconciler
         self._policy = RecoveryPolicy(node)
+        self._unloads = UnloadExpiry()
         self._actions: deque[Action] = deque()
         self._sessions: dict[str, int] = {}  # The mesh's session with each other member.
         self._rotations = 0
@@ -168,7 +167,7 @@ class ControlLoop:
         self._serials = itertools.count()
         self._published_stages: object = None
         self._published_at = -math.inf
-        self._persisted: dict[str, Version] | None = None
+        self._persisted: object = None
         self._commands: deque[Command] = deque()
         self._task: Command | RecoveryAction | None = None
         self._commands_first = True
@@ -251,6 +250,9 @@ class ControlLoop:
         cluster = self._without_lost_peers(cluster, peers)
         if cluster.members.keys() != self.cluster.members.keys():
             self._publish_soon(now)  # A newcomer needs this node's report, and its links change.
+        # A task may write a deployment that was read before it was unloaded.
+        hold = self._task is not None or bool(self.roster.absent(cluster))
+        cluster = self._unloads.pruned(cluster, now, hold=hold)
         if self._publish_at < math.inf:
             cluster = self._with_own_report(cluster, peers)
         while self._reconciler.follow(cluster):  # One stage's failure fails the rest of its ring.
@@ -268,6 +270,8 @@ class ControlLoop:
 
     def _read_inbox(self) -> Cluster:
         reports, self._inbox, self._read_at = self._inbox, [], math.inf
+        for report in reports:
+            self.roster.note(report, self._host.unix_time())
         return reduce(Cluster.with_report, reports, self.cluster)
 
     def _without_lost_peers(self, cluster: Cluster, peers: Mapping[str, ListedPeer]) -> Cluster:
@@ -285,17 +289,21 @@ class ControlLoop:
     def _persist(self) -> None:
         deployments = self.cluster.deployments
         versions = {key: deployment.version for key, deployment in deployments.items()}
-        if versions != self._persisted:
-            self._persisted = versions
+        if (versions, self.roster.members) != self._persisted:
+            self._persisted = versions, self.roster.members
             bare = (
                 replace(deployment, placements=(), seen={}, standby=Standby())
                 for deployment in deployments.values()
             )
-            self._actions.append(Persist(tuple(bare)))
+            self._actions.append(Persist(tuple(bare), self.roster.members))
 
     # This node's report.
 
     def _with_own_report(self, cluster: Cluster, peers: Mapping[str, ListedPeer]) -> Cluster:
+        roster = self.roster
+        roster.expire(cluster, self._host.unix_time())
+        if again := cluster.used_keys() & {key for key, _ in roster.removals()}:
+            roster.mark(roster.members, again, removed=False)
         report = replace(
             self._host.describe(),
             serial=next(self._serials),
@@ -306,6 +314,7 @@ class ControlLoop:
             leaving=self.leaving,
             stuck=dict(self._policy.stuck),
             departures=dict(self._policy.departures),
+            removals=roster.removals(),
         )
         return cluster.with_member(report)
 
@@ -323,7 +332,7 @@ class ControlLoop:
         stages = _without_idle_times(reconciler.reports()), reconciler.specs()
         return (
             stages != self._published_stages
-            or now - self._published_at > max(_QUIET_S, len(cluster.members) * _QUIET_PER_MEMBER_S)
+            or now - self._published_at > cluster.quiet_s
             or any(health.stuck(cluster, deployment) for deployment in cluster.deployments.values())
         )
 
@@ -348,16 +357,16 @@ class ControlLoop:
         if (
             isinstance(task, LoadRequest)
             or (isinstance(task, UnloadRequest) and task.key not in cluster.deployments)
-            or (isinstance(task, Recover) and self._lacked_memory(task))
+            or (isinstance(task, Recover) and self._lacked_room(task))
         ):
             self._actions.append(Poll(tuple(cluster.members)))
         else:
             self._actions.append(RunPlanner(cluster, task, self._node))
 
-    def _lacked_memory(self, task: Recover) -> bool:
-        """A poll takes time, so only then does a recovery wait for the GPUs' present figures."""
+    def _lacked_room(self, task: Recover) -> bool:
+        """A poll takes time, so only then does a recovery wait for members' present figures."""
         stage = task.old and health.failed_stage(self.cluster, task.old)
-        refused = bool(stage and stage.failure and stage.failure.code == DoesNotFitError.code)
+        refused = bool(stage and stage.failure and stage.failure.code in health.NO_ROOM)
         return refused or task.deployment.model.key in self._policy.stuck
 
 

@@ -14,7 +14,7 @@ from potluck.core.plan import Constraints, Plan, Proposal
 from potluck.core.shape import ModelShape
 
 _KEPT_EVENTS = 50
-_STUCK_AFTER_S = 1.0  # Members notice a loss one by one, and meanwhile seem to disagree.
+_STUCK_AFTER_S = 10.0  # A node that only restarts is back sooner, and raises no alarm.
 
 
 def nodes(cluster: Cluster) -> tuple[views.NodeView, ...]:
@@ -72,6 +72,9 @@ def placement(
     planned = plan(placement.plan, dict(zip(ids, placement.names, strict=True)))
     failure = health.failure_of(cluster, placement)
     state = health.state_of(cluster, placement)
+    drafts = placement.drafts and not any(
+        report and report.dropped_draft for report in health.reports(cluster, placement)
+    )
     unreported = "failed" if failure else "loading"
     stages = tuple(
         msgspec.structs.replace(
@@ -89,7 +92,7 @@ def placement(
         state=state,
         error=failure.message if failure else None,
         pinned=deployment.pinned,
-        draft=deployment.draft.name if deployment.draft and placement.drafts else None,
+        draft=deployment.draft.name if deployment.draft and drafts else None,
         requests=sum(health.requests_of(cluster, placement).values()),
         activity=health.activity_of(cluster, placement),
         recovering=placement.recovered and state == "loading",

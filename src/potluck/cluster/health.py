@@ -5,13 +5,14 @@ from collections import Counter
 from msgspec.structs import replace
 
 from potluck.cluster.state import Cluster, Deployment, Placement, StageReport
-from potluck.core.errors import DoesNotFitError, Failure, UnavailableError
+from potluck.core.errors import DiskError, DoesNotFitError, Failure, UnavailableError
 from potluck.core.hardware import Correction
 from potluck.core.timing import Activity
 from potluck.core.views import State
 
 MAX_CRASHES = 4  # After this many in a row without serving, a model is no longer retried.
-_TRANSIENT = (UnavailableError.code, DoesNotFitError.code)
+NO_ROOM = (DoesNotFitError.code, DiskError.code)
+_TRANSIENT = (UnavailableError.code, *NO_ROOM)
 _MIN_FAILURE_S = 2.0  # A newer failure may come from a view that is about to change.
 _PLANNING_TIMEOUT_S = 30.0  # The coordinator may be out of reach, so that no failure ever arrives.
 

@@ -13,7 +13,7 @@ from potluck.cluster import capacity, health
 from potluck.cluster.state import Cluster, Deployment, ModelRef, Placement, Version
 from potluck.core import memory
 from potluck.core.errors import BusyError, DoesNotFitError, ModelNotFoundError, PotluckError
-from potluck.core.hardware import Correction
+from potluck.core.hardware import Correction, Disk
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
 from potluck.planner.prediction import ring_cost
@@ -27,6 +27,7 @@ class ModelInfo(Struct, frozen=True):
 
     model: ModelRef
     shape: ModelShape
+    disks: dict[str, Disk] = {}  # Of the members that lack the room for all of it.
 
 
 class LoadRequest(Struct, frozen=True):
@@ -261,7 +262,7 @@ def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str
     """A plan in the memory that is left by all models but those with these keys."""
     evicted, links = frozenset(ignoring) - {request.target.model.key}, capacity.links(cluster)
     freed = evicted if request.corrections else ignoring  # A corrected replica's siblings stay.
-    machines = capacity.machines(cluster, freed, request.corrections)
+    machines = capacity.machines(cluster, freed, request.corrections, request.target.disks)
     stored = capacity.presence(cluster, request.target.model.key, None)
     if not machines:
         raise DoesNotFitError("Every node is shutting down. Start one with `potluck up`.")

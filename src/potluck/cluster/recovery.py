@@ -3,7 +3,8 @@
 import contextlib
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
 
 from msgspec.structs import replace
 
@@ -76,6 +77,9 @@ def _recover(
         except _REFUSALS as error:
             raise UnavailableError(f"{deployment.model.name} can't be loaded. {error}") from None
     crash_count = health.crash_count_of(cluster, old)
+    failed = health.failed_stage(cluster, old)
+    if crash_count > 2 and failed and failed.index == len(old.plan.stages) - 1:
+        request = replace(request, draft=None)  # It may be what crashes the head.
     for nodes in _node_choices(cluster, deployment, old, crash_count):
         available = freed.planning_on(nodes)
         try:
@@ -101,7 +105,8 @@ def _node_choices(
     everyone = _available_nodes(cluster, deployment, old) | (old.nodes & cluster.members.keys())
     by_hand = deployment.options.constraints.split is not None
     failed_stage = health.failed_stage(cluster, old)
-    if by_hand and old.nodes <= everyone and not health.is_leaving(cluster, old):
+    leaving = health.is_leaving(cluster, old)
+    if by_hand and crash_count < 3 and old.nodes <= everyone and not leaving:
         yield old.nodes
     elif failed_stage and crash_count > 1 and len(everyone) > 1:
         yield everyone - {old.plan.stages[failed_stage.index].node}
@@ -116,7 +121,8 @@ def _available_nodes(cluster: Cluster, deployment: Deployment, old: Placement | 
 
 def _replan(cluster: Cluster, request: LoadRequest, old: Placement) -> list[Placement]:
     """What is quickest to get going at the old context, if anything fits."""
-    shape, machines = request.target.shape, capacity.machines(cluster, (), request.corrections)
+    shape = request.target.shape
+    machines = capacity.machines(cluster, (), request.corrections, request.target.disks)
     if not machines:
         return []
     links = capacity.links(cluster)
@@ -145,16 +151,18 @@ def _plan_afresh(cluster: Cluster, deployment: Deployment, request: LoadRequest)
     # As many at once as fit, or the first could spread over machines that the rest need.
     counts = range(max(1, min(missing, devices)), 0, -1)
     *sooner, last = dict.fromkeys(
-        [
-            *(replace(asked, replicas=count) for count in counts),
-            replace(asked, replicas=1, split=None),
-            replace(asked, replicas=1, split=None, context=None),
-        ]
+        [*(replace(asked, replicas=n) for n in counts), replace(asked, replicas=1, split=None)]
     )
     for constraints in sooner:
         with contextlib.suppress(*_REFUSALS):
             return _plan_with(cluster, request, constraints)
-    return _plan_with(cluster, request, last)
+    try:
+        return _plan_with(cluster, request, last)
+    except _REFUSALS:  # Its error is the one to show, since it has the model's own context.
+        if last.context:
+            with contextlib.suppress(*_REFUSALS):
+                return _plan_with(cluster, request, replace(last, context=None))
+        raise
 
 
 def _plan_with(cluster: Cluster, request: LoadRequest, constraints: Constraints) -> list[Placement]:
@@ -198,9 +206,9 @@ def _gain_s(asked: Constraints, old: Placement, new: Placement) -> float:
     if new.plan.stages == old.plan.stages:
         return 0.0
     if asked.split is not None:
-        named = [re.split("[:=]", entry)[0].strip().lower() for entry in asked.split]
+        named = _runs(re.split("[:=]", entry)[0].strip() for entry in asked.split)
         for placement, gain_s in ((old, 0.0), (new, math.inf)):
-            if named == [name.lower() for name in placement.names]:
+            if named == _runs(placement.names):
                 return gain_s
     if new.plan.context >= (asked.context or 2 * old.plan.context) > old.plan.context:
         return math.inf
@@ -208,6 +216,11 @@ def _gain_s(asked: Constraints, old: Placement, new: Placement) -> float:
         planner.request_s(p.plan.first_token_s, p.plan.tokens_per_s) for p in (old, new)
     )
     return _REQUESTS_TO_REPAY * (old_s - new_s) if new_s < _CLEARLY_BETTER * old_s else 0.0
+
+
+def _runs(names: Iterable[str]) -> list[str]:
+    """A node that is named once may hold stages on several of its devices."""
+    return [name for name, _ in groupby(map(str.lower, names))]
 
 
 def _moving_s(

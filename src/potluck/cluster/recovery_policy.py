@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from potluck.cluster import capacity, health
+from potluck.cluster.roster import MAX_ABSENT
 from potluck.cluster.state import Cluster, Deployment, Placement, Version
 from potluck.core.errors import Failure
 
@@ -84,6 +85,8 @@ class RecoveryPolicy:
     def _watch_members(self, cluster: Cluster, now: float) -> None:
         if now - self._awake_at > DISCOVERY_S:  # Before that, it was this node that was away.
             self.departures.update(self._arrived_at.keys() - cluster.members.keys())
+            for id in list(self.departures)[:-MAX_ABSENT]:
+                del self.departures[id]
         self._arrived_at = {id: self._arrived_at.get(id, now) for id in cluster.members}
         # Links are only counted, since this runs for every report and they are N squared.
         topology = cluster.staying, sum(len(member.links) for member in cluster.members.values())
@@ -98,7 +101,8 @@ class RecoveryPolicy:
             was = known.get(placement.id)
             self._states[placement.id] = was if was and was[0] == state else (state, now)
             failed_stage = health.failed_stage(cluster, placement) if state == "failed" else None
-            if failed_stage and not health.is_proven(cluster, placement):
+            suspect = placement.moved or placement.crash_count  # Any stage may crash once.
+            if failed_stage and suspect and not health.is_proven(cluster, placement):
                 self._blamed_at[placement.incarnations[failed_stage.index]] = now
         self._blamed_at = {
             id: at for id, at in self._blamed_at.items() if now - at < _LONGEST_PROBATION_S
@@ -111,8 +115,7 @@ class RecoveryPolicy:
         self.stuck = {
             key: failure
             for key, failure in self.stuck.items()
-            if cluster.deployments[key].wanted
-            and not health.alive(cluster, cluster.deployments[key])
+            if (deployment := cluster.wanted(key)) and not health.alive(cluster, deployment)
         }
 
     @property

@@ -12,6 +12,7 @@ the order of arrival:
 """
 
 import hashlib
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,10 @@ from potluck.core.views import Progress, State
 
 _UNPACED_MEMBERS = 8  # Up to this many members, every report is sent and acted on at once.
 _PACE_S = 0.002  # Each further member adds this much delay, which makes 0.5 s at 256 members.
+# A report takes time from the stages of every node, so one without a change is sent only this
+# often. The second figure keeps what a node receives of them to four a second, at any size.
+_QUIET_S = 4.5
+_QUIET_PER_MEMBER_S = 0.25
 
 Version = tuple[int, str]  # A counter, then the id of the node that wrote it, which breaks ties.
 
@@ -74,7 +79,7 @@ class Deployment(Struct, frozen=True):
     model: ModelRef
     version: Version
     options: LoadOptions
-    wanted: bool = True  # False once it is unloaded. It stays, to outrank older loads.
+    wanted: bool = True  # False once it is unloaded. It stays a while, to outrank older loads.
     pinned: bool = False  # A user loaded it, so it is never evicted.
     draft: ModelRef | None = None
     placements: tuple[Placement, ...] = ()
@@ -150,6 +155,7 @@ class StageReport(Struct, frozen=True):
     served: bool = False  # On a head: it has produced a token.
     steady: bool = False  # It has been ready for a while.
     excess: dict[str, int] = {}  # By pool: it didn't load, since it needs this more than planned.
+    dropped_draft: bool = False  # On a head: its draft model turned out not to work.
 
 
 class Holding(Struct, frozen=True):
@@ -191,6 +197,8 @@ class Member(Struct, frozen=True):
     reserved: dict[str, dict[str, int]] = {}  # The part of `memory` that workers have, by job.
     own_bytes: int = 0  # RAM that is kept for its own process and its helpers, beside `memory`.
     resident_bytes: int = 0  # The RAM that all of its processes hold, as measured.
+    lacking_bytes: int = 0  # The RAM that it would have to gain before `memory` had any.
+    disk_bytes: int = sys.maxsize  # The room in its store.
     # The control loop fills these in.
     serial: int = 0  # Rises with each report.
     links: dict[str, Link] = {}
@@ -200,6 +208,7 @@ class Member(Struct, frozen=True):
     leaving: bool = False
     stuck: dict[str, Failure] = {}  # On the coordinator: what it can't place, by model key.
     departures: dict[str, int] = {}  # How often it has seen each other member go.
+    removals: tuple[tuple[str, float], ...] = ()  # Copies to delete: a key, and when it was added.
 
 
 @dataclass(frozen=True)
@@ -264,8 +273,25 @@ class Cluster:
         """
         return max(0, len(self.members) - _UNPACED_MEMBERS) * _PACE_S
 
+    @property
+    def quiet_s(self) -> float:
+        """The longest gap between a member's reports."""
+        return max(_QUIET_S, len(self.members) * _QUIET_PER_MEMBER_S)
+
     def next_version(self, writer: str) -> Version:
-        return max((d.version[0] for d in self.deployments.values()), default=0) + 1, writer
+        """A member may still report an unload that this one has dropped."""
+        reported = (d for member in self.members.values() for d in member.deployments)
+        counters = [d.version[0] for d in (*self.deployments.values(), *reported)]
+        return max(counters, default=0) + 1, writer
+
+    def wanted(self, key: str) -> Deployment | None:
+        deployment = self.deployments.get(key)
+        return deployment if deployment and deployment.wanted else None
+
+    def used_keys(self) -> set[str]:
+        """Of the wanted models and their draft models."""
+        wanted = (d for d in self.deployments.values() if d.wanted)
+        return {model.key for d in wanted for model in (d.model, d.draft) if model}
 
     def placements(self) -> Iterator[tuple[Deployment, Placement]]:
         for deployment in self.deployments.values():

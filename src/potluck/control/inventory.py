@@ -10,14 +10,22 @@ from functools import partial
 
 from potluck.cluster import describe, health
 from potluck.cluster.state import Cluster, Holding, ModelRef
+from potluck.control.model_names import ModelNames
+from potluck.control.model_reader import whole_layers
+from potluck.control.persistence import DeploymentStore
 from potluck.control.protocol import REMOVE
 from potluck.control.state_sync import StateSync
-from potluck.core.errors import BusyError, CancelledError, ModelNotFoundError, PotluckError
-from potluck.core.shape import EMBEDDING_MATRIX
+from potluck.core.errors import (
+    BusyError,
+    CancelledError,
+    DiskError,
+    ModelNotFoundError,
+    PotluckError,
+)
 from potluck.core.views import Progress, Pulled, Working
 from potluck.engine.layout import layout_of, shape_of
 from potluck.mesh.mesh import Mesh
-from potluck.models.library import Library, Manifest, StoredModel, canonical_name
+from potluck.models.library import Library, StoredModel
 from potluck.threads import BACKGROUND, in_thread
 
 _PREFETCH_AGAIN_S = 600.0  # A prefetch may have failed, or its layers may have been evicted since.
@@ -30,12 +38,23 @@ log = logging.getLogger(__name__)
 class Inventory:
     """Keeps `holdings`, the list of stored models in this node's report, in line with the disk."""
 
-    def __init__(self, library: Library, mesh: Mesh, sync: StateSync) -> None:
-        self._wanted: set[str] = set()
-        self._embeds: dict[str, bool] = {}  # By key, so that each header is read once.
+    def __init__(
+        self,
+        library: Library,
+        mesh: Mesh,
+        sync: StateSync,
+        names: ModelNames,
+        store: DeploymentStore,
+    ) -> None:
         self.holdings: tuple[Holding, ...] = ()
+        self.disk_bytes = 0
+        self._wanted: set[str] = set()
+        self._removing: set[tuple[str, float]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._library = library
         self._sync = sync
+        self._names = names
+        self._store = store
         self._refreshing = threading.Lock()
         self._mesh = mesh
         sync.watchers.append(self._follow)
@@ -45,23 +64,42 @@ class Inventory:
         """Call after the store changes. Blocks on the disk."""
         with self._refreshing, contextlib.suppress(OSError):  # A removal will call again.
             self.holdings = tuple(map(self._holding, self._library.models()))
+        self.refresh_disk()
+
+    def refresh_disk(self) -> None:
+        with contextlib.suppress(OSError, DiskError):
+            self.disk_bytes = self._library.free_bytes()
 
     def _follow(self, cluster: Cluster) -> None:
         """Layers are counted only for the models that are wanted."""
         before, self._wanted = self._wanted, {k for k, d in cluster.deployments.items() if d.wanted}
         if not self._wanted <= before:
             BACKGROUND.post(self.refresh)
+        missed = {copy for member in cluster.members.values() for copy in member.removals}
+        missed &= {(holding.model.key, holding.added_at) for holding in self.holdings}
+        tried, self._removing = self._removing, missed
+        for key in {key for key, _ in missed - tried} - cluster.used_keys():
+            self._tasks.add(task := asyncio.create_task(self._remove_late(key)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _remove_late(self, key: str) -> None:
+        name = next((h.model.name for h in self.holdings if h.model.key == key), key)
+        try:
+            await self._remove_own(key)
+            log.info("%s was removed while this node was away, and is now deleted here.", name)
+        except PotluckError as error:
+            log.warning("%s was removed while this node was away, but is kept. %s", name, error)
 
     def _holding(self, model: StoredModel) -> Holding:
         layers: tuple[int, ...] = ()
-        deployment = self._sync.cluster.deployments.get(model.key)
-        if deployment and deployment.wanted:
+        # A header is read once for `embeds`, and again only while its model is wanted.
+        embeds = next((h.embeds for h in self.holdings if h.model.key == model.key), None)
+        is_wanted = self._sync.cluster.wanted(model.key)
+        if embeds is None or is_wanted:
             with contextlib.suppress(PotluckError):
                 manifest = self._library.manifest(model.key)
-                layers = _whole_layers(manifest, self._library.held(manifest))
-        if model.key not in self._embeds:
-            with contextlib.suppress(PotluckError):
-                self._embeds[model.key] = self._library.manifest(model.key).header.embeds
+                embeds = manifest.header.embeds
+                layers = whole_layers(manifest, self._library.held(manifest)) if is_wanted else ()
         return Holding(
             ModelRef(model.key, model.name),
             model.architecture,
@@ -71,12 +109,12 @@ class Inventory:
             model.held_bytes,
             model.added_at,
             layers,
-            self._embeds.get(model.key, False),
+            bool(embeds),
         )
 
     async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
         """Fetch the whole model to this node. Stopping keeps what has arrived."""
-        manifest = await in_thread(lambda: self._library.resolve(model, refresh=True))
+        manifest = await self._names.resolve(model, download=True, refresh=True)
         await in_thread(lambda: shape_of(manifest.header))  # Refuses what could never be served.
         abandoned = threading.Event()
         latest = Progress("waiting")
@@ -105,39 +143,42 @@ class Inventory:
         self._sync.publish()
         yield Pulled(describe.models(self._sync.cluster)[manifest.key])
 
-    async def remove(self, model: str) -> int:
-        """From every member that is here. Gives the bytes freed."""
-        cluster, name = self._sync.cluster, canonical_name(model)
+    async def remove(self, model: str) -> tuple[int, list[str]]:
+        """Gives the bytes freed, and the absent members that will remove it when they return."""
+        name, cluster = await self._names.spelling(model), self._sync.cluster
         keys = {key for key, view in describe.models(cluster).items() if view.name == name}
-        if not keys:
-            keys = {(await in_thread(lambda: self._library.resolve(name, download=False))).key}
+        keys |= {key for _, key in self._names.absent_copies(name)}
+        keys = keys or {(await self._names.resolve(name, download=False)).key}
         for deployment in cluster.deployments.values():
             used = {deployment.model.key, deployment.draft.key if deployment.draft else None}
             if keys & used and health.alive(cluster, deployment):
                 raise BusyError(
                     f"{model} is in use. Run `potluck unload {deployment.model.name}` first."
                 )
-        for key in keys & cluster.deployments.keys():
-            if cluster.deployments[key].wanted:  # It is stuck, and would be fetched again.
-                await self._sync.unload(key)
+        for key in filter(cluster.wanted, keys):  # It is stuck, and would be fetched again.
+            await self._sync.unload(key)
+        copies = self._sync.roster.absent_copies(cluster)
+        pending = sorted({node for node, copy in copies if copy.model.key in keys})
         removals = [
             self._mesh.ask(member, REMOVE, key) for member in cluster.members for key in keys
         ]
-        return sum(await asyncio.gather(*removals))
+        return sum(await asyncio.gather(*removals)), pending
 
     async def _serve_remove(self, key: str) -> int:
+        """Every member that is here notes the removal, so any of them can pass it on."""
+        roster = self._sync.roster
+        roster.mark(roster.absent(self._sync.cluster), [key], removed=True)
+        return await self._remove_own(key)
+
+    async def _remove_own(self, key: str) -> int:
         freed = 0
         with contextlib.suppress(ModelNotFoundError):
             freed = await in_thread(lambda: self._library.remove(key))
         await in_thread(self.refresh)
+        self._store.forget_context(key)
         self._sync.publish()
+        await self._store.flush()
         return freed
-
-
-def _whole_layers(manifest: Manifest, held: frozenset[str]) -> tuple[int, ...]:
-    # Of the tensors outside the layers, the embedding matrix is the one that only a head has.
-    parts = [*layout_of(manifest.header).layer_weights, [EMBEDDING_MATRIX]]
-    return tuple(index for index, part in enumerate(parts) if held.issuperset(part))
 
 
 class Prefetcher:
@@ -183,7 +224,7 @@ class Prefetcher:
                 raise CancelledError("The plan has changed.")
 
         try:
-            manifest = self._library.manifest(model.key)
+            manifest = self._library.manifest(model.key, model.name)
             needs = set(layout_of(manifest.header).needed_by(first, end))
             if missing := sorted(needs - self._library.held(manifest)):
                 self._library.fetch(manifest, missing, report, prefetch=True)

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from bisect import bisect_left
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -13,24 +15,26 @@ from potluck.cluster import describe, health, placement
 from potluck.cluster.health import ModelWait
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.recovery_policy import DISCOVERY_S
-from potluck.cluster.state import Deployment, ModelRef
+from potluck.cluster.state import Cluster, Deployment, ModelRef
+from potluck.control.model_names import ModelNames
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import (
     BusyError,
+    DiskError,
     DoesNotFitError,
     InvalidRequestError,
     ModelNotFoundError,
     PotluckError,
     UnavailableError,
 )
-from potluck.core.plan import Constraints, LoadOptions
+from potluck.core.plan import Constraints, LoadOptions, Proposal
 from potluck.core.views import Loaded, Progress, ProposalView, Working
 from potluck.engine.layout import shape_of
 from potluck.models.catalogue import check_draft, default_draft
-from potluck.models.library import Library, Manifest, canonical_name
+from potluck.models.library import Library, Manifest
 from potluck.models.names import is_gguf, parse_name
 from potluck.planner.cluster_file import parse_cluster
-from potluck.threads import in_thread
+from potluck.threads import SingleFlight, in_thread
 
 _ROOM_TIMEOUT_S = 120  # How long to wait for a model that is in use to give up its memory.
 _STUCK_TIMEOUT_S = 3.0  # A user is watching a load, so it gives up sooner than a request does.
@@ -47,14 +51,18 @@ class ModelManager:
     It runs on the node that was asked. The coordinator does the placing.
     """
 
-    def __init__(self, library: Library, sync: StateSync, contexts: Mapping[str, int]) -> None:
+    def __init__(
+        self, library: Library, sync: StateSync, names: ModelNames, contexts: Mapping[str, int]
+    ) -> None:
         self._library = library
         self._sync = sync
+        self._names = names
         self._contexts = contexts  # The context last asked for with each model, by key.
         self._keys: dict[str, str] = {}  # Other names for loaded models, such as repo:Q8_0.
+        self._deploying = SingleFlight[ModelRef]()
 
-    def running(self, model: str) -> Deployment | None:
-        name, deployments = canonical_name(model), self._sync.cluster.deployments
+    async def running(self, model: str) -> Deployment | None:
+        name, deployments = await self._names.spelling(model), self._sync.cluster.deployments
         key = self._keys.get(name)
         matches = (d for d in deployments.values() if d.model.name == name or d.model.key == key)
         return next((deployment for deployment in matches if deployment.wanted), None)
@@ -64,35 +72,53 @@ class ModelManager:
     ) -> AsyncGenerator[Working | Loaded]:
         """With options, as a user asks: the model stays. Without, as a request needs it."""
         try:
-            key = (await self.deploy(model, options, download=download)).key
+            deployed = await self.deploy(model, options, download=download)
         except DoesNotFitError as error:  # If it ran before, its recovery knows which node is gone.
-            running = None if options else self.running(model)
+            running = None if options else await self.running(model)
             failure = running and health.stuck(self._sync.cluster, running)
             raise (DoesNotFitError(failure.message) if failure else error) from None
         wait = ModelWait()
-        while (event := self._progress(key)) and isinstance(event, Working):
+        while deployment := self._sync.cluster.wanted(deployed.key):
             cluster = self._sync.cluster
-            if failure := health.given_up(cluster, cluster.deployments[key]):
+            if isinstance(event := _progress(cluster, deployment), Loaded):
+                yield event
+                return
+            if failure := health.given_up(cluster, deployment):
                 raise failure.error()
-            wait.check(cluster, cluster.deployments[key], time.monotonic(), _STUCK_TIMEOUT_S)
+            wait.check(cluster, deployment, time.monotonic(), _STUCK_TIMEOUT_S)
             yield event
             await self._sync.wait_for_change(timeout_s=1)
-        yield event
+        raise UnavailableError(f"{deployed.name} was unloaded while it was loading.")
 
     async def deploy(self, model: str, options: LoadOptions | None, *, download: bool) -> ModelRef:
         """Returns once the model has a deployment, without waiting for its stages."""
-        deployment, cluster = self.running(model), self._sync.cluster
+        asked = await self._names.spelling(model), options, download
+        return await self._deploying.run(asked, partial(self._deploy, *asked))
+
+    async def _deploy(self, name: str, options: LoadOptions | None, download: bool) -> ModelRef:
+        deployment, cluster = await self.running(name), self._sync.cluster
         if (
             deployment
             and options is None
             and (health.alive(cluster, deployment) or not health.stuck(cluster, deployment))
         ):
-            return await self._renewed(model, deployment, asked=download)
-        manifest = await in_thread(lambda: self._library.resolve(model, download=download))
-        self._keys[canonical_name(model)] = manifest.key
+            return await self._renewed(name, deployment, asked=download)
+        manifest = await self._names.resolve(name, download=download)
         request = await self._load_request(manifest, options, download=download)
-        await self._with_fallback(request, options, self._place)
+        try:
+            await self._with_fallback(request, options, self._place)
+        except DoesNotFitError as error:
+            if download:  # A request mustn't wait for the hub.
+                raise await in_thread(
+                    partial(self._advised, error, request, self._decide)
+                ) from None
+            raise
+        self._note_key(name, manifest.key)
         return request.target.model
+
+    def _note_key(self, name: str, key: str) -> None:
+        wanted = self._sync.cluster.wanted
+        self._keys = {name: key for name, key in self._keys.items() if wanted(key)} | {name: key}
 
     async def _renewed(self, model: str, deployment: Deployment, *, asked: bool) -> ModelRef:
         """A folder that has changed, as when it was trained again, takes its old model's place.
@@ -114,7 +140,7 @@ class ModelManager:
             if asked:
                 raise
             return deployment.model
-        self._keys[str(name)] = newer.key
+        self._note_key(model, newer.key)
         return request.target.model
 
     async def load_at_start(self, model: str, options: LoadOptions) -> None:
@@ -130,23 +156,23 @@ class ModelManager:
 
     async def _declare(self, model: str, options: LoadOptions) -> None:
         """Asks for the model to be kept, now or when there is room. What runs so is left alone."""
-        manifest = await in_thread(lambda: self._library.resolve(model))
-        self._keys[canonical_name(model)] = manifest.key
+        manifest = await self._names.resolve(model, download=True)
         request = await self._load_request(manifest, options, download=True)
         # A remembered context is left out, so that every member declares the same version.
         self._sync.apply(placement.declaring(self._sync.cluster, replace(request, options=options)))
+        self._note_key(await self._names.spelling(model), manifest.key)
 
     async def manifest(self, model: str) -> Manifest:
-        if deployment := self.running(model):
+        if deployment := await self.running(model):
             return await in_thread(lambda: self._library.manifest(deployment.model.key))
-        return await in_thread(lambda: self._library.resolve(model, download=False))
+        return await self._names.resolve(model, download=False)
 
     async def unload(self, model: str) -> str:
-        deployment = self.running(model)
+        deployment = await self.running(model)
         if deployment is None:
-            manifest = await in_thread(lambda: self._library.resolve(model, download=False))
-            deployment = self._sync.cluster.deployments.get(manifest.key)
-        if deployment is None or not deployment.wanted:
+            manifest = await self._names.resolve(model, download=False)
+            deployment = self._sync.cluster.wanted(manifest.key)
+        if deployment is None:
             raise ModelNotFoundError(f"{model} isn't loaded. `potluck status` shows what is.")
         await self._sync.unload(deployment.model.key)
         return deployment.model.name
@@ -155,43 +181,63 @@ class ModelManager:
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
     ) -> ProposalView:
         described = parse_cluster(cluster_file[1], cluster_file[0]) if cluster_file else None
-        manifest = await in_thread(lambda: self._library.resolve(model))
+        manifest = await self._names.resolve(model, download=True)
+        cluster = await self._sync.poll()
         request = await self._load_request(manifest, options, download=True)
-        shape, constraints = request.target.shape, request.options.constraints
-        if described:
-            names = {machine.id: machine.name for machine in described[0]}
-            extra, drafting = placement.drafting(request, with_model=options.draft is not None)
-            proposal = await in_thread(
-                lambda: planner.plan(
-                    shape,
-                    *described,
-                    options.constraints,
-                    head_extra_bytes=extra,
-                    drafting=drafting,
-                )
+
+        def propose(request: LoadRequest) -> Proposal:
+            if not described:
+                return self._decide(request)
+            extra, drafts = placement.drafting(request, with_model=options.draft is not None)
+            inputs = request.target.shape, *described, options.constraints
+            return planner.plan(*inputs, head_extra_bytes=extra, drafting=drafts)
+
+        try:
+            proposal = await self._with_fallback(
+                request, options, lambda request: in_thread(partial(propose, request))
             )
-        else:
-            cluster = await self._sync.poll()
-            names, read = cluster.names(), self._sync.read_model
-            decision = await self._with_fallback(
-                request,
-                options,
-                lambda request: in_thread(lambda: placement.decide(cluster, request, read)),
-            )
-            proposal = decision.proposal
-        return describe.proposal(proposal, manifest.name, shape, constraints, names)
+        except DoesNotFitError as error:
+            raise await in_thread(partial(self._advised, error, request, propose)) from None
+        names = cluster.names() | self._sync.cluster.names()
+        names |= {machine.id: machine.name for machine in described[0]} if described else {}
+        return describe.proposal(
+            proposal, manifest.name, request.target.shape, request.options.constraints, names
+        )
+
+    def _decide(self, request: LoadRequest) -> Proposal:
+        return placement.decide(self._sync.cluster, request, self._sync.read_model).proposal
+
+    def _advised(
+        self, error: DoesNotFitError, request: LoadRequest, plan: Callable[[LoadRequest], object]
+    ) -> DoesNotFitError:
+        """Adds the largest of the model's other quantisations that fits, by planning with it."""
+
+        def fits(name: str) -> bool:
+            try:
+                plan(replace(request, target=self._read(self._library.resolve(name))))
+            except PotluckError:
+                return False
+            return True
+
+        # Most models that don't fit are far too large, so the smallest is tried first.
+        names = self._library.smaller_variants(request.target.model.key)
+        if not names or not fits(names[-1]):
+            return error
+        name = names[bisect_left(names, True, hi=len(names) - 1, key=fits)]
+        return type(error)(f"{error}\nA smaller quantisation would fit: {name}")
+
+    def _read(self, manifest: Manifest) -> ModelInfo:
+        return self._sync.read_model(ModelRef(manifest.key, manifest.name))
 
     async def _load_request(
         self, manifest: Manifest, asked: LoadOptions | None, *, download: bool
     ) -> LoadRequest:
-        deployment = self._sync.cluster.deployments.get(manifest.key)
-        options = asked or (
-            deployment.options if deployment and deployment.wanted else LoadOptions()
-        )
+        deployment = self._sync.cluster.wanted(manifest.key)
+        options = asked or (deployment.options if deployment else LoadOptions())
         if options.constraints.context is None and not options.forgets_context:
             context = self._contexts.get(manifest.key)
             options = replace(options, constraints=replace(options.constraints, context=context))
-        target = await in_thread(lambda: _model_info(manifest))
+        target = await in_thread(lambda: self._read(manifest))
         draft = await in_thread(lambda: self._draft(manifest, options, download=download))
         return LoadRequest(target, draft, options, pinned=asked is not None)
 
@@ -202,7 +248,7 @@ class ModelManager:
         try:
             manifest = self._library.resolve(name, download=download)
             check_draft(target.header, manifest.header, name)
-            draft = _model_info(manifest)
+            draft = self._read(manifest)
             if draft.shape.recurrent or shape_of(target.header).recurrent:
                 raise InvalidRequestError(
                     "Recurrent layers can't take back a rejected draft token, so such a model can "
@@ -237,7 +283,7 @@ class ModelManager:
         """
         try:
             return await attempt(request)
-        except (DoesNotFitError, InvalidRequestError):
+        except (DoesNotFitError, DiskError, InvalidRequestError):
             constraints = (
                 asked.constraints
                 if asked
@@ -249,25 +295,18 @@ class ModelManager:
             replace(request, options=replace(request.options, constraints=constraints))
         )
 
-    def _progress(self, key: str) -> Working | Loaded:
-        cluster = self._sync.cluster
-        deployment = cluster.deployments[key]
-        if not deployment.wanted:
-            raise UnavailableError(f"{deployment.model.name} was unloaded while it was loading.")
-        if not health.alive(cluster, deployment):
-            return Working({deployment.model.name: Progress("waiting")})
-        views = tuple(describe.placement(cluster, deployment, p) for p in deployment.placements)
-        if all(view.state != "loading" for view in views):
-            return Loaded(views)
-        return Working(
-            {
-                f"{s.node} {s.device}, layers {s.layers[0]}-{s.layers[1] - 1}": s.progress
-                or Progress("ready" if s.state == "ready" else "waiting")
-                for view in views
-                for s in view.stages
-            }
-        )
 
-
-def _model_info(manifest: Manifest) -> ModelInfo:
-    return ModelInfo(ModelRef(manifest.key, manifest.name), shape_of(manifest.header))
+def _progress(cluster: Cluster, deployment: Deployment) -> Working | Loaded:
+    if not health.alive(cluster, deployment):
+        return Working({deployment.model.name: Progress("waiting")})
+    views = tuple(describe.placement(cluster, deployment, p) for p in deployment.placements)
+    if all(view.state != "loading" for view in views):
+        return Loaded(views)
+    return Working(
+        {
+            f"{s.node} {s.device}, layers {s.layers[0]}-{s.layers[1] - 1}": s.progress
+            or Progress("ready" if s.state == "ready" else "waiting")
+            for view in views
+            for s in view.stages
+        }
+    )

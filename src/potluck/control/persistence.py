@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from msgspec import Struct, field
 
+from potluck.cluster.roster import KnownMember
 from potluck.cluster.state import Deployment, ModelRef, Version
 from potluck.core.errors import DiskError
 from potluck.core.plan import LoadOptions
@@ -19,6 +20,7 @@ from potluck.threads import ThreadPool
 
 CONTEXTS_VERSION = 1
 DEPLOYMENTS_VERSION = 1
+ROSTER_VERSION = 1
 _CLOSE_TIMEOUT_S = 10.0  # A disk that has hung must not keep the node from stopping.
 
 T = TypeVar("T")
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 class _StoredDeployment(Struct, frozen=True):
     """A deployment without its placements, as orders.json holds it.
 
-    Unloads are kept too: a member that was away at the time would bring the model back.
+    An unload is kept until all know of it: a member that was away would bring the model back.
     """
 
     model: ModelRef
@@ -41,7 +43,7 @@ class _StoredDeployment(Struct, frozen=True):
 
 
 class DeploymentStore:
-    """Keeps the deployments, and the context last asked for with each model, in the node's home.
+    """Keeps the deployments, the roster and each model's last context in the node's home.
 
     One thread writes the files, so writes are in order and the event loop never waits for the
     disk. A value that is replaced before its write has begun is never written.
@@ -52,6 +54,8 @@ class DeploymentStore:
         self._contexts_file = Record(home / "contexts.json", dict[str, int], CONTEXTS_VERSION)
         self._file = Record(home / "orders.json", list[_StoredDeployment], DEPLOYMENTS_VERSION)
         self.contexts = self._contexts_file.read(keep_damaged=True) or {}  # By model key.
+        self._roster_file = Record(home / "roster.json", dict[str, KnownMember], ROSTER_VERSION)
+        self.roster = self._roster_file.read(keep_damaged=True) or {}
         self._stored = (self._file.read(keep_damaged=True) or []) if restore else []
         self.restored = [
             Deployment(s.model, s.version, s.options, s.wanted, s.pinned, s.draft)
@@ -63,7 +67,8 @@ class DeploymentStore:
         self._last_write: Future[None] | None = None
 
     def save(self, deployments: Sequence[Deployment]) -> None:
-        asked = {d.model.key: size for d in deployments if (size := d.options.constraints.context)}
+        wanted = (deployment for deployment in deployments if deployment.wanted)
+        asked = {d.model.key: size for d in wanted if (size := d.options.constraints.context)}
         forgotten = self.contexts.keys() & {
             d.model.key for d in deployments if d.options.forgets_context
         }
@@ -79,6 +84,15 @@ class DeploymentStore:
         if self._restore and stored != self._stored:
             self._stored = stored
             self._write_soon(self._file, stored)
+
+    def save_roster(self, roster: Mapping[str, KnownMember]) -> None:
+        if roster != self.roster:
+            self.roster = dict(roster)
+            self._write_soon(self._roster_file, self.roster)
+
+    def forget_context(self, key: str) -> None:
+        if self.contexts.pop(key, None):
+            self._write_soon(self._contexts_file, dict(self.contexts))
 
     async def flush(self) -> None:
         """Returns once all that has been saved so far is on disk, or has failed with a warning."""

@@ -1,7 +1,7 @@
 """What members send and ask each other about deployments and stores."""
 
 from potluck.cluster.placement import LoadRequest
-from potluck.cluster.state import Deployment, Member
+from potluck.cluster.state import Deployment, Member, ModelRef
 from potluck.core.protocol import Method
 
 REPORT_CHANNEL = "member"  # Each message on it is a Member.
@@ -12,3 +12,7 @@ POLL = Method[None, Member]("poll", None, Member, timeout_s=15)
 LOAD = Method[LoadRequest, _Written]("load", LoadRequest, _Written, timeout_s=120)
 UNLOAD = Method[str, _Written]("unload", str, _Written, timeout_s=120)
 REMOVE = Method[str, int]("remove", str, int, timeout_s=60)
+# The room in a member's store, and the model's tensors that need none there.
+DISK = Method[ModelRef, tuple[int, frozenset[str]]](
+    "disk", ModelRef, tuple[int, frozenset[str]], timeout_s=30, bulk=True
+)

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,18 +17,19 @@ from potluck.cluster import control_loop
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.reconcile import Reconciler
 from potluck.cluster.state import Cluster, Deployment, Member, ModelRef
+from potluck.control.model_reader import ModelReader
 from potluck.control.persistence import DeploymentStore
 from potluck.control.protocol import LOAD, POLL, REPORT_CHANNEL, UNLOAD
 from potluck.core.errors import Failure, PotluckError, UnavailableError
 from potluck.core.protocol import Method
 from potluck.core.views import Event
-from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
 from potluck.threads import in_thread, on_loop
 
 _HANDOVERS = 3  # How many lost coordinators a load or an unload outlasts.
 _ADVICE_S = 5.0  # A connection's problem is logged once it is this old. It may only be coming up.
+_LOGGED_BY_THE_MESH = ("joined", "left")
 
 Q = TypeVar("Q")
 
@@ -39,7 +40,7 @@ class StateSync:
     """The node's view of the cluster, and its way to load and unload models.
 
     It decides nothing. It hands events to the `ControlLoop`, and carries out the actions that come
-    back. It lives on the event loop, and only `local_change` may be called from another thread.
+    back. It lives on the event loop. Other threads may call `local_change` and `read_model`.
     """
 
     def __init__(
@@ -49,32 +50,27 @@ class StateSync:
         reconciler: Reconciler[Any],
         store: DeploymentStore,
         describe: Callable[[], Member],
-        refresh_memory: Callable[[], None],
+        refresh_room: Callable[[], None],
     ) -> None:
-        """Call `publish` once `describe` works. `refresh_memory` may block."""
+        """Call `publish` once `describe` works. `refresh_room` may block."""
         self.watchers: list[Callable[[Cluster], None]] = []  # Called after every change.
         host = control_loop.Host(describe, mesh.peers, lambda: mesh.rotations, time.time)
-        self._control = control_loop.ControlLoop(mesh.id, host, reconciler, store.restored)
+        restored = control_loop.Persist(tuple(store.restored), store.roster)
+        self._control = control_loop.ControlLoop(mesh.id, host, reconciler, restored)
+        self.roster = self._control.roster  # Call `publish` after changing it.
         self._mesh = mesh
         self._store = store
-        self._refresh_memory = refresh_memory
+        self._refresh_room = refresh_room
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        self._callers: deque[asyncio.Future[control_loop.Outcome]] = (
-            deque()
-        )  # One for each open command.
+        self._callers = deque[asyncio.Future[control_loop.Outcome]]()  # One for each open command.
         self._task: asyncio.Task[None] | None = None  # The poll or the plan that is under way.
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._crash: Exception | None = None
         self._closed = False
         self._decode = msgspec.msgpack.Decoder(Member).decode
-
-        @lru_cache(maxsize=32)
-        def read_model(model: ModelRef) -> ModelInfo:
-            return ModelInfo(model, shape_of(library.manifest(model.key).header))
-
-        self.read_model = read_model
+        self._reader = ModelReader(library, mesh)
         mesh.on(REPORT_CHANNEL, self._receive)
         mesh.on_peers(self.local_change)
         mesh.serve(POLL, self._serve_poll)
@@ -97,6 +93,10 @@ class StateSync:
         """Acts on this node's present state and reports it to the others. Gives that report."""
         self._handle(self._control.publish)
         return self.cluster.members[self._mesh.id]
+
+    def read_model(self, model: ModelRef) -> ModelInfo:
+        """Blocks, so call it from another thread."""
+        return self._reader.read(self.cluster, model)
 
     def local_change(self) -> None:
         on_loop(self._loop, partial(self._handle, self._control.local_change))
@@ -174,14 +174,12 @@ class StateSync:
                     watcher(cluster)
                 self._changed.set()
                 self._changed = asyncio.Event()
-            case control_loop.Log(event) if event.kind not in (
-                "joined",
-                "left",
-            ):  # The mesh logs those.
+            case control_loop.Log(event) if event.kind not in _LOGGED_BY_THE_MESH:
                 level = logging.WARNING if event.kind in ("lost", "stuck") else logging.INFO
                 log.log(level, "%s", event.text)
-            case control_loop.Persist(deployments):
+            case control_loop.Persist(deployments, roster):
                 self._store.save(deployments)
+                self._store.save_roster(roster)
             case control_loop.Poll(members):
                 self._task = asyncio.create_task(self._poll_for_command(members))
             case control_loop.RunPlanner():
@@ -231,7 +229,7 @@ class StateSync:
         await self._store.flush()
 
     async def _serve_poll(self, _: None) -> Member:
-        await in_thread(self._refresh_memory)
+        await in_thread(self._refresh_room)
         return self.publish()
 
     async def _serve_command(self, command: control_loop.Command) -> tuple[Deployment, ...]:

@@ -12,6 +12,7 @@ from potluck.core.options import Flag
 
 Algorithm = Literal["es", "ga"]
 MAX_POPULATION = 65536
+UNCHANGEABLE = ("seed", "method")  # When a job resumes.
 
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Fitness = Annotated[float, Meta(ge=-1e300, le=1e300)]

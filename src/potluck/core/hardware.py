@@ -11,6 +11,7 @@ from potluck.core.shape import Family
 
 CPU = "cpu"  # The name of a machine's CPU device.
 RAM = "ram"  # The name of its memory pool.
+DISK = "disk"  # The planner treats the room in its store as one more pool.
 
 
 def budget_pool(gpu: str) -> str:
@@ -62,6 +63,13 @@ class Device(Struct, frozen=True):
     speeds: dict[Family, Speed]
 
 
+class Disk(Struct, frozen=True):
+    """The room that a machine's store has for one model."""
+
+    free_bytes: int
+    layers: tuple[int, ...] = ()  # These need none. The index past the last means the head's.
+
+
 class Machine(Struct, frozen=True):
     """A node as the planners see it: its devices, and the memory that it has to give."""
 
@@ -71,6 +79,7 @@ class Machine(Struct, frozen=True):
     memory: dict[str, int]  # Bytes that stages may take from each pool. Always has RAM.
     cores: str = ""  # Machines with the same label here compete for one CPU's cores.
     correction: Correction = Correction()  # For the model that is being planned.
+    disk: Disk | None = None  # None if it has room for all of that model.
 
 
 class Link(Struct, frozen=True):

@@ -24,6 +24,7 @@ class Sampling(Struct, frozen=True):
     repeat_penalty: float = 1.0
     seed: int = 0
     logit_bias: tuple[tuple[int, float], ...] = ()  # Each pair is a token and its bias.
+    repeat_last_n: int = 64  # Tokens that repeat_penalty looks back over, or -1 for all.
 
 
 class Generation(Struct, frozen=True):
@@ -87,6 +88,7 @@ class ChatRequest(Struct, frozen=True):
     # If this is set, the last message is the assistant's and the output continues it.
     continue_final_message: bool = False
     prompt: str | tuple[int, ...] | None = None  # This replaces the messages and the template.
+    template_variables: dict[str, Any] = {}  # They are added to those that Potluck sets.
 
 
 class Usage(Struct, frozen=True):
@@ -148,6 +150,13 @@ class Done(Struct, frozen=True):
 
 
 ChatEvent = Begun | Text | Reasoning | CallBegun | CallArguments | Done
+
+
+class Tokens(Struct, frozen=True):
+    """Token ids, and the bytes of each. A control token's are its name."""
+
+    ids: list[int]
+    pieces: list[bytes]
 
 
 class EmbedRequest(Struct, frozen=True):

@@ -68,9 +68,12 @@ class ModelShape(Struct, frozen=True):
         return max(layer.window for layer in self.layers)
 
     @property
+    def head_bytes(self) -> int:
+        return self.output_bytes + (0 if self.tied else self.embedding_bytes)
+
+    @property
     def weight_bytes(self) -> int:
-        table = 0 if self.tied else self.embedding_bytes
-        return sum(layer.weight_bytes for layer in self.layers) + self.output_bytes + table
+        return sum(layer.weight_bytes for layer in self.layers) + self.head_bytes
 
 
 class Cut(Struct, frozen=True):

@@ -38,6 +38,7 @@ _checkpoints = partial(Flag, group="Checkpoints")
 
 _FOR_MODELS = ("data", "from_scratch", "tokenizer", "epochs", "length", "validation", "lora")
 _FOR_LORA = ("lora_alpha", "lora_targets", "four_bit")
+UNCHANGEABLE = ("model", "seed", *(name for name in _FOR_MODELS if name != "epochs"), *_FOR_LORA)
 
 
 class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -129,18 +130,20 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         )
 
 
-def _flag(field: str) -> str:
+def flag_of(field: str) -> str:
     return "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
 
 
 def read_settings(given: Mapping[str, Any]) -> TrainSettings:
     for field, value in given.items():
         if isinstance(value, float) and not math.isfinite(value):
-            raise InvalidRequestError(f"{_flag(field)} can't be {value}. Give a number.")
+            raise InvalidRequestError(f"{flag_of(field)} can't be {value}. Give a number.")
     try:
         settings = msgspec.convert(dict(given), TrainSettings)
     except msgspec.ValidationError as error:
-        problem = re.sub(r"(.*) - at `\$\.(\w+).*", lambda m: f"{_flag(m[2])}: {m[1]}", str(error))
+        problem = re.sub(
+            r"(.*) - at `\$\.(\w+).*", lambda m: f"{flag_of(m[2])}: {m[1]}", str(error)
+        )
         raise InvalidRequestError(f"{problem}. See `potluck train --help`.") from None
     if settings.model.lower().endswith(".json"):
         settings = replace(settings, from_scratch=True)
@@ -151,7 +154,7 @@ def read_settings(given: Mapping[str, Any]) -> TrainSettings:
 
 def _conflict(settings: TrainSettings) -> str | None:
     def first(fields: tuple[str, ...]) -> str | None:
-        return next((_flag(field) for field in fields if getattr(settings, field)), None)
+        return next((flag_of(field) for field in fields if getattr(settings, field)), None)
 
     if settings.is_task:
         if stray := first(_FOR_MODELS):

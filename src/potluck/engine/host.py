@@ -1,9 +1,11 @@
 """The RAM and the cores that this process may really use. Needs no libllama."""
 
 import ctypes
+import gc
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -11,6 +13,8 @@ import psutil
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # For weights and activations.
 _ROOT = Path("/")
+_RELEASE_AFTER_S = 1.0
+_release_pending = threading.Lock()
 
 
 def free_ram(root: Path = _ROOT) -> int:
@@ -26,6 +30,20 @@ def release_freed_memory() -> None:
     """glibc keeps what each thread has freed, which a task manager still counts."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def release_freed_memory_soon() -> None:
+    """Call it as a large request ends. An exception's cycles may still refer to its text."""
+
+    def release() -> None:
+        _release_pending.release()
+        gc.collect()
+        release_freed_memory()
+
+    if _release_pending.acquire(blocking=False):
+        timer = threading.Timer(_RELEASE_AFTER_S, release)
+        timer.daemon = True
+        timer.start()
 
 
 def default_threads(root: Path = _ROOT) -> int:

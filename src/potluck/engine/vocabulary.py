@@ -1,7 +1,8 @@
 """From text to token ids, and from those to the first layer's input."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,12 @@ from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
 from potluck.core.requests import PLAIN_TEXT_MARK
 from potluck.core.shape import EmbeddingMatrix
 from potluck.engine import native
+from potluck.scheduler.kv_cache import common_length
+
+WINDOW_CHARS = 8192
+OVERLAP_CHARS = 256
+_AGREEING_TOKENS = 8
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Vocabulary:
@@ -25,17 +32,53 @@ class Vocabulary:
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         """Recognises control tokens, but between marks. Safe while another thread computes."""
-        try:
-            encoded = text.encode()
-        except UnicodeEncodeError:  # JSON can carry half of a surrogate pair; UTF-8 can't.
-            encoded = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
-        tokens = []
-        for index, part in enumerate(encoded.split(PLAIN_TEXT_MARK.encode())):
-            tokens += self._model.tokenize(part, add_special and index == 0, index % 2 == 0)
+        *_, tokens = self.tokenize_in_steps(text, add_special)
+        return tokens
+
+    def tokenize_in_steps(self, text: str, add_special: bool) -> Iterator[list[int]]:
+        """Gives one list again and again, each time for more of the text, and last for all."""
+        if _SURROGATE.search(text):  # JSON can carry half of a surrogate pair; UTF-8 can't.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        tokens: list[int] = []
+        for index, part in enumerate(text.split(PLAIN_TEXT_MARK)):
+            for _ in self._extend(tokens, part, add_special and index == 0, index % 2 == 0):
+                yield tokens
         # Many chat templates write the BOS that the tokenizer also adds.
         if add_special and tokens[:2] == [self._model.added_bos] * 2:
             del tokens[0]
-        return tokens
+        yield tokens
+
+    def _extend(
+        self, tokens: list[int], text: str, add_special: bool, controls: bool
+    ) -> Iterator[None]:
+        """libllama's time grows with the square of the special tokens, so it is given windows.
+
+        Each begins inside the text that is done. It is joined on only where the overlap alone, the
+        window and the tokens so far all agree for a stretch. Otherwise the overlap grows, at worst
+        to the whole text.
+        """
+
+        def window(start: int, end: int) -> list[int]:
+            return self._model.tokenize(text[start:end].encode(), add_special, controls)
+
+        first, done, overlap = len(tokens), 0, OVERLAP_CHARS
+        while True:
+            start, end = max(0, done - overlap), done + max(WINDOW_CHARS, overlap)
+            new = window(start, end)
+            if start == 0:
+                tokens[first:] = new
+            else:
+                old = window(start, done)
+                same = common_length(old, new, min(len(old), len(new)))
+                tail = old[max(0, same - _AGREEING_TOKENS) :]
+                if same < _AGREEING_TOKENS or tokens[-len(tail) :] != tail:
+                    overlap *= 4
+                    continue
+                tokens[-len(tail) :] = new[same - _AGREEING_TOKENS :]
+            yield
+            done, overlap = end, OVERLAP_CHARS
+            if done >= len(text):
+                return
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. A control token has none."""

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from potluck.core.errors import InvalidRequestError
-from potluck.core.evolution import EvolveSettings, read_evolve_settings
+from potluck.core.evolution import UNCHANGEABLE, EvolveSettings, read_evolve_settings
 from potluck.evolve import noise, search
 from potluck.evolve.protocol import CHAMPION, Built, Next
 from potluck.evolve.search import WEIGHTS, WORST, Individual, SearchState, open_search, to_bytes
@@ -18,7 +18,6 @@ from potluck.jobs.checkpoints import Checkpoint, Checkpoints
 
 HISTORY_VERSION = 1
 _BEST = "best"
-_UNCHANGEABLE = ("seed", "method")
 
 
 class Best(Struct, frozen=True):
@@ -47,7 +46,7 @@ class History(Struct, kw_only=True):
 
     def change_settings(self, options: Mapping[str, Any]) -> None:
         before = asdict(self.settings)
-        for name in _UNCHANGEABLE:
+        for name in UNCHANGEABLE:
             if options.get(name, before[name]) != before[name]:
                 raise InvalidRequestError(
                     f"This job began with --{name} {before[name]}, which can't change. "

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from potluck.cluster.roster import MAX_ABSENT
 from potluck.cluster.state import Cluster
+from potluck.core import evolution, train_settings
 from potluck.core.errors import BusyError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.engine.installation import without_extra
 from potluck.jobhost.job import Job
 from potluck.jobhost.processes import WorkerHost
 from potluck.jobhost.protocol import CANCEL, JOBS_CHANNEL, JobsUpdate
-from potluck.jobhost.store import JobRecord, real_out
+from potluck.jobhost.store import JobRecord, paused, real_out
 from potluck.mesh.mesh import Mesh
 from potluck.threads import on_loop
 
@@ -51,11 +53,10 @@ class JobDirectory:
         mesh.on(JOBS_CHANNEL, self._receive)
 
     def others(self) -> dict[str, tuple[str, JobView]]:
-        """The other members' jobs by id, each with the member that leads it."""
+        """The other members' jobs by id, each with its member. An absent member's are paused."""
         return {
-            id: (member, view)
+            id: (member, view if self._mesh.session_id(member) else paused(view))
             for member, views in self._received.items()
-            if self._mesh.session_id(member)
             for id, view in views.items()
         }
 
@@ -71,6 +72,8 @@ class JobDirectory:
         sessions = {id: mesh.session_id(id) for id in cluster.members if id != mesh.id}
         newcomers = [id for id, session in sessions.items() if session != self._sessions.get(id)]
         self._sessions = sessions
+        for id in [id for id in self._received if id not in sessions][:-MAX_ABSENT]:
+            del self._received[id]
         self._send(newcomers, list(self._published.values()))
 
     def _publish(self) -> None:
@@ -152,6 +155,7 @@ class JobService:
                     _check_resuming(other.view, spec)
                     if spec.settings == other.spec.settings:
                         return _still_running(other.view)
+                    _check_unchanged(other, spec)
                     await other.cancel()
             if self._closing:
                 raise UnavailableError(f"{node.name} is stopping. Try again shortly.")
@@ -176,7 +180,12 @@ class JobService:
 
     async def cancel(self, id: str) -> JobView:
         if id not in self._jobs and (known := self._directory.others().get(id)):
-            return await self._node.mesh.ask(known[0], CANCEL, id)
+            if not self._node.mesh.session_id(known[0]) and not known[1].ended:
+                raise UnavailableError(
+                    f"Job {id} is paused, since {known[1].submitter} is away. Cancel it on that "
+                    "machine, or when it is back."
+                )
+            return known[1] if known[1].ended else await self._node.mesh.ask(known[0], CANCEL, id)
         return await self._cancel_own(id)
 
     def stop(self, grace_s: float) -> list[asyncio.Task[None]]:
@@ -219,6 +228,21 @@ def _check_resuming(view: JobView, spec: JobSpec) -> None:
             f"Job {view.id} is writing to {spec.out}. Follow it with `potluck jobs watch "
             f"{view.id}`, end it with `potluck jobs cancel {view.id}`, or choose another --out."
         )
+
+
+def _check_unchanged(running: Job, spec: JobSpec) -> None:
+    """The new job's leader would refuse these too, but only once the running one was stopped."""
+    before, now = running.spec.settings, spec.settings
+    fixed: tuple[str, ...] = train_settings.UNCHANGEABLE
+    if spec.kind == "evolve":  # What is left out stays as it was.
+        before, fixed = before.get("options", {}), evolution.UNCHANGEABLE
+        now = before | now.get("options", {})
+    for name in fixed:
+        if now.get(name) != before.get(name):
+            raise InvalidRequestError(
+                f"Job {running.view.id} is running with another {train_settings.flag_of(name)}, "
+                "which a resumed job can't change. Leave that out, or choose another --out."
+            )
 
 
 def _still_running(view: JobView) -> JobView:

@@ -47,9 +47,13 @@ class JobStore:
         """Oldest first. Those that hadn't ended are paused, until a node resumes them."""
         found = []
         for path in self.folder.glob("*.json"):
-            with contextlib.suppress(InvalidRequestError):  # A newer Potluck's is left alone.
-                if (record := self._file(path.stem).read()) and record.view.id == path.stem:
-                    found.append(replace(record, view=paused(record.view)))
+            try:
+                record = self._file(path.stem).read(keep_damaged=True)
+            except InvalidRequestError as error:  # A newer Potluck's is left alone.
+                log.warning("%s", error)
+                continue
+            if record and record.view.id == path.stem:
+                found.append(replace(record, view=paused(record.view)))
         return sorted(found, key=lambda record: record.view.started_at)
 
     def cancel(self, record: JobRecord) -> JobView:

@@ -83,15 +83,20 @@ def read_range(path: Path, start: int, length: int) -> Iterator[bytes]:
         ) from error
 
 
-def require_free(folder: Path, name: str, nbytes: int, *, prefetch: bool = False) -> None:
+def free_and_reserved(folder: Path, *, prefetch: bool = False) -> tuple[int, int]:
+    """The free bytes of the folder's disk, and how many of them must stay so."""
     with writing(folder):
         disk = shutil.disk_usage(folder)
     most, divisor = (_PREFETCH_RESERVE_BYTES, 5) if prefetch else (_RESERVE_BYTES, 20)
-    reserve = min(most, disk.total // divisor)
-    if nbytes + reserve > disk.free:
+    return disk.free, min(most, disk.total // divisor)
+
+
+def require_free(folder: Path, name: str, nbytes: int, *, prefetch: bool = False) -> None:
+    free, reserve = free_and_reserved(folder, prefetch=prefetch)
+    if nbytes + reserve > free:
         raise DiskError(
             f"{name} needs {format_size(nbytes)} more in {folder}, but the disk has "
-            f"{format_size(disk.free)} free, and {format_size(reserve)} must stay so. Free some "
+            f"{format_size(free)} free, and {format_size(reserve)} must stay so. Free some "
             "space (`potluck rm` removes a model), or set POTLUCK_HOME to a larger disk."
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from gguf.constants import LlamaFileType
 from msgspec import Struct
 
-from potluck.core.errors import BadModelError, ModelNotFoundError
+from potluck.core.errors import BadModelError, InvalidRequestError, ModelNotFoundError
 from potluck.core.jobs import LEDGER
 from potluck.ggml import tensor_type
 from potluck.models.convert import DEFAULT_QUANT, QUANTS, TensorConversion, describe
@@ -21,6 +21,7 @@ from potluck.models.manifest import Extent, Manifest, SourceRevision, model_key
 from potluck.models.names import ModelName, is_gguf
 
 _MAX_PARTS = 1024
+_MAX_LISTED = 50
 # Without a tag, the first of these that a repository has is taken.
 _PREFERRED_QUANTS = (
     "Q4_K_M",
@@ -96,6 +97,12 @@ def select_variant(name: ModelName, files: Collection[str]) -> Variant:
             f"{name.source} has no quantisation {name.tag}. Choose one of: {', '.join(available)}."
         )
     first = by_tag[name.tag]
+    meant = {_family(f): f for f in _gguf_models(files) if name.tag in ("", _quant(f))}
+    if name.is_path and len(meant) > 1:
+        raise InvalidRequestError(
+            f"{name.source} holds several models. Name one of these files in it: "
+            f"{', '.join(sorted(meant.values())[:_MAX_LISTED])}."
+        )
     tags = tuple(tag for tag, file in by_tag.items() if file == first)
     return Variant(_quant(first), tags, _parts_of(first, files, name.source))
 
@@ -121,8 +128,31 @@ def _parts_of(file: str, files: Collection[str], label: str) -> tuple[str, ...]:
     return parts
 
 
+def smaller_tags(sizes: Mapping[str, int], than: Mapping[str, int]) -> list[str]:
+    """Those of the same model that have fewer bytes than these files, largest first."""
+    by_tag, found = _gguf_by_tag(sizes), {}
+    for tag in _shortest_tags(by_tag):
+        if _family(by_tag[tag]) == _family(min(than)):
+            found[tag] = sum(sizes[part] for part in _parts_of(by_tag[tag], sizes, ""))
+    smaller = (tag for tag, size in found.items() if size < sum(than.values()))
+    return sorted(smaller, key=lambda tag: -found[tag])
+
+
+def is_part(file: str) -> bool:
+    return bool(_PART.fullmatch(file))
+
+
+def _family(file: str) -> str:
+    """What the names of one model's quantisations have in common."""
+    return re.sub(r"[\W_]", "", _QUANT.sub("", stem_of(file)))
+
+
+def _gguf_models(files: Collection[str]) -> list[str]:
+    return [file for file in files if is_gguf(file) and not _ACCESSORY.search(file)]
+
+
 def _gguf_by_tag(files: Collection[str]) -> dict[str, str]:
-    models = [file for file in files if is_gguf(file) and not _ACCESSORY.search(file)]
+    models = _gguf_models(files)
     by_tag: dict[str, str] = {}
     # Where several have one tag, the plainest name takes it; the rest go by their file names.
     models.sort(key=lambda file: (len(stem_of(file)), file))

@@ -7,21 +7,30 @@ in place (store/local_model.py).
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from msgspec.structs import asdict, replace
 
-from potluck.core.errors import BusyError, CancelledError, DiskError, ModelNotFoundError
+from potluck.core.errors import (
+    BusyError,
+    CancelledError,
+    DiskError,
+    ModelNotFoundError,
+    PotluckError,
+)
 from potluck.core.shape import TensorLocation
 from potluck.core.views import Progress, Report
-from potluck.models.convert import Quantise
+from potluck.models.convert import QUANTS, Quantise
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.hub.repository import HubCache
+from potluck.models.inspection import smaller_tags
 from potluck.models.manifest import KEY, Manifest
 from potluck.models.names import canonical_name, parse_name
 from potluck.models.resolver import Resolver
+from potluck.models.sources import SourceOpener
 from potluck.models.store.local_model import LocalModel, has_changed, source_paths
 from potluck.models.store.peers import PeerClient, PeerServer
 from potluck.models.store.protocol import Network
@@ -36,7 +45,7 @@ _LOCK_POLL_S = 0.2  # A caller that waits for a write lock can cancel this often
 class StoredModel(Entry, frozen=True):
     """One listed model, and how much of it this node has."""
 
-    held_bytes: int  # This much can be read here, in the store or in place.
+    held_bytes: int  # This much is here, in the store or in place, unfinished tensors included.
     disk_bytes: int  # The store takes this much for it.
 
 
@@ -56,7 +65,8 @@ class Library:
         self._cache = HubCache(self._hub.cache)
         self._peers = PeerClient(network)
         self._resolver = Resolver(self._store, self._peers, self._hub)
-        self._write_locks: dict[str, _WriteLock] = {}
+        self._write_locks = WeakValueDictionary[str, _WriteLock]()
+        self._locking = threading.Lock()
         PeerServer(self._store, self._cache).serve(network, self._resolver.find)
 
     def resolve(self, name: str, *, download: bool = True, refresh: bool = False) -> Manifest:
@@ -80,9 +90,30 @@ class Library:
             return None
         return replace(manifest, name=canonical_name(name))
 
-    def manifest(self, key: str) -> Manifest:
-        """Reads it from our store or else from a peer's, or raises ModelNotFoundError."""
-        return self._resolver.manifest(key)
+    def manifest(self, key: str, name: str = "") -> Manifest:
+        """Reads it from our store or else from a peer's, or raises ModelNotFoundError.
+
+        If its `name` is a path, the same files may be there here too, and need no copy.
+        """
+        if Path(name).is_absolute():
+            with suppress(PotluckError):
+                self.resolve(name)
+        manifest = self._resolver.manifest(key)
+        return replace(manifest, name=name or manifest.name)
+
+    def smaller_variants(self, key: str) -> list[str]:
+        """The names of the model's smaller quantisations that can be had, largest first."""
+        with suppress(PotluckError), ExitStack() as stack:
+            manifest = self.manifest(key)
+            if manifest.conversions:
+                tags = list(QUANTS[QUANTS.index(manifest.quant) + 1 :])
+            else:
+                files = (
+                    SourceOpener(self._hub, stack).open(manifest.origin, manifest.revision).files
+                )
+                tags = smaller_tags(files.sizes(), manifest.files)
+            return [str(replace(manifest.origin, tag=tag)) for tag in tags]
+        return []
 
     def fetch(
         self,
@@ -136,13 +167,20 @@ class Library:
                     self._store.delete_prefetched(key)
             run()
 
-    def held(self, manifest: Manifest) -> frozenset[str]:
-        """The tensors that need no network: in the store, or in the source files. Unverified."""
+    def free_bytes(self) -> int:
+        return self._store.free_bytes()
+
+    def held(self, manifest: Manifest, *, converted: bool = False) -> frozenset[str]:
+        """The tensors that need no network: in the store, or in the source files. Unverified.
+
+        With `converted`, only those that need no disk either.
+        """
         model = self._local_model(manifest)
+        is_here = model.is_in_place if converted else model.has_source
         return frozenset(
             tensor.name
             for tensor in manifest.header.tensors
-            if model.has_source(tensor) or model.stored(tensor).is_present()
+            if is_here(tensor) or model.stored(tensor).is_present()
         )
 
     def locate(self, manifest: Manifest, tensors: Iterable[str]) -> dict[str, TensorLocation]:
@@ -176,7 +214,8 @@ class Library:
             return sum(map(self._store.delete, keys))
 
     def _write_lock(self, key: str) -> "_WriteLock":
-        return self._write_locks.setdefault(key, _WriteLock())
+        with self._locking:
+            return self._write_locks.setdefault(key, _WriteLock())
 
     def _local_model(self, manifest: Manifest) -> LocalModel:
         return LocalModel(manifest, self._store, self._cache)
@@ -184,6 +223,9 @@ class Library:
     def _describe(self, entry: Entry) -> StoredModel:
         in_place = sum(entry.ready_bytes.get(file, 0) for file in source_paths(entry, self._cache))
         held_bytes = min(entry.total_bytes, in_place + self._store.tensor_bytes(entry.key))
+        if held_bytes < entry.total_bytes:  # A source may be larger than the tensor that it gives.
+            unfinished = self._store.unfinished_bytes(entry.key)
+            held_bytes = min(entry.total_bytes - 1, held_bytes + unfinished)
         disk_bytes = self._store.disk_bytes(entry.key)
         return StoredModel(**asdict(entry), held_bytes=held_bytes, disk_bytes=disk_bytes)
 

@@ -29,6 +29,7 @@ from potluck.models.inspection import (
     Variant,
     convertible_files,
     files_of,
+    is_part,
     select_variant,
     stem_of,
     variant_of_file,
@@ -71,6 +72,7 @@ def may_read(path: Path) -> list[Path]:
     try:
         if path.is_dir():
             return [*path.iterdir(), path / POOLING_FILE, *_base_files(path)]
+        path = _among_its_parts(path)
         stem = stem_of(path.name)
         return [
             other
@@ -79,6 +81,12 @@ def may_read(path: Path) -> list[Path]:
         ]
     except OSError:
         return []  # The model can't be opened either.
+
+
+def _among_its_parts(path: Path) -> Path:
+    """A link to one part of a model leads to the folder that has the others."""
+    real = Path(os.path.realpath(path))
+    return real if is_part(real.name) and not is_part(path.name) else path
 
 
 def _base_files(folder: Path) -> list[Path]:
@@ -92,7 +100,7 @@ def _base_files(folder: Path) -> list[Path]:
 
 def examine(name: ModelName) -> PathContents:
     """What the path holds now, without opening a file."""
-    path = Path(name.source)
+    path = _among_its_parts(Path(name.source))
     folder = path if path.is_dir() else path.parent
     sizes = Folder(folder).sizes()
     if folder == path:
@@ -174,7 +182,7 @@ def _base_model_name(adapter: Files) -> tuple[ModelName, str | None]:
         config = read_adapter_config(adapter)
     except BadModelError as error:
         raise BadModelError(f"Can't use {adapter.label}: {error}") from error
-    folder = adapter.path if isinstance(adapter, Folder) else None
+    folder = Path(os.path.realpath(adapter.path)) if isinstance(adapter, Folder) else None
     text = (config.base_model_name_or_path or "").strip().rstrip("/\\")
     # peft reads a relative path from the folder that training ran in, usually one above its output.
     starts = (folder, *folder.parents) if folder and text and not config.revision else ()

@@ -62,6 +62,10 @@ class MemoryBudget:
         ram = max(0, free_ram() - _SPARE_RAM_BYTES) + held.get(RAM, 0)
         return {RAM: max(0, min(ram, min(self._totals[RAM], self._cap) - own_bytes)), **self._gpus}
 
+    def lacking_bytes(self) -> int:
+        """How far --memory would have to rise before a stage could have any."""
+        return max(0, NODE_BYTES + HELPER_BYTES - self._cap)
+
     def refresh(self, held: Callable[[], Mapping[str, int] | None]) -> None:
         """Finds what other programs now take. Blocks. `held` gives None while it is changing."""
         release_freed_memory()

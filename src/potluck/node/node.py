@@ -7,16 +7,18 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 
+from potluck.api.auth import CALLER
 from potluck.cluster import capacity, describe, health
 from potluck.cluster.state import Member
 from potluck.control.inventory import Inventory, Prefetcher
 from potluck.control.model_manager import ModelManager
+from potluck.control.model_names import ModelNames
 from potluck.control.persistence import DeploymentStore
 from potluck.control.state_sync import StateSync
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.protocol import PROTOCOL
-from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest
+from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
 from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
 from potluck.engine.installation import has_extra
 from potluck.engine.quantise import quantise
@@ -78,13 +80,14 @@ class Node:
         )
         self._stages = StageManager(stage_environment, limits, standby=not settings.no_standby)
         self._sync = sync = StateSync(
-            mesh, library, self._stages.reconciler, store, self._describe, self._refresh_memory
+            mesh, library, self._stages.reconciler, store, self._describe, self._refresh_room
         )
-        self._inventory = inventory = Inventory(library, mesh, sync)
-        self._models = ModelManager(library, sync, store.contexts)
+        names = ModelNames(library, sync, self._caller_is_local)
+        self._inventory = inventory = Inventory(library, mesh, sync, names, store)
+        self._models = ModelManager(library, sync, names, store.contexts)
         self._requests = RequestClient(mesh, sync, self._models, settings.patience)
         self._chats = Chats(library, sync, self._requests)
-        self._embedder = Embedder(library, self._requests)
+        self._embedder = Embedder(self._models, self._requests)
         job_store, router = JobStore(self._home.path), PacketRouter(mesh, name)
         host = HostEnvironment(name, mesh, sync, router, job_store)
         self._jobs = JobService(WorkerHost(host, limits, sync.unload))
@@ -172,6 +175,14 @@ class Node:
     async def count_tokens(self, request: ChatRequest) -> int:
         return await self._chats.count_tokens(request)
 
+    async def render(self, request: ChatRequest) -> str:
+        return await self._chats.render(request)
+
+    async def tokenize(
+        self, model: str, text: str | tuple[int, ...], *, add_special: bool
+    ) -> Tokens:
+        return await self._chats.tokenize(model, text, add_special=add_special)
+
     async def embed(self, request: EmbedRequest) -> Embeddings:
         return await self._embedder.embed(request)
 
@@ -188,7 +199,7 @@ class Node:
     async def unload(self, model: str) -> str:
         return await self._models.unload(model)
 
-    async def remove(self, model: str) -> int:
+    async def remove(self, model: str) -> tuple[int, list[str]]:
         return await self._inventory.remove(model)
 
     async def plan(
@@ -211,10 +222,14 @@ class Node:
     async def cancel_job(self, id: str) -> JobView:
         return await self._jobs.cancel(id)
 
+    def _caller_is_local(self) -> bool:
+        return CALLER.get().local or CALLER.get().owner
+
     def _held(self) -> Counter[str]:
         return self._stages.held() + self._jobs.workers.held()
 
-    def _refresh_memory(self) -> None:
+    def _refresh_room(self) -> None:
+        self._inventory.refresh_disk()
         self._hardware.memory.refresh(lambda: self._held() if self._stages.settled else None)
 
     def _describe(self) -> Member:
@@ -234,4 +249,6 @@ class Node:
             reserved=self._jobs.workers.reserved(),
             own_bytes=own_bytes,
             resident_bytes=family_resident_bytes(),
+            lacking_bytes=self._hardware.memory.lacking_bytes(),
+            disk_bytes=self._inventory.disk_bytes,
         )

@@ -163,8 +163,7 @@ class LoadTimes:
     """
 
     def __init__(self, shape: ModelShape, links: Links, presence: Presence) -> None:
-        head_bytes = shape.output_bytes + (0 if shape.tied else shape.embedding_bytes)
-        self._bytes = np.array([*(layer.weight_bytes for layer in shape.layers), head_bytes])
+        self._bytes = np.array([*(layer.weight_bytes for layer in shape.layers), shape.head_bytes])
         self._links = links
         self.stored = {
             node: np.isin(np.arange(len(self._bytes)), list(layers))

@@ -4,16 +4,17 @@ Every remedy is checked by planning with it, so none is suggested that wouldn't 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
-from potluck.core.errors import DoesNotFitError
-from potluck.core.hardware import RAM, Link, Machine, total_bytes
-from potluck.core.memory import CONTEXT_STEP
+from potluck.core.errors import DiskError, DoesNotFitError
+from potluck.core.hardware import CPU, DISK, RAM, Device, Link, Machine, total_bytes
+from potluck.core.memory import CONTEXT_STEP, HELPER_BYTES, NODE_BYTES
 from potluck.core.plan import Plan, Unused
-from potluck.core.shape import KvType, ModelShape
+from potluck.core.shape import KvType
 from potluck.core.units import GIB, KIB, MIB, format_size
 from potluck.planner.bounds import any_order
 from potluck.planner.cost import request_s, working_link
@@ -25,24 +26,22 @@ from potluck.planner.split import SplitSolver
 
 Fits = Callable[[PlanInputs], Plan | None]  # Finds any plan for these inputs, if there is one.
 
-# Bits for each weight, rounded up from what such files average.
-_QUANTISATIONS = {
-    "Q8_0": 8.5,
-    "Q6_K": 6.6,
-    "Q5_K_M": 5.8,
-    "Q4_K_M": 5.0,
-    "Q3_K_M": 4.1,
-    "Q2_K": 3.2,
-}
 _KV_TYPES: tuple[KvType, ...] = ("f16", "q8_0", "q4_0")
 # It stands in for a missing link, and is so slow that a plan uses as few of them as it can.
 _IMAGINED_LINK = Link(latency_ms=1e5, bytes_per_s=1e8)
-_CLEARLY_SMALLER = 0.93  # A quantisation with more of the model's bits may be the one that it has.
+
+
+class _NoDiskError(DoesNotFitError):
+    """To a client it is a DiskError, as when a download fills the disk."""
+
+    code = DiskError.code
 
 
 def does_not_fit(inputs: PlanInputs, fits: Fits) -> DoesNotFitError:
     if not any(machine.devices for machine in inputs.machines):
         return DoesNotFitError("No node offers a device. Start one with `potluck up`.")
+    if error := _missing_disk(inputs, fits):
+        return error
     context = starting_contexts(inputs)[-1]
     wanted = inputs.constraints.replicas
     copies = last_true(
@@ -67,7 +66,7 @@ def does_not_fit(inputs: PlanInputs, fits: Fits) -> DoesNotFitError:
 
 
 def _smaller_requests(inputs: PlanInputs, context: int, fits: Fits) -> Iterator[str]:
-    """The mildest context, cache type and quantisation that would each fit."""
+    """The mildest context and cache type that would each fit."""
 
     def shorter(steps: int) -> bool:
         return bool(fits(inputs.constrained(context=steps * CONTEXT_STEP)))
@@ -79,36 +78,19 @@ def _smaller_requests(inputs: PlanInputs, context: int, fits: Fits) -> Iterator[
         if kv_type in inputs.shape.kv_types and fits(inputs.constrained(kv_type=kv_type)):
             yield f"a quantised cache (--kv-cache {kv_type})"
             break
-    layers = inputs.shape.layers
-    bits = 8 * sum(layer.active_bytes for layer in layers)
-    bits_each = bits / max(sum(layer.active_params for layer in layers), 1)
-    for name, smaller_bits in _QUANTISATIONS.items():
-        shape = _requantised(inputs.shape, smaller_bits / bits_each)
-        if smaller_bits < _CLEARLY_SMALLER * bits_each and fits(replace(inputs, shape=shape)):
-            yield f"a smaller quantisation ({name}, about {format_size(shape.weight_bytes)})"
-            break
 
 
-def _requantised(shape: ModelShape, factor: float) -> ModelShape:
-    layers = tuple(
-        replace(
-            layer,
-            weight_bytes=int(layer.weight_bytes * factor),
-            table_bytes=int(layer.table_bytes * factor),
-            expert_bytes=int(layer.expert_bytes * factor),
-            active_expert_bytes=int(layer.active_expert_bytes * factor),
-        )
-        for layer in shape.layers
-    )
-    # Small quantisations keep the output matrix at six bits or more, so it shrinks less.
-    matrix_factor = max(
-        factor, min(1, 6.6 * shape.width * shape.vocabulary / 8 / shape.output_bytes)
-    )
-    return replace(
-        shape,
-        layers=layers,
-        output_bytes=int(shape.output_bytes * matrix_factor),
-        embedding_bytes=int(shape.embedding_bytes * matrix_factor),
+def _missing_disk(inputs: PlanInputs, fits: Fits) -> DoesNotFitError | None:
+    short = {machine.id: machine.disk for machine in inputs.machines if machine.disk}
+    roomy = [replace(machine, disk=None) for machine in inputs.machines]
+    if not short or not (plan := fits(replace(inputs, machines=roomy))):
+        return None
+    used = short.keys() & {stage.node for stage in plan.stages} or short.keys()
+    rooms = (f"{m.name} {format_size(short[m.id].free_bytes)}" for m in roomy if m.id in used)
+    return _NoDiskError(
+        f"This model's {format_size(inputs.shape.weight_bytes)} fit the cluster's memory but not "
+        f"its disks. Room for models: {', '.join(sorted(rooms))}. Free some space there (`potluck "
+        "rm` removes a model), or raise --disk."
     )
 
 
@@ -165,8 +147,9 @@ def _missing_memory(inputs: PlanInputs, context: int, fits: Fits) -> tuple[str, 
     targets.append(([owners[0][0]], {owners[0][1].pool, RAM}))
     everyone = list({problem.devices[d][0].id: problem.devices[d][0] for d in devices}.values())
     targets.append((everyone, {pool for machine in everyone for pool in machine.memory}))
+    most = 2 * need + NODE_BYTES + HELPER_BYTES - min(0, int(problem.free_bytes.min()))
     for machines, names in targets:
-        if extra := _extra_bytes(inputs, machines, names, 2 * need, fits):
+        if extra := _least_bytes(partial(_grown, inputs, machines, names), most, fits):
             size = format_size(extra)
             where = "every device"
             if len(machines) == 1:
@@ -177,33 +160,41 @@ def _missing_memory(inputs: PlanInputs, context: int, fits: Fits) -> tuple[str, 
             short = "the largest device lacks" if problem.blocks == 1 else "it is short by"
             if problem.blocks > 1 and have < need:
                 short = f"with whole layers, and buffers for each stage, {short}"
-            return (
-                f"{cause}: {short} {size}.",
-                f"{size} more memory on {where} (close programs, unload a model or raise --memory)",
-            )
+            how = "close programs, unload a model or raise --memory"
+            remedy = f"{size} more memory on {where} ({how})"
+            joined = partial(_joined, inputs, owners[0][0])
+            if not inputs.constraints.split and (new := _least_bytes(joined, most, fits)):
+                remedy += f"; or another machine that gives {format_size(new)} of RAM"
+            return f"{cause}: {short} {size}.", remedy
     return f"{cause}. Add a node, or free memory on one.", None
 
 
-def _extra_bytes(
-    inputs: PlanInputs, grown: list[Machine], pools: set[str], most: int, fits: Fits
-) -> int | None:
-    """The least that these pools must each gain, as an amount that prints without rounding down."""
-    ids = {machine.id for machine in grown}
+def _grown(inputs: PlanInputs, grown: list[Machine], pools: set[str], more: int) -> PlanInputs:
+    machines = [
+        replace(m, memory=m.memory | {pool: m.memory.get(pool, 0) + more for pool in pools})
+        if m in grown
+        else m
+        for m in inputs.machines
+    ]
+    return replace(inputs, machines=machines)
+
+
+def _joined(inputs: PlanInputs, like: Machine, cap: int) -> PlanInputs:
+    """With a node that has this --memory, no GPU, and a link to every other."""
+    cpu = Device(CPU, "cpu", "", RAM, like.devices[0].speeds)
+    new = Machine("", "", (cpu,), {RAM: cap - NODE_BYTES - HELPER_BYTES})
+    pairs = [pair for m in inputs.machines for pair in ((m.id, new.id), (new.id, m.id))]
+    links = inputs.links | dict.fromkeys(pairs, _IMAGINED_LINK)
+    return replace(inputs, machines=[*inputs.machines, new], links=links)
+
+
+def _least_bytes(given: Callable[[int], PlanInputs], most: int, fits: Fits) -> int | None:
+    """The least amount that makes it fit, of those that print without rounding down."""
     amounts: list[int] = [*range(16 * KIB, MIB, 16 * KIB), *range(MIB, GIB, MIB)]
     amounts += [-(-tenths * GIB // 10) for tenths in range(10, 11 + 10 * most // GIB)]
-
-    def too_little(index: int) -> bool:
-        machines = [
-            replace(m, memory=m.memory | {p: m.memory.get(p, 0) + amounts[index] for p in pools})
-            if m.id in ids
-            else m
-            for m in inputs.machines
-        ]
-        return not fits(replace(inputs, machines=machines))
-
-    if too_little(len(amounts) - 1):
+    if not fits(given(amounts[-1])):
         return None
-    return amounts[last_true(too_little, -1, len(amounts) - 2) + 1]
+    return amounts[last_true(lambda at: not fits(given(amounts[at])), -1, len(amounts) - 2) + 1]
 
 
 def unused_devices(problem: Problem, plans: Sequence[Plan]) -> tuple[Unused, ...]:
@@ -258,17 +249,16 @@ class _UnusedReasons:
     def _too_little_memory(self, device: int) -> str | None:
         """Why the device can't hold even the smallest block, if it can't."""
         problem = self._problem
-        lacks = []
-        for option in problem.options[device]:
+        for option in reversed(problem.options[device]):
             uses = self._sized.uses(option, head=False)
             # [pool, block] is what a stage of that one block needs.
             needs = np.array([use.fixed_bytes + np.diff(use.cumulative_bytes) for use in uses])
             free_bytes = problem.free_bytes[[use.pool for use in uses]]
             if (needs <= free_bytes[:, None]).all(axis=0).any():
                 return None
-            pool = int((needs.min(axis=1) > free_bytes).argmax())
-            lacks.append((pool, int(needs[pool].min()), max(int(free_bytes[pool]), 0)))
-        pool, need, free = lacks[0]
+        # The device's first option, which was tried last, gives the reason.
+        pool = int((needs.min(axis=1) > free_bytes).argmax())
+        need, free = int(needs[pool].min()), max(int(free_bytes[pool]), 0)
         part = (
             "one layer"
             if problem.blocks == len(problem.inputs.shape.layers)
@@ -276,7 +266,8 @@ class _UnusedReasons:
         )
         if problem.blocks == 1:
             part = "a model that can't be split"
-        kind = "RAM" if pool else "memory"
+        is_disk = uses[pool].pool == problem.pools.get((problem.devices[device][0].id, DISK))
+        kind = "disk" if is_disk else "RAM" if pool else "memory"
         return f"too little {kind} for {part}: needs {format_size(need)}, has {format_size(free)}"
 
     def _ring_s(self, device: int) -> float:

@@ -12,6 +12,7 @@ from potluck.planner.cost import Floats
 from potluck.planner.problem import SizedProblem, StageOption
 
 _NO_LINK_S = 1e9  # It is finite, so that a ring can cross a missing link and be reordered later.
+_POOLS = 3  # The most that a stage uses.
 _HEADS = 3  # Rings are built from different heads until this many succeed,
 _TRIES = 8  # or until this many heads have been tried.
 _SPREADS = (0.7, 0.45, 0.25)  # Lower bottlenecks to try, as parts of the best ring's.
@@ -53,11 +54,11 @@ def _best_fit(sized: SizedProblem) -> list[int] | None:
     end = problem.blocks
     while end:
         if len(ring) < 2:  # These are made for the head, and once more for all other stages.
-            uses = [sized.uses(option, head=not ring) for option in options]
-            pools = np.array([(own[0].pool, own[-1].pool) for own in uses])
-            fixed = np.array([(own[0].fixed_bytes, own[-1].fixed_bytes) for own in uses])
-            sums = np.array([(own[0].cumulative_bytes, own[-1].cumulative_bytes) for own in uses])
-        # [option, its first or second pool, start] is what a stage up to `end` would leave free.
+            uses = [(sized.uses(option, head=not ring) * _POOLS)[:_POOLS] for option in options]
+            pools = np.array([[use.pool for use in own] for own in uses])
+            fixed = np.array([[use.fixed_bytes for use in own] for own in uses])
+            sums = np.array([[use.cumulative_bytes for use in own] for own in uses])
+        # [option, its pool, start] is what a stage up to `end` would leave free.
         left = (free[pools] - fixed)[..., None] - (sums[..., end, None] - sums[..., :end])
         fits = (left >= 0).all(axis=1)
         if ring:
@@ -93,9 +94,9 @@ class _RingBuilder:
         self._head_s = np.array([option.head_s for option in options])
         self._hop_s = np.minimum(problem.hop_cost_s, _NO_LINK_S)  # [sender, receiver]
         np.fill_diagonal(self._hop_s, 0)
-        # The four arrays below are by [option, its first or second pool]. An option with one pool
-        # names it twice, and takes nothing the second time.
-        table = np.zeros((len(options), 2, 4))
+        # The four arrays below are by [option, its pool]. An option with fewer pools names its
+        # last again, and takes nothing those times.
+        table = np.zeros((len(options), _POOLS, 4))
         for number, option in enumerate(options):
             uses = zip(sized.uses(option, head=False), sized.uses(option, head=True), strict=True)
             for index, (use, as_head) in enumerate(uses):
@@ -142,7 +143,7 @@ class _RingBuilder:
     def _capacity(self, free: Floats, fixed: Floats) -> Floats:
         """How many blocks each option can hold, leaving at least one for another stage."""
         blocks = (free[self._pool] - fixed + 0.5) / np.maximum(self._block_bytes, 1e-9)
-        capacity: Floats = np.floor(np.minimum(blocks[:, 0], blocks[:, 1]))
+        capacity: Floats = np.floor(blocks.min(axis=1))
         return np.minimum(capacity, self._problem.blocks - 1)
 
     def _build(self, head: int, ceiling_s: float) -> GreedyRing | None:

@@ -19,7 +19,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core import memory
-from potluck.core.hardware import CPU, RAM, Links, Machine, budget_pool
+from potluck.core.hardware import CPU, DISK, RAM, Links, Machine, budget_pool
 from potluck.core.plan import Constraints, Drafting, Plan, Presence, StagePlan
 from potluck.core.shape import ModelShape
 from potluck.planner.cost import OUTPUT_TOKENS, CostModel, Floats, Ints, device_named, working_link
@@ -100,6 +100,9 @@ class Problem:
             for name in sorted({RAM, *machine.memory, *(d.pool for d in machine.devices)}):
                 self.pools[machine.id, name] = len(free_bytes)
                 free_bytes.append(machine.memory.get(name, 0))
+            if machine.disk:
+                self.pools[machine.id, DISK] = len(free_bytes)
+                free_bytes.append(machine.disk.free_bytes)
         self.free_bytes = np.array(free_bytes, dtype=np.int64)  # [pool]
         self._model = CostModel(shape, inputs.constraints.prompt_tokens, ring=True)
         self.later_chunks = self._model.chunks - 1  # The bottleneck's weight in the objective.
@@ -243,7 +246,7 @@ class SizedProblem:
         self._uses: dict[tuple[StageOption, bool, bool], list[PoolUse]] = {}
 
     def uses(self, option: StageOption, *, head: bool, whole: bool = False) -> list[PoolUse]:
-        """The one or two pools that a stage uses, its device's own first."""
+        """Up to three pools that a stage uses: its device's own first, and any disk last."""
         key = (option, head, whole)
         if key not in self._uses:
             self._uses[key] = self._count_uses(option, head, whole)
@@ -274,6 +277,7 @@ class SizedProblem:
         planned: list[StagePlan] = []
         for (option, end), by_pool in zip(stages, self.stage_bytes(stages), strict=True):
             machine, device = problem.devices[option.device]
+            by_pool.pop(problem.pools.get((machine.id, DISK), -1), None)
             planned.append(
                 StagePlan(
                     machine.id,
@@ -317,6 +321,11 @@ class SizedProblem:
         if option.prompt_gpu:
             borrowed = device_named(machine, option.prompt_gpu)
             fixed[borrowed.pool] = self._buffer_bytes + self._largest_layer_bytes
+        if machine.disk:
+            sizes = np.array([*(layer.weight_bytes for layer in shape.layers), shape.head_bytes])
+            sizes[list(machine.disk.layers)] = 0
+            fixed[DISK] = head * int(sizes[-1])
+            cumulative[DISK] = self.problem.cumulative(sizes[:-1]).astype(np.int64)
         pools, extra = self.problem.pools, Counter(machine.correction.at(self.context))
         return [
             PoolUse(

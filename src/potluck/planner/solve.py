@@ -60,7 +60,7 @@ class FreeSolver:
             return search(sized, any_order(devices), cutoff_s, exact=False) or best
         used = [option.device for option, _ in best.stages] if best else []
         # A stage keeps layers in at most two pools.
-        shortlist_bytes = np.sort(problem.free_bytes)[-2 * _SHORTLIST :].sum()
+        shortlist_bytes = np.sort(problem.free_bytes.clip(0))[-2 * _SHORTLIST :].sum()
         if len(used) > _SHORTLIST or (not used and sized.layer_bytes[-1] > shortlist_bytes):
             return best
         return search(sized, any_order(_shortlist(sized, used)), cutoff_s) or best

@@ -246,11 +246,12 @@ class Parent:
         except OSError:
             self.leave()
 
-    def start_heartbeat(self) -> None:
+    def start_heartbeat(self, on_beat: Callable[[], None] = lambda: None) -> None:
         def beat() -> None:
             while True:
                 self.send_bytes()
                 time.sleep(HEARTBEAT_S)
+                on_beat()
 
         threading.Thread(target=beat, daemon=True).start()
 

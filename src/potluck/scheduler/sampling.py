@@ -17,7 +17,6 @@ from potluck.core.requests import Sampling
 Logits = NDArray[np.float32]
 Mask = NDArray[np.bool_]  # For each token, whether it may be sampled.
 
-REPEAT_WINDOW = 64  # Tokens that repeat_penalty looks back over, the prompt's included.
 _UINT64_MASK = (1 << 64) - 1
 _NEGLIGIBLE = 30.0  # A token this far below the best is sampled once in 10^13 times.
 _GREEDY_BELOW = 1e-4  # A lower temperature counts as 0, which can't be divided by.
@@ -89,9 +88,9 @@ def _argmax(scores: NDArray[np.floating]) -> Sample:
 def _penalised(
     logits: Logits, sampling: Sampling, tokens: Sequence[int], prompt_length: int
 ) -> Logits:
-    if sampling.repeat_penalty != 1.0:
+    if sampling.repeat_penalty != 1.0 and sampling.repeat_last_n:
         logits = logits.copy()
-        recent = np.unique(tokens[-REPEAT_WINDOW:])
+        recent = np.unique(tokens[-max(0, sampling.repeat_last_n) :])
         logits[recent] *= np.where(
             logits[recent] > 0, 1 / sampling.repeat_penalty, sampling.repeat_penalty
         )

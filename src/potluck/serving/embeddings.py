@@ -7,9 +7,11 @@ only the inputs that it held. The stage batches them again.
 import asyncio
 import contextlib
 import shlex
+from collections import deque
 from functools import partial
 
 from potluck.cluster.state import ModelRef
+from potluck.control.model_manager import ModelManager
 from potluck.core.errors import (
     BadModelError,
     ContextExceededError,
@@ -19,11 +21,11 @@ from potluck.core.errors import (
 )
 from potluck.core.requests import Embeddings, EmbedRequest
 from potluck.engine.layout import shape_of
-from potluck.models.library import Library, canonical_name
+from potluck.models.library import Manifest, canonical_name
 from potluck.serving.request_table import InferenceRequest, PromptTooLongError
 from potluck.serving.requests import RequestClient
 from potluck.stage import protocol
-from potluck.threads import in_thread
+from potluck.threads import SingleFlight, in_thread
 
 _INPUTS_PER_REQUEST = 64  # In flight: one batch at work, and the next one ready.
 _INPUTS_PER_NODE = 128  # Half of the request table's limit on waiting, so chats keep the rest.
@@ -36,11 +38,12 @@ _USE_ANOTHER = (
 class Embedder:
     """Checks that a model embeds, and spreads the inputs of a request over its replicas."""
 
-    def __init__(self, library: Library, client: RequestClient) -> None:
-        self._library = library
+    def __init__(self, models: ModelManager, client: RequestClient) -> None:
+        self._models = models
         self._client = client
         self._room = asyncio.Semaphore(_INPUTS_PER_NODE)
-        self._checked: set[str] = set()  # Names that were found to be embedding models.
+        self._headers = SingleFlight[Manifest]()
+        self._checked = deque[str](maxlen=64)  # Names that were found to be embedding models.
 
     async def embed(self, request: EmbedRequest) -> Embeddings:
         if not request.inputs:
@@ -72,10 +75,10 @@ class Embedder:
                 f"This cluster has no model {model[:200]!r}. {_USE_ANOTHER}"
             ) from None
         if name not in self._checked:
-            manifest = await in_thread(lambda: self._library.resolve(model, download=False))
+            manifest = await self._headers.run(name, partial(self._models.manifest, model))
             if not manifest.header.embeds:
                 raise InvalidRequestError(f"{name} is not an embedding model. {_USE_ANOTHER}")
-            self._checked.add(name)
+            self._checked.append(name)
 
     async def _embed_one(
         self, model: ModelRef, request: EmbedRequest, index: int
@@ -91,14 +94,18 @@ class Embedder:
                     elif isinstance(reply, protocol.Embedded):
                         vector = reply.vector
         except PromptTooLongError as error:
-            raise await in_thread(partial(self._too_long, model, index, error)) from None
+            raise await self._too_long(model, index, error) from None
         except (InvalidRequestError, BadModelError) as error:
             raise type(error)(f"Input {index} can't be embedded. {error}") from None
         return tokens, vector
 
-    def _too_long(self, model: ModelRef, index: int, error: PromptTooLongError) -> PotluckError:
-        longest = shape_of(self._library.manifest(model.key).header).trained_context
-        facts = f"Input {index} has {error.tokens:,} tokens, and the limit is {error.context:,}."
+    async def _too_long(
+        self, model: ModelRef, index: int, error: PromptTooLongError
+    ) -> PotluckError:
+        manifest = await self._headers.run(model.name, partial(self._models.manifest, model.name))
+        longest = (await in_thread(partial(shape_of, manifest.header))).trained_context
+        count = error.count(longest)
+        facts = f"Input {index} has {count} tokens, and the limit is {error.context:,}."
         if error.tokens > longest:
             return ContextExceededError(f"{facts} Split it into shorter texts.")
         command = f"potluck load {shlex.quote(model.name)} --context {longest}"

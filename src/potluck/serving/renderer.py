@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections import defaultdict
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -17,15 +17,18 @@ from potluck.threads import on_loop
 
 _MAX_PROCESSES = 4
 _MAX_FOR_A_MODEL = 2
+_LARGE_CHARS = MIB // 4
+_MESSAGE_CHARS = 200  # A message takes as long as this much text.
 _WAIT_S = 0.25  # A prompt waits this long for a free process before another is started.
 _LIVENESS = Liveness(60, heartbeats=False, memory_bytes=MAX_MEMORY_BYTES, check_s=0.05)
+_TUNING = {"MALLOC_MMAP_THRESHOLD_": str(MIB // 8)}  # glibc then gives large blocks back.
 
 
 class Renderer:
     """A small pool of renderer processes, each with limits of time and memory.
 
     One process serves every model, one prompt at a time. Another is started only when a prompt has
-    had to wait, and no model can hold them all.
+    had to wait, and no model can hold them all. Large prompts take turns, so others pass them.
     """
 
     def __init__(self, cpu_s: float = MAX_CPU_S) -> None:
@@ -33,14 +36,16 @@ class Renderer:
         self._all = [_Process()]
         self._free: asyncio.Queue[_Process] = asyncio.Queue()
         self._free.put_nowait(self._all[0])
-        self._model_limits = defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_MAX_FOR_A_MODEL)
-        )
+        self._model_limits = WeakValueDictionary[str, asyncio.Semaphore]()
+        self._large_limit = asyncio.Semaphore(1)
 
     async def render(self, model: str, request: RenderRequest) -> Prompt:
-        # Python's own JSON carries integers of any size, and half of a surrogate pair.
-        body = json.dumps([self._cpu_s, msgspec.to_builtins(request)]).encode()
-        async with self._model_limits[model]:
+        chars = sum(len(m.content) + _MESSAGE_CHARS for m in request.request.messages)
+        size_limit = self._large_limit if chars > _LARGE_CHARS else contextlib.nullcontext()
+        model_limit = self._model_limits.setdefault(model, asyncio.Semaphore(_MAX_FOR_A_MODEL))
+        async with size_limit, model_limit:
+            # Python's own JSON carries integers of any size, and half of a surrogate pair.
+            body = json.dumps([self._cpu_s, msgspec.to_builtins(request)]).encode()
             process = await self._take()
             try:
                 reply = await process.call(body)
@@ -117,7 +122,9 @@ class _Process:
                 def receive(message: bytes | Exit) -> None:
                     on_loop(loop, lambda: replies.put_nowait(message))
 
-                self._child = ChildProcess(renderer_process.__name__, _LIVENESS, receive, receive)
+                self._child = ChildProcess(
+                    renderer_process.__name__, _LIVENESS, receive, receive, tuning=_TUNING
+                )
             self._child.send(body)
             reply = await self._replies.get()
             return reply

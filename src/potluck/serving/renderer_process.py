@@ -51,6 +51,7 @@ def main() -> None:
             reply = None, Failure("invalid_request", "A schema is nested too deeply. Flatten it.")
         write_message(sys.stdout.buffer, json.dumps(msgspec.to_builtins(reply)).encode())
         _end_after(0)
+        del body, request, reply
 
 
 def _end_after(seconds: float) -> None:

@@ -36,6 +36,7 @@ Reply = (
     | protocol.TokenOutput
     | protocol.Finished
     | protocol.Embedded
+    | protocol.Tokenized
 )
 ToHead = protocol.StartRequest | protocol.StopRequest
 
@@ -56,6 +57,11 @@ class PromptTooLongError(Exception):
     def __init__(self, tokens: int, context: int) -> None:
         self.tokens = tokens
         self.context = context
+
+    def count(self, trained_context: int) -> str:
+        """A head stops counting soon after the most that any context could hold."""
+        is_exact = self.tokens <= trained_context + protocol.UNSETTLED_TOKENS
+        return f"{self.tokens:,}" if is_exact else f"more than {trained_context:,}"
 
 
 @dataclass(eq=False)
@@ -152,6 +158,8 @@ class RequestTable:
             tokens, context = response.prompt_tokens, state.placement.plan.context
             too_long = None if tokens is None else PromptTooLongError(tokens, context)
             self._fail(state, too_long or response.failure.error())
+        elif isinstance(response, protocol.Tokenized):
+            self._deliver(state, response, last=True)
         elif isinstance(response, protocol.Accepted):
             if not state.accepted:
                 state.accepted = True
@@ -196,7 +204,8 @@ class RequestTable:
     def _ready_placements(self, state: RequestState, now: float) -> list[Placement]:
         """Those that could take the request now. Raises if it shouldn't wait for one."""
         cluster = self._cluster
-        deployment = cluster.deployments[state.model_key]
+        if (deployment := cluster.wanted(state.model_key)) is None:
+            raise UnavailableError("The model was unloaded. Ask again to load it.")
         _check_can_run(cluster, deployment, state.crashes)
         # A draining node refuses new requests, so those that it has are under way.
         under_way = state.accepted or cluster.members[self._node].leaving
@@ -250,8 +259,6 @@ class RequestTable:
 
 
 def _check_can_run(cluster: Cluster, deployment: Deployment, crashes: int) -> None:
-    if not deployment.wanted:
-        raise UnavailableError(f"{deployment.model.name} was unloaded. Ask again to load it.")
     if failure := health.given_up(cluster, deployment):
         raise failure.error()
     if crashes >= _MAX_CRASHES:

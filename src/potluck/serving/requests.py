@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -23,13 +23,14 @@ from potluck.control.model_manager import ModelManager
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import (
     ContextExceededError,
+    DiskError,
     DoesNotFitError,
     InvalidRequestError,
     ModelNotFoundError,
     UnavailableError,
 )
 from potluck.core.memory import CONTEXT_STEP
-from potluck.core.requests import Begun, ChatEvent, ChatRequest
+from potluck.core.requests import PLAIN_TEXT_MARK, Begun, ChatEvent, ChatRequest, Tokens
 from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library, canonical_name
@@ -37,7 +38,7 @@ from potluck.serving import request_table
 from potluck.serving.renderer import Renderer
 from potluck.serving.request_table import InferenceRequest, PromptTooLongError, Reply, RequestState
 from potluck.stage import protocol
-from potluck.threads import in_thread, on_loop
+from potluck.threads import SingleFlight, in_thread, on_loop
 
 _ROOM_FOR_OUTPUT = 512  # Tokens beyond the prompt, in the context that an error suggests.
 
@@ -65,14 +66,14 @@ class RequestClient:
             raise UnavailableError(request_table.SHUTTING_DOWN)
         try:
             return await self._models.deploy(name, None, download=False)
-        except (DoesNotFitError, ModelNotFoundError):
-            if deployment := self._models.running(name):  # The node that it needs may come back.
+        except (DoesNotFitError, DiskError, ModelNotFoundError, UnavailableError):
+            if deployment := await self._models.running(name):  # The node that it needs may return.
                 return deployment.model
             raise
 
     async def stream(self, model: ModelRef, request: InferenceRequest) -> AsyncGenerator[Reply]:
         """One Accepted, and then what the task gives, each once and in order."""
-        if not self._sync.cluster.deployments[model.key].wanted:  # It was evicted a moment ago.
+        if not self._sync.cluster.wanted(model.key):  # It was evicted a moment ago.
             model = await self.model(model.name)
         inbox = asyncio.Queue[Reply | Exception]()  # The context's length bounds it.
         state = RequestState(secrets.token_hex(6), model.key, request, inbox.put_nowait)
@@ -129,6 +130,7 @@ class Chats:
         self._renderer = Renderer()
         self._templates = lru_cache(maxsize=16)(self._read_templates)
         self._trained_context = lru_cache(maxsize=16)(self._read_trained_context)
+        self._reading = SingleFlight[Templates]()
         sync.watchers.append(self._follow)
 
     async def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
@@ -154,16 +156,35 @@ class Chats:
         assert isinstance(accepted, protocol.Accepted)
         return accepted.prompt_tokens
 
+    async def render(self, request: ChatRequest) -> str:
+        _, prompt = await self._prepare(request)
+        return str(prompt.text).replace(PLAIN_TEXT_MARK, "")
+
+    async def tokenize(
+        self, name: str, text: str | tuple[int, ...], *, add_special: bool
+    ) -> Tokens:
+        self._check_name(name)
+        model = await self._client.model(name)
+        inference = InferenceRequest(
+            text, task="tokenize as a prompt" if add_special else "tokenize"
+        )
+        async with aclosing(self._client.stream(model, inference)) as replies:
+            reply = await anext(replies)
+        assert isinstance(reply, protocol.Tokenized)
+        return reply.tokens
+
     async def _prepare(self, request: ChatRequest) -> tuple[ModelRef, Prompt]:
         self._check_name(request.model)
-        if request.prompt is not None:
-            check_prompt(len(request.prompt))
-            if request.tools.offered or request.tools.choice == "required":
-                raise InvalidRequestError("A raw prompt can't have tools. Send messages instead.")
+        check_prompt(len(request.prompt or "") + sum(len(m.content) for m in request.messages))
+        has_tools = request.tools.offered or request.tools.choice == "required"
+        if request.prompt is not None and has_tools:
+            raise InvalidRequestError("A raw prompt can't have tools. Send messages instead.")
         model = await self._client.model(request.model)
         if request.prompt is not None and request.schema is None:
             return model, Prompt(request.prompt, None, None)
-        templates = await in_thread(lambda: self._templates(model.key))
+        templates = await self._reading.run(
+            model.key, lambda: in_thread(partial(self._templates, model.key))
+        )
         inputs = RenderRequest(templates, request, datetime.now())
         return model, await self._renderer.render(model.key, inputs)
 
@@ -221,7 +242,8 @@ async def _events(
 
 
 def _too_long(model: str, error: PromptTooLongError, trained: int) -> ContextExceededError:
-    facts = f"The prompt has {error.tokens:,} tokens, and the context holds {error.context:,}."
+    count = error.count(trained)
+    facts = f"The prompt has {count} tokens, and the context holds {error.context:,}."
     if error.tokens >= trained:
         return ContextExceededError(
             f"{facts} This model was trained for at most {trained:,}, so shorten the prompt."

@@ -1,20 +1,32 @@
 """A stage's process: it reads its setup, and runs the loop for its place in the ring."""
 
+import time
 import traceback
 
-from potluck.core.errors import DamagedTensorError, PotluckError
+from potluck.core.errors import DamagedTensorError, PotluckError, UnavailableError
 from potluck.engine import native
-from potluck.process.child import Inbox, Parent
+from potluck.process.child import HEARTBEAT_S, Inbox, Parent
 from potluck.stage import protocol
 from potluck.stage.confirmation import excess_of
 from potluck.stage.embedding_head import EmbeddingHead
 from potluck.stage.runner import Head, run_stage
+from potluck.stage.watchdog import Watchdog
+
+_HEARTBEAT_CPU_S = 0.005  # A heartbeat alone takes less.
 
 
 def main() -> None:
-    parent = Parent()
-    parent.start_heartbeat()
+    parent, watchdog = Parent(), Watchdog()
     inbox, outbox = parent.inbox, protocol.Outbox(parent.send_bytes)
+    cpu_s = 0.0
+
+    def watch() -> None:
+        nonlocal cpu_s
+        before_s, cpu_s = cpu_s, time.process_time()
+        if why := watchdog.tick(HEARTBEAT_S, uses_cpu=cpu_s - before_s > _HEARTBEAT_CPU_S):
+            outbox.to_node(protocol.Died(UnavailableError(why).failure()))
+
+    parent.start_heartbeat(watch)
     try:
         native.start()  # This overlaps with the node's fetching of the weights.
         while True:
@@ -24,7 +36,7 @@ def main() -> None:
                 break
             try:
                 if isinstance(message, protocol.Setup):  # A ring's messages follow one that failed.
-                    _run(message, inbox, outbox)
+                    _run(message, inbox, outbox, watchdog)
             except DamagedTensorError as error:
                 outbox.to_node(protocol.Damaged(error.failure()))
     except PotluckError as error:
@@ -34,13 +46,13 @@ def main() -> None:
     parent.leave()
 
 
-def _run(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> None:
+def _run(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox, watchdog: Watchdog) -> None:
     if setup.head is None:
-        run_stage(setup, inbox, outbox)
+        run_stage(setup, inbox, outbox, watchdog)
     elif setup.head.embeds:
-        EmbeddingHead(setup, inbox, outbox).run()
+        EmbeddingHead(setup, setup.head, inbox, outbox, watchdog).run()
     else:
-        Head(setup, setup.head, inbox, outbox).run()
+        Head(setup, setup.head, inbox, outbox, watchdog).run()
 
 
 if __name__ == "__main__":

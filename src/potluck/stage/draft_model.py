@@ -1,8 +1,10 @@
 """The draft model, which proposes draft tokens beside the head."""
 
+import math
 import time
 from collections.abc import Sequence
 
+from potluck.core.errors import PotluckError
 from potluck.engine.stage import Stage
 from potluck.scheduler.costs import Estimate
 from potluck.scheduler.kv_cache import common_length
@@ -16,7 +18,7 @@ class DraftModel:
     """The scheduler's Drafter: a whole small model in the head's process.
 
     Its cache holds one text. Each call trims that to the prefix shared with the tokens given, and
-    computes only what follows.
+    computes only what follows. The output never depends on it, so if it fails it is only dropped.
     """
 
     def __init__(self, setup: protocol.DraftSetup, target_vocabulary: int) -> None:
@@ -25,6 +27,7 @@ class DraftModel:
         # One family's models may pad their vocabularies differently.
         self._shared_vocabulary = min(target_vocabulary, self._stage.vocabulary.size)
         self._cached: list[int] = []
+        self.failure: str | None = None
         self.total_s = 0.0
         self._decode_s = Estimate(0.0)
         self.logits([0])  # The first call pays for page faults; the second is a fair measure.
@@ -37,8 +40,18 @@ class DraftModel:
         return self._decode_s.value
 
     def logits(self, tokens: Sequence[int]) -> Logits | None:
-        if len(tokens) > self._context:
+        if self.failure or len(tokens) > self._context:
             return None
+        try:
+            logits = self._logits(tokens)
+            if logits is None or math.isfinite(logits.max()):
+                return logits
+            self.failure = "Its output is not a number."
+        except PotluckError as error:
+            self.failure = str(error)
+        return None
+
+    def _logits(self, tokens: Sequence[int]) -> Logits | None:
         keep = common_length(self._cached, tokens, len(tokens) - 1)
         rows = tokens[keep : keep + _CATCH_UP_ROWS]
         if max(rows) >= self._shared_vocabulary:

@@ -12,7 +12,8 @@ from potluck.core.timing import Activity
 from potluck.engine.encoder import Encoder
 from potluck.process.child import Inbox
 from potluck.stage import protocol
-from potluck.stage.requests import HeadRequestTable, Preprocessor
+from potluck.stage.requests import TOKENS_ONLY, HeadRequestTable, Preprocessor
+from potluck.stage.watchdog import Watchdog
 
 _MAX_INPUTS = 1024
 
@@ -20,13 +21,22 @@ _MAX_INPUTS = 1024
 class EmbeddingHead:
     """Takes the same requests as a Head, one for each input, and embeds what waits in batches."""
 
-    def __init__(self, setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> None:
+    def __init__(
+        self,
+        setup: protocol.Setup,
+        head: protocol.HeadSetup,
+        inbox: Inbox,
+        outbox: protocol.Outbox,
+        watchdog: Watchdog,
+    ) -> None:
+        self._watchdog = watchdog
+        watchdog.expect(head.cost.stages[-1], setup.options.context)
         self._context = setup.options.context
         self._inbox = inbox
         self._outbox = outbox
         self._encoder = Encoder(setup.file, setup.options, outbox.report_loading)
         self._waiting: dict[str, list[int]] = {}  # The accepted requests' tokens, oldest first.
-        self._preprocessor = Preprocessor(self._encoder.vocabulary, self._context, inbox)
+        self._preprocessor = Preprocessor(self._encoder.vocabulary, head.trained_context, inbox)
         self._requests = HeadRequestTable(
             self._preprocessor, outbox, on_end=lambda id: self._waiting.pop(id, None)
         )
@@ -68,16 +78,13 @@ class EmbeddingHead:
         elif len(self._requests.by_id) > _MAX_INPUTS:
             why = "Too many inputs at once. Try again shortly."
             self._requests.refuse(start.request, BusyError(why))
-        elif isinstance(start.prompt, str):
+        elif isinstance(start.prompt, str) or start.task in TOKENS_ONLY:
             self._preprocessor.submit(request)
         else:
             self._submit(start, list(start.prompt))
 
     def _submit(self, start: protocol.StartRequest, tokens: list[int]) -> None:
         id = start.request
-        if start.task == "count":
-            self._requests.finish(protocol.Accepted(id, len(tokens)))
-            return
         if start.task == "embed truncated":
             tokens = self._encoder.truncated(tokens)
         if len(tokens) > self._context:
@@ -95,7 +102,9 @@ class EmbeddingHead:
         size = self._encoder.batch_size(self._waiting.values())
         batch = dict(islice(self._waiting.items(), size))
         started_s = time.perf_counter()
+        self._watchdog.start(sum(map(len, batch.values())))
         vectors = self._encoder.embed(list(batch.values()))
+        self._watchdog.stop()
         elapsed_s = time.perf_counter() - started_s
         for id, vector in zip(batch, vectors, strict=True):
             if np.isfinite(vector).all():

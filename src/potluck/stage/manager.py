@@ -116,6 +116,7 @@ class StageProcess:
             activity=status.activity,
             served=status.activity.tokens > 0,
             steady=now - self._ready_at > _STEADY_AFTER_S,
+            dropped_draft=status.draft_failure is not None,
         )
 
     def end(self) -> None:
@@ -241,9 +242,15 @@ class StageProcess:
             more = format_size(sum(event.excess.values()))
             message = f"Layers {self._layers} on {self._node.name} need {more} more than planned."
             self._end(DoesNotFitError(message).failure())
-        elif self._serving:
+        elif serving := self._serving:
             if event.requests or self._status.requests:
                 self._used_at = time.monotonic()
+            deployment = serving.deployment
+            if event.draft_failure and not self._status.draft_failure and deployment.draft:
+                names = deployment.model.name, deployment.draft.name
+                log.warning(
+                    "%s goes on without its draft model %s. %s", *names, event.draft_failure
+                )
             self._status = event
 
     def _on_ready(self, placement: str) -> None:

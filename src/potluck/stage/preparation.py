@@ -101,16 +101,14 @@ class Preparation:
         if options.head:
             speculate = deployment.options.speculate and not shape.recurrent
             back = memory.rollback(shape, options.context)
-            head = protocol.HeadSetup(placement.cost, back, speculate, matrix, draft, shape.embeds)
+            head = protocol.HeadSetup(
+                placement.cost, back, speculate, matrix, draft, shape.embeds, shape.trained_context
+            )
         # The Rebind that follows names the placement.
         return protocol.Setup("", position, file, options, deployment.options.activations, head)
 
     def _manifest(self, model: ModelRef) -> Manifest:
-        # The same files may be at the same path here, as on a shared disk, and need no copy.
-        if Path(model.name).is_absolute():
-            with contextlib.suppress(PotluckError):
-                self._library.resolve(model.name)
-        return self._library.manifest(model.key)
+        return self._library.manifest(model.key, model.name)
 
     def _fetch(self, part: _Part, verify: bool) -> ModelFile:
         manifest, options, path, tokenizes = part

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from potluck.core.errors import Failure
 from potluck.core.plan import Activations
 from potluck.core.protocol import WireMessage
-from potluck.core.requests import FinishReason, Generation, Logprob
+from potluck.core.requests import FinishReason, Generation, Logprob, Tokens
 from potluck.core.shape import EmbeddingMatrix, ModelFile
 from potluck.core.timing import Activity, RingCost, StageTiming, Trace
 from potluck.engine.stage import StageOptions
@@ -30,8 +30,12 @@ from potluck.scheduler.protocol import Batch
 
 STAGE_CHANNEL = "stage"  # The mesh's channel for envelopes to a stage.
 CLIENT_CHANNEL = "response"  # Its channel for envelopes to the node that a client talks to.
+# A head tokenises this far past the longest context, since more text can merge the last tokens.
+UNSETTLED_TOKENS = 1024
 
-RequestKind = Literal["generate", "count", "embed", "embed truncated"]
+RequestKind = Literal[
+    "generate", "count", "tokenize", "tokenize as a prompt", "embed", "embed truncated"
+]
 Tensor = NDArray[Any]
 TensorType = Literal["f32", "bf16", "f16", "i32", "i64", "bytes"]
 T = TypeVar("T")
@@ -66,6 +70,7 @@ class HeadSetup(Struct, frozen=True):
     embedding_matrix: EmbeddingMatrix | None  # None when the head is the whole model.
     draft: DraftSetup | None
     embeds: bool = False  # It is an embedding model, which is always whole.
+    trained_context: int = 1 << 31  # A longer prompt is refused before it is tokenised whole.
 
 
 class Setup(WireMessage, frozen=True):
@@ -177,6 +182,13 @@ class Embedded(WireMessage, frozen=True):
     vector: bytes
 
 
+class Tokenized(WireMessage, frozen=True):
+    """Ends a request to tokenize."""
+
+    request: str
+    tokens: Tokens
+
+
 class Refused(WireMessage, frozen=True):
     """Ends a request that failed."""
 
@@ -185,7 +197,7 @@ class Refused(WireMessage, frozen=True):
     prompt_tokens: int | None  # Given when the prompt is too long for the context.
 
 
-Response = Accepted | Cached | TokenOutput | Finished | Embedded | Refused
+Response = Accepted | Cached | TokenOutput | Finished | Embedded | Tokenized | Refused
 
 
 # From a stage to its own node.
@@ -221,6 +233,7 @@ class HeadStatus(WireMessage, frozen=True):
 
     requests: dict[str, int]  # How many it has from each node.
     activity: Activity = Activity()
+    draft_failure: str | None = None  # Why it no longer uses its draft model.
 
 
 class Died(WireMessage, frozen=True):

@@ -11,16 +11,19 @@ Invariants:
 
 import re
 import threading
+import time
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
+from potluck.core.requests import Tokens
 from potluck.core.timing import Activity, RoundTrip
 from potluck.core.units import MIB, format_size
+from potluck.engine.host import release_freed_memory_soon
 from potluck.engine.vocabulary import Vocabulary
 from potluck.process.child import Inbox
 from potluck.scheduler.sampling import Grammar
@@ -40,7 +43,9 @@ MAX_BIAS = 1e6
 MAX_RUN_CHARS = 100_000
 _STACK_BYTES = 192 * MIB
 _TOO_LONG_A_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN_CHARS}}}|(?<!\s)\s{{{MAX_RUN_CHARS}}}")
-_MAX_TOKEN_CHARS = 256  # No vocabulary has a longer token.
+TOKENS_ONLY = ("count", "tokenize", "tokenize as a prompt")  # The preprocessor answers these.
+_TURN_S = 0.02
+_LARGE_CHARS = MIB // 4
 _MAX_PENDING = 256  # For each step of preprocessing.
 _TOO_MANY_PROMPTS = "Too many prompts at once. Try again shortly."
 _TOO_MANY_SCHEMAS = "Too many schemas are being compiled. Try again shortly."
@@ -55,6 +60,7 @@ class HeadRequest:
     # The preprocessor fills these in.
     tokens: list[int] = field(default_factory=list)
     grammar: Grammar | None = None
+    response: protocol.Response | None = None  # If that is all that it asks for.
     error: PotluckError | None = None
     # These are for its trace.
     speculation_at_start: tuple[int, int, float] = (0, 0, 0.0)
@@ -81,13 +87,15 @@ class HeadRequestTable:
         return request
 
     def take_preprocessed(self) -> Iterator[HeadRequest]:
-        """The requests that are ready to run. Those that failed are refused."""
+        """The requests that are ready to run. The others get their response."""
         while self._preprocessor.done:
             request = self._preprocessor.done.popleft()
             if request.ended:
                 continue
             if request.error:
                 self.refuse(request.start.request, request.error)
+            elif request.response:
+                self.finish(request.response)
             else:
                 yield request
 
@@ -102,14 +110,16 @@ class HeadRequestTable:
         if request := self.by_id.pop(id, None):
             request.ended = True
             self._on_end(id)
+            if len(request.start.prompt) > _LARGE_CHARS:
+                release_freed_memory_soon()
 
     def clear(self) -> None:
         for id in list(self.by_id):
             self.remove(id)
 
-    def report(self, activity: Activity) -> None:
+    def report(self, activity: Activity, draft_failure: str | None = None) -> None:
         clients = Counter(request.start.client for request in self.by_id.values())
-        self._outbox.to_node(protocol.HeadStatus(clients, activity))
+        self._outbox.to_node(protocol.HeadStatus(clients, activity, draft_failure))
 
 
 class Preprocessor:
@@ -119,10 +129,10 @@ class Preprocessor:
     wakes the main thread. Grammars have their own queue, so a slow one delays no plain prompt.
     """
 
-    def __init__(self, vocabulary: Vocabulary, context: int, inbox: Inbox) -> None:
+    def __init__(self, vocabulary: Vocabulary, trained_context: int, inbox: Inbox) -> None:
         self.done: deque[HeadRequest] = deque()
         self._vocabulary = vocabulary
-        self._context = context
+        self._most_tokens = trained_context + protocol.UNSETTLED_TOKENS
         self._inbox = inbox
         # This holds for every thread that the process starts from now on, which are those of these
         # pools. Only the part of a stack that is used takes memory.
@@ -134,7 +144,10 @@ class Preprocessor:
         self._compilations = ThreadPool("compilations", threads=2, backlog=_MAX_PENDING)
 
     def submit(self, request: HeadRequest) -> None:
-        if not self._prompts.post(partial(self._run, self._tokenize, request)):
+        self._queue(self._check, request)
+
+    def _queue(self, step: Callable[[HeadRequest], None], request: HeadRequest) -> None:
+        if not self._prompts.post(partial(self._run, step, request)):
             self._finish(request, BusyError(_TOO_MANY_PROMPTS))
 
     def _run(self, step: Callable[[HeadRequest], None], request: HeadRequest) -> None:
@@ -148,26 +161,39 @@ class Preprocessor:
             why = f"Unexpected {error!r} while preparing the request. Try again, or change it."
             self._finish(request, PotluckError(why))
 
-    def _tokenize(self, request: HeadRequest) -> None:
+    def _check(self, request: HeadRequest) -> None:
         start = request.start
-        # Past this length it can't fit, and the rest would only take time to count.
-        most = None if start.task == "count" else self._context * _MAX_TOKEN_CHARS
-        prompt = start.prompt[:most]
-        if isinstance(prompt, tuple):
-            self._vocabulary.check(prompt, "The prompt")
-            request.tokens = list(prompt)
-        elif _TOO_LONG_A_RUN.search(prompt):
+        self._check_options(start)
+        if isinstance(start.prompt, tuple):
+            self._vocabulary.check(start.prompt, "The prompt")
+            self._tokenize(iter([list(start.prompt)]), request)
+        elif _TOO_LONG_A_RUN.search(start.prompt):
             raise InvalidRequestError(
                 f"The prompt has a run of {MAX_RUN_CHARS:,} characters that is all spaces, or has "
                 "none. Break it up, or leave it out."
             )
         else:
-            request.tokens = self._vocabulary.tokenize(prompt, add_special=True)
-        self._check_options(start)
+            steps = self._vocabulary.tokenize_in_steps(start.prompt, start.task != "tokenize")
+            self._tokenize(steps, request)
+
+    def _tokenize(self, steps: Iterator[list[int]], request: HeadRequest) -> None:
+        """A long prompt takes turns with the others."""
+        start, turn_ends_s = request.start, time.perf_counter() + _TURN_S
+        for request.tokens in steps:
+            if len(request.tokens) > self._most_tokens and start.task not in TOKENS_ONLY:
+                break
+            if time.perf_counter() > turn_ends_s:
+                return self._queue(partial(self._tokenize, steps), request)
+        if start.task == "count":
+            request.response = protocol.Accepted(start.request, len(request.tokens))
+        elif start.task in TOKENS_ONLY:
+            pieces = list(map(cache(self._vocabulary.name), request.tokens))
+            request.response = protocol.Tokenized(start.request, Tokens(request.tokens, pieces))
         if start.task != "generate" or start.generation.grammar is None:
             self._finish(request)
         elif not self._grammars.post(partial(self._run, self._compile, request)):
             raise BusyError(_TOO_MANY_SCHEMAS)
+        return None
 
     def _check_options(self, start: protocol.StartRequest) -> None:
         generation, bias = start.generation, start.generation.sampling.logit_bias

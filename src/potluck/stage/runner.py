@@ -26,7 +26,8 @@ from potluck.scheduler.scheduler import Sampled, Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.stage import protocol
 from potluck.stage.draft_model import DraftModel
-from potluck.stage.requests import HeadRequest, HeadRequestTable, Preprocessor
+from potluck.stage.requests import TOKENS_ONLY, HeadRequest, HeadRequestTable, Preprocessor
+from potluck.stage.watchdog import Watchdog
 
 _MAX_TRACED_ROUND_TRIPS = 20_000
 _REPORT_EVERY_S = 0.5
@@ -62,6 +63,10 @@ class ModelRunner:
         self._cancelled.clear()
         self._next_number = 0
 
+    @property
+    def next_rows(self) -> int:
+        return len(self.queue[0][1].batch.tokens) if self.queue else 0
+
     def cancel_batches(self, numbers: list[int]) -> None:
         self._cancelled.update(number for number in numbers if number >= self._next_number)
 
@@ -95,7 +100,9 @@ class ModelRunner:
         return RunnerOutput(batch, output, (*forward.timings, timing))
 
 
-def run_stage(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> NoReturn:
+def run_stage(
+    setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox, watchdog: Watchdog
+) -> NoReturn:
     """The loop of any stage but the last. It reads the whole inbox before each batch, so that a
     cancellation overtakes the batches that are queued."""
     runner, position = ModelRunner(setup, outbox), setup.position
@@ -109,10 +116,13 @@ def run_stage(setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> N
                 runner.cancel_batches(message.numbers)
             elif isinstance(message, protocol.Rebind):
                 position = message.position
+                watchdog.expect(message.cost.stages[position], setup.options.context)
                 runner.reset()
                 outbox.bind(message.placement)
         if runner.queue:
+            watchdog.start(runner.next_rows)
             batch, output, timings = runner.run_next()
+            watchdog.stop()
             tensors = [protocol.narrow(tensor, setup.activations) for tensor in output]
             outbox.forward(position + 1, batch, timings, tensors)
 
@@ -126,8 +136,14 @@ class Head:
     """
 
     def __init__(
-        self, setup: protocol.Setup, head: protocol.HeadSetup, inbox: Inbox, outbox: protocol.Outbox
+        self,
+        setup: protocol.Setup,
+        head: protocol.HeadSetup,
+        inbox: Inbox,
+        outbox: protocol.Outbox,
+        watchdog: Watchdog,
     ) -> None:
+        self._watchdog = watchdog
         self._setup = setup
         self._head = head
         self._inbox = inbox
@@ -140,7 +156,7 @@ class Head:
         except PotluckError:
             self._runner.stage.close()  # After damage the process loads everything again.
             raise
-        self._preprocessor = Preprocessor(self._vocabulary, setup.options.context, inbox)
+        self._preprocessor = Preprocessor(self._vocabulary, head.trained_context, inbox)
         self._requests = HeadRequestTable(self._preprocessor, outbox, self._on_request_end)
         self._bind(setup.placement, setup.position, head.cost)
 
@@ -148,6 +164,7 @@ class Head:
         while True:
             for arrived_s, envelope in self._inbox.take(wait=not self._runner.queue):
                 self._receive(arrived_s, envelope)
+            self._watchdog.start(self._runner.next_rows)  # The draft model may hang too.
             samples = self._finish_batch() if self._runner.queue else []
             self._cancel_batches()
             # The ring gets its next batch first, and the clients their tokens before any further
@@ -161,12 +178,14 @@ class Head:
                 self._report_status()
             while not self._runner.queue and self._inbox.empty() and self._scheduler.draft_ahead():
                 pass
+            self._watchdog.stop()
 
     def _bind(self, placement: str, position: int, cost: RingCost) -> None:
         """Starts afresh as the head of that placement. The weights stay."""
         head, options = self._head, self._setup.options
         self._position = position
         self._costs = CostModel(cost)
+        self._watchdog.expect(cost.stages[-1], options.context)
         self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
         self._cache = KVCacheManager(options.context, options.slots, rollback=head.rollback)
         self._scheduler = Scheduler(
@@ -202,7 +221,7 @@ class Head:
             return
         request.speculation_at_start = self._speculation_totals()
         self._report_status()
-        if start.task in ("generate", "count"):
+        if start.task in ("generate", *TOKENS_ONLY):
             self._preprocessor.submit(request)
         else:
             why = "This model writes text, and gives no embeddings. Choose an embedding model."
@@ -210,10 +229,6 @@ class Head:
 
     def _submit(self, request: HeadRequest) -> None:
         start, tokens = request.start, request.tokens
-        accepted = protocol.Accepted(start.request, len(tokens))
-        if start.task == "count":
-            self._requests.finish(accepted)
-            return
         try:
             work = start.generation, start.output_tokens, request.grammar
             ending = self._scheduler.submit(start.request, tokens, *work, start.resumed)
@@ -221,7 +236,7 @@ class Head:
             length = len(tokens) if isinstance(error, ContextExceededError) else None
             self._requests.refuse(start.request, error, length)
             return
-        self._outbox.to_client(start.client, accepted)
+        self._outbox.to_client(start.client, protocol.Accepted(start.request, len(tokens)))
         self._report_due_s = 0.0
         if ending:
             self._send_output(ending)
@@ -315,4 +330,4 @@ class Head:
             held_tokens=self._cache.used,
             waiting=len(self._scheduler.waiting),
         )
-        self._requests.report(activity)
+        self._requests.report(activity, self._draft.failure if self._draft else None)

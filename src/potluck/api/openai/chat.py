@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from fastapi import Response
 from msgspec.structs import replace
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from potluck.api import fields
 from potluck.api.backend import Backend
@@ -67,6 +67,10 @@ _SEED_STEP = 0x9E3779B97F4A7C15  # With a step of 1, seeds 1 and 2 would share c
 
 _Token = Annotated[int, Field(ge=0, lt=1 << 31)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
+# -1 and `n_predict` are llama.cpp's spellings.
+Limit = Annotated[
+    Count | Literal[-1] | None, Field(validation_alias=AliasChoices("max_tokens", "n_predict"))
+]
 _IndexedEvent = tuple[int, ChatEvent]
 
 
@@ -76,6 +80,20 @@ class _StreamOptions(Body):
     include_usage: bool = False
 
 
+class _JsonSchema(Body):
+    """A JSON Schema that the answer must match."""
+
+    definition: fields.Schema = Field(ANY_OBJECT, alias="schema")
+
+
+class _ResponseFormat(Body):
+    """The answer's format: text, any JSON object, or JSON that matches a schema."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    definition: fields.Schema = Field(ANY_OBJECT, alias="schema")  # llama.cpp's, for json_object.
+
+
 class ChoicesBody(SamplingBody):
     """The options that chat completions and completions share."""
 
@@ -83,7 +101,7 @@ class ChoicesBody(SamplingBody):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: _StreamOptions | None = None
-    max_tokens: Count | Literal[-1] | None = None  # -1 is llama.cpp's spelling of no limit.
+    max_tokens: Limit = None
     stop: Stops = Field(default_factory=list)
     logit_bias: Annotated[dict[_Token, _Bias], Field(max_length=MAX_BIASES)] = Field(
         default_factory=dict
@@ -92,8 +110,19 @@ class ChoicesBody(SamplingBody):
     ignore_eos: bool = False
     cache_prompt: bool = True
     trace: bool = False
+    response_format: _ResponseFormat | None = None
     json_schema: fields.Schema | None = None  # These two are llama.cpp's.
     grammar: Annotated[None, unsupported("Use `json_schema`")] = None
+
+    def answer_schema(self) -> dict[str, object] | None:
+        form = self.response_format
+        if form is None or form.type == "text":
+            return self.json_schema
+        if form.type == "json_object":
+            return form.definition
+        if form.json_schema is None:
+            raise InvalidRequestError("`response_format` has no schema. Add `json_schema` to it.")
+        return form.json_schema.definition
 
     def generation(self, max_tokens: int | None, logprobs: int | None) -> Generation:
         sampling = replace(
@@ -112,7 +141,11 @@ class _ContentPart(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-_ContentParts = Annotated[list[Annotated[_ContentPart, only("text", "refusal")]], ITEMS]
+_ContentParts = Annotated[
+    list[Annotated[_ContentPart, only("text", "refusal")]],
+    ITEMS,
+    fields.blocks_of("text", "refusal"),
+]
 _UseTools = Annotated[None, unsupported("Use `tools`")]
 
 
@@ -194,24 +227,19 @@ class ModeChoice(Body):
 _ToolChoice = Annotated[ModeChoice | _FunctionChoice | _AllowedToolsChoice, BY_TYPE]
 
 
-class _JsonSchema(Body):
-    """A JSON Schema that the answer must match."""
-
-    definition: fields.Schema = Field(ANY_OBJECT, alias="schema")
-
-
-class _ResponseFormat(Body):
-    """The answer's format: text, any JSON object, or JSON that matches a schema."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
-    definition: fields.Schema = Field(ANY_OBJECT, alias="schema")  # llama.cpp's, for json_object.
-
-
 class _TemplateOptions(Body):
     """Variables for the chat template."""
 
+    model_config = ConfigDict(extra="allow")
+
     enable_thinking: bool | None = None
+
+
+class _ReasoningOptions(Body):
+    """OpenRouter's way to say how much the model reasons."""
+
+    effort: fields.Effort | None = None
+    enabled: bool | None = None
 
 
 class ChatBody(ChoicesBody):
@@ -224,10 +252,12 @@ class ChatBody(ChoicesBody):
     tools: fields.FunctionTools = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, fields.or_type(_ToolChoice)] | None = None
     parallel_tool_calls: bool = True
-    response_format: _ResponseFormat | None = None
     reasoning_effort: fields.Effort | None = None
     enable_thinking: bool | None = None  # This is exo's spelling.
-    chat_template_kwargs: _TemplateOptions | None = None  # This is vLLM's and llama.cpp's.
+    reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
+    # These two are vLLM's and llama.cpp's.
+    chat_template_kwargs: _TemplateOptions = Field(default_factory=_TemplateOptions)
+    add_generation_prompt: bool = True
     continue_final_message: bool = False  # This is vLLM's.
     modalities: Annotated[list[Literal["text"]], ITEMS] = Field(default_factory=list)
     functions: _UseTools = None
@@ -237,17 +267,23 @@ class ChatBody(ChoicesBody):
 
     def request(self) -> ChatRequest:
         top_logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        inner = self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
-        switch = self.enable_thinking if inner is None else inner
+        options, reasoning = self.chat_template_kwargs, self.reasoning
+        switches = options.enable_thinking, self.enable_thinking, reasoning.enabled
+        switch = next((each for each in switches if each is not None), None)
+        variables = {
+            "add_generation_prompt": self.add_generation_prompt,
+            **(options.model_extra or {}),
+        }
         return ChatRequest(
             fields.plain_name(self.model),
             tuple(message.message() for message in self.messages),
             self.generation(self.max_completion_tokens or self.max_tokens, top_logprobs),
             tuple(self.stop),
             self._tools(),
-            self._schema(),
-            fields.think_of(self.reasoning_effort or switch),
+            self.answer_schema(),
+            fields.think_of(self.reasoning_effort or reasoning.effort or switch),
             self.continue_final_message,
+            template_variables=variables,
         )
 
     def _tools(self) -> Tools:
@@ -259,16 +295,6 @@ class ChatBody(ChoicesBody):
             names = [tool.function.name for tool in choice.allowed_tools.tools]
             return fields.tools_of(offered, choice.allowed_tools.mode, names, parallel=parallel)
         return fields.tools_of(offered, choice.type if choice else "auto", parallel=parallel)
-
-    def _schema(self) -> dict[str, object] | None:
-        form = self.response_format
-        if form is None or form.type == "text":
-            return self.json_schema
-        if form.type == "json_object":
-            return form.definition
-        if form.json_schema is None:
-            raise InvalidRequestError("`response_format` has no schema. Add `json_schema` to it.")
-        return form.json_schema.definition
 
 
 def routes(backend: Backend) -> Routes:
@@ -287,6 +313,12 @@ def routes(backend: Backend) -> Routes:
         return await choices.whole(
             "chatcmpl", "chat.completion", lambda i: _choice(outputs[i], with_logprobs)
         )
+
+    @router.add("POST /chat/completions/input_tokens", cancels=True)
+    async def chat_input_tokens(body: ChatBody) -> Json:
+        """Counts a request's tokens."""
+        tokens = await backend.count_tokens(body.request())
+        return {"object": "response.input_tokens", "input_tokens": tokens}
 
     return router
 

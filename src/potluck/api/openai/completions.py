@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import Response
 
 from potluck.api.backend import Backend
-from potluck.api.fields import Count, Inputs, TopLogprobs, plain_name, unsupported
+from potluck.api.fields import Inputs, TopLogprobs, plain_name, unsupported
 from potluck.api.middleware import RequestStats
-from potluck.api.openai.chat import Choices, ChoicesBody
+from potluck.api.openai.chat import Choices, ChoicesBody, Limit
 from potluck.api.routes import Routes
 from potluck.api.streams import Json, logprobs_json
 from potluck.core.errors import InvalidRequestError
@@ -20,7 +20,7 @@ class CompletionBody(ChoicesBody):
     """Prompts to continue, as texts or as lists of token ids."""
 
     prompt: Inputs
-    max_tokens: Count | Literal[-1] | None = 16
+    max_tokens: Limit = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
@@ -36,7 +36,7 @@ class CompletionBody(ChoicesBody):
         if self.echo and not all(isinstance(prompt, str) for prompt in self.prompt):
             raise InvalidRequestError("`echo` isn't supported for tokens. Send the prompt as text.")
         model, generation = plain_name(self.model), self.generation(self.max_tokens, self.logprobs)
-        stop, schema = tuple(self.stop), self.json_schema
+        stop, schema = tuple(self.stop), self.answer_schema()
         return [
             ChatRequest(model, (), generation, stop, schema=schema, prompt=p) for p in self.prompt
         ]

@@ -1,13 +1,15 @@
 """The list of models. Anthropic's clients ask at the same path, so it has their fields too."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from potluck.api.backend import Backend
 from potluck.api.fields import plain_name
 from potluck.api.routes import Routes
 from potluck.api.streams import Json
-from potluck.core.errors import ModelNotFoundError
+from potluck.core.errors import InvalidRequestError, ModelNotFoundError
 from potluck.core.views import ModelView
+from potluck.models.names import parse_name
 
 
 def routes(backend: Backend) -> Routes:
@@ -24,9 +26,12 @@ def routes(backend: Backend) -> Routes:
     @router.add("GET /{name:path}")
     async def model(name: str) -> Json:
         """One model in any member's store."""
-        for view in backend.models():
-            if view.name == plain_name(name):
-                return _model(view)
+        with suppress(InvalidRequestError):
+            asked = parse_name(plain_name(name))
+            for view in backend.models():
+                stored = parse_name(view.name)
+                if stored.identity == asked.identity and asked.tag in (stored.tag, view.quant):
+                    return _model(view)
         raise ModelNotFoundError(f"{name} is not in the store. GET /v1/models lists what is.")
 
     return router

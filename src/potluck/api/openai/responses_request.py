@@ -1,7 +1,6 @@
 """A request to the Responses API, and the store of earlier responses that it can refer to."""
 
 import json
-import logging
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,8 +28,6 @@ _CALL_TYPES = (
     "custom_tool_call_output",
 )
 _ITEM_TYPES = ("message", *_CALL_TYPES, "reasoning", "item_reference")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,11 @@ class _ContentPart(fields.Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-_ContentParts = Annotated[list[Annotated[_ContentPart, fields.only(*_TEXT_TYPES)]], fields.ITEMS]
+_ContentParts = Annotated[
+    list[Annotated[_ContentPart, fields.only(*_TEXT_TYPES)]],
+    fields.ITEMS,
+    fields.blocks_of(*_TEXT_TYPES),
+]
 _Content = Annotated[_ContentParts, fields.or_text(str | _ContentParts)]
 
 
@@ -185,6 +186,7 @@ _Item = _Message | _FunctionCall | _FunctionOutput | _Reasoning | _Reference
 _Items = Annotated[
     list[Annotated[_Item, fields.BY_TYPE, fields.only(*_ITEM_TYPES), BeforeValidator(_with_type)]],
     fields.ITEMS,
+    fields.blocks_of(*_ITEM_TYPES),
 ]
 _Input = Annotated[
     _Items,
@@ -217,18 +219,14 @@ def _client_tools(tools: Any) -> Any:
     """Takes namespaces' tools out of them, and leaves out those that a server would run."""
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         return tools
-    flat, left_out = [], 0
+    flat = []
     for tool in tools:
         if tool.get("type") == "namespace" and isinstance(inner := tool.get("tools"), list):
             named = {"namespace": tool.get("name")}
             flat += [each | named if isinstance(each, dict) else each for each in inner]
-        elif tool.get("type") in (None, "function", "custom"):
-            flat.append(tool)
         else:
-            left_out += 1
-    if left_out:
-        log.info("%d of a request's tools, such as web search, were left out.", left_out)
-    return flat
+            flat.append(tool)
+    return fields.without_server_tools(flat, strict=False)
 
 
 _Tool = Annotated[ClientTool, fields.only("function", "custom")]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 from msgspec import Struct
@@ -113,12 +114,12 @@ class HubClient:
     def __init__(self, settings: HubSettings, repo: str) -> None:
         self.settings = settings
         self.repo = repo
-        self._http: httpx.Client | None = None
+        self._clients: dict[str | None, httpx.Client] = {}  # By proxy.
         self._redirects: dict[str, httpx.URL] = {}
 
     def close(self) -> None:
-        if self._http is not None:
-            self._http.close()
+        for client in self._clients.values():
+            client.close()
 
     def get(self, url: str, headers: dict[str, str]) -> httpx.Response:
         """An open, successful response, which the caller closes."""
@@ -143,12 +144,14 @@ class HubClient:
 
     def _send(self, url: httpx.URL | str, headers: dict[str, str]) -> httpx.Response:
         try:
-            self._http = self._http or httpx.Client(timeout=TIMEOUT)
-            request = self._http.build_request("GET", url, headers=headers)
+            if (proxy := _proxy_for(httpx.URL(url))) not in self._clients:
+                transport = httpx.HTTPTransport(proxy=proxy)
+                self._clients[proxy] = httpx.Client(timeout=TIMEOUT, transport=transport)
+            request = self._clients[proxy].build_request("GET", url, headers=headers)
             request.headers["User-Agent"] = "potluck"
             if self._is_hub(request.url) and (token := self._token()):
                 request.headers["Authorization"] = f"Bearer {token}"
-            return self._http.send(request, stream=True)
+            return self._clients[proxy].send(request, stream=True)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, ImportError, ValueError) as error:
             raise InvalidRequestError(
                 f"Can't use {self.settings.endpoint}: {error} Check HF_ENDPOINT and any proxy."
@@ -189,6 +192,16 @@ class HubClient:
         return UnavailableError(
             f"{self.settings.endpoint} answered {status} for {self.repo}. Check HF_ENDPOINT."
         )
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    """httpx's own reading of the variables fails on proxies and exceptions that it won't use."""
+    proxies = getproxies()
+    if not (proxy := proxies.get(url.scheme) or proxies.get("all")):
+        return None
+    if proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy.replace("socks://", "socks5://") if "://" in proxy else f"http://{proxy}"
 
 
 def _asked_wait_s(headers: httpx.Headers) -> float | None:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, urlencode
@@ -17,10 +19,12 @@ from potluck.models.files import read_range
 from potluck.models.hub.client import HubClient, HubSettings, RetryBudget, TransientError
 from potluck.models.manifest import REVISION, Manifest
 from potluck.models.names import is_relative_file, is_repository
+from potluck.threads import ThreadPool
 
 LISTING_RETRIES = 3
 DOWNLOAD_RETRIES = 7
 MAX_PAGES = 100
+_CANCEL_POLL_S = 0.1
 MAX_PAGE_BYTES = 16 * MIB
 
 T = TypeVar("T")
@@ -219,13 +223,16 @@ class HubFiles:
 class HubReader:
     """Reads those of a manifest's files that the hub has, or none without `settings`.
 
-    An adapter's files may be in two repositories.
+    An adapter's files may be in two repositories. The connections belong to a thread of its own,
+    so that `on_wait` can cancel a read that has stalled.
     """
 
     def __init__(
         self, manifest: Manifest, settings: HubSettings | None, on_wait: Callable[[], None]
     ) -> None:
         self._stack = ExitStack()
+        self._on_wait = on_wait
+        self._thread = ThreadPool("hub", threads=1, backlog=2)
         self._locations: dict[str, tuple[HubFiles, str]] = {}
         for prefix, source in manifest.sources().items():
             if settings and not source.origin.is_path:
@@ -240,10 +247,18 @@ class HubReader:
 
     def stream(self, name: str, start: int, length: int, ahead_to: int = 0) -> Iterator[bytes]:
         files, file = self._locations[name]
-        return files.stream(file, start, length, ahead_to)
+        chunks = files.stream(file, start, length, ahead_to)
+        while True:
+            chunk = self._thread.submit(partial(next, chunks, b""))
+            while wait([chunk], _CANCEL_POLL_S).not_done:
+                self._on_wait()
+            if not chunk.result():
+                return
+            yield chunk.result()
 
     def close(self) -> None:
-        self._stack.close()
+        if self._locations:
+            self._thread.post(self._stack.close)
 
 
 class HubCache(Struct, frozen=True):

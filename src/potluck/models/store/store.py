@@ -26,7 +26,7 @@ from msgspec.structs import replace
 from potluck.core.errors import DECODE_ERRORS, BadModelError, DiskError, InvalidRequestError
 from potluck.core.units import MIB, format_size
 from potluck.disk import replacing, writing
-from potluck.models.files import require_free, size_of
+from potluck.models.files import free_and_reserved, require_free, size_of
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.manifest import KEY, Manifest, SourceRevision, decode_manifest
 from potluck.models.names import ModelName, parse_name
@@ -149,6 +149,7 @@ class Store:
             for name in ("manifest", "entry.json"):
                 (self._folder(key) / name).unlink(missing_ok=True)
             shutil.rmtree(self._folder(key), ignore_errors=True)
+            self._reported = {path for path in self._reported if path.parent.name != key}
             return before - self.disk_bytes(key)
 
     def tensor_file(self, key: str, tensor: TensorInfo) -> TensorFile:
@@ -182,6 +183,9 @@ class Store:
         finished = (path for path in self._folder(key).glob("tensors/*") if not path.suffix)
         return sum(max(0, size_of(path) - DIGEST_BYTES) for path in finished)
 
+    def unfinished_bytes(self, key: str) -> int:
+        return sum(map(size_of, self._folder(key).glob("tensors/*.part")))
+
     def disk_bytes(self, key: str) -> int:
         return sum(size_of(path) for path in self._folder(key).rglob("*") if path.is_file())
 
@@ -197,8 +201,22 @@ class Store:
             with self._lock:
                 del self._reserved[manifest.key]
 
+    def free_bytes(self) -> int:
+        """What a fetch could take, once tensors that were only prefetched have made room."""
+        with self._lock:
+            free, reserve = free_and_reserved(self._models)
+            room = free - reserve
+            if self._cap_bytes is not None:
+                room = min(room, self._cap_bytes - sum(map(self.disk_bytes, self._keys())))
+            markers = self._models.glob(f"*/tensors/*{_PREFETCHED}")
+            prefetched = sum(size_of(marker.with_suffix("")) for marker in markers)
+            return max(0, room + prefetched - self._coming_bytes())
+
+    def _coming_bytes(self) -> int:
+        return sum(max(0, size - self.disk_bytes(key)) for key, size in self._reserved.items())
+
     def _require_space(self, name: str, nbytes: int, *, prefetch: bool) -> None:
-        coming = sum(max(0, size - self.disk_bytes(key)) for key, size in self._reserved.items())
+        coming = self._coming_bytes()
         require_free(self._models, name, coming + nbytes, prefetch=prefetch)
         if self._cap_bytes is None:
             return

@@ -7,6 +7,7 @@
   in use, and nothing needs an fsync.
 """
 
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ from potluck.models.files import read_range, size_of
 
 DIGEST_BYTES = 16
 MARK_EVERY_BYTES = 4 * MIB
+
+log = logging.getLogger(__name__)
 
 
 class TensorFile:
@@ -40,6 +43,8 @@ class TensorFile:
         with suppress(PotluckError):
             if self.is_present() and _hash(self.path, self.nbytes).digest() == self.digest():
                 return True
+        if self.path.exists():
+            log.warning("%s is damaged, so that tensor is fetched again.", self.path)
         self.discard()
         return False
 

@@ -71,8 +71,8 @@ class Transfer:
         self._total_bytes = sum(tensor.nbytes for tensor in tensors)
         for tensor in sorted(tensors, key=lambda each: self._manifest.extents[each.name]):
             stored = self._model.stored(tensor)
-            is_sound = stored.verify if verify else stored.is_present
-            if self._model.is_in_place(tensor) or is_sound():
+            is_trusted = not verify and stored.is_present()
+            if self._model.is_in_place(tensor) or is_trusted or stored.verify():
                 self._finished_bytes += tensor.nbytes
                 self._progress("loading")
             else:

@@ -57,11 +57,11 @@ export function embeds(model) {
   return feed.models.some((stored) => stored.name === model && stored.embeds);
 }
 
-/** What stages may take in all, and what they have taken. Devices can share a pool. */
+/** What nodes may take in all, have taken, and could give another model. Devices can share a pool. */
 export function pooledMemory() {
   const pools = feed.cluster.nodes.flatMap((node) => [
     ...new Map(node.devices.map((device) => [device.pool, device])).values(),
   ]);
   const sum = (field) => pools.reduce((total, pool) => total + pool[field], 0);
-  return { total: sum("memory_bytes"), used: sum("used_bytes") };
+  return { total: sum("memory_bytes"), used: sum("used_bytes"), free: sum("free_bytes") };
 }

@@ -3,7 +3,7 @@
 import { call, send } from "./api.js";
 import { chatTab } from "./chat/tab.js";
 import { clusterTab } from "./cluster/tab.js";
-import { dialog } from "./dialog.js";
+import { dialog, showDialog } from "./dialog.js";
 import { el, mount, redraw } from "./dom.js";
 import { feed, poll } from "./feed.js";
 import { clock } from "./format.js";
@@ -11,7 +11,7 @@ import { addMachine } from "./invite.js";
 import { jobsTab } from "./jobs/tab.js";
 import { modelsTab, checkModels } from "./models/tab.js";
 import { themeButton } from "./theme.js";
-import { icon, iconButton, notice } from "./widgets.js";
+import { icon, iconButton, notice, prose } from "./widgets.js";
 
 const TABS = [
   { hash: "#cluster", title: "Cluster", view: clusterTab },
@@ -61,7 +61,10 @@ function unreachableNotice() {
 }
 
 function signOut() {
-  send("session", { method: "DELETE" }).then(() => location.reload(), redraw);
+  send("session", { method: "DELETE" }).then(
+    () => location.reload(),
+    ({ message }) => showDialog("You are still signed in", () => el("p", prose(message))),
+  );
 }
 
 function updateOpenTab() {

@@ -8,6 +8,9 @@ import { settings } from "./settings.js";
 const SAVE_EVERY_MS = 1000;
 const DISCARDED = new DOMException("The chat was deleted.", "AbortError");
 
+// A reload breaks a request off, so a lost connection counts only if the page outlasts this.
+const LEAVING_MS = 500;
+
 const running = new Map(); // Each chat's streaming turn and its AbortController, by the chat's id.
 
 export function streamingTurn(chat) {
@@ -18,9 +21,10 @@ export function stop(chat) {
   running.get(chat)?.controller.abort();
 }
 
-export async function generate(chat, earlier, model, question) {
-  const at = Math.max(Date.now(), (earlier.at(-1)?.at ?? 0) + 1);
-  const turn = { id: history.newId(), chat, at, model, question, answer: "", reasoning: "" };
+/** With `replaced`, the new turn takes that one's place. */
+export async function generate(chat, earlier, model, question, replaced) {
+  const at = replaced?.at ?? Math.max(Date.now(), (earlier.at(-1)?.at ?? 0) + 1);
+  const turn = { id: replaced?.id ?? history.newId(), chat, at, model, question, answer: "", reasoning: "" };
   const controller = new AbortController();
   const save = () => controller.signal.reason !== DISCARDED && history.save(turn);
   const saving = setInterval(save, SAVE_EVERY_MS);
@@ -30,6 +34,7 @@ export async function generate(chat, earlier, model, question) {
   try {
     await stream(turn, request(earlier, turn), controller.signal);
   } catch (error) {
+    if (error.code === "unreachable") await new Promise((done) => setTimeout(done, LEAVING_MS));
     if (controller.signal.aborted) turn.end = "stopped";
     else Object.assign(turn, { end: "failed", error: error.message });
   }
@@ -46,8 +51,8 @@ export function discard(chat) {
 
 function request(earlier, { model, question }) {
   const { system, temperature, top_p, max_tokens } = settings;
-  // Many templates insist that roles alternate, so a question that got no answer is left out.
-  const past = earlier.filter((turn) => turn.answer);
+  // Many templates insist that roles alternate, so a question whose answer failed is left out.
+  const past = earlier.filter((turn) => turn.answer && !turn.error);
   const messages = [
     ...(system ? [{ role: "system", content: system }] : []),
     ...past.flatMap((turn) => [

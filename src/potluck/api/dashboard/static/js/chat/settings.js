@@ -8,6 +8,8 @@ const DEFAULTS = { model: "", system: "", temperature: 0.7, top_p: 0.95, max_tok
 
 export const settings = { ...DEFAULTS, ...storage.read("settings") };
 
+let limitBefore, typedLimit; // As the dialog opened, and as the field is now.
+
 export function change(values) {
   Object.assign(settings, values);
   storage.write("settings", { ...storage.read("settings"), ...values });
@@ -15,6 +17,8 @@ export function change(values) {
 }
 
 export function showSettings() {
+  limitBefore = settings.max_tokens;
+  typedLimit = `${limitBefore ?? ""}`;
   showDialog("Chat settings", () => [
     field("System prompt", "Sent before every chat.", "textarea", {
       rows: 3,
@@ -23,16 +27,26 @@ export function showSettings() {
     }),
     slider("Temperature", "temperature", 0, 2, "0 always takes the likeliest token."),
     slider("Top p", "top_p", 0.05, 1, "Lower leaves out more of the unlikely tokens."),
-    field("Longest answer", "In tokens. Leave it empty for no limit.", "input", {
-      type: "number",
-      min: 1,
-      max: 2 ** 24,
-      value: settings.max_tokens ?? "",
-      onInput: ({ target }) => {
-        if (target.checkValidity()) change({ max_tokens: target.valueAsNumber || null });
-      },
-    }),
+    limitField(),
   ]);
+}
+
+/** What is typed stays in the field, so that a mistake is shown and never becomes another number. */
+function limitField() {
+  const wrong = !isLimit(typedLimit);
+  const hint = wrong
+    ? el("span.wrong", { role: "alert" }, "Not saved. Give a whole number from 1, or nothing.")
+    : "In tokens. Leave it empty for no limit.";
+  const onInput = ({ target }) => {
+    typedLimit = target.value;
+    change({ max_tokens: isLimit(typedLimit) ? Number(typedLimit) || null : limitBefore });
+  };
+  const props = { inputMode: "numeric", value: typedLimit, "aria-invalid": wrong, onInput };
+  return field("Longest answer", hint, "input", props);
+}
+
+function isLimit(text) {
+  return /^\s*([1-9]\d{0,6})?\s*$/.test(text);
 }
 
 function slider(title, name, min, max, hint) {

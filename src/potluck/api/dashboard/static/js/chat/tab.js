@@ -1,24 +1,30 @@
 // The Chat tab: the list of chats, the current one, and the message box.
 
-import { confirmed } from "../dialog.js";
+import { confirmed, showDialog } from "../dialog.js";
 import { el, redraw } from "../dom.js";
 import { embeds, feed } from "../feed.js";
 import { count, shortName } from "../format.js";
+import * as storage from "../storage.js";
 import { clipped, icon, iconButton, notice } from "../widgets.js";
 import { discard, generate, stop, streamingTurn } from "./generate.js";
 import * as history from "./history.js";
 import { change, settings, showSettings } from "./settings.js";
 import { transcript } from "./transcript.js";
 
-let current = history.chats()[0]?.id ?? history.newId();
-let typed = "";
+const DOUBLE_CLICK_MS = 500;
+
+// This tab's chat, its model, and what has been typed and not sent.
+const place = { chat: history.chats()[0]?.id ?? history.newId(), typed: "", ...storage.read("tab") };
+let sentAt = -Infinity;
 let listing = false; // On a narrow screen, whether the list of chats covers the conversation.
 
 export function chatTab() {
   const chats = history.chats();
-  const chat = chats.find(({ id }) => id === current);
+  const chat = chats.find(({ id }) => id === place.chat);
   const offered = choices();
-  const model = offered.includes(settings.model) ? settings.model : offered[0];
+  const model = [place.model, chat?.turns.at(-1).model, settings.model, offered[0]].find((name) =>
+    offered.includes(name),
+  );
   return el(
     "div.chat",
     { class: listing && "listing" },
@@ -27,7 +33,7 @@ export function chatTab() {
     toolbar(offered, model),
     el(
       "section.conversation",
-      chat ? transcript(chat, model && (() => retry(model))) : welcome(model),
+      chat ? transcript(chat, turnActions(model)) : welcome(model),
       el("div.below", storageNotices(), composer(model)),
     ),
   );
@@ -46,23 +52,59 @@ function choices() {
   return [...new Set([...running, ...stored])].filter((model) => !embeds(model));
 }
 
+function move(changes) {
+  storage.write("tab", Object.assign(place, changes));
+}
+
+addEventListener("keydown", ({ key, isComposing }) => {
+  const elsewhere = location.hash !== "#chat" || document.querySelector("dialog[open]");
+  if (key === "Escape" && !isComposing && !elsewhere) stop(place.chat);
+});
+
 function open(id) {
-  current = id;
+  move({ chat: id, model: null });
   listing = false;
   redraw();
   requestAnimationFrame(() => document.getElementById("message")?.focus());
 }
 
 function turns() {
-  return history.chats().find(({ id }) => id === current)?.turns ?? [];
+  return history.chats().find(({ id }) => id === place.chat)?.turns ?? [];
 }
 
-function retry(model) {
-  if (streamingTurn(current)) return;
-  const earlier = turns();
-  const failed = earlier.pop();
-  if (!failed.answer) history.forget([failed]);
-  generate(current, earlier, model, failed.question);
+function turnActions(model) {
+  const remove = async (turn) => {
+    const text = "The question and its answer will be gone for good.";
+    if (await confirmed("Delete this turn?", text, "Delete")) history.forget([turn]);
+  };
+  if (!model) return { remove };
+  const retry = (turn) => askAgain(turn, model, turn.question);
+  return { remove, retry, edit: (turn) => edit(turn, model) };
+}
+
+/** The turns after it answered what is replaced, so they go. */
+async function askAgain(turn, model, question) {
+  const later = () => turns().filter(({ at }) => at > turn.at);
+  const text = `This deletes the ${count(later().length, "turn")} after it.`;
+  if (later().length && !(await confirmed("Answer again from here?", text, "Answer again"))) return;
+  if (streamingTurn(turn.chat)) return;
+  history.forget(later());
+  const earlier = turns().filter(({ at }) => at < turn.at);
+  generate(turn.chat, earlier, model, question, turn);
+}
+
+async function edit(turn, model) {
+  let { question } = turn;
+  const onInput = ({ target }) => (question = target.value);
+  const body = () =>
+    el(
+      "form.edit",
+      { method: "dialog" },
+      el("textarea", { "aria-label": "Question", rows: 6, autofocus: true, value: question, onInput }),
+      el("div.actions", el("button.primary", { value: "send" }, "Send again")),
+    );
+  const choice = await showDialog("Edit the question", body);
+  if (choice === "send" && question.trim()) askAgain(turn, model, question.trim());
 }
 
 function toolbar(offered, model) {
@@ -72,7 +114,10 @@ function toolbar(offered, model) {
     const text = (alike ? name : shortName(name)) + (running ? "" : " (not loaded)");
     return el("option", { key: name, value: name }, text);
   };
-  const onChange = ({ target }) => change({ model: target.value });
+  const onChange = ({ target }) => {
+    move({ model: target.value });
+    change({ model: target.value });
+  };
   const toggle = () => {
     listing = !listing;
     redraw();
@@ -115,23 +160,26 @@ function storageNotices() {
 function composer(model) {
   const onSubmit = (event) => {
     event.preventDefault();
-    if (!model || !typed.trim() || streamingTurn(current)) return;
-    generate(current, turns(), model, typed.trim());
-    typed = "";
+    if (!model || !place.typed.trim() || streamingTurn(place.chat)) return;
+    generate(place.chat, turns(), model, place.typed.trim());
+    move({ typed: "", model });
+    sentAt = event.timeStamp;
     document.getElementById("message").value = "";
   };
   const onKeyDown = (event) => {
-    if (event.key === "Escape") stop(current);
     if (event.key === "Enter" && !event.shiftKey && !event.isComposing) onSubmit(event);
   };
-  const onInput = ({ target }) => (typed = target.value);
+  const onInput = ({ target }) => move({ typed: target.value });
+  // Stop takes the place of Send, so the second click of a double one would land on it.
+  const onStop = ({ detail, timeStamp }) =>
+    (detail < 2 || timeStamp - sentAt > DOUBLE_CLICK_MS) && stop(place.chat);
   const field = { id: "message", "aria-label": "Message", placeholder: "Message", rows: 1 };
   return el(
     "form.composer",
     { onSubmit },
-    el("textarea", { ...field, value: typed, disabled: !model, onInput, onKeyDown }),
-    streamingTurn(current)
-      ? el("button", { type: "button", onClick: () => stop(current) }, "Stop")
+    el("textarea", { ...field, value: place.typed, disabled: !model, onInput, onKeyDown }),
+    streamingTurn(place.chat)
+      ? el("button", { type: "button", onClick: onStop }, "Stop")
       : el("button.primary", { type: "submit", disabled: !model }, "Send"),
   );
 }
@@ -143,7 +191,7 @@ function sidebar(chats) {
       { key: chat.id },
       el(
         "button.plain",
-        { "aria-current": chat.id === current, onClick: () => open(chat.id) },
+        { "aria-current": chat.id === place.chat, onClick: () => open(chat.id) },
         clipped(chat.title),
       ),
       iconButton("delete", `Delete the chat ${chat.title}`, () => remove(chat)),

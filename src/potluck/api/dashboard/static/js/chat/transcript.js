@@ -4,7 +4,7 @@ import { Component, createRef, h } from "../../vendor/preact.js";
 import { el } from "../dom.js";
 import { feed, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, shortName } from "../format.js";
-import { copyButton, notice, prose } from "../widgets.js";
+import { copyButton, iconButton, notice, prose } from "../widgets.js";
 import { streamingTurn } from "./generate.js";
 import { markdown } from "./markdown.js";
 
@@ -34,15 +34,17 @@ class AutoScroll extends Component {
   }
 }
 
-export function transcript({ id, turns }, retry) {
-  const shown = turns.map((turn) => exchange(turn, turn === turns.at(-1) && retry));
+/** `actions` has `retry`, `edit` and `remove`, which each take a turn. */
+export function transcript({ id, turns }, actions) {
+  const shown = turns.map((turn) => exchange(turn, !streamingTurn(id) && actions));
   return h(AutoScroll, { key: id, turns: turns.length }, shown);
 }
 
-function exchange(turn, retry) {
+function exchange(turn, actions) {
   const { question, reasoning, answer, error } = turn;
   const live = streamingTurn(turn.chat) === turn;
   const thinking = el("summary", live && !answer ? "Thinking…" : "Reasoning");
+  const retry = actions.retry && (() => actions.retry(turn));
   const pause = live && delay(turn);
   return el(
     "article.turn",
@@ -56,6 +58,12 @@ function exchange(turn, retry) {
       "footer",
       el("span", figures(turn, live).filter(Boolean).join(" · ")),
       !live && answer && copyButton(answer, "Copy answer"),
+      el(
+        "span.turn-actions",
+        retry && iconButton("retry", "Retry", retry),
+        actions.edit && iconButton("edit", "Edit", () => actions.edit(turn)),
+        actions && iconButton("delete", "Delete this turn", () => actions.remove(turn)),
+      ),
     ),
   );
 }
@@ -78,6 +86,6 @@ function figures({ model, tokens, counted, wrote_s, waited_s, end }, live) {
     tokens > 1 && wrote_s > 0 && `${about}${figure((tokens - 1) / wrote_s)} tokens/s`,
     counted && tokens > 0 && count(tokens, "token"),
     waited_s > 0 && `first after ${duration(waited_s)}`,
-    end ? ENDINGS[end] : !live && "unfinished",
+    end ? ENDINGS[end] : !live && "Unfinished",
   ];
 }

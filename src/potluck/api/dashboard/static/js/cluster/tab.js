@@ -1,7 +1,7 @@
 // The Cluster tab: the placements, the machines and the latest events.
 
 import { el } from "../dom.js";
-import { feed, pooledMemory } from "../feed.js";
+import { feed, isStuck, pooledMemory } from "../feed.js";
 import { clock, count, duration, shortName, size } from "../format.js";
 import { addMachine } from "../invite.js";
 import { badge, clipped, machineName, meter, notice, prose, tint } from "../widgets.js";
@@ -31,7 +31,7 @@ export function clusterTab() {
       el("p.muted", used ? `${size(used)} in use` : "None of it in use"),
     ),
     waiting,
-    placements.map(placementCard),
+    placements.filter(({ model, state }) => state !== "failed" || !isStuck(model)).map(placementCard),
     placements.length + waiting.length === 0 && nothingLoaded(nodes.length === 1),
     el(
       "div.columns",

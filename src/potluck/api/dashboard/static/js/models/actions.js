@@ -33,7 +33,8 @@ export async function unload(model, requests) {
 
 export async function remove(model, bytes) {
   const text =
-    `This deletes what the machines that are here have stored of it, up to ${size(bytes)}. ` +
+    `This deletes what the machines have stored of it, up to ${size(bytes)}. ` +
+    "One that is away deletes its part when it returns. " +
     "Your own files and the Hugging Face cache are left alone.";
   if (await confirmed(`Delete ${shortName(model)}?`, text, "Delete")) {
     run(model, "Deleting…", () => call("v1/cluster/remove", { body: { model } }));

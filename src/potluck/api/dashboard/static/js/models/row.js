@@ -3,7 +3,7 @@
 import { chatWith } from "../chat/tab.js";
 import { stagesOf, statusOf } from "../cluster/stages.js";
 import { el } from "../dom.js";
-import { embeds, feed, isStuck, placementsOf, pooledMemory } from "../feed.js";
+import { embeds, feed, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
 import { badge, clipped, iconButton, machineName, meter, notice, prose, tint } from "../widgets.js";
 import { actionOn, load, remove, unload } from "./actions.js";
@@ -11,11 +11,6 @@ import { check, fitOf } from "./fits.js";
 
 export function isActive(name) {
   return placementsOf(name).length > 0 || isStuck(name);
-}
-
-/** Whether it exceeds the cluster's memory by so much that planning it would waste time. */
-export function isFarTooLarge({ rough_bytes }) {
-  return rough_bytes > 1.25 * pooledMemory().total;
 }
 
 export function modelRow(model) {
@@ -35,7 +30,7 @@ export function modelRow(model) {
       el("p.muted", model.about ?? holders(copies)),
       clipped(name, "code"),
     ),
-    el("div.verdict", isActive(name) ? running(name) : label || verdict(model, fit)),
+    el("div.verdict", isActive(name) ? running(name) : label || verdict(fit)),
     el("div.actions", buttons),
     error && notice("bad", error),
   );
@@ -73,7 +68,7 @@ function progress({ node, fraction, phase, amount }) {
   );
 }
 
-function verdict(model, { proposal, error, checking }) {
+function verdict({ proposal, error, checking }) {
   if (proposal) {
     const [plan] = proposal.placements;
     const reasons = proposal.unused.map((u) => el("p", `${u.node} ${u.device}: `, prose(u.reason)));
@@ -85,9 +80,7 @@ function verdict(model, { proposal, error, checking }) {
     const title = error.code === "model_does_not_fit" ? "Doesn't fit" : "Can't be used now";
     return [el("p", badge(title, "bad")), el("p.muted", prose(error.message))];
   }
-  if (!isFarTooLarge(model)) return el("p", badge("Not checked"));
-  const more = size(model.rough_bytes - pooledMemory().total);
-  return el("p", badge("Too large"), el("span.muted", `Add machines with ${more} or more`));
+  return el("p", badge("Not checked"));
 }
 
 function speed(name, { predicted, context }) {

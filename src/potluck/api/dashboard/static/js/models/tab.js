@@ -6,9 +6,7 @@ import { feed, pooledMemory } from "../feed.js";
 import { count, size } from "../format.js";
 import { notice } from "../widgets.js";
 import { check, hubOutage, checkAll, tryHubAgain } from "./fits.js";
-import { isActive, isFarTooLarge, modelRow } from "./row.js";
-
-const HUB_PAGE = /^(https?:\/\/)?(huggingface\.co|hf\.co)\//;
+import { isActive, modelRow } from "./row.js";
 
 let catalogue = null;
 let named = null; // This is the name that the user last looked up.
@@ -19,14 +17,12 @@ export async function checkModels() {
   redraw();
   await checkAll(() => {
     if (location.hash !== "#models") return [];
-    const candidates = (catalogue ?? []).filter((model) => !isFarTooLarge(model));
-    const all = [...ours(), ...(named ? [{ name: named, stored: true }] : []), ...candidates];
+    const all = [...ours(), ...(named ? [{ name: named, stored: true }] : []), ...(catalogue ?? [])];
     return all.filter(({ name }) => !isActive(name));
   });
 }
 
 export function modelsTab() {
-  const { total, used } = pooledMemory();
   const machines = count(feed.cluster.nodes.length, "machine");
   const list = (models) => el("ul.card.models", models.map(modelRow));
   const none = el("p.muted", "None yet. Load one from the catalogue, or name any other.");
@@ -35,7 +31,7 @@ export function modelsTab() {
     el(
       "header.heading",
       el("h1", "Models"),
-      el("p.muted", `${size(Math.max(0, total - used))} free on ${machines}`),
+      el("p.muted", `${size(pooledMemory().free)} free on ${machines}`),
     ),
     el("section", lookUp(), named && list([{ name: named }])),
     el("section", el("h2", "On this cluster"), ours().length ? list(ours()) : none),
@@ -53,7 +49,7 @@ function ours() {
 function lookUp() {
   const onSubmit = (event) => {
     event.preventDefault();
-    named = event.target.elements.model.value.trim().replace(HUB_PAGE, "") || null;
+    named = event.target.elements.model.value.trim() || null;
     if (named) check(named);
     redraw();
   };
