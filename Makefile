@@ -10,7 +10,7 @@ ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 # GCC 12 miscompiles the set-up of Intel's AMX tiles, and libllama then dies in its first prefill.
 NO_AMX := $(shell grep -qsw amx_int8 /proc/cpuinfo && echo -DCMAKE_CXX_FLAGS=-mno-amx-int8)
 
-.PHONY: install demo docs test lint pytest programs browser kube-tools
+.PHONY: install demo docs test test-clients lint pytest programs browser kube-tools
 
 install: .venv/.installed
 	@echo "Ready: $(BIN)/potluck --help"
@@ -22,6 +22,14 @@ docs: .venv/.installed
 	@$(BIN)/python docs/tables.py
 
 test: lint programs kube-tools pytest
+
+# The newest releases of four clients, on a real model. It needs root on Linux, and npm.
+test-clients: .venv/.installed-for-tests programs
+	npm install --prefix .venv/clients @openai/codex @anthropic-ai/claude-code opencode-ai
+	$(PYTHON) -m venv .venv/clients/open-webui
+	.venv/clients/open-webui/bin/pip install --quiet --upgrade open-webui
+	$(BIN)/hf download ibm-granite/granite-4.0-350m
+	unshare --net $(BIN)/python -m tests.clients.run .venv/clients $(CLIENTS)
 
 # The Debian packages of the programs that some tests need and this machine lacks.
 lacks = $(if $(shell for name in $(1); do command -v $$name || :; done),,$(2))

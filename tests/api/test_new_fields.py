@@ -29,7 +29,8 @@ def test_an_unknown_block_is_passed_over_read_or_refused_by_what_it_holds(node, 
     results = {"type": "web_search_tool_result", "content": [{"url": "x"}]}
     assert post(NEW, results, NEW_TEXT).is_success
     assert [message.content.split() for message in node.last.messages] == [["Hi", "there"]]
-    for block in (NEW | {"content": "A summary."}, {"type": "input_video"}):
+    resource = {"type": "resource", "resource": {"text": "A file."}}
+    for block in (NEW | {"content": "A summary."}, {"type": "input_video"}, resource):
         refused = post(block)
         assert refused.status_code == 400 and block["type"] in refused.text
 
@@ -83,6 +84,36 @@ def test_other_servers_spellings_are_honoured(node):
     assert node.last.schema == CITY
 
 
+@pytest.mark.parametrize(
+    ("given", "think"),
+    [
+        ({"reasoning": False}, False),
+        ({"think": "high"}, "high"),
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"thinking": {"type": "enabled"}}, True),
+        ({"reasoning": {"max_tokens": 500}}, "low"),
+        ({"reasoning": {}}, None),
+    ],
+)
+def test_each_way_to_set_reasoning_is_honoured(node, given, think):
+    assert send(node, "/v1/chat/completions", **given).is_success and node.last.think == think
+
+
+def test_a_field_of_another_route_or_of_the_template_itself_is_refused(node):
+    for path in ("/v1/responses", "/v1/messages"):
+        assert "`logit_bias`" in send(node, path, input="Hi", logit_bias={"1": 1}).text
+    forged = send(node, "/v1/chat/completions", chat_template_kwargs={"eos_token": "ST]"})
+    assert forged.status_code == 400 and "eos_token" in forged.text
+    send(node, "/v1/chat/completions", logit_bias=[[1, 2.0]])
+    assert node.last.generation.sampling.logit_bias == ((1, 2.0),)
+
+
+def test_tools_that_come_as_an_item_are_offered(node):
+    added = {"type": "additional_tools", "tools": [{"type": "function", **WEATHER}]}
+    assert send(node, "/v1/responses", input=[added, *HI]).is_success
+    assert [tool.name for tool in node.last.tools.offered] == ["weather"]
+
+
 def test_wrong_keys_slow_their_own_address_alone(monkeypatch):
     waits = []
 
@@ -98,9 +129,11 @@ def test_wrong_keys_slow_their_own_address_alone(monkeypatch):
                 url = node.http.base_url.join("/v1/cluster/catalogue")
                 return http.get(url, headers={"x-api-key": key}).status_code
 
-        assert [status("wrong") for _ in range(12)] == [401] * 12 and waits == [1]
+        assert {status("stale") for _ in range(30)} == {401} and waits == [1] * 29
+        waits.clear()
+        assert [status(f"guess {n}") for n in range(11)] == [401] * 11 and waits == [1]
         assert status(KEY) == 200 and waits == [1, 2]
-        assert [status("wrong") for _ in range(5)] == [401] * 4 + [429]
+        assert [status(f"more {n}") for n in range(5)] == [401] * 4 + [429]
         assert status(KEY) == 429, "Or the answer would tell a right key from a wrong one."
         if sys.platform != "darwin":  # It has only one loopback address.
             assert status(KEY, "127.0.0.2") == 200

@@ -77,7 +77,7 @@ class FakeProcess:
             self._beat(spins)
 
     def _beat(self, spins):
-        if why := self.watchdog.tick(HEARTBEAT_S, uses_cpu=spins):
+        if why := self.watchdog.tick(HEARTBEAT_S, lambda: spins):
             self.failure = self.failure or UnavailableError(why).failure()
             self.node.local_change()
         elif not self.failure:

@@ -8,6 +8,7 @@ and when one is lost, each of them sooner or later sees the other go. On top of 
 the messages of requests are repeated at random, and token outputs vanish without notice.
 """
 
+import gc
 import heapq
 import itertools
 import random
@@ -20,6 +21,7 @@ from msgspec.structs import replace
 from potluck import planner
 from potluck.cluster import health
 from potluck.cluster.control_loop import Persist
+from potluck.cluster.roster import StoredRoster
 from potluck.core.errors import BusyError, Failure, PotluckError, UnavailableError
 from potluck.core.requests import Generation, Sampling
 from potluck.core.units import MIB
@@ -41,6 +43,7 @@ class World:
         self.wanted, self.timeout_s, self.noisy = wanted, timeout_s, False
         self.poisoned, self.slow_s = {}, {}  # By node: how its loads fail, and their extra time.
         self.needs = {}  # By node: a function from a spec to the bytes that its stage really takes.
+        self.crashes = 0
         self.flooded = False  # Whether a queue has been filled, so that newcomers may be refused.
         self.now, self._events = 0.0, []
         self.story, self.moves, self.started, self.clients = [], [], [], []
@@ -109,7 +112,7 @@ class World:
         self.note(f"start {name}")
         old = self.nodes.get(name)
         memory = mib * MIB if mib else old.memory["ram"]
-        stored = old.stored if old else Persist((), {})
+        stored = old.stored if old else Persist((), StoredRoster())
         node = self.nodes[name] = FakeNode(self, name, memory, speed, stored)
         if old:
             node.disk_bytes, node.layers = old.disk_bytes, old.layers
@@ -250,6 +253,9 @@ def inject_fault(world):
     name, seconds = rng.choice(awake), rng.choice([0.1, 2, 6, 12]) * rng.uniform(0.8, 1.2)
     fault = rng.choice(["kill", "drain", "stage", "freeze", "partition", "link", "blackout"])
     fault = rng.choices([fault, "hang", "disk", "queue"], [70, 13, 14, 3])[0]
+    world.crashes += fault in ("hang", "stage")
+    if fault in ("hang", "stage") and world.crashes >= health.MAX_CRASHES:
+        return  # So many in a row are meant to end the retries.
     if fault == "hang":
         world.hang_stage(name, spins=rng.random() < 0.1)
     elif fault in ("disk", "queue"):  # Neither is noticed until something else goes wrong.
@@ -358,12 +364,15 @@ def _remembered(plan):
 def sweep(seeds):
     planner.plan, planner.replan = _remembered(planner.plan), _remembered(planner.replan)
     failed = 0
+    gc.set_threshold(100_000)
     for seed in seeds:
         try:
             play(seed)
         except Exception as error:
             failed += 1
             print(f"Seed {seed}: {traceback.format_exception_only(error)[0]}", end="", flush=True)
+        if (seed + 1) % 5000 == 0:
+            print(f"Up to seed {seed}, {failed} failed.", flush=True)
     print(f"{len(seeds) - failed:,} of the {len(seeds):,} seeds from {seeds[0]} on passed.")
     return failed > 0
 

@@ -317,3 +317,22 @@ def test_a_node_that_only_restarts_raises_no_alarm():
         world.run(20)
         events = world.nodes["a"].control.event_log.events
         assert sum(event.kind == "stuck" for event in events) == alarms
+
+
+def test_a_full_disk_after_three_crashes_is_not_the_fourth():
+    play(65679)
+
+
+def test_a_disk_that_fails_whatever_its_figure_is_left_out_or_reported():
+    world = world_of({"a": 1000, "b": 1000}, 600)
+    (name,) = where(world)[0]
+    world.poisoned[name] = DiskError("Read-only.").failure()
+    world.crash_stage(name)
+    world.run(8)
+    assert where(world) != [(name,)]
+    world.poisoned = dict.fromkeys("ab", world.poisoned[name])
+    for name in "ab":
+        world.crash_stage(name)
+    client = world.ask(world.nodes["a"])
+    world.run(120)
+    assert "Read-only" in str(client.error)

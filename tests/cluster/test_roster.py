@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.cluster.control_loop import UnloadRequest
+from potluck.cluster.placement import declaring
 from potluck.cluster.roster import MAX_ABSENT, Roster
 from tests.cluster.members import cluster_of, load_request, member
 from tests.cluster.simulator import World, inject_fault
@@ -31,11 +32,14 @@ def records(world):
 
 
 def test_unloaded_models_leave_no_record_once_every_member_knows():
-    world = started("abc")
+    world = started("abcd")
+    command(world, UnloadRequest("m"))
+    world.run(10)
+    world.kill("d")  # It never hears of the models below, so none waits for it.
+    world.run(1)
     for name in map(str, range(40)):
         command(world, load_request(name, 10, pinned=True))
         command(world, UnloadRequest(name))
-    command(world, UnloadRequest("m"))
     world.run(40)
     assert records(world) == [0, 0, 0]
     command(world, world.wanted)
@@ -85,6 +89,46 @@ def test_a_load_holds_at_whichever_moment_of_the_expiry_it_comes():
         world.audit()
 
 
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("again", [False, True], ids=["stays unloaded", "is loaded again"])
+def test_a_newcomer_keeps_an_unload_for_a_member_that_it_never_met(seed, again):
+    world = started("ax", seed)
+    world.kill("x")
+    world.run(5)
+    world.start("b", 1000)
+    world.run(5)
+    command(world, UnloadRequest("m"))
+    world.run(60)
+    world.kill("a")
+    world.run(60)
+    if again:
+        command(world, world.wanted)
+    for name in "xa":
+        world.start(name)
+        world.run(30)
+        assert {bool(node.cluster.wanted("m")) for node in world.live()} == {again}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_load_outranks_an_unload_that_only_an_absent_member_still_has(seed):
+    world = started("ab", seed)
+    command(world, UnloadRequest("m"))
+    while all(node.cluster.deployments for node in world.live()):
+        world.run(0.01)
+    keeper, other = sorted(world.live(), key=lambda node: not node.cluster.deployments)
+    for node in (keeper, other):
+        world.kill(node.name)
+    world.start(other.name)
+    node = world.nodes[other.name]
+    if seed % 2:
+        node.handle(node.control.apply, declaring(node.cluster, world.wanted))
+    else:
+        command(world, world.wanted)
+    world.start(keeper.name)
+    world.run(60)
+    world.audit()
+
+
 def test_a_removal_is_repeated_until_that_copy_has_gone_and_spares_a_later_one():
     world = started("ab")
     command(world, UnloadRequest("m"))
@@ -103,9 +147,9 @@ def test_a_removal_is_repeated_until_that_copy_has_gone_and_spares_a_later_one()
 
 def test_absent_members_are_forgotten_past_a_number_and_an_age():
     roster, here = Roster({}), cluster_of(member("a"))
-    roster.note(member("a"), 0)
+    roster.note(member("a"), here, 0)
     for number in range(MAX_ABSENT + 5):
-        roster.note(replace(member("b"), id=str(number)), 86_400 * (number >= 5))
+        roster.note(replace(member("b"), id=str(number)), here, 86_400 * (number >= 5))
     roster.expire(here, 86_400)
     assert sorted(map(int, roster.absent(here))) == list(range(5, MAX_ABSENT + 5))
     roster.expire(here, 86_400 * 100)

@@ -65,3 +65,14 @@ def test_an_unreadable_file_is_kept_beside_the_new_one(tmp_path, caplog, name, t
     assert (tmp_path / f"{name}.damaged").read_text() == text
     (warning,) = caplog.messages
     assert f"{name}.damaged" in warning and reason in warning.partition("(")[2]
+
+
+def test_unloads_from_before_the_roster_are_kept_for_members_that_may_have_missed_them(tmp_path):
+    store = DeploymentStore(tmp_path, restore=True)
+    store.save([Deployment(ModelRef("key", "m"), (2, "a"), LoadOptions(), wanted=False)])
+    store.close()
+    (unknown,) = DeploymentStore(tmp_path, restore=True).roster.members.values()
+    assert unknown.loads == {"key"}
+    store.save_roster(store.roster)
+    store.close()
+    assert not DeploymentStore(tmp_path, restore=True).roster.members

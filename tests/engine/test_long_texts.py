@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from potluck.core.errors import InvalidRequestError
+from potluck.core.requests import PLAIN_TEXT_MARK
 from potluck.engine import vocabulary
 from tests.engine.chain import vocabulary_of
 from tests.support.embedding_models import minilm_folder
@@ -62,3 +64,10 @@ def test_libllama_is_given_each_character_about_once(monkeypatch):
     )
     assert len(own.tokenize("<|im_end|> " * 50_000, True)) == 100_000
     assert sum(sizes) < 1.1 * 550_000 and max(sizes) < 2 * vocabulary.WINDOW_CHARS
+
+
+def test_plain_text_keeps_its_ending_and_a_vast_stretch_without_tokens_is_refused(tmp_path):
+    own = vocabulary_of(convert_folder(minilm_folder(), "Q8_0", tmp_path / "model.gguf"))
+    assert own.tokenize(f"{PLAIN_TEXT_MARK}hello", True) == own.tokenize("hello", True)
+    with pytest.raises(InvalidRequestError, match="hardly any tokens"):
+        own.tokenize("\u200b " * 200_000, True)

@@ -15,6 +15,7 @@ from tests.product.asking import ask, eventually, load, placements, refusal, say
 from tests.support import real_models
 from tests.support.hang import can_hang, hung_engine
 from tests.support.hub import StandInHub
+from tests.support.libraries import random_safetensors
 from tests.support.nodes import POTLUCK, cap_with
 from tests.support.random_models import random_model
 
@@ -54,6 +55,16 @@ def test_plans_know_about_disks(nodes, hub):
     (placement,) = load(small, "org/m", context=512, split=["a", "b"])
     assert placement["stages"][0]["layers"][1] <= 2 and say(small, "org/m")
     assert "failed" not in nodes.logs()
+
+
+def test_the_room_that_conversion_takes_is_planned_for(nodes, hub, tmp_path):
+    folder = random_safetensors(tmp_path / "source", layers=2, width=1024)
+    hub.publish("org/converted", folder)
+    # Either disk has room for all the tensors, of 15 MiB, but not for a source of 2 MiB as well.
+    a, _ = (nodes.start(name, flags=["--disk", "16M"], env=hub.env) for name in "ab")
+    nodes.wait_ready()
+    (placement,) = load(a, "org/converted", context=256)
+    assert len(placement["stages"]) == 2 and "failed" not in nodes.logs()
 
 
 def test_a_draft_model_that_gives_no_numbers_is_dropped_and_named(nodes, tiny, tmp_path):

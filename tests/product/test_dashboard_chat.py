@@ -36,13 +36,24 @@ def test_every_turn_can_be_retried_edited_and_deleted(visitor, page):
     finished(page, ["One", "Two", "Three"])
     assert asked(visitor)[3] == asked(visitor)[2]
 
+    visitor.expects_refusals("/chat/completions$")
+    answers = page.locator(".answer").all_inner_texts()
+    busy = {"error": {"message": "Too busy."}}
+    page.route("**/chat/completions", lambda route: route.fulfill(status=429, json=busy), times=1)
+    button(page, "Retry").first.click()
+    button(page, "Answer again").click()
+    expect(page.get_by_role("alert")).to_contain_text("Too busy.")
+    expect(page.locator(".answer")).to_have_text(answers)
+    page.reload()
+    expect(page.locator(".answer")).to_have_text(answers)
+
     button(page, "Edit").nth(1).click()
     page.get_by_label("Question", exact=True).fill("Zwei")
     button(page, "Send again").click()
     expect(page.get_by_role("dialog")).to_contain_text("deletes the 1 turn after it")
     button(page, "Answer again").click()
     finished(page, ["One", "Zwei"])
-    assert asked(visitor)[4][::2] == ["One", "Zwei"]
+    assert asked(visitor)[5][::2] == ["One", "Zwei"]
 
     button(page, "Delete this turn").first.click()
     button(page, "Delete").click()

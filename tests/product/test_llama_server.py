@@ -62,11 +62,17 @@ def test_openais_client_works_without_v1(split):
     assert client.completions.create(model=split.model, prompt="1, 2,", max_tokens=2).choices
 
 
-def test_an_unnamed_model_is_the_only_one_or_a_choice(split, nodes):
+def test_an_unnamed_model_is_the_only_one_or_a_choice(split, nodes, post):
     refused = split.node.http.post("/tokenize", json={"content": "Hi"})
     assert refused.status_code == 400 and split.tiny in refused.text and split.model in refused.text
     wrong = split.node.http.post("/detokenize", json={"model": split.model, "tokens": [1 << 30]})
     assert wrong.status_code == 400
+    longest = max(
+        post("/tokenize", content=" " * 200 + "=" * 200, with_pieces=True)["tokens"],
+        key=lambda t: len(t["piece"]),
+    )
+    body = {"model": split.model, "tokens": [longest["id"]] * (1 << 20)}
+    assert "over 16 MiB" in split.node.http.post("/detokenize", json=body).text
     node = nodes.start("a")
     nodes.wait_ready()
     node.cli("pull", split.tiny)

@@ -69,6 +69,23 @@ def test_a_link_and_its_file_are_one_model_under_the_name_that_came_first(
         say(node, str(link))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Links need privileges there.")
+def test_a_link_that_is_turned_to_another_file_takes_no_name_with_it(node, tmp_path):
+    link, files = tmp_path / "current.gguf", [tmp_path / f"{seed}.gguf" for seed in range(2)]
+    for seed, file in enumerate(files):
+        random_model(file, layers=2, seed=seed)
+    link.symlink_to(files[0])
+    load(node, link, context=512)
+    old = say(node, str(link))
+    link.unlink()
+    link.symlink_to(files[1])
+    assert load(node, files[1], on_demand=True)[0]["model"] == str(files[1])
+    load(node, link, on_demand=True)
+    assert say(node, str(link)) == say(node, str(files[1])) != old
+    for path in (link, files[1]):
+        succeed(node, "unload", path)
+
+
 def test_a_folder_of_several_models_gives_a_list_to_choose_from(node, tiny, tmp_path):
     for file in ("alpha-Q8_0.gguf", "alpha-F16.gguf", "beta-Q8_0.gguf", "gamma.gguf"):
         shutil.copy(tiny, tmp_path / file)

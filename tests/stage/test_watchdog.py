@@ -8,7 +8,7 @@ COST = StageCost(decode_s=0.05, prefill_row_s=0.005, resource=0)
 
 def limit_s(watchdog, rows, uses_cpu=False):
     watchdog.start(rows)
-    ticks = next(n for n in range(1, 10**6) if watchdog.tick(0.5, uses_cpu=uses_cpu))
+    ticks = next(n for n in range(1, 10**6) if watchdog.tick(0.5, lambda: uses_cpu))
     return ticks / 2
 
 
@@ -16,9 +16,9 @@ def warm(context=4096, seconds=0):
     watchdog = Watchdog()
     watchdog.expect(COST, context)
     for _ in range(2):
-        watchdog.start(1)
+        watchdog.start(1 if seconds else context)
         for _ in range(2 * seconds):
-            assert not watchdog.tick(0.5, uses_cpu=True)
+            assert not watchdog.tick(0.5, lambda: True)
         watchdog.stop()
     return watchdog
 
@@ -39,4 +39,4 @@ def test_an_engine_that_may_be_at_work_gets_ten_times_as_long():
 
 def test_an_idle_stage_never_counts_as_hung():
     watchdog = warm()
-    assert not any(watchdog.tick(0.5, uses_cpu=False) for _ in range(10_000))
+    assert not any(watchdog.tick(0.5, lambda: False) for _ in range(10_000))

@@ -165,19 +165,6 @@ class _Thinking(fields.Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: int = 0
 
-    @property
-    def effort(self) -> fields.Effort | bool:
-        """A budget is a target and not a limit, so the nearest level stands for it."""
-        if not self.budget_tokens:
-            return True
-        return (
-            "low"
-            if self.budget_tokens < 4096
-            else "medium"
-            if self.budget_tokens < 16384
-            else "high"
-        )
-
 
 class _Format(fields.Body):
     """A JSON Schema that the answer must match."""
@@ -220,7 +207,14 @@ class CountBody(fields.Body):
             stop,
             self._tools(),
             form.json_schema if form else None,
-            fields.think_of(thinks and (self.output_config.effort or self.thinking.effort)),
+            fields.think_of(
+                thinks
+                and (
+                    self.output_config.effort
+                    or fields.effort_for(self.thinking.budget_tokens)
+                    or True
+                )
+            ),
             continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
         )
 

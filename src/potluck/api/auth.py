@@ -11,6 +11,7 @@ import hmac
 import math
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ _MAX_SESSIONS = 256
 _FREE_WRONG_KEYS = 10  # After these, an address has one key checked each second.
 _MAX_KEY_WAIT_S = 5.0
 _MAX_ADDRESSES = 4096
+_REMEMBERED_WRONG_KEYS = 64
 _PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _NO_KEY = Failure(
     "invalid_api_key",
@@ -163,6 +165,7 @@ class _AuthMiddleware:
         self._policy = policy
         self._sessions = _Sessions()
         self._next_check_at: dict[str, float] = {}  # By address, the longest quiet first.
+        self._wrong = deque[int](maxlen=_REMEMBERED_WRONG_KEYS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         source = _RequestSource(scope)
@@ -171,21 +174,28 @@ class _AuthMiddleware:
             _matches(shown, s) for s in (self._policy.owner_token, self._policy.owner_proof)
         )
         CALLER.set(Caller(source.is_local, owner, scope["path"].startswith("/v1/cluster/")))
-        if owner or await self._takes_turn(source):
+        if owner or scope["path"] == "/health" or await self._takes_turn(source):
             app = self._intercept(scope["method"], scope["path"], source) or self._app
         else:
             app = ErrorResponse(_TOO_MANY_KEYS)
         await app(scope, receive, send)
 
     async def _takes_turn(self, source: _RequestSource) -> bool:
-        """A right key waits as long as a wrong one, or the wait itself would tell them apart."""
+        """A right key waits as long as a wrong one, or the wait itself would tell them apart.
+
+        A client that repeats one stale key learns nothing, so it slows only itself.
+        """
         if not self._policy.api_key or not any(source.keys):
+            return True
+        if (attempt := hash((source.address, source.keys))) in self._wrong:
+            await asyncio.sleep(1)
             return True
         now, turns = time.monotonic(), self._next_check_at
         at = max(turns.get(source.address, -math.inf), now - _FREE_WRONG_KEYS)
         if at > now + _MAX_KEY_WAIT_S:
             return False
         if not self._has_key(source):
+            self._wrong.append(attempt)
             turns.pop(source.address, None)
             turns[source.address] = at + 1
             if len(turns) > _MAX_ADDRESSES:

@@ -38,12 +38,16 @@ TOOLS = Field(max_length=MAX_TOOLS, fail_fast=True)
 BY_TYPE = Field(discriminator="type")
 
 _MEDIA = re.compile(r"(^|_)(image|audio|video|file|document)(_url)?$")
-_CONTENT_FIELDS = {"content", "source", "data", "url", "output", "encrypted_content"}
+_CONTENT_FIELD = re.compile(r"text|.*content|source|data|ur[il]|output|file_id|call_id")
+# What a server's own tools did, and reasoning in a form that no template could be given.
+_SERVERS_OWN = re.compile(r"(server|mcp)_tool_use|.+_tool_result|.+_search_call|reasoning|thinking")
 # The client runs these, and expects the server to know their schemas.
 _BUILT_IN = ("bash", "text_editor", "computer", "memory")
-# Other servers' options that would change the answer, with the values that mean "off".
+# Options that change the answer, with the values that mean "off". Routes without them refuse.
 _UNSUPPORTED_OPTIONS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("typical_p", "tfs_z", "n_cmpl", "length_penalty"), (1,)),
+    **dict.fromkeys(
+        ("typical_p", "tfs_z", "n_cmpl", "n", "length_penalty", "repetition_penalty"), (1,)
+    ),
     "top_n_sigma": (0, -1),
     **dict.fromkeys(
         (  # noqa: SIM905
@@ -51,7 +55,8 @@ _UNSUPPORTED_OPTIONS: dict[str, tuple[object, ...]] = {
             "n_probs n_indent return_tokens use_beam_search no_repeat_ngram_size guided_json "
             "guided_regex guided_choice guided_grammar structured_outputs stop_token_ids bad_words "
             "allowed_token_ids truncate_prompt_tokens include_stop_str_in_output lora "
-            "chat_template documents"
+            "chat_template documents samplers echo chat_template_kwargs logit_bias grammar "
+            "json_schema response_format stop ignore_eos thinking_budget_tokens"
         ).split(),
         (0, "", [], {}),
     ),
@@ -98,25 +103,32 @@ def blocks_of(*types: str) -> BeforeValidator:
         kind = block.get("type") if isinstance(block, dict) else None
         if not isinstance(kind, str) or kind in ("", *types) or _MEDIA.search(kind):
             return [block]
+        if _SERVERS_OWN.fullmatch(kind):
+            return []
         if "text" in types and isinstance(block.get("text"), str):
             return [{"type": "text", "text": block["text"]}]
-        has_content = any(map(block.get, _CONTENT_FIELDS)) and not kind.endswith("_tool_result")
-        return [block] * has_content
+        given = ((name, value) for name, value in block.items() if name != "cache_control")
+        contents = (type(v) in (dict, list) or _CONTENT_FIELD.fullmatch(k) for k, v in given if v)
+        return [block] * any(contents)
 
-    return BeforeValidator(
-        lambda value: [b for each in value for b in known(each)] if type(value) is list else value
-    )
+    def check(blocks: Any) -> Any:
+        if not isinstance(blocks, list) or len(blocks) > MAX_ITEMS:
+            return blocks
+        return [block for each in blocks for block in known(each)]
+
+    return BeforeValidator(check)
 
 
 def without_server_tools(tools: Any, *, strict: bool = True) -> Any:
     """If `strict`, a built-in tool is left for `only` to refuse, and so is a request's only one."""
 
     def is_kept(tool: Any) -> bool:
-        kind = tool.get("type") if isinstance(tool, dict) else None
+        kind = tool.get("type") or None if isinstance(tool, dict) else None
         return kind in (None, "function", "custom") or (strict and str(kind).startswith(_BUILT_IN))
 
-    kept = list(filter(is_kept, tools)) if isinstance(tools, list) else tools
-    if kept == tools or (strict and not kept):
+    is_short = isinstance(tools, list) and len(tools) <= MAX_TOOLS
+    kept = list(filter(is_kept, tools)) if is_short else tools
+    if not is_short or len(kept) == len(tools) or (strict and not kept):
         return tools
     log.info("%d of a request's tools, such as web search, were left out.", len(tools) - len(kept))
     return kept
@@ -204,8 +216,11 @@ class SamplingBody(Body):
     @classmethod
     def _refuse_unsupported(cls, given: Any) -> Any:
         for name in _UNSUPPORTED_OPTIONS.keys() & given.keys() if isinstance(given, dict) else ():
-            if given[name] not in (None, *_UNSUPPORTED_OPTIONS[name]):
-                raise InvalidRequestError(f"`{name}` isn't supported. Leave it out.")
+            if name not in cls.model_fields and given[name] not in (
+                None,
+                *_UNSUPPORTED_OPTIONS[name],
+            ):
+                raise InvalidRequestError(f"`{name}` isn't supported here. Leave it out.")
         return given
 
     def sampling(self) -> Sampling:
@@ -266,6 +281,13 @@ def tools_of(
 
 def think_of(effort: Effort | bool | None) -> bool | requests.Effort | None:
     return False if effort == "none" else effort
+
+
+def effort_for(budget_tokens: int) -> requests.Effort | None:
+    """A budget for reasoning is a target and not a limit, so the nearest level stands for it."""
+    if budget_tokens <= 0:
+        return None
+    return "low" if budget_tokens < 4096 else "medium" if budget_tokens < 16384 else "high"
 
 
 def plain_name(model: str) -> str:

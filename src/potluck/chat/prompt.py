@@ -155,7 +155,12 @@ def _render(request: ChatRequest, template: ChatTemplate, caps: Capabilities, no
         variables["reasoning_effort"] = "low"
     try:
         text = template.render(messages, now, **variables)
-    except BadModelError:
+    except BadModelError as error:
+        if not tools and request.template_variables.keys() - {"add_generation_prompt"}:
+            cause = str(error.__cause__)[:200]
+            raise InvalidRequestError(
+                f"The chat template failed ({cause}). Check `chat_template_kwargs`."
+            ) from error
         if not tools:
             raise
         # Templates that turn schemas into signatures fail on many valid ones. Describe those.

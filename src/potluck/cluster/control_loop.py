@@ -29,7 +29,7 @@ from potluck.cluster.describe import EventLog
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.reconcile import Reconciler
 from potluck.cluster.recovery_policy import Recover, RecoveryAction, RecoveryPolicy
-from potluck.cluster.roster import KnownMember, Roster, UnloadExpiry
+from potluck.cluster.roster import Roster, StoredRoster, UnloadExpiry
 from potluck.cluster.state import (
     Cluster,
     Deployment,
@@ -102,7 +102,7 @@ class Persist(NamedTuple):
     """Store these for the next start. No placement survives a restart, so none is here."""
 
     deployments: tuple[Deployment, ...]
-    roster: Mapping[str, KnownMember]
+    roster: StoredRoster
 
 
 class Poll(NamedTuple):
@@ -151,8 +151,8 @@ class ControlLoop:
         self, node: str, host: Host, reconciler: Reconciler[Any], restored: Persist
     ) -> None:
         """The first event must be `publish`, which makes this node a member."""
-        self.cluster = Cluster().with_deployments(restored.deployments)
-        self.roster = Roster(restored.roster)
+        self.cluster = Cluster(floor=restored.roster.floor).with_deployments(restored.deployments)
+        self.roster = Roster(restored.roster.members)
         self.event_log = EventLog()
         self.leaving = False
         self._node = node
@@ -251,8 +251,7 @@ class ControlLoop:
         if cluster.members.keys() != self.cluster.members.keys():
             self._publish_soon(now)  # A newcomer needs this node's report, and its links change.
         # A task may write a deployment that was read before it was unloaded.
-        hold = self._task is not None or bool(self.roster.absent(cluster))
-        cluster = self._unloads.pruned(cluster, now, hold=hold)
+        cluster = self._unloads.pruned(cluster, self.roster, now, hold=self._task is not None)
         if self._publish_at < math.inf:
             cluster = self._with_own_report(cluster, peers)
         while self._reconciler.follow(cluster):  # One stage's failure fails the rest of its ring.
@@ -271,7 +270,7 @@ class ControlLoop:
     def _read_inbox(self) -> Cluster:
         reports, self._inbox, self._read_at = self._inbox, [], math.inf
         for report in reports:
-            self.roster.note(report, self._host.unix_time())
+            self.roster.note(report, self.cluster, self._host.unix_time())
         return reduce(Cluster.with_report, reports, self.cluster)
 
     def _without_lost_peers(self, cluster: Cluster, peers: Mapping[str, ListedPeer]) -> Cluster:
@@ -289,13 +288,15 @@ class ControlLoop:
     def _persist(self) -> None:
         deployments = self.cluster.deployments
         versions = {key: deployment.version for key, deployment in deployments.items()}
-        if (versions, self.roster.members) != self._persisted:
-            self._persisted = versions, self.roster.members
+        if (versions, self.roster.members, self.cluster.floor) != self._persisted:
+            self.roster.note_loads(self.cluster)
+            self._persisted = versions, self.roster.members, self.cluster.floor
+            roster = StoredRoster(self.roster.members, self.cluster.floor)
             bare = (
                 replace(deployment, placements=(), seen={}, standby=Standby())
                 for deployment in deployments.values()
             )
-            self._actions.append(Persist(tuple(bare), self.roster.members))
+            self._actions.append(Persist(tuple(bare), roster))
 
     # This node's report.
 
@@ -315,6 +316,8 @@ class ControlLoop:
             stuck=dict(self._policy.stuck),
             departures=dict(self._policy.departures),
             removals=roster.removals(),
+            awaited=tuple(sorted(roster.loads_of(roster.absent(cluster)))),
+            floor=cluster.floor,
         )
         return cluster.with_member(report)
 

@@ -162,7 +162,7 @@ class EventLog:
         self.events: deque[views.Event] = deque(maxlen=_KEPT_EVENTS)
         self._names: dict[str, str] = {}
         self._states: dict[str, str] = {}
-        self._wanted: set[str] = set()
+        self._wanted: dict[str, str] = {}
         self._stuck_since: dict[str, float | None] = {}  # None once it has been logged.
 
     def watch(self, cluster: Cluster, now: float) -> list[views.Event]:
@@ -190,9 +190,9 @@ class EventLog:
             self._states[placement.id] = state
 
     def _of_deployments(self, cluster: Cluster, now: float) -> Iterator[views.Event]:
-        before, self._wanted = self._wanted, {k for k, d in cluster.deployments.items() if d.wanted}
-        for key in before - self._wanted:
-            name = cluster.deployments[key].model.name
+        before = self._wanted
+        self._wanted = {key: d.model.name for key, d in cluster.deployments.items() if d.wanted}
+        for name in map(before.__getitem__, before.keys() - self._wanted.keys()):
             yield views.Event(now, "unloaded", name, f"{name} was unloaded.")
         known, self._stuck_since = self._stuck_since, {}
         for key, deployment in cluster.deployments.items():

@@ -125,9 +125,21 @@ def is_proven(cluster: Cluster, placement: Placement) -> bool:
 
 
 def crash_count_of(cluster: Cluster, placement: Placement) -> int:
-    """The crash count that a placement which replaces this one starts with."""
+    """The crash count that a placement which replaces this one starts with.
+
+    A full disk isn't counted the first time for each node, since the next plan will know of it.
+    """
     before = 0 if is_proven(cluster, placement) else placement.crash_count
-    return before + (failed_stage(cluster, placement) is not None)
+    is_excused = not set(full_disks_of(cluster, placement)) <= set(placement.full_disks)
+    return before + (failed_stage(cluster, placement) is not None and not is_excused)
+
+
+def full_disks_of(cluster: Cluster, placement: Placement) -> tuple[str, ...]:
+    known = () if is_proven(cluster, placement) else placement.full_disks
+    stage = failed_stage(cluster, placement)
+    if stage and stage.failure and stage.failure.code == DiskError.code:
+        return tuple(sorted({*known, placement.plan.stages[stage.index].node}))
+    return known
 
 
 def permanent_failure(cluster: Cluster, placement: Placement) -> Failure | None:

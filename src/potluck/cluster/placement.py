@@ -212,7 +212,7 @@ def declaring(cluster: Cluster, request: LoadRequest) -> list[Deployment]:
     if old and old.wanted and old.pinned and old.options == request.options:
         return []
     digest = hashlib.sha256(msgspec.json.encode((request.options, draft))).hexdigest()[:16]
-    version = (old.version[0] + 1 if old else 0, digest)
+    version = (max(cluster.floor, old.version[0] + 1 if old else 0), digest)
     revisions = [
         d for d in cluster.deployments.values() if d.model.name == model.name and d is not old
     ]

@@ -87,10 +87,8 @@ def _recover(
         except _REFUSALS as error:
             refusal = error
         else:
-            return [
-                replace(placement, among=cluster.staying, recovered=True, crash_count=crash_count)
-                for placement in found
-            ]
+            past = {"crash_count": crash_count, "full_disks": health.full_disks_of(cluster, old)}
+            return [replace(each, among=cluster.staying, recovered=True, **past) for each in found]
     why = health.failure_of(cluster, old)
     raise UnavailableError(
         f"{request.target.model.name} doesn't fit on the nodes that are left, and will be served "
@@ -104,12 +102,13 @@ def _node_choices(
     """Sets of members to try in turn. A node whose stage keeps crashing is left out first."""
     everyone = _available_nodes(cluster, deployment, old) | (old.nodes & cluster.members.keys())
     by_hand = deployment.options.constraints.split is not None
-    failed_stage = health.failed_stage(cluster, old)
+    failed = health.failed_stage(cluster, old)
+    node = failed and old.plan.stages[failed.index].node
     leaving = health.is_leaving(cluster, old)
     if by_hand and crash_count < 3 and old.nodes <= everyone and not leaving:
         yield old.nodes
-    elif failed_stage and crash_count > 1 and len(everyone) > 1:
-        yield everyone - {old.plan.stages[failed_stage.index].node}
+    elif node and (crash_count > 1 or node in old.full_disks) and len(everyone) > 1:
+        yield everyone - {node}
     yield everyone
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from potluck.cluster.state import Cluster, Member, ModelRef, Version
+from potluck.cluster.state import Cluster, Deployment, Member, ModelRef, Version
 
 _DAY_S = 86_400
 _REMEMBERED_DAYS = 90
@@ -15,7 +15,7 @@ _QUIET_PERIODS = 3
 
 
 class StoredCopy(Struct, frozen=True):
-    """A model in another member's store. This and `KnownMember` are a stored format."""
+    """A model in another member's store. This and the next two are a stored format."""
 
     model: ModelRef
     quant: str
@@ -28,7 +28,16 @@ class KnownMember(Struct, frozen=True):
 
     name: str
     day: int  # Since 1970.
-    copies: tuple[StoredCopy, ...]
+    copies: tuple[StoredCopy, ...] = ()
+    # The keys of the models that it may take to be loaded, or whose unloads it keeps for another.
+    loads: frozenset[str] = frozenset()
+
+
+class StoredRoster(Struct, frozen=True):
+    """What a restart must not lose of a `Roster`, and of the unloads that were dropped."""
+
+    members: Mapping[str, KnownMember] = {}
+    floor: int = 0
 
 
 class Roster:
@@ -41,15 +50,27 @@ class Roster:
     def __init__(self, members: Mapping[str, KnownMember]) -> None:
         self.members = members
 
-    def note(self, report: Member, unix_time: float) -> None:
+    def note(self, report: Member, cluster: Cluster, unix_time: float) -> None:
         old = self.members.get(report.id)
         removed = set(_removals([old] if old else []))
         copies = tuple(
             StoredCopy(h.model, h.quant, h.added_at, (h.model.key, h.added_at) in removed)
             for h in report.holdings
         )
-        if (new := KnownMember(report.name, int(unix_time // _DAY_S), copies)) != old:
+        loads = _loads([*report.deployments, *cluster.deployments.values()]) | {*report.awaited}
+        if (new := KnownMember(report.name, day_of(unix_time), copies, loads)) != old:
             self.members = {**self.members, report.id: new}
+
+    def note_loads(self, cluster: Cluster) -> None:
+        """A member may learn of a load, and leave before its next report."""
+        loads = _loads(cluster.deployments.values())
+        self.members = {
+            id: replace(known, loads=known.loads | loads) if id in cluster.members else known
+            for id, known in self.members.items()
+        }
+
+    def loads_of(self, ids: Iterable[str]) -> set[str]:
+        return {key for id in ids for key in self.members[id].loads}
 
     def absent(self, cluster: Cluster) -> list[str]:
         return [id for id in self.members if id not in cluster.members]
@@ -73,9 +94,17 @@ class Roster:
 
     def expire(self, cluster: Cluster, unix_time: float) -> None:
         absent = sorted(self.absent(cluster), key=lambda id: -self.members[id].day)
-        oldest = unix_time // _DAY_S - _REMEMBERED_DAYS
+        oldest = day_of(unix_time) - _REMEMBERED_DAYS
         if gone := {*absent[MAX_ABSENT:], *(id for id in absent if self.members[id].day < oldest)}:
             self.members = {id: known for id, known in self.members.items() if id not in gone}
+
+
+def day_of(unix_time: float) -> int:
+    return int(unix_time // _DAY_S)
+
+
+def _loads(deployments: Iterable[Deployment]) -> frozenset[str]:
+    return frozenset(deployment.model.key for deployment in deployments if deployment.wanted)
 
 
 def _removals(members: Iterable[KnownMember]) -> Iterator[tuple[str, float]]:
@@ -85,27 +114,30 @@ def _removals(members: Iterable[KnownMember]) -> Iterator[tuple[str, float]]:
 class UnloadExpiry:
     """Drops an unloaded model's deployment once no member could bring the earlier load back.
 
-    That is when all known members have been here for a while, and none has reported the model as
-    wanted. Others drop it a little later, so until then their copies of it are dropped again.
+    That is when, for a while, the roster has had no member that may take the model to be loaded.
+    Others drop it a little later, so until then their copies of it are dropped again.
     """
 
     def __init__(self) -> None:
         self._due_at: dict[tuple[str, Version], float] = {}
         self._dropped: set[tuple[str, Version]] = set()
 
-    def pruned(self, cluster: Cluster, now: float, *, hold: bool) -> Cluster:
+    def pruned(self, cluster: Cluster, roster: Roster, now: float, *, hold: bool) -> Cluster:
         """With `hold`, the wait starts again."""
         unloads = {(key, d.version) for key, d in cluster.deployments.items() if not d.wanted}
         if not (unloads or self._dropped):
             return cluster
-        reported = [d for member in cluster.members.values() for d in member.deployments]
-        wanted = {d.model.key for d in reported if d.wanted}
+        reported = (d for member in cluster.members.values() for d in member.deployments)
+        wanted = roster.loads_of(roster.members)
         later = now + _QUIET_PERIODS * cluster.quiet_s
         self._due_at = {
             unload: later if hold or unload[0] in wanted else self._due_at.get(unload, later)
             for unload in unloads
         }
-        self._dropped &= {(d.model.key, d.version) for d in reported}
+        self._dropped &= {(d.model.key, d.version) for d in reported if d.model.key not in wanted}
         self._dropped |= {unload for unload, at in self._due_at.items() if at <= now}
         kept = {k: d for k, d in cluster.deployments.items() if (k, d.version) not in self._dropped}
-        return cluster if len(kept) == len(cluster.deployments) else Cluster(cluster.members, kept)
+        if len(kept) == len(cluster.deployments):
+            return cluster
+        floor = max(cluster.floor, *(version[0] + 1 for _, version in self._dropped))
+        return Cluster(cluster.members, kept, floor)

@@ -58,6 +58,7 @@ class Placement(Struct, frozen=True):
     recovered: bool = False  # It takes over from one that was lost.
     moved: bool = False  # It takes over from one that worked, as a better plan.
     crash_count: int = 0  # How many before it in a row failed by their own fault, without serving.
+    full_disks: tuple[str, ...] = ()  # The nodes whose disks have failed one of those.
     corrections: dict[str, Correction] = {}  # By node: what its memory was planned with.
     shrunk: bool = False  # Its automatic context was shortened to make room for another model.
 
@@ -209,6 +210,8 @@ class Member(Struct, frozen=True):
     stuck: dict[str, Failure] = {}  # On the coordinator: what it can't place, by model key.
     departures: dict[str, int] = {}  # How often it has seen each other member go.
     removals: tuple[tuple[str, float], ...] = ()  # Copies to delete: a key, and when it was added.
+    awaited: tuple[str, ...] = ()  # The keys of models that an absent member may take to be loaded.
+    floor: int = 0  # As in `Cluster`.
 
 
 @dataclass(frozen=True)
@@ -217,6 +220,7 @@ class Cluster:
 
     members: Mapping[str, Member] = field(default_factory=dict)
     deployments: Mapping[str, Deployment] = field(default_factory=dict)  # By model key.
+    floor: int = 0  # Above the version of every unload that a member is known to have dropped.
 
     def with_report(self, member: Member) -> "Cluster":
         known = self.members.get(member.id)
@@ -225,14 +229,15 @@ class Cluster:
         return self.with_deployments(member.deployments).with_member(member)
 
     def with_member(self, member: Member) -> "Cluster":
-        return Cluster({**self.members, member.id: member}, self.deployments)
+        members = {**self.members, member.id: member}
+        return Cluster(members, self.deployments, max(self.floor, member.floor))
 
     def with_deployments(self, deployments: Iterable[Deployment]) -> "Cluster":
         merged = dict(self.deployments)
         for deployment in deployments:
             known = merged.get(deployment.model.key)
             merged[deployment.model.key] = known.merged(deployment) if known else deployment
-        return Cluster(self.members, merged)
+        return Cluster(self.members, merged, self.floor)
 
     def restricted_to(self, ids: Collection[str]) -> "Cluster":
         if all(id in ids for id in self.members):
@@ -279,10 +284,7 @@ class Cluster:
         return max(_QUIET_S, len(self.members) * _QUIET_PER_MEMBER_S)
 
     def next_version(self, writer: str) -> Version:
-        """A member may still report an unload that this one has dropped."""
-        reported = (d for member in self.members.values() for d in member.deployments)
-        counters = [d.version[0] for d in (*self.deployments.values(), *reported)]
-        return max(counters, default=0) + 1, writer
+        return max([1, self.floor, *(d.version[0] + 1 for d in self.deployments.values())]), writer
 
     def wanted(self, key: str) -> Deployment | None:
         deployment = self.deployments.get(key)

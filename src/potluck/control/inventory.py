@@ -127,6 +127,7 @@ class Inventory:
 
         def fetch_all() -> None:
             try:
+                self._library.list_anew(manifest)
                 self._library.fetch(manifest, [t.name for t in manifest.header.tensors], report)
             finally:
                 self.refresh()

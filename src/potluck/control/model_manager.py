@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -123,10 +124,13 @@ class ModelManager:
     async def _renewed(self, model: str, deployment: Deployment, *, asked: bool) -> ModelRef:
         """A folder that has changed, as when it was trained again, takes its old model's place.
 
-        Unless that was `asked` for, the old one serves on where the new one can't.
+        So does a link to another file, if that was `asked` for. Unless it was, the old one serves
+        on where the new one can't.
         """
         name = parse_name(model)
-        if not name.is_path or is_gguf(name.source):
+        if not name.is_path or (
+            is_gguf(name.source) and not (asked and await in_thread(Path(name.source).is_symlink))
+        ):
             return deployment.model
         try:
             newer = await in_thread(
@@ -238,18 +242,23 @@ class ModelManager:
             context = self._contexts.get(manifest.key)
             options = replace(options, constraints=replace(options.constraints, context=context))
         target = await in_thread(lambda: self._read(manifest))
-        draft = await in_thread(lambda: self._draft(manifest, options, download=download))
+        draft = await self._draft(manifest, options, download=download)
         return LoadRequest(target, draft, options, pinned=asked is not None)
 
-    def _draft(self, target: Manifest, options: LoadOptions, *, download: bool) -> ModelInfo | None:
+    async def _draft(
+        self, target: Manifest, options: LoadOptions, *, download: bool
+    ) -> ModelInfo | None:
         name = options.draft or default_draft(target.name)
         if name is None or name.lower() == "none" or not options.speculate:
             return None
         try:
-            manifest = self._library.resolve(name, download=download)
-            check_draft(target.header, manifest.header, name)
-            draft = self._read(manifest)
-            if draft.shape.recurrent or shape_of(target.header).recurrent:
+            manifest = await self._names.resolve(name, download=download)
+            await in_thread(partial(check_draft, target.header, manifest.header, name))
+            draft = await in_thread(partial(self._read, manifest))
+            if (
+                draft.shape.recurrent
+                or (await in_thread(partial(shape_of, target.header))).recurrent
+            ):
                 raise InvalidRequestError(
                     "Recurrent layers can't take back a rejected draft token, so such a model can "
                     "neither draft nor have a draft. Use --draft none."

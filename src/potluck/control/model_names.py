@@ -9,7 +9,7 @@ from potluck.cluster import describe
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import ModelNotFoundError, UnavailableError
 from potluck.models.library import Library, Manifest
-from potluck.models.names import ModelName, parse_name
+from potluck.models.names import parse_name
 from potluck.threads import in_thread
 
 
@@ -34,11 +34,12 @@ class ModelNames:
         texts.update(copy.model.name for _, copy in self._sync.roster.absent_copies(cluster))
         if str(name) in texts:
             return str(name)
-        known = list(map(parse_name, sorted(texts)))
-        same = [each for each in known if each.identity == name.identity]
+        same = [each.source for each in map(parse_name, texts) if each.identity == name.identity]
         if not same and name.is_path and self._is_local():
-            same = await in_thread(lambda: [each for each in known if _same_files(each, name)])
-        return str(replace(name, source=same[0].source) if same else name)
+            # A stored link that now leads elsewhere is no name for the files that it leads to.
+            paths = await in_thread(self._library.unchanged_paths)
+            same = await in_thread(lambda: [p for p in paths if _same_files(p, name.source)])
+        return str(replace(name, source=min(same)) if same else name)
 
     async def resolve(self, model: str, *, download: bool, refresh: bool = False) -> Manifest:
         name = await self.spelling(model)
@@ -67,9 +68,9 @@ class ModelNames:
         }
 
 
-def _same_files(known: ModelName, name: ModelName) -> bool:
+def _same_files(*texts: str) -> bool:
     """A network share isn't looked at, since that would send its host this user's credentials."""
-    paths = [Path(each.source) for each in (known, name)]
+    paths = list(map(Path, texts))
     if not all(path.is_absolute() and not path.drive.startswith("\\\\") for path in paths):
         return False
     try:

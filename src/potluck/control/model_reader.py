@@ -1,11 +1,10 @@
 """What the planner needs to know of a model: its shape, and which disks could limit its plan."""
 
-import contextlib
 from functools import lru_cache
 
 from potluck.cluster.placement import ModelInfo
 from potluck.cluster.state import Cluster, ModelRef
-from potluck.control.protocol import DISK
+from potluck.control.protocol import DISK, DiskFacts
 from potluck.core.errors import PotluckError
 from potluck.core.hardware import Disk
 from potluck.core.shape import EMBEDDING_MATRIX
@@ -13,9 +12,11 @@ from potluck.engine.layout import layout_of, shape_of
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library, Manifest
 
+_AMPLE = 3  # This many times a model's size is room for it and for any source that is converted.
+
 
 class ModelReader:
-    """Asks the members that lack the disk for a whole model which parts of it they have already.
+    """Asks the members whose disks may be too full for a model which parts of it they have.
 
     Only they can tell, since they may read it in place. Every method blocks.
     """
@@ -28,18 +29,35 @@ class ModelReader:
 
     def read(self, cluster: Cluster, model: ModelRef) -> ModelInfo:
         shape, disks = self._shape(model.key), {}
-        short = [m for m in cluster.members.values() if m.disk_bytes < shape.weight_bytes]
+        ample_bytes = _AMPLE * shape.weight_bytes
+        short = [member for member in cluster.members.values() if member.disk_bytes < ample_bytes]
+        manifest = self._library.manifest(model.key) if short else None
         for member, call in [(each, self._mesh.call(each.id, DISK, model)) for each in short]:
-            disks[member.id] = Disk(member.disk_bytes)
-            with contextlib.suppress(PotluckError):
-                free_bytes, tensors = call.result()
-                layers = whole_layers(self._library.manifest(model.key), tensors) if tensors else ()
-                disks[member.id] = Disk(free_bytes, layers)
+            assert manifest
+            try:
+                facts = call.result()
+            except PotluckError:
+                facts = member.disk_bytes, frozenset(), frozenset()
+            disks[member.id] = _disk(manifest, *facts)
         return ModelInfo(model, shape, disks)
 
-    def _own_disk(self, model: ModelRef) -> tuple[int, frozenset[str]]:
-        manifest = self._library.manifest(model.key, model.name)
-        return self._library.free_bytes(), self._library.held(manifest, converted=True)
+    def _own_disk(self, model: ModelRef) -> DiskFacts:
+        library = self._library
+        manifest = library.manifest(model.key, model.name)
+        stored, readable = library.held(manifest, converted=True), library.held(manifest)
+        return library.free_bytes(model.key), stored, readable
+
+
+def _disk(manifest: Manifest, room: int, stored: frozenset[str], readable: frozenset[str]) -> Disk:
+    in_layers = {name for layer in layout_of(manifest.header).layer_weights for name in layer}
+    spools = [0, 0]
+    for name in manifest.conversions.keys() - readable:
+        size, part = (
+            sum(extent.length for extent in manifest.source_of(name)),
+            name not in in_layers,
+        )
+        spools[part] = max(spools[part], size)
+    return Disk(room, whole_layers(manifest, stored), (spools[0], spools[1]))
 
 
 def whole_layers(manifest: Manifest, held: frozenset[str]) -> tuple[int, ...]:

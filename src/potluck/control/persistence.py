@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TypeVar
 
 from msgspec import Struct, field
 
-from potluck.cluster.roster import KnownMember
+from potluck.cluster.roster import KnownMember, StoredRoster, day_of
 from potluck.cluster.state import Deployment, ModelRef, Version
 from potluck.core.errors import DiskError
 from potluck.core.plan import LoadOptions
@@ -54,13 +55,17 @@ class DeploymentStore:
         self._contexts_file = Record(home / "contexts.json", dict[str, int], CONTEXTS_VERSION)
         self._file = Record(home / "orders.json", list[_StoredDeployment], DEPLOYMENTS_VERSION)
         self.contexts = self._contexts_file.read(keep_damaged=True) or {}  # By model key.
-        self._roster_file = Record(home / "roster.json", dict[str, KnownMember], ROSTER_VERSION)
-        self.roster = self._roster_file.read(keep_damaged=True) or {}
+        self._roster_file = Record(home / "roster.json", StoredRoster, ROSTER_VERSION)
         self._stored = (self._file.read(keep_damaged=True) or []) if restore else []
         self.restored = [
             Deployment(s.model, s.version, s.options, s.wanted, s.pinned, s.draft)
             for s in self._stored
         ]
+        self._stored_roster = self._roster_file.read(keep_damaged=True)
+        # Without a roster, as after an upgrade, any member may have missed the stored unloads.
+        unloads = frozenset(each.model.key for each in self._stored if not each.wanted)
+        unknown = {"": KnownMember("", day_of(time.time()), loads=unloads)} if unloads else {}
+        self.roster = self._stored_roster or StoredRoster(unknown)
         self._writer = ThreadPool("persistence", threads=1, backlog=1)
         self._lock = threading.Lock()
         self._unwritten: dict[Path, Callable[[], None]] = {}  # If it has any, a write is queued.
@@ -85,10 +90,10 @@ class DeploymentStore:
             self._stored = stored
             self._write_soon(self._file, stored)
 
-    def save_roster(self, roster: Mapping[str, KnownMember]) -> None:
-        if roster != self.roster:
-            self.roster = dict(roster)
-            self._write_soon(self._roster_file, self.roster)
+    def save_roster(self, roster: StoredRoster) -> None:
+        if roster != self._stored_roster:
+            self._stored_roster = roster
+            self._write_soon(self._roster_file, roster)
 
     def forget_context(self, key: str) -> None:
         if self.contexts.pop(key, None):

@@ -12,7 +12,6 @@ POLL = Method[None, Member]("poll", None, Member, timeout_s=15)
 LOAD = Method[LoadRequest, _Written]("load", LoadRequest, _Written, timeout_s=120)
 UNLOAD = Method[str, _Written]("unload", str, _Written, timeout_s=120)
 REMOVE = Method[str, int]("remove", str, int, timeout_s=60)
-# The room in a member's store, and the model's tensors that need none there.
-DISK = Method[ModelRef, tuple[int, frozenset[str]]](
-    "disk", ModelRef, tuple[int, frozenset[str]], timeout_s=30, bulk=True
-)
+# The room in a member's store, the model's tensors that need none, and those that need no spooling.
+DiskFacts = tuple[int, frozenset[str], frozenset[str]]
+DISK = Method[ModelRef, DiskFacts]("disk", ModelRef, DiskFacts, timeout_s=30, bulk=True)

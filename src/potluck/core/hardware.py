@@ -68,6 +68,8 @@ class Disk(Struct, frozen=True):
 
     free_bytes: int
     layers: tuple[int, ...] = ()  # These need none. The index past the last means the head's.
+    # The room that a fetch takes only while it converts: for a layer, and for the head's tensors.
+    spool_bytes: tuple[int, int] = (0, 0)
 
 
 class Machine(Struct, frozen=True):

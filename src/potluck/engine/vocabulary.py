@@ -17,6 +17,7 @@ from potluck.scheduler.kv_cache import common_length
 
 WINDOW_CHARS = 8192
 OVERLAP_CHARS = 256
+_MAX_OVERLAP_CHARS = 1 << 18
 _AGREEING_TOKENS = 8
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -40,8 +41,11 @@ class Vocabulary:
         if _SURROGATE.search(text):  # JSON can carry half of a surrogate pair; UTF-8 can't.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         tokens: list[int] = []
-        for index, part in enumerate(text.split(PLAIN_TEXT_MARK)):
-            for _ in self._extend(tokens, part, add_special and index == 0, index % 2 == 0):
+        parts = text.split(PLAIN_TEXT_MARK)
+        first = int(len(parts) == 2 and not parts[0])  # All of it is plain.
+        for index in range(first, len(parts)):
+            special, controls = add_special and index == first, index % 2 == 0
+            for _ in self._extend(tokens, parts[index], special, controls):
                 yield tokens
         # Many chat templates write the BOS that the tokenizer also adds.
         if add_special and tokens[:2] == [self._model.added_bos] * 2:
@@ -54,8 +58,7 @@ class Vocabulary:
         """libllama's time grows with the square of the special tokens, so it is given windows.
 
         Each begins inside the text that is done. It is joined on only where the overlap alone, the
-        window and the tokens so far all agree for a stretch. Otherwise the overlap grows, at worst
-        to the whole text.
+        window and the tokens so far all agree for a stretch. Otherwise the overlap grows.
         """
 
         def window(start: int, end: int) -> list[int]:
@@ -63,7 +66,7 @@ class Vocabulary:
 
         first, done, overlap = len(tokens), 0, OVERLAP_CHARS
         while True:
-            start, end = max(0, done - overlap), done + max(WINDOW_CHARS, overlap)
+            start, end = max(0, done - overlap), done + max(WINDOW_CHARS, overlap // 4)
             new = window(start, end)
             if start == 0:
                 tokens[first:] = new
@@ -72,7 +75,12 @@ class Vocabulary:
                 same = common_length(old, new, min(len(old), len(new)))
                 tail = old[max(0, same - _AGREEING_TOKENS) :]
                 if same < _AGREEING_TOKENS or tokens[-len(tail) :] != tail:
-                    overlap *= 4
+                    if (overlap := 2 * overlap) > _MAX_OVERLAP_CHARS:
+                        raise InvalidRequestError(
+                            "The text has a very long stretch that gives hardly any tokens, or "
+                            "only repeats itself. Leave that out."
+                        )
+                    yield
                     continue
                 tokens[-len(tail) :] = new[same - _AGREEING_TOKENS :]
             yield

@@ -167,8 +167,16 @@ class Library:
                     self._store.delete_prefetched(key)
             run()
 
-    def free_bytes(self) -> int:
-        return self._store.free_bytes()
+    def free_bytes(self, key: str | None = None) -> int:
+        return self._store.free_bytes(key)
+
+    def list_anew(self, manifest: Manifest) -> None:
+        self._store.mark_listed(manifest, anew=True)
+
+    def unchanged_paths(self) -> set[str]:
+        """The paths of listed models whose files are still those that this node read."""
+        entries = (entry for entry in self._store.entries() if entry.listed and entry.folder)
+        return {parse_name(entry.name).source for entry in entries if not has_changed(entry)}
 
     def held(self, manifest: Manifest, *, converted: bool = False) -> frozenset[str]:
         """The tensors that need no network: in the store, or in the source files. Unverified.

@@ -87,10 +87,11 @@ def _missing_disk(inputs: PlanInputs, fits: Fits) -> DoesNotFitError | None:
         return None
     used = short.keys() & {stage.node for stage in plan.stages} or short.keys()
     rooms = (f"{m.name} {format_size(short[m.id].free_bytes)}" for m in roomy if m.id in used)
+    most = inputs.shape.weight_bytes + max(max(disk.spool_bytes) for disk in short.values())
     return _NoDiskError(
-        f"This model's {format_size(inputs.shape.weight_bytes)} fit the cluster's memory but not "
-        f"its disks. Room for models: {', '.join(sorted(rooms))}. Free some space there (`potluck "
-        "rm` removes a model), or raise --disk."
+        f"This model fits the cluster's memory but not its disks. Fetching all of it to one node "
+        f"takes {format_size(most)}. Room for models: {', '.join(sorted(rooms))}. Free some space "
+        "there (`potluck rm` removes a model), or raise --disk."
     )
 
 

@@ -324,7 +324,7 @@ class SizedProblem:
         if machine.disk:
             sizes = np.array([*(layer.weight_bytes for layer in shape.layers), shape.head_bytes])
             sizes[list(machine.disk.layers)] = 0
-            fixed[DISK] = head * int(sizes[-1])
+            fixed[DISK] = head * int(sizes[-1]) + max(machine.disk.spool_bytes[: 1 + head])
             cumulative[DISK] = self.problem.cumulative(sizes[:-1]).astype(np.int64)
         pools, extra = self.problem.pools, Counter(machine.correction.at(self.context))
         return [

@@ -131,12 +131,13 @@ class RequestTable:
         self._cluster = cluster
         self._stuck_at = {
             key: self._stuck_at.get(key, now)
-            for key, deployment in cluster.deployments.items()
-            if health.stuck(cluster, deployment)
+            for key, each in cluster.deployments.items()
+            if health.stuck(cluster, each)
         }
         for state in self.requests.values():
             if (placement := state.placement) and (
-                placement not in cluster.deployments[state.model_key].placements
+                not (deployment := cluster.wanted(state.model_key))
+                or placement not in deployment.placements
                 or health.failure_of(cluster, placement)
                 or not health.is_present(cluster, placement, -1)
             ):

@@ -3,6 +3,8 @@
 import time
 import traceback
 
+import psutil
+
 from potluck.core.errors import DamagedTensorError, PotluckError, UnavailableError
 from potluck.engine import native
 from potluck.process.child import HEARTBEAT_S, Inbox, Parent
@@ -20,10 +22,14 @@ def main() -> None:
     inbox, outbox = parent.inbox, protocol.Outbox(parent.send_bytes)
     cpu_s = 0.0
 
-    def watch() -> None:
+    def is_working() -> bool:
         nonlocal cpu_s
         before_s, cpu_s = cpu_s, time.process_time()
-        if why := watchdog.tick(HEARTBEAT_S, uses_cpu=cpu_s - before_s > _HEARTBEAT_CPU_S):
+        uses_cpu = cpu_s - before_s > _HEARTBEAT_CPU_S
+        return uses_cpu or psutil.Process().status() == psutil.STATUS_DISK_SLEEP
+
+    def watch() -> None:
+        if why := watchdog.tick(HEARTBEAT_S, is_working):
             outbox.to_node(protocol.Died(UnavailableError(why).failure()))
 
     parent.start_heartbeat(watch)

@@ -36,12 +36,14 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARS = MIB
 MAX_COMPILE_S = 10.0
 MAX_TOP_LOGPROBS = 100
+MAX_TEXT_BYTES = 16 * MIB  # Of detokenised text, so that it fits one message between nodes.
 MAX_BIAS = 1e6
 # Some of libllama's tokenizers recurse for each character of a word, at some hundred bytes of
 # stack each, and llguidance recurses along a schema's references. So the threads get deep stacks,
 # and a word that could still overflow one is refused.
 MAX_RUN_CHARS = 100_000
 _STACK_BYTES = 192 * MIB
+_HALF_A_RUN = re.compile(rf"\S{{{MAX_RUN_CHARS // 2}}}|\s{{{MAX_RUN_CHARS // 2}}}")
 _TOO_LONG_A_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN_CHARS}}}|(?<!\s)\s{{{MAX_RUN_CHARS}}}")
 TOKENS_ONLY = ("count", "tokenize", "tokenize as a prompt")  # The preprocessor answers these.
 _TURN_S = 0.02
@@ -167,7 +169,7 @@ class Preprocessor:
         if isinstance(start.prompt, tuple):
             self._vocabulary.check(start.prompt, "The prompt")
             self._tokenize(iter([list(start.prompt)]), request)
-        elif _TOO_LONG_A_RUN.search(start.prompt):
+        elif _has_too_long_a_run(start.prompt):
             raise InvalidRequestError(
                 f"The prompt has a run of {MAX_RUN_CHARS:,} characters that is all spaces, or has "
                 "none. Break it up, or leave it out."
@@ -188,6 +190,9 @@ class Preprocessor:
             request.response = protocol.Accepted(start.request, len(request.tokens))
         elif start.task in TOKENS_ONLY:
             pieces = list(map(cache(self._vocabulary.name), request.tokens))
+            if sum(map(len, pieces)) > MAX_TEXT_BYTES:
+                limit = format_size(MAX_TEXT_BYTES)
+                raise InvalidRequestError(f"These tokens make over {limit} of text. Send fewer.")
             request.response = protocol.Tokenized(start.request, Tokens(request.tokens, pieces))
         if start.task != "generate" or start.generation.grammar is None:
             self._finish(request)
@@ -240,3 +245,9 @@ class Preprocessor:
         request.error = error
         self.done.append(request)
         self._inbox.post(b"")
+
+
+def _has_too_long_a_run(text: str) -> bool:
+    """A search holds up decoding, and a look at a few places nearly always saves it."""
+    places = range(0, len(text), MAX_RUN_CHARS // 2)
+    return any(_HALF_A_RUN.match(text, at) for at in places) and bool(_TOO_LONG_A_RUN.search(text))

@@ -1,13 +1,14 @@
 """Noticing that an engine hangs inside a batch, while its process still sends heartbeats."""
 
+from collections.abc import Callable
+
 from potluck.core.timing import StageCost
 
-_LEAST_LIMIT_S = 8.0
-_DOUBLING_TOKENS = 4096  # Predictions are for a short text. This much context may double them.
-_MARGIN = 10  # A batch may take this many times what is expected of it.
-# Time counts this much while the engine may be at work: a game or swapping can slow it a hundred
-# times, and a GPU compiles its kernels in the first batch.
-_WORKING_SHARE = 0.1
+_DOUBLING_TOKENS = 4096  # Predictions are for a short text. Each so many tokens may add as much.
+# A batch's limit is the longer of a time and a multiple of what is expected of it.
+_IDLE_LIMIT = 8.0, 10
+# A game or swapping can slow an engine that is at work, and a GPU compiles in its first batch.
+_WORKING_LIMIT = 80.0, 30
 
 
 class Watchdog:
@@ -18,36 +19,38 @@ class Watchdog:
     """
 
     def __init__(self) -> None:
-        self._cost = StageCost(0.0, 0.0, 0)
-        self._attention = self._slowdown = 1.0
-        self._is_warm = False
-        self._predicted_s = self._elapsed_s = self._counted_s = 0.0
-        self._running, self._rows = False, 0
+        self._cost, self._context = StageCost(0.0, 0.0, 0), 0
+        self._computed_rows = 0  # The cache holds no more tokens than this.
+        self._slowdown = 1.0
+        self._predicted_s = self._elapsed_s = self._used_share = 0.0
+        self._rows: int | None = None  # None while it waits for work.
 
     def expect(self, cost: StageCost, context: int) -> None:
-        self._cost, self._attention = cost, 1 + context / _DOUBLING_TOKENS
+        self._cost, self._context = cost, context
 
     def start(self, rows: int) -> None:
         """Call it before work, which need not include a batch."""
         self._predicted_s = max(self._cost.decode_s + rows * self._cost.prefill_row_s, 1e-3)
-        self._elapsed_s = self._counted_s = 0.0
-        self._running, self._rows = True, rows
+        self._elapsed_s = self._used_share = 0.0
+        self._rows = rows
 
     def stop(self) -> None:
-        self._running = False
-        if self._is_warm and self._rows:  # Two ticks may fall into a batch of little over one.
+        rows, self._rows = self._rows or 0, None
+        if rows and self._computed_rows:  # Two ticks may fall into a batch of little over one.
             seen = (self._elapsed_s - 1) / self._predicted_s
             self._slowdown = max(0.99 * self._slowdown, seen, 1.0)
-        self._is_warm |= self._rows > 0
+        self._computed_rows += rows
 
-    def tick(self, seconds: float, *, uses_cpu: bool) -> str | None:
-        """Why the engine counts as hung, if it does."""
-        if not self._running:
+    def tick(self, seconds: float, is_working: Callable[[], bool]) -> str | None:
+        """Why the engine counts as hung, if it does. It works if it uses the CPU or the disk."""
+        if self._rows is None:
             return None
+        attention = 1 + min(self._context, self._computed_rows) / _DOUBLING_TOKENS
+        expected_s = max(attention, self._slowdown) * self._predicted_s
+        least_s, times = _WORKING_LIMIT if is_working() or not self._computed_rows else _IDLE_LIMIT
         self._elapsed_s += seconds
-        self._counted_s += seconds * (_WORKING_SHARE if uses_cpu or not self._is_warm else 1)
-        expected_s = max(self._attention, self._slowdown) * self._predicted_s
-        if self._counted_s <= max(_LEAST_LIMIT_S, _MARGIN * expected_s):
+        self._used_share += seconds / max(least_s, times * expected_s)
+        if self._used_share <= 1:
             return None
         return (
             f"Its engine hung: a batch of at most {expected_s:.2f} s hadn't ended after "

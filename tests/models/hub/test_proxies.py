@@ -46,7 +46,8 @@ def proxy():
         ("socks5h", "localhost,[::1],fd00::/8", True),
         ("socks", "::1, *.local", True),
         ("socks5", "[::1],127.0.0.1", False),
-        ("socks4", "*", False),
+        ("socks4", "localhost,*", False),
+        ("socks5", "http://127.0.0.1/", False),
     ],
 )
 def test_downloads_work(library, originals, proxy, monkeypatch, scheme, exceptions, is_used):

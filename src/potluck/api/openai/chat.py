@@ -4,12 +4,12 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
-from typing import Annotated, Literal
+from contextlib import aclosing, suppress
+from typing import Annotated, Any, Literal
 
 from fastapi import Response
 from msgspec.structs import replace
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
 from potluck.api import fields
 from potluck.api.backend import Backend
@@ -63,6 +63,7 @@ from potluck.core.requests import (
 MAX_CHOICES = 128
 MAX_BIASES = 1024
 _MAX_CONCURRENT = 8  # One client mustn't fill a head's queue.
+_RESERVED_VARIABLES = {"messages", "tools", "bos_token", "eos_token", "raise_exception"}
 _SEED_STEP = 0x9E3779B97F4A7C15  # With a step of 1, seeds 1 and 2 would share choices.
 
 _Token = Annotated[int, Field(ge=0, lt=1 << 31)]
@@ -72,6 +73,13 @@ Limit = Annotated[
     Count | Literal[-1] | None, Field(validation_alias=AliasChoices("max_tokens", "n_predict"))
 ]
 _IndexedEvent = tuple[int, ChatEvent]
+
+
+def _as_biases(value: Any) -> Any:
+    """llama.cpp's clients send a list of pairs."""
+    with suppress(TypeError, ValueError):
+        return dict(value[: MAX_BIASES + 1]) if isinstance(value, list) else value
+    return value
 
 
 class _StreamOptions(Body):
@@ -103,9 +111,9 @@ class ChoicesBody(SamplingBody):
     stream_options: _StreamOptions | None = None
     max_tokens: Limit = None
     stop: Stops = Field(default_factory=list)
-    logit_bias: Annotated[dict[_Token, _Bias], Field(max_length=MAX_BIASES)] = Field(
-        default_factory=dict
-    )
+    logit_bias: Annotated[
+        dict[_Token, _Bias], Field(max_length=MAX_BIASES), BeforeValidator(_as_biases)
+    ] = Field(default_factory=dict)
     repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
     ignore_eos: bool = False
     cache_prompt: bool = True
@@ -118,8 +126,8 @@ class ChoicesBody(SamplingBody):
         form = self.response_format
         if form is None or form.type == "text":
             return self.json_schema
-        if form.type == "json_object":
-            return form.definition
+        if form.type == "json_object" and form.json_schema is None:
+            return self.json_schema or form.definition
         if form.json_schema is None:
             raise InvalidRequestError("`response_format` has no schema. Add `json_schema` to it.")
         return form.json_schema.definition
@@ -236,10 +244,22 @@ class _TemplateOptions(Body):
 
 
 class _ReasoningOptions(Body):
-    """OpenRouter's way to say how much the model reasons."""
+    """How much the model reasons, in OpenRouter's words or in Anthropic's."""
 
     effort: fields.Effort | None = None
     enabled: bool | None = None
+    type: str | None = None
+    budget_tokens: int = Field(0, validation_alias=AliasChoices("max_tokens", "budget_tokens"))
+
+    def think(self) -> fields.Effort | bool | None:
+        if self.enabled is False or self.type == "disabled":
+            return False
+        is_on = self.enabled or (self.type and True) or None
+        return self.effort or fields.effort_for(self.budget_tokens) or is_on
+
+
+def _as_options(value: object) -> object:
+    return {bool: {"enabled": value}, str: {"effort": value}}.get(type(value), value)
 
 
 class ChatBody(ChoicesBody):
@@ -254,7 +274,15 @@ class ChatBody(ChoicesBody):
     parallel_tool_calls: bool = True
     reasoning_effort: fields.Effort | None = None
     enable_thinking: bool | None = None  # This is exo's spelling.
-    reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
+    reasoning: Annotated[
+        _ReasoningOptions,
+        BeforeValidator(
+            _as_options, json_schema_input_type=bool | fields.Effort | _ReasoningOptions
+        ),
+    ] = Field(
+        default_factory=lambda: _ReasoningOptions.model_validate({}),
+        validation_alias=AliasChoices("reasoning", "thinking", "think"),
+    )
     # These two are vLLM's and llama.cpp's.
     chat_template_kwargs: _TemplateOptions = Field(default_factory=_TemplateOptions)
     add_generation_prompt: bool = True
@@ -267,8 +295,12 @@ class ChatBody(ChoicesBody):
 
     def request(self) -> ChatRequest:
         top_logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        options, reasoning = self.chat_template_kwargs, self.reasoning
-        switches = options.enable_thinking, self.enable_thinking, reasoning.enabled
+        options = self.chat_template_kwargs
+        if taken := _RESERVED_VARIABLES.intersection(options.model_extra or ()):
+            raise InvalidRequestError(
+                f"`chat_template_kwargs` can't set {min(taken)}. Leave it out."
+            )
+        switches = options.enable_thinking, self.enable_thinking, self.reasoning.think()
         switch = next((each for each in switches if each is not None), None)
         variables = {
             "add_generation_prompt": self.add_generation_prompt,
@@ -281,7 +313,7 @@ class ChatBody(ChoicesBody):
             tuple(self.stop),
             self._tools(),
             self.answer_schema(),
-            fields.think_of(self.reasoning_effort or reasoning.effort or switch),
+            fields.think_of(self.reasoning_effort or switch),
             self.continue_final_message,
             template_variables=variables,
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from potluck.api import fields
 from potluck.api.bodies import BadBodyError
@@ -217,7 +217,11 @@ class ClientTool(fields.Function):
 
 def _client_tools(tools: Any) -> Any:
     """Takes namespaces' tools out of them, and leaves out those that a server would run."""
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+    if (
+        not isinstance(tools, list)
+        or len(tools) > fields.MAX_ITEMS
+        or not all(isinstance(tool, dict) for tool in tools)
+    ):
         return tools
     flat = []
     for tool in tools:
@@ -283,7 +287,9 @@ class ResponseBody(fields.SamplingBody):
     previous_response_id: str | None = None
     stream: bool = False
     store: bool = True
-    max_output_tokens: fields.Count | None = None
+    max_output_tokens: fields.Count | None = Field(
+        None, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
+    )
     tools: _Tools = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice, fields.or_type(_ToolChoice)] | None = None
     parallel_tool_calls: bool = True
@@ -300,6 +306,23 @@ class ResponseBody(fields.SamplingBody):
     context_management: fields.Unsupported = None
     moderation: fields.Unsupported = None
     prompt: fields.Unsupported = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_added_tools(cls, body: Any) -> Any:
+        """Codex gives some models their tools as an item of the input."""
+        items = body.get("input") if isinstance(body, dict) else None
+        if not isinstance(items, list) or len(items) > fields.MAX_ITEMS:
+            return body
+        rest, lists = [], [body.get("tools") or []]
+        for item in items:
+            if isinstance(item, dict) and item.get("type") == "additional_tools":
+                lists.append(item.get("tools"))
+            else:
+                rest.append(item)
+        if len(lists) == 1 or not all(isinstance(tools, list) for tools in lists):
+            return body
+        return body | {"input": rest, "tools": [tool for tools in lists for tool in tools]}
 
     def history(self, store: ResponseStore) -> tuple[Message, ...]:
         """The conversation so far. It omits the instructions, which aren't inherited."""

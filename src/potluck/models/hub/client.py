@@ -199,7 +199,10 @@ def _proxy_for(url: httpx.URL) -> str | None:
     proxies = getproxies()
     if not (proxy := proxies.get(url.scheme) or proxies.get("all")):
         return None
-    if proxy_bypass(url.netloc.decode()):
+    exceptions = {
+        each.strip(" /").rpartition("://")[2] for each in proxies.get("no", "").split(",")
+    }
+    if exceptions & {"*", url.host, url.netloc.decode()} or proxy_bypass(url.netloc.decode()):
         return None
     return proxy.replace("socks://", "socks5://") if "://" in proxy else f"http://{proxy}"
 

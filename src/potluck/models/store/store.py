@@ -132,12 +132,13 @@ class Store:
                 entry = replace(entry, listed=True)
             self._save(entry)
 
-    def mark_listed(self, manifest: Manifest) -> None:
+    def mark_listed(self, manifest: Manifest, *, anew: bool = False) -> None:
+        """`anew` makes it a new copy, to which no earlier removal applies."""
         with self._lock:
             if self.entry(manifest.key) is None:
                 self.add(manifest)
             entry = self.entry(manifest.key)
-            if entry and not entry.listed:
+            if entry and (anew or not entry.listed):
                 # The latest must sort first, even if the clock has been set back.
                 now = max(time.time(), self.entries()[0].added_at + 0.001)
                 self._save(replace(entry, listed=True, name=manifest.name, added_at=now))
@@ -201,8 +202,8 @@ class Store:
             with self._lock:
                 del self._reserved[manifest.key]
 
-    def free_bytes(self) -> int:
-        """What a fetch could take, once tensors that were only prefetched have made room."""
+    def free_bytes(self, key: str | None = None) -> int:
+        """What a fetch of that model could take, once prefetched tensors have made room."""
         with self._lock:
             free, reserve = free_and_reserved(self._models)
             room = free - reserve
@@ -210,10 +211,12 @@ class Store:
                 room = min(room, self._cap_bytes - sum(map(self.disk_bytes, self._keys())))
             markers = self._models.glob(f"*/tensors/*{_PREFETCHED}")
             prefetched = sum(size_of(marker.with_suffix("")) for marker in markers)
-            return max(0, room + prefetched - self._coming_bytes())
+            begun = self.unfinished_bytes(key) if key else 0
+            return max(0, room + prefetched + begun - self._coming_bytes(but=key))
 
-    def _coming_bytes(self) -> int:
-        return sum(max(0, size - self.disk_bytes(key)) for key, size in self._reserved.items())
+    def _coming_bytes(self, but: str | None = None) -> int:
+        others = (each for each in self._reserved.items() if each[0] != but)
+        return sum(max(0, size - self.disk_bytes(key)) for key, size in others)
 
     def _require_space(self, name: str, nbytes: int, *, prefetch: bool) -> None:
         coming = self._coming_bytes()

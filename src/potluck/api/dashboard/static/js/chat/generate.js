@@ -21,12 +21,19 @@ export function stop(chat) {
   running.get(chat)?.controller.abort();
 }
 
-/** With `replaced`, the new turn takes that one's place. */
-export async function generate(chat, earlier, model, question, replaced) {
+/** The new turn takes the place of those in `old`, but only once it has some text. */
+export async function generate(chat, earlier, model, question, old = []) {
+  const [replaced, ...later] = old;
   const at = replaced?.at ?? Math.max(Date.now(), (earlier.at(-1)?.at ?? 0) + 1);
   const turn = { id: replaced?.id ?? history.newId(), chat, at, model, question, answer: "", reasoning: "" };
   const controller = new AbortController();
-  const save = () => controller.signal.reason !== DISCARDED && history.save(turn);
+  const isSpared = () => !turn.tokens && old.some(({ answer }) => answer);
+  const save = () => {
+    if (controller.signal.reason === DISCARDED) return;
+    if (isSpared()) return history.show(turn);
+    history.forget(later.splice(0));
+    history.save(turn);
+  };
   const saving = setInterval(save, SAVE_EVERY_MS);
   running.set(chat, { turn, controller });
   addEventListener("pagehide", save);
@@ -42,6 +49,9 @@ export async function generate(chat, earlier, model, question, replaced) {
   removeEventListener("pagehide", save);
   running.delete(chat);
   save();
+  if (isSpared() && controller.signal.reason !== DISCARDED) {
+    history.show({ ...replaced, notice: turn.error });
+  }
 }
 
 export function discard(chat) {

@@ -33,6 +33,12 @@ export function save(turn) {
   redraw();
 }
 
+/** Shows it in this tab, and leaves what is stored as it is. */
+export function show(turn) {
+  turns.set(turn.id, turn);
+  redraw();
+}
+
 export function forget(gone) {
   for (const { id } of gone) {
     turns.delete(id);

@@ -88,9 +88,8 @@ async function askAgain(turn, model, question) {
   const text = `This deletes the ${count(later().length, "turn")} after it.`;
   if (later().length && !(await confirmed("Answer again from here?", text, "Answer again"))) return;
   if (streamingTurn(turn.chat)) return;
-  history.forget(later());
   const earlier = turns().filter(({ at }) => at < turn.at);
-  generate(turn.chat, earlier, model, question, turn);
+  generate(turn.chat, earlier, model, question, [turn, ...later()]);
 }
 
 async function edit(turn, model) {

@@ -41,7 +41,7 @@ export function transcript({ id, turns }, actions) {
 }
 
 function exchange(turn, actions) {
-  const { question, reasoning, answer, error } = turn;
+  const { question, reasoning, answer, error = turn.notice } = turn;
   const live = streamingTurn(turn.chat) === turn;
   const thinking = el("summary", live && !answer ? "Thinking…" : "Reasoning");
   const retry = actions.retry && (() => actions.retry(turn));
