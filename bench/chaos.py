@@ -35,7 +35,7 @@ from potluck.core.requests import Sampling
 FAULTS = 300
 CLIENTS = 4
 TOKENS = 20
-CROWD, CROWD_TOKENS = 120, 3  # A head has 32 slots, and a queue of 64.
+CROWD, CROWD_TOKENS = 150, 6  # A head has 32 slots, and a queue of 64.
 TIMEOUT_S = 90
 PROMPTS = (
     "Tell a story about a fox.",

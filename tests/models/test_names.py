@@ -29,6 +29,7 @@ REPOSITORY = [
     [
         (" Org/Repo-1.5:q8_0\n", "Org/Repo-1.5:Q8_0"),
         ("https://huggingface.co/Org/Repo/tree/main", "Org/Repo"),
+        ("https://huggingface.co/Org/Repo/tree/main:q8_0", "Org/Repo:Q8_0"),
         ("hf.co/Org/Repo:q8_0", "Org/Repo:Q8_0"),
         ("https://hf.co/Org/Repo/?library=gguf", "Org/Repo"),
         ("https://hf.co/o/r/resolve/main/Q8/m-Q8_0-00001-of-00002.gguf", "o/r:M-Q8_0"),

@@ -125,6 +125,7 @@ def test_following_any_advice_makes_a_model_fit(nodes, tmp_path, kind):
     load(a, model, context=256)
     succeed(a, "unload", model)
     restart(200 + more - 2)
+    assert "At a context of 256 " in refusal(a, "plan", model), "That context is remembered."
     smaller = refusal(a, "load", model, "--context", 256).partition("would fit: /")[2].strip()
     assert smaller.endswith(":F16")
     load(a, f"/{smaller}", context=256)

@@ -102,7 +102,7 @@ def test_a_model_on_an_absent_node_is_named_and_is_removed_when_that_returns(nod
     with pytest.raises(openai.InternalServerError, match="only on c, which is away") as refused:
         say(a, tiny)
     assert refused.value.status_code == 503
-    assert "also on c, and goes from there on its return" in a.cli("rm", tiny).stdout
+    assert "will delete it on returning: c." in a.cli("rm", tiny).stdout
     with pytest.raises(openai.NotFoundError):
         say(b, tiny)
 

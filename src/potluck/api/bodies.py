@@ -10,13 +10,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from potluck.core.errors import Failure
 from potluck.core.units import MIB
-from potluck.engine.host import release_freed_memory_soon
+from potluck.engine.host import note_request_size
 
 MAX_BODY_BYTES = 16 * MIB
 MAX_HELD_BYTES = 32 * MAX_BODY_BYTES  # This is for all open requests together.
 MAX_DEPTH = 128
 MAX_CONTAINERS = 500_000  # Parsed, an empty list takes thirty times its two bytes.
-_LARGE_BYTES = MIB // 4
 _MAX_ERRORS = 100  # Listing a million would take seconds, and a gigabyte.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
@@ -48,6 +47,7 @@ class BodyMemoryLimit:
             size = len(message.get("body", b""))
             own_bytes += size
             self._held_bytes += size
+            note_request_size(own_bytes)
             if size and self._held_bytes > MAX_HELD_BYTES:
                 advice = "This node is holding too many large requests. Try again shortly."
                 raise BadBodyError(Failure("too_many_requests", advice))
@@ -57,8 +57,7 @@ class BodyMemoryLimit:
             await self._app(scope, receive_counted, send)
         finally:
             self._held_bytes -= own_bytes
-            if own_bytes > _LARGE_BYTES:
-                release_freed_memory_soon()
+            note_request_size(own_bytes)
 
 
 async def read_body(request: Request, model: type[M]) -> M:

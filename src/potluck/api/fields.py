@@ -68,7 +68,8 @@ log = logging.getLogger(__name__)
 class Body(BaseModel):
     """A JSON object whose unknown fields are ignored, and in which null means the default."""
 
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+    # Cached values would outlast a large request, and keep its memory from being given back.
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True, cache_strings="keys")
 
     @model_validator(mode="before")
     @classmethod

@@ -49,7 +49,7 @@ def rm(model: Model, json: Json = False) -> None:
         removed = client.request("POST", "/v1/cluster/remove", body, dict[str, Any])
     sentence = f"Removed {model}, freeing {format_size(removed['freed_bytes'])}."
     if away := removed.get("pending"):
-        sentence += f" It is also on {', '.join(away)}, and goes from there on its return."
+        sentence += f" Away for now, and will delete it on returning: {', '.join(away)}."
     print_outcome(removed, sentence, as_json=json)
 
 

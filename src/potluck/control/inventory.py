@@ -149,7 +149,12 @@ class Inventory:
         name, cluster = await self._names.spelling(model), self._sync.cluster
         keys = {key for key, view in describe.models(cluster).items() if view.name == name}
         keys |= {key for _, key in self._names.absent_copies(name)}
-        keys = keys or {(await self._names.resolve(name, download=False)).key}
+        try:
+            keys = keys or {(await self._names.resolve(name, download=False)).key}
+        except ModelNotFoundError:
+            raise ModelNotFoundError(
+                f"{name} is not on this cluster. `potluck models` lists what is."
+            ) from None
         for deployment in cluster.deployments.values():
             used = {deployment.model.key, deployment.draft.key if deployment.draft else None}
             if keys & used and health.alive(cluster, deployment):

@@ -35,6 +35,7 @@ from potluck.models.catalogue import check_draft, default_draft
 from potluck.models.library import Library, Manifest
 from potluck.models.names import is_gguf, parse_name
 from potluck.planner.cluster_file import parse_cluster
+from potluck.planner.solve import LEAST_CONTEXT
 from potluck.threads import SingleFlight, in_thread
 
 _ROOM_TIMEOUT_S = 120  # How long to wait for a model that is in use to give up its memory.
@@ -292,17 +293,18 @@ class ModelManager:
         """
         try:
             return await attempt(request)
-        except (DoesNotFitError, DiskError, InvalidRequestError):
-            constraints = (
-                asked.constraints
-                if asked
-                else Constraints(kv_type=request.options.constraints.kv_type)
-            )
-            if constraints == request.options.constraints:
-                raise
-        return await attempt(
-            replace(request, options=replace(request.options, constraints=constraints))
-        )
+        except (DoesNotFitError, DiskError, InvalidRequestError) as error:
+            first, remembered = error, request.options.constraints
+        constraints = asked.constraints if asked else Constraints(kv_type=remembered.kv_type)
+        if constraints == remembered:
+            raise first
+        try:
+            options = replace(request.options, constraints=constraints)
+            return await attempt(replace(request, options=options))
+        except DoesNotFitError:  # The shorter of the two contexts says how little would do.
+            if remembered.split is None and (remembered.context or LEAST_CONTEXT) < LEAST_CONTEXT:
+                raise first from None
+            raise
 
 
 def _progress(cluster: Cluster, deployment: Deployment) -> Working | Loaded:

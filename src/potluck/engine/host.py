@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -13,8 +14,10 @@ import psutil
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # For weights and activations.
 _ROOT = Path("/")
+_LARGE_REQUEST = 1 << 18  # Bytes, characters or tokens.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 2 << 20
 _RELEASE_AFTER_S = 1.0
-_release_pending = threading.Lock()
+_release_pending, _release_at = threading.Lock(), 0.0
 
 
 def free_ram(root: Path = _ROOT) -> int:
@@ -32,18 +35,30 @@ def release_freed_memory() -> None:
         trim(0)
 
 
-def release_freed_memory_soon() -> None:
-    """Call it as a large request ends. An exception's cycles may still refer to its text."""
+def keep_little_freed_memory() -> None:
+    """After one large block, glibc would keep up to 64 MiB for each thread, beyond any trim."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+
+
+def note_request_size(size: int) -> None:
+    """Call it as a request arrives and as it ends, so that a large one's memory is given back."""
+    global _release_at
 
     def release() -> None:
+        while time.monotonic() < _release_at:
+            time.sleep(_RELEASE_AFTER_S / 4)
         _release_pending.release()
-        gc.collect()
+        gc.collect()  # An exception's cycles may still refer to its text.
         release_freed_memory()
 
+    if size <= _LARGE_REQUEST:
+        return
+    _release_at = time.monotonic() + _RELEASE_AFTER_S
     if _release_pending.acquire(blocking=False):
-        timer = threading.Timer(_RELEASE_AFTER_S, release)
-        timer.daemon = True
-        timer.start()
+        keep_little_freed_memory()
+        threading.Thread(target=release, daemon=True).start()
 
 
 def default_threads(root: Path = _ROOT) -> int:

@@ -17,7 +17,8 @@ _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _TAG = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
 # The address of a repository on the hub, or of a GGUF file in it, as a browser shows them.
 _HUB_PAGE = re.compile(
-    r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<name>[^/?#]+/[^/?#]+)(?:/|/tree/main/?"
+    r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<name>[^/?#]+/[^/?#]+)"
+    r"(?:/|/tree/main/?(?::(?P<tag>[^/?#]+))?"
     r"|/(?:blob|resolve)/main/(?:[^/]+/)*(?P<stem>[^/]+?)(?:-\d{5}-of-\d{5})?\.gguf)?(?:[?#].*)?",
     re.IGNORECASE,
 )
@@ -49,7 +50,7 @@ def parse_name(text: str) -> ModelName:
     if len(text) > MAX_NAME_CHARS or re.search(r"[\x00-\x1f\ud800-\udfff]", text):
         raise _not_a_name(text)
     if page := _HUB_PAGE.fullmatch(text):
-        text = page["name"] + (f":{page['stem']}" if page["stem"] else "")
+        text = ":".join(filter(None, (page["name"], page["stem"] or page["tag"])))
     source, tag = _split_tag(text)
     for flavour, separator in ((PurePosixPath, "/"), (PureWindowsPath, "\\")):
         if flavour(source).is_absolute():

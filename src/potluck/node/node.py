@@ -20,6 +20,7 @@ from potluck.core.plan import LoadOptions
 from potluck.core.protocol import PROTOCOL
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
 from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
+from potluck.engine.host import keep_little_freed_memory
 from potluck.engine.installation import has_extra
 from potluck.engine.quantise import quantise
 from potluck.jobhost.processes import HostEnvironment, WorkerHost
@@ -69,6 +70,7 @@ class Node:
         self._wired = False
 
     async def start(self) -> None:
+        keep_little_freed_memory()
         mesh, library, settings = self._mesh, self._library, self._settings
         self._hardware = hardware = await in_thread(lambda: Hardware(settings))
         name, threads, limits = settings.name, hardware.cores.threads, hardware.memory.limits()

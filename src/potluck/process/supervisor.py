@@ -155,6 +155,7 @@ class ChildProcess:
                         self._expecting.clear()
                     if body:  # An empty message is a heartbeat.
                         on_message(body)
+                    del body  # It may be large, and the next may be long in coming.
         finally:
             self._writer.close()  # A child ends when its input closes.
             status = self._process.wait()

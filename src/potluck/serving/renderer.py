@@ -21,7 +21,6 @@ _LARGE_CHARS = MIB // 4
 _MESSAGE_CHARS = 200  # A message takes as long as this much text.
 _WAIT_S = 0.25  # A prompt waits this long for a free process before another is started.
 _LIVENESS = Liveness(60, heartbeats=False, memory_bytes=MAX_MEMORY_BYTES, check_s=0.05)
-_TUNING = {"MALLOC_MMAP_THRESHOLD_": str(MIB // 8)}  # glibc then gives large blocks back.
 
 
 class Renderer:
@@ -49,6 +48,8 @@ class Renderer:
             process = await self._take()
             try:
                 reply = await process.call(body)
+                if chars > MIB:  # Only its end gives all that memory back.
+                    process.end()
             finally:
                 self._give_back(process)
         if isinstance(reply, Exit):
@@ -122,9 +123,7 @@ class _Process:
                 def receive(message: bytes | Exit) -> None:
                     on_loop(loop, lambda: replies.put_nowait(message))
 
-                self._child = ChildProcess(
-                    renderer_process.__name__, _LIVENESS, receive, receive, tuning=_TUNING
-                )
+                self._child = ChildProcess(renderer_process.__name__, _LIVENESS, receive, receive)
             self._child.send(body)
             reply = await self._replies.get()
             return reply

@@ -23,7 +23,7 @@ from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
 from potluck.core.requests import Tokens
 from potluck.core.timing import Activity, RoundTrip
 from potluck.core.units import MIB, format_size
-from potluck.engine.host import release_freed_memory_soon
+from potluck.engine.host import note_request_size
 from potluck.engine.vocabulary import Vocabulary
 from potluck.process.child import Inbox
 from potluck.scheduler.sampling import Grammar
@@ -47,7 +47,6 @@ _HALF_A_RUN = re.compile(rf"\S{{{MAX_RUN_CHARS // 2}}}|\s{{{MAX_RUN_CHARS // 2}}
 _TOO_LONG_A_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN_CHARS}}}|(?<!\s)\s{{{MAX_RUN_CHARS}}}")
 TOKENS_ONLY = ("count", "tokenize", "tokenize as a prompt")  # The preprocessor answers these.
 _TURN_S = 0.02
-_LARGE_CHARS = MIB // 4
 _MAX_PENDING = 256  # For each step of preprocessing.
 _TOO_MANY_PROMPTS = "Too many prompts at once. Try again shortly."
 _TOO_MANY_SCHEMAS = "Too many schemas are being compiled. Try again shortly."
@@ -86,6 +85,7 @@ class HeadRequestTable:
         if start.request in self.by_id:
             return None
         request = self.by_id[start.request] = HeadRequest(start)
+        note_request_size(len(start.prompt))
         return request
 
     def take_preprocessed(self) -> Iterator[HeadRequest]:
@@ -112,8 +112,7 @@ class HeadRequestTable:
         if request := self.by_id.pop(id, None):
             request.ended = True
             self._on_end(id)
-            if len(request.start.prompt) > _LARGE_CHARS:
-                release_freed_memory_soon()
+            note_request_size(len(request.start.prompt))
 
     def clear(self) -> None:
         for id in list(self.by_id):

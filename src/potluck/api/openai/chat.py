@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Response
 from msgspec.structs import replace
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field
 
 from potluck.api import fields
 from potluck.api.backend import Backend
@@ -21,7 +21,6 @@ from potluck.api.fields import (
     NONEMPTY_ITEMS,
     TOOLS,
     Body,
-    Count,
     ModelName,
     Name,
     SamplingBody,
@@ -68,11 +67,20 @@ _SEED_STEP = 0x9E3779B97F4A7C15  # With a step of 1, seeds 1 and 2 would share c
 
 _Token = Annotated[int, Field(ge=0, lt=1 << 31)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
-# -1 and `n_predict` are llama.cpp's spellings.
-Limit = Annotated[
-    Count | Literal[-1] | None, Field(validation_alias=AliasChoices("max_tokens", "n_predict"))
-]
 _IndexedEvent = tuple[int, ChatEvent]
+
+
+def _not_zero(limit: int | None) -> int | None:
+    if limit == 0:
+        raise ValueError("Input should be at least 1, or -1 for no limit")
+    return limit
+
+
+Limit = Annotated[  # -1 and `n_predict` are llama.cpp's spellings.
+    Annotated[int, Field(ge=-1, le=1 << 31)] | None,
+    AfterValidator(_not_zero),
+    Field(validation_alias=AliasChoices("max_tokens", "n_predict")),
+]
 
 
 def _as_biases(value: Any) -> Any:

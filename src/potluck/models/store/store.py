@@ -226,8 +226,8 @@ class Store:
         taken = coming + sum(map(self.disk_bytes, self._keys()))
         if taken + nbytes > self._cap_bytes:
             raise DiskError(
-                f"{name} needs {format_size(nbytes)} more, but the store has {format_size(taken)} "
-                f"of the {format_size(self._cap_bytes)} that --disk allows. "
+                f"{name} needs {format_size(nbytes)} more, but the store holds "
+                f"{format_size(taken)} of the {format_size(self._cap_bytes)} that --disk allows. "
                 "Remove a model with `potluck rm`, or raise --disk."
             )
 
