@@ -79,7 +79,7 @@ def test_a_bug_in_mid_stream_is_an_error_event_and_a_traceback_in_the_log(node, 
 def test_a_stalled_stream_keeps_sending_and_stops_its_work_on_a_hang_up(node, monkeypatch, path):
     monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.02)
     node.script = [STALL] * 1000
-    with node.http.stream("POST", path, json=BODY | {"n": 12 if "chat" in path else 1}) as response:
+    with node.http.stream("POST", path, json=BODY | {"n": 12}) as response:
         lines = filter(None, response.iter_lines())
         assert len([next(lines) for _ in range(4)]) == 4 and node.open
     eventually(lambda: node.open == 0)

@@ -45,9 +45,7 @@ _SERVERS_OWN = re.compile(r"(server|mcp)_tool_use|.+_tool_result|.+_search_call|
 _BUILT_IN = ("bash", "text_editor", "computer", "memory")
 # Options that change the answer, with the values that mean "off". Routes without them refuse.
 _UNSUPPORTED_OPTIONS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(
-        ("typical_p", "tfs_z", "n_cmpl", "n", "length_penalty", "repetition_penalty"), (1,)
-    ),
+    **dict.fromkeys(("typical_p", "tfs_z", "n_cmpl", "length_penalty", "repetition_penalty"), (1,)),
     "top_n_sigma": (0, -1),
     **dict.fromkeys(
         (  # noqa: SIM905

@@ -292,7 +292,7 @@ class ChatBody(ChoicesBody):
         validation_alias=AliasChoices("reasoning", "thinking", "think"),
     )
     # These two are vLLM's and llama.cpp's.
-    chat_template_kwargs: _TemplateOptions = Field(default_factory=_TemplateOptions)
+    chat_template_kwargs: _TemplateOptions | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # This is vLLM's.
     modalities: Annotated[list[Literal["text"]], ITEMS] = Field(default_factory=list)
@@ -303,7 +303,7 @@ class ChatBody(ChoicesBody):
 
     def request(self) -> ChatRequest:
         top_logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        options = self.chat_template_kwargs
+        options = self.chat_template_kwargs or _TemplateOptions()
         if taken := _RESERVED_VARIABLES.intersection(options.model_extra or ()):
             raise InvalidRequestError(
                 f"`chat_template_kwargs` can't set {min(taken)}. Leave it out."
