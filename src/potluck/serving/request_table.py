@@ -224,6 +224,8 @@ class RequestTable:
         return ready
 
     def _choose(self, ready: Sequence[Placement], request: InferenceRequest) -> Placement:
+        if len(ready) == 1:
+            return ready[0]
         # Reports lag, but this node knows its own requests at once.
         ours = Counter(state.placement.id for state in self.requests.values() if state.placement)
         by_id = {placement.id: placement for placement in ready}

@@ -37,7 +37,7 @@ from potluck.core.errors import (
 from potluck.core.hardware import CPU
 from potluck.core.units import format_size
 from potluck.core.views import Progress
-from potluck.engine.host import cpu_tuning, release_freed_memory
+from potluck.engine.host import cpu_tuning, note_request_size, release_freed_memory
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
@@ -147,6 +147,7 @@ class StageProcess:
                 self._send_to_stage(serving, to.position, envelope)
             else:
                 self._send_to_client(serving, to.client, envelope)
+                note_request_size(len(envelope))
 
     def _send_to_stage(self, serving: Assignment, position: int, envelope: bytes) -> None:
         stages = serving.placement.plan.stages
@@ -332,3 +333,4 @@ class StageManager:
         to = protocol.read_destination(envelope)
         if process := self.reconciler.bound.get((to.placement, to.position)):
             process.deliver(to.placement, envelope)
+        note_request_size(protocol.message_end(envelope))

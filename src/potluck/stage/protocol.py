@@ -307,12 +307,12 @@ def read_destination(envelope: bytes) -> Destination:
 
 
 def read_message(envelope: bytes, decoder: Decoder[T]) -> T:
-    return decoder.decode(memoryview(envelope)[_HEADER.size : _message_end(envelope)])
+    return decoder.decode(memoryview(envelope)[_HEADER.size : message_end(envelope)])
 
 
 def read_tensors(envelope: bytes, specs: Sequence[TensorSpec]) -> list[Tensor]:
     """Read-only views of the envelope's own bytes."""
-    tensors, end = [], _message_end(envelope)
+    tensors, end = [], message_end(envelope)
     for spec in specs:
         dtype, count = _DTYPES[spec.type], prod(spec.shape)
         start = end + -end % _ALIGNMENT
@@ -322,7 +322,8 @@ def read_tensors(envelope: bytes, specs: Sequence[TensorSpec]) -> list[Tensor]:
     return tensors
 
 
-def _message_end(envelope: bytes) -> int:
+def message_end(envelope: bytes) -> int:
+    """How long the envelope is without its tensors."""
     _check_length(envelope, _HEADER.size)
     end: int = _HEADER.size + _HEADER.unpack_from(envelope)[0]
     _check_length(envelope, end)
