@@ -323,6 +323,10 @@ def test_a_full_disk_after_three_crashes_is_not_the_fourth():
     play(65679)
 
 
+def test_a_disk_that_reports_exbibytes_free_has_room():
+    play(19506)
+
+
 def test_a_disk_that_fails_whatever_its_figure_is_left_out_or_reported():
     world = world_of({"a": 1000, "b": 1000}, 600)
     (name,) = where(world)[0]

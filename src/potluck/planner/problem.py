@@ -103,7 +103,8 @@ class Problem:
             if machine.disk:
                 self.pools[machine.id, DISK] = len(free_bytes)
                 free_bytes.append(machine.disk.free_bytes)
-        self.free_bytes = np.array(free_bytes, dtype=np.int64)  # [pool]
+        # A network file system may report 8 EiB free, and sums with that would overflow.
+        self.free_bytes = np.array([min(size, 1 << 50) for size in free_bytes], np.int64)  # [pool]
         self._model = CostModel(shape, inputs.constraints.prompt_tokens, ring=True)
         self.later_chunks = self._model.chunks - 1  # The bottleneck's weight in the objective.
         # By device. A device's first option computes everything on the device itself.
