@@ -39,7 +39,7 @@ class BodyMemoryLimit:
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        own_bytes = 0
+        own_bytes = sent_bytes = 0
 
         async def receive_counted() -> Message:
             nonlocal own_bytes
@@ -53,11 +53,16 @@ class BodyMemoryLimit:
                 raise BadBodyError(Failure("too_many_requests", advice))
             return message
 
+        async def send_counted(message: Message) -> None:
+            nonlocal sent_bytes
+            sent_bytes += len(message.get("body", b""))
+            await send(message)
+
         try:
-            await self._app(scope, receive_counted, send)
+            await self._app(scope, receive_counted, send_counted)
         finally:
             self._held_bytes -= own_bytes
-            note_request_size(own_bytes)
+            note_request_size(max(own_bytes, sent_bytes))  # A small request can ask for much.
 
 
 async def read_body(request: Request, model: type[M]) -> M:
