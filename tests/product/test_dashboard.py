@@ -48,7 +48,7 @@ def pair(tmp_path_factory):
     random_model(folder / "repo" / "tiny-F32.gguf", layers=6)
     with StandInHub() as hub, Nodes(folder / "nodes") as nodes:
         hub.publish(HUB_MODEL, folder / "repo")
-        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": folder / "no-cache", "HF_HUB_OFFLINE": None}
+        env = hub.environment(folder / "no-cache")
         a = nodes.start("a", memory=cap_with(400), env=env)
         keyed = nodes.start(ODD, memory=cap_with(400), env=env | {"POTLUCK_API_KEY": KEY})
         keyed.http.headers = httpx.Headers({"Authorization": f"Bearer {KEY}".encode()})

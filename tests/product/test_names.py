@@ -22,7 +22,7 @@ def node(tmp_path_factory):
     random_model(root / "repo" / "tiny-F32.gguf", layers=2)
     with StandInHub() as hub, Nodes(root / "nodes") as nodes:
         hub.publish("Org/Tiny", root / "repo")
-        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": root / "none", "HF_HUB_OFFLINE": None}
+        env = hub.environment(root / "none")
         node = nodes.start("a", env=env)
         nodes.wait_ready()
         yield node

@@ -38,7 +38,7 @@ def used(tmp_path_factory):
     random_model(root / "repo" / "m-F32.gguf", layers=2)
     with StandInHub() as hub, Nodes(root / "nodes") as nodes:
         hub.publish("org/m", root / "repo")
-        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": root / "none", "HF_HUB_OFFLINE": None}
+        env = hub.environment(root / "none")
         a, b = (nodes.start(name, env=env, flags=["--no-standby"]) for name in "ab")
         nodes.wait_ready()
         load(a, "org/m", context=512, split=["a"])

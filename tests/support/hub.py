@@ -50,6 +50,10 @@ class StandInHub:
     def sent_bytes(self):
         return sum(length for _, _, length in self.sent)
 
+    def environment(self, cache: Path):
+        """The variables that make a node fetch from this hub, and not from a real cache."""
+        return {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": None}
+
     def publish(self, repo, folder: Path):
         """Make the folder's files the repository's newest commit, which is returned."""
         files = {
