@@ -45,13 +45,7 @@ def run(only="", write_docs=False):
     if only and write_docs:
         raise SystemExit("The manual lists every architecture, so leave out --only.")
     names = [name for name in model_names() if re.search(only, name)]
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__])
-    with ThreadPoolExecutor(machine.core_count()) as pool:
-        verdicts = pool.map(lambda name: _in_process(processes, name), names)
-        by_verdict = defaultdict(list)
-        for name, verdict in zip(names, verdicts, strict=True):
-            by_verdict[verdict].append(name)
+    by_verdict = examine(names, _verdict)
     if failed := by_verdict["wrong"] + by_verdict["crashed"]:
         raise SystemExit(f"These are wrong or crashed: {', '.join(failed)}.")
     generating = len(names) - len(by_verdict["not text"])
@@ -72,10 +66,24 @@ def run(only="", write_docs=False):
     }
 
 
-def _in_process(processes, name):
+def examine(names, judge):
+    """The names by verdict. `judge` gives a file's verdict and a detail, in a fresh process."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([judge.__module__])
+    by_verdict = defaultdict(list)
+    with ThreadPoolExecutor(machine.core_count()) as pool:
+        verdicts = pool.map(lambda name: _in_process(processes, name, judge), names)
+        for name, verdict in zip(names, verdicts, strict=True):
+            by_verdict[verdict].append(name)
+    return by_verdict
+
+
+def _in_process(processes, name, judge):
     with tempfile.TemporaryDirectory(prefix="potluck-bench-") as folder:
         ours, theirs = processes.Pipe(duplex=False)
-        child = processes.Process(target=_examine, args=(generated_model(name, folder), theirs))
+        child = processes.Process(
+            target=_judge, args=(judge, generated_model(name, folder), theirs)
+        )
         child.start()
         theirs.close()
         try:
@@ -89,9 +97,9 @@ def _in_process(processes, name):
     return verdict
 
 
-def _examine(path, parent):
+def _judge(judge, path, parent):
     try:
-        parent.send(_verdict(path))
+        parent.send(judge(path))
     except Exception:
         parent.send(("wrong", traceback.format_exc()))
 
