@@ -1,6 +1,8 @@
+import math
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from potluck.core.requests import Sampling
@@ -102,3 +104,52 @@ def test_the_ngram_proposer_continues_the_longest_recent_match():
 def test_the_repeat_penalty_looks_back_as_far_as_it_is_told(last_n, token):
     sampling = Sampling(0, repeat_penalty=5, repeat_last_n=last_n)
     assert sample(LOGITS, sampling, [1, 0, 4], 3).token == token
+
+
+def plain_sample(logits, sampling, position):
+    """Every token's noise, from Python's own integers. Gives the first two, and their distance."""
+
+    def mix(x):
+        x = (x + 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    key, totals = mix(mix(sampling.seed % 2**64) + position), {}
+    for token in map(int, survivors(logits, sampling)):
+        uniform = ((mix(key + token * 0x9E3779B97F4A7C15) >> 12) + 0.5) / 2**52
+        totals[token] = float(logits[token]) - sampling.temperature * math.log(-math.log(uniform))
+    first, second, *_ = [*sorted(totals, key=totals.get, reverse=True), None]
+    return first, totals[first] - totals.get(second, -np.inf), first if second is None else second
+
+
+@given(
+    st.integers(-(2**63), 2**63 - 1),
+    st.sampled_from([4097, 8192, 33_333]),
+    st.sampled_from([0.01, 1.0, 3.0, 12.0]),
+    st.sampled_from([0.001, 0.7, 1.0, 2.0]),
+    st.sampled_from([{}] * 4 + [{"top_k": 40}, {"top_k": 9000}, {"top_k": 20, "top_p": 0.9}]),
+    st.sampled_from([{}] * 3 + [{"top_p": 0.95}, {"min_p": 0.05}, {"top_p": 0.5, "min_p": 0.01}]),
+    st.sampled_from([1.0, 1.0, 0.5, 0.001]),
+)
+@settings(max_examples=150)
+def test_a_shortlist_gives_the_first_two_of_the_whole_vocabulary(
+    seed, size, spread, temperature, top, filters, share_allowed
+):
+    random = np.random.default_rng(abs(seed))
+    logits = (spread * random.standard_normal(size)).astype(np.float32)
+    allowed = random.random(size) < share_allowed
+    allowed[0] = True
+    sampling = Sampling(temperature, seed=seed, **top | filters)
+    before = logits.copy()
+    found = sample(logits, sampling, [0] * 5, 2, None if allowed.all() else allowed)
+    expected = plain_sample(np.where(allowed, logits, -np.inf), sampling, 3)
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert np.array_equal(logits, before)
+
+
+def test_top_logprobs_of_a_large_vocabulary_are_its_likeliest():
+    logits = np.random.default_rng(0).standard_normal(50_001, np.float32)
+    logits[-1] = 9
+    found = [token for token, _ in logprobs_of(logits, 0, 20).top_logprobs]
+    assert found == np.argsort(-logits)[:20].tolist()

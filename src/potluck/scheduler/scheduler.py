@@ -347,9 +347,9 @@ class Scheduler:
         cached = min(request.cached or 0, request.prompt_length)
         try:
             allowed = grammar.allowed() if grammar else None
-            token, _ = sample(
+            token = sample(
                 logits, generation.sampling, request.tokens, request.prompt_length, allowed
-            )
+            ).token
             if grammar:
                 grammar.advance(token)
         except InvalidRequestError as error:

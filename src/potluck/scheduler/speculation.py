@@ -217,7 +217,7 @@ class Speculator:
         if allowed is not None and not allowed.any():
             return None
         sampling = request.generation.sampling
-        token, margin = sample(logits, sampling, tokens, request.prompt_length, allowed)
+        token, margin, _ = sample(logits, sampling, tokens, request.prompt_length, allowed)
         if grammar and not _goes_on(grammar, token):
             return None
         margin_class = bisect.bisect(_MARGINS, margin)
