@@ -145,6 +145,14 @@ class Chain:
         for stage in self.stages:
             stage.copy(source, target, length)
 
+    def snapshot(self, sequence, spare, length):
+        for stage in self.stages:
+            stage.snapshot(sequence, spare, length)
+
+    def restore(self, sequence, spare, length):
+        for stage in self.stages:
+            stage.restore(sequence, spare, length)
+
     def clear(self):
         for stage in self.stages:
             stage.clear()

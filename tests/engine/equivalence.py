@@ -42,6 +42,9 @@ class Session:
         self.batch({2: 2, 0: 2})
         if not self.chain.model.shape.recurrent:
             self.trim(0, len(self._cached[0]) - 7)
+        elif self.chain.model.shape.speculates:
+            self.trim(1, 0)
+            self.reject_drafts(0, 1)
         self.trim(1, 0)
         self.batch({0: 3, 1: 5, 2: 1, 3: 1})
         return self
@@ -64,6 +67,16 @@ class Session:
             outputs.append(len(tokens) - 1)
         self.logits.append(self.chain.forward(sequences, positions, tokens, outputs))
         self.histories.append([list(self._cached[sequence]) for sequence in counts])
+
+    def reject_drafts(self, sequence, spare):
+        """Two batches are taken back, and then one more from the same snapshot."""
+        length = len(self._cached[sequence])
+        self.chain.snapshot(sequence, spare, length)
+        for counts in ((3, 1), (2,)):
+            for count in counts:
+                self.batch({sequence: count})
+            self.chain.restore(sequence, spare, length)
+            del self._cached[sequence][length:]
 
     def copy(self, source, target):
         if target in self._cached:

@@ -14,7 +14,7 @@ from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
 from potluck.core.timing import RingCost, StageCost
 from potluck.scheduler.costs import CostModel
 from potluck.scheduler.kv_cache import KVCacheManager
-from potluck.scheduler.protocol import Trim
+from potluck.scheduler.protocol import Restore, Snapshot, Trim
 from potluck.scheduler.sampling import sample
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
@@ -60,6 +60,7 @@ class FakeStage:
         self.capacity, self.rollback = capacity, rollback
         self.floors = defaultdict(int)
         self.slots = defaultdict(list)
+        self.snapshots = {}
         self.queue = deque()
         self.cancelled = set()
         self.rows_computed = 0
@@ -74,10 +75,19 @@ class FakeStage:
                 assert edit.keep == 0 or edit.keep >= self.floors[edit.slot]
                 self.floors[edit.slot] = min(self.floors[edit.slot], edit.keep)
                 del self.slots[edit.slot][edit.keep :]
+                self.snapshots.pop(edit.slot, None)
+            elif isinstance(edit, Snapshot):
+                assert not self.slots[edit.spare] and edit.spare not in self.snapshots
+                self.snapshots[edit.spare] = list(self.slots[edit.slot])
+            elif isinstance(edit, Restore):
+                assert len(self.snapshots[edit.spare]) == edit.length
+                assert self.slots[edit.slot][: edit.length] == self.snapshots[edit.spare]
+                self.floors[edit.slot] = edit.length
+                del self.slots[edit.slot][edit.length :]
             else:
                 source = self.slots[edit.source]
                 assert not self.slots[edit.target] and len(source) >= edit.length
-                assert edit.length >= self.floors[edit.source]
+                assert edit.length >= self.floors[edit.source] and edit.target not in self.snapshots
                 self.floors[edit.target] = 0 if self.rollback is None else edit.length
                 self.slots[edit.target] = source[: edit.length]
         if skipped or batch.number in self.cancelled:
@@ -86,7 +96,7 @@ class FakeStage:
         logits = []
         rows = zip(batch.slots, batch.positions, batch.tokens, strict=True)
         for row, (slot, position, token) in enumerate(rows):
-            assert position == len(self.slots[slot])
+            assert position == len(self.slots[slot]) and slot not in self.snapshots
             self.slots[slot].append([token])
             if self.rollback is not None:
                 self.floors[slot] = max(self.floors[slot], position + 1 - self.rollback)
@@ -115,7 +125,7 @@ class Ring:
         self.cache = KVCacheManager(context, slots, rollback=rollback)
         stage_costs = tuple(StageCost(0.02, row_s, index) for index in range(stages))
         costs = CostModel(RingCost(stage_costs, links_s if stages > 1 else 0.0))
-        self.speculator = Speculator(costs, draft) if speculate else None
+        self.speculator = Speculator(costs, draft, replays=rollback == 0) if speculate else None
         self.scheduler = Scheduler(self.cache, costs, self.speculator, lambda token: token == END)
         self.stages = [FakeStage(context, rollback) for _ in range(stages)]
         self.answers = defaultdict(list)
@@ -175,7 +185,7 @@ class Ring:
                 break
         assert not self.scheduler.running and not self.scheduler.waiting
         for stage in self.stages:
-            assert stage.used() == self.cache.used
+            assert stage.used() == self.cache.used and not stage.snapshots
             for slot in self.cache.slots:
                 assert [cell[0] for cell in stage.slots[slot.index]] == slot.tokens
 

@@ -22,15 +22,15 @@ def exactly(tokens, **options):
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_of_requests_gets_the_answers_that_each_would_get_alone(seed):
     rng = random.Random(seed)
-    rollback = rng.choice([None, None, None, 1, 3, 16, 0, 0])
+    rollback = rng.choice([None, None, 1, 3, 16, 0, 0, 0])
     context = rng.choice([96, 160, 512])
     ring = Ring(
         seed,
         stages=rng.randint(1, 5),
         context=context,
-        slots=rng.choice([1, 2, 4, 40]),
+        slots=rng.choice([1, 2, 4, 8, 40]),
         rollback=rollback,
-        speculate=rollback != 0 and rng.random() < 0.8,
+        speculate=rng.random() < 0.8,
         draft=rng.choice([None, FakeDrafter()]),
         links_s=rng.choice([0.0, 0.06, 0.5]),
         row_s=rng.choice([0.0002, 0.004, 0.015]),
@@ -68,7 +68,7 @@ def test_a_request_cancelled_at_any_point_leaves_a_cache_for_its_retry(rollback,
     expected = plain_answer(prompt, generation, 512)
     reused = []
     for steps in range(60):
-        ring = Ring(steps, rollback=rollback, speculate=rollback != 0, draft=FakeDrafter())
+        ring = Ring(steps, rollback=rollback, speculate=True, draft=FakeDrafter())
         ring.scheduler.submit("first", prompt, generation)
         for _ in range(steps):
             ring.step()
@@ -166,8 +166,9 @@ def test_a_request_that_opts_out_neither_reads_nor_fills_the_cache():
     assert ring.ask("again", prompt, exactly(5, cache_prompt=False)).cached == 0
 
 
-def test_drafts_fill_a_slow_ring_and_stale_ones_are_cancelled():
-    ring = Ring(speculate=True, draft=FakeDrafter(), row_s=0.015)
+@pytest.mark.parametrize("rollback", [None, 0])
+def test_drafts_fill_a_slow_ring_and_stale_ones_are_cancelled(rollback):
+    ring = Ring(speculate=True, draft=FakeDrafter(), row_s=0.015, rollback=rollback)
     ring.ask("alone", [1, 2, 3], exactly(200))
     assert ring.speculator.accepted > 100
     assert ring.most_in_flight >= 4
@@ -180,10 +181,23 @@ def test_nothing_is_drafted_where_it_cannot_pay():
     assert ring.speculator.sent == 0
 
 
-def test_drafts_share_a_batch_where_rows_are_nearly_free():
-    ring = Ring(stages=1, speculate=True, draft=FakeDrafter(), row_s=0.0002)
+@pytest.mark.parametrize("rollback", [None, 0])
+def test_drafts_share_a_batch_where_rows_are_nearly_free(rollback):
+    ring = Ring(stages=1, speculate=True, draft=FakeDrafter(), row_s=0.0002, rollback=rollback)
     ring.ask("alone", [1, 2, 3], exactly(200))
     assert len(ring.batches) < 100
+
+
+def test_snapshots_leave_a_recurrent_model_its_next_turn_and_other_chats():
+    rng, ring = random.Random(0), Ring(speculate=True, draft=FakeDrafter(), rollback=0)
+    chats = {name: text(rng, 100) for name in "ab"}
+    for turn in range(3):
+        for name, chat in chats.items():
+            prompt = chat + text(rng, 10)
+            cached = ring.ask(f"{name}{turn}", prompt, exactly(30)).cached
+            assert not turn or cached > len(chat) - 16
+            chats[name] = prompt + ring.answers[f"{name}{turn}"]
+    assert ring.speculator.accepted > 60
 
 
 def test_nothing_is_drafted_while_other_requests_fill_the_ring():

@@ -247,7 +247,7 @@ def unloading(deployment: Deployment, version: Version) -> Deployment:
 def drafting(request: LoadRequest, *, with_model: bool) -> tuple[int, Drafting | None]:
     """The memory that the head needs for a draft model, and how it drafts tokens."""
     shape = request.draft.shape if request.draft and with_model else None
-    speculates = request.options.speculate and not request.target.shape.recurrent
+    speculates = request.options.speculate and request.target.shape.speculates
     return draft_bytes(shape) if shape else 0, Drafting(shape) if speculates else None
 
 

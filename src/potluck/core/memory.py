@@ -25,7 +25,7 @@ KV_BYTES_PER_VALUE: dict[KvType, float] = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18
 
 
 # Sequences that a placement holds at once. Few, where each costs a state or a window of its own.
-SLOTS, FEW_SLOTS = 32, 4
+SLOTS, RECURRENT_SLOTS, FEW_SLOTS = 32, 8, 4
 _MOST_ROLLBACK = 64  # More draft tokens than this are seldom in flight.
 
 
@@ -53,7 +53,7 @@ def sequence_slots(shape: ModelShape, context: int) -> int:
     if shape.one_sequence:
         return 1
     if shape.recurrent:
-        return FEW_SLOTS
+        return RECURRENT_SLOTS
     return window_slots(shape.window) if keeps_windows(shape, context) else SLOTS
 
 

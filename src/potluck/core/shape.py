@@ -58,6 +58,7 @@ class ModelShape(Struct, frozen=True):
     scratch_token_bytes: int = 0  # What each further token of context adds to the compute buffers.
     process_bytes: int = 0  # The RAM that a stage's process takes beside libllama's buffers.
     head_process_bytes: int = 0  # The same for the head, which has the whole tokenizer.
+    speculates: bool = True  # Not where taking a draft token back would copy a whole cache.
 
     @property
     def recurrent(self) -> bool:

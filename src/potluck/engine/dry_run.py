@@ -91,7 +91,7 @@ class DryRun:
         cells = cells_for(min(max(self._question.context, 2 * CONTEXT_STEP), _LONGEST_CONTEXT))
         one, two = (measure(self._context(CONTEXT_STEP, slots)) for slots in (1, 2))
         recurrent = one.caches != two.caches
-        slots = memory.FEW_SLOTS if recurrent else memory.SLOTS
+        slots = memory.RECURRENT_SLOTS if recurrent else memory.SLOTS
         # libllama drops MiniMax M3's sparse attention if several sequences share a cache.
         one_sequence = not recurrent and self._weights_read(1) > self._weights_read(slots)
         if one_sequence:

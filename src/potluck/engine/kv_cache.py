@@ -1,6 +1,7 @@
 """Trimming and copying sequences in libllama's caches, of whatever kind, without a wrong result.
 
-- Recurrent state can't go back, so it is kept, copied or dropped whole.
+- Recurrent state can't go back, so it is kept, copied or dropped whole. A copy shares its source's
+  state until either computes, which makes a *snapshot* to go back to nearly free.
 - libllama reuses any cell that has slid out of its window, even in a full-size cache. It spares
   cells that two sequences share, so each sequence has a *shadow* that shares those it must keep:
   all of them in a full-size cache, and the window and the rollback in a cache of windows.
@@ -38,6 +39,8 @@ class KVCache:
         self._private_cells = private_cells
         self._shadowed = window > 0 and not recurrent
         self._rollback = 0 if recurrent else window_rollback(window) if windowed else None
+        # Otherwise a snapshot shares every cell too, which takes 0.2 ms for each thousand.
+        self._state_alone = not (window or private_cells or context.has_indexer)
         self._floors = [0] * slots  # The shortest that each can be made without being emptied.
         self._being_copied: set[int] = set()
 
@@ -70,6 +73,21 @@ class KVCache:
         self._keep(target, 0, length)
         if self._rollback is not None:
             self._floors[target] = length
+
+    def snapshot(self, sequence: int, spare: int, length: int) -> None:
+        if self._state_alone:
+            self._context.share(sequence, spare, 0, 0)
+        else:
+            self.copy(sequence, spare, length)
+
+    def restore(self, sequence: int, spare: int, length: int) -> None:
+        if self._state_alone:
+            self._context.share(spare, sequence, 0, 0)
+            self._floors[sequence] = length
+            self.trim(sequence, length)
+        else:
+            self.trim(sequence, 0)
+            self.copy(spare, sequence, length)
 
     def clear(self) -> None:
         if self._private_cells:  # Their state is zeroed only when their own sequence is dropped.

@@ -19,7 +19,7 @@ from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError, UnavailableError
-from potluck.core.memory import BATCH_ROWS, FEW_SLOTS, KV_BYTES_PER_VALUE, process_bytes
+from potluck.core.memory import BATCH_ROWS, KV_BYTES_PER_VALUE, RECURRENT_SLOTS, process_bytes
 from potluck.core.shape import (
     EMBEDDING_MATRIX,
     EXPERTS,
@@ -36,7 +36,7 @@ from potluck.engine.skeleton import write_skeleton
 from potluck.models.gguf.header import Array, Header, Single, TensorInfo, bad_key
 from potluck.process.supervisor import Exit, Liveness, ask_once
 
-FINDINGS_VERSION = 1  # Raise it with any change to what a dry run finds.
+FINDINGS_VERSION = 2  # Raise it with any change to what a dry run finds.
 _MAX_INPUT_TOKENS = 8192  # Embedded in one pass, an input takes memory by the square of its length.
 _MAX_LAYERS = 512  # libllama's own limit.
 _MAX_CONTEXT = 1 << 30
@@ -166,6 +166,7 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         embeds=header.embeds,
         one_pass=header.embeds and not in_steps,
         one_sequence=found.one_sequence,
+        speculates=not (header.embeds or found.private_cells),
     )
     listed = header.metadata.get("tokenizer.ggml.merges")
     merges = listed.count if isinstance(listed, Array) else 0
@@ -246,7 +247,7 @@ def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape
         expert_bytes=expert_bytes,
         active_expert_bytes=round(expert_bytes * share),
         window=found.window if slides else 0,
-        state_bytes=math.ceil(state_bytes / FEW_SLOTS),
+        state_bytes=math.ceil(state_bytes / RECURRENT_SLOTS),
         index_bytes=max(0, math.ceil(token_bytes) - 2 * kv_values),
         table_bytes=sum(tensor.nbytes for tensor in tables),
         window_cells=window_cells if slides else 0,

@@ -158,6 +158,16 @@ class Stage:
         if length > 0:
             self._cache.copy(source, target, length)
 
+    def snapshot(self, sequence: int, spare: int, length: int) -> None:
+        """Keeps recurrent state, which is after `length` positions, in an empty sequence."""
+        self._check_sequences(sequence, spare)
+        self._cache.snapshot(sequence, spare, length)
+
+    def restore(self, sequence: int, spare: int, length: int) -> None:
+        """Goes back to a snapshot, which stays until `spare` is trimmed."""
+        self._check_sequences(sequence, spare)
+        self._cache.restore(sequence, spare, length)
+
     def clear(self) -> None:
         self._cache.clear()
 

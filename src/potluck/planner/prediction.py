@@ -127,7 +127,7 @@ class RingPredictor:
         token_s, chunk_s, busy_s = zip(*hops, strict=True)
         self._hops = HopTimes(sum(token_s), sum(chunk_s), max(busy_s))
 
-        self._speculates = drafting is not None and not shape.recurrent
+        self._speculates = drafting is not None and shape.speculates
         self._draft_s = None
         if drafting and drafting.shape:
             draft = CostModel(drafting.shape, prompt_tokens, ring=False)

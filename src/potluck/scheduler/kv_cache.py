@@ -7,6 +7,7 @@ Invariants:
 - Only a slot's `committed` tokens may be shared, since later rows can still be cancelled.
 - With a limit on `rollback`, a slot is trimmed to or shared at no less than its `floor`, unless
   it is emptied. The limit is 0 for recurrent state, and a few tokens for a cache of windows.
+- Recurrent state goes back further through *snapshots*. Each takes a slot, but no cells.
 """
 
 import itertools
@@ -14,9 +15,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from potluck.scheduler.protocol import Copy, Edit, Trim
+from potluck.scheduler.protocol import Copy, Edit, Restore, Snapshot, Trim
 
 _MIN_KEPT_TAIL = 8  # A cached tail shorter than this is not worth a slot of its own.
+_MOST_SNAPSHOTS = 4  # Of all slots together, so that some prefixes stay cached.
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Slot:
     is_fork: bool = False  # Prompts part where it ends, so it is copied and not continued.
     busy: bool = False
     used_at: int = 0  # When it was last released or filled, by the manager's counter.
+    snapshots: dict[int, "Slot"] = field(default_factory=dict)  # By length, in ascending order.
 
 
 class KVCacheManager:
@@ -54,6 +57,18 @@ class KVCacheManager:
     def pinned(self) -> int:
         """Cells that eviction can't free."""
         return len(self._busy_ref_counts)
+
+    @property
+    def snapshots(self) -> int:
+        return sum(len(slot.snapshots) for slot in self.slots)
+
+    @property
+    def has_idle_slot(self) -> bool:
+        return self._evictable(None) is not None
+
+    @property
+    def can_snapshot(self) -> bool:
+        return self.snapshots < _MOST_SNAPSHOTS and self.has_idle_slot
 
     def take_edits(self) -> list[Edit]:
         edits, self._edits = self._edits, []
@@ -99,9 +114,23 @@ class KVCacheManager:
         self._busy_ref_counts.update(slot.cells)
 
     def release(self, slot: Slot, keep: int) -> None:
+        """With snapshots, it may keep fewer."""
         self.trim(slot, keep)
+        self.settle(slot, len(slot.tokens))
         _drop(self._busy_ref_counts, slot.cells)
-        slot.busy, slot.committed, slot.used_at = False, keep, next(self._serial)
+        slot.busy, slot.committed, slot.used_at = False, len(slot.tokens), next(self._serial)
+
+    def snapshot(self, slot: Slot, length: int) -> None:
+        """Call it for the length that the slot has before the batch being made."""
+        if length not in slot.snapshots:
+            spare = slot.snapshots[length] = self._evict()
+            spare.busy, spare.is_fork = True, False
+            self._edits.append(Snapshot(slot.index, spare.index, length))
+
+    def settle(self, slot: Slot, length: int) -> None:
+        """The slot won't be trimmed to less than this, so the snapshots that would serve can go."""
+        needed = max((at for at in slot.snapshots if at <= length), default=0)
+        self._drop_snapshots(slot, range(needed if length < len(slot.tokens) else length + 1))
 
     def checkpoint(self, slot: Slot, *, is_fork: bool = False) -> None:
         """Keeps a busy slot's present state as a cached prefix, if a slot can be spared."""
@@ -129,16 +158,21 @@ class KVCacheManager:
         self._busy_ref_counts.update(cells)
 
     def trim(self, slot: Slot, keep: int) -> None:
+        """Recurrent state goes back to its last snapshot that has no more than `keep` tokens."""
         if keep >= len(slot.tokens):
             return
-        assert keep == 0 or keep >= slot.floor
+        edit: Edit = Trim(slot.index, keep)
+        if 0 < keep < slot.floor:
+            keep = max(at for at in slot.snapshots if at <= keep)
+            edit = Restore(slot.index, slot.snapshots[keep].index, keep)
+        self._drop_snapshots(slot, range(keep + 1, len(slot.tokens) + 1))
         slot.floor = min(slot.floor, keep)
         _drop(self._ref_counts, slot.cells[keep:])
         if slot.busy:
             _drop(self._busy_ref_counts, slot.cells[keep:])
         del slot.tokens[keep:], slot.cells[keep:]
         slot.committed = min(slot.committed, keep)
-        self._edits.append(Trim(slot.index, keep))
+        self._edits.append(edit)
 
     def audit(self) -> None:
         """Checks the reference counts against the slots, and the cells against the capacity."""
@@ -149,6 +183,13 @@ class KVCacheManager:
             assert ref_counts.items() == counted.items()
         assert all(s.committed <= len(s.tokens) == len(s.cells) for s in self.slots)
         assert self.used <= self.capacity
+        assert all(s.busy and not s.tokens for slot in self.slots for s in slot.snapshots.values())
+
+    def _drop_snapshots(self, slot: Slot, lengths: range) -> None:
+        for length in [at for at in slot.snapshots if at in lengths]:
+            spare = slot.snapshots.pop(length)
+            spare.busy = False
+            self._edits.append(Trim(spare.index, 0))
 
     def _evictable(self, besides: Slot | None) -> Slot | None:
         idle = (slot for slot in self.slots if not slot.busy and slot is not besides)

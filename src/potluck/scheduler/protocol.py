@@ -18,7 +18,23 @@ class Copy(Struct, frozen=True, tag=True, array_like=True):
     length: int
 
 
-Edit = Trim | Copy
+class Snapshot(Struct, frozen=True, tag=True, array_like=True):
+    """Keeps a slot's recurrent state, as it is after `length` positions, in an empty slot."""
+
+    slot: int
+    spare: int
+    length: int
+
+
+class Restore(Struct, frozen=True, tag=True, array_like=True):
+    """Takes a slot back to its snapshot, which stays in `spare` until that is trimmed."""
+
+    slot: int
+    spare: int
+    length: int
+
+
+Edit = Trim | Copy | Snapshot | Restore
 
 
 class Batch(Struct, frozen=True, array_like=True):

@@ -76,6 +76,13 @@ def sample(
     return Sample(int(ids[first]), margin * sampling.temperature, int(ids[second]))
 
 
+def prepare(sampling: Sampling, position: int, vocabulary: int) -> None:
+    """Hashes the noise for that position of the output beforehand, if all tokens' may be needed."""
+    filters = sampling.top_k or sampling.top_p < 1 or sampling.min_p
+    if sampling.temperature >= _GREEDY_BELOW and vocabulary > _FEW and not filters:
+        noise.block_maxima(noise.key_of(sampling.seed, position), vocabulary // noise.BLOCK)
+
+
 def logprobs_of(logits: Logits, token: int, top_count: int) -> Logprobs:
     best = float(logits.max())
     log_total = best + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))

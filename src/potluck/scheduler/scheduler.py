@@ -9,6 +9,8 @@ Invariants:
 - A decode row is live while its request has the epoch that it was sent in. A rejected draft token
   starts a new epoch, so a live row that returns is at its request's last position.
 - A batch is cancelled only when nothing in it matters, and a trim of its rows follows it.
+- Recurrent state has a snapshot from the start of each batch with draft tokens. After a rejection
+  it goes back to one, and the rows that were right since are *replayed* with the next decode row.
 - A sample depends only on the request and its tokens, so any head can resume a request.
 """
 
@@ -31,7 +33,7 @@ from potluck.core.requests import FinishReason, Generation
 from potluck.scheduler.costs import SMALL_BATCHES, TILE_ROWS, CostModel
 from potluck.scheduler.kv_cache import KVCacheManager, Slot, common_length
 from potluck.scheduler.protocol import Batch
-from potluck.scheduler.sampling import Grammar, Logits, Logprobs, logprobs_of, sample
+from potluck.scheduler.sampling import Grammar, Logits, Logprobs, logprobs_of, prepare, sample
 from potluck.scheduler.speculation import INITIAL_ACCEPTANCE, DraftToken, NgramProposer, Speculator
 
 MAX_WAITING = 64  # Beyond those that have a slot, or could have.
@@ -60,6 +62,8 @@ class ScheduledRequest:
     drafter_acceptance: float = INITIAL_ACCEPTANCE  # The draft model's recent rate on this text.
     drafter_length: int = 0  # The length, drafts included, that the draft model last continued.
     epoch: int = 0  # It is raised so that the results of in-flight decode rows are ignored.
+    rejected_epoch: int = -1  # The last one that a rejected draft token ended.
+    replays: bool = False  # Its unsent tokens go with its next decode row, and are no prefill.
     last_batch: int = -1  # The number of the last batch that held a decode row of it.
     # Where to keep copies of its slot for later requests, in a cache that can't go back far.
     checkpoints: list[int] = field(default_factory=list)
@@ -72,7 +76,7 @@ class ScheduledRequest:
     @property
     def prefill_left(self) -> int:
         """Rows to send before the decode row that gives the next token."""
-        return max(0, len(self.tokens) - 1 - self.sent)
+        return 0 if self.replays else max(0, len(self.tokens) - 1 - self.sent)
 
     @property
     def output_length(self) -> int:
@@ -135,10 +139,10 @@ class RequestQueue:
         if request.slot is None:
             self.waiting.remove(request)
             return
-        keep = request.slot.committed if self._cache.can_trim else request.sent
+        keep = request.slot.committed if self._cache.can_trim else len(request.tokens)
         self._cache.release(request.slot, keep if request.generation.cache_prompt else 0)
         self.running.remove(request)
-        request.slot = None
+        request.slot, request.replays = None, False
         request.drafts.clear()
         request.checkpoints.clear()
         request.epoch += 1
@@ -182,7 +186,7 @@ class RequestQueue:
                     self._may_admit = True
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < len(self._cache.slots):
+        while self.waiting and self._cache.has_idle_slot:
             request = self.waiting[0]
             reusable = request.tokens[:-1] if request.generation.cache_prompt else []
             source, length = self._cache.match(reusable)
@@ -195,7 +199,7 @@ class RequestQueue:
             if request.cached is None:
                 request.cached = length
             self.running.append(self.waiting.popleft())
-        self._may_admit = False
+        self._may_admit = bool(self.waiting and self._cache.snapshots)  # Those soon free slots.
 
     def _checkpoints(self, request: ScheduledRequest, cached: int) -> list[int]:
         """Near the prompt's end, for its next turn. And where it parts from a cached prompt that
@@ -242,7 +246,6 @@ class Scheduler:
         speculator: Speculator | None,
         is_end: Callable[[int], bool],
     ) -> None:
-        assert cache.can_trim or speculator is None
         self._queue = RequestQueue(cache)
         self.running = self._queue.running
         self.waiting = self._queue.waiting
@@ -315,14 +318,21 @@ class Scheduler:
             return False
         return self._speculator.draft_ahead(self.running[0])
 
+    def prepare_samples(self, vocabulary: int) -> None:
+        """Does what of a lone request's next sample needs no logits. An idle head calls it."""
+        if len(self.running) == 1:
+            request = self.running[0]
+            prepare(request.generation.sampling, request.output_length, vocabulary)
+
     def cancel_batches(self) -> list[int]:
         """The numbers of in-flight batches that stages need no longer compute."""
         stale = [
             entry
             for entry in self._in_flight
-            if self._cache.can_trim
-            and entry.decodes
+            if entry.decodes
             and not (entry.cancelled or entry.has_prefill or entry.has_live_decode)
+            # Recurrent state keeps the rows of a request that has ended.
+            and (self._cache.can_trim or all(r.rejected_epoch == e for r, e in entry.decodes))
         ]
         for entry in stale:
             entry.cancelled = True
@@ -358,9 +368,11 @@ class Scheduler:
         accepted = self._speculator is not None and self._speculator.verify(request, token)
         if not accepted:
             self._cache.trim(request.slot, len(request.tokens))
-            request.epoch += 1
-        request.slot.committed = len(request.tokens)
+            request.rejected_epoch, request.epoch = request.epoch, request.epoch + 1
+        request.replays = request.sent < len(request.tokens)
+        request.slot.committed = min(request.sent, len(request.tokens))
         request.tokens.append(token)
+        self._cache.settle(request.slot, min(request.sent, len(request.tokens)))
         if self._is_end(token) and (grammar or not generation.ignore_eos):
             self._queue.remove(request)
             return Sampled(request.id, index, None, cached, "stop")
@@ -380,7 +392,9 @@ class Scheduler:
             share = min(OUTPUT_ROWS, math.ceil(len(decoding) / depth))
             ready = [request for request in decoding if request.sent < len(request.tokens)]
             for request in sorted(ready, key=lambda request: request.last_batch)[:share]:
+                self._add_rows(entry.batch, request, request.tokens[request.sent : -1])
                 self._add_decode(entry, request, request.tokens[-1])
+                request.replays = False
         # Draft tokens only fill time that no request's own rows could use.
         has_slack = len(decoding) == len(self.running) < max(2, depth) and not self.waiting
         if has_slack and entry.decodes:
@@ -393,13 +407,18 @@ class Scheduler:
     def _add_drafts(self, entry: _InFlightBatch, request: ScheduledRequest) -> None:
         if self._speculator is None:
             return
-        rows = len(entry.decodes)
+        assert request.slot is not None
+        cache, rows = self._cache, len(entry.batch.tokens)
         room = max(0, min(max(SMALL_BATCHES) - rows, self._queue.free_cells()))
-        if self._cache.rollback is not None:  # Every row in flight may have to be taken back.
-            assert request.slot is not None
-            room = min(room, max(0, request.slot.committed + self._cache.rollback - request.sent))
+        if cache.rollback:  # Every row in flight may have to be taken back.
+            room = min(room, max(0, request.slot.committed + cache.rollback - request.sent))
+        elif not (cache.can_trim or cache.can_snapshot):
+            return
         oldest = request is self.running[0]  # The draft model follows one text.
-        for token in self._speculator.propose(request, rows, room, use_drafter=oldest):
+        tokens = self._speculator.propose(request, rows, room, use_drafter=oldest)
+        if tokens and not cache.can_trim:
+            cache.snapshot(request.slot, request.sent - entry.batch.slots.count(request.slot.index))
+        for token in tokens:
             self._add_decode(entry, request, token)
 
     def _add_decode(self, entry: _InFlightBatch, request: ScheduledRequest, token: int) -> None:
@@ -425,7 +444,7 @@ class Scheduler:
             # Chunks are whole tiles. The odd rows go first, where there is least to attend to.
             tiles = max(1, round(room / TILE_ROWS))
             room = (tiles - 1) * TILE_ROWS + (prefilling[0].prefill_left % TILE_ROWS or TILE_ROWS)
-        room = min(room, BATCH_ROWS - len(entry.decodes))
+        room = min(room, BATCH_ROWS - len(entry.batch.tokens))
         for request in prefilling:
             assert request.slot is not None
             end = min(request.sent + room, len(request.tokens) - 1, *request.checkpoints[:1])

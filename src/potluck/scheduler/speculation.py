@@ -99,8 +99,10 @@ class Speculator:
     one token at a time, only while it promises more than they do.
     """
 
-    def __init__(self, costs: CostModel, drafter: Drafter | None) -> None:
+    def __init__(self, costs: CostModel, drafter: Drafter | None, *, replays: bool = False) -> None:
+        """`replays` says that a rejection makes the earlier rows of its batch run again."""
         self._costs = costs
+        self._replays = replays
         self._drafter = drafter
         self._acceptance_by_match = [length / (length + 3) for length in range(_LONGEST_MATCH + 1)]
         self._acceptance_by_margin = list(_ACCEPTANCE_BY_MARGIN)
@@ -249,17 +251,22 @@ class Speculator:
         A same-batch draft gains at most F(i), since it could be pipelined at that cost instead. The
         result is the k with the largest
 
-            gain(k) = g(1) + ... + g(k) - paid * price * extra_s(rows + k)
+            gain(k) = g(1) + ... + g(k) - paid * price * (extra_s(rows + k) - extra_s(rows))
 
         where rows + k is in SMALL_BATCHES, and `paid` is c(1) for a pipelined batch and otherwise
-        1. It is 0 unless that gain reaches _MIN_GAIN * T.
+        1. It is 0 unless that gain reaches _MIN_GAIN * T. Where a rejection of draft i replays the
+        rows before it, g(i) is less by the probability of that, times what they add to a batch.
         """
         costs = self._costs
         best = _Choice(_MIN_GAIN * costs.round_trip_s, 0)
         # On slow links a round trip yields several tokens, so a delay costs more than its length.
         price = 1.1 + 0.6 * costs.links_share
         gain_s, paid, accepted = 0.0, 1.0, prefix
+        given_s = costs.extra_s(rows, optimistic=False) if rows > 1 else 0.0
         for index, probability in enumerate(probabilities):
+            if self._replays:
+                replay_s = costs.extra_s(rows + index + 1, optimistic=False)
+                gain_s -= accepted * (1 - probability) * price * replay_s
             accepted *= probability
             saved_s = accepted * costs.round_trip_s
             drafting_s = self._drafter.decode_s if self._drafter and index >= made else 0.0
@@ -270,7 +277,9 @@ class Speculator:
             else:
                 gain_s += min(saved_s, pipelined_s) - drafting_s
             if (size := rows + index + 1) in SMALL_BATCHES:
-                cost_s = paid * price * costs.extra_s(size, optimistic=optimistic)
+                cost_s = (
+                    paid * price * max(0.0, costs.extra_s(size, optimistic=optimistic) - given_s)
+                )
                 best = max(best, _Choice(gain_s - cost_s, index + 1))
         return best
 

@@ -99,7 +99,7 @@ class Preparation:
             tensor = manifest.tensor(EMBEDDING_MATRIX)
             matrix = EmbeddingMatrix(at, tensor.type, *tensor.dims)
         if options.head:
-            speculate = deployment.options.speculate and not shape.recurrent
+            speculate = deployment.options.speculate and shape.speculates
             back = memory.rollback(shape, options.context)
             head = protocol.HeadSetup(
                 placement.cost, back, speculate, matrix, draft, shape.embeds, shape.trained_context

@@ -21,7 +21,7 @@ from potluck.engine.vocabulary import EmbeddingRows
 from potluck.process.child import Inbox
 from potluck.scheduler.costs import CostModel, ThroughputMeter
 from potluck.scheduler.kv_cache import KVCacheManager
-from potluck.scheduler.protocol import Batch, Trim
+from potluck.scheduler.protocol import Batch, Copy, Edit, Restore, Snapshot, Trim
 from potluck.scheduler.scheduler import Sampled, Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.stage import protocol
@@ -39,6 +39,18 @@ class RunnerOutput(NamedTuple):
     batch: Batch
     output: list[protocol.Tensor]  # Activations, or the logits. Empty if nothing was computed.
     timings: tuple[StageTiming, ...]
+
+
+def apply_edit(stage: Stage, edit: Edit) -> None:
+    match edit:
+        case Trim(slot, keep):
+            stage.trim(slot, keep)
+        case Copy(source, target, length):
+            stage.copy(source, target, length)
+        case Snapshot(slot, spare, length):
+            stage.snapshot(slot, spare, length)
+        case Restore(slot, spare, length):
+            stage.restore(slot, spare, length)
 
 
 class ModelRunner:
@@ -80,10 +92,7 @@ class ModelRunner:
         self._next_number += 1
         started_s = time.perf_counter()
         for edit in batch.edits:
-            if isinstance(edit, Trim):
-                self.stage.trim(edit.slot, edit.keep)
-            else:
-                self.stage.copy(edit.source, edit.target, edit.length)
+            apply_edit(self.stage, edit)
         cancelled = batch.number in self._cancelled
         self._cancelled.discard(batch.number)
         if cancelled or not (batch.tokens if self._whole else forward.tensors):
@@ -178,6 +187,8 @@ class Head:
                 self._report_status()
             while not self._runner.queue and self._inbox.empty() and self._scheduler.draft_ahead():
                 pass
+            if not self._runner.queue and self._inbox.empty():
+                self._scheduler.prepare_samples(self._vocabulary.size)
             self._watchdog.stop()
 
     def _bind(self, placement: str, position: int, cost: RingCost) -> None:
@@ -186,7 +197,8 @@ class Head:
         self._position = position
         self._costs = CostModel(cost)
         self._watchdog.expect(cost.stages[-1], options.context)
-        self._speculator = Speculator(self._costs, self._draft) if head.speculate else None
+        speculator = Speculator(self._costs, self._draft, replays=options.recurrent)
+        self._speculator = speculator if head.speculate else None
         self._cache = KVCacheManager(options.context, options.slots, rollback=head.rollback)
         self._scheduler = Scheduler(
             self._cache, self._costs, self._speculator, self._vocabulary.is_end

@@ -87,6 +87,7 @@ class Context:
             self.close()
             raise cutter.error
         self.cells, self.window_cells = cells, log.window_cells
+        self.has_indexer = log.has_indexer  # Then libllama aborts on a copy of part of a sequence.
         self.buffers = log.buffers
         self._memory = c.llama_get_memory(self._handle)
         self.has_cache = bool(self._memory)

@@ -39,13 +39,13 @@ class Log(threading.local):
         self._problems: deque[str] = deque(maxlen=5)
         self.buffers: dict[tuple[str, str], int] = {}  # Bytes by buffer type and purpose.
         self.window_cells = 0
-        self.out_of_memory = False
+        self.has_indexer = self.out_of_memory = False
 
     def clear(self) -> None:
         self._problems.clear()
         self.buffers = {}
         self.window_cells = 0
-        self.out_of_memory = False
+        self.has_indexer = self.out_of_memory = False
 
     def problems(self) -> str:
         return "; ".join(self._problems) or "libllama gave no reason"
@@ -57,6 +57,8 @@ class Log(threading.local):
             self.out_of_memory |= level == _ERROR and bool(_NO_MEMORY.search(line))
         elif cells := _WINDOW_CELLS.search(text):
             self.window_cells = int(cells[1])
+        elif b"creating indexer KV cache" in text:
+            self.has_indexer = True
         elif b"buffer size =" in text and (found := _BUFFER.search(text.decode(errors="replace"))):
             key = found[1], found[2]
             known, size = self.buffers.get(key, 0), int(float(found[3]) * MIB)
