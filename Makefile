@@ -10,7 +10,7 @@ ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 # GCC 12 miscompiles the set-up of Intel's AMX tiles, and libllama then dies in its first prefill.
 NO_AMX := $(shell grep -qsw amx_int8 /proc/cpuinfo && echo -DCMAKE_CXX_FLAGS=-mno-amx-int8)
 
-.PHONY: install demo docs test test-clients lint pytest programs browser kube-tools
+.PHONY: install demo docs test test-sweeps test-clients lint pytest programs browser kube-tools
 
 install: .venv/.installed
 	@echo "Ready: $(BIN)/potluck --help"
@@ -22,6 +22,10 @@ docs: .venv/.installed
 	@$(BIN)/python docs/tables.py
 
 test: lint programs kube-tools pytest
+
+# Tests that take minutes, such as those that compile llama.cpp's own drivers.
+test-sweeps: .venv/.installed-for-tests
+	$(BIN)/pytest -m sweep
 
 # The newest releases of four clients, on a real model. It needs root on Linux, and npm.
 test-clients: .venv/.installed-for-tests programs
@@ -57,7 +61,7 @@ kube-tools:
 
 # Three workers keep two cores busy, since many tests mostly wait.
 pytest: .venv/.installed-for-tests
-	$(BIN)/pytest --numprocesses $(WORKERS)
+	$(BIN)/pytest --numprocesses $(WORKERS) -m "not sweep"
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .

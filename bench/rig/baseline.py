@@ -22,7 +22,8 @@ from bench.rig.libllama import ContextSettings
 from bench.rig.prompts import PROMPTS, by_turns
 from bench.rig.work import Response, Work, decode_speed
 from bench.rig.worker import Request, Setup, Speculation
-from potluck.engine.host import HUGE_PAGES, cpu_tuning
+from potluck.engine.cores import cpu_tuning
+from potluck.engine.host import HUGE_PAGES
 from tests.support.nodes import pinned
 
 WAITS = {

@@ -49,9 +49,9 @@ def medians(contenders, works, speed=decode_speed):
     return {"ratio": middle["ours"] / middle["baseline"], "tokens_per_s": middle, "runs": runs}
 
 
-def plain_decode(quick, rounds=7, tokens=64):
-    """The same greedy request several times, for contenders that don't speculate."""
-    work = Work(PROMPTS["explanation"][:1], 16 if quick else tokens, ignore_eos=True)
+def plain_decode(quick, rounds=7, tokens=64, temperature=0.0):
+    """The same request several times, for contenders that don't speculate."""
+    work = Work(PROMPTS["explanation"][:1], 16 if quick else tokens, temperature, ignore_eos=True)
     return [work] * (3 if quick else rounds)
 
 

@@ -9,12 +9,13 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from potluck.core import memory
 from potluck.core.shape import EMBEDDING_MATRIX, EmbeddingMatrix, ModelFile, TensorLocation
 from potluck.engine import native
-from potluck.engine.dry_run import DryRun
-from potluck.engine.layout import build_layout, question_for
+from potluck.engine.dry_run import DryRun, mtp_findings
+from potluck.engine.layout import build_layout, has_mtp_weights, question_for
 from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import Stage, StageOptions
 from potluck.engine.vocabulary import EmbeddingRows, Vocabulary
@@ -30,7 +31,10 @@ def layout_here(header):
     """What `layout_of` gives, without its process or its cache."""
     with tempfile.TemporaryDirectory() as folder:
         question = question_for(header, Path(folder, "model.gguf"))
-        return build_layout(header, DryRun(question).findings())
+        found = DryRun(question).findings()
+        if has_mtp_weights(header, found):
+            found = replace(found, mtp=mtp_findings(question))
+        return build_layout(header, found)
 
 
 def options(**given):
@@ -78,12 +82,12 @@ class Model:
         self._folder = Path(tempfile.mkdtemp())
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
-    def file(self, first=0, end=None):
+    def file(self, first=0, end=None, mtp=False):
         """What a node gives a stage's process. The skeleton lasts as long as this object."""
         end, modified_ns = end or self.layers, self.path.stat().st_mtime_ns
         locations = {
             name: TensorLocation(str(self.path), self.offsets[name], None, modified_ns)
-            for name in self.layout.loaded_by(first, end)
+            for name in self.layout.loaded_by(first, end) + self.layout.mtp_weights * mtp
         }
         skeleton = self._folder / f"{first}-{end}.gguf"
         write_skeleton(skeleton, self.header, locations, tokenizes=end == self.layers)
@@ -96,8 +100,11 @@ class Model:
             "windowed": memory.keeps_windows(self.shape, options(**given).context),
             "private_cells": self.layout.private_cells,
         }
-        own = options(cut=self.layout.cut(first, end or self.layers), **facts | given)
-        return Stage(self.file(first, end), own)
+        end = end or self.layers
+        given["experts_in_ram"] = (first, end if given.get("experts_in_ram") else first)
+        given["mtp"] = bool(given.get("mtp")) and end == self.layers
+        own = options(cut=self.layout.cut(first, end), **facts | given)
+        return Stage(self.file(first, end, own.mtp), own)
 
     def allocated_bytes(self, first, end, context, kv_type="f16"):
         """libllama's buffers for a stage with the slots that a node would give it.

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from potluck.engine.native import abi, graph
+from potluck.engine.native import abi, context, graph, mtp
 from potluck.ggml import tensor_types
 from tests.support import llama_source
 
@@ -17,8 +17,10 @@ WHOLE = {
     abi.BufferOverride: "llama_model_tensor_buft_override",
     abi.BufferType: "ggml_backend_buffer_type",
     abi.Device: "ggml_backend_device",
+    abi.Embedding: "llama_embd",
     abi.InitParams: "ggml_init_params",
     abi.SamplerInterface: "llama_sampler_i",
+    abi.ThreadPoolParams: "ggml_threadpool_params",
     tensor_types.GgufParams: "gguf_init_params",
 }
 PARTIAL = {
@@ -38,6 +40,8 @@ CONSTANTS = {
     "GGML_TENSOR_FLAG_COMPUTE": graph._COMPUTE,
     "GGML_TENSOR_FLAG_INPUT": graph._INPUT,
     "GGML_TENSOR_FLAG_OUTPUT": graph._OUTPUT,
+    "LLAMA_CONTEXT_TYPE_MTP": context._MTP,
+    "LLAMA_PROCESS_TYPE_DECODE": mtp._DECODE,
     "offsetof(ggml_backend_buffer, iface)": 0,
     "offsetof(llama_sampler_data, logits)": 0,
 }

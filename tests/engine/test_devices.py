@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.units import GIB, MIB
-from potluck.engine import devices, host, native
+from potluck.engine import cores, devices, host, native
 from potluck.engine.build_advice import advise, cuda_version, gpu_vendors
 from potluck.engine.probe import measure
 
@@ -66,7 +66,7 @@ def test_a_parents_cgroup_v2_limits_apply(tmp_path):
     }
     root = tree(tmp_path, files)
     assert (host.free_ram(root), host.total_ram(root)) == (35 * MIB, 100 * MIB)
-    assert host.default_threads(root) == 1
+    assert cores.default_threads(root) == 1
 
 
 def test_cgroup_v1_limits_apply_where_only_the_containers_group_is_mounted(tmp_path):
@@ -79,7 +79,7 @@ def test_cgroup_v1_limits_apply_where_only_the_containers_group_is_mounted(tmp_p
         "sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000,
     }
     root = tree(tmp_path, files)
-    assert (host.free_ram(root), host.default_threads(root)) == (50 * MIB, 1)
+    assert (host.free_ram(root), cores.default_threads(root)) == (50 * MIB, 1)
 
 
 @linux
@@ -88,10 +88,10 @@ def test_threads_follow_cores_and_affinity(tmp_path):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     shared = tree(tmp_path / "shared", {siblings.format(cpu): "0-999" for cpu in allowed})
     apart = tree(tmp_path / "apart", {siblings.format(cpu): cpu for cpu in allowed})
-    assert (host.default_threads(shared), host.default_threads(apart)) == (1, len(allowed))
+    assert (cores.default_threads(shared), cores.default_threads(apart)) == (1, len(allowed))
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        assert host.default_threads(apart) == 1
+        assert cores.default_threads(apart) == 1
     finally:
         os.sched_setaffinity(0, allowed)
 
@@ -102,8 +102,34 @@ def test_threads_are_bound_only_where_they_take_every_core(tmp_path):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     root = tree(tmp_path, {siblings.format(cpu): cpu for cpu in allowed})
     counts = range(1, len(allowed) + 2)
-    bound = [count for count in counts if "OMP_PROC_BIND" in host.cpu_tuning(count, root)]
+    bound = [count for count in counts if "OMP_PROC_BIND" in cores.cpu_tuning(count, root)]
     assert bound == [len(allowed)] * (len(allowed) > 1)
+
+
+@linux
+@pytest.mark.parametrize("kind", ["intel", "arm"])
+def test_efficiency_cores_are_left_out(tmp_path, monkeypatch, kind):
+    cpus, allowed = "sys/devices/system/cpu/cpu", list(range(8))
+    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: allowed)
+    siblings = ["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7]
+    files = {f"{cpus}{n}/topology/thread_siblings_list": each for n, each in enumerate(siblings)}
+    if kind == "intel":
+        files["sys/devices/cpu_atom/cpus"] = "4-6,7\n"
+    else:
+        files |= {f"{cpus}{n}/cpu_capacity": [1024, 800, 400, 400][n // 2] for n in range(8)}
+    root = tree(tmp_path, files)
+    assert cores.default_threads(root) == 2
+    assert cores.cpu_tuning(2, root)["OMP_PLACES"] == "{0,1},{2,3}"
+    allowed[:] = [5, 6, 7]  # Its owner has kept it to those.
+    assert cores.default_threads(root) == 3
+
+
+def test_windows_lists_its_processors_in_records_of_32_bytes():
+    def record(processor, core, rank):
+        return bytes([32, *[0] * 13, processor, core, 0, 0, rank, *[0] * 13])
+
+    listed = [(0, 0, 1), (1, 0, 1), (2, 2, 0)]
+    assert list(cores.cpu_sets(b"".join(record(*each) for each in listed))) == listed
 
 
 @linux

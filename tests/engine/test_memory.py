@@ -91,7 +91,7 @@ def test_figures_bound_a_real_stages_resident_memory(first, end, context):
     path = gguf_path("135M", "Q8_0")
     shape = Model(path).shape
     predicted = planned_bytes(shape, first, end, context)
-    beside = memory.draft_process_bytes(shape)  # What a model adds to a process that has libllama.
+    beside = shape.process_bytes - memory._LIBRARY_BYTES  # libllama is loaded already.
     assert 0.6 * predicted < in_child(peak_bytes, path, first, end, context) < predicted + beside
 
 

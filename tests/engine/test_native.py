@@ -38,11 +38,11 @@ def test_every_declared_function_exists():
 def test_importing_loads_nothing_and_quantising_only_ggml_base():
     loaded = run(
         "import re, numpy\n"
-        "from potluck.engine import devices, host, probe, quantise, stage\n"
+        "from potluck.engine import cores, devices, host, probe, quantise, stage\n"
         "def loaded():\n"
         "    maps = open('/proc/self/maps').read()\n"
         "    return sorted(set(re.findall(r'lib(llama|ggml[-a-z]*)', maps)))\n"
-        "host.free_ram(), host.default_threads()\n"
+        "host.free_ram(), cores.default_threads()\n"
         "result = [loaded()]\n"
         "quantise.quantise(numpy.ones((1, 256), 'f'), 12)\n"
         "result.append(loaded())"

@@ -123,7 +123,7 @@ def stage_memory(shape, machine, stage, context, kv_type="f16", extra=0):
         taken[RAM] += memory.GPU_RUNTIME_BYTES
     taken[RAM] += shape.head_process_bytes if head else shape.process_bytes
     if stage.experts_in_ram:
-        experts = sum(layer.expert_bytes for layer in layers)
+        experts = sum(layer.expert_bytes for layer in layers[: len(layers) - stage.kept_experts])
         taken[own] += max(layer.expert_bytes for layer in shape.layers) - experts
         taken[RAM] += experts
     if stage.prompt_gpu:

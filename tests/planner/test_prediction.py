@@ -27,7 +27,9 @@ def test_speculation_helps_more_with_a_draft_model_and_never_hurts():
     assert speed(Drafting(model(1))) < speed(None) / (1 - 0.75)
     assert speed(Drafting(model(64))) == speed(None)
     recurrent = model([replace(LAYER, state_bytes=MIB)] * 32)
-    assert speed(DRAFT, recurrent) == speed(None, recurrent)
+    assert speed(DRAFT, recurrent) > speed(None, recurrent)
+    assert speed(DRAFT, replace(model(), speculates=False)) == speed(None)
+    assert speed(None) < speed(replace(DRAFT, through_text=True)) < speed(DRAFT)
 
 
 def test_stages_that_share_cores_do_not_overlap():

@@ -2,10 +2,12 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError, InvalidRequestError
-from potluck.core.plan import Constraints, StagePlan
+from potluck.core.memory import for_batches
+from potluck.core.plan import Constraints, Presence, StagePlan
+from potluck.core.shape import LargeBatches
 from potluck.core.units import MIB
-from potluck.planner import plan, predict
-from tests.planner.clusters import LAYER, check, mesh, model, pc, seconds
+from potluck.planner import plan, predict, replan
+from tests.planner.clusters import LAYER, check, mesh, model, pc, seconds, stage_memory
 
 
 def propose(machines, shape=None, links=None, **constraints):
@@ -72,6 +74,51 @@ def test_experts_stay_in_ram_beside_a_small_gpu():
     layer = replace(LAYER, expert_bytes=450 * MIB, active_expert_bytes=28 * MIB, active_params=8e7)
     stages = propose([pc("a", 32, gpus=[(4, 300)])], model([layer] * 32)).replicas[0].stages
     assert any(stage.experts_in_ram for stage in stages)
+
+
+def expert_model():
+    layer = replace(LAYER, expert_bytes=450 * MIB, active_expert_bytes=28 * MIB, active_params=8e7)
+    large = LargeBatches(2048, 100_000, 8192)
+    return replace(model([layer] * 32), trained_context=1 << 18, large_batches=large)
+
+
+def test_spare_gpu_memory_holds_experts_before_a_very_long_context():
+    shape, speeds = replace(expert_model(), cuts=()), []
+    for gib in (11, 13, 15):
+        machines = [pc("a", 32, gpus=[(gib, 300)])]
+        (found,) = plan(shape, machines, {}, Constraints()).replicas
+        (stage,) = found.stages
+        assert stage.experts_in_ram and found.context == 65536
+        assert 0 <= machines[0].memory["CUDA0"] - stage.memory["CUDA0"] < 450 * MIB
+        assert stage.memory == stage_memory(for_batches(shape, 2048), machines[0], stage, 65536)
+        speeds.append(found.tokens_per_s)
+    assert speeds[0] < speeds[1] < speeds[2]
+
+
+def test_batches_are_large_only_where_weights_are_copied_for_each_and_there_is_room():
+    def planned(gib, shape):
+        machines = [pc("a", 32, gpus=[(gib, 300)])]
+        return plan(shape, machines, {}, Constraints(8192, prompt_tokens=8000)).replicas[0]
+
+    shape = expert_model()
+    large, small = planned(6, shape), planned(6, replace(shape, large_batches=None))
+    assert (large.batch_rows, small.batch_rows) == (2048, 256)
+    assert large.first_token_s < small.first_token_s / 3
+    assert planned(40, shape).batch_rows == 256
+    assert planned(6, replace(shape, large_batches=LargeBatches(2048, 4 * MIB, 0))) == small
+
+
+def test_a_recovery_keeps_a_stage_with_its_batches_and_its_experts():
+    shape, machines = (
+        replace(expert_model(), cuts=(16,)),
+        [pc(name, 9, gpus=[(4, 300)]) for name in "abc"],
+    )
+    old = plan(shape, machines[:2], mesh(machines), Constraints(4096)).replicas[0]
+    kept = tuple(stage for stage in old.stages if stage.node == "a")
+    assert old.batch_rows == 2048 and any(stage.kept_experts for stage in kept)
+    left = [pc("a", 9, gpus=[(6, 300)]), machines[2]]
+    new = replan(shape, left, mesh(machines), old, Presence(kept))
+    assert new.batch_rows == 2048 and all(stage in new.stages for stage in kept)
 
 
 def test_a_cpu_borrows_the_gpu_for_long_prompts():

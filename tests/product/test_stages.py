@@ -141,6 +141,33 @@ def test_sliding_and_recurrent_models_are_split_batched_and_cached(three, tmp_pa
     assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
 
 
+@pytest.mark.parametrize(
+    ("variant", "draft"),
+    [("qwen35", "itself"), ("qwen35", "copy"), ("qwen35", "foreign"), ("glm4moe", "itself")],
+)
+def test_every_kind_of_drafter_leaves_the_text_as_it_was(three, tmp_path, variant, draft):
+    a, path = three.all[0], str(tmp_path / "model.gguf")
+    sizes = {"layers": 6, "width": 256, "feed_forward": 1024}
+    random_model(path, variant, **sizes)
+    small = path if draft == "itself" else str(tmp_path / "draft.gguf")
+    if draft != "itself":
+        random_model(
+            small, variant, seed=draft == "foreign", vocabulary=384 + 200 * (draft == "foreign")
+        )
+    # Among so few letters, any drafter is often right, and often wrong.
+    options = {"max_tokens": 150, "logit_bias": {"261": 100, "262": 100}, "seed": 1}
+    load(a, path, split=ABC, speculate=False)
+    expected = say(a, path, temperature=2, **options)
+    assert len(set(expected)) == 2
+    (placement,) = load(a, path, split=ABC, draft=small)
+    assert placement["draft"] == small
+    response = ask(a, path, temperature=2, extra={"trace": True}, **options)
+    assert response.choices[0].message.content == expected
+    trace = response.trace
+    assert 0 < trace["guesses_accepted"] < trace["guesses_sent"] and trace["drafting_s"] > 0
+    assert placements(a)[0]["draft"] == small, "The drafter failed."
+
+
 def test_a_hybrid_models_streams_outlive_a_node_and_are_cached_after(three, tmp_path):
     (a, b, _), path = three.all, str(tmp_path / "model.gguf")
     random_model(path, "qwen35", layers=6, width=512, feed_forward=2048)

@@ -13,10 +13,10 @@ from potluck.models.gguf.format import write_gguf
 
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_4 = "ibm-granite/granite-4.0-350m"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 _NEEDED = [
     "config.json",
     "generation_config.json",
-    "model.safetensors",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -30,7 +30,9 @@ def repository(size: str) -> str:
 
 def folder(size: str) -> Path:
     """Files are asked for by name, since a mirror of the hub may serve them and not list them."""
-    names = [*_NEEDED, *["chat_template.jinja"] * (size == GRANITE_4)]
+    names = [*_NEEDED, *["chat_template.jinja"] * (size in (GRANITE_4, SMOLLM3))]
+    parts = [f"model-0000{part}-of-00002.safetensors" for part in (1, 2)]
+    names += [*parts, "model.safetensors.index.json"] if size == SMOLLM3 else ["model.safetensors"]
     paths = [Path(hf_hub_download(repository(size), name)) for name in names]
     return paths[0].parent
 

@@ -27,8 +27,14 @@ def show_placements(placements: Sequence[PlacementView]) -> None:
         show_plan(placement, embeds=placement.embeds)
         if placement.context_remembered:
             say("This context is remembered for the model. Loading with --context auto forgets it.")
+        if measured := placement.activity.measured_tokens_per_s:
+            say(f"Measured: {measured:.1f} tokens/s.")
         if placement.draft:
-            say(f"Draft model: {placement.draft}")
+            say(f"Draft model: {draft_of(placement)}")
+
+
+def draft_of(placement: PlacementView) -> str | None:
+    return "itself" if placement.draft == placement.model else placement.draft
 
 
 def show_plan(plan: PlanView, *, embeds: bool) -> None:
@@ -73,7 +79,12 @@ def link_to(cluster: ClusterView, node: str, *, brief: bool = False) -> str:
 
 
 def stage_notes(stage: StageView, *, head: bool) -> str:
-    notes = ["head"] * head + ["experts in RAM"] * stage.experts_in_ram
+    notes = ["head"] * head
+    if stage.experts_in_ram:
+        in_ram = stage.layers[1] - stage.layers[0] - stage.kept_experts
+        notes.append(
+            f"experts of {in_ram} layers in RAM" if stage.kept_experts else "experts in RAM"
+        )
     if stage.prompt_gpu:
         notes.append(f"prefill on {stage.prompt_gpu}")
     if progress := stage.progress:

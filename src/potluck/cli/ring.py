@@ -9,6 +9,7 @@ from rich.text import Text
 from potluck.cli.output import out
 from potluck.cli.placements import (
     STATE_STYLES,
+    draft_of,
     is_stuck,
     layer_range,
     link_to,
@@ -104,7 +105,7 @@ def _workload(placement: PlacementView) -> str:
         parts.append(f"{activity.tokens_per_s:.1f} tokens/s")
     parts.append(f"context {activity.held_tokens:,} of {placement.context:,}")
     if placement.draft:
-        parts.append(f"draft {placement.draft}")
+        parts.append(f"draft {draft_of(placement)}")
     return " · ".join(parts)
 
 

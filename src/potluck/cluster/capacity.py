@@ -68,7 +68,9 @@ def presence(cluster: Cluster, key: str, plan: Plan | None) -> Presence:
         spec.stage
         for member in members
         for spec in member.hot
-        if plan and (spec.model, spec.context, spec.kv_type) == (key, plan.context, plan.kv_type)
+        if plan
+        and (spec.model, spec.context, spec.kv_type) == (key, plan.context, plan.kv_type)
+        and spec.batch_rows == plan.batch_rows
     )
     busy = (
         [stage for p in alive(cluster, deployment) for stage in p.plan.stages] if deployment else []

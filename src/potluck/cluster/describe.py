@@ -58,6 +58,7 @@ def plan(plan: Plan, names: Mapping[str, str]) -> views.PlanView:
             total_bytes(stage.memory),
             stage.experts_in_ram,
             stage.prompt_gpu,
+            kept_experts=stage.kept_experts,
         )
         for stage in plan.stages
     )

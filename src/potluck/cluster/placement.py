@@ -21,6 +21,8 @@ from potluck.planner.problem import PlanInputs
 from potluck.planner.propose import resized
 from potluck.planner.solve import LEAST_CONTEXT
 
+_WORTH_A_DRAFT = 0.98  # It must take a request's time below this share, since it costs memory.
+
 
 class ModelInfo(Struct, frozen=True):
     """A model, with what the planner needs to know of it."""
@@ -234,7 +236,7 @@ def placement_of(cluster: Cluster, shape: ModelShape, plan: Plan, *, drafts: boo
         plan,
         tuple(cluster.members[stage.node].incarnation for stage in plan.stages),
         tuple(names[stage.node] for stage in plan.stages),
-        ring_cost(shape, machines, links, plan.stages),
+        ring_cost(memory.for_batches(shape, plan.batch_rows), machines, links, plan.stages),
         cluster.staying,
         drafts,
     )
@@ -246,9 +248,15 @@ def unloading(deployment: Deployment, version: Version) -> Deployment:
 
 def drafting(request: LoadRequest, *, with_model: bool) -> tuple[int, Drafting | None]:
     """The memory that the head needs for a draft model, and how it drafts tokens."""
-    shape = request.draft.shape if request.draft and with_model else None
-    speculates = request.options.speculate and request.target.shape.speculates
-    return draft_bytes(shape) if shape else 0, Drafting(shape) if speculates else None
+    target, draft = request.target.shape, request.draft if with_model else None
+    if not (request.options.speculate and target.speculates):
+        return 0, None
+    if draft is None:
+        return 0, Drafting(None)
+    if draft.model.key == request.target.model.key and target.mtp:
+        return memory.mtp_bytes(target), Drafting(replace(target, layers=(target.mtp,)))
+    through_text = not draft.shape.has_vocabulary_of(target)
+    return memory.draft_bytes(draft.shape, target), Drafting(draft.shape, through_text)
 
 
 def _attempt(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) -> Decision | None:
@@ -290,18 +298,9 @@ def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str
         drafted = propose(True)
     except DoesNotFitError:
         return Decision(plain, None, evicted)
-    if _request_s(drafted) > _request_s(plain):
+    if _request_s(drafted) > _WORTH_A_DRAFT * _request_s(plain):
         return Decision(plain, None, evicted)
     return Decision(drafted, request.draft.model, evicted)
-
-
-def draft_bytes(shape: ModelShape) -> int:
-    context = memory.DRAFT_CONTEXT
-    # A draft model goes back any distance, so it caches more than its windows.
-    uncut = (replace(layer, window_cells=0) for layer in shape.layers)
-    layers = sum(memory.layer_bytes(layer, context, "f16", 1) for layer in uncut)
-    buffers = memory.buffer_bytes(shape, context) + memory.head_bytes(shape, whole=True)
-    return layers + buffers + memory.draft_process_bytes(shape)
 
 
 def _request_s(proposal: Proposal) -> float:

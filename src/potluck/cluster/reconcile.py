@@ -48,6 +48,7 @@ class Assignment(NamedTuple):
             deployment.options.speculate,
             deployment.options.activations,
             deployment.draft.key if deployment.draft and is_head else None,
+            plan.batch_rows,
         )
 
 

@@ -135,6 +135,7 @@ class StageSpec(Struct, frozen=True):
     speculate: bool
     activations: str
     draft: str | None
+    batch_rows: int
 
     def matches(self, other: "StageSpec") -> bool:
         stage = structs.replace(other.stage, memory=self.stage.memory)
@@ -157,6 +158,7 @@ class StageReport(Struct, frozen=True):
     steady: bool = False  # It has been ready for a while.
     excess: dict[str, int] = {}  # By pool: it didn't load, since it needs this more than planned.
     dropped_draft: bool = False  # On a head: its draft model turned out not to work.
+    measured: RingCost | None = None  # On a head: its ring's real times, once it knows them.
 
 
 class Holding(Struct, frozen=True):

@@ -30,8 +30,7 @@ from potluck.core.errors import (
 )
 from potluck.core.plan import Constraints, LoadOptions, Proposal
 from potluck.core.views import Loaded, Progress, ProposalView, Working
-from potluck.engine.layout import shape_of
-from potluck.models.catalogue import check_draft, default_draft
+from potluck.models.catalogue import default_draft
 from potluck.models.library import Library, Manifest
 from potluck.models.names import is_gguf, parse_name
 from potluck.planner.cluster_file import parse_cluster
@@ -243,32 +242,33 @@ class ModelManager:
             context = self._contexts.get(manifest.key)
             options = replace(options, constraints=replace(options.constraints, context=context))
         target = await in_thread(lambda: self._read(manifest))
-        draft = await self._draft(manifest, options, download=download)
+        draft = await self._draft(target, options, download=download)
         return LoadRequest(target, draft, options, pinned=asked is not None)
 
     async def _draft(
-        self, target: Manifest, options: LoadOptions, *, download: bool
+        self, target: ModelInfo, options: LoadOptions, *, download: bool
     ) -> ModelInfo | None:
-        name = options.draft or default_draft(target.name)
-        if name is None or name.lower() == "none" or not options.speculate:
+        """A model that drafts with its own MTP layer is its own draft model."""
+        if (options.draft or "").lower() == "none" or not options.speculate:
+            return None
+        if not options.draft and target.shape.mtp:
+            return target
+        if (name := options.draft or default_draft(target.model.name, target.shape)) is None:
             return None
         try:
             manifest = await self._names.resolve(name, download=download)
-            await in_thread(partial(check_draft, target.header, manifest.header, name))
             draft = await in_thread(partial(self._read, manifest))
-            if (
-                draft.shape.recurrent
-                or (await in_thread(partial(shape_of, target.header))).recurrent
-            ):
-                raise InvalidRequestError(
-                    "Recurrent layers can't take back a rejected draft token, so such a model can "
-                    "neither draft nor have a draft. Use --draft none."
-                )
+            for each in (target, draft):
+                if not each.shape.speculates:
+                    raise InvalidRequestError(
+                        f"{each.model.name} can't take a rejected draft token back, so it can "
+                        "neither draft nor have a draft. Use --draft none."
+                    )
             return draft
         except PotluckError as error:
             if options.draft:
                 raise
-            log.info("%s runs without a draft model: %s", target.name, error)
+            log.info("%s runs without a draft model: %s", target.model.name, error)
             return None
 
     async def _place(self, request: LoadRequest) -> None:

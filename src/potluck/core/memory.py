@@ -4,13 +4,17 @@ The figures in a shape come from libllama. The planner packs with these sums and
 stages by them, so they are upper bounds.
 """
 
+from msgspec.structs import replace
+
+from potluck.core.shape import BATCH_ROWS as BATCH_ROWS
 from potluck.core.shape import KvType, LayerShape, ModelShape
 from potluck.core.units import MIB
 
-BATCH_ROWS = 256  # The most rows that a stage of a text generator computes at once.
+LARGE_BATCH_ROWS = 2048  # For a prefill in which weights are copied to a GPU for every batch.
 OUTPUT_ROWS = 32  # The most rows of one batch that get logits.
 CONTEXT_STEP = 256  # libllama rounds a cache up to this many tokens.
-DRAFT_CONTEXT = 4096  # Past this length, draft tokens come only from the request's own text.
+DRAFT_CONTEXT = 4096  # A drafter reads only the end of a longer text.
+MTP_STATES = 1024  # The model's hidden states that are kept for its MTP layer to read.
 
 # These are resident sizes, measured on Linux and rounded up. A stage checks its own as it starts.
 NODE_BYTES = 160 * MIB  # A node's process, with a few models' headers.
@@ -69,7 +73,31 @@ def cells_for(context: int) -> int:
 
 
 def batch_rows(shape: ModelShape, context: int) -> int:
-    return cells_for(context) if shape.one_pass else BATCH_ROWS
+    return cells_for(context) if shape.one_pass else shape.batch_rows
+
+
+def for_batches(shape: ModelShape, rows: int) -> ModelShape:
+    """The shape of a model whose plan has that `batch_rows`."""
+    large = shape.large_batches
+    if rows == shape.batch_rows or large is None:
+        return shape
+    more = large.rows - shape.batch_rows  # A cache of windows has room for a batch too.
+    changed = replace(
+        shape,
+        layers=tuple(
+            replace(layer, window_cells=layer.window_cells and layer.window_cells + more)
+            for layer in shape.layers
+        ),
+        batch_rows=large.rows,
+        scratch_row_bytes=large.scratch_row_bytes,
+        scratch_token_bytes=large.scratch_token_bytes,
+    )
+    extra = _working_bytes(changed, head=False) - _working_bytes(shape, head=False)
+    return replace(
+        changed,
+        process_bytes=shape.process_bytes + extra,
+        head_process_bytes=shape.head_process_bytes + extra,
+    )
 
 
 def layer_bytes(layer: LayerShape, context: int, kv_type: KvType, slots: int) -> int:
@@ -87,7 +115,7 @@ def buffer_bytes(shape: ModelShape, context: int) -> int:
     They grow ever faster with the context, so the line between two measured sizes bounds them.
     """
     further = cells_for(context) - CONTEXT_STEP
-    return BATCH_ROWS * shape.scratch_row_bytes + further * shape.scratch_token_bytes
+    return shape.batch_rows * shape.scratch_row_bytes + further * shape.scratch_token_bytes
 
 
 def head_bytes(shape: ModelShape, *, whole: bool, on_gpu: bool = False) -> int:
@@ -96,7 +124,8 @@ def head_bytes(shape: ModelShape, *, whole: bool, on_gpu: bool = False) -> int:
         return shape.output_bytes
     # A tied matrix is held twice only where the CPU repacks its type. That varies with the CPU,
     # and preventing it would change the logits, so it is always counted.
-    return shape.output_bytes + shape.embedding_bytes * whole + 2 * _logit_bytes(shape)
+    looks_up = whole or shape.mtp is not None
+    return shape.output_bytes + shape.embedding_bytes * looks_up + 2 * _logit_bytes(shape)
 
 
 def host_bytes(shape: ModelShape, context: int, *, head: bool) -> int:
@@ -115,9 +144,28 @@ def process_bytes(shape: ModelShape, *, head: bool, merges: int = 0) -> int:
     return _LIBRARY_BYTES + _MODEL_BYTES + tokenizer + _working_bytes(shape, head=head)
 
 
-def draft_process_bytes(shape: ModelShape) -> int:
-    """What a draft model's tokens, graphs and kernels add to its head's process."""
-    return max(0, shape.process_bytes - _LIBRARY_BYTES)
+def draft_bytes(draft: ModelShape, target: ModelShape) -> int:
+    """What a draft model adds to its head. It may go back far, so it keeps more than windows."""
+    slots = RECURRENT_SLOTS if draft.recurrent else 1
+    uncut = (replace(layer, window_cells=0) for layer in draft.layers)
+    layers = sum(layer_bytes(layer, DRAFT_CONTEXT, "f16", slots) for layer in uncut)
+    buffers = buffer_bytes(draft, DRAFT_CONTEXT) + head_bytes(draft, whole=True)
+    process = draft.process_bytes
+    if not draft.has_vocabulary_of(target):
+        process = draft.head_process_bytes + spellings_bytes(draft, target)
+    return layers + buffers + max(0, process - _LIBRARY_BYTES)
+
+
+def spellings_bytes(draft: ModelShape, target: ModelShape) -> int:
+    return (draft.vocabulary + target.vocabulary) * _TOKENIZER_ENTRY_BYTES
+
+
+def mtp_bytes(shape: ModelShape) -> int:
+    """What the model's own MTP layer adds to its head."""
+    assert shape.mtp
+    states = 4 * (shape.width * (MTP_STATES + 4 * shape.batch_rows) + 8 * shape.vocabulary)
+    buffers = buffer_bytes(shape, DRAFT_CONTEXT) + _MODEL_BYTES
+    return layer_bytes(shape.mtp, DRAFT_CONTEXT, "f16", 1) + buffers + states
 
 
 def later_bytes(shape: ModelShape, *, head: bool) -> int:
@@ -127,7 +175,7 @@ def later_bytes(shape: ModelShape, *, head: bool) -> int:
 
 def _working_bytes(shape: ModelShape, *, head: bool) -> int:
     """Queued batches, the CPU kernels' own copy of their input, and a head's grammars."""
-    batches = BATCH_ROWS * (8 * 4 * shape.width + shape.scratch_row_bytes // 4)
+    batches = shape.batch_rows * (8 * 4 * shape.width + shape.scratch_row_bytes // 4)
     grammars = _GRAMMAR_BYTES + _GRAMMAR_TOKEN_BYTES * shape.vocabulary
     return batches + grammars * (head and not shape.embeds)
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from potluck.core.options import Flag, from_options
-from potluck.core.shape import KvType, ModelShape
+from potluck.core.shape import BATCH_ROWS, KvType, ModelShape
 
 TYPICAL_PROMPT_TOKENS = 512
 _TOKENS = Meta(ge=1, le=1 << 24)
@@ -25,6 +25,16 @@ class StagePlan(Struct, frozen=True):
     memory: dict[str, int]  # Bytes taken from each of the machine's pools.
     experts_in_ram: bool = False  # A GPU stage whose routed experts stay in the machine's RAM.
     prompt_gpu: str | None = None  # The GPU that a CPU stage borrows for prompt batches.
+    kept_experts: int = 0  # With `experts_in_ram`: so many of its last layers keep theirs even so.
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What the search decides."""
+        return self.node, self.device, self.first, self.end, self.experts_in_ram, self.prompt_gpu
+
+    @property
+    def layers_with_experts_in_ram(self) -> tuple[int, int]:
+        return self.first, self.end - self.kept_experts if self.experts_in_ram else self.first
 
 
 class Plan(Struct, frozen=True):
@@ -35,13 +45,14 @@ class Plan(Struct, frozen=True):
     kv_type: KvType
     first_token_s: float  # Predicted for the typical request.
     tokens_per_s: float
+    batch_rows: int = BATCH_ROWS  # The most that any of its stages computes at once.
 
 
 class Presence(Struct, frozen=True):
     """The parts of a model that are already in memory or on disk."""
 
-    # Stages in memory, at the old plan's context and kv_type. One is reused only if node, device,
-    # first, end, experts_in_ram and prompt_gpu are all the same.
+    # Stages in memory, at the old plan's context, kv_type and batch_rows. One is reused only by a
+    # stage of the same identity.
     hot: tuple[StagePlan, ...] = ()
     # By machine id, the layers that it can read from its own disk. The number of layers stands for
     # the head's tensors.
@@ -52,6 +63,7 @@ class Drafting(Struct, frozen=True):
     """Tells the planner that the head will propose draft tokens."""
 
     shape: ModelShape | None  # The draft model's. With None, drafts come from the request's text.
+    through_text: bool = False  # It has another vocabulary, and so is right less often.
 
 
 class Unused(Struct, frozen=True):
@@ -109,9 +121,9 @@ class LoadOptions(Struct, frozen=True):
     draft: Annotated[
         str | None,
         Flag(
-            "A small model that proposes draft tokens.",
+            "A small model, of any vocabulary, that proposes draft tokens.",
             "MODEL|none",
-            default="the family's usual one, if it fits",
+            default="the model's own MTP layer or else a small model, if that is faster",
         ),
     ] = None
     speculate: Annotated[

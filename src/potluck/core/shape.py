@@ -11,6 +11,7 @@ KvType = Literal["f16", "q8_0", "q4_0"]
 # consecutive numbers, or only one.
 Batching = Literal["any", "equal", "consecutive", "single"]
 
+BATCH_ROWS = 256  # The most rows that a stage of a text generator usually computes at once.
 EMBEDDING_MATRIX = "token_embd.weight"
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"  # Found in the names of routed experts.
 TINY_TENSOR_BYTES = 64  # libllama may read a tensor this small on the host, while it loads.
@@ -37,6 +38,14 @@ class LayerShape(Struct, frozen=True):
         return self.weight_bytes - self.table_bytes - self.expert_bytes + self.active_expert_bytes
 
 
+class LargeBatches(Struct, frozen=True):
+    """The fields of a ModelShape that change where prefill batches are large."""
+
+    rows: int
+    scratch_row_bytes: int
+    scratch_token_bytes: int
+
+
 class ModelShape(Struct, frozen=True):
     """All that the planner knows of a model. It comes from a dry run of libllama."""
 
@@ -59,6 +68,15 @@ class ModelShape(Struct, frozen=True):
     process_bytes: int = 0  # The RAM that a stage's process takes beside libllama's buffers.
     head_process_bytes: int = 0  # The same for the head, which has the whole tokenizer.
     speculates: bool = True  # Not where taking a draft token back would copy a whole cache.
+    mtp: LayerShape | None = None  # Its layers for multi-token prediction, if libllama runs them.
+    tokens_digest: str = ""  # Of the start of its vocabulary.
+    batch_rows: int = BATCH_ROWS  # The scratch and process figures are for batches of this size.
+    large_batches: LargeBatches | None = None
+
+    def has_vocabulary_of(self, other: "ModelShape") -> bool:
+        """One family's models differ in padding and in a few control tokens at the end."""
+        sizes = sorted((self.vocabulary, other.vocabulary))
+        return self.tokens_digest == other.tokens_digest and sizes[0] >= 0.98 * sizes[1]
 
     @property
     def recurrent(self) -> bool:

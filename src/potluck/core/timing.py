@@ -6,6 +6,8 @@ released spellings.
 
 from msgspec import Struct
 
+from potluck.core.shape import BATCH_ROWS, Family
+
 
 def wasted_share(*, shared_cores: bool) -> float:
     """The share of a stage's time that a batch of rejected draft tokens uses until it is cancelled.
@@ -21,6 +23,7 @@ class StageCost(Struct, frozen=True):
     decode_s: float  # For a batch of one row.
     prefill_row_s: float  # For each row of a large batch.
     resource: int  # Stages with the same number compete for the same cores.
+    copy_s: float = 0.0  # For each large batch, to copy weights from RAM to a GPU.
 
 
 class RingCost(Struct, frozen=True):
@@ -29,6 +32,8 @@ class RingCost(Struct, frozen=True):
     stages: tuple[StageCost, ...]
     links_s: float = 0.0  # For one row, over all the hops together.
     link_row_s: float = 0.0  # For each further row, on the slowest link.
+    batch_rows: int = BATCH_ROWS
+    family: Family = "f16"  # Which of the devices' speeds the times come from.
 
 
 class StageTiming(Struct, frozen=True, array_like=True):
@@ -64,6 +69,7 @@ class Activity(Struct, frozen=True):
     stages_s: tuple[float, ...] = ()
     links_s: float = 0.0
     queued_s: float = 0.0
+    measured_tokens_per_s: float = 0.0  # Of recent requests that ran alone; 0 until there was one.
 
 
 class Trace(Struct, frozen=True):

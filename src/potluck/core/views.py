@@ -67,6 +67,7 @@ class StageView(Struct, frozen=True):
     prompt_gpu: str | None
     state: State | None = None  # None in a plan that isn't running.
     progress: Progress | None = None
+    kept_experts: int = 0  # With `experts_in_ram`: how many layers keep theirs on the GPU even so.
 
 
 class Prediction(Struct, frozen=True):

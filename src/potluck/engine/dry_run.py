@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from potluck.core import memory
 from potluck.core.errors import BadModelError, UnavailableError
-from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, cells_for
+from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, LARGE_BATCH_ROWS, cells_for
 from potluck.core.shape import Batching, KvType, ModelFile
 from potluck.engine import native
 from potluck.engine.partition import Node, Partition, cache_layer
@@ -26,6 +26,7 @@ class Question(Struct, frozen=True):
     context: int  # The longest that it will be given.
     embeds: bool
     one_pass: bool  # Whether a batch is as long as the context even if the model has a cache.
+    mtp: bool = False  # Only its layers for multi-token prediction are asked about.
 
 
 class Footprint(Struct, frozen=True):
@@ -50,6 +51,13 @@ class GraphFacts(Struct, frozen=True):
     picks_outputs: bool  # Otherwise a batch's first rows get the logits, whichever were asked for.
 
 
+class MtpFindings(Struct, frozen=True):
+    """What libllama takes to run a model's layers for multi-token prediction."""
+
+    weights: list[str]  # All that it then loads, the other layers' included.
+    cache_bytes: int  # At DRAFT_CONTEXT.
+
+
 class Findings(Struct, frozen=True):
     """All that a dry run learns."""
 
@@ -69,6 +77,8 @@ class Findings(Struct, frozen=True):
     windowed: Footprint  # The longest again, with sliding layers keeping only their windows.
     quantised: tuple[Footprint, Footprint] | None  # The first two with a q8_0 cache, if possible.
     graph: GraphFacts | None  # None for a model that gives no logits.
+    large: tuple[Footprint, Footprint] | None = None  # The first two with large batches.
+    mtp: MtpFindings | None = None  # From a dry run of its own, since more can go wrong in that.
 
 
 class DryRun:
@@ -114,6 +124,13 @@ class DryRun:
         with suppress(BadModelError):
             short, long = (measure(self._context(n, slots, "q8_0")) for n in (CONTEXT_STEP, cells))
             quantised = short, long
+        large = None
+        if cells > LARGE_BATCH_ROWS and not self._question.embeds:
+            ends = (
+                self._context(n, slots, rows=LARGE_BATCH_ROWS) for n in (LARGE_BATCH_ROWS, cells)
+            )
+            short, long = map(measure, ends)
+            large = short, long
         return Findings(
             layers=model.layers,
             blocks=model.blocks,
@@ -131,6 +148,7 @@ class DryRun:
             windowed=windowed,
             quantised=quantised,
             graph=_merged(list(self._graphs.values())) if self._graphs else None,
+            large=large,
         )
 
     def _weights_read(self, slots: int) -> set[str]:
@@ -165,6 +183,7 @@ class DryRun:
         slots: int,
         kv_type: KvType = "f16",
         *,
+        rows: int = BATCH_ROWS,
         full_windows: bool = True,
         hook: native.GraphHook | None = None,
     ) -> native.Context:
@@ -179,7 +198,7 @@ class DryRun:
             kv_type=kv_type,
             slots=slots,
             threads=1,
-            rows=cells if one_pass else BATCH_ROWS,
+            rows=cells if one_pass else rows,
             pooled=question.embeds,
             full_windows=full_windows,
             hook=None if question.embeds else hook,
@@ -206,6 +225,17 @@ class DryRun:
                 self._graphs[graph.topology()] = _facts(graph, self._model.layers)
         except BaseException as error:  # It can't pass through C, so it is raised after.
             self._errors.append(error)
+
+
+def mtp_findings(question: Question) -> MtpFindings:
+    absent = native.AbsentDevice()
+    device_map = native.DeviceMap.nowhere(absent)
+    device_map.loads_mtp = True
+    with closing(native.Model(ModelFile(question.skeleton, {}), device_map)) as model:
+        weights = list(dict(absent.tensors))
+        absent.tensors.clear()
+        native.MtpContext(model, 1).close()
+    return MtpFindings(weights, sum(size for _, size in absent.tensors))
 
 
 def _facts(graph: native.Graph, layers: int) -> GraphFacts:
@@ -249,4 +279,6 @@ def _merged(graphs: list[GraphFacts]) -> GraphFacts:
 
 
 if __name__ == "__main__":
-    answer_once(Question, lambda question: DryRun(question).findings())
+    answer_once(
+        Question, lambda asked: mtp_findings(asked) if asked.mtp else DryRun(asked).findings()
+    )

@@ -1,9 +1,7 @@
-"""The RAM and the cores that this process may really use. Needs no libllama."""
+"""The RAM and the processor time that this process may really use. Needs no libllama."""
 
 import ctypes
 import gc
-import os
-import subprocess
 import sys
 import threading
 import time
@@ -13,19 +11,19 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # For weights and activations.
-_ROOT = Path("/")
+ROOT = Path("/")
 _LARGE_REQUEST = 1 << 18  # Bytes, characters or tokens.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _KEPT_BYTES = -1, -3, 2 << 20
 _RELEASE_AFTER_S = 1.0
 _release_pending, _release_at = threading.Lock(), 0.0
 
 
-def free_ram(root: Path = _ROOT) -> int:
+def free_ram(root: Path = ROOT) -> int:
     """Bytes that can be taken without swapping or passing a container's limit."""
     return min([psutil.virtual_memory().available, *(free for free, _ in _memory_limits(root))])
 
 
-def total_ram(root: Path = _ROOT) -> int:
+def total_ram(root: Path = ROOT) -> int:
     return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
 
 
@@ -61,20 +59,6 @@ def note_request_size(size: int) -> None:
         threading.Thread(target=release, daemon=True).start()
 
 
-def default_threads(root: Path = _ROOT) -> int:
-    """One for each core: every kernel waits for its slowest thread, so one too many is costly."""
-    return max(1, min([_physical_cores(root), *map(round, _cpu_quotas(root))]))
-
-
-def cpu_tuning(threads: int, root: Path = _ROOT) -> dict[str, str]:
-    """Variables for a process that computes on the CPU, to be set before it starts."""
-    # The system can leave two threads on one core for a second, and every barrier then waits
-    # out a spin. With cores to spare they stay free, lest two nodes choose the same ones.
-    if 1 < threads == _physical_cores(root):
-        return {**HUGE_PAGES, "OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
-    return dict(HUGE_PAGES)
-
-
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
     """What is left of each limit on this process, and the limit."""
     for group in _cgroups(root, "memory"):
@@ -92,7 +76,7 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
                 yield max(0, limit - used), limit
 
 
-def _cpu_quotas(root: Path) -> Iterator[float]:
+def cpu_quotas(root: Path) -> Iterator[float]:
     for group in _cgroups(root, "cpu"):
         quota_and_period = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
@@ -103,31 +87,12 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Our group and its ancestors. In a container only the topmost of them may be visible."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             group = PurePosixPath(path.lstrip("/"))
             yield from (mount / level for level in (group, *group.parents))
-
-
-def _physical_cores(root: Path) -> int:
-    logical = os.cpu_count() or 1
-    physical = psutil.cpu_count(logical=False) or logical
-    if sys.platform == "darwin":
-        return _apple_performance_cores() or physical
-    allowed = psutil.Process().cpu_affinity() or range(logical)
-    cpus = root / "sys/devices/system/cpu"
-    cores = {_text(cpus / f"cpu{cpu}/topology/thread_siblings_list") for cpu in allowed}
-    return min(physical, len(allowed)) if "" in cores else len(cores)
-
-
-def _apple_performance_cores() -> int | None:
-    command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-    try:
-        return int(subprocess.run(command, capture_output=True, timeout=5, check=True).stdout)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
 
 
 def _numbers(path: Path) -> list[int]:
@@ -136,10 +101,10 @@ def _numbers(path: Path) -> list[int]:
 
 
 def _words(path: Path) -> list[str]:
-    return _text(path).split()
+    return read_text(path).split()
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
     except OSError:

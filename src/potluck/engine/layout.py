@@ -19,18 +19,27 @@ from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError, UnavailableError
-from potluck.core.memory import BATCH_ROWS, KV_BYTES_PER_VALUE, RECURRENT_SLOTS, process_bytes
+from potluck.core.memory import (
+    BATCH_ROWS,
+    CONTEXT_STEP,
+    DRAFT_CONTEXT,
+    KV_BYTES_PER_VALUE,
+    LARGE_BATCH_ROWS,
+    RECURRENT_SLOTS,
+    process_bytes,
+)
 from potluck.core.shape import (
     EMBEDDING_MATRIX,
     EXPERTS,
     Batching,
     Cut,
     Family,
+    LargeBatches,
     LayerShape,
     ModelShape,
 )
 from potluck.disk import Record, cache_folder
-from potluck.engine.dry_run import Findings, Footprint, Question
+from potluck.engine.dry_run import Findings, Footprint, MtpFindings, Question
 from potluck.engine.partition import cache_layer, weight_layer
 from potluck.engine.skeleton import write_skeleton
 from potluck.models.gguf.header import Array, Header, Single, TensorInfo, bad_key
@@ -41,7 +50,9 @@ _MAX_INPUT_TOKENS = 8192  # Embedded in one pass, an input takes memory by the s
 _MAX_LAYERS = 512  # libllama's own limit.
 _MAX_CONTEXT = 1 << 30
 _MAX_SIZE = 1 << 24  # Of a width or a vocabulary.
+_MAX_BATCH_BYTES = 31 << 20  # What crosses a cut for a batch must fit one message of the mesh.
 _KEPT_LAYOUTS = 64
+_COMPARED_TOKENS = 1 << 14
 # A dry run needs no GPU, whose driver would take time and memory, and might crash.
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "GGML_DISABLE_VULKAN": "1", "GGML_METAL_DEVICES": "0"}
 _LIVENESS = Liveness(silence_s=300, heartbeats=False, memory_bytes=4 << 30)
@@ -60,6 +71,7 @@ class ModelLayout(Struct, frozen=True):
     weights: tuple[str, ...]  # All that the whole model loads.
     layer_weights: tuple[tuple[str, ...], ...]  # Each layer's own, and any others that it reads.
     shared: tuple[str, ...]  # Vectors outside the layers, which every stage gets.
+    mtp_weights: tuple[str, ...] = ()  # What a head loads besides, to run the MTP layer.
 
     def cut(self, first: int, end: int) -> Cut | None:
         """None for the whole model."""
@@ -170,8 +182,13 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
     )
     listed = header.metadata.get("tokenizer.ggml.merges")
     merges = listed.count if isinstance(listed, Array) else 0
+    extra = set(found.mtp.weights) - loaded if found.mtp and shape.speculates else ()
+    mtp = [tensor for tensor in header.tensors if tensor.name in extra]
     shape = msgspec.structs.replace(
         shape,
+        mtp=_mtp_layer(found, mtp) if mtp else None,
+        large_batches=_large_batches(found, shape.width),
+        tokens_digest=_tokens_digest(header),
         process_bytes=process_bytes(shape, head=False),
         head_process_bytes=process_bytes(shape, head=True, merges=merges),
     )
@@ -184,7 +201,14 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         tuple(tensors),
         by_layer,
         tuple(shared),
+        (EMBEDDING_MATRIX, *(tensor.name for tensor in mtp)) if mtp else (),
     )
+
+
+def has_mtp_weights(header: Header, found: Findings) -> bool:
+    """libllama's name for the matrix that joins a token to a state is the same in every family."""
+    name = f"blk.{found.layers}.nextn.eh_proj.weight"
+    return not header.embeds and any(tensor.name == name for tensor in header.tensors)
 
 
 def _findings(header: Header, key: str) -> Findings:
@@ -208,7 +232,16 @@ def _findings(header: Header, key: str) -> Findings:
 def _dry_run(header: Header) -> Findings:
     with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
         question = question_for(header, Path(folder, "model.gguf"))
-        result = ask_once("potluck.engine.dry_run", question, _LIVENESS, _NO_GPUS)
+        found = msgspec.convert(_ask(question), Findings)
+        if has_mtp_weights(header, found):
+            with contextlib.suppress(BadModelError):  # The model is served without them.
+                answer = _ask(msgspec.structs.replace(question, mtp=True))
+                return msgspec.structs.replace(found, mtp=msgspec.convert(answer, MtpFindings))
+    return found
+
+
+def _ask(question: Question) -> object:
+    result = ask_once("potluck.engine.dry_run", question, _LIVENESS, _NO_GPUS)
     if isinstance(result, Exit) and result.cause == "frozen":
         raise UnavailableError("libllama didn't finish reading this model's header. Try again.")
     if isinstance(result, Exit):
@@ -216,7 +249,37 @@ def _dry_run(header: Header) -> Findings:
             f"libllama failed on this model's header ({result}). Download or convert it again, or "
             "choose another model."
         )
-    return msgspec.convert(result, Findings)
+    return result
+
+
+def _mtp_layer(found: Findings, tensors: list[TensorInfo]) -> LayerShape:
+    """Its experts are taken to be chosen as the last layer's are."""
+    assert found.mtp
+    like = _layer(found, found.layers - 1, tensors)
+    values = math.ceil(found.mtp.cache_bytes / 2 / DRAFT_CONTEXT)
+    experts = like.expert_bytes, like.active_expert_bytes
+    return LayerShape(like.weight_bytes, like.active_params, values, values, *experts)
+
+
+def _large_batches(found: Findings, width: int) -> LargeBatches | None:
+    rows = min(LARGE_BATCH_ROWS, _MAX_BATCH_BYTES // (4 * width) // BATCH_ROWS * BATCH_ROWS)
+    if found.large is None or rows <= BATCH_ROWS:
+        return None
+    short, long = found.large
+    growth = max(0, long.device_scratch_bytes - short.device_scratch_bytes) / (
+        long.cells - short.cells
+    )
+    fixed = max(0, short.scratch_bytes - growth * (short.cells - CONTEXT_STEP)) + _rotation_bytes(
+        found
+    )
+    share = rows / LARGE_BATCH_ROWS
+    return LargeBatches(rows, math.ceil(fixed / LARGE_BATCH_ROWS), math.ceil(growth * share))
+
+
+def _tokens_digest(header: Header) -> str:
+    listed = "tokenizer.ggml.tokens" in header.metadata
+    tokens = header.get_list("tokenizer.ggml.tokens")[:_COMPARED_TOKENS] if listed else []
+    return xxh3_128_hexdigest(msgspec.msgpack.encode(tokens))
 
 
 def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape:

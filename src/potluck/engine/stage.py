@@ -42,9 +42,10 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     batching: Batching = "any"
     windowed: bool = False  # Sliding layers cache only their windows.
     private_cells: bool = False  # Each sequence has a whole cache of its own.
-    experts_in_ram: bool = False
+    experts_in_ram: tuple[int, int] = (0, 0)  # The range of layers that leave them there.
     prompt_gpu: str | None = None
-    batch_rows: int = BATCH_ROWS  # More only for an embedding model that reads in one pass.
+    batch_rows: int = BATCH_ROWS  # The most of one batch.
+    mtp: bool = False  # A head also holds the model's layer for multi-token prediction.
 
     @property
     def head(self) -> bool:
@@ -67,7 +68,11 @@ def load(
         )
     cut = options.cut
     devices = native.DeviceMap.of_stage(
-        cut, options.device, options.prompt_gpu, experts_in_ram=options.experts_in_ram
+        cut,
+        options.device,
+        options.prompt_gpu,
+        experts_in_ram=range(*options.experts_in_ram),
+        mtp=options.mtp,
     )
     devices.allocates = sizing is None
     if options.device.startswith("MTL"):
@@ -119,6 +124,11 @@ class Stage:
             windowed=options.windowed,
             private_cells=options.private_cells,
         )
+        self.states: list[Tensor] = []  # With `mtp`: the last batch's final hidden states, by row.
+        self.mtp: native.MtpContext | None = None
+        if options.mtp:
+            self._context.keep_states()
+            self.mtp = native.MtpContext(self._model, options.threads)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -144,6 +154,7 @@ class Stage:
         else:
             wanted = outputs if self._options.head else None
             result = self._context.run(sequences, positions, tokens, received, wanted)
+            self.states = list(self._context.states(len(tokens))) if self.mtp else []
         self._cache.note_computed(sequences, positions)
         return result
 
@@ -172,6 +183,8 @@ class Stage:
         self._cache.clear()
 
     def close(self) -> None:
+        if self.mtp:
+            self.mtp.close()
         self._context.close()
         self._model.close()
 
@@ -206,6 +219,7 @@ class Stage:
         """Between stages, each group's tensors follow those of the group before."""
         cut, head = self._options.cut, self._options.head
         each, results, order = len(received) // len(groups), [], []
+        states: dict[int, Tensor] = {}
         for index, rows in enumerate(groups):
             if cut and cut.first == 0:
                 inputs: Sequence[Tensor] = [embeddings[rows] for embeddings in received]
@@ -218,6 +232,9 @@ class Stage:
             results += self._context.run(
                 own_sequences, own_positions, own_tokens, inputs, wanted if head else None
             )
+            if self.mtp:
+                states.update(zip(rows, self._context.states(len(rows)), strict=True))
+        self.states = [states[row] for row in sorted(states)]
         return [np.concatenate(results)[np.argsort(order)]] if head else results
 
     def _check_sequences(self, *sequences: int) -> None:
@@ -232,10 +249,10 @@ class Stage:
         outputs: Sequence[int],
     ) -> None:
         """Batches come from peers, and libllama would abort on these faults or misread them."""
-        rows = len(sequences)
-        if not 0 < rows == len(positions) == len(tokens) <= BATCH_ROWS:
+        rows, most = len(sequences), self._options.batch_rows
+        if not 0 < rows == len(positions) == len(tokens) <= most:
             raise InvalidRequestError(
-                f"A batch needs 1 to {BATCH_ROWS} rows, each with a position and a token; got "
+                f"A batch needs 1 to {most} rows, each with a position and a token; got "
                 f"{rows} rows, {len(positions)} positions and {len(tokens)} tokens."
             )
         self._check_sequences(*sequences)

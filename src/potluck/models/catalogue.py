@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from potluck.core.errors import InvalidRequestError
-from potluck.models.gguf.header import Header
+from potluck.core.shape import ModelShape
 
 
 class Suggestion(Struct, frozen=True):
@@ -30,22 +29,13 @@ _DEFAULT_DRAFTS = {
     r"Qwen2\.5-Coder-(7|14|32)B-Instruct": "Qwen/Qwen2.5-Coder-0.5B-Instruct",
     r"Qwen3-(8B|14B|32B)": "Qwen/Qwen3-0.6B",
 }
-_TOKENS = "tokenizer.ggml.tokens"
-_MIN_SHARED_TOKENS = 0.98  # One family's models differ in padding and a few control tokens.
+# For any other model. It drafts through the text, and is tried where it is as much smaller.
+_ANY_MODELS_DRAFT, _LEAST_TARGET_PARAMS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2e9
 
 
-def default_draft(name: str) -> str | None:
-    matches = (
-        draft for key, draft in _DEFAULT_DRAFTS.items() if re.search(key, name, re.IGNORECASE)
-    )
-    return next(matches, None)
-
-
-def check_draft(target: Header, draft: Header, name: str) -> None:
-    theirs, ours = draft.get_list(_TOKENS), target.get_list(_TOKENS)
-    shared = sum(a == b for a, b in zip(theirs, ours, strict=False))
-    if shared < _MIN_SHARED_TOKENS * max(len(theirs), len(ours)):
-        raise InvalidRequestError(
-            f"{name} has another vocabulary, so it can't draft for this model. Choose a small "
-            "model of the same family, or --draft none."
-        )
+def default_draft(name: str, shape: ModelShape) -> str | None:
+    for pattern, draft in _DEFAULT_DRAFTS.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return draft
+    is_large = sum(layer.active_params for layer in shape.layers) >= _LEAST_TARGET_PARAMS
+    return _ANY_MODELS_DRAFT if is_large and shape.speculates else None

@@ -11,7 +11,7 @@ from potluck.core.errors import UnavailableError
 from potluck.core.hardware import CPU
 from potluck.core.protocol import WireMessage
 from potluck.engine import devices
-from potluck.engine.host import cpu_tuning
+from potluck.engine.cores import cpu_tuning
 from potluck.process.child import answer_once
 from potluck.process.supervisor import Exit, Liveness, ask_once
 

@@ -21,8 +21,8 @@ from potluck.core.views import Check
 from potluck.disk import Record, cache_folder
 from potluck.engine import installation
 from potluck.engine.build_advice import BuildAdvice
+from potluck.engine.cores import cpu_tuning, default_threads
 from potluck.engine.devices import DetectedDevices
-from potluck.engine.host import cpu_tuning, default_threads
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
 from potluck.node import device_query

@@ -32,6 +32,7 @@ from potluck.mesh.mesh import Mesh
 from potluck.mesh.runtime import MeshSettings
 from potluck.models.library import Library, Manifest
 from potluck.node import hardware
+from potluck.node.calibration import Calibration
 from potluck.node.hardware import ENGINE, Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings, parse_entry
@@ -73,6 +74,7 @@ class Node:
         keep_little_freed_memory()
         mesh, library, settings = self._mesh, self._library, self._settings
         self._hardware = hardware = await in_thread(lambda: Hardware(settings))
+        self._calibration = await in_thread(lambda: Calibration(self._home.path, hardware.devices))
         name, threads, limits = settings.name, hardware.cores.threads, hardware.memory.limits()
         restore = not settings.no_restore
         store = await in_thread(lambda: DeploymentStore(self._home.path, restore=restore))
@@ -236,12 +238,13 @@ class Node:
 
     def _describe(self) -> Member:
         own_bytes = self._hardware.memory.own_bytes()
+        self._calibration.update(self._sync.cluster, self._mesh.id)
         return Member(
             id=self._mesh.id,
             name=self._settings.name,
             incarnation=self._mesh.incarnation,
             started_at=self._started_at,
-            devices=self._hardware.devices,
+            devices=self._calibration.devices,
             memory=self._hardware.memory.available(self._held(), own_bytes),
             cores=self._hardware.cores,
             holdings=self._inventory.holdings,

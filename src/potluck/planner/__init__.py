@@ -31,6 +31,7 @@ costs under 2%, and the cuts are moved to suit speculative decoding.
     split.py         the solver for a ring that the user named
     replicas.py      dividing the devices among several replicas
     prediction.py    the speed of a given ring, with shared cores and draft tokens
+    offload.py       large batches and spare memory, where a GPU computes on weights in RAM
     recovery.py      `replan`, which keeps the stages that survived a failure
     explain.py       why a device is unused, or why a model doesn't fit and what would
     cluster_file.py  an imagined cluster, from a TOML file

@@ -24,7 +24,7 @@ LOCAL_HOP_S = 0.2e-3  # A hop between two stages of one machine.
 PROCESS_START_S = 0.7
 
 _CHUNKS = 8  # A ring cuts a prompt into this many, where the limits on a chunk's rows allow.
-_MIN_CHUNK_ROWS = 32  # It is also the smallest batch for which a CPU stage borrows a GPU.
+_MIN_CHUNK_ROWS = 32  # It is also the smallest batch for which weights are copied to a GPU.
 _PCIE_BYTES_PER_S = 12e9
 _EXPERT_HANDOVER_S = 60e-6  # Each layer's trip from the GPU to its experts in RAM and back.
 # A stage of a ring idles between tokens and wakes cold. Charging it this part of a layer also
@@ -57,8 +57,8 @@ class CostModel:
     def __init__(self, shape: ModelShape, prompt_tokens: int, *, ring: bool) -> None:
         self._shape = shape
         self._ring = ring
-        most_rows = BATCH_ROWS
-        if ring:
+        most_rows = shape.batch_rows
+        if ring and most_rows == BATCH_ROWS:
             most_rows = min(max(-(-prompt_tokens // _CHUNKS), _MIN_CHUNK_ROWS), BATCH_ROWS)
         self.chunks = -(-prompt_tokens // most_rows)
         self.chunk_rows = rows = prompt_tokens / self.chunks
@@ -111,11 +111,10 @@ class CostModel:
             + self._token_attention / own.decode_attention_per_s
             + overhead_s
         )
-        if prompt_gpu is not None and self.chunk_rows >= _MIN_CHUNK_ROWS:
-            # The borrowed GPU computes the chunk, after the weights have been copied to it.
-            own = experts = self._speed(device_named(machine, prompt_gpu))
-            copied_bytes = self._dense_bytes + self._chunk_expert_bytes
-            overhead_s = overhead_s + copied_bytes / _PCIE_BYTES_PER_S
+        if (experts_in_ram or prompt_gpu) and self.chunk_rows >= _MIN_CHUNK_ROWS:
+            # The GPU computes the chunk, after the weights in RAM have been copied to it.
+            own = experts = self._speed(device_named(machine, prompt_gpu or device.name))
+            overhead_s = overhead_s + self.copy_s(experts_in_ram, prompt_gpu)
         expert_params = self._chunk_params * self._expert_share
         chunk_s = (
             _roofline_s(own, self._dense_bytes, self._chunk_params - expert_params)
@@ -124,6 +123,22 @@ class CostModel:
             + overhead_s
         )
         return token_s, chunk_s
+
+    def copy_s(self, experts_in_ram: bool, prompt_gpu: str | None) -> Floats:
+        """The part of each layer's chunk in which its weights cross PCIe."""
+        copied_bytes = self._chunk_expert_bytes * bool(experts_in_ram or prompt_gpu)
+        copy_s: Floats = (copied_bytes + self._dense_bytes * bool(prompt_gpu)) / _PCIE_BYTES_PER_S
+        return copy_s
+
+    def stage_s(self, machine: Machine, device: Device, stage: StagePlan) -> Floats:
+        """[token, chunk or copy, layer] are the times of any layer in a stage like that one."""
+        way = stage.experts_in_ram, stage.prompt_gpu
+        times_s = np.array([*self.layers_s(machine, device, *way), self.copy_s(*way)])
+        if stage.kept_experts:
+            kept = slice(stage.end - stage.kept_experts, None)
+            times_s[:2, kept] = np.array(self.layers_s(machine, device, False, None))[:, kept]
+            times_s[2, kept] = 0
+        return times_s
 
     def wake_s(self, token_s: Floats) -> float:
         """What a stage adds to each decode step, however few layers it has."""
@@ -188,17 +203,13 @@ def load_time_s(shape: ModelShape, links: Links, plan: Plan, presence: Presence)
 
     Machines load at the same time. The stages of one machine share its disk and its links.
     """
-    times, hot = LoadTimes(shape, links, presence), set(map(_identity, presence.hot))
+    times, hot = LoadTimes(shape, links, presence), {stage.identity for stage in presence.hot}
     busy_s: defaultdict[str, float] = defaultdict(lambda: PROCESS_START_S)
     for stage in plan.stages:
-        if _identity(stage) not in hot:
+        if stage.identity not in hot:
             cumulative_s = times.cumulative_s(stage.node)
             busy_s[stage.node] += float(cumulative_s[stage.end] - cumulative_s[stage.first])
     return max(busy_s.values(), default=0.0)
-
-
-def _identity(stage: StagePlan) -> tuple[object, ...]:
-    return stage.node, stage.device, stage.first, stage.end, stage.experts_in_ram, stage.prompt_gpu
 
 
 def device_named(machine: Machine, name: str) -> Device:

@@ -29,8 +29,9 @@ from potluck.planner.cost import (
     working_link,
 )
 
-# These three are estimates. A running scheduler measures its own.
+# These are estimates. A running scheduler measures its own.
 _ACCEPTANCE = 0.75  # The probability that a draft token is accepted.
+_TEXT_ACCEPTANCE = 0.6  # The same for a model of another family.
 _LOOKUP_SHARE = 0.2  # The share of output tokens that a lookup in the request's text can draft.
 _SMALL_BATCH_ROW = 1.4  # What a row costs in a small batch, over its cost in a prefill chunk.
 
@@ -68,14 +69,15 @@ def ring_cost(
     devices, rows = _devices(machines, stages), model.chunk_rows
     costs = []
     for stage, (machine, device), number in zip(stages, devices, _resources(devices), strict=True):
-        token_s, chunk_s = model.layers_s(machine, device, stage.experts_in_ram, stage.prompt_gpu)
-        layers = slice(stage.first, stage.end)
-        step_s = float(token_s[layers].sum()) + (stage is stages[-1]) * model.logits_s(device)
-        costs.append(StageCost(step_s, float(chunk_s[layers].sum()) / rows, number))
+        times_s = model.stage_s(machine, device, stage)[:, stage.first : stage.end]
+        step_s, chunk_s, copy_s = times_s.sum(axis=1).tolist()
+        step_s += (stage is stages[-1]) * model.logits_s(device)
+        costs.append(StageCost(step_s, (chunk_s - copy_s) / rows, number, copy_s))
     ring = [stage.node for stage in (*stages, stages[0])] if len(stages) > 1 else []
     hops = [model.hop(links.get(pair)) for pair in pairwise(ring)]
     link_row_s = max((hop.busy_s / rows for hop in hops), default=0.0)
-    return RingCost(tuple(costs), sum(hop.token_s for hop in hops), link_row_s)
+    links_s = sum(hop.token_s for hop in hops)
+    return RingCost(tuple(costs), links_s, link_row_s, shape.batch_rows, shape.family)
 
 
 class RingSpeed(Struct, frozen=True):
@@ -104,7 +106,7 @@ class RingPredictor:
         self._model = model = CostModel(shape, prompt_tokens, ring=len(stages) > 1)
         layers_s = np.array(
             [
-                model.layers_s(machine, device, stage.experts_in_ram, stage.prompt_gpu)
+                model.stage_s(machine, device, stage)[:2]
                 for (machine, device), stage in zip(devices, stages, strict=True)
             ]
         )
@@ -128,6 +130,7 @@ class RingPredictor:
         self._hops = HopTimes(sum(token_s), sum(chunk_s), max(busy_s))
 
         self._speculates = drafting is not None and shape.speculates
+        self._acceptance = _TEXT_ACCEPTANCE if drafting and drafting.through_text else _ACCEPTANCE
         self._draft_s = None
         if drafting and drafting.shape:
             draft = CostModel(drafting.shape, prompt_tokens, ring=False)
@@ -147,6 +150,7 @@ class RingPredictor:
             self._resources,
             hops.token_s,
             hops.busy_s / model.chunk_rows,
+            self._acceptance,
         )
         each_s = decode.speculative_s(self._draft_s) if self._speculates else decode.round_trip_s
         prefill_s = first_chunk_s + (model.chunks - 1) * bottleneck_s
@@ -161,6 +165,7 @@ class _DecodeTimes(Struct, frozen=True):
     resources: Ints  # Stages with the same number take turns.
     links_s: float  # All the hops together, for one row.
     link_row_s: float  # Each further row, on the slowest link.
+    acceptance: float
 
     @property
     def round_trip_s(self) -> float:
@@ -191,8 +196,8 @@ class _DecodeTimes(Struct, frozen=True):
         stages_s = self.step_s + (rows - 1) * _SMALL_BATCH_ROW * self.row_s
         trip_s = float(stages_s.sum()) + self.links_s + (rows - 1) * self.link_row_s
         first_s = (rows - 1) * draft_s + trip_s
-        all_accepted = _ACCEPTANCE**rows
-        same_batch_s = first_s * (1 - _ACCEPTANCE) / (1 - all_accepted)
+        all_accepted = self.acceptance**rows
+        same_batch_s = first_s * (1 - self.acceptance) / (1 - all_accepted)
         in_flight = min(_MOST_IN_FLIGHT, math.ceil(self.round_trip_s / self.bottleneck_s - 0.1))
         if in_flight < 2:
             return same_batch_s
@@ -209,7 +214,7 @@ class _DecodeTimes(Struct, frozen=True):
         # the correction reaches it.
         wasted_s += max(0.0, 2 * float(stages_s[:-1].max()) - trip_s)
         run_s = first_s + wasted_s + further_s * all_accepted / (1 - all_accepted)
-        return min(same_batch_s, run_s * (1 - _ACCEPTANCE))
+        return min(same_batch_s, run_s * (1 - self.acceptance))
 
 
 def _devices(

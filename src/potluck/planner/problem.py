@@ -292,7 +292,8 @@ class SizedProblem:
             )
         tokens = inputs.constraints.prompt_tokens
         speed = predict(inputs.shape, inputs.machines, inputs.links, planned, tokens, drafting)
-        return Plan(tuple(planned), self.context, inputs.constraints.kv_type, *speed)
+        kv_type, rows = inputs.constraints.kv_type, inputs.shape.batch_rows
+        return Plan(tuple(planned), self.context, kv_type, *speed, rows)
 
     def _count_uses(self, option: StageOption, head: bool, whole: bool) -> list[PoolUse]:
         machine, device = self.problem.devices[option.device]

@@ -1,15 +1,17 @@
 """The planner's entry point: check the constraints, place the model, and explain the result."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
-from potluck.core.errors import InvalidRequestError
+from potluck.core.errors import DoesNotFitError, InvalidRequestError
 from potluck.core.hardware import Links, Machine
-from potluck.core.memory import CONTEXT_STEP
+from potluck.core.memory import CONTEXT_STEP, for_batches
 from potluck.core.plan import Constraints, Drafting, Plan, Presence, Proposal
 from potluck.core.shape import ModelShape
+from potluck.planner import offload
 from potluck.planner.cost import request_s
 from potluck.planner.explain import does_not_fit, unused_devices
 from potluck.planner.prediction import RingPredictor, RingSpeed
@@ -42,6 +44,28 @@ def plan(
     _check(shape, constraints)
     shape, constraints = with_fixed_cuts(shape, constraints)
     inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
+    proposal = _propose(inputs, drafting, presence)
+    if not offload.copies_weights(proposal.replicas):
+        return proposal
+    if (rows := shape.large_batches and shape.large_batches.rows) and (
+        proposal.replicas[0].context >= rows
+    ):
+        with contextlib.suppress(DoesNotFitError):
+            large_inputs = replace(inputs, shape=for_batches(shape, rows))
+            large = _propose(large_inputs, drafting, presence)
+            if offload.pays_for_large_batches(large.replicas, proposal.replicas):
+                inputs, proposal = large_inputs, large
+    plans = list(proposal.replicas)
+    has_experts_in_ram = any(stage.experts_in_ram for each in plans for stage in each.stages)
+    if has_experts_in_ram and not constraints.context and plans[0].context > offload.AMPLE_CONTEXT:
+        plans = [resized(inputs, each, offload.AMPLE_CONTEXT, drafting) for each in plans]
+    plans = offload.with_spare_memory_used(inputs, plans, drafting)
+    single = plans[0] if proposal.single == proposal.replicas[0] else proposal.single
+    return Proposal(tuple(plans), proposal.unused, single)
+
+
+def _propose(inputs: PlanInputs, drafting: Drafting | None, presence: Presence | None) -> Proposal:
+    machines, constraints = inputs.machines, inputs.constraints
     # The search knows nothing of shared cores or of draft tokens. `rebalance` brings them in.
     plain = Problem(replace(inputs, machines=[replace(machine, cores="") for machine in machines]))
     free = constraints.split is None
@@ -63,7 +87,7 @@ def plan(
 
 def resized(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | None) -> Plan:
     """The same stages with another context. Their machines must all be among the inputs."""
-    problem = Problem(inputs)
+    problem = Problem(replace(inputs, shape=for_batches(inputs.shape, plan.batch_rows)))
     stages = [(span.option, span.end) for span in problem.spans(plan.stages)]
     return SizedProblem(problem, context).plan(stages, drafting)
 

@@ -17,6 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from potluck.core.hardware import Links, Machine
+from potluck.core.memory import for_batches
 from potluck.core.plan import Constraints, Drafting, Plan, Presence
 from potluck.core.shape import ModelShape
 from potluck.planner.cost import (
@@ -28,6 +29,7 @@ from potluck.planner.cost import (
     request_s,
     resource,
 )
+from potluck.planner.offload import with_spare_memory_used
 from potluck.planner.problem import PlanInputs, Problem, SizedProblem, Span, StageOption, Stages
 from potluck.planner.propose import place, rebalance
 
@@ -54,12 +56,13 @@ def replan(
     `machines` are those that are left, and their memory includes what hot stages hold.
     """
     constraints = Constraints(old.context, old.kv_type)
+    shape = for_batches(shape, old.batch_rows)
     inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
     problem = Problem(inputs)
-    if problem.devices and (plan := _around_hot_stages(problem, old, presence, drafting)):
-        return plan
-    (fresh,) = place(Problem(replace(inputs, presence=presence)))
-    return rebalance(inputs, fresh, drafting)
+    if not (problem.devices and (plan := _around_hot_stages(problem, old, presence, drafting))):
+        (fresh,) = place(Problem(replace(inputs, presence=presence)))
+        plan = rebalance(inputs, fresh, drafting)
+    return with_spare_memory_used(inputs, [plan], drafting, presence.hot)[0]
 
 
 def _around_hot_stages(

@@ -4,9 +4,10 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
-from potluck.core.memory import BATCH_ROWS
+from msgspec.structs import replace
+
 from potluck.core.timing import Activity, RingCost, RoundTrip, wasted_share
 
 # The sizes that draft tokens may bring a batch to. Each is timed by itself, since kernels work on
@@ -22,6 +23,9 @@ _DECAY = 0.003  # Earlier timings lose this share of their weight with each batc
 _MIN_WEIGHT = 0.05  # A size with less weight is timed afresh, however slow it once seemed.
 _OPTIMISM = 0.3  # The largest discount on a size with few timings, since those may be outliers.
 _MAX_BETWEEN_SINGLES = 64
+_LEAST_TIMINGS, _KEPT_TIMINGS = 5, 128
+_TYPICAL_DEPTH = 1024  # Predictions are for short texts, so longer ones can't correct them.
+_MEASURED_TOKENS = 512  # A lone request's speed is that of about so many recent tokens.
 _WINDOW_S = 2.0  # Throughput is averaged over this long.
 
 
@@ -115,6 +119,11 @@ class CostModel:
 
     def __init__(self, predicted: RingCost) -> None:
         stages = predicted.stages
+        self._predicted = predicted
+        self.batch_rows = predicted.batch_rows
+        # Each stage's times for the latest single rows and prefill rows that nothing disturbed.
+        self._singles_s: deque[list[float]] = deque(maxlen=_KEPT_TIMINGS)
+        self._prefill_rows_s: deque[list[float]] = deque(maxlen=_KEPT_TIMINGS)
         self._resources = [stage.resource for stage in stages]
         self._decode_s = [Estimate(stage.decode_s) for stage in stages]
         self._prefill_row_s = [Estimate(stage.prefill_row_s) for stage in stages]
@@ -128,16 +137,27 @@ class CostModel:
         self.wasted_share = wasted_share(shared_cores=self.shares_cores)
         self._derive()
 
-    def observe(self, trip: RoundTrip, *, more_in_flight: bool) -> None:
+    def observe(self, trip: RoundTrip, *, more_in_flight: bool, depth: int = 0) -> None:
+        """`depth` is the batch's furthest position."""
         alone = not more_in_flight and trip.sent_s >= self._returned_s
         self._returned_s = trip.returned_s
         if len(trip.visits) < len(self._decode_s) or not trip.rows:
             return
+        disturbed = self.shares_cores and not alone
+        is_typical = depth <= _TYPICAL_DEPTH and not disturbed
         if trip.rows in SMALL_BATCHES:
-            self._observe_small(trip, disturbed=self.shares_cores and not alone)
+            self._observe_small(trip, disturbed=disturbed)
+            if trip.rows == 1 and is_typical:
+                self._singles_s.append([timing.compute_s for timing in trip.visits])
         elif trip.rows >= 2 * _CHUNK_STEP:
-            for row, timing in zip(self._prefill_row_s, trip.visits, strict=True):
-                row.observe(timing.compute_s / trip.rows)
+            rows_s = [
+                max(timing.compute_s - stage.copy_s, timing.compute_s / 4) / trip.rows
+                for stage, timing in zip(self._predicted.stages, trip.visits, strict=True)
+            ]
+            for estimate, row_s in zip(self._prefill_row_s, rows_s, strict=True):
+                estimate.observe(row_s)
+            if trip.rows >= TILE_ROWS and is_typical:
+                self._prefill_rows_s.append(rows_s)
         if trip.rows <= 4:
             self._links_s.observe(trip.links_s)
         self._derive()
@@ -152,6 +172,18 @@ class CostModel:
             for decode_s, timing in zip(self._decode_s, trip.visits, strict=True):
                 decode_s.observe(timing.compute_s / self.sizes.factor(trip.rows))
 
+    def measured(self) -> RingCost | None:
+        """The predicted times, with real ones in their place as far as those are known."""
+        if len(self._singles_s) < _LEAST_TIMINGS:
+            return None
+        stages = []
+        for index, stage in enumerate(self._predicted.stages):
+            stage = replace(stage, decode_s=median(each[index] for each in self._singles_s))
+            if self._prefill_rows_s:
+                stage = replace(stage, prefill_row_s=median(e[index] for e in self._prefill_rows_s))
+            stages.append(stage)
+        return replace(self._predicted, stages=tuple(stages))
+
     def extra_s(self, rows: int, *, optimistic: bool) -> float:
         """How much longer a small batch's round trip takes than a single row's."""
         factor = self.sizes.optimistic_factor(rows) if optimistic else self.sizes.factor(rows)
@@ -162,14 +194,15 @@ class CostModel:
         """The rows of one prefill chunk. `shared` says that other requests are decoding."""
         row_s = max(self._slowest(self._prefill_row_s), self._link_row_s, 1e-9)
         overlap = self._overlap + (self._link_row_s > row_s / 4)
-        rows = float(BATCH_ROWS)
+        rows = float(self.batch_rows)
+        fixed_s = self.bottleneck_s + max(stage.copy_s for stage in self._predicted.stages)
         if overlap > 1:
             # Small chunks each pay for reading the weights; large ones leave stages idle at the
             # start and the end. The sum of the two is least here.
-            rows = max(32.0, math.sqrt(prefill_rows * self.bottleneck_s / ((overlap - 1) * row_s)))
+            rows = max(32.0, math.sqrt(prefill_rows * fixed_s / ((overlap - 1) * row_s)))
         if shared:
-            rows = min(rows, max(_SHARED_CHUNK_S, 2 * self.bottleneck_s) / row_s)
-        return min(BATCH_ROWS, _CHUNK_STEP * max(1, round(rows / _CHUNK_STEP)))
+            rows = min(rows, max(_SHARED_CHUNK_S, 2 * fixed_s) / row_s)
+        return min(self.batch_rows, _CHUNK_STEP * max(1, round(rows / _CHUNK_STEP)))
 
     @property
     def prefill_depth(self) -> int:
@@ -212,8 +245,15 @@ class ThroughputMeter:
         self._tokens = 0
         self._trips: deque[tuple[RoundTrip, int]] = deque()
         self._since_s = 0.0  # The start of the time that those round trips cover.
+        self._alone_s: float | None = None  # When the last token came, if its request was alone.
+        self._alone_tokens = self._alone_total_s = 0.0
 
-    def record(self, trip: RoundTrip, tokens: int) -> None:
+    def record(self, trip: RoundTrip, tokens: int, *, alone: bool = False) -> None:
+        if alone and self._alone_s is not None:
+            kept = 1 - tokens / _MEASURED_TOKENS
+            self._alone_tokens = kept * self._alone_tokens + tokens
+            self._alone_total_s = kept * self._alone_total_s + trip.returned_s - self._alone_s
+        self._alone_s = trip.returned_s if alone else None
         if not self._trips:
             self._since_s = trip.sent_s
         self._trips.append((trip, tokens))
@@ -222,10 +262,14 @@ class ThroughputMeter:
     def reset(self) -> None:
         """Call it when no request is left, so that idle time doesn't lower the rate."""
         self._trips.clear()
+        self._alone_s = None
 
     def read(self, now_s: float, *, prompt_tokens: int, held_tokens: int, waiting: int) -> Activity:
+        is_known = self._alone_tokens >= _LEAST_TIMINGS
+        measured = self._alone_tokens / self._alone_total_s if is_known else 0.0
         if not self._trips:
-            return Activity(prompt_tokens, self._tokens, held_tokens, waiting)
+            idle = Activity(prompt_tokens, self._tokens, held_tokens, waiting)
+            return replace(idle, measured_tokens_per_s=measured)
         while len(self._trips) > 1 and self._trips[0][0].returned_s < now_s - _WINDOW_S:
             self._since_s = self._trips.popleft()[0].returned_s
         trips = [trip for trip, _ in self._trips]
@@ -239,4 +283,5 @@ class ThroughputMeter:
             tuple(fmean(timing.compute_s for timing in stage) for stage in by_stage),
             fmean(trip.links_s for trip in trips),
             sum(fmean(timing.queued_s for timing in stage) for stage in by_stage),
+            measured,
         )

@@ -1,6 +1,5 @@
 """Gumbel noise as a hash of a seed, a position and a token, by SplitMix64's output function."""
 
-import threading
 from functools import cache, lru_cache
 
 import numpy as np
@@ -15,7 +14,6 @@ _STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB13311
 _STEP_64, _FIRST_64, _SECOND_64, _12, _27, _30, _31 = (
     np.array(value, np.uint64) for value in (_STEP, _FIRST, _SECOND, 12, 27, 30, 31)
 )
-_buffers_lock = threading.Lock()
 
 Words = NDArray[np.uint64]
 
@@ -46,14 +44,13 @@ def block_maxima(key: int, blocks: int) -> tuple[NDArray[np.intp], NDArray[np.fl
     The hash's last step leaves its upper 31 bits alone, so it is not needed to find that token.
     """
     ids = np.empty(blocks, np.intp)
-    with _buffers_lock:
-        steps, bits, spare = _buffers()
-        for start in range(0, blocks * BLOCK, _CHUNK):
-            if (left := blocks * BLOCK - start) < _CHUNK:
-                steps, bits, spare = steps[:left], bits[:left], spare[:left]
-            np.add(steps, np.uint64((key + start * _STEP) & _MASK), bits)
-            _scramble(bits, spare)
-            bits.reshape(-1, BLOCK).argmax(1, ids[start // BLOCK : (start + _CHUNK) // BLOCK])
+    steps, bits, spare = _buffers()
+    for start in range(0, blocks * BLOCK, _CHUNK):
+        if (left := blocks * BLOCK - start) < _CHUNK:
+            steps, bits, spare = steps[:left], bits[:left], spare[:left]
+        np.add(steps, np.uint64((key + start * _STEP) & _MASK), bits)
+        _scramble(bits, spare)
+        bits.reshape(-1, BLOCK).argmax(1, ids[start // BLOCK : (start + _CHUNK) // BLOCK])
     ids += np.arange(0, blocks * BLOCK, BLOCK)
     return ids, noise_of(key, ids)
 
@@ -67,6 +64,7 @@ def _scramble(bits: Words, spare: Words) -> None:
 
 @cache
 def _buffers() -> tuple[Words, Words, Words]:
+    """Only a head's main thread samples, so one set is enough."""
     memory = np.empty(3 * _CHUNK + _ALIGNMENT, np.uint64)
     aligned = memory[-memory.ctypes.data % _ALIGNMENT // memory.itemsize :]
     steps, bits, spare = aligned[: 3 * _CHUNK].reshape(3, _CHUNK)

@@ -28,7 +28,7 @@ from potluck.core.errors import (
     InvalidRequestError,
     UnavailableError,
 )
-from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
+from potluck.core.memory import OUTPUT_ROWS
 from potluck.core.requests import FinishReason, Generation
 from potluck.scheduler.costs import SMALL_BATCHES, TILE_ROWS, CostModel
 from potluck.scheduler.kv_cache import KVCacheManager, Slot, common_length
@@ -444,7 +444,7 @@ class Scheduler:
             # Chunks are whole tiles. The odd rows go first, where there is least to attend to.
             tiles = max(1, round(room / TILE_ROWS))
             room = (tiles - 1) * TILE_ROWS + (prefilling[0].prefill_left % TILE_ROWS or TILE_ROWS)
-        room = min(room, BATCH_ROWS - len(entry.batch.tokens))
+        room = min(room, self._costs.batch_rows - len(entry.batch.tokens))
         for request in prefilling:
             assert request.slot is not None
             end = min(request.sent + room, len(request.tokens) - 1, *request.checkpoints[:1])

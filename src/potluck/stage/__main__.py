@@ -36,7 +36,8 @@ def main() -> None:
     try:
         native.start()  # This overlaps with the node's fetching of the weights.
         while True:
-            message = protocol.read_message(inbox.get()[1], protocol.SETUPS)
+            envelope = inbox.get()[1]
+            message = envelope and protocol.read_message(envelope, protocol.SETUPS)
             if isinstance(message, protocol.SizeCheck) and (excess := excess_of(message)):
                 outbox.to_node(protocol.Underestimated(excess))
                 break

@@ -37,7 +37,8 @@ from potluck.core.errors import (
 from potluck.core.hardware import CPU
 from potluck.core.units import format_size
 from potluck.core.views import Progress
-from potluck.engine.host import cpu_tuning, note_request_size, release_freed_memory
+from potluck.engine.cores import cpu_tuning
+from potluck.engine.host import note_request_size, release_freed_memory
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
@@ -117,6 +118,7 @@ class StageProcess:
             served=status.activity.tokens > 0,
             steady=now - self._ready_at > _STEADY_AFTER_S,
             dropped_draft=status.draft_failure is not None,
+            measured=status.measured,
         )
 
     def end(self) -> None:
@@ -252,7 +254,9 @@ class StageProcess:
                 log.warning(
                     "%s goes on without its draft model %s. %s", *names, event.draft_failure
                 )
-            self._status = event
+            is_news, self._status = event.measured != self._status.measured, event
+            if is_news:
+                self._node.changed()
 
     def _on_ready(self, placement: str) -> None:
         if not self.loaded:

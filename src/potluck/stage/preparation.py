@@ -15,7 +15,7 @@ from potluck.core.errors import CancelledError, PotluckError
 from potluck.core.hardware import RAM
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, EmbeddingMatrix, ModelFile
 from potluck.core.views import Report
-from potluck.engine.layout import layout_of
+from potluck.engine.layout import ModelLayout, layout_of
 from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import StageOptions
 from potluck.models.library import Library, Manifest
@@ -31,6 +31,19 @@ class _Part(NamedTuple):
     options: StageOptions
     skeleton: Path
     tokenizes: bool
+
+
+def _options_for(layout: ModelLayout, device: str, threads: int, context: int) -> StageOptions:
+    """For the whole model, with the slots that one text needs."""
+    return StageOptions(
+        device=device,
+        threads=threads,
+        context=context,
+        slots=memory.RECURRENT_SLOTS if layout.shape.recurrent else 1,
+        recurrent=layout.shape.recurrent,
+        batching=layout.batching,
+        private_cells=layout.private_cells,
+    )
 
 
 class Preparation:
@@ -50,39 +63,41 @@ class Preparation:
         self._stage = stage = plan.stages[assignment.position]
         manifest = self._manifest(assignment.deployment.model)
         layout = layout_of(manifest.header)
-        self._shape = shape = layout.shape
-        options = StageOptions(
+        self._shape = shape = memory.for_batches(layout.shape, plan.batch_rows)
+        options = replace(
+            _options_for(layout, stage.device, threads, plan.context),
             cut=layout.cut(stage.first, stage.end),
-            device=stage.device,
-            threads=threads,
-            context=plan.context,
             kv_type=plan.kv_type,
             slots=memory.sequence_slots(shape, plan.context),
-            recurrent=shape.recurrent,
-            batching=layout.batching,
             windowed=memory.keeps_windows(shape, plan.context),
-            private_cells=layout.private_cells,
-            experts_in_ram=stage.experts_in_ram,
-            prompt_gpu=stage.prompt_gpu,
+            experts_in_ram=stage.layers_with_experts_in_ram,
             batch_rows=memory.batch_rows(shape, plan.context),
+            prompt_gpu=stage.prompt_gpu,
         )
+        draft = assignment.deployment.draft if options.head and not shape.embeds else None
+        if draft and draft.key == manifest.key and shape.mtp:
+            draft, options = None, replace(options, mtp=True)
         self._model = _Part(manifest, options, folder / "stage.gguf", tokenizes=options.head)
         self._draft: _Part | None = None
-        if options.head and not shape.embeds and (draft := assignment.deployment.draft):
-            whole = replace(options, cut=None, context=memory.DRAFT_CONTEXT, kv_type="f16", slots=1)
-            whole = replace(whole, windowed=False, experts_in_ram=False, prompt_gpu=None)
+        if draft:
             with self._optional_draft():
-                self._draft = _Part(self._manifest(draft), whole, folder / "draft.gguf", False)
+                small = self._manifest(draft)
+                layout = layout_of(small.header)
+                options = _options_for(layout, stage.device, threads, memory.DRAFT_CONTEXT)
+                through_text = not layout.shape.has_vocabulary_of(shape)
+                self._draft = _Part(small, options, folder / "draft.gguf", through_text)
 
     def check(self) -> protocol.SizeCheck:
         stage, shape, models = self._stage, self._shape, []
         for part in filter(None, (self._model, self._draft)):
             write_skeleton(part.skeleton, part.manifest.header, {}, tokenizes=part.tokenizes)
-            models.append((ModelFile(str(part.skeleton), {}), part.options))
+            models.append((ModelFile(str(part.skeleton), {}), replace(part.options, mtp=False)))
         budget = dict(stage.memory)
         budget[RAM] -= memory.later_bytes(shape, head=self._model.options.head)
-        if shape.embeds:  # Its check can't see its weights, so they are taken as planned.
-            budget[stage.device if stage.device in budget else RAM] -= shape.weight_bytes
+        # What the check can't see is taken as planned.
+        own_pool = stage.device if stage.device in budget else RAM
+        budget[own_pool] -= shape.weight_bytes if shape.embeds else 0
+        budget[own_pool] -= memory.mtp_bytes(shape) if self._model.options.mtp else 0
         return protocol.SizeCheck(tuple(models), shape.embeds, budget)
 
     def setup(self, *, verify: bool) -> protocol.Setup:
@@ -93,7 +108,8 @@ class Preparation:
         file, head, draft, matrix = self._fetch(self._model, verify), None, None, None
         if self._draft:
             with self._optional_draft():
-                draft = protocol.DraftSetup(self._fetch(self._draft, verify), self._draft.options)
+                small = self._fetch(self._draft, verify)
+                draft = protocol.DraftSetup(small, self._draft.options, self._draft.tokenizes)
         if options.head and options.cut:
             at = self._library.locate(manifest, [EMBEDDING_MATRIX])[EMBEDDING_MATRIX]
             tensor = manifest.tensor(EMBEDDING_MATRIX)
@@ -114,7 +130,9 @@ class Preparation:
         manifest, options, path, tokenizes = part
         layout, library, cut = layout_of(manifest.header), self._library, options.cut
         layers = (cut.first, cut.end) if cut else (0, len(layout.shape.layers))
-        needed, loaded = layout.needed_by(*layers), layout.loaded_by(*layers)
+        mtp = layout.mtp_weights if options.mtp else ()
+        needed = tuple(dict.fromkeys(layout.needed_by(*layers) + mtp))
+        loaded = tuple(dict.fromkeys(layout.loaded_by(*layers) + mtp))
         library.fetch(manifest, needed, self._report, verify=verify)
         checked = {t.name for t in manifest.tensors(loaded) if t.nbytes > TINY_TENSOR_BYTES}
         library.fetch(manifest, set(needed) - checked, self._report)

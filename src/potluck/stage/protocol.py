@@ -59,6 +59,7 @@ class DraftSetup(Struct, frozen=True):
 
     file: ModelFile
     options: StageOptions
+    through_text: bool = False  # It has another vocabulary than the model that it drafts for.
 
 
 class HeadSetup(Struct, frozen=True):
@@ -234,6 +235,7 @@ class HeadStatus(WireMessage, frozen=True):
     requests: dict[str, int]  # How many it has from each node.
     activity: Activity = Activity()
     draft_failure: str | None = None  # Why it no longer uses its draft model.
+    measured: RingCost | None = None  # As of its last request's end.
 
 
 class Died(WireMessage, frozen=True):

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
 from potluck.core.requests import Tokens
-from potluck.core.timing import Activity, RoundTrip
+from potluck.core.timing import Activity, RingCost, RoundTrip
 from potluck.core.units import MIB, format_size
 from potluck.engine.host import note_request_size
 from potluck.engine.vocabulary import Vocabulary
@@ -118,9 +118,11 @@ class HeadRequestTable:
         for id in list(self.by_id):
             self.remove(id)
 
-    def report(self, activity: Activity, draft_failure: str | None = None) -> None:
+    def report(
+        self, activity: Activity, draft_failure: str | None = None, measured: RingCost | None = None
+    ) -> None:
         clients = Counter(request.start.client for request in self.by_id.values())
-        self._outbox.to_node(protocol.HeadStatus(clients, activity, draft_failure))
+        self._outbox.to_node(protocol.HeadStatus(clients, activity, draft_failure, measured))
 
 
 class Preprocessor:

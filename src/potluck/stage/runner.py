@@ -14,18 +14,23 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
+from potluck.core.hardware import CPU
 from potluck.core.requests import Logprob
 from potluck.core.timing import RingCost, RoundTrip, StageTiming, Trace
 from potluck.engine.stage import Stage
 from potluck.engine.vocabulary import EmbeddingRows
-from potluck.process.child import Inbox
+from potluck.process.child import Inbox, Stamped
 from potluck.scheduler.costs import CostModel, ThroughputMeter
 from potluck.scheduler.kv_cache import KVCacheManager
 from potluck.scheduler.protocol import Batch, Copy, Edit, Restore, Snapshot, Trim
 from potluck.scheduler.scheduler import Sampled, Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.stage import protocol
-from potluck.stage.draft_model import DraftModel
+from potluck.stage.clocks import ClockKeeper
+from potluck.stage.drafters.base import TimedDrafter
+from potluck.stage.drafters.model import DraftModel
+from potluck.stage.drafters.mtp import MtpDrafter
+from potluck.stage.drafters.text import TextDrafter
 from potluck.stage.requests import TOKENS_ONLY, HeadRequest, HeadRequestTable, Preprocessor
 from potluck.stage.watchdog import Watchdog
 
@@ -60,8 +65,10 @@ class ModelRunner:
     follow the head's KVCacheManager. A missing number is an error, for they no longer would.
     """
 
-    def __init__(self, setup: protocol.Setup, outbox: protocol.Outbox) -> None:
+    def __init__(self, setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> None:
         self.stage = Stage(setup.file, setup.options, outbox.report_loading)
+        waits_on_gpu = setup.options.cut and setup.options.device != CPU
+        self._clocks = ClockKeeper(setup.options.device, inbox) if waits_on_gpu else None
         # Each batch with when it arrived, and with the envelope that holds its tensors.
         self.queue: deque[tuple[float, protocol.Forward, bytes]] = deque()
         self._whole = setup.options.cut is None
@@ -78,6 +85,12 @@ class ModelRunner:
     @property
     def next_rows(self) -> int:
         return len(self.queue[0][1].batch.tokens) if self.queue else 0
+
+    def take(self, inbox: Inbox) -> list[Stamped]:
+        """All that has arrived, after waiting for something unless a batch is queued."""
+        if self._clocks and not self.queue and inbox.empty():
+            self._clocks.tick()
+        return inbox.take(wait=not self.queue)
 
     def cancel_batches(self, numbers: list[int]) -> None:
         self._cancelled.update(number for number in numbers if number >= self._next_number)
@@ -106,6 +119,8 @@ class ModelRunner:
             [*map(protocol.widen, tensors)],
         )
         timing = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
+        if self._clocks:
+            self._clocks.note_batch()
         return RunnerOutput(batch, output, (*forward.timings, timing))
 
 
@@ -114,11 +129,11 @@ def run_stage(
 ) -> NoReturn:
     """The loop of any stage but the last. It reads the whole inbox before each batch, so that a
     cancellation overtakes the batches that are queued."""
-    runner, position = ModelRunner(setup, outbox), setup.position
+    runner, position = ModelRunner(setup, inbox, outbox), setup.position
     outbox.bind(setup.placement)
     while True:
-        for arrived_s, envelope in inbox.take(wait=not runner.queue):
-            message = protocol.read_message(envelope, protocol.STAGE_INPUTS)
+        for arrived_s, envelope in runner.take(inbox):
+            message = envelope and protocol.read_message(envelope, protocol.STAGE_INPUTS)
             if isinstance(message, protocol.Forward):
                 runner.queue.append((arrived_s, message, envelope))
             elif isinstance(message, protocol.CancelBatches):
@@ -157,11 +172,11 @@ class Head:
         self._head = head
         self._inbox = inbox
         self._outbox = outbox
-        self._runner = ModelRunner(setup, outbox)
+        self._runner = ModelRunner(setup, inbox, outbox)
         self._vocabulary = self._runner.stage.vocabulary
         self._embeddings = EmbeddingRows(head.embedding_matrix) if head.embedding_matrix else None
         try:
-            self._draft = DraftModel(head.draft, self._vocabulary.size) if head.draft else None
+            self._draft = self._open_drafter(head.draft)
         except PotluckError:
             self._runner.stage.close()  # After damage the process loads everything again.
             raise
@@ -171,7 +186,7 @@ class Head:
 
     def run(self) -> NoReturn:
         while True:
-            for arrived_s, envelope in self._inbox.take(wait=not self._runner.queue):
+            for arrived_s, envelope in self._runner.take(self._inbox):
                 self._receive(arrived_s, envelope)
             self._watchdog.start(self._runner.next_rows)  # The draft model may hang too.
             samples = self._finish_batch() if self._runner.queue else []
@@ -191,6 +206,13 @@ class Head:
                 self._scheduler.prepare_samples(self._vocabulary.size)
             self._watchdog.stop()
 
+    def _open_drafter(self, setup: protocol.DraftSetup | None) -> TimedDrafter | None:
+        if layer := self._runner.stage.mtp:
+            return MtpDrafter(layer)
+        if setup and setup.through_text:
+            return TextDrafter(DraftModel(setup), self._vocabulary)
+        return DraftModel(setup, self._vocabulary.size) if setup else None
+
     def _bind(self, placement: str, position: int, cost: RingCost) -> None:
         """Starts afresh as the head of that placement. The weights stay."""
         head, options = self._head, self._setup.options
@@ -204,6 +226,7 @@ class Head:
             self._cache, self._costs, self._speculator, self._vocabulary.is_end
         )
         self._meter = ThroughputMeter()
+        self._measured: RingCost | None = None
         self._sent_s: deque[float] = deque()  # When each in-flight batch was sent.
         self._report_due_s = 0.0
         self._requests.clear()
@@ -213,7 +236,7 @@ class Head:
     # Requests come in.
 
     def _receive(self, arrived_s: float, envelope: bytes) -> None:
-        if not envelope:  # The preprocessor has finished with a request.
+        if not envelope:  # The preprocessor may have finished with a request.
             for request in self._requests.take_preprocessed():
                 self._submit(request)
             return
@@ -272,15 +295,30 @@ class Head:
     def _finish_batch(self) -> list[Sampled]:
         batch, logits, timings = self._runner.run_next()
         trip = RoundTrip(self._sent_s.popleft(), time.perf_counter(), len(batch.tokens), timings)
-        self._costs.observe(trip, more_in_flight=bool(self._sent_s))
+        self._costs.observe(
+            trip, more_in_flight=bool(self._sent_s), depth=max(batch.positions, default=0)
+        )
         for request in self._requests.by_id.values():
             is_traced = request.start.generation.trace and trip.rows
             if is_traced and len(request.round_trips) < _MAX_TRACED_ROUND_TRIPS:
                 request.round_trips.append(trip)
+        if logits and isinstance(self._draft, MtpDrafter):
+            self._show_states(self._draft, batch)
+        alone = len(self._scheduler.running) == 1
         samples = self._scheduler.complete(batch.number, logits[0] if logits else None)
         if samples:
-            self._meter.record(trip, len(samples))
+            self._meter.record(trip, len(samples), alone=alone)
         return samples
+
+    def _show_states(self, drafter: MtpDrafter, batch: Batch) -> None:
+        """A drafter follows the oldest request."""
+        for request in self._scheduler.running[:1]:
+            if request.slot and (count := batch.slots.count(request.slot.index)):
+                first = batch.slots.index(request.slot.index)
+                rows, start = slice(first, first + count), batch.positions[first]
+                drafter.observe(
+                    request.id, start, batch.tokens[rows], self._runner.stage.states[rows]
+                )
 
     def _cancel_batches(self) -> None:
         if numbers := self._scheduler.cancel_batches():
@@ -332,6 +370,7 @@ class Head:
         self._report_due_s = 0.0
         if not self._requests.by_id:
             self._meter.reset()
+            self._measured = self._costs.measured()
 
     def _report_status(self) -> None:
         now_s = time.perf_counter()
@@ -342,4 +381,6 @@ class Head:
             held_tokens=self._cache.used,
             waiting=len(self._scheduler.waiting),
         )
-        self._requests.report(activity, self._draft.failure if self._draft else None)
+        self._requests.report(
+            activity, self._draft.failure if self._draft else None, self._measured
+        )

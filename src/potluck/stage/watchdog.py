@@ -30,7 +30,9 @@ class Watchdog:
 
     def start(self, rows: int) -> None:
         """Call it before work, which need not include a batch."""
-        self._predicted_s = max(self._cost.decode_s + rows * self._cost.prefill_row_s, 1e-3)
+        cost = self._cost
+        self._predicted_s = max(cost.decode_s + rows * cost.prefill_row_s, 1e-3)
+        self._predicted_s += cost.copy_s * (rows > 1)
         self._elapsed_s = self._used_share = 0.0
         self._rows = rows
 

@@ -2,6 +2,7 @@
 
 from potluck.engine.native.backends import (
     Gpu,
+    Product,
     backend_names,
     cpu_description,
     gpus,
@@ -11,6 +12,7 @@ from potluck.engine.native.backends import (
 from potluck.engine.native.context import Context
 from potluck.engine.native.graph import Graph, GraphCutter, GraphHook, StoredTensor
 from potluck.engine.native.model import DeviceMap, Model
+from potluck.engine.native.mtp import MtpContext
 from potluck.engine.native.virtual import ABSENT, AbsentDevice
 from potluck.engine.native.weights import allow_holes
 
@@ -24,6 +26,8 @@ __all__ = [
     "GraphCutter",
     "GraphHook",
     "Model",
+    "MtpContext",
+    "Product",
     "StoredTensor",
     "allow_holes",
     "backend_names",

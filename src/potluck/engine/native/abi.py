@@ -25,6 +25,7 @@ ProgressCallback = CFUNCTYPE(c_bool, c_float, c_void_p)
 SamplerInit = CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint32)
 SamplerApply = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p)
 AddRpcServer = CFUNCTYPE(c_void_p, c_char_p)
+ThreadPoolCall = CFUNCTYPE(c_void_p, c_void_p)
 ExtraBufferTypes = CFUNCTYPE(POINTER(c_void_p), c_void_p)
 
 MAX_NAME = 64
@@ -73,6 +74,23 @@ class LlamaBatch(Structure):
     """`llama_batch`"""
 
     _fields_ = _fields((c_int, "n_tokens"), (c_void_p, "token embd pos n_seq_id seq_id logits"))
+
+
+class Embedding(Structure):
+    """`llama_embd`"""
+
+    _fields_ = _fields((c_void_p, "data"), (c_size_t, "n_rows n_embd"))
+
+
+class ThreadPoolParams(Structure):
+    """`ggml_threadpool_params`"""
+
+    _fields_ = _fields(
+        (c_bool * 512, "cpumask"),
+        (c_int, "n_threads prio"),
+        (c_uint32, "poll"),
+        (c_bool, "strict_cpu paused"),
+    )
 
 
 class BufferOverride(Structure):
@@ -227,10 +245,20 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ggml_new_graph": (_P, _P),
     "ggml_new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
     "ggml_op_name": (c_char_p, c_int),
+    "ggml_threadpool_params_default": (ThreadPoolParams, c_int),
+    "llama_attach_threadpool": (None, _P, _P, _P),
     "llama_backend_init": (None,),
+    "llama_batch_ext_add_token": (c_int, _P, c_int, c_int),
+    "llama_batch_ext_clear": (None, _P),
+    "llama_batch_ext_free": (None, _P),
+    "llama_batch_ext_init": (_P, _P),
+    "llama_batch_ext_set_embd_state": (c_bool, _P, c_int, Embedding),
+    "llama_batch_ext_set_output_logits": (c_bool, _P, c_int, c_bool),
+    "llama_batch_ext_set_pos": (c_bool, _P, c_int, _P),
     "llama_context_default_params": (ContextParams,),
     "llama_decode": (c_int, _P, LlamaBatch),
     "llama_free": (None, _P),
+    "llama_get_embeddings_nextn": (_P, _P),
     "llama_get_embeddings_seq": (_P, _P, c_int),
     "llama_get_logits": (_P, _P),
     "llama_get_memory": (_P, _P),
@@ -251,10 +279,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "llama_model_n_layer": (c_int, _P),
     "llama_model_n_layer_nextn": (c_int, _P),
     "llama_model_n_swa": (c_int, _P),
+    "llama_process": (c_int, _P, c_int, _P),
     "llama_sampler_chain_add": (None, _P, _P),
     "llama_sampler_chain_init": (_P, ChainParams),
     "llama_sampler_free": (None, _P),
     "llama_sampler_init": (_P, _P, _P),
+    "llama_set_embeddings_nextn": (None, _P, c_bool, c_bool),
     "llama_state_seq_get_data_ext": (c_size_t, _P, _P, c_size_t, c_int, c_uint32),
     "llama_state_seq_get_size_ext": (c_size_t, _P, c_int, c_uint32),
     "llama_state_seq_set_data_ext": (c_size_t, _P, _P, c_size_t, c_int, c_uint32),

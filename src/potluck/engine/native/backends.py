@@ -1,8 +1,9 @@
 """ggml's devices. Anything here starts every back end of the build, GPU drivers included."""
 
 import os
-from contextlib import ExitStack
-from ctypes import byref, c_size_t
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from ctypes import addressof, byref, c_size_t
 from functools import cache
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from potluck.core.errors import DoesNotFitError, InvalidRequestError, UnavailableError
 from potluck.core.hardware import CPU
 from potluck.core.units import MIB
-from potluck.engine.native.abi import AddRpcServer, InitParams
+from potluck.engine.native.abi import AddRpcServer, InitParams, ThreadPoolCall
 from potluck.engine.native.library import capture_log, llama
 from potluck.ggml import SharedLibrary, library_folder
 
@@ -80,36 +81,76 @@ def device_handle(name: str) -> int:
     return int(handles[name])
 
 
+class Product:
+    """`rows @ weights.T` on a device, where `weights` is `count` rows of that ggml type."""
+
+    def __init__(
+        self, device: str, weights: bytes, ggml_type: int, count: int, shape: tuple[int, ...]
+    ) -> None:
+        """`shape` is that of the rows."""
+        c, self._log, self._device = started(), capture_log(), device
+        with ExitStack() as stack:
+            self._backend = backend = c.ggml_backend_dev_init(device_handle(device), None)
+            if not backend:
+                raise self._failure("did not start")
+            stack.callback(c.ggml_backend_free, backend)
+            arena = c.ggml_init(InitParams(MIB, None, True))
+            stack.callback(c.ggml_free, arena)
+            left = c.ggml_new_tensor_2d(arena, ggml_type, shape[1], count)
+            self._rows = c.ggml_new_tensor_2d(arena, _TYPE_F32, shape[1], shape[0])
+            self._result, self._count = c.ggml_mul_mat(arena, left, self._rows), count
+            self._graph = c.ggml_new_graph(arena)
+            c.ggml_build_forward_expand(self._graph, self._result)
+            if not (buffer := c.ggml_backend_alloc_ctx_tensors(arena, backend)):
+                raise DoesNotFitError(
+                    f"{device} has no free memory. Close the programs that use it."
+                )
+            stack.callback(c.ggml_backend_buffer_free, buffer)
+            assert len(weights) == c.ggml_nbytes(left)
+            c.ggml_backend_tensor_set(left, weights, 0, len(weights))
+            self.close = stack.pop_all().close
+
+    def run(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        c, rows = llama(), np.ascontiguousarray(rows, np.float32)
+        product = np.empty((len(rows), self._count), np.float32)
+        c.ggml_backend_tensor_set(self._rows, rows.ctypes.data, 0, rows.nbytes)
+        if c.ggml_backend_graph_compute(self._backend, self._graph):
+            raise self._failure("ran no kernel")
+        c.ggml_backend_tensor_get(self._result, product.ctypes.data, 0, product.nbytes)
+        return product
+
+    def _failure(self, what: str) -> UnavailableError:
+        return UnavailableError(
+            f"{self._device} {what} ({self._log.problems()}). Check its driver."
+        )
+
+
 def multiply(
     device: str, weights: bytes, ggml_type: int, count: int, rows: NDArray[np.float32]
 ) -> NDArray[np.float32]:
-    """`rows @ weights.T` on a device, where `weights` is `count` rows of that type."""
-    c, log = started(), capture_log()
-    rows = np.ascontiguousarray(rows, np.float32)
-    product = np.empty((len(rows), count), np.float32)
-    with ExitStack() as stack:
-        backend = c.ggml_backend_dev_init(device_handle(device), None)
-        if not backend:
-            raise UnavailableError(f"{device} did not start ({log.problems()}). Check its driver.")
-        stack.callback(c.ggml_backend_free, backend)
-        arena = c.ggml_init(InitParams(MIB, None, True))
-        stack.callback(c.ggml_free, arena)
-        left = c.ggml_new_tensor_2d(arena, ggml_type, rows.shape[1], count)
-        right = c.ggml_new_tensor_2d(arena, _TYPE_F32, rows.shape[1], len(rows))
-        result = c.ggml_mul_mat(arena, left, right)
-        graph = c.ggml_new_graph(arena)
-        c.ggml_build_forward_expand(graph, result)
-        buffer = c.ggml_backend_alloc_ctx_tensors(arena, backend)
-        if not buffer:
-            raise DoesNotFitError(f"{device} has no free memory. Close the programs that use it.")
-        stack.callback(c.ggml_backend_buffer_free, buffer)
-        assert len(weights) == c.ggml_nbytes(left)
-        c.ggml_backend_tensor_set(left, weights, 0, len(weights))
-        c.ggml_backend_tensor_set(right, rows.ctypes.data, 0, rows.nbytes)
-        if c.ggml_backend_graph_compute(backend, graph):
-            raise UnavailableError(f"{device} ran no kernel ({log.problems()}). Check its driver.")
-        c.ggml_backend_tensor_get(result, product.ctypes.data, 0, product.nbytes)
-    return product
+    with closing(Product(device, weights, ggml_type, count, rows.shape)) as product:
+        return product.run(rows)
+
+
+@contextmanager
+def thread_pool(threads: int, *, polls: bool) -> Iterator[int]:
+    """Without one, a build that lacks OpenMP starts and joins its threads for every graph.
+
+    Threads that poll stay awake for a few milliseconds after a graph.
+    """
+    c = started()
+    backend = c.ggml_backend_dev_backend_reg(device_handle(CPU))
+    new, free = (
+        ThreadPoolCall(c.ggml_backend_reg_get_proc_address(backend, b"ggml_threadpool_" + name))
+        for name in (b"new", b"free")
+    )
+    params = c.ggml_threadpool_params_default(threads)
+    params.poll = polls
+    pool = new(addressof(params))
+    try:
+        yield pool
+    finally:
+        free(pool)
 
 
 def _gpu_handles() -> dict[str, int]:

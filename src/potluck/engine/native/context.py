@@ -1,7 +1,7 @@
 """A model's cache and compute buffers, and running one batch through them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ctypes import addressof, memmove
 from typing import Any
 
@@ -19,12 +19,14 @@ from potluck.core.errors import (
 from potluck.core.memory import OUTPUT_ROWS, cells_for
 from potluck.core.shape import KvType
 from potluck.engine.native.abi import LlamaBatch
+from potluck.engine.native.backends import thread_pool
 from potluck.engine.native.graph import GraphCutter, GraphHook, inbox_offsets
 from potluck.engine.native.library import capture_log, llama
 from potluck.engine.native.model import Model
 
 _KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8}
 _FLASH_ATTENTION_ON = 1
+_MTP = 1  # LLAMA_CONTEXT_TYPE_MTP.
 _WINDOWS_AND_STATE = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY.
 _CACHE_FULL, _BAD_BATCH, _NO_MEMORY = 1, -1, -2
 
@@ -51,6 +53,7 @@ class Context:
         full_windows: bool = True,
         cutter: GraphCutter | None = None,
         hook: GraphHook | None = None,
+        mtp: bool = False,
     ) -> None:
         """One that is `pooled` gives a vector for each sequence. It takes the `cutter` over."""
         c = self._c = llama()
@@ -58,7 +61,8 @@ class Context:
         # libllama cuts a batch to the cells, and pooling aborts unless the slots divide a batch.
         params.n_ctx, params.n_seq_max = max(cells_for(cells), rows), slots
         params.n_batch = params.n_ubatch = rows
-        params.n_outputs_max = rows if pooled else max(OUTPUT_ROWS, slots)
+        params.n_outputs_max = rows if pooled else 1 if mtp else max(OUTPUT_ROWS, slots)
+        params.ctx_type = _MTP if mtp else 0
         params.n_outputs_max_per_seq = 1  # The hook is called this often for each graph.
         params.embeddings = pooled
         params.n_threads = params.n_threads_batch = threads
@@ -68,7 +72,7 @@ class Context:
         params.op_offload = model.device_map.uses_gpu
         if model.device_map.borrows_gpu:  # The probe's batch would go to the GPU, and so fail.
             params.flash_attn_type = _FLASH_ATTENTION_ON
-        self._cutter = cutter
+        self._cutter, self._pool = cutter, ExitStack()
         if hook := cutter.hook if cutter else hook:
             params.samplers, params.n_samplers = addressof(hook.config), 1
 
@@ -86,6 +90,8 @@ class Context:
         if cutter and cutter.error:
             self.close()
             raise cutter.error
+        pool = self._pool.enter_context(thread_pool(threads, polls=model.device_map.alternates))
+        c.llama_attach_threadpool(self._handle, pool, pool)
         self.cells, self.window_cells = cells, log.window_cells
         self.has_indexer = log.has_indexer  # Then libllama aborts on a copy of part of a sequence.
         self.buffers = log.buffers
@@ -153,6 +159,15 @@ class Context:
             memmove(vector.ctypes.data, source, vector.nbytes)
         return vectors
 
+    def keep_states(self) -> None:
+        """From now on, each batch leaves every row's last hidden state for `states`."""
+        self._c.llama_set_embeddings_nextn(self._open(), True, False)
+
+    def states(self, rows: int) -> NDArray[np.float32]:
+        states = np.empty((rows, self._vector_width), np.float32)
+        memmove(states.ctypes.data, self._c.llama_get_embeddings_nextn(self._open()), states.nbytes)
+        return states
+
     def remove(self, sequence: int, start: int, end: int = -1) -> bool:
         """Drops positions from `start` to `end`, or to the last. False if the cache can't."""
         self._open()
@@ -192,6 +207,7 @@ class Context:
         self._handle = self._cutter = None
         if handle:
             self._c.llama_free(handle)
+        self._pool.close()
         if cutter:
             cutter.close()
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from potluck.core.errors import BadModelError, DoesNotFitError, UnavailableError
 from potluck.core.hardware import CPU
-from potluck.core.shape import EXPERTS, Cut, ModelFile
+from potluck.core.shape import EMBEDDING_MATRIX, EXPERTS, Cut, ModelFile
 from potluck.engine.native import abi
 from potluck.engine.native.backends import device_handle, started
 from potluck.engine.native.library import capture_log
@@ -42,6 +42,8 @@ class DeviceMap:
         self.borrows_gpu = False
         self.pins = True
         self.uses_gpu = False
+        self.alternates = False  # The CPU and a GPU take turns in every layer, for its experts.
+        self.loads_mtp = False  # Whether the layers for multi-token prediction are loaded too.
         self.allocates = True  # Otherwise libllama only works out the sizes, and reads nothing.
 
     @classmethod
@@ -53,26 +55,34 @@ class DeviceMap:
 
     @classmethod
     def of_stage(
-        cls, cut: Cut | None, device: str, prompt_gpu: str | None, *, experts_in_ram: bool
+        cls,
+        cut: Cut | None,
+        device: str,
+        prompt_gpu: str | None,
+        *,
+        experts_in_ram: range = range(0),
+        mtp: bool = False,
     ) -> "DeviceMap":
         """Without a `cut` it is the whole model, which needs no virtual device."""
         device_map, ram = cls(), started().ggml_backend_cpu_buffer_type()
+        device_map.loads_mtp, device_map.alternates = mtp, bool(experts_in_ram)
+        experts = [(rf"^blk\.({_any_of(experts_in_ram)}){EXPERTS}", ram)] if experts_in_ram else []
         gpu = prompt_gpu if device == CPU else device
         gpus = [device_handle(gpu)] if gpu else []
         device_map.real, device_map.uses_gpu = [device_handle(CPU), *gpus], bool(gpus)
         device_map.borrows_gpu = device == CPU and bool(gpus)
         if cut is None:
             device_map.shares, device_map.on_devices = [(each, 1) for each in gpus], device != CPU
-            device_map.overrides = [(EXPERTS, ram)] if experts_in_ram else []
+            device_map.overrides = experts
             return device_map
-        virtual = device_map.virtual = StageDevices(cut.first, cut.end, cut.blocks, device, gpu)
+        end = cut.blocks if mtp else cut.end
+        virtual = device_map.virtual = StageDevices(cut.first, end, cut.blocks, device, gpu)
         device_map.shares = virtual.shares
-        device_map.pins = bool(virtual.pinned) and (experts_in_ram or device == CPU)
-        layers = "|".join(map(str, range(cut.first, cut.end)))
-        own = "|".join([rf"blk\.({layers})\..*", *map(re.escape, cut.others)])
+        device_map.pins = bool(virtual.pinned and (experts_in_ram or device == CPU))
+        others = [*cut.others, *[EMBEDDING_MATRIX] * mtp]
+        own = "|".join([rf"blk\.({_any_of(range(cut.first, end))})\..*", *map(re.escape, others)])
         device_map.overrides = [(f"^(?!({own})$)", virtual.absent.buffer_type)]
-        if device == CPU or experts_in_ram:
-            device_map.overrides.append(("." if device == CPU else EXPERTS, ram))
+        device_map.overrides += [(".", ram)] if device == CPU else experts
         device_map.overrides += [  # These would go with their own layers, which are absent.
             (f"^{re.escape(name)}$", virtual.stand_in.buffer_type)
             for name in cut.others
@@ -99,6 +109,11 @@ class DeviceMap:
         params.use_extra_bufts = not self.borrows_gpu  # A GPU can't borrow repacked weights.
         params.no_host = not self.pins
         params.no_alloc = not self.allocates
+        params.load_mtp = self.loads_mtp
+
+
+def _any_of(layers: range) -> str:
+    return "|".join(map(str, layers))
 
 
 class Model:
@@ -142,7 +157,8 @@ class Model:
     def _load(
         self, file: ModelFile, params: abi.ModelParams, progress: Callable[[int, int], None]
     ) -> None:
-        loader = WeightLoader(file.locations, looks_up=self.device_map.virtual is None)
+        looks_up = self.device_map.virtual is None or self.device_map.loads_mtp
+        loader = WeightLoader(file.locations, looks_up=looks_up)
         fractions: list[float] = []  # One comes before each tensor that libllama reads, and then 1.
 
         def report(fraction: float, _user: int | None) -> bool:

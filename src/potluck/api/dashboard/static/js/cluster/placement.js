@@ -52,7 +52,9 @@ function centre({ model, state, recovering, requests, activity, predicted }, sta
   }
   if (embeds(model)) return lines(requests ? "Busy" : "Idle", "embeddings");
   if (!requests && !activity.tokens_per_s) {
-    return lines("Idle", `${figure(predicted.tokens_per_s)} tokens/s`, "predicted");
+    const measured = activity.measured_tokens_per_s;
+    const speed = `${figure(measured || predicted.tokens_per_s)} tokens/s`;
+    return lines("Idle", speed, measured ? "measured" : "predicted");
   }
   const waiting = activity.waiting ? `, ${activity.waiting} queued` : "";
   const note = requests > 0 && count(requests, "request") + waiting;

@@ -1,0 +1,1 @@
+"""The models that propose draft tokens beside a head. Each is a Drafter to the scheduler."""
