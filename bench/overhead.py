@@ -9,7 +9,7 @@ from bench.rig.ours import cluster, split_flag
 NAMES = "abc"
 
 
-def run(model: Size = "1.7B", quick=False):
+def run(model: Size = "1.7B", quick=False, temperature=0.0, tokens=64):
     path, threads = models.path(model), machine.core_count()
     with (
         cluster({name: {"threads": threads} for name in NAMES}) as ours,
@@ -18,7 +18,8 @@ def run(model: Size = "1.7B", quick=False):
         split = split_flag(NAMES, models.layer_counts(path, [1, 1, 1]))
         ours.load(path, CONTEXT, split, "--no-speculation")
         best = whole.tuned(quick)
-        result = compare.medians({"ours": ours, "baseline": best}, compare.plain_decode(quick, 11))
+        works = compare.plain_decode(quick, 11, tokens, temperature)
+        result = compare.medians({"ours": ours, "baseline": best}, works)
     # Neighbouring runs met the same machine, so their difference is steadier than the medians'.
     pairs = zip(*(compare.speeds(result["runs"][n]) for n in ("ours", "baseline")), strict=True)
     added_s = median(1 / split_speed - 1 / whole_speed for split_speed, whole_speed in pairs)

@@ -27,11 +27,11 @@ def run(
             with ring_and_star(path, count, draft) as (ours, rpc, set_delay):
                 for name in names:
                     set_delay(delays_ms[name], JITTER_SHARE * delays_ms[name])
-                    results[name] = _compare(ours, rpc, name == "three-nodes", sampling, quick)
+                    results[name] = versus(ours, rpc, name == "three-nodes", sampling, quick)
     return compare.led_by_first(results)
 
 
-def _compare(ours, rpc, with_draft, sampling, quick):
+def versus(ours, rpc, with_draft, sampling, quick):
     results, plain = {}, rpc.tuned(quick)
     for name, temperature in compare.temperatures(sampling).items():
         peers = {"baseline": plain}

@@ -89,6 +89,12 @@ def random_hybrid():
     return _random("hybrid-Q8_0", "qwen35", quant="Q8_0", **sizes)
 
 
+def random_drafter():
+    """A thirtieth of `random_hybrid`, with its vocabulary."""
+    sizes = {"layers": 6, "width": 384, "feed_forward": 1024, "heads": 6, "vocabulary": 32000}
+    return _random("drafter-Q8_0", "llama", quant="Q8_0", tied=True, **sizes)
+
+
 def _random_7b():
     sizes = {"layers": 32, "width": 4096, "feed_forward": 11008, "vocabulary": 32000}
     return _random("7B-Q4_K", "llama", heads=32, kv_heads=32, quant="Q4_K", **sizes)

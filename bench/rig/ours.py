@@ -53,7 +53,7 @@ class Ours:
         self._entry = nodes.all[-1]
         self._model = None
 
-    def load(self, model, context, *flags):
+    def load(self, model, context, *flags, warm=True):
         say(f"potluck load {model} {' '.join(map(str, flags))}")
         self._model = str(model)
         done = self._entry.cli("load", model, "--context", context, *flags, timeout=TIMEOUT_S)
@@ -62,7 +62,19 @@ class Ours:
         # Requests go to the head, as the baselines' do, which keeps responses off the links.
         head = self.placement()["stages"][-1]["node"]
         self._entry = next(node for node in self.nodes if node.name == head)
-        self.generate(Work(("Count to twenty.",), 16))
+        if warm:
+            self.generate(Work(("Count to twenty.",), 16))
+
+    def plan(self, context, *flags):
+        done = self._entry.cli("plan", self._model, "--context", context, *flags, "--json")
+        return json.loads(done.stdout)["replicas"][0]
+
+    def trace(self, **options):
+        body = {"model": self._model, "messages": [{"role": "user", "content": "Hello."}]}
+        response = self._entry.http.post(
+            "/v1/chat/completions", json=body | options | {"trace": True}
+        )
+        return response.raise_for_status().json()["trace"]
 
     def placement(self):
         placements = self._entry.http.get("/v1/cluster").raise_for_status().json()["placements"]

@@ -10,8 +10,11 @@ from bench.rig.work import Work, decode_speed
 
 
 @contextmanager
-def ring_and_star(model, count, draft=None):
-    """Yields `(ours, rpc, set_delay)`. Loading happens first, while the links have no delay."""
+def ring_and_star(model, count, draft=None, flags=None):
+    """Yields `(ours, rpc, set_delay)`. Loading happens first, while the links have no delay.
+
+    Both sides get the `draft`. Potluck speculates only with one, unless it has `flags` of its own.
+    """
     threads, counts = machine.core_count(), models.layer_counts(model, [1] * count)
     names = [f"n{index}" for index in range(count)]
     with machine.network(count) as net:
@@ -23,7 +26,9 @@ def ring_and_star(model, count, draft=None):
             baseline.rpc(model, threads, CONTEXT, net.hosts, counts, draft) as rpc,
         ):
             speculation = ("--draft", draft) if draft else ("--no-speculation",)
-            ours.load(model, CONTEXT, split_flag(names, counts), *speculation)
+            ours.load(
+                model, CONTEXT, split_flag(names, counts), *speculation if flags is None else flags
+            )
 
             def set_delay(delay_ms, jitter_ms=0):
                 say(f"{count} nodes, {delay_ms} ms one way, {jitter_ms} ms of jitter")

@@ -114,7 +114,7 @@ def test_a_recovery_keeps_a_stage_with_its_batches_and_its_experts():
         [pc(name, 9, gpus=[(4, 300)]) for name in "abc"],
     )
     old = plan(shape, machines[:2], mesh(machines), Constraints(4096)).replicas[0]
-    kept = tuple(stage for stage in old.stages if stage.node == "a")
+    kept = tuple(stage for stage in old.stages if stage.node == machines[0].id)
     assert old.batch_rows == 2048 and any(stage.kept_experts for stage in kept)
     left = [pc("a", 9, gpus=[(6, 300)]), machines[2]]
     new = replan(shape, left, mesh(machines), old, Presence(kept))

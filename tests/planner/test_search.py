@@ -8,16 +8,21 @@ from potluck.core.errors import DoesNotFitError
 from potluck.core.plan import Constraints
 from potluck.core.units import MIB
 from potluck.planner import plan
+from potluck.planner.problem import PlanInputs, Problem
+from potluck.planner.propose import place
 from tests.planner.clusters import brute_force, check, random_cluster, random_model, seconds
 
 
 def best_s(shape, machines, links, constraints, extra=0):
     try:
-        proposal = plan(shape, machines, links, constraints, head_extra_bytes=extra)
+        plans = place(Problem(PlanInputs(shape, machines, links, constraints, extra)))
     except DoesNotFitError:
         return None
-    check(shape, machines, links, proposal.replicas, extra)
-    return seconds(proposal.replicas[0])
+    final = plan(shape, machines, links, constraints, head_extra_bytes=extra).replicas
+    for each in (plans, final):
+        check(shape, machines, links, each, extra)
+    assert seconds(final[0]) <= seconds(plans[0]) * (1 + 1e-8)
+    return seconds(plans[0])
 
 
 @pytest.mark.parametrize("seed", range(36))
