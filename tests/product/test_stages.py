@@ -12,7 +12,7 @@ import pytest
 
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES
 from tests.engine.chain import Chain, vocabulary_of
-from tests.product.asking import ask, eventually, load, placements, say
+from tests.product.asking import ask, endless, eventually, load, placements, say
 from tests.support import real_models
 from tests.support.hub import StandInHub
 from tests.support.nodes import Nodes
@@ -166,6 +166,21 @@ def test_every_kind_of_drafter_leaves_the_text_as_it_was(three, tmp_path, varian
     trace = response.trace
     assert 0 < trace["guesses_accepted"] < trace["guesses_sent"] and trace["drafting_s"] > 0
     assert placements(a)[0]["draft"] == small, "The drafter failed."
+
+
+def test_tokens_pass_a_node_by_on_a_fast_link(three, tiny):
+    a, b, _ = three.all
+    load(a, tiny, split=["b", "a"], speculate=False)
+    stream, node = endless(a, tiny), psutil.Process(b.process.pid)
+    (stage,) = (child for child in b.children() if child.cmdline()[-1] == "potluck.stage")
+    eventually(lambda: [each.status for each in stage.net_connections()] == ["ESTABLISHED"] * 2)
+    node.suspend()
+    try:
+        before_s = stage.cpu_times().user
+        eventually(lambda: stage.cpu_times().user > before_s + 0.05, timeout_s=3)
+    finally:
+        node.resume()
+        stream.close()
 
 
 def test_a_hybrid_models_streams_outlive_a_node_and_are_cached_after(three, tmp_path):

@@ -49,7 +49,7 @@ def test_any_batch_arrives_whole_with_its_tensors_aligned_and_in_place(pipe, see
         timings = tuple(StageTiming(rng.random(), rng.random()) for _ in range(rng.randint(0, 4)))
         tensors = [any_tensor(rng) for _ in range(rng.randint(0, 4))]
         outbox.placement, position = rng.randbytes(rng.randint(0, 8)).hex(), rng.randrange(300)
-        outbox.forward(position, batch, timings, tensors)
+        outbox.write(*protocol.pack_forward(outbox.placement, position, batch, timings, tensors))
 
         envelope = receive()
         to = protocol.read_destination(envelope)
@@ -71,7 +71,11 @@ def test_an_envelope_truncated_at_any_byte_is_refused(seed):
     rows = [rng.getrandbits(17) for _ in range(rng.randint(0, 8))]
     tensors = [any_tensor(rng, sizes=[0, 1, 3, 7]) for _ in range(rng.randint(0, 3))]
     outbox = protocol.Outbox(lambda *written: parts.extend(written))
-    outbox.forward(1, Batch(seed, [Trim(0, 5)], rows, rows, rows, []), (), tensors)
+    outbox.write(
+        *protocol.pack_forward(
+            outbox.placement, 1, Batch(seed, [Trim(0, 5)], rows, rows, rows, []), (), tensors
+        )
+    )
     whole = b"".join(parts)
 
     def read(envelope):
@@ -92,7 +96,11 @@ def test_a_hop_allocates_only_the_bytes_that_it_receives(pipe):
     hidden = np.ones((256, 8192), np.float32)
     tracemalloc.start()
     try:
-        outbox.forward(1, Batch(0, [], [], [], [], []), (), [narrow(hidden, "f32")])
+        outbox.write(
+            *protocol.pack_forward(
+                outbox.placement, 1, Batch(0, [], [], [], [], []), (), [narrow(hidden, "f32")]
+            )
+        )
         envelope = receive()
         forward = protocol.read_message(envelope, protocol.STAGE_INPUTS)
         received = widen(*protocol.read_tensors(envelope, forward.tensors))

@@ -19,7 +19,7 @@ MTP_STATES = 1024  # The model's hidden states that are kept for its MTP layer t
 # These are resident sizes, measured on Linux and rounded up. A stage checks its own as it starts.
 NODE_BYTES = 160 * MIB  # A node's process, with a few models' headers.
 HELPER_BYTES = 96 * MIB  # Its renderer, and a dry run or a conversion.
-_LIBRARY_BYTES = 48 * MIB  # Python, NumPy and libllama, in a stage's process.
+_LIBRARY_BYTES = 56 * MIB  # Python, NumPy, OpenSSL and libllama, in a stage's process.
 _MODEL_BYTES = 12 * MIB  # An open model's graphs and tables.
 _TOKENIZER_ENTRY_BYTES = 120  # For each token and each merge.
 _GRAMMAR_BYTES, _GRAMMAR_TOKEN_BYTES = 8 * MIB, 384  # llguidance, and its trie of the tokens.

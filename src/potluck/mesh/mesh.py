@@ -154,6 +154,11 @@ class Mesh:
     def port(self) -> int:
         return self._running().peers.greeting.port
 
+    @property
+    def bind(self) -> str:
+        """The address that it listens on, which may stand for all of this machine's."""
+        return str(parse_bind(self._settings.bind))
+
     def addresses(self) -> list[str]:
         """Where others can reach this node, the likeliest first."""
         return list(self._running().peers.greeting.addresses)

@@ -126,7 +126,7 @@ class ThreadedInbox(Inbox):
         _listen(pipe, lambda body: self._messages.put((time.perf_counter(), body)), leave)
 
     def post(self, body: bytes) -> None:
-        self._messages.put((0.0, body))
+        self._messages.put((time.perf_counter(), body))
 
     def get(self) -> Stamped:
         return self._messages.get()
@@ -146,7 +146,7 @@ if sys.platform == "linux":
             # next message is still in the pipe, where `poll` sees it.
             self._pipe = io.BufferedReader(pipe, buffer_size=1)
             self._leave = leave
-            self._posted: deque[bytes] = deque()
+            self._posted: deque[Stamped] = deque()
             self._post_event = os.eventfd(0)
             self._poller = select.poll()
             self._poller.register(pipe, select.POLLIN)
@@ -157,7 +157,7 @@ if sys.platform == "linux":
             threading.Thread(target=self._leave_on_hang_up, daemon=True).start()
 
         def post(self, body: bytes) -> None:
-            self._posted.append(body)
+            self._posted.append((time.perf_counter(), body))
             os.eventfd_write(self._post_event, 1)
 
         def get(self) -> Stamped:
@@ -170,7 +170,7 @@ if sys.platform == "linux":
                     sent_s, body = _read_stamped(self._pipe) or self._leave()
                     # One that was waited for has been travelling until now, and never queued.
                     return sent_s if sent_s < asked_s else time.perf_counter(), body
-            return 0.0, self._posted.popleft()
+            return self._posted.popleft()
 
         def empty(self) -> bool:
             return not (self._poll(0) or self._posted)

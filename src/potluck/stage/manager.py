@@ -39,6 +39,7 @@ from potluck.core.units import format_size
 from potluck.core.views import Progress
 from potluck.engine.cores import cpu_tuning
 from potluck.engine.host import note_request_size, release_freed_memory
+from potluck.mesh.addresses import Address
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
@@ -48,6 +49,8 @@ from potluck.threads import ThreadPool
 
 _LIVENESS = Liveness(silence_s=4.5)  # A long batch doesn't stop the heartbeats.
 _STEADY_AFTER_S = 30.0
+_FAST_HOP_S, _QUICK_S = 2e-3, 0.15
+_LOOPBACK = "127.0.0.1"
 _UNWANTED = "The stage is no longer wanted."
 # Launches have their own threads, so that no other slow work can delay a recovery.
 _LAUNCHES = ThreadPool("stage launch", threads=64, backlog=1024)
@@ -226,8 +229,25 @@ class StageProcess:
         assert self._child is not None
         assignment = self._bound or self._initial
         placement = assignment.placement.id if self._bound else ""
-        rebind = protocol.Rebind(placement, assignment.position, assignment.placement.cost)
+        route = self._route_of(assignment) if self._bound else None
+        rebind = protocol.Rebind(placement, assignment.position, assignment.placement.cost, route)
         self._child.send(protocol.to_stage(placement, assignment.position, rebind))
+
+    def _route_of(self, assignment: Assignment) -> protocol.Route | None:
+        """Only a quick ring on fast links gains by direct connections. All its stages agree."""
+        mesh, cost, stages = (
+            self._node.mesh,
+            assignment.placement.cost,
+            assignment.placement.plan.stages,
+        )
+        computing_s = sum(stage.decode_s for stage in cost.stages)
+        if len(stages) < 2 or cost.links_s > _FAST_HOP_S * len(stages) or computing_s > _QUICK_S:
+            return None
+        before, after = (stages[(assignment.position + step) % len(stages)] for step in (-1, 1))
+        bind = _LOOPBACK if before.node == mesh.id else mesh.bind
+        peer = mesh.peers().get(after.node)
+        host = Address.parse(peer.address, "").host if peer else _LOOPBACK
+        return protocol.Route(len(stages), bind, host)
 
     def _on_event(self, event: protocol.StageEvent) -> None:
         if isinstance(event, protocol.LoadProgress):

@@ -4,7 +4,7 @@
 
 The sender writes an envelope once, and only its last receiver decodes the message. A node reads
 the header alone, and hands the very same bytes to the mesh or to a stage's pipe. So a stage knows
-its position in the ring and nothing of the network, and a node nothing of tensors.
+its position in the ring, and a node nothing of tensors. `links.py` has the way round the nodes.
 """
 
 import struct
@@ -101,6 +101,26 @@ class Forward(WireMessage, frozen=True):
     batch: Batch
     timings: tuple[StageTiming, ...]  # Of the stages that have computed it.
     tensors: tuple[TensorSpec, ...]  # There are none once the batch has been cancelled.
+    oldest: int = 0  # The first batch that was still in the ring when this one entered it.
+
+
+class Offer(WireMessage, frozen=True):
+    """The next stage listens on this port, for a moment, for a direct connection."""
+
+    port: int
+    key: bytes
+
+
+class FallBack(WireMessage, frozen=True):
+    """The ring has stalled, so what was sent directly is to be sent again through the mesh."""
+
+
+class Route(Struct, frozen=True):
+    """What a stage needs to connect to its neighbours directly."""
+
+    stages: int
+    bind: str
+    next_host: str
 
 
 class CancelBatches(WireMessage, frozen=True):
@@ -133,9 +153,10 @@ class Rebind(WireMessage, frozen=True):
     placement: str
     position: int
     cost: RingCost
+    route: Route | None = None
 
 
-StageInput = Forward | CancelBatches | StartRequest | StopRequest | Rebind
+StageInput = Forward | Offer | FallBack | CancelBatches | StartRequest | StopRequest | Rebind
 
 
 # From a head to the node that the client talks to.
@@ -295,6 +316,19 @@ def pack(to: Destination, message: Struct, tensors: Sequence[Tensor] = ()) -> li
     return parts
 
 
+def pack_forward(
+    placement: str,
+    position: int,
+    batch: Batch,
+    timings: tuple[StageTiming, ...],
+    tensors: Sequence[Tensor],
+    oldest: int = 0,
+) -> list[Buffer]:
+    specs = tuple([TensorSpec(_TYPES[tensor.dtype], tensor.shape) for tensor in tensors])
+    message = Forward(batch, timings, specs, oldest)
+    return pack(Destination(TO_STAGE, placement, position), message, tensors)
+
+
 def to_stage(placement: str, position: int, message: SizeCheck | Setup | StageInput) -> bytes:
     """The envelope for a message that a node itself sends to a stage."""
     return b"".join(pack(Destination(TO_STAGE, placement, position), message))
@@ -359,7 +393,7 @@ class Outbox:
     def __init__(self, write: Callable[..., None]) -> None:
         """`write` sends its arguments to the node as one message."""
         self.placement = ""
-        self._write = write
+        self.write = write
 
     def bind(self, placement: str) -> None:
         """Call it once nothing of the earlier placement is left in the process."""
@@ -367,23 +401,13 @@ class Outbox:
         self.to_node(Ready(placement))
 
     def to_node(self, event: StageEvent) -> None:
-        self._write(*pack(Destination(TO_NODE, self.placement), event))
+        self.write(*pack(Destination(TO_NODE, self.placement), event))
 
     def to_client(self, client: str, response: Response) -> None:
-        self._write(*pack(Destination(TO_CLIENT, self.placement, 0, client), response))
+        self.write(*pack(Destination(TO_CLIENT, self.placement, 0, client), response))
 
-    def to_stage(self, position: int, message: StageInput, tensors: Sequence[Tensor] = ()) -> None:
-        self._write(*pack(Destination(TO_STAGE, self.placement, position), message, tensors))
-
-    def forward(
-        self,
-        position: int,
-        batch: Batch,
-        timings: tuple[StageTiming, ...],
-        tensors: Sequence[Tensor],
-    ) -> None:
-        specs = tuple([TensorSpec(_TYPES[tensor.dtype], tensor.shape) for tensor in tensors])
-        self.to_stage(position, Forward(batch, timings, specs), tensors)
+    def to_stage(self, position: int, message: StageInput) -> None:
+        self.write(*pack(Destination(TO_STAGE, self.placement, position), message))
 
     def report_loading(self, done_bytes: int, total_bytes: int) -> None:
         self.to_node(LoadProgress(done_bytes, total_bytes))

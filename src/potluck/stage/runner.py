@@ -6,6 +6,7 @@ stage, the Head, also runs the scheduler and the sampler, so that logits never l
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 from potluck.core.errors import (
@@ -19,7 +20,7 @@ from potluck.core.requests import Logprob
 from potluck.core.timing import RingCost, RoundTrip, StageTiming, Trace
 from potluck.engine.stage import Stage
 from potluck.engine.vocabulary import EmbeddingRows
-from potluck.process.child import Inbox, Stamped
+from potluck.process.child import Inbox
 from potluck.scheduler.costs import CostModel, ThroughputMeter
 from potluck.scheduler.kv_cache import KVCacheManager
 from potluck.scheduler.protocol import Batch, Copy, Edit, Restore, Snapshot, Trim
@@ -31,6 +32,7 @@ from potluck.stage.drafters.base import TimedDrafter
 from potluck.stage.drafters.model import DraftModel
 from potluck.stage.drafters.mtp import MtpDrafter
 from potluck.stage.drafters.text import TextDrafter
+from potluck.stage.links import Arrival, Links
 from potluck.stage.requests import TOKENS_ONLY, HeadRequest, HeadRequestTable, Preprocessor
 from potluck.stage.watchdog import Watchdog
 
@@ -69,28 +71,50 @@ class ModelRunner:
         self.stage = Stage(setup.file, setup.options, outbox.report_loading)
         waits_on_gpu = setup.options.cut and setup.options.device != CPU
         self._clocks = ClockKeeper(setup.options.device, inbox) if waits_on_gpu else None
-        # Each batch with when it arrived, and with the envelope that holds its tensors.
-        self.queue: deque[tuple[float, protocol.Forward, bytes]] = deque()
+        self._inbox, self._outbox = inbox, outbox
+        self.links = Links(setup.position, None, inbox, outbox)
+        self.queue: deque[Arrival] = deque()
         self._whole = setup.options.cut is None
         self._cancelled: set[int] = set()
         self._next_number = 0
 
-    def reset(self) -> None:
+    def bind(self, rebind: protocol.Rebind) -> None:
         """For a new placement, whose batches count from 0."""
+        self.links.close()
         self.stage.clear()
         self.queue.clear()
         self._cancelled.clear()
         self._next_number = 0
+        self._outbox.bind(rebind.placement)
+        self.links = Links(rebind.position, rebind.route, self._inbox, self._outbox)
 
     @property
     def next_rows(self) -> int:
         return len(self.queue[0][1].batch.tokens) if self.queue else 0
 
-    def take(self, inbox: Inbox) -> list[Stamped]:
-        """All that has arrived, after waiting for something unless a batch is queued."""
-        if self._clocks and not self.queue and inbox.empty():
+    def receive(self) -> Iterator[protocol.StageInput | None]:
+        """Takes all that has arrived, after waiting for something unless a batch is queued.
+
+        It gives what is not about batches, and None where another thread has only woken this one.
+        """
+        if self._clocks and not self.queue and self._inbox.empty():
             self._clocks.tick()
-        return inbox.take(wait=not self.queue)
+        for arrived_s, envelope in self._inbox.take(wait=not self.queue):
+            match (
+                message := protocol.read_message(envelope, protocol.STAGE_INPUTS)
+                if envelope
+                else None
+            ):
+                case protocol.Forward():
+                    self.queue += self.links.in_order((arrived_s, message, envelope))
+                case protocol.CancelBatches():
+                    self.cancel_batches(message.numbers)
+                case protocol.Offer():
+                    self.links.dial(message)
+                case protocol.FallBack():
+                    self.queue += self.links.fall_back()
+                case _:
+                    yield message
 
     def cancel_batches(self, numbers: list[int]) -> None:
         self._cancelled.update(number for number in numbers if number >= self._next_number)
@@ -132,23 +156,18 @@ def run_stage(
     runner, position = ModelRunner(setup, inbox, outbox), setup.position
     outbox.bind(setup.placement)
     while True:
-        for arrived_s, envelope in runner.take(inbox):
-            message = envelope and protocol.read_message(envelope, protocol.STAGE_INPUTS)
-            if isinstance(message, protocol.Forward):
-                runner.queue.append((arrived_s, message, envelope))
-            elif isinstance(message, protocol.CancelBatches):
-                runner.cancel_batches(message.numbers)
-            elif isinstance(message, protocol.Rebind):
+        for message in runner.receive():
+            if isinstance(message, protocol.Rebind):
                 position = message.position
                 watchdog.expect(message.cost.stages[position], setup.options.context)
-                runner.reset()
-                outbox.bind(message.placement)
+                runner.bind(message)
         if runner.queue:
+            oldest = runner.queue[0][1].oldest
             watchdog.start(runner.next_rows)
             batch, output, timings = runner.run_next()
             watchdog.stop()
             tensors = [protocol.narrow(tensor, setup.activations) for tensor in output]
-            outbox.forward(position + 1, batch, timings, tensors)
+            runner.links.forward(position + 1, batch, timings, tensors, oldest)
 
 
 class Head:
@@ -182,12 +201,12 @@ class Head:
             raise
         self._preprocessor = Preprocessor(self._vocabulary, head.trained_context, inbox)
         self._requests = HeadRequestTable(self._preprocessor, outbox, self._on_request_end)
-        self._bind(setup.placement, setup.position, head.cost)
+        self._bind(protocol.Rebind(setup.placement, setup.position, head.cost))
 
     def run(self) -> NoReturn:
         while True:
-            for arrived_s, envelope in self._runner.take(self._inbox):
-                self._receive(arrived_s, envelope)
+            for message in self._runner.receive():
+                self._receive(message)
             self._watchdog.start(self._runner.next_rows)  # The draft model may hang too.
             samples = self._finish_batch() if self._runner.queue else []
             self._cancel_batches()
@@ -213,10 +232,10 @@ class Head:
             return TextDrafter(DraftModel(setup), self._vocabulary)
         return DraftModel(setup, self._vocabulary.size) if setup else None
 
-    def _bind(self, placement: str, position: int, cost: RingCost) -> None:
+    def _bind(self, rebind: protocol.Rebind) -> None:
         """Starts afresh as the head of that placement. The weights stay."""
-        head, options = self._head, self._setup.options
-        self._position = position
+        head, options, cost = self._head, self._setup.options, rebind.cost
+        self._position = rebind.position
         self._costs = CostModel(cost)
         self._watchdog.expect(cost.stages[-1], options.context)
         speculator = Speculator(self._costs, self._draft, replays=options.recurrent)
@@ -230,26 +249,21 @@ class Head:
         self._sent_s: deque[float] = deque()  # When each in-flight batch was sent.
         self._report_due_s = 0.0
         self._requests.clear()
-        self._runner.reset()
-        self._outbox.bind(placement)
+        self._runner.bind(rebind)
 
     # Requests come in.
 
-    def _receive(self, arrived_s: float, envelope: bytes) -> None:
-        if not envelope:  # The preprocessor may have finished with a request.
+    def _receive(self, message: protocol.StageInput | None) -> None:
+        if message is None:  # The preprocessor may have finished with a request.
             for request in self._requests.take_preprocessed():
                 self._submit(request)
-            return
-        message = protocol.read_message(envelope, protocol.STAGE_INPUTS)
-        if isinstance(message, protocol.Forward):
-            self._runner.queue.append((arrived_s, message, envelope))
         elif isinstance(message, protocol.StartRequest):
             self._start(message)
         elif isinstance(message, protocol.StopRequest):
             self._scheduler.cancel(message.request)
             self._requests.remove(message.request)
         elif isinstance(message, protocol.Rebind):
-            self._bind(message.placement, message.position, message.cost)
+            self._bind(message)
 
     def _start(self, start: protocol.StartRequest) -> None:
         if (request := self._requests.add(start)) is None:
@@ -285,11 +299,12 @@ class Head:
         self._sent_s.append(time.perf_counter())
         if self._embeddings is None:
             self._runner.queue.append((self._sent_s[-1], protocol.Forward(batch, (), ()), b""))
-        elif batch.tokens:
-            rows = protocol.narrow(self._embeddings.rows(batch.tokens), self._setup.activations)
-            self._outbox.forward(0, batch, (), [rows])
-        else:  # It carries only cache edits.
-            self._outbox.forward(0, batch, (), [])
+            return True
+        rows = [self._embeddings.rows(batch.tokens)] if batch.tokens else []  # Or only cache edits.
+        narrowed = [protocol.narrow(each, self._setup.activations) for each in rows]
+        self._runner.links.forward(0, batch, (), narrowed, batch.number + 1 - len(self._sent_s))
+        if len(self._sent_s) == 1:
+            self._runner.links.note_progress(more_in_flight=True)
         return True
 
     def _finish_batch(self) -> list[Sampled]:
@@ -298,6 +313,7 @@ class Head:
         self._costs.observe(
             trip, more_in_flight=bool(self._sent_s), depth=max(batch.positions, default=0)
         )
+        self._runner.links.note_progress(more_in_flight=bool(self._sent_s))
         for request in self._requests.by_id.values():
             is_traced = request.start.generation.trace and trip.rows
             if is_traced and len(request.round_trips) < _MAX_TRACED_ROUND_TRIPS:
