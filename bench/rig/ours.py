@@ -67,7 +67,7 @@ class Ours:
 
     def plan(self, context, *flags):
         done = self._entry.cli("plan", self._model, "--context", context, *flags, "--json")
-        return json.loads(done.stdout)["replicas"][0]
+        return json.loads(done.stdout)["placements"][0]
 
     def trace(self, **options):
         body = {"model": self._model, "messages": [{"role": "user", "content": "Hello."}]}

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from potluck.core import memory
 from potluck.core.shape import EMBEDDING_MATRIX, EmbeddingMatrix, ModelFile, TensorLocation
 from potluck.engine import native
+from potluck.engine.drafter_shape import reader_of
 from potluck.engine.dry_run import DryRun, mtp_findings
-from potluck.engine.layout import build_layout, has_mtp_weights, question_for
+from potluck.engine.layout import build_layout, has_mtp_weights, layout_of, question_for
 from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import Stage, StageOptions
 from potluck.engine.vocabulary import EmbeddingRows, Vocabulary
@@ -29,6 +30,8 @@ def header_of(path):
 
 def layout_here(header):
     """What `layout_of` gives, without its process or its cache."""
+    if reader_of(header):
+        return layout_of(header)
     with tempfile.TemporaryDirectory() as folder:
         question = question_for(header, Path(folder, "model.gguf"))
         found = DryRun(question).findings()
@@ -82,12 +85,12 @@ class Model:
         self._folder = Path(tempfile.mkdtemp())
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
-    def file(self, first=0, end=None, mtp=False):
+    def file(self, first=0, end=None, extra=()):
         """What a node gives a stage's process. The skeleton lasts as long as this object."""
         end, modified_ns = end or self.layers, self.path.stat().st_mtime_ns
         locations = {
             name: TensorLocation(str(self.path), self.offsets[name], None, modified_ns)
-            for name in self.layout.loaded_by(first, end) + self.layout.mtp_weights * mtp
+            for name in self.layout.loaded_by(first, end) + extra
         }
         skeleton = self._folder / f"{first}-{end}.gguf"
         write_skeleton(skeleton, self.header, locations, tokenizes=end == self.layers)
@@ -102,9 +105,12 @@ class Model:
         }
         end = end or self.layers
         given["experts_in_ram"] = (first, end if given.get("experts_in_ram") else first)
-        given["mtp"] = bool(given.get("mtp")) and end == self.layers
+        is_head, reader = end == self.layers, given.get("reader")
+        given["mtp"] = bool(given.get("mtp")) and is_head
+        extra = self.layout.mtp_weights * given["mtp"]
+        extra += (EMBEDDING_MATRIX,) * bool(is_head and reader and reader.borrows)
         own = options(cut=self.layout.cut(first, end), **facts | given)
-        return Stage(self.file(first, end, own.mtp), own)
+        return Stage(self.file(first, end, extra), own)
 
     def allocated_bytes(self, first, end, context, kv_type="f16"):
         """libllama's buffers for a stage with the slots that a node would give it.

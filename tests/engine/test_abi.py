@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from potluck.engine.native import abi, context, graph, mtp
+from potluck.engine.native import abi, context, drafting, graph
 from potluck.ggml import tensor_types
 from tests.support import llama_source
 
@@ -41,7 +41,8 @@ CONSTANTS = {
     "GGML_TENSOR_FLAG_INPUT": graph._INPUT,
     "GGML_TENSOR_FLAG_OUTPUT": graph._OUTPUT,
     "LLAMA_CONTEXT_TYPE_MTP": context._MTP,
-    "LLAMA_PROCESS_TYPE_DECODE": mtp._DECODE,
+    "LLAMA_PROCESS_TYPE_DECODE": drafting._DECODE,
+    "LLAMA_PROCESS_TYPE_ENCODE": drafting._ENCODE,
     "offsetof(ggml_backend_buffer, iface)": 0,
     "offsetof(llama_sampler_data, logits)": 0,
 }

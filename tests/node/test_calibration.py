@@ -13,7 +13,7 @@ def test_an_answer_corrects_the_prediction_for_good(tmp_path):
     model, options = str(gguf_path("135M", "Q8_0")), ("--context", 512)
 
     def predicted():
-        return succeed(a, "plan", model, *options)["replicas"][0]["predicted"]["tokens_per_s"]
+        return succeed(a, "plan", model, *options)["placements"][0]["predicted"]["tokens_per_s"]
 
     with Nodes(tmp_path) as nodes:
         a = nodes.start("a", flags=["--no-restore"])

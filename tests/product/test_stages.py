@@ -12,10 +12,11 @@ import pytest
 
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES
 from tests.engine.chain import Chain, vocabulary_of
-from tests.product.asking import ask, endless, eventually, load, placements, say
+from tests.product.asking import ask, endless, eventually, load, placements, refusal, say
 from tests.support import real_models
 from tests.support.hub import StandInHub
 from tests.support.nodes import Nodes
+from tests.support.random_drafters import random_drafter
 from tests.support.random_models import random_model
 from tests.support.reference import Reference
 
@@ -141,19 +142,16 @@ def test_sliding_and_recurrent_models_are_split_batched_and_cached(three, tmp_pa
     assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 8
 
 
-@pytest.mark.parametrize(
-    ("variant", "draft"),
-    [("qwen35", "itself"), ("qwen35", "copy"), ("qwen35", "foreign"), ("glm4moe", "itself")],
-)
-def test_every_kind_of_drafter_leaves_the_text_as_it_was(three, tmp_path, variant, draft):
+@pytest.mark.parametrize("draft", ["itself", "small", "foreign", "mtp", "eagle3", "dspark"])
+def test_every_kind_of_drafter_leaves_the_text_as_it_was(three, tmp_path, draft):
     a, path = three.all[0], str(tmp_path / "model.gguf")
     sizes = {"layers": 6, "width": 256, "feed_forward": 1024}
-    random_model(path, variant, **sizes)
+    random_model(path, "qwen35", **sizes)
     small = path if draft == "itself" else str(tmp_path / "draft.gguf")
-    if draft != "itself":
-        random_model(
-            small, variant, seed=draft == "foreign", vocabulary=384 + 200 * (draft == "foreign")
-        )
+    if draft in ("small", "foreign"):
+        random_model(small, "qwen35", vocabulary=384 if draft == "small" else 600)
+    elif draft != "itself":
+        random_drafter(tmp_path / "draft.gguf", draft, "qwen35", **sizes)
     # Among so few letters, any drafter is often right, and often wrong.
     options = {"max_tokens": 150, "logit_bias": {"261": 100, "262": 100}, "seed": 1}
     load(a, path, split=ABC, speculate=False)
@@ -166,6 +164,25 @@ def test_every_kind_of_drafter_leaves_the_text_as_it_was(three, tmp_path, varian
     trace = response.trace
     assert 0 < trace["guesses_accepted"] < trace["guesses_sent"] and trace["drafting_s"] > 0
     assert placements(a)[0]["draft"] == small, "The drafter failed."
+
+
+def test_a_drafter_is_found_beside_its_model_and_fits_no_other(three, hub, tmp_path, tiny):
+    a, folder = three.all[0], tmp_path / "repo"
+    folder.mkdir()
+    random_model(folder / "Chat-F32.gguf", "qwen3", layers=6, width=512, feed_forward=4096)
+    random_drafter(folder / "eagle3-Chat-F32.gguf", "eagle3", width=512)
+    hub.publish("org/beside", folder)
+    local = str(folder / "eagle3-Chat-F32.gguf")
+    for model, draft in (
+        ("org/beside", "org/beside:EAGLE3-CHAT-F32"),
+        (folder / "Chat-F32.gguf", local),
+    ):
+        assert load(a, model, split=ABC, context=512)[0]["draft"] == draft
+        assert say(a, str(model), extra={"ignore_eos": True}) is not None
+        assert placements(a)[0]["draft"] == draft, "The drafter failed."
+        unload_all(three)
+    assert "only drafts tokens" in refusal(a, "load", local)
+    assert "for another model" in refusal(a, "load", tiny, "--draft", local)
 
 
 def test_tokens_pass_a_node_by_on_a_fast_link(three, tiny):

@@ -4,24 +4,29 @@ import random
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from potluck.core import memory
-from potluck.stage.drafters import mtp
+from potluck.stage.drafters import states
 from potluck.stage.drafters.model import DraftModel
-from potluck.stage.drafters.mtp import MtpDrafter
+from potluck.stage.drafters.states import BlockDrafter, ChainDrafter
 from potluck.stage.drafters.text import Spellings, TextDrafter
 from potluck.stage.protocol import DraftSetup
 from tests.engine.chain import Chain, Model, distance, options, tokens_of, vocabulary_of
 from tests.support import llama_source
+from tests.support.random_drafters import random_drafter
 from tests.support.random_models import random_model
 from tests.support.real_models import GRANITE_4, gguf_path
 from tests.support.reference import Reference
 
 CLOSE = 0.01
-WITH_MTP = ["qwen35", "qwen35moe", "glm4moe"]
-ALL_EXPERTS = {"expert_used_count": 4}  # Then rounding can't change the choice.
+KINDS = [
+    *((variant, "own") for variant in ("qwen35", "qwen35moe", "glm4moe")),
+    *(("qwen35", kind) for kind in ("mtp", "dflash")),
+    *(("qwen3", kind) for kind in ("eagle3", "dspark")),
+]
 
 
 def draft_model(model, context=512):
@@ -90,79 +95,101 @@ def test_a_repeated_text_is_drafted_in_the_targets_own_tokens(through_text, text
         assert target.name(drafted) == target.name(tokens[at])
 
 
-def compute(chain, drafter, tokens, start, request="r"):
-    chain.logits(tokens[start:], start)
-    drafter.observe(request, start, tokens[start:], chain.stages[-1].states)
+class Drafted:
+    """A chain, and on its head a drafter that reads its states."""
+
+    def __init__(self, model, drafter, cuts=()):
+        is_own = drafter is model
+        shape = memory.own_drafter(model.shape) if is_own else drafter.shape
+        self.chain = Chain(model, cuts, mtp=is_own, reader=shape.reader, threads=1)
+        self._context = self.chain.stages[-1].open_drafter(None if is_own else drafter.file())
+        self.restart()
+
+    def restart(self):
+        self.chain.clear()
+        self._context.clear()
+        kind = BlockDrafter if self._context.reader.kind == "dflash" else ChainDrafter
+        self.drafter = kind(self._context)
+        assert not self.drafter.failure
+
+    def compute(self, tokens, start, request="r"):
+        logits = self.chain.logits(tokens[start:], start)
+        by_name = {name: each for stage in self.chain.stages for name, each in stage.states.items()}
+        joined = np.hstack([by_name[name] for name in self.chain.stages[-1].state_names])
+        if request:
+            self.drafter.observe(request, start, tokens[start:], list(joined))
+        return logits
+
+    def close(self):
+        self.chain.__exit__()
 
 
-def mtp_drafts(model, cuts, text, prompt_length, depth):
-    """The greedy draft tokens at each position of the text."""
-    found, start = [], 0
-    with Chain(model, cuts, mtp=True, threads=1) as chain:
-        drafter = MtpDrafter(chain.stages[-1].mtp)
-        for end in range(prompt_length, len(text)):
-            compute(chain, drafter, text[:end], start)
-            start, drafts = end, []
-            for _ in range(depth):
-                drafts.append(int(drafter.logits(text[: end + 1] + drafts).argmax()))
-            found.append(drafts)
-    return found
+@pytest.fixture(params=KINDS, ids="-".join)
+def pair(request, tmp_path):
+    """A model and its drafter."""
+    variant, kind = request.param
+    keys = {"expert_used_count": 4} if "moe" in variant else {}  # So rounding can't change those.
+    random_model(tmp_path / "m.gguf", variant, layers=6, keys=keys)
+    model = Model(tmp_path / "m.gguf")
+    if kind == "own":
+        return model, model
+    return model, Model(random_drafter(tmp_path / "d.gguf", kind, variant))
 
 
 @pytest.mark.sweep
 @pytest.mark.skipif(not llama_source.COMPILER, reason=llama_source.NO_COMPILER)
-@pytest.mark.parametrize("variant", WITH_MTP)
-def test_an_mtp_layer_drafts_what_llama_cpps_driver_does(tmp_path, variant):
-    random_model(path := tmp_path / "m.gguf", variant, layers=6)
+def test_each_kind_drafts_what_llama_cpps_driver_does(pair):
     code = (Path(llama_source.__file__).parent / "draft_driver.cpp").read_text(encoding="utf-8")
-    text = tokens_of(40)
-    done = llama_source.run_program(code, path, 4, 20, *text)
+    text, prompt_length, reader = tokens_of(60), 40, pair[1].shape.reader
+    depth = reader.block - reader.first_row if reader and reader.kind == "dflash" else 4
+    done = llama_source.run_program(code, pair[0].path, pair[1].path, depth, prompt_length, *text)
     assert done.returncode == 0, done.stderr[-2000:]
     expected = [list(map(int, line.split())) for line in done.stdout.splitlines()]
-    assert len({token for drafts in expected for token in drafts}) > 20
+    assert len({token for drafts in expected for token in drafts}) > 8
     for cuts in ((), (2, 5)):
-        assert mtp_drafts(Model(path), cuts, text, 20, 4) == expected
+        start = 0
+        with closing(Drafted(*pair, cuts)) as ours:
+            for end, drafts in zip(range(prompt_length, len(text)), expected, strict=True):
+                ours.compute(text[:end], start)
+                start = end
+                assert len(drafts) == depth
+                for count, token in enumerate(drafts):
+                    logits = ours.drafter.logits(text[: end + 1] + drafts[:count])
+                    assert logits.max() - logits[token] < 0.005  # Batches differ in shape.
 
 
-@pytest.mark.parametrize("variant", WITH_MTP)
-def test_an_mtp_layer_drafts_alike_whatever_came_before_and_changes_no_logit(tmp_path, variant):
-    random_model(
-        path := tmp_path / "m.gguf", variant, layers=6, keys=ALL_EXPERTS if "moe" in variant else {}
-    )
-    model, rng, text = Model(path), random.Random(0), tokens_of(30)
+def test_each_kind_drafts_alike_whatever_came_before_and_changes_no_logit(pair):
+    rng, text = random.Random(0), tokens_of(40)
     with (
-        Chain(model, (2, 5), mtp=True, threads=1) as chain,
-        Chain(model, mtp=True, threads=1) as whole,
-        Reference(path, 1) as reference,
+        closing(Drafted(*pair, (2, 3))) as ours,
+        closing(Drafted(*pair)) as fresh,
+        Reference(pair[0].path, 1) as reference,
     ):
-        assert distance(chain.logits(text), reference.logits(text)) < 1e-5
-        drafter, computed = MtpDrafter(chain.stages[-1].mtp), len(text)
-        drafter.observe("r", 0, text, chain.stages[-1].states)
-        for _ in range(40):
-            text = text[: computed + rng.randint(0, 4)] + rng.choices(range(4, 380), k=1)
+        assert distance(ours.compute(text, 0), reference.logits(text)) < 1e-5
+        computed = len(text)
+        for _ in range(30):
+            text = text[: computed + rng.randint(0, 3)] + rng.choices(range(4, 380), k=1)
             if rng.random() < 0.5:
                 end = rng.randint(computed + 1, len(text))
-                compute(chain, drafter, text[:end], computed)
+                ours.compute(text[:end], computed)
                 computed = end
-            whole.clear()
-            whole.stages[0].mtp.clear()
-            compute(whole, fresh := MtpDrafter(whole.stages[0].mtp), text[:computed], 0)
-            assert distance(drafter.logits(text), fresh.logits(text)) < CLOSE
+            if computed < len(text):
+                fresh.restart()
+                fresh.compute(text[:computed], 0)
+                both = (each.drafter.logits(text) for each in (ours, fresh))
+                assert distance(*(np.maximum(logits, -100) for logits in both)) < CLOSE
 
 
-def test_an_mtp_layer_needs_neither_a_cached_prefix_nor_all_of_a_long_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(mtp, "MTP_STATES", 8)
-    monkeypatch.setattr(mtp, "DRAFT_CONTEXT", 16)
-    random_model(path := tmp_path / "m.gguf", "glm4moe", layers=2)
+def test_each_kind_needs_neither_a_cached_prefix_nor_all_of_a_long_text(pair, monkeypatch):
+    monkeypatch.setattr(states, "KEPT_STATES", 8)
+    monkeypatch.setattr(states, "DRAFT_CONTEXT", 48)
     text = tokens_of(60)
-    with closing(Model(path).stage(mtp=True, threads=1)) as stage:
-        drafter = MtpDrafter(stage.mtp)
-        assert drafter.logits(text[:5]) is None
-        for position, token in enumerate(text[:-1]):
-            stage.forward([0], [position], [token], [0])
-            if position >= 10:
-                drafter.observe("r", position, [token], stage.states)
-                assert drafter.logits(text[: position + 2]) is not None
-                assert 0 < len(drafter._cached) <= 16
-        drafter.observe("another", 3, [7], stage.states)
-        assert drafter.logits(text) is None and not drafter.failure
+    with closing(Drafted(*pair)) as ours:
+        ours.compute(text[:10], 0, request=None)
+        assert ours.drafter.logits(text[:11]) is None
+        for end in range(11, len(text)):
+            ours.compute(text[:end], end - 1)
+            assert ours.drafter.logits(text[: end + 1]) is not None
+            assert 0 < len(ours.drafter._cached) <= 18
+        ours.compute(text, len(text) - 1, request="another")
+        assert ours.drafter.logits(text[:50]) is None and not ours.drafter.failure

@@ -1,6 +1,8 @@
 // Prints the draft tokens that llama.cpp's own driver proposes at each position of a fixed text.
 //
-//   draft_driver MODEL DEPTH PROMPT_LENGTH TOKEN...
+//   draft_driver MODEL DRAFTER DEPTH PROMPT_LENGTH TOKEN...
+//
+// DRAFTER is the same as MODEL for a model's own MTP layer.
 
 #include "common/common.cpp"
 #include "common/json.cpp"
@@ -16,8 +18,8 @@
 
 int main(int count, char ** arguments) {
     llama_tokens text;
-    for (int index = 4; index < count; index++) text.push_back(atoi(arguments[index]));
-    const int prompt_length = atoi(arguments[3]);
+    for (int index = 5; index < count; index++) text.push_back(atoi(arguments[index]));
+    const int prompt_length = atoi(arguments[4]);
 
     llama_backend_init();
     ggml_backend_dev_t no_gpus[] = {nullptr};
@@ -25,16 +27,20 @@ int main(int count, char ** arguments) {
     model_params.devices = no_gpus;
     model_params.load_mtp = true;
     llama_model * model = llama_model_load_from_file(arguments[1], model_params);
+    llama_model * drafter = llama_model_load_from_file(arguments[2], model_params);
     auto context_params = llama_context_default_params();
     context_params.n_threads = context_params.n_threads_batch = 1;
 
     common_params_speculative params;
-    params.types = {COMMON_SPECULATIVE_TYPE_DRAFT_MTP};
-    params.draft.n_max = atoi(arguments[2]);
+    params.types = common_speculative_types_from_gguf(arguments[2]);
+    if (params.types.empty()) params.types = {COMMON_SPECULATIVE_TYPE_DRAFT_EAGLE3};
+    params.draft.n_max = atoi(arguments[3]);
     params.draft.backend_sampling = false;
     params.draft.ctx_tgt = context_params.ctx_other = llama_init_from_model(model, context_params);
-    context_params.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
-    params.draft.ctx_dft = llama_init_from_model(model, context_params);
+    if (params.types[0] == COMMON_SPECULATIVE_TYPE_DRAFT_MTP) {
+        context_params.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+    }
+    params.draft.ctx_dft = llama_init_from_model(drafter, context_params);
     common_speculative * driver = common_speculative_init(params, 1);
 
     common_batch batch(params.draft.ctx_tgt);

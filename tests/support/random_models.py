@@ -24,7 +24,7 @@ _POOL_VALUES = 1 << 20  # A larger tensor repeats this many values, so that it i
 def random_model(path, variant="llama", *, seed=0, **options):
     """Write a model and return its header. The options are those of `random_header`."""
     header = random_header(variant, **options)
-    write_gguf(Path(path), header, lambda tensor: _chunks(tensor, seed))
+    write_gguf(Path(path), header, lambda tensor: random_weights(tensor, seed))
     return header
 
 
@@ -114,7 +114,7 @@ def _type(name, dims, quant):
     return int(GGMLQuantizationType.F16 if dims[0] % GGML_QUANT_SIZES[kind][0] else kind)
 
 
-def _chunks(tensor, seed):
+def random_weights(tensor, seed):
     """Weights keep a signal's size from layer to layer, so that a mistake in any one shows."""
     random = np.random.default_rng([seed, zlib.crc32(tensor.name.encode())])
     count = min(math.prod(tensor.dims), _POOL_VALUES)

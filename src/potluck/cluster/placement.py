@@ -12,7 +12,13 @@ from potluck import planner
 from potluck.cluster import capacity, health
 from potluck.cluster.state import Cluster, Deployment, ModelRef, Placement, Version
 from potluck.core import memory
-from potluck.core.errors import BusyError, DoesNotFitError, ModelNotFoundError, PotluckError
+from potluck.core.errors import (
+    BusyError,
+    DoesNotFitError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    PotluckError,
+)
 from potluck.core.hardware import Correction, Disk
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
 from potluck.core.shape import ModelShape
@@ -66,7 +72,7 @@ def load(
     version, model = cluster.next_version(writer), request.target.model
     old = cluster.deployments.get(model.key)
     pinned = request.pinned or bool(old and old.pinned)
-    placements = placements_of(cluster, request.target.shape, decision)
+    placements = placements_of(cluster, request, decision)
     deployment = Deployment(model, version, request.options, pinned=pinned, draft=decision.draft)
     deployment = deployment.with_placements(cluster.members[writer].incarnation, (), placements)
     return [deployment, *displaced(cluster, decision, version)]
@@ -224,12 +230,13 @@ def declaring(cluster: Cluster, request: LoadRequest) -> list[Deployment]:
     ]
 
 
-def placements_of(cluster: Cluster, shape: ModelShape, decision: Decision) -> list[Placement]:
+def placements_of(cluster: Cluster, request: LoadRequest, decision: Decision) -> list[Placement]:
     drafts = decision.draft is not None
-    return [placement_of(cluster, shape, p, drafts=drafts) for p in decision.proposal.replicas]
+    return [placement_of(cluster, request, p, drafts=drafts) for p in decision.proposal.replicas]
 
 
-def placement_of(cluster: Cluster, shape: ModelShape, plan: Plan, *, drafts: bool) -> Placement:
+def placement_of(cluster: Cluster, request: LoadRequest, plan: Plan, *, drafts: bool) -> Placement:
+    shape, reader = request.target.shape, request.draft and request.draft.shape.reader
     machines, links, names = capacity.machines(cluster), capacity.links(cluster), cluster.names()
     return Placement(
         "",
@@ -239,11 +246,31 @@ def placement_of(cluster: Cluster, shape: ModelShape, plan: Plan, *, drafts: boo
         ring_cost(memory.for_batches(shape, plan.batch_rows), machines, links, plan.stages),
         cluster.staying,
         drafts,
+        sends_states=bool(drafts and reader and reader.layers),
     )
 
 
 def unloading(deployment: Deployment, version: Version) -> Deployment:
     return Deployment(deployment.model, version, deployment.options, wanted=False)
+
+
+def check_draft(target: ModelInfo, draft: ModelInfo) -> None:
+    for each in (target, draft):
+        if not each.shape.speculates:
+            raise InvalidRequestError(
+                f"{each.model.name} can't take a rejected draft token back, so it can neither "
+                "draft nor have a draft. Use --draft none."
+            )
+    shape, reader = target.shape, draft.shape.reader
+    if reader and not (
+        draft.shape.vocabulary == shape.vocabulary
+        and reader.width == shape.hidden_width * max(1, len(reader.layers))
+        and all(0 < layer <= len(shape.layers) for layer in reader.layers)
+    ):
+        raise InvalidRequestError(
+            f"{draft.model.name} was trained to draft for another model than "
+            f"{target.model.name}. Choose one for this model, or --draft none."
+        )
 
 
 def drafting(request: LoadRequest, *, with_model: bool) -> tuple[int, Drafting | None]:
@@ -253,10 +280,14 @@ def drafting(request: LoadRequest, *, with_model: bool) -> tuple[int, Drafting |
         return 0, None
     if draft is None:
         return 0, Drafting(None)
-    if draft.model.key == request.target.model.key and target.mtp:
-        return memory.mtp_bytes(target), Drafting(replace(target, layers=(target.mtp,)))
-    through_text = not draft.shape.has_vocabulary_of(target)
-    return memory.draft_bytes(draft.shape, target), Drafting(draft.shape, through_text)
+    is_own = draft.model.key == request.target.model.key and target.mtp
+    shape = memory.own_drafter(target) if is_own else draft.shape
+    extra = memory.draft_bytes(shape, target)
+    if shape.reader:  # It reads the model's output matrix, unless it has one.
+        return extra, Drafting(
+            replace(shape, output_bytes=shape.output_bytes or target.output_bytes)
+        )
+    return extra, Drafting(shape, not shape.has_vocabulary_of(target))
 
 
 def _attempt(cluster: Cluster, request: LoadRequest, ignoring: Collection[str]) -> Decision | None:

@@ -39,7 +39,7 @@ class Assignment(NamedTuple):
     @property
     def spec(self) -> StageSpec:
         deployment, plan = self.deployment, self.placement.plan
-        is_head = self.position == len(plan.stages) - 1
+        drafts = self.position == len(plan.stages) - 1 or self.placement.sends_states
         return StageSpec(
             deployment.model.key,
             plan.stages[self.position],
@@ -47,7 +47,7 @@ class Assignment(NamedTuple):
             plan.kv_type,
             deployment.options.speculate,
             deployment.options.activations,
-            deployment.draft.key if deployment.draft and is_head else None,
+            deployment.draft.key if deployment.draft and drafts else None,
             plan.batch_rows,
         )
 

@@ -49,7 +49,7 @@ def carry_out(
             raise UnavailableError(
                 f"{deployment.model.name} takes more memory than its header suggested. {error}"
             ) from None
-        found = placing.placements_of(available, request.target.shape, decision)
+        found = placing.placements_of(available, request, decision)
         new = [replace(each, crash_count=health.crash_count_of(cluster, old)) for each in found]
         displaced = placing.displaced(cluster, decision, cluster.next_version(node))
     elif isinstance(action, Recover):
@@ -78,8 +78,12 @@ def _recover(
             raise UnavailableError(f"{deployment.model.name} can't be loaded. {error}") from None
     crash_count = health.crash_count_of(cluster, old)
     failed = health.failed_stage(cluster, old)
-    if crash_count > 2 and failed and failed.index == len(old.plan.stages) - 1:
-        request = replace(request, draft=None)  # It may be what crashes the head.
+    if (
+        crash_count > 2
+        and failed
+        and (old.sends_states or failed.index == len(old.plan.stages) - 1)
+    ):
+        request = replace(request, draft=None)  # It may be what crashes that stage.
     for nodes in _node_choices(cluster, deployment, old, crash_count):
         available = freed.planning_on(nodes)
         try:
@@ -138,7 +142,7 @@ def _replan(cluster: Cluster, request: LoadRequest, old: Placement) -> list[Plac
                 head_extra_bytes=extra,
                 drafting=drafting,
             )
-            return [placing.placement_of(cluster, shape, plan, drafts=drafts)]
+            return [placing.placement_of(cluster, request, plan, drafts=drafts)]
     return []
 
 
@@ -173,7 +177,7 @@ def _plan_with(cluster: Cluster, request: LoadRequest, constraints: Constraints)
             raise
         decision = placing.plan_beside(cluster, replace(request, draft=None, options=options), ())
     relaxed = replace(request.options.constraints, replicas=constraints.replicas) != constraints
-    found = placing.placements_of(cluster, request.target.shape, decision)
+    found = placing.placements_of(cluster, request, decision)
     return [replace(placement, recovered=relaxed) for placement in found]
 
 

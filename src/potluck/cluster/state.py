@@ -61,6 +61,7 @@ class Placement(Struct, frozen=True):
     full_disks: tuple[str, ...] = ()  # The nodes whose disks have failed one of those.
     corrections: dict[str, Correction] = {}  # By node: what its memory was planned with.
     shrunk: bool = False  # Its automatic context was shortened to make room for another model.
+    sends_states: bool = False  # Its drafter reads hidden states from every stage.
 
     @property
     def nodes(self) -> set[str]:

@@ -242,34 +242,34 @@ class ModelManager:
             context = self._contexts.get(manifest.key)
             options = replace(options, constraints=replace(options.constraints, context=context))
         target = await in_thread(lambda: self._read(manifest))
-        draft = await self._draft(target, options, download=download)
+        if target.shape.reader:
+            raise InvalidRequestError(
+                f"{manifest.name} only drafts tokens for another model. Load that model, and name "
+                "this one with --draft."
+            )
+        draft = await self._draft(manifest, target, options, download=download)
         return LoadRequest(target, draft, options, pinned=asked is not None)
 
     async def _draft(
-        self, target: ModelInfo, options: LoadOptions, *, download: bool
+        self, manifest: Manifest, target: ModelInfo, options: LoadOptions, *, download: bool
     ) -> ModelInfo | None:
         """A model that drafts with its own MTP layer is its own draft model."""
         if (options.draft or "").lower() == "none" or not options.speculate:
             return None
         if not options.draft and target.shape.mtp:
             return target
-        if (name := options.draft or default_draft(target.model.name, target.shape)) is None:
-            return None
-        try:
-            manifest = await self._names.resolve(name, download=download)
-            draft = await in_thread(partial(self._read, manifest))
-            for each in (target, draft):
-                if not each.shape.speculates:
-                    raise InvalidRequestError(
-                        f"{each.model.name} can't take a rejected draft token back, so it can "
-                        "neither draft nor have a draft. Use --draft none."
-                    )
-            return draft
-        except PotluckError as error:
-            if options.draft:
-                raise
-            log.info("%s runs without a draft model: %s", target.model.name, error)
-            return None
+        usual = (*manifest.drafters, default_draft(target.model.name, target.shape))
+        for name in [options.draft] if options.draft else filter(None, usual):
+            try:
+                found = await self._names.resolve(name, download=download)
+                draft = await in_thread(partial(self._read, found))
+                placement.check_draft(target, draft)
+                return draft
+            except PotluckError as error:
+                if options.draft:
+                    raise
+                log.info("%s doesn't get the draft model %s: %s", target.model.name, name, error)
+        return None
 
     async def _place(self, request: LoadRequest) -> None:
         deadline = time.monotonic() + _ROOM_TIMEOUT_S

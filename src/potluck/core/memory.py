@@ -7,14 +7,14 @@ stages by them, so they are upper bounds.
 from msgspec.structs import replace
 
 from potluck.core.shape import BATCH_ROWS as BATCH_ROWS
-from potluck.core.shape import KvType, LayerShape, ModelShape
+from potluck.core.shape import KvType, LayerShape, ModelShape, StateReader
 from potluck.core.units import MIB
 
 LARGE_BATCH_ROWS = 2048  # For a prefill in which weights are copied to a GPU for every batch.
 OUTPUT_ROWS = 32  # The most rows of one batch that get logits.
 CONTEXT_STEP = 256  # libllama rounds a cache up to this many tokens.
 DRAFT_CONTEXT = 4096  # A drafter reads only the end of a longer text.
-MTP_STATES = 1024  # The model's hidden states that are kept for its MTP layer to read.
+KEPT_STATES = 1024  # Positions whose hidden states a head keeps for a drafter to read.
 
 # These are resident sizes, measured on Linux and rounded up. A stage checks its own as it starts.
 NODE_BYTES = 160 * MIB  # A node's process, with a few models' headers.
@@ -124,7 +124,7 @@ def head_bytes(shape: ModelShape, *, whole: bool, on_gpu: bool = False) -> int:
         return shape.output_bytes
     # A tied matrix is held twice only where the CPU repacks its type. That varies with the CPU,
     # and preventing it would change the logits, so it is always counted.
-    looks_up = whole or shape.mtp is not None
+    looks_up = whole or shape.lends_embeddings
     return shape.output_bytes + shape.embedding_bytes * looks_up + 2 * _logit_bytes(shape)
 
 
@@ -146,6 +146,8 @@ def process_bytes(shape: ModelShape, *, head: bool, merges: int = 0) -> int:
 
 def draft_bytes(draft: ModelShape, target: ModelShape) -> int:
     """What a draft model adds to its head. It may go back far, so it keeps more than windows."""
+    if draft.reader:
+        return _reader_bytes(draft, target)
     slots = RECURRENT_SLOTS if draft.recurrent else 1
     uncut = (replace(layer, window_cells=0) for layer in draft.layers)
     layers = sum(layer_bytes(layer, DRAFT_CONTEXT, "f16", slots) for layer in uncut)
@@ -160,12 +162,38 @@ def spellings_bytes(draft: ModelShape, target: ModelShape) -> int:
     return (draft.vocabulary + target.vocabulary) * _TOKENIZER_ENTRY_BYTES
 
 
-def mtp_bytes(shape: ModelShape) -> int:
-    """What the model's own MTP layer adds to its head."""
+def own_drafter(shape: ModelShape) -> ModelShape:
+    """The model's own MTP layer, as a drafter that has neither of the two large matrices."""
     assert shape.mtp
-    states = 4 * (shape.width * (MTP_STATES + 4 * shape.batch_rows) + 8 * shape.vocabulary)
-    buffers = buffer_bytes(shape, DRAFT_CONTEXT) + _MODEL_BYTES
-    return layer_bytes(shape.mtp, DRAFT_CONTEXT, "f16", 1) + buffers + states
+    reader = StateReader("mtp", (), shape.width)
+    return replace(shape, layers=(shape.mtp,), output_bytes=0, embedding_bytes=0, reader=reader)
+
+
+def for_drafter(shape: ModelShape, draft: ModelShape | None) -> ModelShape:
+    """The shape of a model that has this drafter. The states that it reads travel with batches."""
+    if draft is None or draft.reader is None:
+        return shape
+    extra = BATCH_ROWS * 4 * 4 * draft.reader.width * bool(draft.reader.layers)
+    return replace(
+        shape,
+        lends_embeddings=draft.reader.borrows,
+        large_batches=None if draft.reader.layers else shape.large_batches,
+        process_bytes=shape.process_bytes + extra,
+        head_process_bytes=shape.head_process_bytes + extra,
+    )
+
+
+def _reader_bytes(draft: ModelShape, target: ModelShape) -> int:
+    """Its compute buffers are taken to be no larger than the model's own."""
+    assert draft.reader
+    states = (
+        4 * draft.reader.width * (KEPT_STATES + 2 * LARGE_BATCH_ROWS * (not draft.reader.layers))
+    )
+    logits = 2 * _logit_bytes(target) // (OUTPUT_ROWS if draft.reader.kind == "mtp" else 1)
+    tokenizer = target.vocabulary * _TOKENIZER_ENTRY_BYTES * bool(draft.head_bytes)
+    weights = layer_bytes(draft.layers[0], DRAFT_CONTEXT, "f16", 1) + draft.head_bytes
+    buffers = buffer_bytes(target, DRAFT_CONTEXT) + _MODEL_BYTES
+    return weights + buffers + states + logits + tokenizer
 
 
 def later_bytes(shape: ModelShape, *, head: bool) -> int:

@@ -38,6 +38,18 @@ class LayerShape(Struct, frozen=True):
         return self.weight_bytes - self.table_bytes - self.expert_bytes + self.active_expert_bytes
 
 
+class StateReader(Struct, frozen=True):
+    """How a drafter reads a model's hidden states."""
+
+    kind: Literal["mtp", "eagle3", "dflash"]  # DSpark is a kind of DFlash.
+    layers: tuple[int, ...]  # Whose inputs it reads. With none, it reads the model's last state.
+    width: int  # Of those together.
+    borrows: bool = True  # It looks tokens up in the model's embedding matrix, or may.
+    block: int = 1  # The rows that it runs at once.
+    first_row: int = 0  # The first of them that is a guess.
+    causal: bool = True
+
+
 class LargeBatches(Struct, frozen=True):
     """The fields of a ModelShape that change where prefill batches are large."""
 
@@ -68,7 +80,10 @@ class ModelShape(Struct, frozen=True):
     process_bytes: int = 0  # The RAM that a stage's process takes beside libllama's buffers.
     head_process_bytes: int = 0  # The same for the head, which has the whole tokenizer.
     speculates: bool = True  # Not where taking a draft token back would copy a whole cache.
+    hidden_width: int = 0  # Of the state that one layer hands the next, as a drafter reads it.
     mtp: LayerShape | None = None  # Its layers for multi-token prediction, if libllama runs them.
+    reader: StateReader | None = None  # Set if it is a trained drafter, and no model by itself.
+    lends_embeddings: bool = False  # Its head holds the embedding matrix in memory, for a drafter.
     tokens_digest: str = ""  # Of the start of its vocabulary.
     batch_rows: int = BATCH_ROWS  # The scratch and process figures are for batches of this size.
     large_batches: LargeBatches | None = None

@@ -10,7 +10,7 @@ from msgspec import Struct
 from potluck.core import memory
 from potluck.core.errors import BadModelError, UnavailableError
 from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, LARGE_BATCH_ROWS, cells_for
-from potluck.core.shape import Batching, KvType, ModelFile
+from potluck.core.shape import Batching, KvType, ModelFile, StateReader
 from potluck.engine import native
 from potluck.engine.partition import Node, Partition, cache_layer
 from potluck.process.child import answer_once
@@ -234,7 +234,7 @@ def mtp_findings(question: Question) -> MtpFindings:
     with closing(native.Model(ModelFile(question.skeleton, {}), device_map)) as model:
         weights = list(dict(absent.tensors))
         absent.tensors.clear()
-        native.MtpContext(model, 1).close()
+        native.DraftContext(model, StateReader("mtp", (), 0), 1, None).close()
     return MtpFindings(weights, sum(size for _, size in absent.tensors))
 
 

@@ -39,6 +39,7 @@ from potluck.core.shape import (
     ModelShape,
 )
 from potluck.disk import Record, cache_folder
+from potluck.engine.drafter_shape import drafter_shape, reader_of
 from potluck.engine.dry_run import Findings, Footprint, MtpFindings, Question
 from potluck.engine.partition import cache_layer, weight_layer
 from potluck.engine.skeleton import write_skeleton
@@ -97,7 +98,7 @@ class ModelLayout(Struct, frozen=True):
 
     def needed_by(self, first: int, end: int) -> tuple[str, ...]:
         """The same, and for a head the embedding matrix, whose rows it reads from its disk."""
-        matrix = [EMBEDDING_MATRIX] if end == len(self.shape.layers) else []
+        matrix = [EMBEDDING_MATRIX] * (end == len(self.shape.layers) and not self.shape.reader)
         return tuple(dict.fromkeys([*matrix, *self.loaded_by(first, end)]))
 
 
@@ -107,6 +108,9 @@ def shape_of(header: Header) -> ModelShape:
 
 def layout_of(header: Header) -> ModelLayout:
     """Blocks. Raises BadModelError for a model that libllama can't serve."""
+    if reader := reader_of(header):
+        names = tuple(tensor.name for tensor in header.tensors)
+        return ModelLayout(drafter_shape(header, reader), 1, "any", False, names, (names,), ())
     _check_header(header)
     key = xxh3_128_hexdigest(msgspec.msgpack.encode((version("llama-cpp-python"), header)))
     if (layout := _layouts.get(key)) is None:
@@ -188,6 +192,7 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         shape,
         mtp=_mtp_layer(found, mtp) if mtp else None,
         large_batches=_large_batches(found, shape.width),
+        hidden_width=matrix.dims[0],
         tokens_digest=_tokens_digest(header),
         process_bytes=process_bytes(shape, head=False),
         head_process_bytes=process_bytes(shape, head=True, merges=merges),
@@ -201,7 +206,7 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         tuple(tensors),
         by_layer,
         tuple(shared),
-        (EMBEDDING_MATRIX, *(tensor.name for tensor in mtp)) if mtp else (),
+        tuple(tensor.name for tensor in mtp),
     )
 
 

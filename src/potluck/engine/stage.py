@@ -9,6 +9,7 @@ Invariants:
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import CPU
 from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS, windows_needed
-from potluck.core.shape import Batching, Cut, KvType, ModelFile
+from potluck.core.shape import Batching, Cut, KvType, ModelFile, StateReader
 from potluck.engine import native
 from potluck.engine.kv_cache import KVCache
 from potluck.engine.vocabulary import Vocabulary
@@ -46,6 +47,7 @@ class StageOptions(Struct, frozen=True, kw_only=True):
     prompt_gpu: str | None = None
     batch_rows: int = BATCH_ROWS  # The most of one batch.
     mtp: bool = False  # A head also holds the model's layer for multi-token prediction.
+    reader: StateReader | None = None  # Of a drafter that reads its states, be it that layer.
 
     @property
     def head(self) -> bool:
@@ -73,6 +75,7 @@ def load(
         options.prompt_gpu,
         experts_in_ram=range(*options.experts_in_ram),
         mtp=options.mtp,
+        looks_up=bool(options.head and options.reader and options.reader.borrows),
     )
     devices.allocates = sizing is None
     if options.device.startswith("MTL"):
@@ -124,11 +127,30 @@ class Stage:
             windowed=options.windowed,
             private_cells=options.private_cells,
         )
-        self.states: list[Tensor] = []  # With `mtp`: the last batch's final hidden states, by row.
-        self.mtp: native.MtpContext | None = None
-        if options.mtp:
-            self._context.keep_states()
-            self.mtp = native.MtpContext(self._model, options.threads)
+        self.states: dict[int, Tensor] = {}  # Of the last batch: those that a drafter reads.
+        self._drafter = ExitStack()
+        layers, cut = self._model.layers, options.cut
+        first, end = (cut.first, cut.end) if cut else (0, layers)
+        wanted = (options.reader.layers or (layers,)) if options.reader else ()
+        # A layer's input is the output of the one before. The names are those of `states`.
+        self.state_names = [native.Context.FINAL if each == layers else each for each in wanted]
+        self._kept = [
+            name for name, at in zip(self.state_names, wanted, strict=True) if first < at <= end
+        ]
+        self._context.keep_states(self._kept)
+
+    def open_drafter(self, file: ModelFile | None) -> native.DraftContext:
+        """The drafter that reads its states: that of the file, or else its own MTP layer."""
+        options, model = self._options, self._model
+        assert options.reader
+        if file:
+            is_mtp = options.reader.kind == "mtp"
+            model = native.Model(
+                file, native.DeviceMap.of_stage(None, options.device, None, mtp=is_mtp)
+            )
+            self._drafter.callback(model.close)
+        context = native.DraftContext(model, options.reader, options.threads, self._context)
+        return self._drafter.enter_context(closing(context))
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -154,7 +176,7 @@ class Stage:
         else:
             wanted = outputs if self._options.head else None
             result = self._context.run(sequences, positions, tokens, received, wanted)
-            self.states = list(self._context.states(len(tokens))) if self.mtp else []
+            self.states = {name: self._context.states(name, len(tokens)) for name in self._kept}
         self._cache.note_computed(sequences, positions)
         return result
 
@@ -183,8 +205,7 @@ class Stage:
         self._cache.clear()
 
     def close(self) -> None:
-        if self.mtp:
-            self.mtp.close()
+        self._drafter.close()
         self._context.close()
         self._model.close()
 
@@ -219,7 +240,7 @@ class Stage:
         """Between stages, each group's tensors follow those of the group before."""
         cut, head = self._options.cut, self._options.head
         each, results, order = len(received) // len(groups), [], []
-        states: dict[int, Tensor] = {}
+        states: dict[int, list[Tensor]] = {name: [] for name in self._kept}
         for index, rows in enumerate(groups):
             if cut and cut.first == 0:
                 inputs: Sequence[Tensor] = [embeddings[rows] for embeddings in received]
@@ -232,9 +253,10 @@ class Stage:
             results += self._context.run(
                 own_sequences, own_positions, own_tokens, inputs, wanted if head else None
             )
-            if self.mtp:
-                states.update(zip(rows, self._context.states(len(rows)), strict=True))
-        self.states = [states[row] for row in sorted(states)]
+            for name, parts in states.items():
+                parts.append(self._context.states(name, len(rows)))
+        places = np.argsort(np.concatenate(groups))
+        self.states = {name: np.concatenate(parts)[places] for name, parts in states.items()}
         return [np.concatenate(results)[np.argsort(order)]] if head else results
 
     def _check_sequences(self, *sequences: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from gguf.constants import LlamaFileType
 from msgspec import Struct
+from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError, ModelNotFoundError
 from potluck.core.jobs import LEDGER
@@ -43,8 +44,9 @@ _QUANT = re.compile(
     r"(?![A-Z0-9])"
 )
 # GGUF files that are kept beside a model and are not one.
+_DRAFTERS = ("MTP", "EAGLE3", "DSPARK", "DFLASH")  # What their names start with, cheapest first.
 _ACCESSORY = re.compile(
-    r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$|(^|/)(mtp|dflash|dspark|eagle3)-", re.IGNORECASE
+    rf"mmproj|(^|[/.])imatrix[^/.]*\.gguf$|(^|/)({'|'.join(_DRAFTERS)})-", re.IGNORECASE
 )
 # What conversion may read: a change to any of these makes a folder a new revision.
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
@@ -68,6 +70,9 @@ class ModelSource(Struct, frozen=True):
 
 
 def select_variant(name: ModelName, files: Collection[str]) -> Variant:
+    for file in _drafter_files(files):
+        if stem_of(file) == name.tag:
+            return Variant(_quant(file), (name.tag,), _parts_of(file, files, name.source))
     by_tag = _gguf_by_tag(files)
     convertible = any(file.endswith(".safetensors") and "/" not in file for file in files)
     # A GGUF file beside a job's adapter is an export of it, and may be of an earlier one.
@@ -136,6 +141,27 @@ def smaller_tags(sizes: Mapping[str, int], than: Mapping[str, int]) -> list[str]
             found[tag] = sum(sizes[part] for part in _parts_of(by_tag[tag], sizes, ""))
     smaller = (tag for tag, size in found.items() if size < sum(than.values()))
     return sorted(smaller, key=lambda tag: -found[tag])
+
+
+def drafters_beside(name: ModelName, variant: Variant, sizes: Mapping[str, int]) -> tuple[str, ...]:
+    """The names of the trained drafters that come with a GGUF model, in the order to try them."""
+    if not variant.parts or _ACCESSORY.search(variant.parts[0]):
+        return ()
+    is_only_model = not name.is_path and len(set(map(_family, _gguf_models(sizes)))) == 1
+    found = []
+    for file in _drafter_files(sizes):
+        kind, _, rest = stem_of(file).partition("-")
+        if is_only_model or _family(f"{rest}.gguf") == _family(variant.parts[0]):
+            found.append((_DRAFTERS.index(kind), sizes[file], file))
+    if name.is_path and is_gguf(name.source):
+        folder = re.sub(r"[^/\\]*$", "", name.source)
+        return tuple(folder + file for *_, file in sorted(found))
+    return tuple(str(replace(name, tag=stem_of(file))) for *_, file in sorted(found))
+
+
+def _drafter_files(files: Collection[str]) -> list[str]:
+    starts = tuple(f"{kind}-" for kind in _DRAFTERS)
+    return [file for file in sorted(files) if is_gguf(file) and stem_of(file).startswith(starts)]
 
 
 def is_part(file: str) -> bool:
@@ -228,6 +254,7 @@ def inspect(
         extents=extents,
         conversions=conversions,
         base=source,
+        drafters=drafters_beside(name, variant, files.sizes()),
     )
 
 

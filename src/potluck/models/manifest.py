@@ -62,6 +62,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     conversions: dict[str, TensorConversion] = msgspec.field(name="recipes")
     # An adapter's base model. Extents name its files with BASE_PREFIX first.
     base: SourceRevision | None = None
+    drafters: tuple[str, ...] = ()  # The names of trained drafters that were found beside it.
 
     def sources(self) -> dict[str, SourceRevision]:
         """The model and its base, by the prefix that extents give their files' names."""

@@ -10,7 +10,7 @@ from potluck.models.convert.adapter import is_adapter
 from potluck.models.files import Files, Folder
 from potluck.models.hub.client import HubClient, HubSettings
 from potluck.models.hub.repository import HubCache, HubFiles, gguf_advice, list_files, newest_commit
-from potluck.models.inspection import Variant, inspect, key_of, select_variant
+from potluck.models.inspection import Variant, drafters_beside, inspect, key_of, select_variant
 from potluck.models.manifest import Manifest
 from potluck.models.names import ModelName, is_gguf, parse_name
 from potluck.models.sources import SourceOpener
@@ -102,7 +102,7 @@ class Resolver:
         files = Folder(model.folder)
         entry = self._entry(name, model.revision, model.variant, files)
         if entry and entry.folder and (known := self._store.manifest(entry.key)):
-            return known
+            return replace(known, drafters=drafters_beside(name, model.variant, files.sizes()))
         manifest = self._inspect(name, model.revision, model.variant, files)
         self._store.add(manifest, model.folder)
         return manifest
@@ -161,7 +161,7 @@ class Resolver:
             entry = self._entry(name, commit, variant, files)
             known = self._store.manifest(entry.key) if entry else None
             if known is not None and name.tag in known.tags:
-                return known
+                return replace(known, drafters=drafters_beside(name, variant, sizes))
             manifest = self._inspect(name, commit, variant, files)
         self._store.add(manifest)
         return manifest

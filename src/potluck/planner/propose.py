@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError, InvalidRequestError
 from potluck.core.hardware import Links, Machine
-from potluck.core.memory import CONTEXT_STEP, for_batches
+from potluck.core.memory import CONTEXT_STEP, for_batches, for_drafter
 from potluck.core.plan import Constraints, Drafting, Plan, Presence, Proposal
 from potluck.core.shape import ModelShape
 from potluck.planner import offload
@@ -42,7 +42,9 @@ def plan(
     DoesNotFitError for those that this one can't.
     """
     _check(shape, constraints)
-    shape, constraints = with_fixed_cuts(shape, constraints)
+    shape, constraints = with_fixed_cuts(
+        for_drafter(shape, drafting.shape if drafting else None), constraints
+    )
     inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
     proposal = _propose(inputs, drafting, presence)
     if not offload.copies_weights(proposal.replicas):
@@ -58,7 +60,7 @@ def plan(
     plans = list(proposal.replicas)
     has_experts_in_ram = any(stage.experts_in_ram for each in plans for stage in each.stages)
     if has_experts_in_ram and not constraints.context and plans[0].context > offload.AMPLE_CONTEXT:
-        plans = [resized(inputs, each, offload.AMPLE_CONTEXT, drafting) for each in plans]
+        plans = [_with_context(inputs, each, offload.AMPLE_CONTEXT, drafting) for each in plans]
     plans = offload.with_spare_memory_used(inputs, plans, drafting)
     single = plans[0] if proposal.single == proposal.replicas[0] else proposal.single
     return Proposal(tuple(plans), proposal.unused, single)
@@ -87,7 +89,14 @@ def _propose(inputs: PlanInputs, drafting: Drafting | None, presence: Presence |
 
 def resized(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | None) -> Plan:
     """The same stages with another context. Their machines must all be among the inputs."""
-    problem = Problem(replace(inputs, shape=for_batches(inputs.shape, plan.batch_rows)))
+    shape = for_batches(
+        for_drafter(inputs.shape, drafting.shape if drafting else None), plan.batch_rows
+    )
+    return _with_context(replace(inputs, shape=shape), plan, context, drafting)
+
+
+def _with_context(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | None) -> Plan:
+    problem = Problem(inputs)
     stages = [(span.option, span.end) for span in problem.spans(plan.stages)]
     return SizedProblem(problem, context).plan(stages, drafting)
 

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from potluck.core.hardware import Links, Machine
-from potluck.core.memory import for_batches
+from potluck.core.memory import for_batches, for_drafter
 from potluck.core.plan import Constraints, Drafting, Plan, Presence
 from potluck.core.shape import ModelShape
 from potluck.planner.cost import (
@@ -56,7 +56,7 @@ def replan(
     `machines` are those that are left, and their memory includes what hot stages hold.
     """
     constraints = Constraints(old.context, old.kv_type)
-    shape = for_batches(shape, old.batch_rows)
+    shape = for_batches(for_drafter(shape, drafting.shape if drafting else None), old.batch_rows)
     inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
     problem = Problem(inputs)
     if not (problem.devices and (plan := _around_hot_stages(problem, old, presence, drafting))):

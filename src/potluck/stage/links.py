@@ -15,7 +15,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from potluck.core.errors import BusyError
 from potluck.core.timing import StageTiming
@@ -82,9 +82,10 @@ class Links:
         timings: tuple[StageTiming, ...],
         tensors: Sequence[protocol.Tensor],
         oldest: int,
+        states: Mapping[int, protocol.Tensor] = {},
     ) -> None:
         """The batches before `oldest` have left the ring."""
-        parts = protocol.pack_forward(self._placement, to, batch, timings, tensors, oldest)
+        parts = protocol.pack_forward(self._placement, to, batch, timings, tensors, oldest, states)
         with self._lock:
             while self._kept and self._kept[0][0] < oldest:
                 self._kept.popleft()

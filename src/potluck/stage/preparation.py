@@ -74,30 +74,38 @@ class Preparation:
             batch_rows=memory.batch_rows(shape, plan.context),
             prompt_gpu=stage.prompt_gpu,
         )
-        draft = assignment.deployment.draft if options.head and not shape.embeds else None
-        if draft and draft.key == manifest.key and shape.mtp:
-            draft, options = None, replace(options, mtp=True)
         self._model = _Part(manifest, options, folder / "stage.gguf", tokenizes=options.head)
         self._draft: _Part | None = None
-        if draft:
+        self._unchecked_bytes = shape.weight_bytes if shape.embeds else 0
+        if assignment.spec.draft and assignment.deployment.draft and not shape.embeds:
             with self._optional_draft():
-                small = self._manifest(draft)
-                layout = layout_of(small.header)
-                options = _options_for(layout, stage.device, threads, memory.DRAFT_CONTEXT)
-                through_text = not layout.shape.has_vocabulary_of(shape)
-                self._draft = _Part(small, options, folder / "draft.gguf", through_text)
+                self._add_drafter(
+                    self._manifest(assignment.deployment.draft), folder / "draft.gguf"
+                )
+
+    def _add_drafter(self, manifest: Manifest, skeleton: Path) -> None:
+        layout, own = layout_of(manifest.header), self._model.options
+        is_own = manifest.key == self._model.manifest.key and bool(self._shape.mtp)
+        shape = memory.own_drafter(self._shape) if is_own else layout.shape
+        self._model = self._model._replace(options=replace(own, mtp=is_own, reader=shape.reader))
+        if own.head and shape.reader:
+            self._unchecked_bytes = memory.draft_bytes(shape, self._shape)
+        if own.head and not is_own:
+            options = _options_for(layout, own.device, own.threads, memory.DRAFT_CONTEXT)
+            through_text = not (shape.reader or shape.has_vocabulary_of(self._shape))
+            self._draft = _Part(manifest, options, skeleton, tokenizes=through_text)
 
     def check(self) -> protocol.SizeCheck:
         stage, shape, models = self._stage, self._shape, []
         for part in filter(None, (self._model, self._draft)):
             write_skeleton(part.skeleton, part.manifest.header, {}, tokenizes=part.tokenizes)
-            models.append((ModelFile(str(part.skeleton), {}), replace(part.options, mtp=False)))
+            if part is self._model or not self._model.options.reader:
+                plain = replace(part.options, mtp=False, reader=None)
+                models.append((ModelFile(str(part.skeleton), {}), plain))
         budget = dict(stage.memory)
         budget[RAM] -= memory.later_bytes(shape, head=self._model.options.head)
         # What the check can't see is taken as planned.
-        own_pool = stage.device if stage.device in budget else RAM
-        budget[own_pool] -= shape.weight_bytes if shape.embeds else 0
-        budget[own_pool] -= memory.mtp_bytes(shape) if self._model.options.mtp else 0
+        budget[stage.device if stage.device in budget else RAM] -= self._unchecked_bytes
         return protocol.SizeCheck(tuple(models), shape.embeds, budget)
 
     def setup(self, *, verify: bool) -> protocol.Setup:
@@ -130,9 +138,10 @@ class Preparation:
         manifest, options, path, tokenizes = part
         layout, library, cut = layout_of(manifest.header), self._library, options.cut
         layers = (cut.first, cut.end) if cut else (0, len(layout.shape.layers))
-        mtp = layout.mtp_weights if options.mtp else ()
-        needed = tuple(dict.fromkeys(layout.needed_by(*layers) + mtp))
-        loaded = tuple(dict.fromkeys(layout.loaded_by(*layers) + mtp))
+        lent = options.head and options.reader and options.reader.borrows
+        extra = (layout.mtp_weights if options.mtp else ()) + ((EMBEDDING_MATRIX,) if lent else ())
+        needed = tuple(dict.fromkeys(layout.needed_by(*layers) + extra))
+        loaded = tuple(dict.fromkeys(layout.loaded_by(*layers) + extra))
         library.fetch(manifest, needed, self._report, verify=verify)
         checked = {t.name for t in manifest.tensors(loaded) if t.nbytes > TINY_TENSOR_BYTES}
         library.fetch(manifest, set(needed) - checked, self._report)

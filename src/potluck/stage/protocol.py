@@ -8,7 +8,7 @@ its position in the ring, and a node nothing of tensors. `links.py` has the way 
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -102,6 +102,7 @@ class Forward(WireMessage, frozen=True):
     timings: tuple[StageTiming, ...]  # Of the stages that have computed it.
     tensors: tuple[TensorSpec, ...]  # There are none once the batch has been cancelled.
     oldest: int = 0  # The first batch that was still in the ring when this one entered it.
+    states: tuple[int, ...] = ()  # Names the last of the tensors, which are for a drafter.
 
 
 class Offer(WireMessage, frozen=True):
@@ -323,9 +324,11 @@ def pack_forward(
     timings: tuple[StageTiming, ...],
     tensors: Sequence[Tensor],
     oldest: int = 0,
+    states: Mapping[int, Tensor] = {},
 ) -> list[Buffer]:
+    tensors = [*tensors, *states.values()]
     specs = tuple([TensorSpec(_TYPES[tensor.dtype], tensor.shape) for tensor in tensors])
-    message = Forward(batch, timings, specs, oldest)
+    message = Forward(batch, timings, specs, oldest, tuple(states))
     return pack(Destination(TO_STAGE, placement, position), message, tensors)
 
 

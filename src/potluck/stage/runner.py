@@ -6,8 +6,10 @@ stage, the Head, also runs the scheduler and the sampler, so that logits never l
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
+
+import numpy as np
 
 from potluck.core.errors import (
     ContextExceededError,
@@ -30,7 +32,7 @@ from potluck.stage import protocol
 from potluck.stage.clocks import ClockKeeper
 from potluck.stage.drafters.base import TimedDrafter
 from potluck.stage.drafters.model import DraftModel
-from potluck.stage.drafters.mtp import MtpDrafter
+from potluck.stage.drafters.states import BlockDrafter, ChainDrafter, StateDrafter
 from potluck.stage.drafters.text import TextDrafter
 from potluck.stage.links import Arrival, Links
 from potluck.stage.requests import TOKENS_ONLY, HeadRequest, HeadRequestTable, Preprocessor
@@ -46,6 +48,7 @@ class RunnerOutput(NamedTuple):
     batch: Batch
     output: list[protocol.Tensor]  # Activations, or the logits. Empty if nothing was computed.
     timings: tuple[StageTiming, ...]
+    states: Mapping[int, protocol.Tensor] = {}  # For a drafter, from this stage and earlier ones.
 
 
 def apply_edit(stage: Stage, edit: Edit) -> None:
@@ -135,17 +138,19 @@ class ModelRunner:
         if cancelled or not (batch.tokens if self._whole else forward.tensors):
             return RunnerOutput(batch, [], forward.timings)
         tensors = protocol.read_tensors(envelope, forward.tensors) if envelope else []
+        count = len(tensors) - len(forward.states)
+        states = dict(zip(forward.states, tensors[count:], strict=True))
         output = self.stage.forward(
             batch.slots,
             batch.positions,
             batch.tokens,
             batch.outputs,
-            [*map(protocol.widen, tensors)],
+            [*map(protocol.widen, tensors[:count])],
         )
         timing = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
         if self._clocks:
             self._clocks.note_batch()
-        return RunnerOutput(batch, output, (*forward.timings, timing))
+        return RunnerOutput(batch, output, (*forward.timings, timing), states | self.stage.states)
 
 
 def run_stage(
@@ -164,10 +169,11 @@ def run_stage(
         if runner.queue:
             oldest = runner.queue[0][1].oldest
             watchdog.start(runner.next_rows)
-            batch, output, timings = runner.run_next()
+            batch, output, timings, states = runner.run_next()
             watchdog.stop()
             tensors = [protocol.narrow(tensor, setup.activations) for tensor in output]
-            runner.links.forward(position + 1, batch, timings, tensors, oldest)
+            states = {name: protocol.narrow(each, "bf16") for name, each in states.items()}
+            runner.links.forward(position + 1, batch, timings, tensors, oldest, states)
 
 
 class Head:
@@ -226,8 +232,10 @@ class Head:
             self._watchdog.stop()
 
     def _open_drafter(self, setup: protocol.DraftSetup | None) -> TimedDrafter | None:
-        if layer := self._runner.stage.mtp:
-            return MtpDrafter(layer)
+        options = self._setup.options
+        if options.reader and (setup or options.mtp):
+            context = self._runner.stage.open_drafter(setup.file if setup else None)
+            return (BlockDrafter if options.reader.kind == "dflash" else ChainDrafter)(context)
         if setup and setup.through_text:
             return TextDrafter(DraftModel(setup), self._vocabulary)
         return DraftModel(setup, self._vocabulary.size) if setup else None
@@ -308,7 +316,7 @@ class Head:
         return True
 
     def _finish_batch(self) -> list[Sampled]:
-        batch, logits, timings = self._runner.run_next()
+        batch, logits, timings, states = self._runner.run_next()
         trip = RoundTrip(self._sent_s.popleft(), time.perf_counter(), len(batch.tokens), timings)
         self._costs.observe(
             trip, more_in_flight=bool(self._sent_s), depth=max(batch.positions, default=0)
@@ -318,23 +326,25 @@ class Head:
             is_traced = request.start.generation.trace and trip.rows
             if is_traced and len(request.round_trips) < _MAX_TRACED_ROUND_TRIPS:
                 request.round_trips.append(trip)
-        if logits and isinstance(self._draft, MtpDrafter):
-            self._show_states(self._draft, batch)
+        if logits and isinstance(self._draft, StateDrafter):
+            self._show_states(self._draft, batch, states)
         alone = len(self._scheduler.running) == 1
         samples = self._scheduler.complete(batch.number, logits[0] if logits else None)
         if samples:
             self._meter.record(trip, len(samples), alone=alone)
         return samples
 
-    def _show_states(self, drafter: MtpDrafter, batch: Batch) -> None:
+    def _show_states(
+        self, drafter: StateDrafter, batch: Batch, states: Mapping[int, protocol.Tensor]
+    ) -> None:
         """A drafter follows the oldest request."""
-        for request in self._scheduler.running[:1]:
+        names = self._runner.stage.state_names
+        for request in self._scheduler.running[:1] if states.keys() >= set(names) else ():
             if request.slot and (count := batch.slots.count(request.slot.index)):
                 first = batch.slots.index(request.slot.index)
                 rows, start = slice(first, first + count), batch.positions[first]
-                drafter.observe(
-                    request.id, start, batch.tokens[rows], self._runner.stage.states[rows]
-                )
+                joined = np.hstack([protocol.widen(states[name][rows]) for name in names])
+                drafter.observe(request.id, start, batch.tokens[rows], list(joined))
 
     def _cancel_batches(self) -> None:
         if numbers := self._scheduler.cancel_batches():

@@ -10,9 +10,9 @@ from potluck.engine.native.backends import (
     start,
 )
 from potluck.engine.native.context import Context
+from potluck.engine.native.drafting import DraftContext
 from potluck.engine.native.graph import Graph, GraphCutter, GraphHook, StoredTensor
 from potluck.engine.native.model import DeviceMap, Model
-from potluck.engine.native.mtp import MtpContext
 from potluck.engine.native.virtual import ABSENT, AbsentDevice
 from potluck.engine.native.weights import allow_holes
 
@@ -21,12 +21,12 @@ __all__ = [
     "AbsentDevice",
     "Context",
     "DeviceMap",
+    "DraftContext",
     "Gpu",
     "Graph",
     "GraphCutter",
     "GraphHook",
     "Model",
-    "MtpContext",
     "Product",
     "StoredTensor",
     "allow_holes",

@@ -1,6 +1,6 @@
 """A model's cache and compute buffers, and running one batch through them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from ctypes import addressof, memmove
 from typing import Any
@@ -40,6 +40,8 @@ class Context:
     whatever its size. (`llama_process`, the successor of `llama_decode`, takes three calls a row.)
     """
 
+    FINAL = -1  # Stands for the state after the last layer.
+
     def __init__(
         self,
         model: Model,
@@ -54,15 +56,17 @@ class Context:
         cutter: GraphCutter | None = None,
         hook: GraphHook | None = None,
         mtp: bool = False,
+        other: "Context | None" = None,
     ) -> None:
         """One that is `pooled` gives a vector for each sequence. It takes the `cutter` over."""
         c = self._c = llama()
+        self.model = model
         params = c.llama_context_default_params()
         # libllama cuts a batch to the cells, and pooling aborts unless the slots divide a batch.
         params.n_ctx, params.n_seq_max = max(cells_for(cells), rows), slots
         params.n_batch = params.n_ubatch = rows
         params.n_outputs_max = rows if pooled else 1 if mtp else max(OUTPUT_ROWS, slots)
-        params.ctx_type = _MTP if mtp else 0
+        params.ctx_type, params.ctx_other = _MTP if mtp else 0, other and other._handle
         params.n_outputs_max_per_seq = 1  # The hook is called this often for each graph.
         params.embeddings = pooled
         params.n_threads = params.n_threads_batch = threads
@@ -159,13 +163,22 @@ class Context:
             memmove(vector.ctypes.data, source, vector.nbytes)
         return vectors
 
-    def keep_states(self) -> None:
-        """From now on, each batch leaves every row's last hidden state for `states`."""
-        self._c.llama_set_embeddings_nextn(self._open(), True, False)
+    def keep_states(self, layers: Iterable[int]) -> None:
+        """From now on, each batch leaves every row's input to these layers for `states`."""
+        for layer in layers:
+            if layer == self.FINAL:
+                self._c.llama_set_embeddings_nextn(self._open(), True, False)
+            else:
+                self._c.llama_set_embeddings_layer_inp(self._open(), layer, True)
 
-    def states(self, rows: int) -> NDArray[np.float32]:
-        states = np.empty((rows, self._vector_width), np.float32)
-        memmove(states.ctypes.data, self._c.llama_get_embeddings_nextn(self._open()), states.nbytes)
+    def states(self, layer: int, rows: int) -> NDArray[np.float32]:
+        c, handle = self._c, self._open()
+        if layer == self.FINAL:
+            source, width = c.llama_get_embeddings_nextn(handle), self._vector_width
+        else:
+            source, width = c.llama_get_embeddings_layer_inp(handle, layer), self.model.width
+        states = np.empty((rows, width), np.float32)
+        memmove(states.ctypes.data, source, states.nbytes)
         return states
 
     def remove(self, sequence: int, start: int, end: int = -1) -> bool:

@@ -43,6 +43,7 @@ class DeviceMap:
         self.pins = True
         self.uses_gpu = False
         self.alternates = False  # The CPU and a GPU take turns in every layer, for its experts.
+        self.looks_up = True  # Whether anything will ask for a row of the embedding matrix.
         self.loads_mtp = False  # Whether the layers for multi-token prediction are loaded too.
         self.allocates = True  # Otherwise libllama only works out the sizes, and reads nothing.
 
@@ -62,6 +63,7 @@ class DeviceMap:
         *,
         experts_in_ram: range = range(0),
         mtp: bool = False,
+        looks_up: bool = False,
     ) -> "DeviceMap":
         """Without a `cut` it is the whole model, which needs no virtual device."""
         device_map, ram = cls(), started().ggml_backend_cpu_buffer_type()
@@ -75,11 +77,11 @@ class DeviceMap:
             device_map.shares, device_map.on_devices = [(each, 1) for each in gpus], device != CPU
             device_map.overrides = experts
             return device_map
-        end = cut.blocks if mtp else cut.end
+        device_map.looks_up, end = looks_up, cut.blocks if mtp else cut.end
         virtual = device_map.virtual = StageDevices(cut.first, end, cut.blocks, device, gpu)
         device_map.shares = virtual.shares
         device_map.pins = bool(virtual.pinned and (experts_in_ram or device == CPU))
-        others = [*cut.others, *[EMBEDDING_MATRIX] * mtp]
+        others = [*cut.others, *[EMBEDDING_MATRIX] * looks_up]
         own = "|".join([rf"blk\.({_any_of(range(cut.first, end))})\..*", *map(re.escape, others)])
         device_map.overrides = [(f"^(?!({own})$)", virtual.absent.buffer_type)]
         device_map.overrides += [(".", ram)] if device == CPU else experts
@@ -147,6 +149,7 @@ class Model:
         strip = self._key("normalizer.strip_accents") or self._key("normalizer.lowercase")
         self._decomposes = c.llama_vocab_type(self._vocabulary) == _WORDPIECE and strip != b"false"
 
+        self.width: int = c.llama_model_n_embd(self.handle)
         self.vector_width: int = c.llama_model_n_embd_out(self.handle)
         self.layers: int = c.llama_model_n_layer(self.handle)
         self.blocks: int = self.layers + c.llama_model_n_layer_nextn(self.handle)
@@ -157,8 +160,7 @@ class Model:
     def _load(
         self, file: ModelFile, params: abi.ModelParams, progress: Callable[[int, int], None]
     ) -> None:
-        looks_up = self.device_map.virtual is None or self.device_map.loads_mtp
-        loader = WeightLoader(file.locations, looks_up=looks_up)
+        loader = WeightLoader(file.locations, looks_up=self.device_map.looks_up)
         fractions: list[float] = []  # One comes before each tensor that libllama reads, and then 1.
 
         def report(fraction: float, _user: int | None) -> bool:
