@@ -1,8 +1,8 @@
 """A real node corrects its figures from an answer, and keeps them."""
 
-import threading
-import time
-from contextlib import contextmanager
+import json
+
+import pytest
 
 from tests.product.asking import eventually, load, placements, say, succeed
 from tests.support.nodes import Nodes
@@ -10,47 +10,35 @@ from tests.support.real_models import gguf_path
 
 
 def test_an_answer_corrects_the_prediction_for_good(tmp_path):
-    model, options = str(gguf_path("135M", "Q8_0")), ("--context", 512)
+    model = str(gguf_path("135M", "Q8_0"))
 
     def predicted():
-        return succeed(a, "plan", model, *options)["placements"][0]["predicted"]["tokens_per_s"]
+        (plan,) = succeed(a, "plan", model, "--context", 512)["placements"]
+        return plan["predicted"]["tokens_per_s"]
 
-    with Nodes(tmp_path) as nodes:
+    def restart():
+        a.restart()
+        nodes.wait_ready()
+
+    with Nodes(tmp_path, cache=tmp_path / "cache") as nodes:
         a = nodes.start("a", flags=["--no-restore"])
         nodes.wait_ready()
+        # The probe is made to have found the machine very busy.
+        (probe,) = nodes.cache.glob("speed-*.json")
+        record = json.loads(probe.read_text())
+        record["data"][1]["q8"]["decode_bytes_per_s"] /= 200
+        probe.write_text(json.dumps(record))
+        restart()
         probed = predicted()
         load(a, model, context=512, speculate=False)
         assert "Measured" not in a.cli("status").stdout
-        # While the stage is held up for most of each token, it is much slower than was probed.
-        (stage,) = (child for child in a.children() if child.cmdline()[-1] == "potluck.stage")
-        with held_up(stage):
-            say(a, model, max_tokens=16, extra={"ignore_eos": True})
+        say(a, model, max_tokens=16, extra={"ignore_eos": True})
         eventually((a.home / "calibration.json").exists)
-        assert (corrected := predicted()) < 0.7 * probed
+        assert (corrected := predicted()) == pytest.approx(4 * probed, rel=0.05)  # At most so much.
         measured = placements(a)[0]["activity"]["measured_tokens_per_s"]
         assert f"Measured: {measured:.1f} tokens/s" in a.cli("status").stdout
-        a.restart()
-        nodes.wait_ready()
+        restart()
         assert predicted() == corrected
-        a.stop()
         (a.home / "calibration.json").write_text("{")
-        a.restart()
-        nodes.wait_ready()
+        restart()
         assert predicted() == probed
-
-
-@contextmanager
-def held_up(process):
-    def stutter():
-        while not done.wait(0.002):
-            process.suspend()
-            time.sleep(0.02)
-            process.resume()
-
-    done = threading.Event()
-    (thread := threading.Thread(target=stutter)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

@@ -7,6 +7,8 @@ from potluck.core.plan import Constraints, Presence, StagePlan
 from potluck.core.shape import LargeBatches
 from potluck.core.units import MIB
 from potluck.planner import plan, predict, replan
+from potluck.planner.problem import PlanInputs
+from potluck.planner.propose import resized
 from tests.planner.clusters import LAYER, check, mesh, model, pc, seconds, stage_memory
 
 
@@ -91,6 +93,10 @@ def test_spare_gpu_memory_holds_experts_before_a_very_long_context():
         assert stage.experts_in_ram and found.context == 65536
         assert 0 <= machines[0].memory["CUDA0"] - stage.memory["CUDA0"] < 450 * MIB
         assert stage.memory == stage_memory(for_batches(shape, 2048), machines[0], stage, 65536)
+        inputs = PlanInputs(shape, machines, {}, Constraints(), 0)
+        (shrunk,) = resized(inputs, found, 4096, None).stages
+        assert shrunk.kept_experts == stage.kept_experts
+        assert all(size < stage.memory[pool] for pool, size in shrunk.memory.items())
         speeds.append(found.tokens_per_s)
     assert speeds[0] < speeds[1] < speeds[2]
 

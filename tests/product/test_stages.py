@@ -183,6 +183,19 @@ def test_a_drafter_is_found_beside_its_model_and_fits_no_other(three, hub, tmp_p
         unload_all(three)
     assert "only drafts tokens" in refusal(a, "load", local)
     assert "for another model" in refusal(a, "load", tiny, "--draft", local)
+    random_model(other := tmp_path / "other.gguf", "qwen2", layers=6, width=512)
+    assert "doesn't give a qwen2 model's hidden states" in refusal(
+        a, "load", other, "--draft", local
+    )
+
+    # A drafter that libllama refuses stops only a load that names it.
+    random_drafter(
+        folder / "eagle3-Chat-F32.gguf", "eagle3", width=512, keys={"feed_forward_length": 7}
+    )
+    assert "can't load" in refusal(a, "load", folder / "Chat-F32.gguf", "--draft", local)
+    load(a, folder / "Chat-F32.gguf", split=ABC, context=512)
+    say(a, str(folder / "Chat-F32.gguf"))
+    eventually(lambda: placements(a)[0]["draft"] is None)
 
 
 def test_tokens_pass_a_node_by_on_a_fast_link(three, tiny):

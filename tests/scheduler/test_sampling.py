@@ -72,6 +72,7 @@ def test_penalties_count_the_answer_and_the_repeat_penalty_the_prompt_too():
     assert best([4, 0], 1, frequency_penalty=0.3) == 0
     assert best([4, 0, 0], 1, frequency_penalty=0.3) == 1
     assert best([0], 1, repeat_penalty=2) == 1
+    assert best([0, 99, 0], 1, repeat_penalty=1.1, presence_penalty=2) == 1  # As for a drafter.
     assert best([0, *[4] * 64], 1, repeat_penalty=2) == 0
 
 

@@ -37,7 +37,8 @@ class End:
             elif isinstance(message, protocol.Offer):
                 self.links.dial(message)
             else:
-                self.received += self.links.fall_back()
+                self.links.fall_back()
+        self.received += self.links.overdue()
 
 
 class Pair(list):
@@ -130,6 +131,24 @@ def test_a_batch_that_the_mesh_lost_is_not_waited_for_for_ever(monkeypatch):
         pair.send()
     pair.until(lambda: pair.first.received)
     assert pair.first.received[0][1].batch.number == 1  # Its runner then fails the placement.
+    pair.head.links.close()
+
+
+def test_a_long_batch_makes_no_other_seem_lost_and_an_old_placement_gets_none_in(monkeypatch):
+    monkeypatch.setattr(links, "_LOST_AFTER_S", 0.0)
+    pair = Pair(next_host="127.0.0.2")
+
+    def post(placement, number):
+        batch = Batch(number, [], [], [], [], [])
+        pair.first.post(b"".join(protocol.pack_forward(placement, 0, batch, (), [])))
+
+    post("old", 0)
+    post("p", 1)  # What came directly is read before what came through the mesh.
+    pair.first.post(protocol.to_stage("p", 0, protocol.FallBack()))
+    post("p", 0)
+    pair.first.pump()
+    assert [forward.batch.number for _, forward, _ in pair.first.received] == [0, 1]
+    assert {protocol.read_destination(each[2]).placement for each in pair.first.received} == {"p"}
     pair.head.links.close()
 
 

@@ -30,6 +30,7 @@ from potluck.core.errors import (
 )
 from potluck.core.plan import Constraints, LoadOptions, Proposal
 from potluck.core.views import Loaded, Progress, ProposalView, Working
+from potluck.engine.layout import check_states
 from potluck.models.catalogue import default_draft
 from potluck.models.library import Library, Manifest
 from potluck.models.names import is_gguf, parse_name
@@ -264,6 +265,8 @@ class ModelManager:
                 found = await self._names.resolve(name, download=download)
                 draft = await in_thread(partial(self._read, found))
                 placement.check_draft(target, draft)
+                if draft.shape.reader and (layers := draft.shape.reader.layers):
+                    await in_thread(partial(check_states, manifest.header, layers))
                 return draft
             except PotluckError as error:
                 if options.draft:

@@ -53,11 +53,16 @@ def keeps_windows(shape: ModelShape, context: int) -> bool:
     return any(0 < layer.window_cells < cells_for(context) for layer in shape.layers)
 
 
+def recurrent_slots(*, speculates: bool) -> int:
+    """Snapshots take slots too."""
+    return RECURRENT_SLOTS if speculates else FEW_SLOTS
+
+
 def sequence_slots(shape: ModelShape, context: int) -> int:
     if shape.one_sequence:
         return 1
     if shape.recurrent:
-        return RECURRENT_SLOTS
+        return recurrent_slots(speculates=shape.speculates)
     return window_slots(shape.window) if keeps_windows(shape, context) else SLOTS
 
 
@@ -145,21 +150,28 @@ def process_bytes(shape: ModelShape, *, head: bool, merges: int = 0) -> int:
 
 
 def draft_bytes(draft: ModelShape, target: ModelShape) -> int:
-    """What a draft model adds to its head. It may go back far, so it keeps more than windows."""
-    if draft.reader:
-        return _reader_bytes(draft, target)
+    """What a drafter takes on its head's device. It may go back far, so keeps more than windows."""
     slots = RECURRENT_SLOTS if draft.recurrent else 1
     uncut = (replace(layer, window_cells=0) for layer in draft.layers)
     layers = sum(layer_bytes(layer, DRAFT_CONTEXT, "f16", slots) for layer in uncut)
-    buffers = buffer_bytes(draft, DRAFT_CONTEXT) + head_bytes(draft, whole=True)
+    # A trained drafter has no dry run, and its buffers are taken to be no larger than the model's.
+    return (
+        layers + draft.output_bytes + buffer_bytes(target if draft.reader else draft, DRAFT_CONTEXT)
+    )
+
+
+def draft_host_bytes(draft: ModelShape, target: ModelShape) -> int:
+    """What it takes in RAM besides."""
+    if reader := draft.reader:
+        states = 4 * reader.width * (KEPT_STATES + 2 * LARGE_BATCH_ROWS * (not reader.layers))
+        logits = 2 * _logit_bytes(target) // (OUTPUT_ROWS if reader.kind == "mtp" else 1)
+        tokenizer = target.vocabulary * _TOKENIZER_ENTRY_BYTES
+        return draft.embedding_bytes + states + logits + tokenizer + _MODEL_BYTES
     process = draft.process_bytes
-    if not draft.has_vocabulary_of(target):
-        process = draft.head_process_bytes + spellings_bytes(draft, target)
-    return layers + buffers + max(0, process - _LIBRARY_BYTES)
-
-
-def spellings_bytes(draft: ModelShape, target: ModelShape) -> int:
-    return (draft.vocabulary + target.vocabulary) * _TOKENIZER_ENTRY_BYTES
+    if not draft.has_vocabulary_of(target):  # It tokenises, and has a table of both spellings.
+        process = draft.head_process_bytes
+        process += (draft.vocabulary + target.vocabulary) * _TOKENIZER_ENTRY_BYTES
+    return draft.embedding_bytes + 2 * _logit_bytes(draft) + max(0, process - _LIBRARY_BYTES)
 
 
 def own_drafter(shape: ModelShape) -> ModelShape:
@@ -171,29 +183,17 @@ def own_drafter(shape: ModelShape) -> ModelShape:
 
 def for_drafter(shape: ModelShape, draft: ModelShape | None) -> ModelShape:
     """The shape of a model that has this drafter. The states that it reads travel with batches."""
-    if draft is None or draft.reader is None:
+    if draft is None:
         return shape
-    extra = BATCH_ROWS * 4 * 4 * draft.reader.width * bool(draft.reader.layers)
+    reader = draft.reader
+    carried = BATCH_ROWS * 4 * 4 * reader.width if reader and reader.layers else 0
     return replace(
         shape,
-        lends_embeddings=draft.reader.borrows,
-        large_batches=None if draft.reader.layers else shape.large_batches,
-        process_bytes=shape.process_bytes + extra,
-        head_process_bytes=shape.head_process_bytes + extra,
+        lends_embeddings=bool(reader and reader.borrows),
+        large_batches=None if carried else shape.large_batches,
+        process_bytes=shape.process_bytes + carried,
+        head_process_bytes=shape.head_process_bytes + carried + draft_host_bytes(draft, shape),
     )
-
-
-def _reader_bytes(draft: ModelShape, target: ModelShape) -> int:
-    """Its compute buffers are taken to be no larger than the model's own."""
-    assert draft.reader
-    states = (
-        4 * draft.reader.width * (KEPT_STATES + 2 * LARGE_BATCH_ROWS * (not draft.reader.layers))
-    )
-    logits = 2 * _logit_bytes(target) // (OUTPUT_ROWS if draft.reader.kind == "mtp" else 1)
-    tokenizer = target.vocabulary * _TOKENIZER_ENTRY_BYTES * bool(draft.head_bytes)
-    weights = layer_bytes(draft.layers[0], DRAFT_CONTEXT, "f16", 1) + draft.head_bytes
-    buffers = buffer_bytes(target, DRAFT_CONTEXT) + _MODEL_BYTES
-    return weights + buffers + states + logits + tokenizer
 
 
 def later_bytes(shape: ModelShape, *, head: bool) -> int:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from potluck.core import memory
-from potluck.core.errors import BadModelError, UnavailableError
+from potluck.core.errors import BadModelError, PotluckError, UnavailableError
 from potluck.core.memory import BATCH_ROWS, CONTEXT_STEP, LARGE_BATCH_ROWS, cells_for
 from potluck.core.shape import Batching, KvType, ModelFile, StateReader
 from potluck.engine import native
@@ -27,6 +27,7 @@ class Question(Struct, frozen=True):
     embeds: bool
     one_pass: bool  # Whether a batch is as long as the context even if the model has a cache.
     mtp: bool = False  # Only its layers for multi-token prediction are asked about.
+    states: tuple[int, ...] = ()  # Only whether it gives these layers' inputs is asked.
 
 
 class Footprint(Struct, frozen=True):
@@ -101,7 +102,12 @@ class DryRun:
         cells = cells_for(min(max(self._question.context, 2 * CONTEXT_STEP), _LONGEST_CONTEXT))
         one, two = (measure(self._context(CONTEXT_STEP, slots)) for slots in (1, 2))
         recurrent = one.caches != two.caches
-        slots = memory.RECURRENT_SLOTS if recurrent else memory.SLOTS
+        private_cells = recurrent and (
+            sum(measure(self._context(cells, 2)).caches) - sum(two.caches)
+            > sum(measure(self._context(cells, 1)).caches) - sum(one.caches)
+        )
+        speculates = not (private_cells or self._question.embeds)
+        slots = memory.recurrent_slots(speculates=speculates) if recurrent else memory.SLOTS
         # libllama drops MiniMax M3's sparse attention if several sequences share a cache.
         one_sequence = not recurrent and self._weights_read(1) > self._weights_read(slots)
         if one_sequence:
@@ -116,21 +122,16 @@ class DryRun:
             if not recurrent:
                 windows = memory.windows_needed(model.window, memory.window_slots(model.window))
             windowed = measure(self._context(cells, windows, full_windows=False))
-        private_cells = recurrent and (
-            sum(longest.caches) - sum(shortest.caches)
-            > sum(measure(self._context(cells, 1)).caches) - sum(one.caches)
-        )
         quantised = None
         with suppress(BadModelError):
             short, long = (measure(self._context(n, slots, "q8_0")) for n in (CONTEXT_STEP, cells))
             quantised = short, long
         large = None
         if cells > LARGE_BATCH_ROWS and not self._question.embeds:
-            ends = (
-                self._context(n, slots, rows=LARGE_BATCH_ROWS) for n in (LARGE_BATCH_ROWS, cells)
-            )
-            short, long = map(measure, ends)
-            large = short, long
+            with suppress(PotluckError):
+                rows = LARGE_BATCH_ROWS
+                short, long = (measure(self._context(n, slots, rows=rows)) for n in (rows, cells))
+                large = short, long
         return Findings(
             layers=model.layers,
             blocks=model.blocks,
@@ -150,6 +151,12 @@ class DryRun:
             graph=_merged(list(self._graphs.values())) if self._graphs else None,
             large=large,
         )
+
+    def keep_states(self) -> None:
+        """libllama aborts here if this architecture's graph doesn't name them."""
+        with closing(self._context(CONTEXT_STEP, 1)) as context, suppress(UnavailableError):
+            context.keep_states(each for each in self._question.states if each < self._model.layers)
+            context.run([0], [0], [0], (), ())
 
     def _weights_read(self, slots: int) -> set[str]:
         """By the graphs of a context for so many sequences."""
@@ -278,7 +285,14 @@ def _merged(graphs: list[GraphFacts]) -> GraphFacts:
     )
 
 
+def _answer(question: Question) -> object:
+    if question.mtp:
+        return mtp_findings(question)
+    if question.states:
+        DryRun(question).keep_states()
+        return None
+    return DryRun(question).findings()
+
+
 if __name__ == "__main__":
-    answer_once(
-        Question, lambda asked: mtp_findings(asked) if asked.mtp else DryRun(asked).findings()
-    )
+    answer_once(Question, _answer)

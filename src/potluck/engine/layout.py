@@ -18,15 +18,21 @@ from gguf.constants import PoolingType
 from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
-from potluck.core.errors import BadModelError, DiskError, InvalidRequestError, UnavailableError
+from potluck.core.errors import (
+    BadModelError,
+    DiskError,
+    InvalidRequestError,
+    PotluckError,
+    UnavailableError,
+)
 from potluck.core.memory import (
     BATCH_ROWS,
     CONTEXT_STEP,
     DRAFT_CONTEXT,
     KV_BYTES_PER_VALUE,
     LARGE_BATCH_ROWS,
-    RECURRENT_SLOTS,
     process_bytes,
+    recurrent_slots,
 )
 from potluck.core.shape import (
     EMBEDDING_MATRIX,
@@ -119,6 +125,19 @@ def layout_of(header: Header) -> ModelLayout:
             _layouts.clear()
         _layouts[key] = layout
     return layout
+
+
+def check_states(header: Header, layers: tuple[int, ...]) -> None:
+    """Blocks. Raises BadModelError unless libllama gives those layers' inputs for a drafter."""
+    with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
+        question = question_for(header, Path(folder, "model.gguf"))
+        try:
+            _ask(msgspec.structs.replace(question, states=layers))
+        except BadModelError:
+            raise BadModelError(
+                f"libllama doesn't give a {header.architecture} model's hidden states, which this "
+                "drafter reads. Choose a small model as the drafter, or --draft none."
+            ) from None
 
 
 def question_for(header: Header, skeleton: Path) -> Question:
@@ -239,7 +258,7 @@ def _dry_run(header: Header) -> Findings:
         question = question_for(header, Path(folder, "model.gguf"))
         found = msgspec.convert(_ask(question), Findings)
         if has_mtp_weights(header, found):
-            with contextlib.suppress(BadModelError):  # The model is served without them.
+            with contextlib.suppress(PotluckError):  # The model is served without them.
                 answer = _ask(msgspec.structs.replace(question, mtp=True))
                 return msgspec.structs.replace(found, mtp=msgspec.convert(answer, MtpFindings))
     return found
@@ -315,7 +334,9 @@ def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape
         expert_bytes=expert_bytes,
         active_expert_bytes=round(expert_bytes * share),
         window=found.window if slides else 0,
-        state_bytes=math.ceil(state_bytes / RECURRENT_SLOTS),
+        state_bytes=math.ceil(
+            state_bytes / recurrent_slots(speculates=graph is not None and not found.private_cells)
+        ),
         index_bytes=max(0, math.ceil(token_bytes) - 2 * kv_values),
         table_bytes=sum(tensor.nbytes for tensor in tables),
         window_cells=window_cells if slides else 0,

@@ -41,28 +41,34 @@ def with_spare_memory_used(
     for stage in (stage for plan in plans for stage in plan.stages):
         used.update({(stage.node, pool): size for pool, size in stage.memory.items()})
 
-    def filled(stage: StagePlan) -> StagePlan:
-        if not stage.experts_in_ram:
-            return stage
+    def fitting(stage: StagePlan) -> int:
         machine = machines[stage.node]
         pool = device_named(machine, stage.device).pool
         loaded = (each.kept_experts for each in hot if each.identity == stage.identity)
-        most, kept, size = next(loaded, stage.end - stage.first), 0, 0
-        for layer in reversed(inputs.shape.layers[stage.end - most : stage.end]):
-            if used[stage.node, pool] + size + layer.expert_bytes > machine.memory[pool]:
-                break
-            kept, size = kept + 1, size + layer.expert_bytes
-        used[stage.node, pool] += size
+        most = next(loaded, stage.end - stage.first) * stage.experts_in_ram
+        for kept, layer in enumerate(reversed(inputs.shape.layers[stage.end - most : stage.end])):
+            if used[stage.node, pool] + layer.expert_bytes > machine.memory[pool]:
+                return kept
+            used[stage.node, pool] += layer.expert_bytes
+        return most
+
+    return [
+        keeping_experts(inputs, plan, list(map(fitting, plan.stages)), drafting) for plan in plans
+    ]
+
+
+def keeping_experts(
+    inputs: PlanInputs, plan: Plan, counts: Sequence[int], drafting: Drafting | None
+) -> Plan:
+    """The plan, with so many layers' experts moved from RAM to each stage's GPU."""
+    if not any(counts):
+        return plan
+    machines, stages = {machine.id: machine for machine in inputs.machines}, []
+    for stage, kept in zip(plan.stages, counts, strict=True):
+        pool = device_named(machines[stage.node], stage.device).pool
+        size = sum(each.expert_bytes for each in inputs.shape.layers[stage.end - kept : stage.end])
         moved = {pool: stage.memory[pool] + size, RAM: stage.memory[RAM] - size}
-        return replace(stage, kept_experts=kept, memory=stage.memory | moved)
-
-    def refilled(plan: Plan) -> Plan:
-        if (stages := tuple(map(filled, plan.stages))) == plan.stages:
-            return plan
-        tokens = inputs.constraints.prompt_tokens
-        first_s, rate = predict(
-            inputs.shape, inputs.machines, inputs.links, stages, tokens, drafting
-        )
-        return replace(plan, stages=stages, first_token_s=first_s, tokens_per_s=rate)
-
-    return [refilled(plan) for plan in plans]
+        stages.append(replace(stage, kept_experts=kept, memory=stage.memory | moved))
+    tokens = inputs.constraints.prompt_tokens
+    first_s, rate = predict(inputs.shape, inputs.machines, inputs.links, stages, tokens, drafting)
+    return replace(plan, stages=tuple(stages), first_token_s=first_s, tokens_per_s=rate)

@@ -92,7 +92,9 @@ def resized(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | N
     shape = for_batches(
         for_drafter(inputs.shape, drafting.shape if drafting else None), plan.batch_rows
     )
-    return _with_context(replace(inputs, shape=shape), plan, context, drafting)
+    inputs, kept = replace(inputs, shape=shape), [stage.kept_experts for stage in plan.stages]
+    shorter = _with_context(inputs, plan, context, drafting)
+    return offload.keeping_experts(inputs, shorter, kept, drafting)
 
 
 def _with_context(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | None) -> Plan:

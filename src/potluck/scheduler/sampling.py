@@ -112,19 +112,23 @@ def _penalised(
     if sampling.repeat_penalty != 1.0 and sampling.repeat_last_n:
         logits = logits.copy()
         recent = np.unique(tokens[-max(0, sampling.repeat_last_n) :])
+        recent = recent[recent < len(logits)]  # A draft model's vocabulary may be shorter.
         logits[recent] *= np.where(
             logits[recent] > 0, 1 / sampling.repeat_penalty, sampling.repeat_penalty
         )
     if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
         logits = logits.copy()
         output, counts = np.unique(tokens[prompt_length:], return_counts=True)
-        logits[output] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        known = output < len(logits)
+        logits[output[known]] -= (
+            sampling.presence_penalty + sampling.frequency_penalty * counts[known]
+        )
     return logits
 
 
 def _biased(logits: Logits, bias: Sequence[tuple[int, float]]) -> Logits:
     ids, amounts = map(np.array, zip(*bias, strict=True))
-    known = ids < len(logits)  # A draft model's vocabulary may be shorter.
+    known = ids < len(logits)
     logits = logits.copy()
     np.add.at(logits, ids[known], amounts[known].astype(np.float32))
     return logits

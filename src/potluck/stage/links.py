@@ -48,7 +48,7 @@ class Links:
         self._early: dict[int, Arrival] = {}
         self._next_number = 0
         self._offer_at, self._backoff_s = 0.0, _FIRST_BACKOFF_S
-        self._stalls_at = math.inf
+        self._stalls_at = self._gap_since = math.inf
         if route and position == route.stages - 1:
             _start(self._watch)
 
@@ -56,20 +56,23 @@ class Links:
         with self._lock:
             self._closed = True
             self._kept.clear()
-            self._disconnect()
+            self.fall_back()
 
     def in_order(self, arrival: Arrival) -> list[Arrival]:
         """The batches that can be queued now that this one has come."""
+        _, forward, envelope = arrival
+        if protocol.read_destination(envelope).placement != self._placement:
+            return []  # It was on its way when the stage was bound to another.
         if self._route is None:
             return [arrival]
-        _, forward, envelope = arrival
-        number, ready = forward.batch.number, []
-        is_ours = protocol.read_destination(envelope).placement == self._placement
-        if is_ours and number >= self._next_number:
-            self._early[number] = arrival
+        ready = []
+        if forward.batch.number >= self._next_number:
+            self._early[forward.batch.number] = arrival
         while self._next_number in self._early:
             ready.append(self._early.pop(self._next_number))
             self._next_number += 1
+        if ready or self._gap_since == math.inf:
+            self._gap_since = time.monotonic() if self._early else math.inf
         if time.monotonic() >= self._offer_at:
             self._offer_at = math.inf
             _start(self._receive)
@@ -118,15 +121,12 @@ class Links:
                 self._resend()  # An offer shows that the receiver has given the last one up.
             _start(connect)
 
-    def fall_back(self) -> list[Arrival]:
-        """Gives the batches that have waited too long for one that the mesh must have lost."""
-        self._disconnect()
-        waited_s = time.perf_counter() - min(
-            (at for at, *_ in self._early.values()), default=math.inf
-        )
-        return list(self._early.values()) if waited_s > _LOST_AFTER_S else []
+    def overdue(self) -> list[Arrival]:
+        """Those that wait for a batch that the mesh has lost. Ask once the inbox has been read."""
+        is_lost = self._early and time.monotonic() - self._gap_since > _LOST_AFTER_S
+        return list(self._early.values()) if is_lost else []
 
-    def _disconnect(self) -> None:
+    def fall_back(self) -> None:
         with self._lock:
             if self._incoming:
                 self._incoming.close()

@@ -76,6 +76,7 @@ class Preparation:
         )
         self._model = _Part(manifest, options, folder / "stage.gguf", tokenizes=options.head)
         self._draft: _Part | None = None
+        self._unchecked_host_bytes = 0
         self._unchecked_bytes = shape.weight_bytes if shape.embeds else 0
         if assignment.spec.draft and assignment.deployment.draft and not shape.embeds:
             with self._optional_draft():
@@ -90,6 +91,7 @@ class Preparation:
         self._model = self._model._replace(options=replace(own, mtp=is_own, reader=shape.reader))
         if own.head and shape.reader:
             self._unchecked_bytes = memory.draft_bytes(shape, self._shape)
+            self._unchecked_host_bytes = memory.draft_host_bytes(shape, self._shape)
         if own.head and not is_own:
             options = _options_for(layout, own.device, own.threads, memory.DRAFT_CONTEXT)
             through_text = not (shape.reader or shape.has_vocabulary_of(self._shape))
@@ -105,6 +107,7 @@ class Preparation:
         budget = dict(stage.memory)
         budget[RAM] -= memory.later_bytes(shape, head=self._model.options.head)
         # What the check can't see is taken as planned.
+        budget[RAM] -= self._unchecked_host_bytes
         budget[stage.device if stage.device in budget else RAM] -= self._unchecked_bytes
         return protocol.SizeCheck(tuple(models), shape.embeds, budget)
 
@@ -116,8 +119,10 @@ class Preparation:
         file, head, draft, matrix = self._fetch(self._model, verify), None, None, None
         if self._draft:
             with self._optional_draft():
-                small = self._fetch(self._draft, verify)
-                draft = protocol.DraftSetup(small, self._draft.options, self._draft.tokenizes)
+                small, named = self._fetch(self._draft, verify), bool(deployment.options.draft)
+                draft = protocol.DraftSetup(
+                    small, self._draft.options, self._draft.tokenizes, named
+                )
         if options.head and options.cut:
             at = self._library.locate(manifest, [EMBEDDING_MATRIX])[EMBEDDING_MATRIX]
             tensor = manifest.tensor(EMBEDDING_MATRIX)

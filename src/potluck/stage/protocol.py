@@ -60,6 +60,7 @@ class DraftSetup(Struct, frozen=True):
     file: ModelFile
     options: StageOptions
     through_text: bool = False  # It has another vocabulary than the model that it drafts for.
+    named: bool = False  # The user chose it, so the load fails without it.
 
 
 class HeadSetup(Struct, frozen=True):

@@ -13,6 +13,7 @@ import numpy as np
 
 from potluck.core.errors import (
     ContextExceededError,
+    DamagedTensorError,
     InvalidRequestError,
     PotluckError,
     UnavailableError,
@@ -115,9 +116,11 @@ class ModelRunner:
                 case protocol.Offer():
                     self.links.dial(message)
                 case protocol.FallBack():
-                    self.queue += self.links.fall_back()
+                    self.links.fall_back()
                 case _:
                     yield message
+        if not self.queue:
+            self.queue += self.links.overdue()
 
     def cancel_batches(self, numbers: list[int]) -> None:
         self._cancelled.update(number for number in numbers if number >= self._next_number)
@@ -200,11 +203,14 @@ class Head:
         self._runner = ModelRunner(setup, inbox, outbox)
         self._vocabulary = self._runner.stage.vocabulary
         self._embeddings = EmbeddingRows(head.embedding_matrix) if head.embedding_matrix else None
+        self._draft, self._draft_failure = None, None
         try:
             self._draft = self._open_drafter(head.draft)
-        except PotluckError:
-            self._runner.stage.close()  # After damage the process loads everything again.
-            raise
+        except PotluckError as error:
+            if isinstance(error, DamagedTensorError) or (head.draft and head.draft.named):
+                self._runner.stage.close()  # After damage the process loads everything again.
+                raise
+            self._draft_failure = str(error)
         self._preprocessor = Preprocessor(self._vocabulary, head.trained_context, inbox)
         self._requests = HeadRequestTable(self._preprocessor, outbox, self._on_request_end)
         self._bind(protocol.Rebind(setup.placement, setup.position, head.cost))
@@ -408,5 +414,5 @@ class Head:
             waiting=len(self._scheduler.waiting),
         )
         self._requests.report(
-            activity, self._draft.failure if self._draft else None, self._measured
+            activity, self._draft.failure if self._draft else self._draft_failure, self._measured
         )
