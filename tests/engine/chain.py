@@ -104,7 +104,8 @@ class Model:
             "private_cells": self.layout.private_cells,
         }
         end = end or self.layers
-        given["experts_in_ram"] = (first, end if given.get("experts_in_ram") else first)
+        in_ram = end - given.pop("kept_experts", 0) if given.get("experts_in_ram") else first
+        given["experts_in_ram"] = (first, in_ram)
         is_head, reader = end == self.layers, given.get("reader")
         given["mtp"] = bool(given.get("mtp")) and is_head
         extra = self.layout.mtp_weights * given["mtp"]

@@ -93,6 +93,30 @@ def test_weights_stay_in_ram_when_asked(beside_gpu, tmp_path):
     assert "KV" in borrowing["ram"] and set(borrowing["gpu"]) <= {"compute"}
 
 
+def large_batch(path):
+    """The first stage's bytes after 1,500 rows at once, with one layer's experts on the GPU."""
+    gpu, model = devices.detect_devices().devices[-1].name, Model(Path(path))
+    prompt, own = tokens_of(1500), {"device": gpu, "experts_in_ram": True, "kept_experts": 1}
+    with (
+        Reference(model.path, context=2048) as reference,
+        Chain(model, (3,), {0: own}, context=4096, batch_rows=2048, slots=memory.SLOTS) as chain,
+    ):
+        assert distance(chain.logits(prompt), reference.logits(prompt)) < TOLERANCE
+        return where(chain.stages[0])
+
+
+def test_a_large_batch_and_experts_kept_on_the_gpu_are_as_planned(beside_gpu, tmp_path):
+    keys = {"expert_used_count": 4}
+    header = random_model(tmp_path / "model.gguf", "mixtral", keys=keys, **SIZES)
+    shape = memory.for_batches(layout_here(header).shape, 2048)
+    found = beside_gpu(large_batch, tmp_path / "model.gguf")
+    experts = shape.layers[0].expert_bytes
+    assert found["ram"]["model"] == pytest.approx(2 * experts, abs=ROUNDING)
+    planned = memory.buffer_bytes(shape, 4096) + experts
+    assert planned / 3 < found["gpu"]["compute"] <= planned
+    assert found["ram"]["compute"] <= memory.host_bytes(shape, 4096, head=False)
+
+
 def inspect():
     survey = devices.detect_devices()
     gpu = survey.devices[-1]

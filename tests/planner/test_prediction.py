@@ -3,6 +3,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from potluck.core.memory import for_drafter
 from potluck.core.plan import Constraints, Drafting, StagePlan
 from potluck.core.units import MIB
 from potluck.planner import plan, predict
@@ -74,6 +75,6 @@ def test_moved_cuts_still_fit(seed):
     machines = [pc(f"n{n}", rng.uniform(7, 9) * replicas, rng.uniform(38, 42)) for n in range(4)]
     links, constraints = mesh(machines), Constraints(replicas=replicas, prompt_tokens=128)
     plans = plan(shape, machines, links, constraints, head_extra_bytes=MIB, drafting=DRAFT).replicas
-    check(shape, machines, links, plans, MIB)
+    check(for_drafter(shape, DRAFT.shape), machines, links, plans, MIB)
     plain = plan(shape, machines, links, constraints, head_extra_bytes=MIB).replicas
     assert all(seconds(a) < seconds(b) for a, b in zip(plans, plain, strict=True))

@@ -28,3 +28,11 @@ def test_the_meter_follows_the_latest_speed_and_leaves_idle_time_out(trip_s):
     meter.reset()
     assert read(meter, 9000) == Activity(tokens=602)
     assert run(meter, 9000, 0.1, 3).tokens_per_s == pytest.approx(20)
+
+
+def test_chunks_are_large_where_each_one_copies_weights_to_a_gpu():
+    def rows(copy_s, prompt):
+        stages = tuple(StageCost(0.02, 0.0003, index, copy_s) for index in range(2))
+        return CostModel(RingCost(stages, batch_rows=2048)).chunk_rows(prompt, shared=False)
+
+    assert rows(0.0, 2000) < 400 and rows(2.0, 2000) == rows(2.0, 30_000) == 2048
