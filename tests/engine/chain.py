@@ -96,7 +96,7 @@ class Model:
         write_skeleton(skeleton, self.header, locations, tokenizes=end == self.layers)
         return ModelFile(str(skeleton), locations)
 
-    def stage(self, first=0, end=None, **given):
+    def stage(self, first=0, end=None, kept_experts=0, **given):
         facts = {
             "recurrent": self.shape.recurrent,
             "batching": self.layout.batching,
@@ -104,7 +104,7 @@ class Model:
             "private_cells": self.layout.private_cells,
         }
         end = end or self.layers
-        in_ram = end - given.pop("kept_experts", 0) if given.get("experts_in_ram") else first
+        in_ram = end - kept_experts if given.get("experts_in_ram") else first
         given["experts_in_ram"] = (first, in_ram)
         is_head, reader = end == self.layers, given.get("reader")
         given["mtp"] = bool(given.get("mtp")) and is_head

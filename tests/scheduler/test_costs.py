@@ -1,7 +1,7 @@
 import pytest
 
-from potluck.core.timing import Activity, RoundTrip, StageTiming
-from potluck.scheduler.costs import ThroughputMeter
+from potluck.core.timing import Activity, RingCost, RoundTrip, StageCost, StageTiming
+from potluck.scheduler.costs import CostModel, ThroughputMeter
 
 
 def run(meter, start_s, trip_s, trips):
