@@ -178,9 +178,11 @@ class CostModel:
             return None
         stages = []
         for index, stage in enumerate(self._predicted.stages):
-            stage = replace(stage, decode_s=median(each[index] for each in self._singles_s))
+            stage = replace(stage, decode_s=_usual([each[index] for each in self._singles_s]))
             if self._prefill_rows_s:
-                stage = replace(stage, prefill_row_s=median(e[index] for e in self._prefill_rows_s))
+                stage = replace(
+                    stage, prefill_row_s=_usual([e[index] for e in self._prefill_rows_s])
+                )
             stages.append(stage)
         return replace(self._predicted, stages=tuple(stages))
 
@@ -233,6 +235,12 @@ class CostModel:
         for resource, estimate in zip(self._resources, estimates, strict=True):
             totals[resource] += estimate.value
         return max(totals.values())
+
+
+def _usual(times_s: list[float]) -> float:
+    """The mean, since that is what an answer takes, with no more weight on a rare long pause."""
+    most_s = 3 * median(times_s)
+    return fmean(min(time_s, most_s) for time_s in times_s)
 
 
 class ThroughputMeter:
