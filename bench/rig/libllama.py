@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import re
 import time
 from pathlib import Path
 
@@ -91,7 +92,11 @@ class Model:
         assert self.handle, f"libllama could not load {path}."
         self.vocab = c.llama_model_get_vocab(self.handle)
         template = c.llama_model_chat_template(self.handle, None).decode()
-        self._template = ImmutableSandboxedEnvironment().from_string(template)
+        # As transformers renders it, but for the tags that only mark what is learnt in training.
+        template = re.sub(r"(\{%-? *)generation\b", r"\1if true", template)
+        template = re.sub(r"(\{%-? *)endgeneration\b", r"\1endif", template)
+        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        self._template = jinja.from_string(template)
 
     def tokenize(self, prompt, system=None):
         messages = [{"role": "system", "content": system}] if system else []
@@ -155,6 +160,9 @@ class Context:
 
     def trim(self, length):
         """Keeps the first `length` positions of every sequence."""
+        if not length:  # Recurrent state can't be trimmed for all sequences at once.
+            c.llama_memory_clear(self._memory, False)
+            return
         trimmed = c.llama_memory_seq_rm(self._memory, -1, length, -1)
         assert trimmed
 
