@@ -1,4 +1,7 @@
-"""As `wifi`'s first part, on SmolLM3-3B, which has no small sibling. Potluck picks a drafter."""
+"""As `wifi`'s first part, on SmolLM3-3B, which has no small sibling. Potluck picks a drafter.
+
+The model reasons first. Its opening tag has no text, so our clock starts about two tokens late.
+"""
 
 from bench import wifi
 from bench.rig.compare import Sampling

@@ -107,7 +107,8 @@ class Ours:
             now_s = time.perf_counter() - start
             usage = chunk.get("usage") or usage
             for choice in chunk["choices"]:
-                text += choice["delta"].get("content") or ""
+                delta = choice["delta"]
+                text += delta.get("content") or delta.get("reasoning_content") or ""
                 if first_s is None and (text or choice.get("finish_reason")):
                     first_s = now_s
                 last_s = now_s
