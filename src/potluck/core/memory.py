@@ -149,11 +149,15 @@ def process_bytes(shape: ModelShape, *, head: bool, merges: int = 0) -> int:
     return _LIBRARY_BYTES + _MODEL_BYTES + tokenizer + _working_bytes(shape, head=head)
 
 
+def draft_slots(draft: ModelShape) -> int:
+    """For its one text, and for snapshots of recurrent state."""
+    return RECURRENT_SLOTS if draft.recurrent else 1
+
+
 def draft_bytes(draft: ModelShape, target: ModelShape) -> int:
     """What a drafter takes on its head's device. It may go back far, so keeps more than windows."""
-    slots = RECURRENT_SLOTS if draft.recurrent else 1
     uncut = (replace(layer, window_cells=0) for layer in draft.layers)
-    layers = sum(layer_bytes(layer, DRAFT_CONTEXT, "f16", slots) for layer in uncut)
+    layers = sum(layer_bytes(layer, DRAFT_CONTEXT, "f16", draft_slots(draft)) for layer in uncut)
     # A trained drafter has no dry run, and its buffers are taken to be no larger than the model's.
     return (
         layers + draft.output_bytes + buffer_bytes(target if draft.reader else draft, DRAFT_CONTEXT)

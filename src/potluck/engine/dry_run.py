@@ -81,6 +81,10 @@ class Findings(Struct, frozen=True):
     large: tuple[Footprint, Footprint] | None = None  # The first two with large batches.
     mtp: MtpFindings | None = None  # From a dry run of its own, since more can go wrong in that.
 
+    @property
+    def speculates(self) -> bool:
+        return self.graph is not None and not self.private_cells
+
 
 class DryRun:
     """Makes contexts of several sizes for one model, and compares what they allocate."""

@@ -201,7 +201,7 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
         embeds=header.embeds,
         one_pass=header.embeds and not in_steps,
         one_sequence=found.one_sequence,
-        speculates=not (header.embeds or found.private_cells),
+        speculates=found.speculates,
     )
     listed = header.metadata.get("tokenizer.ggml.merges")
     merges = listed.count if isinstance(listed, Array) else 0
@@ -334,9 +334,7 @@ def _layer(found: Findings, index: int, tensors: list[TensorInfo]) -> LayerShape
         expert_bytes=expert_bytes,
         active_expert_bytes=round(expert_bytes * share),
         window=found.window if slides else 0,
-        state_bytes=math.ceil(
-            state_bytes / recurrent_slots(speculates=graph is not None and not found.private_cells)
-        ),
+        state_bytes=math.ceil(state_bytes / recurrent_slots(speculates=found.speculates)),
         index_bytes=max(0, math.ceil(token_bytes) - 2 * kv_values),
         table_bytes=sum(tensor.nbytes for tensor in tables),
         window_cells=window_cells if slides else 0,

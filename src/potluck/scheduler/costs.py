@@ -276,8 +276,9 @@ class ThroughputMeter:
         is_known = self._alone_tokens >= _LEAST_TIMINGS
         measured = self._alone_tokens / self._alone_total_s if is_known else 0.0
         if not self._trips:
-            idle = Activity(prompt_tokens, self._tokens, held_tokens, waiting)
-            return replace(idle, measured_tokens_per_s=measured)
+            return Activity(
+                prompt_tokens, self._tokens, held_tokens, waiting, measured_tokens_per_s=measured
+            )
         while len(self._trips) > 1 and self._trips[0][0].returned_s < now_s - _WINDOW_S:
             self._since_s = self._trips.popleft()[0].returned_s
         trips = [trip for trip, _ in self._trips]

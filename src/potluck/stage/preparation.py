@@ -39,7 +39,7 @@ def _options_for(layout: ModelLayout, device: str, threads: int, context: int) -
         device=device,
         threads=threads,
         context=context,
-        slots=memory.RECURRENT_SLOTS if layout.shape.recurrent else 1,
+        slots=memory.draft_slots(layout.shape),
         recurrent=layout.shape.recurrent,
         batching=layout.batching,
         private_cells=layout.private_cells,

@@ -104,11 +104,8 @@ class ModelRunner:
         if self._clocks and not self.queue and self._inbox.empty():
             self._clocks.tick()
         for arrived_s, envelope in self._inbox.take(wait=not self.queue):
-            match (
-                message := protocol.read_message(envelope, protocol.STAGE_INPUTS)
-                if envelope
-                else None
-            ):
+            message = protocol.read_message(envelope, protocol.STAGE_INPUTS) if envelope else None
+            match message:
                 case protocol.Forward():
                     self.queue += self.links.in_order((arrived_s, message, envelope))
                 case protocol.CancelBatches():
@@ -344,13 +341,13 @@ class Head:
         self, drafter: StateDrafter, batch: Batch, states: Mapping[int, protocol.Tensor]
     ) -> None:
         """A drafter follows the oldest request."""
-        names = self._runner.stage.state_names
-        for request in self._scheduler.running[:1] if states.keys() >= set(names) else ():
-            if request.slot and (count := batch.slots.count(request.slot.index)):
-                first = batch.slots.index(request.slot.index)
-                rows, start = slice(first, first + count), batch.positions[first]
-                joined = np.hstack([protocol.widen(states[name][rows]) for name in names])
-                drafter.observe(request.id, start, batch.tokens[rows], list(joined))
+        names, running = self._runner.stage.state_names, self._scheduler.running
+        slot = running[0].slot if running else None
+        if slot and slot.index in batch.slots and states.keys() >= set(names):
+            first = batch.slots.index(slot.index)
+            rows = slice(first, first + batch.slots.count(slot.index))
+            joined = np.hstack([protocol.widen(states[name][rows]) for name in names])
+            drafter.observe(running[0].id, batch.positions[first], batch.tokens[rows], list(joined))
 
     def _cancel_batches(self) -> None:
         if numbers := self._scheduler.cancel_batches():

@@ -139,10 +139,7 @@ class Context:
         if cutter:
             _check_received(cutter, len(tokens), received)
         if outputs is not None:
-            logits = np.empty((len(outputs), self._vocabulary), np.float32)
-            if len(outputs):
-                memmove(logits.ctypes.data, self._c.llama_get_logits(self._handle), logits.nbytes)
-            return [logits]
+            return [self._logits(len(outputs))]
         assert cutter is not None
         sent = []
         for address, (dtype, shape) in cutter.sent:
@@ -180,6 +177,12 @@ class Context:
         states = np.empty((rows, width), np.float32)
         memmove(states.ctypes.data, source, states.nbytes)
         return states
+
+    def _logits(self, rows: int) -> NDArray[np.float32]:
+        logits = np.empty((rows, self._vocabulary), np.float32)
+        if rows:
+            memmove(logits.ctypes.data, self._c.llama_get_logits(self._handle), logits.nbytes)
+        return logits
 
     def remove(self, sequence: int, start: int, end: int = -1) -> bool:
         """Drops positions from `start` to `end`, or to the last. False if the cache can't."""

@@ -1,7 +1,7 @@
 """The context of a drafter that reads a model's hidden states: an MTP layer, EAGLE-3 or DFlash."""
 
 from collections.abc import Sequence
-from ctypes import c_int32, memmove
+from ctypes import c_int32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,8 +109,3 @@ class DraftContext(Context):
         self._log.clear()
         if status := c.llama_process(handle, kind, batch):
             raise self._failure(status)
-
-    def _logits(self, rows: int) -> Vector:
-        logits = np.empty((rows, self._vocabulary), np.float32)
-        memmove(logits.ctypes.data, self._c.llama_get_logits(self._handle), logits.nbytes)
-        return logits

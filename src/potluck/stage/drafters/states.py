@@ -100,10 +100,9 @@ class ChainDrafter(StateDrafter):
                 end = max(position + 1, min(known + 1, last, position + OUTPUT_ROWS))
                 before = range(position - 1 - first, end - 1 - first)
                 states = [self._states[at] if at >= 0 else self._zeros for at in before]
-                states, self._exact_end = (
-                    states if self._is_mtp else self._context.encode(states),
-                    end,
-                )
+                if not self._is_mtp:
+                    states = self._context.encode(states)
+                self._exact_end = end
             else:
                 end, states = position + 1, [self._outputs[position - 1]]
             logits, self._outputs[end - 1] = self._context.run_layer(
