@@ -15,6 +15,7 @@ from tests.engine.chain import Chain, vocabulary_of
 from tests.product.asking import ask, endless, eventually, load, placements, refusal, say
 from tests.support import real_models
 from tests.support.hub import StandInHub
+from tests.support.network import Network
 from tests.support.nodes import Nodes
 from tests.support.random_drafters import random_drafter
 from tests.support.random_models import random_model
@@ -277,3 +278,23 @@ def test_real_weights_on_three_nodes_give_the_whole_models_text(three, repositor
     assert [stage["node"] for stage in placement["stages"]] == ABC
     assert complete(a, path, prompt, max_tokens=12)["text"] == expected
     assert "Paris" in expected
+
+
+@pytest.mark.netns
+@pytest.mark.skipif(not Network.available(), reason="Needs root on Linux.")
+def test_runner_ups_on_long_links_leave_the_text_as_it_was(tmp_path):
+    path, small = str(tmp_path / "model.gguf"), str(tmp_path / "draft.gguf")
+    random_model(path, layers=6, width=256, feed_forward=1024)
+    random_model(small)
+    letters = dict.fromkeys(map(str, range(261, 267)), 100)
+    options = {"max_tokens": 120, "logit_bias": letters, "seed": 1, "temperature": 1}
+    with Network(2) as net, Nodes(tmp_path / "nodes") as nodes:
+        a, _ = (nodes.start(name, host=host) for name, host in zip("ab", net.hosts, strict=True))
+        nodes.wait_ready()
+        load(a, path, split=["a", "b"], speculate=False)
+        expected = say(a, path, **options)
+        load(a, path, split=["a", "b"], draft=small)
+        net.set_delay(30)
+        response = ask(a, path, extra={"trace": True}, **options)
+    assert response.choices[0].message.content == expected
+    assert response.trace["runner_ups_accepted"] > 2

@@ -49,8 +49,12 @@ def plain_answer(prompt, generation, context, grammar=None):
 class FakeDrafter:
     decode_s = 0.001
 
+    def __init__(self, own_share=0.25):
+        self._own_share = own_share
+
     def logits(self, tokens):
-        return (3 * model(tokens) + model(tokens, noise_seed=1)) / 4
+        share = self._own_share
+        return (1 - share) * model(tokens) + share * model(tokens, noise_seed=1)
 
 
 class FakeStage:
@@ -70,6 +74,7 @@ class FakeStage:
 
     def run(self):
         batch, skipped = self.queue.popleft()
+        skipped = skipped or batch.number in self.cancelled
         for edit in batch.edits:
             if isinstance(edit, Trim):
                 assert edit.keep == 0 or edit.keep >= self.floors[edit.slot]
@@ -86,11 +91,16 @@ class FakeStage:
                 del self.slots[edit.slot][edit.length :]
             else:
                 source = self.slots[edit.source]
-                assert not self.slots[edit.target] and len(source) >= edit.length
+                # A cancelled branch may follow rows that were cancelled with it.
+                is_branch = (edit.target, edit.length) in zip(
+                    batch.slots, batch.positions, strict=True
+                )
+                assert len(source) >= edit.length or (skipped and is_branch)
+                assert not self.slots[edit.target]
                 assert edit.length >= self.floors[edit.source] and edit.target not in self.snapshots
                 self.floors[edit.target] = 0 if self.rollback is None else edit.length
                 self.slots[edit.target] = source[: edit.length]
-        if skipped or batch.number in self.cancelled:
+        if skipped:
             return batch, None
         assert len(batch.tokens) <= BATCH_ROWS and len(batch.outputs) <= OUTPUT_ROWS
         logits = []

@@ -31,7 +31,7 @@ def test_any_mix_of_requests_gets_the_answers_that_each_would_get_alone(seed):
         slots=rng.choice([1, 2, 4, 8, 40]),
         rollback=rollback,
         speculate=rng.random() < 0.8,
-        draft=rng.choice([None, FakeDrafter()]),
+        draft=rng.choice([None, FakeDrafter(), FakeDrafter(own_share=0.6)]),
         links_s=rng.choice([0.0, 0.06, 0.5]),
         row_s=rng.choice([0.0002, 0.004, 0.015]),
     )
@@ -173,6 +173,22 @@ def test_drafts_fill_a_slow_ring_and_stale_ones_are_cancelled(rollback):
     assert ring.speculator.accepted > 100
     assert ring.most_in_flight >= 4
     assert ring.stages[-1].rows_computed < sum(len(batch.tokens) for batch in ring.batches)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_right_runner_up_takes_over_from_a_rejected_draft_token(seed):
+    slots, context = random.Random(seed).choice([(2, 512), (3, 130), (8, 512)])
+    options = {"slots": slots, "context": context, "links_s": 1.0, "row_s": 0.0002}
+    ring = Ring(seed, speculate=True, draft=FakeDrafter(own_share=0.5), **options)
+    generation = replace(exactly(120), sampling=Sampling(0.7, seed=seed))
+    ring.scheduler.submit("alone", [1, 2, 3], generation)
+    used = set()
+    while ring.step():
+        used |= {request.slot.index for request in ring.scheduler.running}
+    ring.drain()
+    assert len(used) > 1, "The request never moved to a branch's slot."
+    assert ring.answers["alone"] == plain_answer([1, 2, 3], generation, context)
+    assert ring.ask("next", [1, 2, 3, *ring.answers["alone"]], exactly(1)).cached == 122
 
 
 def test_nothing_is_drafted_where_it_cannot_pay():

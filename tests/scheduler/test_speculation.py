@@ -4,6 +4,7 @@ from statistics import geometric_mean
 
 import pytest
 
+from potluck.scheduler.speculation import Speculator
 from tests.scheduler.timed import Setting, TimedRing, invented_text
 
 COSTLY_ROWS = {1: 1, 2: 1.7, 3: 2.4, 4: 2.6, 8: 4.5, 16: 8}
@@ -50,3 +51,18 @@ def test_batches_that_were_slow_for_a_while_are_tried_again():
 
 def test_drafts_share_a_batch_where_rows_are_nearly_free():
     assert gain(Setting(STEPS_S, (0, 0, 0), 0.001, CHEAP_ROWS, 0.004), acceptance=0.8) > 2
+
+
+@pytest.mark.parametrize(
+    ("steps_s", "resources", "factors", "least"),
+    [((0.005,) * 3, (0, 1, 2), CHEAP_ROWS, 1.08), (STEPS_S, (0, 0, 0), COSTLY_ROWS, 0.99)],
+)
+def test_runner_ups_pay_where_stages_are_idle(monkeypatch, steps_s, resources, factors, least):
+    def speed():
+        ring = TimedRing(Setting(steps_s, resources, 0.05, factors, 0.002), speculate=True)
+        texts = [invented_text(seed, 0.6, second=0.45) for seed in range(4)]
+        return geometric_mean(map(ring.tokens_per_s, texts))
+
+    tree = speed()
+    monkeypatch.setattr(Speculator, "runner_up", lambda *_: None)
+    assert tree / speed() > least

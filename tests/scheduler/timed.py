@@ -26,7 +26,8 @@ VOCABULARY = 4096
 class Text:
     tokens: list[int]  # The prompt, and then the model's output.
     prompt_length: int
-    drafts: list[tuple[int, float]]  # For each output token: the draft model's, and its margin.
+    # For each output token: the draft model's, its margin, and its runner-up.
+    drafts: list[tuple[int, float, int]]
 
 
 @dataclass
@@ -45,19 +46,24 @@ class Setting:
         return float(inside) * max(1.0, rows / most)
 
 
-def invented_text(seed, acceptance, length=128):
-    """The draft model is more often right where it is surer, as a real one is."""
+def invented_text(seed, acceptance, length=128, second=0.0):
+    """The draft model is more often right where it is surer, as a real one is.
+
+    Where it is wrong, its runner-up is right with the probability `second`.
+    """
     rng = random.Random(seed)
     tokens = [rng.randrange(1, VOCABULARY) for _ in range(40 + length)]
     drafts = [
         (token, rng.expovariate(0.4)) if rng.random() < acceptance else (0, rng.expovariate(1.4))
         for token in tokens[40:]
     ]
-    return Text(tokens, 40, drafts)
+    seconds = [token if rng.random() < second else 1 for token in tokens[40:]]
+    return Text(tokens, 40, [(*draft, each) for draft, each in zip(drafts, seconds, strict=True)])
 
 
-def _logits(token, margin):
+def _logits(token, margin, runner_up=1):
     logits = np.zeros(VOCABULARY, np.float32)
+    logits[runner_up] = 1e-4
     logits[token] = margin + 1e-3
     return logits
 
@@ -99,7 +105,7 @@ class TimedRing:
         self._costs = CostModel(RingCost(stages, setting.hop_s * len(stages)))
         self._draft = _Draft(self)
         speculator = Speculator(self._costs, self._draft) if speculate else None
-        cache = KVCacheManager(4096, 4, rollback=None)
+        cache = KVCacheManager(4096, 8, rollback=None)
         self._scheduler = Scheduler(cache, self._costs, speculator, lambda token: False)
         self._queues = [deque() for _ in stages]
         self._cancelled = [set() for _ in stages]

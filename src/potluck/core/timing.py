@@ -80,3 +80,4 @@ class Trace(Struct, frozen=True):
     guesses_sent: int  # This and the next count draft tokens.
     guesses_accepted: int
     drafting_s: float  # The time that the draft model took.
+    runner_ups_accepted: int = 0  # Those of `guesses_accepted` that were a second choice.

@@ -8,6 +8,8 @@ Invariants:
 - With a limit on `rollback`, a slot is trimmed to or shared at no less than its `floor`, unless
   it is emptied. The limit is 0 for recurrent state, and a few tokens for a cache of windows.
 - Recurrent state goes back further through *snapshots*. Each takes a slot, but no cells.
+- A *branch* is another token for a position that can still be trimmed. It takes a slot, which
+  shares all that comes before, and lists only its own cell here.
 """
 
 import itertools
@@ -18,7 +20,7 @@ from dataclasses import dataclass, field
 from potluck.scheduler.protocol import Copy, Edit, Restore, Snapshot, Trim
 
 _MIN_KEPT_TAIL = 8  # A cached tail shorter than this is not worth a slot of its own.
-_MOST_SNAPSHOTS = 4  # Of all slots together, so that some prefixes stay cached.
+_MOST_SPARES = 4  # Snapshots or branches, of all slots together, so that some prefixes stay cached.
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Slot:
     busy: bool = False
     used_at: int = 0  # When it was last released or filled, by the manager's counter.
     snapshots: dict[int, "Slot"] = field(default_factory=dict)  # By length, in ascending order.
+    branches: dict[int, "Slot"] = field(default_factory=dict)  # By position.
 
 
 class KVCacheManager:
@@ -59,16 +62,17 @@ class KVCacheManager:
         return len(self._busy_ref_counts)
 
     @property
-    def snapshots(self) -> int:
-        return sum(len(slot.snapshots) for slot in self.slots)
+    def spares(self) -> int:
+        return sum(len(slot.snapshots) + len(slot.branches) for slot in self.slots)
 
     @property
     def has_idle_slot(self) -> bool:
         return self._evictable(None) is not None
 
     @property
-    def can_snapshot(self) -> bool:
-        return self.snapshots < _MOST_SNAPSHOTS and self.has_idle_slot
+    def has_spare(self) -> bool:
+        """For a snapshot or a branch."""
+        return self.spares < _MOST_SPARES and self.has_idle_slot
 
     def take_edits(self) -> list[Edit]:
         edits, self._edits = self._edits, []
@@ -123,14 +127,31 @@ class KVCacheManager:
     def snapshot(self, slot: Slot, length: int) -> None:
         """Call it for the length that the slot has before the batch being made."""
         if length not in slot.snapshots:
-            spare = slot.snapshots[length] = self._evict()
-            spare.busy, spare.is_fork = True, False
+            spare = slot.snapshots[length] = self._take_spare()
             self._edits.append(Snapshot(slot.index, spare.index, length))
 
+    def branch(self, slot: Slot, position: int, token: int) -> int:
+        """The slot for that token's row. The rows before it must be in earlier batches."""
+        assert self.rollback is None and position < len(slot.tokens)
+        spare = slot.branches[position] = self._take_spare()
+        self._edits.append(Copy(slot.index, spare.index, position))
+        self.append(spare, [token])
+        return spare.index
+
+    def take_branch(self, slot: Slot, position: int) -> None:
+        """The two change places, so no stage has to copy anything."""
+        spare = slot.branches.pop(position)
+        self.trim(slot, position)
+        slot.index, spare.index = spare.index, slot.index
+        slot.tokens.append(spare.tokens.pop())
+        slot.cells.append(spare.cells.pop())
+        self._give_back(spare)
+
     def settle(self, slot: Slot, length: int) -> None:
-        """The slot won't be trimmed to less than this, so the snapshots that would serve can go."""
+        """The slot won't be trimmed to less than this, so the spares that would serve can go."""
         needed = max((at for at in slot.snapshots if at <= length), default=0)
-        self._drop_snapshots(slot, range(needed if length < len(slot.tokens) else length + 1))
+        self._drop_spares(slot.snapshots, 0, needed if length < len(slot.tokens) else length + 1)
+        self._drop_spares(slot.branches, 0, length)
 
     def checkpoint(self, slot: Slot, *, is_fork: bool = False) -> None:
         """Keeps a busy slot's present state as a cached prefix, if a slot can be spared."""
@@ -165,7 +186,8 @@ class KVCacheManager:
         if 0 < keep < slot.floor:
             keep = max(at for at in slot.snapshots if at <= keep)
             edit = Restore(slot.index, slot.snapshots[keep].index, keep)
-        self._drop_snapshots(slot, range(keep + 1, len(slot.tokens) + 1))
+        self._drop_spares(slot.snapshots, keep + 1, len(slot.tokens) + 1)
+        self._drop_spares(slot.branches, keep, len(slot.tokens))
         slot.floor = min(slot.floor, keep)
         _drop(self._ref_counts, slot.cells[keep:])
         if slot.busy:
@@ -185,11 +207,21 @@ class KVCacheManager:
         assert self.used <= self.capacity
         assert all(s.busy and not s.tokens for slot in self.slots for s in slot.snapshots.values())
 
-    def _drop_snapshots(self, slot: Slot, lengths: range) -> None:
-        for length in [at for at in slot.snapshots if at in lengths]:
-            spare = slot.snapshots.pop(length)
-            spare.busy = False
+    def _take_spare(self) -> Slot:
+        spare = self._evict()
+        spare.busy, spare.is_fork = True, False
+        return spare
+
+    def _drop_spares(self, spares: dict[int, Slot], start: int, end: int) -> None:
+        for at in [at for at in spares if start <= at < end]:
+            self._give_back(spares.pop(at))
+
+    def _give_back(self, spare: Slot) -> None:
+        if spare.tokens:
+            self.trim(spare, 0)
+        else:
             self._edits.append(Trim(spare.index, 0))
+        spare.busy = False
 
     def _evictable(self, besides: Slot | None) -> Slot | None:
         idle = (slot for slot in self.slots if not slot.busy and slot is not besides)

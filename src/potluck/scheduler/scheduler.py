@@ -11,6 +11,8 @@ Invariants:
 - A batch is cancelled only when nothing in it matters, and a trim of its rows follows it.
 - Recurrent state has a snapshot from the start of each batch with draft tokens. After a rejection
   it goes back to one, and the rows that were right since are *replayed* with the next decode row.
+- A runner-up's row goes after the batch with the row before it, and no later than its request's
+  next rows. So when it is found right, no row that precedes it in its batch can be cancelled.
 - A sample depends only on the request and its tokens, so any head can resume a request.
 """
 
@@ -65,6 +67,7 @@ class ScheduledRequest:
     rejected_epoch: int = -1  # The last one that a rejected draft token ended.
     replays: bool = False  # Its unsent tokens go with its next decode row, and are no prefill.
     last_batch: int = -1  # The number of the last batch that held a decode row of it.
+    runner_ups: dict[int, "_Decode"] = field(default_factory=dict)  # In flight, by position.
     # Where to keep copies of its slot for later requests, in a cache that can't go back far.
     checkpoints: list[int] = field(default_factory=list)
 
@@ -144,6 +147,7 @@ class RequestQueue:
         self.running.remove(request)
         request.slot, request.replays = None, False
         request.drafts.clear()
+        request.runner_ups.clear()
         request.checkpoints.clear()
         request.epoch += 1
 
@@ -199,7 +203,7 @@ class RequestQueue:
             if request.cached is None:
                 request.cached = length
             self.running.append(self.waiting.popleft())
-        self._may_admit = bool(self.waiting and self._cache.snapshots)  # Those soon free slots.
+        self._may_admit = bool(self.waiting and self._cache.spares)  # Those soon free slots.
 
     def _checkpoints(self, request: ScheduledRequest, cached: int) -> list[int]:
         """Near the prompt's end, for its next turn. And where it parts from a cached prompt that
@@ -217,18 +221,36 @@ class RequestQueue:
 
 
 @dataclass
+class _Decode:
+    """A row that returns logits."""
+
+    request: ScheduledRequest
+    epoch: int  # In which it was sent. A runner-up that is found right moves to the next.
+
+    @property
+    def is_live(self) -> bool:
+        return self.request.epoch == self.epoch
+
+
+@dataclass
 class _InFlightBatch:
     """A batch that has been sent and hasn't returned, with the requests that wait for it."""
 
     batch: Batch
-    # For each of the batch's outputs, its request and the epoch in which it was sent.
-    decodes: list[tuple[ScheduledRequest, int]] = field(default_factory=list)
+    decodes: list[_Decode] = field(default_factory=list)  # One for each of its outputs.
     has_prefill: bool = False
     cancelled: bool = False
 
     @property
     def has_live_decode(self) -> bool:
-        return any(request.epoch == epoch for request, epoch in self.decodes)
+        return any(decode.is_live for decode in self.decodes)
+
+    def add_output(self, request: ScheduledRequest) -> _Decode:
+        """The row that is added next will return logits."""
+        self.batch.outputs.append(len(self.batch.tokens))
+        self.decodes.append(decode := _Decode(request, request.epoch))
+        request.last_batch = self.batch.number
+        return decode
 
 
 class Scheduler:
@@ -332,7 +354,10 @@ class Scheduler:
             if entry.decodes
             and not (entry.cancelled or entry.has_prefill or entry.has_live_decode)
             # Recurrent state keeps the rows of a request that has ended.
-            and (self._cache.can_trim or all(r.rejected_epoch == e for r, e in entry.decodes))
+            and (
+                self._cache.can_trim
+                or all(d.request.rejected_epoch == d.epoch for d in entry.decodes)
+            )
         ]
         for entry in stale:
             entry.cancelled = True
@@ -343,12 +368,12 @@ class Scheduler:
         entry = self._in_flight.popleft()
         assert entry.batch.number == number
         samples = []
-        for index, (request, epoch) in enumerate(entry.decodes):
-            if request.epoch == epoch:
+        for index, decode in enumerate(entry.decodes):
+            if decode.is_live:
                 assert logits is not None
                 position = entry.batch.positions[entry.batch.outputs[index]]
-                assert position == len(request.tokens) - 1
-                samples.append(self._sample(request, logits[index]))
+                assert position == len(decode.request.tokens) - 1
+                samples.append(self._sample(decode.request, logits[index]))
         return samples
 
     def _sample(self, request: ScheduledRequest, logits: Logits) -> Sampled:
@@ -365,10 +390,7 @@ class Scheduler:
         except InvalidRequestError as error:
             self._queue.remove(request)
             return Sampled(request.id, index, None, cached, "stop", failure=error.failure())
-        accepted = self._speculator is not None and self._speculator.verify(request, token)
-        if not accepted:
-            self._cache.trim(request.slot, len(request.tokens))
-            request.rejected_epoch, request.epoch = request.epoch, request.epoch + 1
+        self._verify(request, token)
         request.replays = request.sent < len(request.tokens)
         request.slot.committed = min(request.sent, len(request.tokens))
         request.tokens.append(token)
@@ -382,6 +404,23 @@ class Scheduler:
             None if generation.logprobs is None else logprobs_of(logits, token, generation.logprobs)
         )
         return Sampled(request.id, index, token, cached, finish, logprobs)
+
+    def _verify(self, request: ScheduledRequest, token: int) -> None:
+        """Keeps the rows in flight that follow from the token just sampled, and no others."""
+        assert request.slot is not None
+        slot, position = request.slot, len(request.tokens)
+        accepted = self._speculator is not None and self._speculator.verify(request, token)
+        if runner_up := request.runner_ups.pop(position, None):
+            runner_up.epoch = -1
+        if accepted:
+            return
+        request.rejected_epoch, request.epoch = request.epoch, request.epoch + 1
+        request.runner_ups.clear()
+        if runner_up and slot.branches[position].tokens == [token]:
+            self._cache.take_branch(slot, position)
+            runner_up.epoch = request.epoch
+        else:
+            self._cache.trim(slot, position)
 
     def _add_decodes(self, entry: _InFlightBatch) -> None:
         decoding = [request for request in self.running if not request.prefill_left]
@@ -398,11 +437,12 @@ class Scheduler:
         # Draft tokens only fill time that no request's own rows could use.
         has_slack = len(decoding) == len(self.running) < max(2, depth) and not self.waiting
         if has_slack and entry.decodes:
-            self._add_drafts(entry, entry.decodes[-1][0])
+            self._add_drafts(entry, entry.decodes[-1].request)
         elif has_slack and live < self._costs.draft_depth:
             for request in sorted(decoding, key=lambda request: request.last_batch):
                 if not entry.decodes and request.sent >= len(request.tokens):
                     self._add_drafts(entry, request)
+                    self._add_runner_ups(entry, request)
 
     def _add_drafts(self, entry: _InFlightBatch, request: ScheduledRequest) -> None:
         if self._speculator is None:
@@ -412,7 +452,7 @@ class Scheduler:
         room = max(0, min(max(SMALL_BATCHES) - rows, self._queue.free_cells()))
         if cache.rollback:  # Every row in flight may have to be taken back.
             room = min(room, max(0, request.slot.committed + cache.rollback - request.sent))
-        elif not (cache.can_trim or cache.can_snapshot):
+        elif not (cache.can_trim or cache.has_spare):
             return
         oldest = request is self.running[0]  # The draft model follows one text.
         tokens = self._speculator.propose(request, rows, room, use_drafter=oldest)
@@ -421,10 +461,27 @@ class Scheduler:
         for token in tokens:
             self._add_decode(entry, request, token)
 
+    def _add_runner_ups(self, entry: _InFlightBatch, request: ScheduledRequest) -> None:
+        slot, cache, batch = request.slot, self._cache, entry.batch
+        assert slot is not None
+        if self._speculator is None or cache.rollback is not None:
+            return
+        before = next(e.batch for e in reversed(self._in_flight) if slot.index in e.batch.slots)
+        first = max(before.positions[before.slots.index(slot.index)] + 1, len(request.tokens))
+        end = request.sent - max(0, len(batch.tokens) - 1)
+        for position in range(first, end):
+            has_room = cache.has_spare and self._queue.free_cells() > 0
+            if not has_room or position in request.runner_ups:
+                continue
+            token = self._speculator.runner_up(request, position, len(batch.tokens))
+            if token is not None:
+                request.runner_ups[position] = entry.add_output(request)
+                batch.slots.append(cache.branch(slot, position, token))
+                batch.positions.append(position)
+                batch.tokens.append(token)
+
     def _add_decode(self, entry: _InFlightBatch, request: ScheduledRequest, token: int) -> None:
-        entry.batch.outputs.append(len(entry.batch.tokens))
-        entry.decodes.append((request, request.epoch))
-        request.last_batch = entry.batch.number
+        entry.add_output(request)
         self._add_rows(entry.batch, request, [token])
 
     def _add_prefills(self, entry: _InFlightBatch) -> None:

@@ -3,7 +3,8 @@
 A draft token never changes the output: it only lets a row start before its token is known, and an
 accepted one saves a round trip. A *same-batch* draft joins the batch of the row before it, which
 slows that batch whether or not it is accepted. A *pipelined* draft starts a batch of its own, and
-fills stages and links that would otherwise be idle.
+fills stages and links that would otherwise be idle. Where those are idle even so, the draft model's
+second choice, its *runner-up*, is sent too. That makes the draft tokens a tree.
 
 Draft tokens come from the request's grammar, which forces some tokens and rules others out, from
 n-grams of its own text, and from a draft model.
@@ -30,6 +31,8 @@ _NGRAM_LENGTHS = (6, 3, 1)
 # Each class starts with the acceptance probability below, and then learns its own.
 _MARGINS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.5, 6.0)
 _ACCEPTANCE_BY_MARGIN = (0.35, 0.4, 0.5, 0.62, 0.7, 0.85, 0.95, 0.98, 0.99)
+_RUNNER_UP_SHARE = 0.45  # Of rejections, those where the runner-up is right. It is learnt too.
+_BRANCH_S = 4e-7  # For each token before it: a stage's time to make a branch and to drop it.
 _SURE_PROBABILITY = 0.85  # The draft model isn't asked where a free draft is likelier than this.
 _MIN_PROBABILITY = 0.1  # A run of free drafts ends once it is less likely than this.
 _MAX_AHEAD = 2  # Draft tokens that an idle head makes before any batch needs them.
@@ -44,6 +47,7 @@ class DraftToken(NamedTuple):
     token: int
     probability: float  # That it is accepted, if the draft tokens before it are.
     margin_class: int | None = None  # None unless the draft model proposed it.
+    runner_up: int | None = None
 
 
 class NgramProposer:
@@ -106,8 +110,9 @@ class Speculator:
         self._drafter = drafter
         self._acceptance_by_match = [length / (length + 3) for length in range(_LONGEST_MATCH + 1)]
         self._acceptance_by_margin = list(_ACCEPTANCE_BY_MARGIN)
+        self._runner_up_by_margin = [_RUNNER_UP_SHARE] * len(_ACCEPTANCE_BY_MARGIN)
         self.sent = 0
-        self.accepted = 0
+        self.accepted = self.runner_ups_accepted = 0
 
     def propose(
         self, request: "ScheduledRequest", rows: int, room: int, *, use_drafter: bool
@@ -147,6 +152,28 @@ class Speculator:
         self.sent += choice.drafts
         return [draft.token for draft in free[: choice.drafts]]
 
+    def runner_up(self, request: "ScheduledRequest", position: int, rows: int) -> int | None:
+        """The second choice for a draft token in flight, if it should join a batch of `rows`.
+
+        If it is right, the token after it is known about a round trip sooner. That helps only if
+        the draft model would have got that token wrong, since it is otherwise on its way as soon.
+        """
+        costs, (*earlier, draft) = self._costs, request.drafts[: position + 1 - len(request.tokens)]
+        if draft.margin_class is None or draft.runner_up is None or rows + 1 not in SMALL_BATCHES:
+            return None
+        prefix = math.prod(each.probability for each in earlier)
+        right = prefix * (1 - draft.probability) * self._runner_up_by_margin[draft.margin_class]
+        saved_s = (1 - request.drafter_acceptance) * (costs.round_trip_s - costs.bottleneck_s)
+        if rows:
+            before_s, after_s = (costs.extra_s(n, optimistic=False) for n in (rows, rows + 1))
+            cost_s = max(0.0, after_s - before_s)
+        else:
+            cost_s = (1 - right) * costs.wasted_share * costs.bottleneck_s
+        if right * saved_s <= cost_s + _BRANCH_S * position:
+            return None
+        self.sent += 1
+        return draft.runner_up
+
     def draft_ahead(self, request: "ScheduledRequest") -> bool:
         """Makes one draft token for a later batch, while the head is idle. False if it won't."""
         known = len(request.tokens) + len(request.drafts)
@@ -174,6 +201,12 @@ class Speculator:
         if draft and draft.margin_class is not None:
             _learn(self._acceptance_by_margin, draft.margin_class, accepted=accepted)
             request.drafter_acceptance += 0.08 * (accepted - request.drafter_acceptance)
+            if not accepted:
+                is_second = draft.runner_up == token
+                _learn(self._runner_up_by_margin, draft.margin_class, accepted=is_second)
+                if is_second and len(request.tokens) in request.runner_ups:
+                    self.accepted += 1
+                    self.runner_ups_accepted += 1
         else:  # The estimate drifts back, so that an unused draft model is tried again.
             request.drafter_acceptance += 0.02 * (INITIAL_ACCEPTANCE - request.drafter_acceptance)
         if not accepted:
@@ -219,12 +252,13 @@ class Speculator:
         if allowed is not None and not allowed.any():
             return None
         sampling = request.generation.sampling
-        token, margin, _ = sample(logits, sampling, tokens, request.prompt_length, allowed)
+        token, margin, second = sample(logits, sampling, tokens, request.prompt_length, allowed)
         if grammar and not _goes_on(grammar, token):
             return None
         margin_class = bisect.bisect(_MARGINS, margin)
         # However unsure the draft model is, an n-gram that it contradicts is nearly always wrong.
-        return DraftToken(token, self._acceptance_by_margin[margin_class], margin_class)
+        probability = self._acceptance_by_margin[margin_class]
+        return DraftToken(token, probability, margin_class, None if second == token else second)
 
     def _best(
         self,

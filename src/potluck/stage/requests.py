@@ -64,7 +64,7 @@ class HeadRequest:
     response: protocol.Response | None = None  # If that is all that it asks for.
     error: PotluckError | None = None
     # These are for its trace.
-    speculation_at_start: tuple[int, int, float] = (0, 0, 0.0)
+    speculation_at_start: tuple[int, int, float, int] = (0, 0, 0.0, 0)
     round_trips: list[RoundTrip] = field(default_factory=list)
 
 

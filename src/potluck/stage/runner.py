@@ -385,15 +385,15 @@ class Head:
         if not request.start.generation.trace:
             return None
         now, then = self._speculation_totals(), request.speculation_at_start
-        sent, accepted, drafting_s = now[0] - then[0], now[1] - then[1], now[2] - then[2]
-        return Trace(self._outbox.placement, tuple(request.round_trips), sent, accepted, drafting_s)
+        totals = now[0] - then[0], now[1] - then[1], now[2] - then[2], now[3] - then[3]
+        return Trace(self._outbox.placement, tuple(request.round_trips), *totals)
 
-    def _speculation_totals(self) -> tuple[int, int, float]:
-        """Draft tokens sent, draft tokens accepted, and the draft model's time."""
-        if self._speculator is None:
-            return 0, 0, 0.0
+    def _speculation_totals(self) -> tuple[int, int, float, int]:
+        """The last four fields of a Trace, since this placement began."""
+        if (speculator := self._speculator) is None:
+            return 0, 0, 0.0, 0
         drafting_s = self._draft.total_s if self._draft else 0.0
-        return self._speculator.sent, self._speculator.accepted, drafting_s
+        return speculator.sent, speculator.accepted, drafting_s, speculator.runner_ups_accepted
 
     def _on_request_end(self, _id: str) -> None:
         self._report_due_s = 0.0
