@@ -89,6 +89,15 @@ def test_gpus_and_a_cpu_in_one_ring_sample_the_whole_models_tokens(a, gpu, tmp_p
     assert max(shortfalls(a, path, 64)) < ROUNDING
 
 
+def test_the_gpu_drafts_for_a_cpu(a, gpu, tmp_path):
+    random_model(path := tmp_path / "model.gguf", **SIZES | {"width": 1024, "heads": 8})
+    options = {"split": ["b:cpu", "a:cpu"], "context": 2048, "prompt_tokens": 8}
+    (placement,) = load(a, path, draft=str(path), **options)
+    assert placement["stages"][-1]["draft_device"] == gpu
+    assert max(shortfalls(a, path, 64)) < ROUNDING
+    assert placements(a)[0]["draft"], "The drafter failed."
+
+
 def test_an_answer_outlives_a_gpu_stage(a, cluster, gpu, tmp_path):
     random_model(path := tmp_path / "model.gguf", **SIZES)
     (before,) = load(a, path, split=[f"b:{gpu}", f"c:{gpu}"], context=2048)

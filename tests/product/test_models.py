@@ -17,7 +17,7 @@ from tests.product.asking import ask, endless, eventually, load, placements, ref
 from tests.support import rpc_server
 from tests.support.hub import StandInHub
 from tests.support.network import Network
-from tests.support.nodes import POTLUCK, cap_with
+from tests.support.nodes import POTLUCK, Nodes, cap_with
 from tests.support.random_models import random_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
@@ -179,6 +179,31 @@ def test_a_gpu_and_a_cpu_on_one_node_share_a_model(nodes, tiny):
         assert [stage["device"] for stage in placement["stages"]] == [gpu, cpu]
         assert say(node, tiny) == expected
         node.stop()
+
+
+@pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")
+def test_an_idle_gpu_drafts_for_a_slow_cpu(tmp_path, tiny):
+    with rpc_server.running(threads=1) as address, Nodes(tmp_path, cache=tmp_path / "c") as nodes:
+        node = nodes.start("a", env={"POTLUCK_RPC_DEVICES": address})
+        nodes.wait_ready()
+        # The CPU's probe, which is the earlier one, is made to have found it very slow.
+        probes = {path: json.loads(path.read_text()) for path in nodes.cache.glob("speed-*.json")}
+        path = min(probes, key=lambda path: probes[path]["data"][0])
+        for speed in probes[path]["data"][1].values():
+            speed["decode_bytes_per_s"] /= 1000
+        path.write_text(json.dumps(probes[path]))
+        node.restart()
+        nodes.wait_ready()
+        # The server takes one client, so the prompt is too short for the CPU to borrow it for.
+        options = {"split": ["a:cpu"], "prompt_tokens": 8}
+        load(node, tiny, speculate=False, **options)
+        expected = say(node, tiny)
+        (stage,) = load(node, tiny, draft=tiny, **options)[0]["stages"]
+        assert stage["draft_device"].startswith("RPC")
+        response = ask(node, tiny, extra={"trace": True})
+        assert response.choices[0].message.content == expected
+        assert placements(node)[0]["draft"] == tiny, "The drafter failed."
+        assert f"drafts on {stage['draft_device']}" in " ".join(node.cli("status").stdout.split())
 
 
 @pytest.mark.netns

@@ -87,6 +87,8 @@ def stage_notes(stage: StageView, *, head: bool) -> str:
         )
     if stage.prompt_gpu:
         notes.append(f"prefill on {stage.prompt_gpu}")
+    if stage.draft_device:
+        notes.append(f"drafts on {stage.draft_device}")
     if progress := stage.progress:
         share = progress.done_bytes / (progress.total_bytes or 1)
         notes.append(f"{progress.phase} {share:.0%}")

@@ -59,6 +59,7 @@ def plan(plan: Plan, names: Mapping[str, str]) -> views.PlanView:
             stage.experts_in_ram,
             stage.prompt_gpu,
             kept_experts=stage.kept_experts,
+            draft_device=stage.draft_device,
         )
         for stage in plan.stages
     )

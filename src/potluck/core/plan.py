@@ -26,6 +26,7 @@ class StagePlan(Struct, frozen=True):
     experts_in_ram: bool = False  # A GPU stage whose routed experts stay in the machine's RAM.
     prompt_gpu: str | None = None  # The GPU that a CPU stage borrows for prompt batches.
     kept_experts: int = 0  # With `experts_in_ram`: so many of its last layers keep theirs even so.
+    draft_device: str | None = None  # Where a head runs its draft model, if not on its own device.
 
     @property
     def identity(self) -> tuple[object, ...]:

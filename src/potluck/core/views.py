@@ -68,6 +68,7 @@ class StageView(Struct, frozen=True):
     state: State | None = None  # None in a plan that isn't running.
     progress: Progress | None = None
     kept_experts: int = 0  # With `experts_in_ram`: how many layers keep theirs on the GPU even so.
+    draft_device: str | None = None  # Where a head runs its draft model, if not on its own device.
 
 
 class Prediction(Struct, frozen=True):

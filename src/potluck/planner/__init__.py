@@ -32,6 +32,7 @@ costs under 2%, and the cuts are moved to suit speculative decoding.
     replicas.py      dividing the devices among several replicas
     prediction.py    the speed of a given ring, with shared cores and draft tokens
     offload.py       large batches and spare memory, where a GPU computes on weights in RAM
+    drafter.py       a draft model on an idle device of the head's machine
     recovery.py      `replan`, which keeps the stages that survived a failure
     explain.py       why a device is unused, or why a model doesn't fit and what would
     cluster_file.py  an imagined cluster, from a TOML file

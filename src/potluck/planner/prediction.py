@@ -134,8 +134,9 @@ class RingPredictor:
         self._draft_s = None
         if drafting and drafting.shape:
             draft = CostModel(drafting.shape, prompt_tokens, ring=False)
-            draft_s, _ = draft.layers_s(head_machine, head_device, False, None)
-            self._draft_s = float(draft_s.sum()) + draft.logits_s(head_device)
+            device = device_named(head_machine, stages[-1].draft_device or head_device.name)
+            draft_s, _ = draft.layers_s(head_machine, device, False, None)
+            self._draft_s = float(draft_s.sum()) + draft.logits_s(device)
 
     def speed(self, edges: Sequence[int]) -> RingSpeed:
         """`edges` are the first layer of each stage, and then the number of layers."""

@@ -11,7 +11,7 @@ from potluck.core.hardware import Links, Machine
 from potluck.core.memory import CONTEXT_STEP, for_batches, for_drafter
 from potluck.core.plan import Constraints, Drafting, Plan, Presence, Proposal
 from potluck.core.shape import ModelShape
-from potluck.planner import offload
+from potluck.planner import drafter, offload
 from potluck.planner.cost import request_s
 from potluck.planner.explain import does_not_fit, unused_devices
 from potluck.planner.prediction import RingPredictor, RingSpeed
@@ -22,6 +22,7 @@ from potluck.planner.split import SplitSolver, equalised, with_fixed_cuts
 
 _MOST_PROMPT_TOKENS = 1 << 24
 _WORTH_MOVING = 0.999  # A cut is moved only if that takes a request's time below this share.
+_WORTH_A_DEVICE = 1.02  # The speed-up for which a draft model takes a device of its own.
 _MOST_UNEVEN = 1.15  # How much moved cuts may slow a full ring, in prefill or under many requests.
 
 
@@ -37,15 +38,52 @@ def plan(
 ) -> Proposal:
     """The placement with the least predicted time for the typical request.
 
-    `head_extra_bytes` is kept free on the head's device. Machines that store layers, by `presence`,
-    win near ties. Raises InvalidRequestError for constraints that no cluster could meet, and
-    DoesNotFitError for those that this one can't.
+    `head_extra_bytes` is kept free on the device that drafts. Machines that store layers, by
+    `presence`, win near ties. Raises InvalidRequestError for constraints that no cluster could
+    meet, and DoesNotFitError for those that this one can't.
     """
     _check(shape, constraints)
     shape, constraints = with_fixed_cuts(
         for_drafter(shape, drafting.shape if drafting else None), constraints
     )
     inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
+    apart = _with_drafter_apart(inputs, drafting, presence)
+    try:
+        together = _with_offloading(inputs, drafting, presence)
+    except DoesNotFitError:
+        if apart is None:
+            raise
+        return apart
+    if apart and all(
+        _speedup(one, other) > _WORTH_A_DEVICE
+        for one, other in zip(apart.replicas, together.replicas, strict=True)
+    ):
+        return apart
+    return together
+
+
+def _with_drafter_apart(
+    inputs: PlanInputs, drafting: Drafting | None, presence: Presence | None
+) -> Proposal | None:
+    if not drafter.may_be_apart(inputs.machines, drafting):
+        return None
+    try:
+        found = _with_offloading(replace(inputs, head_extra_bytes=0), drafting, presence)
+    except DoesNotFitError:
+        return None
+    inputs = replace(inputs, shape=for_batches(inputs.shape, found.replicas[0].batch_rows))
+    if (plans := drafter.with_drafters_apart(inputs, found.replicas, drafting)) is None:
+        return None
+    drafts = {(each.stages[-1].node, each.stages[-1].draft_device) for each in plans}
+    unused = tuple(each for each in found.unused if (each.node, each.device) not in drafts)
+    single = plans[0] if found.single == found.replicas[0] else found.single
+    return Proposal(tuple(plans), unused, single)
+
+
+def _with_offloading(
+    inputs: PlanInputs, drafting: Drafting | None, presence: Presence | None
+) -> Proposal:
+    shape, constraints = inputs.shape, inputs.constraints
     proposal = _propose(inputs, drafting, presence)
     if not offload.copies_weights(proposal.replicas):
         return proposal
@@ -93,8 +131,12 @@ def resized(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | N
         for_drafter(inputs.shape, drafting.shape if drafting else None), plan.batch_rows
     )
     inputs, kept = replace(inputs, shape=shape), [stage.kept_experts for stage in plan.stages]
-    shorter = _with_context(inputs, plan, context, drafting)
-    return offload.keeping_experts(inputs, shorter, kept, drafting)
+    apart = plan.stages[-1].draft_device
+    own = replace(inputs, head_extra_bytes=0) if apart else inputs
+    shorter = offload.keeping_experts(
+        own, _with_context(own, plan, context, drafting), kept, drafting
+    )
+    return drafter.with_drafter_on(inputs, shorter, apart, drafting) if apart else shorter
 
 
 def _with_context(inputs: PlanInputs, plan: Plan, context: int, drafting: Drafting | None) -> Plan:

@@ -9,6 +9,7 @@ plans afresh. The objective is the planner's own, plus the cost of loading:
 The downtime is the longest that any one machine spends loading.
 """
 
+import contextlib
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from potluck.core.errors import DoesNotFitError
 from potluck.core.hardware import Links, Machine
 from potluck.core.memory import for_batches, for_drafter
 from potluck.core.plan import Constraints, Drafting, Plan, Presence
@@ -29,9 +31,11 @@ from potluck.planner.cost import (
     request_s,
     resource,
 )
+from potluck.planner.drafter import may_be_apart, with_drafters_apart
 from potluck.planner.offload import with_spare_memory_used
 from potluck.planner.problem import PlanInputs, Problem, SizedProblem, Span, StageOption, Stages
 from potluck.planner.propose import place, rebalance
+from potluck.planner.replicas import restricted
 
 _DOWNTIME_WEIGHT = 5  # A second without any service counts as this many of a slower request.
 _STAGES_ON_A_DEVICE = 2  # No more, so that repeated failures can't leave a ring of tiny stages.
@@ -58,6 +62,18 @@ def replan(
     constraints = Constraints(old.context, old.kv_type)
     shape = for_batches(for_drafter(shape, drafting.shape if drafting else None), old.batch_rows)
     inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
+    head = old.stages[-1]
+    if head.draft_device and may_be_apart(machines, drafting):
+        every = {(machine.id, device.name) for machine in machines for device in machine.devices}
+        others = restricted(inputs, every - {(head.node, head.draft_device)}, [])
+        with contextlib.suppress(DoesNotFitError):
+            plan = _replan(replace(others, head_extra_bytes=0), old, presence, drafting)
+            if plans := with_drafters_apart(inputs, [plan], drafting):
+                return plans[0]
+    return _replan(inputs, old, presence, drafting)
+
+
+def _replan(inputs: PlanInputs, old: Plan, presence: Presence, drafting: Drafting | None) -> Plan:
     problem = Problem(inputs)
     if not (problem.devices and (plan := _around_hot_stages(problem, old, presence, drafting))):
         (fresh,) = place(Problem(replace(inputs, presence=presence)))

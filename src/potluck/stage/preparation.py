@@ -93,7 +93,8 @@ class Preparation:
             self._unchecked_bytes = memory.draft_bytes(shape, self._shape)
             self._unchecked_host_bytes = memory.draft_host_bytes(shape, self._shape)
         if own.head and not is_own:
-            options = _options_for(layout, own.device, own.threads, memory.DRAFT_CONTEXT)
+            device = self._stage.draft_device or own.device
+            options = _options_for(layout, device, own.threads, memory.DRAFT_CONTEXT)
             through_text = not (shape.reader or shape.has_vocabulary_of(self._shape))
             self._draft = _Part(manifest, options, skeleton, tokenizes=through_text)
 

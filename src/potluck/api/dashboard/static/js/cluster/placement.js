@@ -91,9 +91,10 @@ function table(stages, { stages_s }) {
   );
 }
 
-function notes({ device, phase, experts_in_ram, prompt_gpu }, head) {
+function notes({ device, phase, experts_in_ram, prompt_gpu, draft_device }, head) {
   const all = [device, phase, head && "head", experts_in_ram && "experts in RAM"];
-  return [...all, prompt_gpu && `prompts on ${prompt_gpu}`].filter(Boolean).join(" · ");
+  all.push(prompt_gpu && `prompts on ${prompt_gpu}`, draft_device && `drafts on ${draft_device}`);
+  return all.filter(Boolean).join(" · ");
 }
 
 function timing(stages, { stages_s, links_s, queued_s }) {
