@@ -45,7 +45,10 @@ def run_program(code, *arguments):
         if not program.exists():
             _compile(code, program.with_suffix(".part")).rename(program)
     # The cache outlives an environment, so the program isn't told at its build where they are.
-    search = dict.fromkeys(("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"), str(library_folder()))
+    search = {
+        name: os.pathsep.join(filter(None, (str(library_folder()), os.environ.get(name))))
+        for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+    }
     command = [program, *map(str, arguments)]
     return subprocess.run(
         command, env=os.environ | search, capture_output=True, text=True, errors="replace"
