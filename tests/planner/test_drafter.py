@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError
-from potluck.core.hardware import RAM
+from potluck.core.hardware import RAM, Correction
 from potluck.core.memory import GPU_RUNTIME_BYTES, for_drafter
 from potluck.core.plan import Constraints, Drafting, Presence
 from potluck.core.shape import StateReader
@@ -44,16 +44,27 @@ def test_the_cpu_drafts_where_the_card_has_room_only_for_the_model():
         head(9, Drafting(trained))
 
 
-def test_it_stays_where_it_is_through_a_recovery_and_a_shorter_context():
-    a, b, c = pc("a", 7, gpus=[(1.1, 300)]), pc("b", 7), pc("c", 7)
-    wanted = Constraints(context=4096, prompt_tokens=8, split=("b", "a:cpu"))
+@pytest.mark.parametrize(("gib", "prompt_gpu"), [(1.1, None), (1.6, "CUDA0")])
+def test_it_stays_where_it_is_through_a_recovery_and_a_shorter_context(gib, prompt_gpu):
+    a, b, c = pc("a", 7, gpus=[(gib, 300)]), pc("b", 7), pc("c", 7)
+    wanted = replace(WANTED, prompt_tokens=512 if prompt_gpu else 8, split=("b", "a:cpu"))
     (old,) = plan(SHAPE, [a, b, c], mesh([a, b, c]), wanted, **WITH_DRAFT).replicas
-    assert old.stages[-1].draft_device == "CUDA0"
+    assert (old.stages[-1].draft_device, old.stages[-1].prompt_gpu) == ("CUDA0", prompt_gpu)
     new = replan(SHAPE, [a, c], mesh([a, c]), old, Presence(old.stages[-1:]), **WITH_DRAFT)
     assert new.stages[-1] == old.stages[-1]
     inputs = PlanInputs(SHAPE, [a, b], mesh([a, b]), wanted, GIB)
     assert resized(inputs, old, 4096, DRAFT).stages == old.stages
-    assert resized(inputs, old, 1024, DRAFT).stages[-1].memory["CUDA0"] == GIB
+    assert resized(inputs, old, 1024, DRAFT).stages[-1].memory["CUDA0"] >= GIB
+    others = [b, pc("d", 7, gpus=[(24, 300)])]
+    elsewhere = replan(SHAPE, others, mesh(others), old, Presence(), **WITH_DRAFT)
+    assert elsewhere.stages[-1].draft_device is None
+
+
+def test_what_it_turned_out_to_need_is_added_to_its_pool():
+    machine = replace(pc("a", 32, gpus=[(1.1, 300)]), correction=Correction({"CUDA0": 99}, 4096, 2))
+    wanted = replace(WANTED, prompt_tokens=8, split=("a:cpu",))
+    (found,) = plan(SHAPE, [machine], {}, wanted, **WITH_DRAFT).replicas
+    assert found.stages[-1].memory["CUDA0"] == GIB + 99
 
 
 def test_no_pool_is_ever_overfilled():

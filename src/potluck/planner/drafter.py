@@ -47,17 +47,35 @@ def with_drafters_apart(
 
 
 def with_drafter_on(inputs: PlanInputs, plan: Plan, name: str, drafting: Drafting | None) -> Plan:
-    machine, head = _head_machine(inputs, plan), plan.stages[-1]
-    taken = Counter(head.memory)
-    for pool in (device_named(machine, name).pool, budget_pool(name)):
-        if pool in machine.memory:
-            taken[pool] += inputs.head_extra_bytes
-    if head.device == CPU and not head.prompt_gpu:
-        taken[RAM] += GPU_RUNTIME_BYTES
+    head = plan.stages[-1]
+    taken = Counter(head.memory) + _added_bytes(inputs, plan, name)
     stages = (*plan.stages[:-1], replace(head, draft_device=name, memory=dict(taken)))
     tokens = inputs.constraints.prompt_tokens
     first_s, rate = predict(inputs.shape, inputs.machines, inputs.links, stages, tokens, drafting)
     return replace(plan, stages=stages, first_token_s=first_s, tokens_per_s=rate)
+
+
+def with_room_kept(inputs: PlanInputs, old: Plan, name: str) -> PlanInputs:
+    """For planning all but the drafter, which is to stay on that device."""
+    machine, left = _head_machine(inputs, old), []
+    for each in inputs.machines:
+        kept = _added_bytes(inputs, old, name) if each is machine else Counter()
+        left.append(replace(each, memory={p: size - kept[p] for p, size in each.memory.items()}))
+    return replace(inputs, machines=left, head_extra_bytes=0)
+
+
+def _added_bytes(inputs: PlanInputs, plan: Plan, name: str) -> Counter[str]:
+    machine, head = _head_machine(inputs, plan), plan.stages[-1]
+    uses = (device_named(machine, each).pool for each in (head.device, head.prompt_gpu) if each)
+    corrected = {RAM, budget_pool(head.device), *uses}  # The head's own figures cover these.
+    correction, added = machine.correction.at(plan.context), Counter[str]()
+    for pool in {device_named(machine, name).pool, budget_pool(name)} & machine.memory.keys():
+        added[pool] = inputs.head_extra_bytes + (
+            0 if pool in corrected else correction.get(pool, 0)
+        )
+    if head.device == CPU and not head.prompt_gpu:
+        added[RAM] += GPU_RUNTIME_BYTES
+    return added
 
 
 def _head_machine(inputs: PlanInputs, plan: Plan) -> Machine:
@@ -66,4 +84,5 @@ def _head_machine(inputs: PlanInputs, plan: Plan) -> Machine:
 
 def _fits(machine: Machine, plans: Sequence[Plan]) -> bool:
     here = [stage.memory for plan in plans for stage in plan.stages if stage.node == machine.id]
-    return sum(map(Counter, here), Counter[str]()) <= Counter(machine.memory)
+    taken = sum(map(Counter, here), Counter[str]())
+    return all(size <= machine.memory[pool] for pool, size in taken.items())

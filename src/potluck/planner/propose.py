@@ -58,7 +58,7 @@ def plan(
         _speedup(one, other) > _WORTH_A_DEVICE
         for one, other in zip(apart.replicas, together.replicas, strict=True)
     ):
-        return apart
+        return replace(apart, single=apart.single or together.single)
     return together
 
 
@@ -76,8 +76,7 @@ def _with_drafter_apart(
         return None
     drafts = {(each.stages[-1].node, each.stages[-1].draft_device) for each in plans}
     unused = tuple(each for each in found.unused if (each.node, each.device) not in drafts)
-    single = plans[0] if found.single == found.replicas[0] else found.single
-    return Proposal(tuple(plans), unused, single)
+    return Proposal(tuple(plans), unused, plans[0] if found.single == found.replicas[0] else None)
 
 
 def _with_offloading(

@@ -31,11 +31,10 @@ from potluck.planner.cost import (
     request_s,
     resource,
 )
-from potluck.planner.drafter import may_be_apart, with_drafters_apart
+from potluck.planner.drafter import may_be_apart, with_drafter_on, with_room_kept
 from potluck.planner.offload import with_spare_memory_used
 from potluck.planner.problem import PlanInputs, Problem, SizedProblem, Span, StageOption, Stages
 from potluck.planner.propose import place, rebalance
-from potluck.planner.replicas import restricted
 
 _DOWNTIME_WEIGHT = 5  # A second without any service counts as this many of a slower request.
 _STAGES_ON_A_DEVICE = 2  # No more, so that repeated failures can't leave a ring of tiny stages.
@@ -63,13 +62,16 @@ def replan(
     shape = for_batches(for_drafter(shape, drafting.shape if drafting else None), old.batch_rows)
     inputs = PlanInputs(shape, machines, links, constraints, head_extra_bytes)
     head = old.stages[-1]
-    if head.draft_device and may_be_apart(machines, drafting):
-        every = {(machine.id, device.name) for machine in machines for device in machine.devices}
-        others = restricted(inputs, every - {(head.node, head.draft_device)}, [])
+    offered = {(machine.id, device.name) for machine in machines for device in machine.devices}
+    survives = {
+        (head.node, each) for each in (head.device, head.prompt_gpu, head.draft_device) if each
+    } <= offered
+    if (name := head.draft_device) and survives and may_be_apart(machines, drafting):
         with contextlib.suppress(DoesNotFitError):
-            plan = _replan(replace(others, head_extra_bytes=0), old, presence, drafting)
-            if plans := with_drafters_apart(inputs, [plan], drafting):
-                return plans[0]
+            plan = _replan(with_room_kept(inputs, old, name), old, presence, drafting)
+            new = plan.stages[-1]
+            if (new.node, new.device, new.prompt_gpu) == (head.node, head.device, head.prompt_gpu):
+                return with_drafter_on(inputs, plan, name, drafting)
     return _replan(inputs, old, presence, drafting)
 
 

@@ -179,7 +179,8 @@ class StageProcess:
             self._fail(BusyError("Too many stages are starting. Load the model again shortly."))
 
     def _launch(self, ended: list["StageProcess"]) -> None:
-        tuning = cpu_tuning(self._node.threads) if self.spec.stage.device == CPU else {}
+        devices = self.spec.stage.device, self.spec.stage.draft_device
+        tuning = cpu_tuning(self._node.threads) if CPU in devices else {}
         try:
             with self._lock:
                 if self.failure:
