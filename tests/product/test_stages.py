@@ -158,6 +158,10 @@ def test_every_kind_of_drafter_leaves_the_text_as_it_was(three, tmp_path, draft)
     load(a, path, split=ABC, speculate=False)
     expected = say(a, path, temperature=2, **options)
     assert len(set(expected)) == 2
+    if draft == "small":
+        assert f"Draftmodel:{small}" in "".join(
+            a.cli("plan", path, "--draft", small).stdout.split()
+        )
     (placement,) = load(a, path, split=ABC, draft=small)
     assert placement["draft"] == small
     response = ask(a, path, temperature=2, extra={"trace": True}, **options)

@@ -9,7 +9,7 @@ from potluck.cli import progress
 from potluck.cli.arguments import Json, LoadedModel, Model
 from potluck.cli.flags import with_flags
 from potluck.cli.output import print_error, print_json, print_outcome, say
-from potluck.cli.placements import show_placements, show_plan, speeds
+from potluck.cli.placements import draft_of, show_placements, show_plan, speeds
 from potluck.client import connection
 from potluck.client.options import PlanOptions
 from potluck.core.errors import PotluckError
@@ -68,6 +68,8 @@ def _show_proposal(proposal: ProposalView) -> None:
     say(f"{proposal.model} ({size}){prompt}", "bold")
     for placement in proposal.placements:
         show_plan(placement, embeds=proposal.embeds)
+    if proposal.draft:
+        say(f"Draft model: {draft_of(proposal)}")
     if proposal.unused:
         say("\nUnused:")
     for unused in proposal.unused[:_MOST_UNUSED_SHOWN]:

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from potluck.cli.output import print_table, say
 from potluck.core.units import format_size
-from potluck.core.views import ClusterView, PlacementView, PlanView, Prediction, StageView
+from potluck.core.views import (
+    ClusterView,
+    PlacementView,
+    PlanView,
+    Prediction,
+    ProposalView,
+    StageView,
+)
 
 STATE_STYLES = {
     "ready": "bold green",
@@ -33,7 +40,7 @@ def show_placements(placements: Sequence[PlacementView]) -> None:
             say(f"Draft model: {draft_of(placement)}")
 
 
-def draft_of(placement: PlacementView) -> str | None:
+def draft_of(placement: PlacementView | ProposalView) -> str | None:
     return "itself" if placement.draft == placement.model else placement.draft
 
 

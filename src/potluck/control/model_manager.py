@@ -28,7 +28,7 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
-from potluck.core.plan import Constraints, LoadOptions, Proposal
+from potluck.core.plan import Constraints, LoadOptions
 from potluck.core.views import Loaded, Progress, ProposalView, Working
 from potluck.engine.layout import check_states
 from potluck.models.catalogue import default_draft
@@ -190,27 +190,29 @@ class ModelManager:
         cluster = await self._sync.poll()
         request = await self._load_request(manifest, options, download=True)
 
-        def propose(request: LoadRequest) -> Proposal:
+        def propose(request: LoadRequest) -> placement.Decision:
             if not described:
                 return self._decide(request)
-            extra, drafts = placement.drafting(request, with_model=options.draft is not None)
+            draft = request.draft.model if request.draft and options.draft else None
+            extra, drafts = placement.drafting(request, with_model=draft is not None)
             inputs = request.target.shape, *described, options.constraints
-            return planner.plan(*inputs, head_extra_bytes=extra, drafting=drafts)
+            proposal = planner.plan(*inputs, head_extra_bytes=extra, drafting=drafts)
+            return placement.Decision(proposal, draft, frozenset())
 
         try:
-            proposal = await self._with_fallback(
+            decision = await self._with_fallback(
                 request, options, lambda request: in_thread(partial(propose, request))
             )
         except DoesNotFitError as error:
             raise await in_thread(partial(self._advised, error, request, propose)) from None
         names = cluster.names() | self._sync.cluster.names()
         names |= {machine.id: machine.name for machine in described[0]} if described else {}
-        return describe.proposal(
-            proposal, manifest.name, request.target.shape, request.options.constraints, names
-        )
+        shape, constraints = request.target.shape, request.options.constraints
+        view = describe.proposal(decision.proposal, manifest.name, shape, constraints, names)
+        return replace(view, draft=decision.draft.name if decision.draft else None)
 
-    def _decide(self, request: LoadRequest) -> Proposal:
-        return placement.decide(self._sync.cluster, request, self._sync.read_model).proposal
+    def _decide(self, request: LoadRequest) -> placement.Decision:
+        return placement.decide(self._sync.cluster, request, self._sync.read_model)
 
     def _advised(
         self, error: DoesNotFitError, request: LoadRequest, plan: Callable[[LoadRequest], object]

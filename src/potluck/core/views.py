@@ -144,6 +144,7 @@ class ProposalView(Struct, frozen=True):
     unused: tuple[UnusedView, ...]
     single: PlanView | None  # The best plan on one machine, for comparison.
     embeds: bool = False
+    draft: str | None = None  # The draft model that it would get.
 
 
 class ModelView(Struct, frozen=True):
