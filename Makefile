@@ -1,5 +1,6 @@
 # make install | make demo | make test
 #
+# These are for a clone that you work in. To only use Potluck, `sh install.sh` is enough.
 # libllama is compiled for this machine. WHEELS=cpu (or metal, vulkan, cu124, ...) takes upstream's
 # prebuilt one instead. CMAKE_ARGS reaches the build, as in CMAKE_ARGS=-DGGML_CUDA=ON.
 
@@ -10,7 +11,7 @@ ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 # GCC 12 miscompiles the set-up of Intel's AMX tiles, and libllama then dies in its first prefill.
 NO_AMX := $(shell grep -qsw amx_int8 /proc/cpuinfo && echo -DCMAKE_CXX_FLAGS=-mno-amx-int8)
 
-.PHONY: install demo docs test test-sweeps test-clients lint pytest programs browser kube-tools
+.PHONY: install demo docs test test-sweeps test-clients test-platforms gpu-check lint pytest programs browser kube-tools
 
 install: .venv/.installed
 	@echo "Ready: $(BIN)/potluck --help"
@@ -26,6 +27,18 @@ test: lint programs kube-tools pytest
 # Tests that take minutes, such as those that compile llama.cpp's own drivers.
 test-sweeps: .venv/.installed-for-tests
 	$(BIN)/pytest -m sweep
+
+# Windows under Wine, ARM under qemu, Vulkan on the CPU, and CUDA's build. It needs root on x86-64
+# Debian, micromamba and nvcc. The first run compiles five engines, which takes about two hours.
+test-platforms: .venv/.installed-for-tests
+	apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
+	  --no-install-recommends cmake ninja-build curl shellcheck wine wine64 qemu-user-static \
+	  g++-mingw-w64-x86-64-posix g++-aarch64-linux-gnu mesa-vulkan-drivers libvulkan1 >/dev/null
+	$(BIN)/pytest -m platforms tests/platforms
+
+# One file that checks Potluck on a CUDA machine with no network. PYTHON_VERSION is that machine's.
+gpu-check: .venv/.installed
+	$(BIN)/python -m deploy.gpu_check.bundle dist/gpu-check.tar.xz $(or $(PYTHON_VERSION),3.12)
 
 # The newest releases of four clients, on a real model. It needs root on Linux, and npm.
 test-clients: .venv/.installed-for-tests programs
@@ -61,7 +74,7 @@ kube-tools:
 
 # Three workers keep two cores busy, since many tests mostly wait.
 pytest: .venv/.installed-for-tests
-	$(BIN)/pytest --numprocesses $(WORKERS) -m "not sweep"
+	$(BIN)/pytest --numprocesses $(WORKERS) -m "not sweep and not platforms"
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
@@ -91,7 +104,7 @@ else
 	    exit 1; }; \
 	done
 	@echo "Compiling libllama, which takes some minutes the first time."
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(NO_AMX) $(CMAKE_ARGS)" \
+	CMAKE_ARGS="-DGGML_RPC=ON $(NO_AMX) $(CMAKE_ARGS)" \
 	  $(BIN)/pip install $(if $(CMAKE_ARGS),--no-cache-dir) '$(ENGINE)'
 endif
 	@touch $@

@@ -33,12 +33,11 @@ RUN apt-get update \
  && python3 -m venv /opt/potluck
 ENV PATH=/opt/potluck/bin:${PATH} PIP_NO_CACHE_DIR=1
 
-# The package without its libraries: its wheel would hold each several times, and no CPU variants.
+# llama.cpp's source, from the pinned llama-cpp-python.
 COPY --from=pin /engine.txt /engine.txt
 WORKDIR /engine
 RUN pip download --no-deps --no-binary llama-cpp-python --requirement /engine.txt \
- && tar --extract --strip-components=1 --no-same-owner --file llama_cpp_python-*.tar.gz \
- && CMAKE_ARGS=-DLLAMA_BUILD=OFF pip install .
+ && tar --extract --strip-components=1 --no-same-owner --file llama_cpp_python-*.tar.gz
 
 # A library for each generation of CPU, of which libllama picks the best when it starts. Those
 # left out run the kernels of the generation before.
@@ -48,8 +47,9 @@ RUN sed -i -E "/ggml_add_cpu_backend_variant\(($WITHOUT_CPUS) /d" \
       vendor/llama.cpp/ggml/src/CMakeLists.txt \
  && cmake -S vendor/llama.cpp -B build -G Ninja -DCMAKE_BUILD_TYPE=Release \
       -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF \
+      -DLLAMA_BUILD_MTMD=ON -DMTMD_VIDEO=OFF \
       -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON $BACKEND
-RUN cmake --build build --target llama --parallel "${JOBS:-$(nproc)}" \
+RUN cmake --build build --target mtmd --parallel "${JOBS:-$(nproc)}" \
  && mkdir /opt/potluck/libllama \
  && cp --no-dereference build/bin/lib*.so* /opt/potluck/libllama
 

@@ -24,7 +24,6 @@ let
   toolkit = cudaPackages_12;
 
   switches = {
-    LLAVA_BUILD = false;
     GGML_NATIVE = false;
     GGML_CUDA = cuda;
     GGML_VULKAN = vulkan;

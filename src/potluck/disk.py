@@ -8,6 +8,7 @@ import os
 import secrets
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,9 @@ import platformdirs
 from potluck.core.errors import DECODE_ERRORS, DiskError, InvalidRequestError
 
 _MAX_JSON_BYTES = 16 << 20
+_RENAME_DELAYS_S = (
+    [0.02 * 2**n for n in range(9)] if sys.platform == "win32" else []
+)  # 10 s in all.
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -42,10 +46,20 @@ def replacing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        move(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def move(source: Path, target: Path) -> Path:
+    """Renames, over any file at `target`. On Windows a virus scanner may briefly hold either."""
+    for delay_s in _RENAME_DELAYS_S:
+        try:
+            return source.replace(target)
+        except PermissionError:
+            time.sleep(delay_s)
+    return source.replace(target)
 
 
 def read_versioned(path: Path, kind: type[T], version: int, remedy: str | None = None) -> T | None:
@@ -143,7 +157,7 @@ class Record(Generic[T]):
     def _keep_damaged(self, reason: Exception) -> None:
         kept = self.path.with_name(f"{self.path.name}.damaged")
         try:
-            self.path.replace(kept)
+            move(self.path, kept)
             outcome = f"It is kept as {kept.name}: to use it, repair it and rename it back."
         except OSError as error:
             outcome = f"Nor can it be renamed: {error.strerror}."

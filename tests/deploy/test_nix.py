@@ -13,6 +13,7 @@ import typer
 from packaging.requirements import Requirement
 
 from potluck.cli.main import app
+from potluck.ggml.location import PIN
 from potluck.node.settings import Settings, load_settings, with_secret
 from tests.deploy.units import verify
 
@@ -70,7 +71,7 @@ def test_the_package_has_what_pyproject_asks_for(system):
         if pin := found[wanted.name].get("src"):
             assert pin["version"] in wanted.specifier
             assert len(base64.b64decode(pin["hash"].removeprefix("sha256-"))) == 32
-    assert f"llama-cpp-python=={found['llama-cpp-python']['version']}" in PROJECT["dependencies"]
+    assert found["llama-cpp-python"]["version"] == PIN
     assert system.split("-")[0] in found["eclipse-zenoh"]["src"]["platform"]
     fast = "-DGGML_AVX2:BOOL=TRUE" in found["llama-cpp-python"]["env"]["CMAKE_ARGS"]
     assert fast == (system == "x86_64-linux")

@@ -10,8 +10,8 @@ from msgspec.structs import astuple
 from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.units import GIB, MIB
 from potluck.engine import cores, devices, host, native
-from potluck.engine.build_advice import advise, cuda_version, gpu_vendors
 from potluck.engine.probe import measure
+from potluck.install.gpus import Gpus, cuda_version, gpu_vendors
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's files and calls")
 
@@ -140,29 +140,17 @@ def test_gpus_are_told_from_other_pci_devices(tmp_path):
     assert gpu_vendors(tmp_path) == {"NVIDIA"}
 
 
-@pytest.mark.parametrize(
-    ("vendors", "cuda", "wheel"),
-    [
-        ({"NVIDIA", "Intel"}, (12, 8), "cu125"),
-        ({"NVIDIA"}, (13, 0), "cu130"),
-        ({"NVIDIA"}, None, "vulkan"),
-        ({"AMD"}, None, "vulkan"),
-        ({"Intel"}, None, "vulkan"),
-        ({"Apple"}, None, "metal"),
-    ],
-)
-def test_a_cpu_build_beside_a_gpu_gets_the_command(vendors, cuda, wheel):
-    advice = advise(vendors, built=["CPU"], working=["RPC"], cuda=cuda)
-    assert "llama-cpp-python==0.3.38" in advice.command
-    assert advice.command.endswith(f"/whl/{wheel}")
+@pytest.mark.parametrize("vendor", ["NVIDIA", "AMD", "Intel", "Apple"])
+def test_a_cpu_build_beside_a_gpu_gets_the_command(vendor):
+    assert "`potluck engine install`" in Gpus(vendor).advice(built=["CPU"], working=["RPC"])
 
 
 def test_the_right_build_gets_no_command():
-    given = {"built": ["CUDA", "CPU"], "cuda": None}
-    assert advise(set(), working=[], **given) is None
-    assert advise({"NVIDIA", "Intel"}, working=["CUDA"], **given) is None
-    advice = advise({"NVIDIA"}, working=[], **given)
-    assert "driver" in advice.step and advice.command is None
+    built = ["CUDA", "CPU"]
+    assert Gpus(None).advice(built, working=[]) is None
+    assert Gpus("NVIDIA").advice(built, working=["CUDA"]) is None
+    advice = Gpus("NVIDIA").advice(built, working=[])
+    assert "driver" in advice and "potluck" not in advice
 
 
 @linux

@@ -9,8 +9,7 @@ from potluck.client import connection
 from potluck.core.errors import InvalidRequestError
 from potluck.core.jobs import JobSpec
 from potluck.engine import installation
-from potluck.engine.build_advice import advise
-from potluck.node import hardware
+from potluck.install.gpus import Gpus
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Reads a POSIX shell's command.")
@@ -25,7 +24,7 @@ def test_pip_is_given_the_extras_packages_and_never_our_name():
 @pytest.mark.parametrize(
     ("packaging", "extra", "gpu"),
     [
-        ("", "pip install", "pip install"),
+        ("", "pip install", "engine install"),
         ("nix", "services.potluck.training", "services.potluck.acceleration"),
         ("container", "EXTRAS=train", "variant"),
     ],
@@ -41,7 +40,5 @@ def test_the_step_suits_the_installation(tmp_path, monkeypatch, packaging, extra
         )
     assert not list(tmp_path.iterdir())  # No node was started only to refuse.
 
-    advice = advise({"AMD"}, built=["CPU"], working=[], cuda=None)
-    monkeypatch.setattr(hardware.device_query, "query_devices", lambda *_: advice)
-    detail = hardware._check_build().detail
-    assert gpu in detail and ("pip install" in detail) == (not packaging)
+    advice = Gpus("AMD").advice(built=["CPU"], working=[])
+    assert gpu in advice and ("engine install" in advice) == (not packaging)

@@ -3,7 +3,6 @@ from types import SimpleNamespace
 import pytest
 
 from tests.product.asking import load
-from tests.product.browsing import Visitor, chromium
 from tests.support import real_models
 from tests.support.nodes import Nodes
 from tests.support.random_models import random_model
@@ -17,12 +16,16 @@ def nodes(tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
+    from tests.product.browsing import chromium  # The GPU tests run where Playwright is missing.
+
     with chromium() as started:
         yield started
 
 
 @pytest.fixture
 def visitor(browser):
+    from tests.product.browsing import Visitor
+
     visitor = Visitor(browser)
     yield visitor
     visitor.leave()

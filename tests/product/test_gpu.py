@@ -16,7 +16,6 @@ from tests.support.embedding_models import encoder_of, random_embedder
 from tests.support.nodes import Nodes
 from tests.support.random_models import random_model
 from tests.support.reference import Reference
-from tests.train.leader import harness
 
 pytestmark = pytest.mark.gpu
 
@@ -131,9 +130,14 @@ def test_embeddings_equal_the_cpus(a, gpu, tmp_path):
 
 @pytest.fixture(scope="module")
 def torch_gpu(gpu):
-    import torch
-
+    torch = pytest.importorskip("torch")
     return gpu if torch.accelerator.is_available() else pytest.skip("PyTorch sees no GPU")
+
+
+@pytest.fixture(scope="module")
+def harness(torch_gpu):
+    """It imports PyTorch, which the tests above do without."""
+    return pytest.importorskip("tests.train.leader.harness")
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +156,9 @@ def trainers(tmp_path_factory, torch_gpu):
     ("mode", "precision", "tolerance"),
     [("pipeline", "fp32", 0.001), ("pipeline", "bf16", 0.1), ("average", "fp32", 0.001)],
 )
-def test_training_ends_as_it_does_on_cpus(trainers, gpu, tmp_path, mode, precision, tolerance):
+def test_training_ends_as_it_does_on_cpus(
+    trainers, harness, gpu, tmp_path, mode, precision, tolerance
+):
     settings = {
         "model": harness.write_model(tmp_path / "model", num_hidden_layers=4),
         "data": harness.write_text(tmp_path / "data.txt"),
@@ -167,7 +173,7 @@ def test_training_ends_as_it_does_on_cpus(trainers, gpu, tmp_path, mode, precisi
     assert done.result["final_loss"] == pytest.approx(expected["final_loss"], rel=tolerance)
 
 
-def test_an_adapter_and_a_task_train(trainers, tmp_path):
+def test_an_adapter_and_a_task_train(trainers, harness, tmp_path):
     model = harness.write_model(tmp_path / "model")
     text = {"data": harness.write_text(tmp_path / "data.txt"), "length": 32}
     trainers.train(model, out=tmp_path / "base", steps=2, **text)

@@ -189,6 +189,7 @@ class Nodes:
         flags=(),
         discovery=False,
         peers=None,
+        potluck=POTLUCK,
     ):
         """Starts a node without waiting for it. None in `env` unsets a variable.
 
@@ -196,7 +197,7 @@ class Nodes:
         """
         assert host or not discovery, "Discovery would reach the machine's own network."
         port, mesh_port = self._free_port(), self._free_port()
-        argv = [*POTLUCK, "up", "--name", name, "--port", port, "--mesh-port", mesh_port]
+        argv = [*potluck, "up", "--name", name, "--port", port, "--mesh-port", mesh_port]
         if not discovery:
             argv += ["--bind", host.address if host else "127.0.0.1", "--no-discovery"]
         if peers is None:

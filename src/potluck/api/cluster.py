@@ -13,7 +13,9 @@ from potluck.api.streams import LINES, Json, StreamResponse, encoded, json_line,
 from potluck.core.options import options_of
 from potluck.core.plan import LoadOptions
 from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
+from potluck.install.release import install_lines
 from potluck.models.catalogue import CATALOGUE, Suggestion
+from potluck.threads import in_thread
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
 
@@ -79,6 +81,7 @@ class InvitationResponse(Struct):
     """The command that joins another machine."""
 
     command: str
+    install: dict[str, str] = {}  # By system, the line that installs Potluck there first.
 
 
 class UnloadResponse(Struct):
@@ -122,7 +125,9 @@ def routes(backend: Backend) -> Routes:
     @router.add("POST /invitation", response=InvitationResponse)
     async def invitation() -> Response:
         """The line that joins another machine. Only the node's owner gets it."""
-        response = json_response(InvitationResponse(backend.invitation()))
+        command = backend.invitation()
+        lines = await in_thread(lambda: install_lines(command.split()[-1]))  # It may ask git.
+        response = json_response(InvitationResponse(command, lines))
         response.headers["Cache-Control"] = "no-store"
         return response
 

@@ -1,11 +1,12 @@
 """`potluck doctor`."""
 
 import socket
+from typing import Annotated
 
 import typer
 
 from potluck.cli.arguments import Json
-from potluck.cli.output import print_json, say
+from potluck.cli.output import print_json, print_outcome, say
 from potluck.client import connection
 from potluck.core.errors import PotluckError
 from potluck.core.views import Check
@@ -15,8 +16,19 @@ from potluck.node.settings import load_settings
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 
-def doctor(json: Json = False) -> None:
-    """Check this machine's build, devices and ports, and its links to the other members."""
+def doctor(
+    report: Annotated[
+        bool, typer.Option("--report", help="Print a summary to send us, with no name or address.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Check this machine's engine, devices and ports, and its links to the other members."""
+    if report:
+        from potluck.node.report import machine_report  # It is slow to import.
+
+        lines = machine_report()
+        print_outcome({"report": lines}, "\n".join(lines), as_json=json)
+        return
     checks = _check_ports()
     try:
         with connection.connect() as client:

@@ -54,7 +54,9 @@ _EXAMPLES = {
         "potluck train config.json --data book.txt --out new --time-limit 8h",
         "potluck train --out tuned --resume",
     ],
-    "doctor": ["potluck doctor"],
+    "engine": ["potluck engine", "potluck engine install"],
+    "engine install": ["potluck engine install vulkan", "potluck engine install cpu --compile"],
+    "doctor": ["potluck doctor", "potluck doctor --report"],
     "demo": ['potluck demo "What should I bring to a potluck?"'],
     "completion": [
         "potluck completion bash >> ~/.bashrc",

@@ -8,7 +8,7 @@ from rich.prompt import Confirm
 from rich.text import Text
 
 from potluck.cli.arguments import Json
-from potluck.cli.output import err, note, print_json
+from potluck.cli.output import err, note, print_json, say
 from potluck.client import connection
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, UnavailableError
@@ -36,6 +36,8 @@ def invite(
     With --rotate, the members that stay move to the new secret by themselves. A terminal asks
     which those are, unless --without or --keep says; a script that says neither keeps none.
     """
+    from potluck.install.release import install_lines  # It is slow to import.
+
     if (without or keep) and not rotate:
         raise typer.BadParameter("--without and --keep need --rotate.")
     if without and keep:
@@ -59,12 +61,19 @@ def invite(
         cluster = client.status()  # This home's own node may be one of those shut out.
     code = _code(client, cluster)
     line = f"potluck up --join {code}"
+    installing = install_lines(code)
     if json:
-        print_json({"command": line, "code": code, "addresses": cluster.addresses, **report})
+        facts = {"code": code, "addresses": cluster.addresses, "install": installing}
+        print_json({"command": line, **facts, **report})
     else:
         which = "each machine that should come back" if rotate else "the other machine"
         note(f"Run this on {which}. It holds the cluster's secret, so keep it private.")
-        print(line)
+        print(line, flush=True)
+        if not rotate:
+            note("\nIf Potluck isn't there yet, one of these installs it and joins.")
+            for system, command in installing.items():
+                note(f"{system}:")
+                say(f"  {command}", console=err)
     if failed:
         reasons = " ".join(f"{name}: {why}" for name, why in failed.items())
         raise UnavailableError(f"Not every member came along. {reasons} Run the line there.")

@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import arguments, bench, demo, doctor, invite, jobs, load, models, run, status, up
+from potluck.cli import (
+    arguments,
+    bench,
+    demo,
+    doctor,
+    engine,
+    invite,
+    jobs,
+    load,
+    models,
+    run,
+    status,
+    up,
+)
 from potluck.cli.help import command_group
 from potluck.cli.output import print_error, print_json
 from potluck.cli.services import commands as service
@@ -23,6 +36,7 @@ _OTHERS = (jobs.evolve, jobs.train, bench.bench, doctor.doctor, demo.demo, argum
 app = command_group(
     "potluck", *_CLUSTER, *_STORE, *_OTHERS, no_args_is_help=True, pretty_exceptions_enable=False
 )
+app.add_typer(engine.app)
 app.add_typer(service.app)
 app.add_typer(jobs.app)
 
@@ -31,7 +45,9 @@ def _show_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        print(f"potluck {version('potluck')} (llama-cpp-python {version('llama-cpp-python')})")
+        from potluck.ggml.location import PACKAGE, PIN
+
+        print(f"potluck {version('potluck')} ({PACKAGE} {PIN})")
         raise typer.Exit
 
 

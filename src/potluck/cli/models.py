@@ -14,6 +14,7 @@ from potluck.client.options import absolute_name
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import format_size
 from potluck.core.views import ModelView, Progress
+from potluck.node.launch import ensure_engine
 
 
 def models(json: Json = False) -> None:
@@ -76,6 +77,7 @@ def export(
             raise InvalidRequestError(f"{file} exists. Choose another name, or add --overwrite.")
 
     check_free()
+    ensure_engine()
     with progress.shown() as show:
 
         def report(step: Progress) -> None:

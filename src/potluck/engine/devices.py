@@ -12,7 +12,6 @@ from potluck import ggml
 from potluck.core.errors import UnavailableError
 from potluck.core.hardware import CPU, RAM, Device, budget_pool
 from potluck.engine import native
-from potluck.engine.build_advice import BuildAdvice, advise, cuda_version, gpu_vendors
 from potluck.engine.host import free_ram, total_ram
 from potluck.engine.quantise import quantise
 
@@ -66,14 +65,3 @@ def check_kernel(device: str) -> float:
                 )
             worst = max(worst, error)
     return worst
-
-
-def build_advice() -> BuildAdvice | None:
-    """How to put a GPU to use that this machine has and libllama doesn't see."""
-    vendors = gpu_vendors()
-    return advise(
-        vendors,
-        built=native.backend_names(),
-        working=[gpu.backend for gpu in native.gpus()],
-        cuda=cuda_version() if "NVIDIA" in vendors else None,
-    )

@@ -10,7 +10,6 @@ import re
 import tempfile
 import threading
 from collections import Counter
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -49,6 +48,7 @@ from potluck.engine.drafter_shape import drafter_shape, reader_of
 from potluck.engine.dry_run import Findings, Footprint, MtpFindings, Question
 from potluck.engine.partition import cache_layer, weight_layer
 from potluck.engine.skeleton import write_skeleton
+from potluck.ggml.location import PIN
 from potluck.models.gguf.header import Array, Header, Single, TensorInfo, bad_key
 from potluck.process.supervisor import Exit, Liveness, ask_once
 
@@ -118,7 +118,7 @@ def layout_of(header: Header) -> ModelLayout:
         names = tuple(tensor.name for tensor in header.tensors)
         return ModelLayout(drafter_shape(header, reader), 1, "any", False, names, (names,), ())
     _check_header(header)
-    key = xxh3_128_hexdigest(msgspec.msgpack.encode((version("llama-cpp-python"), header)))
+    key = xxh3_128_hexdigest(msgspec.msgpack.encode((PIN, header)))
     if (layout := _layouts.get(key)) is None:
         layout = build_layout(header, _findings(header, key))
         if len(_layouts) >= _KEPT_LAYOUTS:

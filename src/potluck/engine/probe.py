@@ -17,6 +17,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from potluck.core.errors import DiskError
 from potluck.core.hardware import CPU, Speed
@@ -114,6 +115,7 @@ _LONG_S = 0.2  # Two periods of a Linux CPU quota.
 _SHORT_S = 0.05
 _FAST_PARAMS_PER_S = 3e11
 _TINY = ProbeModel("q8", 16, width=64, feed_forward=64, heads=2, kv_heads=2, head_size=32)
+_SAMPLE = ProbeModel("q4", 2, width=256, feed_forward=256, heads=4, kv_heads=2, head_size=64)
 
 
 class _Sizes(Struct, frozen=True):
@@ -168,6 +170,13 @@ def measure(device: str, threads: int) -> dict[Family, Speed]:
     return speeds
 
 
+def sample_outputs(device: str) -> NDArray[np.float32]:
+    """A small model's outputs for a prompt and one token more, which devices should agree on."""
+    options = StageOptions(device=device, threads=2, context=BATCH_ROWS, slots=1)
+    with _timer(_SAMPLE, options) as timer:
+        return np.concatenate([timer.forward(32, 0), timer.forward(1, 32)])
+
+
 def _is_fast(options: StageOptions) -> bool:
     """A weak or emulated GPU would take minutes over the sizes that a fast one needs."""
     with _timer(_ON_CPU.layer, options) as timer:
@@ -182,12 +191,15 @@ class _Timer:
         self._stage = stage
         self._inputs = np.random.default_rng(0).standard_normal((BATCH_ROWS, width), np.float32)
 
+    def forward(self, rows: int, depth: int) -> NDArray[np.float32]:
+        zeros, positions = [0] * rows, range(depth, depth + rows)
+        return np.array(self._stage.forward(zeros, positions, zeros, (), [self._inputs[:rows]])[0])
+
     def once_s(self, rows: int, depth: int) -> float:
         """The time for a batch that follows `depth` cached tokens."""
         self._stage.trim(0, depth)
-        zeros = [0] * rows
         start = time.perf_counter()
-        self._stage.forward(zeros, range(depth, depth + rows), zeros, (), [self._inputs[:rows]])
+        self.forward(rows, depth)
         return time.perf_counter() - start
 
     def mean_s(self, rows: int, depth: int, duration_s: float, *, warm: bool = True) -> float:

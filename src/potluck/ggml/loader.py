@@ -1,14 +1,15 @@
-"""Finding and loading the shared libraries that llama-cpp-python installs."""
+"""Loading the engine's shared libraries."""
 
 import ctypes
 import os
 import sys
 from collections.abc import Mapping
-from importlib.util import find_spec
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from potluck.core.errors import PotluckError
+from potluck.ggml.location import PACKAGE, PIN, RUNTIME, library_folder
 
 
 class SharedLibrary:
@@ -27,40 +28,46 @@ class SharedLibrary:
                 setattr(self, name, function)
                 return function
         raise PotluckError(
-            f"The libraries in {library_folder()} lack {name}. Reinstall Potluck, which needs one "
-            "exact version of llama-cpp-python."
+            f"The libraries in {library_folder()} lack {name}, so they aren't built from the "
+            f"source of {PACKAGE} {PIN}."
         )
 
 
-def library_folder() -> Path:
-    if override := os.environ.get("LLAMA_CPP_LIB_PATH"):
-        return Path(override)
-    package = find_spec("llama_cpp")
-    if package is None or package.origin is None:
-        raise PotluckError("llama-cpp-python is not installed. Reinstall Potluck.")
-    return Path(package.origin).parent / "lib"
+def load_gpu_runtime() -> None:
+    """Loads what was installed beside the engine, where the system wouldn't look for it."""
+    runtime = library_folder().absolute().parent.parent / RUNTIME
+    for name in ("cudart", "cublasLt", "cublas"):  # Each needs those before it.
+        for path in (*runtime.rglob(f"lib{name}.so*"), *runtime.rglob(f"{name}64_*.dll")):
+            _load(path)
 
 
 def _open(name: str) -> ctypes.CDLL:
     where = library_folder()
     for file in (f"lib{name}.so", f"lib{name}.dylib", f"{name}.dll", f"lib{name}.dll"):
         if (where / file).exists():
-            try:
-                return _load(where / file)
-            except OSError as error:
-                raise PotluckError(
-                    f"{where / file} can't be loaded: {error}. A GPU build needs its driver and "
-                    "runtime: install those, or the CPU build of llama-cpp-python."
-                ) from error
-    raise PotluckError(f"{where} has no {name} library. Reinstall llama-cpp-python.")
+            return _load(where / file)
+    raise PotluckError(f"{where} has no {name} library. Run `potluck engine install`.")
 
 
 def _load(path: Path) -> ctypes.CDLL:
+    try:
+        if sys.platform == "win32":
+            _search_on_windows(path.parent.absolute())
+            return ctypes.CDLL(str(path.absolute()), winmode=0)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise PotluckError(
+            f"{path} can't be loaded: {error}. A GPU's build needs its driver and runtime."
+        ) from error
+
+
+@cache
+def _search_on_windows(own: Path) -> None:
+    """ggml loads its back ends by PATH, which Microsoft Store's Python ignores for its own list."""
+    toolkits = filter(None, map(os.environ.get, ("CUDA_PATH", "HIP_PATH")))
+    others = [Path(toolkit, part) for toolkit in toolkits for part in ("bin", "bin/x64")]
+    folders = [str(folder) for folder in (own, *others) if folder.is_dir()]
+    os.environ["PATH"] = os.pathsep.join([*folders, os.environ.get("PATH", "")])
     if sys.platform == "win32":
-        # GPU runtimes are found by PATH, which Windows reads only in its classic search (mode 0).
-        folders = [str(path.parent)]
-        for toolkit in filter(None, map(os.environ.get, ("CUDA_PATH", "HIP_PATH"))):
-            folders += [str(Path(toolkit, part)) for part in ("bin", "bin/x64")]
-        os.environ["PATH"] = os.pathsep.join([*folders, os.environ.get("PATH", "")])
-        return ctypes.CDLL(str(path), winmode=0)
-    return ctypes.CDLL(str(path))
+        for folder in folders:
+            os.add_dll_directory(folder)

@@ -18,7 +18,7 @@ import torch
 from safetensors import safe_open
 
 from potluck.core.errors import InvalidRequestError
-from potluck.disk import Versioned, read_versioned
+from potluck.disk import Versioned, move, read_versioned
 from potluck.jobs import out as folders
 from potluck.jobs.pytorch import pack
 
@@ -118,7 +118,7 @@ class Checkpoints:
             yield writer
             with folders.writing(self._out):
                 writer._finish()
-                partial.rename(folder)
+                move(partial, folder)
                 folders.sync_folder(folder.parent)
                 folders.sync_folder(self._out)
                 self._intact[folder] = True

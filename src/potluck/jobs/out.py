@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from potluck.core.errors import DiskError, InvalidRequestError
 from potluck.core.jobs import LEDGER, JobSpec
-from potluck.disk import Versioned, read_versioned, replacing
+from potluck.disk import Versioned, move, read_versioned, replacing
 
 CHECKPOINTS = "checkpoints"
 LEDGER_VERSION = 1
@@ -126,7 +126,7 @@ def _publish(staging: Path, out: Path, last: str) -> None:
             os.fsync(opened.fileno())
         if file not in ledger.files and os.path.lexists(out / file):  # Keep the user's own file.
             others = (out / f"{file}.{number}.kept" for number in itertools.count(1))
-            (out / file).rename(next(path for path in others if not os.path.lexists(path)))
+            move(out / file, next(path for path in others if not os.path.lexists(path)))
     for file in reversed(ledger.files):
         if Path(file).name == file:  # The ledger may have come with a downloaded folder.
             (out / file).unlink(missing_ok=True)
@@ -134,7 +134,7 @@ def _publish(staging: Path, out: Path, last: str) -> None:
     for file in files:
         if file == last:
             sync_folder(out)
-        (staging / file).rename(out / file)
+        move(staging / file, out / file)
     _write_ledger(out, replace(ledger, files=files, finished=True))
 
 
@@ -152,7 +152,7 @@ def discard(checkpoint: Path) -> None:
     """Deletes a checkpoint. It is renamed first, so that a kill can't leave half of one."""
     partial = checkpoint.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(checkpoint.rename(partial), ignore_errors=True)
+    shutil.rmtree(move(checkpoint, partial), ignore_errors=True)
 
 
 def remove_partial(out: Path) -> None:

@@ -11,6 +11,7 @@ import hmac
 import itertools
 import json
 import secrets
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -119,7 +120,10 @@ class Listener:
 
     def __init__(self, credentials: Credentials, ip: IP, port: int) -> None:
         self.credentials, self.ip = credentials, ip
-        listen = {"endpoints": [f"tls/{Address(str(ip), port)}"], **_FAIL_AT_ONCE}
+        hosts = [str(ip)]
+        if hosts == ["::"] and sys.platform == "win32":  # Elsewhere that covers IPv4 too.
+            hosts.append("0.0.0.0")
+        listen = {"endpoints": [f"tls/{Address(host, port)}" for host in hosts], **_FAIL_AT_ONCE}
         self._session = _open(credentials, {"mode": "peer", "listen": listen})
         self.hosts: dict[int, str] = {}  # Each dialler's, by its connection's id.
 

@@ -10,8 +10,9 @@ import msgspec
 from potluck.core.errors import UnavailableError
 from potluck.core.hardware import CPU
 from potluck.core.protocol import WireMessage
-from potluck.engine import devices
+from potluck.engine import devices, native
 from potluck.engine.cores import cpu_tuning
+from potluck.install.gpus import find_gpus
 from potluck.process.child import answer_once
 from potluck.process.supervisor import Exit, Liveness, ask_once
 
@@ -39,7 +40,7 @@ class CheckKernel(WireMessage, frozen=True):
 
 
 class CheckBuild(WireMessage, frozen=True):
-    """Whether this build of libllama leaves a GPU unused."""
+    """Whether the engine leaves a GPU unused."""
 
 
 Query = ListDevices | MeasureSpeed | CheckKernel | CheckBuild
@@ -52,8 +53,8 @@ def query_devices(query: Query, result_type: type[T]) -> T | None:
     result = ask_once("potluck.node.device_query", query, _LIVENESS, tuning)
     if isinstance(result, Exit):
         raise UnavailableError(
-            f"libllama failed on this machine ({result}). Install a build of llama-cpp-python that "
-            "matches its processor and GPU driver; docs/install.md has the commands."
+            f"libllama failed on this machine ({result}). Run `potluck engine install`, which gets "
+            "a build that suits its processor and GPU driver."
         )
     return None if result is None else msgspec.convert(result, result_type)
 
@@ -64,7 +65,8 @@ def _run(query: Query) -> object:
     if isinstance(query, CheckKernel):
         return devices.check_kernel(query.device)
     if isinstance(query, CheckBuild):
-        return devices.build_advice()
+        working = [gpu.backend for gpu in native.gpus()]
+        return find_gpus().advice(native.backend_names(), working)
     from potluck.engine import probe  # It is slow to import, and only this query needs it.
 
     return probe.measure(query.device, query.threads)

@@ -3,10 +3,10 @@
 import contextlib
 import hashlib
 import logging
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 import filelock
@@ -20,9 +20,9 @@ from potluck.core.shape import Family
 from potluck.core.views import Check
 from potluck.disk import Record, cache_folder
 from potluck.engine import installation
-from potluck.engine.build_advice import BuildAdvice
 from potluck.engine.cores import cpu_tuning, default_threads
 from potluck.engine.devices import DetectedDevices
+from potluck.ggml.location import PIN, library_folder
 from potluck.mesh.diagnosis import Diagnosis
 from potluck.mesh.mesh import Mesh
 from potluck.node import device_query
@@ -30,7 +30,6 @@ from potluck.node.memory import MemoryBudget
 from potluck.node.settings import Settings
 
 SPEED_VERSION = 1
-ENGINE = version("llama-cpp-python")
 _MEASUREMENT_LIFE_S = 30 * 24 * 3600
 
 log = logging.getLogger(__name__)
@@ -65,7 +64,8 @@ class Hardware:
 
     def _speeds(self, device: Device, *, again: bool) -> dict[Family, Speed]:
         threads = self.cores.threads
-        facts = (ENGINE, sys.prefix, device, threads, len(self.cores.allowed), cpu_tuning(threads))
+        build = sorted((str(file), file.stat().st_size) for file in library_folder().glob("*"))
+        facts = (PIN, build, device, threads, len(self.cores.allowed), cpu_tuning(threads))
         key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
         path = cache_folder() / f"speed-{key}.json"
         record = Record(path, tuple[float, dict[Family, Speed]], SPEED_VERSION)
@@ -137,13 +137,9 @@ def examine(devices: tuple[Device, ...], mesh: Mesh) -> list[Check]:
 
 
 def _check_build() -> Check:
-    advice = device_query.query_devices(device_query.CheckBuild(), BuildAdvice)
-    if advice is None:
-        return Check("build", "ok", f"llama-cpp-python {ENGINE} leaves no GPU here unused.")
-    step = advice.step
-    if advice.command:
-        step = installation.adding_a_gpu() or f"{step}\n{advice.command}"
-    return Check("build", "problem", f"{advice.finding} {step}")
+    if advice := device_query.query_devices(device_query.CheckBuild(), str):
+        return Check("build", "problem", advice)
+    return Check("build", "ok", f"Engine {PIN} leaves no GPU here unused.")
 
 
 def _check_extra() -> Check:
@@ -163,6 +159,22 @@ def _check_device(device: Device) -> Check:
     return Check(device.name, "ok", detail)
 
 
+def _check_firewall(mesh_port: int) -> Check:
+    """Windows lets nothing in unless a rule says so."""
+    firewall, name = "netsh advfirewall firewall", f"name=Potluck-{mesh_port}"
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.check_output([*firewall.split(), "show", "rule", name], timeout=20)
+        if str(mesh_port).encode() in shown:
+            return Check("firewall", "ok", f"A rule lets port {mesh_port} in.")
+    rules = (
+        f"{firewall} add rule {name} dir=in action=allow profile=private "
+        f"protocol={protocol} localport={port}"
+        for protocol, port in (("TCP", mesh_port), ("UDP", 5353))
+    )
+    step = "If others can't dial it, mark the network as Private and run these as an administrator:"
+    return Check("firewall", "warning", "\n".join([f"No rule opens this node. {step}", *rules]))
+
+
 def _check_network(mesh: Mesh, diagnosis: Diagnosis) -> Iterator[Check]:
     yield Check("mesh port", "ok", f"Listening at {', '.join(diagnosis.addresses)}.")
     yield {
@@ -171,6 +183,8 @@ def _check_network(mesh: Mesh, diagnosis: Diagnosis) -> Iterator[Check]:
         "silent": Check("multicast", "warning", "mDNS can send, but has heard no other node."),
         "failed": Check("multicast", "warning", f"mDNS fails: {diagnosis.multicast_error}."),
     }[diagnosis.multicast]
+    if sys.platform == "win32":
+        yield _check_firewall(diagnosis.port)
     peers = mesh.peers()
     for reach in diagnosis.peers:
         ways = {(True, True): "in both directions", (True, False): "from here only"}

@@ -61,6 +61,7 @@ def running_node(
 
     from potluck.node import server
 
+    ensure_engine()
     with home.claim(), server.listen(settings) as listener:
         url = server.url_of(settings, listener)
         started: Future[None] = Future()
@@ -139,6 +140,7 @@ def spawn_node(
     A node for jobs outlives this process and its terminal. Any other stops when its input closes,
     which the system sees to even if this process is killed.
     """
+    ensure_engine()  # Here, where the user sees its progress.
     detached = purpose == "jobs"
     with writing(log_path):
         log_path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -153,6 +155,16 @@ def spawn_node(
                 # On Windows it then has no console that could be closed, and nor has any child.
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0) if detached else 0,
             )
+
+
+def ensure_engine() -> None:
+    """Installs one if there is none, as for the first command after `pip install`."""
+    from potluck.ggml.location import find_engine
+
+    if find_engine() is None:
+        from potluck.install.engines import install_missing_engine
+
+        install_missing_engine(lambda line: print(printable(line), file=sys.stderr, flush=True))
 
 
 def implicit_settings(home: Home) -> Settings:

@@ -23,6 +23,7 @@ from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, Pro
 from potluck.engine.host import keep_little_freed_memory
 from potluck.engine.installation import has_extra
 from potluck.engine.quantise import quantise
+from potluck.ggml.location import PIN
 from potluck.jobhost.processes import HostEnvironment, WorkerHost
 from potluck.jobhost.router import PacketRouter
 from potluck.jobhost.service import JobService, with_thinned_curves
@@ -33,7 +34,7 @@ from potluck.mesh.runtime import MeshSettings
 from potluck.models.library import Library, Manifest
 from potluck.node import hardware
 from potluck.node.calibration import Calibration
-from potluck.node.hardware import ENGINE, Hardware
+from potluck.node.hardware import Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings, parse_entry
 from potluck.process.supervisor import family_resident_bytes
@@ -62,7 +63,7 @@ class Node:
             peers=settings.peer + (invitation.addresses if invitation else ()),
             advertise=settings.advertise,
             discovery=not settings.no_discovery,
-            version=f"protocol {PROTOCOL}, engine {ENGINE}",
+            version=f"protocol {PROTOCOL}, engine {PIN}",
         )
         self._mesh = Mesh(identity, mesh_settings, home.path)
         self._library = Library(home.path / "models", quantise, self._mesh, settings.disk_bytes)

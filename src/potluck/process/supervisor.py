@@ -18,6 +18,8 @@ from typing import IO, Literal
 import psutil
 from msgspec import msgpack
 
+from potluck.core.errors import PotluckError
+from potluck.ggml.location import PATH_VARIABLE, library_folder
 from potluck.process.child import Buffer, Reply, framed, read_message, write_some
 
 _ENVIRONMENT = {
@@ -98,12 +100,13 @@ class ChildProcess:
         self._owns_descendants = owns_descendants
         hidden = set(_SECRETS) - set(secrets)
         inherited = {k: v for k, v in os.environ.items() if k not in hidden}
+        command, launching = python_command(module)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**_ENVIRONMENT, **tuning, **inherited},
+            env={**_ENVIRONMENT, **_own_engine(), **tuning, **inherited, **launching},
             # Ctrl-C is for the node, which then ends its children in order.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
@@ -210,6 +213,24 @@ class ChildProcess:
         kill_group(self.pid)
 
 
+def python_command(module: str) -> tuple[list[str], dict[str, str]]:
+    """The command that runs a module, and the variables that it needs.
+
+    In a Windows environment python.exe is a launcher, whose time and memory say nothing of the real
+    process. So that one is started directly, as multiprocessing does.
+    """
+    real = getattr(sys, "_base_executable", sys.executable)
+    if sys.platform == "win32" and real != sys.executable:
+        return [real, "-P", "-m", module], {"__PYVENV_LAUNCHER__": sys.executable}
+    return [sys.executable, "-P", "-m", module], {}
+
+
+def _own_engine() -> dict[str, str]:
+    with contextlib.suppress(PotluckError):  # There is none while the first is being tested.
+        return {PATH_VARIABLE: str(library_folder())}
+    return {}
+
+
 def ask_once(
     module: str, request: object, liveness: Liveness, tuning: Mapping[str, str] = {}
 ) -> object:
@@ -313,10 +334,7 @@ def family_resident_bytes() -> int:
     total = int(psutil.Process().memory_info().rss)
     for child in children:
         with contextlib.suppress(psutil.Error):
-            if sys.platform == "win32":  # There the child may be only a launcher.
-                total += _resident_bytes(child.pid)
-            else:
-                total += max(psutil.Process(child.pid).memory_info().rss, child.resident_bytes)
+            total += max(psutil.Process(child.pid).memory_info().rss, child.resident_bytes)
     return total
 
 

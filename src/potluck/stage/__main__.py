@@ -32,8 +32,9 @@ def main() -> None:
         if why := watchdog.tick(HEARTBEAT_S, is_working):
             outbox.to_node(protocol.Died(UnavailableError(why).failure()))
 
-    parent.start_heartbeat(watch)
     try:
+        native.load()  # Before the first heartbeat, or a cold disk would look like a freeze.
+        parent.start_heartbeat(watch)
         native.start()  # This overlaps with the node's fetching of the weights.
         while True:
             envelope = inbox.get()[1]

@@ -31,7 +31,7 @@ let
       "hatchling" "httpx" "huggingface-hub" "jinja2" "llguidance" "msgspec" "numpy" "peft"
       "platformdirs" "prometheus-client" "psutil" "pyarrow" "pydantic" "rich" "safetensors"
       "scikit-build-core" "shellingham" "tokenizers" "torch" "transformers" "typing-extensions"
-      "h11" "protobuf" "sentencepiece" "socksio" "starlette" "uvicorn" "xxhash" "zeroconf"
+      "h11" "packaging" "pip" "protobuf" "sentencepiece" "socksio" "starlette" "uvicorn" "xxhash" "zeroconf"
     ] // {
       buildPythonApplication = builder null;
       buildPythonPackage = builder null;

@@ -1,6 +1,7 @@
 """`potluck service`."""
 
 import contextlib
+import getpass
 import os
 import shlex
 import sys
@@ -15,11 +16,12 @@ from potluck.cli.help import command_group
 from potluck.cli.output import note, print_json, say
 from potluck.cli.services.definition import define
 from potluck.cli.services.managers import Launchd, Manager, Systemd
+from potluck.cli.services.windows import RunKey
 from potluck.cli.up import settings_from
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.node.home import Home
-from potluck.node.launch import has_background_node
+from potluck.node.launch import ensure_engine, has_background_node
 
 _START_S = 90  # A first start measures the devices.
 
@@ -62,10 +64,11 @@ def install(
             f"A node already runs at {url}, with the home that the service would use. Stop it "
             "first, or uninstall the other service."
         )
+    ensure_engine()
     manager.install(service)
     say(f"Installed {manager.file}. {manager.when_it_runs()}")
     if (key := manager.secrets_folder / "api-key") in service.secrets:
-        say(f"Commands need its key: export POTLUCK_API_KEY_FILE={shlex.quote(str(key))}")
+        say(f"Commands need its key: set POTLUCK_API_KEY_FILE to {key}")
     say(f"The node is up at {_wait_until_up(manager)}. Its log: {manager.log_command}", "bold")
 
 
@@ -97,7 +100,7 @@ def status(system: System = False, json: Json = False) -> None:
     raise typer.Exit(int(state != "running"))
 
 
-_HELP = "Keep this machine's node running, with systemd or launchd."
+_HELP = "Keep this machine's node running, from each login or boot."
 app = command_group("service", install, uninstall, status, help=_HELP, no_args_is_help=True)
 
 
@@ -130,7 +133,13 @@ def _wait_until_up(manager: Manager) -> str:
 
 def find_manager(*, system: bool, run_as: str | None = None, changing: bool) -> Manager:
     """Under sudo, this process takes on the account's home, so that it reads the same settings."""
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        if system:
+            raise InvalidRequestError(
+                "On Windows the service is a user's own, and starts at log-on. Leave out --system."
+            )
+        return RunKey(False, getpass.getuser(), 0)
+    else:  # noqa: RET505 (mypy follows only this form of the test.)
         import pwd
 
         if system and changing and os.geteuid() != 0:
@@ -149,7 +158,3 @@ def find_manager(*, system: bool, run_as: str | None = None, changing: bool) -> 
             os.environ["HOME"] = account.pw_dir
         kind: type[Manager] = Launchd if sys.platform == "darwin" else Systemd
         return kind(system, account.pw_name, account.pw_uid)
-    raise UnavailableError(
-        "`potluck service` needs systemd or launchd. On Windows, have Task Scheduler run "
-        f'`"{sys.executable}" -m potluck up` at log-on, with its settings in config.toml.'
-    )

@@ -1,4 +1,4 @@
-"""systemd and launchd. Each has one file to write and one program to run."""
+"""What service managers share, and those of Linux and macOS: systemd and launchd."""
 
 import contextlib
 import plistlib

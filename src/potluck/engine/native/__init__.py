@@ -12,6 +12,7 @@ from potluck.engine.native.backends import (
 from potluck.engine.native.context import Context
 from potluck.engine.native.drafting import DraftContext
 from potluck.engine.native.graph import Graph, GraphCutter, GraphHook, StoredTensor
+from potluck.engine.native.library import check_functions, load
 from potluck.engine.native.model import DeviceMap, Model
 from potluck.engine.native.virtual import ABSENT, AbsentDevice
 from potluck.engine.native.weights import allow_holes
@@ -31,8 +32,10 @@ __all__ = [
     "StoredTensor",
     "allow_holes",
     "backend_names",
+    "check_functions",
     "cpu_description",
     "gpus",
+    "load",
     "multiply",
     "start",
 ]

@@ -186,7 +186,7 @@ def _add_rpc_server(endpoint: str) -> None:
     if not rpc:
         raise InvalidRequestError(
             f"{RPC_VARIABLE} is set, but this libllama has no RPC back end. Unset it, or "
-            "build llama-cpp-python with CMAKE_ARGS=-DGGML_RPC=ON."
+            "run `potluck engine install --compile`."
         )
     add = AddRpcServer(c.ggml_backend_reg_get_proc_address(rpc, b"ggml_backend_rpc_add_server"))
     server = add(endpoint.encode())

@@ -9,7 +9,7 @@ from functools import cache
 
 from potluck.core.units import MIB
 from potluck.engine.native.abi import PROTOTYPES, LogCallback
-from potluck.ggml import SharedLibrary
+from potluck.ggml import SharedLibrary, load_gpu_runtime
 
 
 @cache
@@ -18,7 +18,19 @@ def llama() -> SharedLibrary:
     # A wheel holds each library under several names. Looking through libllama's own handle is
     # the way to get the copy that it uses; Windows has one copy, and no such lookup.
     names = ("llama", "ggml", "ggml-base") if sys.platform == "win32" else ("llama",)
+    load_gpu_runtime()
     return SharedLibrary(PROTOTYPES, *names)
+
+
+def load() -> None:
+    """Opens libllama, which holds Python's lock for as long as a cold disk takes."""
+    llama()
+
+
+def check_functions() -> None:
+    """Raises unless the engine has every function that Potluck calls."""
+    for name in PROTOTYPES:
+        getattr(llama(), name)
 
 
 _WARNING, _ERROR = 3, 4

@@ -26,6 +26,7 @@ DOWNLOAD_RETRIES = 7
 MAX_PAGES = 100
 _CANCEL_POLL_S = 0.1
 MAX_PAGE_BYTES = 16 * MIB
+MAX_RANGE_BYTES = 16 << 30  # The hub refuses ranges near 400 GB, which one file can reach.
 
 T = TypeVar("T")
 
@@ -195,7 +196,7 @@ class HubFiles:
         cursor = self._cursor
         if cursor is None or cursor.file != name or not cursor.position <= start < cursor.end:
             self.close()
-            cursor = self._cursor = self._open(name, start, end)
+            cursor = self._cursor = self._open(name, start, min(end, start + MAX_RANGE_BYTES))
         while cursor.position < start:
             cursor.take(start - cursor.position)
             self._on_wait()

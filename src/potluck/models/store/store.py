@@ -25,7 +25,7 @@ from msgspec.structs import replace
 
 from potluck.core.errors import DECODE_ERRORS, BadModelError, DiskError, InvalidRequestError
 from potluck.core.units import MIB, format_size
-from potluck.disk import replacing, writing
+from potluck.disk import move, replacing, writing
 from potluck.models.files import free_and_reserved, require_free, size_of
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.manifest import KEY, Manifest, SourceRevision, decode_manifest
@@ -280,7 +280,7 @@ class Store:
         entry = _salvage(entry, path)
         try:
             with writing(path), suppress(FileNotFoundError):
-                path.replace(path.with_name("entry.json.damaged"))
+                move(path, path.with_name("entry.json.damaged"))
             self._save(entry)
         except DiskError as error:
             self._report(path, f"The manifest of {entry.name} stands in for it. {error}")

@@ -16,7 +16,7 @@ from xxhash import xxh3_128
 
 from potluck.core.errors import PotluckError
 from potluck.core.units import MIB
-from potluck.disk import writing
+from potluck.disk import move, writing
 from potluck.models.files import read_range, size_of
 
 DIGEST_BYTES = 16
@@ -99,7 +99,7 @@ class PartialFile:
         with writing(target.path):
             with self.path.open("ab") as file:
                 file.write(self.digest())
-            self.path.replace(target.path)
+            move(self.path, target.path)
         self.discard()
 
     def discard(self) -> None:

@@ -12,21 +12,24 @@ export function addMachine() {
   const before = new Set(feed.cluster?.nodes.map((node) => node.id));
   let content = el("p.muted", "Asking this node…");
   call("v1/cluster/invitation", { method: "POST" })
-    .then(({ command }) => (content = instructions(command)))
+    .then((lines) => (content = instructions(lines)))
     .catch((error) => (content = notice("busy", error.message)))
     .finally(redraw);
   showDialog("Add a machine", () => [content, arrivals(before)]);
 }
 
-function instructions(command) {
+function instructions({ command, install }) {
+  const lines = [["With Potluck installed", command], ...Object.entries(install)];
   return [
-    el("p", "Install Potluck on the other machine, then run this there:"),
-    el(
-      "figure.code",
-      el("figcaption", "Terminal", copyButton(command)),
-      el("pre.wrapped", el("code", command)),
+    el("p", "Run one of these on the other machine. All but the first install Potluck too."),
+    lines.map(([caption, line]) =>
+      el(
+        "figure.code",
+        el("figcaption", caption, copyButton(line)),
+        el("pre.wrapped", el("code", line)),
+      ),
     ),
-    el("p.muted", "It holds the cluster's secret. Whoever has it can join, so keep it private."),
+    el("p.muted", "They hold the cluster's secret. Whoever has it can join, so keep it private."),
   ];
 }
 

@@ -1,0 +1,71 @@
+"""Vulkan on Mesa's software device, CUDA's build, and the workflows that build the rest."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from deploy.engine.build import ROOT
+from tests.support import releases
+
+pytestmark = [pytest.mark.platforms, pytest.mark.timeout(3 * 3600)]
+
+SOFTWARE_DEVICE = {"GGML_VK_VISIBLE_DEVICES": "0"}
+NVIDIA = ("nvidia-cublas>=13,<14", "nvidia-nvml-dev>=13,<14")
+
+
+def vulkan_engine():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VULKAN_SDK", str(releases.tools()))
+        return releases.engine("vulkan")
+
+
+def run_with(wheel, *words, **variables):
+    own = {"LLAMA_CPP_LIB_PATH": str(releases.libraries(wheel)), **variables}
+    command = [sys.executable, "-m", *words]
+    done = subprocess.run(command, env=os.environ | own, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_vulkan_passes_its_self_test():
+    shown = run_with(vulkan_engine(), "potluck", "engine", "--json", **SOFTWARE_DEVICE)
+    _, gpu = json.loads(shown)["test"]["devices"]
+    assert (gpu["backend"], gpu["problem"]) == ("Vulkan", None)
+
+
+def test_vulkan_passes_the_engines_gpu_tests():
+    words = ["pytest", "-m", "gpu", "tests/engine/test_gpu.py"]
+    assert "skipped" not in run_with(vulkan_engine(), *words, **SOFTWARE_DEVICE)
+
+
+def test_vulkan_nodes_give_the_whole_models_tokens():
+    words = ["pytest", "tests/product/test_gpu.py", "-k", "doctor or (one_ring and llama)"]
+    assert "2 passed" in run_with(vulkan_engine(), *words, **SOFTWARE_DEVICE)
+
+
+def test_cudas_engine_compiles_and_says_why_it_cannot_run_here():
+    """For one architecture, against NVIDIA's wheels and a driver library that has no functions."""
+    wheels = releases.CACHE / "nvidia"
+    if not wheels.exists():
+        releases.pip_install(
+            wheels, "manylinux_2_27_x86_64 manylinux2014_x86_64", "--no-deps", *NVIDIA
+        )
+    own, driver = wheels / "nvidia/cu13", wheels / "libcuda.so"
+    if not driver.exists():
+        empty = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-x", "c", os.devnull, "-o", driver]
+        subprocess.run(empty, check=True)
+    settings = [f"-DCUDA_{n}_LIBRARY={own}/lib/lib{n}.so.13" for n in ("cublas", "cublasLt")]
+    settings += [f"-DCUDA_cuda_driver_LIBRARY={driver}", f"-DCMAKE_CUDA_FLAGS=-I{own}/include"]
+    wheel = releases.engine("cuda", extra=[*settings, "-DCMAKE_CUDA_ARCHITECTURES=75-virtual"])
+    test = json.loads(run_with(wheel, "potluck", "engine", "--json"))["test"]
+    assert "CUDA" in test["backends"] or "libggml-cuda.so can't be loaded" in test["load_error"]
+
+
+def test_the_workflows_and_the_install_script_pass_their_linters():
+    workflows = sorted(Path(ROOT, ".github/workflows").iterdir())
+    subprocess.run([releases.tools() / "bin/actionlint", *workflows], check=True)
+    subprocess.run(["shellcheck", ROOT / "install.sh"], check=True)
