@@ -34,7 +34,7 @@ jobs:
         uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: vulkan
-          create-args: shaderc libvulkan-headers libvulkan-loader spirv-headers
+          create-args: shaderc=2025.5 glslang=16.1 libvulkan-headers libvulkan-loader spirv-headers
       - if: matrix.backend == 'vulkan'
         run: echo "VULKAN_SDK=$MAMBA_ROOT_PREFIX/envs/vulkan" >> "$GITHUB_ENV"
       - if: matrix.backend == 'cuda'
@@ -79,7 +79,7 @@ jobs:
         uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: vulkan
-          create-args: shaderc libvulkan-headers libvulkan-loader spirv-headers
+          create-args: shaderc=2025.5 glslang=16.1 libvulkan-headers libvulkan-loader spirv-headers
       - if: matrix.backend == 'vulkan'
         run: Add-Content $env:GITHUB_ENV "VULKAN_SDK=$env:MAMBA_ROOT_PREFIX\envs\vulkan\Library"
       - if: matrix.backend == 'cuda'

@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.platforms, pytest.mark.timeout(3600)]
 
 ONE_VARIANT = ["-DGGML_CPU_ALL_VARIANTS=OFF", *(f"-DGGML_{n}=ON" for n in ("AVX2", "FMA", "F16C"))]
 LOCAL = ["--port", "0", "--mesh-port", "0", "--bind", "127.0.0.1", "--no-discovery"]
+# Python under Wine can't take a Linux file for its output.
+PIPED = ["bash", "-c", 'exec wine "$@" > >(cat) 2>&1 < <(:)', "-"]
 RUN_KEY = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Run"
 
 
@@ -76,7 +78,7 @@ def test_windows_and_linux_give_the_whole_models_text_and_survive_kills(windows,
         linux = nodes.start("linux", flags=["--no-standby"])
         own = wine.variables | {"POTLUCK_HOME": windows_path(tmp_path / "other")}
         other = nodes.start(
-            "other", flags=["--no-standby"], env=own, potluck=["wine", windows.program]
+            "other", flags=["--no-standby"], env=own, potluck=[*PIPED, windows.program]
         )
         nodes.wait_ready(timeout_s=300)
         check_both_orders(linux, other, whole, layers=10)
@@ -116,10 +118,10 @@ def test_the_service_runs_outlives_a_crash_and_an_upgrade_and_goes_with_potluck(
     assert "the attic" in potluck("status") and "running" in potluck("service", "status")
     for process in wine.processes("--until-input-closes"):
         process.kill()
-    eventually(is_up, 120)
+    eventually(is_up, 60)
 
     assert "Trying" not in wine.powershell(windows.script)
-    eventually(is_up, 120)
+    eventually(is_up, 60)
     wine.powershell(f"{windows.script} -Uninstall")
     assert not wine.processes("potluck") and not windows.program.parent.parent.exists()
     wine.run("reg", "query", RUN_KEY, "/v", "Potluck", status=1)

@@ -56,8 +56,9 @@ def conda(name, platform, *packages):
 
 
 def tools():
-    names = ("shaderc", "libvulkan-headers", "libvulkan-loader", "spirv-headers", "actionlint")
-    return conda("tools", "linux-64", *names)
+    """A newer glslang writes shaders that the SPIR-V tools of any shaderc refuse."""
+    vulkan = ("libvulkan-headers", "libvulkan-loader", "spirv-headers")
+    return conda("tools", "linux-64", "shaderc=2025.5", "glslang=16.1", *vulkan, "actionlint")
 
 
 def engine(backend, cross=None, extra=()):

@@ -1,7 +1,7 @@
 """A node that starts at log-on on Windows, with no administrator and no window.
 
 Windows's own services need an administrator, and Task Scheduler passes no variables. So the user's
-Run key starts this module, which runs the node, logs it, and starts it again if it fails.
+Run key starts this module, which runs the node, logs it, and starts it again if it ends.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ _MOST_RUN_CHARS = 260
 _RESTART_S = 5
 _POLL_S = 0.25
 _WRONG_SETTINGS = 2
+_DETACHED = 0x208  # DETACHED_PROCESS and CREATE_NEW_PROCESS_GROUP: it outlives the terminal.
 
 
 class _Stored(Versioned, frozen=True):
@@ -71,7 +72,9 @@ class RunKey(Manager):
         self._stop()
         _set_run_value(subprocess.list2cmdline(self._command))
         nothing = subprocess.DEVNULL
-        subprocess.Popen(self._command, stdin=nothing, stdout=nothing, stderr=nothing)
+        subprocess.Popen(
+            self._command, stdin=nothing, stdout=nothing, stderr=nothing, creationflags=_DETACHED
+        )
 
     def _remove(self) -> None:
         _set_run_value(None)
@@ -130,7 +133,7 @@ def _supervise(file: Path) -> None:
                 node.communicate(timeout=service.stop_timeout_s)  # Closing its input drains it.
             except subprocess.TimeoutExpired:
                 node.kill()
-        if stop.exists() or node.returncode == 0:
+        if stop.exists():
             return
         failed.touch()
         if node.returncode == _WRONG_SETTINGS:
