@@ -33,7 +33,7 @@ test-sweeps: .venv/.installed-for-tests
 test-platforms: .venv/.installed-for-tests
 	apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
 	  --no-install-recommends cmake ninja-build curl shellcheck wine wine64 qemu-user-static \
-	  g++-mingw-w64-x86-64-posix g++-aarch64-linux-gnu mesa-vulkan-drivers libvulkan1 >/dev/null
+	  g++-mingw-w64-x86-64-posix g++-aarch64-linux-gnu libvulkan1 >/dev/null
 	$(BIN)/pytest -m platforms tests/platforms
 
 # One file that checks Potluck on a CUDA machine with no network. PYTHON_VERSION is that machine's.

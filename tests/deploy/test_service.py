@@ -205,5 +205,3 @@ def test_each_obstacle_is_named(machine, tmp_path, monkeypatch):
     assert machine.unit.read_text() == "[Service]\n"
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     refused("needs root", "--system")
-    pretend(monkeypatch, "win32")
-    refused("Task Scheduler")

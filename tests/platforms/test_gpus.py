@@ -13,8 +13,15 @@ from tests.support import releases
 
 pytestmark = [pytest.mark.platforms, pytest.mark.timeout(3 * 3600)]
 
-SOFTWARE_DEVICE = {"GGML_VK_VISIBLE_DEVICES": "0"}
 NVIDIA = ("nvidia-cublas>=13,<14", "nvidia-nvml-dev>=13,<14")
+
+
+def software_device(*disabled):
+    """Debian 12's Mesa crashes on any model with experts, so this is conda-forge's."""
+    mesa = releases.conda("lavapipe", "linux-64", "mesa-lavapipe=26.2")
+    driver = str(mesa / "share/vulkan/icd.d/lvp_icd.x86_64.json")
+    switches = {f"GGML_VK_DISABLE_{each}": "1" for each in disabled}
+    return {"VK_ICD_FILENAMES": driver, "GGML_VK_VISIBLE_DEVICES": "0", **switches}
 
 
 def vulkan_engine():
@@ -31,20 +38,29 @@ def run_with(wheel, *words, **variables):
     return done.stdout
 
 
-def test_vulkan_passes_its_self_test():
-    shown = run_with(vulkan_engine(), "potluck", "engine", "--json", **SOFTWARE_DEVICE)
-    _, gpu = json.loads(shown)["test"]["devices"]
-    assert (gpu["backend"], gpu["problem"]) == ("Vulkan", None)
+def test_the_self_test_tells_a_right_driver_from_a_wrong_one():
+    """This Mesa multiplies experts wrongly with cooperative matrices."""
+
+    def problem(*disabled):
+        words = ["potluck", "engine", "--json"]
+        shown = run_with(vulkan_engine(), *words, **software_device(*disabled))
+        _, gpu = json.loads(shown)["test"]["devices"]
+        assert gpu["backend"] == "Vulkan"
+        return gpu["problem"]
+
+    assert problem("COOPMAT") is None
+    assert "runs a model wrongly" in problem()
 
 
 def test_vulkan_passes_the_engines_gpu_tests():
+    """Sums in F16 alone move these random models' logits by 2.5%, split or not."""
     words = ["pytest", "-m", "gpu", "tests/engine/test_gpu.py"]
-    assert "skipped" not in run_with(vulkan_engine(), *words, **SOFTWARE_DEVICE)
+    assert "skipped" not in run_with(vulkan_engine(), *words, **software_device("COOPMAT", "F16"))
 
 
 def test_vulkan_nodes_give_the_whole_models_tokens():
     words = ["pytest", "tests/product/test_gpu.py", "-k", "doctor or (one_ring and llama)"]
-    assert "2 passed" in run_with(vulkan_engine(), *words, **SOFTWARE_DEVICE)
+    assert "2 passed" in run_with(vulkan_engine(), *words, **software_device("COOPMAT", "F16"))
 
 
 def test_cudas_engine_compiles_and_says_why_it_cannot_run_here():

@@ -29,7 +29,6 @@ from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import Stage, StageOptions
 from potluck.models.gguf.header import Header, TensorInfo, typed_metadata
 
-_DISTINCT_ROWS = 8  # A kernel's speed doesn't depend on the values, so these few repeat.
 _TYPES: dict[Family, Type] = {"q4": Type.Q4_K, "q8": Type.Q8_0, "f16": Type.F16}
 
 
@@ -43,6 +42,8 @@ class ProbeModel(Struct, frozen=True):
     heads: int
     kv_heads: int
     head_size: int
+    experts: int = 0  # All are used, so that rounding can't change the choice.
+    distinct_rows: int = 8  # A kernel's speed doesn't depend on the values, so these few repeat.
 
     @property
     def params(self) -> int:
@@ -69,6 +70,8 @@ class ProbeModel(Struct, frozen=True):
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.layer_norm_rms_epsilon": 1e-5,
+            "expert_count": self.experts,
+            "expert_used_count": self.experts,
         }
         general = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
         norms = (f"blk.{n}.{part}_norm" for n in range(self.layers + 1) for part in ("attn", "ffn"))
@@ -81,7 +84,7 @@ class ProbeModel(Struct, frozen=True):
         for tensor in tensors:
             width, rows = tensor.dims[0], math.prod(tensor.dims[1:])
             if not (path := folder / f"{width}-{rows}-{tensor.type}").exists():
-                values = random.standard_normal((min(rows, _DISTINCT_ROWS), width), np.float32)
+                values = random.standard_normal((min(rows, self.distinct_rows), width), np.float32)
                 values = values / width**0.5 if rows > 1 else np.ones_like(values)
                 path.write_bytes(quantise(values, tensor.type) * (rows // len(values)))
             locations[tensor.name] = TensorLocation(str(path), 0, None, path.stat().st_mtime_ns)
@@ -102,11 +105,16 @@ class ProbeModel(Struct, frozen=True):
         }
         matrices = []
         for layer in range(layers):
-            for name, (rows, width) in shapes.items():
+            for part, (rows, width) in shapes.items():
                 # Q4_K_M, the usual four-bit file, keeps these in six bits in half of its layers.
-                finer = self.family == "q4" and layer % 2 and name in ("attn_v", "ffn_down")
+                finer = self.family == "q4" and layer % 2 and part in ("attn_v", "ffn_down")
                 kind = Type.Q6_K if finer else _TYPES[self.family]
-                matrices.append(TensorInfo(f"blk.{layer}.{name}.weight", (width, rows), kind))
+                routed = (self.experts,) if self.experts and part.startswith("ffn") else ()
+                name = f"blk.{layer}.{part}{'_exps' * len(routed)}.weight"
+                matrices.append(TensorInfo(name, (width, rows, *routed), kind))
+            if self.experts:
+                router = f"blk.{layer}.ffn_gate_inp.weight"
+                matrices.append(TensorInfo(router, (self.width, self.experts), Type.F32))
         return matrices
 
 
@@ -115,7 +123,10 @@ _LONG_S = 0.2  # Two periods of a Linux CPU quota.
 _SHORT_S = 0.05
 _FAST_PARAMS_PER_S = 3e11
 _TINY = ProbeModel("q8", 16, width=64, feed_forward=64, heads=2, kv_heads=2, head_size=32)
-_SAMPLE = ProbeModel("q4", 2, width=256, feed_forward=256, heads=4, kv_heads=2, head_size=64)
+# A driver can get dense layers right and experts wrong, as Mesa 26's software device does.
+_SAMPLE = ProbeModel(
+    "q4", 2, 256, feed_forward=256, heads=4, kv_heads=2, head_size=64, experts=4, distinct_rows=1024
+)
 
 
 class _Sizes(Struct, frozen=True):
@@ -174,7 +185,7 @@ def sample_outputs(device: str) -> NDArray[np.float32]:
     """A small model's outputs for a prompt and one token more, which devices should agree on."""
     options = StageOptions(device=device, threads=2, context=BATCH_ROWS, slots=1)
     with _timer(_SAMPLE, options) as timer:
-        return np.concatenate([timer.forward(32, 0), timer.forward(1, 32)])
+        return np.concatenate([timer.forward(64, 0), timer.forward(1, 64)])
 
 
 def _is_fast(options: StageOptions) -> bool:
