@@ -89,7 +89,7 @@ def test_a_token_that_libllama_finds_even_in_plain_text_is_not_forged(tmp_path):
 
 
 def test_an_escaped_slash_in_arguments_spells_no_control_token():
-    source = "{% for m in messages %}{% for c in m.tool_calls or [] %}<tool_call>"
+    source = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>"
     source += "{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
     called = Message("assistant", "", tool_calls=(ToolCall("1", "f", r'{"q": "<\/s>"}'),))
     inputs = RenderRequest(Templates(source, controls=("</s>",)), request(called), NOW)

@@ -6,15 +6,16 @@ from typing import Literal
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
+from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
-from potluck.chat.formats import FORMATS
 from potluck.chat.grammar import grammar_for
-from potluck.chat.protocol import THINK_TAGS, ChatSyntax, reasoning_tags_of
+from potluck.chat.protocol import ChatSyntax
 from potluck.chat.schemas import branches
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Tool, Tools
-from tests.chat.outputs import CLOCK, TOOLS, process, request
+from tests.chat.families import TEMPLATES, format_of, syntax_of
+from tests.chat.outputs import CLOCK, TOOLS, WEATHER, process, request
 
 BYTES = LLTokenizer("byte")
 
@@ -38,12 +39,7 @@ class Trip(Strict):
 
 TRIP = Tool("trip", "Plans one", Trip.model_json_schema())
 OBJECT = {"type": "object"}
-every_format = pytest.mark.parametrize("name", FORMATS)
-
-
-def syntax_of(name, start="fresh"):
-    harmony = reasoning_tags_of("<|channel|>analysis<|message|>")
-    return ChatSyntax(name, harmony if name == "harmony" else THINK_TAGS, start)
+every_format = pytest.mark.parametrize("name", TEMPLATES)
 
 
 def reasoning(name):
@@ -89,12 +85,12 @@ def test_a_forced_call_fits_its_schema(name):
 def test_the_grammar_allows_the_familys_own_form_and_only_the_chosen_calls(name):
     def allows(calls, **choice):
         grammar = grammar_for(request(tools=Tools(TOOLS.offered, "required", **choice)), syntax)
-        return accepts(grammar, FORMATS[name].write(calls))
+        return accepts(grammar, format_of(name).write(calls))
 
     syntax, clock = syntax_of(name), ("clock", {})
     weather = ("weather", {"city": 'a\n"b"', "days": 1, "more": {"k": [1, "x"]}, "note": None})
     assert allows([weather]) and allows([clock], only="clock")
-    assert allows([weather, clock]) == (FORMATS[name].between is not None)
+    assert allows([weather, clock]) == (format_of(name).between is not None)
     assert not allows([weather, clock], parallel=False)
     assert not allows([weather], only="clock")
     assert not allows([("weather", {"days": 1})])
@@ -113,7 +109,26 @@ def test_with_a_schema_and_tools_the_output_is_either(name):
         kinds.add(type(output.text and Trip.model_validate_json(output.text)))
     assert Trip in kinds
     opener = "<|python_tag|>" if name == "Llama 3" else ""
-    assert accepts(grammar, opener + FORMATS[name].write([("clock", {})]))
+    assert accepts(grammar, opener + format_of(name).write([("clock", {})]))
+
+
+@every_format
+def test_under_auto_text_is_free_and_a_strict_tools_calls_fit_its_schema(name):
+    odd = Tool("odd", "", {"type": "object", "properties": {"a": {"type": "thing"}}})
+    tools, syntax = Tools((replace(WEATHER, strict=True), odd)), syntax_of(name)
+    grammar, write = grammar_for(request(tools=tools), syntax), format_of(name).write
+    assert grammar_for(request(tools=TOOLS), syntax) is None
+    assert accepts(grammar, reasoning(name) + 'No need: {"a": "<b>"}')
+    call = ("weather", {"city": "Oslo", "days": 2})
+    assert accepts(grammar, text := reasoning(name) + write([call]))
+    assert process(text, syntax, tools=tools, grammar=grammar).calls == [call]
+    for wrong in (("weather", {"days": 2}), ("weather", {"city": "", "days": "x"}), ("x", {})):
+        assert not accepts(grammar, reasoning(name) + write([wrong]))
+    if name not in ("Llama 3", "harmony"):  # Their calls don't follow text.
+        text = "Looking. " + write([call, call])
+        assert accepts(grammar, text)
+        output = process(text, syntax, tools=tools, grammar=grammar)
+        assert (output.text, output.calls) == ("Looking.", [call, call])
 
 
 def test_reasoning_comes_first_only_where_the_prompt_leaves_room():
@@ -123,7 +138,7 @@ def test_reasoning_comes_first_only_where_the_prompt_leaves_room():
 
     assert allowed(syntax_of("Hermes")) == [True, True, False]
     assert allowed(syntax_of("Hermes", "reasoning")) == [False, True, True]
-    for syntax in (syntax_of("Hermes", "text"), ChatSyntax("Hermes", None), None):
+    for syntax in (syntax_of("Hermes", "text"), ChatSyntax(format_of("Hermes"), None), None):
         assert allowed(syntax) == [True, False, False]
     assert allowed(syntax_of("Hermes"), think=False) == [True, False, False]
 
@@ -164,7 +179,7 @@ def test_a_tools_schema_may_have_keywords_that_are_not_enforced(name):
         b={"type": "string", "format": "colour", "pattern": "^(?!x).*$"},
         c={"$ref": "#/properties/a"},
     )
-    assert accepts(lenient, FORMATS[name].write([("t", {"a": [1], "b": "red", "c": []})]))
+    assert accepts(lenient, format_of(name).write([("t", {"a": [1], "b": "red", "c": []})]))
     with pytest.raises(InvalidRequestError, match="schema of the tool 't'"):
         grammar(a={"type": "thing"})
 

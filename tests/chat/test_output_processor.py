@@ -4,17 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from potluck.chat.formats import FORMATS
 from potluck.chat.output_processor import OutputProcessor
 from potluck.chat.protocol import THINK_TAGS, ChatSyntax, reasoning_tags_of
 from potluck.core.requests import CallArguments, CallBegun, Tools
+from tests.chat.families import M3, TEMPLATES, format_of, syntax_of
 from tests.chat.outputs import TOOLS, Output, process, request, split
 
 QUICK = settings(max_examples=12, deadline=None, derandomize=True, database=None)
 CUTS = st.lists(st.integers(0, 1000), max_size=60)
-PLAIN = ChatSyntax("Hermes", None)
-THINKS = ChatSyntax("Hermes", THINK_TAGS)
-HARMONY = ChatSyntax("harmony", reasoning_tags_of("<|channel|>analysis<|message|>"))
+PLAIN = ChatSyntax(format_of("Hermes"), None)
+THINKS = ChatSyntax(format_of("Hermes"), THINK_TAGS)
+HARMONY = syntax_of("harmony")
 
 OSLO = ("weather", {"city": "Oslo", "days": 2})
 CLOCK = ("clock", {})
@@ -48,6 +48,14 @@ SAMPLES = {
     "Kimi K2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
     f"<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|><|tool_call_begin|>functions.clock:1"
     "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    "DeepSeek V4": '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n<｜DSML｜parameter '
+    'name="city" string="true">Oslo</｜DSML｜parameter>\n<｜DSML｜parameter name="days" '
+    'string="false">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name="clock">\n\n'
+    "</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    "MiniMax M3": f'{M3}<tool_call>\n{M3}<invoke name="weather">{M3}<city>Oslo{M3}</city>'
+    f'{M3}<days>2{M3}</days>{M3}</invoke>\n{M3}<invoke name="clock">{M3}</invoke>\n'
+    f"{M3}</tool_call>",
+    "LFM": "<|tool_call_start|>[weather(city='Oslo', days=2), clock()]<|tool_call_end|>",
     "Granite 3": f'<|tool_call|>[{{"name": "weather", "arguments": {ARGUMENTS}}}, '
     '{"name": "clock", "arguments": {}}]',
     "harmony": "<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json"
@@ -63,10 +71,10 @@ def preamble(name):
             "<|channel|>analysis<|message|>Hm, é.<|end|>"
             "<|start|>assistant<|channel|>commentary<|message|>One 😀.<|end|>"
         )
-    return ChatSyntax(name, THINK_TAGS), "<think>\nHm, é.\n</think>\n\nOne 😀.\n"
+    return ChatSyntax(format_of(name), THINK_TAGS), "<think>\nHm, é.\n</think>\n\nOne 😀.\n"
 
 
-every_format = pytest.mark.parametrize("name", FORMATS)
+every_format = pytest.mark.parametrize("name", TEMPLATES)
 
 
 @every_format
@@ -95,7 +103,7 @@ VALUES = st.recursive(
 @given(city=AWKWARD, exact=st.booleans(), more=VALUES, cuts=CUTS)
 def test_any_arguments_come_back_as_they_were_written(name, city, exact, more, cuts):
     calls = [("weather", {"city": city, "exact": exact, "more": {"x": more}, "note": "12"})]
-    output = process(split(FORMATS[name].write(calls), cuts), preamble(name)[0], tools=TOOLS)
+    output = process(split(format_of(name).write(calls), cuts), preamble(name)[0], tools=TOOLS)
     assert (output.text, output.calls) == ("", calls)
 
 
@@ -119,11 +127,11 @@ def test_a_call_cut_off_anywhere_keeps_its_arguments_and_shows_no_markup(name):
     for length in range(len(sample)):
         output = process([sample[:length].encode()], preamble(name)[0], "length", tools=TOOLS)
         assert output.done.reason == "length" and not {*"<>|｜`"} & {*output.text}, sample[:length]
-        if "Osl" in sample[:length]:
+        if "Osl" in sample[:length] and name != "LFM":
             assert ARGUMENTS.startswith(output.raw_calls[0][1]) and "Osl" in output.raw_calls[0][1]
 
 
-@every_format
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "LFM"])
 def test_arguments_are_passed_on_as_they_come(name):
     processor = OutputProcessor(request(tools=TOOLS), preamble(name)[0], lambda: "id")
     begun, arguments = processor.feed(SAMPLES[name].split("lo", 1)[0].encode(), False, None)
@@ -150,11 +158,31 @@ def test_a_malformed_call_loses_nothing(body, text, calls):
     assert (output.text, output.calls) == (text, calls)
 
 
+def test_granite_3_1s_own_spelling_is_a_call():
+    text = f'<tool_call>[{{"arguments": {ARGUMENTS}, "name": "weather"}}]'
+    output = process(text, syntax_of("Granite 3"), tools=TOOLS)
+    assert (output.text, output.calls) == ("", [OSLO])
+
+
+def test_nested_tags_are_lists_and_objects():
+    def tag(key, *inside):
+        return f"{M3}<{key}>{''.join(inside)}{M3}</{key}>"
+
+    more = tag("more", tag("a", tag("item", "1"), tag("item", tag("b", "x"))), tag("c", "true"))
+    text = f'{M3}<invoke name="weather">{tag("city", "7")}{more}{M3}</invoke>'
+    expected = {"city": "7", "more": {"a": [1, {"b": "x"}], "c": True}}
+    assert process(text, syntax_of("MiniMax M3"), tools=TOOLS).calls == [("weather", expected)]
+    endless = f'{M3}<invoke name="weather">' + f"{M3}<more>" * 5000
+    assert process([endless.encode()], syntax_of("MiniMax M3"), tools=TOOLS).calls
+
+
 def test_tagged_values_take_their_types_from_the_schema():
     values = {"city": "7", "days": "7", "exact": "True", "note": "None", "other": "[1]", "x": "a"}
     tags = "".join(f"<parameter={key}>\n{value}\n" for key, value in values.items())
     output = process(
-        f"<function=weather>\n{tags}</function>", ChatSyntax("Qwen XML", None), tools=TOOLS
+        f"<function=weather>\n{tags}</function>",
+        ChatSyntax(format_of("Qwen XML"), None),
+        tools=TOOLS,
     )
     typed = {"city": "7", "days": 7, "exact": True, "note": None, "other": [1], "x": "a"}
     assert (output.text, output.calls) == ("", [("weather", typed)])
@@ -162,7 +190,7 @@ def test_tagged_values_take_their_types_from_the_schema():
 
 @pytest.mark.parametrize("name", ["Llama 3", "Hermes"])
 def test_bare_json_is_a_call_only_if_it_names_a_tool(name):
-    syntax = ChatSyntax(name, None)
+    syntax = ChatSyntax(format_of(name), None)
     call = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
     assert process(f"{call}; {call}", syntax, tools=TOOLS).calls == [OSLO, OSLO]
     for text in ['{"name": "Ada", "parameters": {}}', ' {"a": 1}\n', '{"name": "clock", "a": 1}']:
@@ -183,15 +211,18 @@ def test_tool_choice_limits_the_calls():
     [
         (THINKS, "\n<think>\nA\n\nB\n</think>\n\nC"),
         (PLAIN, "<think>A\n\nB</think>C"),
-        (ChatSyntax("Hermes", THINK_TAGS, "reasoning"), "A\n\nB\n</think>\n\nC"),
-        (ChatSyntax("Hermes", THINK_TAGS, "reasoning"), "<think>A\n\nB</think>C</think>"),
-        (ChatSyntax("Mistral", reasoning_tags_of("[THINK]")), "[THINK]A\n\nB[/THINK]C"),
+        (ChatSyntax(format_of("Hermes"), THINK_TAGS, "reasoning"), "A\n\nB\n</think>\n\nC"),
         (
-            ChatSyntax("Gemma 4", reasoning_tags_of("<|channel>thought")),
+            ChatSyntax(format_of("Hermes"), THINK_TAGS, "reasoning"),
+            "<think>A\n\nB</think>C</think>",
+        ),
+        (ChatSyntax(format_of("Mistral"), reasoning_tags_of("[THINK]")), "[THINK]A\n\nB[/THINK]C"),
+        (
+            ChatSyntax(format_of("Gemma 4"), reasoning_tags_of("<|channel>thought")),
             "<|channel>thought\nA\n\nB<channel|>C",
         ),
         (
-            ChatSyntax("Granite 3", reasoning_tags_of("<think><response></response>")),
+            ChatSyntax(format_of("Granite 3"), reasoning_tags_of("<think><response></response>")),
             "<think>A\n\nB</think><response>C</response>",
         ),
         (
@@ -223,7 +254,7 @@ def test_a_stop_string_does_not_cut_a_call():
 def test_control_tokens_that_mean_nothing_are_not_text():
     pieces = [b"a", b"<pad>", b"b", b"[TOOL_CALLS]", b"clock", b"[ARGS]", b"{}"]
     controls = pieces[1::2]
-    output = process(pieces, ChatSyntax("Mistral", None), controls=controls, tools=TOOLS)
+    output = process(pieces, ChatSyntax(format_of("Mistral"), None), controls=controls, tools=TOOLS)
     assert (output.text, output.calls) == ("ab", [CLOCK])
     raw = process(pieces[:4], None, controls=controls)
     assert (raw.text, raw.logprobs) == ("ab", pieces[:4])

@@ -3,11 +3,14 @@ from datetime import datetime
 import pytest
 from transformers import AutoTokenizer
 
+from bench import templates
+from potluck.chat import formats
 from potluck.chat.prompt import build_prompt
 from potluck.chat.protocol import RenderRequest, Templates
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import Message, Tool, ToolCall, Tools
-from tests.chat.outputs import CLOCK, TOOLS, request
+from tests.chat.families import TEMPLATES
+from tests.chat.outputs import CLOCK, TOOLS, Output, process, request
 from tests.support import real_models
 
 NOW = datetime(2026, 1, 2)
@@ -83,11 +86,34 @@ def test_a_second_template_is_used_for_tools():
     assert prompt(PLAIN, tool_use=HERMES, tools=TOOLS) == prompt(HERMES, tools=TOOLS)
 
 
-def test_mistral_gets_ids_of_nine_characters():
-    source = template("[TOOL_CALLS]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}")
-    built = prompt(source, *HISTORY)
-    assert built.syntax.format == "Mistral"
-    assert built.text.endswith("call00001[ARGS]{}[tool call00001]noon[tool call00000]rain")
+@pytest.mark.parametrize(
+    ("name", "ids"),
+    [
+        ("Mistral with ids", ("call00001", "call00000")),
+        ("Kimi K2", ("functions.clock:1", "functions.weather:0")),
+        ("Hermes", ("y", "x")),
+    ],
+)
+def test_results_get_ids_in_the_form_that_the_template_writes(name, ids):
+    text = prompt(TEMPLATES[name], *HISTORY).text
+    assert f"tool<|body|>{ids[0]}noon" in text and f"tool<|body|>{ids[1]}rain" in text
+
+
+def test_llama_cpps_templates_are_read_back():
+    figures = templates.run()
+    missed = {"CohereForAI-c4ai-command-r-plus-tool_use", "meetkai-functionary-medium-v3.2"}
+    assert set(figures["calls"]["missed"]) == missed and figures["calls"]["of"] > 60
+    assert not figures["reasoning"]["missed"] and figures["reasoning"]["of"] > 45
+
+
+def test_reasoning_tags_and_the_tags_round_the_text_are_learnt():
+    source = (
+        "{% for m in messages %}<|from|>{{ m.role }}{% if m.reasoning %}<|muse|>{{ m.reasoning }}"
+        "<|over|><|from|>assistant{% endif %}<|say|>{{ m.content }}<|stop|>{% endfor %}"
+        "{{ '<|from|>assistant' if add_generation_prompt }}"
+    )
+    text = "<|muse|>A<|over|><|from|>assistant<|say|>B"
+    assert process(text, prompt(source).syntax) == Output("B", "A")
 
 
 def test_a_template_that_shows_one_call_a_turn_gets_a_turn_for_each():
@@ -97,18 +123,20 @@ def test_a_template_that_shows_one_call_a_turn_gets_a_turn_for_each():
 
 
 def test_a_template_that_shows_calls_but_no_tools_gets_them_described_in_its_format():
-    call = "{{ '<｜tool▁call▁begin｜>' + c.function.arguments }}"
-    text = prompt(
-        template(call, "m.content is none and m.tool_calls", ""), *HISTORY, tools=TOOLS
-    ).text
+    call = "<｜tool▁call▁begin｜>{{ c.function.name + '<｜tool▁sep｜>' + c.function.arguments }}"
+    source = template(call, "m.content is none and m.tool_calls", "")
+    text = prompt(source.replace("m.content }}", "m.content or '' }}"), *HISTORY, tools=TOOLS).text
     assert "The forecast" in text and "<｜tool▁call▁begin｜>tool_name<｜tool▁sep｜>{" in text
-    assert '<｜tool▁call▁begin｜>{"city":"Oslo"}' in text
+    assert 'weather<｜tool▁sep｜>{"city":"Oslo"}' in text
 
 
 @pytest.mark.parametrize("source", [PLAIN, STRICT + PLAIN], ids=["any roles", "two roles"])
 def test_a_template_that_knows_no_tools_gets_it_all_as_text(source):
     built = prompt(source, Message("system", "Be brief."), *HISTORY, USER, tools=TOOLS)
-    assert built.syntax.format == "Hermes" and "Be brief.\n\nYou can use these tools" in built.text
+    assert (
+        built.syntax.format == formats.HERMES
+        and "Be brief.\n\nYou can use these tools" in built.text
+    )
     assert "The forecast" in built.text
     assert built.text.endswith(
         'hi[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

@@ -27,8 +27,8 @@ _LIBRARIES = ("llama", "ggml", "ggml-base")
 
 
 def source_folder():
-    """llama.cpp's headers and the source of its tests and drivers, from the package's sdist."""
-    folder = _cache() / "sources"
+    """llama.cpp's headers, chat templates, tests and drivers, from the package's sdist."""
+    folder = _cache() / "sources-2"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=_cache()) as work:
@@ -80,7 +80,7 @@ def _unpack(sdist, folder):
         for member in archive:
             path = Path(member.name)
             is_source = path.suffix == ".cpp" and path.parent.name in ("tests", "common")
-            if is_source or path.suffix in (".h", ".hpp"):
+            if is_source or path.suffix in (".h", ".hpp", ".jinja"):
                 archive.extract(member, folder, filter="data")
 
 

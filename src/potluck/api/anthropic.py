@@ -144,6 +144,7 @@ class _Tool(fields.Body):
     """A tool that the model may call."""
 
     name: fields.Name
+    strict: bool | None = None
     description: str = ""
     input_schema: fields.Schema
 
@@ -219,7 +220,7 @@ class CountBody(fields.Body):
         )
 
     def _tools(self) -> Tools:
-        offered = [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+        offered = [Tool(t.name, t.description, t.input_schema, bool(t.strict)) for t in self.tools]
         choice = self.tool_choice
         if choice.type == "tool":
             return fields.tools_of(offered, "required", [choice.name], parallel=False)

@@ -242,9 +242,10 @@ class Function(Body):
     name: Name
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}}
+    strict: bool | None = None
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters)
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
 class _FunctionTool(Body):

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from llguidance import LLMatcher, LLParserLimits
 
-from potluck.chat.formats import FORMATS, HARMONY, HARMONY_FINAL, HARMONY_NEXT, ToolCallFormat
+from potluck.chat.formats import HARMONY_FINAL, HARMONY_MESSAGE, HARMONY_NEXT, ToolCallFormat
+from potluck.chat.formats.markup import ID, NAME
 from potluck.chat.lark import LarkBuilder, literal
 from potluck.chat.protocol import ChatSyntax
 from potluck.chat.schemas import Schema, closed, without_lookarounds
@@ -15,6 +17,9 @@ from potluck.core.requests import ChatRequest, Tool, Tools
 MAX_FORCED_CALLS = 32  # Without a bound, a small model can repeat a call until the context is full.
 
 _GAP = r"/[ \n]{1,2}/?"
+_ID = "/[A-Za-z0-9]{1,9}/"
+_HARMONY_HEADER = f"/[ <][^{{]{{0,63}}{re.escape(HARMONY_MESSAGE[1:])}/"
+_BARE_CALL = r'\s*[,;]?\s*\{\s*"(name|type|id|tool_name|tool_call_id)"'
 _MAX_REASON_CHARS = 300
 _EXCERPT = re.compile(r"\n *\d+ \| ")  # Errors quote the grammar, which the client hasn't seen.
 
@@ -22,18 +27,22 @@ _EXCERPT = re.compile(r"\n *\d+ \| ")  # Errors quote the grammar, which the cli
 def grammar_for(request: ChatRequest, syntax: ChatSyntax | None) -> str | None:
     """Returns None if the request allows any output. Reasoning is never constrained."""
     tools, lark = request.tools, LarkBuilder()
+    if syntax and request.is_strict_only:
+        return lark.source(_text_and_calls(lark, syntax, tools.offered))
     if tools.choice != "required" and request.schema is None:
         return None
-    format = FORMATS[syntax.format] if syntax else None
+    format = syntax.format if syntax else None
     options = []
     if request.schema is not None and tools.choice != "required":
         schema = closed(request.schema)
         _check(schema, "The response's JSON Schema", lenient=False)
-        header = HARMONY_FINAL if format is HARMONY else ""
+        header = HARMONY_FINAL if format and format.is_harmony else ""
         options.append(f"{literal(header)} {lark.json(schema, lenient=False)}")
     if format and (allowed := _callable(tools)):
-        calls = _calls(lark, format, allowed, several=tools.parallel and not tools.only)
-        if format.head.startswith("{") and not format.before:
+        several = tools.parallel and not tools.only
+        calls = _calls(lark, format, format.before + format.head, allowed, several=several)
+        calls += f" {literal(format.after)}"
+        if _is_bare(format):
             # Only the opener tells such a call from JSON text.
             calls = f"{literal(format.openers[0])}{'' if options else '?'} {calls}"
         options.append(calls)
@@ -51,36 +60,91 @@ def _callable(tools: Tools) -> list[Tool]:
     return allowed
 
 
+def _is_bare(format: ToolCallFormat) -> bool:
+    return format.head.startswith("{") and not format.before
+
+
 def _calls(
-    lark: LarkBuilder, format: ToolCallFormat, tools: Sequence[Tool], *, several: bool
+    lark: LarkBuilder, format: ToolCallFormat, first: str, tools: Sequence[Tool], *, several: bool
 ) -> str:
-    options = []
-    for tool in tools:
-        schema = without_lookarounds(closed(tool.parameters)) | {"type": "object"}
-        if not tool.parameters or tool.parameters.get("properties") == {}:
-            schema.setdefault("additionalProperties", False)
-        _check(schema, f"The schema of the tool {tool.name!r}", lenient=True)
-        first, _, second = format.head.partition("{id}")
-        head = literal(first.replace("{name}", tool.name))
-        if second and format.ids:
-            head += f" /{format.ids.pattern}/ {literal(second)}"
-        options.append(f"{head} {format.notation.rule(lark, schema)}")
-    call = lark.rule(f"{lark.rule(*options)} {literal(format.tail)}")
-    more = ""
-    if several and format.between is not None:
-        more = f"({literal(format.between)} {call}){{0,{MAX_FORCED_CALLS - 1}}}"
-    return f"{literal(format.before)} {call} {more} {literal(format.after)}"
+    """`first` is written in place of the first call's head."""
+    arguments = {tool.name: lark.rule(format.notation.rule(lark, _schema(tool))) for tool in tools}
+
+    def call(head: str) -> str:
+        options = (f"{_layout(head, name)} {rule}" for name, rule in arguments.items())
+        return lark.rule(f"{lark.rule(*options)} {_layout(format.tail, '')}")
+
+    if not several or format.between is None:
+        return call(first)
+    more = f"({literal(format.between)} {call(format.head)}){{0,{MAX_FORCED_CALLS - 1}}}"
+    return f"{call(first)} {more}"
+
+
+def _schema(tool: Tool) -> Schema:
+    schema = without_lookarounds(closed(tool.parameters)) | {"type": "object"}
+    if not tool.parameters or tool.parameters.get("properties") == {}:
+        schema.setdefault("additionalProperties", False)
+    _check(schema, f"The schema of the tool {tool.name!r}", lenient=True)
+    return schema
+
+
+def _layout(text: str, name: str) -> str:
+    return f" {_ID} ".join(literal(part.replace(NAME, name)) for part in text.split(ID))
+
+
+def _text_and_calls(lark: LarkBuilder, syntax: ChatSyntax, offered: Sequence[Tool]) -> str:
+    """Any text, in which each marker that the parser takes for an opener begins a valid call."""
+    format, tags, tools = syntax.format, syntax.tags, list(map(_enforceable, offered))
+    if format.is_harmony:  # The recipient comes before the channel or after it.
+        options = (
+            f"{literal(tool.name)} {_HARMONY_HEADER} {format.notation.rule(lark, _schema(tool))}"
+            for tool in tools
+        )
+        openers, call = ["to=functions."], lark.rule(*options)
+    else:
+        openers = [each for each in format.openers if NAME not in each]
+        call = _calls(lark, format, format.opened, tools, several=format.listed)
+        call = lark.rule(f"{call} {literal(format.after) * format.listed}")
+    reasons = tags if not format.is_harmony else None
+    ends = [*openers, *([reasons.open] if reasons else [])]
+    text = partial(lark.string, {}, ends=ends, unless=_BARE_CALL if format.keys else None)
+    pieces = [f"{text(opener)} {call}" for opener in openers]
+    start = ""
+    if _is_bare(format):  # One lexeme must outlast any text that could begin in the same way.
+        lead, name, rest = format.head.partition(NAME)
+        named = _calls(lark, format, name + rest, tools, several=False)
+        start = f"(/\\s*{re.escape(lead)}/ {named})?"
+    if reasons:
+        rest = lark.through(reasons.close)
+        pieces.append(f"{text(reasons.open)} {rest} {start}")
+        start = f"{rest} {start}" if syntax.start == "reasoning" else start
+    # A control token is allowed only if the grammar names it.
+    lark.mention(*format.markup, *(tags.wrappers if tags else ()))
+    return f"{start} {lark.rule(*pieces)}* {text('')}"
+
+
+def _enforceable(tool: Tool) -> Tool:
+    """A tool that isn't strict may have a schema that no grammar can be made of."""
+    if not tool.strict:
+        try:
+            _schema(tool)
+        except InvalidRequestError:
+            return Tool(tool.name, tool.description, {"type": "object"})
+    return tool
 
 
 def _reasoning(lark: LarkBuilder, syntax: ChatSyntax, *, wanted: bool) -> str:
-    if not syntax.tags:
+    if not (tags := syntax.tags):
         return ""
-    is_harmony = FORMATS[syntax.format] is HARMONY
-    lead, gap = ("", literal(HARMONY_NEXT)) if is_harmony else (_GAP, _GAP)
+    lead = gap = _GAP
+    if syntax.format.is_harmony:
+        lead, gap = "", literal(HARMONY_NEXT)
+    elif tags.wrappers:
+        lead = gap = f"({_GAP} {lark.rule(*map(literal, tags.wrappers))}){{0,3}} {_GAP}"
     if syntax.start == "text" or (syntax.start == "fresh" and not wanted):
         return lead
-    rest = f"{lark.through(syntax.tags.close)} {gap}"
-    return rest if syntax.start == "reasoning" else f"{lead} ({literal(syntax.tags.open)} {rest})?"
+    rest = f"{lark.through(tags.close)} {gap}"
+    return rest if syntax.start == "reasoning" else f"{lead} ({literal(tags.open)} {rest})?"
 
 
 def _check(schema: Schema, what: str, *, lenient: bool) -> None:

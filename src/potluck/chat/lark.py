@@ -41,6 +41,9 @@ class LarkBuilder:
         self._lines.append(f"{name}: " + " | ".join(option.strip() or '""' for option in options))
         return name
 
+    def mention(self, *texts: str) -> None:
+        self._lines.append(f"// {' '.join(map(literal, texts))}")
+
     def rule(self, *options: str) -> str:
         return self.define(self.reserve(), *options)
 
@@ -55,8 +58,13 @@ class LarkBuilder:
         self.define(f"{name}[lazy]", f"{_ANY} {literal(close)}")
         return name
 
-    def string(self, schema: Schema, close: str, ends: Sequence[str]) -> str:
-        """Matches an unquoted string with none of `ends` in it, and then `close`."""
+    def string(
+        self, schema: Schema, close: str, ends: Sequence[str], unless: str | None = None
+    ) -> str:
+        """Matches an unquoted string with none of `ends` in it, and then `close`.
+
+        It can't begin with a match of the pattern `unless`.
+        """
         if "const" in schema:
             return literal(schema["const"] + close)
         length = ",".join(
@@ -64,6 +72,8 @@ class LarkBuilder:
             for key, default in (("minLength", "0"), ("maxLength", ""))
         )
         terms = [f"/(?s:.{{{length}}})/", f"~({_ANY} ({' | '.join(map(literal, ends))}) {_ANY})"]
+        if unless:
+            terms.append(f"~(/{unless}/ {_ANY})")
         # llguidance's own expressions have no anchors, so only those at the ends can be kept.
         if "pattern" in schema and (parts := _PLAIN_PATTERN.fullmatch(schema["pattern"])):
             before, after = ("" if anchor else _ANY for anchor in (parts[1], parts[3]))

@@ -4,10 +4,11 @@ import codecs
 import re
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
 
 from potluck.chat import formats
+from potluck.chat.formats.markup import NAME
 from potluck.chat.protocol import THINK_TAGS, ChatSyntax, ReasoningTags
 from potluck.chat.scanner import ParseState, Parsing, TextSpan, pattern
 from potluck.core.requests import (
@@ -39,11 +40,11 @@ class OutputProcessor:
     def __init__(
         self, request: ChatRequest, syntax: ChatSyntax | None, new_id: Callable[[], str]
     ) -> None:
-        self._constrained = request.generation.grammar is not None
+        self._constrained = request.generation.grammar is not None and not request.is_strict_only
         self._parallel = request.tools.parallel
         self._state = ParseState(request.tools, new_id, may_reason=bool(syntax and syntax.tags))
         parser = _Parser(self._state, syntax, constrained=self._constrained)
-        self._markers = parser.markers
+        self._reads = parser.reads
         self._parsing = parser.parse()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = _StopChecker(request.stop)
@@ -56,8 +57,7 @@ class OutputProcessor:
         """Takes one token's bytes. A control token that isn't part of a marker adds no text."""
         scanner = self._state.scanner
         if control and not self._constrained:
-            name = piece.decode(errors="replace")
-            piece = piece if any(name in marker for marker in self._markers) else b""
+            piece = piece if self._reads(piece.decode(errors="replace")) else b""
         self._token_starts.append(start := scanner.length)
         scanner.feed(self._decoder.decode(piece))
         if logprob:
@@ -189,6 +189,12 @@ class _StopChecker:
         return len(text)
 
 
+def _for_each_tool(markers: Sequence[str], names: Collection[str]) -> tuple[str, ...]:
+    plain = (marker for marker in markers if NAME not in marker)
+    named = (each.replace(NAME, name) for each in markers if NAME in each for name in names)
+    return (*plain, *named)
+
+
 class _Parser:
     """Splits the output into text, reasoning and tool calls, which it adds to a `ParseState`.
 
@@ -200,19 +206,26 @@ class _Parser:
         self._scanner = state.scanner
         self._syntax = syntax
         self._constrained = constrained
-        format = formats.FORMATS[syntax.format] if syntax else None
+        format = syntax.format if syntax else None
         self.markers: tuple[str, ...] = ()
+        self._inner: tuple[str, ...] = ()
         if syntax and (tags := syntax.tags):
             self.markers += (tags.open, tags.close, *tags.wrappers)
         # Without tools, a client that describes its own in the prompt reads the tags itself.
-        if format and (state.schemas or format is formats.HARMONY):
-            self.markers += format.openers + format.markup
+        self._openers: tuple[str, ...] = ()
+        if format and (state.schemas or format.is_harmony):
+            self._openers = _for_each_tool(format.openers, state.schemas)
+            self.markers += self._openers + _for_each_tool(format.markup, state.schemas)
+            self._inner = (format.head, format.tail, *format.notation.markup)
+
+    def reads(self, control_token: str) -> bool:
+        return any(control_token in each for each in (*self.markers, *self._inner))
 
     def parse(self) -> Parsing[None]:
         state, syntax = self._state, self._syntax
         if syntax is None:
             yield from self._scanner.until(state.add_text)
-        elif formats.FORMATS[syntax.format] is formats.HARMONY:
+        elif syntax.format.is_harmony:
             yield from self._harmony(in_text=syntax.start == "text")
         else:
             yield from self._tagged(syntax)
@@ -220,8 +233,7 @@ class _Parser:
 
     def _tagged(self, syntax: ChatSyntax) -> Parsing[None]:
         # Many fine-tuned models reason in think tags that their template never mentions.
-        format = formats.FORMATS[syntax.format]
-        tags, openers = syntax.tags or THINK_TAGS, format.openers
+        tags = syntax.tags or THINK_TAGS
         if syntax.start == "reasoning" or (
             not syntax.tags and (yield from self._scanner.take(tags.open))
         ):
@@ -231,7 +243,7 @@ class _Parser:
             start = self._scanner.position
             if marker == tags.open:
                 yield from self._reasoning(tags, start - len(marker))
-            elif marker in openers and not (yield from format.parse(self._state)):
+            elif marker in self._openers and not (yield from syntax.format.parse(self._state)):
                 self._revert_to_text(start)
 
     def _reasoning(self, tags: ReasoningTags, since: int) -> Parsing[None]:
@@ -245,19 +257,19 @@ class _Parser:
     def _next_marker(self, syntax: ChatSyntax) -> Parsing[str | None]:
         state, scanner = self._state, self._scanner
         expected = state.must_call if self._constrained else state.may_call
-        if expected and formats.FORMATS[syntax.format].bare:
-            while not state.has_text and (yield from self._bare_call()):
+        if expected and syntax.format.keys:
+            while not state.has_text and (yield from self._bare_call(syntax.format.keys)):
                 pass
         if self._constrained:
             marker = yield from scanner.skip(*self.markers)
             return marker or (yield from scanner.until(state.add_text))
         return (yield from scanner.until(state.add_text, *self.markers))
 
-    def _bare_call(self) -> Parsing[bool]:
+    def _bare_call(self, keys: tuple[str, str]) -> Parsing[bool]:
         """Parses a call that has no opener. Only a tool's name tells it from other JSON."""
         yield from self._scanner.space(self._state.add_text)
         start = self._scanner.position
-        if (yield from formats.json_calls.parse_object(self._state, bare=True)):
+        if (yield from formats.json_calls.parse_object(self._state, keys, bare=True)):
             yield from self._scanner.space(self._state.add_text)
             yield from self._scanner.take(";", ",")
             return True
@@ -302,7 +314,9 @@ class _Parser:
             state.add_text(_HARMONY_HEADER_WORDS.sub("", header).strip(), scanner.position)
             return False
         recipient = _HARMONY_RECIPIENT.search(header)
-        called = recipient and (yield from formats.json_calls.parse_arguments(state, recipient[1]))
-        if not called and _HARMONY_ANALYSIS.search(header):
+        if recipient and state.is_tool_name(recipient[1]):
+            state.begin_call(recipient[1])
+            yield from formats.HARMONY.notation.parse(state, {})
+        elif _HARMONY_ANALYSIS.search(header):
             state.reasoning_start = start
         return True

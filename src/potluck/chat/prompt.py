@@ -18,17 +18,11 @@ from typing import Any, get_args
 from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
+from potluck.chat.capabilities import Capabilities, capabilities_of, reasoning_fields, signature
 from potluck.chat.controls import ControlTokens
-from potluck.chat.formats import HARMONY
 from potluck.chat.grammar import grammar_for
-from potluck.chat.protocol import (
-    ChatSyntax,
-    Prompt,
-    ReasoningTags,
-    RenderRequest,
-    reasoning_tags_of,
-)
-from potluck.chat.template import Capabilities, ChatTemplate, capabilities_of
+from potluck.chat.protocol import ChatSyntax, Prompt, RenderRequest
+from potluck.chat.template import ChatTemplate
 from potluck.core.errors import BadModelError, InvalidRequestError, PotluckError
 from potluck.core.requests import ChatRequest, Effort, Message, Tool, ToolCall, Tools
 
@@ -50,33 +44,35 @@ def build_prompt(inputs: RenderRequest) -> Prompt:
         and not last.tool_calls
     ):
         request = replace(request, messages=request.messages[:-1], continue_final_message=False)
-    template, caps, tags = _template_for(inputs)
+    template, caps = _template_for(inputs)
+    tags = caps.tags
     controls = ControlTokens(inputs.templates.controls)
-    shown = _disguised(request, controls, caps, tags)
+    shown = _disguised(request, controls, caps)
     if request.continue_final_message:
-        begun = _continuation(shown, template, caps, tags, inputs.now)
+        begun = _continuation(shown, template, caps, inputs.now)
         return replace(begun, text=controls.fenced(str(begun.text)))
     text = _render(shown, template, caps, inputs.now)
-    syntax = ChatSyntax(caps.format.name, tags)
+    if request.think is True and tags and text.rstrip().endswith(tags.close):
+        text = _render(replace(shown, think="high"), template, caps, inputs.now)  # Its only switch.
+    syntax = ChatSyntax(caps.format, tags)
     if tags and text.rstrip().endswith(tags.open):
         if request.think is False:  # The template has no switch of its own.
             text, syntax = f"{text}{tags.close}\n\n", replace(syntax, start="text")
         else:
             syntax = replace(syntax, start="reasoning")
-    elif tags and caps.format is not HARMONY and text.rstrip().endswith(tags.close):
+    elif tags and not caps.format.is_harmony and text.rstrip().endswith(tags.close):
         syntax = replace(syntax, start="text")
     return Prompt(controls.fenced(text), syntax, grammar_for(request, syntax))
 
 
-def _disguised(
-    request: ChatRequest, controls: ControlTokens, caps: Capabilities, tags: ReasoningTags | None
-) -> ChatRequest:
+def _disguised(request: ChatRequest, controls: ControlTokens, caps: Capabilities) -> ChatRequest:
     """An assistant's text keeps the markers of reasoning and calls, which templates look for."""
-    own = (*caps.format.openers, *caps.format.markup, *((tags.open, tags.close) if tags else ()))
+    format, tags = caps.format, (caps.tags.open, caps.tags.close) if caps.tags else ()
+    own = [each for each in (*format.openers, *format.markup, *tags) if each not in caps.user_turn]
     messages = []
     for message in request.messages:
         fields = controls.disguised(to_builtins(message))
-        if message.role == "assistant" and caps.format is not HARMONY:  # Its markers end turns.
+        if message.role == "assistant" and not format.is_harmony:  # Its markers end turns.
             fields["content"] = controls.disguised(message.content, but=own)
         for call, given in zip(fields["tool_calls"], message.tool_calls, strict=True):
             parsed = _arguments(given)  # JSON's escapes can spell a control token too.
@@ -93,31 +89,29 @@ def render(inputs: RenderRequest) -> str:
 
     With `continue_final_message`, the last message is closed and no generation prompt follows.
     """
-    template, caps, _ = _template_for(inputs)
+    template, caps = _template_for(inputs)
     return _render(inputs.request, template, caps, inputs.now)
 
 
-def _template_for(inputs: RenderRequest) -> tuple[ChatTemplate, Capabilities, ReasoningTags | None]:
+def _template_for(inputs: RenderRequest) -> tuple[ChatTemplate, Capabilities]:
     templates = inputs.templates
     source = (templates.tool_use if _shows_tools(inputs.request) else None) or templates.default
     return _compiled(source, templates.bos, templates.eos)
 
 
 @lru_cache(maxsize=16)
-def _compiled(
-    source: str | None, bos: str, eos: str
-) -> tuple[ChatTemplate, Capabilities, ReasoningTags | None]:
+def _compiled(source: str | None, bos: str, eos: str) -> tuple[ChatTemplate, Capabilities]:
     template = ChatTemplate(source, bos, eos)
-    return template, capabilities_of(template), reasoning_tags_of(template.source)
+    return template, capabilities_of(template)
 
 
 def _continuation(
     request: ChatRequest,
     template: ChatTemplate,
     caps: Capabilities,
-    tags: ReasoningTags | None,
     now: datetime,
 ) -> Prompt:
+    tags = caps.tags
     *earlier, last = request.messages
     if last.tool_calls or request.schema is not None or request.tools.choice == "required":
         raise InvalidRequestError(
@@ -131,7 +125,7 @@ def _continuation(
         raise InvalidRequestError(
             "The model's chat template doesn't show a last assistant message. Leave it out."
         )
-    syntax = ChatSyntax(caps.format.name, tags, "text")
+    syntax = ChatSyntax(caps.format, tags, "text")
     if tags and last.content.rfind(tags.open) > last.content.rfind(tags.close):
         syntax = replace(syntax, start="reasoning")
     return Prompt(text, syntax, None)
@@ -151,7 +145,7 @@ def _render(request: ChatRequest, template: ChatTemplate, caps: Capabilities, no
         variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(request.think))
     if isinstance(request.think, str):
         variables["reasoning_effort"] = _nearest_effort(request.think, template, now)
-    elif request.think is False and caps.format is HARMONY:  # It can't be turned off.
+    elif request.think is False and caps.format.is_harmony:  # It can't be turned off.
         variables["reasoning_effort"] = "low"
     try:
         text = template.render(messages, now, **variables)
@@ -190,7 +184,7 @@ def _template_inputs(
     if tools and not caps.tools:
         turns = _with_instructions(turns, _describe(tools, caps))
     entries = [_entry(turn, caps) for turn in _in_known_roles(turns, caps)]
-    return entries, [_signature(tool) for tool in tools] if tools and caps.tools else None
+    return entries, [signature(tool) for tool in tools] if tools and caps.tools else None
 
 
 def _link_results(messages: Sequence[Message], caps: Capabilities) -> Iterator[Message]:
@@ -205,7 +199,8 @@ def _link_results(messages: Sequence[Message], caps: Capabilities) -> Iterator[M
             index.clear()
             for call in message.tool_calls:
                 number, ids = next(numbers), caps.format.ids
-                id = ids.convert(call.name, number) if ids else call.id or f"call_{number}"
+                own = ids and ids.format(name=call.name, number=number)
+                id = own or call.id or f"call_{number}"
                 waiting[number] = replace(call, id=id)
                 for key in product((call.id, None), (call.name, None)):
                     index[key].append(number)
@@ -246,7 +241,7 @@ def _with_instructions(turns: list[Message], text: str) -> list[Message]:
 
 
 def _describe(tools: Sequence[Tool], caps: Capabilities) -> str:
-    listed = "\n".join(json.dumps(_signature(t)["function"], ensure_ascii=False) for t in tools)
+    listed = "\n".join(json.dumps(signature(t)["function"], ensure_ascii=False) for t in tools)
     example = caps.format.write([("tool_name", {"parameter_name": "value"})])
     return (
         f"You can use these tools:\n{listed}\n\n"
@@ -290,9 +285,10 @@ def _entry(turn: Message, caps: Capabilities) -> dict[str, Any]:
     if turn.role == "tool":
         entry |= {"tool_call_id": turn.tool_call_id or "", "name": turn.name or ""}
     if turn.reasoning:
-        entry["reasoning_content"] = turn.reasoning
-        if not (turn.content and turn.tool_calls):  # gpt-oss refuses all three together.
-            entry["thinking"] = turn.reasoning
+        has_both = bool(turn.content and turn.tool_calls)
+        entry |= reasoning_fields(turn.reasoning, beside_text_and_calls=has_both)
+    elif turn.role == "assistant" and caps.needs_reasoning:
+        entry["reasoning_content"] = ""
     if turn.tool_calls and caps.calls:
         entry["tool_calls"] = [_call(call, caps) for call in turn.tool_calls]
         entry["content"] = None if caps.null_content else turn.content
@@ -315,9 +311,3 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
     except (ValueError, RecursionError):
         arguments = None
     return arguments if isinstance(arguments, dict) else {"arguments": call.arguments}
-
-
-def _signature(tool: Tool) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from potluck.chat.formats import ToolCallFormat
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest
 from potluck.core.units import MIB
@@ -37,13 +38,14 @@ _KNOWN_TAGS = (
 class ChatSyntax(Struct, frozen=True):
     """How to parse the output that follows one prompt."""
 
-    format: str  # This is a key of `formats.FORMATS`.
+    format: ToolCallFormat
     tags: ReasoningTags | None  # This is None if the template has no reasoning.
     # The output starts before any reasoning, inside it, or after it.
     start: Literal["fresh", "reasoning", "text"] = "fresh"
 
 
 def reasoning_tags_of(template: str) -> ReasoningTags | None:
+    """For a template that never renders reasoning, so that its tags can't be learnt."""
     for tags in _KNOWN_TAGS:
         if tags.open in template and all(tag in template for tag in tags.wrappers):
             return tags

@@ -64,6 +64,7 @@ class Tool(Struct, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]
+    strict: bool = False  # Whether its calls fit the schema even if none is required.
 
 
 class Tools(Struct, frozen=True):
@@ -89,6 +90,18 @@ class ChatRequest(Struct, frozen=True):
     continue_final_message: bool = False
     prompt: str | tuple[int, ...] | None = None  # This replaces the messages and the template.
     template_variables: dict[str, Any] = {}  # They are added to those that Potluck sets.
+    pictures: tuple[bytes, ...] = ()  # The files whose `pictures.mark` the messages have.
+    suffix: str | None = None  # With `prompt`, the output is what belongs between the two.
+    truncate: bool = False  # Whether to drop the oldest turns of a chat that is too long.
+    unset: tuple[str, ...] = ()  # The fields of `Sampling` that the client left to their defaults.
+    context: int | None = None  # The context that the client wants the model to have.
+    keep_alive_s: float | None = None  # How long it then stays loaded. Below 0 is for good.
+
+    @property
+    def is_strict_only(self) -> bool:
+        """Whether the text is free, and only calls are held to their schemas."""
+        free = self.schema is None and self.tools.choice == "auto"
+        return free and any(tool.strict for tool in self.tools.offered)
 
 
 class Usage(Struct, frozen=True):
@@ -165,6 +178,8 @@ class EmbedRequest(Struct, frozen=True):
     model: str
     inputs: tuple[str | tuple[int, ...], ...]
     truncate: bool = False  # Whether to cut an input that is too long, or refuse it.
+    query: str | None = None  # With one, each input's vector is its score as an answer to this.
+    keep_alive_s: float | None = None
 
 
 class Embeddings(Struct, frozen=True):

@@ -74,6 +74,10 @@ class Settings(Struct, frozen=True, rename="kebab"):
     no_standby: Annotated[bool, Flag("Keep no layers ready for another node's loss.")] = False
     no_restore: Annotated[bool, Flag("Don't bring back earlier models and jobs.")] = False
     allow_code: Annotated[bool, Flag("Run the task files of other members' jobs.")] = False
+    no_scan: Annotated[
+        bool, Flag("Don't list the models in Ollama's, LM Studio's and Hugging Face's folders.")
+    ] = False
+    allow_picture_urls: Annotated[bool, Flag("Fetch the pictures that requests link to.")] = False
     patience: Annotated[
         _Seconds, Flag("How long requests wait for a lost node that their model needs.", "SECONDS")
     ] = 30.0

@@ -195,7 +195,7 @@ def _capabilities(header: Header, template: str) -> list[str]:
     """Any model that generates text can call tools, since a grammar can enforce the format."""
     if header.embeds:
         return ["embedding"]
-    thinking = ["thinking"] if reasoning_tags_of(template) else []
+    thinking = ["thinking"] if reasoning_tags_of(template) or "reasoning" in template else []
     return ["completion", "tools", *thinking]
 
 

@@ -201,7 +201,6 @@ class ClientTool(fields.Function):
     """A tool that the client runs. A custom one takes free text, as the model's one argument."""
 
     type: Literal["function", "custom"]
-    strict: bool | None = None
     namespace: fields.Name | None = Field(None, exclude=True)
     format: dict[str, Any] = Field(default_factory=dict, exclude=True)
 
@@ -212,7 +211,7 @@ class ClientTool(fields.Function):
             about += f"\nThe input follows this grammar:\n{grammar}" if grammar else ""
             text = {"input": {"type": "string"}}
             parameters = {"type": "object", "properties": text, "required": ["input"]}
-        return Tool(model_name(self.namespace, self.name), about, parameters)
+        return Tool(model_name(self.namespace, self.name), about, parameters, bool(self.strict))
 
 
 def _client_tools(tools: Any) -> Any:

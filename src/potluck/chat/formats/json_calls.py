@@ -1,7 +1,7 @@
 """Tool calls whose arguments are JSON, which is streamed to the client as it comes."""
 
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -9,18 +9,17 @@ from potluck.chat.lark import LarkBuilder
 from potluck.chat.scanner import ParseState, Parsing, Scanner, Sink
 from potluck.chat.schemas import Schema
 
-DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
-KIMI_SEPARATOR = "<|tool_call_argument_begin|>"
-
 _CLOSERS = {"{": "}", "[": "]"}
 _MARKUP = ("<", "`")  # Outside a string, these can only begin what follows the arguments.
 _CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
-_ARGUMENTS = ("arguments", "parameters")
-_LABELS = ("type", "id")
+_LABELS = ("type", "id", "tool_call_id")
 
 
-class JsonNotation:
+class JsonNotation(msgspec.Struct, frozen=True, tag=True):
     """Arguments as one JSON object."""
+
+    start: ClassVar = "{"
+    markup: ClassVar = ()
 
     def write(self, arguments: dict[str, Any]) -> str:
         return json.dumps(arguments, ensure_ascii=False)
@@ -28,16 +27,24 @@ class JsonNotation:
     def rule(self, lark: LarkBuilder, schema: Schema) -> str:
         return lark.json(schema, lenient=True)
 
+    def parse(self, state: ParseState, schema: Schema) -> Parsing[None]:
+        """If no object follows, there are no arguments, and what does follow is text."""
+        yield from state.scanner.space()
+        if (yield from state.scanner.peek("{")):
+            yield from _copy(state.scanner, state.add_arguments)
+        elif not state.scanner.truncated:
+            state.add_arguments("{}")
 
-def parse_objects(state: ParseState) -> Parsing[bool]:
+
+def parse_objects(state: ParseState, keys: tuple[str, str] | None) -> Parsing[bool]:
     """Parses `{"name": ..., "arguments": ...}`, or a list of them."""
     scanner = state.scanner
     listed = yield from scanner.skip("[")
-    if not (yield from parse_object(state)):
+    if not (yield from parse_object(state, keys)):
         return False
     while (yield from scanner.skip(",", ";")) or (yield from scanner.peek("{")):
         start = scanner.position
-        if not (yield from parse_object(state)):
+        if not (yield from parse_object(state, keys)):
             state.add_text(scanner.since(start))
             break
     if listed:
@@ -45,21 +52,24 @@ def parse_objects(state: ParseState) -> Parsing[bool]:
     return True
 
 
-def parse_object(state: ParseState, *, bare: bool = False) -> Parsing[bool]:
+def parse_object(
+    state: ParseState, keys: tuple[str, str] | None, *, bare: bool = False
+) -> Parsing[bool]:
     """Parses one call. A `bare` one may be text, which waits, so it is rejected early."""
-    scanner = state.scanner
+    scanner, own = state.scanner, keys or ("name", "arguments")
+    names, arguments = (own[0], "name"), (own[1], "arguments", "parameters")
     if not (yield from scanner.skip("{")):
         return False
     name, begun = None, False
     members: dict[str, str] = {}
     while key := (yield from _key(scanner)):
-        if name and not begun and key in _ARGUMENTS and (yield from scanner.peek("{")):
+        if name and not begun and key in arguments and (yield from scanner.peek("{")):
             state.begin_call(name)
             begun = True
             yield from _copy(scanner, state.add_arguments)
-        elif bare and not begun and key not in (*_LABELS, *(_ARGUMENTS if name else ["name"])):
+        elif bare and not begun and key not in (*_LABELS, *(arguments if name else names)):
             return False
-        elif key == "name" and not name:
+        elif key in names and not name:
             name = _string((yield from _value(scanner)))
             if not name or not state.is_tool_name(name) or (bare and name not in state.schemas):
                 return False
@@ -69,7 +79,7 @@ def parse_object(state: ParseState, *, bare: bool = False) -> Parsing[bool]:
     whole = (yield from scanner.skip("}")) or not scanner.truncated
     if not name:
         return False
-    given = next((members.pop(key) for key in _ARGUMENTS if key in members), None)
+    given = next((members.pop(key) for key in arguments if key in members), None)
     others = ", ".join(f"{json.dumps(k)}: {v}" for k, v in members.items() if k not in _LABELS)
     if not begun:
         state.begin_call(name)
@@ -79,59 +89,6 @@ def parse_object(state: ParseState, *, bare: bool = False) -> Parsing[bool]:
             state.add_arguments("{" + others + "}" * bool(whole))
             others = ""
     state.add_text(others, scanner.position)
-    return True
-
-
-def parse_mistral(state: ParseState) -> Parsing[bool]:
-    """Parses a list of objects, or `NAME[CALL_ID]ID[ARGS]{...}`, whose markers are optional."""
-    scanner = state.scanner
-    yield from scanner.space()
-    if (yield from scanner.peek("[", "{")):
-        return (yield from parse_objects(state))
-    name, marker = yield from scanner.gather("[CALL_ID]", "[ARGS]", "{", "\n")
-    if marker == "[CALL_ID]":
-        _, marker = yield from scanner.gather("[ARGS]", "{", "\n")
-    if marker == "{":
-        scanner.put_back(marker)
-    return marker in ("[ARGS]", "{") and (yield from parse_arguments(state, name))
-
-
-def parse_deepseek(state: ParseState) -> Parsing[bool]:
-    """Parses `function<sep>NAME` and a fenced block (V3 and R1), or `NAME<sep>{...}` (V3.1)."""
-    scanner = state.scanner
-    name, marker = yield from scanner.gather(DEEPSEEK_SEPARATOR, "\n")
-    if marker != DEEPSEEK_SEPARATOR:
-        return False
-    if name == "function" and not (yield from scanner.peek("{")):
-        name, marker = yield from scanner.gather("\n", "{", *_MARKUP)
-        scanner.put_back(marker)
-        if not marker:
-            return False
-    fenced = yield from scanner.skip("```json", "```")
-    if not (yield from parse_arguments(state, name)):
-        return False
-    if fenced:
-        yield from scanner.skip("```")
-    return True
-
-
-def parse_kimi(state: ParseState) -> Parsing[bool]:
-    """Parses `functions.NAME:NUMBER`, a separator, and the arguments."""
-    label, marker = yield from state.scanner.gather(KIMI_SEPARATOR, "\n")
-    name = label.strip().removeprefix("functions.").rsplit(":", 1)[0]
-    return marker == KIMI_SEPARATOR and (yield from parse_arguments(state, name))
-
-
-def parse_arguments(state: ParseState, name: str) -> Parsing[bool]:
-    """Begins a call. If no object follows, it has no arguments, and what does follow is text."""
-    if not state.is_tool_name(name.strip()):
-        return False
-    state.begin_call(name.strip())
-    yield from state.scanner.space()
-    if (yield from state.scanner.peek("{")):
-        yield from _copy(state.scanner, state.add_arguments)
-    elif not state.scanner.truncated:
-        state.add_arguments("{}")
     return True
 
 

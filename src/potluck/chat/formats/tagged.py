@@ -1,268 +1,254 @@
-"""Tool calls whose arguments aren't JSON: Qwen's XML, GLM's tags and Gemma 4's notation.
+"""Arguments between tags, or as in a Python call, which are converted to JSON as they stream.
 
-They are converted to JSON as they stream. Between tags, a string is written without quotes and any
-other value as JSON, so only the tool's schema tells 7 from "7".
+Between tags, a string is written without quotes and any other value as JSON, so often only the
+tool's schema tells 7 from "7".
 """
 
+import ast
 import json
-import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, ClassVar
 
 import msgspec
+from msgspec import Struct
 
 from potluck.chat import schemas
+from potluck.chat.formats.markup import KEY, words
 from potluck.chat.lark import LarkBuilder, literal
 from potluck.chat.scanner import ParseState, Parsing, Scanner
-from potluck.chat.schemas import kind_of
+from potluck.chat.schemas import Schema, kind_of
 
-# Qwen at times forgets to close a parameter.
-_QWEN_NEXT = ("\n<parameter=", "\n</function>")
-QWEN_ENDS = ("\n</parameter>", "</parameter>", *_QWEN_NEXT)
-GLM_ENDS = ("</arg_value>",)
-GEMMA_QUOTE = '<|"|>'
-GEMMA_CLOSE = "<tool_call|>"
-
-_GEMMA_PUNCTUATION = (GEMMA_QUOTE, GEMMA_CLOSE, "{", "}", "[", "]", ",")
-_BARE_KEY = re.compile(r"[\w$@.-]+")
-# Templates print Python's spellings, and models imitate them.
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_MAX_DEPTH = 32  # Of nested tags. Deeper ones are text.
+_MAX_RULE_DEPTH = 3  # A schema may refer to itself, so a grammar has JSON below this.
+_MAX_LITERAL_CHARS = 1 << 20  # Python's parser takes hundreds of bytes for each.
 
 
-@dataclass(frozen=True)
-class TagNotation:
-    """Arguments as a series of tagged values."""
+class TagNotation(Struct, frozen=True, tag=True):
+    """Each argument is `open`, its key, one of `key_ends`, its value, `close` and `gap`."""
 
-    open: str  # It holds {key}.
-    ends: tuple[str, ...]  # Any of these ends a value, and the first is the proper one.
+    open: str
+    key_ends: dict[str, str]  # By the value's type, which some formats state there.
+    close: str  # It may hold KEY.
     gap: str
+    last: str  # What follows the last argument.
+    item: str | None = None  # If lists and objects are nested tags, the key of a list's items.
+    quotes: tuple[str, ...] = ()  # A string that has markup may lie between these two.
+
+    @property
+    def start(self) -> str:
+        return self.open.strip()
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        named = self.open + KEY
+        return (named, *self.key_ends.values(), self.close) if KEY not in self.close else ()
 
     def write(self, arguments: dict[str, Any]) -> str:
         return "".join(
-            self.open.replace("{key}", key) + _tag_value(value) + self.ends[0] + self.gap
+            self.open
+            + key
+            + self.key_ends[kind_of(value)]
+            + (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+            + self.close.replace(KEY, key)
+            + self.gap
             for key, value in arguments.items()
         )
 
-    def rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
-        items = []
-        for key, (part, required) in schemas.properties(schema, schema).items():
-            opening, value = self.open.replace("{key}", key), self._value(lark, part, schema)
-            items.append((f"{literal(opening)} {value} {literal(self.gap)}", required))
+    def rule(self, lark: LarkBuilder, schema: Schema) -> str:
+        return self._members_rule(lark, schema, schema, 0)
+
+    def parse(self, state: ParseState, schema: Schema) -> Parsing[None]:
+        scanner, separator = state.scanner, ""
+        parameters = schemas.properties(schema, schema)
+        state.add_arguments("{")
+        while (found := (yield from self._key(scanner))) is not None:
+            key, stated = found
+            state.add_arguments(f"{separator}{quoted(key)}: ")
+            separator, (part, _) = ", ", parameters.get(key, ({}, False))
+            kinds = {option["type"] for option in schemas.branches(part, schema)}
+            if self.quotes and (yield from scanner.take(self.quotes[0])):
+                yield from stream_string(state, self.quotes[1])
+                yield from scanner.skip(self.close)
+                continue
+            if kinds == {"string"} or (stated and "string" in kinds):
+                end = yield from stream_string(state, *self._ends(key))
+            else:
+                value, end = yield from self._value(scanner, key, part, schema, 0)
+                state.add_arguments(value)
+            if end in self._ends(key)[2:]:
+                scanner.put_back(end)
+        if not scanner.truncated:
+            state.add_arguments("}")
+
+    def _ends(self, key: str) -> tuple[str, ...]:
+        """The first is the proper one. Where tags have their own lines, Qwen may forget it."""
+        close = self.close.replace(KEY, key)
+        forgetting = (f"\n{self.start}", f"\n{self.last}") if close.startswith("\n") else ()
+        return (close, close.lstrip(), *forgetting)
+
+    def _key(self, scanner: Scanner) -> Parsing[tuple[str, bool] | None]:
+        """The next key, and whether its tag says that the value is a string."""
+        if (marker := (yield from scanner.skip(self.start, self.last))) != self.start:
+            scanner.put_back(marker)
+            return None
+        firsts = {kind: words(end)[0] for kind, end in self.key_ends.items()}
+        key, end = yield from scanner.gather(*dict.fromkeys(firsts.values()))
+        for word in words(self.key_ends["string"])[1:]:
+            yield from scanner.skip(word)
+        if self.key_ends["string"].endswith("\n"):
+            yield from scanner.take("\n")
+        return (key, end == firsts["string"] != firsts["object"]) if end else None
+
+    def _value(
+        self, scanner: Scanner, key: str, part: object, root: Schema, depth: int
+    ) -> Parsing[tuple[str, str | None]]:
+        """A value as JSON, and the marker that ended it."""
+        options, ends = schemas.branches(part, root), self._ends(key)
+        kinds = {option["type"] for option in options}
+        members: list[tuple[str, str]] = []
+        while self.item and depth < _MAX_DEPTH and kinds != {"string"}:
+            if (marker := (yield from scanner.take(self.start, ends[0]))) != self.start:
+                scanner.put_back(marker)
+                break
+            name, _ = yield from scanner.gather(self.key_ends["string"])
+            inner = _member(options, name, root, is_item=name == self.item)
+            members.append(
+                (name, (yield from self._value(scanner, name, inner, root, depth + 1))[0])
+            )
+        text, end = yield from scanner.gather(*ends)
+        if not end and scanner.truncated:
+            return text, end
+        if members or (self.item and not text and "string" not in kinds):
+            if "array" in kinds and all(name == self.item for name, _ in members):
+                return f"[{', '.join(value for _, value in members)}]", end
+            return f"{{{', '.join(f'{quoted(name)}: {value}' for name, value in members)}}}", end
+        return as_json(text, kinds), end
+
+    def _members_rule(self, lark: LarkBuilder, shape: Schema, root: Schema, depth: int) -> str:
+        items = [
+            (self._member_rule(lark, key, part, root, depth), required)
+            for key, (part, required) in schemas.properties(shape, root).items()
+        ]
         return lark.subsequence(items, "")
 
-    def _value(self, lark: LarkBuilder, part: object, root: schemas.Schema) -> str:
-        options, close = schemas.branches(part, root), self.ends[0]
-        values = [lark.string(one, close, self.ends) for one in options if one["type"] == "string"]
-        others = [one for one in options if one["type"] != "string"]
-        if others:
-            rest = schemas.standalone({"anyOf": others} if values else part, root)
-            values.append(f"{lark.json(rest, lenient=True)} {literal(close)}")
-        if any(one["type"] == "boolean" and "const" not in one for one in others):
-            values.append(f'("True" | "False") {literal(close)}')  # Qwen's templates write these.
-        return lark.rule(*values)
+    def _member_rule(
+        self, lark: LarkBuilder, key: str, part: object, root: Schema, depth: int
+    ) -> str:
+        ends, options = self._ends(key), schemas.branches(part, root)
+        close, values, others = literal(ends[0]), [], defaultdict[str, list[Schema]](list)
+        for one in options:
+            key_end = literal(self.key_ends[one["type"]])
+            nests = self.item and depth < _MAX_RULE_DEPTH and len(options) == 1
+            if one["type"] == "string":
+                values.append(f"{key_end} {lark.string(one, ends[0], ends)}")
+            elif nests and one.get("properties"):
+                values.append(f"{key_end} {self._members_rule(lark, one, root, depth + 1)} {close}")
+            elif nests and self.item and one["type"] == "array" and "items" in one:
+                item = self._member_rule(lark, self.item, one["items"], root, depth + 1)
+                count = f"{int(one.get('minItems', 0))},{one.get('maxItems', '')}"
+                values.append(f"{key_end} ({item}){{{count}}} {close}")
+            else:
+                others[key_end].append(one)
+            if one["type"] == "boolean" and "const" not in one:  # Qwen's templates write these.
+                values.append(f'{key_end} ("True" | "False") {close}')
+        for key_end, own in others.items():
+            schema = schemas.standalone(part if own == options else {"anyOf": own}, root)
+            values.append(f"{key_end} {lark.json(schema, lenient=True)} {close}")
+        return f"{literal(self.open + key)} {lark.rule(*values)} {literal(self.gap)}"
 
 
-def parse_qwen(state: ParseState) -> Parsing[bool]:
-    """Parses `NAME>`, then `<parameter=KEY>`, a value and `</parameter>` for each argument."""
-    name, marker = yield from state.scanner.gather(">", "\n")
-    return marker == ">" and (yield from _parse_call(state, name.strip(), _qwen_key, QWEN_ENDS))
+def _member(options: list[Schema], name: str, root: Schema, *, is_item: bool) -> object:
+    """The schema of a nested tag."""
+    for one in options:
+        if one["type"] == "array" and is_item:
+            return one.get("items", {})
+        if one["type"] == "object" and name in (listed := schemas.properties(one, root)):
+            return listed[name][0]
+    return {"type": ["array", "object", "string", "number", "boolean"]}
 
 
-def parse_glm(state: ParseState) -> Parsing[bool]:
-    """Parses `NAME`, then `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>` repeated."""
-    yield from state.scanner.space()
-    name, marker = yield from state.scanner.gather("<", "\n")
-    state.scanner.put_back(marker)
-    return bool(marker) and (yield from _parse_call(state, name.strip(), _glm_key, GLM_ENDS))
+class PythonNotation(Struct, frozen=True, tag=True):
+    """Arguments as `key=value, key=value`, where a value is JSON or a literal of Python."""
 
-
-def _qwen_key(scanner: Scanner) -> Parsing[str | None]:
-    if not (yield from scanner.skip("<parameter=")):
-        return None
-    key, closed = yield from scanner.gather(">")
-    yield from scanner.take("\n")
-    return key if closed else None
-
-
-def _glm_key(scanner: Scanner) -> Parsing[str | None]:
-    if not (yield from scanner.skip("<arg_key>")):
-        return None
-    key, closed = yield from scanner.gather("</arg_key>")
-    yield from scanner.skip("<arg_value>")
-    return key if closed else None
-
-
-def _parse_call(
-    state: ParseState,
-    name: str,
-    parse_key: Callable[[Scanner], Parsing[str | None]],
-    ends: tuple[str, ...],
-) -> Parsing[bool]:
-    if not state.is_tool_name(name):
-        return False
-    scanner, schema = state.scanner, state.schemas.get(name, {})
-    parameters = schemas.properties(schema, schema)
-    state.begin_call(name)
-    state.add_arguments("{")
-    separator = ""
-    while (key := (yield from parse_key(scanner))) is not None:
-        state.add_arguments(f"{separator}{_quoted(key)}: ")
-        separator = ", "
-        part, _ = parameters.get(key, ({}, False))
-        kinds = {option["type"] for option in schemas.branches(part, schema)}
-        if kinds == {"string"}:
-            end = yield from _stream_string(state, *ends)
-        else:
-            text, end = yield from scanner.gather(*ends)
-            state.add_arguments(_as_json(text, kinds) if end or not scanner.truncated else text)
-        if end in _QWEN_NEXT:
-            scanner.put_back(end)
-    if not scanner.truncated:
-        state.add_arguments("}")
-    return True
-
-
-def _tag_value(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-class GemmaNotation:
-    """Like JSON, but keys are bare and strings lie unescaped between two markers."""
+    start: ClassVar = "("
+    markup: ClassVar = ()
 
     def write(self, arguments: dict[str, Any]) -> str:
-        return _gemma_value(arguments)
+        return ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
 
-    def rule(self, lark: LarkBuilder, schema: schemas.Schema) -> str:
-        return _GemmaRules(lark, schema).value(schema)
+    def rule(self, lark: LarkBuilder, schema: Schema) -> str:
+        items = []
+        for key, (part, required) in schemas.properties(schema, schema).items():
+            value = lark.json(schemas.standalone(part, schema), lenient=True)
+            items.append((f"{literal(key + '=')} {value}", required))
+        return lark.subsequence(items, ", ")
+
+    def parse(self, state: ParseState, schema: Schema) -> Parsing[None]:
+        scanner, separator = state.scanner, ""
+        state.add_arguments("{")
+        while True:
+            key, end = yield from scanner.gather("=", ")", "<")
+            if end != "=":
+                scanner.put_back(end)
+                break
+            state.add_arguments(f"{separator}{quoted(key.strip().lstrip(',').strip())}: ")
+            text, separator = (yield from _expression(scanner)), ", "
+            state.add_arguments(text if scanner.truncated else as_json(text))
+        if not scanner.truncated:
+            state.add_arguments("}")
 
 
-def parse_gemma(state: ParseState) -> Parsing[bool]:
-    """Parses `call:NAME{...}`."""
-    scanner = state.scanner
-    yield from scanner.skip("call:")
-    name, marker = yield from scanner.gather("{", "\n", GEMMA_CLOSE)
-    if marker != "{" or not state.is_tool_name(name.strip()):
-        return False
-    state.begin_call(name.strip())
-    state.add_arguments("{")
-    closers, at_key = ["}"], True
-    while closers:
-        word, marker = yield from scanner.gather(*_GEMMA_PUNCTUATION, *[":"] * at_key)
-        if not marker and scanner.truncated:
-            state.add_arguments(f'"{word}' if at_key and word else word)
-            return True
-        if word := word.strip():
-            state.add_arguments(_quoted(word.strip('"')) if at_key else _as_json(word))
-        if marker is None or marker == GEMMA_CLOSE:
+def _expression(scanner: Scanner) -> Parsing[str]:
+    """The text up to a comma or a parenthesis that is outside any string or bracket."""
+    text: list[str] = []
+    depth = 0
+    while marker := (yield from scanner.until(text.append, *"\"'[]{}(),<")):
+        if marker == "<" or (not depth and marker in ",)"):
+            scanner.put_back(marker)
             break
-        if marker == GEMMA_QUOTE:
-            yield from _stream_string(state, GEMMA_QUOTE)
-            continue
-        state.add_arguments(f"{marker} " if marker in ",:" else marker)
-        if marker in "{[":
-            closers.append("}" if marker == "{" else "]")
-        elif marker in "}]":
-            closers.pop()
-        at_key = marker in "{," and closers[-1] == "}"
-    state.add_arguments("".join(reversed(closers)))
-    return True
+        text.append(marker)
+        depth += (marker in "[{(") - (marker in "]})")
+        while marker in "\"'":
+            end = yield from scanner.until(text.append, marker, f"\\{marker}", "\\\\", "\n")
+            text.append("\\n" if end == "\n" else end or "")
+            if end in (marker, None):
+                break
+    return "".join(text)
 
 
-class _GemmaRules:
-    """Compiles a JSON Schema to grammar rules for Gemma's notation.
-
-    llguidance compiles schemas only to JSON, so it is given just the numbers, booleans and nulls.
-    """
-
-    def __init__(self, lark: LarkBuilder, root: schemas.Schema) -> None:
-        self._lark = lark
-        self._root = root
-        self._names: dict[str, str] = {}
-
-    def value(self, schema: object) -> str:
-        key = json.dumps(schema)
-        if key not in self._names:
-            self._names[key] = name = self._lark.reserve()
-            self._lark.define(name, *map(self._option, schemas.branches(schema, self._root)))
-        return self._names[key]
-
-    def _option(self, schema: schemas.Schema) -> str:
-        if schema["type"] == "string":
-            return f"{literal(GEMMA_QUOTE)} {self._lark.string(schema, GEMMA_QUOTE, [GEMMA_QUOTE])}"
-        if "const" in schema:
-            return literal(_gemma_value(schema["const"]))
-        if schema["type"] == "object":
-            return f'"{{" {self._members(schema)} "}}"'
-        if schema["type"] == "array":
-            return f'"[" {self._items(schema)} "]"'
-        return self._lark.json(schemas.standalone(schema, self._root), lenient=True)
-
-    def _members(self, schema: schemas.Schema) -> str:
-        if listed := schemas.properties(schema, self._root):
-            # The template sorts the keys, so the model expects that order.
-            ordered = sorted(listed.items(), key=lambda item: item[0].lower())
-            members = [
-                (f"{literal(_gemma_key(key) + ':')} {self.value(part)}", required)
-                for key, (part, required) in ordered
-            ]
-            return self._lark.subsequence(members, ",")
-        if (others := schema.get("additionalProperties", {})) is False:
-            return ""
-        return _repeated(f"/[A-Za-z0-9_-]{{1,64}}:/ {self.value(others)}", 0, None)
-
-    def _items(self, schema: schemas.Schema) -> str:
-        if fixed := schema.get("prefixItems"):
-            return ' "," '.join(map(self.value, fixed))
-        item = self.value(schema.get("items", {}))
-        return _repeated(item, int(schema.get("minItems", 0)), schema.get("maxItems"))
-
-
-def _repeated(item: str, least: int, most: int | None) -> str:
-    if most == 0:
-        return ""
-    count = f"{max(0, least - 1)},{'' if most is None else int(most) - 1}"
-    more = "" if most == 1 else f'("," {item}){{{count}}}'
-    return f"({item} {more})" + ("" if least else "?")
-
-
-def _gemma_key(key: str) -> str:
-    return key if _BARE_KEY.fullmatch(key) else _gemma_value(key)
-
-
-def _gemma_value(value: object) -> str:
-    if isinstance(value, str):
-        return GEMMA_QUOTE + value + GEMMA_QUOTE
-    if isinstance(value, dict):
-        return (
-            "{"
-            + ",".join(f"{_gemma_key(key)}:{_gemma_value(item)}" for key, item in value.items())
-            + "}"
-        )
-    if isinstance(value, list):
-        return "[" + ",".join(map(_gemma_value, value)) + "]"
-    return json.dumps(value)
-
-
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _as_json(text: str, kinds: Collection[str] = ()) -> str:
+def as_json(text: str, kinds: Collection[str] = ()) -> str:
     """An unquoted value as JSON. It is a string if it doesn't parse, or if `kinds` requires one."""
-    source = _PYTHON.get(text.strip(), text.strip())
-    try:
-        kind = kind_of(msgspec.json.decode(source))
-    except (msgspec.DecodeError, RecursionError):
-        return _quoted(text)
-    allowed = kind in kinds or (kind == "integer" and "number" in kinds)
-    return _quoted(text) if "string" in kinds and (kind == "string" or not allowed) else source
+    for as_source in (str.strip, _from_python):
+        with suppress(msgspec.DecodeError, RecursionError):
+            kind = kind_of(msgspec.json.decode(found := as_source(text)))
+            allowed = kind in kinds or (kind == "integer" and "number" in kinds)
+            if "string" not in kinds or (allowed and kind != "string"):
+                return found
+    return quoted(text)
 
 
-def _stream_string(state: ParseState, *ends: str) -> Parsing[str | None]:
+def _from_python(text: str) -> str:
+    """Templates print Python's spellings, and models imitate them."""
+    with suppress(SyntaxError, ValueError, TypeError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of unknown escapes.
+        if len(text) <= _MAX_LITERAL_CHARS and not isinstance(
+            found := ast.literal_eval(text.strip()), tuple
+        ):
+            return json.dumps(found, ensure_ascii=False).encode().decode()
+    return ""
+
+
+def stream_string(state: ParseState, *ends: str) -> Parsing[str | None]:
     state.add_arguments('"')
     end = yield from state.scanner.until(
-        lambda text: state.add_arguments(_quoted(text)[1:-1]), *ends
+        lambda text: state.add_arguments(quoted(text)[1:-1]), *ends
     )
     if end or not state.scanner.truncated:
         state.add_arguments('"')
