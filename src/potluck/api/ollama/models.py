@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import Response
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from potluck.api import fields
 from potluck.api.backend import Backend
@@ -38,7 +38,9 @@ _OLLAMA_VERSION = "0.14.0"
 _FOREVER = timedelta(days=36_500)  # Ollama's clients show this as "Forever".
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _PULLING_MANIFEST = {"status": "pulling manifest"}
-_ZERO_DURATION = re.compile(r"[-+]?(0+(\.0+)?(ns|us|µs|ms|s|m|h)?){1,3}")
+_UNITS_S = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_DURATION_PART = re.compile(f"({_NUMBER})({'|'.join(_UNITS_S)})")
 
 
 class ModelBody(Body):
@@ -62,13 +64,23 @@ class NamedBody(ModelBody):
 
 
 class KeepAliveBody(ModelBody):
-    """A request for a model. If it has no input, a `keep_alive` of 0 unloads the model."""
+    """A request for a model. `keep_alive` is how long it then stays loaded while it is idle."""
 
     keep_alive: float | Annotated[str, Field(max_length=64)] | None = None
 
+    @field_validator("keep_alive")
+    @classmethod
+    def _check_duration(cls, value: float | str | None) -> float | str | None:
+        _seconds(value)
+        return value
+
+    @property
+    def keep_alive_s(self) -> float | None:
+        return _seconds(self.keep_alive)
+
     @property
     def unloads(self) -> bool:
-        return bool(_ZERO_DURATION.fullmatch(str(self.keep_alive)))
+        return self.keep_alive_s == 0
 
     async def load_or_unload(self, backend: Backend) -> None:
         if self.unloads:
@@ -156,6 +168,19 @@ async def respond(lines: AsyncGenerator[Json], keep_alive: Json, *, stream: bool
     if not stream:
         return json_response(await drain(lines) or keep_alive)
     return StreamResponse(encoded(lines, json_line), LINES, json_line(keep_alive), error_line)
+
+
+def _seconds(duration: float | str | None) -> float | None:
+    """From a number of seconds, or a duration as Go writes it."""
+    if not isinstance(duration, str):
+        return duration
+    unsigned = re.sub(r"^[-+]", "", duration)
+    if re.fullmatch(_NUMBER, unsigned):
+        return float(duration)
+    if not unsigned or _DURATION_PART.sub("", unsigned):
+        raise ValueError('Give seconds or a duration such as "1h30m", or -1 for no limit')
+    total = sum(float(n) * _UNITS_S[unit] for n, unit in _DURATION_PART.findall(unsigned))
+    return -total if duration.startswith("-") else total
 
 
 def _entry(view: ModelView) -> Json:
