@@ -1,7 +1,7 @@
 """A model's cache and compute buffers, and running one batch through them."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import addressof, memmove
 from typing import Any
 
@@ -104,13 +104,13 @@ class Context:
 
         self._vocabulary, self._vector_width = model.tokens, model.vector_width
         self._tokens = np.zeros(rows, np.int32)
-        self._positions = np.zeros(rows, np.int32)
+        self._positions = np.zeros(4 * rows, np.int32)  # M-RoPE gives a picture's row four.
         self._sequences = np.zeros(rows, np.int32)
         self._sequence_counts = np.ones(rows, np.int32)
         self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(rows, dtype=np.uintp)
         self._wanted = np.full(rows, pooled, np.int8)
+        self._tokens_address = self._tokens.ctypes.data
         self._batch = LlamaBatch(
-            token=self._tokens.ctypes.data,
             pos=self._positions.ctypes.data,
             n_seq_id=self._sequence_counts.ctypes.data,
             seq_id=self._sequence_lists.ctypes.data,
@@ -124,8 +124,12 @@ class Context:
         tokens: Sequence[int],
         received: Sequence[Tensor],
         outputs: Sequence[int] | None,
+        embeddings: Tensor | None = None,
     ) -> list[Tensor]:
-        """Gives the logits of the rows in `outputs`, or with None what crosses the next cut."""
+        """Gives the logits of the rows in `outputs`, or with None what crosses the next cut.
+
+        With `embeddings` the tokens are ignored, and `positions` has each of M-RoPE's in turn.
+        """
         self._wanted[: len(tokens)] = 0
         for row in outputs or ():
             self._wanted[row] = 1
@@ -135,7 +139,7 @@ class Context:
                 cutter.grow_inbox(offsets[-1])
             for tensor, offset in zip(received, offsets, strict=False):
                 cutter.inbox[offset : offset + tensor.nbytes] = tensor.ravel().view(np.uint8)
-        self._decode(sequences, positions, tokens)
+        self._decode(sequences, positions, tokens, embeddings)
         if cutter:
             _check_received(cutter, len(tokens), received)
         if outputs is not None:
@@ -148,10 +152,14 @@ class Context:
         return sent
 
     def pool(
-        self, sequences: Sequence[int], positions: Sequence[int], tokens: Sequence[int]
+        self,
+        sequences: Sequence[int],
+        positions: Sequence[int],
+        tokens: Sequence[int],
+        embeddings: Tensor | None = None,
     ) -> NDArray[np.float32]:
         """A vector for each sequence. They are numbered from 0, in the order of their rows."""
-        self._decode(sequences, positions, tokens)
+        self._decode(sequences, positions, tokens, embeddings)
         vectors = np.empty((sequences[-1] + 1, self._vector_width), np.float32)
         for sequence, vector in enumerate(vectors):
             source = self._c.llama_get_embeddings_seq(self._handle, sequence)
@@ -159,6 +167,15 @@ class Context:
                 raise BadModelError("libllama gives no vector for this model. Choose another.")
             memmove(vector.ctypes.data, source, vector.nbytes)
         return vectors
+
+    @contextmanager
+    def attending(self, *, causally: bool) -> Iterator[None]:
+        """Some models let a picture's rows attend to those after them."""
+        self._c.llama_set_causal_attn(self._open(), causally)
+        try:
+            yield
+        finally:
+            self._c.llama_set_causal_attn(self._open(), True)
 
     def keep_states(self, layers: Iterable[int]) -> None:
         """From now on, each batch leaves every row's input to these layers for `states`."""
@@ -228,13 +245,24 @@ class Context:
             cutter.close()
 
     def _decode(
-        self, sequences: Sequence[int], positions: Sequence[int], tokens: Sequence[int]
+        self,
+        sequences: Sequence[int],
+        positions: Sequence[int],
+        tokens: Sequence[int],
+        embeddings: Tensor | None = None,
     ) -> None:
         c, handle, rows = self._c, self._open(), len(tokens)
         self._batch.n_tokens = rows
-        self._tokens[:rows] = tokens
+        if embeddings is None:
+            self._tokens[:rows] = tokens
+            self._batch.token, self._batch.embd = self._tokens_address, None
+        else:
+            embeddings = np.ascontiguousarray(embeddings, np.float32)
+            if embeddings.size != rows * self.model.input_width:
+                raise InvalidRequestError(f"A row needs {self.model.input_width} numbers.")
+            self._batch.token, self._batch.embd = None, embeddings.ctypes.data
         self._sequences[:rows] = sequences
-        self._positions[:rows] = positions
+        self._positions[: len(positions)] = positions
         self._log.clear()
         status = c.llama_decode(handle, self._batch)
         if self._cutter and self._cutter.error:

@@ -150,6 +150,7 @@ class Model:
         self._decomposes = c.llama_vocab_type(self._vocabulary) == _WORDPIECE and strip != b"false"
 
         self.width: int = c.llama_model_n_embd(self.handle)
+        self.input_width: int = c.llama_model_n_embd_inp(self.handle)
         self.vector_width: int = c.llama_model_n_embd_out(self.handle)
         self.layers: int = c.llama_model_n_layer(self.handle)
         self.blocks: int = self.layers + c.llama_model_n_layer_nextn(self.handle)
@@ -219,6 +220,12 @@ class Model:
 
     def is_end(self, token: int) -> bool:
         return bool(self._c.llama_vocab_is_eog(self._open(), token))
+
+    def fill_in_tokens(self) -> list[int]:
+        """Those before the prefix, the suffix and the middle. One that it lacks is negative."""
+        c = self._c
+        asked = (c.llama_vocab_fim_pre, c.llama_vocab_fim_suf, c.llama_vocab_fim_mid)
+        return [ask(self._open()) for ask in asked]
 
     def close(self) -> None:
         with self._lock:
