@@ -4,6 +4,7 @@ import compileall
 import gc
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,10 @@ from tests.support.nodes import SHARED_CACHE, Nodes
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, as OpenMP's would.
 os.environ["POTLUCK_CACHE"] = str(SHARED_CACHE)  # Never the developer's own.
+os.environ["POTLUCK_NO_SCAN"] = "1"  # Nor the developer's models.
+_closed = socket.socket()  # It holds a port on which nothing listens.
+_closed.bind(("127.0.0.1", 0))
+os.environ["POTLUCK_OLLAMA_REGISTRY"] = f"http://127.0.0.1:{_closed.getsockname()[1]}"
 refuse_hub_code()  # Some tests import peft themselves.
 
 settings.register_profile(

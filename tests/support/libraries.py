@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from gguf import GGUFReader, GGUFValueType
+from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
 from potluck.core.errors import CancelledError, PotluckError, UnavailableError
 from potluck.engine.quantise import quantise
@@ -177,3 +177,17 @@ def random_safetensors(folder, layers=6, width=256):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
+
+
+def random_projector(path):
+    """It has a projector's kind of header and tensors, though libmtmd couldn't run it."""
+    writer = GGUFWriter(path, "clip")
+    writer.add_bool("clip.has_vision_encoder", True)
+    random = np.random.default_rng(0)
+    writer.add_tensor("v.patch_embd.weight", random.standard_normal((8, 3, 4, 4), np.float32))
+    writer.add_tensor("mm.model.fc.weight", random.standard_normal((256, 8), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -151,6 +151,7 @@ def models(cluster: Cluster) -> dict[str, views.ModelView]:
                 holding.added_at,
                 loaded=bool(deployment and health.alive(cluster, deployment)),
                 embeds=holding.embeds,
+                sees_pictures=holding.sees_pictures,
             )
             view = found.setdefault(holding.model.key, view)
             view.held_bytes[names[member.id]] = holding.held_bytes

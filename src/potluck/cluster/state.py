@@ -174,6 +174,7 @@ class Holding(Struct, frozen=True):
     added_at: float
     layers: tuple[int, ...] = ()  # For a wanted model. The index past the last means the head's.
     embeds: bool = False
+    sees_pictures: bool = False
 
 
 class Cores(Struct, frozen=True):

@@ -110,6 +110,7 @@ class Inventory:
             model.added_at,
             layers,
             bool(embeds),
+            sees_pictures=model.projector is not None,
         )
 
     async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
@@ -118,17 +119,22 @@ class Inventory:
         await in_thread(lambda: shape_of(manifest.header))  # Refuses what could never be served.
         abandoned = threading.Event()
         latest = Progress("waiting")
+        parts = [manifest, manifest.projector] if manifest.projector else [manifest]
+        done_bytes, total_bytes = 0, sum(t.nbytes for part in parts for t in part.header.tensors)
 
         def report(progress: Progress) -> None:
             nonlocal latest
-            latest = progress
+            latest = Progress(progress.phase, done_bytes + progress.done_bytes, total_bytes)
             if abandoned.is_set():
                 raise CancelledError("The pull was stopped.")
 
         def fetch_all() -> None:
+            nonlocal done_bytes
             try:
                 self._library.list_anew(manifest)
-                self._library.fetch(manifest, [t.name for t in manifest.header.tensors], report)
+                for part in parts:
+                    self._library.fetch(part, [t.name for t in part.header.tensors], report)
+                    done_bytes += sum(t.nbytes for t in part.header.tensors)
             finally:
                 self.refresh()
 

@@ -159,6 +159,7 @@ class ModelView(Struct, frozen=True):
     added_at: float
     loaded: bool
     embeds: bool = False  # It gives vectors, and can't chat.
+    sees_pictures: bool = False
 
 
 class Check(Struct, frozen=True):

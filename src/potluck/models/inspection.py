@@ -72,7 +72,7 @@ class ModelSource(Struct, frozen=True):
 def select_variant(name: ModelName, files: Collection[str]) -> Variant:
     for file in _drafter_files(files):
         if stem_of(file) == name.tag:
-            return Variant(_quant(file), (name.tag,), _parts_of(file, files, name.source))
+            return Variant(quant_of(file), (name.tag,), _parts_of(file, files, name.source))
     by_tag = _gguf_by_tag(files)
     convertible = any(file.endswith(".safetensors") and "/" not in file for file in files)
     # A GGUF file beside a job's adapter is an export of it, and may be of an earlier one.
@@ -102,19 +102,19 @@ def select_variant(name: ModelName, files: Collection[str]) -> Variant:
             f"{name.source} has no quantisation {name.tag}. Choose one of: {', '.join(available)}."
         )
     first = by_tag[name.tag]
-    meant = {_family(f): f for f in _gguf_models(files) if name.tag in ("", _quant(f))}
+    meant = {family_of(f): f for f in gguf_models(files) if name.tag in ("", quant_of(f))}
     if name.is_path and len(meant) > 1:
         raise InvalidRequestError(
             f"{name.source} holds several models. Name one of these files in it: "
             f"{', '.join(sorted(meant.values())[:_MAX_LISTED])}."
         )
     tags = tuple(tag for tag, file in by_tag.items() if file == first)
-    return Variant(_quant(first), tags, _parts_of(first, files, name.source))
+    return Variant(quant_of(first), tags, _parts_of(first, files, name.source))
 
 
 def variant_of_file(file: str, files: Collection[str], folder: str) -> Variant:
     """The model that one GGUF file is, or is any part of."""
-    return Variant(_quant(file), ("",), _parts_of(file, files, folder))
+    return Variant(quant_of(file), ("",), _parts_of(file, files, folder))
 
 
 def _parts_of(file: str, files: Collection[str], label: str) -> tuple[str, ...]:
@@ -137,7 +137,7 @@ def smaller_tags(sizes: Mapping[str, int], than: Mapping[str, int]) -> list[str]
     """Those of the same model that have fewer bytes than these files, largest first."""
     by_tag, found = _gguf_by_tag(sizes), {}
     for tag in _shortest_tags(by_tag):
-        if _family(by_tag[tag]) == _family(min(than)):
+        if family_of(by_tag[tag]) == family_of(min(than)):
             found[tag] = sum(sizes[part] for part in _parts_of(by_tag[tag], sizes, ""))
     smaller = (tag for tag, size in found.items() if size < sum(than.values()))
     return sorted(smaller, key=lambda tag: -found[tag])
@@ -147,11 +147,11 @@ def drafters_beside(name: ModelName, variant: Variant, sizes: Mapping[str, int])
     """The names of the trained drafters that come with a GGUF model, in the order to try them."""
     if not variant.parts or _ACCESSORY.search(variant.parts[0]):
         return ()
-    is_only_model = not name.is_path and len(set(map(_family, _gguf_models(sizes)))) == 1
+    is_only_model = not name.is_path and len(set(map(family_of, gguf_models(sizes)))) == 1
     found = []
     for file in _drafter_files(sizes):
         kind, _, rest = stem_of(file).partition("-")
-        if is_only_model or _family(f"{rest}.gguf") == _family(variant.parts[0]):
+        if is_only_model or family_of(f"{rest}.gguf") == family_of(variant.parts[0]):
             found.append((_DRAFTERS.index(kind), sizes[file], file))
     if name.is_path and is_gguf(name.source):
         folder = re.sub(r"[^/\\]*$", "", name.source)
@@ -164,25 +164,29 @@ def _drafter_files(files: Collection[str]) -> list[str]:
     return [file for file in sorted(files) if is_gguf(file) and stem_of(file).startswith(starts)]
 
 
+def is_projector(file: str) -> bool:
+    return is_gguf(file) and "MMPROJ" in stem_of(file)
+
+
 def is_part(file: str) -> bool:
     return bool(_PART.fullmatch(file))
 
 
-def _family(file: str) -> str:
+def family_of(file: str) -> str:
     """What the names of one model's quantisations have in common."""
     return re.sub(r"[\W_]", "", _QUANT.sub("", stem_of(file)))
 
 
-def _gguf_models(files: Collection[str]) -> list[str]:
+def gguf_models(files: Collection[str]) -> list[str]:
     return [file for file in files if is_gguf(file) and not _ACCESSORY.search(file)]
 
 
 def _gguf_by_tag(files: Collection[str]) -> dict[str, str]:
-    models = _gguf_models(files)
+    models = gguf_models(files)
     by_tag: dict[str, str] = {}
     # Where several have one tag, the plainest name takes it; the rest go by their file names.
     models.sort(key=lambda file: (len(stem_of(file)), file))
-    for tag_of in (_quant, lambda file: _quant(file).removeprefix("UD-"), stem_of):
+    for tag_of in (quant_of, lambda file: quant_of(file).removeprefix("UD-"), stem_of):
         for file in models:
             if tag := tag_of(file):
                 by_tag.setdefault(tag, file)
@@ -203,7 +207,7 @@ def stem_of(file: str) -> str:
     return (match[1] if match else base[: -len(".gguf")]).upper()
 
 
-def _quant(file: str) -> str:
+def quant_of(file: str) -> str:
     found: list[str] = _QUANT.findall(file.upper())
     return found[-1] if found else ""
 

@@ -42,7 +42,7 @@ __all__ = ["Library", "Manifest", "StoredModel", "canonical_name"]
 _LOCK_POLL_S = 0.2  # A caller that waits for a write lock can cancel this often.
 
 
-class StoredModel(Entry, frozen=True):
+class StoredModel(Entry, frozen=True, kw_only=True):
     """One listed model, and how much of it this node has."""
 
     held_bytes: int  # This much is here, in the store or in place, unfinished tensors included.
@@ -175,7 +175,7 @@ class Library:
 
     def unchanged_paths(self) -> set[str]:
         """The paths of listed models whose files are still those that this node read."""
-        entries = (entry for entry in self._store.entries() if entry.listed and entry.folder)
+        entries = (e for e in self._store.entries() if e.listed and e.folder and not e.is_projector)
         return {parse_name(entry.name).source for entry in entries if not has_changed(entry)}
 
     def held(self, manifest: Manifest, *, converted: bool = False) -> frozenset[str]:
@@ -197,13 +197,14 @@ class Library:
 
     def models(self) -> list[StoredModel]:
         """Newest first. A name appears once for each revision that is held."""
-        return [self._describe(entry) for entry in self._store.entries() if entry.listed]
+        return [self._describe(e) for e in self._store.entries() if e.listed and not e.is_projector]
 
     def remove(self, name: str) -> int:
         """Deletes every revision under a name, or the one with a key. Returns the bytes freed.
 
         Raises ModelNotFoundError if this store has none, and BusyError during a fetch of it.
-        Files outside the store are never touched.
+        Its projector goes too, unless another model has it. Files outside the store are never
+        touched.
         """
         if KEY.fullmatch(name):
             keys = [name] if name in self._store else []
@@ -217,7 +218,8 @@ class Library:
                 raise BusyError(f"{name} is being fetched. Stop that or wait, then remove it.")
 
         with ExitStack() as stack:
-            for lock in map(self._write_lock, sorted(keys)):
+            keys = sorted({*keys, *self._store.unused_without(keys)})
+            for lock in map(self._write_lock, keys):
                 stack.enter_context(lock.hold(partial(refuse_if_busy, lock)))
             return sum(map(self._store.delete, keys))
 

@@ -9,6 +9,7 @@ A manifest's encoding is a stored format, down to the field names of every struc
 import hashlib
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +22,7 @@ from potluck.models.names import ModelName, is_relative_file, parse_name
 
 KEY = re.compile(r"[0-9a-f]{16}")
 REVISION = re.compile(r"[0-9a-f]{40}")
+CONVERTED_PROJECTOR = "projector"  # The variant in the key of one that is made from safetensors.
 
 
 class Extent(Struct, frozen=True, order=True):
@@ -63,6 +65,15 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     # An adapter's base model. Extents name its files with BASE_PREFIX first.
     base: SourceRevision | None = None
     drafters: tuple[str, ...] = ()  # The names of trained drafters that were found beside it.
+    # What turns pictures into the model's input. It is stored and fetched under its own key.
+    projector: "Manifest | None" = None
+    # What Ollama's manifest sets: options by Ollama's names for them, and `system`.
+    defaults: dict[str, Any] = {}
+
+    @property
+    def is_projector(self) -> bool:
+        """No name means a projector."""
+        return not self.tags
 
     def sources(self) -> dict[str, SourceRevision]:
         """The model and its base, by the prefix that extents give their files' names."""
@@ -134,11 +145,17 @@ def _is_sound(manifest: Manifest) -> bool:
     files = {prefix + f: size for prefix, s in sources.items() for f, size in s.files.items()}
     tensors = manifest.header.tensors
     variant = manifest.quant if conversions else min(files)
+    if conversions and manifest.is_projector:
+        variant = CONVERTED_PROJECTOR
+    projector = manifest.projector
+    if projector and (manifest.is_projector or not projector.is_projector):
+        return False
     key = model_key(
         manifest.origin, manifest.revision, variant, converted=bool(conversions), base=manifest.base
     )
     return (
         manifest.key == key
+        and (projector is None or _is_sound(projector))
         and all(REVISION.fullmatch(source.revision) for source in sources.values())
         # A repository's file names become paths in the hub's cache. A peer's local ones never do.
         and all(s.origin.is_path or all(map(is_relative_file, s.files)) for s in sources.values())

@@ -1,4 +1,4 @@
-"""What MODEL means: a repository or an absolute path, and perhaps a quantisation. No I/O.
+"""What MODEL means: a repository, an absolute path or a name of Ollama's, and a tag. No I/O.
 
 A name may come from a member with another operating system, so both kinds of path are
 understood everywhere.
@@ -22,14 +22,30 @@ _HUB_PAGE = re.compile(
     r"|/(?:blob|resolve)/main/(?:[^/]+/)*(?P<stem>[^/]+?)(?:-\d{5}-of-\d{5})?\.gguf)?(?:[?#].*)?",
     re.IGNORECASE,
 )
+_OLLAMA_HOST = "registry.ollama.ai"
+# Without the host, `user/model` is a repository on the hub.
+_OLLAMA = re.compile(
+    r"(?:(?:https?://)?(?:registry\.ollama\.ai|ollama\.com)/(?:(?P<user>\w[\w-]{0,79})/)?)?"
+    r"(?P<model>\w[\w.-]{0,79})(?::(?P<tag>\w[\w.-]{0,79}))?",
+    re.ASCII,
+)
 
 
 class ModelName(Struct, frozen=True):
     """A parsed model name. Its `str` is the canonical spelling."""
 
-    source: str  # `org/repo`, or an absolute path.
-    tag: str  # It is in upper case, and empty for the default quantisation.
+    source: str  # `org/repo`, an absolute path, `model` or `registry.ollama.ai/user/model`.
+    tag: str  # It is empty for the default. Only Ollama's aren't in upper case.
     is_path: bool
+
+    @property
+    def is_ollama(self) -> bool:
+        return not self.is_path and self.source.count("/") != 1
+
+    @property
+    def registry_path(self) -> str:
+        """Where Ollama's registry keeps the model."""
+        return self.source.partition("/")[2] or f"library/{self.source}"
 
     def __str__(self) -> str:
         return f"{self.source}:{self.tag}" if self.tag else self.source
@@ -59,6 +75,12 @@ def parse_name(text: str) -> ModelName:
             if _split_tag(path.strip())[0] != path:
                 path += separator
             return ModelName(path, tag, is_path=True)
+    if (match := _OLLAMA.fullmatch(text.lower())) and not is_gguf(source):
+        user, model = match["user"] or "library", match["model"]
+        source = model if user == "library" else f"{_OLLAMA_HOST}/{user}/{model}"
+        # Ollama ignores letter case, and its library writes `8b-instruct-q4_K_M`.
+        tag = re.sub(r"(?<=q\d)_k(_[sml])?\b", lambda k: k[0].upper(), match["tag"] or "")
+        return ModelName(source, "" if tag == "latest" else tag, is_path=False)
     # `models/x.gguf` is far more often a relative path than a repository.
     if is_repository(source) and (tag or not is_gguf(source)):
         return ModelName(source, tag, is_path=False)
@@ -88,6 +110,7 @@ def _split_tag(text: str) -> tuple[str, str]:
 def _not_a_name(text: str) -> InvalidRequestError:
     return InvalidRequestError(
         f"{text[:200]!r} is not a model name. Give a repository on huggingface.co, as org/repo or "
-        "org/repo:QUANT (such as HuggingFaceTB/SmolLM2-360M-Instruct), or the absolute path of a "
-        "GGUF file or of a folder of safetensors. Names from Ollama's library don't work."
+        "org/repo:QUANT (such as HuggingFaceTB/SmolLM2-360M-Instruct), a name from Ollama's "
+        "library (such as qwen3:8b), or the absolute path of a GGUF file or of a folder of "
+        "safetensors."
     )

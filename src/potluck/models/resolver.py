@@ -1,5 +1,6 @@
 """Turns a model's name into a manifest."""
 
+import logging
 from contextlib import ExitStack, closing, suppress
 
 from msgspec.structs import replace
@@ -11,13 +12,16 @@ from potluck.models.files import Files, Folder
 from potluck.models.hub.client import HubClient, HubSettings
 from potluck.models.hub.repository import HubCache, HubFiles, gguf_advice, list_files, newest_commit
 from potluck.models.inspection import Variant, drafters_beside, inspect, key_of, select_variant
-from potluck.models.manifest import Manifest
+from potluck.models.manifest import Manifest, model_key
 from potluck.models.names import ModelName, is_gguf, parse_name
+from potluck.models.projectors import inspect_projector, projector_file
 from potluck.models.sources import SourceOpener
 from potluck.models.store.local_model import has_changed
 from potluck.models.store.peers import PeerClient
 from potluck.models.store.protocol import FindRequest, FoundModel
 from potluck.models.store.store import Entry, Store
+
+log = logging.getLogger(__name__)
 
 
 class Resolver:
@@ -34,7 +38,7 @@ class Resolver:
         self._cache = HubCache(hub.cache)
 
     def resolve(self, name: ModelName, *, download: bool, refresh: bool) -> Manifest:
-        if not download:
+        if not download or name.is_ollama:
             manifest = self._from_cluster(name, listed=True)
             if manifest is None:
                 spelt = f'"{name}"' if " " in name.source else name
@@ -101,11 +105,8 @@ class Resolver:
         model = sources.examine(name)
         files = Folder(model.folder)
         entry = self._entry(name, model.revision, model.variant, files)
-        if entry and entry.folder and (known := self._store.manifest(entry.key)):
-            return replace(known, drafters=drafters_beside(name, model.variant, files.sizes()))
-        manifest = self._inspect(name, model.revision, model.variant, files)
-        self._store.add(manifest, model.folder)
-        return manifest
+        known = self._store.manifest(entry.key) if entry and entry.folder else None
+        return self._add(name, model.revision, model.variant, files, known)
 
     def _from_repository(self, name: ModelName, refresh: bool) -> Manifest:
         if not refresh and (known := self._from_cluster(name, listed=False)):
@@ -160,11 +161,44 @@ class Resolver:
         with closing(HubFiles(client, commit, sizes, cached)) as files:
             entry = self._entry(name, commit, variant, files)
             known = self._store.manifest(entry.key) if entry else None
-            if known is not None and name.tag in known.tags:
-                return replace(known, drafters=drafters_beside(name, variant, sizes))
-            manifest = self._inspect(name, commit, variant, files)
-        self._store.add(manifest)
-        return manifest
+            known = known if known and name.tag in known.tags else None
+            return self._add(name, commit, variant, files, known)
+
+    def _add(
+        self, name: ModelName, revision: str, variant: Variant, files: Files, known: Manifest | None
+    ) -> Manifest:
+        """Stores the model with what is beside it now. `known` saves reading its header again."""
+        manifest = known or self._inspect(name, revision, variant, files)
+        try:
+            projector = self._projector(name, manifest, variant, files)
+        except (BadModelError, ModelNotFoundError) as error:
+            log.warning("%s can't see pictures. %s", name, error)
+            projector = None
+        manifest = replace(manifest, projector=projector)
+        if (
+            not known
+            or projector != known.projector
+            or (projector and projector.key not in self._store)
+        ):
+            self._store.add(manifest, files.path if isinstance(files, Folder) else None)
+        return replace(manifest, drafters=drafters_beside(name, variant, files.sizes()))
+
+    def _projector(
+        self, name: ModelName, model: Manifest, variant: Variant, files: Files
+    ) -> Manifest | None:
+        name, known, revision = replace(name, tag=""), model.projector, model.revision
+        if known and not name.is_path:  # A commit never changes, and the cache may lack the file.
+            return known
+        if not variant.parts:
+            return None
+        file = projector_file(variant.parts[0], files.sizes(), own_repository=not name.is_path)
+        if file is None:
+            return None
+        if isinstance(files, Folder):
+            revision = sources.fingerprint(files.path, [file])
+        if known and known.key == model_key(name, revision, file, converted=False):
+            return known
+        return inspect_projector(name, revision, file, files)
 
     def _entry(
         self, name: ModelName, revision: str, variant: Variant, files: Files

@@ -30,6 +30,7 @@ from potluck.models.inspection import (
     convertible_files,
     files_of,
     is_part,
+    is_projector,
     select_variant,
     stem_of,
     variant_of_file,
@@ -77,7 +78,7 @@ def may_read(path: Path) -> list[Path]:
         return [
             other
             for other in path.parent.iterdir()
-            if is_gguf(other.name) and stem_of(other.name) == stem
+            if is_projector(other.name) or (is_gguf(other.name) and stem_of(other.name) == stem)
         ]
     except OSError:
         return []  # The model can't be opened either.
@@ -107,6 +108,10 @@ def examine(name: ModelName) -> PathContents:
         variant = select_variant(name, sizes)
     elif path.suffix == ".safetensors":
         raise InvalidRequestError(f"{path} is only the weights. Name its folder: {folder}")
+    elif is_projector(path.name):
+        raise InvalidRequestError(
+            f"{path} is a projector for pictures. Name its model, which finds it in that folder."
+        )
     elif name.tag:
         raise InvalidRequestError(f"{path} is a file and is run as it is. Leave out :{name.tag}.")
     else:
@@ -137,6 +142,11 @@ class SourceOpener(Struct, frozen=True):
 
     def open(self, name: ModelName, revision: str | None = None) -> ModelSource:
         """A repository's `revision` is by default the cache's, or else the hub's newest."""
+        if name.is_ollama:
+            raise InvalidRequestError(
+                f"{name} reads as a name from Ollama's library, which has only models to run. "
+                "Give a repository on huggingface.co, as org/repo, or an absolute path."
+            )
         if not name.is_path:
             return self._repository(name, revision)
         if not (exists(name) and Path(name.source).is_dir()):
@@ -195,7 +205,8 @@ def _base_model_name(adapter: Files) -> tuple[ModelName, str | None]:
         return cached
     with suppress(InvalidRequestError):
         name = parse_name(text)
-        if not name.tag and (folder or not name.is_path):  # The hub may not name our files.
+        # The hub may not name our files.
+        if not (name.tag or name.is_ollama) and (folder or not name.is_path):
             return name, config.revision
     raise BadModelError(
         f"{adapter.label} is an adapter, and {text[:200]!r} doesn't name a base model that can be "

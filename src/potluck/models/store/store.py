@@ -15,7 +15,7 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,8 +48,8 @@ log = logging.getLogger(__name__)
 class Entry(Struct, frozen=True):
     """entry.json: what listing and looking up need, so that neither decodes a header.
 
-    Its field names are a stored format. No field has a default, since an entry without `listed`
-    would pass for one that may be deleted.
+    Its field names are a stored format. Only later fields have defaults, since an entry without
+    `listed` would pass for one that may be deleted.
     """
 
     key: str
@@ -65,6 +65,11 @@ class Entry(Struct, frozen=True):
     listed: bool  # It is false until the model is pulled or loaded.
     folder: str | None
     base: SourceRevision | None  # If an adapter's base is a path, `folder` lets us read it too.
+    projector: str | None = None  # Its key. It is kept for as long as an entry names it.
+
+    @property
+    def is_projector(self) -> bool:
+        return not self.tags
 
     def matches(self, name: ModelName) -> bool:
         return name.tag in self.tags and parse_name(self.name).identity == name.identity
@@ -131,6 +136,8 @@ class Store:
             elif was_unreadable:  # If it were unlisted, its tensors could be evicted.
                 entry = replace(entry, listed=True)
             self._save(entry)
+            if manifest.projector and (folder or manifest.projector.key not in self):
+                self.add(manifest.projector, folder)
 
     def mark_listed(self, manifest: Manifest, *, anew: bool = False) -> None:
         """`anew` makes it a new copy, to which no earlier removal applies."""
@@ -142,6 +149,13 @@ class Store:
                 # The latest must sort first, even if the clock has been set back.
                 now = max(time.time(), self.entries()[0].added_at + 0.001)
                 self._save(replace(entry, listed=True, name=manifest.name, added_at=now))
+
+    def unused_without(self, keys: Collection[str]) -> set[str]:
+        """The projectors that only these listed models use, and the unlisted models with those."""
+        entries = self.entries()
+        projectors = {e.projector for e in entries if e.key in keys and e.projector}
+        projectors -= {e.projector for e in entries if e.key not in keys and e.listed}
+        return projectors | {e.key for e in entries if e.projector in projectors}
 
     def delete(self, key: str) -> int:
         """Returns the bytes freed."""
@@ -234,7 +248,9 @@ class Store:
     def _evict_unlisted(self, coming_bytes: int) -> None:
         """Manifests of our own files are evicted last, since peers read those files by them."""
         max_bytes = min(MAX_UNLISTED_BYTES, (self._cap_bytes or 1 << 62) // 4)
-        unlisted = [entry for entry in self.entries() if not entry.listed]
+        entries = self.entries()
+        projectors = {entry.projector for entry in entries}
+        unlisted = [entry for entry in entries if not entry.listed and entry.key not in projectors]
         unlisted.sort(key=lambda entry: entry.folder is None)
         for count, entry in enumerate(unlisted, 1):
             coming_bytes += self.disk_bytes(entry.key)
@@ -246,7 +262,10 @@ class Store:
         intact = {key for key in self._keys() if self._read_entry(key)}
         entries = [entry for entry in self.entries() if entry.key in intact]
         leftovers = {key for key in self._keys() if key not in self}
-        for key in leftovers | (intact - _worth_keeping(entries)):
+        kept = _worth_keeping(entries)
+        if intact | leftovers != set(self._keys()):  # An unreadable entry may name any projector.
+            kept |= {entry.key for entry in entries if entry.is_projector}
+        for key in leftovers | (intact - kept):
             self.delete(key)
 
     def _read_entry(self, key: str) -> Entry | None:
@@ -308,14 +327,14 @@ class Store:
 
 def _worth_keeping(newest_first: list[Entry]) -> set[str]:
     """Drops old unlisted models, and a path's earlier revisions, which no name reaches."""
-    kept: dict[object, str] = {}
-    for entry in newest_first:
+    kept: dict[object, Entry] = {}
+    for entry in (each for each in newest_first if not each.is_projector):
         name = parse_name(entry.name)
         if entry.listed and name.is_path:
-            kept.setdefault((name.source, entry.tags), entry.key)
+            kept.setdefault((name.source, entry.tags), entry)
         elif entry.listed or time.time() - entry.added_at < KEEP_UNLISTED_S:
-            kept[entry.key] = entry.key
-    return set(kept.values())
+            kept[entry.key] = entry
+    return {key for entry in kept.values() for key in (entry.key, entry.projector) if key}
 
 
 def _salvage(entry: Entry, damaged: Path) -> Entry:
@@ -350,6 +369,7 @@ def _entry_for(manifest: Manifest, folder: Path | None) -> Entry:
         listed=False,
         folder=None if folder is None else str(folder),
         base=manifest.base,
+        projector=manifest.projector.key if manifest.projector else None,
     )
 
 
