@@ -75,6 +75,8 @@ GPT_OSS = {
 }
 CASES = {
     "smollm3": ("smollm3", {"rope_parameters": ROPE, "num_hidden_layers": 5}),
+    "smolvlm": ("idefics3", {"rope_parameters": ROPE, "model_type": "llama"}),
+    "smolvlm2": ("smolvlm", {"rope_parameters": ROPE, "model_type": "llama"}),
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granite-moe": ("granitemoe", GRANITE | {"num_local_experts": 4, "tie_word_embeddings": True}),
     "granite-moe-shared": ("granitemoeshared", GRANITE_MOE),
@@ -101,8 +103,12 @@ CASES = {
 }
 _SMALL = {"hidden_size": 16, "intermediate_size": 16}
 _QWEN_VISION = _SMALL | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
+_SIGLIP = _SMALL | {"num_hidden_layers": 2, "num_attention_heads": 2}
+_SIGLIP |= {"image_size": 32, "patch_size": 4}
 VISION = {
-    "gemma3": _SMALL | {"num_hidden_layers": 1, "num_attention_heads": 2},
+    "gemma3": _SIGLIP,
+    "idefics3": _SIGLIP | {"intermediate_size": 24},
+    "smolvlm": _SIGLIP,
     "qwen3_5": _QWEN_VISION,
     "qwen3_5_moe": _QWEN_VISION,
 }
@@ -116,6 +122,7 @@ def random_model(case, **changes):
     builder = transformers.AutoModelForCausalLM
     if model_type in VISION:
         settings = {"text_config": settings, "vision_config": VISION[model_type]}
+        settings |= {"mm_tokens_per_image": 4} if model_type == "gemma3" else {}
         builder = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     model = builder.from_config(transformers.AutoConfig.for_model(model_type, **settings)).eval()

@@ -1,6 +1,6 @@
 """Converts safetensors models to GGUF tensors, without torch and a block of rows at a time."""
 
-from potluck.models.convert.converter import ConversionPlan, describe
+from potluck.models.convert.converter import ConversionPlan, describe, describe_projector
 from potluck.models.convert.streaming import Quantise, TensorConversion, convert
 from potluck.models.convert.tensor_types import DEFAULT_QUANT, QUANTS
 
@@ -16,4 +16,5 @@ __all__ = [
     "TensorConversion",
     "convert",
     "describe",
+    "describe_projector",
 ]

@@ -27,8 +27,8 @@ Experts = Annotated[int, Meta(ge=0, le=1024)]
 
 Metadata = dict[str, Scalar | Array]  # The keys lack the architecture's prefix.
 
-# Multimodal models keep the text model under this prefix, which has had two spellings.
-_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# Multimodal models keep the text model under a prefix, which has several spellings.
+_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 
 
 class Sizes(Struct, kw_only=True):

@@ -11,19 +11,21 @@ from potluck.models.convert.adapter import AdaptedFiles, LoraDelta, Weights, ada
 from potluck.models.convert.bert import Bert, wordpiece_metadata
 from potluck.models.convert.config import ModelConfig
 from potluck.models.convert.families import FAMILIES, read_config, read_model_type
-from potluck.models.convert.mapping import TensorMapping
+from potluck.models.convert.mapping import TensorMapping, check_mappings
+from potluck.models.convert.projector import read_projector, vision_tensors
 from potluck.models.convert.safetensors import (
     FETCH_AGAIN,
     MERGE_IT,
     TensorLocation,
+    read_optional_json,
     read_tensors,
     weight_files,
 )
 from potluck.models.convert.streaming import TensorConversion
-from potluck.models.convert.tensor_types import QUANTS, tensor_types
+from potluck.models.convert.tensor_types import QUANTS, projector_type, tensor_types
 from potluck.models.convert.tokenizer import tokenizer_metadata
 from potluck.models.files import Files
-from potluck.models.gguf.header import Header, TensorInfo, typed_metadata
+from potluck.models.gguf.header import Header, TensorInfo, Value, sampling_metadata, typed_metadata
 
 
 class ConversionPlan(Struct, frozen=True):
@@ -43,6 +45,25 @@ def describe(files: Files, quant: str) -> ConversionPlan:
         return _describe(files, quant.upper())
     except BadModelError as error:
         raise BadModelError(f"Can't convert {files.label}: {error}") from error
+
+
+def describe_projector(files: Files) -> ConversionPlan | None:
+    """The vision encoder as libmtmd loads it, or None if the model has none that it can run."""
+    try:
+        projector = read_projector(files)
+        if projector is None:
+            return None
+        stored = vision_tensors(read_tensors(files, weight_files(files)))
+        if not stored:  # Fine-tunes for text often drop them, and keep config.json.
+            return None
+        mappings = list(projector.mappings())
+        check_mappings(mappings, stored)
+        metadata = projector.metadata(files)
+    except BadModelError as error:
+        raise BadModelError(f"Can't convert {files.label}: {error}") from error
+    tensors = tuple(TensorInfo(m.name, m.shape[::-1], projector_type(m).value) for m in mappings)
+    conversions = {m.name: _conversion(m, [stored[m.source]], {}) for m in mappings}
+    return ConversionPlan(Header(metadata, tensors), conversions)
 
 
 def read_weights(files: Files, model_types: Collection[str] = FAMILIES) -> Weights:
@@ -85,9 +106,15 @@ def _describe(files: Files, quant: str) -> ConversionPlan:
         **typed_metadata("general.", {"architecture": config.architecture}),
         **config.metadata(),
         **typed_metadata("general.", general),
+        **_sampling(files),
         **tokenizer,
     }
     return ConversionPlan(Header(metadata, tuple(tensors)), conversions)
+
+
+def _sampling(files: Files) -> dict[str, Value]:
+    stated = read_optional_json(files, "generation_config.json", dict[str, object])
+    return sampling_metadata(stated | {"repeat_penalty": stated.get("repetition_penalty")})
 
 
 def _conversion(

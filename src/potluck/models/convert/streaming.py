@@ -102,7 +102,7 @@ def convert(
 
 def _inconsistency(tensor: TensorInfo, conversion: TensorConversion) -> str | None:
     dims, transform = tensor.dims, conversion.transform
-    if len(dims) not in (1, 2, 3) or min(dims) < 1:
+    if len(dims) not in (1, 2, 3, 4) or min(dims) < 1:
         return "the shape is not that of a vector, a matrix or a stack of matrices"
     is_mxfp4 = conversion.dtype == "MXFP4"
     allowed = {Type.F32} if len(dims) == 1 else TENSOR_TYPES
@@ -114,7 +114,7 @@ def _inconsistency(tensor: TensorInfo, conversion: TensorConversion) -> str | No
         return "its adapter's factors don't fit it"
     if not transform.fits(dims) or (is_mxfp4 and transform.run_values == 1):
         return "its transform doesn't fit it"
-    if conversion.head_rows and (transform != UNCHANGED or len(dims) == 3):
+    if conversion.head_rows and (transform != UNCHANGED or len(dims) > 2):
         return "only a plain matrix or its bias has heads to interleave"
     if conversion.values:
         if conversion.length or conversion.head_rows or dims != (len(conversion.values),):

@@ -26,7 +26,14 @@ FLOAT_TYPES = frozenset({Type.F32, Type.F16, Type.BF16})
 TENSOR_TYPES = frozenset({*_MAIN_TYPE.values(), *_FOR_NARROW_ROWS.values()})
 
 # These matrices are small and sensitive, or libllama's kernels take them only as F32.
-_KEPT_AS_F32 = ("position_embd", "token_types", "ffn_gate_inp", "ssm_conv1d", "ssm_norm")
+_KEPT_AS_F32 = (
+    "position_embd",
+    "patch_embd",
+    "token_types",
+    "ffn_gate_inp",
+    "ssm_conv1d",
+    "ssm_norm",
+)
 
 
 def tensor_types(
@@ -48,6 +55,11 @@ def tensor_types(
             if ".ffn_down" in name and _is_sensitive(int(name.split(".")[1]), config.layers):
                 wanted[name] = Type.Q6_K
     return {mapping.name: _possible_type(mapping, wanted[mapping.name]) for mapping in mappings}
+
+
+def projector_type(mapping: TensorMapping) -> Type:
+    """A vision encoder is small and loses much by quantisation, so it has one type."""
+    return _possible_type(mapping, Type.F16)
 
 
 def _possible_type(mapping: TensorMapping, wanted: Type) -> Type:

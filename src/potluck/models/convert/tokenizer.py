@@ -167,9 +167,14 @@ def _text(token: _Token) -> str | None:
 
 
 def _templates(files: Files, settings: _Settings) -> dict[str, str]:
-    stated = settings.chat_template or []
     if _TEMPLATE_FILE in files.sizes():
         return {"default": read_text(files, _TEMPLATE_FILE)}
+    # Some multimodal models have only their processor's template.
+    stated = (
+        settings.chat_template
+        or read_optional_json(files, "chat_template.json", _Settings).chat_template
+        or []
+    )
     if isinstance(stated, str):
         return {"default": stated}
     return {re.sub(r"[^A-Za-z0-9]", "_", item.name): item.template for item in stated}

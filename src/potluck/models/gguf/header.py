@@ -4,7 +4,7 @@ import math
 import re
 import struct
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from gguf.constants import GGUFValueType, PoolingType, TokenType
 from msgspec import Struct
@@ -36,6 +36,15 @@ _TYPES: dict[type, int] = {
     str: GGUFValueType.STRING.value,
 }
 STRING_LENGTH = struct.Struct("<Q")
+# For fields of core.requests.Sampling: the key, its type, and the least and greatest usable value.
+_SAMPLING = {
+    "temperature": ("general.sampling.temp", float, 0, 100),
+    "top_k": ("general.sampling.top_k", int, 0, 2**31 - 1),
+    "top_p": ("general.sampling.top_p", float, 1e-6, 1),
+    "min_p": ("general.sampling.min_p", float, 0, 1),
+    "repeat_penalty": ("general.sampling.penalty_repeat", float, 0.01, 10),
+    "repeat_last_n": ("general.sampling.penalty_last_n", int, -1, 2**31 - 1),
+}
 
 
 def bad_key(key: str, problem: str) -> BadModelError:
@@ -99,6 +108,29 @@ def typed_metadata(prefix: str, values: Mapping[str, Scalar | Array]) -> dict[st
         prefix + key: value if isinstance(value, Array) else Single(_TYPES[type(value)], value)
         for key, value in values.items()
     }
+
+
+def sampling_metadata(stated: Mapping[str, object]) -> dict[str, Value]:
+    """The reverse of `Header.sampling`."""
+    return {
+        _SAMPLING[name][0]: Single(
+            (GGUFValueType.INT32 if type(value) is int else GGUFValueType.FLOAT32).value, value
+        )
+        for name, value in _usable_sampling(stated).items()
+    }
+
+
+def _usable_sampling(stated: Mapping[str, object]) -> dict[str, float | int]:
+    usable: dict[str, float | int] = {}
+    for name, (_, kind, least, greatest) in _SAMPLING.items():
+        value = stated.get(name)
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if is_number and least <= (number := cast(float, value)) <= greatest:
+            if kind is float:
+                usable[name] = float(f"{number:.6g}")  # As a float32, 0.6 is 0.60000002.
+            elif number == int(number):
+                usable[name] = int(number)
+    return usable
 
 
 class TensorInfo(Struct, frozen=True):
@@ -168,6 +200,11 @@ class Header(Struct, frozen=True):
             return str(tokens[token]) if 0 <= token < len(tokens) else ""
 
         return template, text("tokenizer.ggml.bos_token_id"), text("tokenizer.ggml.eos_token_id")
+
+    def sampling(self) -> dict[str, float | int]:
+        """What the author recommends, by Sampling's field names, less any value out of range."""
+        stated = {name: self.metadata.get(key) for name, (key, *_) in _SAMPLING.items()}
+        return _usable_sampling({k: v.value for k, v in stated.items() if isinstance(v, Single)})
 
     def control_tokens(self) -> tuple[str, ...]:
         """Their spellings. libllama also takes some tokens of the form <|...|> for such."""

@@ -10,7 +10,7 @@ from potluck.models.convert.config import CONFIG, ModelConfig
 from potluck.models.convert.families.gemma import Gemma3
 from potluck.models.convert.families.gpt_oss import GptOss
 from potluck.models.convert.families.granite import Granite, GraniteHybrid, GraniteMoe
-from potluck.models.convert.families.llama import Llama, Mistral, SmolLM3
+from potluck.models.convert.families.llama import Llama, Mistral, SmolLM3, SmolVlm
 from potluck.models.convert.families.phi import Phi3
 from potluck.models.convert.families.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
 from potluck.models.convert.safetensors import UnconvertibleError, parse_json, read_json
@@ -21,6 +21,8 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "llama": Llama,
     "mistral": Mistral,
     "smollm3": SmolLM3,
+    "idefics3": SmolVlm,
+    "smolvlm": SmolVlm,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,

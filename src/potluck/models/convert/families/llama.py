@@ -1,6 +1,8 @@
-"""Llama, and Mistral and SmolLM3, which have its tensors."""
+"""Llama, and Mistral, SmolLM3 and SmolVLM, which have its tensors."""
 
 from collections.abc import Container, Iterator
+
+from msgspec import Struct, field
 
 from potluck.models.convert.config import ModelConfig, Width
 from potluck.models.convert.mapping import TensorMapping
@@ -19,6 +21,24 @@ class Llama(ModelConfig):
 
     def _feed_forward(self, stored: Container[str]) -> Iterator[TensorMapping]:
         return self._mlp("mlp", "ffn_{}", self.intermediate_size, self.mlp_bias)
+
+
+class _TextModel(Struct):
+    """config.json's `text_config`."""
+
+    model_type: str = "llama"
+
+
+class SmolVlm(Llama):
+    """The Llama within SmolVLM and Idefics3."""
+
+    NOT_FOR_TEXT = ("vision_model.", "connector.")
+
+    num_attention_heads: Width = 32
+    text_config: _TextModel = field(default_factory=_TextModel)
+
+    def _supported(self) -> dict[str, bool]:
+        return super()._supported() | {"text_config": self.text_config.model_type == "llama"}
 
 
 class Mistral(ModelConfig):
