@@ -78,6 +78,10 @@ class Scripted:
         self.requests.append(request)
         return Embeddings((struct.pack("<3f", 0.36, 0.48, 0.8),) * len(request.inputs), 5)
 
+    async def count_tokens(self, request):
+        self.requests.append(request)
+        return 10
+
     async def chat(self, request):
         self.requests.append(request)
         self.open += 1
@@ -93,12 +97,12 @@ class Scripted:
 
 
 @contextmanager
-def serving():
+def serving(**policy):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         node = Scripted(f"http://127.0.0.1:{listener.getsockname()[1]}")
         config = uvicorn.Config(
-            make_app(node, AccessPolicy(KEY)), log_config=None, lifespan="off", ws="none"
+            make_app(node, AccessPolicy(KEY, **policy)), log_config=None, lifespan="off", ws="none"
         )
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -116,7 +116,7 @@ def message_with(*content):
     return {"messages": [{"role": "user", "content": list(content)}]}
 
 
-IMAGE = {"type": "image", "source": {"type": "base64", "data": "AA=="}}
+IMAGE = {"type": "image", "source": {"type": "file", "file_id": "f"}}
 FUNCTION = {"type": "function", "function": {"name": "f"}}
 
 
@@ -136,25 +136,25 @@ FUNCTION = {"type": "function", "function": {"name": "f"}}
         ("/v1/chat/completions", {"tools": [FUNCTION] * 513}, "at most 512"),
         ("/v1/chat/completions", {"messages": HI * 10_001}, "at most 10000"),
         ("/v1/chat/completions", {"logit_bias": dict.fromkeys(range(999))}, "999 wrong values"),
-        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("/v1/completions", {"prompt": [1], "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 1}, "logprobs"),
         ("/v1/completions", {"prompt": ["a"] * 65, "n": 2}, "over 128"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "at most 2048"),
         (
             "/v1/responses",
-            {"input": message_with({"type": "input_image"})["messages"]},
-            "`input_image`",
+            {"input": message_with({"type": "input_image", "file_id": "f"})["messages"]},
+            "Use `image_url`",
         ),
         ("/v1/chat/completions", {"grammar": "root ::= 'a'"}, "Use `json_schema`"),
         ("/v1/responses", {"background": True}, "background"),
-        ("/v1/messages", message_with(IMAGE), "`image` isn't supported"),
+        ("/v1/messages", message_with(IMAGE), "`file` isn't supported"),
         (
             "/v1/messages",
             message_with({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}),
-            "`image` isn't supported",
+            "`file` isn't supported",
         ),
         ("/v1/messages", {"tools": [{"type": "bash_20250124"}]}, "`bash_20250124`"),
-        ("/api/chat", {"messages": [{"role": "user", "images": ["AA=="]}]}, "images"),
+        ("/api/generate", {"prompt": "a", "suffix": "b", "raw": True}, "`raw` can't go"),
         ("/api/chat", {"format": {"title": "x" * (1 << 20)}}, "1 MiB"),
         ("/api/generate", {"prompt": "a", "context": [1]}, "/api/chat"),
     ],

@@ -176,7 +176,7 @@ def test_an_unknown_model_is_not_downloaded(node):
         (b"[" * 100_000, "nested"),
         (b"[]", "JSON object"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "only text"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "Invalid JSON"),
         ({"temperature": float("nan")}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),

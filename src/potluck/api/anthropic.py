@@ -2,16 +2,18 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import Response
+from msgspec.structs import replace
 from pydantic import Field
 
 from potluck.api import fields, streams
 from potluck.api.backend import Backend
 from potluck.api.errors import error_body
 from potluck.api.middleware import RequestStats
+from potluck.api.pictures import Picture, PictureBody, data_url
 from potluck.api.routes import Routes
 from potluck.core.requests import (
     Begun,
@@ -68,6 +70,30 @@ class _Document(fields.Body):
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
 
 
+class _Base64Source(fields.Body):
+    """A picture's file."""
+
+    type: Literal["base64"]
+    data: str
+
+
+class _UrlSource(fields.Body):
+    """A picture's URL, for a node that may fetch it."""
+
+    type: Literal["url"]
+    url: str
+
+
+class _Image(Picture):
+    """A picture."""
+
+    type: Literal["image"]
+    source: Annotated[_Base64Source | _UrlSource, fields.BY_TYPE, fields.only("base64", "url")]
+
+    def url(self) -> str:
+        return self.source.url if self.source.type == "url" else data_url(self.source.data)
+
+
 class _ToolReference(fields.Body):
     """A tool named in a result. The model sees its name."""
 
@@ -75,8 +101,10 @@ class _ToolReference(fields.Body):
     text: str = Field(alias="tool_name")
 
 
-_RESULT_TYPES = ("text", "document", "tool_reference")
-_Result = Annotated[_Text | _Document | _ToolReference, fields.BY_TYPE, fields.only(*_RESULT_TYPES)]
+_RESULT_TYPES = ("text", "image", "document", "tool_reference")
+_Result = Annotated[
+    _Text | _Image | _Document | _ToolReference, fields.BY_TYPE, fields.only(*_RESULT_TYPES)
+]
 _Results = Annotated[list[_Result], fields.ITEMS, fields.blocks_of(*_RESULT_TYPES)]
 
 
@@ -89,7 +117,7 @@ class _ToolResult(fields.Body):
     is_error: bool = False
 
     def message(self) -> Message:
-        text = "\n".join(block.text for block in self.content)
+        text = fields.join_parts(block.text for block in self.content)
         content = f"Error: {text}" if self.is_error else text
         return Message("tool", content, tool_call_id=self.tool_use_id)
 
@@ -110,9 +138,17 @@ class _ThinkingBlock(fields.Body):
     thinking: str = ""
 
 
-_BLOCK_TYPES = ("text", "document", "tool_use", "tool_result", "thinking", "redacted_thinking")
+_BLOCK_TYPES = (
+    "text",
+    "image",
+    "document",
+    "tool_use",
+    "tool_result",
+    "thinking",
+    "redacted_thinking",
+)
 _ContentBlock = Annotated[
-    _Text | _Document | _ToolUse | _ToolResult | _ThinkingBlock,
+    _Text | _Image | _Document | _ToolUse | _ToolResult | _ThinkingBlock,
     fields.BY_TYPE,
     fields.only(*_BLOCK_TYPES),
 ]
@@ -181,7 +217,7 @@ class _OutputConfig(fields.Body):
     format: _Format | None = None
 
 
-class CountBody(fields.Body):
+class CountBody(PictureBody):
     """A conversation whose tokens are to be counted."""
 
     model: fields.ModelName
@@ -194,6 +230,11 @@ class CountBody(fields.Body):
     output_format: _Format | None = None  # Older clients send `output_config.format` here.
     container: fields.Unsupported = None
     mcp_servers: fields.Unsupported = None
+
+    def parts(self) -> Iterable[object]:
+        for turn in self.messages:
+            for block in turn.content:
+                yield from block.content if isinstance(block, _ToolResult) else [block]
 
     def request(self, generation: Generation, stop: tuple[str, ...] = ()) -> ChatRequest:
         system = [Message("system", b.text) for b in self.system if not _is_billing(b.text)]
@@ -217,6 +258,7 @@ class CountBody(fields.Body):
                 )
             ),
             continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+            pictures=self._files,
         )
 
     def _tools(self) -> Tools:
@@ -250,7 +292,7 @@ def routes(backend: Backend) -> Routes:
         """Answers a conversation, or continues its last message if that is the assistant's."""
         generation = Generation(body.sampling(), body.max_tokens)
         request = body.request(generation, tuple(body.stop_sequences))
-        events = stats.chat(backend, request)
+        events = stats.chat(backend, replace(request, unset=body.unset()))
         if not body.stream:
             output = await streams.ResponseBuilder().collect(events)
             message = _message(body, list(map(_block, output.blocks)), output.done.usage)

@@ -28,6 +28,7 @@ _WITHOUT_VERSION = re.compile(r"/(chat/completions|completions|responses|models|
 
 def make_app(backend: Backend, policy: AccessPolicy) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.allow_picture_urls = policy.allow_picture_urls
     metrics = Metrics(backend)
     own = Routes()
     declared = [own, *(module.routes(backend) for module in _ROUTE_MODULES)]

@@ -68,6 +68,7 @@ class AccessPolicy:
     draining: Callable[[], bool] = lambda: False
     # This stands in for the owner's token, and is valid only at this node's port.
     owner_proof: str | None = field(default=None, repr=False)
+    allow_picture_urls: bool = False
 
 
 class Caller(NamedTuple):

@@ -1,6 +1,7 @@
 """Reading a request's JSON, within limits."""
 
 import codecs
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -8,11 +9,13 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from potluck.api.pictures import PictureBody
 from potluck.core.errors import Failure
 from potluck.core.units import MIB
 from potluck.engine.host import note_request_size
 
 MAX_BODY_BYTES = 16 * MIB
+MAX_PICTURE_BODY_BYTES = 32 * MIB  # The largest picture takes 27 MiB in base64.
 MAX_HELD_BYTES = 32 * MAX_BODY_BYTES  # This is for all open requests together.
 MAX_DEPTH = 128
 MAX_CONTAINERS = 500_000  # Parsed, an empty list takes thirty times its two bytes.
@@ -41,16 +44,18 @@ class BodyMemoryLimit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         own_bytes = sent_bytes = 0
 
-        async def receive_counted() -> Message:
+        def hold(size: int) -> None:
             nonlocal own_bytes
-            message = await receive()
-            size = len(message.get("body", b""))
             own_bytes += size
             self._held_bytes += size
             note_request_size(own_bytes)
             if size and self._held_bytes > MAX_HELD_BYTES:
                 advice = "This node is holding too many large requests. Try again shortly."
                 raise BadBodyError(Failure("too_many_requests", advice))
+
+        async def receive_counted() -> Message:
+            message = await receive()
+            hold(len(message.get("body", b"")))
             return message
 
         async def send_counted(message: Message) -> None:
@@ -58,6 +63,7 @@ class BodyMemoryLimit:
             sent_bytes += len(message.get("body", b""))
             await send(message)
 
+        scope["potluck.hold"] = hold
         try:
             await self._app(scope, receive_counted, send_counted)
         finally:
@@ -65,17 +71,24 @@ class BodyMemoryLimit:
             note_request_size(max(own_bytes, sent_bytes))  # A small request can ask for much.
 
 
+def hold_of(scope: Scope) -> Callable[[int], None]:
+    """Counts more bytes as part of a request's body."""
+    hold: Callable[[int], None] = scope["potluck.hold"]
+    return hold
+
+
 async def read_body(request: Request, model: type[M]) -> M:
     """Parses the body as JSON whatever its Content-Type, since `curl -d` labels JSON a form."""
     announced = request.headers.get("content-length", "")
-    _check_size(int(announced) if announced.isdecimal() else 0)
+    limit = MAX_PICTURE_BODY_BYTES if issubclass(model, PictureBody) else MAX_BODY_BYTES
+    _check_size(int(announced) if announced.isdecimal() else 0, limit)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        _check_size(len(body))
+        _check_size(len(body), limit)
     _check_structure(body)
     try:
-        return model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        parsed = model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as invalid:
         if (count := invalid.error_count()) > _MAX_ERRORS:
             message = f"The request has {count:,} wrong values. GET /openapi.json has its fields."
@@ -85,11 +98,18 @@ async def read_body(request: Request, model: type[M]) -> M:
         problem = error["msg"].removeprefix("Value error, ")
         message = f"{param}: {problem}." if param else f"{problem}. Send one JSON object, in UTF-8."
         raise BadBodyError(Failure("invalid_request", message), param) from None
+    if len(body) > MAX_BODY_BYTES and isinstance(parsed, PictureBody):
+        picture_bytes = sum(len(picture.url()) for picture in parsed.pictures())
+        _check_size(len(body) - picture_bytes, MAX_BODY_BYTES)
+    return parsed
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"The request is over {MAX_BODY_BYTES // MIB} MiB. Send less."
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = (
+            f"The request is over {MAX_BODY_BYTES // MIB} MiB, or over "
+            f"{MAX_PICTURE_BODY_BYTES // MIB} MiB with its pictures. Send less."
+        )
         raise BadBodyError(Failure("request_too_large", message))
 
 

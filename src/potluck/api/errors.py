@@ -38,7 +38,8 @@ _PREFIXES: dict[str, Dialect] = {
     "/v1/jobs/": "potluck",
     "/v1/": "openai",
     "/api/": "ollama",
-    **dict.fromkeys(("/completion/", "/tokenize/", "/detokenize/", "/apply-template/"), "openai"),
+    **dict.fromkeys(("/completion/", "/infill/", "/apply-template/"), "openai"),
+    **dict.fromkeys(("/tokenize/", "/detokenize/"), "openai"),
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

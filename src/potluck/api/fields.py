@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from potluck.core import requests
+from potluck.core import pictures, requests
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Message, Sampling, Tool, Tools
 from potluck.core.units import MIB
@@ -37,6 +37,7 @@ NONEMPTY_ITEMS = Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)
 TOOLS = Field(max_length=MAX_TOOLS, fail_fast=True)
 BY_TYPE = Field(discriminator="type")
 
+_MARK_CHARS = len(pictures.mark(b""))
 _MEDIA = re.compile(r"(^|_)(image|audio|video|file|document)(_url)?$")
 _CONTENT_FIELD = re.compile(r"text|.*content|source|data|ur[il]|output|file_id|call_id")
 # What a server's own tools did, and reasoning in a form that no template could be given.
@@ -181,6 +182,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Schema = Annotated[dict[str, Any], AfterValidator(_within_size)]
 Effort = Literal["none", requests.Effort]
+Truncation = Literal["auto", "disabled"]
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
@@ -234,6 +236,11 @@ class SamplingBody(Body):
             repeat_last_n=self.repeat_last_n,
             seed=secrets.randbits(63) if self.seed == -1 else self.seed,
         )
+
+    def unset(self) -> tuple[str, ...]:
+        """The options that the client left out, for which the model's own settings apply."""
+        given = self.model_fields_set
+        return tuple(name for name in SamplingBody.model_fields if name not in given)
 
 
 class Function(Body):
@@ -295,6 +302,18 @@ def plain_name(model: str) -> str:
     return re.sub(r":latest$", "", model, flags=re.IGNORECASE)
 
 
+def join_parts(texts: Iterable[str], separator: str = "\n") -> str:
+    """Nothing is put beside a picture, since models are trained without it."""
+    joined: list[str] = []
+    for text in texts:
+        if joined and not (
+            pictures.MARK.match(text) or pictures.MARK.match(joined[-1][-_MARK_CHARS:])
+        ):
+            joined.append(separator)
+        joined.append(text)
+    return "".join(joined)
+
+
 def merge_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
     """Joins consecutive messages of one role, for dialects that give a turn as several items."""
     joined: list[Message] = []
@@ -303,7 +322,7 @@ def merge_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
             joined += group
             continue
         run = list(group)
-        content = "\n\n".join(message.content for message in run if message.content)
+        content = join_parts((message.content for message in run if message.content), "\n\n")
         reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
         calls = tuple(call for message in run for call in message.tool_calls)
         joined.append(Message(role, content, reasoning, calls))

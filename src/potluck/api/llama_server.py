@@ -3,7 +3,8 @@
 from typing import Annotated
 
 from fastapi import Response
-from pydantic import Field
+from msgspec.structs import replace
+from pydantic import BeforeValidator, Field, field_validator
 
 from potluck.api import fields, streams
 from potluck.api.backend import Backend
@@ -14,7 +15,7 @@ from potluck.api.openai.completions import CompletionBody
 from potluck.api.routes import Routes
 from potluck.api.streams import Json
 from potluck.core.errors import InvalidRequestError
-from potluck.core.requests import PLAIN_TEXT_MARK, ChatEvent, Done, Text
+from potluck.core.requests import PLAIN_TEXT_MARK, ChatEvent, ChatRequest, Done, Text
 
 MAX_TOKENIZED = 1 << 20  # Characters or tokens.
 
@@ -53,6 +54,43 @@ class NativeCompletionBody(CompletionBody):
     top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 40
     top_p: fields.Probability = 0.95
     min_p: fields.Probability = 0.05
+
+
+class _ExtraFile(fields.Body):
+    """Text from another file, as context."""
+
+    text: str
+
+
+def _one_text(prompt: object) -> str:
+    if not isinstance(prompt, str):
+        raise ValueError("Input should be a valid string")
+    return prompt
+
+
+class InfillBody(NativeCompletionBody):
+    """The text before and after a gap. `prompt` is how the text in the gap begins."""
+
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[_ExtraFile], fields.ITEMS] = Field(default_factory=list)
+    prompt: Annotated[fields.Inputs, BeforeValidator(_one_text, json_schema_input_type=str)] = (
+        Field(default=[""])
+    )
+    # llama.cpp's editor plugins always send these two, so they are ignored and not refused.
+    n_indent: int = 0
+    samplers: Annotated[list[str], fields.ITEMS] = Field(default_factory=list)
+
+    @field_validator("max_tokens", mode="before")
+    @classmethod
+    def _at_least_one(cls, limit: object) -> object:
+        """Those plugins ask for no tokens to fill the prefix cache."""
+        return 1 if limit == 0 else limit
+
+    def requests(self) -> list[ChatRequest]:
+        files = "".join(file.text.removesuffix("\n") + "\n\n" for file in self.input_extra)
+        prefix = f"{files}{self.input_prefix}{self.prompt[0]}"
+        return [replace(r, prompt=prefix, suffix=self.input_suffix) for r in super().requests()]
 
 
 def routes(backend: Backend) -> Routes:
@@ -118,6 +156,11 @@ def routes(backend: Backend) -> Routes:
             streams.SSE_COMMENT,
             lambda failure: streams.data_event(error_body("openai", failure)),
         )
+
+    @router.add("POST /infill", cancels=True, events=True)
+    async def infill(body: InfillBody, stats: RequestStats) -> Response:
+        """Writes what belongs between a prefix and a suffix."""
+        return await completion(body, stats)
 
     return router
 

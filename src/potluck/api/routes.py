@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
-from potluck.api.bodies import read_body
+from potluck.api.bodies import hold_of, read_body
 from potluck.api.middleware import stats_of
+from potluck.api.pictures import PictureBody
 from potluck.api.streams import LINES, Json, json_response, while_connected
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
@@ -47,8 +48,14 @@ class Routes:
                 given = {"http": http, "stats": stats_of(http.scope), **http.path_params}
                 if "body" in types:
                     given["body"] = await read_body(http, types["body"])
-                work = handler(**{name: given[name] for name in types if name in given})
-                result = await (while_connected(http.receive, work) if cancels else work)
+
+                async def work() -> object:
+                    if isinstance(body := given.get("body"), PictureBody):
+                        allow_urls = http.app.state.allow_picture_urls
+                        await body.load_pictures(hold_of(http.scope), allow_urls=allow_urls)
+                    return await handler(**{name: given[name] for name in types if name in given})
+
+                result = await (while_connected(http.receive, work()) if cancels else work())
                 return result if isinstance(result, Response) else json_response(result)
 
             responses = {

@@ -111,6 +111,7 @@ async def serve(
         hosts=tuple(host.lower().strip("[]") for host in settings.allow_host),
         draining=leaving.is_set,
         owner_proof=owner_proof(owner_token, listener.getsockname()[1]),
+        allow_picture_urls=settings.allow_picture_urls,
     )
     config = uvicorn.Config(
         make_app(node, policy),

@@ -1,7 +1,7 @@
 """Ollama's chat and generate routes, which differ in their input and in where the text goes."""
 
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
@@ -11,11 +11,13 @@ from pydantic import BeforeValidator, Field
 
 from potluck.api import fields
 from potluck.api.backend import Backend
-from potluck.api.fields import ITEMS, Body, Unsupported, unsupported
+from potluck.api.fields import ITEMS, Body, unsupported
 from potluck.api.middleware import RequestStats
 from potluck.api.ollama.models import KeepAliveBody, respond
+from potluck.api.pictures import Picture, PictureBody, data_url
 from potluck.api.routes import Routes
 from potluck.api.streams import Block, BlockDelta, BlockStop, Json, ResponseBuilder, logprobs_json
+from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import ChatRequest, Done, Generation, Logprob, Message, ToolCall
 
 
@@ -29,23 +31,46 @@ _Format = Annotated[
 ]
 
 
+class _Image(Picture):
+    """A picture's file, in base64."""
+
+    data: str
+
+    def url(self) -> str:
+        return data_url(self.data)
+
+
+_Images = Annotated[
+    list[
+        Annotated[_Image, BeforeValidator(lambda data: {"data": data}, json_schema_input_type=str)]
+    ],
+    ITEMS,
+]
+
+
+def _with_images(images: list[_Image], text: str) -> str:
+    return "".join(image.text for image in images) + text
+
+
 class _Options(fields.SamplingBody):
-    """Sampling options, with Ollama's defaults. Set `num_ctx` and its like with `potluck load`."""
+    """Sampling options, with Ollama's defaults. Of those for loading, only `num_ctx` is read."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
     top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 40
     top_p: fields.Probability = 0.9
     num_predict: Annotated[int, Field(le=1 << 31)] = -1
+    num_ctx: Annotated[int, Field(le=1 << 31)] = 0
     stop: fields.Stops = Field(default_factory=list)
 
 
-class _GenerationBody(KeepAliveBody):
+class _GenerationBody(KeepAliveBody, PictureBody):
     """The fields that chat and generate share."""
 
     stream: bool = True
     format: _Format = None
     think: bool | fields.Effort | None = None
     options: _Options = Field(default_factory=_Options)
+    truncate: bool = True
     logprobs: bool = False
     top_logprobs: fields.TopLogprobs = 0
 
@@ -63,6 +88,11 @@ class _GenerationBody(KeepAliveBody):
             tuple(options.stop),
             schema=self.format,
             think=fields.think_of(self.think),
+            pictures=self._files,
+            truncate=self.truncate,
+            unset=options.unset(),
+            context=options.num_ctx if options.num_ctx > 0 else None,
+            keep_alive_s=self.keep_alive_s,
             **more,
         )
 
@@ -97,13 +127,12 @@ class _Message(Body):
     tool_calls: Annotated[list[_ToolCall], ITEMS] = Field(default_factory=list)
     tool_call_id: str | None = None
     tool_name: str | None = None
-    images: Unsupported = None
+    images: _Images = Field(default_factory=list)
 
     def message(self, index: int) -> Message:
         calls = tuple(c.call(f"{index:05}{i:04}") for i, c in enumerate(self.tool_calls))
-        return Message(
-            self.role, self.content, self.thinking, calls, self.tool_call_id, self.tool_name
-        )
+        content = _with_images(self.images, self.content)
+        return Message(self.role, content, self.thinking, calls, self.tool_call_id, self.tool_name)
 
 
 class ChatBody(_GenerationBody):
@@ -111,6 +140,9 @@ class ChatBody(_GenerationBody):
 
     messages: Annotated[list[_Message], ITEMS] = Field(default_factory=list)
     tools: fields.FunctionTools = Field(default_factory=list)
+
+    def parts(self) -> Iterable[object]:
+        return (image for message in self.messages for image in message.images)
 
     def request(self) -> ChatRequest | None:
         if not self.messages:
@@ -129,18 +161,24 @@ class GenerateBody(_GenerationBody):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    images: Unsupported = None
+    suffix: str = ""
+    images: _Images = Field(default_factory=list)
     context: Annotated[None, unsupported("Use /api/chat")] = None
     template: Annotated[None, unsupported("Fill it in yourself, and set `raw`")] = None
-    suffix: Annotated[None, unsupported("Write the model's fill-in tokens, and set `raw`")] = None
+
+    def parts(self) -> Iterable[object]:
+        return self.images
 
     def request(self) -> ChatRequest | None:
-        if not self.prompt:
+        if not (self.prompt or self.suffix or self.images):
             return None
-        if self.raw:
-            return self._request((), prompt=self.prompt)
+        given = [name for name in ("raw", "suffix", "images") if getattr(self, name)]
+        if len(given) > 1:
+            raise InvalidRequestError(f"`{given[0]}` can't go with `{given[1]}`. Leave one out.")
+        if self.raw or self.suffix:
+            return self._request((), prompt=self.prompt, suffix=self.suffix or None)
         system = [Message("system", self.system)] if self.system else []
-        return self._request((*system, Message("user", self.prompt)))
+        return self._request((*system, Message("user", _with_images(self.images, self.prompt))))
 
 
 def routes(backend: Backend) -> Routes:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from typing import Annotated, Any, Literal
 
@@ -31,6 +31,7 @@ from potluck.api.fields import (
     unsupported,
 )
 from potluck.api.middleware import RequestStats
+from potluck.api.pictures import Picture, PictureBody
 from potluck.api.routes import Routes
 from potluck.api.streams import (
     EVENTS,
@@ -149,18 +150,45 @@ class ChoicesBody(SamplingBody):
         limit = None if max_tokens == -1 else max_tokens
         return Generation(sampling, limit, self.ignore_eos, self.cache_prompt, self.trace, logprobs)
 
+    def unset(self) -> tuple[str, ...]:
+        given = ("repeat_penalty",) if self.repetition_penalty else ()
+        return tuple(name for name in super().unset() if name not in given)
 
-class _ContentPart(Body):
-    """A part of a message's content. Only text is supported."""
+
+class _TextPart(Body):
+    """Text in a message's content."""
 
     type: Literal["text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class _ImageUrl(Body):
+    """A picture's URL, which is a `data:` URL unless the node may fetch others."""
+
+    url: str
+
+
+class _ImagePart(Picture):
+    """A picture in a message's content."""
+
+    type: Literal["image_url"]
+    image_url: Annotated[
+        _ImageUrl,
+        BeforeValidator(
+            lambda value: {"url": value} if isinstance(value, str) else value,
+            json_schema_input_type=str | _ImageUrl,
+        ),
+    ]
+
+    def url(self) -> str:
+        return self.image_url.url
+
+
+_PART_TYPES = ("text", "refusal", "image_url")
 _ContentParts = Annotated[
-    list[Annotated[_ContentPart, only("text", "refusal")]],
+    list[Annotated[_TextPart | _ImagePart, BY_TYPE, only(*_PART_TYPES)]],
     ITEMS,
-    fields.blocks_of("text", "refusal"),
+    fields.blocks_of(*_PART_TYPES),
 ]
 _UseTools = Annotated[None, unsupported("Use `tools`")]
 
@@ -199,7 +227,7 @@ class _Message(Body):
     def message(self) -> Message:
         return Message(
             "system" if self.role == "developer" else self.role,
-            "\n".join(part.text for part in self.content),
+            fields.join_parts(part.text for part in self.content),
             self.reasoning,
             tuple(call.call() for call in self.tool_calls),
             self.tool_call_id,
@@ -270,7 +298,7 @@ def _as_options(value: object) -> object:
     return {bool: {"enabled": value}, str: {"effort": value}}.get(type(value), value)
 
 
-class ChatBody(ChoicesBody):
+class ChatBody(ChoicesBody, PictureBody):
     """A conversation to answer."""
 
     messages: Annotated[list[_Message], NONEMPTY_ITEMS]
@@ -295,11 +323,15 @@ class ChatBody(ChoicesBody):
     chat_template_kwargs: _TemplateOptions | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # This is vLLM's.
+    truncation: fields.Truncation = "disabled"  # This is from the Responses API.
     modalities: Annotated[list[Literal["text"]], ITEMS] = Field(default_factory=list)
     functions: _UseTools = None
     audio: Unsupported = None
     moderation: Unsupported = None
     web_search_options: Unsupported = None
+
+    def parts(self) -> Iterable[object]:
+        return (part for message in self.messages for part in message.content)
 
     def request(self) -> ChatRequest:
         top_logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
@@ -324,6 +356,9 @@ class ChatBody(ChoicesBody):
             fields.think_of(self.reasoning_effort or switch),
             self.continue_final_message,
             template_variables=variables,
+            pictures=self._files,
+            truncate=self.truncation == "auto",
+            unset=self.unset(),
         )
 
     def _tools(self) -> Tools:
@@ -494,7 +529,9 @@ class Choices:
 def _reseeded(request: ChatRequest, index: int) -> ChatRequest:
     sampling = request.generation.sampling
     sampling = replace(sampling, seed=(sampling.seed + index * _SEED_STEP) % (1 << 63))
-    return replace(request, generation=replace(request.generation, sampling=sampling))
+    # A model's own seed would make every choice the same.
+    unset = tuple(name for name in request.unset if name != "seed" or index == 0)
+    return replace(request, generation=replace(request.generation, sampling=sampling), unset=unset)
 
 
 async def _single(source: AsyncGenerator[ChatEvent]) -> AsyncGenerator[_IndexedEvent]:

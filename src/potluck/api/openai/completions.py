@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated
 
 from fastapi import Response
+from msgspec.structs import replace
 
 from potluck.api.backend import Backend
-from potluck.api.fields import Inputs, TopLogprobs, plain_name, unsupported
+from potluck.api.fields import Inputs, TopLogprobs, plain_name
 from potluck.api.middleware import RequestStats
 from potluck.api.openai.chat import Choices, ChoicesBody, Limit
 from potluck.api.routes import Routes
@@ -24,7 +24,7 @@ class CompletionBody(ChoicesBody):
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
-    suffix: Annotated[None, unsupported("Write the model's fill-in tokens in `prompt`")] = None
+    suffix: str = ""
 
     def requests(self) -> list[ChatRequest]:
         if self.best_of not in (None, 1, self.n):
@@ -33,13 +33,23 @@ class CompletionBody(ChoicesBody):
             raise InvalidRequestError(
                 "A prompt's own logprobs aren't supported. Leave out `echo` or `logprobs`."
             )
-        if self.echo and not all(isinstance(prompt, str) for prompt in self.prompt):
-            raise InvalidRequestError("`echo` isn't supported for tokens. Send the prompt as text.")
+        if (self.echo or self.suffix) and not all(isinstance(p, str) for p in self.prompt):
+            name = "echo" if self.echo else "suffix"
+            raise InvalidRequestError(
+                f"`{name}` isn't supported for tokens. Send the prompt as text."
+            )
         model, generation = plain_name(self.model), self.generation(self.max_tokens, self.logprobs)
         stop, schema = tuple(self.stop), self.answer_schema()
-        return [
-            ChatRequest(model, (), generation, stop, schema=schema, prompt=p) for p in self.prompt
-        ]
+        request = ChatRequest(
+            model,
+            (),
+            generation,
+            stop,
+            schema=schema,
+            suffix=self.suffix or None,
+            unset=self.unset(),
+        )
+        return [replace(request, prompt=prompt) for prompt in self.prompt]
 
 
 def routes(backend: Backend) -> Routes:
@@ -47,7 +57,7 @@ def routes(backend: Backend) -> Routes:
 
     @router.add("POST /completions", cancels=True, events=True)
     async def completions(body: CompletionBody, stats: RequestStats) -> Response:
-        """Continues prompts as they are."""
+        """Continues prompts as they are, or writes what belongs between one and `suffix`."""
         choices = Choices(backend, stats, body, body.requests())
         writer = _ChoiceWriter(body)
 

@@ -1,10 +1,10 @@
 """A request to the Responses API, and the store of earlier responses that it can refer to."""
 
 import json
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -12,6 +12,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from potluck.api import fields
 from potluck.api.bodies import BadBodyError
 from potluck.api.openai.chat import ModeChoice
+from potluck.api.pictures import Picture, PictureBody, check_totals
 from potluck.api.streams import Json
 from potluck.core.errors import Failure, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message, Tool, ToolCall, Tools
@@ -20,7 +21,11 @@ from potluck.core.units import MIB
 MAX_RESPONSES = 1000
 MAX_BYTES = 64 * MIB
 _MAX_METADATA = 16
-_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+_TextType = Literal[
+    "input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"
+]
+_TEXT_TYPES = get_args(_TextType)
+_PART_TYPES = (*_TEXT_TYPES, "input_image")
 _CALL_TYPES = (
     "function_call",
     "function_call_output",
@@ -31,13 +36,21 @@ _ITEM_TYPES = ("message", *_CALL_TYPES, "reasoning", "item_reference")
 
 
 @dataclass(frozen=True)
+class History:
+    """A conversation, and the files of the pictures in it."""
+
+    messages: tuple[Message, ...] = ()
+    pictures: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True)
 class _StoredResponse:
     """A response as JSON, with what a later request needs to continue from it."""
 
     response: bytes
-    history: tuple[Message, ...]  # The whole conversation, ending with the response's items.
+    history: History  # The whole conversation, ending with the response's items.
     items: dict[str, Message]
-    size: int
+    size: int  # This leaves out the pictures.
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -51,26 +64,31 @@ class ResponseStore:
     def __init__(self) -> None:
         self._stored: OrderedDict[str, _StoredResponse] = OrderedDict()
         self._size = 0
+        # A conversation's responses share its pictures, so each object is counted only once.
+        self._picture_uses: Counter[int] = Counter()
 
-    def add(self, response: Json, inputs: tuple[Message, ...], items: dict[str, Message]) -> None:
-        data, history = msgspec.json.encode(response), (*inputs, *items.values())
-        size = len(data) + len(msgspec.json.encode(history))
-        stored = _StoredResponse(data, history, items, size)
-        if stored.size > MAX_BYTES:
+    def add(self, response: Json, inputs: History, items: dict[str, Message]) -> None:
+        data, messages = msgspec.json.encode(response), (*inputs.messages, *items.values())
+        size = len(data) + len(msgspec.json.encode(messages))
+        stored = _StoredResponse(data, History(messages, inputs.pictures), items, size)
+        if size + sum(map(len, inputs.pictures)) > MAX_BYTES:
             return
         self._stored[response["id"]] = stored
-        self._size += stored.size
+        self._size += size + self._unused_bytes(inputs.pictures)
+        self._picture_uses += Counter(map(id, inputs.pictures))
         while len(self._stored) > MAX_RESPONSES or self._size > MAX_BYTES:
             self.delete(next(iter(self._stored)))
 
-    def delete(self, id: str) -> None:
-        self._size -= self._find(id).size
-        del self._stored[id]
+    def delete(self, response_id: str) -> None:
+        stored = self._find(response_id)
+        self._picture_uses -= Counter(map(id, stored.history.pictures))
+        self._size -= stored.size + self._unused_bytes(stored.history.pictures)
+        del self._stored[response_id]
 
     def response(self, id: str) -> msgspec.Raw:
         return msgspec.Raw(self._find(id).response)
 
-    def history(self, id: str) -> tuple[Message, ...]:
+    def history(self, id: str) -> History:
         return self._find(id).history
 
     def item(self, id: str) -> Message:
@@ -78,6 +96,9 @@ class ResponseStore:
         if owner is None or id not in owner.items:
             raise _missing(id)
         return owner.items[id]
+
+    def _unused_bytes(self, pictures: Iterable[bytes]) -> int:
+        return sum(len(file) for file in pictures if id(file) not in self._picture_uses)
 
     def _find(self, id: str) -> _StoredResponse:
         if id not in self._stored:
@@ -94,22 +115,39 @@ def _missing(id: str) -> BadBodyError:
     return BadBodyError(Failure("not_found", message))
 
 
-class _ContentPart(fields.Body):
-    """A part of an item's content. Only text is supported."""
+class _TextPart(fields.Body):
+    """Text in an item's content."""
 
+    type: _TextType
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-_ContentParts = Annotated[
-    list[Annotated[_ContentPart, fields.only(*_TEXT_TYPES)]],
+class _ImagePart(Picture):
+    """A picture in an item's content, as a `data:` URL unless the node may fetch others."""
+
+    type: Literal["input_image"]
+    file_id: Annotated[None, fields.unsupported("Use `image_url`")] = None
+    image_url: str
+
+    def url(self) -> str:
+        return self.image_url
+
+
+_TextParts = Annotated[
+    list[Annotated[_TextPart, fields.only(*_TEXT_TYPES)]],
     fields.ITEMS,
     fields.blocks_of(*_TEXT_TYPES),
+]
+_ContentParts = Annotated[
+    list[Annotated[_TextPart | _ImagePart, fields.BY_TYPE, fields.only(*_PART_TYPES)]],
+    fields.ITEMS,
+    fields.blocks_of(*_PART_TYPES),
 ]
 _Content = Annotated[_ContentParts, fields.or_text(str | _ContentParts)]
 
 
-def _joined(parts: list[_ContentPart]) -> str:
-    return "\n".join(part.text for part in parts)
+def _joined(parts: Iterable[_TextPart | _ImagePart]) -> str:
+    return fields.join_parts(part.text for part in parts)
 
 
 class _Message(fields.Body):
@@ -161,8 +199,8 @@ class _Reasoning(fields.Body):
     """The assistant's earlier reasoning."""
 
     type: Literal["reasoning"]
-    content: _ContentParts = Field(default_factory=list)
-    summary: _ContentParts = Field(default_factory=list)
+    content: _TextParts = Field(default_factory=list)
+    summary: _TextParts = Field(default_factory=list)
 
     def message(self) -> Message:
         return Message("assistant", "", _joined(self.content or self.summary))
@@ -277,7 +315,7 @@ class _ReasoningConfig(fields.Body):
     effort: fields.Effort | None = None
 
 
-class ResponseBody(fields.SamplingBody):
+class ResponseBody(fields.SamplingBody, PictureBody):
     """A conversation to answer, which may continue from an earlier response."""
 
     model: fields.ModelName
@@ -299,7 +337,7 @@ class ResponseBody(fields.SamplingBody):
     metadata: Annotated[dict[str, Any], Field(max_length=_MAX_METADATA)] = Field(
         default_factory=dict
     )
-    truncation: Literal["auto", "disabled"] = "disabled"  # Input is never truncated.
+    truncation: fields.Truncation = "disabled"
     background: fields.Unsupported = None
     conversation: Annotated[None, fields.unsupported("Use `previous_response_id`")] = None
     context_management: fields.Unsupported = None
@@ -323,9 +361,17 @@ class ResponseBody(fields.SamplingBody):
             return body
         return body | {"input": rest, "tools": [tool for tools in lists for tool in tools]}
 
-    def history(self, store: ResponseStore) -> tuple[Message, ...]:
+    def parts(self) -> Iterable[object]:
+        for item in self.input:
+            if isinstance(item, _Message):
+                yield from item.content
+            elif isinstance(item, _FunctionOutput):
+                yield from item.output
+
+    def history(self, store: ResponseStore) -> History:
         """The conversation so far. It omits the instructions, which aren't inherited."""
-        earlier = store.history(self.previous_response_id) if self.previous_response_id else ()
+        previous = self.previous_response_id
+        earlier = store.history(previous) if previous else History()
         references = [item.id for item in self.input if isinstance(item, _Reference)]
         if len(set(references)) < len(references):  # Repeats could inflate a small request.
             raise InvalidRequestError("`input` refers to an item twice. Give each one once.")
@@ -333,15 +379,17 @@ class ResponseBody(fields.SamplingBody):
             store.item(item.id) if isinstance(item, _Reference) else item.message()
             for item in self.input
         ]
-        if len(earlier) + len(messages) > fields.MAX_ITEMS:
+        if len(earlier.messages) + len(messages) > fields.MAX_ITEMS:
             raise InvalidRequestError(
                 f"The conversation has over {fields.MAX_ITEMS:,} items. Start another."
             )
-        return (*earlier, *messages)
+        pictures = (*earlier.pictures, *(f for f in self._files if f not in earlier.pictures))
+        check_totals(len(pictures), sum(map(len, pictures)))
+        return History((*earlier.messages, *messages), pictures)
 
-    def request(self, history: Iterable[Message]) -> ChatRequest:
+    def request(self, history: History) -> ChatRequest:
         system = [Message("system", self.instructions)] if self.instructions else []
-        if not (messages := fields.merge_turns([*system, *history])):
+        if not (messages := fields.merge_turns([*system, *history.messages])):
             raise InvalidRequestError("There is nothing to answer. Give `input`.")
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top_logprobs = self.top_logprobs if with_logprobs else None
@@ -352,20 +400,23 @@ class ResponseBody(fields.SamplingBody):
             tools=self._tools(),
             schema=None if self.text.format.type == "text" else self.text.format.definition,
             think=fields.think_of(self.reasoning.effort),
+            pictures=history.pictures,
+            truncate=self.truncation == "auto",
+            unset=self.unset(),
         )
 
     def settings(self) -> Json:
         """The request's fields that a response repeats."""
         repeated = (
             "model instructions previous_response_id store max_output_tokens temperature top_p "
-            "top_logprobs tools tool_choice parallel_tool_calls text reasoning metadata"
+            "top_logprobs tools tool_choice parallel_tool_calls text reasoning metadata truncation"
         )
         settings = self.model_dump(include=set(repeated.split()), by_alias=True)
         if not isinstance(self.tool_choice, _FunctionChoice | _AllowedToolsChoice):
             settings["tool_choice"] = self.tool_choice.type if self.tool_choice else "auto"
         if self.text.format.type != "json_schema":
             settings["text"] = {"format": {"type": self.text.format.type}}
-        return settings | {"truncation": "disabled", "background": False}
+        return settings | {"background": False}
 
     def _tools(self) -> Tools:
         offered = [tool.tool() for tool in self.tools]
