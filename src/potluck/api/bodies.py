@@ -13,6 +13,7 @@ from potluck.api.pictures import PictureBody
 from potluck.core.errors import Failure
 from potluck.core.units import MIB
 from potluck.engine.host import note_request_size
+from potluck.threads import ThreadPool, in_thread
 
 MAX_BODY_BYTES = 16 * MIB
 MAX_PICTURE_BODY_BYTES = 32 * MIB  # The largest picture takes 27 MiB in base64.
@@ -22,6 +23,7 @@ MAX_CONTAINERS = 500_000  # Parsed, an empty list takes thirty times its two byt
 _MAX_ERRORS = 100  # Listing a million would take seconds, and a gigabyte.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_CHECKER = ThreadPool("bodies", threads=1, backlog=1024)
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -86,7 +88,10 @@ async def read_body(request: Request, model: type[M]) -> M:
     async for chunk in request.stream():
         body += chunk
         _check_size(len(body), limit)
-    _check_structure(body)
+    if len(body) > MIB:  # Its passes over the largest body would delay other streams by 0.2 s.
+        await in_thread(lambda: _check_structure(body), _CHECKER)
+    else:
+        _check_structure(body)
     try:
         parsed = model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as invalid:

@@ -48,8 +48,8 @@ _Images = Annotated[
 ]
 
 
-def _with_images(images: list[_Image], text: str) -> str:
-    return "".join(image.text for image in images) + text
+def _with_images(images: list[_Image] | None, text: str) -> str:
+    return "".join(image.text for image in images or ()) + text
 
 
 class _Options(fields.SamplingBody):
@@ -127,7 +127,7 @@ class _Message(Body):
     tool_calls: Annotated[list[_ToolCall], ITEMS] = Field(default_factory=list)
     tool_call_id: str | None = None
     tool_name: str | None = None
-    images: _Images = Field(default_factory=list)
+    images: _Images | None = None
 
     def message(self, index: int) -> Message:
         calls = tuple(c.call(f"{index:05}{i:04}") for i, c in enumerate(self.tool_calls))
@@ -142,7 +142,7 @@ class ChatBody(_GenerationBody):
     tools: fields.FunctionTools = Field(default_factory=list)
 
     def parts(self) -> Iterable[object]:
-        return (image for message in self.messages for image in message.images)
+        return (image for message in self.messages for image in message.images or ())
 
     def request(self) -> ChatRequest | None:
         if not self.messages:
@@ -161,13 +161,13 @@ class GenerateBody(_GenerationBody):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    suffix: str = ""
-    images: _Images = Field(default_factory=list)
+    suffix: str | None = None
+    images: _Images | None = None
     context: Annotated[None, unsupported("Use /api/chat")] = None
     template: Annotated[None, unsupported("Fill it in yourself, and set `raw`")] = None
 
     def parts(self) -> Iterable[object]:
-        return self.images
+        return self.images or ()
 
     def request(self) -> ChatRequest | None:
         if not (self.prompt or self.suffix or self.images):

@@ -24,7 +24,7 @@ class CompletionBody(ChoicesBody):
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
-    suffix: str = ""
+    suffix: str | None = None
 
     def requests(self) -> list[ChatRequest]:
         if self.best_of not in (None, 1, self.n):

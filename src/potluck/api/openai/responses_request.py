@@ -118,7 +118,7 @@ def _missing(id: str) -> BadBodyError:
 class _TextPart(fields.Body):
     """Text in an item's content."""
 
-    type: _TextType
+    type: _TextType = "input_text"
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
