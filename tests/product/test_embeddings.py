@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.product.asking import ask, client, eventually, load, placements
-from tests.support.embedding_models import MINILM, encoder_of, minilm_folder
+from tests.support.embedding_models import MINILM, RERANKER, encoder_of, minilm_folder
 from tests.support.nodes import Nodes
 from tests.support.real_models import convert_folder
 
@@ -115,3 +115,18 @@ def test_inputs_at_a_lost_stage_are_embedded_by_the_next(cluster, alone):
     killer.join()
     assert_close([item.embedding for item in answer.data], vectors)
     assert answer.usage.prompt_tokens == sum(map(len, tokens))
+
+
+def test_reranking(node):
+    minilm_folder(RERANKER)
+    node.http.post("/v1/cluster/pull", json={"model": RERANKER}, timeout=120).raise_for_status()
+    documents = [LONG * 9, "Berlin is known for its museums.", {"text": "Berlin has 3.5 million."}]
+    body = {"model": RERANKER, "query": "How many people live in Berlin?", "documents": documents}
+    answer = node.http.post("/v1/rerank", json=body, timeout=120).raise_for_status().json()
+    assert [result["index"] for result in answer["results"]] == [2, 1, 0]
+    assert answer["results"][0]["relevance_score"] > 0 > answer["results"][1]["relevance_score"]
+    assert 512 < answer["usage"]["total_tokens"] < 560
+    with pytest.raises(openai.BadRequestError, match="Send it to /v1/rerank"):
+        embed(node, "text", RERANKER)
+    refusal = node.http.post("/v1/rerank", json=body | {"model": MODEL})
+    assert refusal.status_code == 400 and "is not a reranker" in refusal.text

@@ -14,11 +14,12 @@ from tests.support import blueprints
 from tests.support.random_models import random_header
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-MEAN, CLS, LAST = 1, 2, 3
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MEAN, CLS, LAST, RANK = 1, 2, 3, 4
 
 
-def minilm_folder():
-    return Path(snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors"]))
+def minilm_folder(repository=MINILM):
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def encoder_of(path, context=None):
@@ -56,6 +57,11 @@ def random_embedder(path, variant, pooling, keys=None, **sizes):
         header = Header(
             metadata, tuple(t for t in header.tensors if t.name != "output_norm.weight")
         )
+    write_random(path, header)
+    return layout_here(header).shape
+
+
+def write_random(path, header):
     random = np.random.default_rng(0)
 
     def chunks(tensor):
@@ -65,4 +71,3 @@ def random_embedder(path, variant, pooling, keys=None, **sizes):
         return [(values + tensor.name.endswith("norm.weight")).astype("<f4").tobytes()]
 
     write_gguf(path, header, chunks)
-    return layout_here(header).shape

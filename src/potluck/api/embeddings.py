@@ -1,4 +1,4 @@
-"""Embeddings, in OpenAI's dialect and in Ollama's."""
+"""Embeddings, in OpenAI's dialect and in Ollama's, and reranking in that of Jina and Cohere."""
 
 import asyncio
 import base64
@@ -16,6 +16,8 @@ from potluck.api.routes import Routes
 from potluck.api.streams import Json
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Embeddings, EmbedRequest
+
+_MAX_QUERY_CHARS = 65_536  # The query is sent to a head again with each document.
 
 
 def _as_list(value: object) -> object:
@@ -52,6 +54,22 @@ class OneTextBody(KeepAliveBody):
     prompt: str = ""
 
 
+class Document(Body):
+    """A text to score."""
+
+    text: str
+
+
+class RerankBody(Body):
+    """Texts to score as answers to a query."""
+
+    model: ModelName
+    query: Annotated[str, Field(min_length=1, max_length=_MAX_QUERY_CHARS)]
+    documents: Annotated[list[str | Document], Field(max_length=MAX_INPUTS, fail_fast=True)]
+    top_n: Count | None = None
+    return_documents: bool | None = False
+
+
 def routes(backend: Backend) -> Routes:
     router = Routes()
 
@@ -70,7 +88,9 @@ def routes(backend: Backend) -> Routes:
         stats: RequestStats, body: KeepAliveBody, texts: list[str], truncate: bool
     ) -> Embeddings:
         if texts:
-            request = EmbedRequest(body.name, tuple(texts), truncate)
+            request = EmbedRequest(
+                body.name, tuple(texts), truncate, keep_alive_s=body.keep_alive_s
+            )
             return await stats.embed(backend, request)
         await body.load_or_unload(backend)
         return Embeddings((), 0)
@@ -92,6 +112,23 @@ def routes(backend: Backend) -> Routes:
         texts = [body.prompt] if body.prompt else []
         vectors = await _vectors_json(await embed_or_load(stats, body, texts, truncate=True))
         return {"embedding": vectors[0] if vectors else []}
+
+    @router.add("POST /rerank", name="rerank", cancels=True, include_in_schema=False)
+    @router.add("POST /v1/reranking", name="rerank", cancels=True, include_in_schema=False)
+    @router.add("POST /v1/rerank", name="rerank", cancels=True)
+    async def rerank(body: RerankBody, stats: RequestStats) -> Json:
+        """Scores each document as an answer to the query, and lists the best first."""
+        texts = tuple(each if isinstance(each, str) else each.text for each in body.documents)
+        request = EmbedRequest(plain_name(body.model), texts, query=body.query)
+        result = await stats.embed(backend, request) if texts else Embeddings((), 0)
+        scores = [float(np.frombuffer(vector, "<f4")[0]) for vector in result.vectors]
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": texts[index]}} if body.return_documents else {})
+            for index in sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]
+        ]
+        usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
+        return {"object": "list", "results": results, "model": body.model, "usage": usage}
 
     return router
 

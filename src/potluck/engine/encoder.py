@@ -1,6 +1,7 @@
 """A whole embedding model on one device: inputs of token ids in, a vector for each out."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +11,23 @@ from potluck.core.shape import ModelFile
 from potluck.engine.stage import StageOptions, load
 from potluck.engine.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from potluck.engine.ranking import PairVocabulary
+
+CLASSIFIER = "cls."  # The names of the tensors that make a score begin so.
 # A batch's attention costs the square of its rows, even between inputs that can't see each other.
 _SHARED_ROWS = 512
 
 
+def surrounding_tokens(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
+    """What the tokenizer begins and ends every text with, such as [CLS] and [SEP]."""
+    bare, sample = (vocabulary.tokenize(text, add_special=True) for text in ("", "a"))
+    begins = int(bare[:1] == sample[:1])
+    return bare[:begins], bare[begins:]
+
+
 class Encoder:
-    """Packs inputs into batches, and gives each a unit vector.
+    """Packs inputs into batches, and gives each a unit vector, or for a reranker one score.
 
     One thread drives it. Only `vocabulary.tokenize` may be called from another.
     """
@@ -28,10 +40,15 @@ class Encoder:
     ) -> None:
         self._options = options
         self._model, self._context = load(file, options, progress, pooled=True)
-        self.vocabulary = Vocabulary(self._model)
-        bare, sample = (self.vocabulary.tokenize(text, add_special=True) for text in ("", "a"))
-        # What the tokenizer ends every text with, such as [SEP].
-        self._ending = bare[1:] if bare[:1] == sample[:1] else bare
+        self._pairs: PairVocabulary | None = None
+        if any(name.startswith(CLASSIFIER) for name in file.locations):
+            from potluck.engine import ranking  # It imports the gguf package, which is large.
+
+            self._pairs = ranking.read_pairs(file, self._model, options.context)
+        if self._pairs:  # libllama keeps a number for each label, and the score is the first.
+            self._context._vector_width = 1
+        self.vocabulary = self._pairs or Vocabulary(self._model)
+        _, self._ending = surrounding_tokens(self.vocabulary)
 
     def truncated(self, tokens: Sequence[int]) -> list[int]:
         """As much as the context holds. The ending stays, since a model may pool on it."""
@@ -55,17 +72,21 @@ class Encoder:
         return count
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        """A row of length 1 for each input of one batch, or of NaN if the model overflowed."""
+        """A row for each input of one batch. It is not finite if the model overflowed."""
         lengths = [len(tokens) for tokens in inputs]
         assert self.batch_size(inputs) == len(inputs) and max(lengths) <= self._options.context
         sequences = np.repeat(range(len(inputs)), lengths).tolist()
         positions = [position for length in lengths for position in range(length)]
         tokens = [token for each in inputs for token in each]
+        embeddings = self._pairs.embeddings(inputs) if self._pairs else None
         # Only a lone input to a model that pools on its last token is longer than a batch.
         for start in range(0, len(tokens), self._options.batch_rows):
             rows = slice(start, start + self._options.batch_rows)
-            vectors = self._context.pool(sequences[rows], positions[rows], tokens[rows])
+            given = None if embeddings is None else embeddings[rows]
+            vectors = self._context.pool(sequences[rows], positions[rows], tokens[rows], given)
         self._context.clear()
+        if self._pairs:
+            return vectors
         with np.errstate(all="ignore"):
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors

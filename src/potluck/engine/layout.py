@@ -46,6 +46,7 @@ from potluck.core.shape import (
 from potluck.disk import Record, cache_folder
 from potluck.engine.drafter_shape import drafter_shape, reader_of
 from potluck.engine.dry_run import Findings, Footprint, MtpFindings, Question
+from potluck.engine.encoder import CLASSIFIER
 from potluck.engine.partition import cache_layer, weight_layer
 from potluck.engine.skeleton import write_skeleton
 from potluck.ggml.location import PIN
@@ -143,8 +144,7 @@ def check_states(header: Header, layers: tuple[int, ...]) -> None:
 def question_for(header: Header, skeleton: Path) -> Question:
     """Writes the skeleton that the question names."""
     write_skeleton(skeleton, header, {}, tokenizes=False)
-    # libllama pools a batch at a time. That is right in steps only for a decoder's last token.
-    in_steps = _is_causal(header) and header.pooling == PoolingType.LAST
+    in_steps = _pools_in_steps(header)
     return Question(str(skeleton), _longest_context(header), header.embeds, not in_steps)
 
 
@@ -180,7 +180,7 @@ def build_layout(header: Header, found: Findings) -> ModelLayout:
     # A stage can't be given tensors that libllama makes for itself, as it does to rotate weights.
     made = (name for names in read for name in names - tensors.keys() if cache_layer(name) is None)
     matrix = tensors[EMBEDDING_MATRIX]
-    in_steps = found.has_cache and _is_causal(header) and header.pooling == PoolingType.LAST
+    in_steps = found.has_cache and _pools_in_steps(header)
     layers = tuple(_layer(found, i, [tensors[n] for n in own]) for i, own in enumerate(counted))
     caches = any(layer.kv_values for layer in layers)
     scratch_bytes, growth = _scratch(found, max(layer.window_cells for layer in layers))
@@ -389,7 +389,9 @@ def _check_header(header: Header) -> None:
     if len(matrix.dims) != 2 or not all(0 < size <= _MAX_SIZE for size in matrix.dims):
         raise bad_key("embedding matrix", f"has the impossible shape {matrix.dims}")
     if not header.embeds and header.pooling:
-        raise _unusable(header, "is for ranking")
+        raise _unusable(header, "has an unknown pooling type")
+    if header.ranks and not any(tensor.name.startswith(CLASSIFIER) for tensor in header.tensors):
+        raise bad_key("classifier", "is missing, though the model is for ranking")
     if not header.embeds and not _is_causal(header):
         raise _unusable(header, "is a diffusion model, or an encoder that names no pooling type")
     limits = {"block_count": _MAX_LAYERS, "embedding_length": _MAX_SIZE}
@@ -407,6 +409,11 @@ def _longest_context(header: Header) -> int:
 def _is_causal(header: Header) -> bool:
     key = header.find("{arch}.attention.causal")
     return not isinstance(key, Single) or bool(key.value)
+
+
+def _pools_in_steps(header: Header) -> bool:
+    """libllama pools a batch at a time. That is right in steps only for a decoder's last token."""
+    return _is_causal(header) and header.pooling in (PoolingType.LAST, PoolingType.RANK)
 
 
 def _unusable(header: Header, reason: str) -> BadModelError:

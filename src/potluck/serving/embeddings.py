@@ -1,4 +1,4 @@
-"""Embedding texts with a model that is loaded like any other.
+"""Embedding or scoring texts with a model that is loaded like any other.
 
 Each input goes to a head as a request of its own, so replicas share the work and a lost node costs
 only the inputs that it held. The stage batches them again.
@@ -6,6 +6,7 @@ only the inputs that it held. The stage batches them again.
 
 import asyncio
 import contextlib
+import re
 import shlex
 from collections import deque
 from functools import partial
@@ -21,6 +22,7 @@ from potluck.core.errors import (
 )
 from potluck.core.requests import Embeddings, EmbedRequest
 from potluck.engine.layout import shape_of
+from potluck.engine.ranking import pair_text
 from potluck.models.library import Manifest, canonical_name
 from potluck.serving.request_table import InferenceRequest, PromptTooLongError
 from potluck.serving.requests import RequestClient
@@ -33,6 +35,9 @@ _USE_ANOTHER = (
     "Use an embedding model, such as the one that "
     "`potluck pull sentence-transformers/all-MiniLM-L6-v2` gets."
 )
+_USE_A_RERANKER = (
+    "Use a reranker, such as the one that `potluck pull cross-encoder/ms-marco-MiniLM-L6-v2` gets."
+)
 
 
 class Embedder:
@@ -43,12 +48,12 @@ class Embedder:
         self._client = client
         self._room = asyncio.Semaphore(_INPUTS_PER_NODE)
         self._headers = SingleFlight[Manifest]()
-        self._checked = deque[str](maxlen=64)  # Names that were found to be embedding models.
+        self._checked = deque[tuple[str, bool]](maxlen=64)  # Each name, and whether it ranks.
 
     async def embed(self, request: EmbedRequest) -> Embeddings:
         if not request.inputs:
             raise InvalidRequestError("There is nothing to embed. Give at least one input.")
-        await self._check_model(request.model)
+        await self._check_model(request.model, ranks=request.query is not None)
         model = await self._client.model(request.model)
         vectors, counts = [b""] * len(request.inputs), [0] * len(request.inputs)
         indices = iter(range(len(request.inputs)))
@@ -66,27 +71,38 @@ class Embedder:
             raise failures.exceptions[0] from None
         return Embeddings(tuple(vectors), sum(counts))
 
-    async def _check_model(self, model: str) -> None:
+    async def _check_model(self, model: str, *, ranks: bool) -> None:
         """Before it is loaded, which could take minutes and evict another."""
+        step = _USE_A_RERANKER if ranks else _USE_ANOTHER
+        # A client often names another service's model by default.
+        unknown = ModelNotFoundError(f"This cluster has no model {model[:200]!r}. {step}")
         try:
             name = canonical_name(model)
-        except InvalidRequestError:  # A client often names another service's model by default.
-            raise ModelNotFoundError(
-                f"This cluster has no model {model[:200]!r}. {_USE_ANOTHER}"
-            ) from None
-        if name not in self._checked:
-            manifest = await self._headers.run(name, partial(self._models.manifest, model))
-            if not manifest.header.embeds:
-                raise InvalidRequestError(f"{name} is not an embedding model. {_USE_ANOTHER}")
-            self._checked.append(name)
+        except InvalidRequestError:
+            raise unknown from None
+        if (name, ranks) not in self._checked:
+            try:
+                manifest = await self._headers.run(name, partial(self._models.manifest, model))
+            except ModelNotFoundError as error:
+                raise (error if re.search(r"[/\\]", model) else unknown) from None
+            if manifest.header.ranks and not ranks:
+                raise InvalidRequestError(f"{name} is a reranker. Send it to /v1/rerank.")
+            if not (manifest.header.ranks if ranks else manifest.header.embeds):
+                kind = "a reranker" if ranks else "an embedding model"
+                raise InvalidRequestError(f"{name} is not {kind}. {step}")
+            self._checked.append((name, ranks))
 
     async def _embed_one(
         self, model: ModelRef, request: EmbedRequest, index: int
     ) -> tuple[int, bytes]:
         task: protocol.RequestKind = "embed truncated" if request.truncate else "embed"
         tokens, vector = 0, b""
+        prompt, failed = request.inputs[index], f"Input {index} can't be embedded."
+        if request.query is not None:
+            assert isinstance(prompt, str)
+            prompt, failed = pair_text(request.query, prompt), f"Document {index} can't be scored."
         try:
-            inference = InferenceRequest(request.inputs[index], task=task)
+            inference = InferenceRequest(prompt, task=task)
             async with contextlib.aclosing(self._client.stream(model, inference)) as replies:
                 async for reply in replies:
                     if isinstance(reply, protocol.Accepted):
@@ -96,7 +112,7 @@ class Embedder:
         except PromptTooLongError as error:
             raise await self._too_long(model, index, error) from None
         except (InvalidRequestError, BadModelError) as error:
-            raise type(error)(f"Input {index} can't be embedded. {error}") from None
+            raise type(error)(f"{failed} {error}") from None
         return tokens, vector
 
     async def _too_long(

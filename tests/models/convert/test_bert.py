@@ -11,9 +11,10 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from potluck.core.errors import BadModelError
+from potluck.engine.ranking import pair_text
 from potluck.models.convert import describe
 from potluck.models.files import Folder
-from tests.support.embedding_models import encoder_of, minilm_folder
+from tests.support.embedding_models import RERANKER, encoder_of, minilm_folder
 from tests.support.real_models import convert_folder
 from tests.support.safetensors_models import edit_json, write_json
 
@@ -64,6 +65,24 @@ def test_minilm(quant, tolerance, minilm, tmp_path):
     assert tokens == minilm[0] and len(tokens[-1]) == 256
     assert distance(alone, minilm[1]) < tolerance
     assert distance(batched, alone[:-1]) < tolerance
+
+
+def test_a_cross_encoder_scores_as_transformers_does(tmp_path):
+    folder, query = minilm_folder(RERANKER), "How many people live in Zürich?"
+    documents = ["Zürich has 440,000 inhabitants.", "Berlin is known for its museums.", TEXTS[3]]
+    pairs = [(query, each) for each in [*documents, TEXTS[-1] * 2]] + [(TEXTS[-1] * 2, TEXTS[-1])]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    given = [tokenizer(*pair, truncation=True, return_tensors="pt") for pair in pairs]
+    with torch.no_grad():
+        expected = [float(model(**each).logits) for each in given]
+    with closing(encoder_of(convert_folder(folder, "F16", tmp_path / "model.gguf"))) as encoder:
+        tokens = [encoder.vocabulary.tokenize(pair_text(*pair), True) for pair in pairs]
+        assert tokens == [each.input_ids[0].tolist() for each in given]
+        scores = np.concatenate(
+            [encoder.embed(tokens[:3]), *(encoder.embed([t]) for t in tokens[3:])]
+        )
+    assert scores[:, 0] == pytest.approx(expected, abs=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +166,10 @@ def tokenizer_edit(part, **changes):
 
 SPOILS = {
     "not a sentence-transformers": lambda f: (f / "modules.json").unlink(),
+    "chooses among labels": lambda f: (
+        (f / POOLING).unlink(),
+        edit_json(f / "config.json", architectures=["BertForSequenceClassification"]),
+    ),
     "Pooling, Dense": lambda f: write_modules(f, "Transformer", "Pooling", "Dense"),
     "1_Pooling/config.json is missing": lambda f: (f / POOLING).unlink(),
     "mean_tokens and max_tokens": lambda f: edit_json(f / POOLING, pooling_mode_max_tokens=True),

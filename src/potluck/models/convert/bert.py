@@ -1,4 +1,4 @@
-"""A BERT that sentence-transformers saved: its settings, pooling, tensors and tokenizer."""
+"""A BERT that embeds or reranks: its settings, pooling, tensors and tokenizer."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated
@@ -25,7 +25,7 @@ from potluck.models.convert.vocabulary import (
     TokenizerKind,
     TokenList,
 )
-from potluck.models.files import Files
+from potluck.models.files import POOLING_FILE, Files
 from potluck.models.gguf.header import Array, Scalar, Value, typed_metadata
 
 _MODULES = "modules.json"
@@ -70,6 +70,8 @@ class _Settings(Sizes):
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
     is_decoder: bool = False
+    architectures: list[str] | None = None
+    id2label: dict[str, object] | None = None
 
 
 class Bert:
@@ -79,7 +81,14 @@ class Bert:
 
     def __init__(self, files: Files) -> None:
         self._settings = settings = read_json(files, "config.json", _Settings)
-        self._pooling = _read_pooling(files)
+        classifies = "BertForSequenceClassification" in (settings.architectures or ())
+        self._ranks = classifies and POOLING_FILE not in files.sizes()
+        self._pooling = PoolingType.RANK if self._ranks else _read_pooling(files)
+        if self._ranks and len(settings.id2label or ()) != 1:
+            raise BadModelError(
+                "this BERT chooses among labels, and a reranker gives one score. Choose one, such "
+                "as cross-encoder/ms-marco-MiniLM-L6-v2."
+            )
         sentences = read_optional_json(files, "sentence_bert_config.json", _SentenceSettings)
         tokenizer = read_optional_json(files, "tokenizer_config.json", _TokenizerLimit)
         positions = settings.max_position_embeddings
@@ -114,13 +123,16 @@ class Bert:
             "bert.pooling_type": self._pooling.value,
             "tokenizer.ggml.token_type_count": settings.type_vocab_size,
         }
+        if self._ranks:  # llama.cpp lays a pair out by these.
+            values |= {"tokenizer.ggml.add_eos_token": True, "tokenizer.ggml.add_sep_token": False}
         return typed_metadata("", values)
 
     def map_tensors(
         self, stored: Mapping[str, TensorLocation]
     ) -> dict[TensorMapping, list[TensorLocation]]:
         renamed = ((_modern_name(name), tensor) for name, tensor in stored.items())
-        used = {name: tensor for name, tensor in renamed if not name.startswith(_UNUSED)}
+        unused = () if self._ranks else _UNUSED
+        used = {name: tensor for name, tensor in renamed if not name.startswith(unused)}
         mappings = list(self._mappings())
         check_mappings(mappings, used)
         # libllama takes the position matrix's length for the limit, so the matrix is cut there.
@@ -159,6 +171,9 @@ class Bert:
                 yield from linear(
                     f"encoder.layer.{layer}.{source}", f"blk.{layer}.{name}", shape, bias=True
                 )
+        if self._ranks:
+            yield from linear("pooler.dense", "cls", (width, width), bias=True)
+            yield from linear("classifier", "cls.output", (1, width), bias=True)
 
 
 def _modern_name(name: str) -> str:

@@ -66,7 +66,8 @@ def _possible_type(mapping: TensorMapping, wanted: Type) -> Type:
     if mapping.mxfp4:
         return Type.MXFP4
     role, suffix = mapping.name.split(".")[-2:]
-    if len(mapping.shape) == 1 or suffix != "weight" or role in _KEPT_AS_F32:
+    is_kept = role in _KEPT_AS_F32 or mapping.name.startswith("cls.")
+    if len(mapping.shape) == 1 or suffix != "weight" or is_kept:
         return Type.F32
     for candidate in (wanted, _FOR_NARROW_ROWS.get(wanted, wanted)):
         if mapping.shape[-1] % GGML_QUANT_SIZES[candidate][0] == 0:

@@ -167,8 +167,12 @@ class Header(Struct, frozen=True):
 
     @property
     def embeds(self) -> bool:
-        """Whether the model turns a text into one vector."""
-        return self.pooling in (PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST)
+        """Whether the model turns a text into one vector. A reranker's is its score."""
+        return self.ranks or self.pooling in (PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST)
+
+    @property
+    def ranks(self) -> bool:
+        return self.pooling == PoolingType.RANK
 
     def full_key(self, key: str) -> str:
         return key.replace("{arch}", self.architecture) if "{arch}" in key else key
