@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from potluck.engine.native import abi, context, drafting, graph
+from potluck.engine.native import abi, context, drafting, graph, projector
 from potluck.ggml import tensor_types
 from tests.support import llama_source
 
@@ -21,6 +21,9 @@ WHOLE = {
     abi.InitParams: "ggml_init_params",
     abi.SamplerInterface: "llama_sampler_i",
     abi.ThreadPoolParams: "ggml_threadpool_params",
+    projector.DecoderPosition: "mtmd_decoder_pos",
+    projector.InputText: "mtmd_input_text",
+    projector.ProjectorParams: "mtmd_context_params",
     tensor_types.GgufParams: "gguf_init_params",
 }
 PARTIAL = {
@@ -46,7 +49,7 @@ CONSTANTS = {
     "offsetof(ggml_backend_buffer, iface)": 0,
     "offsetof(llama_sampler_data, logits)": 0,
 }
-HEADERS = ("ggml-backend-impl.h", "ggml-impl.h", "gguf.h", "llama.h")
+HEADERS = ("ggml-backend-impl.h", "ggml-impl.h", "gguf.h", "llama.h", "tools/mtmd/mtmd.h")
 
 
 def our_values():

@@ -6,7 +6,7 @@ node renders templates in a child process.
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from datetime import datetime
 from typing import Any, NoReturn
@@ -17,7 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from potluck.chat.protocol import check_prompt
-from potluck.core.errors import BadModelError, InvalidRequestError
+from potluck.core.errors import BadModelError, InvalidRequestError, PotluckError
 
 _MAX_MESSAGE_CHARS = 500
 # A base model has no template; it is given a plain transcript to continue.
@@ -41,12 +41,24 @@ class ChatTemplate:
         environment.globals.update(raise_exception=_refuse, bos_token=bos, eos_token=eos)
         with _template_errors():
             self._template = environment.from_string(self.source)
+        # Some vision models' templates show only content that is a list of parts.
+        self._takes_parts = False
+        if not self._shows_content():
+            self._takes_parts = True
+            self._takes_parts = self._shows_content()
+
+    def _shows_content(self) -> bool:
+        with suppress(PotluckError):
+            return "probe" in self.render([{"role": "user", "content": "probe"}], datetime.now())
+        return False
 
     def render(self, messages: list[dict[str, Any]], now: datetime, /, **variables: object) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         parts, length = [], 0
         with _template_errors():
-            given = deepcopy(defaults | variables | {"messages": messages})
+            given: dict[str, Any] = deepcopy(defaults | variables | {"messages": messages})
+            for message in given["messages"] if self._takes_parts else ():
+                message["content"] = [{"type": "text", "text": message["content"] or ""}]
             for part in self._template.generate(given, strftime_now=now.strftime):
                 parts.append(part)
                 check_prompt(length := length + len(part))

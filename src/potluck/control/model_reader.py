@@ -2,13 +2,16 @@
 
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from potluck.cluster.placement import ModelInfo
 from potluck.cluster.state import Cluster, ModelRef
 from potluck.control.protocol import DISK, DiskFacts
 from potluck.core.errors import PotluckError
 from potluck.core.hardware import Disk
-from potluck.core.shape import EMBEDDING_MATRIX
+from potluck.core.shape import EMBEDDING_MATRIX, ModelShape
 from potluck.engine.layout import layout_of, shape_of
+from potluck.engine.projector_size import projector_size
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library, Manifest
 
@@ -24,7 +27,7 @@ class ModelReader:
     def __init__(self, library: Library, mesh: Mesh) -> None:
         self._library = library
         self._mesh = mesh
-        self._shape = lru_cache(maxsize=32)(lambda key: shape_of(library.manifest(key).header))
+        self._shape = lru_cache(maxsize=32)(lambda key: _shape_of(library.manifest(key)))
         mesh.serve_blocking(DISK, self._own_disk)
 
     def read(self, cluster: Cluster, model: ModelRef) -> ModelInfo:
@@ -46,6 +49,11 @@ class ModelReader:
         manifest = library.manifest(model.key, model.name)
         stored, readable = library.held(manifest, converted=True), library.held(manifest)
         return library.free_bytes(model.key), stored, readable
+
+
+def _shape_of(manifest: Manifest) -> ModelShape:
+    size = projector_size(manifest.projector.header) if manifest.projector else 0
+    return replace(shape_of(manifest.header), projector_bytes=size)
 
 
 def _disk(manifest: Manifest, room: int, stored: frozenset[str], readable: frozenset[str]) -> Disk:

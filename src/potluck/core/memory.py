@@ -125,12 +125,13 @@ def buffer_bytes(shape: ModelShape, context: int) -> int:
 
 def head_bytes(shape: ModelShape, *, whole: bool, on_gpu: bool = False) -> int:
     """What the last stage holds on its device beside layers and buffers."""
+    held = shape.output_bytes + shape.projector_bytes
     if on_gpu:
-        return shape.output_bytes
+        return held
     # A tied matrix is held twice only where the CPU repacks its type. That varies with the CPU,
     # and preventing it would change the logits, so it is always counted.
     looks_up = whole or shape.lends_embeddings
-    return shape.output_bytes + shape.embedding_bytes * looks_up + 2 * _logit_bytes(shape)
+    return held + shape.embedding_bytes * looks_up + 2 * _logit_bytes(shape)
 
 
 def host_bytes(shape: ModelShape, context: int, *, head: bool) -> int:

@@ -87,6 +87,7 @@ class ModelShape(Struct, frozen=True):
     tokens_digest: str = ""  # Of the start of its vocabulary.
     batch_rows: int = BATCH_ROWS  # The scratch and process figures are for batches of this size.
     large_batches: LargeBatches | None = None
+    projector_bytes: int = 0  # What the head holds for reading pictures.
 
     def has_vocabulary_of(self, other: "ModelShape") -> bool:
         """One family's models differ in padding and in a few control tokens at the end."""

@@ -14,9 +14,14 @@ _MERGES = "tokenizer.ggml.merges"
 
 
 def write_skeleton(
-    path: Path, header: Header, locations: Mapping[str, TensorLocation], *, tokenizes: bool
+    path: Path,
+    header: Header,
+    locations: Mapping[str, TensorLocation],
+    *,
+    tokenizes: bool,
+    whole: bool = False,
 ) -> None:
-    """Of the tensors in `locations`, only the tiny ones are written.
+    """Of the tensors in `locations`, only the tiny ones are written, unless it is to be `whole`.
 
     A model that never `tokenizes` is spared the merges, which are most of a tokenizer's memory.
     """
@@ -30,7 +35,8 @@ def write_skeleton(
             native.allow_holes(file)
             file.write(preamble)
             for tensor in header.tensors:
-                if (at := locations.get(tensor.name)) and tensor.nbytes <= TINY_TENSOR_BYTES:
+                at = locations.get(tensor.name)
+                if at and (whole or tensor.nbytes <= TINY_TENSOR_BYTES):
                     file.seek(offsets[tensor.name])
                     file.writelines(read_range(Path(at.path), at.offset, tensor.nbytes))
             file.seek(size)  # On Windows, `truncate` would write every zero.

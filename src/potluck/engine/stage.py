@@ -23,7 +23,9 @@ from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS, windows_needed
 from potluck.core.shape import Batching, Cut, KvType, ModelFile, StateReader
 from potluck.engine import native
 from potluck.engine.kv_cache import KVCache
+from potluck.engine.positions import Positions
 from potluck.engine.vocabulary import Vocabulary
+from potluck.scheduler.protocol import PictureRows
 
 MAX_SLOTS = 127  # libllama has 256 sequences: these, their shadows, and one for the graph's hook.
 
@@ -127,6 +129,7 @@ class Stage:
             windowed=options.windowed,
             private_cells=options.private_cells,
         )
+        self._positions = Positions()
         self.states: dict[int, Tensor] = {}  # Of the last batch: those that a drafter reads.
         self._drafter = ExitStack()
         layers, cut = self._model.layers, options.cut
@@ -152,6 +155,10 @@ class Stage:
         context = native.DraftContext(model, options.reader, options.threads, self._context)
         return self._drafter.enter_context(closing(context))
 
+    def open_projector(self, path: str) -> native.Projector:
+        options = self._options
+        return native.Projector(path, self._model, options.device, options.threads, BATCH_ROWS)
+
     @property
     def vocabulary(self) -> Vocabulary:
         assert self._options.head, "only a head has the tokenizer"
@@ -171,6 +178,7 @@ class Stage:
         rows are adjacent, and carry on from the last position that it has cached.
         """
         self._check(sequences, positions, tokens, outputs)
+        positions = self._positions.of_text(sequences, positions)
         if self._options.batching != "any" and (groups := self._regroup(sequences)):
             result = self._forward_groups(groups, sequences, positions, tokens, outputs, received)
         else:
@@ -180,16 +188,33 @@ class Stage:
         self._cache.note_computed(sequences, positions)
         return result
 
+    def forward_picture(
+        self, sequence: int, rows: Sequence[int], picture: PictureRows, received: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Like `forward`, for rows of embeddings at those positions. None of them gives logits."""
+        sequences = [sequence] * len(rows)
+        self._check(sequences, rows, rows, ())
+        positions = self._positions.of_picture(sequence, rows, picture)
+        embeddings = np.frombuffer(picture.embeddings, np.float32)
+        with self._context.attending(causally=picture.causal):
+            wanted = () if self._options.head else None
+            result = self._context.run(sequences, positions, rows, received, wanted, embeddings)
+        self.states = {}
+        self._cache.note_computed(sequences, positions[: len(rows)])
+        return result
+
     def trim(self, sequence: int, keep: int) -> None:
         """Drops positions from `keep` on."""
         self._check_sequences(sequence)
-        self._cache.trim(sequence, keep)
+        self._cache.trim(sequence, self._positions.of(sequence, keep))
+        self._positions.copy(sequence, sequence, keep)
 
     def copy(self, source: int, target: int, length: int) -> None:
         """Lets an empty `target` share the first `length` positions."""
         self._check_sequences(source, target)
         if length > 0:
-            self._cache.copy(source, target, length)
+            self._cache.copy(source, target, self._positions.of(source, length))
+            self._positions.copy(source, target, length)
 
     def snapshot(self, sequence: int, spare: int, length: int) -> None:
         """Keeps recurrent state, which is after `length` positions, in an empty sequence."""
@@ -203,6 +228,7 @@ class Stage:
 
     def clear(self) -> None:
         self._cache.clear()
+        self._positions.clear()
 
     def close(self) -> None:
         self._drafter.close()

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from potluck import ggml
+from potluck.core import pictures
 from potluck.core.errors import BadModelError, DiskError, InvalidRequestError
 from potluck.core.requests import PLAIN_TEXT_MARK
 from potluck.core.shape import EmbeddingMatrix
@@ -36,8 +37,13 @@ class Vocabulary:
         *_, tokens = self.tokenize_in_steps(text, add_special)
         return tokens
 
-    def tokenize_in_steps(self, text: str, add_special: bool) -> Iterator[list[int]]:
-        """Gives one list again and again, each time for more of the text, and last for all."""
+    def tokenize_in_steps(
+        self, text: str, add_special: bool, picture: Callable[[str], list[int]] | None = None
+    ) -> Iterator[list[int]]:
+        """Gives one list again and again, each time for more of the text, and last for all.
+
+        `picture` gives the tokens for the digest in a picture's mark.
+        """
         if _SURROGATE.search(text):  # JSON can carry half of a surrogate pair; UTF-8 can't.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         tokens: list[int] = []
@@ -45,12 +51,34 @@ class Vocabulary:
         first = int(len(parts) == 2 and not parts[0])  # All of it is plain.
         for index in range(first, len(parts)):
             special, controls = add_special and index == first, index % 2 == 0
-            for _ in self._extend(tokens, parts[index], special, controls):
-                yield tokens
+            pieces = pictures.MARK.split(parts[index]) if picture else [parts[index]]
+            for place, piece in enumerate(pieces):
+                if picture and place % 2:
+                    tokens += picture(piece)
+                    continue
+                for _ in self._extend(tokens, piece, special and not place, controls):
+                    yield tokens
         # Many chat templates write the BOS that the tokenizer also adds.
         if add_special and tokens[:2] == [self._model.added_bos] * 2:
             del tokens[0]
         yield tokens
+
+    def fill_in_steps(self, prefix: str, suffix: str) -> Iterator[list[int]]:
+        """Like `tokenize_in_steps`, for a prompt that asks for what belongs between the two."""
+        *markers, middle = self._model.fill_in_tokens()
+        if min(*markers, middle) < 0:
+            raise InvalidRequestError(
+                "This model has no tokens for filling in the middle. Leave out the suffix, or "
+                "choose a model for code."
+            )
+        tokens = [] if self._model.added_bos is None else [self._model.added_bos]
+        for marker, text in zip(markers, (prefix, suffix), strict=True):
+            own: list[int] = []
+            plain = PLAIN_TEXT_MARK + text.replace(PLAIN_TEXT_MARK, "")
+            for own in self.tokenize_in_steps(plain, False):
+                yield own
+            tokens += marker, *own
+        yield [*tokens, middle]
 
     def _extend(
         self, tokens: list[int], text: str, add_special: bool, controls: bool

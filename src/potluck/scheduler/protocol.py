@@ -37,6 +37,17 @@ class Restore(Struct, frozen=True, tag=True, array_like=True):
 Edit = Trim | Copy | Snapshot | Restore
 
 
+class PictureRows(Struct, frozen=True, array_like=True):
+    """Some rows of one tile. Every stage gets them, since some models add them to later layers."""
+
+    embeddings: bytes  # In float32.
+    positions: bytes  # M-RoPE's, as in `Tile`, in int32. Other models have none.
+    first_row: int
+    tile_rows: int
+    span: int
+    causal: bool
+
+
 class Batch(Struct, frozen=True, array_like=True):
     """A stage applies the edits, even of a cancelled batch, and then computes the rows."""
 
@@ -46,3 +57,4 @@ class Batch(Struct, frozen=True, array_like=True):
     positions: list[int]
     tokens: list[int]
     outputs: list[int]  # The rows whose logits are wanted.
+    picture: PictureRows | None = None  # Then these are all of its rows.

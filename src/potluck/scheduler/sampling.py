@@ -112,6 +112,7 @@ def _penalised(
     if sampling.repeat_penalty != 1.0 and sampling.repeat_last_n:
         logits = logits.copy()
         recent = np.unique(tokens[-max(0, sampling.repeat_last_n) :])
+        recent = recent[recent >= 0]  # The others stand for pictures.
         recent = recent[recent < len(logits)]  # A draft model's vocabulary may be shorter.
         logits[recent] *= np.where(
             logits[recent] > 0, 1 / sampling.repeat_penalty, sampling.repeat_penalty

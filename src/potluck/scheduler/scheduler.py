@@ -13,6 +13,7 @@ Invariants:
   it goes back to one, and the rows that were right since are *replayed* with the next decode row.
 - A runner-up's row goes after the batch with the row before it, and no later than its request's
   next rows. So when it is found right, no row that precedes it in its batch can be cancelled.
+- A batch with rows of a picture has no others. The cache is reused only up to the edge of a tile.
 - A sample depends only on the request and its tokens, so any head can resume a request.
 """
 
@@ -34,6 +35,7 @@ from potluck.core.memory import OUTPUT_ROWS
 from potluck.core.requests import FinishReason, Generation
 from potluck.scheduler.costs import SMALL_BATCHES, TILE_ROWS, CostModel
 from potluck.scheduler.kv_cache import KVCacheManager, Slot, common_length
+from potluck.scheduler.pictures import end_of_run, outside_tiles
 from potluck.scheduler.protocol import Batch
 from potluck.scheduler.sampling import Grammar, Logits, Logprobs, logprobs_of, prepare, sample
 from potluck.scheduler.speculation import INITIAL_ACCEPTANCE, DraftToken, NgramProposer, Speculator
@@ -57,6 +59,7 @@ class ScheduledRequest:
     limit: int  # The length at which it ends.
     generation: Generation
     grammar: Grammar | None = None  # It has consumed every token after the prompt.
+    has_pictures: bool = False  # Then some tokens are negative, and no drafter can read them.
     slot: Slot | None = None  # None while it waits.
     cached: int | None = None  # Tokens found in the cache when it was first admitted.
     drafts: list[DraftToken] = field(default_factory=list)  # They follow `tokens`, sent or not.
@@ -182,6 +185,7 @@ class RequestQueue:
             if request.slot and request.prefill_left and request.generation.cache_prompt:
                 most = min(source.committed, len(request.tokens) - 1)
                 length = common_length(source.tokens, request.tokens, most)
+                length = outside_tiles(request.tokens, length)
                 saved = length - request.sent
                 if saved >= _MIN_SHARED_TOKENS and length >= source.floor:
                     self._cache.adopt(request.slot, source, length)
@@ -194,6 +198,8 @@ class RequestQueue:
             request = self.waiting[0]
             reusable = request.tokens[:-1] if request.generation.cache_prompt else []
             source, length = self._cache.match(reusable)
+            while (whole := outside_tiles(request.tokens, length)) < length:
+                source, length = self._cache.match(reusable[:whole])
             needed = len(request.tokens) - (length if source and source.busy else 0)
             if self.running and needed + _HEADROOM * len(self.running) > self.free_cells():
                 break
@@ -208,8 +214,8 @@ class RequestQueue:
     def _checkpoints(self, request: ScheduledRequest, cached: int) -> list[int]:
         """Near the prompt's end, for its next turn. And where it parts from a cached prompt that
         couldn't be used, as after a system prompt, since a third is then likely to part there."""
-        last = request.prompt_length - _CHECKPOINT_BEFORE_END
-        fork = self._cache.longest_shared(request.tokens)
+        last = outside_tiles(request.tokens, request.prompt_length - _CHECKPOINT_BEFORE_END)
+        fork = outside_tiles(request.tokens, self._cache.longest_shared(request.tokens))
         forks = [fork] if cached + _MIN_FORK_TOKENS <= fork < last else []
         return [*forks, last] if last >= max(cached, 1) else []
 
@@ -267,7 +273,10 @@ class Scheduler:
         costs: CostModel,
         speculator: Speculator | None,
         is_end: Callable[[int], bool],
+        is_encoded: Callable[[str, int], bool] = lambda _request, _token: True,
     ) -> None:
+        """A request's prefill waits at a picture's token until that `is_encoded`."""
+        self._is_encoded = is_encoded
         self._queue = RequestQueue(cache)
         self.running = self._queue.running
         self.waiting = self._queue.waiting
@@ -305,6 +314,7 @@ class Scheduler:
         request = ScheduledRequest(
             request_id, tokens, len(prompt), min(context, wanted), generation, grammar
         )
+        request.has_pictures = min(prompt) < 0
         if request.finish == "length" and context < len(tokens) < wanted:
             raise UnavailableError(
                 f"The model was moved during the answer, and its context now holds {context:,} "
@@ -338,7 +348,7 @@ class Scheduler:
         """Drafts one token for a later batch. An idle head calls it until it gives False."""
         if self._speculator is None or len(self.running) != 1 or self.running[0].prefill_left:
             return False
-        return self._speculator.draft_ahead(self.running[0])
+        return not self.running[0].has_pictures and self._speculator.draft_ahead(self.running[0])
 
     def prepare_samples(self, vocabulary: int) -> None:
         """Does what of a lone request's next sample needs no logits. An idle head calls it."""
@@ -445,7 +455,7 @@ class Scheduler:
                     self._add_runner_ups(entry, request)
 
     def _add_drafts(self, entry: _InFlightBatch, request: ScheduledRequest) -> None:
-        if self._speculator is None:
+        if self._speculator is None or request.has_pictures:
             return
         assert request.slot is not None
         cache, rows = self._cache, len(entry.batch.tokens)
@@ -504,13 +514,22 @@ class Scheduler:
         room = min(room, self._costs.batch_rows - len(entry.batch.tokens))
         for request in prefilling:
             assert request.slot is not None
-            end = min(request.sent + room, len(request.tokens) - 1, *request.checkpoints[:1])
+            most, first = room, request.tokens[request.sent]
+            if first < 0:
+                if not self._is_encoded(request.id, first) or entry.batch.tokens:
+                    continue
+                most = self._costs.batch_rows
+            end = min(request.sent + most, len(request.tokens) - 1, *request.checkpoints[:1])
+            if request.has_pictures:
+                end = end_of_run(request.tokens, request.sent, end)
             room -= end - request.sent
             self.prefill_rows += end - request.sent
             self._add_rows(entry.batch, request, request.tokens[request.sent : end])
             request.slot.committed = end
             if not request.prefill_left:
                 self._queue.note_prefilled(request)
+            if first < 0:
+                break
         entry.has_prefill = True
 
     def _add_rows(self, batch: Batch, request: ScheduledRequest, tokens: Sequence[int]) -> None:

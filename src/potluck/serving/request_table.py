@@ -49,6 +49,8 @@ class InferenceRequest:
     generation: Generation = field(default_factory=Generation)
     task: protocol.RequestKind = "generate"
     messages: tuple[Message, ...] = ()  # What the prompt was made from, to choose a replica by.
+    pictures: tuple[bytes, ...] = ()
+    suffix: str | None = None
 
 
 class PromptTooLongError(Exception):
@@ -196,7 +198,8 @@ class RequestTable:
         state.attempts += 1
         state.attempt = f"{state.id}/{state.attempts}/{placement.id}"
         work = request.prompt, request.generation, tuple(state.output_tokens), request.task
-        start = protocol.StartRequest(state.attempt, self._node, *work, state.accepted)
+        more = state.accepted, request.pictures, request.suffix
+        start = protocol.StartRequest(state.attempt, self._node, *work, *more)
         with contextlib.suppress(UnavailableError):
             self._send(placement, start)
             state.placement = placement

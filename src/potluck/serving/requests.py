@@ -21,6 +21,7 @@ from potluck.cluster import describe
 from potluck.cluster.state import Cluster, ModelRef, Placement
 from potluck.control.model_manager import ModelManager
 from potluck.control.state_sync import StateSync
+from potluck.core import pictures
 from potluck.core.errors import (
     ContextExceededError,
     DiskError,
@@ -30,17 +31,19 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.memory import CONTEXT_STEP
-from potluck.core.requests import PLAIN_TEXT_MARK, Begun, ChatEvent, ChatRequest, Tokens
+from potluck.core.requests import PLAIN_TEXT_MARK, Begun, ChatEvent, ChatRequest, Message, Tokens
+from potluck.core.units import MIB
 from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library, canonical_name
-from potluck.serving import request_table
+from potluck.serving import request_table, truncation
 from potluck.serving.renderer import Renderer
 from potluck.serving.request_table import InferenceRequest, PromptTooLongError, Reply, RequestState
 from potluck.stage import protocol
 from potluck.threads import SingleFlight, in_thread, on_loop
 
 _ROOM_FOR_OUTPUT = 512  # Tokens beyond the prompt, in the context that an error suggests.
+_MAX_PICTURES_BYTES = 22 * MIB  # With the longest prompt, they fit one message between nodes.
 
 
 class RequestClient:
@@ -130,15 +133,18 @@ class Chats:
         self._renderer = Renderer()
         self._templates = lru_cache(maxsize=16)(self._read_templates)
         self._trained_context = lru_cache(maxsize=16)(self._read_trained_context)
+        self._sees = lru_cache(maxsize=16)(lambda key: bool(library.manifest(key).projector))
         self._reading = SingleFlight[Templates]()
         sync.watchers.append(self._follow)
 
     async def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
+        if request.truncate and len(request.messages) > 1:
+            request = await self._truncated(request)
         model, prompt = await self._prepare(request)
         if prompt.grammar:
             generation = replace(request.generation, grammar=prompt.grammar)
             request = replace(request, generation=generation)
-        inference = InferenceRequest(prompt.text, request.generation, messages=request.messages)
+        inference = _inference(request, prompt, "generate")
         output = OutputProcessor(request, prompt.syntax, lambda: f"call_{secrets.token_hex(12)}")
         try:
             async with aclosing(self._client.stream(model, inference)) as replies:
@@ -150,7 +156,7 @@ class Chats:
 
     async def count_tokens(self, request: ChatRequest) -> int:
         model, prompt = await self._prepare(request)
-        inference = InferenceRequest(prompt.text, task="count")
+        inference = _inference(request, prompt, "count")
         async with aclosing(self._client.stream(model, inference)) as replies:
             accepted = await anext(replies)
         assert isinstance(accepted, protocol.Accepted)
@@ -173,19 +179,44 @@ class Chats:
         assert isinstance(reply, protocol.Tokenized)
         return reply.tokens
 
+    async def _truncated(self, request: ChatRequest) -> ChatRequest:
+        self._check_name(request.model)
+        deployment = self._sync.cluster.wanted((await self._client.model(request.model)).key)
+        if not deployment or not deployment.placements:
+            return request
+        context = min(placement.plan.context for placement in deployment.placements)
+        context = min(context, request.context or context)
+        limit = truncation.prompt_limit(context, request.generation.max_tokens)
+
+        async def fits(messages: tuple[Message, ...]) -> bool:
+            try:
+                return await self.count_tokens(replace(request, messages=messages)) <= limit
+            except TooManyPicturesError:
+                return False
+
+        return replace(request, messages=await truncation.fitted(request.messages, context, fits))
+
     async def _prepare(self, request: ChatRequest) -> tuple[ModelRef, Prompt]:
         self._check_name(request.model)
-        check_prompt(len(request.prompt or "") + sum(len(m.content) for m in request.messages))
+        texts = (request.prompt or "", request.suffix or "", *(m.content for m in request.messages))
+        check_prompt(sum(map(len, texts)))
         has_tools = request.tools.offered or request.tools.choice == "required"
         if request.prompt is not None and has_tools:
             raise InvalidRequestError("A raw prompt can't have tools. Send messages instead.")
         model = await self._client.model(request.model)
+        if request.suffix is not None and not isinstance(request.prompt, str):
+            raise InvalidRequestError("A suffix needs a prompt of text. Send one, or leave it out.")
+        if request.pictures and not await in_thread(partial(self._sees, model.key)):
+            raise InvalidRequestError(
+                f"{model.name} has no projector, so it can't read pictures. Choose a vision model, "
+                "or put its mmproj file beside it."
+            )
         if request.prompt is not None and request.schema is None:
             return model, Prompt(request.prompt, None, None)
         templates = await self._reading.run(
             model.key, lambda: in_thread(partial(self._templates, model.key))
         )
-        inputs = RenderRequest(templates, request, datetime.now())
+        inputs = RenderRequest(templates, replace(request, pictures=()), datetime.now())
         return model, await self._renderer.render(model.key, inputs)
 
     def _follow(self, cluster: Cluster) -> None:
@@ -215,6 +246,24 @@ class Chats:
         tool_use = header.get_str("tokenizer.chat_template.tool_use", "")
         check_template(max(len(default or ""), len(tool_use), len(bos), len(eos)))
         return Templates(default, bos, eos, tool_use or None, header.control_tokens())
+
+
+class TooManyPicturesError(InvalidRequestError):
+    """They don't fit one message between nodes."""
+
+
+def _inference(request: ChatRequest, prompt: Prompt, task: protocol.RequestKind) -> InferenceRequest:
+    """It has only the pictures that the template has rendered."""
+    shown = set(pictures.MARK.findall(str(prompt.text))) if request.pictures else set()
+    files = tuple(file for file in request.pictures if pictures.digest(file) in shown)
+    if sum(map(len, files)) > _MAX_PICTURES_BYTES:
+        raise TooManyPicturesError(
+            f"A chat's pictures may have {_MAX_PICTURES_BYTES // MIB} MiB in all. Scale them down, "
+            "or begin a new chat."
+        )
+    return InferenceRequest(
+        prompt.text, request.generation, task, request.messages, files, request.suffix
+    )
 
 
 async def _events(

@@ -16,6 +16,7 @@ from potluck.core.hardware import RAM
 from potluck.core.shape import EMBEDDING_MATRIX, TINY_TENSOR_BYTES, EmbeddingMatrix, ModelFile
 from potluck.core.views import Report
 from potluck.engine.layout import ModelLayout, layout_of
+from potluck.engine.projector_size import projector_size
 from potluck.engine.skeleton import write_skeleton
 from potluck.engine.stage import StageOptions
 from potluck.models.library import Library, Manifest
@@ -78,6 +79,8 @@ class Preparation:
         self._draft: _Part | None = None
         self._unchecked_host_bytes = 0
         self._unchecked_bytes = shape.weight_bytes if shape.embeds else 0
+        self._projector = manifest.projector if options.head else None
+        self._projector_file = folder / "projector.gguf"
         if assignment.spec.draft and assignment.deployment.draft and not shape.embeds:
             with self._optional_draft():
                 self._add_drafter(
@@ -109,7 +112,9 @@ class Preparation:
         budget[RAM] -= memory.later_bytes(shape, head=self._model.options.head)
         # What the check can't see is taken as planned.
         budget[RAM] -= self._unchecked_host_bytes
-        budget[stage.device if stage.device in budget else RAM] -= self._unchecked_bytes
+        projector_bytes = projector_size(self._projector.header) if self._projector else 0
+        pool = stage.device if stage.device in budget else RAM
+        budget[pool] -= self._unchecked_bytes + projector_bytes
         return protocol.SizeCheck(tuple(models), shape.embeds, budget)
 
     def setup(self, *, verify: bool) -> protocol.Setup:
@@ -131,11 +136,26 @@ class Preparation:
         if options.head:
             speculate = deployment.options.speculate and shape.speculates
             back = memory.rollback(shape, options.context)
-            head = protocol.HeadSetup(
-                placement.cost, back, speculate, matrix, draft, shape.embeds, shape.trained_context
-            )
+            facts = shape.embeds, shape.trained_context, self._write_projector()
+            head = protocol.HeadSetup(placement.cost, back, speculate, matrix, draft, *facts)
         # The Rebind that follows names the placement.
         return protocol.Setup("", position, file, options, deployment.options.activations, head)
+
+    def _write_projector(self) -> str | None:
+        """libmtmd reads only a whole file."""
+        if not (manifest := self._projector):
+            return None
+        names = [tensor.name for tensor in manifest.header.tensors]
+        try:
+            self._library.fetch(manifest, names, self._report, verify=True)
+            at = self._library.locate(manifest, names)
+            write_skeleton(self._projector_file, manifest.header, at, tokenizes=False, whole=True)
+        except CancelledError:
+            raise
+        except PotluckError as error:
+            log.warning("%s runs without pictures: %s", self._model.manifest.name, error)
+            return None
+        return str(self._projector_file)
 
     def _manifest(self, model: ModelRef) -> Manifest:
         return self._library.manifest(model.key, model.name)

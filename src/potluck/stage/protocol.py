@@ -73,6 +73,7 @@ class HeadSetup(Struct, frozen=True):
     draft: DraftSetup | None
     embeds: bool = False  # It is an embedding model, which is always whole.
     trained_context: int = 1 << 31  # A longer prompt is refused before it is tokenised whole.
+    projector: str | None = None  # The file of the one that reads pictures for it.
 
 
 class Setup(WireMessage, frozen=True):
@@ -141,6 +142,8 @@ class StartRequest(WireMessage, frozen=True):
     output_tokens: tuple[int, ...] = ()  # What earlier heads generated, to carry on after.
     task: RequestKind = "generate"
     resumed: bool = False  # An earlier head accepted it, so a full queue is no reason to refuse it.
+    pictures: tuple[bytes, ...] = ()  # The files whose marks the prompt has.
+    suffix: str | None = None  # The output is to lead from the prompt to this.
 
 
 class StopRequest(WireMessage, frozen=True):

@@ -19,7 +19,8 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
-from potluck.core.errors import BusyError, InvalidRequestError, PotluckError
+from potluck.core import pictures
+from potluck.core.errors import BusyError, InvalidRequestError, PotluckError, UnavailableError
 from potluck.core.requests import Tokens
 from potluck.core.timing import Activity, RingCost, RoundTrip
 from potluck.core.units import MIB, format_size
@@ -32,6 +33,7 @@ from potluck.threads import ThreadPool
 
 if TYPE_CHECKING:
     from potluck.stage.grammar import GrammarCompiler
+    from potluck.stage.pictures import Pictures
 
 MAX_GRAMMAR_CHARS = MIB
 MAX_COMPILE_S = 10.0
@@ -60,6 +62,7 @@ class HeadRequest:
     ended: bool = False  # It has left the table, so work on it can be skipped.
     # The preprocessor fills these in.
     tokens: list[int] = field(default_factory=list)
+    tiles: dict[int, tuple[bytes, int]] = field(default_factory=dict)  # Files and places, by key.
     grammar: Grammar | None = None
     response: protocol.Response | None = None  # If that is all that it asks for.
     error: PotluckError | None = None
@@ -85,7 +88,7 @@ class HeadRequestTable:
         if start.request in self.by_id:
             return None
         request = self.by_id[start.request] = HeadRequest(start)
-        note_request_size(len(start.prompt))
+        note_request_size(_size(start))
         return request
 
     def take_preprocessed(self) -> Iterator[HeadRequest]:
@@ -112,7 +115,7 @@ class HeadRequestTable:
         if request := self.by_id.pop(id, None):
             request.ended = True
             self._on_end(id)
-            note_request_size(len(request.start.prompt))
+            note_request_size(_size(request.start))
 
     def clear(self) -> None:
         for id in list(self.by_id):
@@ -132,7 +135,15 @@ class Preprocessor:
     wakes the main thread. Grammars have their own queue, so a slow one delays no plain prompt.
     """
 
-    def __init__(self, vocabulary: Vocabulary, trained_context: int, inbox: Inbox) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        trained_context: int,
+        inbox: Inbox,
+        reader: "Pictures | PotluckError | None" = None,
+    ) -> None:
+        """`reader` takes pictures, or is why they are refused."""
+        self._reader = reader
         self.done: deque[HeadRequest] = deque()
         self._vocabulary = vocabulary
         self._most_tokens = trained_context + protocol.UNSETTLED_TOKENS
@@ -170,14 +181,32 @@ class Preprocessor:
         if isinstance(start.prompt, tuple):
             self._vocabulary.check(start.prompt, "The prompt")
             self._tokenize(iter([list(start.prompt)]), request)
-        elif _has_too_long_a_run(start.prompt):
+        elif any(map(_has_too_long_a_run, (start.prompt, start.suffix or ""))):
             raise InvalidRequestError(
                 f"The prompt has a run of {MAX_RUN_CHARS:,} characters that is all spaces, or has "
                 "none. Break it up, or leave it out."
             )
+        elif start.suffix is not None:
+            self._tokenize(self._vocabulary.fill_in_steps(start.prompt, start.suffix), request)
         else:
-            steps = self._vocabulary.tokenize_in_steps(start.prompt, start.task != "tokenize")
-            self._tokenize(steps, request)
+            files = {pictures.digest(file): file for file in start.pictures}
+            picture = partial(self._picture_tokens, request, files) if files else None
+            special = start.task != "tokenize"
+            self._tokenize(self._vocabulary.tokenize_in_steps(start.prompt, special, picture), request)
+
+    def _picture_tokens(
+        self, request: HeadRequest, files: dict[str, bytes], digest: str
+    ) -> list[int]:
+        if not (file := files.get(digest)):
+            return []
+        if self._reader is None or isinstance(self._reader, PotluckError):
+            raise self._reader or UnavailableError(
+                "The model was loaded without its projector, which reads pictures. The log of its "
+                "last node says why. Unload it, and ask again."
+            )
+        tokens, tiles = self._reader.tokens(file)
+        request.tiles |= {key: (file, place) for key, place in tiles.items()}
+        return tokens
 
     def _tokenize(self, steps: Iterator[list[int]], request: HeadRequest) -> None:
         """A long prompt takes turns with the others."""
@@ -187,6 +216,8 @@ class Preprocessor:
                 break
             if time.perf_counter() > turn_ends_s:
                 return self._queue(partial(self._tokenize, steps), request)
+        if request.tokens and request.tokens[-1] < 0:
+            raise InvalidRequestError("A prompt can't end with a picture. Add some text after it.")
         if start.task == "count":
             request.response = protocol.Accepted(start.request, len(request.tokens))
         elif start.task in TOKENS_ONLY:
@@ -246,6 +277,10 @@ class Preprocessor:
         request.error = error
         self.done.append(request)
         self._inbox.post(b"")
+
+
+def _size(start: protocol.StartRequest) -> int:
+    return len(start.prompt) + sum(map(len, start.pictures))
 
 
 def _has_too_long_a_run(text: str) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 import numpy as np
+from msgspec.structs import replace
 
 from potluck.core.errors import (
     ContextExceededError,
@@ -19,6 +20,7 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.hardware import CPU
+from potluck.core.memory import BATCH_ROWS
 from potluck.core.requests import Logprob
 from potluck.core.timing import RingCost, RoundTrip, StageTiming, Trace
 from potluck.engine.stage import Stage
@@ -26,6 +28,7 @@ from potluck.engine.vocabulary import EmbeddingRows
 from potluck.process.child import Inbox
 from potluck.scheduler.costs import CostModel, ThroughputMeter
 from potluck.scheduler.kv_cache import KVCacheManager
+from potluck.scheduler.pictures import key_and_row
 from potluck.scheduler.protocol import Batch, Copy, Edit, Restore, Snapshot, Trim
 from potluck.scheduler.scheduler import Sampled, Scheduler
 from potluck.scheduler.speculation import Speculator
@@ -36,6 +39,7 @@ from potluck.stage.drafters.model import DraftModel
 from potluck.stage.drafters.states import BlockDrafter, ChainDrafter, StateDrafter
 from potluck.stage.drafters.text import TextDrafter
 from potluck.stage.links import Arrival, Links
+from potluck.stage.pictures import Pictures
 from potluck.stage.requests import TOKENS_ONLY, HeadRequest, HeadRequestTable, Preprocessor
 from potluck.stage.watchdog import Watchdog
 
@@ -135,18 +139,17 @@ class ModelRunner:
             apply_edit(self.stage, edit)
         cancelled = batch.number in self._cancelled
         self._cancelled.discard(batch.number)
-        if cancelled or not (batch.tokens if self._whole else forward.tensors):
+        if cancelled or not (batch.picture or (batch.tokens if self._whole else forward.tensors)):
             return RunnerOutput(batch, [], forward.timings)
         tensors = protocol.read_tensors(envelope, forward.tensors) if envelope else []
         count = len(tensors) - len(forward.states)
         states = dict(zip(forward.states, tensors[count:], strict=True))
-        output = self.stage.forward(
-            batch.slots,
-            batch.positions,
-            batch.tokens,
-            batch.outputs,
-            [*map(protocol.widen, tensors[:count])],
-        )
+        received = [*map(protocol.widen, tensors[:count])]
+        if picture := batch.picture:
+            output = self.stage.forward_picture(batch.slots[0], batch.positions, picture, received)
+        else:
+            rows = batch.slots, batch.positions, batch.tokens
+            output = self.stage.forward(*rows, batch.outputs, received)
         timing = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
         if self._clocks:
             self._clocks.note_batch()
@@ -208,7 +211,9 @@ class Head:
                 self._runner.stage.close()  # After damage the process loads everything again.
                 raise
             self._draft_failure = str(error)
-        self._preprocessor = Preprocessor(self._vocabulary, head.trained_context, inbox)
+        reader = self._open_projector(head.projector) if head.projector else None
+        self._pictures = reader if isinstance(reader, Pictures) else None
+        self._preprocessor = Preprocessor(self._vocabulary, head.trained_context, inbox, reader)
         self._requests = HeadRequestTable(self._preprocessor, outbox, self._on_request_end)
         self._bind(protocol.Rebind(setup.placement, setup.position, head.cost))
 
@@ -243,6 +248,14 @@ class Head:
             return TextDrafter(DraftModel(setup), self._vocabulary)
         return DraftModel(setup, self._vocabulary.size) if setup else None
 
+    def _open_projector(self, path: str) -> Pictures | PotluckError:
+        """Text is served without it."""
+        try:
+            projector = self._runner.stage.open_projector(path)
+        except PotluckError as error:
+            return error
+        return Pictures(projector, BATCH_ROWS, lambda: self._inbox.post(b""))
+
     def _bind(self, rebind: protocol.Rebind) -> None:
         """Starts afresh as the head of that placement. The weights stay."""
         head, options, cost = self._head, self._setup.options, rebind.cost
@@ -253,7 +266,7 @@ class Head:
         self._speculator = speculator if head.speculate else None
         self._cache = KVCacheManager(options.context, options.slots, rollback=head.rollback)
         self._scheduler = Scheduler(
-            self._cache, self._costs, self._speculator, self._vocabulary.is_end
+            self._cache, self._costs, self._speculator, self._vocabulary.is_end, self._is_encoded
         )
         self._meter = ThroughputMeter()
         self._measured: RingCost | None = None
@@ -268,6 +281,9 @@ class Head:
         if message is None:  # The preprocessor may have finished with a request.
             for request in self._requests.take_preprocessed():
                 self._submit(request)
+            for id, error in self._pictures.failures() if self._pictures else ():
+                self._scheduler.cancel(id)
+                self._requests.refuse(id, error)
         elif isinstance(message, protocol.StartRequest):
             self._start(message)
         elif isinstance(message, protocol.StopRequest):
@@ -303,15 +319,23 @@ class Head:
 
     # Batches go round.
 
+    def _is_encoded(self, id: str, token: int) -> bool:
+        assert self._pictures
+        key, _ = key_and_row(token)
+        return self._pictures.is_encoded(id, key, *self._requests.by_id[id].tiles[key])
+
     def _send_batch(self) -> bool:
         batch = self._scheduler.next_batch()
         if batch is None:
             return False
+        if self._pictures and batch.tokens and batch.tokens[0] < 0:
+            batch = replace(batch, picture=self._pictures.rows(batch.tokens[0], len(batch.tokens)))
         self._sent_s.append(time.perf_counter())
         if self._embeddings is None:
             self._runner.queue.append((self._sent_s[-1], protocol.Forward(batch, (), ()), b""))
             return True
-        rows = [self._embeddings.rows(batch.tokens)] if batch.tokens else []  # Or only cache edits.
+        has_text = batch.tokens and not batch.picture  # It may have only cache edits.
+        rows = [self._embeddings.rows(batch.tokens)] if has_text else []
         narrowed = [protocol.narrow(each, self._setup.activations) for each in rows]
         self._runner.links.forward(0, batch, (), narrowed, batch.number + 1 - len(self._sent_s))
         if len(self._sent_s) == 1:
@@ -342,7 +366,7 @@ class Head:
     ) -> None:
         """A drafter follows the oldest request."""
         names, running = self._runner.stage.state_names, self._scheduler.running
-        slot = running[0].slot if running else None
+        slot = running[0].slot if running and not running[0].has_pictures else None
         if slot and slot.index in batch.slots and states.keys() >= set(names):
             first = batch.slots.index(slot.index)
             rows = slice(first, first + batch.slots.count(slot.index))
@@ -395,7 +419,9 @@ class Head:
         drafting_s = self._draft.total_s if self._draft else 0.0
         return speculator.sent, speculator.accepted, drafting_s, speculator.runner_ups_accepted
 
-    def _on_request_end(self, _id: str) -> None:
+    def _on_request_end(self, id: str) -> None:
+        if self._pictures:
+            self._pictures.forget(id)
         self._report_due_s = 0.0
         if not self._requests.by_id:
             self._meter.reset()

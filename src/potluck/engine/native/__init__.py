@@ -14,6 +14,7 @@ from potluck.engine.native.drafting import DraftContext
 from potluck.engine.native.graph import Graph, GraphCutter, GraphHook, StoredTensor
 from potluck.engine.native.library import check_functions, load
 from potluck.engine.native.model import DeviceMap, Model
+from potluck.engine.native.projector import Projector, Tile
 from potluck.engine.native.virtual import ABSENT, AbsentDevice
 from potluck.engine.native.weights import allow_holes
 
@@ -29,7 +30,9 @@ __all__ = [
     "GraphHook",
     "Model",
     "Product",
+    "Projector",
     "StoredTensor",
+    "Tile",
     "allow_holes",
     "backend_names",
     "check_functions",

@@ -31,14 +31,14 @@ ExtraBufferTypes = CFUNCTYPE(POINTER(c_void_p), c_void_p)
 MAX_NAME = 64
 
 
-def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
+def fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in runs for name in names.split()]
 
 
 class ModelParams(Structure):
     """`llama_model_params`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "devices tensor_buft_overrides"),
         (c_int, "n_gpu_layers split_mode load_mode lazy_mode main_gpu"),
         (c_void_p, "tensor_split"),
@@ -51,7 +51,7 @@ class ModelParams(Structure):
 class ContextParams(Structure):
     """`llama_context_params`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_uint32, "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_outputs_max n_outputs_max_per_seq"),
         (c_int, "n_threads n_threads_batch ctx_type rope_scaling_type pooling_type"),
         (c_int, "attention_type flash_attn_type"),
@@ -73,19 +73,19 @@ class ContextParams(Structure):
 class LlamaBatch(Structure):
     """`llama_batch`"""
 
-    _fields_ = _fields((c_int, "n_tokens"), (c_void_p, "token embd pos n_seq_id seq_id logits"))
+    _fields_ = fields((c_int, "n_tokens"), (c_void_p, "token embd pos n_seq_id seq_id logits"))
 
 
 class Embedding(Structure):
     """`llama_embd`"""
 
-    _fields_ = _fields((c_void_p, "data"), (c_size_t, "n_rows n_embd"))
+    _fields_ = fields((c_void_p, "data"), (c_size_t, "n_rows n_embd"))
 
 
 class ThreadPoolParams(Structure):
     """`ggml_threadpool_params`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_bool * 512, "cpumask"),
         (c_int, "n_threads prio"),
         (c_uint32, "poll"),
@@ -96,13 +96,13 @@ class ThreadPoolParams(Structure):
 class BufferOverride(Structure):
     """`llama_model_tensor_buft_override`"""
 
-    _fields_ = _fields((c_char_p, "pattern"), (c_void_p, "buft"))
+    _fields_ = fields((c_char_p, "pattern"), (c_void_p, "buft"))
 
 
 class SamplerInterface(Structure):
     """`llama_sampler_i`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "name accept apply reset clone free"),
         (SamplerInit, "backend_init"),
         (c_void_p, "backend_accept"),
@@ -114,25 +114,25 @@ class SamplerInterface(Structure):
 class SamplerConfig(Structure):
     """`llama_sampler_seq_config`"""
 
-    _fields_ = _fields((c_int, "seq_id"), (c_void_p, "sampler"))
+    _fields_ = fields((c_int, "seq_id"), (c_void_p, "sampler"))
 
 
 class ChainParams(Structure):
     """`llama_sampler_chain_params`"""
 
-    _fields_ = _fields((c_bool, "no_perf"))
+    _fields_ = fields((c_bool, "no_perf"))
 
 
 class InitParams(Structure):
     """`ggml_init_params`"""
 
-    _fields_ = _fields((c_size_t, "mem_size"), (c_void_p, "mem_buffer"), (c_bool, "no_alloc"))
+    _fields_ = fields((c_size_t, "mem_size"), (c_void_p, "mem_buffer"), (c_bool, "no_alloc"))
 
 
 class Tensor(Structure):
     """`ggml_tensor`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_int, "type"),
         (c_void_p, "buffer"),
         (c_int64 * 4, "ne"),
@@ -154,13 +154,13 @@ class Tensor(Structure):
 class Graph(Structure):
     """`ggml_cgraph`"""
 
-    _fields_ = _fields((c_int, "size n_nodes n_leafs"), (c_void_p, "nodes grads grad_accs leafs"))
+    _fields_ = fields((c_int, "size n_nodes n_leafs"), (c_void_p, "nodes grads grad_accs leafs"))
 
 
 class Device(Structure):
     """`ggml_backend_device`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "get_name get_description get_memory get_type get_props init_backend"),
         (c_void_p, "get_buffer_type get_host_buffer_type buffer_from_host_ptr supports_op"),
         (c_void_p, "supports_buft offload_op event_new event_free event_synchronize reg context"),
@@ -170,7 +170,7 @@ class Device(Structure):
 class BufferType(Structure):
     """`ggml_backend_buffer_type`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "get_name alloc_buffer alloc_buffer_n get_alignment get_max_size"),
         (c_void_p, "get_alloc_size get_alloc_size_n is_host device context"),
     )
@@ -179,7 +179,7 @@ class BufferType(Structure):
 class BufferInterface(Structure):
     """`ggml_backend_buffer_i`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "free_buffer get_base init_tensor memset_tensor set_tensor get_tensor"),
         (c_void_p, "set_tensor_2d get_tensor_2d cpy_tensor clear reset set_tensor_n get_tensor_n"),
         (c_void_p, "cpy_tensor_n"),
@@ -189,7 +189,7 @@ class BufferInterface(Structure):
 class Backend(Structure):
     """`ggml_backend`"""
 
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "guid get_name free set_tensor_async get_tensor_async set_tensor_2d_async"),
         (c_void_p, "get_tensor_2d_async cpy_tensor_async synchronize graph_plan_create"),
         (c_void_p, "graph_plan_free graph_plan_update graph_plan_compute graph_compute"),

@@ -86,6 +86,11 @@ def capture_log() -> Log:
     return log
 
 
+def log_callback() -> object:
+    """For a library that has a log of its own."""
+    return _listener()[1]
+
+
 @cache
 def _listener() -> tuple[Log, object]:
     # Back ends log from their destructors, when there is no Python left to call.
