@@ -15,6 +15,7 @@ Remove Potluck. The node's identity, settings and models stay.
 [CmdletBinding()]
 param([string]$From, [string]$Join, [switch]$Service, [switch]$Train, [switch]$Uninstall)
 
+& { # Its own scope, since `iex` would leave these settings in the user's session.
 $ErrorActionPreference = 'Stop'
 $ProgressPreference = 'SilentlyContinue' # Windows PowerShell's progress bar slows downloads tenfold.
 $release='' # A release's copy of this script has its own address here.
@@ -125,7 +126,7 @@ try {
     }
     Write-Host "Installing Potluck in $app."
     $extra = if ($Train) { '[train]' } else { '' }
-    Invoke-Program "Potluck wasn't installed, for the reason above." $uv pip install --quiet --no-config `
+    Invoke-Program "Potluck wasn't installed, for the reason above." $uv pip install --quiet --no-config --no-cache `
         --compile-bytecode --python $venv --reinstall-package potluck "potluck$extra @ $wanted"
     Copy-Item -Force -LiteralPath (Join-Path $venv 'Scripts\potluck.exe') $bin
     Set-OnPath $true
@@ -146,4 +147,5 @@ if ($Service) {
     Invoke-Program 'The node failed.' $python -m potluck up @joining
 } else {
     Write-Host 'Potluck is ready. Try `potluck demo`, or `potluck up`.'
+}
 }

@@ -31,8 +31,11 @@ download() { # To standard output.
 }
 
 download_uv() {
-    case $(uname -s) in Darwin) system=apple-darwin ;; *) system=unknown-linux-gnu ;; esac
-    name=uv-$(uname -m | sed s/arm64/aarch64/)-$system
+    name=uv-$(uname -m)-unknown-linux-gnu
+    if [ "$(uname -s)" = Darwin ]; then # Under Rosetta, uname names an Intel processor.
+        name=uv-x86_64-apple-darwin
+        [ "$(sysctl -n hw.optional.arm64 2>/dev/null)" != 1 ] || name=uv-aarch64-apple-darwin
+    fi
     url=${UV_INSTALLER_GITHUB_BASE_URL:-https://github.com}/astral-sh/uv/releases/download
     url=$url/$uv_version/$name.tar.gz
     download "$url" >"$work/uv.tar.gz" && expected=$(download "$url.sha256") || return 1
@@ -68,7 +71,7 @@ make_environment() {
 requirement() { # What uv should install, for a source.
     case $1 in git+* | *.whl | *.zip | *.tar.gz) printf '%s' "$1"; return ;; esac
     if [ -f "$1/pyproject.toml" ]; then printf '%s' "$1"; return; fi
-    if [ -d "$1" ]; then index=$(cat "$1/index.html"); else index=$(download "$1/index.html"); fi ||
+    case $1 in *://*) index=$(download "$1/index.html") ;; *) index=$(cat "$1/index.html" 2>/dev/null) ;; esac ||
         fail "$1 is neither a release nor a clone of Potluck. Check it, and the network."
     wheel=$(printf '%s\n' "$index" | sed -n 's/.*href="\(potluck-[0-9][^"]*\)".*/\1/p' | tail -n 1)
     [ -n "$wheel" ] || fail "$1/index.html lists no wheel of Potluck."
@@ -150,10 +153,10 @@ main() {
     make_environment
     say "Installing Potluck in $app."
     case $wanted in /*) wanted=file://$(printf '%s' "$wanted" | sed 's/%/%25/g; s/ /%20/g') ;; esac
-    "$app/uv" pip install --quiet --no-config --compile-bytecode --python "$app/venv" \
+    "$app/uv" pip install --quiet --no-config --no-cache --compile-bytecode --python "$app/venv" \
         --reinstall-package potluck "potluck$extra @ $wanted" || fail "Potluck wasn't installed, for the reason above."
     add_to_path
-    "$bin/potluck" engine 2>/dev/null || "$bin/potluck" engine install
+    if "$bin/potluck" engine 2>"$work/log"; then cat "$work/log" >&2; else "$bin/potluck" engine install; fi
     rm -rf "$work"
 
     if [ -n "$join" ]; then export POTLUCK_JOIN="$join"; fi

@@ -52,7 +52,8 @@ BACKENDS = {
         "cuda",
         {
             "GGML_CUDA_NCCL": "OFF",
-            "CMAKE_CUDA_ARCHITECTURES": "61-real;75-real;80;86-real;89-real;90-virtual;120a-real",
+            "CMAKE_CUDA_ARCHITECTURES": "60;61-real;70-real;75-real;80;86-real;89-real;90-virtual;"
+            "120a-real",
         },
     ),
     "rocm": ("hip", {"GPU_TARGETS": "gfx1030;gfx1100;gfx1101;gfx1102;gfx1151;gfx1200;gfx1201"}),

@@ -160,6 +160,7 @@ def test_sources_go_from_the_gpus_prebuilt_engines_to_compiling(monkeypatch, gpu
     ("origin", "expected"),
     [
         ("http://127.0.0.1:1/r/potluck-0.1.0-py3-none-any.whl", "http://127.0.0.1:1/r"),
+        ("file:///r/potluck-1-py3-none-any.whl#sha256=00", "file:///r"),
         ("https://github.com/o/p.git", "https://github.com/o/p/releases/latest/download"),
         ("git@github.com:o/p", "https://github.com/o/p/releases/latest/download"),
         ("https://github.com/o/p/archive/a.zip", "https://github.com/o/p/releases/latest/download"),

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def install(
+    context: typer.Context,
     backend: Annotated[
         Literal["cuda", "vulkan", "rocm", "metal", "cpu"] | None,
         typer.Argument(case_sensitive=False, help="Default: the best that works here."),
@@ -26,7 +27,7 @@ def install(
     from potluck.install.engines import install_engine
 
     engine, is_new = install_engine(backend, note, prebuilt=not compile_here)
-    _show(engine, json)
+    _show(engine, json or bool(context.parent and context.parent.params["json"]))
     note("A running node uses it once restarted." if is_new else "That one was in use already.")
 
 

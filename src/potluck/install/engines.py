@@ -45,10 +45,8 @@ def current_engine() -> Engine:
 
 
 def install_missing_engine(report: Report) -> None:
-    earlier = location.read_record()
-    asked = next((each for each in GGML_NAMES if earlier and each == earlier.asked), None)
     report("Potluck needs an engine, which is a build of libllama, and gets one now.")
-    report(f"The engine is {install_engine(asked, report)[0].origin}")
+    report(f"The engine is {install_engine(None, report)[0].origin}")
 
 
 def install_engine(
@@ -64,13 +62,27 @@ def install_engine(
     root = location.engines_folder()
     try:
         root.mkdir(exist_ok=True)
-        with filelock.FileLock(root / "install.lock"):
-            return _install(asked, report, prebuilt)
+        lock = filelock.FileLock(root / "install.lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            report("Waiting for another `potluck engine install` to end.")
+            lock.acquire()
+        try:
+            return _install(asked or _asked_before_an_upgrade(), report, prebuilt)
+        finally:
+            lock.release()
     except OSError as error:
         raise DiskError(
             f"Can't write in {root}: {error.strerror}. Check the free space, and run `potluck "
             "engine install` as the user who installed Potluck."
         ) from error
+
+
+def _asked_before_an_upgrade() -> Backend | None:
+    earlier = location.read_record()
+    asked = earlier.asked if earlier and earlier.pin != location.PIN else None
+    return next((each for each in GGML_NAMES if each == asked), None)
 
 
 def _install(asked: Backend | None, report: Report, prebuilt: bool) -> tuple[Engine, bool]:
@@ -100,7 +112,9 @@ def _compiling(source: Source) -> str:
 
 
 def _serves(test: SelfTest, backend: Backend, *, exactly: bool) -> bool:
-    """Any engine serves a CPU, but whoever asks for `cpu` wants no GPU's back end."""
+    """An engine with a GPU's back end serves a CPU, unless `cpu` was asked for."""
+    if any(device.problem for device in test.devices):  # A node would use that device.
+        return False
     if backend == "cpu":
         return not (exactly and set(test.backends) & set(GGML_NAMES.values()) - {"CPU"})
     return GGML_NAMES[backend] in test.working
@@ -113,6 +127,8 @@ def _reason(source: Source, asked: Backend | None, gpus: Gpus) -> str:
         return "No GPU was found."
     if source.backend == "cpu":
         return f"No engine that could be had works with the {gpus.vendor} GPU."
+    if gpus.vendor == "NVIDIA" and "cuda" not in gpus.backends():
+        return "CUDA would be faster, but `nvidia-smi` shows no driver for CUDA 12 or later."
     return f"It is the best that works with the {gpus.vendor} GPU."
 
 

@@ -26,6 +26,7 @@ GGML_NAMES: dict[Backend, str] = {
 
 _LAST_CUDA_12 = (12, 9)
 _CUDA_13_CAPABILITY = 7.5
+_ON_WSL = "usr/lib/wsl/lib/nvidia-smi"
 _PCI_VENDORS = {"10de": "NVIDIA", "1002": "AMD", "8086": "Intel"}
 # Each vendor's back ends, best first. An engine serves one vendor: the first one present.
 _BACKENDS: dict[str, tuple[Backend, ...]] = {
@@ -78,7 +79,7 @@ def gpu_vendors(root: Path = Path("/")) -> set[str]:
         return {"Apple"} if platform.machine() == "arm64" else set()
     found = {_PCI_VENDORS[code] for code in _display_vendor_codes(root) if code in _PCI_VENDORS}
     # WSL hides the PCI device, but passes NVIDIA's driver through.
-    return found | ({"NVIDIA"} if (root / "usr/lib/wsl/lib/nvidia-smi").exists() else set())
+    return found | ({"NVIDIA"} if (root / _ON_WSL).exists() else set())
 
 
 def cuda_version() -> tuple[int, int] | None:
@@ -95,8 +96,9 @@ def cuda_version() -> tuple[int, int] | None:
 
 
 def _nvidia_smi(*words: str) -> str:
+    program = shutil.which("nvidia-smi") or f"/{_ON_WSL}"
     try:
-        done = subprocess.run(["nvidia-smi", *words], capture_output=True, timeout=20, check=True)
+        done = subprocess.run([program, *words], capture_output=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
     return done.stdout.decode(errors="replace")

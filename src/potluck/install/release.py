@@ -9,7 +9,7 @@ import subprocess
 from contextlib import suppress
 from importlib.metadata import distribution
 from pathlib import Path
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 from urllib.request import url2pathname
 
 import httpx
@@ -19,6 +19,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from potluck.core.errors import UnavailableError
 
 RELEASE_VARIABLE = "POTLUCK_RELEASE"
+_LATEST = "/releases/latest/download"
 _TIMEOUT = httpx.Timeout(30, connect=10)
 _GITHUB = re.compile(r"github\.com[:/]([\w.-]+/[\w.-]+?)(?:\.git)?(?:/archive/.*|/)?$")
 
@@ -28,13 +29,13 @@ def release_url() -> str | None:
     if given := os.environ.get(RELEASE_VARIABLE):
         return given.rstrip("/") if "://" in given else Path(given).absolute().as_uri()
     origin = json.loads(distribution("potluck").read_text("direct_url.json") or "{}")
-    url: str = origin.get("url", "")
+    url = urldefrag(str(origin.get("url", ""))).url  # uv keeps the SHA-256 there.
     if url.endswith(".whl"):
         return url.rpartition("/")[0]
     if url.startswith("file:"):
         url = _remote_of(_path_of(url))
     found = _GITHUB.search(url)
-    return f"https://github.com/{found[1]}/releases/latest/download" if found else None
+    return f"https://github.com/{found[1]}{_LATEST}" if found else None
 
 
 def _remote_of(clone: Path) -> str:
@@ -48,7 +49,8 @@ def _remote_of(clone: Path) -> str:
 def install_lines(code: str) -> dict[str, str]:
     """For each kind of system, the line that installs Potluck and joins with that invitation."""
     release = release_url() or ""
-    if not release.startswith("http"):
+    # A repository's latest release may be another version than this clone, or not exist.
+    if not release.startswith("http") or release.endswith(_LATEST):
         return {
             "Linux or macOS, in a copy of Potluck's folder": f"sh install.sh --join {code}",
             "Windows, in a copy of Potluck's folder": (

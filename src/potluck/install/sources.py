@@ -88,13 +88,24 @@ def locate(source: Source) -> str | None:
     """The link to its wheel, or None to compile. Raises at once if it can't be had."""
     if source.index:
         return find_wheel(source.index, source.package, PIN)
-    compiler = os.environ.get("CXX", "").partition(" ")[0] or "c++"
-    if sys.platform != "win32" and not shutil.which(compiler):  # CMake finds Visual Studio's.
+    if not _has_compiler():
         step = _COMPILERS.get(sys.platform, "a C++ compiler")
         raise UnavailableError(f"There is no C++ compiler. To get one: {step}.")
     if (toolkit := _TOOLKITS.get(source.backend)) and not shutil.which(toolkit[0]):
         raise UnavailableError(f"Its toolkit is missing: there is no {toolkit[0]} on the path.")
     return None
+
+
+def _has_compiler() -> bool:
+    if named := os.environ.get("CXX", "").partition(" ")[0]:
+        return bool(shutil.which(named))
+    if sys.platform == "win32":  # CMake finds Visual Studio's through its installer.
+        programs = Path(os.environ.get("PROGRAMFILES(X86)", ""))
+        if (programs / "Microsoft Visual Studio/Installer/vswhere.exe").exists():
+            return True
+    if sys.platform == "darwin":  # Its `c++` is there even without the tools.
+        return subprocess.run(["xcode-select", "-p"], capture_output=True).returncode == 0
+    return bool(shutil.which("c++"))
 
 
 def fetch(source: Source, link: str | None, folder: Path, log: Path) -> None:

@@ -11,7 +11,6 @@ from potluck.engine.host import total_ram
 from potluck.install.engines import current_engine
 from potluck.install.gpus import find_gpus
 from potluck.node.hardware import Hardware
-from potluck.node.launch import ensure_engine
 from potluck.node.settings import Settings
 
 
@@ -25,7 +24,6 @@ def machine_report() -> list[str]:
         f"GPU vendor: {gpus.vendor or 'none'}{driver}",
     ]
     try:
-        ensure_engine()
         engine = current_engine()
         test = engine.test
         lines += [f"Engine {engine.version}, {engine.origin}"]
