@@ -252,7 +252,9 @@ class TooManyPicturesError(InvalidRequestError):
     """They don't fit one message between nodes."""
 
 
-def _inference(request: ChatRequest, prompt: Prompt, task: protocol.RequestKind) -> InferenceRequest:
+def _inference(
+    request: ChatRequest, prompt: Prompt, task: protocol.RequestKind
+) -> InferenceRequest:
     """It has only the pictures that the template has rendered."""
     shown = set(pictures.MARK.findall(str(prompt.text))) if request.pictures else set()
     files = tuple(file for file in request.pictures if pictures.digest(file) in shown)

@@ -52,7 +52,7 @@ class Pictures:
             with self._divide(file) as parts:
                 for place, part in enumerate(parts):
                     if isinstance(part, int):
-                        key = xxh3_64_intdigest(digest, place) % KEYS
+                        key = xxh3_64_intdigest(digest.encode(), place) % KEYS
                         found.tiles[key] = place
                         part = tile_tokens(key, self._projector.rows(part))
                     found.tokens.extend(part)

@@ -192,7 +192,9 @@ class Preprocessor:
             files = {pictures.digest(file): file for file in start.pictures}
             picture = partial(self._picture_tokens, request, files) if files else None
             special = start.task != "tokenize"
-            self._tokenize(self._vocabulary.tokenize_in_steps(start.prompt, special, picture), request)
+            self._tokenize(
+                self._vocabulary.tokenize_in_steps(start.prompt, special, picture), request
+            )
 
     def _picture_tokens(
         self, request: HeadRequest, files: dict[str, bytes], digest: str

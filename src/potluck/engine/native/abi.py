@@ -290,7 +290,6 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "llama_sampler_free": (None, _P),
     "llama_sampler_init": (_P, _P, _P),
     "llama_set_causal_attn": (None, _P, c_bool),
-    "llama_set_causal_attn": (None, _P, c_bool),
     "llama_set_embeddings_layer_inp": (None, _P, c_uint32, c_bool),
     "llama_set_embeddings_nextn": (None, _P, c_bool, c_bool),
     "llama_state_seq_get_data_ext": (c_size_t, _P, _P, c_size_t, c_int, c_uint32),
