@@ -1,23 +1,26 @@
 """`potluck run`: one prompt, or a chat in the terminal."""
 
 import contextlib
+import math
 import os
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from json import detect_encoding
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from potluck.cli import progress
 from potluck.cli.arguments import Json, Model
-from potluck.cli.output import note, print_error, print_json, show_answer, summary
+from potluck.cli.output import note, print_json, show_answer, summary, valid_text
 from potluck.client import connection
-from potluck.client.answers import Answer
+from potluck.client.answers import Answer, OnText
 from potluck.client.client import Client
-from potluck.client.options import ChatOptions
+from potluck.client.options import ChatOptions, read_pictures
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.requests import Message
 from potluck.core.units import MIB
@@ -25,7 +28,6 @@ from potluck.core.units import MIB
 _MAX_INPUT_BYTES = 8 * MIB
 _WATCH_EVERY_S = 1.0
 _REPORTED = ("text", "reasoning", "finish_reason", "usage", "first_token_s", "tokens_per_s")
-_KEYS = "Ctrl-C stops an answer, /clear starts again, and /bye or Ctrl-D leaves."
 
 
 def run(
@@ -33,10 +35,17 @@ def run(
     prompt: Annotated[
         str | None, typer.Argument(help="Piped input is added to it. With neither, a chat.")
     ] = None,
-    temperature: Annotated[float, typer.Option(min=0, max=2, help="0 is greedy.")] = 0.7,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, max=2, help="0 is greedy. By default, the alias's or the author's."),
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A PNG, JPEG or WebP picture. May be repeated."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Ask a model, loading it if need be. Only the answer goes to standard output.
@@ -44,32 +53,49 @@ def run(
     A model's reasoning goes to standard error.
     """
     chatting = prompt is None and sys.stdin.isatty() and not json
-    parts = [] if chatting else [_valid_text(prompt), _piped_input(prompt)]
+    parts = [] if chatting else [valid_text(prompt), _piped_input(prompt)]
     text = "\n\n".join(filter(None, parts))
     if not chatting and not text.strip():
         raise typer.BadParameter("Give a prompt, or pipe one in.", param_hint="PROMPT")
-    start = [Message("system", _valid_text(system))] if system else []
+    if temperature is not None and math.isnan(temperature):
+        raise typer.BadParameter("Give a number from 0 to 2.", param_hint="--temperature")
     options = ChatOptions(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    options["images"] = read_pictures(image or ())
+    system = valid_text(system)
+    messages = [*([Message("system", system)] if system else []), Message("user", text)]
     with connection.connect() as client:
-        with progress.shown() as show:
-            name = client.prepare(model, on_progress=show)[0].model
-
-        def ask(messages: list[Message]) -> Answer:
-            with _noting_recovery(client, name):
-                answer = show_answer(
-                    lambda show: client.stream(model, messages, on_reasoning=show, **options)
-                )
-            note(summary(answer))
-            return answer
-
         if chatting:
-            _chat(ask, start)
+            from potluck.cli.chat import Chat
+
+            chat = Chat(lambda name: _Model(client, name).ask, model, system, options)
+            chat.run(lambda: [stored.name for stored in client.models()])
         elif json:
-            with _noting_recovery(client, name):
-                answer = client.chat(model, [*start, Message("user", text)], **options)
+            answer = _Model(client, model).ask_quietly(messages, options)
             print_json({field: getattr(answer, field) for field in _REPORTED})
         else:
-            ask([*start, Message("user", text)])
+            _Model(client, model).ask(messages, options)
+
+
+class _Model:
+    """A model to ask. Making one loads it, and shows the progress."""
+
+    def __init__(self, client: Client, model: str) -> None:
+        self._client, self._model = client, model
+        with progress.shown() as show:
+            self._placed_as = client.prepare(model, on_progress=show)[0].model
+
+    def ask(
+        self, messages: Sequence[Message], options: ChatOptions, on_text: OnText | None = None
+    ) -> Answer:
+        stream = partial(self._client.stream, self._model, messages, **options)
+        with _noting_recovery(self._client, self._placed_as):
+            answer = show_answer(lambda show: stream(on_reasoning=show), on_text)
+        note(summary(answer))
+        return answer
+
+    def ask_quietly(self, messages: Sequence[Message], options: ChatOptions) -> Answer:
+        with _noting_recovery(self._client, self._placed_as):
+            return self._client.chat(self._model, messages, **options)
 
 
 @contextlib.contextmanager
@@ -93,38 +119,6 @@ def _noting_recovery(client: Client, model: str) -> Iterator[None]:
         yield
     finally:
         done.set()
-
-
-def _chat(ask: Callable[[list[Message]], Answer], start: list[Message]) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 - Importing it gives `input` editing and history.
-    note(_KEYS)
-    history = list(start)
-    while True:
-        try:
-            line = _valid_text(input(">>> ")).strip()
-        except (EOFError, KeyboardInterrupt):
-            return print()
-        if line in ("/bye", "/exit", "/quit"):
-            return None
-        if line == "/clear":
-            history = list(start)
-        elif line in ("/help", "/?"):
-            note(_KEYS)
-        elif line:
-            try:
-                answer = ask([*history, Message("user", line)])
-            except KeyboardInterrupt:
-                note("Stopped.")
-            except PotluckError as error:
-                print_error(error)
-            else:
-                history += [Message("user", line), answer.message]
-
-
-def _valid_text(argument: str | None) -> str:
-    """Bytes that weren't text in the terminal's encoding can't go into JSON."""
-    return (argument or "").encode(errors="replace").decode()
 
 
 def _piped_input(prompt: str | None) -> str:

@@ -4,6 +4,7 @@ The TypedDicts repeat options that `core` declares, since type checkers can't re
 holds the two equal.
 """
 
+import base64
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
+from potluck.core import pictures
 from potluck.core.errors import InvalidRequestError
 from potluck.core.evolution import Algorithm, EvolveSpec, read_evolve_settings
 from potluck.core.jobs import JobSpec
@@ -26,6 +28,7 @@ from potluck.train.saved_settings import load_settings
 _ALTERNATIVES = (("steps", "epochs"), ("round_steps", "round_time"))
 
 ModelName = str | os.PathLike[str]
+Picture = bytes | str | os.PathLike[str]  # A file's bytes, or its path.
 Messages = str | Sequence[Message | Mapping[str, Any]]
 
 
@@ -48,7 +51,11 @@ class LoadOptions(PlanOptions, total=False):
 
 
 class ChatOptions(TypedDict, total=False):
-    """Fields of /v1/chat/completions, with the same meanings and defaults."""
+    """Fields of /v1/chat/completions, with the same meanings and defaults, and two more.
+
+    Each of `images` goes where a message has its `pictures.mark`, or else at the start of the last
+    user message. `truncate` drops the oldest turns of a chat that is too long.
+    """
 
     max_tokens: int | None
     temperature: float | None
@@ -68,6 +75,8 @@ class ChatOptions(TypedDict, total=False):
     ignore_eos: bool | None
     cache_prompt: bool | None
     trace: bool | None
+    images: Sequence[Picture] | None
+    truncate: bool | None
 
 
 class EvolveOptions(TypedDict, total=False):
@@ -122,11 +131,74 @@ def chat_body(
 ) -> dict[str, Any]:
     start = [Message("system", system)] if system else []
     given = [Message("user", messages)] if isinstance(messages, str) else messages
-    return _body(model, options, ChatOptions) | {
-        "messages": [_message(m) if isinstance(m, Message) else m for m in (*start, *given)],
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    body = _body(model, options, ChatOptions)
+    sent = [_message(m) if isinstance(m, Message) else m for m in (*start, *given)]
+    if images := body.pop("images", None):
+        several = [images] if isinstance(images, bytes | str | os.PathLike) else images
+        sent = _with_pictures(sent, read_pictures(several))
+    if body.pop("truncate", False):
+        body["truncation"] = "auto"
+    return body | {"messages": sent, "stream": True, "stream_options": {"include_usage": True}}
+
+
+def read_pictures(images: Sequence[Picture]) -> list[bytes]:
+    if len(images) > pictures.MAX_PICTURES:
+        raise InvalidRequestError(
+            f"A request may have {pictures.MAX_PICTURES} pictures. Send fewer."
+        )
+    return [read_picture(image) for image in images]
+
+
+def read_picture(image: Picture) -> bytes:
+    """The file's bytes, once they are known to be a picture within the limits."""
+    if isinstance(image, bytes):
+        pictures.check(image)
+        return image
+    try:
+        with Path(image).expanduser().open("rb") as file:
+            return read_picture(file.read(pictures.MAX_BYTES + 1))
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{image}: {error}") from None
+    except (OSError, RuntimeError, ValueError) as error:
+        why = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InvalidRequestError(f"Can't read {image}: {why}. Check the name.") from None
+
+
+def _with_pictures(
+    messages: Sequence[Mapping[str, Any]], files: Sequence[bytes]
+) -> list[Mapping[str, Any]]:
+    parts = {pictures.digest(file): _picture_part(file) for file in files}
+    unplaced, result = dict(parts), list(messages)
+    for index, message in enumerate(messages):
+        content = message.get("content")
+        if isinstance(content, str) and pictures.MARK.search(content):
+            placed = []
+            # Splitting gives text and digests by turns.
+            for position, piece in enumerate(pictures.MARK.split(content)):
+                if position % 2 == 0:
+                    placed += _text_parts(piece)
+                elif piece in parts:
+                    placed.append(parts[piece])
+                    unplaced.pop(piece, None)
+            result[index] = {**message, "content": placed}
+    if unplaced:
+        asked = [index for index, message in enumerate(result) if message.get("role") == "user"]
+        if not asked:
+            raise InvalidRequestError("`images` go with a user's message. Add one.")
+        content = result[asked[-1]].get("content") or ""
+        rest = _text_parts(content) if isinstance(content, str) else content
+        result[asked[-1]] = {**result[asked[-1]], "content": [*unplaced.values(), *rest]}
+    return result
+
+
+def _text_parts(text: str) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": text}] if text else []
+
+
+def _picture_part(file: bytes) -> dict[str, Any]:
+    kind = {b"\x89P": "png", b"RI": "webp"}.get(file[:2], "jpeg")  # It has passed `check`.
+    url = f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _body(model: ModelName, options: Mapping[str, object], kind: type) -> dict[str, Any]:
