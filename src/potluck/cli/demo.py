@@ -84,6 +84,7 @@ def _spawn(home: Home, settings: dict[str, str]) -> subprocess.Popen[bytes]:
     (home.path / "members.json").unlink(missing_ok=True)  # Their ports were the last demo's.
     inherited = {k: v for k, v in os.environ.items() if k == "POTLUCK_CACHE" or "POTLUCK_" not in k}
     own = {f"POTLUCK_{k}": v for k, v in (_SETTINGS | settings | {"HOME": str(home.path)}).items()}
+    own["POTLUCK_NO_SCAN"] = "1"  # The demo shows only its own model.
     return spawn_node("up", home.path / "log.txt", inherited | own)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from potluck.cluster import capacity, health
 from potluck.cluster.state import Cluster, Deployment, Member, Placement
@@ -151,10 +152,14 @@ def models(cluster: Cluster) -> dict[str, views.ModelView]:
                 holding.added_at,
                 loaded=bool(deployment and health.alive(cluster, deployment)),
                 embeds=holding.embeds,
-                sees_pictures=holding.sees_pictures,
             )
             view = found.setdefault(holding.model.key, view)
             view.held_bytes[names[member.id]] = holding.held_bytes
+            found[holding.model.key] = replace(
+                view,
+                sees_pictures=view.sees_pictures or holding.projector is not None,
+                found=view.found or holding.found,
+            )
     return found
 
 

@@ -56,6 +56,7 @@ class Roster:
         copies = tuple(
             StoredCopy(h.model, h.quant, h.added_at, (h.model.key, h.added_at) in removed)
             for h in report.holdings
+            if h.stored
         )
         loads = _loads([*report.deployments, *cluster.deployments.values()]) | {*report.awaited}
         if (new := KnownMember(report.name, day_of(unix_time), copies, loads)) != old:

@@ -174,7 +174,10 @@ class Holding(Struct, frozen=True):
     added_at: float
     layers: tuple[int, ...] = ()  # For a wanted model. The index past the last means the head's.
     embeds: bool = False
-    sees_pictures: bool = False
+    projector: str | None = None  # Its key.
+    in_place: bool = False  # The member has the folder, so it knows what is beside the model.
+    found: bool = False  # It is in a folder that the member scans.
+    stored: bool = True  # It was pulled or loaded there, so `rm` has something to remove.
 
 
 class Cores(Struct, frozen=True):

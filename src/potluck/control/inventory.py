@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 
 from potluck.cluster import describe, health
@@ -19,6 +19,7 @@ from potluck.core.errors import (
     BusyError,
     CancelledError,
     DiskError,
+    InvalidRequestError,
     ModelNotFoundError,
     PotluckError,
 )
@@ -50,6 +51,7 @@ class Inventory:
         self.disk_bytes = 0
         self._wanted: set[str] = set()
         self._removing: set[tuple[str, float]] = set()
+        self._projectors: set[tuple[str, str | None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._library = library
         self._sync = sync
@@ -58,6 +60,7 @@ class Inventory:
         self._refreshing = threading.Lock()
         self._mesh = mesh
         sync.watchers.append(self._follow)
+        library.on_found = self._announce
         mesh.serve(REMOVE, self._serve_remove)
 
     def refresh(self) -> None:
@@ -65,6 +68,10 @@ class Inventory:
         with self._refreshing, contextlib.suppress(OSError):  # A removal will call again.
             self.holdings = tuple(map(self._holding, self._library.models()))
         self.refresh_disk()
+
+    def _announce(self) -> None:
+        self.refresh()
+        self._sync.local_change()
 
     def refresh_disk(self) -> None:
         with contextlib.suppress(OSError, DiskError):
@@ -75,12 +82,22 @@ class Inventory:
         before, self._wanted = self._wanted, {k for k, d in cluster.deployments.items() if d.wanted}
         if not self._wanted <= before:
             BACKGROUND.post(self.refresh)
+        asked, self._projectors = self._projectors, _new_projectors(self.holdings, cluster)
+        for key, projector in self._projectors - asked:
+            BACKGROUND.post(partial(self._set_projector, key, projector))
         missed = {copy for member in cluster.members.values() for copy in member.removals}
         missed &= {(holding.model.key, holding.added_at) for holding in self.holdings}
         tried, self._removing = self._removing, missed
         for key in {key for key, _ in missed - tried} - cluster.used_keys():
             self._tasks.add(task := asyncio.create_task(self._remove_late(key)))
             task.add_done_callback(self._tasks.discard)
+
+    def _set_projector(self, key: str, projector: str | None) -> None:
+        try:
+            self._library.set_projector(key, projector)
+        except PotluckError as error:
+            log.warning("The projector of model %s could not be updated. %s", key, error)
+        self._announce()
 
     async def _remove_late(self, key: str) -> None:
         name = next((h.model.name for h in self.holdings if h.model.key == key), key)
@@ -110,7 +127,10 @@ class Inventory:
             model.added_at,
             layers,
             bool(embeds),
-            sees_pictures=model.projector is not None,
+            projector=model.projector,
+            in_place=model.folder is not None,
+            found=model.found,
+            stored=model.listed,
         )
 
     async def pull(self, model: str) -> AsyncGenerator[Working | Pulled]:
@@ -171,6 +191,14 @@ class Inventory:
             await self._sync.unload(key)
         copies = self._sync.roster.absent_copies(cluster)
         pending = sorted({node for node, copy in copies if copy.model.key in keys})
+        held = [(m.name, h) for m in cluster.members.values() for h in m.holdings]
+        held = [(node, holding) for node, holding in held if holding.model.key in keys]
+        if held and not pending and not any(holding.stored for _, holding in held):
+            raise InvalidRequestError(
+                f"{name} is in another program's folder or a --model-dir on {held[0][0]}, where "
+                "Potluck deletes nothing. Delete it there, or hide other programs' models with "
+                "--no-scan."
+            )
         removals = [
             self._mesh.ask(member, REMOVE, key) for member in cluster.members for key in keys
         ]
@@ -191,6 +219,15 @@ class Inventory:
         self._sync.publish()
         await self._store.flush()
         return freed
+
+
+def _new_projectors(ours: Iterable[Holding], cluster: Cluster) -> set[tuple[str, str | None]]:
+    """A projector can come, change or go while its model keeps its key."""
+    copies = {holding.model.key: holding.projector for holding in ours if not holding.in_place}
+    every = (holding for member in cluster.members.values() for holding in member.holdings)
+    known = [h for h in every if h.model.key in copies and (h.in_place or h.projector)]
+    known.sort(key=lambda holding: (holding.in_place, holding.projector or ""))
+    return {h.model.key: h.projector for h in known}.items() - copies.items()
 
 
 class Prefetcher:

@@ -148,7 +148,7 @@ class ProposalView(Struct, frozen=True):
 
 
 class ModelView(Struct, frozen=True):
-    """A model that at least one member has in its store."""
+    """A model that at least one member has in its store, or has found."""
 
     name: str
     architecture: str
@@ -160,6 +160,7 @@ class ModelView(Struct, frozen=True):
     loaded: bool
     embeds: bool = False  # It gives vectors, and can't chat.
     sees_pictures: bool = False
+    found: bool = False  # It is in another program's folder or in --model-dir, and used in place.
 
 
 class Check(Struct, frozen=True):

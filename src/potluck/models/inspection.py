@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from gguf.constants import LlamaFileType
 from msgspec import Struct
@@ -112,6 +113,17 @@ def select_variant(name: ModelName, files: Collection[str]) -> Variant:
     return Variant(quant_of(first), tags, _parts_of(first, files, name.source))
 
 
+def gguf_variants(files: Collection[str], *, default: bool) -> list[Variant]:
+    """Every whole GGUF model, with its shortest tag first. With `default`, one needs no tag."""
+    by_tag, found = _gguf_by_tag(files), []
+    for tag in _shortest_tags(by_tag):
+        others = (t for t, file in by_tag.items() if file == by_tag[tag] and (t or default))
+        with suppress(BadModelError):
+            parts = _parts_of(by_tag[tag], files, "")
+            found.append(Variant(quant_of(parts[0]), tuple(dict.fromkeys((tag, *others))), parts))
+    return found
+
+
 def variant_of_file(file: str, files: Collection[str], folder: str) -> Variant:
     """The model that one GGUF file is, or is any part of."""
     return Variant(quant_of(file), ("",), _parts_of(file, files, folder))
@@ -145,7 +157,7 @@ def smaller_tags(sizes: Mapping[str, int], than: Mapping[str, int]) -> list[str]
 
 def drafters_beside(name: ModelName, variant: Variant, sizes: Mapping[str, int]) -> tuple[str, ...]:
     """The names of the trained drafters that come with a GGUF model, in the order to try them."""
-    if not variant.parts or _ACCESSORY.search(variant.parts[0]):
+    if not variant.parts or name.is_ollama or _ACCESSORY.search(variant.parts[0]):
         return ()
     is_only_model = not name.is_path and len(set(map(family_of, gguf_models(sizes)))) == 1
     found = []

@@ -5,8 +5,10 @@ then fetches only the tensors that it needs (store/transfer.py), and reads them 
 in place (store/local_model.py).
 """
 
+import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -30,6 +32,7 @@ from potluck.models.inspection import smaller_tags
 from potluck.models.manifest import KEY, Manifest
 from potluck.models.names import canonical_name, parse_name
 from potluck.models.resolver import Resolver
+from potluck.models.scanning import Scanner
 from potluck.models.sources import SourceOpener
 from potluck.models.store.local_model import LocalModel, has_changed, source_paths
 from potluck.models.store.peers import PeerClient, PeerServer
@@ -40,13 +43,17 @@ from potluck.models.store.transfer import Transfer
 __all__ = ["Library", "Manifest", "StoredModel", "canonical_name"]
 
 _LOCK_POLL_S = 0.2  # A caller that waits for a write lock can cancel this often.
+_SCAN_EVERY_S = 30
+
+log = logging.getLogger(__name__)
 
 
 class StoredModel(Entry, frozen=True, kw_only=True):
-    """One listed model, and how much of it this node has."""
+    """One listed or found model, and how much of it this node has."""
 
     held_bytes: int  # This much is here, in the store or in place, unfinished tensors included.
     disk_bytes: int  # The store takes this much for it.
+    found: bool  # It is in a folder that this node scans.
 
 
 class Library:
@@ -65,6 +72,9 @@ class Library:
         self._cache = HubCache(self._hub.cache)
         self._peers = PeerClient(network)
         self._resolver = Resolver(self._store, self._peers, self._hub)
+        offline = Resolver(self._store, self._peers, replace(self._hub, offline=True))
+        self._scanner = Scanner(self._store, offline, self._cache)
+        self.on_found: Callable[[], None] = lambda: None  # Called on the scanner's thread.
         self._write_locks = WeakValueDictionary[str, _WriteLock]()
         self._locking = threading.Lock()
         PeerServer(self._store, self._cache).serve(network, self._resolver.find)
@@ -101,10 +111,18 @@ class Library:
         manifest = self._resolver.manifest(key)
         return replace(manifest, name=name or manifest.name)
 
+    def set_projector(self, key: str, projector: str | None) -> None:
+        """Takes another member's word for it, unless we have the model's folder ourselves."""
+        manifest = self._resolver.manifest(projector) if projector else None
+        if manifest is None or manifest.is_projector:
+            self._store.set_projector(key, manifest)
+
     def smaller_variants(self, key: str) -> list[str]:
         """The names of the model's smaller quantisations that can be had, largest first."""
         with suppress(PotluckError), ExitStack() as stack:
             manifest = self.manifest(key)
+            if manifest.local:
+                return []
             if manifest.conversions:
                 tags = list(QUANTS[QUANTS.index(manifest.quant) + 1 :])
             else:
@@ -176,7 +194,8 @@ class Library:
     def unchanged_paths(self) -> set[str]:
         """The paths of listed models whose files are still those that this node read."""
         entries = (e for e in self._store.entries() if e.listed and e.folder and not e.is_projector)
-        return {parse_name(entry.name).source for entry in entries if not has_changed(entry)}
+        names = (parse_name(entry.name) for entry in entries if not has_changed(entry))
+        return {name.source for name in names if name.is_path}
 
     def held(self, manifest: Manifest, *, converted: bool = False) -> frozenset[str]:
         """The tensors that need no network: in the store, or in the source files. Unverified.
@@ -197,14 +216,36 @@ class Library:
 
     def models(self) -> list[StoredModel]:
         """Newest first. A name appears once for each revision that is held."""
-        return [self._describe(e) for e in self._store.entries() if e.listed and not e.is_projector]
+        found = self._store.found
+        return [self._describe(e) for e in self._store.named() if e.listed or e.key in found]
+
+    def scan(self, folders: Sequence[Path], usual: bool) -> None:
+        """Returns at once. From then on, `models()` has those in the folders too.
+
+        The `usual` ones are Ollama's, LM Studio's and the Hugging Face cache.
+        """
+
+        def keep_scanning() -> None:
+            while True:
+                try:
+                    self.scan_now(folders, usual)
+                except Exception:  # The next round may find the files in order.
+                    log.exception("The folders of models could not be scanned")
+                time.sleep(_SCAN_EVERY_S)
+
+        if folders or usual:
+            threading.Thread(target=keep_scanning, name="scanner", daemon=True).start()
+
+    def scan_now(self, folders: Sequence[Path], usual: bool) -> None:
+        absolute = [Path(folder).expanduser().absolute() for folder in folders]
+        self._scanner.run(absolute, usual, lambda: self.on_found())
 
     def remove(self, name: str) -> int:
         """Deletes every revision under a name, or the one with a key. Returns the bytes freed.
 
         Raises ModelNotFoundError if this store has none, and BusyError during a fetch of it.
         Its projector goes too, unless another model has it. Files outside the store are never
-        touched.
+        touched, so a found model stays found.
         """
         if KEY.fullmatch(name):
             keys = [name] if name in self._store else []
@@ -237,7 +278,11 @@ class Library:
             unfinished = self._store.unfinished_bytes(entry.key)
             held_bytes = min(entry.total_bytes - 1, held_bytes + unfinished)
         disk_bytes = self._store.disk_bytes(entry.key)
-        return StoredModel(**asdict(entry), held_bytes=held_bytes, disk_bytes=disk_bytes)
+        if found := entry.key in self._store.found:
+            held_bytes = entry.total_bytes
+        return StoredModel(
+            **asdict(entry), held_bytes=held_bytes, disk_bytes=disk_bytes, found=found
+        )
 
 
 class _WriteLock:

@@ -69,6 +69,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     projector: "Manifest | None" = None
     # What Ollama's manifest sets: options by Ollama's names for them, and `system`.
     defaults: dict[str, Any] = {}
+    local: bool = False  # It was found in a member's folder, and no hub has it by its name.
 
     @property
     def is_projector(self) -> bool:

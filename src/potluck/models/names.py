@@ -22,7 +22,7 @@ _HUB_PAGE = re.compile(
     r"|/(?:blob|resolve)/main/(?:[^/]+/)*(?P<stem>[^/]+?)(?:-\d{5}-of-\d{5})?\.gguf)?(?:[?#].*)?",
     re.IGNORECASE,
 )
-_OLLAMA_HOST = "registry.ollama.ai"
+OLLAMA_HOST = "registry.ollama.ai"
 # Without the host, `user/model` is a repository on the hub.
 _OLLAMA = re.compile(
     r"(?:(?:https?://)?(?:registry\.ollama\.ai|ollama\.com)/(?:(?P<user>\w[\w-]{0,79})/)?)?"
@@ -77,7 +77,7 @@ def parse_name(text: str) -> ModelName:
             return ModelName(path, tag, is_path=True)
     if (match := _OLLAMA.fullmatch(text.lower())) and not is_gguf(source):
         user, model = match["user"] or "library", match["model"]
-        source = model if user == "library" else f"{_OLLAMA_HOST}/{user}/{model}"
+        source = model if user == "library" else f"{OLLAMA_HOST}/{user}/{model}"
         # Ollama ignores letter case, and its library writes `8b-instruct-q4_K_M`.
         tag = re.sub(r"(?<=q\d)_k(_[sml])?\b", lambda k: k[0].upper(), match["tag"] or "")
         return ModelName(source, "" if tag == "latest" else tag, is_path=False)

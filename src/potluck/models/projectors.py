@@ -1,10 +1,13 @@
 """Finds the projector that lets a model see pictures, and makes its manifest."""
 
+import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from posixpath import dirname
 
-from potluck.core.errors import BadModelError
+from potluck.core.errors import BadModelError, ModelNotFoundError
+from potluck.models.convert import describe_projector
 from potluck.models.files import Files
 from potluck.models.gguf.header import Single
 from potluck.models.inspection import (
@@ -15,10 +18,21 @@ from potluck.models.inspection import (
     is_projector,
     quant_of,
 )
-from potluck.models.manifest import Manifest
+from potluck.models.manifest import CONVERTED_PROJECTOR, Extent, Manifest, model_key
 from potluck.models.names import ModelName
 
 _PREFERRED_QUANTS = ("F16", "FP16", "BF16", "Q8_0", "F32")
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def optional_projector(name: ModelName) -> Iterator[None]:
+    """A model whose projector can't be used still reads text."""
+    try:
+        yield
+    except (BadModelError, ModelNotFoundError) as error:
+        log.warning("%s can't see pictures. %s", name, error)
 
 
 def projector_file(model_file: str, files: Collection[str], *, own_repository: bool) -> str | None:
@@ -42,6 +56,23 @@ def projector_file(model_file: str, files: Collection[str], *, own_repository: b
             rank = (*_PREFERRED_QUANTS, quant_of(file)).index(quant_of(file))
             found.append((not family.startswith(named), -len(named), rank, file))
     return min(found)[-1] if found else None
+
+
+def converted_projector(name: ModelName, model: Manifest, files: Files) -> Manifest | None:
+    """Every quantisation of a model in safetensors has the same one."""
+    if (plan := describe_projector(files)) is None:
+        return None
+    return Manifest(
+        key=model_key(name, model.revision, CONVERTED_PROJECTOR, converted=True),
+        name=str(name),
+        revision=model.revision,
+        quant="F16",
+        header=plan.header,
+        tags=(),
+        files=model.files,
+        extents={name: Extent(c.file, c.start, c.length) for name, c in plan.conversions.items()},
+        conversions=plan.conversions,
+    )
 
 
 def inspect_projector(name: ModelName, revision: str, file: str, files: Files) -> Manifest | None:

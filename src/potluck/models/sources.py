@@ -7,7 +7,7 @@ of its files' names, sizes and times. Files that no longer give that fingerprint
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -66,6 +66,27 @@ def looks_like_model(name: ModelName) -> bool:
         )
     except OSError:
         return False
+
+
+def is_within(path: Path, folders: Sequence[Path]) -> bool:
+    """Whether the model at `path`, and every file that reading it could open, is in `folders`."""
+    real_folders = list(map(_real, folders))
+    # First by its spelling alone: a way in from outside would show that the way exists.
+    if ".." in path.parts or not _is_under(path, [*folders, *real_folders]):
+        return False
+    # A link out and another back in would show the same, so every step counts.
+    steps = [step for step in (path, *path.parents) if _is_under(step, [*folders, *real_folders])]
+    return all(_is_under(_real(each), real_folders) for each in steps) and all(
+        _is_under(_real(file), real_folders) for file in may_read(path)
+    )
+
+
+def _is_under(path: Path, folders: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Unlike Path.resolve, it survives a loop of links.
 
 
 def may_read(path: Path) -> list[Path]:

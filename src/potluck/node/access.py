@@ -4,8 +4,7 @@ Only jobs, load, pull and plan ever open a new path. Other routes find models by
 stores. A refusal depends on nothing outside the allowed folders, so it tells nothing about them.
 """
 
-import os
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.views import ProgressEvent, ProposalView
 from potluck.models.names import parse_name
-from potluck.models.sources import may_read
+from potluck.models.sources import is_within
 from potluck.node.home import Home
 from potluck.node.node import Node
 from potluck.node.settings import Settings
@@ -106,24 +105,3 @@ class GuardedNode(Node):
                     "to a file that is. Start the node with --model-dir and that folder, or run "
                     "the potluck command on its machine, as its user."
                 )
-
-
-def is_within(path: Path, folders: Sequence[Path]) -> bool:
-    """Whether the model at `path`, and every file that reading it could open, is in `folders`."""
-    real_folders = list(map(_real, folders))
-    # First by its spelling alone: a way in from outside would show that the way exists.
-    if ".." in path.parts or not _is_under(path, [*folders, *real_folders]):
-        return False
-    # A link out and another back in would show the same, so every step counts.
-    steps = [step for step in (path, *path.parents) if _is_under(step, [*folders, *real_folders])]
-    return all(_is_under(_real(each), real_folders) for each in steps) and all(
-        _is_under(_real(file), real_folders) for file in may_read(path)
-    )
-
-
-def _is_under(path: Path, folders: Iterable[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Unlike Path.resolve, it survives a loop of links.

@@ -4,7 +4,9 @@ import pytest
 
 from potluck.core.errors import InvalidRequestError, ModelNotFoundError
 from potluck.models.projectors import projector_file
+from tests.models.convert.families import random_model, save
 from tests.support.libraries import pull, random_projector, tensors_in
+from tests.support.real_models import convert_projector
 
 
 @pytest.fixture
@@ -70,3 +72,13 @@ def test_a_model_keeps_its_key_as_its_projector_is_damaged_and_replaced(library,
     random_projector(file)
     assert library.resolve(name).key == blind.key
     assert pull(library, library.manifest(blind.key).projector) == tensors_in(file)
+
+
+def test_a_projector_is_converted_from_safetensors_on_any_member(members, library, tmp_path):
+    folder = tmp_path / "smolvlm"
+    save(random_model("smolvlm"), folder)
+    model = library.resolve(f"{folder}:F16")
+    assert library.resolve(str(folder)).projector.key == model.projector.key != model.key
+    other = members.start("b")
+    expected = tensors_in(convert_projector(folder, tmp_path / "expected.gguf"))
+    assert pull(other, other.manifest(model.projector.key)) == expected

@@ -1,4 +1,4 @@
-"""HTTP to the hub: settings, the token, redirects, and which failures are worth another try.
+"""HTTP to the hub and to Ollama's registry: settings, the token, redirects, and retries.
 
 The token goes only to the endpoint's own scheme, host and port, whatever a redirect says.
 """
@@ -11,10 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from urllib.parse import quote
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 from msgspec import Struct
+from msgspec.structs import replace
 
 from potluck.core.errors import (
     InvalidRequestError,
@@ -22,6 +24,7 @@ from potluck.core.errors import (
     PotluckError,
     UnavailableError,
 )
+from potluck.models.names import OLLAMA_HOST, ModelName
 
 MAX_REDIRECTS = 8
 MAX_WAIT_S = 330.0  # The hub's rate limits run in windows of five minutes.
@@ -40,6 +43,7 @@ class HubSettings(Struct, frozen=True):
     cache: Path
     token_file: Path
     token: str
+    registry: str  # Ollama's.
 
     def __repr__(self) -> str:
         return f"HubSettings({self.endpoint!r})"
@@ -56,6 +60,7 @@ def settings_from_environment() -> HubSettings:
         cache=_path(_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home / "hub"),
         token_file=_path(_variable("HF_TOKEN_PATH") or home / "token"),
         token=_variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+        registry=(_variable(RegistryClient.VARIABLE) or f"https://{OLLAMA_HOST}").rstrip("/"),
     )
 
 
@@ -81,8 +86,8 @@ class RetryBudget:
     `on_wait` is called while it waits, and may raise to cancel.
     """
 
-    def __init__(self, endpoint: str, retries: int, on_wait: Callable[[], None]) -> None:
-        self._endpoint = endpoint
+    def __init__(self, client: "HubClient", retries: int, on_wait: Callable[[], None]) -> None:
+        self._client = client
         self._retries = retries
         self._on_wait = on_wait
         self._failures = 0
@@ -95,11 +100,12 @@ class RetryBudget:
         if limit and asked_s is not None:
             limit = max(limit, _RETRIES_WHEN_ASKED_TO_WAIT)
         if self._failures > limit or wait_s > MAX_WAIT_S:
-            suspects = "the network, HF_ENDPOINT and any proxy"
+            suspects = f"the network, {self._client.VARIABLE} and any proxy"
             if _is_certificate_time_error(error):
                 suspects = f"this machine's clock, which says {time.strftime('%Y-%m-%d %H:%M')}"
             raise UnavailableError(
-                f"Can't download from {self._endpoint}: {str(error) or type(error).__name__}. "
+                f"Can't download from {self._client.settings.endpoint}: "
+                f"{str(error) or type(error).__name__}. "
                 f"Check {suspects}, then try again: what has arrived is kept."
             ) from error
         deadline = time.monotonic() + wait_s
@@ -111,6 +117,8 @@ class RetryBudget:
 class HubClient:
     """Sends requests about one repository, from one thread."""
 
+    VARIABLE = "HF_ENDPOINT"
+
     def __init__(self, settings: HubSettings, repo: str) -> None:
         self.settings = settings
         self.repo = repo
@@ -120,6 +128,9 @@ class HubClient:
     def close(self) -> None:
         for client in self._clients.values():
             client.close()
+
+    def file_url(self, commit: str, file: str) -> str:
+        return f"{self.settings.endpoint}/{self.repo}/resolve/{commit}/{quote(file)}"
 
     def get(self, url: str, headers: dict[str, str]) -> httpx.Response:
         """An open, successful response, which the caller closes."""
@@ -154,7 +165,7 @@ class HubClient:
             return self._clients[proxy].send(request, stream=True)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, ImportError, ValueError) as error:
             raise InvalidRequestError(
-                f"Can't use {self.settings.endpoint}: {error} Check HF_ENDPOINT and any proxy."
+                f"Can't use {self.settings.endpoint}: {error} Check {self.VARIABLE} and any proxy."
             ) from error
 
     def _is_hub(self, url: httpx.URL) -> bool:
@@ -190,8 +201,39 @@ class HubClient:
                 "absolute path."
             )
         return UnavailableError(
-            f"{self.settings.endpoint} answered {status} for {self.repo}. Check HF_ENDPOINT."
+            f"{self.settings.endpoint} answered {status} for {self.repo}. Check {self.VARIABLE}."
         )
+
+
+class RegistryClient(HubClient):
+    """Sends requests about one model in Ollama's registry, and never sends the hub's token."""
+
+    VARIABLE = "POTLUCK_OLLAMA_REGISTRY"
+
+    def __init__(self, settings: HubSettings, name: ModelName) -> None:
+        super().__init__(replace(settings, endpoint=settings.registry), str(name))
+        self._path = name.registry_path
+
+    def file_url(self, commit: str, file: str) -> str:
+        return f"{self.settings.endpoint}/v2/{self._path}/blobs/{quote(file).replace('-', ':', 1)}"
+
+    def _token(self) -> str:
+        return ""
+
+    def _failure(self, response: httpx.Response) -> TransientError | PotluckError:
+        if response.status_code == 429:
+            return TransientError("it limits our rate (429)", _asked_wait_s(response.headers) or 0)
+        if isinstance(failure := super()._failure(response), ModelNotFoundError):
+            return ModelNotFoundError(
+                f"{self.repo} is not on this cluster, nor public on {self.settings.endpoint} "
+                f"({response.status_code}). Check the name and its tag. A model on huggingface.co "
+                "is named org/repo, and a local one by its absolute path."
+            )
+        return failure
+
+
+def client_for(settings: HubSettings, name: ModelName) -> HubClient:
+    return RegistryClient(settings, name) if name.is_ollama else HubClient(settings, name.source)
 
 
 def _proxy_for(url: httpx.URL) -> str | None:

@@ -16,7 +16,13 @@ from msgspec import Struct
 from potluck.core.errors import BadModelError, PotluckError, UnavailableError
 from potluck.core.units import MIB
 from potluck.models.files import read_range
-from potluck.models.hub.client import HubClient, HubSettings, RetryBudget, TransientError
+from potluck.models.hub.client import (
+    HubClient,
+    HubSettings,
+    RetryBudget,
+    TransientError,
+    client_for,
+)
 from potluck.models.manifest import REVISION, Manifest
 from potluck.models.names import is_relative_file, is_repository
 from potluck.threads import ThreadPool
@@ -53,7 +59,7 @@ class _Listed(Struct):
 
 def newest_commit(client: HubClient, branch: str = "main") -> str:
     url = f"{_api(client)}/revision/{quote(branch, safe='')}"
-    commit = _get_json(client, url, _Revision)[0].sha
+    commit = get_json(client, url, _Revision)[0].sha
     if not REVISION.fullmatch(commit):
         raise _not_a_hub(client)
     return commit
@@ -64,7 +70,7 @@ def list_files(client: HubClient, commit: str) -> dict[str, int]:
     url: str | None = f"{_api(client)}/tree/{commit}?recursive=true"
     for _ in range(MAX_PAGES):
         assert url is not None
-        items, url = _get_json(client, url, list[_TreeItem])
+        items, url = get_json(client, url, list[_TreeItem])
         sizes |= {i.path: i.size for i in items if i.type == "file" and is_relative_file(i.path)}
         if url is None:
             return sizes
@@ -76,7 +82,7 @@ def gguf_advice(client: HubClient) -> str:
     endpoint, tag = client.settings.endpoint, f"base_model:quantized:{client.repo}"
     query = urlencode({"filter": [tag, "gguf"], "sort": "downloads", "limit": 1}, doseq=True)
     with suppress(PotluckError):  # The search only adds to an error, and a mirror may lack it.
-        found, _ = _get_json(client, f"{endpoint}/api/models?{query}", list[_Listed], retries=0)
+        found, _ = get_json(client, f"{endpoint}/api/models?{query}", list[_Listed], retries=0)
         if found and is_repository(found[0].id):
             return f"The hub lists {found[0].id} as a GGUF repository of this model."
     return f"To find a GGUF repository of it, see {endpoint}/models?library=gguf&other={tag}"
@@ -86,14 +92,18 @@ def _api(client: HubClient) -> str:
     return f"{client.settings.endpoint}/api/models/{client.repo}"
 
 
-def _get_json(
-    client: HubClient, url: str, kind: type[T], retries: int = LISTING_RETRIES
+def get_json(
+    client: HubClient,
+    url: str,
+    kind: type[T],
+    retries: int = LISTING_RETRIES,
+    headers: dict[str, str] | None = None,
 ) -> tuple[T, str | None]:
     """The page, and the address of the next one."""
-    budget = RetryBudget(client.settings.endpoint, retries, lambda: None)
+    budget = RetryBudget(client, retries, lambda: None)
     while True:
         try:
-            with closing(client.get(url, {})) as response:
+            with closing(client.get(url, headers or {})) as response:
                 body = bytearray()
                 for chunk in response.iter_bytes():
                     body += chunk
@@ -108,8 +118,8 @@ def _get_json(
 
 def _not_a_hub(client: HubClient) -> UnavailableError:
     return UnavailableError(
-        f"{client.settings.endpoint} does not answer as a model hub does. Check HF_ENDPOINT, "
-        "and whether this network wants you to log in."
+        f"{client.settings.endpoint} does not answer as a model hub does. "
+        f"Check {client.VARIABLE}, and whether this network wants you to log in."
     )
 
 
@@ -184,8 +194,7 @@ class HubFiles:
                 chunk = self._seek(name, start, max(end, ahead_to)).take(end - start)
             except (TransientError, httpx.RequestError) as error:
                 self.close()
-                endpoint = self._client.settings.endpoint
-                retries = retries or RetryBudget(endpoint, DOWNLOAD_RETRIES, self._on_wait)
+                retries = retries or RetryBudget(self._client, DOWNLOAD_RETRIES, self._on_wait)
                 retries.wait_after(error)
             else:
                 retries = None
@@ -205,7 +214,7 @@ class HubFiles:
     def _open(self, name: str, start: int, end: int) -> _Cursor:
         client, size = self._client, self._sizes[name]
         response = client.get(
-            f"{client.settings.endpoint}/{client.repo}/resolve/{self._commit}/{quote(name)}",
+            client.file_url(self._commit, name),
             {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"},
         )
         headers = response.headers
@@ -236,8 +245,8 @@ class HubReader:
         self._thread = ThreadPool("hub", threads=1, backlog=2)
         self._locations: dict[str, tuple[HubFiles, str]] = {}
         for prefix, source in manifest.sources().items():
-            if settings and not source.origin.is_path:
-                client = HubClient(settings, source.origin.source)
+            if settings and not (source.origin.is_path or manifest.local):
+                client = client_for(settings, source.origin)
                 self._stack.callback(client.close)
                 files = HubFiles(client, source.revision, source.files, {}, on_wait)
                 self._stack.callback(files.close)

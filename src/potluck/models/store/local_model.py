@@ -1,12 +1,13 @@
 """What this machine can read of one model, in the store or in place, without the network."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from potluck.core.errors import BadModelError, UnavailableError
 from potluck.core.shape import TensorLocation
 from potluck.models.convert.adapter import ADAPTER_WEIGHTS, BASE_PREFIX
-from potluck.models.files import read_range
+from potluck.models.files import read_range, size_of
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.hub.repository import HubCache
 from potluck.models.manifest import Extent, Manifest, SourceRevision
@@ -14,6 +15,8 @@ from potluck.models.sources import fingerprint
 from potluck.models.store.protocol import Content
 from potluck.models.store.store import Entry, Store
 from potluck.models.store.tensor_file import TensorFile
+
+_BLOB = re.compile(r"sha256-[0-9a-f]{64}")
 
 
 class LocalModel:
@@ -105,7 +108,7 @@ def source_paths(entry: Entry, cache: HubCache) -> dict[str, Path]:
     """Those of a model's source files that this machine has, unchanged."""
     paths = _paths(SourceRevision(entry.name, entry.revision, entry.files), entry.folder, cache)
     if entry.base:
-        folder = entry.base.origin.source if entry.folder else None
+        folder = entry.base.origin.source if entry.folder and entry.base.origin.is_path else None
         for file, path in _paths(entry.base, folder, cache).items():
             paths[BASE_PREFIX + file] = path
     return paths
@@ -116,15 +119,21 @@ def has_changed(entry: Entry) -> bool:
     if entry.folder is None:
         return False
     base = entry.base if entry.base and entry.base.origin.is_path else None
-    return fingerprint(Path(entry.folder), entry.files) != entry.revision or (
-        base is not None and fingerprint(Path(base.origin.source), base.files) != base.revision
-    )
+    own = SourceRevision(entry.name, entry.revision, entry.files)
+    return not _holds(entry.folder, own) or bool(base and not _holds(base.origin.source, base))
+
+
+def _holds(folder: str, source: SourceRevision) -> bool:
+    """Ollama's blobs are named by their digests, so they can go but can't change."""
+    if not source.origin.is_path and all(map(_BLOB.fullmatch, source.files)):
+        return all(size_of(Path(folder, file)) == size for file, size in source.files.items())
+    return fingerprint(Path(folder), source.files) == source.revision
 
 
 def _paths(source: SourceRevision, folder: str | None, cache: HubCache) -> dict[str, Path]:
-    if not source.origin.is_path:
+    if folder is None and not source.origin.is_path:
         return cache.paths(source.origin.source, source.revision, source.files)
-    if folder is None or fingerprint(Path(folder), source.files) != source.revision:
+    if folder is None or not _holds(folder, source):
         return {}
     return {file: Path(folder, file) for file in source.files}
 

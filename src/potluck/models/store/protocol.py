@@ -52,6 +52,7 @@ class FoundModel(Struct, frozen=True):
     key: _Key
     listed: bool
     added_at: float
+    found: bool = False  # It is in a folder that the member scans.
 
 
 class Availability(Struct, frozen=True):

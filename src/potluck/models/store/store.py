@@ -75,6 +75,13 @@ class Entry(Struct, frozen=True):
         return name.tag in self.tags and parse_name(self.name).identity == name.identity
 
 
+class Found(Struct, frozen=True):
+    """A model in a folder that this node scans."""
+
+    name: str
+    changed_at: float
+
+
 class Store:
     """Owns the store's folders, and keeps them within --disk and off the disk's last space.
 
@@ -82,6 +89,8 @@ class Store:
     """
 
     def __init__(self, root: Path, cap_bytes: int | None = None) -> None:
+        # By key, with their projectors. Their manifests are never deleted. It is never altered.
+        self.found: dict[str, Found] = {}
         self._cap_bytes = cap_bytes
         self._reserved: dict[str, int] = {}  # Each model's size once its running fetch is done.
         self._models = root / "models"
@@ -108,6 +117,21 @@ class Store:
         """Listed ones before the rest, then the newest first."""
         found = filter(None, map(self.entry, self._keys()))
         return sorted(found, key=lambda entry: (entry.listed, entry.added_at), reverse=True)
+
+    def named(self) -> list[Entry]:
+        """The entries but projectors: listed, found, then the rest, and each newest first.
+
+        One that is only found has the name and the time of its files.
+        """
+        found = self.found
+        entries = [
+            replace(entry, name=at.name, added_at=at.changed_at)
+            if (at := found.get(entry.key)) and not entry.listed
+            else entry
+            for entry in self.entries()
+            if not entry.is_projector
+        ]
+        return sorted(entries, key=lambda e: (e.listed, e.key in found, e.added_at), reverse=True)
 
     def manifest(self, key: str) -> Manifest | None:
         with self._lock:
@@ -139,6 +163,11 @@ class Store:
             if manifest.projector and (folder or manifest.projector.key not in self):
                 self.add(manifest.projector, folder)
 
+    def set_projector(self, key: str, projector: Manifest | None) -> None:
+        with self._lock:
+            if (entry := self.entry(key)) and not entry.folder and (model := self.manifest(key)):
+                self.add(replace(model, projector=projector))
+
     def mark_listed(self, manifest: Manifest, *, anew: bool = False) -> None:
         """`anew` makes it a new copy, to which no earlier removal applies."""
         with self._lock:
@@ -161,6 +190,11 @@ class Store:
         """Returns the bytes freed."""
         with self._lock, writing(self._folder(key)):
             before = self.disk_bytes(key)
+            if key in self.found and (entry := self.entry(key)):
+                for path in self._folder(key).glob("tensors/*"):
+                    path.unlink(missing_ok=True)
+                self._save(replace(entry, listed=False))
+                return max(0, before - self.disk_bytes(key))
             for name in ("manifest", "entry.json"):
                 (self._folder(key) / name).unlink(missing_ok=True)
             shutil.rmtree(self._folder(key), ignore_errors=True)
@@ -249,8 +283,8 @@ class Store:
         """Manifests of our own files are evicted last, since peers read those files by them."""
         max_bytes = min(MAX_UNLISTED_BYTES, (self._cap_bytes or 1 << 62) // 4)
         entries = self.entries()
-        projectors = {entry.projector for entry in entries}
-        unlisted = [entry for entry in entries if not entry.listed and entry.key not in projectors]
+        kept = {entry.projector for entry in entries} | self.found.keys()
+        unlisted = [entry for entry in entries if not entry.listed and entry.key not in kept]
         unlisted.sort(key=lambda entry: entry.folder is None)
         for count, entry in enumerate(unlisted, 1):
             coming_bytes += self.disk_bytes(entry.key)
