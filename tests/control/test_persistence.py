@@ -57,7 +57,8 @@ def test_an_unreadable_file_is_kept_beside_the_new_one(tmp_path, caplog, name, t
     (tmp_path / name).write_text(text)
     store = DeploymentStore(tmp_path, restore=True)
     assert not store.restored and not store.contexts
-    loaded = Deployment(ModelRef("key", "m"), (1, "a"), LoadOptions(Constraints(context=512)))
+    options = LoadOptions(Constraints(context=512))
+    loaded = Deployment(ModelRef("key", "m"), (1, "a"), options, pinned=True)
     store.save([loaded])
     store.close()
     again = DeploymentStore(tmp_path, restore=True)

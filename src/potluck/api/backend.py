@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from potluck.core.aliases import Alias
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
@@ -17,6 +18,25 @@ class Backend(Protocol):
     def cluster(self) -> ClusterView: ...
 
     def models(self) -> list[ModelView]: ...
+
+    def aliases(self) -> list[Alias]: ...
+
+    async def set_alias(self, alias: Alias) -> Alias:
+        """Gives it as it is kept, with its model's full name."""
+
+    async def remove_alias(self, name: str) -> None: ...
+
+    async def target(self, model: str) -> tuple[str, Alias | None]:
+        """The full spelling of a model's name, and the alias if it was one."""
+
+    async def defaults(self, model: str) -> Alias:
+        """What a request for this name gets where it sets nothing."""
+
+    def expiries(self) -> dict[str, float]:
+        """When idle models will be unloaded, in seconds since 1970, by their names."""
+
+    async def prepare(self, model: str, context: int | None, keep_alive_s: float | None) -> None:
+        """Loads a model as a request would, and waits until it serves."""
 
     async def manifest(self, model: str) -> Manifest:
         """The manifest of a model in some member's store. This downloads nothing."""
@@ -44,7 +64,10 @@ class Backend(Protocol):
     async def unload(self, model: str) -> str: ...
 
     async def remove(self, model: str) -> tuple[int, list[str]]:
-        """Gives the bytes freed, and the absent members that will remove it when they return."""
+        """Gives the bytes freed, and the absent members that will remove it when they return.
+
+        Given an alias, it removes only that.
+        """
 
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None

@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Response
 from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, create_model
 
 from potluck.api.backend import Backend
 from potluck.api.routes import Routes
 from potluck.api.streams import LINES, Json, StreamResponse, encoded, json_line, json_response
+from potluck.core.aliases import Alias, Parameters
 from potluck.core.options import options_of
 from potluck.core.plan import LoadOptions
 from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
@@ -65,6 +67,26 @@ class _RotateBody(BaseModel):
     keep: Annotated[tuple[Annotated[str, Field(max_length=64)], ...], Field(max_length=1024)]
 
 
+class _AliasBody(_ModelBody):
+    """A new name for a model, with a system prompt and any of a Modelfile's parameters."""
+
+    name: _Name
+    system: str | None = None
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class Aliases(Struct):
+    """The cluster's aliases."""
+
+    aliases: list[Alias]
+
+
+class FullName(Struct):
+    """A model's name as the cluster spells it."""
+
+    model: str
+
+
 class StoredModels(Struct):
     """The models in the members' stores."""
 
@@ -117,6 +139,28 @@ def routes(backend: Backend) -> Routes:
         """Every model that any member has part of."""
         return StoredModels(backend.models())
 
+    @router.add("POST /name")
+    async def full_name(body: _ModelBody) -> FullName:
+        """The model that a short name or an alias means."""
+        return FullName((await backend.target(body.model))[0])
+
+    @router.add("GET /aliases")
+    async def aliases() -> Aliases:
+        """Every alias, with its model and its defaults."""
+        return Aliases(backend.aliases())
+
+    @router.add("POST /alias")
+    async def alias(body: _AliasBody) -> Alias:
+        """Makes or replaces an alias on every member."""
+        parameters = Parameters.of(body.parameters)
+        return await backend.set_alias(Alias(body.name, body.model, body.system, parameters))
+
+    @router.add("POST /unalias")
+    async def unalias(body: _ModelBody) -> RemoveResponse:
+        """Removes an alias, and never a model."""
+        await backend.remove_alias(body.model)
+        return RemoveResponse(body.model, 0, [])
+
     @router.add("GET /catalogue")
     async def catalogue() -> Catalogue:
         """A few good models to begin with."""
@@ -149,7 +193,7 @@ def routes(backend: Backend) -> Routes:
 
     @router.add("POST /remove")
     async def remove(body: _ModelBody) -> RemoveResponse:
-        """Deletes a model from the store of every member."""
+        """Deletes a model from the store of every member, or only removes an alias."""
         return RemoveResponse(body.model, *await backend.remove(body.model))
 
     @router.add("POST /plan", cancels=True)
@@ -170,6 +214,13 @@ def routes(backend: Backend) -> Routes:
         return {"failed": await backend.rotate(body.keep)}
 
     return router
+
+
+def listed_models(backend: Backend) -> list[ModelView]:
+    """What a client may name: one view for each model's name, and one for each alias of those."""
+    views = {view.name: view for view in backend.models()}
+    aliases = [alias for alias in backend.aliases() if alias.model in views]
+    return list((views | {a.name: replace(views[a.model], name=a.name) for a in aliases}).values())
 
 
 def _progress_stream(events: AsyncGenerator[ProgressEvent]) -> Response:

@@ -28,7 +28,10 @@ def completion(
 
 
 def stored_models() -> list[str]:
-    return _completions(lambda client: [model.name for model in client.models()])
+    def names(client: Client) -> list[str]:
+        return [*(model.name for model in client.models()), *(a.name for a in client.aliases())]
+
+    return _completions(names)
 
 
 def loaded_models() -> list[str]:
@@ -55,7 +58,7 @@ def refuse_blank_model(model: str | None) -> str | None:
 
 
 _model = partial(typer.Argument, callback=refuse_blank_model, metavar="MODEL")
-_MODEL_HELP = "A GGUF file, or a folder or org/repo of a model or adapter, perhaps with :QUANT."
+_MODEL_HELP = "A short name, alias, GGUF file, folder or org/repo, perhaps with :QUANT."
 _LOADED_HELP = "As `potluck status` names it."
 
 Model = Annotated[str, _model(autocompletion=stored_models, help=_MODEL_HELP)]

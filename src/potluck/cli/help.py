@@ -29,6 +29,11 @@ _EXAMPLES = {
     ],
     "pull": [f"potluck pull {_MODEL}:Q4_K_M"],
     "models": ["potluck models --json"],
+    "alias": [
+        'potluck alias tutor smollm2-360m-instruct --system "Explain simply."',
+        "potluck alias coder --file Modelfile",
+        "potluck alias tutor --remove",
+    ],
     "rm": [f"potluck rm {_MODEL}"],
     "export": [
         "potluck export ./tuned tuned.gguf",

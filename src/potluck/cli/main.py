@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from potluck.cli import (
+    alias,
     arguments,
     bench,
     demo,
@@ -26,11 +27,19 @@ from potluck.cli.services import commands as service
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.node.launch import prepare_process
 
-_FROM_OLLAMA = {"serve": "up", "list": "models", "ls": "models", "ps": "status", "stop": "unload"}
+_FROM_OLLAMA = {
+    "serve": "up",
+    "list": "models",
+    "ls": "models",
+    "ps": "status",
+    "stop": "unload",
+    "create": "alias",
+    "cp": "alias",
+}
 
 # The help lists the commands in this order.
 _CLUSTER = (up.up, invite.invite, run.run, load.load, load.unload, status.status, load.plan)
-_STORE = (models.pull, models.models, models.rm, models.export)
+_STORE = (models.pull, models.models, alias.alias, models.rm, models.export)
 _OTHERS = (jobs.evolve, jobs.train, bench.bench, doctor.doctor, demo.demo, arguments.completion)
 
 app = command_group(

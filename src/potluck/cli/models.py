@@ -18,15 +18,16 @@ from potluck.node.launch import ensure_engine
 
 
 def models(json: Json = False) -> None:
-    """List the models in the members' stores."""
+    """List the models in the members' stores, and their aliases."""
     with connection.connect() as client:
-        stored = client.models()
+        stored, aliases = client.models(), client.aliases()
     if json:
-        print_json({"models": stored})
+        print_json({"models": stored} | ({"aliases": aliases} if aliases else {}))
     elif not stored:
         say("No models yet. Try `potluck pull HuggingFaceTB/SmolLM2-360M-Instruct`.")
     else:
-        print_table(("Model", "Quant", "Size", "Held by", ""), map(_row, stored))
+        named = [(alias.name, "", "", "", f"alias of {alias.model}") for alias in aliases]
+        print_table(("Model", "Quant", "Size", "Held by", ""), [*map(_row, stored), *named])
 
 
 def _row(model: ModelView) -> tuple[str, ...]:
@@ -62,11 +63,15 @@ def export(
 ) -> None:
     """Write a model as one GGUF file, for llama.cpp and other programs. An adapter is merged in."""
     # Imported here, so that commands that only ask a node start quickly.
+    from potluck.control.short_names import is_short
     from potluck.engine.quantise import quantise
     from potluck.models.export import export_gguf
     from potluck.models.names import is_gguf, parse_name
 
-    name, file = parse_name(absolute_name(model)), file.expanduser().absolute()
+    if is_short(model := absolute_name(model)):
+        with connection.connect() as client:
+            model = client.full_name(model)
+    name, file = parse_name(model), file.expanduser().absolute()
     if not is_gguf(file.name):
         raise InvalidRequestError(
             f"{file} doesn't end in .gguf. Name a file that does, and put any :QUANT after MODEL."

@@ -29,6 +29,7 @@ from potluck.client.options import (
 )
 from potluck.client.transport import Body, Transport
 from potluck.core import views
+from potluck.core.aliases import Alias
 from potluck.core.errors import CancelledError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.core.units import MIB
@@ -77,6 +78,26 @@ class Client:
     def models(self) -> list[ModelView]:
         """The models in the members' stores."""
         return self.request("GET", "/v1/cluster/models", None, dict[str, list[ModelView]])["models"]
+
+    def aliases(self) -> list[Alias]:
+        return self.request("GET", "/v1/cluster/aliases", None, dict[str, list[Alias]])["aliases"]
+
+    def alias(
+        self, name: str, model: ModelName, *, system: str | None = None, **parameters: Any
+    ) -> Alias:
+        """Names a model for the whole cluster. `parameters` are a Modelfile's, such as num_ctx."""
+        given = {"name": name, "system": system, "parameters": parameters}
+        return self.request(
+            "POST", "/v1/cluster/alias", {"model": absolute_name(model), **given}, Alias
+        )
+
+    def remove_alias(self, name: str) -> None:
+        self.request("POST", "/v1/cluster/unalias", {"model": name}, dict[str, Any])
+
+    def full_name(self, model: ModelName) -> str:
+        """The model that a short name or an alias means."""
+        body = {"model": absolute_name(model)}
+        return self.request("POST", "/v1/cluster/name", body, dict[str, str])["model"]
 
     def chat(
         self,

@@ -44,7 +44,7 @@ class LoadRequest(Struct, frozen=True):
     target: ModelInfo
     draft: ModelInfo | None
     options: LoadOptions
-    pinned: bool  # From `potluck load`. Otherwise any running placement will do.
+    pinned: bool  # From `potluck load`. Otherwise any placement with the context will do.
     corrections: dict[str, Correction] = {}  # By node, from its stages' own measurements.
 
 
@@ -99,7 +99,14 @@ def satisfied(cluster: Cluster, request: LoadRequest) -> Deployment | None:
         and len(alive) == len(deployment.placements) == deployment.options.constraints.replicas
         and all(set(p.among) >= set(cluster.staying) and not p.recovered for p in alive)
     )
-    return deployment if unchanged or not request.pinned else None
+    will_do = has_context(cluster, deployment, request.options.constraints.context or 0)
+    return deployment if unchanged or (will_do and not request.pinned) else None
+
+
+def has_context(cluster: Cluster, deployment: Deployment, context: int) -> bool:
+    """Whether it runs with at least this context, or was loaded with it."""
+    running = min((p.plan.context for p in health.alive(cluster, deployment)), default=0)
+    return max(running, deployment.options.constraints.context or 0) >= context
 
 
 def decide(

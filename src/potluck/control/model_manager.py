@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -62,10 +63,16 @@ class ModelManager:
         self._contexts = contexts  # The context last asked for with each model, by key.
         self._keys: dict[str, str] = {}  # Other names for loaded models, such as repo:Q8_0.
         self._deploying = SingleFlight[ModelRef]()
+        self._extending = SingleFlight[None]()
+        # Longer contexts that were tried lately, each with the state in which it was.
+        self._tried = deque[object](maxlen=64)
 
     async def running(self, model: str) -> Deployment | None:
-        name, deployments = await self._names.spelling(model), self._sync.cluster.deployments
-        key = self._keys.get(name)
+        return self.running_as(await self._names.spelling(model))
+
+    def running_as(self, name: str) -> Deployment | None:
+        """For a name in the cluster's spelling."""
+        key, deployments = self._keys.get(name), self._sync.cluster.deployments
         matches = (d for d in deployments.values() if d.model.name == name or d.model.key == key)
         return next((deployment for deployment in matches if deployment.wanted), None)
 
@@ -118,6 +125,45 @@ class ModelManager:
         self._note_key(name, manifest.key)
         return request.target.model
 
+    async def ensure_context(self, name: str, context: int, *, download: bool = False) -> None:
+        """Loads the model with this context, or reloads it if it has a shorter one.
+
+        It never gets more than it was trained for. If that doesn't fit, nothing changes.
+        """
+        if (deployment := self.running_as(name)) and (
+            placement.has_context(self._sync.cluster, deployment, context)
+            or self._attempt(deployment, context) in self._tried
+        ):
+            return
+        asked = name, context, download
+        await self._extending.run(asked, partial(self._extend, *asked))
+
+    async def _extend(self, name: str, context: int, download: bool) -> None:
+        manifest = await self._names.resolve(name, download=download)
+        request = await self._load_request(manifest, None, download=download)
+        wanted = max(context, request.options.constraints.context or 0)
+        wanted = min(wanted, request.target.shape.trained_context)
+        try:
+            await self._sync.load(replace(request, options=_with_context(request.options, wanted)))
+        except BusyError:  # The next request may find the memory free.
+            return
+        except (DoesNotFitError, DiskError, InvalidRequestError) as error:
+            log.info("%s doesn't get a context of %d. %s", name, wanted, error)
+        self._note_key(name, manifest.key)
+        if deployment := self.running_as(name):
+            self._tried.append(self._attempt(deployment, context))
+
+    def _attempt(self, deployment: Deployment, context: int) -> object:
+        """Trying again is of no use until a member or a model has come or gone."""
+        cluster = self._sync.cluster
+        return (
+            deployment.model.key,
+            deployment.version,
+            context,
+            cluster.staying,
+            cluster.used_keys(),
+        )
+
     def _note_key(self, name: str, key: str) -> None:
         wanted = self._sync.cluster.wanted
         self._keys = {name: key for name, key in self._keys.items() if wanted(key)} | {name: key}
@@ -161,11 +207,24 @@ class ModelManager:
 
     async def _declare(self, model: str, options: LoadOptions) -> None:
         """Asks for the model to be kept, now or when there is room. What runs so is left alone."""
+        model, options = await self.spelt_out(model, options)
         manifest = await self._names.resolve(model, download=True)
         request = await self._load_request(manifest, options, download=True)
         # A remembered context is left out, so that every member declares the same version.
         self._sync.apply(placement.declaring(self._sync.cluster, replace(request, options=options)))
         self._note_key(await self._names.spelling(model), manifest.key)
+
+    async def spelt_out(self, model: str, options: LoadOptions) -> tuple[str, LoadOptions]:
+        """A user's load with full names, and with its alias's context unless it has its own."""
+        name, alias = await self._names.target_to_open(model)
+        if options.draft and options.draft.lower() != "none":
+            options = replace(options, draft=(await self._names.target_to_open(options.draft))[0])
+        context = alias.parameters.num_ctx if alias else None
+        if context and options.constraints.context is None and not options.forgets_context:
+            manifest = await self._names.resolve(name, download=True)
+            shape = (await in_thread(partial(self._read, manifest))).shape
+            options = _with_context(options, min(context, shape.trained_context))
+        return name, options
 
     async def manifest(self, model: str) -> Manifest:
         if deployment := await self.running(model):
@@ -243,7 +302,7 @@ class ModelManager:
         options = asked or (deployment.options if deployment else LoadOptions())
         if options.constraints.context is None and not options.forgets_context:
             context = self._contexts.get(manifest.key)
-            options = replace(options, constraints=replace(options.constraints, context=context))
+            options = _with_context(options, context)
         target = await in_thread(lambda: self._read(manifest))
         if target.shape.reader:
             raise InvalidRequestError(
@@ -310,6 +369,11 @@ class ModelManager:
             if remembered.split is None and (remembered.context or LEAST_CONTEXT) < LEAST_CONTEXT:
                 raise first from None
             raise
+
+
+def _with_context(options: LoadOptions, context: int | None) -> LoadOptions:
+    constraints = replace(options.constraints, context=context)
+    return replace(options, constraints=constraints, forgets_context=False)
 
 
 def _progress(cluster: Cluster, deployment: Deployment) -> Working | Loaded:

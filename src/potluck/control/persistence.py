@@ -72,7 +72,8 @@ class DeploymentStore:
         self._last_write: Future[None] | None = None
 
     def save(self, deployments: Sequence[Deployment]) -> None:
-        wanted = (deployment for deployment in deployments if deployment.wanted)
+        # A context that only a request asked for is not remembered.
+        wanted = (d for d in deployments if d.wanted and d.pinned)
         asked = {d.model.key: size for d in wanted if (size := d.options.constraints.context)}
         forgotten = self.contexts.keys() & {
             d.model.key for d in deployments if d.options.forgets_context

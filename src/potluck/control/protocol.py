@@ -1,10 +1,38 @@
-"""What members send and ask each other about deployments and stores."""
+"""What members send and ask each other about deployments, stores and aliases."""
+
+from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from potluck.cluster.placement import LoadRequest
-from potluck.cluster.state import Deployment, Member, ModelRef
+from potluck.cluster.state import Deployment, Member, ModelRef, Version
+from potluck.core.aliases import Alias
 from potluck.core.protocol import Method
 
 REPORT_CHANNEL = "member"  # Each message on it is a Member.
+ALIAS_CHANNEL = "aliases"  # Each message on it is AliasEntries.
+KEEP_ALIVE_CHANNEL = "keep-alive"  # Each message on it is IdleLimitEntries.
+
+T = TypeVar("T")
+
+
+class MapEntry(Struct, Generic[T], frozen=True):
+    """One key's value in a `SharedMap`, or None if it was removed. It is stored as it is."""
+
+    version: Version  # The counter is in milliseconds since 1970.
+    value: T | None
+
+
+class IdleLimit(Struct, frozen=True):
+    """How long a model may be idle before it is unloaded."""
+
+    deployment: Version  # The limit ends with this version of the model's deployment.
+    seconds: float
+    node: str  # The id of the member that was given it.
+
+
+AliasEntries = dict[str, MapEntry[Alias]]  # By name, in lower case.
+IdleLimitEntries = dict[str, MapEntry[IdleLimit]]  # By model key.
 
 _Written = tuple[Deployment, ...]  # The deployments that the coordinator wrote for a command.
 

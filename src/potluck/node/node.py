@@ -5,16 +5,22 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+from msgspec.structs import replace
 
 from potluck.api.auth import CALLER
 from potluck.cluster import capacity, describe, health
 from potluck.cluster.state import Member
+from potluck.control.aliases import Aliases
 from potluck.control.inventory import Inventory, Prefetcher
+from potluck.control.keep_alive import KeepAlive
 from potluck.control.model_manager import ModelManager
 from potluck.control.model_names import ModelNames
 from potluck.control.persistence import DeploymentStore
 from potluck.control.state_sync import StateSync
+from potluck.core.aliases import Alias
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.protocol import PROTOCOL
@@ -38,6 +44,7 @@ from potluck.node.hardware import Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings, parse_entry
 from potluck.process.supervisor import family_resident_bytes
+from potluck.serving.defaults import Defaults, with_defaults
 from potluck.serving.embeddings import Embedder
 from potluck.serving.requests import Chats, RequestClient
 from potluck.stage.manager import StageEnvironment, StageManager
@@ -87,9 +94,13 @@ class Node:
         self._sync = sync = StateSync(
             mesh, library, self._stages.reconciler, store, self._describe, self._refresh_room
         )
-        names = ModelNames(library, sync, self._caller_is_local)
+        self._aliases = Aliases(mesh, self._home.path)
+        await self._aliases.restore()
+        self._names = names = ModelNames(library, sync, self._aliases, self._caller_is_local)
         self._inventory = inventory = Inventory(library, mesh, sync, names, store)
         self._models = ModelManager(library, sync, names, store.contexts)
+        self._keep_alive = KeepAlive(mesh, sync, self._models)
+        self._defaults = Defaults(library, self._models)
         self._requests = RequestClient(mesh, sync, self._models, settings.patience)
         self._chats = Chats(library, sync, self._requests)
         self._embedder = Embedder(self._models, self._requests)
@@ -105,6 +116,7 @@ class Node:
         """Runs for as long as the node does."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sync.run())
+            tasks.create_task(self._keep_alive.run())
             for entry in self._settings.load:
                 tasks.create_task(self._models.load_at_start(*parse_entry(entry)))
             if not self._settings.no_standby:
@@ -171,46 +183,98 @@ class Node:
     def models(self) -> list[ModelView]:
         return sorted(describe.models(self._sync.cluster).values(), key=lambda view: view.name)
 
-    async def manifest(self, model: str) -> Manifest:
-        return await self._models.manifest(model)
+    def aliases(self) -> list[Alias]:
+        return self._aliases.all()
 
-    def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
-        return self._chats.chat(request)
+    async def set_alias(self, alias: Alias) -> Alias:
+        return await self._names.set_alias(alias)
+
+    async def remove_alias(self, name: str) -> None:
+        await self._aliases.remove(name)
+
+    async def target(self, model: str) -> tuple[str, Alias | None]:
+        return await self._names.target(model)
+
+    async def defaults(self, model: str) -> Alias:
+        return await self._defaults.of(*await self._names.requested(model))
+
+    def expiries(self) -> dict[str, float]:
+        return self._keep_alive.expiries()
+
+    async def manifest(self, model: str) -> Manifest:
+        name, _ = await self._names.requested(model)
+        return await self._models.manifest(name)
+
+    async def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]:
+        async with self._serving(request) as full, aclosing(self._chats.chat(full)) as events:
+            async for event in events:
+                yield event
 
     async def count_tokens(self, request: ChatRequest) -> int:
-        return await self._chats.count_tokens(request)
+        async with self._serving(request) as full:
+            return await self._chats.count_tokens(full)
 
     async def render(self, request: ChatRequest) -> str:
-        return await self._chats.render(request)
+        async with self._serving(request) as full:
+            return await self._chats.render(full)
 
     async def tokenize(
         self, model: str, text: str | tuple[int, ...], *, add_special: bool
     ) -> Tokens:
-        return await self._chats.tokenize(model, text, add_special=add_special)
+        name, _ = await self._names.requested(model)
+        async with self._using(name, None, None):
+            return await self._chats.tokenize(name, text, add_special=add_special)
 
     async def embed(self, request: EmbedRequest) -> Embeddings:
-        return await self._embedder.embed(request)
+        name, alias = await self._names.requested(request.model)
+        async with self._using(
+            name, alias.parameters.num_ctx if alias else None, request.keep_alive_s
+        ):
+            return await self._embedder.embed(replace(request, model=name))
+
+    async def prepare(self, model: str, context: int | None, keep_alive_s: float | None) -> None:
+        defaults = await self.defaults(model)
+        async with self._using(
+            defaults.model, context or defaults.parameters.num_ctx, keep_alive_s
+        ):
+            async for _ in self._models.load(defaults.model, None, download=False):
+                pass
 
     def invitation(self) -> str:
         secret = load_identity(self._home.path, None).secret
         return f"potluck up --join {Invitation(secret, tuple(self._mesh.addresses())).code()}"
 
-    def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
-        return self._models.load(model, options, download=True)
+    async def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
+        if options:
+            name, options = await self._models.spelt_out(model, options)
+        else:
+            name, alias = await self._names.target_to_open(model)
+            if alias and (context := alias.parameters.num_ctx):
+                await self._models.ensure_context(name, context, download=True)
+        async with aclosing(self._models.load(name, options, download=True)) as events:
+            async for event in events:
+                yield event
 
-    def pull(self, model: str) -> AsyncGenerator[ProgressEvent]:
-        return self._inventory.pull(model)
+    async def pull(self, model: str) -> AsyncGenerator[ProgressEvent]:
+        name, _ = await self._names.target_to_open(model)
+        async with aclosing(self._inventory.pull(name)) as events:
+            async for event in events:
+                yield event
 
     async def unload(self, model: str) -> str:
-        return await self._models.unload(model)
+        name, _ = await self._names.target(model)
+        return await self._models.unload(name)
 
     async def remove(self, model: str) -> tuple[int, list[str]]:
+        if self._aliases.get(model):
+            await self._aliases.remove(model)
+            return 0, []
         return await self._inventory.remove(model)
 
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
     ) -> ProposalView:
-        return await self._models.plan(model, options, cluster_file)
+        return await self._models.plan(*await self._models.spelt_out(model, options), cluster_file)
 
     async def doctor(self) -> list[Check]:
         return await in_thread(lambda: hardware.examine(self._hardware.devices, self._mesh))
@@ -226,6 +290,22 @@ class Node:
 
     async def cancel_job(self, id: str) -> JobView:
         return await self._jobs.cancel(id)
+
+    @contextlib.asynccontextmanager
+    async def _serving(self, request: ChatRequest) -> AsyncIterator[ChatRequest]:
+        """Gives the request with its model's full name and defaults."""
+        request = with_defaults(request, await self.defaults(request.model))
+        async with self._using(request.model, request.context, request.keep_alive_s):
+            yield request
+
+    @contextlib.asynccontextmanager
+    async def _using(
+        self, name: str, context: int | None, keep_alive_s: float | None
+    ) -> AsyncIterator[None]:
+        async with self._keep_alive.using(name, keep_alive_s):
+            if context and not self._sync.leaving:
+                await self._models.ensure_context(name, context)
+            yield
 
     def _caller_is_local(self) -> bool:
         return CALLER.get().local or CALLER.get().owner

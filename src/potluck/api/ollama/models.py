@@ -1,11 +1,12 @@
-"""Ollama's routes for models: listing, showing, pulling, deleting, loading and unloading."""
+"""Ollama's routes that list, show, pull, name, delete, load and unload models."""
 
 import hashlib
 import math
 import re
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -14,8 +15,9 @@ from pydantic import Field, field_validator, model_validator
 
 from potluck.api import fields
 from potluck.api.backend import Backend
+from potluck.api.cluster import listed_models
 from potluck.api.errors import error_body
-from potluck.api.fields import Body
+from potluck.api.fields import Body, unsupported
 from potluck.api.routes import Routes
 from potluck.api.streams import (
     LINES,
@@ -27,16 +29,19 @@ from potluck.api.streams import (
     json_response,
 )
 from potluck.chat.protocol import reasoning_tags_of
+from potluck.control.short_names import is_short
+from potluck.core.aliases import Alias, Parameters, parse_modelfile
 from potluck.core.errors import Failure, InvalidRequestError, ModelNotFoundError
 from potluck.core.views import ModelView, PlacementView, Working
-from potluck.models.gguf.header import Header, Single
+from potluck.models.gguf.header import Single
 from potluck.models.manifest import Manifest
 from potluck.models.names import parse_name
 
 # Clients decide from this what they may send, so it is Ollama's number and not ours.
 _OLLAMA_VERSION = "0.14.0"
-_FOREVER = timedelta(days=36_500)  # Ollama's clients show this as "Forever".
+_FOREVER_S = 36_500 * 86_400  # Ollama's clients show this as "Forever".
 _TEMPLATE_KEY = "tokenizer.chat_template"
+_SUCCESS = {"status": "success"}
 _PULLING_MANIFEST = {"status": "pulling manifest"}
 _UNITS_S = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
@@ -82,12 +87,11 @@ class KeepAliveBody(ModelBody):
     def unloads(self) -> bool:
         return self.keep_alive_s == 0
 
-    async def load_or_unload(self, backend: Backend) -> None:
+    async def load_or_unload(self, backend: Backend, context: int | None = None) -> None:
         if self.unloads:
             await _unload(backend, self.name)
         else:
-            await _manifest(backend, self.name)  # Without this check, a load would download it.
-            await drain(backend.load(self.name, None))
+            await backend.prepare(self.name, context, self.keep_alive_s)
 
 
 class PullBody(NamedBody):
@@ -96,21 +100,53 @@ class PullBody(NamedBody):
     stream: bool = True
 
 
+class CreateBody(NamedBody):
+    """An alias to make, from these fields or from the text of a Modelfile."""
+
+    source: Annotated[fields.ModelName | None, Field(alias="from")] = None
+    system: str | None = None
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    modelfile: str = ""
+    stream: bool = True
+    files: Annotated[None, unsupported("Pull the file by its path, and name it in `from`")] = None
+    adapters: Annotated[None, unsupported("Pull the adapter, and name it in `from`")] = None
+    template: Annotated[None, unsupported("A model's own template is used")] = None
+    renderer: Annotated[None, unsupported("A model's own template is used")] = None
+    parser: Annotated[None, unsupported("A model's own template is used")] = None
+    messages: Annotated[None, unsupported("Send them with each request")] = None
+    quantize: Annotated[None, unsupported("Pull the model with a :QUANT tag")] = None
+
+    def alias(self) -> Alias:
+        alias = Alias(self.name, self.source or "", self.system, Parameters.of(self.parameters))
+        if self.modelfile:
+            alias = alias.over(parse_modelfile(self.name, self.modelfile))
+        if not alias.model or (self.source and self.source != alias.model):
+            raise InvalidRequestError("Name one model, in `from` or in the Modelfile's FROM.")
+        return alias
+
+
+class CopyBody(Body):
+    """A model or an alias, and another name for it."""
+
+    source: fields.ModelName
+    destination: fields.ModelName
+
+
 def routes(backend: Backend) -> Routes:
     router = Routes("/api")
 
     @router.add("GET /tags")
     async def tags() -> Json:
-        """The models in any member's store."""
-        by_name = {view.name: _entry(view) for view in backend.models()}
-        return {"models": list(by_name.values())}
+        """The models in any member's store, and their aliases."""
+        return {"models": list(map(_entry, listed_models(backend)))}
 
     @router.add("GET /ps")
     async def ps() -> Json:
         """The loaded models."""
         placements = [p for p in backend.cluster().placements if p.state != "failed"]
+        expiries = backend.expiries()
         by_name = {
-            view.name: _entry(view) | _running(replicas)
+            view.name: _entry(view) | _running(replicas, expiries.get(view.name))
             for view in backend.models()
             if (replicas := [p for p in placements if p.model == view.name])
         }
@@ -118,8 +154,8 @@ def routes(backend: Backend) -> Routes:
 
     @router.add("POST /show")
     async def show(body: NamedBody) -> Json:
-        """A model's metadata and what it can do."""
-        manifest = await _manifest(backend, body.name)
+        """A model's metadata, its defaults and what it can do."""
+        manifest, defaults = await backend.manifest(body.name), await backend.defaults(body.name)
         header = manifest.header
         count = sum(math.prod(tensor.dims) for tensor in header.tensors)
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
@@ -128,12 +164,13 @@ def routes(backend: Backend) -> Routes:
         added = [v.added_at for v in backend.models() if v.revision == manifest.revision]
         return {
             "modified_at": datetime.fromtimestamp(max(added, default=0), UTC),
-            "modelfile": f"FROM {manifest.name}\n",
-            "parameters": "",
+            "modelfile": defaults.modelfile(),
+            "parameters": "\n".join(defaults.parameters.lines()),
+            **({"system": defaults.system} if defaults.system else {}),
             "template": template,
             "details": _details(manifest.architecture, manifest.quant, size),
             "model_info": info | {"general.parameter_count": count},
-            "capabilities": _capabilities(header, template),
+            "capabilities": _capabilities(manifest, template),
         }
 
     @router.add("GET /version")
@@ -146,10 +183,25 @@ def routes(backend: Backend) -> Routes:
         """Fetches a model from the hub, by its name there."""
         return await respond(_pull(backend, body.name), _PULLING_MANIFEST, stream=body.stream)
 
+    @router.add("POST /create", response=Json, lines=Json)
+    async def create(body: CreateBody) -> Response:
+        """Makes an alias of a model that the cluster has, with a system prompt and parameters."""
+        await backend.set_alias(body.alias())
+        return Response(
+            json_line(_SUCCESS), media_type=LINES if body.stream else "application/json"
+        )
+
+    @router.add("POST /copy")
+    async def copy(body: CopyBody) -> Json:
+        """Makes an alias of a model, or copies an alias."""
+        await backend.set_alias(Alias(body.destination, body.source))
+        return _SUCCESS
+
     @router.add("DELETE /delete")
     async def delete(body: NamedBody) -> Json:
-        """Unloads a model, and removes it from every member."""
-        await _unload(backend, body.name)
+        """Unloads a model, and removes it from every member. Of an alias, only the name goes."""
+        if not any(alias.name.lower() == body.name.strip().lower() for alias in backend.aliases()):
+            await _unload(backend, body.name)
         await backend.remove(body.name)
         return {}
 
@@ -184,7 +236,8 @@ def _seconds(duration: float | str | None) -> float | None:
 
 
 def _entry(view: ModelView) -> Json:
-    name = view.name if parse_name(view.name).tag else f"{view.name}:latest"
+    has_tag = ":" in view.name if is_short(view.name) else parse_name(view.name).tag
+    name = view.name if has_tag else f"{view.name}:latest"
     return {
         "name": name,
         "model": name,
@@ -206,34 +259,27 @@ def _details(architecture: str, quant: str, parameters: str = "") -> Json:
     }
 
 
-def _running(replicas: list[PlacementView]) -> Json:
+def _running(replicas: list[PlacementView], expires_at: float | None) -> Json:
     stages = [stage for replica in replicas for stage in replica.stages]
     return {
         "size": sum(stage.memory_bytes for stage in stages),
         "size_vram": sum(stage.memory_bytes for stage in stages if stage.device != "cpu"),
         "context_length": min(replica.context for replica in replicas),
-        "expires_at": datetime.now(UTC) + _FOREVER,
+        "expires_at": datetime.fromtimestamp(expires_at or time.time() + _FOREVER_S, UTC),
     }
 
 
-def _capabilities(header: Header, template: str) -> list[str]:
+def _capabilities(manifest: Manifest, template: str) -> list[str]:
     """Any model that generates text can call tools, since a grammar can enforce the format."""
-    if header.embeds:
+    if manifest.header.embeds:
         return ["embedding"]
     thinking = ["thinking"] if reasoning_tags_of(template) or "reasoning" in template else []
-    return ["completion", "tools", *thinking]
-
-
-async def _manifest(backend: Backend, model: str) -> Manifest:
-    try:
-        parse_name(model)
-    except InvalidRequestError as error:  # A name from Ollama's own library ends up here.
-        raise ModelNotFoundError(str(error)) from None
-    return await backend.manifest(model)
+    vision = ["vision"] if manifest.projector else []
+    return ["completion", "tools", *thinking, *vision]
 
 
 async def _unload(backend: Backend, model: str) -> None:
-    await _manifest(backend, model)
+    await backend.manifest(model)
     with suppress(ModelNotFoundError):  # It wasn't loaded.
         await backend.unload(model)
 
@@ -258,4 +304,4 @@ async def _pull(backend: Backend, model: str) -> AsyncGenerator[Json]:
                 yield _PULLING_MANIFEST
     if bar:
         yield bar | {"completed": bar["total"]}
-    yield {"status": "success"}
+    yield _SUCCESS
