@@ -74,7 +74,7 @@ def test_responses_keep_pictures_from_tools_and_from_earlier_turns(node):
     node.openai.responses.delete(first.id)
     create(model="m/m", input="And?", previous_response_id=second.id)
     assert contents(node)[::2] == [f"{mark(RED)}What?", mark(BLUE) + mark(RED), "And?"]
-    assert node.last.pictures == (RED, BLUE)
+    assert node.last.pictures == (BLUE, RED)
     create(model="m/m", input=mark(RED))
     assert node.last.pictures == ()
 
@@ -149,6 +149,19 @@ def test_the_limit_on_all_pictures_covers_earlier_turns(node, monkeypatch):
     first = create(model="m/m", input=user(input_image(RED)))
     with pytest.raises(openai.BadRequestError, match="in all"):
         create(model="m/m", input=user(input_image(GREEN)), previous_response_id=first.id)
+    create(
+        model="m/m",
+        input=user(input_image(GREEN)),
+        previous_response_id=first.id,
+        truncation="auto",
+    )
+    assert node.last.pictures == (GREEN,)
+
+
+def test_a_chat_that_may_be_truncated_loses_its_oldest_pictures(node):
+    turns = [{"role": "user", "content": "Hi", "images": [file]} for file in (RED, *[BLUE] * 64)]
+    node.ollama.chat("m/m", turns)
+    assert contents(node) == ["Hi", *[f"{mark(BLUE)}Hi"] * 64] and node.last.pictures == (BLUE,)
 
 
 class Site(BaseHTTPRequestHandler):

@@ -2,7 +2,7 @@
 
 import asyncio
 import binascii
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from pydantic import PrivateAttr
@@ -13,7 +13,7 @@ from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
 from potluck.threads import ThreadPool, in_thread
 
-MAX_TOTAL_BYTES = 24 * MIB  # A request has to fit in one message between nodes.
+MAX_TOTAL_BYTES = 22 * MIB  # A request has to fit in one message between nodes.
 MAX_REDIRECTS = 3
 FETCH_S = 30.0  # This is for all of a request's URLs together.
 # Decoding holds the GIL, so the event loop runs only between pieces of this size.
@@ -44,13 +44,19 @@ class PictureBody(Body):
         """The parts of the messages, of which some may be pictures."""
         raise NotImplementedError
 
+    def truncates(self) -> bool:
+        """Whether the oldest pictures may be left out of a conversation that has too many."""
+        return False
+
     def pictures(self) -> list[Picture]:
         return [part for part in self.parts() if isinstance(part, Picture)]
 
     async def load_pictures(self, hold: Callable[[int], None], *, allow_urls: bool) -> None:
         """`hold` counts fetched bytes toward the node's limit on the requests in its memory."""
         parts = self.pictures()
-        check_totals(len(parts), 0)
+        if len(parts) > pictures.MAX_PICTURES and not self.truncates():
+            raise _too_many()
+        parts = parts[-pictures.MAX_PICTURES :]
         urls = [part.url() for part in parts]
         if not allow_urls and not all(map(_is_data, urls)):
             raise InvalidRequestError(
@@ -68,9 +74,21 @@ class PictureBody(Body):
                     file = await _fetch(url, deadline, hold)
                 marks[url] = await in_thread(partial(_checked_mark, file), _DECODERS)
                 files[marks[url]] = file
-                check_totals(len(files), sum(map(len, files.values())))
+                if not _fit(files.values()):
+                    raise _too_many()
             part._mark = marks[url]
         self._files = tuple(files.values())
+
+    def files_after(self, earlier: Iterable[bytes]) -> tuple[bytes, ...]:
+        """The files of a conversation's earlier turns and of this body, each once."""
+        files = {file: file for file in earlier}  # An equal file is kept as the same object.
+        for file in self._files:
+            files[file] = files.pop(file, file)
+        while not _fit(files):
+            if not self.truncates():
+                raise _too_many()
+            del files[next(iter(files))]
+        return tuple(files.values())
 
 
 def data_url(encoded: str) -> str:
@@ -78,12 +96,15 @@ def data_url(encoded: str) -> str:
     return encoded if _is_data(encoded) else f"data:;base64,{encoded}"
 
 
-def check_totals(count: int, size: int) -> None:
-    if count > pictures.MAX_PICTURES or size > MAX_TOTAL_BYTES:
-        raise InvalidRequestError(
-            f"A conversation may have {pictures.MAX_PICTURES} pictures, of "
-            f"{MAX_TOTAL_BYTES // MIB} MiB in all. Send fewer, or scale them down."
-        )
+def _fit(files: Collection[bytes]) -> bool:
+    return len(files) <= pictures.MAX_PICTURES and sum(map(len, files)) <= MAX_TOTAL_BYTES
+
+
+def _too_many() -> InvalidRequestError:
+    return InvalidRequestError(
+        f"A conversation may have {pictures.MAX_PICTURES} pictures, of "
+        f"{MAX_TOTAL_BYTES // MIB} MiB in all. Send fewer, or scale them down."
+    )
 
 
 def _is_data(url: str) -> bool:

@@ -18,6 +18,7 @@ from potluck.api.pictures import Picture, PictureBody, data_url
 from potluck.api.routes import Routes
 from potluck.api.streams import Block, BlockDelta, BlockStop, Json, ResponseBuilder, logprobs_json
 from potluck.core.errors import InvalidRequestError
+from potluck.core.pictures import MAX_PICTURES
 from potluck.core.requests import ChatRequest, Done, Generation, Logprob, Message, ToolCall
 
 
@@ -44,7 +45,7 @@ _Images = Annotated[
     list[
         Annotated[_Image, BeforeValidator(lambda data: {"data": data}, json_schema_input_type=str)]
     ],
-    ITEMS,
+    Field(max_length=MAX_PICTURES, fail_fast=True),
 ]
 
 
@@ -62,6 +63,10 @@ class _Options(fields.SamplingBody):
     num_ctx: Annotated[int, Field(le=1 << 31)] = 0
     stop: fields.Stops = Field(default_factory=list)
 
+    @property
+    def context(self) -> int | None:
+        return self.num_ctx if self.num_ctx > 0 else None
+
 
 class _GenerationBody(KeepAliveBody, PictureBody):
     """The fields that chat and generate share."""
@@ -73,6 +78,9 @@ class _GenerationBody(KeepAliveBody, PictureBody):
     truncate: bool = True
     logprobs: bool = False
     top_logprobs: fields.TopLogprobs = 0
+
+    def truncates(self) -> bool:
+        return self.truncate
 
     def _request(self, messages: tuple[Message, ...], **more: Any) -> ChatRequest:
         options = self.options
@@ -91,7 +99,7 @@ class _GenerationBody(KeepAliveBody, PictureBody):
             pictures=self._files,
             truncate=self.truncate,
             unset=options.unset(),
-            context=options.num_ctx if options.num_ctx > 0 else None,
+            context=options.context,
             keep_alive_s=self.keep_alive_s,
             **more,
         )

@@ -330,6 +330,9 @@ class ChatBody(ChoicesBody, PictureBody):
     moderation: Unsupported = None
     web_search_options: Unsupported = None
 
+    def truncates(self) -> bool:
+        return self.truncation == "auto"
+
     def parts(self) -> Iterable[object]:
         return (part for message in self.messages for part in message.content)
 
@@ -357,7 +360,7 @@ class ChatBody(ChoicesBody, PictureBody):
             self.continue_final_message,
             template_variables=variables,
             pictures=self._files,
-            truncate=self.truncation == "auto",
+            truncate=self.truncates(),
             unset=self.unset(),
         )
 

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from potluck.api import fields
 from potluck.api.bodies import BadBodyError
 from potluck.api.openai.chat import ModeChoice
-from potluck.api.pictures import Picture, PictureBody, check_totals
+from potluck.api.pictures import Picture, PictureBody
 from potluck.api.streams import Json
 from potluck.core.errors import Failure, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message, Tool, ToolCall, Tools
@@ -361,6 +361,9 @@ class ResponseBody(fields.SamplingBody, PictureBody):
             return body
         return body | {"input": rest, "tools": [tool for tools in lists for tool in tools]}
 
+    def truncates(self) -> bool:
+        return self.truncation == "auto"
+
     def parts(self) -> Iterable[object]:
         for item in self.input:
             if isinstance(item, _Message):
@@ -383,9 +386,7 @@ class ResponseBody(fields.SamplingBody, PictureBody):
             raise InvalidRequestError(
                 f"The conversation has over {fields.MAX_ITEMS:,} items. Start another."
             )
-        pictures = (*earlier.pictures, *(f for f in self._files if f not in earlier.pictures))
-        check_totals(len(pictures), sum(map(len, pictures)))
-        return History((*earlier.messages, *messages), pictures)
+        return History((*earlier.messages, *messages), self.files_after(earlier.pictures))
 
     def request(self, history: History) -> ChatRequest:
         system = [Message("system", self.instructions)] if self.instructions else []
@@ -401,7 +402,7 @@ class ResponseBody(fields.SamplingBody, PictureBody):
             schema=None if self.text.format.type == "text" else self.text.format.definition,
             think=fields.think_of(self.reasoning.effort),
             pictures=history.pictures,
-            truncate=self.truncation == "auto",
+            truncate=self.truncates(),
             unset=self.unset(),
         )
 
