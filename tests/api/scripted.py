@@ -78,6 +78,9 @@ class Scripted:
         self.requests.append(request)
         return Embeddings((struct.pack("<3f", 0.36, 0.48, 0.8),) * len(request.inputs), 5)
 
+    async def prepare(self, *arguments):
+        self.requests.append(arguments)
+
     async def count_tokens(self, request):
         self.requests.append(request)
         return 10

@@ -88,3 +88,5 @@ def test_ollamas_context_and_keep_alive_reach_the_node(node):
     node.ollama.chat("m/m", HI, options={"num_ctx": 8192}, keep_alive="5m")
     node.ollama.chat("m/m", HI, options={"num_ctx": -1})
     assert [(r.context, r.keep_alive_s) for r in node.requests] == [(8192, 300), (None, None)]
+    node.ollama.generate("m/m", options={"num_ctx": 8192}, keep_alive=9)
+    assert node.last == ("m/m", 8192, 9)

@@ -222,7 +222,7 @@ class _Responder:
 
     async def _load(self) -> AsyncGenerator[Json]:
         self._stats.model = self._body.name
-        await self._body.load_or_unload(self._backend)
+        await self._body.load_or_unload(self._backend, self._body.options.context)
         reason = "unload" if self._body.unloads else "load"
         yield self._line() | {"done": True, "done_reason": reason}
 
