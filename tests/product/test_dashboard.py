@@ -14,7 +14,7 @@ from potluck.mesh.identity import Invitation
 from potluck.models.catalogue import CATALOGUE
 from potluck.models.names import canonical_name
 from potluck.node.home import Home
-from tests.product.asking import load, placements
+from tests.product.asking import eventually, load, placements
 from tests.product.browsing import button, scrolls_sideways
 from tests.support.hub import StandInHub
 from tests.support.nodes import Nodes, cap_with
@@ -23,6 +23,7 @@ from tests.support.random_models import random_model
 KEY = "sésame-0123456789abcdef"
 ODD = "<img><b>&amp;"  # A node's name.
 HUB_MODEL = "example/tiny"
+WIDE, OTHER = "example/wide", "example/other"
 PHONE = {"width": 360, "height": 740}
 MARKDOWN = """# Title
 Some **bold** & `<code>`, <script>alert(1)</script> <img src=x onerror=alert(1)>
@@ -42,11 +43,18 @@ print("<b>")
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """Two nodes, one with a key, and a hub with one model. A test leaves nothing loaded."""
+    """Two nodes, one with a key, and a hub with a few models. A test leaves nothing loaded."""
     folder = tmp_path_factory.mktemp("dashboard")
     (folder / "repo").mkdir()
     random_model(folder / "repo" / "tiny-F32.gguf", layers=6)
+    (folder / "wide").mkdir()
+    # Its cache takes 1 GiB at 4,096 tokens, which is more than the two nodes have.
+    sizes = {"layers": 8, "width": 32, "heads": 32, "kv_heads": 32, "head_size": 256}
+    random_model(folder / "wide" / "wide-F16.gguf", quant="F16", **sizes)
+    random_model(folder / "wide" / "wide-Q8_0.gguf", quant="Q8_0")
     with StandInHub() as hub, Nodes(folder / "nodes") as nodes:
+        hub.publish(WIDE, folder / "wide")
+        hub.publish(OTHER, folder / "wide")
         hub.publish(HUB_MODEL, folder / "repo")
         env = hub.environment(folder / "no-cache")
         a = nodes.start("a", memory=cap_with(400), env=env)
@@ -91,7 +99,7 @@ def test_the_page_is_locked_down_and_serves_only_its_own_files(split):
     page = http.get("/")
     policy = page.headers["content-security-policy"]
     assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
-    assert "unsafe" not in policy
+    assert "unsafe" not in policy and "; img-src 'self' blob:; connect-src 'self';" in policy
     assert http.head("/").status_code == 200
     assert http.get("/", headers={"If-None-Match": page.headers["etag"]}).status_code == 304
     assert http.get("/dashboard/%2e%2e/sign-in.html").status_code == 404
@@ -224,6 +232,77 @@ def test_a_model_is_checked_loaded_unloaded_and_deleted(visitor, pair):
     button(row, "Delete").click()
     button(page.get_by_role("dialog"), "Delete").click()
     expect(page.get_by_text("None yet.")).to_be_visible()
+
+
+def look_up(page, name):
+    page.get_by_label("Model name").fill(name)
+    page.keyboard.press("Enter")
+    return page.locator(".look-up + .models .model")
+
+
+def runs(node, *expected):
+    """Waits for these placements, each as (model, context, cache type)."""
+
+    def found():
+        ready = (each for each in placements(node) if each["state"] == "ready")
+        return [(each["model"], each["context"], each["kv_cache"]) for each in ready]
+
+    eventually(lambda: found() == list(expected))
+
+
+def test_options_and_each_piece_of_a_plans_advice_load_a_model(visitor, pair):
+    visitor.expects_refusals("/plan$")
+    visitor.context.route("**/catalogue", lambda route: route.fulfill(json={"models": []}))
+    page = visitor.open(pair.a, "#models")
+    dialog, wide, other = page.get_by_role("dialog"), f"{WIDE}:F16", f"{OTHER}:F16"
+    expect(look_up(page, f"{WIDE}:Q2_K").locator(".advice button")).to_have_count(2)
+    row = look_up(page, wide)
+    offered = [re.compile(r"context of [\d,]+$"), re.compile("q._0 cache"), f"Load {WIDE}:Q8_0"]
+    expect(row.locator(".advice button")).to_have_text(offered)
+    page.set_viewport_size(PHONE)
+    assert not scrolls_sideways(page)
+    shorter = row.locator(".advice button").first
+    context = int(re.sub(r"\D", "", shorter.inner_text()))
+    shorter.click()
+    runs(pair.a, (wide, context, "f16"))
+
+    row = look_up(page, other)
+    button(row, "Load options").click()
+    dialog.get_by_label("Context").first.fill("1.5")
+    expect(dialog.get_by_role("alert")).to_contain_text("whole number")
+    expect(button(dialog, "Load")).to_be_disabled()
+    dialog.get_by_label("Context").first.fill("2,048")
+    dialog.get_by_label("Cache type").select_option("q8_0")
+    expect(dialog).to_contain_text("At a context of 2048")
+    button(dialog, "Unload wide:F16, then load").click()
+    runs(pair.a, (other, 2048, "q8_0"))
+
+    button(row, "Load options").click()
+    expect(dialog.get_by_label("Context").first).to_have_value("2048")
+    dialog.get_by_label("Replicas").fill("3")
+    button(dialog, "Load").click()
+    button(row.get_by_role("alert"), "Load with 2 replicas").click()
+    runs(pair.a, *[(other, 2048, "q8_0")] * 2)
+
+    button(look_up(page, wide), f"Load {WIDE}:Q8_0").click()
+    eventually(lambda: len(placements(pair.a)) == 3)
+    for name in (other, f"{WIDE}:Q8_0"):
+        pair.a.http.post("/v1/cluster/unload", json={"model": name}).raise_for_status()
+    for name in (wide, other, f"{WIDE}:Q8_0"):
+        pair.a.http.post("/v1/cluster/remove", json={"model": name}).raise_for_status()
+
+
+def test_a_chat_that_is_too_long_gets_its_context_and_its_answer_in_one_click(visitor, pair):
+    visitor.expects_refusals("/chat/completions$")
+    load(pair.a, HUB_MODEL, context=256)
+    page = visitor.open(pair.a, "#chat")
+    answer_briefly(page, HUB_MODEL, 2)
+    send(page, "x" * 400)
+    button(page.get_by_role("alert"), "Load with a context of 1,024").click()
+    expect(page.locator(".turn footer")).to_contain_text("2 tokens")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    runs(pair.a, (HUB_MODEL, 1024, "f16"))
+    pair.a.http.post("/v1/cluster/unload", json={"model": HUB_MODEL}).raise_for_status()
 
 
 def test_the_catalogue_leaves_a_hub_alone_that_is_out_of_reach(visitor, pair):

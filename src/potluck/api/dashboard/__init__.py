@@ -47,7 +47,8 @@ def _file(name: str, http: Request) -> Response:
     if name not in _files():
         raise HTTPException(404)
     content, tag = _files()[name]
-    headers = _headers("'self'", "'self'", images="'self'")
+    # Only the page's own scripts can make a blob's address, which they do for a user's pictures.
+    headers = _headers("'self'", "'self'", images="'self' blob:")
     headers |= {"Cache-Control": "private, no-cache", "ETag": tag}
     if http.headers.get("if-none-match") == tag:
         return Response(status_code=304, headers=headers)

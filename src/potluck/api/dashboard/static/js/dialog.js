@@ -13,6 +13,15 @@ export function showDialog(title, body) {
   });
 }
 
+/** Resolves once the dialog has gone, so that another may be shown. */
+export function closeDialog() {
+  const element = document.querySelector("dialog[open]");
+  return new Promise((resolve) => {
+    element.addEventListener("close", resolve);
+    element.close("");
+  });
+}
+
 export async function confirmed(title, text, verb) {
   const body = () => [
     el("p", prose(text)),

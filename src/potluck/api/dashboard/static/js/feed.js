@@ -57,6 +57,12 @@ export function embeds(model) {
   return feed.models.some((stored) => stored.name === model && stored.embeds);
 }
 
+/** Whether the model is known to take no pictures. */
+export function isBlind(model) {
+  const copies = feed.models.filter((stored) => stored.name === model);
+  return copies.length > 0 && copies.every((stored) => stored.sees_pictures === false);
+}
+
 /** What nodes may take in all, have taken, and could give another model. Devices can share a pool. */
 export function pooledMemory() {
   const pools = feed.cluster.nodes.flatMap((node) => [

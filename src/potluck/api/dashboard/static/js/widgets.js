@@ -15,6 +15,7 @@ const ICONS = {
   light:
     "M10 7a3 3 0 1 0 0 6 3 3 0 0 0 0-6M10 2v2M10 16v2M2 10h2M16 10h2" +
     "M4.3 4.3l1.4 1.4M14.3 14.3l1.4 1.4M4.3 15.7l1.4-1.4M14.3 5.7l1.4-1.4",
+  picture: "M3 4h14v12H3zM3 13.5l4-4 3.5 3.5 2.5-2.5 4 4M13 7.3v.1",
   retry: "M16 10a6 6 0 1 1-1.8-4.3M14.7 2.5v3.7H11",
   settings: "M3 6h14M3 14h14M7 3.5v5M13 11.5v5",
 };
@@ -63,6 +64,10 @@ export function prose(text) {
 export function notice(tone, text, ...actions) {
   const role = tone === "bad" ? "alert" : "status";
   return el("div.notice", { class: tone, role }, el("p", prose(text)), ...actions);
+}
+
+export function field(title, hint, tag, props, ...children) {
+  return el("label.field", el("strong", title), el(tag, props, ...children), el("small.muted", hint));
 }
 
 /** Machines' names often differ only at the end, so a long one loses its middle. */

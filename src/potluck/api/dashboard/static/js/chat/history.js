@@ -6,6 +6,7 @@
 
 import { redraw } from "../dom.js";
 import * as storage from "../storage.js";
+import * as pictures from "./pictures.js";
 
 const KIND = "turn.";
 const TEXTS = ["id", "chat", "model", "question", "answer", "reasoning"];
@@ -22,7 +23,7 @@ export function newId() {
 export function chats() {
   const ordered = [...turns.values()].sort((a, b) => a.at - b.at);
   return [...Map.groupBy(ordered, (turn) => turn.chat)]
-    .map(([id, turns]) => ({ id, turns, title: turns[0].question.slice(0, 80) }))
+    .map(([id, turns]) => ({ id, turns, title: turns[0].question.slice(0, 80) || "Picture" }))
     .sort((a, b) => b.turns.at(-1).at - a.turns.at(-1).at);
 }
 
@@ -45,15 +46,32 @@ export function forget(gone) {
     unsaved.delete(id);
     storage.remove(KIND + id);
   }
+  release(gone.flatMap(picturesOf));
   saveAgain();
+}
+
+/** The ids of its pictures. A turn without any has no such field. */
+export function picturesOf(turn) {
+  return Array.isArray(turn.pictures) ? turn.pictures : [];
+}
+
+/** Deletes those of the pictures that no turn has. A turn that can't be read may have any. */
+export function release(ids) {
+  const used = new Set([...turns.values()].flatMap(picturesOf));
+  if (!unreadable.size) pictures.remove(ids.filter((id) => !used.has(id)));
 }
 
 export function problemCounts() {
   return { unsaved: unsaved.size, unreadable: unreadable.size };
 }
 
-export function exported() {
-  return JSON.stringify(storage.versioned("export", { chats: chats() }), null, 2);
+export async function exported() {
+  const files = {};
+  for (const id of [...turns.values()].flatMap(picturesOf)) {
+    const blob = await pictures.read(id);
+    if (blob) files[id] = await pictures.dataUrl(blob);
+  }
+  return JSON.stringify(storage.versioned("export", { chats: chats(), pictures: files }), null, 2);
 }
 
 function saveAgain() {
@@ -82,5 +100,5 @@ addEventListener("storage", ({ key, newValue }) => {
 });
 
 addEventListener("beforeunload", (event) => {
-  if (unsaved.size) event.preventDefault();
+  if (unsaved.size || pictures.unsavedCount()) event.preventDefault();
 });

@@ -3,8 +3,10 @@
 import { showDialog } from "../dialog.js";
 import { el, redraw } from "../dom.js";
 import * as storage from "../storage.js";
+import { field } from "../widgets.js";
 
-const DEFAULTS = { model: "", system: "", temperature: 0.7, top_p: 0.95, max_tokens: null };
+// Requests leave out what is null, so the model's own settings apply.
+const DEFAULTS = { model: "", system: "", temperature: null, top_p: null, max_tokens: null };
 
 export const settings = { ...DEFAULTS, ...storage.read("settings") };
 
@@ -51,10 +53,14 @@ function isLimit(text) {
 
 function slider(title, name, min, max, hint) {
   const onInput = ({ target }) => change({ [name]: target.valueAsNumber });
-  const props = { type: "range", min, max, step: 0.05, value: settings[name], onInput };
-  return field([title, el("span", settings[name])], hint, "input", props);
-}
-
-function field(title, hint, tag, props) {
-  return el("label.field", el("strong", title), el(tag, props), el("small.muted", hint));
+  const value = settings[name];
+  const unset = value === null;
+  const props = { type: "range", min, max, step: 0.05, value: value ?? 1, onInput };
+  const shown = unset ? el("span.muted", "The model's own") : el("span", value);
+  return el(
+    "div.slider",
+    { class: unset && "unset" },
+    field([title, shown], hint, "input", { ...props, "aria-valuetext": unset ? "The model's own" : null }),
+    el("button.small", { disabled: unset, onClick: () => change({ [name]: null }) }, "Reset"),
+  );
 }

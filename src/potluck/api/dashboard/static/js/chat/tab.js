@@ -4,17 +4,17 @@ import { confirmed, showDialog } from "../dialog.js";
 import { el, redraw } from "../dom.js";
 import { embeds, feed } from "../feed.js";
 import { count, shortName } from "../format.js";
-import * as storage from "../storage.js";
 import { clipped, icon, iconButton, notice } from "../widgets.js";
+import { attachButton, attached, attachNotices, isReading, receiving, takeAttached } from "./attach.js";
 import { discard, generate, stop, streamingTurn } from "./generate.js";
 import * as history from "./history.js";
+import { unsavedCount } from "./pictures.js";
+import { move, place } from "./place.js";
 import { change, settings, showSettings } from "./settings.js";
 import { transcript } from "./transcript.js";
 
 const DOUBLE_CLICK_MS = 500;
 
-// This tab's chat, its model, and what has been typed and not sent.
-const place = { chat: history.chats()[0]?.id ?? history.newId(), typed: "", ...storage.read("tab") };
 let sentAt = -Infinity;
 let listing = false; // On a narrow screen, whether the list of chats covers the conversation.
 
@@ -27,14 +27,14 @@ export function chatTab() {
   );
   return el(
     "div.chat",
-    { class: listing && "listing" },
+    { class: listing && "listing", ...receiving },
     el("h1.unseen", "Chat"),
     sidebar(chats),
     toolbar(offered, model),
     el(
       "section.conversation",
       chat ? transcript(chat, turnActions(model)) : welcome(model),
-      el("div.below", storageNotices(), composer(model)),
+      el("div.below", storageNotices(), attachNotices(model), composer(model)),
     ),
   );
 }
@@ -52,10 +52,6 @@ function choices() {
   return [...new Set([...running, ...stored])].filter((model) => !embeds(model));
 }
 
-function move(changes) {
-  storage.write("tab", Object.assign(place, changes));
-}
-
 addEventListener("keydown", ({ key, isComposing }) => {
   const elsewhere = location.hash !== "#chat" || document.querySelector("dialog[open]");
   if (key === "Escape" && !isComposing && !elsewhere) stop(place.chat);
@@ -68,8 +64,8 @@ function open(id) {
   requestAnimationFrame(() => document.getElementById("message")?.focus());
 }
 
-function turns() {
-  return history.chats().find(({ id }) => id === place.chat)?.turns ?? [];
+function turns(chat) {
+  return history.chats().find(({ id }) => id === chat)?.turns ?? [];
 }
 
 function turnActions(model) {
@@ -78,18 +74,19 @@ function turnActions(model) {
     if (await confirmed("Delete this turn?", text, "Delete")) history.forget([turn]);
   };
   if (!model) return { remove };
-  const retry = (turn) => askAgain(turn, model, turn.question);
+  const retry = (turn, chosen = model) => askAgain(turn, chosen, turn.question);
   return { remove, retry, edit: (turn) => edit(turn, model) };
 }
 
 /** The turns after it answered what is replaced, so they go. */
 async function askAgain(turn, model, question) {
-  const later = () => turns().filter(({ at }) => at > turn.at);
+  if (!turns(turn.chat).some(({ id }) => id === turn.id)) return; // It was deleted while its model loaded.
+  const later = () => turns(turn.chat).filter(({ at }) => at > turn.at);
   const text = `This deletes the ${count(later().length, "turn")} after it.`;
   if (later().length && !(await confirmed("Answer again from here?", text, "Answer again"))) return;
   if (streamingTurn(turn.chat)) return;
-  const earlier = turns().filter(({ at }) => at < turn.at);
-  generate(turn.chat, earlier, model, question, [turn, ...later()]);
+  const earlier = turns(turn.chat).filter(({ at }) => at < turn.at);
+  generate(turn.chat, earlier, model, { question, pictures: turn.pictures }, [turn, ...later()]);
 }
 
 async function edit(turn, model) {
@@ -103,7 +100,7 @@ async function edit(turn, model) {
       el("div.actions", el("button.primary", { value: "send" }, "Send again")),
     );
   const choice = await showDialog("Edit the question", body);
-  if (choice === "send" && question.trim()) askAgain(turn, model, question.trim());
+  if (choice === "send" && (question.trim() || turn.pictures)) askAgain(turn, model, question.trim());
 }
 
 function toolbar(offered, model) {
@@ -147,11 +144,15 @@ function storageNotices() {
   const full =
     `This browser's storage is full or turned off, so ${count(unsaved, "answer")} will go ` +
     "when this tab closes. Delete an old chat to make room, or export them.";
+  const noPictures =
+    `This browser won't store ${count(unsavedCount(), "picture")}, which will go when this tab ` +
+    "closes. The text is kept. Delete an old chat to make room, or export them.";
   const foreign =
     `${count(unreadable, "saved answer")} can't be shown here, and will be left untouched. ` +
     "A newer Potluck may have written them: upgrade this node.";
   return [
     unsaved > 0 && notice("bad", full, exportButton()),
+    unsavedCount() > 0 && notice("bad", noPictures, exportButton()),
     unreadable > 0 && notice(null, foreign),
   ];
 }
@@ -159,8 +160,9 @@ function storageNotices() {
 function composer(model) {
   const onSubmit = (event) => {
     event.preventDefault();
-    if (!model || !place.typed.trim() || streamingTurn(place.chat)) return;
-    generate(place.chat, turns(), model, place.typed.trim());
+    const question = place.typed.trim();
+    if (!model || !(question || place.pictures.length) || isReading() || streamingTurn(place.chat)) return;
+    generate(place.chat, turns(place.chat), model, { question, pictures: takeAttached() });
     move({ typed: "", model });
     sentAt = event.timeStamp;
     document.getElementById("message").value = "";
@@ -176,10 +178,12 @@ function composer(model) {
   return el(
     "form.composer",
     { onSubmit },
+    attached(),
+    attachButton(!model),
     el("textarea", { ...field, value: place.typed, disabled: !model, onInput, onKeyDown }),
     streamingTurn(place.chat)
       ? el("button", { type: "button", onClick: onStop }, "Stop")
-      : el("button.primary", { type: "submit", disabled: !model }, "Send"),
+      : el("button.primary", { type: "submit", disabled: !model || isReading() }, "Send"),
   );
 }
 
@@ -205,8 +209,8 @@ function sidebar(chats) {
 }
 
 function exportButton() {
-  const onClick = () => {
-    const href = URL.createObjectURL(new Blob([history.exported()], { type: "application/json" }));
+  const onClick = async () => {
+    const href = URL.createObjectURL(new Blob([await history.exported()], { type: "application/json" }));
     Object.assign(document.createElement("a"), { href, download: "potluck-chats.json" }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   };

@@ -4,9 +4,13 @@ import { Component, createRef, h } from "../../vendor/preact.js";
 import { el } from "../dom.js";
 import { feed, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, shortName } from "../format.js";
+import { actionOn } from "../models/actions.js";
+import { adviceButtons, failureNotice } from "../models/advice.js";
 import { copyButton, iconButton, notice, prose } from "../widgets.js";
 import { streamingTurn } from "./generate.js";
+import { picturesOf } from "./history.js";
 import { markdown } from "./markdown.js";
+import { thumbnail } from "./pictures.js";
 
 const NEAR_END_PX = 24;
 const ENDINGS = { stopped: "stopped", length: "cut short by the length limit" };
@@ -34,7 +38,7 @@ class AutoScroll extends Component {
   }
 }
 
-/** `actions` has `retry`, `edit` and `remove`, which each take a turn. */
+/** `actions` has `retry`, `edit` and `remove`, which each take a turn. `retry` may take a model too. */
 export function transcript({ id, turns }, actions) {
   const shown = turns.map((turn) => exchange(turn, !streamingTurn(id) && actions));
   return h(AutoScroll, { key: id, turns: turns.length }, shown);
@@ -45,15 +49,23 @@ function exchange(turn, actions) {
   const live = streamingTurn(turn.chat) === turn;
   const thinking = el("summary", live && !answer ? "Thinking…" : "Reasoning");
   const retry = actions.retry && (() => actions.retry(turn));
-  const pause = live && delay(turn);
+  const pause = actionOn(turn.id).label || (live && delay(turn));
+  const pictures = picturesOf(turn).map((id, index) => el("li", { key: id }, thumbnail(id, index)));
+  const subject = { model: turn.noticeModel ?? turn.model, key: turn.id };
+  const again = retry && el("button", { onClick: retry }, "Try again");
+  const advice = error && retry && adviceButtons(`${error}`, { ...subject, after: (model) => actions.retry(turn, model) });
+  const stuck = live && isStuck(turn.model);
   return el(
     "article.turn",
     { key: turn.id, "aria-busy": live },
-    el("p.question", question),
+    pictures.length > 0 && el("ul.pictures", pictures),
+    question && el("p.question", question),
     reasoning && el("details.reasoning", thinking, markdown(reasoning)),
     el("div.answer", markdown(answer)),
     pause && el("p.pause", { role: "status" }, pause),
-    error && notice("bad", `${error}`, retry && el("button", { onClick: retry }, "Try again")),
+    stuck && adviceButtons(feed.cluster.stuck[turn.model], subject),
+    error && notice("bad", `${error}`, again, advice),
+    (error || stuck) && failureNotice(turn.id),
     el(
       "footer",
       el("span", figures(turn, live).filter(Boolean).join(" · ")),

@@ -3,6 +3,7 @@
 import { el } from "../dom.js";
 import { embeds, isStuck, placementsOf } from "../feed.js";
 import { count, duration, figure, layers, shortName, size } from "../format.js";
+import { adviceButtons } from "../models/advice.js";
 import { badge, clipped, machineName, notice, tint } from "../widgets.js";
 import { ring } from "./ring.js";
 import { stagesOf, statusOf } from "./stages.js";
@@ -28,15 +29,16 @@ export function placementCard(placement) {
       badge(status.text, status.tone),
       el("p.muted", facts(placement).join(" · ")),
     ),
-    error && !isStuck(model) && notice("bad", error),
+    error && !isStuck(model) && notice("bad", error, adviceButtons(error, { model })),
     ring(stages, centre(placement, stages), { busy }),
     el("div.details", table(stages, activity), timed && timing(stages, activity)),
   );
 }
 
-function facts({ context, draft, pinned, activity }) {
+function facts({ context, kv_cache, draft, pinned, activity }) {
   return [
     `${context.toLocaleString("en")}-token context`,
+    kv_cache !== "f16" && `${kv_cache} cache`,
     activity.held_tokens > 0 && `${activity.held_tokens.toLocaleString("en")} cached`,
     draft && `drafted by ${shortName(draft)}`,
     !pinned && "unloads when its memory is needed",

@@ -4,6 +4,7 @@ import { el } from "../dom.js";
 import { feed, isStuck, pooledMemory } from "../feed.js";
 import { clock, count, duration, shortName, size } from "../format.js";
 import { addMachine } from "../invite.js";
+import { adviceButtons, failureNotice } from "../models/advice.js";
 import { badge, clipped, machineName, meter, notice, prose, tint } from "../widgets.js";
 import { placementCard } from "./placement.js";
 import { linkBetween } from "./stages.js";
@@ -43,7 +44,8 @@ export function clusterTab() {
 
 function cantRun([model, why]) {
   const text = why.includes(model) ? why : `${shortName(model)} can't run. ${why}`;
-  return notice("bad", text, el("a.button", { href: "#models" }, "Manage models"));
+  const manage = el("a.button", { href: "#models" }, "Manage models");
+  return [notice("bad", text, manage, adviceButtons(why, { model })), failureNotice(model)];
 }
 
 function nothingLoaded(alone) {

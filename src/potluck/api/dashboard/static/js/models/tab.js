@@ -59,7 +59,7 @@ function lookUp() {
     el("input", {
       name: "model",
       "aria-label": "Model name",
-      placeholder: "Any Hugging Face model: org/repo or org/repo:Q4_K_M",
+      placeholder: "From Ollama or Hugging Face: llama3.2:3b, org/repo or org/repo:Q4_K_M",
       autocapitalize: "off",
       autocomplete: "off",
       spellcheck: false,
