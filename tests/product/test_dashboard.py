@@ -251,7 +251,7 @@ def runs(node, *expected):
 
 
 def test_options_and_each_piece_of_a_plans_advice_load_a_model(visitor, pair):
-    visitor.expects_refusals("/plan$")
+    visitor.expects_refusals("/(plan|load)$")
     visitor.context.route("**/catalogue", lambda route: route.fulfill(json={"models": []}))
     page = visitor.open(pair.a, "#models")
     dialog, wide, other = page.get_by_role("dialog"), f"{WIDE}:F16", f"{OTHER}:F16"
@@ -261,6 +261,19 @@ def test_options_and_each_piece_of_a_plans_advice_load_a_model(visitor, pair):
     expect(row.locator(".advice button")).to_have_text(offered)
     page.set_viewport_size(PHONE)
     assert not scrolls_sideways(page)
+
+    small = f"{WIDE}:Q8_0"
+    button(row, f"Load {small}").click()
+    runs(pair.a, (small, 4096, "f16"))
+    loaded = page.get_by_label(small, exact=True)
+    button(loaded, "Load options").click()
+    dialog.get_by_label("Context").first.fill("512")
+    dialog.get_by_label("Replicas").fill("3")
+    button(dialog, "Load").click()
+    button(loaded.get_by_role("alert"), "Load with 2 replicas").click()
+    runs(pair.a, *[(small, 512, "f16")] * 2)
+    pair.a.http.post("/v1/cluster/unload", json={"model": small}).raise_for_status()
+
     shorter = row.locator(".advice button").first
     context = int(re.sub(r"\D", "", shorter.inner_text()))
     shorter.click()
@@ -279,16 +292,9 @@ def test_options_and_each_piece_of_a_plans_advice_load_a_model(visitor, pair):
 
     button(row, "Load options").click()
     expect(dialog.get_by_label("Context").first).to_have_value("2048")
-    dialog.get_by_label("Replicas").fill("3")
-    button(dialog, "Load").click()
-    button(row.get_by_role("alert"), "Load with 2 replicas").click()
-    runs(pair.a, *[(other, 2048, "q8_0")] * 2)
-
-    button(look_up(page, wide), f"Load {WIDE}:Q8_0").click()
-    eventually(lambda: len(placements(pair.a)) == 3)
-    for name in (other, f"{WIDE}:Q8_0"):
-        pair.a.http.post("/v1/cluster/unload", json={"model": name}).raise_for_status()
-    for name in (wide, other, f"{WIDE}:Q8_0"):
+    page.keyboard.press("Escape")
+    pair.a.http.post("/v1/cluster/unload", json={"model": other}).raise_for_status()
+    for name in (wide, other, small):
         pair.a.http.post("/v1/cluster/remove", json={"model": name}).raise_for_status()
 
 
