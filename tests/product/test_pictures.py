@@ -78,7 +78,7 @@ def check(node, folder, *parts, count=6, fault=None):
             logits = reference.logits(feed, position)
             feed, position = [ids[bytes(sampled.bytes)]], position + len(feed)
             expected = logits[feed[0]] - np.logaddexp.reduce(logits)
-            assert sampled.logprob == pytest.approx(expected, abs=0.02)
+            assert sampled.logprob == pytest.approx(expected, abs=0.005)
     assert len(found) == count
     return chunk.usage
 

@@ -26,7 +26,8 @@ _NOISE = np.random.default_rng(0).standard_normal((10_007, VOCABULARY), np.float
 
 def model(tokens, noise_seed=0):
     """Mostly follows the last token, so that text repeats and can be drafted."""
-    logits = _NOISE[zlib.crc32(bytes(tokens), noise_seed) % len(_NOISE)].copy()
+    text = bytes(tokens) if min(tokens) >= 0 else str(tokens).encode()
+    logits = _NOISE[zlib.crc32(text, noise_seed) % len(_NOISE)].copy()
     logits[tokens[-1] * 7 % (VOCABULARY - 1) + 1] += 3
     logits[END] -= 1
     return logits
@@ -130,13 +131,14 @@ class Ring:
         draft=None,
         links_s=0.06,
         row_s=0.004,
+        is_encoded=lambda request, token: True,
     ):
         self.random = random.Random(seed)
         self.cache = KVCacheManager(context, slots, rollback=rollback)
         stage_costs = tuple(StageCost(0.02, row_s, index) for index in range(stages))
         costs = CostModel(RingCost(stage_costs, links_s if stages > 1 else 0.0))
         self.speculator = Speculator(costs, draft, replays=rollback == 0) if speculate else None
-        self.scheduler = Scheduler(self.cache, costs, self.speculator, lambda token: token == END)
+        self.scheduler = Scheduler(self.cache, costs, self.speculator, END.__eq__, is_encoded)
         self.stages = [FakeStage(context, rollback) for _ in range(stages)]
         self.answers = defaultdict(list)
         self.finished = {}

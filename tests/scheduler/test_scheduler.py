@@ -1,10 +1,12 @@
 import random
+from itertools import chain
 
 import pytest
 from msgspec.structs import replace
 
 from potluck.core.errors import BusyError, ContextExceededError, InvalidRequestError
 from potluck.core.requests import Generation, Sampling
+from potluck.scheduler.pictures import tile_tokens
 from potluck.scheduler.scheduler import MAX_WAITING
 from tests.scheduler.simulator import VOCABULARY, FakeDrafter, Ring, plain_answer
 
@@ -58,6 +60,39 @@ def test_any_mix_of_requests_gets_the_answers_that_each_would_get_alone(seed):
         else:
             assert ring.answers[request] == expected and request in ring.finished
     assert ring.cache.pinned == 0
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_pictures_tiles_go_whole_and_alone_and_only_once_encoded(seed):
+    rng, encoded = random.Random(seed), set()
+    tiles = [tile_tokens(key, rng.choice([1, 5, 40])) for key in range(4)]
+    ring = Ring(
+        seed,
+        context=rng.choice([200, 512]),
+        slots=rng.choice([1, 4]),
+        rollback=rng.choice([None, 16, 0]),
+        speculate=True,
+        draft=FakeDrafter(),
+        is_encoded=lambda _, token: token in encoded,
+    )
+    asked, parts = {}, []
+    for request in map(str, range(8)):
+        parts = parts[: rng.randint(0, 3)]
+        parts += (rng.choice([rng.choice(tiles), text(rng, 9)]) for _ in range(4 - len(parts)))
+        prompt = [*chain(*parts), *text(rng, rng.randint(1, 9))]
+        generation = Generation(Sampling(0, repeat_penalty=1.2), 8, ignore_eos=True)
+        asked[request] = plain_answer(prompt, generation, 200)
+        ring.scheduler.submit(request, prompt, generation)
+        for _ in range(rng.choice([0, 30])):
+            ring.step()
+        assert {
+            batch.tokens[0] for batch in ring.batches if min(batch.tokens or [0]) < 0
+        } <= encoded
+        encoded.add(rng.choice(tiles)[0])
+    encoded.update(tile[0] for tile in tiles)
+    ring.drain()
+    assert ring.answers == asked
+    assert all(batch.tokens in tiles for batch in ring.batches if min(batch.tokens or [0]) < 0)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])

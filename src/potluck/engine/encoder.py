@@ -45,8 +45,6 @@ class Encoder:
             from potluck.engine import ranking  # It imports the gguf package, which is large.
 
             self._pairs = ranking.read_pairs(file, self._model, options.context)
-        if self._pairs:  # libllama keeps a number for each label, and the score is the first.
-            self._context._vector_width = 1
         self.vocabulary = self._pairs or Vocabulary(self._model)
         _, self._ending = surrounding_tokens(self.vocabulary)
 
@@ -83,7 +81,8 @@ class Encoder:
         for start in range(0, len(tokens), self._options.batch_rows):
             rows = slice(start, start + self._options.batch_rows)
             given = None if embeddings is None else embeddings[rows]
-            vectors = self._context.pool(sequences[rows], positions[rows], tokens[rows], given)
+            batch = sequences[rows], positions[rows], tokens[rows]
+            vectors = self._context.pool(*batch, given, scores=bool(self._pairs))
         self._context.clear()
         if self._pairs:
             return vectors

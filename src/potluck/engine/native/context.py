@@ -157,10 +157,15 @@ class Context:
         positions: Sequence[int],
         tokens: Sequence[int],
         embeddings: Tensor | None = None,
+        *,
+        scores: bool = False,
     ) -> NDArray[np.float32]:
-        """A vector for each sequence. They are numbered from 0, in the order of their rows."""
+        """A vector for each sequence. They are numbered from 0, in the order of their rows.
+
+        A model that `scores` has a number for each label, and only the first is given.
+        """
         self._decode(sequences, positions, tokens, embeddings)
-        vectors = np.empty((sequences[-1] + 1, self._vector_width), np.float32)
+        vectors = np.empty((sequences[-1] + 1, 1 if scores else self._vector_width), np.float32)
         for sequence, vector in enumerate(vectors):
             source = self._c.llama_get_embeddings_seq(self._handle, sequence)
             if not source:
