@@ -11,8 +11,10 @@ import threading
 import pytest
 
 from tests.engine.child import run
-from tests.product.asking import eventually, refusal
+from tests.product.asking import eventually, load, placements, refusal, succeed
+from tests.support.random_models import random_model
 from tests.support.terminal import shown
+from tests.support.vision import noise, random_projector
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Needs a pseudo-terminal.")
 
@@ -111,6 +113,35 @@ def test_a_chat_from_its_first_paste_to_the_next_chat(split, tmp_path):
         assert saved()[-2] == "Tell a very long story."
         terminal.press("/bye\r", "")
         assert terminal.process.wait(60) == 0
+
+
+@pytest.fixture
+def seeing(split, tmp_path):
+    """A model with a projector, and a short context."""
+    random_model(path := tmp_path / "model.gguf", "gemma3", layers=6)
+    random_projector(tmp_path / "mmproj.gguf", "gemma3", 64, 0)
+    load(split.node, path, split=["a", "b"], context=512)
+    yield path
+    split.node.http.post("/v1/cluster/unload", json={"model": str(path)}).raise_for_status()
+    eventually(lambda: all(each["model"] != str(path) for each in placements(split.node)))
+
+
+def test_pictures_reach_the_model_and_a_long_chat_goes_on(split, seeing, tmp_path):
+    def prompt_tokens():
+        return list(map(int, re.findall(rf"{seeing}, (\d+) tokens in", split.node.log())))
+
+    noise(48, 48).save(png := tmp_path / "a.png")
+    noise(48, 48, seed=1).save(jpeg := tmp_path / "b.jpg")
+    flags = ("--max-tokens", 1, "--seed", 1, "--image", png)
+    both = succeed(split.node, "run", seeing, "Hi", *flags, "--image", jpeg)["usage"]
+    with Terminal(split.node, tmp_path / "home", seeing, *flags) as terminal:
+        terminal.press("", ">>>")
+        for line in ("Hi", "/clear", "/image a.png", "/image b.jpg", "Hi", *["x" * 150] * 4):
+            assert "Error" not in terminal.enter(line)
+    eventually(lambda: len(prompt_tokens()) == 7)
+    _, one, two, *later = prompt_tokens()
+    assert one < two == both["prompt_tokens"] < later[0]
+    assert later != sorted(later)  # Old turns were dropped.
 
 
 def test_a_file_that_is_no_picture_is_refused_before_a_model_is_looked_for(split):
