@@ -82,3 +82,13 @@ def test_a_projector_is_converted_from_safetensors_on_any_member(members, librar
     other = members.start("b")
     expected = tensors_in(convert_projector(folder, tmp_path / "expected.gguf"))
     assert pull(other, other.manifest(model.projector.key)) == expected
+
+
+def test_only_a_member_without_the_folder_is_told_of_a_change(members, library, folder):
+    model, other = library.resolve(f"{folder}:Q8_0"), members.start("b")
+    other.manifest(model.key)
+    for member in (library, other):
+        member.set_projector(model.key, None)
+    assert library.manifest(model.key).projector and not other.manifest(model.key).projector
+    other.set_projector(model.key, model.projector.key)
+    assert other.manifest(model.key).projector == model.projector
