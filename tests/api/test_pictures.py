@@ -142,7 +142,7 @@ def test_a_bad_picture_is_refused(node, urls, named):
 
 
 def test_the_limit_on_all_pictures_covers_earlier_turns(node, monkeypatch):
-    monkeypatch.setattr(pictures, "MAX_TOTAL_BYTES", len(RED) + len(GREEN) - 1)
+    monkeypatch.setattr("potluck.core.pictures.MAX_TOTAL_BYTES", len(RED) + len(GREEN) - 1)
     with pytest.raises(openai.BadRequestError, match="in all"):
         chat(node, link(url(RED)), link(url(GREEN)))
     create = node.openai.responses.create

@@ -13,7 +13,6 @@ from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
 from potluck.threads import ThreadPool, in_thread
 
-MAX_TOTAL_BYTES = 22 * MIB  # A request has to fit in one message between nodes.
 MAX_REDIRECTS = 3
 FETCH_S = 30.0  # This is for all of a request's URLs together.
 # Decoding holds the GIL, so the event loop runs only between pieces of this size.
@@ -97,13 +96,13 @@ def data_url(encoded: str) -> str:
 
 
 def _fit(files: Collection[bytes]) -> bool:
-    return len(files) <= pictures.MAX_PICTURES and sum(map(len, files)) <= MAX_TOTAL_BYTES
+    return len(files) <= pictures.MAX_PICTURES and sum(map(len, files)) <= pictures.MAX_TOTAL_BYTES
 
 
 def _too_many() -> InvalidRequestError:
     return InvalidRequestError(
         f"A conversation may have {pictures.MAX_PICTURES} pictures, of "
-        f"{MAX_TOTAL_BYTES // MIB} MiB in all. Send fewer, or scale them down."
+        f"{pictures.MAX_TOTAL_BYTES // MIB} MiB in all. Send fewer, or scale them down."
     )
 
 

@@ -26,19 +26,22 @@ from potluck.core.requests import Message
 from potluck.core.units import MIB
 
 _MAX_INPUT_BYTES = 8 * MIB
+_TEMPERATURE = 0.7
 _WATCH_EVERY_S = 1.0
+_FALLBACK = ChatOptions(default_temperature=_TEMPERATURE)
 _REPORTED = ("text", "reasoning", "finish_reason", "usage", "first_token_s", "tokens_per_s")
 
 
 def run(
+    context: typer.Context,
     model: Model,
     prompt: Annotated[
         str | None, typer.Argument(help="Piped input is added to it. With neither, a chat.")
     ] = None,
     temperature: Annotated[
-        float | None,
-        typer.Option(min=0, max=2, help="0 is greedy. By default, the alias's or the author's."),
-    ] = None,
+        float,
+        typer.Option(min=0, max=2, help="0 is greedy. A model's own setting replaces the default."),
+    ] = _TEMPERATURE,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
@@ -57,9 +60,11 @@ def run(
     text = "\n\n".join(filter(None, parts))
     if not chatting and not text.strip():
         raise typer.BadParameter("Give a prompt, or pipe one in.", param_hint="PROMPT")
-    if temperature is not None and math.isnan(temperature):
+    if math.isnan(temperature):
         raise typer.BadParameter("Give a number from 0 to 2.", param_hint="--temperature")
-    options = ChatOptions(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    options = ChatOptions(max_tokens=max_tokens, seed=seed)
+    if (source := context.get_parameter_source("temperature")) and source.name != "DEFAULT":
+        options["temperature"] = temperature
     options["images"] = read_pictures(image or ())
     system = valid_text(system)
     messages = [*([Message("system", system)] if system else []), Message("user", text)]
@@ -87,6 +92,7 @@ class _Model:
     def ask(
         self, messages: Sequence[Message], options: ChatOptions, on_text: OnText | None = None
     ) -> Answer:
+        options = options | _FALLBACK
         stream = partial(self._client.stream, self._model, messages, **options)
         with _noting_recovery(self._client, self._placed_as):
             answer = show_answer(lambda show: stream(on_reasoning=show), on_text)
@@ -95,7 +101,7 @@ class _Model:
 
     def ask_quietly(self, messages: Sequence[Message], options: ChatOptions) -> Answer:
         with _noting_recovery(self._client, self._placed_as):
-            return self._client.chat(self._model, messages, **options)
+            return self._client.chat(self._model, messages, **options | _FALLBACK)
 
 
 @contextlib.contextmanager

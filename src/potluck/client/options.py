@@ -59,6 +59,7 @@ class ChatOptions(TypedDict, total=False):
 
     max_tokens: int | None
     temperature: float | None
+    default_temperature: float | None
     top_p: float | None
     top_k: int | None
     min_p: float | None

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 20 * MIB
 MAX_PIXELS = 50_000_000
 MAX_PICTURES = 64  # In one request.
+MAX_TOTAL_BYTES = 22 * MIB  # With the longest prompt, they fit one message between nodes.
 _LONGEST_SIDE = 4096  # No projector looks at more.
 _FORMATS = ("PNG", "JPEG", "WEBP")
 # The digest lies between two noncharacters.

@@ -63,7 +63,9 @@ class PairVocabulary(Vocabulary):
             first, second = matrix(_TOKEN_TYPES).rows([0, 1])
             self._second_type, self._matrix = second - first, matrix(EMBEDDING_MATRIX)
 
-    def tokenize_in_steps(self, text: str, add_special: bool) -> Iterator[list[int]]:
+    def tokenize_in_steps(
+        self, text: str, add_special: bool, picture: object = None
+    ) -> Iterator[list[int]]:
         query, between, document = text.partition(_BETWEEN)
         if not between:
             return super().tokenize_in_steps(text, add_special)

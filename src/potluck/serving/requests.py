@@ -17,7 +17,6 @@ from msgspec.structs import replace
 
 from potluck.chat.output_processor import OutputProcessor
 from potluck.chat.protocol import Prompt, RenderRequest, Templates, check_prompt, check_template
-from potluck.cluster import describe
 from potluck.cluster.state import Cluster, ModelRef, Placement
 from potluck.control.model_manager import ModelManager
 from potluck.control.state_sync import StateSync
@@ -32,10 +31,9 @@ from potluck.core.errors import (
 )
 from potluck.core.memory import CONTEXT_STEP
 from potluck.core.requests import PLAIN_TEXT_MARK, Begun, ChatEvent, ChatRequest, Message, Tokens
-from potluck.core.units import MIB
 from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
-from potluck.models.library import Library, canonical_name
+from potluck.models.library import Library
 from potluck.serving import request_table, truncation
 from potluck.serving.renderer import Renderer
 from potluck.serving.request_table import InferenceRequest, PromptTooLongError, Reply, RequestState
@@ -43,7 +41,6 @@ from potluck.stage import protocol
 from potluck.threads import SingleFlight, in_thread, on_loop
 
 _ROOM_FOR_OUTPUT = 512  # Tokens beyond the prompt, in the context that an error suggests.
-_MAX_PICTURES_BYTES = 22 * MIB  # With the longest prompt, they fit one message between nodes.
 
 
 class RequestClient:
@@ -169,7 +166,6 @@ class Chats:
     async def tokenize(
         self, name: str, text: str | tuple[int, ...], *, add_special: bool
     ) -> Tokens:
-        self._check_name(name)
         model = await self._client.model(name)
         inference = InferenceRequest(
             text, task="tokenize as a prompt" if add_special else "tokenize"
@@ -180,7 +176,6 @@ class Chats:
         return reply.tokens
 
     async def _truncated(self, request: ChatRequest) -> ChatRequest:
-        self._check_name(request.model)
         deployment = self._sync.cluster.wanted((await self._client.model(request.model)).key)
         if not deployment or not deployment.placements:
             return request
@@ -189,15 +184,11 @@ class Chats:
         limit = truncation.prompt_limit(context, request.generation.max_tokens)
 
         async def fits(messages: tuple[Message, ...]) -> bool:
-            try:
-                return await self.count_tokens(replace(request, messages=messages)) <= limit
-            except TooManyPicturesError:
-                return False
+            return await self.count_tokens(replace(request, messages=messages)) <= limit
 
         return replace(request, messages=await truncation.fitted(request.messages, context, fits))
 
     async def _prepare(self, request: ChatRequest) -> tuple[ModelRef, Prompt]:
-        self._check_name(request.model)
         texts = (request.prompt or "", request.suffix or "", *(m.content for m in request.messages))
         check_prompt(sum(map(len, texts)))
         has_tools = request.tools.offered or request.tools.choice == "required"
@@ -223,15 +214,6 @@ class Chats:
         if not any(cluster.placements()):
             self._renderer.stop_idle()
 
-    def _check_name(self, model: str) -> None:
-        """Lists this cluster's models, since a client often names another service's by default."""
-        try:
-            canonical_name(model)
-        except InvalidRequestError:
-            names = sorted({view.name for view in describe.models(self._sync.cluster).values()})
-            step = f"It has: {', '.join(names)}." if names else "Get one with `potluck pull`."
-            raise ModelNotFoundError(f"This cluster has no model {model!r}. {step}") from None
-
     def _read_trained_context(self, key: str) -> int:
         return shape_of(self._library.manifest(key).header).trained_context
 
@@ -248,21 +230,12 @@ class Chats:
         return Templates(default, bos, eos, tool_use or None, header.control_tokens())
 
 
-class TooManyPicturesError(InvalidRequestError):
-    """They don't fit one message between nodes."""
-
-
 def _inference(
     request: ChatRequest, prompt: Prompt, task: protocol.RequestKind
 ) -> InferenceRequest:
     """It has only the pictures that the template has rendered."""
     shown = set(pictures.MARK.findall(str(prompt.text))) if request.pictures else set()
     files = tuple(file for file in request.pictures if pictures.digest(file) in shown)
-    if sum(map(len, files)) > _MAX_PICTURES_BYTES:
-        raise TooManyPicturesError(
-            f"A chat's pictures may have {_MAX_PICTURES_BYTES // MIB} MiB in all. Scale them down, "
-            "or begin a new chat."
-        )
     return InferenceRequest(
         prompt.text, request.generation, task, request.messages, files, request.suffix
     )

@@ -124,6 +124,8 @@ class ChoicesBody(SamplingBody):
         dict[_Token, _Bias], Field(max_length=MAX_BIASES), BeforeValidator(_as_biases)
     ] = Field(default_factory=dict)
     repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
+    # It applies where neither the request nor the model has a temperature.
+    default_temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     ignore_eos: bool = False
     cache_prompt: bool = True
     trace: bool = False
@@ -147,6 +149,8 @@ class ChoicesBody(SamplingBody):
             logit_bias=tuple(self.logit_bias.items()),
             repeat_penalty=self.repetition_penalty or self.repeat_penalty,
         )
+        if self.default_temperature is not None and "temperature" in self.unset():
+            sampling = replace(sampling, temperature=self.default_temperature)
         limit = None if max_tokens == -1 else max_tokens
         return Generation(sampling, limit, self.ignore_eos, self.cache_prompt, self.trace, logprobs)
 
