@@ -105,7 +105,7 @@ def test_an_alias_gives_its_defaults_on_every_member(pair, tmp_path):
     assert pair.client.unload("pico-1m:f32") == pair.path
 
 
-def test_a_member_that_was_away_keeps_its_aliases_and_learns_of_changes(pair):
+def test_a_member_that_was_away_keeps_its_aliases_and_learns_of_changes(pair, tmp_path):
     for name in ("kept", "removed"):
         pair.client.alias(name, "pico-1m")
     until(lambda: len(pair.other.aliases()) == 2)
@@ -113,10 +113,14 @@ def test_a_member_that_was_away_keeps_its_aliases_and_learns_of_changes(pair):
     pair.b.stop()
     pair.client.remove_alias("removed")
     pair.client.alias("new", "pico-1m")
+    random_model(tmp_path / "Scanned-F32.gguf", layers=1)
+    pair.b.argv += ["--model-dir", str(tmp_path)]
     pair.b.restart()
     pair.nodes.wait_ready()
     until(lambda: [alias.name for alias in pair.other.aliases()] == ["kept", "new"])
     assert pair.client.aliases() == pair.other.aliases()
+    until(lambda: len(pair.client.models()) == 2)
+    assert pair.client.full_name("SCANNED") == "scanned-f32"
 
 
 def test_a_name_is_one_model_and_opens_no_new_path(pair, tmp_path):

@@ -14,7 +14,8 @@ from potluck.cli.output import note, print_json, print_outcome, print_table, say
 from potluck.cli.progress import latest, pace, shown_for_job, steps
 from potluck.client import connection
 from potluck.client.client import Client, succeeded
-from potluck.client.options import evolve_spec, training_spec
+from potluck.client.options import absolute_name, evolve_spec, training_spec
+from potluck.core.aliases import is_short
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.evolution import EvolveSettings, read_evolve_settings
 from potluck.core.jobs import JobSpec, JobView, no_such_job
@@ -59,6 +60,9 @@ def train(
     """
     if model is None and not resume:
         raise typer.BadParameter("Name a model, or add --resume.", param_hint="MODEL")
+    if model and is_short(absolute_name(model)):
+        with connection.connect() as client:
+            model = client.full_name(model)
     spec = training_spec(out, {"model": model, **settings}, resume=resume, overwrite=overwrite)
     run_job(spec, as_json=json, detach=detach)
 

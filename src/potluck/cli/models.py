@@ -11,6 +11,7 @@ from potluck.cli.arguments import Json, Model
 from potluck.cli.output import print_json, print_outcome, print_table, say
 from potluck.client import connection
 from potluck.client.options import absolute_name
+from potluck.core.aliases import is_short
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import format_size
 from potluck.core.views import ModelView, Progress
@@ -63,7 +64,6 @@ def export(
 ) -> None:
     """Write a model as one GGUF file, for llama.cpp and other programs. An adapter is merged in."""
     # Imported here, so that commands that only ask a node start quickly.
-    from potluck.control.short_names import is_short
     from potluck.engine.quantise import quantise
     from potluck.models.export import export_gguf
     from potluck.models.names import is_gguf, parse_name

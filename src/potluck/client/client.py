@@ -29,7 +29,7 @@ from potluck.client.options import (
 )
 from potluck.client.transport import Body, Transport
 from potluck.core import views
-from potluck.core.aliases import Alias
+from potluck.core.aliases import Alias, is_short
 from potluck.core.errors import CancelledError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.core.units import MIB
@@ -186,6 +186,8 @@ class Client:
         **settings: Any,
     ) -> JobView:
         """As `potluck train`, with its flags as keywords and its times in seconds."""
+        if model is not None and is_short(absolute_name(model)):
+            model = self.full_name(model)
         spec = training_spec(out, {"model": model, **settings}, resume=resume, overwrite=overwrite)
         view = self.submit(spec)
         return self.wait_job(view.id, on_status=on_status) if wait else view

@@ -9,7 +9,7 @@ from potluck.cluster import describe
 from potluck.control import short_names
 from potluck.control.aliases import Aliases
 from potluck.control.state_sync import StateSync
-from potluck.core.aliases import Alias, check_alias_name, without_latest
+from potluck.core.aliases import Alias, check_alias_name, is_short, without_latest
 from potluck.core.errors import InvalidRequestError, ModelNotFoundError, UnavailableError
 from potluck.models.catalogue import CATALOGUE
 from potluck.models.library import Library, Manifest
@@ -45,7 +45,7 @@ class ModelNames:
 
     async def requested(self, model: str) -> tuple[str, Alias | None]:
         """As `target`, for a request. Its client may name another service's model by default."""
-        if not short_names.is_short(model):
+        if not is_short(model):
             try:
                 parse_name(without_latest(model))
             except InvalidRequestError:
@@ -60,7 +60,7 @@ class ModelNames:
         """
         name, alias = await self.target(model)
         name = await self.spelling(name)  # A name from Ollama's library may be a short one too.
-        is_given = not short_names.is_short(model) and parse_name(model).is_path
+        is_given = not is_short(model) and parse_name(model).is_path
         if parse_name(name).is_path and not is_given and name not in self._listed():
             self._refuse_if_away(name)
             raise ModelNotFoundError(
@@ -86,8 +86,8 @@ class ModelNames:
         here.update((h.model.name, h.quant) for m in cluster.members.values() for h in m.holdings)
         away = {(c.model.name, c.quant) for _, c in self._sync.roster.absent_copies(cluster)}
         texts = {text for text, _ in here | away}
-        is_short = short_names.is_short(model) and model not in texts
-        found = short_names.matches(model, here, away, _SUGGESTED) if is_short else []
+        may_be_short = is_short(model) and model not in texts
+        found = short_names.matches(model, here, away, _SUGGESTED) if may_be_short else []
         if len(found) > 1:
             raise InvalidRequestError(
                 f"{model!r} could mean several models. Name one of them: {_joined(found)}."
@@ -95,7 +95,7 @@ class ModelNames:
         try:
             name = parse_name(found[0] if found else model)
         except InvalidRequestError:
-            if is_short:
+            if may_be_short:
                 raise ModelNotFoundError(self._unknown(model)) from None
             raise
         if str(name) in texts:
@@ -115,12 +115,12 @@ class ModelNames:
             )
         except ModelNotFoundError as error:
             self._refuse_if_away(name)
-            if short_names.is_short(name):
+            if is_short(name):
                 cause = f" {error}" if download else ""
                 raise ModelNotFoundError(self._unknown(model) + cause) from None
             raise
         except UnavailableError as error:  # A misspelt short name is looked for in the registry.
-            if short_names.is_short(name) and name not in self._listed():
+            if is_short(name) and name not in self._listed():
                 raise UnavailableError(f"{self._unknown(model)} {error}") from None
             raise
         listed = describe.models(self._sync.cluster).get(manifest.key)

@@ -6,18 +6,14 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from potluck.core.aliases import is_short
 from potluck.models.names import is_gguf, parse_name
 
 _QUANT = r"(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}){0,3}|b?f16|fp16|f32|(?:mx|nv)fp4(?:_moe)?)"
 _WITH_QUANT = re.compile(rf"(?P<base>.+?)[-._:](?P<quant>{_QUANT})")
 _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf(?=:|$)")
-_MAX_CHARS = 512  # No file's name is this long, even with a tag.
 
 Candidate = tuple[str, str]  # A model's full name, and its quantisation if that is known.
-
-
-def is_short(text: str) -> bool:
-    return len(text) <= _MAX_CHARS and not re.search(r"[/\\]", text)
 
 
 def matches(text: str, *groups: Collection[Candidate]) -> list[str]:

@@ -14,6 +14,7 @@ from potluck.core.errors import InvalidRequestError
 
 MAX_MODELFILE_CHARS = 1 << 18
 
+_MAX_SHORT_CHARS = 512  # No file's name is this long, even with a tag.
 _NAME = re.compile(r"\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _INSTRUCTION = re.compile(
     r"\s*(?:#.*|(?P<word>(?i:PARAMETER)[ \t]+\S+|\S+)[ \t]*"
@@ -83,6 +84,11 @@ class Alias(Struct, frozen=True):
     def modelfile(self) -> str:
         lines = [f"FROM {self.model}", *(f"PARAMETER {line}" for line in self.parameters.lines())]
         return "\n".join([*lines, *([f"SYSTEM {_quoted(self.system)}"] if self.system else []), ""])
+
+
+def is_short(name: str) -> bool:
+    """Whether it has no folder or organisation, and so may be an alias or a short name."""
+    return len(name) <= _MAX_SHORT_CHARS and not re.search(r"[/\\]", name)
 
 
 def without_latest(name: str) -> str:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -111,6 +112,7 @@ class Node:
         await in_thread(inventory.refresh)
         sync.publish()
         await in_thread(mesh.start)
+        library.scan(list(map(Path, settings.model_dir)), usual=not settings.no_scan)
 
     async def keep_up(self) -> None:
         """Runs for as long as the node does."""

@@ -29,8 +29,7 @@ from potluck.api.streams import (
     json_response,
 )
 from potluck.chat.protocol import reasoning_tags_of
-from potluck.control.short_names import is_short
-from potluck.core.aliases import Alias, Parameters, parse_modelfile
+from potluck.core.aliases import Alias, Parameters, is_short, parse_modelfile
 from potluck.core.errors import Failure, InvalidRequestError, ModelNotFoundError
 from potluck.core.views import ModelView, PlacementView, Working
 from potluck.models.gguf.header import Single
