@@ -106,7 +106,8 @@ def absolute_name(model: ModelName) -> str:
     for text, suffix in ((model, ""), (base, colon + quant)):
         try:
             path = Path(text).expanduser()
-            if text and (path.exists() or text.startswith((".", "~")) or path.suffix == ".gguf"):
+            is_file = path.suffix == ".gguf" and len(path.parts) > 1  # Or it may be a short name.
+            if text and (path.exists() or text.startswith((".", "~")) or is_file):
                 return f"{_absolute(path)}{suffix}"
         except (OSError, RuntimeError, ValueError):
             pass
