@@ -4,7 +4,6 @@ import compileall
 import gc
 import os
 import shutil
-import socket
 import tempfile
 from pathlib import Path
 
@@ -13,21 +12,12 @@ from hypothesis import HealthCheck, settings
 
 import potluck
 from potluck.jobs.task import refuse_hub_code
-from tests.support.nodes import SHARED_CACHE, Node, Nodes
+from tests.support.nodes import ISOLATION, SHARED_CACHE, Nodes
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, as OpenMP's would.
 os.environ["POTLUCK_CACHE"] = str(SHARED_CACHE)  # Never the developer's own.
-_closed = socket.socket()  # It holds a port on which nothing listens.
-_closed.bind(("127.0.0.1", 0))
-# No test lists the developer's models or reaches Ollama's registry, in a node's process either.
-_ISOLATION = {
-    "POTLUCK_NO_SCAN": "1",
-    "POTLUCK_OLLAMA_REGISTRY": f"http://127.0.0.1:{_closed.getsockname()[1]}",
-}
-os.environ.update(_ISOLATION)
-_environment = Node._environment
-Node._environment = lambda node: _ISOLATION | _environment(node)
+os.environ.update(ISOLATION)
 refuse_hub_code()  # Some tests import peft themselves.
 
 settings.register_profile(

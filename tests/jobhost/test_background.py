@@ -1,7 +1,6 @@
 """Jobs on a lone machine, as when they are started from a terminal while no node runs."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from potluck import Client
 from potluck.node import launch
 from potluck.node.home import Home
 from tests.jobhost.rig import SAMPLE_JOBS_ENV, all_end, counting, run, sample_job, until
-from tests.support.nodes import POTLUCK, Nodes, cap_with
+from tests.support.nodes import POTLUCK, Nodes, cap_with, without_settings
 from tests.support.random_models import random_model
 
 # As `potluck train` does, but for any job.
@@ -43,7 +42,7 @@ class Terminal:
         self.nodes = nodes
         self.home = Home.at(nodes.root / "a" / "home")
         own = {"POTLUCK_HOME": str(self.home.path), "POTLUCK_CACHE": str(nodes.cache)}
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("POTLUCK_")}
+        inherited = without_settings()
         self.env = inherited | SAMPLE_JOBS_ENV | own | {"POTLUCK_PORT": "0", "POTLUCK_THREADS": "1"}
 
     def start(self, spec, program=COMMAND):

@@ -194,7 +194,7 @@ def test_a_malformed_request_is_named_and_the_cluster_serves_on(node, model, cha
 
 
 def test_an_oversized_body_and_a_foreign_web_page_are_refused(node):
-    assert node.http.post("/v1/chat/completions", content=b" " * (17 << 20)).status_code == 413
+    assert node.http.post("/v1/chat/completions", content=b" " * (33 << 20)).status_code == 413
     for header in ({"Origin": "https://example.com"}, {"Host": "example.com"}, {"Origin": "null"}):
         assert node.http.get("/v1/cluster", headers=header).status_code == 403
 

@@ -1,7 +1,6 @@
 """Evolution on real nodes. `a` has two cores, `b` allows code, and `c` doesn't."""
 
 import json
-import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ import pytest
 
 from potluck import Client
 from tests.jobhost.rig import until
-from tests.support.nodes import Nodes
+from tests.support.nodes import Nodes, without_settings
 
 # It leans on every generator being seeded, and on a set's order. While `slow` exists it lingers,
 # and a file `once-NODE` holds code for that node to run once.
@@ -51,7 +50,7 @@ def alone(tmp_path_factory):
     """The weights that a script gets with no node running."""
     folder = tmp_path_factory.mktemp("alone")
     (folder / "task.py").write_text(TASK)
-    env = {k: v for k, v in os.environ.items() if not k.startswith("POTLUCK_")}
+    env = without_settings()
     env |= {"NODE": "alone", "POTLUCK_HOME": str(folder / "home"), "POTLUCK_THREADS": "1"}
     env["POTLUCK_CACHE"] = str(Nodes(folder).cache)
     printed = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=folder, env=env)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from tests.product.asking import ask, endless, eventually, load, placements, ref
 from tests.support import rpc_server
 from tests.support.hub import StandInHub
 from tests.support.network import Network
-from tests.support.nodes import POTLUCK, Nodes, cap_with
+from tests.support.nodes import POTLUCK, Nodes, cap_with, without_settings
 from tests.support.random_models import random_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"
@@ -244,7 +243,7 @@ def test_three_hosts_discover_each_other_and_guess_ahead_without_changing_the_te
 @pytest.fixture
 def alone(nodes, tmp_path):
     """The environment of a machine where no node runs and none ever has."""
-    clean = {key: value for key, value in os.environ.items() if not key.startswith("POTLUCK_")}
+    clean = without_settings()
     home = {"POTLUCK_HOME": str(tmp_path / "home"), "POTLUCK_CACHE": str(nodes.cache)}
     with socket.socket() as held:  # Ours, and nothing listens there.
         held.bind(("127.0.0.1", 0))

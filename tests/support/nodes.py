@@ -27,6 +27,13 @@ SHARED_CACHE = platformdirs.user_cache_path("potluck-tests") / "probes"
 # A port is free for a while before its node takes it, so pytest's workers use separate ranges.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(12000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+# No test lists the developer's models or reaches Ollama's registry. Nothing listens on port 1.
+ISOLATION = {"POTLUCK_NO_SCAN": "1", "POTLUCK_OLLAMA_REGISTRY": "http://127.0.0.1:1"}
+
+
+def without_settings():
+    """This process's variables, without the developer's own settings of Potluck."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("POTLUCK_")} | ISOLATION
 
 
 def cap_with(room_mib, *models):
@@ -152,7 +159,7 @@ class Node:
         return self.host.wrap(argv) if self.host else argv
 
     def _environment(self):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("POTLUCK_")}
+        inherited = without_settings()
         return {k: str(v) for k, v in (inherited | self.env).items() if v is not None}
 
 

@@ -34,7 +34,8 @@ def models(json: Json = False) -> None:
 def _row(model: ModelView) -> tuple[str, ...]:
     held = sorted(model.held_bytes.items())
     shares = ", ".join(f"{node} {size / (model.total_bytes or 1):.0%}" for node, size in held)
-    return model.name, model.quant, format_size(model.total_bytes), shares, "loaded" * model.loaded
+    state = "loaded" if model.loaded else "found" * model.found
+    return model.name, model.quant, format_size(model.total_bytes), shares, state
 
 
 def pull(model: Model, json: Json = False) -> None:
