@@ -9,7 +9,7 @@ from potluck.core.units import MIB
 from potluck.planner import plan, predict, replan
 from potluck.planner.problem import PlanInputs
 from potluck.planner.propose import resized
-from tests.planner.clusters import LAYER, check, mesh, model, pc, seconds, stage_memory
+from tests.planner.clusters import LAYER, check, device, mesh, model, pc, seconds, stage_memory
 
 
 def propose(machines, shape=None, links=None, **constraints):
@@ -202,3 +202,15 @@ def test_the_first_replica_does_not_starve_the_rest(pairs):
 def test_replicas_on_one_machine_share_its_ram():
     plans = propose([pc("a", 19, gpus=[(19, 300), (19, 300)])], replicas=3).replicas
     assert [len(each.stages) for each in plans] == [1, 1, 1]
+
+
+def test_a_projector_is_planned_for_and_draws_the_head_to_the_device_that_encodes_fastest():
+    machines = [pc("reads", 1, gpus=[(10, 300)]), pc("computes", 1, gpus=[(10, 250)])]
+    cpu, _ = machines[0].devices
+    machines[0] = replace(machines[0], devices=(cpu, device("CUDA0", 300, compute=4)))
+    seeing = replace(model(), projector_bytes=900 * MIB, picture_params=4096 * 400_000_000)
+    plain, vision = (propose(machines, shape).replicas[0] for shape in (model(), seeing))
+    assert (plain.stages[-1].node, vision.stages[-1].node) == ("id-reads", "id-computes")
+    head = vision.stages[-1]
+    without = stage_memory(model(), machines[1], head, vision.context)
+    assert head.memory["CUDA0"] - without["CUDA0"] == 900 * MIB

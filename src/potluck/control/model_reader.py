@@ -11,7 +11,7 @@ from potluck.core.errors import PotluckError
 from potluck.core.hardware import Disk
 from potluck.core.shape import EMBEDDING_MATRIX, ModelShape
 from potluck.engine.layout import layout_of, shape_of
-from potluck.engine.projector_size import projector_size
+from potluck.engine.projector_size import picture_params, projector_size
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library, Manifest
 
@@ -52,8 +52,13 @@ class ModelReader:
 
 
 def _shape_of(manifest: Manifest) -> ModelShape:
-    size = projector_size(manifest.projector.header) if manifest.projector else 0
-    return replace(shape_of(manifest.header), projector_bytes=size)
+    shape = shape_of(manifest.header)
+    if not manifest.projector:
+        return shape
+    header = manifest.projector.header
+    return replace(
+        shape, projector_bytes=projector_size(header), picture_params=picture_params(header)
+    )
 
 
 def _disk(manifest: Manifest, room: int, stored: frozenset[str], readable: frozenset[str]) -> Disk:

@@ -88,6 +88,7 @@ class ModelShape(Struct, frozen=True):
     batch_rows: int = BATCH_ROWS  # The scratch and process figures are for batches of this size.
     large_batches: LargeBatches | None = None
     projector_bytes: int = 0  # What the head holds for reading pictures.
+    picture_params: int = 0  # The multiply-adds with which it encodes a typical one.
 
     def has_vocabulary_of(self, other: "ModelShape") -> bool:
         """One family's models differ in padding and in a few control tokens at the end."""

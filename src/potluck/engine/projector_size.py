@@ -1,4 +1,6 @@
-"""The memory that a projector takes on its head's device."""
+"""The memory and the work that a projector takes on its head's device."""
+
+import math
 
 from potluck.core.units import MIB
 from potluck.models.gguf.header import Header
@@ -15,3 +17,7 @@ def projector_size(header: Header) -> int:
     )
     weights = sum(tensor.nbytes for tensor in header.tensors)
     return weights + _PATCHES * 4 * (6 * width + 2 * inner) + _PIXELS_BYTES
+
+
+def picture_params(header: Header) -> int:
+    return _PATCHES * sum(math.prod(tensor.dims) for tensor in header.tensors)

@@ -148,6 +148,10 @@ class CostModel:
         """The head's time to read the output matrix once."""
         return self._shape.output_bytes / self._speed(device).decode_bytes_per_s
 
+    def picture_s(self, device: Device) -> float:
+        """The head's time to encode a picture. A vision model's typical request has one."""
+        return self._shape.picture_params / self._speed(device).prompt_params_per_s
+
     def hop(self, link: Link | None) -> HopTimes:
         """A hop takes latency + rows * row bytes / bandwidth. None stays within one machine."""
         if link is None:

@@ -113,6 +113,7 @@ class RingPredictor:
         # [stage, token or chunk, n] is the time of the first n layers on that stage's device.
         self._cumulative_s = np.pad(layers_s.cumsum(axis=2), ((0, 0), (0, 0), (1, 0)))
         self._logits_s = model.logits_s(head_device)
+        self._picture_s = model.picture_s(head_device)
         self._fixed_s = np.array([model.wake_s(token_s) for token_s, _ in layers_s])  # [stage]
         self._fixed_s[-1] += self._logits_s
         self._resources = np.array(_resources(devices))
@@ -144,7 +145,7 @@ class RingPredictor:
         stages_s = self._cumulative_s[each, :, edges[1:]] - self._cumulative_s[each, :, edges[:-1]]
         token_s, chunk_s = stages_s.T
         bottleneck_s = max(float(np.bincount(self._resources, chunk_s).max()), hops.busy_s)
-        first_chunk_s = float(chunk_s.sum()) + hops.chunk_s + self._logits_s
+        first_chunk_s = float(chunk_s.sum()) + hops.chunk_s + self._logits_s + self._picture_s
         decode = _DecodeTimes(
             token_s + self._fixed_s,
             chunk_s / model.chunk_rows,

@@ -198,7 +198,8 @@ class Problem:
                     cost_s=self.cumulative((OUTPUT_TOKENS * token_s + chunk_s) * penalty),
                     chunk_s=self.cumulative(chunk_s),
                     fixed_s=OUTPUT_TOKENS * self._model.wake_s(token_s),
-                    head_s=(OUTPUT_TOKENS + 1) * self._model.logits_s(device),
+                    head_s=(OUTPUT_TOKENS + 1) * self._model.logits_s(device)
+                    + self._model.picture_s(device),
                 )
             )
         return options

@@ -41,6 +41,7 @@ from potluck.stage import protocol
 from potluck.threads import SingleFlight, in_thread, on_loop
 
 _ROOM_FOR_OUTPUT = 512  # Tokens beyond the prompt, in the context that an error suggests.
+_TEMPLATE_TOKENS = 1024  # More than a template adds of its own.
 
 
 class RequestClient:
@@ -182,6 +183,10 @@ class Chats:
         context = min(placement.plan.context for placement in deployment.placements)
         context = min(context, request.context or context)
         limit = truncation.prompt_limit(context, request.generation.max_tokens)
+        # A token has at least a byte, so most chats are spared the round trip for a count.
+        most_tokens = len(repr((request.messages, request.tools)).encode()) + _TEMPLATE_TOKENS
+        if most_tokens <= limit and not request.pictures:
+            return request
 
         async def fits(messages: tuple[Message, ...]) -> bool:
             return await self.count_tokens(replace(request, messages=messages)) <= limit
