@@ -118,11 +118,12 @@ def test_under_auto_text_is_free_and_a_strict_tools_calls_fit_its_schema(name):
     tools, syntax = Tools((replace(WEATHER, strict=True), odd)), syntax_of(name)
     grammar, write = grammar_for(request(tools=tools), syntax), format_of(name).write
     assert grammar_for(request(tools=TOOLS), syntax) is None
-    assert accepts(grammar, reasoning(name) + 'No need: {"a": "<b>"}')
+    for text in ('No need: {"a": "<b>"}', '{"name": "Ada", "id": 1}'):
+        assert accepts(grammar, reasoning(name) + text)
     call = ("weather", {"city": "Oslo", "days": 2})
     assert accepts(grammar, text := reasoning(name) + write([call]))
     assert process(text, syntax, tools=tools, grammar=grammar).calls == [call]
-    for wrong in (("weather", {"days": 2}), ("weather", {"city": "", "days": "x"}), ("x", {})):
+    for wrong in (("weather", {"days": 2}), ("weather", {"city": "", "days": "x"})):
         assert not accepts(grammar, reasoning(name) + write([wrong]))
     if name not in ("Llama 3", "harmony"):  # Their calls don't follow text.
         text = "Looking. " + write([call, call])

@@ -95,6 +95,17 @@ def test_a_pictures_tiles_go_whole_and_alone_and_only_once_encoded(seed):
     assert all(batch.tokens in tiles for batch in ring.batches if min(batch.tokens or [0]) < 0)
 
 
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_picture_does_not_wait_for_another_requests_answer(stages):
+    ring = Ring(stages=stages)
+    ring.scheduler.submit("long", [1, 2], exactly(300))
+    ring.step()
+    ring.scheduler.submit("picture", [1, *tile_tokens(0, 40), 2, 3], exactly(1))
+    while "picture" not in ring.finished:
+        ring.step()
+    assert len(ring.answers["long"]) < 20
+
+
 @pytest.mark.parametrize("temperature", [0, 0.7])
 @pytest.mark.parametrize("rollback", [None, 8, 0])
 def test_a_request_cancelled_at_any_point_leaves_a_cache_for_its_retry(rollback, temperature):

@@ -19,7 +19,7 @@ MAX_FORCED_CALLS = 32  # Without a bound, a small model can repeat a call until 
 _GAP = r"/[ \n]{1,2}/?"
 _ID = "/[A-Za-z0-9]{1,9}/"
 _HARMONY_HEADER = f"/[ <][^{{]{{0,63}}{re.escape(HARMONY_MESSAGE[1:])}/"
-_BARE_CALL = r'\s*[,;]?\s*\{\s*"(name|type|id|tool_name|tool_call_id)"'
+_BEFORE_BARE_NAME = r'\s*[,;]?\s*\{(\s*"\w*(type|id)":\s*"[^"]*",)*\s*"\w*name"\s*:\s*"'
 _MAX_REASON_CHARS = 300
 _EXCERPT = re.compile(r"\n *\d+ \| ")  # Errors quote the grammar, which the client hasn't seen.
 
@@ -107,13 +107,18 @@ def _text_and_calls(lark: LarkBuilder, syntax: ChatSyntax, offered: Sequence[Too
         call = lark.rule(f"{call} {literal(format.after) * format.listed}")
     reasons = tags if not format.is_harmony else None
     ends = [*openers, *([reasons.open] if reasons else [])]
-    text = partial(lark.string, {}, ends=ends, unless=_BARE_CALL if format.keys else None)
+    names = "|".join(_regex(tool.name) for tool in tools)
+    bare_call = f'{_BEFORE_BARE_NAME}({names})"' if format.keys else None
+    text = partial(lark.string, {}, ends=ends, unless=bare_call)
     pieces = [f"{text(opener)} {call}" for opener in openers]
     start = ""
     if _is_bare(format):  # One lexeme must outlast any text that could begin in the same way.
-        lead, name, rest = format.head.partition(NAME)
-        named = _calls(lark, format, name + rest, tools, several=False)
-        start = f"(/\\s*{re.escape(lead)}/ {named})?"
+        lead, _, rest = format.head.partition(f'{NAME}"')
+        calls = (
+            f'/\\s*{_regex(lead + tool.name)}"/ {_calls(lark, format, rest, [tool], several=False)}'
+            for tool in tools
+        )
+        start = f"{lark.rule(*calls)}?"
     if reasons:
         rest = lark.through(reasons.close)
         pieces.append(f"{text(reasons.open)} {rest} {start}")
@@ -121,6 +126,10 @@ def _text_and_calls(lark: LarkBuilder, syntax: ChatSyntax, offered: Sequence[Too
     # A control token is allowed only if the grammar names it.
     lark.mention(*format.markup, *(tags.wrappers if tags else ()))
     return f"{start} {lark.rule(*pieces)}* {text('')}"
+
+
+def _regex(text: str) -> str:
+    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
 
 
 def _enforceable(tool: Tool) -> Tool:

@@ -128,10 +128,12 @@ class ModelManager:
     async def ensure_context(self, name: str, context: int, *, download: bool = False) -> None:
         """Loads the model with this context, or reloads it if it has a shorter one.
 
-        It never gets more than it was trained for. If that doesn't fit, nothing changes.
+        It never gets more than it was trained for. If that doesn't fit, or a user has loaded the
+        model, nothing changes.
         """
         if (deployment := self.running_as(name)) and (
-            placement.has_context(self._sync.cluster, deployment, context)
+            deployment.pinned
+            or placement.has_context(self._sync.cluster, deployment, context)
             or self._attempt(deployment, context) in self._tried
         ):
             return

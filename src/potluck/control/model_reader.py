@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from potluck.cluster import describe
 from potluck.cluster.placement import ModelInfo
 from potluck.cluster.state import Cluster, ModelRef
 from potluck.control.protocol import DISK, DiskFacts
@@ -27,11 +28,13 @@ class ModelReader:
     def __init__(self, library: Library, mesh: Mesh) -> None:
         self._library = library
         self._mesh = mesh
-        self._shape = lru_cache(maxsize=32)(lambda key: _shape_of(library.manifest(key)))
+        # A projector can come or go under one key.
+        self._shape = lru_cache(maxsize=32)(lambda key, _sees_pictures: _shape_of(library.manifest(key)))
         mesh.serve_blocking(DISK, self._own_disk)
 
     def read(self, cluster: Cluster, model: ModelRef) -> ModelInfo:
-        shape, disks = self._shape(model.key), {}
+        listed = describe.models(cluster).get(model.key)
+        shape, disks = self._shape(model.key, bool(listed and listed.sees_pictures)), {}
         ample_bytes = _AMPLE * shape.weight_bytes
         short = [member for member in cluster.members.values() if member.disk_bytes < ample_bytes]
         manifest = self._library.manifest(model.key) if short else None

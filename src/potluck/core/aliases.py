@@ -92,7 +92,11 @@ def is_short(name: str) -> bool:
 
 
 def without_latest(name: str) -> str:
-    return re.sub(r":latest$", "", name.strip(), flags=re.IGNORECASE)
+    """A second call changes nothing, so the name that is checked is the name that is opened."""
+    name = name.strip()
+    while name[-7:].lower() == ":latest":
+        name = name[:-7].rstrip()
+    return name
 
 
 def check_alias_name(name: str) -> None:

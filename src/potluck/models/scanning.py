@@ -19,7 +19,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from potluck.core.errors import DECODE_ERRORS, PotluckError
+from potluck.core.errors import DECODE_ERRORS, DiskError, PotluckError
 from potluck.models import sources
 from potluck.models.convert import DEFAULT_QUANT
 from potluck.models.convert.adapter import is_adapter
@@ -71,7 +71,11 @@ class Scanner:
                     continue
                 keys = known.get((name, state))
                 if is_new := keys is None or not all(key in self._store for key in keys):
-                    keys = _keys_of(name, read)
+                    try:
+                        keys = _keys_of(name, read)
+                    except DiskError as error:  # It may pass, so the next scan tries again.
+                        log.warning("%s isn't listed. %s", name, error)
+                        continue
                 self._keys[name, state] = keys = keys or ()
                 if keys:
                     names.add((name.identity, name.tag))
@@ -191,6 +195,8 @@ def _keys_of(name: ModelName, read: Callable[[], Manifest]) -> tuple[str, ...]:
     """The model's key and its projector's. These folders also hold models of speech and art."""
     try:
         manifest = read()
+    except DiskError:
+        raise
     except PotluckError as error:
         log.debug("%s isn't listed. %s", name, error)
         return ()

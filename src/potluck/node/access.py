@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from potluck.api.auth import CALLER, Caller
-from potluck.core.aliases import is_short
+from potluck.core.aliases import is_short, without_latest
 from potluck.core.errors import ForbiddenError
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
@@ -96,7 +96,8 @@ class GuardedNode(Node):
         draft = options.draft if options else None
         known = {view.name for view in self.models()}  # The owner has let these in already.
         # A short name leads only to a model that a member lists.
-        for name in (parse_name(text) for text in (model, draft) if text and not is_short(text)):
+        given = (without_latest(text) for text in (model, draft) if text and not is_short(text))
+        for name in map(parse_name, given):
             if not name.is_path or str(name) in known:
                 continue
             if not await in_thread(partial(is_within, Path(name.source), self._folders)):

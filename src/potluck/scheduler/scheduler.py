@@ -528,9 +528,9 @@ class Scheduler:
             request.slot.committed = end
             if not request.prefill_left:
                 self._queue.note_prefilled(request)
+            entry.has_prefill = True
             if first < 0:
                 break
-        entry.has_prefill = True
 
     def _add_rows(self, batch: Batch, request: ScheduledRequest, tokens: Sequence[int]) -> None:
         assert request.slot is not None

@@ -131,7 +131,6 @@ class Chats:
         self._renderer = Renderer()
         self._templates = lru_cache(maxsize=16)(self._read_templates)
         self._trained_context = lru_cache(maxsize=16)(self._read_trained_context)
-        self._sees = lru_cache(maxsize=16)(lambda key: bool(library.manifest(key).projector))
         self._reading = SingleFlight[Templates]()
         sync.watchers.append(self._follow)
 
@@ -202,10 +201,10 @@ class Chats:
         model = await self._client.model(request.model)
         if request.suffix is not None and not isinstance(request.prompt, str):
             raise InvalidRequestError("A suffix needs a prompt of text. Send one, or leave it out.")
-        if request.pictures and not await in_thread(partial(self._sees, model.key)):
+        if request.pictures and not await in_thread(partial(self._has_projector, model.key)):
             raise InvalidRequestError(
                 f"{model.name} has no projector, so it can't read pictures. Choose a vision model, "
-                "or put its mmproj file beside it."
+                "or put its mmproj file beside it, and pull and load it again."
             )
         if request.prompt is not None and request.schema is None:
             return model, Prompt(request.prompt, None, None)
@@ -218,6 +217,9 @@ class Chats:
     def _follow(self, cluster: Cluster) -> None:
         if not any(cluster.placements()):
             self._renderer.stop_idle()
+
+    def _has_projector(self, key: str) -> bool:
+        return self._library.manifest(key).projector is not None
 
     def _read_trained_context(self, key: str) -> int:
         return shape_of(self._library.manifest(key).header).trained_context

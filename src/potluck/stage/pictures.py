@@ -68,7 +68,7 @@ class Pictures:
             encoding = self._encoder.submit(partial(self._encode, file, place))
             encoding.add_done_callback(lambda _: self._wake())
             self._tiles[request] = key, encoding
-        return encoding.done() and not encoding.exception()
+        return _is_ready(encoding)
 
     def failures(self) -> list[tuple[str, PotluckError]]:
         errors = ((id, each.done() and each.exception()) for id, (_, each) in self._tiles.items())
