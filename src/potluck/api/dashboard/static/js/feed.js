@@ -6,7 +6,7 @@ import { redraw } from "./dom.js";
 const POLL_MS = 1000;
 const TIMEOUT_MS = 6000;
 
-export const feed = { cluster: null, models: [], updatedAt: null, unreachable: false };
+export const feed = { cluster: null, models: [], aliases: [], updatedAt: null, unreachable: false };
 
 // Polls are numbered, so that a slow response can't replace a newer one.
 let sent = 0;
@@ -15,9 +15,9 @@ let shown = 0;
 export async function refresh() {
   const sequence = ++sent;
   const options = { signal: AbortSignal.timeout(TIMEOUT_MS) };
-  const responses = [call("v1/cluster", options), call("v1/cluster/models", options)];
+  const responses = ["", "/models", "/aliases"].map((path) => call(`v1/cluster${path}`, options));
   const update = await Promise.all(responses).then(
-    ([cluster, { models }]) => ({ cluster, models, updatedAt: Date.now(), unreachable: false }),
+    ([cluster, { models }, { aliases }]) => ({ cluster, models, aliases, updatedAt: Date.now(), unreachable: false }),
     () => ({ unreachable: true }),
   );
   if (sequence < shown) return;
@@ -45,21 +45,34 @@ export async function poll(onUpdate) {
   }
 }
 
+/** The model that an alias stands for. Any other name is a model's own. */
+export function target(name) {
+  return feed.aliases.find((alias) => alias.name === name)?.model ?? name;
+}
+
+export function aliasesOf(model) {
+  return feed.aliases.filter((alias) => alias.model === model).map(({ name }) => name);
+}
+
 export function placementsOf(model) {
-  return feed.cluster.placements.filter((placement) => placement.model === model);
+  return feed.cluster.placements.filter((placement) => placement.model === target(model));
 }
 
 export function isStuck(model) {
-  return Object.hasOwn(feed.cluster.stuck, model);
+  return Object.hasOwn(feed.cluster.stuck, target(model));
+}
+
+export function whyStuck(model) {
+  return feed.cluster.stuck[target(model)];
 }
 
 export function embeds(model) {
-  return feed.models.some((stored) => stored.name === model && stored.embeds);
+  return feed.models.some((stored) => stored.name === target(model) && stored.embeds);
 }
 
 /** Whether the model is known to take no pictures. */
 export function isBlind(model) {
-  const copies = feed.models.filter((stored) => stored.name === model);
+  const copies = feed.models.filter((stored) => stored.name === target(model));
   return copies.length > 0 && copies.every((stored) => stored.sees_pictures === false);
 }
 

@@ -2,7 +2,7 @@
 
 import { confirmed, showDialog } from "../dialog.js";
 import { el, redraw } from "../dom.js";
-import { embeds, feed } from "../feed.js";
+import { aliasesOf, embeds, feed, placementsOf } from "../feed.js";
 import { count, shortName } from "../format.js";
 import { clipped, icon, iconButton, notice } from "../widgets.js";
 import { attachButton, attached, attachNotices, isReading, receiving, takeAttached } from "./attach.js";
@@ -45,11 +45,12 @@ export function chatWith(model) {
   location.hash = "#chat";
 }
 
-/** The loaded models, then the stored ones, which a request would load. */
+/** The loaded models, then the stored ones, which a request would load. Aliases follow their model. */
 function choices() {
   const running = feed.cluster.placements.map(({ model }) => model);
   const stored = feed.models.map(({ name }) => name);
-  return [...new Set([...running, ...stored])].filter((model) => !embeds(model));
+  const models = [...new Set([...running, ...stored])].filter((model) => !embeds(model));
+  return [...new Set(models.flatMap((model) => [model, ...aliasesOf(model)]))];
 }
 
 addEventListener("keydown", ({ key, isComposing }) => {
@@ -105,7 +106,7 @@ async function edit(turn, model) {
 
 function toolbar(offered, model) {
   const option = (name) => {
-    const running = feed.cluster.placements.some((placement) => placement.model === name);
+    const running = placementsOf(name).length > 0;
     const alike = offered.filter((other) => shortName(other) === shortName(name)).length > 1;
     const text = (alike ? name : shortName(name)) + (running ? "" : " (not loaded)");
     return el("option", { key: name, value: name }, text);

@@ -2,7 +2,7 @@
 
 import { Component, createRef, h } from "../../vendor/preact.js";
 import { el } from "../dom.js";
-import { feed, isStuck, placementsOf } from "../feed.js";
+import { isStuck, placementsOf, whyStuck } from "../feed.js";
 import { count, duration, figure, shortName } from "../format.js";
 import { actionOn } from "../models/actions.js";
 import { adviceButtons, failureNotice } from "../models/advice.js";
@@ -63,7 +63,7 @@ function exchange(turn, actions) {
     reasoning && el("details.reasoning", thinking, markdown(reasoning)),
     el("div.answer", markdown(answer)),
     pause && el("p.pause", { role: "status" }, pause),
-    stuck && adviceButtons(feed.cluster.stuck[turn.model], subject),
+    stuck && adviceButtons(whyStuck(turn.model), subject),
     error && notice("bad", `${error}`, again, advice),
     (error || stuck) && failureNotice(turn.id),
     el(
@@ -84,7 +84,7 @@ function exchange(turn, actions) {
 function delay({ model, tokens }) {
   const placements = placementsOf(model);
   if (placements.some(({ state }) => state === "ready")) return !tokens && "Processing the prompt…";
-  if (isStuck(model)) return prose(feed.cluster.stuck[model]);
+  if (isStuck(model)) return prose(whyStuck(model));
   if (placements.some(({ state, recovering }) => recovering || state === "failed")) {
     return "Part of the model was lost. The answer continues once the model has recovered…";
   }

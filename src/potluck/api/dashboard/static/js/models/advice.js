@@ -4,7 +4,7 @@
 // to the messages that nodes give.
 
 import { el } from "../dom.js";
-import { feed, isStuck, placementsOf } from "../feed.js";
+import { feed, isStuck, placementsOf, target } from "../feed.js";
 import { count, shortName } from "../format.js";
 import { notice } from "../widgets.js";
 import { actionOn, load, makeRoom, runningOptions } from "./actions.js";
@@ -39,6 +39,7 @@ export function adviceIn(text, model, others, stuck = false) {
       label: `Load ${tag}`,
       load: `${source}:${tag}`,
     })),
+    listed(/Name one of them: (.+?)(?: and \d+ more)?\.$/gm).map((name) => another("Load", name)),
     all(/Get it with: potluck pull "?(.+?)"?$/gm).map((name) => another("Download and load", name)),
     inTheWay.filter((names) => names.length).map((names) => unload(names, model)),
     all(/`potluck unload ([^`]+)`/g).map((name) => unload([name])),
@@ -59,7 +60,7 @@ export function adviceIn(text, model, others, stuck = false) {
 export function adviceButtons(text, subject) {
   const { model, key = model } = subject;
   const loaded = new Set(feed.cluster.placements.map((placement) => placement.model));
-  const others = [...loaded].filter((name) => name !== model && !isStuck(name));
+  const others = [...loaded].filter((name) => name !== target(model) && !isStuck(name));
   const button = (piece) =>
     piece.hash
       ? el("a.button.small", { href: piece.hash, onClick: subject.before }, piece.label)

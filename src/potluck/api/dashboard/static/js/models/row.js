@@ -3,7 +3,7 @@
 import { chatWith } from "../chat/tab.js";
 import { stagesOf, statusOf } from "../cluster/stages.js";
 import { el } from "../dom.js";
-import { embeds, feed, isStuck, placementsOf } from "../feed.js";
+import { aliasesOf, embeds, feed, isStuck, placementsOf } from "../feed.js";
 import { count, shortName, size } from "../format.js";
 import { badge, clipped, iconButton, machineName, meter, prose, tint } from "../widgets.js";
 import { actionOn, load, remove, unload } from "./actions.js";
@@ -22,6 +22,7 @@ export function modelRow(model) {
   const copies = feed.models.filter((stored) => stored.name === name);
   const bytes = copies[0]?.total_bytes ?? fit.proposal?.weight_bytes;
   const weight = bytes ? size(bytes) : model.rough_bytes && `about ${size(model.rough_bytes)}`;
+  const aliases = aliasesOf(name);
   const { label } = actionOn(name);
   const buttons = isActive(name) ? activeActions(name) : !label && actions(model, name, fit, copies);
   return el(
@@ -31,6 +32,7 @@ export function modelRow(model) {
       "div.about",
       el("h3", clipped(model.title ?? shortName(name)), el("span.muted", weight)),
       el("p.muted", model.about ?? holders(copies)),
+      aliases.length > 0 && el("p.muted", `Also called ${aliases.join(", ")}`),
       (model.title ?? shortName(name)) !== name && clipped(name, "code"),
     ),
     el("div.verdict", isActive(name) ? running(name) : label || verdict(fit, { model: name })),
@@ -44,7 +46,7 @@ function holders(copies) {
   if (!held.length) return null;
   const where = held.map(([node, bytes]) => `${node} (${size(bytes)})`).join(", ");
   const places = held.length > 3 ? count(new Map(held).size, "machine") : where;
-  return el("span", { title: where }, [copies[0].quant, `on ${places}`].filter(Boolean).join(" "));
+  return el("span", { title: where }, [copies[0].quant, copies[0].found && "found", `on ${places}`].filter(Boolean).join(" "));
 }
 
 function running(name) {
@@ -88,11 +90,13 @@ function optionsButton(name) {
 
 function actions(model, name, { proposal, checking }, copies) {
   const held = copies.flatMap((copy) => Object.values(copy.held_bytes)).reduce((a, b) => a + b, 0);
+  // Another program's files are never deleted, but what other machines have copied of them can be.
+  const deletable = copies.some(({ found, held_bytes }) => !found || Object.keys(held_bytes).length > 1);
   return [
     proposal
       ? el("button.primary", { onClick: () => load({ model: name }) }, "Load")
       : el("button", { "aria-disabled": checking, onClick: () => check(model.name) }, "Check"),
     optionsButton(name),
-    copies.length > 0 && iconButton("delete", "Delete", () => remove(name, held)),
+    deletable && iconButton("delete", "Delete", () => remove(name, held)),
   ];
 }

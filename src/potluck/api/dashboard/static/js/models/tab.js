@@ -47,10 +47,13 @@ function ours() {
 }
 
 function lookUp() {
-  const onSubmit = (event) => {
+  const onSubmit = async (event) => {
     event.preventDefault();
-    named = event.target.elements.model.value.trim() || null;
-    if (named) check(named);
+    const model = (named = event.target.elements.model.value.trim() || null);
+    if (!model) return redraw();
+    // The row follows its model by the full name. If there is none, the check says why.
+    const full = await call("v1/cluster/name", { body: { model } }).catch(() => ({ model }));
+    if (named === model) check((named = full.model));
     redraw();
   };
   return el(
