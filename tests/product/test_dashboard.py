@@ -18,6 +18,7 @@ from tests.product.asking import eventually, load, placements
 from tests.product.browsing import button, scrolls_sideways
 from tests.support.hub import StandInHub
 from tests.support.nodes import Nodes, cap_with
+from tests.support.ollama import StandInRegistry, add_to_ollama
 from tests.support.random_models import random_model
 
 KEY = "sésame-0123456789abcdef"
@@ -52,11 +53,14 @@ def pair(tmp_path_factory):
     sizes = {"layers": 8, "width": 32, "heads": 32, "kv_heads": 32, "head_size": 256}
     random_model(folder / "wide" / "wide-F16.gguf", quant="F16", **sizes)
     random_model(folder / "wide" / "wide-Q8_0.gguf", quant="Q8_0")
-    with StandInHub() as hub, Nodes(folder / "nodes") as nodes:
+    random_model(folder / "llama.gguf", seed=1)
+    add_to_ollama(folder / "ollama", "library/llama3.2/3b", model=folder / "llama.gguf")
+    registry = StandInRegistry(folder / "ollama")
+    with StandInHub() as hub, registry, Nodes(folder / "nodes") as nodes:
         hub.publish(WIDE, folder / "wide")
         hub.publish(OTHER, folder / "wide")
         hub.publish(HUB_MODEL, folder / "repo")
-        env = hub.environment(folder / "no-cache")
+        env = hub.environment(folder / "no-cache") | {"POTLUCK_OLLAMA_REGISTRY": registry.url}
         a = nodes.start("a", memory=cap_with(400), env=env)
         keyed = nodes.start(ODD, memory=cap_with(400), env=env | {"POTLUCK_API_KEY": KEY})
         keyed.http.headers = httpx.Headers({"Authorization": f"Bearer {KEY}".encode()})
@@ -259,6 +263,7 @@ def test_options_and_each_piece_of_a_plans_advice_load_a_model(visitor, pair):
     row = look_up(page, wide)
     offered = [re.compile(r"context of [\d,]+$"), re.compile("q._0 cache"), f"Load {WIDE}:Q8_0"]
     expect(row.locator(".advice button")).to_have_text(offered)
+    shorter = row.locator(".advice button").first.inner_text()
     page.set_viewport_size(PHONE)
     assert not scrolls_sideways(page)
 
@@ -274,10 +279,8 @@ def test_options_and_each_piece_of_a_plans_advice_load_a_model(visitor, pair):
     runs(pair.a, *[(small, 512, "f16")] * 2)
     pair.a.http.post("/v1/cluster/unload", json={"model": small}).raise_for_status()
 
-    shorter = row.locator(".advice button").first
-    context = int(re.sub(r"\D", "", shorter.inner_text()))
-    shorter.click()
-    runs(pair.a, (wide, context, "f16"))
+    button(row, shorter).click()
+    runs(pair.a, (wide, int(re.sub(r"\D", "", shorter)), "f16"))
 
     row = look_up(page, other)
     button(row, "Load options").click()
@@ -298,17 +301,30 @@ def test_options_and_each_piece_of_a_plans_advice_load_a_model(visitor, pair):
         pair.a.http.post("/v1/cluster/remove", json={"model": name}).raise_for_status()
 
 
-def test_a_chat_that_is_too_long_gets_its_context_and_its_answer_in_one_click(visitor, pair):
+def test_an_ollama_name_loads_and_its_alias_gets_a_longer_context_in_one_click(visitor, pair):
     visitor.expects_refusals("/chat/completions$")
-    load(pair.a, HUB_MODEL, context=256)
-    page = visitor.open(pair.a, "#chat")
-    answer_briefly(page, HUB_MODEL, 2)
+    visitor.context.route("**/catalogue", lambda route: route.fulfill(json={"models": []}))
+    page, name = visitor.open(pair.a, "#models"), "llama3.2:3b"
+    row = look_up(page, name)
+    button(row, "Load options").click()
+    page.get_by_label("Context").first.fill("256")
+    page.keyboard.press("Enter")
+    expect(row).to_contain_text(re.compile("Ready.*256-token context"))
+    pair.a.http.post("/v1/cluster/alias", json={"name": "cook", "model": name}).raise_for_status()
+    expect(row).to_contain_text("Also called cook")
+
+    button(row, "Chat").click()
+    expect(page.get_by_role("option").filter(has_not_text="not loaded")).to_have_text(
+        [name, "cook"]
+    )
+    answer_briefly(page, "cook", 2)
     send(page, "x" * 400)
     button(page.get_by_role("alert"), "Load with a context of 1,024").click()
-    expect(page.locator(".turn footer")).to_contain_text("2 tokens")
+    expect(page.locator(".turn footer")).to_contain_text(re.compile("cook.*2 tokens"))
     expect(page.get_by_role("alert")).to_have_count(0)
-    runs(pair.a, (HUB_MODEL, 1024, "f16"))
-    pair.a.http.post("/v1/cluster/unload", json={"model": HUB_MODEL}).raise_for_status()
+    runs(pair.a, (name, 1024, "f16"))
+    for route, model in (("unalias", "cook"), ("unload", name), ("remove", name)):
+        pair.a.http.post(f"/v1/cluster/{route}", json={"model": model}).raise_for_status()
 
 
 def test_the_catalogue_leaves_a_hub_alone_that_is_out_of_reach(visitor, pair):

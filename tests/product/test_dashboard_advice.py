@@ -30,6 +30,7 @@ def test_what_a_refused_request_advises(page, split):
     assert advice("/v1/completions", model="/my models/a.gguf", prompt="Hi") == [
         {"load": "/my models/a.gguf"}
     ]
+    assert advice("/v1/completions", model="absent", prompt="Hi") == [{"hash": "#models"}]
     assert advice("/v1/cluster/remove", model=split.tiny) == [{"unload": [split.tiny]}]
     assert advice("/v1/cluster/plan", model=split.tiny, context=40000) == [
         {"load": "m", "options": {"context": 32768}}
