@@ -54,8 +54,14 @@ def running(pair):
 
 
 def test_a_context_only_grows_and_keep_alive_unloads(pair):
-    assert ask(pair, "PICO-1M:latest", num_ctx=512, keep_alive="1h").model == "PICO-1M:latest"
+    ask(pair, num_ctx=64)
+    assert running(pair)[0][1] >= 2048  # Other clients may need more.
+    pair.client.load("pico-1m", context=512)
+    ask(pair, num_ctx=1024)
     assert [context for _, context in running(pair)] == [512]
+    pair.client.unload("pico-1m")
+    assert ask(pair, "PICO-1M:latest", num_ctx=256, keep_alive="1h").model == "PICO-1M:latest"
+    assert [context for _, context in running(pair)] == [512]  # It is remembered.
     ask(pair, num_ctx=1024)
     before = running(pair)
     assert [context for _, context in before] == [1024]
@@ -73,7 +79,7 @@ def test_a_context_only_grows_and_keep_alive_unloads(pair):
     for keep_alive in (0, "300ms"):
         assert ask(pair, keep_alive=keep_alive, num_ctx=512).eval_count
         until(lambda: not running(pair))
-    assert not (pair.a.home / "contexts.json").exists()
+    assert "1024" not in (pair.a.home / "contexts.json").read_text()
 
 
 def test_an_alias_gives_its_defaults_on_every_member(pair, tmp_path):
@@ -90,7 +96,7 @@ def test_an_alias_gives_its_defaults_on_every_member(pair, tmp_path):
     ask(pair, "tutor", keep_alive=0)
     assert pair.ollama.ps().models[0].expires_at.year > 2100  # It was pinned.
 
-    pair.ollama.create("poet", from_="tutor", parameters={"temperature": 1.5})
+    pair.ollama.create("poet", from_="tutor", parameters={"temperature": 1.5, "num_gpu": 99})
     assert pair.ollama.copy("poet", "bard:v2").status == "success"
     shown = pair.ollama.show("bard:v2")
     assert "temperature 1.5\nnum_ctx 768" in shown.parameters and "Be brief." in shown.modelfile
@@ -135,6 +141,8 @@ def test_a_name_is_one_model_and_opens_no_new_path(pair, tmp_path):
     assert pair.path in str(refused.value)
     with pytest.raises(ModelNotFoundError, match=r"It has: .*Pico-1M.*second"):
         pair.client.chat("gpt-4o", "Hi")
+    with pytest.raises(ModelNotFoundError, match=r"Did you mean second\?"):
+        pair.client.chat("secnod", "Hi")
     pair.client.remove("pico-1m:q8_0")
     for opens in (pair.client.load, pair.client.pull, pair.client.plan):
         with pytest.raises(ModelNotFoundError, match="no longer"):

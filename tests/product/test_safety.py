@@ -46,6 +46,9 @@ def test_a_key_opens_the_allowed_folders_and_the_owner_any(nodes, tiny, tmp_path
         answer = told(node, route, tiny)
         assert answer == told(node, route, tmp_path / "absent.gguf") and answer[0] == 403
     assert told(node, "/v1/cluster/load", inside, draft=tiny)[0] == 403
+    (folder / "link.gguf").symlink_to(tiny)
+    for ending in ("", ":latest", ":latest:LATEST", ":latest :latest"):
+        assert told(node, "/v1/cluster/plan", f"{folder}/link.gguf{ending}")[0] == 403
     assert told(node, "/v1/cluster/plan", inside)[0] == 200
     assert node.http.post("/v1/cluster/rotate", json={"keep": []}).status_code == 403
     succeed(node, "load", tiny, "--context", 256)

@@ -34,6 +34,7 @@ _FROM_OLLAMA = {
     "ps": "status",
     "stop": "unload",
     "create": "alias",
+    "show": "alias",
     "cp": "alias",
 }
 

@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -126,11 +127,14 @@ class ModelManager:
         return request.target.model
 
     async def ensure_context(self, name: str, context: int, *, download: bool = False) -> None:
-        """Loads the model with this context, or reloads it if it has a shorter one.
+        """Loads the model as usual, and again if that gave it less than this context.
 
-        It never gets more than it was trained for. If that doesn't fit, or a user has loaded the
-        model, nothing changes.
+        So one client's small context never limits another. It gets no more than it was trained for.
+        If that doesn't fit, or a user has loaded the model, nothing changes.
         """
+        if not self.running_as(name):
+            with suppress(DoesNotFitError):  # This context may be shorter than the usual least.
+                await self.deploy(name, None, download=download)
         if (deployment := self.running_as(name)) and (
             deployment.pinned
             or placement.has_context(self._sync.cluster, deployment, context)

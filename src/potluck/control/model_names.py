@@ -1,6 +1,7 @@
 """From a name as a user gives it to the model that it means, under the name that it has here."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -117,11 +118,13 @@ class ModelNames:
             self._refuse_if_away(name)
             if is_short(name):
                 cause = f" {error}" if download else ""
-                raise ModelNotFoundError(self._unknown(model) + cause) from None
+                raise ModelNotFoundError(
+                    self._unknown(model, advises=not download) + cause
+                ) from None
             raise
         except UnavailableError as error:  # A misspelt short name is looked for in the registry.
             if is_short(name) and name not in self._listed():
-                raise UnavailableError(f"{self._unknown(model)} {error}") from None
+                raise UnavailableError(f"{self._unknown(model, advises=False)} {error}") from None
             raise
         listed = describe.models(self._sync.cluster).get(manifest.key)
         return replace(manifest, name=listed.name) if listed else manifest
@@ -139,8 +142,16 @@ class ModelNames:
     def _listed(self) -> set[str]:
         return {view.name for view in describe.models(self._sync.cluster).values()}
 
-    def _unknown(self, model: str) -> str:
+    def _unknown(self, model: str, *, advises: bool = True) -> str:
         names = sorted(self._listed() | {alias.name for alias in self._aliases.all()})
+        bases = {name.lower().replace("\\", "/").rpartition("/")[2]: name for name in names}
+        typed = model[:200].lower()
+        near = [base for base in bases if typed in base] or get_close_matches(typed, bases, 3, 0.75)
+        if near:
+            guesses = _joined([bases[base] for base in near])
+            return f"This cluster has no model {model[:200]!r}. Did you mean {guesses}?"
+        if not advises:
+            return f"This cluster has no model {model[:200]!r}."
         listing = f" It has: {_joined(names)}." if names else ""
         return f"This cluster has no model {model[:200]!r}.{listing} `potluck pull` gets one."
 

@@ -29,7 +29,9 @@ class ModelReader:
         self._library = library
         self._mesh = mesh
         # A projector can come or go under one key.
-        self._shape = lru_cache(maxsize=32)(lambda key, _sees_pictures: _shape_of(library.manifest(key)))
+        self._shape = lru_cache(maxsize=32)(
+            lambda key, _sees_pictures: _shape_of(library.manifest(key))
+        )
         mesh.serve_blocking(DISK, self._own_disk)
 
     def read(self, cluster: Cluster, model: ModelRef) -> ModelInfo:

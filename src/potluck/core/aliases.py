@@ -21,6 +21,8 @@ _INSTRUCTION = re.compile(
     r'(?:"""(?P<block>(?s:.*?))"""[ \t]*$|"(?!"")(?P<quoted>[^"]*)"[ \t]*$|(?P<line>.*)))',
     re.MULTILINE,
 )
+# These options of Ollama change no answer, and the planner decides such things.
+_FOR_HARDWARE = ("num_gpu", "main_gpu", "num_thread", "num_batch", "use_mmap", "use_mlock", "numa")
 _Probability = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Count = Annotated[int, Meta(ge=-1, le=1 << 31)]
@@ -46,6 +48,7 @@ class Parameters(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Parameters":
         """From a user's values, in which a number may be text."""
+        values = {name: value for name, value in values.items() if name not in _FOR_HARDWARE}
         if unknown := sorted(values.keys() - set(cls.__struct_fields__)):
             raise InvalidRequestError(
                 f"Potluck can't honour the parameter {', '.join(unknown)[:200]}. Leave it out. "

@@ -39,6 +39,7 @@ from potluck.models.names import parse_name
 # Clients decide from this what they may send, so it is Ollama's number and not ours.
 _OLLAMA_VERSION = "0.14.0"
 _FOREVER_S = 36_500 * 86_400  # Ollama's clients show this as "Forever".
+_FILL_IN = re.compile(r"fim.(prefix|begin)|<PRE>")
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _SUCCESS = {"status": "success"}
 _PULLING_MANIFEST = {"status": "pulling manifest"}
@@ -274,7 +275,8 @@ def _capabilities(manifest: Manifest, template: str) -> list[str]:
         return ["embedding"]
     thinking = ["thinking"] if reasoning_tags_of(template) or "reasoning" in template else []
     vision = ["vision"] if manifest.projector else []
-    return ["completion", "tools", *thinking, *vision]
+    insert = ["insert"] if any(map(_FILL_IN.search, manifest.header.control_tokens())) else []
+    return ["completion", "tools", *thinking, *vision, *insert]
 
 
 async def _unload(backend: Backend, model: str) -> None:
