@@ -63,8 +63,9 @@ def test_vulkan_nodes_give_the_whole_models_tokens():
     assert "2 passed" in run_with(vulkan_engine(), *words, **software_device("COOPMAT", "F16"))
 
 
-def test_cudas_engine_compiles_and_says_why_it_cannot_run_here():
+def test_cudas_engine_compiles_and_says_why_it_cannot_run_here(monkeypatch):
     """For one architecture, against NVIDIA's wheels and a driver library that has no functions."""
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-Ofc max")  # Optimising would take two hours more.
     wheels = releases.CACHE / "nvidia"
     if not wheels.exists():
         releases.pip_install(
