@@ -94,11 +94,14 @@ class Scanner:
         for root in lm_studio_folders() if usual else ():
             for folder in _walk(root):
                 if is_repository(repository := folder.relative_to(root).as_posix()):
-                    yield from self._in_folder(folder, repository)
+                    yield from self._in_folder(folder, repository, {})
+        stems: dict[str, Path] = {}
         for root in folders:
             for folder in _walk(root):
                 snapshot = sources.cached_repository(str(folder))
-                for each in self._in_folder(folder, snapshot[0].source if snapshot else None):
+                for each in self._in_folder(
+                    folder, snapshot[0].source if snapshot else None, stems
+                ):
                     path = each.file if each.file.suffix.lower() == ".gguf" else folder
                     if sources.is_within(path, folders):
                         yield each
@@ -135,8 +138,13 @@ class Scanner:
                         read = partial(self._resolver.add_cached, name, commit, sizes)
                         yield _Candidate(name, folder, (commit, frozenset(sizes)), read)
 
-    def _in_folder(self, folder: Path, repository: str | None) -> Iterator[_Candidate]:
-        """Without a repository, a model goes by its file's or its folder's name."""
+    def _in_folder(
+        self, folder: Path, repository: str | None, stems: dict[str, Path]
+    ) -> Iterator[_Candidate]:
+        """Without a repository, a model goes by its file's or its folder's name.
+
+        If `stems` has that for another file, the name of the folder above comes first.
+        """
         with suppress(PotluckError):
             sizes = Folder(folder).sizes()
             for variant in _variants(sizes):
@@ -144,6 +152,8 @@ class Scanner:
                 if repository is None:
                     stem = file.stem if variant.parts else folder.name
                     stem = re.sub(r"-\d{5}-of-\d{5}$", "", stem)
+                    if stems.setdefault(stem.lower(), file) != file:
+                        stem = f"{(folder if variant.parts else folder.parent).name}-{stem}"
                     text = re.sub(r"[^A-Za-z0-9_.]+", "-", stem).strip("-.")[:80]
                     variant = replace(variant, tags=("",))
                 else:

@@ -111,3 +111,10 @@ def test_a_name_follows_its_file_and_never_leads_to_a_hub(home, members, origina
     a.scan_now([file.parent], False)
     with pytest.raises(ModelNotFoundError):
         b.resolve("mine", download=False)
+
+
+def test_two_files_of_one_name_are_both_listed(home, library, originals, tmp_path):
+    for folder in ("first", "second"):
+        put(originals.gguf, tmp_path / "own" / folder / "model.gguf")
+    library.scan_now([tmp_path / "own"], False)
+    assert listed(library) == ["model", "second-model"]
