@@ -100,7 +100,7 @@ def refusals(small, large):
 
     small, large = Model(small), Model(large)
     small.stage().close()
-    room = psutil.Process().memory_info().vms + 100 * MIB
+    room = psutil.Process().memory_info().vms + 60 * MIB
     resource.setrlimit(resource.RLIMIT_AS, (room, room))
     messages = []
     for model, context in ((small, 1 << 19), (large, 256)):

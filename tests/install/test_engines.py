@@ -5,6 +5,7 @@ The engines there are this environment's own libraries. `make test-platforms` us
 
 import json
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -174,7 +175,8 @@ def test_the_release_is_that_of_where_potluck_came_from(monkeypatch, origin, exp
     assert release.release_url() == expected
     unix, windows = release.install_lines("pl1code").values()
     assert unix.endswith("--join pl1code") and windows.endswith("-Join pl1code")
-    assert (expected or "sh install.sh") in unix and (expected or "install.ps1") in windows
+    served = expected if re.match(r"http(?!.*/latest/)", expected or "") else None
+    assert (served or "sh install.sh") in unix and (served or "install.ps1") in windows
 
 
 def test_the_pin_and_uv_have_one_version_everywhere():

@@ -17,7 +17,7 @@ class FaultyVocabulary:
         self.released = threading.Event()
         self.steps = 0
 
-    def tokenize_in_steps(self, text, add_special):
+    def tokenize_in_steps(self, text, add_special, picture):
         if text == "crash":
             raise RuntimeError("a bug")
         if text == "slow":

@@ -95,7 +95,7 @@ class Scanner:
             for folder in _walk(root):
                 if is_repository(repository := folder.relative_to(root).as_posix()):
                     yield from self._in_folder(folder, repository, {})
-        stems: dict[str, Path] = {}
+        stems: dict[str, str] = {}
         for root in folders:
             for folder in _walk(root):
                 snapshot = sources.cached_repository(str(folder))
@@ -139,7 +139,7 @@ class Scanner:
                         yield _Candidate(name, folder, (commit, frozenset(sizes)), read)
 
     def _in_folder(
-        self, folder: Path, repository: str | None, stems: dict[str, Path]
+        self, folder: Path, repository: str | None, stems: dict[str, str]
     ) -> Iterator[_Candidate]:
         """Without a repository, a model goes by its file's or its folder's name.
 
@@ -152,7 +152,7 @@ class Scanner:
                 if repository is None:
                     stem = file.stem if variant.parts else folder.name
                     stem = re.sub(r"-\d{5}-of-\d{5}$", "", stem)
-                    if stems.setdefault(stem.lower(), file) != file:
+                    if stems.setdefault(stem.lower(), real := os.path.realpath(file)) != real:
                         stem = f"{(folder if variant.parts else folder.parent).name}-{stem}"
                     text = re.sub(r"[^A-Za-z0-9_.]+", "-", stem).strip("-.")[:80]
                     variant = replace(variant, tags=("",))
