@@ -10,6 +10,7 @@ BIN := .venv/bin
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 # GCC 12 miscompiles the set-up of Intel's AMX tiles, and libllama then dies in its first prefill.
 NO_AMX := $(shell grep -qsw amx_int8 /proc/cpuinfo && echo -DCMAKE_CXX_FLAGS=-mno-amx-int8)
+COMPILE = CMAKE_ARGS="-DGGML_RPC=ON $(NO_AMX) $(CMAKE_ARGS)" $(BIN)/pip install '$(ENGINE)'
 
 .PHONY: install demo docs test test-sweeps test-clients test-platforms gpu-check lint pytest programs browser kube-tools
 
@@ -104,8 +105,7 @@ else
 	    exit 1; }; \
 	done
 	@echo "Compiling libllama, which takes some minutes the first time."
-	CMAKE_ARGS="-DGGML_RPC=ON $(NO_AMX) $(CMAKE_ARGS)" \
-	  $(BIN)/pip install $(if $(CMAKE_ARGS),--no-cache-dir) '$(ENGINE)'
+	$(COMPILE) $(if $(CMAKE_ARGS),--no-cache-dir)
 endif
 	@touch $@
 
@@ -114,6 +114,9 @@ endif
 	$(BIN)/python -m compileall -q src
 	@touch $@
 
+# The tests of pictures need libmtmd, which a build in an older .venv or in pip's cache may lack.
 .venv/.installed-for-tests: .venv/.installed
+	@ls .venv/lib/*/site-packages/llama_cpp/lib/*mtmd* >/dev/null 2>&1 \
+	  || $(COMPILE) --force-reinstall --no-deps --no-cache-dir
 	$(BIN)/pip install --quiet --editable '.[test]'
 	@touch $@
