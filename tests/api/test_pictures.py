@@ -156,6 +156,8 @@ def test_the_limit_on_all_pictures_covers_earlier_turns(node, monkeypatch):
         truncation="auto",
     )
     assert node.last.pictures == (GREEN,)
+    create(model="m/m", input=user(input_image(GREEN), input_image(RED)), truncation="auto")
+    assert node.last.pictures == (RED,)
 
 
 def test_a_chat_that_may_be_truncated_loses_its_oldest_pictures(node):

@@ -164,6 +164,38 @@ def test_granite_3_1s_own_spelling_is_a_call():
     assert (output.text, output.calls) == ("", [OSLO])
 
 
+BEGIN, SEP, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("DeepSeek V3", f"{BEGIN}function{SEP}weather\n```\n{ARGUMENTS}\n```{END}"),
+        ("DeepSeek V3", f"{BEGIN}weather{SEP}{ARGUMENTS}{END}"),
+        ("DeepSeek V3.1", f"{BEGIN}function{SEP}weather\n```json\n{ARGUMENTS}\n```{END}"),
+        ("Mistral", f'[TOOL_CALLS][\n {{"name": "weather", "arguments": {ARGUMENTS}}}]'),
+        ("Mistral", f"[TOOL_CALLS]weather[CALL_ID]abc[ARGS]{ARGUMENTS}"),
+        ("Mistral list", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"),
+        ("GLM 4.7", f'<tool_call>{{"name": "weather", "arguments": {ARGUMENTS}}}</tool_call>'),
+        ("LFM", '<|tool_call_start|>[weather("Oslo", days = 2,),]<|tool_call_end|>'),
+    ],
+)
+def test_a_call_in_a_siblings_form_is_a_call(name, text):
+    output = process(f"{text}Done.", syntax_of(name), tools=TOOLS)
+    assert (output.text, output.calls) == ("Done.", [OSLO])
+
+
+@pytest.mark.parametrize("value", ["+14155550123", "12 # Main St", "0x1F", "0000", "1, 2"])
+def test_text_that_only_python_takes_for_a_number_stays_text(value):
+    text = f"<function=weather>\n<parameter=x>\n{value}\n</parameter>\n</function>"
+    assert process(text, syntax_of("Qwen XML"), tools=TOOLS).calls == [("weather", {"x": value})]
+
+
+def test_an_arguments_tags_in_prose_stay_text():
+    text = "Write <parameter=x> and </parameter>."
+    assert process(text, syntax_of("Qwen XML"), tools=TOOLS) == Output(text)
+
+
 def test_nested_tags_are_lists_and_objects():
     def tag(key, *inside):
         return f"{M3}<{key}>{''.join(inside)}{M3}</{key}>"

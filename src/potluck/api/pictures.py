@@ -65,7 +65,7 @@ class PictureBody(Body):
         marks: dict[str, str] = {}
         files: dict[str, bytes] = {}
         deadline = asyncio.get_running_loop().time() + FETCH_S
-        for part, url in zip(parts, urls, strict=True):
+        for part, url in zip(reversed(parts), reversed(urls), strict=True):
             if url not in marks:
                 if _is_data(url):
                     file = await in_thread(partial(_decode, url), _DECODERS)
@@ -74,9 +74,12 @@ class PictureBody(Body):
                 marks[url] = await in_thread(partial(_checked_mark, file), _DECODERS)
                 files[marks[url]] = file
                 if not _fit(files.values()):
-                    raise _too_many()
+                    if not self.truncates():
+                        raise _too_many()
+                    del files[marks[url]]
+                    break
             part._mark = marks[url]
-        self._files = tuple(files.values())
+        self._files = tuple(files[mark] for mark in dict.fromkeys(p.text for p in parts) if mark)
 
     def files_after(self, earlier: Iterable[bytes]) -> tuple[bytes, ...]:
         """The files of a conversation's earlier turns and of this body, each once."""

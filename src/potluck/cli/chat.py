@@ -174,7 +174,10 @@ class Chat:
         """An answer that is stopped is kept as far as it was shown."""
         messages = _messages(self._system, [*earlier, question])
         options = cast(ChatOptions, msgspec.to_builtins(self._settings))
-        options |= {"images": self._pictures_in(messages), "truncate": True}
+        files = self._pictures_in(messages)
+        while sum(map(len, files)) > pictures.MAX_TOTAL_BYTES:
+            del files[0]  # The oldest. A mark without its picture is left out.
+        options |= {"images": files, "truncate": True}
         if earlier is self._turns:  # A retry that fails leaves the answer that there was.
             self._unanswered = question
         shown: list[str] = []

@@ -61,13 +61,18 @@ class ToolCallFormat(Struct, frozen=True, kw_only=True):
         """Parses what follows an opener, and returns False if that is no call."""
         scanner = state.scanner
         yield from scanner.space()
-        # Whatever their template says, models fall back on JSON objects.
-        if self.keys or (not self.listed and (yield from scanner.peek("{", "[{"))):
+        # Models that should write a name first at times write objects, and the other way round.
+        if (self.keys or not self.listed) and (yield from scanner.peek("{", "[")):
             called = yield from json_calls.parse_objects(state, self.keys)
         else:
-            called = yield from self._parse_call(state, self.opened)
+            called = yield from self._parse_call(state, NAME if self.keys else self.opened)
             while called and self.listed and (yield from scanner.skip(",")):
-                yield from self._parse_call(state, self.head)
+                yield from scanner.space()
+                if (yield from scanner.peek("]")):
+                    break
+                start = scanner.position
+                if not (yield from self._parse_call(state, self.head)):
+                    state.add_text(scanner.since(start), start)
         if called and self.listed:
             yield from _skip(scanner, (self.tail + self.after).removeprefix(self.tail))
         return called
@@ -82,9 +87,12 @@ class ToolCallFormat(Struct, frozen=True, kw_only=True):
         separator, _, closing = rest.rpartition(ID)
         ends = (*words(closing)[:1], "\n", self.notation.start, *words(self.tail)[:1])
         label, end = yield from scanner.gather(*ends)
+        if end and label == "function" and label not in state.schemas and "<" in end:
+            label, end = yield from scanner.gather(*ends)  # DeepSeek V3.1 may write as V3 does.
         scanner.put_back(end)
-        name = (label.rsplit(separator, 1)[0] if separator else label).strip()
-        if not end or not state.is_tool_name(name):
+        label = label.rsplit(separator, 1)[0] if separator else label
+        name = re.split(r"[<\[]", label)[0].strip()  # A marker of a sibling's format may follow.
+        if not end or not state.is_tool_name(name) or (self.keys and name not in state.schemas):
             return False
         yield from _skip(scanner, closing)
         state.begin_call(name)
@@ -113,18 +121,21 @@ def describe(
         lead = (before + head[: found.start()]).rstrip("[ \n")
     else:
         lead = whole[: whole.rindex(NAME)].partition(ID)[0]
-    opener = re.sub(r"(?<=[>\]])[\w.:\[]+$", "", next(reversed(markers(lead)), ""))
+    opener = re.sub(r"(?<=[>\]])([\w.:\[]+|\w+<[^<>]+>)$", "", next(reversed(markers(lead)), ""))
     if found and not opener:
         opener = lead.strip()
     elif not opener:
         return None
     end = lead.rindex(opener) + len(opener)
     openers = dict.fromkeys((opener.replace(NAME, "") or _PYTHON_TAG, opener or _PYTHON_TAG))
-    layouts = (whole, tail + after, tail + (between or ""), *notation.markup)
+    # Tags such as <param name="x"> occur in prose too, unlike those with a bar.
+    inner = (each for each in notation.markup if re.search("[|｜]", each))
+    layouts = (whole, tail + after, tail + (between or ""), *inner)
     pieces = (piece for word in markers(*layouts) for piece in re.split(f"[{ID}{KEY}]", word))
     # A name is markup only where it comes before the opener, and so is written again.
     named = [word for word in markers(lead) if NAME in word]
     others = markers(*(part for piece in pieces for part in piece.split(NAME)))
+    others += re.findall("<[|｜][^<>]+>", whole[end : len(lead)])
     return ToolCallFormat(
         notation=notation,
         head=head,

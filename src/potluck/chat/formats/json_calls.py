@@ -29,11 +29,15 @@ class JsonNotation(msgspec.Struct, frozen=True, tag=True):
 
     def parse(self, state: ParseState, schema: Schema) -> Parsing[None]:
         """If no object follows, there are no arguments, and what does follow is text."""
-        yield from state.scanner.space()
-        if (yield from state.scanner.peek("{")):
-            yield from _copy(state.scanner, state.add_arguments)
-        elif not state.scanner.truncated:
+        scanner = state.scanner
+        fence = yield from scanner.skip("```json", "```")
+        yield from scanner.space()
+        if (yield from scanner.peek("{")):
+            yield from _copy(scanner, state.add_arguments)
+        elif not scanner.truncated:
             state.add_arguments("{}")
+        if fence:
+            yield from scanner.skip("```")
 
 
 def parse_objects(state: ParseState, keys: tuple[str, str] | None) -> Parsing[bool]:

@@ -5,6 +5,7 @@ tool's schema tells 7 from "7".
 """
 
 import ast
+import itertools
 import json
 import warnings
 from collections import defaultdict
@@ -187,26 +188,34 @@ class PythonNotation(Struct, frozen=True, tag=True):
         return lark.subsequence(items, ", ")
 
     def parse(self, state: ParseState, schema: Schema) -> Parsing[None]:
-        scanner, separator = state.scanner, ""
+        scanner = state.scanner
         state.add_arguments("{")
-        while True:
-            key, end = yield from scanner.gather("=", ")", "<")
-            if end != "=":
-                scanner.put_back(end)
+        parameters = schemas.properties(schema, schema)
+        for position in itertools.count():
+            text = yield from _expression(scanner)
+            if (yield from scanner.take("=")):
+                key, text = text.strip(), (yield from _expression(scanner))
+            elif text.strip() and not scanner.truncated:
+                key = next(itertools.islice(parameters, position, None), str(position))
+            else:
                 break
-            state.add_arguments(f"{separator}{quoted(key.strip().lstrip(',').strip())}: ")
-            text, separator = (yield from _expression(scanner)), ", "
-            state.add_arguments(text if scanner.truncated else as_json(text))
+            if not scanner.truncated:
+                part, _ = parameters.get(key, ({}, False))
+                kinds = {option["type"] for option in schemas.branches(part, schema)}
+                text = as_json(text, () if text.strip()[:1] in "\"'" else kinds)
+            state.add_arguments(f"{', ' * bool(position)}{quoted(key)}: {text}")
+            if not (yield from scanner.take(",")):
+                break
         if not scanner.truncated:
             state.add_arguments("}")
 
 
 def _expression(scanner: Scanner) -> Parsing[str]:
-    """The text up to a comma or a parenthesis that is outside any string or bracket."""
+    """The text up to a comma, an equals sign or a parenthesis outside any string or bracket."""
     text: list[str] = []
     depth = 0
-    while marker := (yield from scanner.until(text.append, *"\"'[]{}(),<")):
-        if marker == "<" or (not depth and marker in ",)"):
+    while marker := (yield from scanner.until(text.append, *"\"'[]{}(),=<")):
+        if marker == "<" or (not depth and marker in ",=)"):
             scanner.put_back(marker)
             break
         text.append(marker)
@@ -229,7 +238,9 @@ def as_json(text: str, kinds: Collection[str] = ()) -> str:
         with suppress(msgspec.DecodeError, RecursionError):
             kind = kind_of(msgspec.json.decode(found := as_source(text)))
             allowed = kind in kinds or (kind == "integer" and "number" in kinds)
-            if "string" not in kinds or (allowed and kind != "string"):
+            # To Python, a telephone number and `12 # Main St` are numbers too.
+            is_odd = kind in ("integer", "number") and as_source is _from_python
+            if "string" not in kinds or (allowed and kind != "string" and not is_odd):
                 return found
     return quoted(text)
 
@@ -238,9 +249,8 @@ def _from_python(text: str) -> str:
     """Templates print Python's spellings, and models imitate them."""
     with suppress(SyntaxError, ValueError, TypeError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of unknown escapes.
-        if len(text) <= _MAX_LITERAL_CHARS and not isinstance(
-            found := ast.literal_eval(text.strip()), tuple
-        ):
+        found = ast.literal_eval(text.strip() if len(text) <= _MAX_LITERAL_CHARS else "")
+        if not isinstance(found, tuple) or text.lstrip().startswith("("):  # `1, 2` is text.
             return json.dumps(found, ensure_ascii=False).encode().decode()
     return ""
 
