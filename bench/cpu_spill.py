@@ -6,6 +6,8 @@ Both stages share one GPU. 7B has random weights.
 from bench.rig import baseline, compare, machine, models
 from bench.rig.models import CONTEXT, GpuSize
 from bench.rig.ours import cluster, split_flag
+from potluck.core import memory
+from potluck.core.units import MIB
 
 NAMES = "ab"
 
@@ -14,7 +16,9 @@ def run(model: GpuSize = "7B", quick=False):
     gpu = machine.gpu_names()[0]
     path, threads = models.path(model), machine.core_count()
     counts = models.layer_counts(path, [1, 1])
-    cap_mib = max(models.tight_caps_mib(path, counts))
+    # A GPU that shares RAM has these under the same cap. The split decides the layers either way.
+    in_ram = memory.GPU_RUNTIME_BYTES + memory.host_bytes(models.shape(path), CONTEXT, head=True)
+    cap_mib = max(models.tight_caps_mib(path, counts)) + in_ram // MIB
     with (
         cluster({name: {"threads": threads, "memory": f"{cap_mib}M"} for name in NAMES}) as ours,
         # libllama counts the output as a layer, so its GPU holds just what our head's does.

@@ -63,6 +63,9 @@ class Model:
 
     def __init__(self, path, workers=None, gpu_layers=0, mapped=False, vocabulary_only=False):
         """`workers` maps RPC endpoints to their numbers of layers; the rest stay here."""
+        library = c.llama_cpp._lib
+        if not library.ggml_backend_reg_count():  # A portable engine's are separate files.
+            library.ggml_backend_load_all_from_path(os.fsencode(Path(library._name).parent))
         params = c.llama_model_default_params()
         params.vocab_only = vocabulary_only
         # Repacked weights are a copy in RAM, which a model that pages from disk has no room for.
