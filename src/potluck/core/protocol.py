@@ -7,7 +7,7 @@ from msgspec import Struct
 
 # Members whose numbers differ refuse each other. Raise it with any change to a `protocol.py`, or
 # to a type that one of them carries; tests/released fails until that is done.
-PROTOCOL = 7
+PROTOCOL = 8
 
 Q = TypeVar("Q")
 A = TypeVar("A")
