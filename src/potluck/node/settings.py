@@ -1,5 +1,7 @@
 """A node's settings: flags first, then POTLUCK_ variables, then config.toml.
 
+`configuration.py` adds what the node remembers.
+
 Each field of `Settings` is all three, and a row in the manual. To add one, add the field and run
 `make docs`.
 """
@@ -9,7 +11,7 @@ import os
 import re
 import socket
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from json import detect_encoding
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,7 +29,7 @@ from potluck.models.names import canonical_name
 CONFIG_VERSION = 1
 _MAX_CONFIG_BYTES = 1 << 16
 _MAX_SECRET_BYTES = 1 << 16
-_KEY_SOURCES = {"api-key", "api-key-file"}
+KEY_SOURCES = {"api-key", "api-key-file"}
 _HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)"
 _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 # A secret that Potluck made has no digit 1, so it is never taken for an invitation.
@@ -133,16 +135,18 @@ SETTINGS = {option.key: option for option in options_of(Settings)}
 def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
     """`flags` go by field name, with None for those that were left out."""
     given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
+    standing = (str(config), read_config(config)), ("A POTLUCK_ variable", read_environment())
+    return combine([*standing, ("A flag", given)])
+
+
+def combine(layers: Iterable[tuple[str, Mapping[str, object]]]) -> Settings:
+    """Each layer has its source's name, for errors, and beats the layers before it."""
     values: dict[str, object] = {}
-    for source, layer in (
-        (str(config), _read_config(config)),
-        ("A POTLUCK_ variable", read_environment()),
-        ("A flag", given),
-    ):
-        if keys := layer.keys() & _KEY_SOURCES:
+    for source, layer in layers:
+        if keys := layer.keys() & KEY_SOURCES:
             if len(keys) > 1:
                 raise InvalidRequestError(f"{source} sets both api-key and api-key-file. Keep one.")
-            values = {key: value for key, value in values.items() if key not in _KEY_SOURCES}
+            values = {key: value for key, value in values.items() if key not in KEY_SOURCES}
         values |= layer
         try:
             settings = msgspec.convert(values, Settings, strict=False)
@@ -263,14 +267,23 @@ def read_environment() -> dict[str, object]:
     values: dict[str, object] = {}
     for key, option in SETTINGS.items():
         if text := os.environ.get(f"POTLUCK_{option.name.upper()}", "").strip():
-            if option.is_tuple:
-                values[key] = list(filter(None, re.split(option.flag.separator, text)))
-            else:
-                values[key] = _SWITCH_WORDS.get(text.lower(), text) if option.kind is bool else text
+            values[key] = from_text(key, text)
     return values
 
 
-def _read_config(path: Path) -> dict[str, object]:
+def from_text(key: str, text: str) -> object:
+    """A value as a variable or `potluck config` spells it."""
+    if (option := SETTINGS[key]).is_tuple:
+        return list(filter(None, re.split(option.flag.separator, text)))
+    return _SWITCH_WORDS.get(text.lower(), text) if option.kind is bool else text
+
+
+def key_advice(unknown: str) -> str:
+    close = difflib.get_close_matches(unknown, SETTINGS, n=1)
+    return f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(SETTINGS)}."
+
+
+def read_config(path: Path) -> dict[str, object]:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_CONFIG_BYTES + 1)
@@ -285,9 +298,7 @@ def _read_config(path: Path) -> dict[str, object]:
     if values.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
         raise InvalidRequestError(f"{path} is for a newer Potluck. Upgrade, or delete it.")
     for key in values.keys() - SETTINGS.keys():
-        close = difflib.get_close_matches(key, SETTINGS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(SETTINGS)}."
-        raise InvalidRequestError(f"{path} has an unknown key, {key}. {hint}")
+        raise InvalidRequestError(f"{path} has an unknown key, {key}. {key_advice(key)}")
     return {k: [v] if SETTINGS[k].is_tuple and isinstance(v, str) else v for k, v in values.items()}
 
 

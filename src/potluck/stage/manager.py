@@ -19,7 +19,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -126,6 +126,10 @@ class StageProcess:
 
     def end(self) -> None:
         self._end(CancelledError(_UNWANTED).failure())
+
+    def make_way(self, kind: type[PotluckError], reason: str) -> None:
+        """Ends it because a setting has changed. Recovery then places its layers anew."""
+        self._end(kind(f"Layers {self._layers} on {self._node.name} stopped: {reason}.").failure())
 
     @property
     def has_process(self) -> bool:
@@ -341,6 +345,21 @@ class StageManager:
     def settled(self) -> bool:
         """Whether `held` is exact, since no process is taking its memory or giving it up."""
         return all(p.loaded and not p.failure for p in self._processes if p.has_process)
+
+    def reconfigure(self, name: str, threads: int, room: Mapping[str, int]) -> None:
+        """Ends the stages that have other threads, and the newest of those that pass `room`."""
+        before, self._node = self._node, replace(self._node, name=name, threads=threads)
+        used = Counter[str]()
+        for process in self.reconciler.processes:
+            stage = process.spec.stage
+            total = used + Counter(stage.memory)
+            uses_cpu = CPU in (stage.device, stage.draft_device) or stage.experts_in_ram
+            if any(size > room.get(pool, 0) for pool, size in total.items()):
+                process.make_way(DoesNotFitError, "its memory cap was lowered")
+            elif uses_cpu and threads != before.threads:
+                process.make_way(UnavailableError, "its number of threads was changed")
+            else:
+                used = total
 
     def close(self) -> None:
         for process in self._processes:
