@@ -16,7 +16,7 @@ import msgspec
 from potluck.core import pictures
 from potluck.core.errors import InvalidRequestError
 from potluck.core.evolution import Algorithm, EvolveSpec, read_evolve_settings
-from potluck.core.jobs import JobSpec
+from potluck.core.jobs import JobSpec, is_unopened_checkpoint
 from potluck.core.plan import Activations
 from potluck.core.requests import Message
 from potluck.core.shape import KvType
@@ -94,12 +94,16 @@ class EvolveOptions(TypedDict, total=False):
     target: float | None
     timeout: float | None
     checkpoint_every: float | None
+    nodes: str | Sequence[str] | None
 
 
 def absolute_name(model: ModelName) -> str:
-    """The node has its own working folder, so a path must be absolute before it is sent."""
+    """The node has its own working folder, so a path must be absolute before it is sent.
+
+    A job's checkpoint is given a model's files here, since a node never imports torch.
+    """
     if not isinstance(model, str):
-        return _absolute(Path(model).expanduser())
+        return _opened(Path(model).expanduser())
     if re.match(r"https?://|(hf|huggingface)\.co/", model):
         return model
     base, colon, quant = model.rpartition(":")
@@ -108,10 +112,24 @@ def absolute_name(model: ModelName) -> str:
             path = Path(text).expanduser()
             is_file = path.suffix == ".gguf" and len(path.parts) > 1  # Or it may be a short name.
             if text and (path.exists() or text.startswith((".", "~")) or is_file):
-                return f"{_absolute(path)}{suffix}"
+                return f"{_opened(path)}{suffix}"
         except (OSError, RuntimeError, ValueError):
             pass
     return model
+
+
+def _opened(path: Path) -> str:
+    name = _absolute(path)
+    if is_unopened_checkpoint([file.name for file in path.glob("*.json")]):
+        # Imported here, so that other commands start quickly.
+        from potluck.engine.installation import has_extra, without_extra
+
+        if not has_extra():
+            raise without_extra(f"{name} is a checkpoint, and this machine")
+        from potluck.train.leader.opening import open_checkpoint
+
+        open_checkpoint(Path(os.path.realpath(name)))
+    return name
 
 
 def _absolute(path: Path) -> str:

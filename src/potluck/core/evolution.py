@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from potluck.core.errors import InvalidRequestError
+from potluck.core.jobs import NODES, node_names
 from potluck.core.options import Flag
 
 Algorithm = Literal["es", "ga"]
@@ -46,6 +47,7 @@ class EvolveSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     checkpoint_every: Annotated[
         float, Meta(ge=0, le=1e9), Flag("The time between checkpoints.", "TIME")
     ] = 60.0
+    nodes: Annotated[tuple[str, ...], NODES] = ()
 
     @property
     def setup_timeout(self) -> float:
@@ -75,6 +77,7 @@ def read_evolve_settings(options: Mapping[str, Any], where: str = "The options")
         raise InvalidRequestError(
             f"{where} can't have {unknown[0]!r}. The settings are {', '.join(names)}."
         )
+    options = {**options, "nodes": node_names(options.get("nodes", ()))}
     for name, value in options.items():
         try:
             msgspec.convert({name: value}, EvolveSettings)

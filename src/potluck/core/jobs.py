@@ -1,13 +1,19 @@
 """A job is training or evolution that a cluster does in the background."""
 
+from collections.abc import Collection
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import Failure, JobNotFoundError
+from potluck.core.options import Flag
 
 LEDGER = ".potluck-job"  # The file that marks a folder as a job's `--out`.
+CHECKPOINT_RECORD = "record.json"
+MODEL_CONFIGS = ("config.json", "adapter_config.json")  # A result has one, which is written last.
+
+NODES = Flag("Work only on these nodes.", "A,B", "all", repeatable=False)
 
 Kind = Literal["train", "evolve"]
 JobState = Literal["running", "waiting", "done", "failed", "cancelled"]
@@ -78,6 +84,20 @@ class JobView(Struct, frozen=True, kw_only=True):
     @property
     def ended(self) -> bool:
         return self.state not in ("running", "waiting")
+
+
+def node_names(given: Any) -> Any:
+    """Takes the text of --nodes apart. Other values are left to be validated."""
+    if not isinstance(given, str):
+        return given
+    names = tuple(filter(None, map(str.strip, given.split(","))))
+    return () if given.strip().lower() == "all" else names or (given,)
+
+
+def is_unopened_checkpoint(files: Collection[str]) -> bool:
+    """Whether a folder with these files is a checkpoint that lacks a model's files so far."""
+    is_checkpoint = CHECKPOINT_RECORD in files and "index.json" in files
+    return is_checkpoint and not any(config in files for config in MODEL_CONFIGS)
 
 
 def no_such_job(id: str) -> JobNotFoundError:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError
+from potluck.core.jobs import NODES, node_names
 from potluck.core.options import Flag
 from potluck.core.training import MAX_RANK, Backend, Lora, Mode, Precision
 
@@ -90,6 +91,7 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = None
     four_bit: Annotated[bool, _lora("Hold the frozen layers in NF4, which is slower.")] = False
 
+    nodes: Annotated[tuple[str, ...], replace(NODES, group="Cluster")] = ()
     mode: Annotated[Mode, _cluster("How devices share the work. auto chooses.")] = "auto"
     backend: Annotated[Backend, _cluster("For a pipeline. Only mesh is encrypted.")] = "mesh"
     round_steps: Annotated[
@@ -109,7 +111,9 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     checkpoint_every: Annotated[
         _Positive, _checkpoints("Save a checkpoint this often.", "TIME")
     ] = 600
-    keep: Annotated[int, Meta(ge=1, le=1000), _checkpoints("Checkpoints to keep.")] = 3
+    keep: Annotated[
+        int, Meta(ge=1, le=1000), _checkpoints("Checkpoints to keep, and the best.")
+    ] = 3
     step_timeout: Annotated[
         _Positive, _cluster("The longest that a task's call may take.", "TIME")
     ] = 600
@@ -139,7 +143,8 @@ def read_settings(given: Mapping[str, Any]) -> TrainSettings:
         if isinstance(value, float) and not math.isfinite(value):
             raise InvalidRequestError(f"{flag_of(field)} can't be {value}. Give a number.")
     try:
-        settings = msgspec.convert(dict(given), TrainSettings)
+        nodes = node_names(given.get("nodes", ()))
+        settings = msgspec.convert({**given, "nodes": nodes}, TrainSettings)
     except msgspec.ValidationError as error:
         problem = re.sub(
             r"(.*) - at `\$\.(\w+).*", lambda m: f"{flag_of(m[2])}: {m[1]}", str(error)

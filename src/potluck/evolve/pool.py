@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from potluck.core.errors import BusyError, DoesNotFitError, PotluckError, UnavailableError
+from potluck.core.evolution import read_evolve_settings
 from potluck.core.hardware import RAM, Device
 from potluck.core.units import MIB, format_size
 from potluck.evolve import protocol
 from potluck.evolve.dispatch import Dispatcher, WorkerQueue
 from potluck.evolve.protocol import Built, Memory
 from potluck.jobs.channel import Address, NodeResources
+from potluck.jobs.nodes import chosen
 from potluck.jobs.pool import MAX_BACKOFF_S, WorkerPool
 from potluck.jobs.status import StatusReporter
 from potluck.jobs.task import TaskError, TaskSource
@@ -77,6 +79,7 @@ class EvaluatorPool(WorkerPool[EvaluatorState, protocol.Report]):
     def __init__(self, status: StatusReporter, source: TaskSource, options: dict[str, Any]) -> None:
         super().__init__(status, protocol.report_decoder)
         self.source, self.options = source, options
+        self._names = read_evolve_settings(options).nodes
         self.devices: dict[str, DeviceState] = {}
         self.dispatcher = Dispatcher[EvaluatorState]()
         self._crashed: set[DeviceState] = set()  # They have lost a process since their last score.
@@ -102,7 +105,8 @@ class EvaluatorPool(WorkerPool[EvaluatorState, protocol.Report]):
         """Spawns evaluators wherever there is room, and updates their round trips."""
         for state in self.devices.values():
             state.present = False
-        for node in sorted(self.willing_nodes(), key=lambda node: not node.is_submitter):
+        nodes = chosen(self.willing_nodes(), self._names, self.status)
+        for node in sorted(nodes, key=lambda node: not node.is_submitter):
             for device in node.machine.devices:
                 key = f"{node.machine.id} {node.incarnation} {device.name}"
                 state = self.devices.setdefault(key, DeviceState(key, node, device))

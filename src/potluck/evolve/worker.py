@@ -183,6 +183,8 @@ def _task_settings(task: TaskFile) -> dict[str, object]:
     if not isinstance(own, dict):
         example = ", ".join(f'"{name}": 50' for name in EvolveSettings.__struct_fields__[:2])
         raise TaskError(f"SETTINGS in {task.name} must be a dict, such as {{{example}}}.")
+    if "nodes" in own:  # They are chosen before the task is read.
+        raise TaskError(f"SETTINGS in {task.name} can't have 'nodes'. Give --nodes.")
     settings = read_evolve_settings(own, f"SETTINGS in {task.name}")
     return {name: getattr(settings, name) for name in own}
 

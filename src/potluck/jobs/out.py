@@ -26,7 +26,7 @@ from potluck.disk import Versioned, move, read_versioned, replacing
 CHECKPOINTS = "checkpoints"
 LEDGER_VERSION = 1
 
-_CHECKPOINT = re.compile(r"(\d{6,})-step-\d+")
+_CHECKPOINT = re.compile(r"(\d{6,})-(step|best)-\d+")
 _PARTIAL = re.compile(rf"({_CHECKPOINT.pattern}|result)\.partial")
 # A folder still counts as empty with these, which come from the system or a half-written ledger.
 _CLUTTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|lost\+found|\.potluck-job.*")
@@ -70,7 +70,7 @@ def _check_resumable(spec: JobSpec, out: Path, ledger: _Ledger) -> None:
         raise InvalidRequestError(
             f"{out} was written by `potluck {ledger.kind}`. Resume it so, or choose another --out."
         )
-    if ledger.finished and not checkpoint_folders(out):
+    if ledger.finished and not any(map(is_resumable, checkpoint_folders(out))):
         raise InvalidRequestError(
             f"{out} holds a result, but no checkpoint to resume from. "
             "Choose another --out, or start again with --overwrite in place of --resume."
@@ -142,6 +142,10 @@ def checkpoint_folders(out: Path) -> list[Path]:
     """Lists the finished checkpoints, oldest first."""
     found = (path for path in (out / CHECKPOINTS).glob("*") if _CHECKPOINT.fullmatch(path.name))
     return sorted(found, key=serial)
+
+
+def is_resumable(checkpoint: Path) -> bool:
+    return "-step-" in checkpoint.name
 
 
 def serial(checkpoint: Path) -> int:

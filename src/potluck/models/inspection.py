@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError, ModelNotFoundError
-from potluck.core.jobs import LEDGER
+from potluck.core.jobs import LEDGER, is_unopened_checkpoint
 from potluck.ggml import tensor_type
 from potluck.models.convert import DEFAULT_QUANT, QUANTS, TensorConversion, describe
 from potluck.models.convert.adapter import AdaptedFiles
@@ -74,6 +74,11 @@ def select_variant(name: ModelName, files: Collection[str]) -> Variant:
     for file in _drafter_files(files):
         if stem_of(file) == name.tag:
             return Variant(quant_of(file), (name.tag,), _parts_of(file, files, name.source))
+    if is_unopened_checkpoint(files):
+        raise BadModelError(
+            f"{name.source} is a job's checkpoint. On the machine that has it, `potluck pull` or "
+            "`potluck run` with its path makes it a model."
+        )
     by_tag = _gguf_by_tag(files)
     convertible = any(file.endswith(".safetensors") and "/" not in file for file in files)
     # A GGUF file beside a job's adapter is an export of it, and may be of an earlier one.
@@ -87,8 +92,8 @@ def select_variant(name: ModelName, files: Collection[str]) -> Variant:
         available = _shortest_tags(by_tag)
     if not available and LEDGER in files:
         raise BadModelError(
-            f"{name.source} holds a job without a result yet. Wait for it (`potluck jobs`), or "
-            "continue it with --resume."
+            f"{name.source} holds a job without a result yet. Wait for it (`potluck jobs`), "
+            "continue it with --resume, or name a folder in its checkpoints."
         )
     if not available:
         note = ""

@@ -35,6 +35,7 @@ from potluck.jobhost.processes import HostEnvironment, WorkerHost
 from potluck.jobhost.router import PacketRouter
 from potluck.jobhost.service import JobService, with_thinned_curves
 from potluck.jobhost.store import JobStore
+from potluck.jobs.nodes import check_nodes
 from potluck.mesh.identity import Invitation, load_identity
 from potluck.mesh.mesh import Mesh
 from potluck.mesh.runtime import MeshSettings
@@ -282,6 +283,9 @@ class Node:
         return await in_thread(lambda: hardware.examine(self._hardware.devices, self._mesh))
 
     async def submit(self, spec: JobSpec) -> JobView:
+        cluster, roster = self._sync.cluster, self._sync.roster
+        away = (roster.members[id].name for id in roster.absent(cluster))
+        check_nodes(spec, {*cluster.names().values(), *away})
         return await self._jobs.submit(spec)
 
     def jobs(self) -> list[JobView]:

@@ -27,11 +27,17 @@ _Shapes = Mapping[str, tuple[int, ...]]
 
 
 def export(
-    base: BaseModel, lora: Lora | None, names: Iterable[str], tensor: _Read, out: Path
+    base: BaseModel,
+    lora: Lora | None,
+    names: Iterable[str],
+    tensor: _Read,
+    out: Path,
+    more: Mapping[str, bytes] = {},
 ) -> None:
     """Writes the result. `names` are the trained tensors, and `tensor` is asked for each once.
 
     An adapter that has no base model to name, such as one over another adapter, is merged in.
+    `more` has other files for the folder, by name.
     """
     trained = set(names)
     as_adapter = lora is not None and base.adaptable
@@ -61,6 +67,8 @@ def export(
         else:
             ids = {f"{role}_token_id" for role in ("bos", "eos", "pad")} & base.config.keys()
             _write_json(folder / GENERATION_CONFIG, {key: base.config[key] for key in sorted(ids)})
+        for file, data in more.items():
+            (folder / file).write_bytes(data)
 
 
 def _factors(weight: str) -> tuple[str, str]:

@@ -314,11 +314,12 @@ def build():
     model[0].bias = model[0].weight
     return model
 """
-    train(RecordingContext(nodes), tmp_path / "out", **task(more), steps=9, round_steps=3)
+    result = train(RecordingContext(nodes), tmp_path / "out", **task(more), steps=9, round_steps=3)
     state, code = harness.weights(tmp_path / "out"), {}
     exec(harness.TASK + more, code)
     assert torch.equal(state["1.0.bias"], code["build"]()[1][0].bias)
-    assert torch.equal(state["0.bias"], state["0.weight"]) and state["0.num_batches_tracked"] == 9
+    assert torch.equal(state["0.bias"], state["0.weight"])
+    assert state["0.num_batches_tracked"] == result["best_step"] > 0
     code["build"]().load_state_dict(state)
 
 

@@ -3,6 +3,7 @@
 loop.py runs the job. provisioner.py plans replicas and spawns them into the pool of replicas.py.
 steps.py gives them batches as dispatch.py decides, averaging.py ends their rounds, and state.py
 saves and restores them. tasks.py hides whether a language model or a task file is trained.
+best.py chooses the result, and opening.py makes any checkpoint a model.
 """
 
 from pathlib import Path
@@ -12,10 +13,11 @@ from potluck.core.errors import CancelledError, InvalidRequestError
 from potluck.core.jobs import JobSpec
 from potluck.core.train_settings import read_settings
 from potluck.jobs.channel import LeaderContext
-from potluck.jobs.checkpoints import Checkpoints
+from potluck.jobs.checkpoints import Checkpoint, Checkpoints
 from potluck.jobs.status import StatusReporter
+from potluck.train.leader import best
 from potluck.train.leader.loop import TrainingLoop
-from potluck.train.leader.state import History
+from potluck.train.leader.state import METRICS, History, validation_loss
 from potluck.train.leader.tasks import FileTask, LanguageModelTask, TrainingTask
 from potluck.train.saved_settings import save_settings
 
@@ -31,8 +33,8 @@ def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
         if status.is_due:
             status.publish()
 
-    checkpoints = Checkpoints(out, settings.keep)
-    saved = checkpoints.latest()
+    checkpoints = Checkpoints(out, settings.keep, validation_loss)
+    saved = checkpoints.latest() or checkpoints.best()
     if saved is None:
         save_settings(out, settings)
     if settings.is_task:
@@ -50,23 +52,30 @@ def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
         loop.run(wait_for_nodes=spec.resume)
         final = checkpoints.latest()
         assert final
-        task.export(final)
+        history, chosen = final.record(History), best.choose(checkpoints, final, status)
+        result = _summary(history, chosen, task.unit)
+        task.export(chosen, {METRICS: history.metrics(**result)})
         status.phase = "done"
     finally:
         loop.publish()
-    history = final.record(History)
+    return {"out": str(out), **result}
+
+
+def _summary(history: History, chosen: Checkpoint, unit: str) -> dict[str, Any]:
+    loss = validation_loss(chosen)
     return {
-        "out": str(out),
         "first_loss": history.first_loss,
         "final_loss": history.final_loss(),
-        "validation_loss": dict(history.validation).get(history.step),
+        "validation_loss": loss,
+        "best_step": None if loss is None else chosen.step,
+        "last_validation_loss": history.validation_loss,
         "nodes": len(history.nodes),
         "node_names": sorted(history.nodes),
         "steps": history.step,
         "rounds": history.rounds,
-        task.unit: history.done,
+        unit: history.done,
         "seconds": history.seconds,
-        f"{task.unit}_per_s": history.done / history.seconds,
+        f"{unit}_per_s": history.done / history.seconds,
     }
 
 

@@ -3,14 +3,16 @@
 import math
 import time
 
+import msgspec
 from msgspec.structs import replace
 
 from potluck.core.errors import CancelledError
 from potluck.core.jobs import Share, Status
 from potluck.core.train_settings import TrainSettings
 from potluck.jobs.checkpoints import Checkpoints
+from potluck.jobs.nodes import absent
 from potluck.jobs.status import StatusReporter
-from potluck.train.leader import averaging, state
+from potluck.train.leader import averaging, best, state
 from potluck.train.leader.averaging import MAX_NON_FINITE_ROUNDS, Averager
 from potluck.train.leader.dispatch import UNLIMITED
 from potluck.train.leader.provisioner import Provisioner
@@ -98,6 +100,7 @@ class TrainingLoop:
         if self._saved:
             history = self._saved.record(History)
             self._status.note(f"Going on from the checkpoint at step {history.step:,}.")
+        history.settings = msgspec.to_builtins(self._settings)
         self._runner = StepRunner(self._pool, self._task, self._settings, history)
         self._averaging = False
         self._saved_s = history.seconds
@@ -111,8 +114,14 @@ class TrainingLoop:
 
     def _await_previous_nodes(self) -> None:
         deadline = time.monotonic() + _DISCOVERY_S
-        wanted = 0 if self._runner.finished else self._runner.history.machines
-        while len(self._provisioner.usable_nodes()) < wanted and time.monotonic() < deadline:
+        names, wanted = self._settings.nodes, self._runner.history.machines
+
+        def lacking() -> bool:
+            if names:
+                return bool(absent(names, self._status))
+            return len(self._provisioner.usable_nodes()) < wanted
+
+        while not self._runner.finished and lacking() and time.monotonic() < deadline:
             self._status.phase = "looking for its other nodes"
             self._pool.poll()
 
@@ -175,16 +184,19 @@ class TrainingLoop:
         leaving = self._provisioner.leaving()
         if ending or not (leaving or self._validator.steps_until_due() or history.round_step):
             self._validator.run()
+            best.note_rise(history, self._status, ending=ending)
         replanning = self._should_replan() and not ending
         last_chance = runner.unsaved and all(replica in leaving for replica in self._pool.active)
         if self._pool.active and (ending or replanning or last_chance or self._save_is_due()):
             if not self._save(ending):
+                self._save_if_best()
                 return False
             if replanning:
                 self._status.note(f"Planning again at step {history.step:,}, for a new node.")
                 self._provisioner.stop_all()
             if ending:
                 return True
+        self._save_if_best()
         self._provisioner.release(leaving, history.step)
         return False
 
@@ -234,6 +246,12 @@ class TrainingLoop:
         if self._averager.close_round(history.step) >= limit:
             raise diverged(history.step, self._task.lr)
         self._averager.sync_stale()
+
+    def _save_if_best(self) -> None:
+        history = self._runner.history
+        while self._pool.active and best.is_unsaved_best(history, self._checkpoints):
+            self._status.phase = "saving"
+            state.save(self._pool, self._checkpoints, history, resumable=False)
 
     def _save(self, ending: bool) -> bool:
         runner, history = self._runner, self._runner.history

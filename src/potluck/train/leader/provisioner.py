@@ -9,6 +9,7 @@ from potluck.core.errors import DoesNotFitError, PotluckError, UnavailableError
 from potluck.core.train_settings import TrainSettings
 from potluck.core.training import Replica, TrainingPlan
 from potluck.jobs.channel import Address, Gone, NodeResources
+from potluck.jobs.nodes import absent, chosen
 from potluck.jobs.pytorch import pack
 from potluck.train import protocol
 from potluck.train.leader.replicas import ReplicaFailure, ReplicaPool, ReplicaState
@@ -47,7 +48,7 @@ class Provisioner:
     def usable_nodes(self) -> list[NodeResources]:
         return [
             node
-            for node in self._pool.willing_nodes()
+            for node in self._chosen_nodes()
             if node.incarnation not in self._excluded
             and not self._pool.backoffs[node.incarnation].remaining_s
         ]
@@ -101,6 +102,9 @@ class Provisioner:
             new = [node for node in idle if node.incarnation not in self._planned_for]
             self.could_replan = bool(new) and self._would_use(new, nodes)
 
+    def _chosen_nodes(self) -> list[NodeResources]:
+        return chosen(self._pool.willing_nodes(), self._settings.nodes, self._pool.status)
+
     def _would_use(self, new: list[NodeResources], nodes: list[NodeResources]) -> bool:
         with contextlib.suppress(DoesNotFitError):
             used = {rank.machine for each in self._plan(nodes).replicas for rank in each.ranks}
@@ -111,7 +115,7 @@ class Provisioner:
         return False
 
     def _start(self, nodes: list[NodeResources], blank: bool) -> None:
-        willing = [node.incarnation for node in self._pool.willing_nodes()]
+        willing = [node.incarnation for node in self._chosen_nodes()]
         backoffs = [self._pool.backoffs[each] for each in willing if each not in self._excluded]
         if any(backoff.ends_soon for backoff in backoffs):
             self._planned_at = -math.inf
@@ -132,7 +136,9 @@ class Provisioner:
     def _plan(self, nodes: list[NodeResources], *, more: bool = False) -> TrainingPlan:
         if not nodes:
             why = [f"{n.machine.name}: {n.refusal}" for n in self._context.resources() if n.refusal]
-            raise DoesNotFitError(" ".join(["No node can train.", *why]))
+            why += [f"{name} is away." for name in absent(self._settings.nodes, self._pool.status)]
+            among = " that --nodes names" if self._settings.nodes else ""
+            raise DoesNotFitError(" ".join([f"No node{among} can train.", *why]))
         threads = {node.machine.id: node.threads for node in nodes}
         cluster = TrainingCluster([node.machine for node in nodes], threads, self._context.links())
         return self._task.plan(cluster, more=more)

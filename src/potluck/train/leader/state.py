@@ -7,7 +7,9 @@ stored as KIND/NAME, and a replica's own as KIND/NAME@INDEX.
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
+import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 from torch import Tensor
@@ -19,6 +21,8 @@ from potluck.train import protocol
 from potluck.train.leader.replicas import ReplicaPool, ReplicaState
 from potluck.train.protocol import FIXED, LOCAL, MOMENTS, MOMENTUM, POSITION, WEIGHTS
 
+METRICS = "metrics.json"
+_METRICS_VERSION = 1
 _MAX_POINTS = 500
 _MAX_RECENT_STEPS = 10
 _SHARED = (WEIGHTS, MOMENTUM)
@@ -70,6 +74,20 @@ class History(Struct, kw_only=True):
     first_loss: float | None = None
     validation: list[tuple[int, float]] = []
     validated_at: int = 0
+    settings: dict[
+        str, Any
+    ] = {}  # They let a copy of a checkpoint be run without its job's folder.
+
+    @property
+    def validation_loss(self) -> float | None:
+        """That of the present weights, if they were trained and it was measured."""
+        return dict(self.validation[-1:]).get(self.step) if self.step else None
+
+    def metrics(self, **summary: object) -> bytes:
+        curves = {"loss": self.losses.points(self.step), "validation": self.validation}
+        points = {name: [{"step": s, "loss": x} for s, x in c] for name, c in curves.items()}
+        content = {"version": _METRICS_VERSION, **summary, "curves": points}
+        return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
 
     def add_loss(self, step: int, loss: float, counted: int) -> None:
         self.losses.add(step, loss, counted)
@@ -86,11 +104,23 @@ class History(Struct, kw_only=True):
         return sum(total for total, _ in last) / sum(n for _, n in last) if last else None
 
 
-def save(pool: ReplicaPool, checkpoints: Checkpoints, history: History, *, exact: bool) -> bool:
+def validation_loss(checkpoint: Checkpoint) -> float | None:
+    return checkpoint.record(History).validation_loss
+
+
+def save(
+    pool: ReplicaPool,
+    checkpoints: Checkpoints,
+    history: History,
+    *,
+    exact: bool = False,
+    resumable: bool = True,
+) -> bool:
     """Returns False if a worker was lost meanwhile, and nothing was saved.
 
     An `exact` checkpoint has every replica's own state. Otherwise it has that of one replica, on
-    this node if there is one, so that saving crosses no link.
+    this node if there is one, so that saving crosses no link. Unless it is `resumable`, it has only
+    the model's tensors.
     """
     replicas = pool.active
     nearest = max(replicas, key=lambda each: each.nodes.count(pool.context.node) / len(each.nodes))
@@ -99,12 +129,13 @@ def save(pool: ReplicaPool, checkpoints: Checkpoints, history: History, *, exact
         counted = [0 if replica.non_finite else replica.counted for replica in replicas]
         history = replace(history, round_counted=counted)
     try:
-        with checkpoints.writing(history.step) as writer:
+        with checkpoints.writing(history.step, resumable=resumable) as writer:
             for index, replica in enumerate(replicas if exact else [nearest]):
                 kinds = [*_SHARED, *own] if replica is nearest else own
-                for bundle in _fetch_state(pool, replica, kinds):
+                for bundle in _fetch_state(pool, replica, kinds if resumable else [WEIGHTS, FIXED]):
                     writer.add({_stored_key(key, index): each for key, each in bundle.items()})
             writer.record(history)
+            writer.write(METRICS, history.metrics())
     except Gone as gone:
         while gone.address in pool.workers:  # Otherwise the same worker would be asked again.
             pool.poll()

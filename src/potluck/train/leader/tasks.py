@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from potluck.core.hardware import RAM
 from potluck.core.train_settings import TrainSettings
 from potluck.core.training import Rank, Replica, TrainingPlan, Workload
 from potluck.core.units import MIB, format_size
-from potluck.core.views import Progress
+from potluck.core.views import Progress, Report
 from potluck.jobs.checkpoints import Checkpoint
 from potluck.jobs.out import CHECKPOINTS, publishing
 from potluck.jobs.pytorch import pack
@@ -68,7 +68,8 @@ class TrainingTask(ABC):
         """Divides the held-out data into at most one batch for each replica."""
 
     @abstractmethod
-    def export(self, checkpoint: Checkpoint) -> None: ...
+    def export(self, checkpoint: Checkpoint, more: Mapping[str, bytes]) -> None:
+        """Writes the result, with `more` files by name."""
 
 
 class LanguageModelTask(TrainingTask):
@@ -82,7 +83,6 @@ class LanguageModelTask(TrainingTask):
 
     def __init__(self, settings: TrainSettings, out: Path, report: Callable[[str], None]) -> None:
         """`report` is called often with the phase, and may raise to stop the work."""
-        from potluck.train.base import open_base
         from potluck.train.data import open_dataset
         from potluck.train.model import check
 
@@ -92,13 +92,7 @@ class LanguageModelTask(TrainingTask):
 
         assert settings.data
         self._settings, self._out = settings, out
-        self._base = base = open_base(
-            settings.model,
-            from_scratch=settings.from_scratch,
-            seed=settings.seed,
-            report=fetching,
-            tokenizer=settings.tokenizer,
-        )
+        self._base = base = open_model(settings, fetching)
         workload = Workload(
             length=2,  # The data decides it, after the model has been checked.
             batch_rows=settings.batch_size,
@@ -123,7 +117,7 @@ class LanguageModelTask(TrainingTask):
         self.identity = {
             "--seed": str(settings.seed),
             "--from-scratch": str(settings.from_scratch),
-            "the model": _fingerprint(base),
+            "the model": fingerprint(base),
             "--lora or one of its options": msgspec.json.encode(settings.adapter).decode(),
             "the data, --length or --validation": data.digest,
         }
@@ -149,11 +143,8 @@ class LanguageModelTask(TrainingTask):
         rows = self._data.validation
         return [pack_rows(rows[first::replicas]) for first in range(min(replicas, len(rows)))]
 
-    def export(self, checkpoint: Checkpoint) -> None:
-        from potluck.train.export import export
-
-        keys, adapter = model_keys(checkpoint), self._settings.adapter
-        export(self._base, adapter, keys, lambda name: checkpoint.tensor(keys[name]), self._out)
+    def export(self, checkpoint: Checkpoint, more: Mapping[str, bytes]) -> None:
+        export_model(self._base, self._settings, checkpoint, self._out, more)
 
 
 class FileTask(TrainingTask):
@@ -171,6 +162,10 @@ class FileTask(TrainingTask):
         state = {n: t for n, t in task.model.state_dict().items() if isinstance(t, Tensor)}
         trained = {n: p.numel() for n, p in task.model.named_parameters() if p.requires_grad}
         self._types = {name: tensor.dtype for name, tensor in state.items()}
+        # Between rounds, only the trained name of a tied parameter has the shared weights.
+        names = {id(p): name for name, p in task.model.named_parameters()}
+        every = task.model.named_parameters(remove_duplicate=False)
+        self._tied = {name: names[id(p)] for name, p in every}
         self._device_bytes = sum(tensor.nbytes for tensor in state.values()) + _BATCH_BYTES
         self._device_bytes += _OPTIMISER_BYTES * sum(trained.values())
         self._ram_bytes = _AVERAGING_BYTES * sum(trained.values())
@@ -214,14 +209,42 @@ class FileTask(TrainingTask):
     def validation(self, replicas: int) -> list[bytes]:
         return [b""]
 
-    def export(self, checkpoint: Checkpoint) -> None:
+    def export(self, checkpoint: Checkpoint, more: Mapping[str, bytes]) -> None:
         keys = model_keys(checkpoint)
+        keys |= {name: keys[first] for name, first in self._tied.items() if first in keys}
         state = {name: checkpoint.tensor(keys[name]).to(kind) for name, kind in self._types.items()}
         with publishing(self._out, last=_TASK_RESULT) as folder:
-            (folder / _TASK_RESULT).write_bytes(pack(state))
+            for file, data in {_TASK_RESULT: pack(state), **more}.items():
+                (folder / file).write_bytes(data)
 
 
-def _fingerprint(base: "BaseModel") -> str:
+def open_model(settings: TrainSettings, report: Report) -> "BaseModel":
+    """A checkpoint that is run also gets its base model here, without the job's data."""
+    from potluck.train.base import open_base
+
+    return open_base(
+        settings.model,
+        from_scratch=settings.from_scratch,
+        seed=settings.seed,
+        report=report,
+        tokenizer=settings.tokenizer,
+    )
+
+
+def export_model(
+    base: "BaseModel",
+    settings: TrainSettings,
+    checkpoint: Checkpoint,
+    out: Path,
+    more: Mapping[str, bytes],
+) -> None:
+    from potluck.train.export import export
+
+    keys = model_keys(checkpoint)
+    export(base, settings.adapter, keys, lambda name: checkpoint.tensor(keys[name]), out, more)
+
+
+def fingerprint(base: "BaseModel") -> str:
     """Hashes the shapes and the first and last layers, so a model may be moved or fetched anew."""
     shapes = base.shapes()
     facts = [sorted(shapes.items()), [base.config.get(key) for key in _FINGERPRINT_KEYS]]
