@@ -64,7 +64,7 @@ class Settings(Struct, frozen=True, rename="kebab"):
         str | None,
         Flag("The most that the model store takes.", "SIZE", "all but 1 GiB of what is free"),
     ] = None
-    cache: Annotated[
+    cache_disk: Annotated[
         str, Flag("The most disk that saved conversations' caches take, or 0 for none.", "SIZE")
     ] = "10G"
     threads: Annotated[_Threads | None, Flag("For CPU stages.", default="one a physical core")] = (
@@ -126,7 +126,7 @@ class Settings(Struct, frozen=True, rename="kebab"):
 
     @property
     def cache_bytes(self) -> int:
-        return 0 if self.cache.strip() == "0" else _size("--cache", self.cache)
+        return 0 if self.cache_disk.strip() == "0" else _size("--cache-disk", self.cache_disk)
 
 
 SETTINGS = {option.key: option for option in options_of(Settings)}
@@ -227,7 +227,9 @@ def _check(settings: Settings) -> None:
             "--api-key, or set POTLUCK_API_KEY."
         )
     if 0 < settings.cache_bytes < MIB:
-        raise InvalidRequestError(f"--cache {settings.cache} needs a unit, such as 20G, or 0.")
+        raise InvalidRequestError(
+            f"--cache-disk {settings.cache_disk} needs a unit, such as 20G, or 0."
+        )
     if settings.disk_bytes is not None and settings.disk_bytes < MIB:
         raise InvalidRequestError(f"--disk {settings.disk} needs a unit, such as 200G.")
     for entry in settings.load:
