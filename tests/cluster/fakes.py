@@ -203,6 +203,7 @@ class Client:
     def __init__(self, node, request):
         self.node, self.request = node, request
         self.tokens, self.error, self.cancelled = [], None, False
+        self.was_told_of_pause = False
         id, key = str(next(node.world.serials)), node.world.wanted.target.model.key
         self.state = RequestState(id, key, request, self._receive)
 
@@ -212,6 +213,8 @@ class Client:
             self.tokens.append(output.token)
         elif isinstance(reply, Exception):
             self.error = reply
+            paused = any(member.pauses for member in self.node.cluster.members.values())
+            self.was_told_of_pause = paused and "was paused from somewhere until" in str(reply)
         if self.error or self.state.done:
             self.node.after(0, self.node.close, self)
 
@@ -226,6 +229,7 @@ class FakeNode:
         self.started_at = world.now + world.random.uniform(-1000, 1000)  # A wrong clock.
         self.peers = {}  # Those that the mesh lists.
         self.alive, self.doomed, self.frozen_until = True, False, 0.0
+        self.up_at = world.now
         self.backlog = []  # What falls due while it is frozen.
         self.disk_bytes, self.layers = sys.maxsize, set()  # The room in its store, and what it has.
         self._reported_disk_bytes = self.disk_bytes
@@ -295,7 +299,8 @@ class FakeNode:
         name, cores = self.name, Cores(self.name, (0,), 1)
         hardware = (self.device,), self.memory, cores
         identity = name, name, self.incarnation, self.started_at
-        return Member(*identity, *hardware, self.holdings, disk_bytes=self._reported_disk_bytes)
+        member = Member(*identity, *hardware, self.holdings, disk_bytes=self._reported_disk_bytes)
+        return replace(member, pauses=self.world.pauses.get(name, {}))
 
     def _read_model(self, _):
         """As ModelReader does, it asks the members that have reported too little disk."""

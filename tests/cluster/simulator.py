@@ -20,9 +20,11 @@ from msgspec.structs import replace
 
 from potluck import planner
 from potluck.cluster import health
-from potluck.cluster.control_loop import Persist
+from potluck.cluster.control_loop import VACATE_S, Persist
 from potluck.cluster.roster import StoredRoster
 from potluck.core.errors import BusyError, Failure, PotluckError, UnavailableError
+from potluck.core.hardware import CPU
+from potluck.core.pauses import Pause
 from potluck.core.requests import Generation, Sampling
 from potluck.core.units import MIB
 from potluck.scheduler.scheduler import MAX_WAITING
@@ -43,6 +45,8 @@ class World:
         self.wanted, self.timeout_s, self.noisy = wanted, timeout_s, False
         self.poisoned, self.slow_s = {}, {}  # By node: how its loads fail, and their extra time.
         self.needs = {}  # By node: a function from a spec to the bytes that its stage really takes.
+        self.pauses = {}  # By node and device. They outlast a restart.
+        self.paused_at = {}  # By node. None once it has been resumed.
         self.crashes = 0
         self.flooded = False  # Whether a queue has been filled, so that newcomers may be refused.
         self.now, self._events = 0.0, []
@@ -131,6 +135,27 @@ class World:
         self.note(f"drain {name}")
         node = self.nodes[name]
         node.after(0, node.handle, node.control.leave)
+
+    def pause(self, name):
+        self.note(f"pause {name}")
+        self.paused_at[name] = self.now
+        self._set_pauses(name, {CPU: Pause("somewhere")})
+        self.at(self.now + VACATE_S + 1.5, None, self._check_vacated, name, self.now)
+
+    def resume(self, name):
+        self.note(f"resume {name}")
+        self.paused_at[name] = None
+        self._set_pauses(name, {})
+
+    def _set_pauses(self, name, pauses):
+        self.pauses[name] = pauses
+        self.nodes[name].after(0, self.nodes[name].publish)
+
+    def _check_vacated(self, name, paused_at):
+        node = self.nodes[name]
+        undisturbed = node.alive and max(node.frozen_until, node.up_at) <= paused_at
+        if undisturbed and self.paused_at[name] == paused_at:
+            assert not node.reconciler.processes, "A paused node still has a stage."
 
     def crash_stage(self, name):
         self.note(f"crash a stage on {name}")
@@ -227,7 +252,8 @@ class World:
             right = plain_answer(request.prompt, request.generation, CONTEXT)
             assert client.tokens == right[: len(client.tokens)], "A token was lost or repeated."
             refused = isinstance(client.error, BusyError) and not client.state.accepted
-            if client.node.alive and not client.cancelled and not (refused and self.flooded):
+            excused = client.cancelled or (refused and self.flooded) or client.was_told_of_pause
+            if client.node.alive and not excused:
                 assert client.error is None, client.error
                 assert client.state.done and client.tokens == right, "An answer never ended."
         deployment = self.deployment()
@@ -281,9 +307,9 @@ def inject_fault(world):
         world.cut(*((some[:1], others[:1]) if fault == "link" else (some, others)), seconds)
 
 
-def play(seed):
+def play(seed, pause_share=0.3):
     """Raises AssertionError if anything goes wrong."""
-    rng = random.Random(seed)
+    rng, pausing = random.Random(seed), random.Random(f"pauses {seed}")
     memories = {name: rng.choice([400, 500, 700]) for name in "abcd"[: rng.randint(2, 4)]}
     replicas = 2 if len(memories) > 2 and rng.random() < 0.2 else 1
     split = tuple(memories)[:2] if replicas == 1 and rng.random() < 0.3 else None
@@ -311,6 +337,17 @@ def play(seed):
                 if rng.random() < 0.15:
                     node.after(rng.uniform(0, 3), node.close, client)
             world.run(rng.choice([0.1, 1, 1, 3]) * rng.random())
+            if pausing.random() < pause_share and not world.pauses.get(
+                name := pausing.choice([*memories])
+            ):
+                world.pause(name)
+                world.at(
+                    world.now + pausing.choice([0.1, 3, 19]) * pausing.random(),
+                    None,
+                    world.resume,
+                    name,
+                )
+                world.run(pausing.choice([0, 1, 8]) * pausing.random())
             inject_fault(world)
             world.run(rng.choice([0.1, 4, 12, 20]) * rng.random())
         world.run(20)

@@ -320,11 +320,11 @@ def test_a_node_that_only_restarts_raises_no_alarm():
 
 
 def test_a_full_disk_after_three_crashes_is_not_the_fourth():
-    play(65679)
+    play(65679, pause_share=0)
 
 
 def test_a_disk_that_reports_exbibytes_free_has_room():
-    play(19506)
+    play(19506, pause_share=0)
 
 
 def test_a_disk_that_fails_whatever_its_figure_is_left_out_or_reported():

@@ -6,6 +6,7 @@ import pytest
 
 from potluck.cluster import health
 from potluck.cluster.health import ModelWait
+from potluck.cluster.state import Cluster
 from potluck.core.errors import DoesNotFitError, UnavailableError
 
 DEPLOYMENT = SimpleNamespace(model=SimpleNamespace(name="m"), placements=())
@@ -19,7 +20,7 @@ def check(monkeypatch):
     def check(now, failure=None, alive=()):
         monkeypatch.setattr(health, "stuck", lambda *_: failure)
         monkeypatch.setattr(health, "alive", lambda *_: alive)
-        wait.check(None, DEPLOYMENT, now, timeout_s=3)
+        wait.check(Cluster(), DEPLOYMENT, now, timeout_s=3)
 
     return check
 

@@ -8,7 +8,7 @@ from potluck.core.aliases import Alias
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
-from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
+from potluck.core.views import Check, ClusterView, ModelView, NodeView, ProgressEvent, ProposalView
 from potluck.models.manifest import Manifest
 
 
@@ -72,6 +72,11 @@ class Backend(Protocol):
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
     ) -> ProposalView: ...
+
+    async def pause(self, node: str | None, device: str | None, for_s: float | None) -> NodeView:
+        """None means this node, all of its devices, and until it is resumed."""
+
+    async def resume(self, node: str | None, device: str | None) -> NodeView: ...
 
     async def doctor(self) -> list[Check]: ...
 

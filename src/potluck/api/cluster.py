@@ -13,8 +13,17 @@ from potluck.api.routes import Routes
 from potluck.api.streams import LINES, Json, StreamResponse, encoded, json_line, json_response
 from potluck.core.aliases import Alias, Parameters
 from potluck.core.options import options_of
+from potluck.core.pauses import LONGEST_PAUSE_S
 from potluck.core.plan import LoadOptions
-from potluck.core.views import Check, ClusterView, Failed, ModelView, ProgressEvent, ProposalView
+from potluck.core.views import (
+    Check,
+    ClusterView,
+    Failed,
+    ModelView,
+    NodeView,
+    ProgressEvent,
+    ProposalView,
+)
 from potluck.install.release import install_lines
 from potluck.models.catalogue import CATALOGUE, Suggestion
 from potluck.threads import in_thread
@@ -57,6 +66,21 @@ class _PlanBody(_ModelBody):
 
     cluster_file: Base64Bytes | None = None
     cluster_file_name: _Name = "The cluster file"
+
+
+class _ResumeBody(BaseModel):
+    """A node, by default the one that is asked, and perhaps only one of its devices."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    node: Annotated[str, Field(max_length=128)] | None = None
+    device: Annotated[str, Field(max_length=128)] | None = None
+
+
+class _PauseBody(_ResumeBody):
+    """The same, and perhaps the seconds after which it resumes."""
+
+    for_s: Annotated[float, Field(gt=0, le=LONGEST_PAUSE_S)] | None = None
 
 
 class _RotateBody(BaseModel):
@@ -202,6 +226,16 @@ def routes(backend: Backend) -> Routes:
         options = LoadOptions.of(dict(body))
         file = None if body.cluster_file is None else (body.cluster_file_name, body.cluster_file)
         return await backend.plan(body.model, options, file)
+
+    @router.add("POST /pause")
+    async def pause(body: _PauseBody) -> NodeView:
+        """Moves a node's layers and workers to the others, and frees its memory."""
+        return await backend.pause(body.node, body.device, body.for_s)
+
+    @router.add("POST /resume")
+    async def resume(body: _ResumeBody) -> NodeView:
+        """Ends a pause."""
+        return await backend.resume(body.node, body.device)
 
     @router.add("POST /doctor")
     async def doctor() -> DoctorResponse:

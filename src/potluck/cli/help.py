@@ -27,6 +27,8 @@ _EXAMPLES = {
         "potluck plan Qwen/Qwen3-32B:Q4_K_M",
         "potluck plan Qwen/Qwen3-32B:Q4_K_M --cluster examples/clusters/home.toml",
     ],
+    "pause": ["potluck pause", "potluck pause gaming --device CUDA0 --for 3h"],
+    "resume": ["potluck resume gaming"],
     "pull": [f"potluck pull {_MODEL}:Q4_K_M"],
     "models": ["potluck models --json"],
     "alias": [

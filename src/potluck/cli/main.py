@@ -17,6 +17,7 @@ from potluck.cli import (
     jobs,
     load,
     models,
+    pause,
     run,
     status,
     up,
@@ -40,11 +41,18 @@ _FROM_OLLAMA = {
 
 # The help lists the commands in this order.
 _CLUSTER = (up.up, invite.invite, run.run, load.load, load.unload, status.status, load.plan)
+_MACHINES = (pause.pause, pause.resume)
 _STORE = (models.pull, models.models, alias.alias, models.rm, models.export)
 _OTHERS = (jobs.evolve, jobs.train, bench.bench, doctor.doctor, demo.demo, arguments.completion)
 
 app = command_group(
-    "potluck", *_CLUSTER, *_STORE, *_OTHERS, no_args_is_help=True, pretty_exceptions_enable=False
+    "potluck",
+    *_CLUSTER,
+    *_MACHINES,
+    *_STORE,
+    *_OTHERS,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
 )
 app.add_typer(engine.app)
 app.add_typer(service.app)

@@ -236,6 +236,18 @@ class Client:
                 return succeeded(view)
             time.sleep(_POLL_S)
 
+    def pause(
+        self, node: str | None = None, *, device: str | None = None, for_s: float | None = None
+    ) -> views.NodeView:
+        """Gives a node, by default this client's, back to its owner. Returns once it is vacated."""
+        body = {"node": node, "device": device, "for_s": for_s}
+        return self.request("POST", "/v1/cluster/pause", body, views.NodeView)
+
+    def resume(self, node: str | None = None, *, device: str | None = None) -> views.NodeView:
+        """Ends a pause. The layers return a moment later."""
+        body = {"node": node, "device": device}
+        return self.request("POST", "/v1/cluster/resume", body, views.NodeView)
+
     def doctor(self) -> list[Check]:
         """Checks the node's build, devices and links."""
         return self.request("POST", "/v1/cluster/doctor", None, dict[str, list[Check]])["checks"]

@@ -40,14 +40,14 @@ def machines(
         Machine(
             member.id,
             names[member.id],
-            member.devices,
+            member.offered,
             {pool: size - used[member.id, pool] for pool, size in member.memory.items()},
             _cores(cluster, member),
             corrections.get(member.id, Correction()),
             disks.get(member.id),
         )
         for member in cluster.members.values()
-        if not member.leaving
+        if member.is_usable
     ]
 
 

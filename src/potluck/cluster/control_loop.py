@@ -28,7 +28,7 @@ from potluck.cluster import health, placement, recovery
 from potluck.cluster.describe import EventLog
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.reconcile import Reconciler
-from potluck.cluster.recovery_policy import Recover, RecoveryAction, RecoveryPolicy
+from potluck.cluster.recovery_policy import HANDOVER_S, Recover, RecoveryAction, RecoveryPolicy
 from potluck.cluster.roster import Roster, StoredRoster, UnloadExpiry
 from potluck.cluster.state import (
     Cluster,
@@ -36,6 +36,7 @@ from potluck.cluster.state import (
     Member,
     ModelRef,
     StageReport,
+    StageSpec,
     Standby,
 )
 from potluck.core.errors import Failure, PotluckError, UnavailableError
@@ -44,6 +45,8 @@ from potluck.core.views import Event
 
 _CHECK_S = 1.0  # How often a node looks for changes that raise no event, such as new requests.
 _FAST_CHECK_S = 0.25  # For a loading stage's progress, and for a failure's backoff to end.
+# A paused device's stages end after this long, even if no coordinator has moved them.
+VACATE_S = HANDOVER_S + 2.0
 
 
 class ListedPeer(Protocol):
@@ -169,6 +172,7 @@ class ControlLoop:
         self._published_at = -math.inf
         self._persisted: object = None
         self._commands: deque[Command] = deque()
+        self._paused_at: dict[str, float] = {}  # By device.
         self._task: Command | RecoveryAction | None = None
         self._commands_first = True
         # When the inbox is read, the report is sent, and the stages and backoffs are looked at.
@@ -231,6 +235,7 @@ class ControlLoop:
     def tick(self, now: float) -> None:
         if now >= self._check_at:
             loading = any(stage.state == "loading" for stage in self._reconciler.reports())
+            loading = loading or bool(self._loading())
             self._check_at = now + (_FAST_CHECK_S if loading else _CHECK_S)
             if self._is_report_due(now):
                 self._publish_at = now
@@ -253,13 +258,13 @@ class ControlLoop:
         # A task may write a deployment that was read before it was unloaded.
         cluster = self._unloads.pruned(cluster, self.roster, now, hold=self._task is not None)
         if self._publish_at < math.inf:
-            cluster = self._with_own_report(cluster, peers)
+            cluster = self._with_own_report(cluster, peers, now)
         while self._reconciler.follow(cluster):  # One stage's failure fails the rest of its ring.
             self._publish_soon(now)
-            cluster = self._with_own_report(cluster, peers)
+            cluster = self._with_own_report(cluster, peers, now)
         self._policy.watch(cluster, now)
         if now >= self._publish_at:
-            cluster = self._with_own_report(cluster, peers)
+            cluster = self._with_own_report(cluster, peers, now)
             self._send_report(cluster.members[self._node], peers, now)
         self.cluster = cluster
         self._actions += map(Log, self.event_log.watch(cluster, self._host.unix_time()))
@@ -300,19 +305,25 @@ class ControlLoop:
 
     # This node's report.
 
-    def _with_own_report(self, cluster: Cluster, peers: Mapping[str, ListedPeer]) -> Cluster:
+    def _with_own_report(
+        self, cluster: Cluster, peers: Mapping[str, ListedPeer], now: float
+    ) -> Cluster:
         roster = self.roster
         roster.expire(cluster, self._host.unix_time())
         if again := cluster.used_keys() & {key for key, _ in roster.removals()}:
             roster.mark(roster.members, again, removed=False)
+        described = self._host.describe()
+        self._paused_at = {device: self._paused_at.get(device, now) for device in described.pauses}
         report = replace(
-            self._host.describe(),
+            described,
             serial=next(self._serials),
             links={id: peer.link for id, peer in peers.items() if id in cluster.members},
             stages=self._reconciler.reports(),
             hot=self._reconciler.specs(),
+            loading=self._loading(),
             deployments=tuple(cluster.deployments.values()),
             leaving=self.leaving,
+            vacated=self._vacated(now),
             stuck=dict(self._policy.stuck),
             departures=dict(self._policy.departures),
             removals=roster.removals(),
@@ -321,20 +332,27 @@ class ControlLoop:
         )
         return cluster.with_member(report)
 
+    def _loading(self) -> tuple[StageSpec, ...]:
+        return tuple(each.spec for each in self._reconciler.processes if not each.loaded)
+
+    def _vacated(self, now: float) -> tuple[str, ...]:
+        return tuple(device for device, at in self._paused_at.items() if now - at >= VACATE_S)
+
     def _publish_soon(self, now: float) -> None:
         self._publish_at = min(self._publish_at, now + self.cluster.pace_s)
 
     def _send_report(self, report: Member, peers: Iterable[str], now: float) -> None:
         self._publish_at, self._published_at = math.inf, now
-        self._published_stages = _without_idle_times(report.stages), report.hot
+        self._published_stages = _without_idle_times(report.stages), report.hot, report.loading
         self._actions.append(Publish(report, tuple(peers)))
 
     def _is_report_due(self, now: float) -> bool:
         """While a model is stuck, the free memory that it waits for is reported at every check."""
         cluster, reconciler = self.cluster, self._reconciler
-        stages = _without_idle_times(reconciler.reports()), reconciler.specs()
+        stages = _without_idle_times(reconciler.reports()), reconciler.specs(), self._loading()
         return (
             stages != self._published_stages
+            or self._vacated(now) != cluster.members[self._node].vacated
             or now - self._published_at > cluster.quiet_s
             or any(health.stuck(cluster, deployment) for deployment in cluster.deployments.values())
         )

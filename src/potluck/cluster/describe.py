@@ -26,6 +26,7 @@ def nodes(cluster: Cluster) -> tuple[views.NodeView, ...]:
             member.id,
             tuple(_device(member, d, used[member.id, d.pool]) for d in member.devices),
             member.leaving,
+            paused=health.pauses(cluster, [member.id]) if member.pauses else None,
         )
         for member in sorted(cluster.members.values(), key=lambda member: names[member.id])
     )
@@ -38,8 +39,9 @@ def _device(member: Member, device: Device, planned: int) -> views.DeviceView:
     else:
         workers = sum(memory.get(pool, 0) for memory in member.reserved.values())
         size, used = room, workers + sum(spec.stage.memory.get(pool, 0) for spec in member.hot)
-    free = max(0, room - planned)
-    return views.DeviceView(device.name, device.description, pool, size, used, planned, free)
+    pause = member.pauses.get(device.name)
+    free = 0 if pause else max(0, room - planned)
+    return views.DeviceView(device.name, device.description, pool, size, used, planned, free, pause)
 
 
 def links(cluster: Cluster) -> tuple[views.LinkView, ...]:

@@ -1,12 +1,14 @@
 """How placements and deployments are doing, by members' reports, and how long to wait for one."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from potluck.cluster.state import Cluster, Deployment, Placement, StageReport
+from potluck.cluster.state import Cluster, Deployment, Placement, StageReport, devices_of
 from potluck.core.errors import DiskError, DoesNotFitError, Failure, UnavailableError
 from potluck.core.hardware import Correction
+from potluck.core.pauses import describe_pauses
 from potluck.core.timing import Activity
 from potluck.core.views import State
 
@@ -65,6 +67,68 @@ def lost(placement: Placement, index: int) -> Failure:
     return UnavailableError(f"{name}, which held layers {layers}, has gone.").failure()
 
 
+def is_paused(cluster: Cluster, placement: Placement) -> bool:
+    """Whether it uses a paused device. It may still serve, until its successor can."""
+    return any(
+        (member := cluster.members.get(stage.node)) and member.is_paused(stage)
+        for stage in placement.plan.stages
+    )
+
+
+def evicted(cluster: Cluster, placement: Placement) -> Failure | None:
+    """Why a paused placement must stop: its time is up, or nothing can take over from it."""
+    if not is_paused(cluster, placement):
+        return None
+    overdue = any(
+        (member := cluster.members.get(stage.node)) and devices_of(stage) & set(member.vacated)
+        for stage in placement.plan.stages
+    )
+    hopeless = any(
+        deployment.standby.succeeds == placement.id and not deployment.standby.placements
+        for deployment in cluster.deployments.values()
+    )
+    if overdue or hopeless:
+        return UnavailableError(pauses(cluster, placement.nodes)).failure()
+    return None
+
+
+def pauses(cluster: Cluster, nodes: Collection[str]) -> str:
+    """Says which of these members are paused, by whom and until when."""
+    names = cluster.names()
+    return " ".join(
+        describe_pauses(names[id], member.pauses, [device.name for device in member.devices])
+        for id, member in sorted(cluster.members.items())
+        if member.pauses and id in nodes
+    )
+
+
+def successor_is_loaded(cluster: Cluster, deployment: Deployment, placement: Placement) -> bool:
+    """Whether the plan that is to take over from this placement could serve at once."""
+    if deployment.standby.succeeds != placement.id or not deployment.standby.placements:
+        return False
+    plan = deployment.standby.placements[0].plan
+    return all(
+        (member := cluster.members.get(stage.node))
+        and any(
+            (spec.model, spec.stage.identity) == (deployment.model.key, stage.identity)
+            and spec.context == plan.context
+            and spec not in member.loading
+            for spec in member.hot
+        )
+        for stage in plan.stages
+    )
+
+
+def can_return(cluster: Cluster, placement: Placement) -> bool:
+    """Whether the devices that it had before a pause are all on offer again."""
+    return placement.before_pause is not None and all(
+        (member := cluster.members.get(stage.node))
+        and not member.leaving
+        and devices_of(stage) <= {device.name for device in member.offered}
+        for stage in placement.before_pause.plan.stages
+    )
+
+
 def state_of(cluster: Cluster, placement: Placement) -> State:
     return (cluster.health.get(placement.id) or _assess(cluster, placement))[0]
 
@@ -81,7 +145,7 @@ def _assess(cluster: Cluster, placement: Placement) -> tuple[State, Failure | No
 
 
 def _find_failure(cluster: Cluster, placement: Placement) -> Failure | None:
-    if failure := reported_failure(cluster, placement):
+    if failure := evicted(cluster, placement) or reported_failure(cluster, placement):
         return failure
     for index, stage in enumerate(placement.plan.stages):
         if not (
@@ -106,7 +170,8 @@ def ranked(cluster: Cluster, deployment: Deployment) -> list[Placement]:
 
     def rank(placement: Placement) -> tuple[bool, bool, float]:
         loading = state_of(cluster, placement) != "ready"
-        return is_leaving(cluster, placement), loading, -placement.plan.tokens_per_s
+        going = is_leaving(cluster, placement) or is_paused(cluster, placement)
+        return going, loading, -placement.plan.tokens_per_s
 
     return sorted(alive(cluster, deployment), key=rank)
 
@@ -168,6 +233,8 @@ def stuck(cluster: Cluster, deployment: Deployment) -> Failure | None:
         return None
     if not (placements := alive(cluster, deployment)):
         reported = cluster.members[cluster.coordinator].stuck.get(deployment.model.key)
+        if reported and (paused := pauses(cluster, cluster.members)):
+            reported = Failure(reported.code, f"{paused} {reported.message}")
         return given_up(cluster, deployment) or reported
     unseen = [
         [name for index, name in enumerate(p.names) if not is_present(cluster, p, index)]
@@ -225,6 +292,8 @@ class ModelWait:
         if not failure and alive(cluster, deployment):
             self.restart()
             return
+        if failure and _waits_for_resume(cluster, deployment):
+            raise failure.error()  # A pause lasts longer than any client would wait.
         if self._stuck_at is None:
             self._stuck_at = now
         stuck_s = now - self._stuck_at
@@ -237,6 +306,12 @@ class ModelWait:
             self._failed_at = now
         if stuck_s >= timeout_s and now - self._failed_at >= _MIN_FAILURE_S:
             raise failure.error()
+
+
+def _waits_for_resume(cluster: Cluster, deployment: Deployment) -> bool:
+    if not deployment.placements:
+        return any(member.pauses for member in cluster.members.values())
+    return all(evicted(cluster, placement) for placement in deployment.placements)
 
 
 def _unplanned(cluster: Cluster, deployment: Deployment) -> UnavailableError:

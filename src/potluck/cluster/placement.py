@@ -18,6 +18,7 @@ from potluck.core.errors import (
     InvalidRequestError,
     ModelNotFoundError,
     PotluckError,
+    UnavailableError,
 )
 from potluck.core.hardware import Correction, Disk
 from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
@@ -155,6 +156,10 @@ def decide(
             f"{does_not_fit}\nJobs have memory too. Wait, or use `potluck jobs cancel`: "
             f"{', '.join(jobs)}."
         )
+    if paused := health.pauses(cluster, cluster.members):
+        members = {id: replace(member, pauses={}) for id, member in cluster.members.items()}
+        if _attempt(Cluster(members, cluster.deployments), request, own | set(idle)):
+            raise UnavailableError(f"{paused} {model.name} doesn't fit on the rest. {does_not_fit}")
     raise does_not_fit
 
 
@@ -183,7 +188,8 @@ def _shrunk(
     new = {}
     for old in health.alive(cluster, deployment):
         machines = [m for m in capacity.machines(cluster, (), old.corrections) if m.id in old.nodes]
-        if old.plan.context > context and len(machines) == len(old.nodes):
+        whole = len(machines) == len(old.nodes) and not health.is_paused(cluster, old)
+        if old.plan.context > context and whole:
             extra, drafts = drafting(request, with_model=old.drafts)
             inputs = PlanInputs(shape, machines, capacity.links(cluster), constraints, extra)
             plan = resized(inputs, old.plan, context, drafts)
@@ -311,6 +317,8 @@ def plan_beside(cluster: Cluster, request: LoadRequest, ignoring: Collection[str
     machines = capacity.machines(cluster, freed, request.corrections, request.target.disks)
     stored = capacity.presence(cluster, request.target.model.key, None)
     if not machines:
+        if any(member.pauses for member in cluster.members.values()):
+            raise DoesNotFitError("No other node is available. `potluck resume` ends a pause.")
         raise DoesNotFitError("Every node is shutting down. Start one with `potluck up`.")
 
     def propose(with_model: bool) -> Proposal:

@@ -5,7 +5,7 @@ Invariants:
   is reported so, until its placement is retired.
 - A process without an assignment is a standby. It is kept while a plan is likely to want it: as a
   part of a ring that has lost another part, or of the deployment's likeliest next plan. Standbys
-  give their memory up to any assignment.
+  give their memory up to any assignment. A paused device has none.
 - Bound processes and jobs' workers together never pass the node's limits.
 """
 
@@ -56,6 +56,7 @@ class StageHandle(Protocol):
     """What the reconciler needs of a stage's process. No method may block."""
 
     spec: StageSpec
+    loaded: bool
     failure: Failure | None  # Its own, after which it is of no use.
     excess: dict[str, int]  # If it failed by needing more memory than planned: how much, by pool.
     cut_off: int | None  # The position of a neighbour that it couldn't send to.
@@ -125,6 +126,7 @@ class Reconciler(Generic[P]):
             ours[id].spec
             for id in self._failed
             if not health.permanent_failure(cluster, ours[id].placement)
+            and not member.is_paused(ours[id].spec.stage)
         ]
         self._prune_standbys(reusable + [assignment.spec for assignment in upcoming])
         for assignment in unbound:
@@ -189,8 +191,11 @@ class Reconciler(Generic[P]):
                 process.end()
 
     def _standby_assignments(self, cluster: Cluster, member: Member) -> Iterator[Assignment]:
-        """This node's parts of each model's likeliest next plan, once it has their layers."""
-        if not self._starts_standbys or member.leaving:
+        """This node's parts of each model's likeliest next plan, once it has their layers.
+
+        A successor is about to be needed, so it waits for nothing.
+        """
+        if member.leaving:
             return
         stored = {holding.model.key: set(holding.layers) for holding in member.holdings}
         for deployment in cluster.deployments.values():
@@ -198,7 +203,9 @@ class Reconciler(Generic[P]):
                 for assignment in assignments(deployment, placement, self._node):
                     stage, last = assignment.spec.stage, placement.plan.stages[-1].end
                     layers = range(stage.first, stage.end + (stage.end == last))
-                    if stored.get(deployment.model.key, set()).issuperset(layers):
+                    has_layers = stored.get(deployment.model.key, set()).issuperset(layers)
+                    wanted = deployment.standby.succeeds or (self._starts_standbys and has_layers)
+                    if wanted and not member.is_paused(stage):
                         yield assignment
 
     def _start_standbys(self, member: Member, upcoming: list[Assignment]) -> None:
@@ -209,8 +216,9 @@ class Reconciler(Generic[P]):
                 continue
             used = _used(member, self.processes)
             # Under a cap, all that is left is ours. Otherwise other programs keep half of it.
+            share = 1 if assignment.deployment.standby.succeeds else 2
             room = {
-                pool: (size - used[pool]) // (1 if size >= self._limits.get(pool, 0) else 2)
+                pool: (size - used[pool]) // (1 if size >= self._limits.get(pool, 0) else share)
                 for pool, size in member.memory.items()
             }
             if _within(spec.stage.memory, room):
@@ -242,7 +250,8 @@ def _within(sizes: Mapping[str, int], room: Mapping[str, int]) -> bool:
 
 def _peer_failure(cluster: Cluster, assignment: Assignment, cut_off: int | None) -> Failure | None:
     """Why a stage can't work through no fault of its own."""
-    if failure := health.reported_failure(cluster, assignment.placement):
+    placement = assignment.placement
+    if failure := health.evicted(cluster, placement) or health.reported_failure(cluster, placement):
         return failure
     # A stage needs only its neighbours: it may have no link to the rest of a working ring.
     count = len(assignment.placement.plan.stages)

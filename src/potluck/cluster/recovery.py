@@ -3,17 +3,18 @@
 import contextlib
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from potluck import planner
 from potluck.cluster import capacity, health
 from potluck.cluster import placement as placing
 from potluck.cluster.placement import LoadRequest
-from potluck.cluster.recovery_policy import Recover, RecoveryAction, Retire, Review
-from potluck.cluster.state import Cluster, Deployment, Placement, Standby
+from potluck.cluster.recovery_policy import Prepare, Recover, RecoveryAction, Retire, Review
+from potluck.cluster.state import BeforePause, Cluster, Deployment, Placement, Standby
 from potluck.core.errors import DoesNotFitError, InvalidRequestError, UnavailableError
 from potluck.core.plan import Constraints, Plan
 
@@ -36,7 +37,7 @@ def carry_out(
     freed = cluster.with_deployments([deployment.with_placements(writer, retired, ())])
     standby: list[Placement] = []
     displaced: list[Deployment] = []
-    old = action.old
+    old, succeeds = action.old, ""
     corrections = health.corrections_of(cluster, old) if old else {}
     request = replace(placing.request_for(deployment, read), corrections=corrections)
     if old and health.is_underestimated(cluster, old) and not (old.recovered or old.moved):
@@ -54,14 +55,24 @@ def carry_out(
         displaced = placing.displaced(cluster, decision, cluster.next_version(node))
     elif isinstance(action, Recover):
         new = _recover(cluster, freed, action, request)
+    elif isinstance(action, Prepare):
+        new, succeeds = [], action.old.id
+        with contextlib.suppress(UnavailableError):  # Having no successor ends the old one at once.
+            standby = _recover(cluster, freed, Recover(*action), request)[:1]
+    elif former := _before_pause(freed, request, action.old):
+        new, standby, succeeds = (
+            ([former], [], "") if action.idle else ([], [former], action.old.id)
+        )
     else:
         new, standby = _review(cluster, freed, action, request)
     new, standby = ([replace(p, corrections=corrections) for p in each] for each in (new, standby))
     if new:
         deployment = deployment.with_placements(writer, retired, new)
-    if [p.plan.stages for p in standby] != [p.plan.stages for p in deployment.standby.placements]:
-        version = deployment.standby.version[0] + 1, node
-        deployment = replace(deployment, standby=Standby(version, tuple(standby)))
+    was = deployment.standby
+    same = [p.plan.stages for p in standby] == [p.plan.stages for p in was.placements]
+    if not same or succeeds != was.succeeds:
+        version = was.version[0] + 1, node
+        deployment = replace(deployment, standby=Standby(version, tuple(standby), succeeds))
     return [deployment, *displaced]
 
 
@@ -84,6 +95,9 @@ def _recover(
         and (old.sends_states or failed.index == len(old.plan.stages) - 1)
     ):
         request = replace(request, draft=None)  # It may be what crashes that stage.
+    former = old.before_pause
+    if former is None and health.is_paused(cluster, old):
+        former = BeforePause(old.plan, old.among, old.drafts, old.recovered)
     for nodes in _node_choices(cluster, deployment, old, crash_count):
         available = freed.planning_on(nodes)
         try:
@@ -92,7 +106,15 @@ def _recover(
             refusal = error
         else:
             past = {"crash_count": crash_count, "full_disks": health.full_disks_of(cluster, old)}
-            return [replace(each, among=cluster.staying, recovered=True, **past) for each in found]
+            new = [replace(each, among=cluster.staying, recovered=True, **past) for each in found]
+            if former and new[0].plan.stages != former.plan.stages:
+                new[0] = replace(new[0], before_pause=former)
+            return new
+    if health.is_paused(cluster, old):  # `health.stuck` adds who, since that may change.
+        raise UnavailableError(
+            f"{request.target.model.name} doesn't fit on the rest, and will be served "
+            f"again when there is room. {refusal}"
+        )
     why = health.failure_of(cluster, old)
     raise UnavailableError(
         f"{request.target.model.name} doesn't fit on the nodes that are left, and will be served "
@@ -108,7 +130,7 @@ def _node_choices(
     by_hand = deployment.options.constraints.split is not None
     failed = health.failed_stage(cluster, old)
     node = failed and old.plan.stages[failed.index].node
-    leaving = health.is_leaving(cluster, old)
+    leaving = health.is_leaving(cluster, old) or health.is_paused(cluster, old)
     if by_hand and crash_count < 3 and old.nodes <= everyone and not leaving:
         yield old.nodes
     elif node and (crash_count > 1 or node in old.full_disks) and len(everyone) > 1:
@@ -150,7 +172,7 @@ def _plan_afresh(cluster: Cluster, deployment: Deployment, request: LoadRequest)
     """As the user asked, or with less and less of that: the split, replicas, the context."""
     asked = deployment.options.constraints
     missing = asked.replicas - len(health.alive(cluster, cluster.deployments[deployment.model.key]))
-    devices = sum(len(member.devices) for member in cluster.members.values() if not member.leaving)
+    devices = sum(len(member.offered) for member in cluster.members.values() if not member.leaving)
     # As many at once as fit, or the first could spread over machines that the rest need.
     counts = range(max(1, min(missing, devices)), 0, -1)
     *sooner, last = dict.fromkeys(
@@ -179,6 +201,24 @@ def _plan_with(cluster: Cluster, request: LoadRequest, constraints: Constraints)
     relaxed = replace(request.options.constraints, replicas=constraints.replicas) != constraints
     found = placing.placements_of(cluster, request, decision)
     return [replace(placement, recovered=relaxed) for placement in found]
+
+
+def _before_pause(freed: Cluster, request: LoadRequest, old: Placement) -> Placement | None:
+    """The placement that a pause ended, if its devices, memory and links are all there again."""
+    if not (old.before_pause and health.can_return(freed, old)):
+        return None
+    plan, among, drafts, recovered = astuple(old.before_pause)
+    needed = Counter[tuple[str, str]]()
+    for stage in plan.stages:
+        needed.update({(stage.node, pool): size for pool, size in stage.memory.items()})
+    free = {machine.id: machine.memory for machine in capacity.machines(freed)}
+    nodes, links = [stage.node for stage in plan.stages], capacity.links(freed)
+    if any(size > free[node].get(pool, 0) for (node, pool), size in needed.items()) or any(
+        one != other and (one, other) not in links for one, other in pairwise([*nodes, nodes[0]])
+    ):
+        return None
+    placement = placing.placement_of(freed, request, plan, drafts=drafts and bool(request.draft))
+    return replace(placement, among=among, recovered=recovered, moved=True)
 
 
 def _review(

@@ -11,6 +11,7 @@ from potluck.core.errors import Failure
 
 DISCOVERY_S = 3.0  # After a start or a wake, the other members have this long to be found.
 STEADY_S = 10.0  # A working plan is reviewed once nothing has changed for this long.
+HANDOVER_S = 4.0  # A paused placement serves for at most this long, while its successor loads.
 _CRASH_BACKOFF_S = (0.0, 0.0, 1.0, 3.0)  # The wait before a replacement, by crash count.
 _DISPUTED_LOSS_S = 1.0  # The wait when another member has lost a node that this one still sees.
 _RETRY_S = 5.0  # A failed action is tried again, since free memory and links change unannounced.
@@ -23,10 +24,17 @@ _ActionKey = tuple[str, Version, str]
 
 
 class Recover(NamedTuple):
-    """Replace a placement that has failed or is leaving, or add one that is missing."""
+    """Replace a placement that has failed, is leaving or is paused, or add one that is missing."""
 
     deployment: Deployment
     old: Placement | None
+
+
+class Prepare(NamedTuple):
+    """Have the successor of a paused placement loaded, while that placement still serves."""
+
+    deployment: Deployment
+    old: Placement
 
 
 class Retire(NamedTuple):
@@ -41,12 +49,12 @@ class Review(NamedTuple):
 
     deployment: Deployment
     old: Placement
-    idle: bool
+    idle: bool  # Or, which is as good, the plan to move to is loaded already.
     trusted: frozenset[str]  # The members that have stayed, and not failed, for long enough.
     risky_first: tuple[str, ...]  # The placement's nodes.
 
 
-RecoveryAction = Recover | Retire | Review
+RecoveryAction = Recover | Prepare | Retire | Review
 
 
 class RecoveryPolicy:
@@ -67,6 +75,7 @@ class RecoveryPolicy:
         self._blamed_at: dict[str, float] = {}  # When a stage crashed unproven, by incarnation.
         self._seen_alive: set[str] = set()
         self._states: dict[str, tuple[str, float]] = {}  # Each placement's, and since when.
+        self._paused_at: dict[str, float] = {}  # By placement.
         self._backoffs: dict[_ActionKey, float] = {}  # Until when each action isn't repeated.
         self._topology: object = None  # The members and links. A change ends every backoff.
         self._planned_on: object = None  # The topology when the last action was given out.
@@ -89,7 +98,8 @@ class RecoveryPolicy:
                 del self.departures[id]
         self._arrived_at = {id: self._arrived_at.get(id, now) for id in cluster.members}
         # Links are only counted, since this runs for every report and they are N squared.
-        topology = cluster.staying, sum(len(member.links) for member in cluster.members.values())
+        members = cluster.members.values()
+        topology = cluster.staying, sum(len(m.links) + len(m.vacated) for m in members)
         if topology != self._topology:
             self._topology, self._changed_at = topology, now
             self._backoffs.clear()
@@ -104,6 +114,11 @@ class RecoveryPolicy:
             suspect = placement.moved or placement.crash_count  # Any stage may crash once.
             if failed_stage and suspect and not health.is_proven(cluster, placement):
                 self._blamed_at[placement.incarnations[failed_stage.index]] = now
+        self._paused_at = {
+            placement.id: self._paused_at.get(placement.id, now)
+            for _, placement in cluster.placements()
+            if health.is_paused(cluster, placement)
+        }
         self._blamed_at = {
             id: at for id, at in self._blamed_at.items() if now - at < _LONGEST_PROBATION_S
         }
@@ -161,6 +176,8 @@ class RecoveryPolicy:
             if placement in alive:
                 if placement in alive[:asked] and health.is_leaving(cluster, placement):
                     yield Recover(deployment, placement)
+                elif placement in alive[:asked] and placement.id in self._paused_at:
+                    yield from self._handover(cluster, deployment, placement, now)
             elif self._is_due(cluster, placement, now, woken=woken):
                 if len(alive) >= asked:
                     yield Retire(deployment, placement)
@@ -169,10 +186,26 @@ class RecoveryPolicy:
         if len(deployment.placements) < asked and steady_s >= DISCOVERY_S:
             yield Recover(deployment, None)
         states = [self._states[placement.id] for placement in deployment.placements]
-        if len(states) == asked and all(
-            state == "ready" and min(steady_s, now - since) >= STEADY_S for state, since in states
+        if len(states) != asked or any(state != "ready" for state, _ in states):
+            return
+        if any(placement.id in self._paused_at for placement in alive):
+            return
+        returning = [placement for placement in alive if health.can_return(cluster, placement)]
+        if returning or all(min(steady_s, now - since) >= STEADY_S for _, since in states):
+            yield self._review(cluster, deployment, (returning or alive)[-1], now)
+
+    def _handover(
+        self, cluster: Cluster, deployment: Deployment, placement: Placement, now: float
+    ) -> Iterator[Recover | Prepare]:
+        """A deployment has one successor at a time, so its other paused replicas wait."""
+        if (
+            health.state_of(cluster, placement) != "ready"
+            or health.successor_is_loaded(cluster, deployment, placement)
+            or now - self._paused_at[placement.id] >= HANDOVER_S
         ):
-            yield self._review(cluster, deployment, alive[-1], now)
+            yield Recover(deployment, placement)
+        elif deployment.standby.succeeds not in self._paused_at:
+            yield Prepare(deployment, placement)
 
     def _is_due(self, cluster: Cluster, placement: Placement, now: float, *, woken: bool) -> bool:
         """Whether a placement has looked failed for long enough to be replaced."""
@@ -182,7 +215,7 @@ class RecoveryPolicy:
         if health.failed_stage(cluster, placement):
             crashes = health.crash_count_of(cluster, placement)
             wait_s = _CRASH_BACKOFF_S[min(crashes, len(_CRASH_BACKOFF_S) - 1)]
-        elif health.is_underestimated(cluster, placement):
+        elif health.is_underestimated(cluster, placement) or placement.id in self._paused_at:
             wait_s = 0.0
         elif all(health.is_present(cluster, placement, index) for index in stages):
             wait_s = _DISPUTED_LOSS_S
@@ -217,7 +250,8 @@ class RecoveryPolicy:
         return Review(
             deployment,
             placement,
-            capacity.idle_s(cluster, deployment) >= _IDLE_S,
+            capacity.idle_s(cluster, deployment) >= _IDLE_S
+            or health.successor_is_loaded(cluster, deployment, placement),
             frozenset(trusted | placement.nodes),
             tuple(sorted(placement.nodes, key=risk, reverse=True)),
         )

@@ -21,7 +21,8 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from potluck.core.errors import Failure
-from potluck.core.hardware import Correction, Device, Link
+from potluck.core.hardware import CPU, Correction, Device, Link
+from potluck.core.pauses import Pause
 from potluck.core.plan import LoadOptions, Plan, StagePlan
 from potluck.core.shape import KvType
 from potluck.core.timing import Activity, RingCost
@@ -44,6 +45,15 @@ class ModelRef(Struct, frozen=True):
     name: str
 
 
+class BeforePause(Struct, frozen=True):
+    """What is kept of a placement that a pause ended, to bring it back."""
+
+    plan: Plan
+    among: tuple[str, ...]
+    drafts: bool
+    recovered: bool
+
+
 class Placement(Struct, frozen=True):
     """One ring of stages for a model: a plan, tied to its nodes' present incarnations."""
 
@@ -62,6 +72,7 @@ class Placement(Struct, frozen=True):
     corrections: dict[str, Correction] = {}  # By node: what its memory was planned with.
     shrunk: bool = False  # Its automatic context was shortened to make room for another model.
     sends_states: bool = False  # Its drafter reads hidden states from every stage.
+    before_pause: BeforePause | None = None
 
     @property
     def nodes(self) -> set[str]:
@@ -73,6 +84,7 @@ class Standby(Struct, frozen=True):
 
     version: Version = (0, "")
     placements: tuple[Placement, ...] = ()
+    succeeds: str = ""  # The id of a placement that the first is to take over from, once loaded.
 
 
 class Deployment(Struct, frozen=True):
@@ -207,6 +219,7 @@ class Member(Struct, frozen=True):
     resident_bytes: int = 0  # The RAM that all of its processes hold, as measured.
     lacking_bytes: int = 0  # The RAM that it would have to gain before `memory` had any.
     disk_bytes: int = sys.maxsize  # The room in its store.
+    pauses: dict[str, Pause] = {}  # By device.
     # The control loop fills these in.
     serial: int = 0  # Rises with each report.
     links: dict[str, Link] = {}
@@ -219,6 +232,24 @@ class Member(Struct, frozen=True):
     removals: tuple[tuple[str, float], ...] = ()  # Copies to delete: a key, and when it was added.
     awaited: tuple[str, ...] = ()  # The keys of models that an absent member may take to be loaded.
     floor: int = 0  # As in `Cluster`.
+    loading: tuple[StageSpec, ...] = ()  # Those of `hot` that can't serve yet.
+    vacated: tuple[str, ...] = ()  # The paused devices that no longer wait for their stages' move.
+
+    @property
+    def offered(self) -> tuple[Device, ...]:
+        return tuple(device for device in self.devices if device.name not in self.pauses)
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.leaving and (not self.pauses or bool(self.offered))
+
+    def is_paused(self, stage: StagePlan) -> bool:
+        return bool(self.pauses) and not devices_of(stage).isdisjoint(self.pauses)
+
+
+def devices_of(stage: StagePlan) -> set[str]:
+    experts = CPU if stage.experts_in_ram else None
+    return {name for name in (stage.device, stage.prompt_gpu, stage.draft_device, experts) if name}
 
 
 @dataclass(frozen=True)
@@ -264,8 +295,9 @@ class Cluster:
 
     @cached_property
     def staying(self) -> tuple[str, ...]:
-        """The incarnations of the members that plans may use."""
-        return tuple(sorted(m.incarnation for m in self.members.values() if not m.leaving))
+        """The incarnations of the members that plans may use, each with its paused devices."""
+        usable = (member for member in self.members.values() if member.is_usable)
+        return tuple(sorted(" ".join([m.incarnation, *m.pauses]) for m in usable))
 
     @cached_property
     def stage_reports(self) -> dict[tuple[str, int], StageReport]:

@@ -31,6 +31,14 @@ class IdleLimit(Struct, frozen=True):
     node: str  # The id of the member that was given it.
 
 
+class PauseRequest(Struct, frozen=True):
+    """Asks a member to pause or resume one of its devices, or all of them."""
+
+    device: str | None
+    by: str | None  # The asking node's name, or None to resume.
+    for_s: float | None
+
+
 AliasEntries = dict[str, MapEntry[Alias]]  # By name, in lower case.
 IdleLimitEntries = dict[str, MapEntry[IdleLimit]]  # By model key.
 
@@ -39,6 +47,7 @@ _Written = tuple[Deployment, ...]  # The deployments that the coordinator wrote 
 POLL = Method[None, Member]("poll", None, Member, timeout_s=15)
 LOAD = Method[LoadRequest, _Written]("load", LoadRequest, _Written, timeout_s=120)
 UNLOAD = Method[str, _Written]("unload", str, _Written, timeout_s=120)
+PAUSE = Method[PauseRequest, Member]("pause", PauseRequest, Member, timeout_s=60)
 REMOVE = Method[str, int]("remove", str, int, timeout_s=60)
 # The room in a member's store, the model's tensors that need none, and those that need no spooling.
 DiskFacts = tuple[int, frozenset[str], frozenset[str]]

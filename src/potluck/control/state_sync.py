@@ -104,6 +104,10 @@ class StateSync:
     def apply(self, deployments: Iterable[Deployment]) -> None:
         self._handle(partial(self._control.apply, deployments))
 
+    def receive(self, report: Member) -> None:
+        """Acts at once on another member's report that came in a response."""
+        self._handle(partial(self._control.receive, report, paced=False))
+
     def leave(self) -> None:
         self._handle(self._control.leave)
 
@@ -196,7 +200,7 @@ class StateSync:
         with contextlib.suppress(PotluckError):  # Its last report will have to do.
             report = await self._mesh.ask(member, POLL, None)
             if member != self._mesh.id:
-                self._handle(partial(self._control.receive, report, paced=False))
+                self.receive(report)
 
     async def _poll_for_command(self, members: Iterable[str]) -> None:
         try:

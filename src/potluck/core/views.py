@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from potluck.core.errors import Failure
 from potluck.core.jobs import JobView
+from potluck.core.pauses import Pause
 from potluck.core.shape import KvType
 from potluck.core.timing import Activity
 
@@ -36,6 +37,7 @@ class DeviceView(Struct, frozen=True):
     used_bytes: int  # Of RAM, what its processes hold now. Of a GPU, what was planned.
     planned_bytes: int = 0  # What stages and workers have been promised, without standbys.
     free_bytes: int = 0  # What another model or job could be given.
+    pause: Pause | None = None
 
 
 class NodeView(Struct, frozen=True):
@@ -45,6 +47,7 @@ class NodeView(Struct, frozen=True):
     id: str
     devices: tuple[DeviceView, ...]
     leaving: bool = False  # It is finishing its work before it stops.
+    paused: str | None = None  # If any of its devices is: by whom or why, and until when.
 
 
 class LinkView(Struct, frozen=True):

@@ -10,11 +10,11 @@ from functools import partial
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from potluck.cluster import capacity
+from potluck.cluster import capacity, health
 from potluck.cluster.state import Cluster, Deployment, Member
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import BusyError, DoesNotFitError, UnavailableError
-from potluck.core.hardware import RAM
+from potluck.core.hardware import RAM, Machine
 from potluck.core.units import format_size
 from potluck.engine.host import HUGE_PAGES
 from potluck.jobhost import protocol
@@ -28,6 +28,7 @@ from potluck.process.supervisor import ChildProcess, Exit, Liveness
 from potluck.threads import on_loop
 
 _MAX_WORKERS = 512
+_SAVING_S = 30.0  # A training worker on a paused device has this long to hand its steps over.
 # Native code can hold the GIL and so stop the heartbeats. A process that uses the CPU gets an hour.
 _LIVENESS = Liveness(silence_s=8.0, working_silence_s=3600.0, check_s=2.0)
 _DECODER: "msgpack.Decoder[protocol.FromProcess]" = msgpack.Decoder(protocol.FromProcess)
@@ -145,6 +146,13 @@ def resources_for(cluster: Cluster, submitter: str, job: str, *, runs_code: bool
         member, own = cluster.members[machine.id], machine.id == submitter
         why_not = _refusal(member, machine.name, foreign_code=runs_code and not own)
         nodes.append(NodeResources(machine, member.cores.threads, member.incarnation, own, why_not))
+    for id, member in cluster.members.items():
+        if not (member.offered or member.leaving):  # It is listed, so that users learn why.
+            machine, why = (
+                Machine(id, cluster.names()[id], (), {RAM: 0}),
+                health.pauses(cluster, [id]),
+            )
+            nodes.append(NodeResources(machine, 0, member.incarnation, id == submitter, why))
     nodes.sort(key=lambda node: (not node.is_submitter, node.machine.name))
     return ResourceUpdate(nodes, capacity.links(cluster))
 
@@ -152,7 +160,8 @@ def resources_for(cluster: Cluster, submitter: str, job: str, *, runs_code: bool
 class WorkerHost:
     """Runs workers on this node for any member's job, within the node's memory limits.
 
-    A worker's memory stays reserved until it ends. Idle models are unloaded to make room.
+    A worker's memory stays reserved until it ends. Idle models are unloaded to make room. When a
+    device is paused, a training job's leader saves and stops its workers there. Others just end.
     """
 
     def __init__(
@@ -163,7 +172,9 @@ class WorkerHost:
     ) -> None:
         self.node, self._limits, self._unload = node, limits, unload
         self._workers: dict[Address, tuple[WorkerSpec, JobProcess]] = {}
+        self._paused: set[str] = set()
         node.mesh.serve(SPAWN, self._start)
+        node.sync.watchers.append(self._follow)
 
     @property
     def busy(self) -> bool:
@@ -206,6 +217,21 @@ class WorkerHost:
         for process in processes:
             process.wait()
 
+    def _follow(self, cluster: Cluster) -> None:
+        before, self._paused = self._paused, set(cluster.members[self.node.mesh.id].pauses)
+        for address, (spec, _) in self._workers.items() if self._paused - before else ():
+            wait_s = _SAVING_S if spec.kind == "train" else 0.0
+            asyncio.get_running_loop().call_later(wait_s, self._end_if_paused, address)
+
+    def _end_if_paused(self, address: Address) -> None:
+        """A worker's device is known by its pools, so where two share RAM either pause ends it."""
+        if running := self._workers.get(address):
+            spec, process = running
+            member = self.node.sync.cluster.members[self.node.mesh.id]
+            pools = {pool for pool, size in spec.memory.items() if size} - {RAM} or {RAM}
+            if any(d.name in member.pauses and d.pool in pools for d in member.devices):
+                process.kill("stopped, since its device is paused.")
+
     async def _start(self, spec: WorkerSpec, own: bool = False, cwd: str | None = None) -> None:
         if not spec.new:
             await self._resize(spec)
@@ -216,6 +242,8 @@ class WorkerHost:
             raise UnavailableError(why_not)
         if member.leaving:
             raise UnavailableError(f"{node.name} is stopping.")
+        if not member.offered:
+            raise UnavailableError(health.pauses(node.sync.cluster, [member.id]))
         if len(self._workers) >= _MAX_WORKERS:
             raise BusyError(f"{node.name} has {_MAX_WORKERS} workers already. Cancel a job.")
         await self._make_room(spec.memory, member.memory)

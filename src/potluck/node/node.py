@@ -19,6 +19,7 @@ from potluck.control.inventory import Inventory, Prefetcher
 from potluck.control.keep_alive import KeepAlive
 from potluck.control.model_manager import ModelManager
 from potluck.control.model_names import ModelNames
+from potluck.control.pauses import Pauses
 from potluck.control.persistence import DeploymentStore
 from potluck.control.state_sync import StateSync
 from potluck.core.aliases import Alias
@@ -26,7 +27,7 @@ from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.protocol import PROTOCOL
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
-from potluck.core.views import Check, ClusterView, ModelView, ProgressEvent, ProposalView
+from potluck.core.views import Check, ClusterView, ModelView, NodeView, ProgressEvent, ProposalView
 from potluck.engine.host import keep_little_freed_memory
 from potluck.engine.installation import has_extra
 from potluck.engine.quantise import quantise
@@ -96,6 +97,9 @@ class Node:
         self._sync = sync = StateSync(
             mesh, library, self._stages.reconciler, store, self._describe, self._refresh_room
         )
+        devices = [device.name for device in hardware.devices]
+        self._pauses = Pauses(mesh, sync, self._home.path, devices, self._refresh_room)
+        await self._pauses.restore()
         self._aliases = Aliases(mesh, self._home.path)
         await self._aliases.restore()
         self._names = names = ModelNames(library, sync, self._aliases, self._caller_is_local)
@@ -119,6 +123,7 @@ class Node:
         """Runs for as long as the node does."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sync.run())
+            tasks.create_task(self._pauses.run())
             tasks.create_task(self._keep_alive.run())
             for entry in self._settings.load:
                 tasks.create_task(self._models.load_at_start(*parse_entry(entry)))
@@ -279,6 +284,12 @@ class Node:
     ) -> ProposalView:
         return await self._models.plan(*await self._models.spelt_out(model, options), cluster_file)
 
+    async def pause(self, node: str | None, device: str | None, for_s: float | None) -> NodeView:
+        return await self._pauses.pause(node, device, for_s)
+
+    async def resume(self, node: str | None, device: str | None) -> NodeView:
+        return await self._pauses.resume(node, device)
+
     async def doctor(self) -> list[Check]:
         return await in_thread(lambda: hardware.examine(self._hardware.devices, self._mesh))
 
@@ -337,6 +348,7 @@ class Node:
             holdings=self._inventory.holdings,
             portable=self._hardware.portable,
             has_extra=self._has_extra,
+            pauses=self._pauses.current,
             allows_code=self._settings.allow_code,
             reserved=self._jobs.workers.reserved(),
             own_bytes=own_bytes,

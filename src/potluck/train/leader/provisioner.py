@@ -54,14 +54,19 @@ class Provisioner:
         ]
 
     def leaving(self) -> list[ReplicaState]:
-        """The replicas on a node that is stopping, which waits a little for their release."""
-        staying = {node.machine.id for node in self._context.resources()}
-        return [replica for replica in self._pool.replicas if replica.machines - staying]
+        """The replicas on a node that stops or pauses, which waits a little for their release."""
+        machines = [node.machine for node in self._context.resources()]
+        offered = {(machine.id, device.name) for machine in machines for device in machine.devices}
+        return [
+            replica
+            for replica in self._pool.replicas
+            if any((rank.machine, rank.device) not in offered for rank in replica.plan.ranks)
+        ]
 
     def release(self, replicas: list[ReplicaState], step: int) -> None:
         for replica in replicas:
             if replica in self._pool.replicas:
-                self._note(f"{replica.name} left at step {step:,}, since a node is stopping.")
+                self._note(f"{replica.name} left at step {step:,}, since a node stops or pauses.")
                 self._pool.stop_replica(replica)
                 self._planned_at = -math.inf
 
