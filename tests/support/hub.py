@@ -55,7 +55,10 @@ class StandInHub:
         return {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": None}
 
     def publish(self, repo, folder: Path):
-        """Make the folder's files the repository's newest commit, which is returned."""
+        """Make the folder's files the repository's newest commit, which is returned.
+
+        A data set's name begins with datasets/.
+        """
         files = {
             p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*")) if p.is_file()
         }
@@ -101,14 +104,20 @@ class StandInHub:
         if path == "/api/models":
             found = [{"id": repo} for repo, tags in self.tags.items() if {*query["filter"]} <= tags]
             return http.reply(self.search_status, body=json.dumps(found).encode())
+        if re.fullmatch(r"/api/datasets/[^/]+/[^/]+", path):
+            path += "/revision/main"
         match = re.fullmatch(
-            r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)", path
+            r"(?:/api(?:/models)?)?/((?:datasets/)?[^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)",
+            path,
         )
         if match is None or match[1].lower() not in self._newest:
             return http.reply(401, {"X-Error-Code": "RepoNotFound"})
         repo, action, revision, file = match.groups()
         if action == "revision":
-            return http.reply(200, body=json.dumps({"sha": self._newest[repo.lower()]}).encode())
+            facts = {"id": repo, "sha": self._newest[repo.lower()]}
+            return http.reply(200, body=json.dumps(facts).encode())
+        if revision == "main":
+            revision = self._newest[repo.lower()]
         if revision not in self._commits:
             return http.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if action == "tree":
@@ -116,7 +125,7 @@ class StandInHub:
             first = int(query.get("cursor", [0])[0])
             end = first + PAGE_FILES
             page = [
-                {"type": "file", "path": name, "size": p.stat().st_size}
+                {"type": "file", "path": name, "size": p.stat().st_size, "oid": revision}
                 for name, p in files[first:end]
             ]
             link = {"Link": f'<{self.url}{path}?cursor={end}>; rel="next"'}

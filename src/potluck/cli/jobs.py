@@ -20,7 +20,7 @@ from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.evolution import EvolveSettings, read_evolve_settings
 from potluck.core.jobs import JobSpec, JobView, no_such_job
 from potluck.core.options import options_of
-from potluck.core.train_settings import TrainSettings
+from potluck.core.train_settings import TrainSettings, read_settings
 from potluck.jobhost.store import JobRecord, JobStore
 from potluck.node.home import Home
 
@@ -43,11 +43,30 @@ _Detach = Annotated[
 ]
 
 
+def _without_out(context: typer.Context, preview: bool) -> bool:
+    """A preview writes nothing, so it needs no --out."""
+    if preview:
+        context.default_map = {"out": "."}
+    return preview
+
+
+_Preview = Annotated[
+    bool,
+    typer.Option(
+        "--preview",
+        help="Only show how the data would be read. It needs no node, weights or --out.",
+        callback=_without_out,
+        is_eager=True,
+    ),
+]
+
+
 @with_flags(options_of(TrainSettings))
 def train(
     out: _Out,
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)] = None,
     *,
+    preview: _Preview = False,
     resume: _Resume = False,
     overwrite: _Overwrite = False,
     detach: _Detach = False,
@@ -64,7 +83,22 @@ def train(
         with connection.connect() as client:
             model = client.full_name(model)
     spec = training_spec(out, {"model": model, **settings}, resume=resume, overwrite=overwrite)
-    run_job(spec, as_json=json, detach=detach)
+    if preview:
+        _print_preview(read_settings(spec.settings), as_json=json)
+    else:
+        run_job(spec, as_json=json, detach=detach)
+
+
+def _print_preview(settings: TrainSettings, *, as_json: bool) -> None:
+    from potluck.engine.installation import has_extra, without_extra
+
+    if not has_extra():
+        raise without_extra("This machine")
+    from potluck.train.data.preview import preview
+
+    data = preview(settings)
+    facts = {"notes": data.notes, "example": data.example}
+    print_outcome(facts, "\n".join(data.notes), as_json=as_json)
 
 
 @with_flags(options_of(EvolveSettings))

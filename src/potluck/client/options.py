@@ -20,7 +20,7 @@ from potluck.core.jobs import JobSpec, is_unopened_checkpoint
 from potluck.core.plan import Activations
 from potluck.core.requests import Message
 from potluck.core.shape import KvType
-from potluck.core.train_settings import read_settings
+from potluck.core.train_settings import DATA_SET, flag_of, read_settings, several
 from potluck.jobs.task import read_task
 from potluck.train.saved_settings import load_settings
 
@@ -269,18 +269,35 @@ def evolve_spec(
     )
 
 
+def _data_source(given: str | os.PathLike[str]) -> str:
+    """org/repo is a data set on the hub, unless it is here or is named like a file."""
+    path = Path(given).expanduser()
+    is_file = os.path.lexists(path) or re.search(
+        r"(?i)\.(jsonl?|[ct]sv|txt|xlsx|parquet|gz)$", path.name
+    )
+    if isinstance(given, str) and DATA_SET.fullmatch(given) and (":" in given or not is_file):
+        return given
+    return str(path.absolute())
+
+
 def training_spec(
     out: str | os.PathLike[str], given: Mapping[str, Any], *, resume: bool, overwrite: bool
 ) -> JobSpec:
     """Puts `given` over the saved settings of a job that resumes. None leaves a setting out."""
     folder = Path(out).expanduser().absolute()
     chosen = {name: value for name, value in given.items() if value is not None}
-    for name in chosen.keys() & {"model", "tokenizer"}:
+    for name in chosen.keys() & {"model", "tokenizer", "chat_template"}:
         chosen[name] = absolute_name(chosen[name])
         if Path(chosen[name]).is_absolute():  # A job goes on with these files if a link changes.
             chosen[name] = os.path.realpath(chosen[name])
-    if "data" in chosen:
-        chosen["data"] = str(Path(chosen["data"]).expanduser().absolute())
+    for name in chosen.keys() & {"data", "validation_data"}:
+        one = isinstance(chosen[name], str | os.PathLike)
+        sources = [_data_source(each) for each in ([chosen[name]] if one else chosen[name])]
+        chosen[name] = sources[0] if name == "data" and len(sources) == 1 else sources
+    if isinstance(columns := chosen.get("columns"), Mapping):
+        chosen["columns"] = [f"{meaning}={field}" for meaning, field in columns.items()]
+    elif isinstance(columns, str):
+        chosen["columns"] = [columns]
     if isinstance(targets := chosen.get("lora_targets"), str):
         chosen["lora_targets"] = targets.replace(",", " ").split()
     earlier = load_settings(folder) if resume else {}
@@ -296,8 +313,13 @@ def training_spec(
     settings = read_settings(earlier | chosen)
     if settings.is_task:
         read_task(Path(settings.model))
-    elif settings.data and not os.path.lexists(settings.data):
-        raise InvalidRequestError(f"There is no file {settings.data}. Check --data.")
+    for name in ("data", "validation_data"):
+        for source in several(getattr(settings, name)):
+            if Path(source).is_absolute() and not os.path.lexists(source):
+                raise InvalidRequestError(f"There is no file {source}. Check {flag_of(name)}.")
+    template = settings.chat_template
+    if template and not (os.path.lexists(template) or "/" in template):
+        raise InvalidRequestError(f"There is no file {template}. Check --chat-template.")
     return JobSpec(
         kind="train",
         name=settings.model,

@@ -37,16 +37,32 @@ _lora = partial(Flag, group="LoRA")
 _cluster = partial(Flag, group="Cluster")
 _checkpoints = partial(Flag, group="Checkpoints")
 
+# A data set on the hub, perhaps by its page's address. Its part is a subset, a split or both.
+DATA_SET = re.compile(
+    r"(?:(?:hf://|(?:https://)?(?:hf|huggingface)\.co/)datasets/)?"
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?(?::(?P<part>[\w./-]+))?",
+    re.ASCII,
+)
+
+_FOR_DATA = ("validation_data", "columns", "encoding", "chat_template")
 _FOR_MODELS = ("data", "from_scratch", "tokenizer", "epochs", "length", "validation", "lora")
 _FOR_LORA = ("lora_alpha", "lora_targets", "four_bit")
-UNCHANGEABLE = ("model", "seed", *(name for name in _FOR_MODELS if name != "epochs"), *_FOR_LORA)
+UNCHANGEABLE = (
+    "model",
+    "seed",
+    *(name for name in _FOR_MODELS if name != "epochs"),
+    *_FOR_DATA,
+    *_FOR_LORA,
+)
 
 
 class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The flags of `potluck train`. None leaves the choice to the job. Times are in seconds."""
 
     model: str  # A folder, org/repo, a config.json, or a task file.
-    data: Annotated[str | None, Flag("Text, JSON Lines, JSON, CSV or Parquet.", "FILE")] = None
+    data: Annotated[
+        tuple[str, ...] | str | None, Flag("A file, a folder, or org/repo on the hub.", "DATA")
+    ] = None
     from_scratch: Annotated[bool, Flag("Start from random weights.")] = False
     tokenizer: Annotated[str | None, Flag("From scratch, borrow a tokenizer.", "MODEL")] = None
 
@@ -58,11 +74,20 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         _Positive | None, _duration("Stop after training so long, and write the result.", "TIME")
     ] = None
 
+    columns: Annotated[
+        _Names | None, _data("Such as prompt=query,completion=response.", "MEANING=FIELD")
+    ] = None
+    encoding: Annotated[str | None, _data("Such as cp1250.", "NAME", "detected")] = None
+    skip_bad_rows: Annotated[bool, _data("Leave out bad rows, and count them.")] = False
+    chat_template: Annotated[
+        str | None, _data("Train with this one.", "FILE|MODEL", "the model's own")
+    ] = None
     batch_size: Annotated[int, Meta(ge=1, le=1 << 16), _data("Rows in a step of one replica.")] = 8
     length: Annotated[_Length | None, _data("Tokens in a row.", default="to suit the data")] = None
     validation: Annotated[
         _Fraction | None, _data("The share held out.", default="0.05, or none of a small file")
     ] = None
+    validation_data: Annotated[_Names | None, _data("In place of that share.", "DATA")] = None
     validate_every: Annotated[
         _Count | None, _data("Steps between validations.", default="a tenth of the job")
     ] = None
@@ -134,6 +159,10 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         )
 
 
+def several(value: tuple[str, ...] | str | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value or ()
+
+
 def flag_of(field: str) -> str:
     return "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
 
@@ -162,12 +191,18 @@ def _conflict(settings: TrainSettings) -> str | None:
         return next((flag_of(field) for field in fields if getattr(settings, field)), None)
 
     if settings.is_task:
-        if stray := first(_FOR_MODELS):
+        if stray := first((*_FOR_MODELS, *_FOR_DATA, "skip_bad_rows")):
             return f"A task file brings its own model and batches. Leave out {stray}."
         if settings.mode == "pipeline":
             return "A task's model can't be cut into stages. Leave out --mode pipeline."
     elif not settings.data:
         return "There is nothing to train on. Name a file with --data."
+    if settings.validation_data and settings.validation is not None:
+        return "Give --validation or --validation-data, not both."
+    try:
+        "a".encode(settings.encoding or "utf-8")
+    except (LookupError, ValueError):
+        return f"--encoding {settings.encoding} is unknown. Give one such as utf-8 or cp1250."
     if settings.lora is None and (stray := first(_FOR_LORA)):
         return f"{stray} is for adapters. Add --lora RANK."
     if settings.lora and settings.from_scratch:

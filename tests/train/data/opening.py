@@ -33,6 +33,8 @@ class Opener:
         if model is None:
             write_byte_tokenizer(folder)
             edit_json(folder / "tokenizer_config.json", chat_template=template)
+            decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+            edit_json(folder / "tokenizer.json", decoder=decoder)
 
     def open(self, content, name="data.jsonl", **options):
         path = self.folder / name

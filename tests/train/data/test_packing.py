@@ -104,7 +104,8 @@ def test_truncated_rows_are_counted(opener):
         opener.open(rows, length=24)
         .notes[1]
         .startswith(
-            "3 rows of the file were truncated to 24 tokens, the first at line 2. That left 1 "
+            "3 rows of the data were truncated to 24 tokens, the first at line 2 of data.jsonl. "
+            "That left 1 "
         )
     )
     with pytest.raises(InvalidRequestError, match=r"No answer begins .* has 20\. Raise --length"):

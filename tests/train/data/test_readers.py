@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -10,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from potluck.core.errors import InvalidRequestError
-from potluck.train.data import open_dataset, readers
+from potluck.train.data import json_stream, open_dataset
+from potluck.train.data.fields import Columns
+from potluck.train.data.readers import Reading
 from potluck.train.data.records import MAX_ROW_CHARS
 from tests.train.data.opening import Opener, chat, lines
 
@@ -29,6 +32,16 @@ def table(header=("prompt", "completion"), rows=PAIRS, **dialect):
 def parquet(rows):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+def workbook(*sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
     return file.getvalue()
 
 
@@ -71,6 +84,19 @@ SAME = {
     "twice.csv": table(rows=PAIRS[:1]) + table(rows=PAIRS[1:]),
     "really-csv.json": table(quoting=csv.QUOTE_ALL),
     "cells.tsv": table(["messages"], [[json.dumps(chat(*pair))] for pair in PAIRS]),
+    "plural.csv": table(("Questions", "Answers")),
+    "query.jsonl": lines(*({"query": q, "response": a} for q, a in PAIRS)),
+    "pandas.json": json.dumps({key: dict(enumerate(r[key] for r in ROWS)) for key in ROWS[0]}),
+    "index.json": json.dumps(dict(enumerate(ROWS))),
+    "split.json": json.dumps({"columns": list(ROWS[0]), "index": [0, 1], "data": PAIRS}),
+    "lists.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "table.md": "# Facts\n\n| **Question** | Answer |\n|:--|--:|\n"
+    + "".join(f"| {q} | {a.replace(chr(10), '<br>')} |\n" for q, a in PAIRS),
+    "sheets.xlsx": workbook(
+        [["Text"], [], [None, "Q", "A"], [None, *PAIRS[0]]],
+        [["Notes"], ["Not for training"]],
+        [["prompt", "completion"], [], ["6 x 7", 42]],
+    ),
     "clean.parquet": parquet(ROWS),
     "nested.data": parquet([{"Messages": chat(*pair), "id": 1} for pair in PAIRS]),
 }
@@ -103,10 +129,20 @@ BAD = [
     ("a.parquet", parquet([{"body": "a"}]), "Its columns are body"),
     ("a.parquet", parquet(ROWS)[:-9], "damaged Parquet"),
     ("a.txt", "é\n\n".encode() + b"\xff", "line 3: it has a broken"),
-    ("a.txt", "Привет, мир".encode("cp1251"), "Save it as UTF-8"),
+    (
+        "a.jsonl",
+        lines({"prompt": "a", "chosen": "b", "rejected": "c"}),
+        "preference data, as for DPO",
+    ),
+    ("a.jsonl", lines(ROWS[0] | {"label": True}, ROWS[1] | {"label": False}), "line 2: .* KTO"),
+    ("a.csv", "prompt,completion,label\na,b,FALSE\n", "line 2: its `label` is false"),
+    ("a.jsonl", lines(ROWS[0] | {"images": ["a.png"]}), "only text can be trained on"),
+    ("a.xlsx", workbook([["prompt", "answer"], ["a"]]), "sheet Sheet1, row 2: its completion"),
+    ("a.xlsx", workbook([["title", "body"], ["a", "b"]]), "It begins title, body. .*--columns"),
+    ("a.docx", b"PK\x03\x04...", "an Office file"),
     ("a.txt", " \n", "nothing to train on"),
     ("a.txt.gz", gzip.compress(b"words")[:-9], "can't be read"),
-    ("a.xlsx", b"PK\x03\x04...", "an Office file"),
+    ("a.xlsx", b"PK\x03\x04...", "can't be read as an Excel"),
     ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not text"),
 ]
 
@@ -142,14 +178,39 @@ def test_a_missing_file_is_named(opener):
 
 @pytest.mark.parametrize(
     "prose",
-    ["[Chapter 1]\nIt rained.", "Text\nIt rained.", "Text, as we all know\nis, well, text."],
+    [
+        "[Chapter 1]\nIt rained.",
+        "Text\nIt rained.",
+        "Text, as we all know\nis, well, text.",
+        "Help\n\n| Question | Answer |\n|---|---|\n| a | b |\n\nIt rained.\nIt snowed.\nIt hailed.",
+    ],
 )
 def test_prose_is_not_taken_for_rows(opener, prose):
     assert opener.shown(prose, "a.txt") == [f"{prose[0]}«{prose[1:]}$»"]
 
 
-def test_a_guessed_encoding_is_reported(opener):
-    assert "read as Windows-1252" in opener.open(SAME["ansi.jsonl"]).notes[0]
+@pytest.mark.parametrize(
+    "encoding, answer",
+    [
+        ("cp1250", "Rządzi łaskawa królowa Żaneta, żona księcia."),
+        ("cp1251", "Королева Ильза правит страной."),
+        ("cp1252", "Il est à la crèmerie près du château."),
+        ("cp1252", "Não sei, a informação é do João."),
+        ("cp1252", "It is £5."),
+        ("cp932", "イルサ女王が国を治めています。"),
+        ("gbk", "伊尔莎女王统治这个国家。"),
+    ],
+)
+def test_a_code_page_is_found_and_reported(opener, encoding, answer):
+    data = opener.open(table(rows=[("Who?", answer)]).encode(encoding), "a.csv")
+    assert answer in data.example and "isn't UTF-8" in data.notes[1]
+
+
+def test_a_named_encoding_overrules_the_guess(opener):
+    content = table(rows=[("Who?", "Königin İlsa")]).encode("cp857")
+    assert (
+        "Königin İlsa" in opener.open(content, "a.csv", reading=Reading(encoding="cp857")).example
+    )
 
 
 VALUES = st.recursive(
@@ -168,11 +229,15 @@ VALUES = st.recursive(
 
 @given(st.lists(VALUES, max_size=4), st.integers(1, 40), st.sampled_from([None, 1]))
 def test_streamed_json_equals_parsing_it_whole(values, block, indent):
-    rows = [{"text": value} for value in values]
+    rows = [{"text": value, "id": 1} for value in values]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "_BLOCK_CHARS", block)
+        patch.setattr(json_stream, "_BLOCK_CHARS", block)
         for text in (lines(*rows), json.dumps(rows, indent=indent)):
-            assert [record.value for record in readers.json_records(io.StringIO(text))] == rows
+            found = json_stream.json_records(io.StringIO(text), Columns())
+            assert [record.value for record in found] == rows
+        broken = "".join(lines(row) + '{"text": "cut\n' for row in rows)
+        found = json_stream.json_records(io.StringIO(broken), Columns())
+        assert [record.value for record in found][::2] == rows
 
 
 @given(st.sampled_from(sorted(SAME)), st.integers(0, 999), st.binary(max_size=3), VALUES)

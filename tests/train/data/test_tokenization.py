@@ -90,7 +90,50 @@ def test_a_template_that_closes_the_reasoning(tmp_path):
 def test_a_model_without_a_template_learns_the_transcript_and_to_stop(tmp_path):
     opener = Opener(tmp_path, None)
     assert opener.shown(TWO) == ["User: q\nAssistant:« x$»User: r\nAssistant:« y$»"]
-    assert "no chat template" in opener.open(TWO).notes[0]
+    template = opener.open(TWO).files["chat_template.jinja"].decode()
+    assert Opener(tmp_path, template).shown(TWO) == Opener(tmp_path, None).shown(TWO)
+    assert not opener.open("Plain words.", "a.txt").files
+
+
+def test_a_chosen_template_ends_answers_with_the_models_own_token(tmp_path):
+    opener, template = Opener(tmp_path), PLAIN.replace("{{ eos_token }}", "<end>")
+    shown = opener.shown(TWO, template=template)
+    assert shown == ["[user]q<end>\n[assistant]«x$»end>\n[user]r<end>\n[assistant]«y$»"]
+    chosen = opener.open(TWO, template=template)
+    assert chosen.files == {"chat_template.jinja": template.encode()}
+    assert chosen.digest != opener.open(TWO, length=chosen.length).digest
+
+
+def test_indentation_outlasts_a_template_that_trims(tmp_path):
+    opener = Opener(tmp_path, PLAIN.replace("m.content", "m.content | trim"))
+    assert opener.shown(lines(chat("q", "    x\n    y"))) == [
+        "[user]q$\n[assistant]«    x\n    y$»"
+    ]
+
+
+SWITCHED = PLAIN.replace(
+    "[assistant]", "[assistant]{{ '' if enable_thinking else '<think></think>' }}"
+)
+SWITCHED = SWITCHED.replace(
+    "{{ m.content }}",
+    "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content }}",
+)
+
+
+@pytest.mark.parametrize(
+    "template, answer, note",
+    [
+        (FORGETFUL, "«<think>hm</think>x$»", "cot (as reasoning)"),
+        (SWITCHED, "«<think>hm</think>x$»", "thinking turned on"),
+        (PLAIN, "«<think>\nhm\n</think>\n\nx$»", "learnt in the answer"),
+        (OPENING.replace("<think>", ""), "«x$»", "removes reasoning"),
+    ],
+)
+def test_reasoning_is_learnt_or_its_loss_is_reported(tmp_path, template, answer, note):
+    data = Opener(tmp_path, template).open(lines({"prompt": "q", "cot": "hm", "answer": "x"}))
+    assert data.example == f"[user]q{END}\n[assistant]{answer}".replace("$", END)
+    assert note in "\n".join(data.notes)
 
 
 def test_a_token_never_spans_the_start_of_an_answer(tmp_path):

@@ -1,16 +1,19 @@
-"""A data file as an endless stream of rows of tokens.
+"""Data files as an endless stream of rows of tokens.
 
-It runs on the submitting machine alone, and needs no torch. A file passes through these modules:
+It runs on the submitting machine alone, and needs no torch. The data passes through these modules:
 
-    readers.py       the file's format and encoding, giving records
-    examples.py      what a record means: a text, or a conversation
+    sources.py       the files of a folder or of a data set on the hub
+    readers.py       a file's format and encoding, giving records, with json_stream.py and tables.py
+    examples.py      what a record means: a text, or a conversation, by the names in fields.py
     tokenization.py  the model's tokenizer and chat template, giving tokens and their targets
-    corpus.py        the one pass over the file, which leaves all tokens on disk
+    corpus.py        the one pass over the files, which leaves all tokens on disk
     packing.py       the rows' length, the validation set, and which examples share a row
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +21,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck.core.errors import InvalidRequestError
+from potluck.core.train_settings import TrainSettings, several
 from potluck.train.data.corpus import Corpus, read_corpus
+from potluck.train.data.fields import Columns
 from potluck.train.data.packing import MOST_DEFAULT_LENGTH, Layout, default_length, lay_out
+from potluck.train.data.readers import Reading
+from potluck.train.data.sources import files_of
+from potluck.train.data.templates import TEMPLATE_FILE, read_template
 from potluck.train.data.tokenization import Tokenizer
 from potluck.train.rows import IGNORED, Rows
 
@@ -33,7 +41,16 @@ class Dataset:
     batch. The tokens are in scratch files, which are freed with this object.
     """
 
-    def __init__(self, corpus: Corpus, layout: Layout, length: int, seed: int) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        layout: Layout,
+        length: int,
+        seed: int,
+        tokenizer: Tokenizer,
+        template: str | None,
+    ) -> None:
+        """`template` is the one that the user chose, if any."""
         self._pairs = corpus.pairs
         self._layout = layout
         self._seed = seed % (1 << 32)
@@ -41,10 +58,23 @@ class Dataset:
         self.length = length
         self.rows_per_epoch = len(layout.bounds) - 1
         self.validation = self._fill(layout.validation)  # It may have no rows.
-        self.notes = (*corpus.notes, *layout.notes)
+        self.notes = (*layout.notes, *corpus.notes)
+        self.files: dict[str, bytes] = {}  # For the result, in place of the base model's.
         # Where two datasets have the same digest, each position holds the same row in both.
         facts = (_VERSION, corpus.digest, length, seed, sum(map(len, layout.validation)))
-        self.digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+        self.digest = hashlib.sha256((repr(facts) + (template or "")).encode()).hexdigest()
+        if corpus.has_chats and not tokenizer.templates.default:
+            template = tokenizer.transcript
+            self.notes += (
+                'The model has no chat template, so it learns "User: ..." and "Assistant: ..." '
+                "lines, and the result gets that template. --chat-template chooses another.",
+            )
+        if template:
+            self.files[TEMPLATE_FILE] = template.encode()
+        first = next(one for one in corpus.examples if one["prompt_tokens"] < length)
+        pairs = self._pairs[first["start"] : first["start"] + min(first["size"], length)]
+        self.example = tokenizer.show(pairs["token"].tolist(), pairs["target"].tolist())
+        self.notes += (f"The first example, with what is learnt between « and »:\n{self.example}",)
 
     def rows(self, start: int, count: int) -> Rows:
         """The `count` rows from this position on. They may span several epochs."""
@@ -76,8 +106,67 @@ class Dataset:
         return Rows(tokens, targets, positions)
 
 
+def dataset_for(
+    settings: TrainSettings,
+    tokenizer_folder: Path,
+    config: Mapping[str, Any],
+    scratch: Path,
+    report: Callable[[str], None],
+    resumed_digest: str | None = None,
+) -> Dataset:
+    """The data of a job. `config` is its model's, and `resumed_digest` its checkpoint's."""
+    config = config.get("text_config") or config
+    reading = Reading(Columns(several(settings.columns)), settings.encoding, settings.skip_bad_rows)
+    notes: list[str] = []
+    paths = [path for each in several(settings.data) for path in files_of(each, notes, report)]
+    held_out = [
+        path
+        for each in several(settings.validation_data)
+        for path in files_of(each, notes, report, validation=True)
+    ]
+    if both := {*paths} & {*held_out}:
+        raise InvalidRequestError(
+            f"{min(both)} is in both --data and --validation-data. Give it to only one of them."
+        )
+    read = partial(
+        open_dataset,
+        paths,
+        tokenizer_folder,
+        length=settings.length,
+        max_length=config.get("max_position_embeddings") or 2048,
+        validation=settings.validation,
+        seed=settings.seed,
+        scratch=scratch,
+        vocabulary=config.get("vocab_size"),
+        report=report,
+        held_out=held_out,
+        template=read_template(settings.chat_template) if settings.chat_template else None,
+    )
+    failure = None
+    try:
+        data = read(reading=reading)
+        data.notes = (*notes, *data.notes)
+        if resumed_digest in (None, data.digest):
+            return data
+    except InvalidRequestError as error:
+        failure = error
+    with suppress(InvalidRequestError):
+        if (
+            resumed_digest
+            and (old := read(reading=Reading(as_released=True))).digest == resumed_digest
+        ):
+            old.notes += (
+                "An earlier release began this job, so the data is read as it was then. "
+                "A new job would read more of it: see `potluck train --preview`.",
+            )
+            return old
+    if failure:
+        raise failure
+    return data
+
+
 def open_dataset(
-    path: Path,
+    paths: Path | Sequence[Path],
     tokenizer_folder: Path,
     *,
     length: int | None,
@@ -87,8 +176,11 @@ def open_dataset(
     scratch: Path,
     vocabulary: int | None = None,
     report: Callable[[str], None] = lambda phase: None,
+    held_out: Sequence[Path] = (),
+    reading: Reading = Reading(),  # noqa: B008 - It is immutable.
+    template: str | None = None,
 ) -> Dataset:
-    """Reads, checks and packs the whole file.
+    """Reads, checks and packs the whole of each file.
 
     `max_length` is the model's. `report` is called often, and may raise to stop the work.
     """
@@ -98,8 +190,10 @@ def open_dataset(
         )
     if validation is not None and not 0 <= validation < 1:
         raise InvalidRequestError("--validation is a share from 0 to below 1, such as 0.05.")
-    tokenizer = Tokenizer(tokenizer_folder, vocabulary)
-    corpus = read_corpus(path, tokenizer, max(length or 0, MOST_DEFAULT_LENGTH), scratch, report)
+    tokenizer = Tokenizer(tokenizer_folder, vocabulary, template)
+    paths = [paths] if isinstance(paths, Path) else paths
+    most_tokens = max(length or 0, MOST_DEFAULT_LENGTH)
+    corpus = read_corpus(paths, held_out, reading, tokenizer, most_tokens, scratch, report)
     length = length or default_length(corpus.examples, max_length)
-    layout = lay_out(corpus.examples, length, validation, seed, scratch, report)
-    return Dataset(corpus, layout, length, seed)
+    layout = lay_out(corpus, length, validation, seed, scratch, report)
+    return Dataset(corpus, layout, length, seed, tokenizer, template)

@@ -1,4 +1,4 @@
-"""One pass over a data file, which checks every row and leaves its tokens on disk."""
+"""One pass over the data, which checks every row and leaves its tokens on disk."""
 
 import hashlib
 import tempfile
@@ -14,9 +14,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.disk import writing
-from potluck.train.data.examples import Chat, examples_of
-from potluck.train.data.readers import read_records
-from potluck.train.data.records import BadRow, Passage, Where
+from potluck.train.data.examples import Chat, Unsupported, examples_of
+from potluck.train.data.fields import Account
+from potluck.train.data.readers import Reading, read_records
+from potluck.train.data.records import BadRow, Passage
 from potluck.train.data.tokenization import ChatLabeller, Labelled, Tokenizer, Turn
 from potluck.train.rows import IGNORED
 
@@ -28,25 +29,30 @@ EXAMPLE = np.dtype(
         ("prompt_tokens", np.int32),  # Those before the first that has a target.
         ("text", np.bool_),  # It may be cut anywhere.
         ("follows", np.bool_),  # It is from the same conversation as the one before.
+        ("source", np.int32),  # Its index in the corpus's sources.
         ("line", np.int64),
         ("item", np.int64),
     ]
 )
 _BATCH_CHARS = 1 << 18  # So much text goes to the tokenizer at once.
 _MOST_PROBLEMS = 5
+_MOST_FILE_NOTES = 10
 
 ReportPhase = Callable[[str], None]  # It is told the phase, and may raise to stop the work.
-_Rendered = tuple[Where, Passage | list[Turn]]
+_Rendered = tuple[tuple[int, int, int], Passage | list[Turn]]  # With its source, line and item.
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """A whole data file's tokens, mapped from disk."""
+    """The tokens of some data files, mapped from disk."""
 
     pairs: NDArray[Any]  # A PAIR for each token.
     examples: NDArray[Any]  # An EXAMPLE for each run of pairs.
     digest: str  # It covers what the rows say, however they were saved.
     notes: list[str]
+    sources: list[str]  # The names of its files and sheets.
+    trained: int  # So many examples are for training, and the rest from --validation-data.
+    has_chats: bool
 
 
 class Spool:
@@ -81,71 +87,125 @@ class Spool:
 
 
 def read_corpus(
-    path: Path, tokenizer: Tokenizer, most_tokens: int, scratch: Path, report: ReportPhase
+    paths: Sequence[Path],
+    held_out: Sequence[Path],
+    reading: Reading,
+    tokenizer: Tokenizer,
+    most_tokens: int,
+    scratch: Path,
+    report: ReportPhase,
 ) -> Corpus:
     # Some templates show the date. The file's own date stays the same when a job resumes.
-    now = datetime.fromtimestamp(path.stat().st_mtime if path.is_file() else 0)
+    now = datetime.fromtimestamp(paths[0].stat().st_mtime if paths[0].is_file() else 0)
     labeller = ChatLabeller(tokenizer, now, most_tokens)
-    reader = _Reader(path, labeller)
+    reader = _Reader(reading, labeller)
     with closing(Spool(scratch, PAIR)) as pairs, closing(Spool(scratch, EXAMPLE)) as examples:
         writer = _Writer(tokenizer, labeller, pairs, examples)
-        for batch in reader.batches():
-            writer.write(batch)
-            report(f"reading {path.name}: {pairs.size:,} tokens")
-        if not examples.size:
-            raise InvalidRequestError(f"{path} has nothing to train on. Add some rows or text.")
-        if reader.chats and not tokenizer.templates.default:
-            reader.notes.append(
-                'The model has no chat template, so it learns "User: ..." and "Assistant: ..." '
-                "lines, which is how `potluck run` will ask it."
-            )
-        return Corpus(pairs.array(), examples.array(), reader.digest.hexdigest(), reader.notes)
+
+        def read(files: Sequence[Path]) -> int:
+            start = examples.size
+            for path in files:
+                before = examples.size
+                for batch in reader.batches(path):
+                    writer.write(batch)
+                    report(f"reading {path.name}: {pairs.size:,} tokens")
+                if examples.size == before:
+                    reader.notes.append(f"{path.name} has nothing to train on.")
+            if files and examples.size == start:
+                raise InvalidRequestError(
+                    f"{files[0]} has nothing to train on. Add some rows or text."
+                )
+            return examples.size
+
+        trained = read(paths)
+        if held_out:
+            reader.digest.update(b"\xfd")
+            read(held_out)
+        notes = [*_few(reader.notes), *reader.summary(), *sorted(labeller.notes)]
+        digest, sources = reader.digest.hexdigest(), list(reader.sources)
+        return Corpus(
+            pairs.array(), examples.array(), digest, notes, sources, trained, reader.has_chats
+        )
+
+
+def _few(notes: list[str]) -> list[str]:
+    more = len(notes) - _MOST_FILE_NOTES
+    return notes[:_MOST_FILE_NOTES] + [f"{more:,} more notes on files aren't shown."] * (more > 0)
 
 
 class _Reader:
-    """Gives the file's examples as rendered text, and reports several bad rows in one error."""
+    """Gives files' examples as rendered text, and reports several bad rows in one error."""
 
-    def __init__(self, path: Path, labeller: ChatLabeller) -> None:
-        self._path = path
+    def __init__(self, reading: Reading, labeller: ChatLabeller) -> None:
+        self._reading = reading
         self._labeller = labeller
+        self._account = Account()
+        self._problems: list[str] = []  # The first few.
+        self._skipped = 0
         self.digest = hashlib.sha256()
         self.notes: list[str] = []
-        self.chats = 0
+        self.sources: dict[str, int] = {}
+        self.has_chats = False
 
-    def batches(self) -> Iterator[list[_Rendered]]:
+    def summary(self) -> Iterator[str]:
+        account = self._account
+        if unknown := [path for path in self._reading.columns.sources if path not in account.found]:
+            raise InvalidRequestError(
+                f"--columns names {unknown[0]}, which no row has. {account.note()}"
+            )
+        if account.uses:
+            yield account.note()
+        if self._skipped:
+            count = "1 bad row was" if self._skipped == 1 else f"{self._skipped:,} bad rows were"
+            yield "\n".join([f"{count} skipped, beginning with:", *self._problems])
+
+    def batches(self, path: Path) -> Iterator[list[_Rendered]]:
         batch: list[_Rendered] = []
         chars = 0
-        for where, example in self._checked():
+        for where, example in self._checked(path):
             batch.append((where, example))
             if (chars := chars + sum(len(text) + 16 for text in _texts(example))) > _BATCH_CHARS:
                 yield batch
                 batch, chars = [], 0
         yield batch
 
-    def _checked(self) -> Iterator[_Rendered]:
+    def _checked(self, path: Path) -> Iterator[_Rendered]:
         problems: list[str] = []
+        good = bad = 0
+        skips, advice = self._reading.skip_bad_rows, ["--skip-bad-rows leaves such rows out."]
         try:
-            for record in read_records(self._path, self.notes):
+            for record in read_records(path, self._reading, self.notes):
+                sheet = f", sheet {record.sheet}" if record.sheet else ""
+                source = self.sources.setdefault(path.name + sheet, len(self.sources))
                 try:
-                    for example in examples_of(record):
-                        yield record.where, self._render(example)
+                    for example in examples_of(record, self._reading, self._account):
+                        yield (source, *record.where), self._render(example)
+                        good += 1
+                except Unsupported as error:
+                    raise InvalidRequestError(f"{path}{sheet}, {record.where}: {error}") from None
                 except BadRow as error:
-                    problems.append(f"{self._path}, {record.where}: {error}")
-                if len(problems) == _MOST_PROBLEMS:
+                    if (bad := bad + 1) <= _MOST_PROBLEMS:
+                        problems.append(f"{path}{sheet}, {record.where}: {error}")
+                if bad == _MOST_PROBLEMS and not skips:
                     problems.append("Later rows weren't checked.")
                     break
         except BadRow as error:
-            problems.append(f"{self._path}, {error.where}: {error}")
-        if problems:
-            raise InvalidRequestError("\n".join(problems))
+            problems.append(f"{path}, {error.where}: {error}")
+            advice = ["The file can't be read past that, even with --skip-bad-rows."] * skips
+            raise InvalidRequestError("\n".join(problems + advice)) from None
+        if problems and not (skips and good):
+            raise InvalidRequestError("\n".join(problems + advice * bool(good)))
+        self._problems = (self._problems + problems)[:_MOST_PROBLEMS]
+        self._skipped += bad
 
     def _render(self, example: Passage | Chat) -> Passage | list[Turn]:
         if isinstance(example, Passage):
             self.digest.update(example.text.encode() + b"\xff" * example.last)
             return example
+        turns = list(self._labeller.turns(example))
         self.digest.update(example.text().encode() + b"\xfe")
-        self.chats += 1
-        return list(self._labeller.turns(example))
+        self.has_chats = True
+        return turns
 
 
 @dataclass

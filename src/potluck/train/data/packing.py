@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck.core.errors import InvalidRequestError
-from potluck.train.data.corpus import Spool
+from potluck.train.data.corpus import Corpus, Spool
 from potluck.train.data.records import Where
 
 _SEGMENT = np.dtype([("start", np.int64), ("size", np.int64)])
@@ -98,7 +98,7 @@ def _pack(sizes: NDArray[Any], length: int) -> list[list[int]]:
 
 
 def lay_out(
-    examples: NDArray[Any],
+    corpus: Corpus,
     length: int,
     share: float | None,
     seed: int,
@@ -106,16 +106,9 @@ def lay_out(
     report: Callable[[str], None],
 ) -> Layout:
     """`share` is the part to hold out for validation, or None for the usual part."""
-    units = tokens = 0
-    for segments, numbers in _segments(examples, length):
-        units, tokens = int(numbers[-1]) + 1, tokens + int(segments["size"].sum())
-    if not units:
-        shortest = min(int(window["prompt_tokens"].min()) for window in _windows(examples)) + 1
-        raise InvalidRequestError(
-            f"No answer begins within a row of {length:,} tokens: the shortest prompt, with the "
-            f"chat template, has {shortest:,}. Raise --length, or shorten the prompts."
-        )
-    count, why = _held_count(units, tokens, share)
+    examples, given = corpus.examples[: corpus.trained], corpus.examples[corpus.trained :]
+    units, tokens = _count(examples, length)
+    count, why = _held_count(units, tokens, 0 if len(given) else share)
     chosen = np.array(random.Random(seed).sample(range(units), count), np.int64)
     held = []
     with closing(Spool(scratch, _SEGMENT)) as packed, closing(Spool(scratch, np.int64)) as bounds:
@@ -129,13 +122,40 @@ def lay_out(
                 packed.add(kept[[index for row in rows for index in row]])
         held_out = np.concatenate(held)
         trained = tokens - int(held_out["size"].sum())
+        if len(given):
+            held_out, why = _given_validation(given, length, seed)
         summary = (
             f"Training on {_plural(units - count, 'example')}: {_plural(trained, 'token')} in "
             f"{_plural(bounds.size - 1, 'row')} of {length:,}. {why}"
         )
         held_rows = [held_out[row] for row in _pack(held_out["size"], length)]
-        notes = [summary, *_truncation_note(examples, length)]
+        notes = [summary, *_truncation_note(corpus, length)]
         return Layout(packed.array(), bounds.array(), held_rows, notes)
+
+
+def _given_validation(examples: NDArray[Any], length: int, seed: int) -> tuple[NDArray[Any], str]:
+    """The segments of --validation-data, or a sample if they are too many, and a sentence."""
+    units, tokens = _count(examples, length)
+    count = max(1, min(units, _MOST_HELD_TOKENS * units // tokens))
+    chosen = random.Random(seed).sample(range(units), count)
+    held = [segments[np.isin(numbers, chosen)] for segments, numbers in _segments(examples, length)]
+    sample = f"{count:,} of " if count < units else ""
+    why = f"Validating on {sample}the {_plural(units, 'example')} of --validation-data."
+    return np.concatenate(held), why
+
+
+def _count(examples: NDArray[Any], length: int) -> tuple[int, int]:
+    """The numbers of units and of tokens."""
+    units = tokens = 0
+    for segments, numbers in _segments(examples, length):
+        units, tokens = int(numbers[-1]) + 1, tokens + int(segments["size"].sum())
+    if not units:
+        shortest = min(int(window["prompt_tokens"].min()) for window in _windows(examples)) + 1
+        raise InvalidRequestError(
+            f"No answer begins within a row of {length:,} tokens: the shortest prompt, with the "
+            f"chat template, has {shortest:,}. Raise --length, or shorten the prompts."
+        )
+    return units, tokens
 
 
 def _segments(examples: NDArray[Any], length: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
@@ -168,21 +188,21 @@ def _held_count(units: int, tokens: int, share: float | None) -> tuple[int, str]
     return count, f"{more} held out for validation, and never learnt (--validation 0 keeps all)."
 
 
-def _truncation_note(examples: NDArray[Any], length: int) -> Iterator[str]:
+def _truncation_note(corpus: Corpus, length: int) -> Iterator[str]:
     """It counts rows of the file, though a conversation may have become several examples."""
     rows = dropped = longest = 0
     first = last = None
-    for window in _windows(examples):
+    for window in _windows(corpus.examples):
         long = window[~window["text"] & (window["size"] > length)]
         longest = max(longest, int(long["size"].max(initial=0)))
         dropped += int((~long["follows"] & (long["prompt_tokens"] >= length)).sum())
-        for line, item in long[["line", "item"]].tolist():
-            rows += (where := Where(line, item)) != last
+        for source, line, item in long[["source", "line", "item"]].tolist():
+            rows += (where := f"{Where(line, item)} of {corpus.sources[source]}") != last
             first, last = first or where, where
     if rows:
         left_out = f" That left {dropped:,} with no answer to learn." if dropped else ""
         yield (
-            f"{_plural(rows, 'row')} of the file {'was' if rows == 1 else 'were'} truncated to "
+            f"{_plural(rows, 'row')} of the data {'was' if rows == 1 else 'were'} truncated to "
             f"{length:,} tokens, the first at {first}.{left_out} The longest has {longest:,}: "
             "raise --length to keep more."
         )

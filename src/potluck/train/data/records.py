@@ -1,23 +1,11 @@
-"""What every reader gives: records as they stand in the file, and the names of their fields."""
+"""What every reader gives: records as they stand in the file."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TextIO
+from collections.abc import Iterator
+from typing import NamedTuple, TextIO
 
 MAX_ROW_CHARS = 1 << 23
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
-
-# These are the names that people give to a row's fields.
-SHAPES = "`text`, `messages`, or `prompt` and `completion`"
-TEXT = "text"
-MESSAGES = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "instruction", "question", "input")
-COMPLETIONS = ("completion", "response", "answer", "output")
-CONTEXTS = ("input", "context")  # They follow the prompt.
-KNOWN = frozenset((TEXT, *MESSAGES, *PROMPTS, *COMPLETIONS, *CONTEXTS, "system", "tools"))
-
-_GAP = re.compile(r"[\s-]+")
-_LONGEST_NAME = 100
 
 PASSAGE_CHARS = 1 << 16
 # These find the last cut that no token can span: before a lone space, or else a lone line break.
@@ -41,6 +29,7 @@ class Record(NamedTuple):
 
     where: Where
     value: object
+    sheet: str = ""
 
 
 class Passage(NamedTuple):
@@ -70,47 +59,28 @@ def check_characters(text: str, where: Where | None = None) -> None:
         raise BadRow("it has a broken character. Retype it, and save the file as UTF-8.", line)
 
 
-def plain_name(name: str) -> str:
-    """A field's name in lower case, with underscores for spaces and hyphens."""
-    return _GAP.sub("_", name[:_LONGEST_NAME].strip(" \t\xa0\ufeff").lower())
+def trimmed(text: str) -> str:
+    """Without the blank lines before it and any white space after it."""
+    return _from_first_line(text).rstrip()
 
 
-def fields_of(value: dict[str, Any]) -> dict[str, Any]:
-    """A row's fields by plain name. A blank counts as absent, since a table fills every column."""
-    fields: dict[str, Any] = {}
-    for key, field in value.items():
-        if field is None or field == [] or (isinstance(field, str) and not field.strip()):
-            continue
-        if (name := plain_name(key)) in fields and name in KNOWN:
-            raise BadRow(f"it has two fields named {name}. Remove one.")
-        fields[name] = field
-    return fields
+def _from_first_line(text: str) -> str:
+    """Indentation stays, but not a lone space, as in "a, b" or OpenAI's older files."""
+    rest = text.lstrip()
+    indent = text[: len(text) - len(rest)].rpartition("\n")[2]
+    return indent + rest if indent.startswith(("  ", "\t")) else rest
 
 
-def can_make_row(names: Iterable[str]) -> bool:
-    """Whether fields with these plain names are enough for an example."""
-    have = set(names)
-    return bool(have & {TEXT, *MESSAGES} or (have & {*PROMPTS} and have & {*COMPLETIONS}))
-
-
-def is_row(value: object) -> bool:
-    return isinstance(value, dict) and can_make_row(map(plain_name, value))
-
-
-def is_message(value: object) -> bool:
-    names = set(map(plain_name, value)) if isinstance(value, dict) else set()
-    return names >= {"role", "content"} or names >= {"from", "value"}
-
-
-def passages(file: TextIO) -> Iterator[Passage]:
-    """Cuts a text into passages, which bounds the tokenizer's memory. Its ends are stripped."""
+def passages(file: TextIO, *, indented: bool = True) -> Iterator[Passage]:
+    """Cuts a text into passages, which bounds the tokenizer's memory. Its ends are trimmed."""
     held, first = "", True
+    begin = _from_first_line if indented else str.lstrip
     while block := file.read(PASSAGE_CHARS):
-        held = (held + block).lstrip() if first else held + block
+        held = begin(held + block) if first else held + block
         if len(held) > PASSAGE_CHARS:
             found = next(filter(None, (cut.match(held, len(held) // 2) for cut in _CUTS)), None)
             end = found.end() if found else len(held) - 1
             yield Passage(held[:end], first, last=False)
             held, first = held[end:], False
-    if held or not first:
+    if held.strip() or not first:
         yield Passage(held.rstrip(), first, last=True)

@@ -1,7 +1,9 @@
 """Texts and conversations as tokens, exactly as serving would give them to the model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,18 +11,27 @@ import tokenizers
 from msgspec.structs import replace
 
 from potluck.chat.prompt import render
-from potluck.chat.protocol import RenderRequest, Templates, check_template, reasoning_tags_of
+from potluck.chat.protocol import (
+    THINK_TAGS,
+    RenderRequest,
+    Templates,
+    check_template,
+    reasoning_tags_of,
+)
+from potluck.chat.template import ChatTemplate
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message, Tools
 from potluck.models.convert.tokenizer import read_tokenizer_config
 from potluck.models.files import Folder
 from potluck.train.data.examples import Chat
-from potluck.train.data.records import BadRow
+from potluck.train.data.records import BadRow, trimmed
 from potluck.train.rows import IGNORED
 
 _SLOW_FILES = ("tokenizer.model", "vocab.json")
 
 _MARK = "\ue000answer\ue000"  # It stands in for an answer, to find where a template puts one.
+_TRANSCRIPT = ChatTemplate(None, "", "").source  # What a model without a template is served with.
+_SHOWN_CHARS = 600  # Of each part of an example that is shown.
 _USUAL_TOKEN_CHARS = 4
 _MOST_TOKEN_CHARS = 32  # This is far above any real text's mean.
 
@@ -28,7 +39,8 @@ _MOST_TOKEN_CHARS = 32  # This is far above any real text's mean.
 class Tokenizer:
     """A model's tokenizer, with the BOS token, end tokens and templates that serving would use."""
 
-    def __init__(self, folder: Path, vocabulary: int | None) -> None:
+    def __init__(self, folder: Path, vocabulary: int | None, template: str | None = None) -> None:
+        """`template` takes the place of the model's own."""
         self.vocabulary = vocabulary  # How many tokens the model has.
         stated = read_tokenizer_config(Folder(folder))
         self._inner = inner = _load(folder)
@@ -51,13 +63,42 @@ class Tokenizer:
         leading = probe.ids[:1] if probe.sequence_ids[:1] == [None] else []
         bos = ids(*leading, *stated.beginnings)[:1]
         self._bos = bos if (leading if stated.add_bos is None else stated.add_bos) else []
-        check_template(max(map(len, stated.templates.values()), default=0))
+        templates = {"default": template} if template else stated.templates
+        check_template(max(map(len, templates.values()), default=0))
         self.templates = Templates(
-            stated.templates.get("default"),
+            templates.get("default"),
             "".join(str(inner.id_to_token(one)) for one in bos),
             str(inner.id_to_token(self.end_ids[0])),
-            stated.templates.get("tool_use"),
+            templates.get("tool_use"),
         )
+        own = stated.templates.get("default")
+        # Whether the template was written for another model, or for any.
+        self.borrows = template not in (None, own) or (own or _TRANSCRIPT).endswith(_TRANSCRIPT)
+
+    @property
+    def transcript(self) -> str:
+        """The template of a model without one. transformers leaves the BOS token to a template."""
+        return ("{{ bos_token }}" if self._bos else "") + _TRANSCRIPT
+
+    def show(self, tokens: list[int], targets: list[int]) -> str:
+        """An example's text, with what is learnt between « and »."""
+        decode = partial(self._inner.decode, skip_special_tokens=False)
+        following = [*tokens[1:], targets[-1]]
+        marked = [(False, tokens[0])] + [
+            (target != IGNORED, token if target == IGNORED else target)
+            for token, target in zip(following, targets, strict=True)
+        ]
+        text, before = "", tokens[:0]
+        for learnt, run in groupby(marked, lambda pair: pair[0]):
+            ids = [token for _, token in run if token != IGNORED]
+            # A decoder may drop the space that a text begins with.
+            part, before = decode(before + ids).removeprefix(decode(before)), ids[-1:]
+            if len(part) > _SHOWN_CHARS:
+                part = f"{part[: _SHOWN_CHARS // 2]} [...] {part[-_SHOWN_CHARS // 2 :]}"
+            text += f"«{part}»" if learnt else part
+            if len(text) > 5 * _SHOWN_CHARS:
+                return f"{text} [...]"
+        return text
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Adds no special tokens."""
@@ -114,17 +155,16 @@ class ChatLabeller:
     def __init__(self, tokenizer: Tokenizer, now: datetime, most_tokens: int) -> None:
         self._tokenizer, self._now, self._most_tokens = tokenizer, now, most_tokens
         self._thinking = reasoning_tags_of(tokenizer.templates.default or "")
+        self.notes: set[str] = set()
 
     def turns(self, chat: Chat) -> Iterator[Turn]:
         """Renders each answer, and stops after the first whose prompt can't fit a row."""
         for index in chat.answers:
             *earlier, message = chat.messages[: index + 1]
-            prompt = self._render(chat, earlier, closed=False)
-            whole = self._render(chat, [*earlier, message], closed=True)
-            if whole.startswith(prompt):
-                answer = whole[len(prompt) :]
-            else:
-                answer = self._answer_after(prompt, chat, earlier, message)
+            prompt, answer = self._with_reasoning(chat, earlier, message)
+            # Many templates trim a message, which would unindent the first line of code.
+            if (indented := trimmed(message.content))[:1].isspace() and indented not in answer:
+                answer = answer.replace(indented.lstrip(), indented, 1)
             if not answer.strip():
                 raise BadRow("the model's chat template doesn't show its answer. Use `text` rows.")
             most_chars = _MOST_TOKEN_CHARS * self._most_tokens
@@ -152,12 +192,61 @@ class ChatLabeller:
             example = Labelled(prompt + answer[:-1], example.targets + ignored + answer)
         yield example
 
+    def _with_reasoning(self, chat: Chat, earlier: list[Message], message: Message) -> Turn:
+        """Tries each way to have the template show the message's reasoning, if it has any."""
+        tags = self._thinking or THINK_TAGS
+        within = message.content.rpartition(tags.close)[0].replace(tags.open, "")
+        reasoning = (message.reasoning or within).strip()
+
+        def shows(turn: Turn) -> bool:
+            return turn.answer.count(reasoning) > message.content.count(reasoning) - bool(within)
+
+        plain = self._turn(chat, earlier, message)
+        if not reasoning or shows(plain):
+            return plain
+        if shows(turn := self._turn(chat, earlier, message, think=True)):
+            self.notes.add("Rows with reasoning are learnt with thinking turned on.")
+            return turn
+        content = f"{tags.open}\n{reasoning}\n{tags.close}\n\n{message.content}"
+        inline = replace(message, content=content, reasoning="")
+        if not within and shows(turn := self._turn(chat, earlier, inline)):
+            self.notes.add(
+                "The chat template has no place for reasoning, so it is learnt in the answer, "
+                f"between {tags.open} and {tags.close}."
+            )
+            return turn
+        self.notes.add(
+            "The chat template removes reasoning, so it is not learnt. --chat-template can name "
+            "one that keeps it."
+        )
+        return plain
+
+    def _turn(
+        self, chat: Chat, earlier: list[Message], message: Message, think: bool | None = None
+    ) -> Turn:
+        rendered = partial(self._render, chat, think=think)
+        prompt = rendered(earlier, closed=False)
+
+        def ending_with(last: Message) -> str:
+            return rendered([*earlier, last], closed=True)
+
+        if (whole := ending_with(message)).startswith(prompt):
+            answer = whole[len(prompt) :]
+        else:
+            answer = self._answer_after(prompt, message, ending_with)
+        if self._tokenizer.borrows:
+            # Unless this model stops at the template's closing text, it learns its own end token.
+            closing = ending_with(Message("assistant", _MARK)).partition(_MARK)[2]
+            if not {*self._tokenizer.encode([closing])[0]} & {*self._tokenizer.end_ids}:
+                answer = answer.removesuffix(closing)
+        return Turn(prompt, answer)
+
     def _overflows(self, prompt: str) -> bool:
         likely = len(prompt) > _USUAL_TOKEN_CHARS * self._most_tokens
         return likely and len(self._tokenizer.encode([prompt])[0]) > self._most_tokens
 
     def _answer_after(
-        self, prompt: str, chat: Chat, earlier: list[Message], message: Message
+        self, prompt: str, message: Message, ending_with: Callable[[Message], str]
     ) -> str:
         """Finds the answer's text where the finished conversation doesn't begin with the prompt."""
         reasoning, content, opened = message.reasoning, message.content, ""
@@ -167,10 +256,6 @@ class ChatLabeller:
                 reasoning, content = reasoning.replace(tags.open, ""), content.lstrip()
             if prompt.rstrip().endswith(tags.open):
                 opened = f"{reasoning.strip()}\n{tags.close}\n\n"
-
-        def ending_with(last: Message) -> str:
-            return self._render(chat, [*earlier, last], closed=True)
-
         before, found, _ = ending_with(Message("assistant", _MARK)).partition(_MARK)
         whole = ending_with(replace(message, content=content, reasoning=""))
         if not (found and whole.startswith(before)):
@@ -178,10 +263,17 @@ class ChatLabeller:
         space = " " if before.endswith(" ") and not prompt[-1].isspace() else ""
         return (opened or space) + whole[len(before) :]
 
-    def _render(self, chat: Chat, messages: list[Message], *, closed: bool) -> str:
+    def _render(
+        self, chat: Chat, messages: list[Message], *, closed: bool, think: bool | None
+    ) -> str:
         tools = Tools(chat.tools)
         request = ChatRequest(
-            "", tuple(messages), Generation(), tools=tools, continue_final_message=closed
+            "",
+            tuple(messages),
+            Generation(),
+            tools=tools,
+            continue_final_message=closed,
+            think=think,
         )
         try:
             text = render(RenderRequest(self._tokenizer.templates, request, self._now))
@@ -189,5 +281,4 @@ class ChatLabeller:
             raise BadRow(f"{str(error)[0].lower()}{str(error)[1:]}") from error
         if not text:
             raise BadRow("the model's chat template shows none of it. Use `text` rows.")
-        # Without a template, the line break after an answer isn't the model's to write.
-        return text if self._tokenizer.templates.default or not closed else text.rstrip("\n")
+        return text

@@ -37,12 +37,13 @@ def lead(spec: JobSpec, context: LeaderContext) -> dict[str, Any]:
     saved = checkpoints.latest() or checkpoints.best()
     if saved is None:
         save_settings(out, settings)
+    resumed = saved.record(History).identity if saved else {}
     if settings.is_task:
         task: TrainingTask = FileTask(settings, out, context.may_run_code)
     else:
-        task = LanguageModelTask(settings, out, report)
+        task = LanguageModelTask(settings, out, report, resumed)
     if saved:  # Settings that don't fit the checkpoint must not replace the saved ones.
-        _check_unchanged(saved.record(History).identity, task.identity, out)
+        _check_unchanged(resumed, task.identity, out)
         save_settings(out, settings)
     status.unit = task.unit
     for note in task.notes:

@@ -29,6 +29,7 @@ from potluck.train.task import TaskRunner
 if TYPE_CHECKING:
     from potluck.train.base import BaseModel
 
+_DATA = "the data, --length or --validation"
 _DEFAULT_EPOCHS = 3
 _MIN_DEFAULT_STEPS = 40  # Three passes over a small file would be too few to learn it.
 # These settings change what a model computes without changing its tensors' shapes.
@@ -81,16 +82,24 @@ class LanguageModelTask(TrainingTask):
     unit = "tokens"
     spec: ModelSpec
 
-    def __init__(self, settings: TrainSettings, out: Path, report: Callable[[str], None]) -> None:
-        """`report` is called often with the phase, and may raise to stop the work."""
-        from potluck.train.data import open_dataset
+    def __init__(
+        self,
+        settings: TrainSettings,
+        out: Path,
+        report: Callable[[str], None],
+        resumed: Mapping[str, str] = {},
+    ) -> None:
+        """`report` is called often with the phase, and may raise to stop the work.
+
+        `resumed` is the identity in the job's checkpoint, if it has one.
+        """
+        from potluck.train.data import dataset_for
         from potluck.train.model import check
 
         def fetching(progress: Progress) -> None:
             share = progress.done_bytes / max(progress.total_bytes, 1)
             report(f"{progress.phase} the model ({share:.0%})")
 
-        assert settings.data
         self._settings, self._out = settings, out
         self._base = base = open_model(settings, fetching)
         workload = Workload(
@@ -101,17 +110,8 @@ class LanguageModelTask(TrainingTask):
             seed=settings.seed,
         )
         check(base.config, workload)
-        self._data = data = open_dataset(
-            Path(settings.data),
-            base.folder,
-            length=settings.length,
-            max_length=base.config.get("max_position_embeddings") or 2048,
-            validation=settings.validation,
-            seed=settings.seed,
-            scratch=out / CHECKPOINTS / "scratch",
-            vocabulary=base.config["vocab_size"],
-            report=report,
-        )
+        scratch, digest = out / CHECKPOINTS / "scratch", resumed.get(_DATA)
+        self._data = data = dataset_for(settings, base.folder, base.config, scratch, report, digest)
         self.spec = ModelSpec(base.config, msgspec.structs.replace(workload, length=data.length))
         self.notes, self.tensor = data.notes, base.tensor
         self.identity = {
@@ -119,7 +119,7 @@ class LanguageModelTask(TrainingTask):
             "--from-scratch": str(settings.from_scratch),
             "the model": fingerprint(base),
             "--lora or one of its options": msgspec.json.encode(settings.adapter).decode(),
-            "the data, --length or --validation": data.digest,
+            _DATA: data.digest,
         }
         self.lr = settings.lr or _default_lr(settings, base.config["hidden_size"])
         self.stride = settings.batch_size
@@ -144,7 +144,9 @@ class LanguageModelTask(TrainingTask):
         return [pack_rows(rows[first::replicas]) for first in range(min(replicas, len(rows)))]
 
     def export(self, checkpoint: Checkpoint, more: Mapping[str, bytes]) -> None:
-        export_model(self._base, self._settings, checkpoint, self._out, more)
+        export_model(
+            self._base, self._settings, checkpoint, self._out, {**more, **self._data.files}
+        )
 
 
 class FileTask(TrainingTask):
@@ -238,8 +240,11 @@ def export_model(
     out: Path,
     more: Mapping[str, bytes],
 ) -> None:
+    from potluck.train.data.templates import TEMPLATE_FILE, read_template
     from potluck.train.export import export
 
+    if settings.chat_template and TEMPLATE_FILE not in more:
+        more = {**more, TEMPLATE_FILE: read_template(settings.chat_template).encode()}
     keys = model_keys(checkpoint)
     export(base, settings.adapter, keys, lambda name: checkpoint.tensor(keys[name]), out, more)
 

@@ -1,0 +1,93 @@
+"""What each field of a row comes to mean, and what a job says about it."""
+
+import pytest
+
+from potluck.core.errors import InvalidRequestError
+from potluck.train.data.fields import Columns
+from potluck.train.data.readers import Reading
+from tests.train.data.opening import Opener, chat, lines
+
+PAIR = {"prompt": "q", "completion": "x"}
+PLAIN = "[user]q$\n[assistant]«x$»"
+
+
+@pytest.fixture(scope="module")
+def opener(tmp_path_factory):
+    return Opener(tmp_path_factory.mktemp("data"))
+
+
+def marked(**mark):
+    turns = chat("p", "w", "q", "x")
+    return {"messages": [turns[0], turns[1] | mark, *turns[2:]]}
+
+
+@pytest.mark.parametrize(
+    "row, columns, shown",
+    [
+        ({"instruction": "i", "question": "q", "answer": "x"}, "", PLAIN.replace("q", "i\n\nq")),
+        ({"prompt": "i q", "question": "q", "answer": "x"}, "", PLAIN.replace("q", "i q")),
+        (PAIR | {"input": "q"}, "", PLAIN.replace("q", "q\n\nq")),
+        (PAIR | {"choices": ["x", "y"]}, "", PLAIN.replace("q", "q\n\nx\ny")),
+        (PAIR | {"user": "ann", "label": "maths", "reasoning": "off"}, "", PLAIN),
+        (PAIR | {"System Prompt": "s"}, "", f"[system]s$\n{PLAIN}"),
+        (PAIR | {"history": [["p", "w"]]}, "", f"[user]p$\n[assistant]«w$»\n{PLAIN}"),
+        (marked(train=False), "", f"[user]p$\n[assistant]w$\n{PLAIN}"),
+        (marked(masked=True), "", f"[user]p$\n[assistant]w$\n{PLAIN}"),
+        (marked(loss=True), "", f"[user]p$\n[assistant]«w$»\n{PLAIN}"),
+        (PAIR | {"completion": "\n    x\n    y\n"}, "", PLAIN.replace("x", "    x\n    y")),
+        (PAIR | {"completion": " x"}, "", PLAIN),
+        ({"text": "\tx"}, "", "\t«x$»"),
+        ({"Ask Me": "q", "out": "x", "question": "z"}, "prompt=ask me, completion=OUT", PLAIN),
+        ({"t": "i", "b": "q", "answer": "x"}, "prompt=t,prompt=b", PLAIN.replace("q", "i\n\nq")),
+        ({"question": "q", "answers": {"text": ["x"]}}, "completion=answers.text.0", PLAIN),
+        ({"prompt": "x", "completion": "q"}, "prompt=completion,completion=prompt", PLAIN),
+        ({"prompt": "q", "chosen": chat("q", "x"), "rejected": "y"}, "completion=chosen", PLAIN),
+        ({"chosen": chat("q", "x"), "rejected": "y"}, "completion=chosen", PLAIN),
+        (PAIR | {"label": 0, "image": "a.png"}, "label=,image=", PLAIN),
+        (PAIR | {"body": "yz"}, "text=body", "y«z$»"),
+        (["x", "q"], "prompt=1,completion=0", PLAIN),
+    ],
+)
+def test_a_rows_meaning(opener, row, columns, shown):
+    content = lines([row] if isinstance(row, list) else row)
+    assert opener.shown(content, reading=Reading(Columns([columns]))) == [shown]
+
+
+@pytest.mark.parametrize(
+    "content, columns",
+    [("in;out\nq;x\n", "prompt=in,completion=out"), ("q;x\n", "prompt=0,completion=1")],
+)
+def test_any_table_can_be_mapped(opener, content, columns):
+    assert opener.shown(content, "a.csv", reading=Reading(Columns([columns]))) == [PLAIN]
+
+
+@pytest.mark.parametrize(
+    "columns, message",
+    [("system=sytsem", "names sytsem, which no row has"), ("query=prompt", "one of text")],
+)
+def test_columns_that_cannot_be_right(opener, columns, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        opener.open(lines(PAIR), reading=Reading(Columns([columns])))
+
+
+def test_every_field_is_accounted_for(opener):
+    rows = [{"Query": "q", "response": "x", "ID": n, "answer": "y"} for n in (1, 2)]
+    assert (
+        opener.open(lines(*rows, marked(score=3)))
+        .notes[1]
+        .startswith(
+            "Fields used: Query (as prompt), response (as completion), messages. "
+            "Ignored: ID (in 2 rows), answer (in 2 rows), a message's score (in 1 row)."
+        )
+    )
+
+
+def test_bad_rows_are_skipped_only_on_request_and_counted(opener):
+    content = '{"prompt": "cut\n' + lines(PAIR, *[PAIR | {"label": False}] * 7)
+    with pytest.raises(InvalidRequestError, match="--skip-bad-rows leaves such rows out"):
+        opener.open(content)
+    skipping = Reading(skip_bad_rows=True)
+    assert opener.shown(content, reading=skipping) == [PLAIN]
+    assert "8 bad rows were skipped" in opener.open(content, reading=skipping).notes[2]
+    with pytest.raises(InvalidRequestError, match="line 1: its completion is empty"):
+        opener.open(lines({"prompt": "q", "answer": ""}), reading=skipping)
