@@ -40,6 +40,7 @@ _JSON_BEGINNING = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
 _CODE_PAGES = [*(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949, 950)), "gb18030"]
 # The library scores Latin code pages almost alike, and alone it garbles half of all Western files.
 _WESTERN_LEAD = 0.02
+_SIGN_IN_WORD = re.compile("[£¥¯³¹¾][a-z]")  # Polish read as Western, which it scores as high.
 _SAMPLE_LINES = 200
 
 
@@ -102,8 +103,6 @@ def _code_page(
         return None
     if reading.as_released:
         return "cp1252"
-    file.seek(0)
-    sample = line() + sample  # The first line, such as a header, adds to a short sample.
     found = sorted(
         charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES, threshold=1),
         key=lambda match: (
@@ -111,6 +110,7 @@ def _code_page(
             - match.coherence
             - match.multi_byte_usage
             - _WESTERN_LEAD * ("cp1252" in match.could_be_from_charset)
+            + len(_SIGN_IN_WORD.findall(str(match))) / len(as_utf8)
         ),
     )
     if not found:
