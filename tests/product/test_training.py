@@ -137,3 +137,24 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
         harness.RecordingContext("ab"), tmp_path / "whole", model=model, mode="average", **settings
     )
     assert harness.distance(tmp_path / "both", tmp_path / "whole") < 1e-3
+
+
+@pytest.mark.sweep
+def test_a_checkpoint_is_run_and_exported_while_its_job_runs_on_the_named_node(
+    pair, text, tmp_path
+):
+    a, out, file = pair.all[0], tmp_path / "out", tmp_path / "checkpoint.gguf"
+    refused = a.cli("train", *text, "--out", out, "--nodes", "b,c")
+    assert "'c', which is no member" in refused.stderr and not out.exists()
+    flags = "--steps", 10**6, "--checkpoint-every", 5, "--keep", 100, "--nodes", "B", "--detach"
+    job = last_line(a.cli("train", *text, "--out", out, *flags, "--json"))["id"]
+    with potluck.Client(a.url) as client:
+        view = until(client, job, lambda _: len(checkpoint_folders(out)) > 1)
+        assert [share.node for share in view.status.shares] == ["b"]
+        first, second, *_ = checkpoint_folders(out)
+        said = a.cli("run", second, "Bring", "--max-tokens", 4)
+        assert said.returncode == 0 and said.stdout, said.stderr
+        assert last_line(a.cli("export", f"{first}:F16", file, "--json"))["quant"] == "F16"
+        assert not client.job(job).ended
+        client.cancel_job(job)
+        client.unload(second)
