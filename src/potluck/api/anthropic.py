@@ -15,6 +15,7 @@ from potluck.api.errors import error_body
 from potluck.api.middleware import RequestStats
 from potluck.api.pictures import Picture, PictureBody, data_url
 from potluck.api.routes import Routes
+from potluck.core.aliases import without_latest
 from potluck.core.requests import (
     Begun,
     ChatRequest,
@@ -243,7 +244,7 @@ class CountBody(PictureBody):
         form = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled"
         return ChatRequest(
-            fields.plain_name(self.model),
+            without_latest(self.model),
             messages,
             generation,
             stop,

@@ -9,11 +9,12 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from potluck.api.backend import Backend
-from potluck.api.fields import MAX_INPUTS, Body, Count, Inputs, ModelName, plain_name
+from potluck.api.fields import MAX_INPUTS, Body, Count, Inputs, ModelName
 from potluck.api.middleware import RequestStats
 from potluck.api.ollama.models import KeepAliveBody
 from potluck.api.routes import Routes
 from potluck.api.streams import Json
+from potluck.core.aliases import without_latest
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Embeddings, EmbedRequest
 
@@ -76,7 +77,7 @@ def routes(backend: Backend) -> Routes:
     @router.add("POST /v1/embeddings", name="embeddings", cancels=True)
     async def openai_embeddings(body: EmbeddingsBody, stats: RequestStats) -> Json:
         """Gives each input a vector of length 1."""
-        request = EmbedRequest(plain_name(body.model), tuple(body.input))
+        request = EmbedRequest(without_latest(body.model), tuple(body.input))
         result = await stats.embed(backend, request)
         as_base64 = body.encoding_format == "base64"
         vectors = await _vectors_json(result, body.dimensions, as_base64=as_base64)
@@ -119,7 +120,7 @@ def routes(backend: Backend) -> Routes:
     async def rerank(body: RerankBody, stats: RequestStats) -> Json:
         """Scores each document as an answer to the query, and lists the best first."""
         texts = tuple(each if isinstance(each, str) else each.text for each in body.documents)
-        request = EmbedRequest(plain_name(body.model), texts, query=body.query)
+        request = EmbedRequest(without_latest(body.model), texts, query=body.query)
         result = await stats.embed(backend, request) if texts else Embeddings((), 0)
         scores = [float(np.frombuffer(vector, "<f4")[0]) for vector in result.vectors]
         results = [

@@ -297,11 +297,6 @@ def effort_for(budget_tokens: int) -> requests.Effort | None:
     return "low" if budget_tokens < 4096 else "medium" if budget_tokens < 16384 else "high"
 
 
-def plain_name(model: str) -> str:
-    """Strips Ollama's `:latest`, which its users bring to every dialect."""
-    return re.sub(r":latest$", "", model, flags=re.IGNORECASE)
-
-
 def join_parts(texts: Iterable[str], separator: str = "\n") -> str:
     """Nothing is put beside a picture, since models are trained without it."""
     joined: list[str] = []

@@ -14,6 +14,7 @@ from potluck.api.openai.chat import ChatBody, Limit
 from potluck.api.openai.completions import CompletionBody
 from potluck.api.routes import Routes
 from potluck.api.streams import Json
+from potluck.core.aliases import without_latest
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import PLAIN_TEXT_MARK, ChatEvent, ChatRequest, Done, Text
 
@@ -99,7 +100,7 @@ def routes(backend: Backend) -> Routes:
     def named(model: str) -> str:
         """Without a name, the only model that is loaded, or else the only one that is stored."""
         if model:
-            return fields.plain_name(model)
+            return without_latest(model)
         views = [view for view in backend.models() if not view.embeds]
         names = sorted({view.name for view in [v for v in views if v.loaded] or views})
         if len(names) != 1:

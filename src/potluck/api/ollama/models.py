@@ -29,7 +29,7 @@ from potluck.api.streams import (
     json_response,
 )
 from potluck.chat.protocol import reasoning_tags_of
-from potluck.core.aliases import Alias, Parameters, is_short, parse_modelfile
+from potluck.core.aliases import Alias, Parameters, is_short, parse_modelfile, without_latest
 from potluck.core.errors import Failure, InvalidRequestError, ModelNotFoundError
 from potluck.core.views import ModelView, PlacementView, Working
 from potluck.models.gguf.header import Single
@@ -55,7 +55,7 @@ class ModelBody(Body):
 
     @property
     def name(self) -> str:
-        return fields.plain_name(self.model)
+        return without_latest(self.model)
 
 
 class NamedBody(ModelBody):

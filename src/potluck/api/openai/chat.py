@@ -44,6 +44,7 @@ from potluck.api.streams import (
     json_response,
     logprobs_json,
 )
+from potluck.core.aliases import without_latest
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import (
     Begun,
@@ -354,7 +355,7 @@ class ChatBody(ChoicesBody, PictureBody):
             **(options.model_extra or {}),
         }
         return ChatRequest(
-            fields.plain_name(self.model),
+            without_latest(self.model),
             tuple(message.message() for message in self.messages),
             self.generation(self.max_completion_tokens or self.max_tokens, top_logprobs),
             tuple(self.stop),

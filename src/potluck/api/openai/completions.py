@@ -7,11 +7,12 @@ from fastapi import Response
 from msgspec.structs import replace
 
 from potluck.api.backend import Backend
-from potluck.api.fields import Inputs, TopLogprobs, plain_name
+from potluck.api.fields import Inputs, TopLogprobs
 from potluck.api.middleware import RequestStats
 from potluck.api.openai.chat import Choices, ChoicesBody, Limit
 from potluck.api.routes import Routes
 from potluck.api.streams import Json, logprobs_json
+from potluck.core.aliases import without_latest
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Begun, ChatEvent, ChatRequest, Done, Logprob, Text
 
@@ -38,7 +39,10 @@ class CompletionBody(ChoicesBody):
             raise InvalidRequestError(
                 f"`{name}` isn't supported for tokens. Send the prompt as text."
             )
-        model, generation = plain_name(self.model), self.generation(self.max_tokens, self.logprobs)
+        model, generation = (
+            without_latest(self.model),
+            self.generation(self.max_tokens, self.logprobs),
+        )
         stop, schema = tuple(self.stop), self.answer_schema()
         request = ChatRequest(
             model,

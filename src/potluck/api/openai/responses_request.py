@@ -14,6 +14,7 @@ from potluck.api.bodies import BadBodyError
 from potluck.api.openai.chat import ModeChoice
 from potluck.api.pictures import Picture, PictureBody
 from potluck.api.streams import Json
+from potluck.core.aliases import without_latest
 from potluck.core.errors import Failure, InvalidRequestError
 from potluck.core.requests import ChatRequest, Generation, Message, Tool, ToolCall, Tools
 from potluck.core.units import MIB
@@ -395,7 +396,7 @@ class ResponseBody(fields.SamplingBody, PictureBody):
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top_logprobs = self.top_logprobs if with_logprobs else None
         return ChatRequest(
-            fields.plain_name(self.model),
+            without_latest(self.model),
             messages,
             Generation(self.sampling(), self.max_output_tokens, logprobs=top_logprobs),
             tools=self._tools(),
