@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from potluck.core import pictures, requests
+from potluck.core import aliases, pictures, requests
 from potluck.core.errors import InvalidRequestError
 from potluck.core.requests import Message, Sampling, Tool, Tools
 from potluck.core.units import MIB
@@ -172,13 +172,19 @@ def _as_list(value: Any) -> Any:
     return [value] if tokens or isinstance(value, str) else value
 
 
+def _within(bounds: msgspec.Meta) -> Any:
+    return Field(ge=bounds.ge, le=bounds.le)
+
+
 CLIENT_TOOLS = BeforeValidator(without_server_tools)
 Unsupported = Annotated[None, unsupported()]
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Count = Annotated[int, Field(ge=1, le=1 << 31)]
-Probability = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+Temperature = Annotated[float, _within(aliases.TEMPERATURE)]
+Probability = Annotated[float, _within(aliases.PROBABILITY)]
+Penalty = Annotated[float, _within(aliases.PENALTY)]
+TokenCount = Annotated[int, _within(aliases.TOKEN_COUNT)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Schema = Annotated[dict[str, Any], AfterValidator(_within_size)]
 Effort = Literal["none", requests.Effort]
@@ -203,14 +209,14 @@ ANY_OBJECT: dict[str, Any] = {"type": "object"}
 class SamplingBody(Body):
     """The sampling options that every dialect takes."""
 
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 0
+    temperature: Temperature = 1.0
+    top_k: TokenCount = 0
     top_p: Probability = 1.0
     min_p: Probability = 0.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repeat_penalty: Annotated[float, Field(ge=0.01, le=10)] = 1.0
-    repeat_last_n: Annotated[int, Field(ge=-1, le=1 << 31)] = 64
+    repeat_penalty: Annotated[float, _within(aliases.REPEAT_PENALTY)] = 1.0
+    repeat_last_n: TokenCount = 64
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] = -1  # -1 picks a random seed.
 
     @model_validator(mode="before")

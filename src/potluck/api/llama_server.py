@@ -51,8 +51,8 @@ class NativeCompletionBody(CompletionBody):
 
     model: fields.ModelName = ""
     max_tokens: Limit = None
-    temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
-    top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 40
+    temperature: fields.Temperature = 0.8
+    top_k: fields.TokenCount = 40
     top_p: fields.Probability = 0.95
     min_p: fields.Probability = 0.05
 

@@ -27,6 +27,7 @@ from potluck.cli.output import note, print_error, valid_text
 from potluck.client.answers import Answer, OnText
 from potluck.client.options import ChatOptions, read_picture
 from potluck.core import pictures
+from potluck.core.aliases import PENALTY, PROBABILITY, REPEAT_PENALTY
 from potluck.core.errors import DECODE_ERRORS, DiskError, InvalidRequestError, PotluckError
 from potluck.core.requests import Effort, Message
 from potluck.core.units import MIB
@@ -61,12 +62,12 @@ class _Settings(Struct, frozen=True, omit_defaults=True):
     """What `/set` changes. None is left out of a request, so the model's own value applies."""
 
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_p: Annotated[float, PROBABILITY] | None = None
     top_k: Annotated[int, Meta(ge=0)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
-    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None
+    min_p: Annotated[float, PROBABILITY] | None = None
+    presence_penalty: Annotated[float, PENALTY] | None = None
+    frequency_penalty: Annotated[float, PENALTY] | None = None
+    repeat_penalty: Annotated[float, REPEAT_PENALTY] | None = None
     seed: int | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     reasoning_effort: Literal["none"] | Effort | None = None

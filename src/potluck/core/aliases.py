@@ -23,23 +23,28 @@ _INSTRUCTION = re.compile(
 )
 # These options of Ollama change no answer, and the planner decides such things.
 _FOR_HARDWARE = ("num_gpu", "main_gpu", "num_thread", "num_batch", "use_mmap", "use_mlock", "numa")
-_Probability = Annotated[float, Meta(ge=0, le=1)]
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Count = Annotated[int, Meta(ge=-1, le=1 << 31)]
+
+# The bounds of sampling options, wherever they are given.
+TEMPERATURE = Meta(ge=0, le=100)
+PROBABILITY = Meta(ge=0, le=1)
+PENALTY = Meta(ge=-2, le=2)
+REPEAT_PENALTY = Meta(ge=0.01, le=10)
+TOKEN_COUNT = Meta(ge=-1, le=1 << 31)
+
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
 class Parameters(Struct, frozen=True, omit_defaults=True):
     """Values for what a request leaves out. None gives no value."""
 
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_k: _Count | None = None
-    top_p: _Probability | None = None
-    min_p: _Probability | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None
-    repeat_last_n: _Count | None = None
+    temperature: Annotated[float, TEMPERATURE] | None = None
+    top_k: Annotated[int, TOKEN_COUNT] | None = None
+    top_p: Annotated[float, PROBABILITY] | None = None
+    min_p: Annotated[float, PROBABILITY] | None = None
+    presence_penalty: Annotated[float, PENALTY] | None = None
+    frequency_penalty: Annotated[float, PENALTY] | None = None
+    repeat_penalty: Annotated[float, REPEAT_PENALTY] | None = None
+    repeat_last_n: Annotated[int, TOKEN_COUNT] | None = None
     seed: Annotated[int, Meta(ge=-1, le=(1 << 63) - 1)] | None = None  # -1 is a random one.
     num_ctx: Annotated[int, Meta(ge=1, le=1 << 24)] | None = None
     num_predict: Annotated[int, Meta(ge=-2, le=1 << 31)] | None = None  # Below 1 is no limit.

@@ -56,8 +56,8 @@ def _with_images(images: list[_Image] | None, text: str) -> str:
 class _Options(fields.SamplingBody):
     """Sampling options, with Ollama's defaults. Of those for loading, only `num_ctx` is read."""
 
-    temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
-    top_k: Annotated[int, Field(ge=-1, le=1 << 31)] = 40
+    temperature: fields.Temperature = 0.8
+    top_k: fields.TokenCount = 40
     top_p: fields.Probability = 0.9
     num_predict: Annotated[int, Field(le=1 << 31)] = -1
     num_ctx: Annotated[int, Field(le=1 << 31)] = 0

@@ -126,7 +126,7 @@ class ChoicesBody(SamplingBody):
     ] = Field(default_factory=dict)
     repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
     # It applies where neither the request nor the model has a temperature.
-    default_temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    default_temperature: fields.Temperature | None = None
     ignore_eos: bool = False
     cache_prompt: bool = True
     trace: bool = False
