@@ -7,11 +7,11 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from potluck.core.aliases import is_short
-from potluck.models.names import is_gguf, parse_name
+from potluck.models.names import PART, is_gguf, parse_name
 
 _QUANT = r"(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}){0,3}|b?f16|fp16|f32|(?:mx|nv)fp4(?:_moe)?)"
 _WITH_QUANT = re.compile(rf"(?P<base>.+?)[-._:](?P<quant>{_QUANT})")
-_FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf(?=:|$)")
+_FILE_ENDING = re.compile(rf"({PART})?\.gguf(?=:|$)")
 
 Candidate = tuple[str, str]  # A model's full name, and its quantisation if that is known.
 

@@ -20,7 +20,7 @@ from potluck.models.files import POOLING_FILE, Files
 from potluck.models.gguf.format import read_header
 from potluck.models.gguf.header import Header, Single, TensorInfo
 from potluck.models.manifest import Extent, Manifest, SourceRevision, model_key
-from potluck.models.names import ModelName, is_gguf
+from potluck.models.names import PART, ModelName, is_gguf
 
 _MAX_PARTS = 1024
 _MAX_LISTED = 50
@@ -38,7 +38,7 @@ _PREFERRED_QUANTS = (
     "Q8_0",
 )
 
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_PART = re.compile(rf"(.*){PART}(\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:[01KSML]|XX?[SL]|NL|[48]))*|B?FP?16|FP?32"
     r"|(?:MX|NV)FP4|FP?8(?:_E\dM\d)?)"

@@ -12,6 +12,8 @@ from msgspec import Struct
 from potluck.core.errors import InvalidRequestError
 
 MAX_NAME_CHARS = 4096
+# This ends the stem of each file of a model that is in parts.
+PART = r"-(\d{5})-of-(\d{5})"
 
 _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _TAG = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
@@ -19,7 +21,7 @@ _TAG = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
 _HUB_PAGE = re.compile(
     r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<name>[^/?#]+/[^/?#]+)"
     r"(?:/|/tree/main/?(?::(?P<tag>[^/?#]+))?"
-    r"|/(?:blob|resolve)/main/(?:[^/]+/)*(?P<stem>[^/]+?)(?:-\d{5}-of-\d{5})?\.gguf)?(?:[?#].*)?",
+    rf"|/(?:blob|resolve)/main/(?:[^/]+/)*(?P<stem>[^/]+?)(?:{PART})?\.gguf)?(?:[?#].*)?",
     re.IGNORECASE,
 )
 OLLAMA_HOST = "registry.ollama.ai"

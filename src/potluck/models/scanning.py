@@ -27,7 +27,14 @@ from potluck.models.files import Folder, size_of
 from potluck.models.hub.repository import HubCache
 from potluck.models.inspection import Variant, files_of, gguf_variants, is_projector
 from potluck.models.manifest import Manifest
-from potluck.models.names import OLLAMA_HOST, ModelName, is_relative_file, is_repository, parse_name
+from potluck.models.names import (
+    OLLAMA_HOST,
+    PART,
+    ModelName,
+    is_relative_file,
+    is_repository,
+    parse_name,
+)
 from potluck.models.ollama import MAX_TEXT_BYTES, Image
 from potluck.models.resolver import Resolver
 from potluck.models.store.store import Found, Store
@@ -151,7 +158,7 @@ class Scanner:
                 file = folder / (variant.parts[0] if variant.parts else "config.json")
                 if repository is None:
                     stem = file.stem if variant.parts else folder.name
-                    stem = re.sub(r"-\d{5}-of-\d{5}$", "", stem)
+                    stem = re.sub(f"{PART}$", "", stem)
                     if stems.setdefault(stem.lower(), real := os.path.realpath(file)) != real:
                         stem = f"{(folder if variant.parts else folder.parent).name}-{stem}"
                     text = re.sub(r"[^A-Za-z0-9_.]+", "-", stem).strip("-.")[:80]
