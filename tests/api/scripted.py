@@ -17,6 +17,7 @@ import uvicorn
 
 from potluck.api.app import make_app
 from potluck.api.auth import AccessPolicy
+from potluck.core.aliases import Alias, Parameters
 from potluck.core.requests import (
     Begun,
     CallArguments,
@@ -80,6 +81,9 @@ class Scripted:
 
     async def prepare(self, *arguments):
         self.requests.append(arguments)
+
+    async def defaults(self, model):
+        return Alias(model, model, parameters=Parameters(temperature=0.6, top_p=0.95, top_k=20))
 
     async def count_tokens(self, request):
         self.requests.append(request)

@@ -205,6 +205,12 @@ def test_a_response_that_is_cut_short_says_so(node, stream):
     assert [item.status for item in response.output] == ["completed", "completed", "incomplete"]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_repeats_the_sampling_that_applied(node, stream):
+    response = respond(node, stream, top_p=1)
+    assert (response.temperature, response.top_p) == (0.6, 1)
+
+
 @pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 25_000)])
 def test_the_store_forgets_what_was_used_longest_ago(node, monkeypatch, limit, value):
     monkeypatch.setattr(responses_request, limit, value)

@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import time
+from contextlib import suppress
 
 from fastapi import Request, Response
 
@@ -12,7 +13,7 @@ from potluck.api.errors import error_body
 from potluck.api.middleware import RequestStats
 from potluck.api.openai.responses_request import ResponseBody, ResponseStore, item_id, model_name
 from potluck.api.routes import Routes
-from potluck.core.errors import Failure, InvalidRequestError
+from potluck.core.errors import Failure, InvalidRequestError, PotluckError
 from potluck.core.requests import Begun, Done, Message, ToolCall
 
 # For each kind of block: its id's prefix, its events' name, and the field for its whole text.
@@ -31,8 +32,11 @@ def routes(backend: Backend) -> Routes:
     async def create_response(body: ResponseBody, stats: RequestStats) -> Response:
         """Answers a conversation, which may build on an earlier response of this node's."""
         history = body.history(store)
-        events = stats.chat(backend, body.request(history))
-        writer = _ResponseWriter(body)
+        request, own = body.request(history), {}
+        with suppress(PotluckError):  # The chat meets the same error.
+            own = (await backend.defaults(request.model)).parameters.given()
+        events = stats.chat(backend, request)
+        writer = _ResponseWriter(body, {name: own[name] for name in request.unset if name in own})
 
         def finish() -> streams.Json:
             response = writer.response()
@@ -79,11 +83,12 @@ class _ResponseWriter:
     Each block is one output item, and text and reasoning items have one content part each.
     """
 
-    def __init__(self, body: ResponseBody) -> None:
+    def __init__(self, body: ResponseBody, defaults: streams.Json) -> None:
+        """`defaults` are the model's own values for what the body leaves out."""
         self.output = streams.ResponseBuilder()
         self._id = f"resp_{secrets.token_hex(16)}"
         self._common = {"id": self._id, "object": "response", "created_at": int(time.time())}
-        self._settings = body.settings()
+        self._settings = {k: defaults.get(k, v) for k, v in body.settings().items()}
         self._tools = {model_name(tool.namespace, tool.name): tool for tool in body.tools}
         self._numbers = itertools.count()
         self._begun = False
