@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from potluck.core.errors import BadModelError, PotluckError, UnavailableError
 from potluck.core.units import MIB
-from potluck.models.files import read_range
+from potluck.models.files import read_range, regular_files
 from potluck.models.hub.client import (
     HubClient,
     HubSettings,
@@ -285,13 +285,13 @@ class HubCache(Struct, frozen=True):
 
     def sizes(self, repo: str, commit: str) -> dict[str, int]:
         snapshot = self._folder(repo) / "snapshots" / commit
-        found = {p.relative_to(snapshot).as_posix(): _file_size(p) for p in snapshot.rglob("*")}
-        return {file: size for file, size in found.items() if size is not None}
+        return regular_files(snapshot, snapshot.rglob("*"))
 
     def paths(self, repo: str, commit: str, sizes: Mapping[str, int]) -> dict[str, Path]:
         """The paths of those files that the cache has in full."""
         snapshot = self._folder(repo) / "snapshots" / commit
-        return {f: snapshot / f for f, size in sizes.items() if _file_size(snapshot / f) == size}
+        found = regular_files(snapshot, (snapshot / file for file in sizes))
+        return {file: snapshot / file for file, size in sizes.items() if found.get(file) == size}
 
     def _folder(self, repo: str) -> Path:
         folder = self.root / f"models--{repo.replace('/', '--')}"
@@ -300,10 +300,3 @@ class HubCache(Struct, frozen=True):
                 wanted = folder.name.lower()
                 return next((p for p in self.root.iterdir() if p.name.lower() == wanted), folder)
         return folder
-
-
-def _file_size(path: Path) -> int | None:
-    try:
-        return path.stat().st_size if path.is_file() else None
-    except OSError:
-        return None
