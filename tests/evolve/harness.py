@@ -36,13 +36,18 @@ def resources(names, **arguments):
     return [node_resources(name, is_submitter=name == "a", **arguments) for name in names]
 
 
-def evolve(folder, task=LINE, nodes="a", *, on_status=None, resume=False, **options):
-    """`task` is a file or its text; `nodes` has names of one letter, or their resources."""
+def evolve(folder, task=LINE, nodes="a", *, on_status=None, resume=False, only=None, **options):
+    """`task` is a file or its text; `nodes` has names of one letter, or their resources.
+
+    `only` is the job's --nodes.
+    """
     folder.mkdir(exist_ok=True)
     if not isinstance(task, Path):
         (folder / "task.py").write_text(task, encoding="utf-8")
         task, options = folder / "task.py", {"generations": 6, "population": 10} | options
-    spec = evolve_spec(task, folder / "out", options, resume=resume, overwrite=True)
+    spec = evolve_spec(
+        task, folder / "out", options | {"nodes": only}, resume=resume, overwrite=True
+    )
     claim(spec)
     with _Context(_named, resources(nodes) if isinstance(nodes, str) else nodes) as context:
         context.on_status = on_status

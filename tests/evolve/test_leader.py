@@ -175,3 +175,9 @@ def test_each_core_gets_an_evaluator_as_far_as_memory_goes(tmp_path, monkeypatch
         assert note in done.notes
     with pytest.raises(DoesNotFitError, match="100 MiB on a"):
         evolve(tmp_path, nodes=resources("a", memory=50 * MIB))
+
+
+def test_only_the_named_nodes_score(tmp_path):
+    assert evolve(tmp_path, LINE, "abc", only="B,c").node_names == ["b", "c"]
+    with pytest.raises(InvalidRequestError, match="Give --nodes"):
+        evolve(tmp_path, f"{LINE}SETTINGS = {{'nodes': 'a'}}")
