@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from potluck.core.administration import ConfigView, LogView, PruneView, Value
 from potluck.core.aliases import Alias
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
@@ -63,11 +64,19 @@ class Backend(Protocol):
 
     async def unload(self, model: str) -> str: ...
 
-    async def remove(self, model: str) -> tuple[int, list[str]]:
+    async def remove(self, model: str, node: str | None = None) -> tuple[int, list[str]]:
         """Gives the bytes freed, and the absent members that will remove it when they return.
 
-        Given an alias, it removes only that.
+        Given an alias and no node, it removes only that.
         """
+
+    async def prune(self, *, last_copies: bool, dry_run: bool) -> PruneView: ...
+
+    async def config(self, node: str | None) -> ConfigView: ...
+
+    async def configure(self, node: str | None, key: str, value: Value) -> ConfigView: ...
+
+    async def logs(self, node: str | None, after_us: int, lines: int) -> LogView: ...
 
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None

@@ -3,15 +3,17 @@
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import Response
+from fastapi import Request, Response
 from msgspec import Struct
 from msgspec.structs import replace
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, create_model
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from potluck.api.backend import Backend
 from potluck.api.routes import Routes
 from potluck.api.streams import LINES, Json, StreamResponse, encoded, json_line, json_response
+from potluck.core.administration import MAX_LOG_LINES, ConfigView, LogView, PruneView
 from potluck.core.aliases import Alias, Parameters
+from potluck.core.errors import InvalidRequestError
 from potluck.core.options import options_of
 from potluck.core.pauses import LONGEST_PAUSE_S
 from potluck.core.plan import LoadOptions
@@ -97,6 +99,39 @@ class _AliasBody(_ModelBody):
     name: _Name
     system: str | None = None
     parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class _RemoveBody(_ModelBody):
+    """A model to delete, on one member or on all."""
+
+    node: _Name | None = None
+
+
+class _PruneBody(BaseModel):
+    """Whether last copies go too, and whether only to report."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    last_copies: bool = False
+    dry_run: bool = False
+
+
+class _ConfigBody(BaseModel):
+    """A setting's new value, or null to forget it."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    node: _Name | None = None
+    key: _Name
+    value: _Name | bool | Annotated[int, Field(ge=0, lt=1 << 62)] | float | list[_Name] | None
+
+
+class _LogQuery(BaseModel):
+    """Whose log, and which part of it."""
+
+    node: _Name | None = None
+    after_us: Annotated[int, Field(ge=0, lt=1 << 62)] = 0
+    lines: Annotated[int, Field(ge=1, le=MAX_LOG_LINES)] = 100
 
 
 class Aliases(Struct):
@@ -216,9 +251,35 @@ def routes(backend: Backend) -> Routes:
         return UnloadResponse(await backend.unload(body.model))
 
     @router.add("POST /remove")
-    async def remove(body: _ModelBody) -> RemoveResponse:
-        """Deletes a model from the store of every member, or only removes an alias."""
-        return RemoveResponse(body.model, *await backend.remove(body.model))
+    async def remove(body: _RemoveBody) -> RemoveResponse:
+        """Deletes a model from the store of every member or of one, or only removes an alias."""
+        return RemoveResponse(body.model, *await backend.remove(body.model, body.node))
+
+    @router.add("POST /prune")
+    async def prune(body: _PruneBody) -> PruneView:
+        """Deletes the copies of layers that no plan needs."""
+        return await backend.prune(last_copies=body.last_copies, dry_run=body.dry_run)
+
+    @router.add("GET /config")
+    async def config(http: Request) -> ConfigView:
+        """This node's settings, or with `?node=NAME` another member's. Secrets are left out."""
+        return await backend.config(http.query_params.get("node"))
+
+    @router.add("POST /config")
+    async def configure(body: _ConfigBody) -> ConfigView:
+        """Changes one setting, which the node then remembers."""
+        value = tuple(body.value) if isinstance(body.value, list) else body.value
+        return await backend.configure(body.node, body.key, value)
+
+    @router.add("GET /logs")
+    async def logs(http: Request) -> LogView:
+        """The end of a member's log. The query takes `node`, `lines` and `after_us`."""
+        try:
+            query = _LogQuery.model_validate(dict(http.query_params))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InvalidRequestError(f"{first['loc'][0]}: {first['msg']}.") from None
+        return await backend.logs(query.node, query.after_us, query.lines)
 
     @router.add("POST /plan", cancels=True)
     async def plan(body: _PlanBody) -> ProposalView:

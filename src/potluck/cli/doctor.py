@@ -10,8 +10,8 @@ from potluck.cli.output import print_json, print_outcome, say
 from potluck.client import connection
 from potluck.core.errors import PotluckError
 from potluck.core.views import Check
+from potluck.node.configuration import Configuration
 from potluck.node.home import Home
-from potluck.node.settings import load_settings
 
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
@@ -49,7 +49,7 @@ def _check_ports() -> list[Check]:
     try:
         return [Check("HTTP port", "ok", f"A node answers at {connection.running().url}.")]
     except PotluckError:
-        settings = load_settings(Home.default().config, {})
+        settings = Configuration(Home.default()).load()
     return [_check_free("--port", settings.port), _check_free("--mesh-port", settings.mesh_port)]
 
 

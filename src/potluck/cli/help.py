@@ -36,7 +36,10 @@ _EXAMPLES = {
         "potluck alias coder --file Modelfile",
         "potluck alias tutor --remove",
     ],
-    "rm": [f"potluck rm {_MODEL}"],
+    "rm": [f"potluck rm {_MODEL}", f"potluck rm {_MODEL} --node laptop"],
+    "prune": ["potluck prune --dry-run", "potluck prune --last-copies"],
+    "config": ["potluck config", "potluck config attic memory 8G", "potluck config name --unset"],
+    "logs": ["potluck logs", "potluck logs attic --follow"],
     "export": [
         "potluck export ./tuned tuned.gguf",
         "potluck export ./tuned:Q4_K_M tuned.gguf --overwrite",

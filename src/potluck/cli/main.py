@@ -10,6 +10,7 @@ from potluck.cli import (
     alias,
     arguments,
     bench,
+    config,
     demo,
     doctor,
     engine,
@@ -41,8 +42,8 @@ _FROM_OLLAMA = {
 
 # The help lists the commands in this order.
 _CLUSTER = (up.up, invite.invite, run.run, load.load, load.unload, status.status, load.plan)
-_MACHINES = (pause.pause, pause.resume)
-_STORE = (models.pull, models.models, alias.alias, models.rm, models.export)
+_MACHINES = (pause.pause, pause.resume, config.config, config.logs)
+_STORE = (models.pull, models.models, alias.alias, models.rm, models.prune, models.export)
 _OTHERS = (jobs.evolve, jobs.train, bench.bench, doctor.doctor, demo.demo, arguments.completion)
 
 app = command_group(

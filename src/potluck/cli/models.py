@@ -1,4 +1,4 @@
-"""`potluck models`, `pull`, `rm` and `export`."""
+"""`potluck models`, `pull`, `rm`, `prune` and `export`."""
 
 import os
 from pathlib import Path
@@ -11,11 +11,14 @@ from potluck.cli.arguments import Json, Model
 from potluck.cli.output import print_json, print_outcome, print_table, say
 from potluck.client import connection
 from potluck.client.options import absolute_name
+from potluck.core.administration import PrunedCopy
 from potluck.core.aliases import is_short
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import format_size
 from potluck.core.views import ModelView, Progress
 from potluck.node.launch import ensure_engine
+
+_Node = Annotated[str | None, typer.Option(metavar="NAME", help="Only on this member.")]
 
 
 def models(json: Json = False) -> None:
@@ -46,15 +49,48 @@ def pull(model: Model, json: Json = False) -> None:
     print_outcome(pulled, sentence, as_json=json)
 
 
-def rm(model: Model, json: Json = False) -> None:
+def rm(model: Model, node: _Node = None, json: Json = False) -> None:
     """Remove a model from every member's store. Your own files are never deleted."""
     with connection.connect() as client:
-        body = {"model": absolute_name(model)}
+        body = {"model": absolute_name(model)} | ({} if node is None else {"node": node})
         removed = client.request("POST", "/v1/cluster/remove", body, dict[str, Any])
-    sentence = f"Removed {model}, freeing {format_size(removed['freed_bytes'])}."
+    where = f" from {node}" if node else ""
+    sentence = f"Removed {model}{where}, freeing {format_size(removed['freed_bytes'])}."
     if away := removed.get("pending"):
         sentence += f" Away for now, and will delete it on returning: {', '.join(away)}."
     print_outcome(removed, sentence, as_json=json)
+
+
+def prune(
+    last_copies: Annotated[
+        bool, typer.Option("--last-copies", help="Also delete what no other member has.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show, and delete nothing.")] = False,
+    json: Json = False,
+) -> None:
+    """Delete the copies of layers that no plan needs. One copy stays, and so do your own files."""
+    with connection.connect() as client:
+        pruned = client.prune(last_copies=last_copies, dry_run=dry_run)
+    if json:
+        print_json(pruned)
+        return
+
+    def row(copy: PrunedCopy, outcome: str) -> tuple[str, ...]:
+        return (
+            copy.model,
+            copy.node,
+            format_size(copy.size_bytes),
+            outcome + ": the last copy" * copy.last,
+        )
+
+    rows = [row(copy, "would go" if dry_run else "deleted") for copy in pruned.removed]
+    if rows := rows + [row(copy, "kept") for copy in pruned.kept]:
+        print_table(("Model", "Node", "Size", ""), rows)
+    for name, reason in pruned.skipped.items():
+        say(f"{name} is left alone. {reason}")
+    freed = f"{'This would free' if dry_run else 'Freed'} {format_size(pruned.freed_bytes)}."
+    more = " `potluck rm MODEL` or --last-copies deletes what was kept." * bool(pruned.kept)
+    say((freed if pruned.removed else "There is nothing to prune.") + more)
 
 
 def export(

@@ -4,10 +4,11 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
+from packaging.version import InvalidVersion, Version
 from rich.live import Live
 from rich.text import Text
 
@@ -19,7 +20,7 @@ from potluck.client import connection
 from potluck.client.client import Client
 from potluck.core.errors import BusyError, PotluckError, UnavailableError
 from potluck.core.units import format_size
-from potluck.core.views import ClusterView
+from potluck.core.views import ClusterView, NodeView
 
 _RECENT_S = 3600
 _LOSSES_SHOWN = 4
@@ -80,6 +81,27 @@ def _show_nodes(cluster: ClusterView) -> None:
         for device in node.devices
     ]
     print_table(("Node", "Device", "Memory used", "Room", "Link"), rows)
+    say("")
+    print_table(("Node", "Version", "Models", "Caches", "Disk room"), map(_disk, cluster.nodes))
+    if advice := upgrade_advice(cluster.nodes):
+        say(f"\n{advice}", "bold")
+
+
+def _disk(node: NodeView) -> tuple[str, ...]:
+    sizes = node.store_bytes, node.cache_bytes, node.disk_free_bytes
+    return node.name, node.version, *map(format_size, sizes)
+
+
+def upgrade_advice(nodes: Sequence[NodeView]) -> str | None:
+    with contextlib.suppress(InvalidVersion):
+        newest = max(nodes, key=lambda node: Version(node.version))
+        if older := [
+            node.name for node in nodes if Version(node.version) < Version(newest.version)
+        ]:
+            return (
+                f"Upgrade {', '.join(older)} to Potluck {newest.version}, which {newest.name} runs."
+            )
+    return None
 
 
 def _watch(*, json: bool) -> None:

@@ -12,9 +12,10 @@ from potluck.cli.output import say
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.units import format_size
+from potluck.node.configuration import SHARED, Configuration
 from potluck.node.home import Home
 from potluck.node.launch import run_node
-from potluck.node.settings import SETTINGS, Settings, load_settings
+from potluck.node.settings import SETTINGS, Settings
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,19 @@ def up(
     """Run this machine's node until Ctrl-C.
 
     Each flag is also a variable, such as POTLUCK_MEMORY, and a key in config.toml.
+    The name and the caps are remembered, until `potluck config KEY --unset`.
     """
     home = Home.default()
     settings = settings_from(home, flags)
-    announce = partial(_announce, settings=settings)
+    views = Configuration(home, flags).views(None, owner=True)
+    kept = [
+        f"{key} {views[key].value}" for key in SHARED if views[key].source in ("owner", "others")
+    ]
+    announce = partial(_announce, settings=settings, remembered=", ".join(kept))
     try:
-        run_node(settings, home, "up", on_up=announce, until_input_closes=until_input_closes)
+        run_node(
+            settings, home, "up", flags=flags, on_up=announce, until_input_closes=until_input_closes
+        )
     except PotluckError as error:
         if settings.log_format != "json":
             raise
@@ -43,13 +51,13 @@ def up(
 
 def settings_from(home: Home, flags: Mapping[str, object]) -> Settings:
     try:
-        return load_settings(home.config, flags)
+        return Configuration(home, flags).load()
     except InvalidRequestError as error:
-        load_settings(home.config, {})  # If that is wrong by itself, the flags aren't to blame.
+        Configuration(home).load()  # If that is wrong by itself, the flags aren't to blame.
         raise typer.BadParameter(str(error)) from None
 
 
-def _announce(url: str, settings: Settings) -> None:
+def _announce(url: str, settings: Settings, remembered: str) -> None:
     with Client(url, settings.api_key or "") as client:
         cluster = client.status()
     if settings.log_format == "json":
@@ -60,4 +68,6 @@ def _announce(url: str, settings: Settings) -> None:
     say(f"Dashboard: {url}/", "bold")
     for device in next(node for node in cluster.nodes if node.name == cluster.node).devices:
         say(f"  {device.name}: {device.description}, {format_size(device.memory_bytes)}")
+    if remembered:
+        say(f"Remembered: {remembered}. `potluck config KEY --unset` forgets one.")
     say("In another terminal: `potluck invite` adds a machine; `potluck run MODEL` chats.")

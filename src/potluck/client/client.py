@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ from potluck.client.options import (
 )
 from potluck.client.transport import Body, Transport
 from potluck.core import views
+from potluck.core.administration import ConfigView, LogView, PruneView, Value
 from potluck.core.aliases import Alias, is_short
 from potluck.core.errors import CancelledError, InvalidRequestError, UnavailableError
 from potluck.core.jobs import JobSpec, JobView, no_such_job
@@ -151,10 +152,32 @@ class Client:
         body = {"model": absolute_name(model)}
         return self._follow_progress("/v1/cluster/pull", body, views.Pulled, on_progress).model
 
-    def remove(self, model: ModelName) -> int:
-        """Deletes a model from every member's store. Gives the bytes freed."""
-        body = {"model": absolute_name(model)}
+    def remove(self, model: ModelName, *, node: str | None = None) -> int:
+        """Deletes a model from every member's store, or from one. Gives the bytes freed."""
+        body = {"model": absolute_name(model), **_named(node)}
         return int(self.request("POST", "/v1/cluster/remove", body, dict[str, Any])["freed_bytes"])
+
+    def prune(self, *, last_copies: bool = False, dry_run: bool = False) -> PruneView:
+        """Deletes the copies of layers that no plan needs, but by default not a model's last."""
+        body = {"last_copies": last_copies, "dry_run": dry_run}
+        return self.request("POST", "/v1/cluster/prune", body, PruneView)
+
+    def config(self, node: str | None = None) -> ConfigView:
+        """The settings of this client's node, or of another member."""
+        path = f"/v1/cluster/config?{urlencode(_named(node), errors='replace')}"
+        return self._transport.request("GET", path, None, ConfigView, as_owner=True)
+
+    def configure(self, key: str, value: Value, *, node: str | None = None) -> ConfigView:
+        """Changes a setting, which that node then remembers. None forgets it."""
+        body = {"key": key, "value": value, "node": node}
+        return self._transport.request(
+            "POST", "/v1/cluster/config", body, ConfigView, as_owner=True
+        )
+
+    def logs(self, node: str | None = None, *, lines: int = 100, after_us: int = 0) -> LogView:
+        """The last lines of a member's log. To follow it, pass the last one's `at_us`."""
+        query = urlencode({"lines": lines, "after_us": after_us, **_named(node)}, errors="replace")
+        return self.request("GET", f"/v1/cluster/logs?{query}", None, LogView)
 
     def plan(
         self,
@@ -289,6 +312,10 @@ def succeeded(view: JobView) -> JobView:
     if view.state == "cancelled":
         raise CancelledError(f"Job {view.id} was cancelled. --resume continues it.")
     return view
+
+
+def _named(node: str | None) -> dict[str, str]:
+    return {} if node is None else {"node": node}
 
 
 def _job_path(id: str) -> str:

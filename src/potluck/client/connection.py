@@ -13,8 +13,8 @@ from potluck.core.errors import UnavailableError
 from potluck.core.jobs import JobSpec
 from potluck.jobhost.store import JobStore, real_out
 from potluck.node import launch
+from potluck.node.configuration import Configuration
 from potluck.node.home import Home
-from potluck.node.settings import load_settings
 
 _POLL_S = 0.1
 _FIRST_LINK_S = 3.0  # How long a new node waits for its first link to another member.
@@ -86,7 +86,7 @@ def running_or_background(spec: JobSpec | None = None) -> Client:
     if spec and not has_extra():
         raise without_extra("This machine")
     home = Home.default()
-    settings = load_settings(home.config, {})
+    settings = Configuration(home).load()
     if spec and (spec.resume or spec.overwrite):
         # The new node would otherwise resume that folder's job by itself, with its old settings.
         store = JobStore(home.path)

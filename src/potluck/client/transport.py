@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from potluck.core.errors import Failure, ForbiddenError, InvalidRequestError, UnavailableError
 from potluck.core.units import is_loopback
+from potluck.node.configuration import Configuration
 from potluck.node.home import Home
-from potluck.node.settings import load_settings
 
 _CONNECT_S = 5.0
 _HEALTH_S = 60.0
@@ -163,9 +163,9 @@ def named_url() -> str | None:
 def local_urls() -> list[str]:
     """Where this home's node last said that it listens, and where one would by its settings."""
     home = Home.default()
-    configured = f"http://127.0.0.1:{load_settings(home.config, {}).port}"
+    configured = f"http://127.0.0.1:{Configuration(home).load().port}"
     return list(dict.fromkeys([home.url.read() or configured, configured]))
 
 
 def default_api_key() -> str | None:
-    return load_settings(Home.default().config, {}).api_key
+    return Configuration(Home.default()).load().api_key

@@ -27,6 +27,10 @@ def nodes(cluster: Cluster) -> tuple[views.NodeView, ...]:
             tuple(_device(member, d, used[member.id, d.pool]) for d in member.devices),
             member.leaving,
             paused=health.pauses(cluster, [member.id]) if member.pauses else None,
+            version=member.version,
+            store_bytes=member.store_bytes,
+            cache_bytes=member.cache_bytes,
+            disk_free_bytes=member.disk_bytes,
         )
         for member in sorted(cluster.members.values(), key=lambda member: names[member.id])
     )

@@ -219,6 +219,9 @@ class Member(Struct, frozen=True):
     resident_bytes: int = 0  # The RAM that all of its processes hold, as measured.
     lacking_bytes: int = 0  # The RAM that it would have to gain before `memory` had any.
     disk_bytes: int = sys.maxsize  # The room in its store.
+    store_bytes: int = 0  # What its store takes.
+    cache_bytes: int = 0  # What its saved prefix caches take.
+    version: str = ""  # Of Potluck.
     pauses: dict[str, Pause] = {}  # By device.
     # The control loop fills these in.
     serial: int = 0  # Rises with each report.

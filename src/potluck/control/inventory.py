@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import logging
+import shutil
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
+from pathlib import Path
 
 from potluck.cluster import describe, health
 from potluck.cluster.state import Cluster, Holding, ModelRef
+from potluck.control.members import member_named
 from potluck.control.model_names import ModelNames
 from potluck.control.model_reader import whole_layers
 from potluck.control.persistence import DeploymentStore
-from potluck.control.protocol import REMOVE
+from potluck.control.protocol import REMOVE, REMOVE_HERE
+from potluck.control.pruning import Pruner
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import (
     BusyError,
@@ -26,10 +30,13 @@ from potluck.core.errors import (
 from potluck.core.views import Progress, Pulled, Working
 from potluck.engine.layout import layout_of, shape_of
 from potluck.mesh.mesh import Mesh
+from potluck.models.files import size_of
 from potluck.models.library import Library, StoredModel
+from potluck.models.manifest import KEY
 from potluck.threads import BACKGROUND, in_thread
 
 _PREFETCH_AGAIN_S = 600.0  # A prefetch may have failed, or its layers may have been evicted since.
+_COUNT_CACHES_S = 5.0  # Stages write them, and tell the node nothing.
 
 _LayerRange = tuple[ModelRef, int, int]
 
@@ -46,9 +53,14 @@ class Inventory:
         sync: StateSync,
         names: ModelNames,
         store: DeploymentStore,
+        caches: Path,
     ) -> None:
+        """`caches` has a folder of saved prefix caches for each model's key."""
         self.holdings: tuple[Holding, ...] = ()
-        self.disk_bytes = 0
+        self.disk_bytes = self.store_bytes = self.cache_bytes = 0
+        self.prune = Pruner(library, mesh, sync, self._delete).prune
+        self._caches = caches
+        self._counted_at = 0.0
         self._wanted: set[str] = set()
         self._removing: set[tuple[str, float]] = set()
         self._projectors: set[tuple[str, str | None]] = set()
@@ -62,12 +74,15 @@ class Inventory:
         sync.watchers.append(self._follow)
         library.on_found = self._announce
         mesh.serve(REMOVE, self._serve_remove)
+        mesh.serve(REMOVE_HERE, self._remove_own)
 
     def refresh(self) -> None:
         """Call after the store changes. Blocks on the disk."""
         with self._refreshing, contextlib.suppress(OSError):  # A removal will call again.
             self.holdings = tuple(map(self._holding, self._library.models()))
+            self.store_bytes = self._library.used_bytes()
         self.refresh_disk()
+        self._count_caches()
 
     def _announce(self) -> None:
         self.refresh()
@@ -77,11 +92,18 @@ class Inventory:
         with contextlib.suppress(OSError, DiskError):
             self.disk_bytes = self._library.free_bytes()
 
+    def _count_caches(self) -> None:
+        with contextlib.suppress(OSError):
+            self.cache_bytes = _size_under(self._caches)
+
     def _follow(self, cluster: Cluster) -> None:
         """Layers are counted only for the models that are wanted."""
         before, self._wanted = self._wanted, {k for k, d in cluster.deployments.items() if d.wanted}
         if not self._wanted <= before:
             BACKGROUND.post(self.refresh)
+        if time.monotonic() - self._counted_at > _COUNT_CACHES_S:
+            self._counted_at = time.monotonic()
+            BACKGROUND.post(self._count_caches)
         asked, self._projectors = self._projectors, _new_projectors(self.holdings, cluster)
         for key, projector in self._projectors - asked:
             BACKGROUND.post(partial(self._set_projector, key, projector))
@@ -170,9 +192,10 @@ class Inventory:
         self._sync.publish()
         yield Pulled(describe.models(self._sync.cluster)[manifest.key])
 
-    async def remove(self, model: str) -> tuple[int, list[str]]:
+    async def remove(self, model: str, node: str | None = None) -> tuple[int, list[str]]:
         """Gives the bytes freed, and the absent members that will remove it when they return."""
         name, cluster = await self._names.spelling(model), self._sync.cluster
+        only = None if node is None else member_named(cluster, node)
         keys = {key for key, view in describe.models(cluster).items() if view.name == name}
         keys |= {key for _, key in self._names.absent_copies(name)}
         try:
@@ -183,25 +206,30 @@ class Inventory:
             ) from None
         for deployment in cluster.deployments.values():
             used = {deployment.model.key, deployment.draft.key if deployment.draft else None}
-            if keys & used and health.alive(cluster, deployment):
+            # A ring that is loading may be copying from any member.
+            if keys & used and any(
+                only in (None, *each.nodes) or health.state_of(cluster, each) == "loading"
+                for each in health.alive(cluster, deployment)
+            ):
                 raise BusyError(
                     f"{model} is in use. Run `potluck unload {deployment.model.name}` first."
                 )
-        for key in filter(cluster.wanted, keys):  # It is stuck, and would be fetched again.
-            await self._sync.unload(key)
-        copies = self._sync.roster.absent_copies(cluster)
+        members = [member for member in cluster.members.values() if only in (None, member.id)]
+        held = [(m.name, h) for m in members for h in m.holdings if h.model.key in keys]
+        if only and not held:
+            raise ModelNotFoundError(f"{name} is not on {node}. `potluck models` shows who has it.")
+        for key in filter(cluster.wanted, () if only else keys):
+            await self._sync.unload(key)  # It is stuck, and would be fetched again.
+        copies = () if only else self._sync.roster.absent_copies(cluster)
         pending = sorted({node for node, copy in copies if copy.model.key in keys})
-        held = [(m.name, h) for m in cluster.members.values() for h in m.holdings]
-        held = [(node, holding) for node, holding in held if holding.model.key in keys]
         if held and not pending and not any(holding.stored for _, holding in held):
             raise InvalidRequestError(
                 f"{name} is in another program's folder or a --model-dir on {held[0][0]}, where "
                 "Potluck deletes nothing. Delete it there, or hide other programs' models with "
                 "--no-scan."
             )
-        removals = [
-            self._mesh.ask(member, REMOVE, key) for member in cluster.members for key in keys
-        ]
+        method = REMOVE_HERE if only else REMOVE
+        removals = [self._mesh.ask(member.id, method, key) for member in members for key in keys]
         return sum(await asyncio.gather(*removals)), pending
 
     async def _serve_remove(self, key: str) -> int:
@@ -211,14 +239,29 @@ class Inventory:
         return await self._remove_own(key)
 
     async def _remove_own(self, key: str) -> int:
-        freed = 0
-        with contextlib.suppress(ModelNotFoundError):
-            freed = await in_thread(lambda: self._library.remove(key))
-        await in_thread(self.refresh)
+        freed = await self._delete(key, partial(self._library.remove, key), True)
         self._store.forget_context(key)
-        self._sync.publish()
         await self._store.flush()
         return freed
+
+    async def _delete(self, key: str, from_store: Callable[[], int], with_caches: bool) -> int:
+        def delete() -> int:
+            freed = 0
+            with contextlib.suppress(ModelNotFoundError):
+                freed = from_store()
+            if with_caches and KEY.fullmatch(key):
+                freed += _size_under(self._caches / key)
+                shutil.rmtree(self._caches / key, ignore_errors=True)
+            self.refresh()
+            return freed
+
+        freed = await in_thread(delete)
+        self._sync.publish()
+        return freed
+
+
+def _size_under(folder: Path) -> int:
+    return sum(size_of(path) for path in folder.rglob("*") if path.is_file())
 
 
 def _new_projectors(ours: Iterable[Holding], cluster: Cluster) -> set[tuple[str, str | None]]:

@@ -39,6 +39,21 @@ class PauseRequest(Struct, frozen=True):
     for_s: float | None
 
 
+class Copy(Struct, frozen=True):
+    """The tensors that one member has of a model."""
+
+    stored: dict[str, int]  # With their sizes.
+    in_place: frozenset[str]  # In files that are not the store's.
+    needed: frozenset[str]  # By its stages and standby plans, whether or not it has them.
+
+
+class Trim(Struct, frozen=True):
+    """Asks a member to delete those of these tensors that it doesn't need."""
+
+    key: str
+    tensors: frozenset[str]
+
+
 AliasEntries = dict[str, MapEntry[Alias]]  # By name, in lower case.
 IdleLimitEntries = dict[str, MapEntry[IdleLimit]]  # By model key.
 
@@ -49,6 +64,9 @@ LOAD = Method[LoadRequest, _Written]("load", LoadRequest, _Written, timeout_s=12
 UNLOAD = Method[str, _Written]("unload", str, _Written, timeout_s=120)
 PAUSE = Method[PauseRequest, Member]("pause", PauseRequest, Member, timeout_s=60)
 REMOVE = Method[str, int]("remove", str, int, timeout_s=60)
+REMOVE_HERE = Method[str, int]("remove-here", str, int, timeout_s=60)  # Absent members keep theirs.
+COPY = Method[str, Copy]("copy", str, Copy, timeout_s=60, bulk=True)
+TRIM = Method[Trim, int]("trim", Trim, int, timeout_s=60)
 # The room in a member's store, the model's tensors that need none, and those that need no spooling.
 DiskFacts = tuple[int, frozenset[str], frozenset[str]]
 DISK = Method[ModelRef, DiskFacts]("disk", ModelRef, DiskFacts, timeout_s=30, bulk=True)

@@ -48,6 +48,10 @@ class NodeView(Struct, frozen=True):
     devices: tuple[DeviceView, ...]
     leaving: bool = False  # It is finishing its work before it stops.
     paused: str | None = None  # If any of its devices is: by whom or why, and until when.
+    version: str = ""  # Of Potluck.
+    store_bytes: int = 0  # The disk that its model store takes.
+    cache_bytes: int = 0  # The disk that its saved prefix caches take.
+    disk_free_bytes: int = 0  # What its store could still take.
 
 
 class LinkView(Struct, frozen=True):

@@ -188,6 +188,13 @@ class Library:
     def free_bytes(self, key: str | None = None) -> int:
         return self._store.free_bytes(key)
 
+    def used_bytes(self) -> int:
+        return self._store.used_bytes()
+
+    def set_cap(self, cap_bytes: int | None) -> None:
+        """A store that holds more already keeps it, and takes nothing new."""
+        self._store.cap_bytes = cap_bytes
+
     def list_anew(self, manifest: Manifest) -> None:
         self._store.mark_listed(manifest, anew=True)
 
@@ -209,6 +216,16 @@ class Library:
             for tensor in manifest.header.tensors
             if is_here(tensor) or model.stored(tensor).is_present()
         )
+
+    def stored(self, manifest: Manifest) -> dict[str, int]:
+        """The sizes of the tensors that are in the store."""
+        files = {t.name: self._store.tensor_file(manifest.key, t) for t in manifest.header.tensors}
+        return {name: file.nbytes for name, file in files.items() if file.is_present()}
+
+    def in_place(self, manifest: Manifest) -> frozenset[str]:
+        """The tensors that are in source files on this machine, converted or not."""
+        model = self._local_model(manifest)
+        return frozenset(t.name for t in manifest.header.tensors if model.has_source(t))
 
     def locate(self, manifest: Manifest, tensors: Iterable[str]) -> dict[str, TensorLocation]:
         """Where each of these fetched tensors lies, in the store or in place."""
@@ -253,16 +270,20 @@ class Library:
             keys = [e.key for e in self._store.entries() if e.matches(parse_name(name))]
         if not keys:
             raise ModelNotFoundError(f"{name} is not in the store. `potluck models` lists what is.")
-
-        def refuse_if_busy(lock: _WriteLock) -> None:
-            if lock.busy:
-                raise BusyError(f"{name} is being fetched. Stop that or wait, then remove it.")
-
         with ExitStack() as stack:
             keys = sorted({*keys, *self._store.unused_without(keys)})
             for lock in map(self._write_lock, keys):
-                stack.enter_context(lock.hold(partial(refuse_if_busy, lock)))
+                stack.enter_context(lock.hold(partial(_refuse_if_busy, lock, name)))
             return sum(map(self._store.delete, keys))
+
+    def trim(self, key: str, tensors: Iterable[str]) -> int:
+        """Deletes only these tensors of a model. Otherwise it is as `remove`."""
+        manifest, lock = self.manifest(key), self._write_lock(key)
+        with lock.hold(partial(_refuse_if_busy, lock, manifest.name)):
+            before = self._store.disk_bytes(key)
+            for tensor in manifest.tensors(tensors):
+                self._store.tensor_file(key, tensor).discard()
+            return before - self._store.disk_bytes(key)
 
     def _write_lock(self, key: str) -> "_WriteLock":
         with self._locking:
@@ -283,6 +304,11 @@ class Library:
         return StoredModel(
             **asdict(entry), held_bytes=held_bytes, disk_bytes=disk_bytes, found=found
         )
+
+
+def _refuse_if_busy(lock: "_WriteLock", name: str) -> None:
+    if lock.busy:
+        raise BusyError(f"{name} is being fetched. Stop that or wait, then remove it.")
 
 
 class _WriteLock:

@@ -4,12 +4,13 @@ Only jobs, load, pull and plan ever open a new path. Other routes find models by
 stores. A refusal depends on nothing outside the allowed folders, so it tells nothing about them.
 """
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
 from potluck.api.auth import CALLER, Caller
+from potluck.core.administration import ConfigView, LogView, Value
 from potluck.core.aliases import is_short, without_latest
 from potluck.core.errors import ForbiddenError
 from potluck.core.jobs import JobSpec, JobView
@@ -17,19 +18,42 @@ from potluck.core.plan import LoadOptions
 from potluck.core.views import ProgressEvent, ProposalView
 from potluck.models.names import parse_name
 from potluck.models.sources import is_within
+from potluck.node.administration import Administration
+from potluck.node.configuration import Configuration
 from potluck.node.home import Home
 from potluck.node.node import Node
-from potluck.node.settings import Settings
+from potluck.node.protocol import Change, LogQuery
+from potluck.node.settings import Settings, with_secret
 from potluck.threads import in_thread
 
 
 class GuardedNode(Node):
     """A node that checks who is calling before it opens a path or gives out a secret."""
 
-    def __init__(self, settings: Settings, home: Home, secret: str | None) -> None:
-        super().__init__(settings, home, secret)
+    def __init__(self, settings: Settings, flags: Mapping[str, object], home: Home) -> None:
+        """`flags` are those of `potluck up` that went into `settings`."""
+        joining, secret = with_secret(settings)
+        super().__init__(joining, home, secret)
+        self._given = settings
+        self._configuration = Configuration(home, flags)
         self._keyless = not settings.api_key
         self._folders = [Path(text).expanduser().absolute() for text in settings.model_dir]
+
+    async def start(self) -> None:
+        await super().start()
+        await in_thread(self._configuration.remember_flags)
+        self._administration = Administration(
+            self._mesh, self._sync, self._configuration, self._given, self._reconfigure
+        )
+
+    async def config(self, node: str | None) -> ConfigView:
+        return await self._administration.config(node, None, owner=CALLER.get().owner)
+
+    async def configure(self, node: str | None, key: str, value: Value) -> ConfigView:
+        return await self._administration.config(node, Change(key, value), owner=CALLER.get().owner)
+
+    async def logs(self, node: str | None, after_us: int, lines: int) -> LogView:
+        return await self._administration.logs(node, LogQuery(after_us, lines))
 
     def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
         return self._checked(CALLER.get(), model, options, partial(super().load, model, options))

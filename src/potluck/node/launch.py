@@ -33,8 +33,10 @@ from msgspec.structs import replace
 from potluck.core.errors import PotluckError
 from potluck.core.units import printable
 from potluck.disk import writing
+from potluck.node.configuration import Configuration
 from potluck.node.home import Home
-from potluck.node.settings import Settings, load_settings
+from potluck.node.logs import RECENT
+from potluck.node.settings import Settings
 from potluck.process.child import take_standard_input
 
 HANDOVER_S = 60.0  # The longest wait for a background node to save its jobs and stop.
@@ -50,7 +52,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def running_node(
-    settings: Settings, home: Home, purpose: Purpose
+    settings: Settings, home: Home, purpose: Purpose, flags: Mapping[str, object] = {}
 ) -> Iterator[tuple[str, Future[None]]]:
     """Runs a node on a thread of its own. Gives its URL, and a future that ends with it.
 
@@ -69,8 +71,9 @@ def running_node(
         loop = asyncio.new_event_loop()
         leaving = asyncio.Event()
         saving_s = settings.drain if purpose == "up" else _SAVING_S
+        background = purpose == "jobs"
         task = loop.create_task(
-            server.serve(settings, home, listener, started, leaving, saving_s, purpose == "jobs")
+            server.serve(settings, flags, home, listener, started, leaving, saving_s, background)
         )
 
         def run() -> None:
@@ -103,6 +106,7 @@ def run_node(
     home: Home,
     purpose: Literal["up", "jobs"],
     *,
+    flags: Mapping[str, object] = {},
     on_up: Callable[[str], None] = lambda _: None,
     until_input_closes: bool = False,
 ) -> None:
@@ -124,7 +128,7 @@ def run_node(
         else:
             stop_background_node(home)
         stack.enter_context(contextlib.suppress(KeyboardInterrupt, SystemExit))
-        url, ended = stack.enter_context(running_node(settings, home, purpose))
+        url, ended = stack.enter_context(running_node(settings, home, purpose, flags))
         on_up(url)
         while purpose == "jobs" and not wait([ended], timeout=0.5).done:
             if home.background_stop.exists():
@@ -172,7 +176,7 @@ def implicit_settings(home: Home) -> Settings:
 
     It opens no port to the network unless this machine belongs to a cluster.
     """
-    settings = replace(load_settings(home.config, {}), host="127.0.0.1", port=0)
+    settings = replace(Configuration(home).load(), host="127.0.0.1", port=0)
     settings = replace(settings, no_restore=True, no_standby=True, drain=0, load=())
     if is_member(home, settings):
         return settings
@@ -231,7 +235,7 @@ def prepare_process() -> None:
 def start_logging(*, as_json: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.basicConfig(level=logging.WARNING, handlers=[handler, RECENT], format="%(message)s")
     logging.getLogger("potluck").setLevel(logging.INFO)
     logging.captureWarnings(True)
 
@@ -282,7 +286,7 @@ def _main() -> None:
         if sys.argv[1] == "jobs":
             run_node(implicit_settings(home), home, "jobs")
         else:
-            run_node(load_settings(home.config, {}), home, "up", until_input_closes=True)
+            run_node(Configuration(home).load(), home, "up", until_input_closes=True)
     except filelock.Timeout:
         pass  # Another command started a background node first, and that one serves both.
     except PotluckError as error:

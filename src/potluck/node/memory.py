@@ -47,6 +47,11 @@ class MemoryBudget:
                 format_size(NODE_BYTES + HELPER_BYTES),
             )
 
+    def set_cap(self, cap: int | None) -> None:
+        """A higher one shows on the GPUs after the next `refresh`."""
+        self._cap = cap or sys.maxsize
+        self._gpus = {name: min(room, self._cap) for name, room in self._gpus.items()}
+
     def limits(self) -> dict[str, int]:
         """What stages and workers may never exceed."""
         limits = {name: min(total, self._cap) for name, total in self._totals.items()}

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from importlib.metadata import version
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,12 +23,14 @@ from potluck.control.model_names import ModelNames
 from potluck.control.pauses import Pauses
 from potluck.control.persistence import DeploymentStore
 from potluck.control.state_sync import StateSync
+from potluck.core.administration import PruneView
 from potluck.core.aliases import Alias
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.protocol import PROTOCOL
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
 from potluck.core.views import Check, ClusterView, ModelView, NodeView, ProgressEvent, ProposalView
+from potluck.engine.cores import default_threads
 from potluck.engine.host import keep_little_freed_memory
 from potluck.engine.installation import has_extra
 from potluck.engine.quantise import quantise
@@ -78,6 +81,7 @@ class Node:
         self._mesh = Mesh(identity, mesh_settings, home.path)
         self._library = Library(home.path / "models", quantise, self._mesh, settings.disk_bytes)
         self._started_at = time.time()
+        self._version = version("potluck")
         self._has_extra = has_extra()
         self._wired = False
 
@@ -87,6 +91,7 @@ class Node:
         self._hardware = hardware = await in_thread(lambda: Hardware(settings))
         self._calibration = await in_thread(lambda: Calibration(self._home.path, hardware.devices))
         name, threads, limits = settings.name, hardware.cores.threads, hardware.memory.limits()
+        self._limits = limits  # The stages and the workers share it, so it is changed in place.
         restore = not settings.no_restore
         store = await in_thread(lambda: DeploymentStore(self._home.path, restore=restore))
         # The stages call back into two parts that are built from them.
@@ -103,7 +108,9 @@ class Node:
         self._aliases = Aliases(mesh, self._home.path)
         await self._aliases.restore()
         self._names = names = ModelNames(library, sync, self._aliases, self._caller_is_local)
-        self._inventory = inventory = Inventory(library, mesh, sync, names, store)
+        self._inventory = inventory = Inventory(
+            library, mesh, sync, names, store, self._home.path / "caches"
+        )
         self._models = ModelManager(library, sync, names, store.contexts)
         self._keep_alive = KeepAlive(mesh, sync, self._models)
         self._defaults = Defaults(library, self._models)
@@ -273,11 +280,16 @@ class Node:
         name, _ = await self._names.target(model)
         return await self._models.unload(name)
 
-    async def remove(self, model: str) -> tuple[int, list[str]]:
-        if self._aliases.get(model):
+    async def remove(self, model: str, node: str | None = None) -> tuple[int, list[str]]:
+        if node is not None:
+            model, _ = await self._names.target(model)
+        elif self._aliases.get(model):
             await self._aliases.remove(model)
             return 0, []
-        return await self._inventory.remove(model)
+        return await self._inventory.remove(model, node)
+
+    async def prune(self, *, last_copies: bool, dry_run: bool) -> PruneView:
+        return await self._inventory.prune(last=last_copies, dry_run=dry_run)
 
     async def plan(
         self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
@@ -324,6 +336,19 @@ class Node:
                 await self._models.ensure_context(name, context)
             yield
 
+    async def _reconfigure(self, settings: Settings) -> None:
+        """Runs on with another name and other caps. Stages that they rule out are placed anew."""
+        self._settings, hardware = settings, self._hardware
+        threads = settings.threads or default_threads()
+        hardware.cores = replace(hardware.cores, threads=threads)
+        hardware.memory.set_cap(settings.memory_bytes)
+        self._library.set_cap(settings.disk_bytes)
+        await in_thread(self._refresh_room)
+        self._limits.update(hardware.memory.limits())
+        workers = sum(map(Counter, self._jobs.workers.reserved().values()), Counter[str]())
+        self._stages.reconfigure(settings.name, threads, Counter(self._limits) - workers)
+        self._sync.publish()
+
     def _caller_is_local(self) -> bool:
         return CALLER.get().local or CALLER.get().owner
 
@@ -355,4 +380,7 @@ class Node:
             resident_bytes=family_resident_bytes(),
             lacking_bytes=self._hardware.memory.lacking_bytes(),
             disk_bytes=self._inventory.disk_bytes,
+            store_bytes=self._inventory.store_bytes,
+            cache_bytes=self._inventory.cache_bytes,
+            version=self._version,
         )

@@ -9,7 +9,7 @@ import errno
 import secrets
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 
 import h11
@@ -21,7 +21,7 @@ from potluck.api.auth import AccessPolicy
 from potluck.core.errors import InvalidRequestError
 from potluck.node.access import GuardedNode
 from potluck.node.home import Home, owner_proof
-from potluck.node.settings import Settings, with_secret
+from potluck.node.settings import Settings
 from potluck.threads import in_thread
 
 MAX_CONNECTIONS = 1024
@@ -89,6 +89,7 @@ def url_of(settings: Settings, listener: socket.socket) -> str:
 
 async def serve(
     settings: Settings,
+    flags: Mapping[str, object],
     home: Home,
     listener: socket.socket,
     started: Future[None],
@@ -100,8 +101,7 @@ async def serve(
 
     Jobs then have `saving_s` to save. A node `in_background` also stops once it is idle.
     """
-    settings, secret = with_secret(settings)
-    node = await in_thread(lambda: GuardedNode(settings, home, secret))  # It writes to the home.
+    node = await in_thread(lambda: GuardedNode(settings, flags, home))  # It writes to the home.
     owner_token = secrets.token_urlsafe(32)
     await in_thread(lambda: home.owner_token.write(owner_token))
     policy = AccessPolicy(

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,11 @@ from pathlib import Path
 import msgspec
 
 from potluck.core.errors import InvalidRequestError
+from potluck.node.configuration import PATHS, SERVICE_VARIABLE
 from potluck.node.settings import Settings, read_environment, with_secret
 
 SECRET_NAMES = ("api-key", "secret", "hub-token")
 _STOPPING_S = 15  # Stages and connections get this long to end, after the drain.
-_PATH_FLAGS = ("api-key-file", "secret-file", "model-dir")
 _PATH_VARIABLES = (
     *("POTLUCK_HOME", "POTLUCK_CACHE", "XDG_DATA_HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"),
     *("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "LLAMA_CPP_LIB_PATH", "SSL_CERT_FILE"),
@@ -53,6 +54,7 @@ def define(settings: Settings, flags: Mapping[str, object], secrets_folder: Path
     environment |= {
         name: _absolute(text) for name in _PATH_VARIABLES if (text := os.environ.get(name))
     }
+    environment[SERVICE_VARIABLE] = str(time.time_ns())
     secrets: dict[Path, str] = {}
 
     def keep(name: str, text: str) -> str:
@@ -87,7 +89,7 @@ def _flags(key: str, value: object) -> list[str]:
     if isinstance(value, bool) or value is None:
         return [f"--{key}"] if value else []
     items = value if isinstance(value, tuple | list) else [value]
-    return [f"--{key}={_absolute(str(item)) if key in _PATH_FLAGS else item}" for item in items]
+    return [f"--{key}={_absolute(str(item)) if key in PATHS else item}" for item in items]
 
 
 def _absolute(path: str) -> str:

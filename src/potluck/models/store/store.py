@@ -91,7 +91,7 @@ class Store:
     def __init__(self, root: Path, cap_bytes: int | None = None) -> None:
         # By key, with their projectors. Their manifests are never deleted. It is never altered.
         self.found: dict[str, Found] = {}
-        self._cap_bytes = cap_bytes
+        self.cap_bytes = cap_bytes
         self._reserved: dict[str, int] = {}  # Each model's size once its running fetch is done.
         self._models = root / "models"
         self._lock = threading.RLock()  # Windows can't replace a file that is being read.
@@ -238,6 +238,9 @@ class Store:
     def disk_bytes(self, key: str) -> int:
         return sum(size_of(path) for path in self._folder(key).rglob("*") if path.is_file())
 
+    def used_bytes(self) -> int:
+        return sum(map(self.disk_bytes, self._keys()))
+
     @contextmanager
     def reserve(self, manifest: Manifest, nbytes: int, *, prefetch: bool) -> Iterator[None]:
         """Reserves disk space for one fetch, so that fetches of other models can't count on it."""
@@ -255,8 +258,8 @@ class Store:
         with self._lock:
             free, reserve = free_and_reserved(self._models)
             room = free - reserve
-            if self._cap_bytes is not None:
-                room = min(room, self._cap_bytes - sum(map(self.disk_bytes, self._keys())))
+            if self.cap_bytes is not None:
+                room = min(room, self.cap_bytes - self.used_bytes())
             markers = self._models.glob(f"*/tensors/*{_PREFETCHED}")
             prefetched = sum(size_of(marker.with_suffix("")) for marker in markers)
             begun = self.unfinished_bytes(key) if key else 0
@@ -269,19 +272,19 @@ class Store:
     def _require_space(self, name: str, nbytes: int, *, prefetch: bool) -> None:
         coming = self._coming_bytes()
         require_free(self._models, name, coming + nbytes, prefetch=prefetch)
-        if self._cap_bytes is None:
+        if self.cap_bytes is None:
             return
-        taken = coming + sum(map(self.disk_bytes, self._keys()))
-        if taken + nbytes > self._cap_bytes:
+        taken = coming + self.used_bytes()
+        if taken + nbytes > self.cap_bytes:
             raise DiskError(
                 f"{name} needs {format_size(nbytes)} more, but the store holds "
-                f"{format_size(taken)} of the {format_size(self._cap_bytes)} that --disk allows. "
+                f"{format_size(taken)} of the {format_size(self.cap_bytes)} that --disk allows. "
                 "Remove a model with `potluck rm`, or raise --disk."
             )
 
     def _evict_unlisted(self, coming_bytes: int) -> None:
         """Manifests of our own files are evicted last, since peers read those files by them."""
-        max_bytes = min(MAX_UNLISTED_BYTES, (self._cap_bytes or 1 << 62) // 4)
+        max_bytes = min(MAX_UNLISTED_BYTES, (self.cap_bytes or 1 << 62) // 4)
         entries = self.entries()
         kept = {entry.projector for entry in entries} | self.found.keys()
         unlisted = [entry for entry in entries if not entry.listed and entry.key not in kept]
