@@ -35,6 +35,7 @@ def marked(**mark):
         (marked(masked=True), "", f"[user]p$\n[assistant]w$\n{PLAIN}"),
         (marked(loss=True), "", f"[user]p$\n[assistant]«w$»\n{PLAIN}"),
         (PAIR | {"completion": "\n    x\n    y\n"}, "", PLAIN.replace("x", "    x\n    y")),
+        ({"prompt": [{"text": "q"}], "completion": [{"text": "x"}]}, "", PLAIN),
         (PAIR | {"completion": " x"}, "", PLAIN),
         ({"text": "\tx"}, "", "\t«x$»"),
         ({"Ask Me": "q", "out": "x", "question": "z"}, "prompt=ask me, completion=OUT", PLAIN),
@@ -68,6 +69,11 @@ def test_any_table_can_be_mapped(opener, content, columns):
 def test_columns_that_cannot_be_right(opener, columns, message):
     with pytest.raises(InvalidRequestError, match=message):
         opener.open(lines(PAIR), reading=Reading(Columns([columns])))
+
+
+def test_a_markdown_table_in_a_cell_is_text(opener):
+    answer = "a | b\n--|--\n1 | 2"
+    assert opener.shown(f'prompt,answer\nq,"{answer}"\n', "a.csv") == [PLAIN.replace("x", answer)]
 
 
 def test_every_field_is_accounted_for(opener):

@@ -59,6 +59,9 @@ def test_a_data_set_on_the_hub(preview, tmp_path, monkeypatch):
         for name, value in hub.environment(tmp_path / "cache").items():
             monkeypatch.setenv(name, str(value or ""))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        # Or huggingface_hub would ask the real hub for a list, whatever endpoint it is given.
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
         hub.publish("datasets/org/set", tmp_path / "set")
         with pytest.raises(InvalidRequestError, match="several subsets: en, fr"):
             preview("--data org/set")

@@ -98,8 +98,8 @@ def _meaning(value: object, reading: Reading, account: Account) -> str | Chat:
     row.map(reading.columns)
     if reading.as_released:
         row.keep_released()
-    is_pair = _prompts(row) and row.first(*names.COMPLETIONS)
-    if is_pair or row.first(*names.MESSAGES) or _are_messages(row.values.get("completion")):
+    halves = bool(_prompts(row)) + bool(row.first(*names.COMPLETIONS))
+    if halves == 2 or row.first(*names.MESSAGES) or _are_messages(row.values.get("completion")):
         example: str | Chat = _chat_of(row, reading.as_released)
     elif TEXT in row:
         example = _text_of(row.take(TEXT, meaning=TEXT))
@@ -108,11 +108,9 @@ def _meaning(value: object, reading: Reading, account: Account) -> str | Chat:
             "it has `chosen` and `rejected`, so this is preference data, as for DPO, which Potluck "
             "can't train on. To learn only the chosen answers, add --columns completion=chosen."
         )
-    elif row.values and not (
-        reading.columns.is_row(value) or len(row.values) == len(_prompts(row))
-    ):
+    elif len(row.values) > halves and not reading.columns.is_row(value):
         raise BadRow(f"it needs {SHAPES}, but has {listed(value)}. {MAP_THEM}")
-    elif _prompts(row) or row.first(*names.COMPLETIONS):
+    elif halves:
         lacking = "completion" if _prompts(row) else "prompt"
         raise BadRow(f"its {lacking} is empty or missing. Fill it in, or remove the row.")
     else:

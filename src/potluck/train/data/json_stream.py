@@ -28,8 +28,9 @@ def json_records(file: TextIO, columns: Columns) -> Iterator[Record]:
         try:
             value = stream.value(where)
         except BadRow as error:
-            value = error
             stream.skip_row()
+            extent = f" The row is taken to end at line {stream.line - 1}."
+            value = BadRow(f"{error}{extent if stream.line > where.line + 1 else ''}")
         if inner := _wrapped(value, columns):
             yield from (Record(Where(where.line, n), row) for n, row in enumerate(inner, 1))
         else:
@@ -68,7 +69,7 @@ def _wrapped(value: object, columns: Columns) -> list[dict[str, object]] | None:
             labels = dict.fromkeys(label for part in parts for label in part)
             return [{name: value[name].get(label) for name in names} for label in labels]
         is_list = all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
-        if is_list and len(parts) > 1 and not any(map(is_message, chain(*parts))):
+        if is_list and len(parts) > 1 and not any(isinstance(one, dict) for one in chain(*parts)):
             return [dict(zip(names, cells, strict=True)) for cells in zip(*parts, strict=True)]
         return None
     header, data = value.get("columns"), value.get("data")

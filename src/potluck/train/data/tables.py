@@ -43,7 +43,7 @@ def find_header(head: str, columns: Columns, *, sure: bool, pipes: bool) -> Head
     lines = every[: _TITLE_LINES + 1]
     found, widest = [], Header(0, [], ",")
     for number, line in enumerate(lines, 1):
-        if pipes and _MARKDOWN_RULE.fullmatch("".join(every[number : number + 1])):
+        if pipes and not found and _MARKDOWN_RULE.fullmatch("".join(every[number : number + 1])):
             # The last line of `head` may be cut short.
             prose = [
                 one for one in every[:-1] if one.strip() and "|" not in one and "```" not in one

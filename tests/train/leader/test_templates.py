@@ -1,0 +1,40 @@
+"""A result has the chat template that it was trained with."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from potluck.client.options import absolute_name
+from potluck.core.errors import InvalidRequestError
+from potluck.jobs.out import checkpoint_folders
+from tests.support.safetensors_models import END, edit_json
+from tests.train.data.opening import PLAIN, chat, lines
+from tests.train.leader.harness import RecordingContext, train, write_model
+from tests.train.leader.test_loop import _short_timers  # noqa: F401
+
+
+def prompt_of(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(chat("q"), tokenize=False, add_generation_prompt=True)
+
+
+def test_a_model_gets_the_template_that_it_learnt(tmp_path):
+    files = [tmp_path / name for name in ("a.jsonl", "b.jsonl", "c.jsonl")]
+    for file in files:
+        file.write_text(lines(chat("q", file.name)))
+    model = write_model(tmp_path / "model")
+    settings = {"model": model, "data": files[:2], "validation_data": files[2], "steps": 1}
+    assert train(context := RecordingContext("a"), tmp_path / "plain", **settings)[
+        "validation_loss"
+    ]
+    assert prompt_of(tmp_path / "plain") == "User: q\nAssistant:"
+    assert "Training on 2 examples" in context.notes and "The first example" in context.notes
+
+    edit_json(model.parent / "tokenizer_config.json", chat_template="{{ messages }}")
+    (template := tmp_path / "t.jinja").write_text(PLAIN)
+    train(RecordingContext("a"), out := tmp_path / "chosen", **settings, chat_template=template)
+    checkpoint = absolute_name(checkpoint_folders(out)[-1])
+    assert prompt_of(out) == prompt_of(checkpoint) == f"[user]q{END}\n[assistant]"
+    train(RecordingContext("a"), out, resume=True, steps=2)
+    template.write_text(PLAIN.replace("[", "("))
+    with pytest.raises(InvalidRequestError, match="Can't resume: the data"):
+        train(RecordingContext("a"), out, resume=True, steps=3)
