@@ -9,13 +9,15 @@ from potluck.core.errors import BadModelError, DoesNotFitError
 from potluck.core.hardware import CPU, RAM, Link, Machine
 from potluck.core.training import Lora, Workload
 from potluck.core.units import GIB, MIB, parse_size
-from potluck.train.planner import plan_more, plan_training
+from potluck.train.planner import Budget, plan_more, plan_training
 from potluck.train.planner.memory import Footprint, RankLoad, TrainingCluster
+from potluck.train.planner.replicas import divide_rows
 from tests.planner.clusters import device, mesh, pc
 
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 FULL = Workload(length=128, batch_rows=8)
 LORA = replace(FULL, lora=Lora(rank=16, alpha=32, targets=TARGETS))
+ENDLESS, SHORT = Budget(), Budget(36, by_epochs=True)
 
 
 def llama(width, inner, layers, heads, kv_heads, vocabulary, tied):
@@ -40,11 +42,10 @@ def pcs(*gib, speed=8):
     return [pc(f"m{n}", size, speed) for n, size in enumerate(gib)]
 
 
-def plan(config, mode, machines, workload=FULL, links=None, how=plan_training):
+def plan(config, mode, machines, workload=FULL, links=None, how=plan_training, budget=ENDLESS):
     links = mesh(machines) if links is None else links
-    return how(
-        config, workload, mode, TrainingCluster(machines, {one.id: 4 for one in machines}, links)
-    )
+    cluster = TrainingCluster(machines, {one.id: 4 for one in machines}, links)
+    return how(config, workload, mode, cluster, budget)
 
 
 def sizes(replica):
@@ -122,6 +123,48 @@ def test_auto_makes_one_pipeline_where_only_one_copy_fits():
     assert "no device has the" in result.reasons[0]
 
 
+def test_a_short_job_divides_its_batches_or_stays_on_one_machine():
+    machines = pcs(16, 16)
+    near = plan(SMOL, "auto", machines, LORA, budget=SHORT)
+    assert near.sync and members(near) == [["m0"], ["m1"]]
+    slow = dict.fromkeys(mesh(machines), Link(50, 1e5))
+    far = plan(SMOL, "auto", machines, LORA, slow, budget=SHORT)
+    assert members(far) == [["m0"]] and not far.averaging
+    assert "averaging with it would end at a higher loss" in far.reasons[-1]
+
+
+def test_the_longer_a_job_is_the_more_replicas_average():
+    machines = pcs(*[16] * 4)
+    links = dict.fromkeys(mesh(machines), Link(400, 5e6))
+    budgets = (Budget(steps, by_epochs=True) for steps in (100, 2000, 100_000))
+    plans = [plan(TINY, "auto", machines, links=links, budget=each) for each in budgets]
+    assert [len(each.replicas) for each in plans] == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("mode", "budget", "warned"),
+    [
+        ("average", SHORT, True),
+        ("auto", Budget(36, by_epochs=True, asks_for_rounds=True), True),
+        ("average", Budget(36), False),
+        ("average", Budget(10_000, by_epochs=True), False),
+    ],
+)
+def test_averaging_that_was_asked_for_warns_if_it_will_cost_loss(mode, budget, warned):
+    result = plan(SMOL, mode, pcs(16, 16), LORA, budget=budget)
+    assert result.averaging and len(result.replicas) == 2
+    assert any("Expect a higher loss" in line for line in result.reasons) == warned
+
+
+def test_synchronous_replicas_get_rows_by_their_speeds_and_at_least_one():
+    machines = [pc("fast", 16, 24), pc("slow", 16, 8), pc("crawler", 16, 0.1)]
+    chosen = plan(SMOL, "auto", machines, LORA, budget=SHORT)
+    assert members(chosen) == [["fast"], ["slow"]] and divide_rows(8, chosen.replicas) == [6, 2]
+    assert sorted(divide_rows(9, plan(SMOL, "sync", machines, LORA).replicas)) == [1, 2, 6]
+    few = plan(SMOL, "sync", machines, replace(LORA, batch_rows=2))
+    assert len(few.replicas) == 2 and "Raise `--batch-size`" in few.reasons[-1]
+
+
 def test_activations_are_recomputed_only_where_they_do_not_fit():
     long = replace(LORA, length=2048)
     roomy, tight = (plan(SMOL, "auto", pcs(gib), long).replicas[0].ranks[0] for gib in (16, 2))
@@ -175,7 +218,7 @@ def check(result, config, workload, machines, links):
     taken = Counter()
     devices = [(rank.machine, rank.device) for replica in result.replicas for rank in replica.ranks]
     assert len(devices) == len(set(devices))
-    assert result.averaging or len(result.replicas) == 1
+    assert result.averaging or result.sync or len(result.replicas) == 1
     for replica in result.replicas:
         batches, rest = divmod(workload.batch_rows, replica.micro_rows)
         assert not rest and min(sizes(replica)) >= 1
@@ -187,9 +230,8 @@ def check(result, config, workload, machines, links):
         for index, (rank, layers) in enumerate(zip(replica.ranks, sizes(replica), strict=True)):
             (own,) = (one for one in by_id[rank.machine].devices if one.name == rank.device)
             in_flight, last = min(len(replica.ranks) - index, batches), rank is replica.ranks[-1]
-            load = RankLoad(
-                layers, replica.micro_rows, in_flight, last, rank.recompute, result.averaging
-            )
+            exchanges = result.averaging or result.sync
+            load = RankLoad(layers, replica.micro_rows, in_flight, last, rank.recompute, exchanges)
             assert rank.memory == model.memory(own, load)
             taken.update({(rank.machine, pool): size for pool, size in rank.memory.items()})
     assert all(size <= by_id[id].memory[pool] for (id, pool), size in taken.items())
@@ -208,7 +250,7 @@ def test_plans_for_random_clusters_are_sound():
         )
         machines = [random_machine(rng, f"m{n}", 900) for n in range(rng.randint(1, 6))]
         links = {pair: link for pair, link in mesh(machines).items() if rng.random() < 0.9}
-        mode = rng.choice(("auto", "pipeline", "average"))
+        mode = rng.choice(("auto", "pipeline", "average", "sync"))
         try:
             result = plan(config, mode, machines, workload, links)
         except DoesNotFitError:

@@ -195,6 +195,8 @@ def _conflict(settings: TrainSettings) -> str | None:
             return f"A task file brings its own model and batches. Leave out {stray}."
         if settings.mode == "pipeline":
             return "A task's model can't be cut into stages. Leave out --mode pipeline."
+        if settings.mode == "sync":
+            return "A task's batches can't be divided. Leave out --mode sync."
     elif not settings.data:
         return "There is nothing to train on. Name a file with --data."
     if settings.validation_data and settings.validation is not None:
@@ -207,6 +209,8 @@ def _conflict(settings: TrainSettings) -> str | None:
         return f"{stray} is for adapters. Add --lora RANK."
     if settings.lora and settings.from_scratch:
         return "An adapter needs a trained model. Leave out --lora or --from-scratch."
+    if settings.mode == "sync" and (stray := first(("round_steps", "round_time"))):
+        return f"--mode sync has no rounds. Leave out {stray}, or use --mode average."
     if settings.round_steps and settings.round_time:
         return "Give --round-steps or --round-time, not both."
     return None

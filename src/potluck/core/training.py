@@ -4,10 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-Mode = Literal["auto", "pipeline", "average"]
+Mode = Literal["auto", "pipeline", "average", "sync"]
 Backend = Literal["mesh", "gloo", "nccl"]
 Precision = Literal["auto", "fp32", "bf16"]
 
+MAX_REPLICAS = 1 << 16
 MAX_RANK = 1024  # Of an adapter, to train or to serve.
 # The model types that can be trained. Each hands its embedding's rows to its layers as they are,
 # and has a plain product for a head.
@@ -49,6 +50,7 @@ class Replica(Struct, frozen=True, kw_only=True):
 
     ranks: tuple[Rank, ...]
     micro_rows: int  # Rows in a micro-batch. It divides the batch.
+    step_s: float = 1.0  # Its predicted time for a whole batch.
 
 
 class TrainingPlan(Struct, frozen=True, kw_only=True):
@@ -57,3 +59,5 @@ class TrainingPlan(Struct, frozen=True, kw_only=True):
     replicas: tuple[Replica, ...]  # They average their weights with each other.
     reasons: tuple[str, ...]  # Why this arrangement, and why any machine is left out.
     averaging: bool = True  # The ranks have memory for averaging, so more replicas may join.
+    max_replicas: int = MAX_REPLICAS  # With more of them, the job would end at a higher loss.
+    sync: bool = False  # The replicas divide each batch and average gradients, not weights.

@@ -75,6 +75,7 @@ class Step(WorkerMessage, frozen=True):
     batch: bytes
     lr: float
     warmup: int  # Counted in the optimiser's own steps, so that a new one warms up too.
+    sync: bool = False  # It only computes the gradient. A `Commit` then applies the replicas' mean.
 
 
 class Evaluate(WorkerMessage, frozen=True):

@@ -9,7 +9,7 @@ from potluck.core.train_settings import Bits, TrainSettings
 from potluck.jobs.channel import Address
 from potluck.train import protocol
 from potluck.train.leader.replicas import ReplicaFailure, ReplicaPool, ReplicaState
-from potluck.train.protocol import MOMENTUM, WEIGHTS, Digest, Exchanged, Response, Route
+from potluck.train.protocol import MOMENTS, MOMENTUM, WEIGHTS, Digest, Exchanged, Response, Route
 
 MAX_NON_FINITE_ROUNDS = 3
 PLAIN_AVERAGE = 1.0, 0.0  # With this outer rate and momentum, a round is a plain average.
@@ -29,6 +29,8 @@ class Averager:
       that dies before then costs only its own share, since the others exchange again.
     - After each commit they report a digest of their weights. A replica whose digest differs from
       the majority's is stale, as is one that has just joined, and loads the others' weights.
+    - Synchronous replicas exchange exact gradients, and the commit is their optimisers' step. Only
+      rounding can part their weights, so they have no anchor and no digest.
     """
 
     def __init__(self, pool: ReplicaPool, bits: Bits) -> None:
@@ -66,7 +68,8 @@ class Averager:
 
     def admit(self, newcomers: list[ReplicaState]) -> None:
         """Adds replicas between rounds. Only a replica that isn't alone keeps an anchor."""
-        anchor = protocol.Anchor(averaging=len(self._pool.active) + len(newcomers) > 1)
+        several = len(self._pool.active) + len(newcomers) > 1
+        anchor = protocol.Anchor(averaging=several and not self._pool.sync)
         self._find_stale(self._pool.call(dict.fromkeys(self._pool.active, anchor)))
         if self._pool.active:
             for replica in newcomers:
@@ -76,6 +79,7 @@ class Averager:
     def sync_stale(self) -> None:
         """Has stale replicas load the shared weights from the others, which train on meanwhile."""
         pool, stale, self._stale = self._pool, self._stale, set()
+        kinds = [WEIGHTS, *MOMENTS] if pool.sync else [WEIGHTS, MOMENTUM]
         donors = [replica for replica in pool.active if replica not in stale]
         for number, replica in enumerate(each for each in pool.active if each in stale):
             if not donors:
@@ -87,20 +91,20 @@ class Averager:
                 routes = _routes(names, donor)
                 for route in routes:
                     wanted = [names[index] for index in route.tensors]
-                    command = protocol.SendState(topic, address, [WEIGHTS, MOMENTUM], wanted)
-                    pool.send(route.address, command)
+                    pool.send(route.address, protocol.SendState(topic, address, kinds, wanted))
                 senders = [route.address for route in routes]
-                pool.send(address, protocol.LoadState(topic, senders, averaging=True))
+                pool.send(address, protocol.LoadState(topic, senders, averaging=not pool.sync))
 
     def _exchange(self, members: list[ReplicaState]) -> bool:
         """Returns False if the exchange was aborted, and has to be repeated."""
         pool, topic = self._pool, self._pool.new_topic("round")
         weights = [0 if replica.non_finite else replica.counted for replica in members]
         shares = [weight / max(sum(weights), 1) for weight in weights]
+        bits: Bits = 32 if pool.sync else self._bits
         for member, replica in enumerate(members):
             for address, names in replica.trained.items():
                 routes = [[] if other is replica else _routes(names, other) for other in members]
-                pool.send(address, protocol.Exchange(topic, member, shares, routes, self._bits))
+                pool.send(address, protocol.Exchange(topic, member, shares, routes, bits))
         aborted = False
 
         def watch(responses: Iterable[Response]) -> None:

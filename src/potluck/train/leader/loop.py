@@ -138,7 +138,7 @@ class TrainingLoop:
                 replica.active = True
             if self._saved:
                 state.restore(pool, replicas, self._saved, history)
-            self._averaging = bool(self._saved) and len(replicas) > 1
+            self._averaging = bool(self._saved) and len(replicas) > 1 and not pool.sync
             if not self._averaging:
                 history.round_step = 0
         newcomers = pool.ready
@@ -205,6 +205,8 @@ class TrainingLoop:
         runner, settings = self._runner, self._settings
         if not self._averaging:
             return int(min(max(1, self._validator.steps_until_due()), UNLIMITED))
+        if self._pool.sync:
+            return 1
         if settings.round_steps:
             return max(0, settings.round_steps - runner.history.round_step)
         if settings.round_time:

@@ -5,6 +5,8 @@ import math
 import threading
 import time
 
+from msgspec.structs import replace
+
 from potluck.core.errors import DoesNotFitError, PotluckError, UnavailableError
 from potluck.core.train_settings import TrainSettings
 from potluck.core.training import Replica, TrainingPlan
@@ -40,6 +42,7 @@ class Provisioner:
         self._excluded: dict[str, PotluckError] = {}
         self._nodes: dict[str, NodeResources] = {}  # By machine, as they were when planned for.
         self._can_average = False  # The plan leaves room for averaging, so replicas may be added.
+        self._max_replicas = 0
         self._seen: set[str] = set()
         self._planned_for: set[str] = set()
         self._polled_at = self._planned_at = -math.inf
@@ -98,12 +101,14 @@ class Provisioner:
         self._planned_at = now
         busy = {machine for replica in self._pool.replicas for machine in replica.machines}
         idle = [node for node in nodes if node.machine.id not in busy]
+        room = self._max_replicas - len(self._pool.replicas)
         if not busy:
             self._start(nodes, blank)
-        elif idle and self._can_average:
+        elif idle and self._can_average and room > 0:
             plan = self._plan(idle, more=True)
+            plan = replace(plan, replicas=plan.replicas[:room])
             self._apply(plan, idle, blank, explain=grown or bool(plan.replicas))
-        elif not self._can_average:
+        elif not self._can_average or room <= 0:
             new = [node for node in idle if node.incarnation not in self._planned_for]
             self.could_replan = bool(new) and self._would_use(new, nodes)
 
@@ -116,7 +121,7 @@ class Provisioner:
             if any(node.machine.id in used for node in new):
                 return True
         for node in new:
-            self._note(f"{node.machine.name} is left out for now: it would make nothing quicker.")
+            self._note(f"{node.machine.name} is left out for now: the job would learn no quicker.")
         return False
 
     def _start(self, nodes: list[NodeResources], blank: bool) -> None:
@@ -135,6 +140,7 @@ class Provisioner:
             self.obstacle = None if backing_off else error
         else:
             self.obstacle, self._can_average = None, plan.averaging
+            self._max_replicas, self._pool.sync = plan.max_replicas, plan.sync
             self._planned_for = {node.incarnation for node in nodes}
             self._apply(plan, nodes, blank, explain=True)
 
@@ -198,6 +204,7 @@ class Provisioner:
         blamed = [self._nodes[rank.machine].incarnation for rank in ranks]
         for node in blamed:
             self._pool.backoffs[node].escalate()
+            self._planned_for.discard(node)  # It counts as new once it has been backed off from.
         if failure.rank is not None and (report or failure.crashed):
             last_step, crashes = self._crashes.get(blamed[0], (step, 0))
             crashes = crashes + 1 if last_step == step else 1

@@ -71,6 +71,8 @@ class ReplicaPool(WorkerPool[ReplicaState, Report]):
         self.replicas: list[ReplicaState] = []
         self.failures: list[ReplicaFailure] = []  # The provisioner takes these.
         self.stepped: list[tuple[ReplicaState, Stepped]] = []  # The step runner takes these.
+        # Replicas divide each batch, and a round is one step whose gradients are averaged.
+        self.sync = False
         self._on_poll = on_poll
         self._responses: dict[Address, Response] = {}
         self._topics = itertools.count()

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 from potluck.core.errors import PotluckError
 from potluck.core.train_settings import Schedule, TrainSettings
@@ -11,6 +12,7 @@ from potluck.train.leader.dispatch import UNLIMITED, InnerLoop
 from potluck.train.leader.replicas import ReplicaPool, ReplicaState
 from potluck.train.leader.state import History
 from potluck.train.leader.tasks import TrainingTask
+from potluck.train.planner.replicas import divide_rows
 
 _MAX_SKIPPED_STEPS = 10
 _VALIDATIONS = 10  # In a whole job, by default.
@@ -74,12 +76,12 @@ class StepRunner:
         if history.warmup is None:
             history.warmup = _default_warmup(self._settings, self.total_steps())
         limit = self._task.steps - history.step if self._task.steps else UNLIMITED
-        lockstep = not averaging or self._settings.round_steps is not None
+        lockstep = not averaging or self._pool.sync or self._settings.round_steps is not None
         loop = InnerLoop(min(quota, limit), limit, now + seconds, lockstep)
         while replicas := self._pool.active:
             loop.closing = loop.closing or not self._batches_left() or should_pause()
             if due := loop.due([replica.pace for replica in replicas], time.monotonic()):
-                self._dispatch([replica for replica in replicas if replica.pace in due])
+                self._dispatch([replica for replica in replicas if replica.pace in due], averaging)
             elif any(replica.pace.pending for replica in replicas):
                 self._pool.poll()
                 while self._pool.stepped:
@@ -92,7 +94,7 @@ class StepRunner:
             replica.pace.dispatched = 0
         return made
 
-    def _dispatch(self, replicas: list[ReplicaState]) -> None:
+    def _dispatch(self, replicas: list[ReplicaState], averaging: bool) -> None:
         task, history, settings = self._task, self.history, self._settings
         next_steps = (history.step + replica.pace.dispatched + 1 for replica in replicas)
         step = max(self._dispatched_step(), *next_steps)
@@ -100,11 +102,26 @@ class StepRunner:
         warmup = (history.warmup or 0) if settings.warmup is None else settings.warmup
         lr = task.lr * _decay(settings.schedule, done, warmup / max(self.total_steps(), 1))
         self.unsaved = True
-        for replica in replicas[: self._batches_left()]:
-            self._pool.broadcast(replica, protocol.Step(task.batch(history.position), lr, warmup))
-            history.position += task.stride
+        if sync := averaging and self._pool.sync:
+            batches = self._divide(self._next_batch(), replicas)
+        else:
+            batches = [self._next_batch() for _ in replicas[: self._batches_left()]]
+        for replica, batch in zip(replicas, batches, strict=False):
+            self._pool.broadcast(replica, protocol.Step(batch, lr, warmup, sync))
             replica.pace.dispatch(time.monotonic())
             replica.steps.append(step)
+
+    def _next_batch(self) -> bytes:
+        batch = self._task.batch(self.history.position)
+        self.history.position += self._task.stride
+        return batch
+
+    def _divide(self, batch: bytes, replicas: list[ReplicaState]) -> list[bytes]:
+        assert isinstance(self._task.spec, protocol.ModelSpec)
+        rows = protocol.unpack_rows(batch, self._task.spec.workload.length)
+        counts = divide_rows(len(rows), [replica.plan for replica in replicas])
+        edges = pairwise(accumulate(counts, initial=0))
+        return [protocol.pack_rows(rows[first:end]) for first, end in edges]
 
     def _record(self, replica: ReplicaState, report: protocol.Stepped, averaging: bool) -> None:
         history, step = self.history, replica.steps.popleft()
@@ -116,8 +133,9 @@ class StepRunner:
         self._sample_progress()
         if report.loss is not None:
             history.add_loss(step, report.loss, max(report.counted, 1))
-            replica.counted += report.counted
-            if not averaging:
+            if averaging:
+                replica.counted += report.counted
+            else:
                 replica.non_finite_streak = 0
         elif averaging:
             replica.non_finite = replica.pace.paused = True
@@ -143,6 +161,8 @@ class StepRunner:
             times = [replica.pace.step_s or 0.0 for replica in self._pool.active]
             even = self._settings.round_steps or not all(times)
             batches_per_step = len(times) if even else sum(min(times) / each for each in times)
+            if self._pool.sync:
+                batches_per_step = 1
             left = min(left, math.ceil(self._batches_left() / max(batches_per_step, 1)))
         return int(max(left, 0))
 

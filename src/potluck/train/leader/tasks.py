@@ -21,7 +21,7 @@ from potluck.jobs.out import CHECKPOINTS, publishing
 from potluck.jobs.pytorch import pack
 from potluck.jobs.task import read_task
 from potluck.train.leader.state import model_keys
-from potluck.train.planner import plan_more, plan_training
+from potluck.train.planner import Budget, plan_more, plan_training
 from potluck.train.planner.memory import TrainingCluster, training_devices
 from potluck.train.protocol import ModelSpec, TaskSpec, pack_rows
 from potluck.train.task import TaskRunner
@@ -134,7 +134,10 @@ class LanguageModelTask(TrainingTask):
 
     def plan(self, cluster: TrainingCluster, *, more: bool) -> TrainingPlan:
         plan = plan_more if more else plan_training
-        return plan(self.spec.config, self.spec.workload, self._settings.mode, cluster)
+        settings, batches = self._settings, (self.end or math.inf) / self.stride
+        rounds = bool(settings.round_steps or settings.round_time)
+        budget = Budget(min(self.steps or math.inf, batches), self.end is not None, rounds)
+        return plan(self.spec.config, self.spec.workload, settings.mode, cluster, budget)
 
     def batch(self, position: int) -> bytes:
         return pack_rows(self._data.rows(position, self.stride))

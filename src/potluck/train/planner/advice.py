@@ -43,13 +43,14 @@ def does_not_fit(
             f"{roomiest.name} offers no device that torch can use. Start it with `--device cpu`."
         )
     ways = [flags for flags, way in _lighter(workload) if fits(way, mode, cluster)][:2]
-    if mode == "average" and fits(workload, "auto", cluster):
+    whole = mode in ("average", "sync")
+    if whole and fits(workload, "auto", cluster):
         ways.insert(0, "--mode auto")
-    where = "any one device, as averaging needs" if mode == "average" else "the cluster"
+    where = f"any one device, as `--mode {mode}` needs" if whole else "the cluster"
     free = sum(sum(machine.memory.values()) for machine in machines)
     advice = f"It fits with `{'` or with `'.join(ways)}`. Or add" if ways else "Add"
     why = "" if head_fits else " One device must hold the embedding and the head, and none can."
-    machine = "machine" if head_fits and mode != "average" else "larger machine"
+    machine = "machine" if head_fits and not whole else "larger machine"
     return DoesNotFitError(
         f"Training this model doesn't fit on {where}: {format_size(free)} is free in all, and "
         f"{roomiest.name} would need {format_size(missing)} more.{why} {advice} a {machine}, "

@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, combinations
 
 from potluck.core.hardware import Link, Links
 from potluck.core.training import Rank, Replica
@@ -28,9 +28,13 @@ _VALUE_COST = {"cpu": 80, "gpu": 0}
 _LAYER_CALLS_S = 1e-3  # Python takes this long over a layer's two passes.
 _AS_QUICK = 1.04  # A smaller gain isn't worth the memory that larger micro-batches take.
 _HOP_S = 1e-3  # Two nodes' pipes add this to the link's own time.
+# A synchronous step waits for three commands and their responses, and then for the gradients.
+_SYNC_HOPS = 7
+_SYNC_VALUE_S = 2e-8  # Copying, sending and adding up one value of a gradient takes about this.
 _LOCAL = Link(0.0, 1e9)  # The link between two devices of one machine.
 
 _EVERY_SIZE_UP_TO = 8  # So many of the smallest sizes are all tried, and then every eighth.
+_MAX_SYNCHRONOUS = 16  # Each of them sends to every other in every step.
 _LEFTOVERS_TRIED = 8  # So many unused devices are offered to the replicas, the fastest first.
 # A user who asks for a pipeline gets every machine, unless a step would take this much longer.
 _HARM_FACTOR, _HARM_S = 1.5, 1.0
@@ -44,7 +48,10 @@ class Pipeline:
 
     workers: Devices
     replica: Replica
-    step_s: float
+
+    @property
+    def step_s(self) -> float:
+        return self.replica.step_s
 
 
 class PipelineBuilder:
@@ -85,6 +92,28 @@ class PipelineBuilder:
             return None
         latency_ms = max(there.latency_ms, back.latency_ms)
         return Link(latency_ms, min(there.bytes_per_s, back.bytes_per_s))
+
+    def synchronous_step_s(self, group: Sequence[Pipeline]) -> float | None:
+        """The time of a step that these single ranks divide. None if two of them have no link."""
+        model, count = self.model, len(group)
+        links = [self.link(a.workers[0], b.workers[0]) for a, b in combinations(group, 2)]
+        if not all(links):
+            return None
+
+        def rows_s(one: Pipeline, rows: int) -> float:
+            size, recompute = one.replica.micro_rows, one.replica.ranks[0].recompute
+            batches = -(-rows // size)
+            each_s = self._rank_s(one.workers[0], model.layers, rows / batches, True, recompute)
+            return batches * each_s
+
+        values = model.trained_params(model.layers, last=True) * 2 * (count - 1) / count
+        exchanges_s = (
+            _SYNC_HOPS * (link.latency_ms / 1e3 + _HOP_S)
+            + values * (4 / link.bytes_per_s + _SYNC_VALUE_S)
+            for link in filter(None, links)
+        )
+        rows = divide_rows(model.workload.batch_rows, [one.replica for one in group])
+        return max(map(rows_s, group, rows)) + max(exchanges_s, default=0.0)
 
     def _orders(self, workers: Devices) -> Iterator[Devices]:
         """Rings with working links, and a few choices of the last rank, which has the LM head.
@@ -147,8 +176,8 @@ class PipelineBuilder:
                 )
             )
         times_s = [rank_s(rank, layers) for rank, layers in enumerate(counts)]
-        replica = Replica(ranks=tuple(ranks), micro_rows=micro_rows)
-        return Pipeline(order, replica, self._step_s(order, times_s, micro_rows))
+        step_s = self._step_s(order, times_s, micro_rows)
+        return Pipeline(order, Replica(ranks=tuple(ranks), micro_rows=micro_rows, step_s=step_s))
 
     def _count_most_layers(
         self, worker: TrainingDevice, micro_rows: int, in_flight: int, last: bool
@@ -165,7 +194,7 @@ class PipelineBuilder:
         return most(False), most(True)
 
     def _rank_s(
-        self, worker: TrainingDevice, layers: int, micro_rows: int, last: bool, recompute: bool
+        self, worker: TrainingDevice, layers: int, micro_rows: float, last: bool, recompute: bool
     ) -> float:
         """The time of one micro-batch, forward and backward, from its multiply-adds."""
         model, workload = self.model, self.model.workload
@@ -218,6 +247,28 @@ def single_rank_replicas(builder: PipelineBuilder, workers: Devices) -> list[Pip
     busy = {one.workers[0].machine.id for one in pipelines if not one.workers[0].memory_only}
     spare = {worker for worker in workers if worker.memory_only and worker.machine.id in busy}
     return [one for one in pipelines if one.workers[0] not in spare]
+
+
+def synchronous_groups(
+    builder: PipelineBuilder, workers: Devices
+) -> Iterator[tuple[list[Pipeline], float]]:
+    """Groups of single ranks that could divide each batch, with the time of their step."""
+    whole = {one.workers[0]: one for one in single_rank_replicas(builder, workers)}
+    for ranked in _rankings(builder, list(whole)):
+        group: list[Pipeline] = []
+        for worker in ranked[: min(builder.model.workload.batch_rows, _MAX_SYNCHRONOUS)]:
+            if step_s := builder.synchronous_step_s(larger := [*group, whole[worker]]):
+                yield (group := larger), step_s
+
+
+def divide_rows(rows: int, replicas: Sequence[Replica]) -> list[int]:
+    """Each one's rows of a batch: at least one, and so many that they finish together."""
+    speed = sum(1 / replica.step_s for replica in replicas)
+    counts = [max(1, int((rows - len(replicas)) / each.step_s / speed)) for each in replicas]
+    for _ in range(rows - sum(counts)):
+        ends = [(count + 1) * each.step_s for count, each in zip(counts, replicas, strict=True)]
+        counts[ends.index(min(ends))] += 1
+    return counts
 
 
 def most_replicas(builder: PipelineBuilder, workers: Devices) -> list[Pipeline]:

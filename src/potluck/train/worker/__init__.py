@@ -104,14 +104,13 @@ class _CommandHandler:
         return None
 
     def _exchange(self, command: protocol.Exchange) -> protocol.Exchanged:
-        assert self.trainer.outer
         self._reduced = None
         if not any(command.shares):
             return protocol.Exchanged(complete=True)
         sizes = {name: tensor.numel() for name, tensor in self.trainer.parameters.items()}
         all_reduce = AllReduce(self._channel, command, sizes)
         try:
-            all_reduce.run(self.trainer.outer.delta)
+            all_reduce.run(self.trainer.contribution)
         except NonFiniteDelta:
             return protocol.Exchanged(complete=False, non_finite=True)
         except Gone as gone:

@@ -24,6 +24,7 @@ class Trainer:
         self.parameters = dict(sorted(model.trainable.items()))
         self.outer: OuterOptimiser | None = None  # Only a replica that averages has one.
         self._clip = settings.clip
+        self._held: Step | None = None  # A synchronous step, whose gradient waits for the mean.
         self._steps = 0  # Counts from the inner optimiser's last reset.
         trained = self.parameters.values()
         groups = [
@@ -40,8 +41,16 @@ class Trainer:
         """If the loss or the gradient isn't finite, no rank of the replica changes anything."""
         started = time.perf_counter()
         loss, counted, done = self.model.gradient(command.batch)
+        finite = math.isfinite(loss)
+        if command.sync:
+            self._held = command
+        else:
+            finite = self._update(command, finite)
+        return Stepped(loss if finite else None, counted, done, time.perf_counter() - started)
+
+    def _update(self, command: Step, finite: bool) -> bool:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        own = float(torch.nn.utils.get_total_norm(gradients)) if math.isfinite(loss) else math.nan
+        own = float(torch.nn.utils.get_total_norm(gradients)) if finite else math.nan
         norm = math.sqrt(self.model.sum_over_ranks(own * own))
         if finite := math.isfinite(norm):
             if 0 < self._clip < norm:
@@ -52,13 +61,29 @@ class Trainer:
                 group["lr"] = command.lr * min(1, self._steps / max(command.warmup, 1))
             self._optimiser.step()
         self._optimiser.zero_grad()
-        return Stepped(loss if finite else None, counted, done, time.perf_counter() - started)
+        return finite
+
+    def contribution(self, chunk: Chunk) -> Tensor:
+        """What it gives to the replicas' mean: its round's delta, or else its step's gradient."""
+        return self.outer.delta(chunk) if self.outer else self._gradient(chunk).float().cpu()
+
+    def _gradient(self, chunk: Chunk) -> Tensor:
+        parameter = self.parameters[chunk.name]
+        if parameter.grad is None:  # Other replicas' rows may use what this one's didn't.
+            parameter.grad = torch.zeros_like(parameter)
+        return parameter.grad.view(-1)[chunk.span]
 
     def set_averaging(self, averaging: bool) -> None:
         self.outer = (self.outer or OuterOptimiser(self.parameters)) if averaging else None
 
     def commit(self, reduced: AllReduce | None, command: Commit) -> None:
-        assert self.outer
+        if not self.outer:
+            held, self._held = self._held, None
+            for chunk, mean, _ in reduced.results() if reduced else ():
+                self._gradient(chunk).copy_(mean)
+            if held:  # A job that is stopping may end a round before its step.
+                self._update(held, finite=reduced is not None)
+            return
         self.outer.commit(reduced, command)
         if command.non_finite:
             self._optimiser.state.clear()
