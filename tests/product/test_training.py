@@ -8,7 +8,7 @@ import pytest
 import potluck
 from potluck.core.training import Workload
 from potluck.jobs.out import checkpoint_folders
-from potluck.train.planner import plan_training
+from potluck.train.planner import Budget, plan_training
 from potluck.train.planner.memory import TrainingCluster
 from tests.support import real_models
 from tests.support.channels import node_resources

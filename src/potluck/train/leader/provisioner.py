@@ -96,6 +96,7 @@ class Provisioner:
         present = {node.incarnation for node in nodes}
         changed, grown = present != self._seen, bool(present - self._seen)
         self._seen = present
+        self._planned_for &= present  # A node that failed or paused counts as new when it is back.
         if not changed and now - self._planned_at < _PLAN_EVERY_S:
             return
         self._planned_at = now
@@ -204,7 +205,6 @@ class Provisioner:
         blamed = [self._nodes[rank.machine].incarnation for rank in ranks]
         for node in blamed:
             self._pool.backoffs[node].escalate()
-            self._planned_for.discard(node)  # It counts as new once it has been backed off from.
         if failure.rank is not None and (report or failure.crashed):
             last_step, crashes = self._crashes.get(blamed[0], (step, 0))
             crashes = crashes + 1 if last_step == step else 1
