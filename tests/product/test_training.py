@@ -118,7 +118,11 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
         ]
         workload, links = Workload(length=32, batch_rows=8), harness.RecordingContext("abc").links()
         plan = plan_training(
-            harness.CONFIG | sizes, workload, "auto", TrainingCluster(machines, {}, links)
+            harness.CONFIG | sizes,
+            workload,
+            "auto",
+            TrainingCluster(machines, {}, links),
+            Budget(asks_for_rounds=True),
         )
         return sorted(len(group.ranks) for group in plan.replicas)
 

@@ -295,7 +295,7 @@ def test_the_time_limit_leaves_a_result_and_resume_has_it_again(task, tmp_path):
 
 
 def test_a_finished_job_resumes_to_its_result_or_to_more_steps(task, tmp_path):
-    settings = task() | {"schedule": "constant", "warmup": 2}
+    settings = task() | {"schedule": "constant", "warmup": 2, "validate_every": 10}
     train(RecordingContext("a"), tmp_path / "whole", **settings, steps=20)
     first = train(RecordingContext("a"), tmp_path / "cut", **settings, steps=10)
     idle = RecordingContext("a")
