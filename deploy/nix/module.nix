@@ -136,7 +136,9 @@ in
       wantedBy = [ "multi-user.target" ];
       wants = [ "network-online.target" ] ++ drivers;
       after = [ "network-online.target" ] ++ drivers;
-      environment = environment "%d";
+      environment = environment "%d" // {
+        POTLUCK_SERVICE = "0"; # Its flags are not remembered, and `potluck config` outlasts them.
+      };
 
       serviceConfig = {
         Type = "exec";

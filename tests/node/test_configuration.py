@@ -1,11 +1,16 @@
+import logging
 import os
 import time
 
 import pytest
 
+from potluck.cli.status import upgrade_advice
+from potluck.core.administration import MAX_LOG_LINES
 from potluck.core.errors import ForbiddenError, InvalidRequestError
+from potluck.core.views import NodeView
 from potluck.node.configuration import Configuration
 from potluck.node.home import Home
+from potluck.node.logs import RecentLog
 from potluck.node.settings import SETTINGS
 
 
@@ -120,3 +125,20 @@ def test_a_damaged_file_is_kept_and_the_node_starts(home, caplog):
     (home.path / "settings.json").write_text("{")
     assert start(home, name="a").name == start(home).name == "a"
     assert (home.path / "settings.json.damaged").exists() and "can't be read" in caplog.text
+
+
+def test_status_names_the_members_to_upgrade():
+    versions = {"a": "0.9.0", "b": "0.10.0", "c": "0.10.0"}
+    nodes = [NodeView(name, name, (), version=version) for name, version in versions.items()]
+    assert upgrade_advice(nodes) == "Upgrade a to Potluck 0.10.0, which b runs."
+    assert upgrade_advice(nodes[1:]) is None
+
+
+def test_the_log_is_bounded_and_says_when_lines_were_lost():
+    log = RecentLog()
+    for number in range(MAX_LOG_LINES + 5):
+        log.handle(logging.makeLogRecord({"msg": f"{number}\x1b\udc80", "levelname": "INFO"}))
+    log.handle(logging.makeLogRecord({"msg": "x" * 10**6, "levelname": "INFO"}))
+    lines, skipped = log.read(0, MAX_LOG_LINES)
+    assert skipped and lines[0].text == "6?" and len(lines[-1].text) < 5000
+    assert log.read(lines[-3].at_us, 100) == (lines[-2:], False)

@@ -15,7 +15,7 @@ from potluck.client.client import Client
 from potluck.core.administration import MAX_LOG_LINES, ConfigView, LogLine, SettingView
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.units import format_size, parse_size
-from potluck.node.configuration import Configuration, setting_key
+from potluck.node.configuration import Configuration, setting_key, value_text
 from potluck.node.home import Home
 from potluck.node.settings import SETTINGS
 
@@ -59,16 +59,16 @@ def config(
     if json:
         print_json(ConfigView(view.node, {key: view.settings[key]}) if key else view)
     elif key is None:
-        rows = ((key, _text(key, each), _origin(each)) for key, each in view.settings.items())
+        rows = ((key, value_text(key, each), _origin(each)) for key, each in view.settings.items())
         print_table((f"Settings of {view.node}", "Value", "From"), rows)
     elif changed:
         setting = view.settings[key]
         when = " from its next start" if setting.pending or not client else " now"
-        say(f"{view.node} has {key} = {_text(key, setting)}{when}.")
+        say(f"{view.node} has {key} = {value_text(key, setting)}{when}.")
         if client and key == "disk" and setting.value:
             _note_excess(client, view.node, parse_size(str(setting.value)))
     else:
-        say(_text(key, view.settings[key]))
+        say(value_text(key, view.settings[key]))
 
 
 def _parts(words: list[str], client: Client | None) -> tuple[str | None, str | None, str | None]:
@@ -84,17 +84,6 @@ def _parts(words: list[str], client: Client | None) -> tuple[str | None, str | N
             note(f"The members that are here are {', '.join(names)}.")
     node, key, value = [*([] if has_node else [None]), *words, None, None][:3]
     return node, None if key is None else setting_key(key), value
-
-
-def _text(key: str, setting: SettingView) -> str:
-    value = setting.value
-    if setting.hidden:
-        return "(hidden)"
-    if value in (None, ()):
-        return f"({SETTINGS[key].flag.default or 'none'})"
-    if isinstance(value, tuple):
-        return ", ".join(value)
-    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
 
 
 def _origin(setting: SettingView) -> str:

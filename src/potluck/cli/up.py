@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from potluck.cli.flags import with_flags
-from potluck.cli.output import say
+from potluck.cli.output import note, say
 from potluck.client.client import Client
 from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.units import format_size
-from potluck.node.configuration import SHARED, Configuration
+from potluck.node.configuration import Configuration, value_text
 from potluck.node.home import Home
 from potluck.node.launch import run_node
 from potluck.node.settings import SETTINGS, Settings
@@ -33,17 +33,16 @@ def up(
     """
     home = Home.default()
     settings = settings_from(home, flags)
-    views = Configuration(home, flags).views(None, owner=True)
-    kept = [
-        f"{key} {views[key].value}" for key in SHARED if views[key].source in ("owner", "others")
-    ]
-    announce = partial(_announce, settings=settings, remembered=", ".join(kept))
+    remembered = _remembered(home, flags)
+    announce = partial(_announce, settings=settings, remembered=remembered)
     try:
         run_node(
             settings, home, "up", flags=flags, on_up=announce, until_input_closes=until_input_closes
         )
     except PotluckError as error:
         if settings.log_format != "json":
+            if remembered:  # One of them may be the cause.
+                note(remembered)
             raise
         log.error("%s", error, extra={"code": error.code})
         raise typer.Exit(1) from None
@@ -55,6 +54,13 @@ def settings_from(home: Home, flags: Mapping[str, object]) -> Settings:
     except InvalidRequestError as error:
         Configuration(home).load()  # If that is wrong by itself, the flags aren't to blame.
         raise typer.BadParameter(str(error)) from None
+
+
+def _remembered(home: Home, flags: Mapping[str, object]) -> str:
+    views = Configuration(home, flags).views(None, owner=True).items()
+    kept = [f"{key} {value_text(key, v)}" for key, v in views if v.source in ("owner", "others")]
+    sentence = f"Remembered: {', '.join(kept)}. `potluck config KEY --unset` forgets one."
+    return sentence if kept else ""
 
 
 def _announce(url: str, settings: Settings, remembered: str) -> None:
@@ -69,5 +75,5 @@ def _announce(url: str, settings: Settings, remembered: str) -> None:
     for device in next(node for node in cluster.nodes if node.name == cluster.node).devices:
         say(f"  {device.name}: {device.description}, {format_size(device.memory_bytes)}")
     if remembered:
-        say(f"Remembered: {remembered}. `potluck config KEY --unset` forgets one.")
+        say(remembered)
     say("In another terminal: `potluck invite` adds a machine; `potluck run MODEL` chats.")

@@ -187,6 +187,17 @@ def setting_key(text: str) -> str:
     return key
 
 
+def value_text(key: str, setting: SettingView) -> str:
+    value = setting.value
+    if setting.hidden:
+        return "(hidden)"
+    if value in (None, ()):
+        return f"({SETTINGS[key].flag.default or 'none'})"
+    if isinstance(value, tuple):
+        return ", ".join(value)
+    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
+
+
 def _source(layers: _Layers, key: str) -> Source:
     return next((source for source in reversed(layers) if key in layers[source]), "default")
 

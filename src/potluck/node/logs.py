@@ -9,7 +9,7 @@ from potluck.core.units import printable
 _MAX_LINE_CHARS = 4000  # All of the lines then fit one message of the mesh.
 
 
-class _RecentLog(logging.Handler):
+class RecentLog(logging.Handler):
     """Keeps the last lines in memory, so it works alike in a terminal and under any service."""
 
     def __init__(self) -> None:
@@ -32,4 +32,4 @@ class _RecentLog(logging.Handler):
         return tuple(new[-count:]), len(new) > count or after_us < self._dropped_us
 
 
-RECENT = _RecentLog()
+RECENT = RecentLog()

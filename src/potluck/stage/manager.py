@@ -19,7 +19,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -58,9 +58,9 @@ _LAUNCHES = ThreadPool("stage launch", threads=64, backlog=1024)
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StageEnvironment:
-    """What stages need of their node."""
+    """What stages need of their node. Only `StageManager.reconfigure` changes it."""
 
     name: str
     mesh: Mesh
@@ -348,7 +348,7 @@ class StageManager:
 
     def reconfigure(self, name: str, threads: int, room: Mapping[str, int]) -> None:
         """Ends the stages that have other threads, and the newest of those that pass `room`."""
-        before, self._node = self._node, replace(self._node, name=name, threads=threads)
+        before, self._node.name, self._node.threads = self._node.threads, name, threads
         used = Counter[str]()
         for process in self.reconciler.processes:
             stage = process.spec.stage
@@ -356,7 +356,7 @@ class StageManager:
             uses_cpu = CPU in (stage.device, stage.draft_device) or stage.experts_in_ram
             if any(size > room.get(pool, 0) for pool, size in total.items()):
                 process.make_way(DoesNotFitError, "its memory cap was lowered")
-            elif uses_cpu and threads != before.threads:
+            elif uses_cpu and threads != before:
                 process.make_way(UnavailableError, "its number of threads was changed")
             else:
                 used = total
