@@ -213,5 +213,6 @@ def test_bench_shows_where_the_time_goes_and_writes_a_timeline(node, model, tmp_
     )
     assert report["completion_tokens"] == 8 and len(report["lap_ms"]) == 7
     assert report["lap_ms"]["layers 7-20 on b cpu"] > 0
+    assert report["predicted_ms"].keys() == report["lap_ms"].keys()
     spans = [e for e in json.loads(trace.read_text())["traceEvents"] if e["ph"] == "X"]
     assert {span["tid"] for span in spans} == {1, 2, 3}

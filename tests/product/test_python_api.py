@@ -143,3 +143,14 @@ def test_a_server_that_is_no_node_is_named():
         assert not client.is_up()
         with pytest.raises(potluck.UnavailableError, match="isn't a node"):
             client.status()
+
+
+def test_plan_sets_the_cluster_beside_itself_with_more_machines(split):
+    file = Path(__file__).parents[2] / "examples" / "clusters" / "purchase.toml"
+    shown = split.node.cli("plan", split.model, "--add", file).stdout
+    assert re.search(r"\nNow +[ab].*\nWith purchase.toml +new-mac .*\nThat is", shown), shown
+    with potluck.Client(split.node.url) as client:
+        (plan,) = client.plan(split.model, add=file, split=["a", "new-mac"]).placements
+        assert [stage.node for stage in plan.stages] == ["a", "new-mac"]
+        with pytest.raises(potluck.InvalidRequestError, match="Give one"):
+            client.plan(split.model, add=file, cluster=file)

@@ -29,6 +29,7 @@ _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(12000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
 # No test lists the developer's models or reaches Ollama's registry. Nothing listens on port 1.
 ISOLATION = {"POTLUCK_NO_SCAN": "1", "POTLUCK_OLLAMA_REGISTRY": "http://127.0.0.1:1"}
+ISOLATION["DBUS_SESSION_BUS_ADDRESS"] = "disabled:"  # Nor does one ask the desktop to stay awake.
 
 
 def without_settings():

@@ -11,6 +11,7 @@ from potluck.core.plan import LoadOptions
 from potluck.core.requests import ChatEvent, ChatRequest, Embeddings, EmbedRequest, Tokens
 from potluck.core.views import Check, ClusterView, ModelView, NodeView, ProgressEvent, ProposalView
 from potluck.models.manifest import Manifest
+from potluck.planner.cluster_file import ClusterFile
 
 
 class Backend(Protocol):
@@ -79,7 +80,7 @@ class Backend(Protocol):
     async def logs(self, node: str | None, after_us: int, lines: int) -> LogView: ...
 
     async def plan(
-        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+        self, model: str, options: LoadOptions, cluster_file: ClusterFile | None
     ) -> ProposalView: ...
 
     async def pause(self, node: str | None, device: str | None, for_s: float | None) -> NodeView:

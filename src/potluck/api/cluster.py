@@ -28,6 +28,7 @@ from potluck.core.views import (
 )
 from potluck.install.release import install_lines
 from potluck.models.catalogue import CATALOGUE, Suggestion
+from potluck.planner.cluster_file import ClusterFile
 from potluck.threads import in_thread
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
@@ -68,6 +69,7 @@ class _PlanBody(_ModelBody):
 
     cluster_file: Base64Bytes | None = None
     cluster_file_name: _Name = "The cluster file"
+    add: bool = False  # The file's machines join the real ones.
 
 
 class _ResumeBody(BaseModel):
@@ -285,7 +287,8 @@ def routes(backend: Backend) -> Routes:
     async def plan(body: _PlanBody) -> ProposalView:
         """Where a model would run and how fast, from its header alone."""
         options = LoadOptions.of(dict(body))
-        file = None if body.cluster_file is None else (body.cluster_file_name, body.cluster_file)
+        data = body.cluster_file
+        file = None if data is None else ClusterFile(body.cluster_file_name, data, body.add)
         return await backend.plan(body.model, options, file)
 
     @router.add("POST /pause")

@@ -26,6 +26,7 @@ _EXAMPLES = {
     "plan": [
         "potluck plan Qwen/Qwen3-32B:Q4_K_M",
         "potluck plan Qwen/Qwen3-32B:Q4_K_M --cluster examples/clusters/home.toml",
+        "potluck plan Qwen/Qwen3-32B:Q4_K_M --add examples/clusters/purchase.toml",
     ],
     "pause": ["potluck pause", "potluck pause gaming --device CUDA0 --for 3h"],
     "resume": ["potluck resume gaming"],

@@ -8,11 +8,11 @@ import typer
 from potluck.cli import progress
 from potluck.cli.arguments import Json, LoadedModel, Model
 from potluck.cli.flags import with_flags
-from potluck.cli.output import print_error, print_json, print_outcome, say
+from potluck.cli.output import print_error, print_json, print_outcome, print_table, say
 from potluck.cli.placements import draft_of, show_placements, show_plan, speeds
 from potluck.client import connection
 from potluck.client.options import PlanOptions
-from potluck.core.errors import PotluckError
+from potluck.core.errors import DiskError, DoesNotFitError, InvalidRequestError, PotluckError
 from potluck.core.options import options_of
 from potluck.core.plan import LoadOptions
 from potluck.core.units import format_size
@@ -23,6 +23,8 @@ PLAN_OPTIONS = [option for option in LOAD_OPTIONS if option.name in PlanOptions.
 _MOST_UNUSED_SHOWN = 12
 _CLUSTER_HELP = "Plan for the machines that this file describes."
 _ClusterFile = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help=_CLUSTER_HELP)]
+_ADD_HELP = "Compare this cluster with itself plus the machines or GPUs that this file describes."
+_AddedFile = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help=_ADD_HELP)]
 
 
 @with_flags(LOAD_OPTIONS, fill_defaults=True)
@@ -52,14 +54,53 @@ def unload(model: LoadedModel, json: Json = False) -> None:
 
 
 @with_flags(PLAN_OPTIONS, fill_defaults=True)
-def plan(model: Model, cluster: _ClusterFile = None, *, json: Json = False, **options: Any) -> None:
+def plan(
+    model: Model,
+    cluster: _ClusterFile = None,
+    add: _AddedFile = None,
+    *,
+    json: Json = False,
+    **options: Any,
+) -> None:
     """Show where a model would run and how fast, reading only its header."""
     with connection.connect() as client:
-        proposal = client.plan(model, cluster=cluster, **options)
+        proposal = client.plan(model, cluster=cluster, add=add, **options)
+        now, failure = None, None
+        try:
+            now = client.plan(model, **options) if add else None
+        except (DoesNotFitError, DiskError, InvalidRequestError) as error:
+            failure = error.failure()  # A split or replicas may count on the added machines.
     if json:
-        print_json(proposal)
-    else:
-        _show_proposal(proposal)
+        print_json({"now": now, "now_error": failure, "added": proposal} if add else proposal)
+        return
+    _show_proposal(proposal)
+    if add:
+        say("")
+        _compare(now, proposal, add.name)
+    if failure:
+        say(f"Now: {failure.message}")
+
+
+def _compare(now: ProposalView | None, added: ProposalView, file: str) -> None:
+    rows = [
+        ("Now", *_figures(now)) if now else ("Now", "can't run"),
+        (f"With {file}", *_figures(added)),
+    ]
+    print_table(
+        ("", "Nodes", "Context", "Tokens/s", "First token")[: 3 if added.embeds else 5], rows
+    )
+    if now and not added.embeds:
+        before, after = (proposal.placements[0].predicted for proposal in (now, added))
+        decode = after.tokens_per_s / before.tokens_per_s
+        prefill = before.first_token_s / after.first_token_s
+        say(f"That is {decode:.2f} times today's speed in decode, and {prefill:.2f} in prefill.")
+
+
+def _figures(proposal: ProposalView) -> tuple[str, ...]:
+    nodes = dict.fromkeys(stage.node for plan in proposal.placements for stage in plan.stages)
+    plan = proposal.placements[0]
+    speed = f"{plan.predicted.tokens_per_s:.1f}", f"{plan.predicted.first_token_s:.2f} s"
+    return ", ".join(nodes), f"{plan.context:,}", *(() if proposal.embeds else speed)
 
 
 def _show_proposal(proposal: ProposalView) -> None:

@@ -184,10 +184,17 @@ class Client:
         model: ModelName,
         *,
         cluster: str | os.PathLike[str] | None = None,
+        add: str | os.PathLike[str] | None = None,
         **options: Unpack[PlanOptions],
     ) -> ProposalView:
-        """Where a model would run and how fast: here, or on the machines that a file describes."""
+        """Where a model would run and how fast: here, on a file's machines, or on both (`add`)."""
         body = load_body(model, options, PlanOptions)
+        if add is not None:
+            if cluster is not None:
+                raise InvalidRequestError(
+                    "--add adds to the real cluster, and --cluster stands in for it. Give one."
+                )
+            cluster, body["add"] = add, True
         if cluster is not None:
             try:
                 with Path(cluster).open("rb") as file:

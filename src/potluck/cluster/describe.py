@@ -107,6 +107,7 @@ def placement(
         recovering=placement.recovered and state == "loading",
         embeds=_embeds(cluster, deployment),
         context_remembered=deployment.options.constraints.context == placement.plan.context,
+        cost=placement.cost,
     )
 
 

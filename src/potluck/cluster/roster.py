@@ -31,6 +31,14 @@ class KnownMember(Struct, frozen=True):
     copies: tuple[StoredCopy, ...] = ()
     # The keys of the models that it may take to be loaded, or whose unloads it keeps for another.
     loads: frozenset[str] = frozenset()
+    cards: tuple[tuple[str, str], ...] = ()  # As in `Member`.
+    rings: frozenset[str] = frozenset()  # If it has cards: the keys of the models that it ran.
+    paused_until: float | None = 0.0  # When it next offers a device. None if that is open.
+
+    def has(self, keys: Collection[str], *, in_ring: bool) -> bool:
+        """Whether it left with a stage of one of these models, or else if that will do, a copy."""
+        stored = () if in_ring else (copy.model.key for copy in self.copies if not copy.removed)
+        return any(key in keys for key in (*self.rings, *stored))
 
 
 class StoredRoster(Struct, frozen=True):
@@ -59,7 +67,15 @@ class Roster:
             if h.stored
         )
         loads = _loads([*report.deployments, *cluster.deployments.values()]) | {*report.awaited}
-        if (new := KnownMember(report.name, day_of(unix_time), copies, loads)) != old:
+        rings = frozenset(
+            deployment.model.key
+            for deployment in report.deployments
+            if report.cards and any(report.id in p.nodes for p in deployment.placements)
+        )
+        ends = (pause.until for pause in report.pauses.values() if pause.until)
+        waking = report.cards, rings, 0.0 if report.offered else min(ends, default=None)
+        new = KnownMember(report.name, day_of(unix_time), copies, loads, *waking)
+        if new != old:
             self.members = {**self.members, report.id: new}
 
     def note_loads(self, cluster: Cluster) -> None:
@@ -75,6 +91,15 @@ class Roster:
 
     def absent(self, cluster: Cluster) -> list[str]:
         return [id for id in self.members if id not in cluster.members]
+
+    def wakeable(self, cluster: Cluster, unix_time: float) -> dict[str, KnownMember]:
+        """The absent members that allow it, unless they are paused."""
+        absent = ((id, self.members[id]) for id in self.absent(cluster))
+        return {
+            id: known
+            for id, known in absent
+            if known.cards and known.paused_until is not None and known.paused_until <= unix_time
+        }
 
     def absent_copies(self, cluster: Cluster) -> Iterator[tuple[str, StoredCopy]]:
         """Each with its member's name, and without those that wait to be removed."""

@@ -223,6 +223,7 @@ class Member(Struct, frozen=True):
     cache_bytes: int = 0  # What its saved prefix caches take.
     version: str = ""  # Of Potluck.
     pauses: dict[str, Pause] = {}  # By device.
+    cards: tuple[tuple[str, str], ...] = ()  # If it may be woken: each MAC address and its network.
     # The control loop fills these in.
     serial: int = 0  # Rises with each report.
     links: dict[str, Link] = {}

@@ -1,7 +1,8 @@
-"""Unloads a model that has been idle for as long as its last `keep_alive` allows."""
+"""Unloads a model that has been idle for as long as `keep_alive` or `--keep-alive` allows."""
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -24,10 +25,16 @@ class KeepAlive:
 
     Every member knows it, and requests through any member count as use. The member that was given
     it unloads the model, or the coordinator if that one has gone. A pinned model has no limit.
+
+    Until a request gives one, the limit is the shortest default among the members that hold the
+    model's layers or were asked for it.
     """
 
-    def __init__(self, mesh: Mesh, sync: StateSync, models: ModelManager) -> None:
+    def __init__(
+        self, mesh: Mesh, sync: StateSync, models: ModelManager, default_s: float | None
+    ) -> None:
         self._node = mesh.id
+        self._default_s = default_s
         self._sync = sync
         self._models = models
         self._limits = SharedMap(mesh, KEEP_ALIVE_CHANNEL, IdleLimitEntries)  # By model key.
@@ -50,23 +57,27 @@ class KeepAlive:
             self._open -= Counter([model])
             if deployment := self._models.running_as(model):
                 limit = self._limit(deployment)
-                if keep_alive_s is None and earlier and not limit:  # It got a longer context.
-                    keep_alive_s = earlier.seconds
                 if keep_alive_s is not None:
                     self._set(deployment, keep_alive_s)
+                elif earlier and not limit:  # It got a longer context.
+                    self._set(deployment, earlier.seconds, is_default=earlier.is_default)
+                self._set_default(deployment)
 
     def expiries(self) -> dict[str, float]:
         """When each model with a limit will be unloaded if it gets no request, by its name."""
         return {
             deployment.model.name: time.time() + max(0.0, self._left_s(deployment, limit))
             for deployment in self._sync.cluster.deployments.values()
-            if (limit := self._limit(deployment))
+            if (limit := self._limit(deployment)) and limit.seconds < math.inf
         }
 
     async def run(self) -> None:
         """Runs for as long as the node does."""
         while True:
             await self._sync.wait_for_change(timeout_s=_CHECK_EVERY_S)
+            for running, placement in self._sync.cluster.placements():
+                if self._node in placement.nodes:
+                    self._set_default(running)
             for key, limit in self._limits.items():
                 cluster = self._sync.cluster
                 owner = limit.node if limit.node in cluster.members else cluster.coordinator
@@ -85,15 +96,21 @@ class KeepAlive:
         except PotluckError:
             await asyncio.sleep(_CHECK_EVERY_S)
 
-    def _set(self, deployment: Deployment, seconds: float) -> None:
-        key = deployment.model.key
-        is_limited = 0 <= seconds < _FOREVER_S and not deployment.pinned
-        limit = IdleLimit(deployment.version, seconds, self._node) if is_limited else None
+    def _set_default(self, deployment: Deployment) -> None:
+        seconds, limit = self._default_s, self._limit(deployment)
+        if seconds is not None and (not limit or (limit.is_default and seconds < limit.seconds)):
+            self._set(deployment, seconds, is_default=True)
+
+    def _set(self, deployment: Deployment, seconds: float, *, is_default: bool = False) -> None:
+        if deployment.pinned:
+            return
+        key, seconds = deployment.model.key, seconds if 0 <= seconds < _FOREVER_S else math.inf
+        limit = IdleLimit(deployment.version, seconds, self._node, is_default)
         if limit != self._limits.get(key):
             self._limits.set(key, limit)
-        if limit:  # A request that only loads the model never reaches a head.
-            self._idle[key] = capacity.idle_s(self._sync.cluster, deployment), time.monotonic()
-            self._sync.local_change()
+        # A request that only loads the model never reaches a head.
+        self._idle[key] = capacity.idle_s(self._sync.cluster, deployment), time.monotonic()
+        self._sync.local_change()
 
     def _limit(self, deployment: Deployment) -> IdleLimit | None:
         limit = self._limits.get(deployment.model.key)

@@ -14,7 +14,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from potluck import planner
-from potluck.cluster import describe, health, placement
+from potluck.cluster import describe, health, imagined, placement
 from potluck.cluster.health import ModelWait
 from potluck.cluster.placement import LoadRequest, ModelInfo
 from potluck.cluster.recovery_policy import DISCOVERY_S
@@ -36,7 +36,7 @@ from potluck.engine.layout import check_states
 from potluck.models.catalogue import default_draft
 from potluck.models.library import Library, Manifest
 from potluck.models.names import is_gguf, parse_name
-from potluck.planner.cluster_file import parse_cluster
+from potluck.planner.cluster_file import ClusterFile, parse_cluster
 from potluck.planner.solve import LEAST_CONTEXT
 from potluck.threads import SingleFlight, in_thread
 
@@ -248,16 +248,18 @@ class ModelManager:
         return deployment.model.name
 
     async def plan(
-        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+        self, model: str, options: LoadOptions, file: ClusterFile | None
     ) -> ProposalView:
-        described = parse_cluster(cluster_file[1], cluster_file[0]) if cluster_file else None
+        described = parse_cluster(file.data, file.name) if file and not file.adds else None
         manifest = await self._names.resolve(model, download=True)
         cluster = await self._sync.poll()
+        if file and file.adds:
+            cluster = await in_thread(partial(imagined.with_machines, cluster, file))
         request = await self._load_request(manifest, options, download=True)
 
         def propose(request: LoadRequest) -> placement.Decision:
             if not described:
-                return self._decide(request)
+                return placement.decide(cluster, request, self._sync.read_model)
             draft = request.draft.model if request.draft and options.draft else None
             extra, drafts = placement.drafting(request, with_model=draft is not None)
             inputs = request.target.shape, *described, options.constraints
@@ -270,7 +272,7 @@ class ModelManager:
             )
         except DoesNotFitError as error:
             raise await in_thread(partial(self._advised, error, request, propose)) from None
-        names = cluster.names() | self._sync.cluster.names()
+        names = cluster.names()
         names |= {machine.id: machine.name for machine in described[0]} if described else {}
         shape, constraints = request.target.shape, request.options.constraints
         view = describe.proposal(decision.proposal, manifest.name, shape, constraints, names)

@@ -27,8 +27,9 @@ class IdleLimit(Struct, frozen=True):
     """How long a model may be idle before it is unloaded."""
 
     deployment: Version  # The limit ends with this version of the model's deployment.
-    seconds: float
+    seconds: float  # Infinite if a request has said that there is none.
     node: str  # The id of the member that was given it.
+    is_default: bool = False  # It comes from that member's settings, and not from a request.
 
 
 class PauseRequest(Struct, frozen=True):

@@ -34,6 +34,7 @@ class RingCost(Struct, frozen=True):
     link_row_s: float = 0.0  # For each further row, on the slowest link.
     batch_rows: int = BATCH_ROWS
     family: Family = "f16"  # Which of the devices' speeds the times come from.
+    hops_s: tuple[float, ...] = ()  # The parts of `links_s`: the hop into each stage of a ring.
 
 
 class StageTiming(Struct, frozen=True, array_like=True):

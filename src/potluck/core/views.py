@@ -9,7 +9,7 @@ from potluck.core.errors import Failure
 from potluck.core.jobs import JobView
 from potluck.core.pauses import Pause
 from potluck.core.shape import KvType
-from potluck.core.timing import Activity
+from potluck.core.timing import Activity, RingCost
 
 Phase = Literal["waiting", "downloading", "converting", "copying", "loading", "ready"]
 State = Literal["loading", "ready", "failed"]
@@ -108,6 +108,7 @@ class PlacementView(PlanView, frozen=True):
     recovering: bool = False  # It takes over from a placement that was lost.
     embeds: bool = False  # It is an embedding model, so the predicted speed doesn't apply.
     context_remembered: bool = False  # A user chose the context, so later loads keep it.
+    cost: RingCost | None = None  # The times that were predicted for its stages and links.
 
 
 class Event(Struct, frozen=True):

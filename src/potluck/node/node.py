@@ -22,6 +22,7 @@ from potluck.control.model_manager import ModelManager
 from potluck.control.model_names import ModelNames
 from potluck.control.pauses import Pauses
 from potluck.control.persistence import DeploymentStore
+from potluck.control.power import KeepAwake, Waker, has_work
 from potluck.control.state_sync import StateSync
 from potluck.core.administration import PruneView
 from potluck.core.aliases import Alias
@@ -40,6 +41,7 @@ from potluck.jobhost.router import PacketRouter
 from potluck.jobhost.service import JobService, with_thinned_curves
 from potluck.jobhost.store import JobStore
 from potluck.jobs.nodes import check_nodes
+from potluck.mesh import wake
 from potluck.mesh.identity import Invitation, load_identity
 from potluck.mesh.mesh import Mesh
 from potluck.mesh.runtime import MeshSettings
@@ -49,6 +51,7 @@ from potluck.node.calibration import Calibration
 from potluck.node.hardware import Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings, parse_entry
+from potluck.planner.cluster_file import ClusterFile
 from potluck.process.supervisor import family_resident_bytes
 from potluck.serving.defaults import Defaults, with_defaults
 from potluck.serving.embeddings import Embedder
@@ -112,7 +115,10 @@ class Node:
             library, mesh, sync, names, store, self._home.path / "caches"
         )
         self._models = ModelManager(library, sync, names, store.contexts)
-        self._keep_alive = KeepAlive(mesh, sync, self._models)
+        self._keep_alive = KeepAlive(mesh, sync, self._models, settings.keep_alive_s)
+        self._awake = KeepAwake(lambda s: self._jobs.busy or has_work(sync.cluster, mesh.id, s))
+        self._waker = Waker(mesh, sync, names, self._models, settings.patience)
+        self._cards = wake.Cards(mesh.bind)
         self._defaults = Defaults(library, self._models)
         self._requests = RequestClient(mesh, sync, self._models, settings.patience)
         self._chats = Chats(library, sync, self._requests)
@@ -132,6 +138,9 @@ class Node:
             tasks.create_task(self._sync.run())
             tasks.create_task(self._pauses.run())
             tasks.create_task(self._keep_alive.run())
+            tasks.create_task(self._awake.run())
+            if self._settings.allow_wake:
+                tasks.create_task(self._cards.run())
             for entry in self._settings.load:
                 tasks.create_task(self._models.load_at_start(*parse_entry(entry)))
             if not self._settings.no_standby:
@@ -236,43 +245,41 @@ class Node:
     async def tokenize(
         self, model: str, text: str | tuple[int, ...], *, add_special: bool
     ) -> Tokens:
-        name, _ = await self._names.requested(model)
-        async with self._using(name, None, None):
+        async with self._requested(model) as (name, _), self._using(name, None, None):
             return await self._chats.tokenize(name, text, add_special=add_special)
 
     async def embed(self, request: EmbedRequest) -> Embeddings:
-        name, alias = await self._names.requested(request.model)
-        async with self._using(
-            name, alias.parameters.num_ctx if alias else None, request.keep_alive_s
-        ):
-            return await self._embedder.embed(replace(request, model=name))
+        async with self._requested(request.model) as (name, alias):
+            context = alias.parameters.num_ctx if alias else None
+            async with self._using(name, context, request.keep_alive_s):
+                return await self._embedder.embed(replace(request, model=name))
 
     async def prepare(self, model: str, context: int | None, keep_alive_s: float | None) -> None:
-        defaults = await self.defaults(model)
-        async with self._using(
-            defaults.model, context or defaults.parameters.num_ctx, keep_alive_s
-        ):
-            async for _ in self._models.load(defaults.model, None, download=False):
-                pass
+        async with self._requested(model) as (name, alias):
+            context = context or (await self._defaults.of(name, alias)).parameters.num_ctx
+            async with self._using(name, context, keep_alive_s):
+                async for _ in self._models.load(name, None, download=False):
+                    pass
 
     def invitation(self) -> str:
         secret = load_identity(self._home.path, None).secret
         return f"potluck up --join {Invitation(secret, tuple(self._mesh.addresses())).code()}"
 
     async def load(self, model: str, options: LoadOptions | None) -> AsyncGenerator[ProgressEvent]:
-        if options:
-            name, options = await self._models.spelt_out(model, options)
-        else:
-            name, alias = await self._names.target_to_open(model)
-            if alias and (context := alias.parameters.num_ctx):
-                await self._models.ensure_context(name, context, download=True)
-        async with aclosing(self._models.load(name, options, download=True)) as events:
-            async for event in events:
-                yield event
+        async with self._awake.held(), self._waker.waking((await self._names.target(model))[0]):
+            if options:
+                name, options = await self._models.spelt_out(model, options)
+            else:
+                name, alias = await self._names.target_to_open(model)
+                if alias and (context := alias.parameters.num_ctx):
+                    await self._models.ensure_context(name, context, download=True)
+            async with aclosing(self._models.load(name, options, download=True)) as events:
+                async for event in events:
+                    yield event
 
     async def pull(self, model: str) -> AsyncGenerator[ProgressEvent]:
         name, _ = await self._names.target_to_open(model)
-        async with aclosing(self._inventory.pull(name)) as events:
+        async with self._awake.held(), aclosing(self._inventory.pull(name)) as events:
             async for event in events:
                 yield event
 
@@ -292,7 +299,7 @@ class Node:
         return await self._inventory.prune(last=last_copies, dry_run=dry_run)
 
     async def plan(
-        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+        self, model: str, options: LoadOptions, cluster_file: ClusterFile | None
     ) -> ProposalView:
         return await self._models.plan(*await self._models.spelt_out(model, options), cluster_file)
 
@@ -323,9 +330,17 @@ class Node:
     @contextlib.asynccontextmanager
     async def _serving(self, request: ChatRequest) -> AsyncIterator[ChatRequest]:
         """Gives the request with its model's full name and defaults."""
-        request = with_defaults(request, await self.defaults(request.model))
-        async with self._using(request.model, request.context, request.keep_alive_s):
-            yield request
+        async with self._requested(request.model) as (name, alias):
+            request = with_defaults(request, await self._defaults.of(name, alias))
+            async with self._using(name, request.context, request.keep_alive_s):
+                yield request
+
+    @contextlib.asynccontextmanager
+    async def _requested(self, model: str) -> AsyncIterator[tuple[str, Alias | None]]:
+        """Gives the model's full name and its alias, once its members are awake."""
+        name, alias = await self._names.requested(model)
+        async with self._awake.held(), self._waker.waking(name):
+            yield name, alias
 
     @contextlib.asynccontextmanager
     async def _using(
@@ -383,4 +398,5 @@ class Node:
             store_bytes=self._inventory.store_bytes,
             cache_bytes=self._inventory.cache_bytes,
             version=self._version,
+            cards=self._cards.current,
         )

@@ -23,7 +23,7 @@ from msgspec.structs import asdict, replace
 from potluck.core.errors import InvalidRequestError
 from potluck.core.options import Flag, options_of
 from potluck.core.plan import LoadOptions
-from potluck.core.units import MIB, is_loopback, parse_size
+from potluck.core.units import MIB, is_loopback, parse_duration, parse_size
 from potluck.models.names import canonical_name
 
 CONFIG_VERSION = 1
@@ -75,10 +75,19 @@ class Settings(Struct, frozen=True, rename="kebab"):
         _List,
         Flag("Keep a model loaded, as 'org/repo replicas=2'.", "MODEL", separator=r"\s*[,\n]\s*"),
     ] = ()
+    keep_alive: Annotated[
+        str | None,
+        Flag(
+            "Unload a model that a request loaded once it has been idle this long, such as 30m.",
+            "DURATION",
+            "when another needs its memory",
+        ),
+    ] = None
     remeasure: Annotated[bool, Flag("Measure the devices again before 30 days are up.")] = False
     no_standby: Annotated[bool, Flag("Keep no layers ready for another node's loss.")] = False
     no_restore: Annotated[bool, Flag("Don't bring back earlier models and jobs.")] = False
     allow_code: Annotated[bool, Flag("Run the task files of other members' jobs.")] = False
+    allow_wake: Annotated[bool, Flag("Let members wake this machine by wake-on-LAN.")] = False
     no_scan: Annotated[
         bool, Flag("Don't list the models in Ollama's, LM Studio's and Hugging Face's folders.")
     ] = False
@@ -123,6 +132,13 @@ class Settings(Struct, frozen=True, rename="kebab"):
     @property
     def disk_bytes(self) -> int | None:
         return None if self.disk is None else _size("--disk", self.disk)
+
+    @property
+    def keep_alive_s(self) -> float | None:
+        try:
+            return None if self.keep_alive is None else parse_duration(self.keep_alive)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"--keep-alive {error}") from None
 
     @property
     def cache_bytes(self) -> int:
@@ -232,6 +248,8 @@ def _check(settings: Settings) -> None:
         )
     if settings.disk_bytes is not None and settings.disk_bytes < MIB:
         raise InvalidRequestError(f"--disk {settings.disk} needs a unit, such as 200G.")
+    if (settings.keep_alive_s or 1) < 1:
+        raise InvalidRequestError(f"--keep-alive {settings.keep_alive} is under a second. Try 30m.")
     for entry in settings.load:
         parse_entry(entry)
     _check_access(settings)

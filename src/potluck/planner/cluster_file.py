@@ -2,10 +2,11 @@
 
 import re
 import tomllib
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from itertools import permutations, product
 from json import detect_encoding
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.hardware import CPU, RAM, Device, Link, Links, Machine, Speed
@@ -28,9 +29,28 @@ _NETWORKS = {"ethernet": (0.2, 1000.0), "wifi": (4.0, 250.0)}  # Latency in ms, 
 _SPEED_KEYS = ("bandwidth_gb_s", "tflops")
 _LINK_KEYS = ("latency_ms", "mbit_s")
 
+Port = tuple[float, float]  # The latency in ms and the Mbit/s from a machine to its switch.
 
-def parse_cluster(data: bytes, label: str) -> tuple[list[Machine], Links]:
-    """`label` names the file in messages."""
+
+class ClusterFile(NamedTuple):
+    """A cluster file as a user sent it."""
+
+    name: str
+    data: bytes
+    adds: bool = False  # Its machines join the real ones, and don't stand in for them.
+
+
+def parse_cluster(
+    data: bytes,
+    label: str,
+    members: Mapping[str, Port] = {},
+    measured: Mapping[tuple[str, str], Link] = {},
+) -> tuple[list[Machine], Links]:
+    """`label` names the file in messages.
+
+    The file may add to real `members`, whose links are `measured`. A machine with a member's name
+    has only what the file gives that member: more GPUs, or another size of RAM.
+    """
     values = _load(data, label)
     version = values.get("version")
     if type(version) is int and version > VERSION:
@@ -42,24 +62,34 @@ def parse_cluster(data: bytes, label: str) -> tuple[list[Machine], Links]:
         raise top.error(f"the first line must be `version = {VERSION}`")
 
     machines: list[Machine] = []
-    ports: dict[str, tuple[float, float]] = {}
-    groups: dict[str, list[str]] = {}
+    ports = dict(members)
+    groups = {name.casefold(): [name] for name in members}
+    unchanged = {name.casefold(): name for name in members}
     keys = ("name", "count", "memory", "network", "gpu", *_SPEED_KEYS, *_LINK_KEYS)
     for table in top.tables("machine", keys):
         name, count = table.text("name"), table.count()
         if not re.fullmatch(r"[^,:\s]([^,:]{0,62}[^,:\s])?", name):
             raise table.error("a name has 1 to 64 characters, and no comma or colon")
-        devices, memory = _hardware(table)
+        member = unchanged.pop(name.casefold(), None)
+        if member and (table.values.keys() - {"name", "memory", "gpu"} or len(table.values) < 2):
+            raise table.error(
+                f"{member} is a member, so it takes only `memory` and [[machine.gpu]]. Give a new "
+                "machine another name"
+            )
+        devices, memory = _hardware(table, is_new=not member)
         if sum(len(machine.devices) for machine in machines) + count * len(devices) > _MAX_DEVICES:
             raise table.error(f"a cluster file holds at most {_MAX_DEVICES} devices")
+        if member:
+            machines.append(Machine(member, member, devices, memory))
+            continue
         digits = len(str(count))
         names = [name] if count == 1 else [f"{name}-{n + 1:0{digits}}" for n in range(count)]
-        for key, members in ({each: [each] for each in names} | {name: names}).items():
-            if groups.setdefault(key.casefold(), members) is not members:
+        for key, group in ({each: [each] for each in names} | {name: names}).items():
+            if groups.setdefault(key.casefold(), group) is not group:
                 raise table.error(f"the name {key!r} is taken. Use `count` for identical machines")
         machines += [Machine(each, each, devices, dict(memory)) for each in names]
         ports |= dict.fromkeys(names, _port(table))
-    if not machines:
+    if not (machines or (members and "link" in values)):
         raise top.error("there is no [[machine]]. Add one")
 
     # Each machine's figures describe its way to the switch or access point.
@@ -67,8 +97,27 @@ def parse_cluster(data: bytes, label: str) -> tuple[list[Machine], Links]:
         (a, b): _link(ports[a][0] + ports[b][0], min(ports[a][1], ports[b][1]))
         for a, b in permutations(ports, 2)
     }
-    _override(top, links, groups)
+    usual = links | dict(measured)
+    links = {(a, b): link for (a, b), link in links.items() if not (a in members and b in members)}
+    links |= measured
+    _override(top, links, usual, groups)
     return machines, links
+
+
+def ports_of(names: Collection[str], links: Links) -> dict[str, Port]:
+    """Each machine's way to its switch, from links that were measured between machines."""
+    own = {a: {b: links[a, b] for b in names if (a, b) in links} for a in names}
+    # A link's latency is both its ends'. The far end's is taken as half of that machine's best.
+    half_ms = {a: min((link.latency_ms for link in own[a].values()), default=0) / 2 for a in names}
+    return {
+        name: (
+            max(0.0, min(link.latency_ms - half_ms[peer] for peer, link in peers.items())),
+            max(link.bytes_per_s for link in peers.values()) / _link(0, 1).bytes_per_s,
+        )
+        if peers
+        else _NETWORKS["ethernet"]
+        for name, peers in own.items()
+    }
 
 
 def _load(data: bytes, label: str) -> dict[str, Any]:
@@ -148,12 +197,12 @@ class _Table:
         return Device(name, "cpu" if name == CPU else "gpu", self.text("name", name), pool, speeds)
 
 
-def _hardware(table: _Table) -> tuple[tuple[Device, ...], dict[str, int]]:
+def _hardware(table: _Table, *, is_new: bool) -> tuple[tuple[Device, ...], dict[str, int]]:
     """A machine's devices, and its bytes by memory pool."""
     gpus = table.tables("gpu", ("name", "count", "memory", *_SPEED_KEYS))
     if sum(gpu.count() for gpu in gpus) > _MAX_DEVICES:
         raise table.error(f"a cluster file holds at most {_MAX_DEVICES} devices")
-    has_cpu = not gpus or any(key in table.values for key in _SPEED_KEYS)
+    has_cpu = (is_new and not gpus) or any(key in table.values for key in _SPEED_KEYS)
     devices = [table.device(CPU, RAM)] if has_cpu else []
     memory: dict[str, int] = {}
     for number, gpu in enumerate(kind for kind in gpus for _ in range(kind.count())):
@@ -162,12 +211,12 @@ def _hardware(table: _Table) -> tuple[tuple[Device, ...], dict[str, int]]:
         devices.append(gpu.device(name, RAM if unified else name))
         if not unified:
             memory[name] = gpu.size()
-    needed = "memory" in table.values or any(device.pool == RAM for device in devices)
-    return tuple(devices), {RAM: table.size() if needed else _GPU_HOST_BYTES} | memory
+    if "memory" in table.values or (is_new and any(device.pool == RAM for device in devices)):
+        memory[RAM] = table.size()
+    return tuple(devices), ({RAM: _GPU_HOST_BYTES} if is_new else {}) | memory
 
 
-def _port(table: _Table) -> tuple[float, float]:
-    """The latency in ms and the Mbit/s between a machine and its switch or access point."""
+def _port(table: _Table) -> Port:
     network = table.text("network", "ethernet").lower().replace("-", "")
     if network not in _NETWORKS:
         raise table.error('`network` must be "ethernet" or "wifi"')
@@ -179,9 +228,9 @@ def _link(latency_ms: float, mbit_s: float) -> Link:
     return Link(latency_ms, mbit_s * 1e6 / 8 * _WIRE_SHARE)
 
 
-def _override(top: _Table, links: Links, groups: dict[str, list[str]]) -> None:
+def _override(top: _Table, links: Links, usual: Links, groups: dict[str, list[str]]) -> None:
     """Applies the [[link]] tables. `groups` gives the machines that each name stands for."""
-    usual, named = dict(links), 0
+    named = 0
     for table in top.tables("link", ("between", "works", *_LINK_KEYS)):
         ends = table.values.get("between")
         if not isinstance(ends, list) or len(ends) != 2:

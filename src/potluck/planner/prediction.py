@@ -73,11 +73,11 @@ def ring_cost(
         step_s, chunk_s, copy_s = times_s.sum(axis=1).tolist()
         step_s += (stage is stages[-1]) * model.logits_s(device)
         costs.append(StageCost(step_s, (chunk_s - copy_s) / rows, number, copy_s))
-    ring = [stage.node for stage in (*stages, stages[0])] if len(stages) > 1 else []
+    ring = [stage.node for stage in (stages[-1], *stages)] if len(stages) > 1 else []
     hops = [model.hop(links.get(pair)) for pair in pairwise(ring)]
     link_row_s = max((hop.busy_s / rows for hop in hops), default=0.0)
-    links_s = sum(hop.token_s for hop in hops)
-    return RingCost(tuple(costs), links_s, link_row_s, shape.batch_rows, shape.family)
+    hops_s = tuple(hop.token_s for hop in hops)
+    return RingCost(tuple(costs), sum(hops_s), link_row_s, shape.batch_rows, shape.family, hops_s)
 
 
 class RingSpeed(Struct, frozen=True):

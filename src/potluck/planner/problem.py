@@ -130,6 +130,18 @@ class Problem:
         ]
 
     @cached_property
+    def unstored_bytes(self) -> dict[str, tuple[Ints, int]]:
+        """For each machine with little disk, what it lacks: of layers (cumulative) and the head."""
+        shape, found = self.inputs.shape, {}
+        every = np.array([*(layer.weight_bytes for layer in shape.layers), shape.head_bytes])
+        for machine in self.machines:
+            if machine.disk:
+                sizes = every.copy()
+                sizes[list(machine.disk.layers)] = 0
+                found[machine.id] = self.cumulative(sizes[:-1]).astype(np.int64), int(sizes[-1])
+        return found
+
+    @cached_property
     def hop_cost_s(self) -> Floats:
         """[sender, receiver] is what that hop adds to the objective, or inf if it can't be used."""
         token_s, chunk_s, _ = self._hop_times
@@ -325,10 +337,8 @@ class SizedProblem:
             borrowed = device_named(machine, option.prompt_gpu)
             fixed[borrowed.pool] = self._buffer_bytes + self._largest_layer_bytes
         if machine.disk:
-            sizes = np.array([*(layer.weight_bytes for layer in shape.layers), shape.head_bytes])
-            sizes[list(machine.disk.layers)] = 0
-            fixed[DISK] = head * int(sizes[-1]) + max(machine.disk.spool_bytes[: 1 + head])
-            cumulative[DISK] = self.problem.cumulative(sizes[:-1]).astype(np.int64)
+            cumulative[DISK], head_bytes = self.problem.unstored_bytes[machine.id]
+            fixed[DISK] = head * head_bytes + max(machine.disk.spool_bytes[: 1 + head])
         pools, extra = self.problem.pools, Counter(machine.correction.at(self.context))
         return [
             PoolUse(
