@@ -423,3 +423,19 @@ def test_sixteen_long_names_fit_any_screen_in_either_theme(visitor, split):
     button(page, "Use the light theme").click()
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(246, 243, 238)")
+
+
+def test_a_machine_is_paused_and_resumed_from_its_card(pair, visitor):
+    page = visitor.open(pair.a, "#cluster")
+    button(page, f"Pause {ODD}").click()
+    page.get_by_label("How long").select_option(label="For 3 hours")
+    button(page.get_by_role("dialog"), "Pause").click()
+    expect(page.get_by_text(f"{ODD} was paused from a until")).to_be_visible()
+    expect(button(page, f"Pause {ODD}")).to_have_count(0)
+    nodes = pair.keyed.http.get("/v1/cluster").json()["nodes"]
+    assert [bool(node["paused"] and node["devices"][0]["pause"]["until"]) for node in nodes] == [
+        True,
+        False,
+    ]
+    button(page, f"Resume {ODD}").click()
+    expect(button(page, f"Pause {ODD}")).to_be_enabled()

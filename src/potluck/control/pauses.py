@@ -11,6 +11,7 @@ from pathlib import Path
 from potluck.cluster import describe
 from potluck.cluster.control_loop import VACATE_S
 from potluck.cluster.state import Cluster, Member
+from potluck.cluster.yielding import Signals, YieldPolicy
 from potluck.control.protocol import PAUSE, PauseRequest
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import InvalidRequestError
@@ -47,6 +48,7 @@ class Pauses:
         self._refresh_room = refresh_room
         self._file = Record(home / "pauses.json", dict[str, Pause], PAUSES_VERSION)
         self._asked: dict[str, Pause] = {}
+        self._policy = YieldPolicy(0.0)  # Without `run_yielding`, it gets no signals.
         self._changing = asyncio.Lock()
         self.current: dict[str, Pause] = {}  # By device.
         mesh.serve(PAUSE, self._serve)
@@ -60,6 +62,22 @@ class Pauses:
             await asyncio.sleep(_CHECK_S)
             async with self._changing:
                 await self._update()
+
+    async def run_yielding(self, read: Callable[[Member], Signals], quiet_s: float) -> None:
+        """Beside `run`. `read` may block. Every device yields, since a game needs the CPU too."""
+        self._policy, failed = YieldPolicy(quiet_s), False
+        while True:
+            try:
+                signals = await in_thread(partial(read, self._own))
+            except Exception as error:  # A sensor that fails is no reason to end the node.
+                signals = Signals()
+                if not failed:
+                    log.warning("--yield can't read this machine's signals: %r", error)
+                failed = True
+            async with self._changing:
+                self._policy.update(signals, time.monotonic())
+                await self._update()
+            await asyncio.sleep(_CHECK_S)
 
     async def pause(self, node: str | None, device: str | None, for_s: float | None) -> NodeView:
         """Returns once the stages there have been ended."""
@@ -86,6 +104,8 @@ class Pauses:
                 asked |= dict.fromkeys(devices, Pause(request.by, until))
             await in_thread(partial(self._file.write, asked))
             self._asked = asked
+            if request.by is None:
+                self._policy.override()
             await self._update()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * VACATE_S):
@@ -106,12 +126,9 @@ class Pauses:
         return found
 
     def _in_force(self) -> dict[str, Pause]:
-        return {
-            device: pause
-            for device in self._devices
-            if (pause := self._asked.get(device))
-            and (pause.until is None or time.time() < pause.until)
-        }
+        asked = {d: p for d, p in self._asked.items() if p.until is None or time.time() < p.until}
+        unasked = Pause(reason=cause.value) if (cause := self._policy.cause) else None
+        return {d: pause for d in self._devices if (pause := asked.get(d, unasked))}
 
     async def _update(self) -> None:
         if (pauses := self._in_force()) == self.current:

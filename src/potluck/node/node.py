@@ -51,6 +51,7 @@ from potluck.node.calibration import Calibration
 from potluck.node.hardware import Hardware
 from potluck.node.home import Home
 from potluck.node.settings import Settings, parse_entry
+from potluck.node.signals import MachineSignals
 from potluck.planner.cluster_file import ClusterFile
 from potluck.process.supervisor import family_resident_bytes
 from potluck.serving.defaults import Defaults, with_defaults
@@ -137,6 +138,10 @@ class Node:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._sync.run())
             tasks.create_task(self._pauses.run())
+            if self._settings.yield_:
+                signals = await in_thread(lambda: MachineSignals(self._settings.yield_below_bytes))
+                quiet_s = self._settings.yield_quiet
+                tasks.create_task(self._pauses.run_yielding(signals.read, quiet_s))
             tasks.create_task(self._keep_alive.run())
             tasks.create_task(self._awake.run())
             if self._settings.allow_wake:

@@ -83,6 +83,20 @@ class Settings(Struct, frozen=True, rename="kebab"):
             "when another needs its memory",
         ),
     ] = None
+    yield_: Annotated[
+        bool,
+        Flag(
+            "Pause while other programs want the GPU or the memory, on battery, and when too hot.",
+            spelling="yield",
+        ),
+    ] = False
+    yield_below: Annotated[
+        str | None,
+        Flag("With --yield, the free RAM to protect.", "SIZE", "5% of it, and at least 1 GiB"),
+    ] = None
+    yield_quiet: Annotated[
+        _Seconds, Flag("With --yield, the quiet spell before it returns.", "SECONDS")
+    ] = 60.0
     remeasure: Annotated[bool, Flag("Measure the devices again before 30 days are up.")] = False
     no_standby: Annotated[bool, Flag("Keep no layers ready for another node's loss.")] = False
     no_restore: Annotated[bool, Flag("Don't bring back earlier models and jobs.")] = False
@@ -141,6 +155,10 @@ class Settings(Struct, frozen=True, rename="kebab"):
             raise InvalidRequestError(f"--keep-alive {error}") from None
 
     @property
+    def yield_below_bytes(self) -> int | None:
+        return None if self.yield_below is None else _size("--yield-below", self.yield_below)
+
+    @property
     def cache_bytes(self) -> int:
         return 0 if self.cache_disk.strip() == "0" else _size("--cache-disk", self.cache_disk)
 
@@ -163,7 +181,7 @@ def combine(layers: Iterable[tuple[str, Mapping[str, object]]]) -> Settings:
             if len(keys) > 1:
                 raise InvalidRequestError(f"{source} sets both api-key and api-key-file. Keep one.")
             values = {key: value for key, value in values.items() if key not in KEY_SOURCES}
-        values |= layer
+        values |= {key.rstrip("-"): value for key, value in layer.items()}  # For `yield_`.
         try:
             settings = msgspec.convert(values, Settings, strict=False)
         except msgspec.ValidationError as error:
@@ -250,6 +268,8 @@ def _check(settings: Settings) -> None:
         raise InvalidRequestError(f"--disk {settings.disk} needs a unit, such as 200G.")
     if (settings.keep_alive_s or 1) < 1:
         raise InvalidRequestError(f"--keep-alive {settings.keep_alive} is under a second. Try 30m.")
+    if settings.yield_below_bytes is not None and settings.yield_below_bytes < MIB:
+        raise InvalidRequestError(f"--yield-below {settings.yield_below} needs a unit, such as 4G.")
     for entry in settings.load:
         parse_entry(entry)
     _check_access(settings)
@@ -286,7 +306,7 @@ def _check_access(settings: Settings) -> None:
 def read_environment() -> dict[str, object]:
     values: dict[str, object] = {}
     for key, option in SETTINGS.items():
-        if text := os.environ.get(f"POTLUCK_{option.name.upper()}", "").strip():
+        if text := os.environ.get(f"POTLUCK_{option.name.rstrip('_').upper()}", "").strip():
             values[key] = from_text(key, text)
     return values
 

@@ -6,6 +6,7 @@ import { clock, count, duration, shortName, size } from "../format.js";
 import { addMachine } from "../invite.js";
 import { adviceButtons, failureNotice } from "../models/advice.js";
 import { badge, clipped, machineName, meter, notice, prose, tint } from "../widgets.js";
+import { pauseControls, resumeButton } from "./pause.js";
 import { placementCard } from "./placement.js";
 import { linkBetween } from "./stages.js";
 
@@ -45,7 +46,8 @@ export function clusterTab() {
 function cantRun([model, why]) {
   const text = why.includes(model) ? why : `${shortName(model)} can't run. ${why}`;
   const manage = el("a.button", { href: "#models" }, "Manage models");
-  return [notice("bad", text, manage, adviceButtons(why, { model })), failureNotice(model)];
+  const resume = feed.cluster.nodes.filter(({ paused }) => paused).map((node) => resumeButton(node));
+  return [notice("bad", text, resume, manage, adviceButtons(why, { model })), failureNotice(model)];
 }
 
 function nothingLoaded(alone) {
@@ -76,17 +78,19 @@ function machines() {
   return el("ul.machines", feed.cluster.nodes.map(present), departures().map(absent));
 }
 
-function present({ id, name, devices, leaving }) {
+function present(node) {
+  const { id, name, devices, leaving, paused } = node;
   const { placements } = feed.cluster;
   const used = placements.some(({ stages }) => stages.some((stage) => stage.node === name));
   const unused = placements.length > 0 && !used && badge("Unused");
-  const status = leaving ? badge("Leaving", "busy") : unused;
+  const status = leaving || paused ? badge(leaving ? "Leaving" : "Paused", "busy") : unused;
   return el(
     "li.card.machine.tinted",
     { key: id, style: tint(name) },
     el("header", el("span.dot"), machineName(name, "h3"), status),
     el("p.muted", distance(name)),
     devices.length ? devices.map(device) : el("p.muted", "Offers no device."),
+    !leaving && pauseControls(node),
   );
 }
 
@@ -97,12 +101,12 @@ function distance(name) {
   return `${duration(link.latency_ms / 1000)} away · ${Math.round(link.bytes_per_s / 125e3).toLocaleString("en")} Mbit/s`;
 }
 
-function device({ name, description, memory_bytes, used_bytes }) {
+function device({ name, description, memory_bytes, used_bytes, pause }) {
   const use = used_bytes ? `${size(used_bytes)} of ` : "";
   return el(
     "div.device",
     el("strong", name),
-    el("span", use + size(memory_bytes), !used_bytes && " free"),
+    el("span", pause ? "Paused" : [use + size(memory_bytes), !used_bytes && " free"]),
     meter(used_bytes / memory_bytes, `Memory in use on ${name}`),
     clipped(description, "small"),
   );
