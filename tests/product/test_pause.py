@@ -64,7 +64,7 @@ def test_a_pause_outlasts_a_restart_and_ends_by_itself(nodes, tiny):
     a = nodes.start("a")
     nodes.wait_ready()
     load(a, tiny, context=2048)
-    assert "a time such as" in refusal(a, "pause", "--for", "soon", status=2)
+    assert "not a duration" in refusal(a, "pause", "--for", "soon", status=2)
     pause = succeed(a, "pause", "--device", "CPU", "--for", "3h")["node"]["devices"][0]["pause"]
     assert 10_000 < pause["until"] - time.time() <= 3 * 3600
     a.kill()

@@ -5,10 +5,11 @@ from typing import Annotated
 import typer
 
 from potluck.cli.arguments import Json
-from potluck.cli.flags import _seconds
 from potluck.cli.output import print_outcome
 from potluck.client import connection
+from potluck.core.errors import InvalidRequestError
 from potluck.core.pauses import LONGEST_PAUSE_S
+from potluck.core.units import parse_duration
 from potluck.core.views import NodeView
 
 _NODE_HELP = "As `potluck status` names it. By default, this machine's."
@@ -16,15 +17,17 @@ _FOR_HELP = "Resume after this time, such as 45m or 3h."
 
 _Node = Annotated[str | None, typer.Argument(metavar="[NODE]", help=_NODE_HELP)]
 _Device = Annotated[str | None, typer.Option(metavar="D", help="Only this one, such as CUDA0.")]
-_For = Annotated[
-    float | None, typer.Option("--for", parser=_seconds, metavar="TIME", help=_FOR_HELP)
-]
+_For = Annotated[str | None, typer.Option("--for", metavar="TIME", help=_FOR_HELP)]
 
 
 def pause(
-    node: _Node = None, device: _Device = None, for_s: _For = None, json: Json = False
+    node: _Node = None, device: _Device = None, length: _For = None, json: Json = False
 ) -> None:
     """Give a machine back to its owner. Its layers and jobs move to the others."""
+    try:
+        for_s = None if length is None else parse_duration(length)
+    except InvalidRequestError as error:
+        raise typer.BadParameter(str(error), param_hint="--for") from None
     if for_s and for_s > LONGEST_PAUSE_S:
         raise typer.BadParameter("Leave it out for more than a year.", param_hint="--for")
     _show(connection.running().pause(node, device=device, for_s=for_s), json=json)

@@ -39,13 +39,13 @@ class Pauses:
         sync: StateSync,
         home: Path,
         devices: Collection[str],
-        refresh_room: Callable[[], None],
+        refresh_memory: Callable[[], None],
     ) -> None:
-        """`refresh_room` may block."""
+        """`refresh_memory` may block."""
         self._mesh = mesh
         self._sync = sync
         self._devices = devices
-        self._refresh_room = refresh_room
+        self._refresh_memory = refresh_memory
         self._file = Record(home / "pauses.json", dict[str, Pause], PAUSES_VERSION)
         self._asked: dict[str, Pause] = {}
         self._policy = YieldPolicy(0.0)  # Without `run_yielding`, it gets no signals.
@@ -134,7 +134,7 @@ class Pauses:
         if (pauses := self._in_force()) == self.current:
             return
         if resumed := [device for device in self.current if device not in pauses]:
-            await in_thread(self._refresh_room)  # Other programs may have taken or freed a GPU.
+            await in_thread(self._refresh_memory)  # Other programs may have taken or freed a GPU.
             log.info("Resumed %s.", " and ".join(resumed))
         if pauses:
             log.info("%s", describe_pauses(self._own.name, pauses, self._devices))

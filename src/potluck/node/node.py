@@ -26,6 +26,7 @@ from potluck.control.power import KeepAwake, Waker, has_work
 from potluck.control.state_sync import StateSync
 from potluck.core.administration import PruneView
 from potluck.core.aliases import Alias
+from potluck.core.hardware import CPU
 from potluck.core.jobs import JobSpec, JobView
 from potluck.core.plan import LoadOptions
 from potluck.core.protocol import PROTOCOL
@@ -107,7 +108,7 @@ class Node:
             mesh, library, self._stages.reconciler, store, self._describe, self._refresh_room
         )
         devices = [device.name for device in hardware.devices]
-        self._pauses = Pauses(mesh, sync, self._home.path, devices, self._refresh_room)
+        self._pauses = Pauses(mesh, sync, self._home.path, devices, self._refresh_memory)
         await self._pauses.restore()
         self._aliases = Aliases(mesh, self._home.path)
         await self._aliases.restore()
@@ -363,7 +364,8 @@ class Node:
         hardware.cores = replace(hardware.cores, threads=threads)
         hardware.memory.set_cap(settings.memory_bytes)
         self._library.set_cap(settings.disk_bytes)
-        await in_thread(self._refresh_room)
+        await in_thread(self._inventory.refresh_disk)
+        await in_thread(self._refresh_memory)
         self._limits.update(hardware.memory.limits())
         workers = sum(map(Counter, self._jobs.workers.reserved().values()), Counter[str]())
         self._stages.reconfigure(settings.name, threads, Counter(self._limits) - workers)
@@ -377,6 +379,10 @@ class Node:
 
     def _refresh_room(self) -> None:
         self._inventory.refresh_disk()
+        if self._pauses.current.keys() <= {CPU}:  # Reading a GPU opens it, which disturbs a game.
+            self._refresh_memory()
+
+    def _refresh_memory(self) -> None:
         self._hardware.memory.refresh(lambda: self._held() if self._stages.settled else None)
 
     def _describe(self) -> Member:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -58,8 +59,7 @@ class Provisioner:
 
     def leaving(self) -> list[ReplicaState]:
         """The replicas on a node that stops or pauses, which waits a little for their release."""
-        machines = [node.machine for node in self._context.resources()]
-        offered = {(machine.id, device.name) for machine in machines for device in machine.devices}
+        offered = _devices(self._context.resources())
         return [
             replica
             for replica in self._pool.replicas
@@ -112,6 +112,17 @@ class Provisioner:
         elif not self._can_average or room <= 0:
             new = [node for node in idle if node.incarnation not in self._planned_for]
             self.could_replan = bool(new) and self._would_use(new, nodes)
+        if busy and self._would_use_resumed_device(busy, nodes):
+            self.could_replan = True
+
+    def _would_use_resumed_device(self, busy: set[str], nodes: list[NodeResources]) -> bool:
+        """A node may have kept a worker on one device while another was paused."""
+        resumed = _devices(node for node in nodes if node.machine.id in busy)
+        resumed -= _devices(self._nodes.values())
+        with contextlib.suppress(DoesNotFitError):
+            replicas = self._plan(nodes).replicas if resumed else ()
+            return any((r.machine, r.device) in resumed for each in replicas for r in each.ranks)
+        return False
 
     def _chosen_nodes(self) -> list[NodeResources]:
         return chosen(self._pool.willing_nodes(), self._settings.nodes, self._pool.status)
@@ -215,3 +226,7 @@ class Provisioner:
                 self._note(f"{who} is left out until it is restarted: {failure.reason}")
                 return
         self._note(f"Lost {who} after step {step:,}: {failure.reason}")
+
+
+def _devices(nodes: Iterable[NodeResources]) -> set[tuple[str, str]]:
+    return {(node.machine.id, device.name) for node in nodes for device in node.machine.devices}
