@@ -10,9 +10,7 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 MAX_REPLICAS = 1 << 16
 MAX_RANK = 1024  # Of an adapter, to train or to serve.
-# The model types that can be trained. Each hands its embedding's rows to its layers as they are,
-# and has a plain product for a head.
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+ALL_LINEAR = "all-linear"  # As a target of LoRA, it means every linear module in the layers.
 
 
 class Lora(Struct, frozen=True, kw_only=True):

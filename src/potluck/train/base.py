@@ -1,9 +1,8 @@
 """The model that training starts from, read a tensor at a time."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,18 @@ import torch
 from msgspec import Struct
 
 from potluck.core.errors import BadModelError, InvalidRequestError
-from potluck.core.training import ARCHITECTURES
-from potluck.core.units import MIB
 from potluck.core.views import Report
-from potluck.models import sources
 from potluck.models.convert import adapter, safetensors
-from potluck.models.convert.adapter import EMBEDDING_MATRIX, OUTPUT_MATRIX, AdaptedFiles
-from potluck.models.convert.converter import read_weights
+from potluck.models.convert.adapter import AdaptedFiles
 from potluck.models.convert.safetensors import read_json, weight_files
-from potluck.models.files import Files, Folder
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.inspection import ModelSource
 from potluck.models.names import ModelName, is_gguf, parse_name
 from potluck.models.sources import SourceOpener, cached_repository
 from potluck.train.download import download
-from potluck.train.initial import complete_config, initial_tensor, tensor_shapes
+from potluck.train.initial import InitialWeights, complete_config
+from potluck.train.model import Shapes, skeleton, tensor_shapes
+from potluck.train.stored import StoredTensors, read_layout
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 _TOKEN_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
@@ -37,8 +33,6 @@ _SETTINGS = (*TOKENIZER_FILES, GENERATION_CONFIG, "config.json", adapter.ADAPTER
 _NAME_A_TOKENIZER = "Copy one there. From scratch, --tokenizer can name a model that has one."
 _NAME_THE_ORIGINAL = "Name the original model: a repository or folder of safetensors."
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
 
 class BaseModel(Struct, frozen=True, kw_only=True):
     """A model's configuration, tokenizer and starting weights, whether trained or new."""
@@ -46,13 +40,19 @@ class BaseModel(Struct, frozen=True, kw_only=True):
     name: str  # It is org/repo, or a path.
     revision: str  # It is the commit, or a digest of the files' sizes and times.
     config: dict[str, Any]
+    model: Any  # Its skeleton, whose names for tensors are the ones used in training.
     folder: Path  # It has the tokenizer and the chat template.
     generation_config: Path | None
     tensor: Callable[[str], torch.Tensor]  # Any thread may call it. The type is as stored.
     adaptable: bool  # `name` holds these weights as they are, so an adapter can refer to it.
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return tensor_shapes(self.config)
+    @property
+    def text_config(self) -> Any:
+        """transformers' settings for its text model, whatever config.json calls them."""
+        return self.model.config.get_text_config()
+
+    def shapes(self) -> Shapes:
+        return tensor_shapes(self.model)
 
 
 def open_base(
@@ -99,19 +99,15 @@ def _trained(opener: SourceOpener, name: ModelName, report: Report) -> BaseModel
     base = opener.base_of(model.files)
     # Only the headers are read here, so a model that can't be trained is never downloaded.
     files = AdaptedFiles(model.files, base.files) if base else model.files
-    weights = read_weights(files, ARCHITECTURES)
-    weights.config.map_tensors(weights.stored)
+    read_layout(files)
     folders = [_fetch(opener, each, report, weights=True) for each in (model, base) if each]
-    stored = _StoredTensors(folders, weights)
-    config = read_json(stored.files, "config.json", dict[str, Any])
-    config["model_type"] = config["model_type"].lower()
-    config["vocab_size"] = weights.config.vocabulary_size
-    config["tie_word_embeddings"] = stored.is_tied()
+    stored = StoredTensors(folders)
     repository = cached_repository(name.source) if name.is_path else None
     return BaseModel(
         name=str(repository[0]) if repository else name.source,
         revision=repository[1] if repository else model.revision,
-        config=config,
+        config=stored.config,
+        model=skeleton(stored.config),
         folder=_with_tokenizer(folders),
         generation_config=_first(folders, GENERATION_CONFIG),
         tensor=stored.tensor,
@@ -130,14 +126,16 @@ def _new(
     tokenizer_source = opener.open(parse_name(tokenizer)) if tokenizer else model
     folder = _with_tokenizer([_fetch(opener, tokenizer_source, report, weights=False)])
     config = complete_config(stated, folder, borrowed=tokenizer is not None)
-    tensor_shapes(config)
+    built = skeleton(config)
+    config["architectures"] = [type(built).__name__]
     return BaseModel(
         name=name.source,
         revision=hashlib.sha256(msgspec.json.encode(config)).hexdigest()[:40],
         config=config,
+        model=built,
         folder=folder,
         generation_config=None if tokenizer else _first([folder], GENERATION_CONFIG),
-        tensor=partial(initial_tensor, config, seed),
+        tensor=InitialWeights(config, seed).tensor,
         adaptable=False,
     )
 
@@ -165,53 +163,3 @@ def _with_tokenizer(folders: list[Path]) -> Path:
 
 def _first(folders: list[Path], file: str) -> Path | None:
     return next((folder / file for folder in folders if (folder / file).is_file()), None)
-
-
-class _StoredTensors:
-    """Reads a model's tensors from its safetensors files, with any adapter merged in.
-
-    `folders` is a model's, or an adapter's and then its base's. Tensors are read throughout a job,
-    so each read checks that the files haven't changed.
-    """
-
-    def __init__(self, folders: Sequence[Path], weights: adapter.Weights) -> None:
-        own, *base = map(Folder, folders)
-        self.files: Files = AdaptedFiles(own, base[0]) if base else own
-        self._weights = weights
-        self._watched = {
-            folder.path: [file for file in folder.sizes() if file.endswith(".safetensors")]
-            for folder in (own, *base)
-        }
-        self._first_fingerprint = self._fingerprint()
-
-    def tensor(self, name: str) -> torch.Tensor:
-        where = self._weights.stored[name]
-        values = torch.frombuffer(self._bytes(where), dtype=_DTYPES[where.dtype]).view(where.shape)
-        if delta := self._weights.deltas.get(name):
-            change = adapter.LoraFactors(delta, bytes(self._bytes(delta.a) + self._bytes(delta.b)))
-            values = torch.from_numpy(change.added_to(values.float().numpy(), 0))
-        if self._fingerprint() != self._first_fingerprint:
-            raise BadModelError(f"{self.files.label} has changed since the job began. Start again.")
-        return values
-
-    def is_tied(self) -> bool:
-        """Some tied models store the matrix twice. If the copies differ, it is not tied."""
-        stored, deltas = self._weights.stored, self._weights.deltas
-        if not self._weights.config.tied or OUTPUT_MATRIX not in stored:
-            return self._weights.config.tied
-        embedding, head = stored[EMBEDDING_MATRIX], stored[OUTPUT_MATRIX]
-        if {EMBEDDING_MATRIX, OUTPUT_MATRIX} & deltas.keys() or embedding.dtype != head.dtype:
-            return False
-        return all(
-            self._bytes(embedding, start, MIB) == self._bytes(head, start, MIB)
-            for start in range(0, embedding.length, MIB)
-        )
-
-    def _bytes(
-        self, where: safetensors.TensorLocation, start: int = 0, most: int | None = None
-    ) -> bytearray:
-        length = min(where.length - start, most or where.length)
-        return safetensors.read_bytes(self.files, where.file, where.start + start, length)
-
-    def _fingerprint(self) -> list[str]:
-        return [sources.fingerprint(folder, files) for folder, files in self._watched.items()]

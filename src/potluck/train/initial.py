@@ -1,60 +1,71 @@
 """A model that is trained from scratch: its configuration, and its random weights."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import threading
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoTokenizer, PreTrainedModel
 
 from potluck.core.errors import BadModelError
-from potluck.core.training import ARCHITECTURES
-from potluck.models.convert.adapter import EMBEDDING_MATRIX
-from potluck.models.convert.families import read_config
+from potluck.train.model import skeleton, swap
 
 _BLOCK_VALUES = 1 << 20  # numpy samples in float64, so a tensor is filled a block at a time.
 
 
-class _ConfigFile:
-    """A configuration in memory, as the folder of files that the converter reads."""
+class InitialWeights:
+    """Tensors as the model's own code initialises them. Each depends on the seed and its name."""
 
-    label = "the configuration"
+    def __init__(self, config: dict[str, Any], seed: int) -> None:
+        self._model, self._seed = skeleton(config), seed
+        self.parameters: dict[str, nn.Parameter] = dict(self._model.named_parameters())
+        self._lock = threading.Lock()
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._data = msgspec.json.encode(config)
+    @torch.no_grad()
+    def tensor(self, name: str) -> Tensor:
+        """Only this tensor is given memory, while its module and those around it initialise."""
+        with self._lock:
+            *path, key = name.split(".")
+            modules = [self._model.get_submodule(".".join(path[:n])) for n in range(len(path) + 1)]
+            empty = getattr(modules[-1], key)
+            values = torch.zeros_like(empty, device="cpu")
+            held = nn.Parameter(values) if name in self.parameters else values
+            swap(modules[-1], {empty: held})
+            with _SeededSampling(f"{self._seed} {name}"):
+                for depth in range(len(modules), 0, -1):
+                    owners: list[Any] = [m for m in modules[:depth] if isinstance(m, PreTrainedModel)]
+                    owners[-1]._init_weights(modules[depth - 1])
+            swap(modules[-1], {held: empty})
+            return values
 
-    def sizes(self) -> Mapping[str, int]:
-        return {"config.json": len(self._data)}
 
-    def stream(self, name: str, start: int, length: int) -> Iterator[bytes]:
-        yield self._data[start : start + length]
+class _SeededSampling(TorchDispatchMode):
+    """Draws torch's random numbers from numpy, since torch's streams differ between machines."""
 
+    def __init__(self, seed: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # numpy promises to keep only this class's streams.
+        digest = hashlib.sha256(seed.encode()).digest()
+        self._random = np.random.RandomState(np.frombuffer(digest, "<u4"))
 
-def tensor_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Raises BadModelError for a configuration that can't be right."""
-    return read_config(_ConfigFile(config), ARCHITECTURES).shapes()
-
-
-def initial_tensor(config: Mapping[str, Any], seed: int, name: str) -> torch.Tensor:
-    """A float32 tensor by transformers' scheme. It depends on the seed and its name alone."""
-    shape = tensor_shapes(config)[name]
-    if name.endswith(".bias"):
-        return torch.zeros(shape, dtype=torch.float32)
-    if len(shape) == 1:
-        return torch.ones(shape, dtype=torch.float32)
-    # torch's streams differ between devices, and numpy promises to keep only this class's.
-    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    random = np.random.RandomState(np.frombuffer(digest, "<u4"))
-    spread = config.get("initializer_range") or 0.02
-    values = np.empty(shape, np.float32)
-    for start in range(0, values.size, _BLOCK_VALUES):
-        block = values.reshape(-1)[start : start + _BLOCK_VALUES]
-        block[:] = random.normal(0, spread, block.size)
-    if name == EMBEDDING_MATRIX and config.get("pad_token_id") is not None:
-        values[config["pad_token_id"]] = 0
-    return torch.from_numpy(values)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        sample = {"normal_": self._random.normal, "uniform_": self._random.uniform}.get(name)
+        if sample is None:
+            result = func(*args, **kwargs or {})
+            sample = {"randn": self._random.normal, "rand": self._random.uniform}.get(name)
+            args = (result,)
+        else:
+            result = args[0]
+        if sample is not None and not result.is_meta:
+            one, other = *args[1:], *(0, 1)[len(args) - 1 :]
+            for block in result.view(-1).split(_BLOCK_VALUES):
+                block.copy_(torch.from_numpy(sample(one, other, len(block))))
+        return result
 
 
 def complete_config(stated: dict[str, Any], folder: Path, *, borrowed: bool) -> dict[str, Any]:
@@ -62,14 +73,14 @@ def complete_config(stated: dict[str, Any], folder: Path, *, borrowed: bool) -> 
 
     If the tokenizer is `borrowed` from another model, its ids replace the stated ones.
     """
-    from transformers import AutoTokenizer  # It takes seconds, and other jobs don't need it here.
-
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises nothing more exact.
         raise BadModelError(
             f"the tokenizer in {folder} can't be read: {error}. Name another with --tokenizer."
         ) from error
+    if isinstance(text := stated.get("text_config"), dict):  # Only the text model can be trained.
+        stated = text
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = stated | ids | {"pad_token_id": None} if borrowed else ids | stated
     config.pop("quantization_config", None)  # It describes weights that aren't used.

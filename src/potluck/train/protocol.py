@@ -44,11 +44,24 @@ _MAX_UNREAD_BUNDLES = 2
 _POLL_S = 0.2
 
 
+class Anatomy(Struct, frozen=True, kw_only=True):
+    """What probing a language model found."""
+
+    before: tuple[str, ...] = ()  # The tensors outside its layers that the first rank holds.
+    after: tuple[str, ...] = ()  # Those that the last rank holds.
+    divisible: bool = True  # Its layers pass on only hidden states, so it can be cut anywhere.
+    layer_outputs: int = 0  # The length of the tuple that a layer returns, or 0 for a tensor.
+    packs: bool = False  # Examples that share a row don't see each other.
+    sample: bytes = b""  # A few packed rows.
+    sample_loss: float = 0.0  # The whole model's mean loss on them.
+
+
 class ModelSpec(WorkerMessage, frozen=True):
     """What a worker needs in order to build its layers of a language model."""
 
     config: dict[str, Any]
     workload: Workload
+    anatomy: Anatomy = Anatomy()
 
 
 class TaskSpec(WorkerMessage, frozen=True):

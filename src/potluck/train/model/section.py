@@ -1,9 +1,16 @@
-"""One rank's layers, run by transformers' own model with the other layers left out.
+"""One rank's layers, run by the model's own forward pass.
 
-The last rank also has the embedding, the final norm and the LM head. Tied weights then have one
-owner, and ranks exchange a step's embedded rows in place of the whole embedding's gradient.
+Every rank runs that pass from its start, so masks, rotary tables and multipliers are the model's
+own. Earlier ranks' layers only return the hidden states that this rank was sent, and the pass is
+stopped after the rank's last layer, or on the last rank at the output matrix.
+
+The last rank also has the embedding matrix. Tied weights then have one owner, and ranks exchange a
+step's embedded rows in place of the whole matrix's gradient.
 """
 
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +18,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from potluck.core.training import Precision, Rank
-from potluck.train.model import skeleton
-from potluck.train.model.weights import Fetch, add_adapters, load_weights, stored_name
+from potluck.train.model import hollow, layers_path, skeleton, tensor_shapes
+from potluck.train.model.head import LmHead
+from potluck.train.model.weights import Fetch, add_adapters, load_weights
 from potluck.train.protocol import ModelSpec
-from potluck.train.rows import IGNORED
 
-_LOGIT_TOKENS = 256  # So many tokens' logits are held at once.
-_CPU_BLOCK = 2**20  # So many values are converted at once, few enough to stay in the cache.
-_GPU_BLOCK = 2**24  # A GPU needs more to be worth a kernel's launch.
+LEAST_FILLED = 0.75  # Unpacked examples run together if each has this part of the longest's length.
+
+
+class _Reached(BaseException):
+    """Stops the model's forward pass. It is no error, so no handler of errors may catch it."""
 
 
 class Section(nn.Module):
@@ -28,36 +37,46 @@ class Section(nn.Module):
         self, spec: ModelSpec, rank: Rank, device: torch.device, fetch: Fetch, *, is_last: bool
     ) -> None:
         super().__init__()
-        model, workload = skeleton(spec.config), spec.workload
+        model, workload, anatomy = skeleton(spec.config), spec.workload, spec.anatomy
         self.device, self.dtype = device, product_type(device, workload.precision)
-        decoder, tied = model.model, model.config.tie_word_embeddings
-        self.width: int = model.config.hidden_size
-        for index in range(len(decoder.layers)):
-            if index not in range(*rank.layers):
-                decoder.layers[index] = _Skipped()
-        if workload.lora is not None and range(*rank.layers):
-            add_adapters(model, workload.lora)
-        if tied or not is_last:
-            model.lm_head = None
-        if not is_last:
-            decoder.embed_tokens, decoder.norm = None, nn.Identity()
-        decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(device)
-        load_weights(model, workload, device, self.dtype, fetch)
-        for index in range(*rank.layers) if rank.recompute else ():
-            decoder.layers[index] = _Recomputed(decoder.layers[index])
-        self._model: Any = model
+        self._model, self._anatomy = model, anatomy
+        path, embedding = layers_path(model), model.get_input_embeddings()
+        layers, output = model.get_submodule(path), model.get_output_embeddings()
+        own = range(*rank.layers) if anatomy.divisible else range(len(layers))
+        self._is_first = own.start == 0
+        self._given = torch.empty(0)  # The input of the pass that is running.
+        self._padding: int | None = embedding.padding_idx
+
+        hollow(model, device)
+        inside = tuple(f"{path}.{index}." for index in own)
+        ends = {*anatomy.before * self._is_first, *anatomy.after * is_last}
+        names = [name for name in tensor_shapes(model) if name.startswith(inside) or name in ends]
+        self._trainable = load_weights(model, names, workload, device, self.dtype, fetch)
+        if workload.lora is not None:
+            self._trainable = add_adapters(model, inside, workload.lora, workload.seed, device)
         # These are kept even if an optimiser drops them, since fresh memory is slow to touch.
-        self._gradients = [(each, torch.empty_like(each)) for each in self.trainable().values()]
+        self._gradients = [(each, torch.empty_like(each)) for each in self._trainable.values()]
+
+        self._matrix: nn.Parameter = embedding.weight
+        self.width: int = self._matrix.shape[1]
+        weight, bias = output.weight, output.bias
+        del embedding.weight
+        embedding.padding_idx = None
+        embedding.forward = partial(self._look_up, embedding, embedding.forward)
+        output.forward = _stop
+        for layer in layers[: own.start]:
+            layer.forward = self._stand_in
+        for layer in layers[own.start : own.stop] if rank.recompute else ():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if is_last:
-            self.head = LmHead((decoder.embed_tokens if tied else model.lm_head).weight, self.dtype)
+            finish = self._finisher(model.get_submodule(path.rpartition(".")[0]))
+            self.head = LmHead(weight, bias, finish, self.dtype)
+        else:
+            layers[own.stop - 1].register_forward_hook(lambda _, __, given: _stop(given))
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """They are in fp32, named as transformers or peft does. No two ranks have the same one."""
-        return {
-            stored_name(path.replace(".recomputed.", ".")): weight
-            for path, weight in self._model.named_parameters()
-            if weight.requires_grad
-        }
+        return self._trainable
 
     def clear_gradients(self) -> None:
         for weight, gradient in self._gradients:
@@ -65,110 +84,98 @@ class Section(nn.Module):
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:
-        rows: Tensor = self._model.model.embed_tokens(tokens.to(self.device))
-        return rows.float()
+        return nn.functional.embedding(tokens.to(self.device), self._matrix).float()
 
     def embed_backward(self, tokens: Tensor, gradient: Tensor) -> None:
         """Adds to the embedding's gradient, which autograd would make anew for each micro-batch."""
-        embedding = self._model.model.embed_tokens
         tokens, gradient = tokens.to(self.device).flatten(), gradient.to(self.device).flatten(0, 1)
-        if embedding.padding_idx is not None:
-            kept = tokens != embedding.padding_idx
+        if self._padding is not None:
+            kept = tokens != self._padding
             tokens, gradient = tokens[kept], gradient[kept]
-        embedding.weight.grad.index_add_(0, tokens, gradient)
+        assert self._matrix.grad is not None
+        self._matrix.grad.index_add_(0, tokens, gradient)
 
-    def forward(self, hidden: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
+        """`hidden` is the previous rank's output, or on the first rank the embedded rows."""
+        hidden, tokens = hidden.to(self.device), tokens.to(self.device)
+        if self._anatomy.packs:
+            return self._run(hidden, tokens, positions.to(self.device))
+        places, outputs = [], []
+        for cells, filled in _unpacked(positions):
+            places.append(cells[filled])
+            cells, filled = cells.to(self.device), filled.to(self.device)
+            counting = torch.arange(cells.shape[1], device=self.device).repeat(len(cells), 1)
+            output = self._run(hidden.flatten(0, 1)[cells], tokens.flatten()[cells], counting)
+            outputs.append(output[filled])
+        order = torch.cat(places).argsort().to(self.device)
+        return torch.cat(outputs)[order].view(*tokens.shape, -1)
+
+    def _run(self, hidden: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
+        self._given = hidden
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != torch.float32):
-            # Given no cache and no mask, it starts an example wherever the positions restart.
-            output: Tensor = self._model.model(
-                inputs_embeds=hidden.to(self.device),
-                position_ids=positions.to(self.device),
-                use_cache=False,
-            ).last_hidden_state
-        return output
+            try:
+                run_model(self._model, tokens, positions)
+            except _Reached as reached:
+                output: Tensor = reached.args[0]
+        return output.float()
 
+    def _look_up(self, embedding: Any, forward: Callable[..., Tensor], tokens: Tensor) -> Tensor:
+        """The module still scales its rows, if it does. Its matrix is just this batch's rows."""
+        rows = self._given.flatten(0, 1)
+        embedding.weight = rows if self._is_first else rows.detach()
+        return forward(torch.arange(len(rows), device=self.device).view(tokens.shape))
 
-class _Skipped(nn.Module):
-    """Stands in for another rank's layer, so that the rest keep their numbers."""
-
-    def forward(self, hidden: Tensor, *_: object, **__: object) -> Tensor:
-        return hidden
-
-
-class _Recomputed(nn.Module):
-    """Keeps only the layer's input, and computes the rest again for the backward pass."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.recomputed = layer
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(self.recomputed, *args, use_reentrant=False, **kwargs)
-
-
-class LmHead:
-    """Computes the cross-entropy loss from the last hidden states.
-
-    A micro-batch's logits and their gradients can outweigh all its other activations. So they are
-    made for a few tokens at a time, only for tokens with a target, and become gradients at once.
-    """
-
-    def __init__(self, weight: nn.Parameter, dtype: torch.dtype) -> None:
-        self._weight, self._dtype = weight, dtype
-        block = _CPU_BLOCK if weight.device.type == "cpu" else _GPU_BLOCK
-        vocabulary, width = weight.shape
-        entries = max(1, block // width)
-        self._blocks = [slice(first, first + entries) for first in range(0, vocabulary, entries)]
-        self._softmax_rows = max(1, block // vocabulary)
-
-    def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return self._loss(hidden, targets, None)[0]
-
-    def scaled_loss(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
-        """Adds to the weight's gradient at once. The result's `backward` reaches the layers."""
-        total, gradient = self._loss(hidden, targets, scale)
-        # The second term is zero, but its gradient is the one that was just computed.
-        carrier = (hidden * gradient).sum()
-        return total * scale + (carrier - carrier.detach())
+    def _stand_in(self, *_: object, **__: object) -> Any:
+        outputs = self._anatomy.layer_outputs
+        return (self._given, *[None] * (outputs - 1)) if outputs else self._given
 
     @torch.no_grad()
-    def _loss(self, hidden: Tensor, targets: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
-        """The sum over counted tokens, and the gradient of `scale` times it, if that is given."""
-        states, targets = hidden.flatten(0, 1), targets.to(hidden.device).flatten()
-        total = torch.zeros((), device=hidden.device)
-        gradient = torch.zeros_like(states)
-        counted = (targets != IGNORED).nonzero().flatten()
-        for first in range(0, len(counted), _LOGIT_TOKENS):
-            chosen = counted[first : first + _LOGIT_TOKENS]
-            x = states[chosen].to(self._dtype)
-            logits = x.new_empty(len(x), len(self._weight))
-            for block in self._blocks:
-                logits[:, block] = x @ self._weight[block].to(self._dtype).T
-            total += self._score(logits, targets[chosen], scale)
-            if scale is not None:
-                gradient[chosen] = self._backward(x, logits)
-        return total, gradient.view_as(hidden)
+    def _finisher(self, decoder: Any) -> Callable[[Tensor], Tensor] | None:
+        """The end of the model's forward pass, as a function of raw logits, if it changes them.
 
-    def _score(self, logits: Tensor, targets: Tensor, scale: float | None) -> Tensor:
-        """The summed loss. With `scale`, the logits are overwritten by their gradient."""
-        total = torch.zeros((), device=logits.device)
-        size, targets = self._softmax_rows, targets[:, None]
-        for rows, wanted in zip(torch.split(logits, size), torch.split(targets, size), strict=True):
-            logs = rows.log_softmax(-1, dtype=torch.float32)
-            scores = logs.gather(1, wanted)
-            total -= scores.sum()
-            if scale is not None:
-                rows.copy_(logs.exp_().scatter_(1, wanted, scores.expm1()).mul_(scale))
-        return total
+        The decoder's output for one token is kept, and stands in for it from then on.
+        """
+        token, kept = torch.zeros(1, 1, dtype=torch.long, device=self.device), []
+        with decoder.register_forward_hook(lambda _, __, given: kept.append(given)):
+            self._run(self.embed(token), token, token)
+        output, decode = self._model.get_output_embeddings(), decoder.forward
 
-    def _backward(self, x: Tensor, logits_gradient: Tensor) -> Tensor:
-        x_gradient = torch.zeros_like(x, dtype=torch.float32)
-        for block in self._blocks:
-            block_gradient = logits_gradient[:, block].contiguous()
-            x_gradient += block_gradient @ self._weight[block].to(self._dtype)
-            if self._weight.grad is not None:
-                self._weight.grad[block] += block_gradient.T @ x
-        return x_gradient
+        def finish(logits: Tensor) -> Tensor:
+            self._given = self.embed(token)
+            decoder.forward, output.forward = lambda *_, **__: kept[0], lambda _: logits[None]
+            try:
+                return run_model(self._model, token, token)[0]
+            finally:
+                decoder.forward, output.forward = decode, _stop
+
+        sample = torch.linspace(-50, 50, output.out_features, device=self.device)[None]
+        return None if torch.equal(finish(sample.clone()), sample) else finish
+
+
+def run_model(model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
+    """The logits. Given no cache and no mask, most models start an example where positions do."""
+    logits: Tensor = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+    return logits
+
+
+def _stop(given: Any) -> Any:
+    raise _Reached(given if isinstance(given, Tensor) else given[0])
+
+
+def _unpacked(positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches with one example in each row: their cells in the flattened rows, and which count.
+
+    A short example repeats its last cell, which the earlier ones can't see.
+    """
+    starts = (positions.flatten() == 0).nonzero().flatten().tolist()
+    spans = itertools.pairwise([*starts, positions.numel()])
+    left = sorted(((end - start, start) for start, end in spans), reverse=True)
+    while left:
+        longest = left[0][0]
+        count = sum(size >= LEAST_FILLED * longest for size, _ in left)
+        sizes, firsts = torch.tensor(left[:count]).T[..., None]
+        steps, left = torch.arange(longest), left[count:]
+        yield firsts + steps.minimum(sizes - 1), steps < sizes
 
 
 def product_type(device: torch.device, precision: Precision) -> torch.dtype:

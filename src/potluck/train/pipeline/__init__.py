@@ -75,11 +75,11 @@ class RankRunner:
 
         It takes the workload's `batch_rows`. The last rank returns that loss.
         """
-        section, scale, total = self.section.train(), 1 / max(rows.counted, 1), 0.0
+        section, scale, total = self.section, 1 / max(rows.counted, 1), 0.0
         section.clear_gradients()
         for batch in micro_batches(rows, self._micro_rows):
             embedded = section.embed(batch.tokens).requires_grad_(self._trains_embedding)
-            hidden = section(embedded, batch.positions)
+            hidden = section(embedded, batch.tokens, batch.positions)
             loss = section.head.scaled_loss(hidden, batch.targets, scale)
             torch.autograd.backward(loss)
             if embedded.grad is not None:
@@ -90,9 +90,9 @@ class RankRunner:
     @torch.no_grad()
     def evaluate(self, rows: Rows) -> tuple[float, int] | None:
         """Takes any number of rows. The last rank returns the summed loss and counted tokens."""
-        section, total = self.section.eval(), 0.0
+        section, total = self.section, 0.0
         for batch in micro_batches(rows, self._micro_rows):
-            hidden = section(section.embed(batch.tokens), batch.positions)
+            hidden = section(section.embed(batch.tokens), batch.tokens, batch.positions)
             total += section.head.summed_loss(hidden, batch.targets).item()
         return total, rows.counted
 

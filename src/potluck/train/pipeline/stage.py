@@ -46,7 +46,7 @@ class PipelineRunner(RankRunner):
         self._schedule = schedule(stage, count, loss_fn=loss, scale_grads=False)
 
     def step(self, rows: Rows) -> float | None:
-        section, peers, batch = self.section.train(), self._peers, as_batch(rows)
+        section, peers, batch = self.section, self._peers, as_batch(rows)
         micro_tokens = torch.split(batch.tokens, self._micro_rows) if self._is_last else ()
         for tokens in micro_tokens:
             peers.send_tensor(0, "embedded", section.embed(tokens))
@@ -55,6 +55,7 @@ class PipelineRunner(RankRunner):
         with self._connection.watched():
             self._schedule.step(
                 *([batch.tokens] if self._is_first else []),
+                tokens=batch.tokens,
                 positions=batch.positions,
                 target=batch.targets,
                 losses=losses,
@@ -69,7 +70,7 @@ class PipelineRunner(RankRunner):
     @torch.no_grad()
     def evaluate(self, rows: Rows) -> tuple[float, int] | None:
         """The schedule takes one shape of batch only, so this relays hidden states itself."""
-        section, peers, total = self.section.eval(), self._peers, 0.0
+        section, peers, total = self.section, self._peers, 0.0
         batches = micro_batches(rows, self._micro_rows)
         following, previous = (peers.rank + 1) % peers.count, (peers.rank - 1) % peers.count
         # The last rank keeps just enough micro-batches in flight to occupy the others.
@@ -84,7 +85,7 @@ class PipelineRunner(RankRunner):
         for batch in batches:
             hidden = peers.receive_tensor(previous, "evaluated")
             feed()
-            hidden = section(hidden, batch.positions)
+            hidden = section(hidden, batch.tokens, batch.positions)
             if self._is_last:
                 total += section.head.summed_loss(hidden, batch.targets).item()
             else:
@@ -113,7 +114,7 @@ class _Layers(nn.Module):
         self._output_device = section.device if peers.rank == peers.last else sends_from
         self._trains_embedding = trains_embedding
 
-    def forward(self, given: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, given: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
         peers = self._peers
         if peers.rank == 0:
             given = peers.receive_tensor(peers.last, "embedded")
@@ -121,7 +122,7 @@ class _Layers(nn.Module):
                 given.requires_grad_().register_hook(  # type: ignore[no-untyped-call]
                     lambda gradient: peers.send_tensor(peers.last, "embedded-gradient", gradient)
                 )
-        hidden: Tensor = self._section(given, positions)
+        hidden: Tensor = self._section(given, tokens, positions)
         return hidden.to(self._output_device)
 
 

@@ -4,17 +4,17 @@ Nodes reserve that memory, so the sizes are upper bounds. As with serving, the p
 (Python and torch) is not counted.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from itertools import accumulate
+from typing import NamedTuple
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from potluck.core.errors import BadModelError
 from potluck.core.hardware import RAM, Device, Links, Machine
-from potluck.core.training import Workload
+from potluck.core.training import ALL_LINEAR, Workload
 
 _TORCH_GPUS = ("CUDA", "ROCm", "MTL", "Metal")
 _USEFUL_BESIDE_A_GPU = 0.25  # A CPU below this part of a GPU's speed only slows that GPU down.
@@ -22,14 +22,12 @@ _USEFUL_BESIDE_A_GPU = 0.25  # A CPU below this part of a GPU's speed only slows
 _FP32 = 4
 _TRAINED_BYTES = 4 * _FP32  # They hold the weight, its gradient, and AdamW's two moments.
 _AVERAGING_BYTES = 2 * _FP32 + 2  # For the round's start, outer momentum and deltas in flight.
-_HALVES = ("bfloat16", "float16")
 _FOUR_BIT_BYTES = 0.5625  # That is 4 bits, and an fp32 scale for each 64 weights.
 _LOGIT_TOKENS = 256  # Logits are made for so many tokens at a time.
 _HEAD_BLOCK = {"cpu": 2**20, "gpu": 2**24}  # The LM head converts so many values at a time.
 # Activations come and go, which leaves holes in the allocator. The CPU's share is measured.
 _SLACK = {"cpu": 1.75, "gpu": 1.25}
 
-_Size = Annotated[int, Meta(gt=0, le=1 << 20)]
 _RamFor = Callable[[Device, int], int]
 
 
@@ -107,20 +105,30 @@ def _shares(
         yield TrainingDevice(machine, in_ram, {RAM: ram}, left, speed(in_ram), spare)
 
 
-class _Config(Struct):
-    """The sizes in a model's config.json."""
+class LayerSizes(Struct, frozen=True, kw_only=True):
+    """One layer of a model, as a probe found it. Values and work are for each token."""
 
-    hidden_size: _Size
-    intermediate_size: _Size
-    vocab_size: _Size
-    num_attention_heads: _Size
-    num_hidden_layers: Annotated[int, Meta(gt=0, le=512)]
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    tie_word_embeddings: bool = False
-    model_type: str = ""
-    dtype: Any = None
-    torch_dtype: Any = None  # This was the name of `dtype` before transformers 5.
+    matrices: int  # Parameters that are held in fewer bits when frozen. Every expert counts.
+    others: int  # Its other parameters.
+    largest: int  # Its largest tensor.
+    converted: int  # The most parameters that are converted at once for a product.
+    projections: dict[str, int]  # By name, how many values a LoRA adapter has for each rank.
+    multiply_adds: int  # Against weights. Only the experts that a token is sent to count.
+    activations: int  # The values that it keeps until its backward pass.
+
+
+class ModelSizes(Struct, frozen=True, kw_only=True):
+    """What the planner needs to know of a model."""
+
+    layers: tuple[LayerSizes, ...]
+    width: int
+    heads: int
+    query_width: int
+    vocabulary: int
+    before: int  # Parameters outside the layers that the first rank holds.
+    after: int  # Those that the last rank holds, with the embedding and output matrices.
+    stored_bytes: int  # Of a value in the base model's files.
+    divisible: bool = True
 
 
 class RankLoad(Struct, frozen=True):
@@ -141,55 +149,42 @@ class Footprint:
     flight, one tensor that is being loaded or saved, and what it relays to other ranks.
     """
 
-    def __init__(self, config: dict[str, Any], workload: Workload) -> None:
-        try:
-            sizes = msgspec.convert(config, _Config, strict=False)
-        except msgspec.ValidationError as error:
-            raise BadModelError(f"config.json can't be used: {error}. Correct it.") from error
-        self.workload = workload
-        self.layers = sizes.num_hidden_layers
-        self.width = width = sizes.hidden_size
-        self._heads = heads = sizes.num_attention_heads
-        self._vocabulary = sizes.vocab_size
-        head = sizes.head_dim or (128 if sizes.model_type == "qwen3" else width // heads)
-        self.query_width = queries = heads * head
-        keys, inner = (sizes.num_key_value_heads or heads) * head, sizes.intermediate_size
-        matrices = {
-            "q_proj": (width, queries),
-            "k_proj": (width, keys),
-            "v_proj": (width, keys),
-            "o_proj": (queries, width),
-            "gate_proj": (width, inner),
-            "up_proj": (width, inner),
-            "down_proj": (inner, width),
-        }
-        self.layer_params = sum(rows * columns for rows, columns in matrices.values())
-        self.head_params = sizes.vocab_size * width
-        self._stored_bytes = 2 if (sizes.dtype or sizes.torch_dtype) in _HALVES else _FP32
-        self._largest_matrix = width * max(inner, queries)
-        # These are its norms, and its biases whether or not it has them.
-        self._layer_vectors = 2 * (width + head) + sum(out for _, out in matrices.values())
-        self._end_params = self.head_params * (1 if sizes.tie_word_embeddings else 2) + width
-        # A layer keeps so many values for each token until its backward pass.
-        self.activation_values = 6 * width + 5 * queries + 4 * inner
-        if sizes.model_type == "qwen3":
-            self.activation_values += 2 * (queries + keys)
-        self._layer_trained = self.layer_params + self._layer_vectors
-        if lora := workload.lora:
-            adapted = [matrices[name] for name in lora.targets if name in matrices]
-            self._layer_trained = lora.rank * sum(map(sum, adapted))
-            self.activation_values += lora.rank * len(adapted)
+    def __init__(self, sizes: ModelSizes, workload: Workload) -> None:
+        self.workload, self._sizes, lora = workload, sizes, workload.lora
+        # A model that can't be cut is planned as one layer, which spans all of its own.
+        self._span = 1 if sizes.divisible else len(sizes.layers)
+        self.layers = len(sizes.layers) // self._span
+        self.width, self.head_params = sizes.width, sizes.vocabulary * sizes.width
+        self.query_width = self._span * sizes.query_width
+        # These two give a layer's time, so they are means.
+        self.layer_params = sum(each.multiply_adds for each in sizes.layers) // self.layers
+        self.activation_values = sum(each.activations for each in sizes.layers) // self.layers
+        self._largest = max(each.largest for each in sizes.layers)
+        self._converted = max(each.converted for each in sizes.layers)
+        self._value_bytes = _FP32 if workload.precision == "fp32" else 2
+        matrix_bytes = _FOUR_BIT_BYTES if lora and lora.four_bit else self._value_bytes
+        frozen = [int(matrix_bytes * each.matrices) + _FP32 * each.others for each in sizes.layers]
+        trained = [each.matrices + each.others for each in sizes.layers]
+        activations = [each.activations for each in sizes.layers]
+        for index, each in enumerate(sizes.layers) if lora else ():
+            assert lora
+            names = each.projections if ALL_LINEAR in lora.targets else lora.targets
+            trained[index] = lora.rank * sum(each.projections.get(name, 0) for name in names)
+            activations[index] += lora.rank * len(names)
+        self._frozen, self._trained = _largest_runs(frozen), _largest_runs(trained)
+        self._activations = _largest_runs(activations)
 
     def trained_params(self, layers: int, *, last: bool) -> int:
-        return layers * self._layer_trained + (last and not self.workload.lora) * self._end_params
+        ends = 0 if self.workload.lora else self._sizes.before + last * self._sizes.after
+        return self._trained[layers * self._span] + ends
 
     def memory(self, device: Device, load: RankLoad) -> dict[str, int]:
         """Bytes from each pool."""
-        largest = max(self._largest_matrix, load.last * self.head_params)
+        largest = max(self._largest, load.last * self.head_params)
         weights, working = self._weight_bytes(load), self._working_bytes(device, load)
         # One tensor at a time is loaded or saved, and is then held twice more in RAM.
         frozen = self.workload.lora is not None
-        loading = 2 * largest * (self._stored_bytes if frozen else _FP32)
+        loading = 2 * largest * (self._sizes.stored_bytes if frozen else _FP32)
         if device.pool != RAM:
             pools = {device.pool: weights + working, RAM: loading + self._relayed_bytes(load)}
         else:
@@ -202,25 +197,27 @@ class Footprint:
 
     def _weight_bytes(self, load: RankLoad) -> int:
         trained = self.trained_params(load.layers, last=load.last)
-        if (lora := self.workload.lora) is None:
+        if self.workload.lora is None:
             return trained * _TRAINED_BYTES
-        value = _FP32 if self.workload.precision == "fp32" else 2
-        layer = self.layer_params * (_FOUR_BIT_BYTES if lora.four_bit else value)
-        frozen = load.layers * (layer + _FP32 * self._layer_vectors)
-        return int(frozen) + load.last * value * self._end_params + trained * _TRAINED_BYTES
+        # Only the embedding and output matrices are held in 16 bits.
+        ends = min(self._sizes.after // self.head_params, 2) * self.head_params
+        last = self._value_bytes * ends + _FP32 * (self._sizes.after - ends)
+        frozen = self._frozen[load.layers * self._span] + _FP32 * self._sizes.before
+        return frozen + load.last * last + trained * _TRAINED_BYTES
 
     def _working_bytes(self, device: Device, load: RankLoad) -> int:
         """Activations count as fp32, since only the worker knows whether its device has bf16."""
         length = self.workload.length
         tokens = load.micro_rows * length
         # Each token has a row of the attention mask. Apple's GPUs also keep each head's scores.
-        attention = length * (1 + 2 * self._heads * (device.kind == "gpu" and device.pool == RAM))
-        layer = self.activation_values + attention
-        kept = load.in_flight * load.layers * (self.width if load.recompute else layer)
+        scores = 2 * self._sizes.heads * (device.kind == "gpu" and device.pool == RAM)
+        attention, layers = length * (1 + scores), load.layers * self._span
+        layer, every = self._activations[1] + attention, self._activations[layers]
+        kept = load.in_flight * (layers * self.width if load.recompute else every + layers * attention)
         # The layer at work has its activations and their gradients, and one matrix converted.
-        values = tokens * (kept + 2 * layer) + 2 * self._largest_matrix
+        values = tokens * (kept + 2 * layer) + 2 * self._converted
         if load.last:
-            logits = min(tokens, _LOGIT_TOKENS) * self._vocabulary
+            logits = min(tokens, _LOGIT_TOKENS) * self._sizes.vocabulary
             values += logits + 3 * min(_HEAD_BLOCK[device.kind], max(logits, self.head_params))
         return int(_FP32 * values * _SLACK[device.kind])
 
@@ -229,3 +226,9 @@ class Footprint:
         if load.layers == self.layers and load.last:
             return 0
         return 3 * _FP32 * self.workload.batch_rows * self.workload.length * self.width
+
+
+def _largest_runs(values: Sequence[int]) -> list[int]:
+    """For each count of layers, the largest sum over so many in a row, since layers may differ."""
+    sums = [0, *accumulate(values)]
+    return [max(map(operator.sub, sums[count:], sums)) for count in range(len(sums))]

@@ -52,14 +52,18 @@ class _LanguageModel(TrainableModel):
 
     def __init__(self, channel: Channel, build: Build, spec: ModelSpec) -> None:
         # These are imported here so that a task file needn't wait for transformers to load.
-        from potluck.train.initial import initial_tensor, tensor_shapes
+        from potluck.train.initial import InitialWeights
+        from potluck.train.model.probe import check_loss
         from potluck.train.pipeline import Peers, build_runner
 
+        initial = InitialWeights(spec.config, spec.workload.seed)
+        blank = build.blank and spec.workload.lora is None
+
         def fetch(name: str) -> Tensor:
-            if build.settings.from_scratch and not build.blank:
-                return initial_tensor(spec.config, spec.workload.seed, name)
-            if build.blank and spec.workload.lora is None:
-                return torch.zeros(tensor_shapes(spec.config)[name])
+            if blank and name in initial.parameters:
+                return torch.zeros(initial.parameters[name].shape)
+            if build.settings.from_scratch:
+                return initial.tensor(name)
             channel.send(channel.leader, BASE, name.encode())
             return unpack(channel.receive(BASE, channel.leader).body)[name]
 
@@ -67,6 +71,8 @@ class _LanguageModel(TrainableModel):
         peers = Peers(channel, build.topic, build.addresses, build.rank)
         self._runner = build_runner(spec, build.replica, peers, build.settings.backend, fetch)
         self.trainable = self._runner.section.trainable()
+        if not blank:
+            check_loss(self._runner, spec)
 
     def gradient(self, batch: bytes) -> tuple[float, int, int]:
         rows = protocol.unpack_rows(batch, self._length)
