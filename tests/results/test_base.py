@@ -13,10 +13,15 @@ from safetensors.torch import load_file, save_file
 
 from potluck.core.errors import CancelledError, DiskError, PotluckError
 from potluck.core.training import Lora
+from potluck.models.convert import describe
+from potluck.models.files import Folder
 from potluck.train import export as exporting
 from potluck.train.base import open_base
 from potluck.train.export import export
-from potluck.train.initial import initial_tensor
+from potluck.train.initial import InitialWeights
+from potluck.train.model import resolve_targets
+from potluck.train.servable import serving_notes
+from tests.models.convert import families
 from tests.results.tuned import TEMPLATE, load_model, logits, save_adapter, save_model
 from tests.support.libraries import Members, cancel_at, pull
 from tests.support.safetensors_models import edit_json, write_json
@@ -24,6 +29,7 @@ from tests.support.safetensors_models import edit_json, write_json
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 LORA = Lora(rank=2, alpha=5, targets=("q_proj", "down_proj"))
+ALL_LINEAR = Lora(rank=2, alpha=5, targets=("all-linear",))
 SMALL = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -44,10 +50,10 @@ def copy_out(base, out):
     return load_model(out)
 
 
-def tune(model):
+def tune(model, lora=LORA):
     """Returns it with a random adapter, and that adapter's tensors."""
     config = peft.LoraConfig(
-        r=LORA.rank, lora_alpha=LORA.alpha, target_modules=LORA.targets, init_lora_weights=False
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, init_lora_weights=False
     )
     model = peft.get_peft_model(model, config).eval()
     return model, peft.get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -63,6 +69,45 @@ def test_a_sharded_model_comes_out_as_it_went_in(case, tmp_path, monkeypatch):
     assert model.generation_config.eos_token_id == [257, 5]
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
     assert len(list(out.glob("*.safetensors"))) > 3
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["qwen3-moe", "qwen3.5-moe-multimodal", "gemma3-multimodal", "gpt-oss", "granite-4-mamba-moe"],
+)
+def test_other_families_come_out_as_they_went_in_and_can_be_served(case, tmp_path):
+    model, folder, out = families.random_model(case), tmp_path / "in", tmp_path / "out"
+    (families.save_mxfp4 if case == "gpt-oss" else families.save)(model, folder)
+    start = opened(folder)
+    assert torch.equal(logits(copy_out(start, out)), logits(model))
+    assert describe(Folder(out), "F16")
+    assert not serving_notes(start, None)
+    assert not serving_notes(start, resolve_targets(start.model, ALL_LINEAR))
+
+
+def test_gpt2_gives_an_adapter_for_peft_and_a_warning_that_it_cannot_be_served(tmp_path):
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=272)
+    folder = families.save(transformers.GPT2Model(config), tmp_path / "in")  # As on the hub.
+    start = opened(folder)
+    lora = resolve_targets(start.model, ALL_LINEAR)
+    model, factors = tune(load_model(folder), lora)
+    export(start, lora, factors, factors.__getitem__, tmp_path / "out")
+    again = peft.PeftModel.from_pretrained(load_model(folder), tmp_path / "out")
+    assert torch.equal(logits(again), logits(model))
+    for (note,) in serving_notes(start, lora), serving_notes(start, None):
+        assert "can't serve" in note and "'gpt2'" in note
+
+
+@pytest.mark.parametrize("case", ["granite-4-mamba-moe", "gemma3", "qwen3.5"])
+def test_other_families_start_as_their_own_code_has_it(case):
+    config = families.random_model(case).config
+    ours = InitialWeights(config.to_dict(), 3)
+    for name, values in transformers.AutoModelForCausalLM.from_config(config).named_parameters():
+        if name.endswith(("A_log", "dt_bias")):  # These few values may be drawn at random.
+            assert torch.equal(ours.tensor(name), ours.tensor(name)) and ours.tensor(name).any()
+        else:
+            found = torch.std_mean(ours.tensor(name))
+            torch.testing.assert_close(found, torch.std_mean(values), atol=0.01, rtol=0)
 
 
 def test_export_keeps_small_changes_and_holds_one_tensor(base, tmp_path):
@@ -148,12 +193,15 @@ def test_from_scratch_follows_transformers(base, hub, tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_config(model.config).state_dict()
     assert {name: tuple(values.shape) for name, values in theirs.items()} == start.shapes()
     for name, values in theirs.items():
-        ours = initial_tensor(start.config, 3, name)
+        ours = InitialWeights(start.config, 3).tensor(name)
         assert torch.equal(ours, start.tensor(name))
         torch.testing.assert_close(torch.std_mean(ours), torch.std_mean(values), atol=0.005, rtol=0)
 
 
 def test_initial_weights_depend_on_seed_and_name_and_no_more():
+    def initial_tensor(config, seed, name):
+        return InitialWeights(config, seed).tensor(name)
+
     config = SMALL | {"vocab_size": 9, "pad_token_id": 2}
     q, k = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qk")
     assert initial_tensor(config, 3, q)[0, :2].tolist() == pytest.approx([0.00329626, 0.08770304])
@@ -178,9 +226,11 @@ REFUSALS = {
     "pickles.*a safetensors copy": rename("model.safetensors", "pytorch_model.bin"),
     "--from-scratch": rename("model.safetensors", "notes.txt"),
     "no tokenizer.json": rename("tokenizer.json", "notes.txt"),
-    "'gemma3'.*Choose another model": config(model_type="gemma3"),
+    "'unheard_of'.*choose another model": config(model_type="unheard_of"),
     "quantised with awq.*original.$": config(quantization_config={"quant_method": "awq"}),
     "calls for": config(intermediate_size=5),
+    "no place for the tensor model.layers.1": config(num_hidden_layers=1),
+    "lack the tensor model.layers.2": config(num_hidden_layers=3),
     "no folder": lambda folder: folder / "absent",
     "org/absent was not found": lambda _: "org/absent",
 }

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from potluck.jobs.channel import Channel
 from potluck.jobs.protocol import Ended, Packet
+from potluck.train.model.probe import check_loss
 from potluck.train.pipeline import Peers, build_runner
-from potluck.train.protocol import ModelSpec
 from tests.train.pipeline.reference import base_weights, randomise_adapters
 
 TIMEOUT_S = 120
@@ -79,15 +79,16 @@ class Worker:
     def peers(self):
         return Peers(self.channel, self.topic, self.addresses, self.rank)
 
-    def runner(self, case):
+    def runner(self, case, checks=False):
         weights = base_weights(case)
 
         def fetch(name):
             self.fetched.append(name)
             return weights[name]
 
-        spec = ModelSpec(case.config, case.workload)
-        runner = build_runner(spec, case.replica, self.peers(), case.backend, fetch)
+        runner = build_runner(case.spec, case.replica, self.peers(), case.backend, fetch)
+        if checks:
+            check_loss(runner, case.spec)
         randomise_adapters(runner)
         return closing(runner)
 

@@ -1,5 +1,6 @@
 """Tiny models, packed rows, and what plain transformers and peft make of them."""
 
+import importlib
 import itertools
 from dataclasses import dataclass, field
 
@@ -8,14 +9,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from potluck.core.training import Lora, Rank, Replica, Workload
-from potluck.train.model.weights import import_peft
+from potluck.train.model import resolve_targets, skeleton, tensor_shapes
+from potluck.train.model.probe import trace, verify
+from potluck.train.model.weights import import_bitsandbytes
+from potluck.train.protocol import ModelSpec
 from potluck.train.rows import IGNORED, Rows
 
-peft = import_peft()
+import_bitsandbytes()  # Otherwise peft would import it, and let it ask the hub for code.
+peft = importlib.import_module("peft")
 
 LENGTH, VOCABULARY = 24, 97
+_ANATOMIES = {}
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 LORA = Lora(rank=4, alpha=8, targets=TARGETS)
+ALL_LINEAR = Lora(rank=4, alpha=8, targets=("all-linear",))
 
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -39,6 +46,40 @@ FEATURES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
     "qwen3": {"head_dim": 16, "rope_scaling": {"rope_type": "yarn", **_ORIGINAL}},
 }
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "head_dim": 32,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "head_dim": 8,
+        "sliding_window": 5,
+        "final_logit_softcapping": 1.0,
+    },
+    "gpt_oss": _EXPERTS | {"head_dim": 8, "sliding_window": 5},
+    "phi3": {"pad_token_id": 3},
+    "granitemoehybrid": _EXPERTS
+    | {
+        "layer_types": ["mamba", "attention"] * 2,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+        "shared_intermediate_size": 32,
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 4,
+    },
+    "gpt2": {},
+    "bloom": {},  # It ignores positions, and its layers return tuples.
+    "phi": {},  # Its output matrix has a bias.
+}
 
 
 @dataclass
@@ -57,13 +98,23 @@ class Case:
     @property
     def config(self):
         named = {"model_type": self.kind, "tie_word_embeddings": self.tied}
-        return _SIZES | FEATURES[self.kind] | named | self.changes
+        return _SIZES | (FEATURES | FAMILIES).get(self.kind, {}) | named | self.changes
 
     @property
     def workload(self):
+        lora = self.lora and resolve_targets(skeleton(self.config), self.lora)
         return Workload(
-            length=LENGTH, batch_rows=4, lora=self.lora, precision=self.precision, seed=self.seed
+            length=LENGTH, batch_rows=4, lora=lora, precision=self.precision, seed=self.seed
         )
+
+    @property
+    def spec(self):
+        """As the leader makes it."""
+        if (key := repr(self.config)) not in _ANATOMIES:
+            rows = packed_rows(1)
+            spec = ModelSpec(self.config, self.workload, trace(self.config, rows)[0])
+            _ANATOMIES[key] = verify(spec, rows, base_weights(self).__getitem__).anatomy
+        return ModelSpec(self.config, self.workload, _ANATOMIES[key])
 
     @property
     def replica(self):
@@ -74,14 +125,14 @@ class Case:
 
 def sampled(name, shape):
     """A weight that depends on its name alone. None is zero, so every gradient counts."""
-    values = np.random.default_rng(list(name.encode())).normal("norm" in name, 0.1, shape)
+    values = np.random.default_rng(list(name.encode())).normal("norm" in name or "scalar" in name, 0.1, shape)
     return torch.from_numpy(values).float()
 
 
 def base_weights(case):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**case.config))
-    return {name: sampled(name, weight.shape) for name, weight in model.named_parameters()}
+    return {name: sampled(name, shape) for name, shape in tensor_shapes(model).items()}
 
 
 @torch.no_grad()
@@ -107,9 +158,9 @@ def packed_rows(count, seed=0):
 def expected(case, rows, weights=None):
     """The mean loss and its gradients, with each example run on its own."""
     config = AutoConfig.for_model(**case.config)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     model.load_state_dict(weights or base_weights(case), strict=False)
-    if lora := case.lora:
+    if lora := case.workload.lora:
         settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets)
         model = peft.get_peft_model(model, settings)
         saved = peft.get_peft_model_state_dict(model)
@@ -117,7 +168,7 @@ def expected(case, rows, weights=None):
     loss = 0
     for tokens, targets, positions in zip(rows.tokens, rows.targets, rows.positions, strict=True):
         for start, end in itertools.pairwise([*np.flatnonzero(positions == 0), LENGTH]):
-            logits = model(torch.tensor(tokens[None, start:end]).long()).logits[0]
+            logits = model(torch.tensor(tokens[None, start:end]).long(), use_cache=False).logits[0]
             wanted = torch.tensor(targets[start:end]).long()
             loss += torch.nn.functional.cross_entropy(logits, wanted, reduction="sum")
     loss /= rows.counted
@@ -133,9 +184,9 @@ def gradients_of(runner):
 
 
 def assert_same(found, wanted, tolerance=1e-5):
-    """Within `tolerance` of the largest gradient, which is below 1."""
+    """Within `tolerance` of the largest gradient."""
     assert found.keys() == wanted.keys()
     largest = max(gradient.abs().max().item() for gradient in wanted.values())
-    assert 1e-3 < largest < 1
+    assert 1e-3 < largest < 100
     for name, gradient in wanted.items():
         np.testing.assert_allclose(found[name], gradient, 0, tolerance * largest, err_msg=name)

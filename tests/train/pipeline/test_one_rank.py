@@ -10,13 +10,16 @@ from msgspec.structs import replace
 
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.jobs.pytorch import torch_device
-from potluck.train.model import check, section
-from potluck.train.model.weights import import_bitsandbytes, import_peft
+from potluck.train.model import head, resolve_targets, skeleton
+from potluck.train.model.probe import check_loss, trace
+from potluck.train.model.weights import import_bitsandbytes
 from potluck.train.pipeline import Peers, build_runner
-from potluck.train.protocol import ModelSpec
+from potluck.train.planner.memory import Footprint
 from potluck.train.rows import IGNORED
 from tests.support.channels import channels
 from tests.train.pipeline.reference import (
+    ALL_LINEAR,
+    FAMILIES,
     FEATURES,
     LORA,
     Case,
@@ -28,17 +31,17 @@ from tests.train.pipeline.reference import (
     randomise_adapters,
 )
 
-FOUR_BIT = replace(LORA, four_bit=True)
+FOUR_BIT = replace(ALL_LINEAR, four_bit=True)
 
 
 def build(case, weights=None):
     (channel,), fetch = channels(1), (weights or base_weights(case)).__getitem__
-    spec, peers = ModelSpec(case.config, case.workload), Peers(channel, "t", ["p0"], 0)
-    return build_runner(spec, case.replica, peers, "mesh", fetch)
+    return build_runner(case.spec, case.replica, Peers(channel, "t", ["p0"], 0), "mesh", fetch)
 
 
 def compare(case, tolerance=1e-5, seen_as=None):
     runner, rows = build(case), packed_rows(4)
+    check_loss(runner, case.spec)
     randomise_adapters(runner)
     loss, gradients = expected(case, rows, seen_as)
     runner.step(packed_rows(4, seed=1))
@@ -58,9 +61,55 @@ def test_gradients_equal_plain_transformers(kind, lora):
     compare(Case(kind, tied=kind.startswith("qwen"), lora=lora, micro_rows=2))
 
 
+@pytest.mark.parametrize("kind", list(FAMILIES)[:-2])
+def test_other_families_adapters_have_pefts_gradients(kind):
+    compare(Case(kind, tied=False, lora=ALL_LINEAR, micro_rows=4))
+
+
+@pytest.mark.parametrize("lora", [None, ALL_LINEAR], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", ["granitemoehybrid", "gpt2"])
+def test_other_families_run_in_mixed_precision(kind, lora):
+    case, rows = Case(kind, lora=lora, precision="bf16", micro_rows=4), packed_rows(4)
+    runner = build(case)
+    check_loss(runner, case.spec)
+    assert np.isfinite(runner.step(rows)) and np.any([*gradients_of(runner).values()][-1])
+
+
+def test_all_linear_is_the_seven_projections_of_a_llama():
+    assert Case(lora=ALL_LINEAR).workload.lora.targets == tuple(sorted(LORA.targets))
+
+
+def test_only_models_whose_examples_would_leak_are_unpacked():
+    leaking = {kind for kind in FAMILIES if not Case(kind).spec.anatomy.packs}
+    assert leaking == {"qwen3_5_text", "granitemoehybrid", "bloom"}
+
+
+def test_a_model_whose_layers_share_keys_is_trained_uncut():
+    shared = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    sizes = {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 0}
+    case = Case("gemma4_text", changes=shared | sizes, cuts=(0, 1), micro_rows=4)
+    assert Footprint(trace(case.config, packed_rows(1))[1], case.workload).layers == 1
+    compare(case, tolerance=1e-4)
+    assert Case("gemma4_text", changes=sizes).spec.anatomy.divisible
+
+
+def test_stages_that_differ_from_the_whole_model_are_refused():
+    weights = base_weights(case := Case())
+    weights["model.layers.2.mlp.down_proj.weight"] *= -1
+    with pytest.raises(BadModelError, match="its stages gave"):
+        check_loss(build(case, weights), case.spec)
+
+
+def test_experts_all_take_memory_but_only_the_chosen_ones_time():
+    (layer, *_) = trace(Case("qwen3_moe").config, packed_rows(1))[1].layers
+    attention, expert, router = 32 * (32 + 16 + 16 + 32), 3 * 32 * 16, 4 * 32
+    assert layer.matrices == attention + 4 * expert
+    assert layer.multiply_adds == attention + 2 * expert + router
+
+
 def test_the_loss_in_pieces_is_the_whole_loss(monkeypatch):
-    monkeypatch.setattr(section, "_LOGIT_TOKENS", 7)
-    monkeypatch.setattr(section, "_CPU_BLOCK", 320)
+    monkeypatch.setattr(head, "_LOGIT_TOKENS", 7)
+    monkeypatch.setattr(head, "_CPU_BLOCK", 320)
     compare(Case(micro_rows=4))
 
 
@@ -80,17 +129,22 @@ def test_a_cpu_without_bf16_holds_frozen_weights_in_it_and_multiplies_in_fp32(mo
     compare(case, seen_as=rounded)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
-def test_lora_on_four_bits_equals_lora_on_the_rounded_weights(monkeypatch, precision, tolerance):
+@pytest.mark.parametrize(
+    ("kind", "precision", "tolerance"),
+    [("llama", "fp32", 1e-5), ("llama", "bf16", 0.05), ("gpt_oss", "fp32", 1e-5)],
+)
+def test_lora_on_four_bits_equals_lora_on_the_rounded_weights(
+    monkeypatch, kind, precision, tolerance
+):
     monkeypatch.setattr("potluck.train.model.weights._QUANTISE_VALUES", 384)
-    case = Case(lora=FOUR_BIT, precision=precision)
-    bnb, weights, matrices = import_bitsandbytes().functional, base_weights(case), 0
+    case = Case(kind, lora=FOUR_BIT, precision=precision)
+    packed = "proj.weight", "_proj"  # The second are stacks of experts.
+    bnb, weights = import_bitsandbytes().functional, base_weights(case)
     for name, weight in weights.items():
-        if name.endswith("proj.weight"):
+        if name.endswith(packed):
             weights[name] = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4"))
-            matrices += weight.numel()
-    held = compare(case, tolerance, seen_as=weights).section.parameters()
-    assert sum(weight.nbytes for weight in held if weight.dtype == torch.uint8) == matrices // 2
+    held = compare(case, tolerance, seen_as=weights).section.named_parameters()
+    assert {each.untyped_storage().nbytes() for name, each in held if name.endswith(packed)} == {4}
 
 
 def test_bitsandbytes_gets_no_code_from_the_hub(monkeypatch, tmp_path):
@@ -101,7 +155,7 @@ def test_bitsandbytes_gets_no_code_from_the_hub(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "bitsandbytes")
     monkeypatch.setitem(sys.modules, "kernels", mock.Mock())
-    import_peft()
+    import_bitsandbytes()
     assert sys.modules["bitsandbytes"].kernels is None
     assert sys.modules["kernels"] is None  # On Apple's GPUs it asks later, as it is used.
 
@@ -152,27 +206,24 @@ def test_rows_without_a_counted_token_give_zeros():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3"),
-        ({"model_type": ["llama"]}, "can't train"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"model_type": "t5"}, "no causal language model of type 't5'"),
+        ({"model_type": ["llama"]}, "no causal language model"),
         ({"hidden_size": "wide"}, "config.json.*hidden_size"),
-        ({"num_key_value_heads": 3}, "4 attention heads can't share 3"),
+        ({"num_key_value_heads": 3}, "config.json can't be used"),
         ({"num_hidden_layers": 0}, "no layers"),
         ({"num_hidden_layers": 10**9}, "more than 512 layers"),
         ({"hidden_act": "none"}, "config.json.*none"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(changes, words):
-    case = Case(changes=changes)
     with pytest.raises(BadModelError, match=words):
-        check(case.config, case.workload)
+        trace(Case().config | changes, packed_rows(1))
 
 
 @pytest.mark.parametrize("targets", [("q_proj", "qkv"), ("lm_head",), ("mlp",), ()])
 def test_unknown_lora_targets_are_refused_with_the_choices(targets):
-    check(Case().config, Case(lora=LORA).workload)
     with pytest.raises(InvalidRequestError, match=r"Choose among q_proj, .* down_proj"):
-        check(Case().config, Case(lora=replace(LORA, targets=targets)).workload)
+        resolve_targets(skeleton(Case().config), replace(LORA, targets=targets))
 
 
 def test_weights_that_contradict_the_config_are_named():

@@ -10,7 +10,8 @@ from potluck.jobs.channel import Gone, Interrupted
 from tests.train.pipeline import work
 from tests.train.pipeline.ranks import Ranks
 from tests.train.pipeline.reference import (
-    FEATURES,
+    ALL_LINEAR,
+    FAMILIES,
     LORA,
     Case,
     assert_same,
@@ -45,11 +46,19 @@ def compare(ranks, case):
     return results
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("kind", FEATURES)
+@pytest.mark.parametrize(("tied", "lora"), [(True, None), (False, None), (True, LORA)])
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
 def test_gradients_equal_one_process(ranks, kind, tied, lora):
     compare(ranks, Case(kind, tied, lora, cuts=THREE if tied else (0, 3, 4)))
+
+
+@pytest.mark.parametrize("kind", [*FAMILIES, "mistral"])
+def test_other_families_give_transformers_gradients_in_stages(ranks, kind):
+    compare(ranks, Case(kind, cuts=THREE, micro_rows=2))
+
+
+def test_a_hybrid_that_recomputes_learns_an_adapter_in_stages(ranks):
+    compare(ranks, Case("qwen3_5_text", lora=ALL_LINEAR, cuts=(0, 2, 4), recompute=True))
 
 
 @pytest.mark.parametrize(

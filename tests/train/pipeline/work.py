@@ -16,7 +16,7 @@ from tests.train.pipeline.reference import gradients_of, packed_rows
 
 def train(worker, case):
     """The step that counts comes after another and an evaluation, which must leave no trace."""
-    with worker.runner(case) as runner:
+    with worker.runner(case, checks=True) as runner:
         runner.step(packed_rows(4, seed=1))
         evaluation = runner.evaluate(packed_rows(5, seed=2))
         nothing = runner.evaluate(packed_rows(0))

@@ -184,9 +184,8 @@ def verify(spec: ModelSpec, rows: Rows, fetch: Fetch) -> ModelSpec:
     """Completes the anatomy that `trace` gave. The first row of `rows` supplies the tokens."""
     model = models.skeleton(spec.config)
     models.hollow(model, _CPU)
-    for name, buffer in model.named_buffers():
-        if name in models.tensor_shapes(model):
-            buffer.copy_(fetch(name))
+    for name in models.tensor_shapes(model).keys() & dict(model.named_buffers()):
+        model.get_buffer(name).copy_(fetch(name))
     # The first row is one example. The second has two, and ends with the first row's first half.
     half = _SAMPLE_TOKENS // 2
     text, counting = np.resize(rows.tokens[0], 2 * half), np.arange(2 * half, dtype=np.int32)
