@@ -21,7 +21,7 @@ from potluck.models.names import ModelName, is_gguf, parse_name
 from potluck.models.sources import SourceOpener, cached_repository
 from potluck.train.download import download
 from potluck.train.initial import InitialWeights, complete_config
-from potluck.train.model import Shapes, skeleton, tensor_shapes
+from potluck.train.model import Shapes, layers_path, skeleton, tensor_shapes
 from potluck.train.stored import StoredTensors, read_layout
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -50,6 +50,12 @@ class BaseModel(Struct, frozen=True, kw_only=True):
     def text_config(self) -> Any:
         """transformers' settings for its text model, whatever config.json calls them."""
         return self.model.config.get_text_config()
+
+    @property
+    def end_layers(self) -> tuple[str, str]:
+        """How the names of its first and last layers' tensors start."""
+        path = layers_path(self.model)
+        return f"{path}.0.", f"{path}.{len(self.model.get_submodule(path)) - 1}."
 
     def shapes(self) -> Shapes:
         return tensor_shapes(self.model)
