@@ -14,7 +14,7 @@ from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.core.views import Report
 from potluck.models.convert import adapter, safetensors
 from potluck.models.convert.adapter import AdaptedFiles
-from potluck.models.convert.safetensors import read_json, weight_files
+from potluck.models.convert.safetensors import weight_files
 from potluck.models.hub.client import settings_from_environment
 from potluck.models.inspection import ModelSource
 from potluck.models.names import ModelName, is_gguf, parse_name
@@ -22,7 +22,7 @@ from potluck.models.sources import SourceOpener, cached_repository
 from potluck.train.download import download
 from potluck.train.initial import InitialWeights, complete_config
 from potluck.train.model import Shapes, layers_path, skeleton, tensor_shapes
-from potluck.train.stored import StoredTensors, read_layout
+from potluck.train.stored import StoredTensors, read_config, read_layout
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 _TOKEN_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
@@ -128,7 +128,7 @@ def _new(
     if _is_config_file(name):
         file, location = Path(name.source).name, parse_name(f"{Path(name.source).parent}/")
     model = opener.open(location)
-    stated = read_json(model.files, file, dict[str, Any])
+    stated = read_config(model.files, file)
     tokenizer_source = opener.open(parse_name(tokenizer)) if tokenizer else model
     folder = _with_tokenizer([_fetch(opener, tokenizer_source, report, weights=False)])
     config = complete_config(stated, folder, borrowed=tokenizer is not None)

@@ -43,11 +43,18 @@ class Layout(NamedTuple):
     tied: list[str]  # The names of a tied matrix that is stored twice.
 
 
+def read_config(files: Files, name: str) -> dict[str, Any]:
+    """Older transformers wrote a bare Infinity, which is no JSON. It gets the newer spelling."""
+    text = safetensors.read_text(files, name)
+    text = re.sub(r"Infinity(?=\s*[],}])", '{"__float__": "Infinity"}', text)
+    return safetensors.parse_json(text.encode(), name, dict[str, Any])
+
+
 def read_layout(files: Files) -> Layout:
     """Checks the stored tensors against the configuration, from the files' headers alone."""
     own = files.base if isinstance(files, AdaptedFiles) else files
     shards = safetensors.weight_files(own)
-    stated = read_json(own, "config.json", dict[str, Any])
+    stated = read_config(own, "config.json")
     quantisation = stated.pop("quantization_config", None) or {"quant_method": "mxfp4"}
     method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
     if method != "mxfp4":

@@ -8,13 +8,12 @@ This module builds the model without weights, and finds its parts. Nothing here 
     head.py     computes the loss
 """
 
-import copy
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
@@ -43,7 +42,7 @@ def skeleton(config: dict[str, Any]) -> Any:
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                AutoConfig.for_model(**copy.deepcopy(config)),
+                AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(config)),
                 attn_implementation=None,  # The file might name a kernel on the hub.
                 experts_implementation=None,
                 dtype=torch.float32,
