@@ -110,7 +110,7 @@ def add_adapters(
 
 
 def _adapt(a: Tensor, b: Tensor, scale: float, _: Any, inputs: Any, output: Tensor) -> Tensor:
-    return output + nn.functional.linear(nn.functional.linear(inputs[0], a), b) * scale
+    return output + inputs[0].to(output.dtype) @ a.T @ b.T * scale
 
 
 class _FourBits:
