@@ -143,8 +143,9 @@ def test_lora_on_four_bits_equals_lora_on_the_rounded_weights(
     for name, weight in weights.items():
         if name.endswith(packed):
             weights[name] = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4"))
-    held = compare(case, tolerance, seen_as=weights).section.named_parameters()
-    assert {each.untyped_storage().nbytes() for name, each in held if name.endswith(packed)} == {4}
+    held = compare(case, tolerance, seen_as=weights).section.parameters()
+    unpacked = sum(each.nbytes for name, each in weights.items() if not name.endswith(packed))
+    assert sum(each.untyped_storage().nbytes() for each in held) < unpacked + 100
 
 
 def test_bitsandbytes_gets_no_code_from_the_hub(monkeypatch, tmp_path):

@@ -103,8 +103,9 @@ def projections(model: nn.Module) -> dict[str, tuple[int, int]]:
         if isinstance(module, Conv1D)
         else (module.out_features, module.in_features)
         for name, module in model.get_submodule(path).named_modules(prefix=path)
-        # A subclass may be a router that returns more than a product. A single row has no low rank.
-        if type(module) in (nn.Linear, Conv1D) and min(module.weight.shape) > 1
+        # A subclass with settings of its own is a router or the like. One row has no lower rank.
+        if type(module).__init__ in (nn.Linear.__init__, Conv1D.__init__)
+        and min(module.weight.shape) > 1
     }
 
 

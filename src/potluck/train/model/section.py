@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from potluck.core.training import Precision, Rank
-from potluck.train.model import hollow, layers_path, skeleton, tensor_shapes
+from potluck.train.model import hollow, layers_path, projections, skeleton, tensor_shapes
 from potluck.train.model.head import LmHead
 from potluck.train.model.weights import Fetch, add_adapters, load_weights
 from potluck.train.protocol import ModelSpec
@@ -51,9 +51,10 @@ class Section(nn.Module):
         inside = tuple(f"{path}.{index}." for index in own)
         ends = {*anatomy.before * self._is_first, *anatomy.after * is_last}
         names = [name for name in tensor_shapes(model) if name.startswith(inside) or name in ends]
+        linear = {name: each for name, each in projections(model).items() if name.startswith(inside)}
         self._trainable = load_weights(model, names, workload, device, self.dtype, fetch)
         if workload.lora is not None:
-            self._trainable = add_adapters(model, inside, workload.lora, workload.seed, device)
+            self._trainable = add_adapters(model, linear, workload.lora, workload.seed, device)
         # These are kept even if an optimiser drops them, since fresh memory is slow to touch.
         self._gradients = [(each, torch.empty_like(each)) for each in self._trainable.values()]
 

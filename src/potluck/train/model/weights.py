@@ -6,7 +6,7 @@ multiplied in another type than it is held in.
 
 import importlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -76,13 +76,13 @@ def load_weights(
             weight.copy_(found)
         del found  # This frees it before the next one arrives.
     swap(model, {blanks[name]: each for name, each in held.items() if isinstance(each, Tensor)})
-    by_module: dict[Any, dict[str, Any]] = {}
+    by_module: dict[str, dict[str, Any]] = {}
     for name in packed & held.keys():
         path, _, key = name.rpartition(".")
-        by_module.setdefault(model.get_submodule(path), {})[key] = held[name]
-    for module, weights in by_module.items():
-        if type(module) is nn.Linear:
-            module.forward = partial(_project, weights["weight"], module.bias, dtype)
+        by_module.setdefault(path, {})[key] = held[name]
+    for path, weights in by_module.items():
+        if type(module := model.get_submodule(path)) is nn.Linear:
+            model.set_submodule(path, _Projection(weights["weight"], module.bias, dtype))
         elif lora:
             unpacking = partial(_run_unpacked, module, module.forward, weights, dtype)
             module.forward = partial(checkpoint, unpacking, use_reentrant=False)
@@ -90,15 +90,15 @@ def load_weights(
 
 
 def add_adapters(
-    model: nn.Module, inside: tuple[str, ...], lora: Lora, seed: int, device: torch.device
+    model: nn.Module, shapes: Mapping[str, tuple[int, int]], lora: Lora, seed: int, device: torch.device
 ) -> dict[str, nn.Parameter]:
-    """Adapts the modules whose paths start with one of `inside`, and returns the factors.
+    """Adapts the targets among these projections, and returns the factors.
 
     They start from peft's distribution, and neither the plan nor the device changes them.
     """
     factors: dict[str, nn.Parameter] = {}
-    for path, (rows, columns) in projections(model).items():
-        if path.startswith(inside) and path.rpartition(".")[2] in lora.targets:
+    for path, (rows, columns) in shapes.items():
+        if path.rpartition(".")[2] in lora.targets:
             a, b = factor_names(path)
             generator = np.random.default_rng(xxhash.xxh64_intdigest(f"{seed} {a}".encode()))
             values = generator.uniform(-(columns**-0.5), columns**-0.5, (lora.rank, columns))
@@ -110,7 +110,7 @@ def add_adapters(
 
 
 def _adapt(a: Tensor, b: Tensor, scale: float, _: Any, inputs: Any, output: Tensor) -> Tensor:
-    return output + inputs[0].to(output.dtype) @ a.T @ b.T * scale
+    return output + inputs[0] @ a.T @ b.T * scale
 
 
 class _FourBits:
@@ -157,9 +157,21 @@ def _run_unpacked(
         module._parameters |= own
 
 
-def _project(weight: Any, bias: Tensor | None, dtype: torch.dtype, x: Tensor) -> Tensor:
-    y: Tensor = _Product.apply(x.to(dtype), weight)  # type: ignore[no-untyped-call]
-    return y if bias is None else y + bias.to(dtype)
+class _Projection(nn.Module):
+    """A linear layer whose matrix may be held in one type and multiplied in another."""
+
+    def __init__(self, held: Any, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.held, self.bias, self.dtype = held, bias, dtype
+
+    @property
+    def weight(self) -> Any:
+        """Some layers multiply by it themselves."""
+        return self.held.to(self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = _Product.apply(x.to(self.dtype), self.held)  # type: ignore[no-untyped-call]
+        return y if self.bias is None else y + self.bias.to(self.dtype)
 
 
 class _Product(torch.autograd.Function):
