@@ -19,6 +19,8 @@ from potluck.jobs.out import publishing
 from potluck.models.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from potluck.models.names import parse_name
 from potluck.train.base import GENERATION_CONFIG, TOKENIZER_FILES, BaseModel
+from potluck.train.model import factor_names, factor_shapes
+from potluck.train.stored import as_saved
 
 SHARD_BYTES = 4 * GIB
 
@@ -41,11 +43,11 @@ def export(
     """
     trained = set(names)
     as_adapter = lora is not None and base.adaptable
-    shapes = base.shapes()
-    assert trained and trained <= (_factor_shapes(shapes, lora) if lora else shapes).keys()
+    shapes = factor_shapes(base.model, lora) if lora else base.shapes()
+    assert trained and trained <= shapes.keys()
 
     def whole(name: str) -> torch.Tensor:
-        a, b = _factors(name)
+        a, b = factor_names(name.removesuffix(".weight"))
         if lora and a in trained:
             change = tensor(b).cpu().float() @ tensor(a).cpu().float()
             return change.mul_(lora.alpha / lora.rank).add_(base.tensor(name))
@@ -53,11 +55,10 @@ def export(
 
     with publishing(out, last=ADAPTER_CONFIG if as_adapter else "config.json") as folder:
         if lora and as_adapter:
-            factors = {n: s for n, s in _factor_shapes(shapes, lora).items() if n in trained}
-            _write_tensors(folder / ADAPTER_WEIGHTS, factors, tensor)
+            _write_tensors(folder / ADAPTER_WEIGHTS, shapes, tensor)
             _write_json(folder / ADAPTER_CONFIG, _adapter_config(base, lora))
         else:
-            _write_shards(folder, shapes, whole)
+            _write_shards(folder, *as_saved(base.model, whole))
             _write_json(folder / "config.json", _model_config(base))
         for file in TOKENIZER_FILES:
             if (base.folder / file).is_file():
@@ -69,20 +70,6 @@ def export(
             _write_json(folder / GENERATION_CONFIG, {key: base.config[key] for key in sorted(ids)})
         for file, data in more.items():
             (folder / file).write_bytes(data)
-
-
-def _factors(weight: str) -> tuple[str, str]:
-    module = f"base_model.model.{weight.removesuffix('.weight')}"
-    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
-
-
-def _factor_shapes(shapes: _Shapes, lora: Lora) -> _Shapes:
-    factors: dict[str, tuple[int, ...]] = {}
-    for name, shape in shapes.items():
-        if len(shape) == 2:
-            a, b = _factors(name)
-            factors |= {a: (lora.rank, shape[1]), b: (shape[0], lora.rank)}
-    return factors
 
 
 def _adapter_config(base: BaseModel, lora: Lora) -> dict[str, object]:
@@ -103,8 +90,7 @@ def _adapter_config(base: BaseModel, lora: Lora) -> dict[str, object]:
 def _model_config(base: BaseModel) -> dict[str, object]:
     stale = ("_name_or_path", "auto_map")
     config = {key: value for key, value in base.config.items() if key not in stale}
-    architecture = f"{config['model_type'].capitalize()}ForCausalLM"
-    return config | {"architectures": [architecture], "dtype": "float32", "torch_dtype": "float32"}
+    return config | {"dtype": "float32", "torch_dtype": "float32"}
 
 
 def _write_shards(folder: Path, shapes: _Shapes, tensor: _Read) -> None:
