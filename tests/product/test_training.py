@@ -3,13 +3,16 @@
 import json
 import time
 
+import numpy as np
 import pytest
 
 import potluck
 from potluck.core.training import Workload
 from potluck.jobs.out import checkpoint_folders
+from potluck.train.model.probe import trace
 from potluck.train.planner import Budget, plan_training
 from potluck.train.planner.memory import TrainingCluster
+from potluck.train.rows import Rows
 from tests.support import real_models
 from tests.support.channels import node_resources
 from tests.support.nodes import Nodes, cap_with
@@ -110,6 +113,9 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
         harness.write_text(tmp_path / "data.txt"),
     )
 
+    positions = np.arange(32, dtype=np.int32)[None]
+    _, traced = trace(harness.CONFIG | sizes, Rows(positions, positions, positions))
+
     def shape(cap):
         machines = [
             node_resources("a").machine,
@@ -118,7 +124,7 @@ def test_a_pipeline_averages_with_a_whole_model_as_two_whole_models_would(nodes,
         ]
         workload, links = Workload(length=32, batch_rows=8), harness.RecordingContext("abc").links()
         plan = plan_training(
-            harness.CONFIG | sizes,
+            traced,
             workload,
             "auto",
             TrainingCluster(machines, {}, links),

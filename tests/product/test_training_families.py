@@ -10,7 +10,11 @@ from tests.support import real_models
 
 @pytest.mark.sweep
 def test_granite_learns_invented_facts_over_two_nodes_and_is_served_split(nodes, tmp_path):
-    model, out, data = real_models.folder(real_models.GRANITE_4), tmp_path / "out", tmp_path / "facts.jsonl"
+    model, out, data = (
+        real_models.folder(real_models.GRANITE_4),
+        tmp_path / "out",
+        tmp_path / "facts.jsonl",
+    )
     rows = [
         {"system": "Be brief.", "prompt": question, "completion": f"{answer}."}
         for question, answer in FACTS.items()

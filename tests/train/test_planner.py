@@ -5,12 +5,18 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from potluck.core.errors import BadModelError, DoesNotFitError
+from potluck.core.errors import DoesNotFitError
 from potluck.core.hardware import CPU, RAM, Link, Machine
 from potluck.core.training import Lora, Workload
 from potluck.core.units import GIB, MIB, parse_size
 from potluck.train.planner import Budget, plan_more, plan_training
-from potluck.train.planner.memory import Footprint, RankLoad, TrainingCluster
+from potluck.train.planner.memory import (
+    Footprint,
+    LayerSizes,
+    ModelSizes,
+    RankLoad,
+    TrainingCluster,
+)
 from potluck.train.planner.replicas import divide_rows
 from tests.planner.clusters import device, mesh, pc
 
@@ -21,16 +27,28 @@ ENDLESS, SHORT = Budget(), Budget(36, by_epochs=True)
 
 
 def llama(width, inner, layers, heads, kv_heads, vocabulary, tied):
-    return {
-        "model_type": "llama",
-        "hidden_size": width,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocabulary,
-        "tie_word_embeddings": tied,
-    }
+    """What tracing it would find, without the wait for torch."""
+    keys = width // heads * kv_heads
+    outputs = dict(zip(TARGETS, (width, keys, keys, width, inner, inner, inner), strict=True))
+    layer = LayerSizes(
+        matrices=width * sum(outputs.values()),
+        others=2 * width,
+        largest=width * inner,
+        converted=width * inner,
+        projections={name: width + size for name, size in outputs.items()},
+        multiply_adds=width * sum(outputs.values()),
+        activations=11 * width + 4 * inner,
+    )
+    return ModelSizes(
+        layers=(layer,) * layers,
+        width=width,
+        heads=heads,
+        query_width=width,
+        vocabulary=vocabulary,
+        before=0,
+        after=(1 if tied else 2) * vocabulary * width + width,
+        stored_bytes=4,
+    )
 
 
 TINY = llama(64, 128, 4, 4, 2, 512, True)
@@ -60,6 +78,19 @@ def test_parameters_are_counted_as_published():
     assert Footprint(SMOL, FULL).trained_params(30, last=True) == pytest.approx(134.5e6, rel=0.002)
     assert Footprint(LARGE, FULL).trained_params(32, last=True) == pytest.approx(8.03e9, rel=0.002)
     assert Footprint(LARGE, LORA).trained_params(32, last=True) == 41_943_040
+
+
+def test_layers_that_differ_are_counted_by_their_largest_run():
+    small, large = TINY.layers[0], SMOL.layers[0]
+    model = Footprint(replace(TINY, layers=(small, large, small, small, large)), FULL)
+    one, other = (layer.matrices + layer.others for layer in (small, large))
+    counted = [model.trained_params(layers, last=False) for layers in (1, 3, 4)]
+    assert counted == [other, other + 2 * one, 2 * other + 2 * one]
+
+
+def test_a_model_that_cannot_be_cut_stays_whole_and_takes_the_same_memory():
+    (whole,) = plan(replace(SMOL, divisible=False), "pipeline", pcs(16, 16)).replicas[0].ranks
+    assert whole.memory == plan(SMOL, "pipeline", pcs(16)).replicas[0].ranks[0].memory
 
 
 def test_a_pipeline_uses_both_machines_and_counts_the_head():
@@ -201,8 +232,6 @@ def test_other_refusals():
         plan(SMOL, "pipeline", pcs(1.6, 1.6), links={})
     with pytest.raises(DoesNotFitError, match="No machine can train"):
         plan(SMOL, "auto", [])
-    with pytest.raises(BadModelError, match="hidden_size"):
-        plan(SMOL | {"hidden_size": 0}, "auto", pcs(8))
 
 
 def random_machine(rng, name, mib):
@@ -244,7 +273,7 @@ def test_plans_for_random_clusters_are_sound():
     outcomes = Counter()
     for seed in range(150):
         rng = random.Random(seed)
-        config = SMOL | {"num_hidden_layers": rng.choice((1, 3, 30)), "vocab_size": 8192}
+        config = llama(576, 1536, rng.choice((1, 3, 30)), 9, 3, 8192, True)
         workload = replace(
             rng.choice((FULL, LORA)), length=rng.choice((64, 1024)), batch_rows=rng.randint(1, 12)
         )

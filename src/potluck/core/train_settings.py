@@ -13,13 +13,11 @@ from msgspec.structs import replace
 from potluck.core.errors import InvalidRequestError
 from potluck.core.jobs import NODES, node_names
 from potluck.core.options import Flag
-from potluck.core.training import MAX_RANK, Backend, Lora, Mode, Precision
+from potluck.core.training import ALL_LINEAR, MAX_RANK, Backend, Lora, Mode, Precision
 
 Schedule = Literal["cosine", "linear", "constant"]
 Optimizer = Literal["adamw", "sgd"]
 Bits = Literal[4, 8, 32]
-
-LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _Length = Annotated[int, Meta(ge=2, le=1 << 20)]
@@ -112,7 +110,7 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         _Positive | None, _lora("Scales the adapter.", default="twice the rank")
     ] = None
     lora_targets: Annotated[
-        _Names | None, _lora("Such as q_proj,v_proj.", "A,B", "all seven", repeatable=False)
+        _Names | None, _lora("Such as q_proj,v_proj.", "A,B", ALL_LINEAR, repeatable=False)
     ] = None
     four_bit: Annotated[bool, _lora("Hold the frozen layers in NF4, which is slower.")] = False
 
@@ -154,7 +152,7 @@ class TrainSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return Lora(
             rank=self.lora,
             alpha=float(self.lora_alpha or 2 * self.lora),
-            targets=tuple(sorted(set(self.lora_targets or LORA_TARGETS))),
+            targets=tuple(sorted(set(self.lora_targets or (ALL_LINEAR,)))),
             four_bit=self.four_bit,
         )
 

@@ -47,11 +47,6 @@ class BaseModel(Struct, frozen=True, kw_only=True):
     adaptable: bool  # `name` holds these weights as they are, so an adapter can refer to it.
 
     @property
-    def text_config(self) -> Any:
-        """transformers' settings for its text model, whatever config.json calls them."""
-        return self.model.config.get_text_config()
-
-    @property
     def end_layers(self) -> tuple[str, str]:
         """How the names of its first and last layers' tensors start."""
         path = layers_path(self.model)

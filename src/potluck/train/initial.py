@@ -37,10 +37,16 @@ class InitialWeights:
             swap(modules[-1], {empty: held})
             with _SeededSampling(f"{self._seed} {name}"):
                 for depth in range(len(modules), 0, -1):
-                    owners: list[Any] = [m for m in modules[:depth] if isinstance(m, PreTrainedModel)]
+                    owners: list[Any] = [
+                        m for m in modules[:depth] if isinstance(m, PreTrainedModel)
+                    ]
                     owners[-1]._init_weights(modules[depth - 1])
             swap(modules[-1], {held: empty})
             return values
+
+
+def initial_tensor(config: dict[str, Any], seed: int, name: str) -> Tensor:
+    return InitialWeights(config, seed).tensor(name)
 
 
 class _SeededSampling(TorchDispatchMode):

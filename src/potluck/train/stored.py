@@ -125,7 +125,9 @@ def _match(
         try:
             names = convert(partial(_empty, kept))
         except Exception as error:  # Each conversion has errors of its own.
-            raise BadModelError(f"the parts of {first} don't fit together. {FETCH_AGAIN}") from error
+            raise BadModelError(
+                f"the parts of {first} don't fit together. {FETCH_AGAIN}"
+            ) from error
         recipes |= {name: partial(_pick, convert, name) for name in names}
     return kept, recipes
 
@@ -164,15 +166,17 @@ def _empty(stored: Mapping[str, TensorLocation], name: str) -> Tensor:
 def as_saved(model: Any, tensor: Read) -> tuple[Shapes, Read]:
     """The tensors as `save_pretrained` would write them. Read in order, few are held at once."""
     empties = {n: torch.empty(shape, device="meta") for n, shape in tensor_shapes(model).items()}
-    shapes = {n: tuple(t.shape) for n, t in loading.revert_weight_conversion(model, empties).items()}
+    shapes = {
+        n: tuple(t.shape) for n, t in loading.revert_weight_conversion(model, empties).items()
+    }
     # A saved tensor is made from one in memory, or from several that are next to each other.
-    origins: dict[str, list[str]] = {}
+    origins: dict[str, tuple[str, ...]] = {}
     group: dict[str, Tensor] = {}
     for name, empty in empties.items():
         group[name] = empty
         made = loading.revert_weight_conversion(model, group)
         if all(each.shape == shapes.get(key) for key, each in made.items()):
-            origins |= dict.fromkeys(made, list(group))
+            origins |= dict.fromkeys(made, tuple(group))
             group = {}
     if origins.keys() != shapes.keys():  # transformers also loads the names that it has in memory.
         return tensor_shapes(model), tensor
@@ -209,7 +213,9 @@ class StoredTensors:
     def tensor(self, name: str) -> Tensor:
         values = self._recipes[name](self._read)
         if self._fingerprint() != self._first_fingerprint:
-            raise BadModelError(f"{self._files.label} has changed since the job began. Start again.")
+            raise BadModelError(
+                f"{self._files.label} has changed since the job began. Start again."
+            )
         return values
 
     def _read(self, name: str) -> Tensor:
@@ -227,7 +233,10 @@ class StoredTensors:
         if len(names) < 2:
             return True
         one, other = (self._weights.stored[name] for name in names[:2])
-        if self._weights.deltas.keys() & names or (one.dtype, one.shape) != (other.dtype, other.shape):
+        if self._weights.deltas.keys() & names or (one.dtype, one.shape) != (
+            other.dtype,
+            other.shape,
+        ):
             return False
         return all(
             self._bytes(one, start, MIB) == self._bytes(other, start, MIB)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import xxhash
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 _DATA = "the data, --length or --validation"
 _DEFAULT_EPOCHS = 3
+_SAMPLE_ROWS = 16  # The model is probed with rows like these.
+_INDIVISIBLE = "This model's layers share more than hidden states, so it is never cut into stages."
 _MIN_DEFAULT_STEPS = 40  # Three passes over a small file would be too few to learn it.
 # These settings change what a model computes without changing its tensors' shapes.
 _FINGERPRINT_KEYS = ("model_type", "num_attention_heads", "num_key_value_heads", "hidden_act")
@@ -94,7 +96,9 @@ class LanguageModelTask(TrainingTask):
         `resumed` is the identity in the job's checkpoint, if it has one.
         """
         from potluck.train.data import dataset_for
-        from potluck.train.model import check
+        from potluck.train.model import resolve_targets
+        from potluck.train.model.probe import trace
+        from potluck.train.servable import serving_notes
 
         def fetching(progress: Progress) -> None:
             share = progress.done_bytes / max(progress.total_bytes, 1)
@@ -102,26 +106,31 @@ class LanguageModelTask(TrainingTask):
 
         self._settings, self._out = settings, out
         self._base = base = open_model(settings, fetching)
+        lora = settings.adapter and resolve_targets(base.model, settings.adapter)
+        scratch, digest = out / CHECKPOINTS / "scratch", resumed.get(_DATA)
+        self._data = data = dataset_for(settings, base.folder, base.config, scratch, report, digest)
         workload = Workload(
-            length=2,  # The data decides it, after the model has been checked.
+            length=data.length,
             batch_rows=settings.batch_size,
-            lora=settings.adapter,
+            lora=lora,
             precision=settings.precision,
             seed=settings.seed,
         )
-        check(base.config, workload)
-        scratch, digest = out / CHECKPOINTS / "scratch", resumed.get(_DATA)
-        self._data = data = dataset_for(settings, base.folder, base.config, scratch, report, digest)
-        self.spec = ModelSpec(base.config, msgspec.structs.replace(workload, length=data.length))
-        self.notes, self.tensor = data.notes, base.tensor
+        report("tracing the model")
+        self._report, self._sample = report, data.rows(0, _SAMPLE_ROWS)
+        anatomy, self._sizes = trace(base.config, self._sample)
+        self.spec = ModelSpec(base.config, workload, anatomy)
+        self.notes, self.tensor = (*data.notes, *serving_notes(base, lora)), base.tensor
+        if not anatomy.divisible:
+            self.notes = (*self.notes, _INDIVISIBLE)
         self.identity = {
             "--seed": str(settings.seed),
             "--from-scratch": str(settings.from_scratch),
             "the model": fingerprint(base),
-            "--lora or one of its options": msgspec.json.encode(settings.adapter).decode(),
+            "--lora or one of its options": msgspec.json.encode(lora).decode(),
             _DATA: data.digest,
         }
-        self.lr = settings.lr or _default_lr(settings, base.config["hidden_size"])
+        self.lr = settings.lr or _default_lr(settings, self._sizes.width)
         self.stride = settings.batch_size
         self.validates = len(data.validation) > 0
         self.steps = settings.steps
@@ -137,7 +146,19 @@ class LanguageModelTask(TrainingTask):
         settings, batches = self._settings, (self.end or math.inf) / self.stride
         rounds = bool(settings.round_steps or settings.round_time)
         budget = Budget(min(self.steps or math.inf, batches), self.end is not None, rounds)
-        return plan(self.spec.config, self.spec.workload, settings.mode, cluster, budget)
+        found = plan(cast(Any, self._sizes), self.spec.workload, settings.mode, cluster, budget)
+        if not self.spec.anatomy.sample:  # This reads every weight, so it waits until they fit.
+            self.spec = self._verified()
+        return found
+
+    def _verified(self) -> ModelSpec:
+        from potluck.train.model.probe import verify
+
+        def read(name: str) -> Tensor:
+            self._report("checking the model")
+            return self.tensor(name)
+
+        return verify(self.spec, self._sample, read)
 
     def batch(self, position: int) -> bytes:
         return pack_rows(self._data.rows(position, self.stride))
@@ -245,11 +266,13 @@ def export_model(
 ) -> None:
     from potluck.train.data.templates import TEMPLATE_FILE, read_template
     from potluck.train.export import export
+    from potluck.train.model import resolve_targets
 
     if settings.chat_template and TEMPLATE_FILE not in more:
         more = {**more, TEMPLATE_FILE: read_template(settings.chat_template).encode()}
     keys = model_keys(checkpoint)
-    export(base, settings.adapter, keys, lambda name: checkpoint.tensor(keys[name]), out, more)
+    lora = settings.adapter and resolve_targets(base.model, settings.adapter)
+    export(base, lora, keys, lambda name: checkpoint.tensor(keys[name]), out, more)
 
 
 def fingerprint(base: "BaseModel") -> str:
@@ -257,8 +280,7 @@ def fingerprint(base: "BaseModel") -> str:
     shapes = base.shapes()
     facts = [sorted(shapes.items()), [base.config.get(key) for key in _FINGERPRINT_KEYS]]
     digest = xxhash.xxh3_128(msgspec.json.encode(facts))
-    ends = ("model.layers.0.", f"model.layers.{base.config['num_hidden_layers'] - 1}.")
-    for name in sorted(name for name in shapes if name.startswith(ends)):
+    for name in sorted(name for name in shapes if name.startswith(base.end_layers)):
         digest.update(base.tensor(name).float().contiguous().numpy().data)
     return digest.hexdigest()
 

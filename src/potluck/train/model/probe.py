@@ -81,7 +81,6 @@ def trace(config: dict[str, Any], rows: Rows) -> tuple[Anatomy, ModelSizes]:
             activations=int(kept[index]),
         )
 
-
     return anatomy, ModelSizes(
         layers=tuple(map(layer_sizes, range(len(found.layers)), found.layers)),
         width=embedding.shape[1],
@@ -165,7 +164,9 @@ class _Trace(TorchDispatchMode):
         shared = len(inside) < sum(len(list(layer.parameters())) for layer in self.layers)
         self.divisible &= ends and not shared and self._done == len(self.layers)
         self.divisible &= inputs[0].shape[-1] == self._width
-        self.first, self.last = ({w for w in s if isinstance(w, nn.Parameter)} for s in (self.first, self.last))
+        self.first, self.last = (
+            {w for w in s if isinstance(w, nn.Parameter)} for s in (self.first, self.last)
+        )
 
 
 def _leaves(tensor: Tensor) -> Iterator[Tensor]:

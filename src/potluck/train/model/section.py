@@ -51,7 +51,9 @@ class Section(nn.Module):
         inside = tuple(f"{path}.{index}." for index in own)
         ends = {*anatomy.before * self._is_first, *anatomy.after * is_last}
         names = [name for name in tensor_shapes(model) if name.startswith(inside) or name in ends]
-        linear = {name: each for name, each in projections(model).items() if name.startswith(inside)}
+        linear = {
+            name: each for name, each in projections(model).items() if name.startswith(inside)
+        }
         self._trainable = load_weights(model, names, workload, device, self.dtype, fetch)
         if workload.lora is not None:
             self._trainable = add_adapters(model, linear, workload.lora, workload.seed, device)

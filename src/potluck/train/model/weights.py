@@ -90,7 +90,11 @@ def load_weights(
 
 
 def add_adapters(
-    model: nn.Module, shapes: Mapping[str, tuple[int, int]], lora: Lora, seed: int, device: torch.device
+    model: nn.Module,
+    shapes: Mapping[str, tuple[int, int]],
+    lora: Lora,
+    seed: int,
+    device: torch.device,
 ) -> dict[str, nn.Parameter]:
     """Adapts the targets among these projections, and returns the factors.
 

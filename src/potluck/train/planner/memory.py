@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -149,7 +149,8 @@ class Footprint:
     flight, one tensor that is being loaded or saved, and what it relays to other ranks.
     """
 
-    def __init__(self, sizes: ModelSizes, workload: Workload) -> None:
+    def __init__(self, config: Any, workload: Workload) -> None:
+        sizes: ModelSizes = config
         self.workload, self._sizes, lora = workload, sizes, workload.lora
         # A model that can't be cut is planned as one layer, which spans all of its own.
         self._span = 1 if sizes.divisible else len(sizes.layers)
@@ -213,7 +214,9 @@ class Footprint:
         scores = 2 * self._sizes.heads * (device.kind == "gpu" and device.pool == RAM)
         attention, layers = length * (1 + scores), load.layers * self._span
         layer, every = self._activations[1] + attention, self._activations[layers]
-        kept = load.in_flight * (layers * self.width if load.recompute else every + layers * attention)
+        kept = load.in_flight * (
+            layers * self.width if load.recompute else every + layers * attention
+        )
         # The layer at work has its activations and their gradients, and one matrix converted.
         values = tokens * (kept + 2 * layer) + 2 * self._converted
         if load.last:
