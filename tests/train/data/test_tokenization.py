@@ -100,6 +100,7 @@ def test_a_chosen_template_ends_answers_with_the_models_own_token(tmp_path):
     shown = opener.shown(TWO, template=template)
     assert shown == ["[user]q<end>\n[assistant]«x$»end>\n[user]r<end>\n[assistant]«y$»"]
     chosen = opener.open(TWO, template=template)
+    assert f"«x{END}»<end>\n[user]r" in chosen.example
     assert chosen.files == {"chat_template.jinja": template.encode()}
     assert chosen.digest != opener.open(TWO, length=chosen.length).digest
 
@@ -126,8 +127,9 @@ SWITCHED = SWITCHED.replace(
     [
         (FORGETFUL, "«<think>hm</think>x$»", "cot (as reasoning)"),
         (SWITCHED, "«<think>hm</think>x$»", "thinking turned on"),
-        (PLAIN, "«<think>\nhm\n</think>\n\nx$»", "learnt in the answer"),
-        (OPENING.replace("<think>", ""), "«x$»", "removes reasoning"),
+        (PLAIN, "«<think>\nhm\n</think>\n\nx$»", "learnt between <think>"),
+        (OPENING.replace("<think>", ""), "«<think>\nhm\n</think>\n\nx$»", "learnt between"),
+        (OPENING.replace("<think>", "<think></think>"), "<think></think>«x$»", "no room"),
     ],
 )
 def test_reasoning_is_learnt_or_its_loss_is_reported(tmp_path, template, answer, note):

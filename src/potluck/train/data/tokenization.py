@@ -83,19 +83,18 @@ class Tokenizer:
     def show(self, tokens: list[int], targets: list[int]) -> str:
         """An example's text, with what is learnt between « and »."""
         decode = partial(self._inner.decode, skip_special_tokens=False)
-        following = [*tokens[1:], targets[-1]]
-        marked = [(False, tokens[0])] + [
-            (target != IGNORED, token if target == IGNORED else target)
-            for token, target in zip(following, targets, strict=True)
-        ]
+        marked = []
+        for token, target, learnt in zip(tokens, targets, [IGNORED, *targets], strict=False):
+            # The next prompt may close an answer with other text than the end token that is learnt.
+            marked += [(False, token)] * (token != learnt) + [(True, target)] * (target != IGNORED)
         text, before = "", tokens[:0]
-        for learnt, run in groupby(marked, lambda pair: pair[0]):
-            ids = [token for _, token in run if token != IGNORED]
+        for is_learnt, run in groupby(marked, lambda pair: pair[0]):
+            ids = [token for _, token in run]
             # A decoder may drop the space that a text begins with.
             part, before = decode(before + ids).removeprefix(decode(before)), ids[-1:]
             if len(part) > _SHOWN_CHARS:
                 part = f"{part[: _SHOWN_CHARS // 2]} [...] {part[-_SHOWN_CHARS // 2 :]}"
-            text += f"«{part}»" if learnt else part
+            text += f"«{part}»" if is_learnt else part
             if len(text) > 5 * _SHOWN_CHARS:
                 return f"{text} [...]"
         return text
@@ -193,7 +192,7 @@ class ChatLabeller:
         yield example
 
     def _with_reasoning(self, chat: Chat, earlier: list[Message], message: Message) -> Turn:
-        """Tries each way to have the template show the message's reasoning, if it has any."""
+        """The turn with the message's reasoning, even if the template hides it by default."""
         tags = self._thinking or THINK_TAGS
         within = message.content.rpartition(tags.close)[0].replace(tags.open, "")
         reasoning = (message.reasoning or within).strip()
@@ -204,22 +203,22 @@ class ChatLabeller:
         plain = self._turn(chat, earlier, message)
         if not reasoning or shows(plain):
             return plain
-        if shows(turn := self._turn(chat, earlier, message, think=True)):
-            self.notes.add("Rows with reasoning are learnt with thinking turned on.")
-            return turn
-        content = f"{tags.open}\n{reasoning}\n{tags.close}\n\n{message.content}"
-        inline = replace(message, content=content, reasoning="")
-        if not within and shows(turn := self._turn(chat, earlier, inline)):
+        prompt, answer = turn = self._turn(chat, earlier, message, think=True)
+        if prompt.rstrip().endswith(tags.close):
             self.notes.add(
-                "The chat template has no place for reasoning, so it is learnt in the answer, "
-                f"between {tags.open} and {tags.close}."
+                "The chat template leaves no room for reasoning, so it is not learnt. "
+                "--chat-template can name one that does."
             )
+            return plain
+        if prompt != plain.prompt:
+            self.notes.add("Rows with reasoning are learnt with thinking turned on.")
+        if shows(turn):
             return turn
-        self.notes.add(
-            "The chat template removes reasoning, so it is not learnt. --chat-template can name "
-            "one that keeps it."
-        )
-        return plain
+        # Many templates never show reasoning, even where their models write it.
+        self.notes.add(f"Reasoning is learnt between {tags.open} and {tags.close}.")
+        opening = "" if prompt.rstrip().endswith(tags.open) else f"{tags.open}\n"
+        rest = answer.rpartition(tags.close)[2].lstrip("\n")
+        return Turn(prompt, f"{opening}{reasoning}\n{tags.close}\n\n{rest}")
 
     def _turn(
         self, chat: Chat, earlier: list[Message], message: Message, think: bool | None = None
