@@ -62,6 +62,7 @@ _EXAMPLES = {
     "jobs cancel": ["potluck jobs cancel 3fa9c21e"],
     "train": [
         "potluck train Qwen/Qwen3-0.6B --data chats.jsonl --out tuned --lora 8",
+        "potluck train Qwen/Qwen3-0.6B --data faq.xlsx --columns prompt=ask --preview",
         "potluck train config.json --data book.txt --out new --time-limit 8h",
         "potluck train --out tuned --resume",
     ],
