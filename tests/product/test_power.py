@@ -77,10 +77,16 @@ def test_a_request_wakes_the_members_that_allow_it(tmp_path, tiny):
         answer = say(a, tiny)
         eventually(lambda: mac_of(hosts[1]) in (a.home / "roster.json").read_text())
         with listener(hosts[1]) as card:
-            c.kill()
             asleep = [psutil.Process(b.process.pid), *b.children()]
             for process in asleep:
                 process.suspend()
+            eventually(
+                lambda: any(p["state"] == "ready" for p in placements(a)) and "b" not in members(a)
+            )
+            assert not received(card)
+            assert say(a, tiny) == answer and "Waking" not in a.log()  # c serves meanwhile.
+            assert card.recv(1000) == magic(hosts[1])
+            c.kill()
             eventually(lambda: members(a) == {"a"})
             assert not received(card)
             request = pool.submit(say, a, tiny)
