@@ -15,7 +15,7 @@ from potluck.core.views import NodeView
 _NODE_HELP = "As `potluck status` names it. By default, this machine's."
 _FOR_HELP = "Resume after this time, such as 45m or 3h."
 
-_Node = Annotated[str | None, typer.Argument(metavar="[NODE]", help=_NODE_HELP)]
+_Node = Annotated[str | None, typer.Argument(metavar="NODE", help=_NODE_HELP)]
 _Device = Annotated[str | None, typer.Option(metavar="D", help="Only this one, such as CUDA0.")]
 _For = Annotated[str | None, typer.Option("--for", metavar="TIME", help=_FOR_HELP)]
 

@@ -136,6 +136,7 @@ def _machines(cluster: ClusterView, width: int) -> list[Text]:
             name = _cell(f"{node.name} {device.name}", "bold", width // 3)
             bar = _bar(used / (whole or 1), "magenta") if width >= _WIDE else Text()
             remark = Text("leaving", "yellow") if node.leaving else Text(link, "dim")
+            remark = Text("paused", "yellow") if device.pause else remark
             rows.append([name, bar, Text(f"{format_size(used)} of {format_size(whole)}"), remark])
     return _aligned(rows)
 
