@@ -41,7 +41,8 @@ def find_header(head: str, columns: Columns, *, sure: bool, pipes: bool) -> Head
     """Unless the file is `sure` to be a table, a line of prose must not pass for a header."""
     every = head.split("\n")
     lines = every[: _TITLE_LINES + 1]
-    found, widest = [], Header(0, [], ",")
+    found: list[Header] = []
+    widest = Header(0, [], ",")
     for number, line in enumerate(lines, 1):
         if pipes and not found and _MARKDOWN_RULE.fullmatch("".join(every[number : number + 1])):
             # The last line of `head` may be cut short.
