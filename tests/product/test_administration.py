@@ -140,6 +140,7 @@ def test_settings_reach_a_running_model(pair):
     client.unload(MODEL)
 
 
+@pytest.mark.sweep
 def test_a_log_is_followed_as_text(pair):
     command = [*POTLUCK, "logs", "b", "--follow", "--lines", "1"]
     env = pair.a.client_environment()

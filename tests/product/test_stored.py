@@ -15,6 +15,7 @@ from tests.support.random_models import random_model
 
 STORED = (
     "config.toml",
+    "settings.json",
     "identity.json",
     "members.json",
     "roster.json",
