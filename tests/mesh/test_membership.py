@@ -147,9 +147,10 @@ def test_exit_without_close_and_with_a_stuck_handler(rig):
 
 
 def test_both_sides_name_another_version(rig):
-    a = rig.mesh("a", version="engine 1")
-    b = rig.mesh("b", *a.addresses(), version="engine 2")
-    for mesh, words in (a, "b runs engine 2"), (b, "a runs engine 1"):
+    a = rig.mesh("a", version="engine 9")
+    b = rig.mesh("b", *a.addresses(), version="engine 10")
+    at_a = "b runs engine 10, and this node engine 9, so upgrade this node"
+    for mesh, words in (a, at_a), (b, "a runs engine 9, and this node engine 10, so upgrade a"):
         eventually(lambda m=mesh, w=words: w in " ".join(m.diagnosis().advice()))
         assert not mesh.peers()
 

@@ -123,6 +123,7 @@ def test_settings_reach_a_running_model(pair):
     assert a.cli("config", "b", "name", "attic").stdout == "attic has name = attic now.\n"
     eventually(lambda: serving(a) == [["a", "attic"]])
     assert say(a, MODEL) == text and stage_of(b) == [before]
+    assert "peer attic" in [check.subject for check in client.doctor()]
 
     threads = before.num_threads()
     pair.at_b.configure("threads", 3)

@@ -6,12 +6,13 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.hardware import Link
@@ -140,6 +141,16 @@ class Mesh:
                 address, link = str(connection.remote), connection.link()
                 peers[id] = Peer(id, name, address, incarnation, link, session.id)
         return peers
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Takes members' present names, by id, in place of those that they greeted with."""
+        if self._runtime and names.get(self.id, self._settings.name) != self._settings.name:
+            self._settings = replace(self._settings, name=names[self.id])
+            peers = self._runtime.peers
+            peers.greeting = replace(peers.greeting, name=names[self.id])
+        for id, session in self._sessions().items():
+            if names.get(id, session.greeting.name) != session.greeting.name:
+                session.greeting = replace(session.greeting, name=names[id])
 
     def session_id(self, peer: str) -> int | None:
         """The peer's `session_id`, or None if it is out of reach. Cheaper than `peers`."""

@@ -10,6 +10,7 @@
 
 import hmac
 import logging
+import re
 import secrets
 import threading
 import time
@@ -266,7 +267,9 @@ class PeerTable:
         connection, own = state.connection, self.greeting
         other = msgpack.decode(payload, type=Introduction)
         if other.version != own.version:
+            older = other.name if _numbers(other.version) < _numbers(own.version) else "this node"
             detail = f"{other.name} runs {other.version}, and this node {own.version}"
+            detail += f", so upgrade {older}"
             return DialOutcome.OTHER_VERSION, detail
         greeting = msgpack.decode(payload, type=Greeting)
         if greeting.id == own.id:
@@ -352,3 +355,8 @@ class PeerTable:
         if was_listed:
             log.info("%s left", session.greeting.name)
             self.events.on_left(session)
+
+
+def _numbers(version: str) -> list[int]:
+    """A version has the protocol's number first, and then the engine's."""
+    return [int(digits) for digits in re.findall(r"\d+", version)]

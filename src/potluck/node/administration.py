@@ -50,6 +50,7 @@ class Administration:
         self._apply = apply
         self._running = running
         self._changing = asyncio.Lock()
+        sync.watchers.append(lambda now: mesh.rename({id: m.name for id, m in now.members.items()}))
         mesh.serve(CONFIG, partial(self._configure, owner=False))
         mesh.serve_blocking(LOGS, self._log)
 
