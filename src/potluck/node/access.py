@@ -24,6 +24,7 @@ from potluck.node.home import Home
 from potluck.node.node import Node
 from potluck.node.protocol import Change, LogQuery
 from potluck.node.settings import Settings, with_secret
+from potluck.planner.cluster_file import ClusterFile
 from potluck.threads import in_thread
 
 
@@ -62,7 +63,7 @@ class GuardedNode(Node):
         return self._checked(CALLER.get(), model, None, partial(super().pull, model))
 
     async def plan(
-        self, model: str, options: LoadOptions, cluster_file: tuple[str, bytes] | None
+        self, model: str, options: LoadOptions, cluster_file: ClusterFile | None
     ) -> ProposalView:
         await self._check(CALLER.get(), model, options)
         return await super().plan(model, options, cluster_file)
