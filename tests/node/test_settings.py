@@ -176,3 +176,10 @@ def test_a_bad_key_file_is_named_but_never_shown(config, tmp_path, data, cause):
     with pytest.raises(InvalidRequestError, match=cause) as raised:
         load_settings(config, {"api_key_file": str(file)})
     assert str(file) in str(raised.value) and "hunter" not in str(raised.value)
+
+
+def test_yield_is_a_key_and_a_variable_though_it_is_a_keyword_in_python(config, monkeypatch):
+    config.write_text("yield = true\n")
+    assert load_settings(config, {}).yield_
+    monkeypatch.setenv("POTLUCK_YIELD", "off")
+    assert not load_settings(config, {}).yield_

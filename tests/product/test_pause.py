@@ -73,6 +73,7 @@ def test_a_pause_outlasts_a_restart_and_ends_by_itself(nodes, tiny):
     with pytest.raises(openai.APIStatusError, match="a was paused by its user until"):
         say(a, tiny)
     assert not stages_of(a)
+    assert re.search(r"paused +this node *\na was paused by its user until", a.cli("status").stdout)
     assert "a was paused" in a.cli("pause", "a", "--for", "2s").stdout
     eventually(lambda: ready_on(a) == [["a"]])
     assert a.cli("resume").stdout == "a is available.\n"
@@ -83,6 +84,7 @@ def test_a_node_yields_to_a_program_that_takes_its_memory_and_returns(nodes, tin
     flags = ["--yield", "--yield-below", "1000T", "--yield-quiet", 2]  # So RAM is always short.
     a = nodes.start("a", flags=flags)
     nodes.wait_ready()
+    assert a.cli("config", "yield").stdout == "true\n"
     load(a, tiny, context=2048)
     whole = say(a, tiny)
     time.sleep(3)  # What others take while its stage loads counts as having been there.

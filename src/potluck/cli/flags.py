@@ -44,8 +44,11 @@ def with_flags(
 
 
 def given_flags(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Typer gives None, or an empty tuple, for a flag that was left out."""
-    return {name: value for name, value in values.items() if value not in (None, ())}
+    """Typer gives None, or an empty tuple, for a flag that was left out.
+
+    A name that is a keyword in Python, as `yield_`, loses its underscore.
+    """
+    return {name.rstrip("_"): value for name, value in values.items() if value not in (None, ())}
 
 
 def _parameter(option: Option, *, fill_defaults: bool) -> inspect.Parameter:

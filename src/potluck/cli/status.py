@@ -74,13 +74,15 @@ def _show_nodes(cluster: ClusterView) -> None:
             node.name + " (leaving)" * node.leaving,
             f"{device.name} ({device.description})",
             f"{format_size(device.used_bytes)} of {format_size(device.memory_bytes)}",
-            format_size(device.free_bytes),
+            "paused" if device.pause else format_size(device.free_bytes),
             link_to(cluster, node.name),
         )
         for node in cluster.nodes
         for device in node.devices
     ]
     print_table(("Node", "Device", "Memory used", "Room", "Link"), rows)
+    for paused in filter(None, (node.paused for node in cluster.nodes)):
+        say(paused, "yellow")
     say("")
     print_table(("Node", "Version", "Models", "Caches", "Disk room"), map(_disk, cluster.nodes))
     if advice := upgrade_advice(cluster.nodes):

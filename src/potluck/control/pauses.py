@@ -54,7 +54,8 @@ class Pauses:
         mesh.serve(PAUSE, self._serve)
 
     async def restore(self) -> None:
-        self._asked = await in_thread(partial(self._file.read, keep_damaged=True)) or {}
+        stored = await in_thread(partial(self._file.read, keep_damaged=True))
+        self._asked = stored or {}
         self.current = self._in_force()
 
     async def run(self) -> None:

@@ -181,7 +181,7 @@ def combine(layers: Iterable[tuple[str, Mapping[str, object]]]) -> Settings:
             if len(keys) > 1:
                 raise InvalidRequestError(f"{source} sets both api-key and api-key-file. Keep one.")
             values = {key: value for key, value in values.items() if key not in KEY_SOURCES}
-        values |= {key.rstrip("-"): value for key, value in layer.items()}  # For `yield_`.
+        values |= layer
         try:
             settings = msgspec.convert(values, Settings, strict=False)
         except msgspec.ValidationError as error:
