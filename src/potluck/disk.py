@@ -35,17 +35,19 @@ class Versioned(msgspec.Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
     """What is written takes the place of `path` if the block ends well. Raises OSError.
 
-    It waits for the disk, so it must not be used on the event loop.
+    It waits for the disk, so it must not be used on the event loop. A file that isn't `durable`
+    may be damaged by a power cut, so it needs a digest of its own.
     """
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         move(partial, path)
     finally:
         with contextlib.suppress(OSError):

@@ -96,7 +96,11 @@ class Model:
         write_skeleton(skeleton, self.header, locations, tokenizes=end == self.layers)
         return ModelFile(str(skeleton), locations)
 
-    def stage(self, first=0, end=None, kept_experts=0, **given):
+    def stage(self, first=0, end=None, **given):
+        return Stage(*self.part(first, end, **given))
+
+    def part(self, first=0, end=None, kept_experts=0, **given):
+        """A stage's file and options."""
         facts = {
             "recurrent": self.shape.recurrent,
             "batching": self.layout.batching,
@@ -111,7 +115,7 @@ class Model:
         extra = self.layout.mtp_weights * given["mtp"]
         extra += (EMBEDDING_MATRIX,) * bool(is_head and reader and reader.borrows)
         own = options(cut=self.layout.cut(first, end), **facts | given)
-        return Stage(self.file(first, end, extra), own)
+        return self.file(first, end, extra), own
 
     def allocated_bytes(self, first, end, context, kv_type="f16"):
         """libllama's buffers for a stage with the slots that a node would give it.

@@ -7,7 +7,7 @@ import pytest
 from potluck.core import memory
 from potluck.core.errors import InvalidRequestError
 from potluck.scheduler.kv_cache import KVCacheManager
-from potluck.scheduler.protocol import Trim
+from potluck.scheduler.protocol import Copy, Trim
 from tests.engine.chain import Chain, Model, distance, layout_here, tokens_of
 from tests.support.random_models import random_header, random_model
 
@@ -40,7 +40,7 @@ def wander(model, cuts, seed, steps):
             for edit in record.take_edits():
                 if isinstance(edit, Trim):
                     chain.trim(edit.slot, edit.keep)
-                else:
+                elif isinstance(edit, Copy):
                     chain.copy(edit.source, edit.target, edit.length)
             seen.append((list(slot.tokens), chain.logits(tokens, start, slot.index)))
     return seen

@@ -122,6 +122,7 @@ def stage_memory(shape, machine, stage, context, kv_type="f16", extra=0):
     if stage.device != CPU or stage.prompt_gpu:
         taken[RAM] += memory.GPU_RUNTIME_BYTES
     taken[RAM] += shape.head_process_bytes if head else shape.process_bytes
+    taken[RAM] += 0 if head else memory.kept_output_bytes(shape, context)
     if stage.experts_in_ram:
         experts = sum(layer.expert_bytes for layer in layers[: len(layers) - stage.kept_experts])
         taken[own] += max(layer.expert_bytes for layer in shape.layers) - experts

@@ -62,7 +62,7 @@ class StageHandle(Protocol):
     cut_off: int | None  # The position of a neighbour that it couldn't send to.
 
     def bind(self, assignment: Assignment | None) -> None:
-        """Takes up an assignment with empty caches. With None, it becomes a standby."""
+        """Takes up an assignment. With None, it becomes a standby."""
 
     def report(self) -> StageReport: ...
 

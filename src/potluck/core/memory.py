@@ -30,6 +30,7 @@ KV_BYTES_PER_VALUE: dict[KvType, float] = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18
 
 # Sequences that a placement holds at once. Few, where each costs a state or a window of its own.
 SLOTS, RECURRENT_SLOTS, FEW_SLOTS = 32, 8, 4
+_MOST_KEPT_OUTPUT_BYTES = 1024 * MIB  # That is 65,536 tokens of a model that is 4,096 wide.
 _MOST_ROLLBACK = 64  # More draft tokens than this are seldom in flight.
 
 
@@ -142,6 +143,11 @@ def host_bytes(shape: ModelShape, context: int, *, head: bool) -> int:
     # The inputs: a few copies of the activations, and the masks.
     further = cells_for(context) * shape.scratch_token_bytes
     return batch_rows(shape, context) * 8 * 4 * shape.width + further + at_head
+
+
+def kept_output_bytes(shape: ModelShape, context: int) -> int:
+    """The RAM in which a stage before the head keeps its outputs, for when the next one is lost."""
+    return min(4 * shape.width * cells_for(context), _MOST_KEPT_OUTPUT_BYTES)
 
 
 def process_bytes(shape: ModelShape, *, head: bool, merges: int = 0) -> int:

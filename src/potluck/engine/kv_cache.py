@@ -38,7 +38,8 @@ class KVCache:
         self._windowed = windowed
         self._private_cells = private_cells
         self._shadowed = window > 0 and not recurrent
-        self._rollback = 0 if recurrent else window_rollback(window) if windowed else None
+        self.rollback = 0 if recurrent else window_rollback(window) if windowed else None
+        self.saves_all = not (window or recurrent)  # So a saved sequence can be trimmed.
         # Otherwise a snapshot shares every cell too, which takes 0.2 ms for each thousand.
         self._state_alone = not (window or private_cells or context.has_indexer)
         self._floors = [0] * slots  # The shortest that each can be made without being emptied.
@@ -47,7 +48,7 @@ class KVCache:
     def note_computed(self, sequences: Sequence[int], positions: Sequence[int]) -> None:
         """Call after each batch."""
         self._being_copied.clear()
-        if self._shadowed or self._rollback is not None:
+        if self._shadowed or self.rollback is not None:
             for sequence, last in dict(zip(sequences, positions, strict=True)).items():
                 self._keep(sequence, positions[sequences.index(sequence)], last + 1)
 
@@ -71,8 +72,11 @@ class KVCache:
         elif self._windowed:
             self._context.unshare_window(target)
         self._keep(target, 0, length)
-        if self._rollback is not None:
-            self._floors[target] = length
+        self._floors[target] = self._floors[source] if self.rollback is None else length
+
+    def note_loaded(self, sequence: int, length: int) -> None:
+        self._keep(sequence, 0, length)
+        self._floors[sequence] = 0 if self.saves_all else length
 
     def snapshot(self, sequence: int, spare: int, length: int) -> None:
         if self._state_alone:
@@ -100,8 +104,8 @@ class KVCache:
         """The sequence has just gained these positions."""
         if self._shadowed:
             self._context.share(sequence, self._slots + sequence, start, end)
-        if self._rollback is not None:
-            floor = self._floors[sequence] = max(self._floors[sequence], end - self._rollback)
+        if self.rollback is not None:
+            floor = self._floors[sequence] = max(self._floors[sequence], end - self.rollback)
             if self._shadowed and floor > self._window:
                 self._context.remove(self._slots + sequence, 0, floor - self._window)
 

@@ -11,7 +11,7 @@ import numpy as np
 from potluck.scheduler.protocol import PictureRows
 
 
-class _Tile(NamedTuple):
+class TileSpan(NamedTuple):
     """Where one lies in a sequence."""
 
     start: int
@@ -24,7 +24,7 @@ class Positions:
     """Remembers the tiles in each sequence, through the same edits as the cache."""
 
     def __init__(self) -> None:
-        self._tiles: dict[int, list[_Tile]] = {}
+        self._tiles: dict[int, list[TileSpan]] = {}
 
     def of(self, sequence: int, row: int) -> int:
         """A row inside a tile counts as its start, since a tile is only ever reused whole."""
@@ -43,7 +43,7 @@ class Positions:
         start = rows[0] - picture.first_row
         position = self.of(sequence, start)
         if not picture.first_row:
-            tile = _Tile(start, start + picture.tile_rows, position, picture.span)
+            tile = TileSpan(start, start + picture.tile_rows, position, picture.span)
             self._tiles.setdefault(sequence, []).append(tile)
         at_0, at_1 = np.frombuffer(picture.positions, "<i4").reshape(2, len(rows), 4)
         found: list[int] = (at_0 + (at_1 - at_0) * position).T.ravel().tolist()
@@ -55,6 +55,14 @@ class Positions:
             self._tiles[target] = kept
         else:
             self._tiles.pop(target, None)
+
+    def tiles(self, sequence: int) -> list[TileSpan]:
+        return self._tiles.get(sequence, [])
+
+    def set_tiles(self, sequence: int, tiles: Sequence[TileSpan]) -> None:
+        """For an empty sequence."""
+        if tiles:
+            self._tiles[sequence] = list(tiles)
 
     def clear(self) -> None:
         self._tiles.clear()

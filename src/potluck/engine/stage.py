@@ -8,7 +8,7 @@ Invariants:
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import groupby, pairwise
 from typing import Any
@@ -23,7 +23,7 @@ from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS, windows_needed
 from potluck.core.shape import Batching, Cut, KvType, ModelFile, StateReader
 from potluck.engine import native
 from potluck.engine.kv_cache import KVCache
-from potluck.engine.positions import Positions
+from potluck.engine.positions import Positions, TileSpan
 from potluck.engine.vocabulary import Vocabulary
 from potluck.scheduler.protocol import PictureRows
 
@@ -103,6 +103,7 @@ def load(
             full_windows=not options.windowed,
             cutter=cutter,
             hook=None if pooled else sizing,
+            saves=not (pooled or sizing),
         )
     except BaseException:
         model.close()
@@ -129,11 +130,22 @@ class Stage:
             windowed=options.windowed,
             private_cells=options.private_cells,
         )
+        self.rollback, self.saves_all = self._cache.rollback, self._cache.saves_all
+        # Whether a sequence can be kept, saved and loaded whatever the other stages do with theirs.
+        self.is_independent = not (
+            options.private_cells
+            or options.batching == "consecutive"
+            or self._context.shares_cell_numbers
+        )
+        self.groups: list[
+            list[int]
+        ] = []  # The rows of each of the last batch's graphs, if several.
         self._positions = Positions()
         self.states: dict[int, Tensor] = {}  # Of the last batch: those that a drafter reads.
         self._drafter = ExitStack()
         layers, cut = self._model.layers, options.cut
         first, end = (cut.first, cut.end) if cut else (0, layers)
+        self.layers = range(first, end)
         wanted = (options.reader.layers or (layers,)) if options.reader else ()
         # A layer's input is the output of the one before. The names are those of `states`.
         self.state_names = [native.Context.FINAL if each == layers else each for each in wanted]
@@ -179,7 +191,8 @@ class Stage:
         """
         self._check(sequences, positions, tokens, outputs)
         positions = self._positions.of_text(sequences, positions)
-        if self._options.batching != "any" and (groups := self._regroup(sequences)):
+        self.groups = self._regroup(sequences) if self._options.batching != "any" else []
+        if groups := self.groups:
             result = self._forward_groups(groups, sequences, positions, tokens, outputs, received)
         else:
             wanted = outputs if self._options.head else None
@@ -199,7 +212,7 @@ class Stage:
         with self._context.attending(causally=picture.causal):
             wanted = () if self._options.head else None
             result = self._context.run(sequences, positions, rows, received, wanted, embeddings)
-        self.states = {}
+        self.states, self.groups = {}, []
         self._cache.note_computed(sequences, positions[: len(rows)])
         return result
 
@@ -226,6 +239,22 @@ class Stage:
         self._check_sequences(sequence, spare)
         self._cache.restore(sequence, spare, length)
 
+    def save(
+        self, sequence: int
+    ) -> tuple[native.Cells, Sequence[TileSpan], Mapping[int, native.LayerData]]:
+        """The first two are what `load` needs, on this stage or on any other of the model."""
+        cells, layers = self._context.save(sequence)
+        return cells, self._positions.tiles(sequence), layers
+
+    def load(
+        self, sequence: int, length: int, cells: native.Cells, tiles: Sequence[TileSpan]
+    ) -> Mapping[int, native.LayerData]:
+        """Into an empty sequence. The caller fills this stage's layers, or else trims it to 0."""
+        self._positions.set_tiles(sequence, tiles)
+        layers = self._context.load(sequence, cells)
+        self._cache.note_loaded(sequence, self._positions.of(sequence, length))
+        return layers
+
     def clear(self) -> None:
         self._cache.clear()
         self._positions.clear()
@@ -246,7 +275,8 @@ class Stage:
         runs = _runs(sequences)
         if all(joins(*pair) for pair in pairwise(runs)):
             return []
-        runs.sort(key=lambda rows: (len(rows), sequences[rows[0]]))
+        # Stages may number their sequences differently, unless those have to be consecutive.
+        runs.sort(key=lambda rows: (len(rows), batching == "consecutive" and sequences[rows[0]]))
         groups = [list(runs[0])]
         for earlier, later in pairwise(runs):
             if not joins(earlier, later):

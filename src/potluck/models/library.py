@@ -79,6 +79,9 @@ class Library:
         self._locking = threading.Lock()
         PeerServer(self._store, self._cache).serve(network, self._resolver.find)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._store
+
     def resolve(self, name: str, *, download: bool = True, refresh: bool = False) -> Manifest:
         """The model's header, without weights and without listing it in `models()`.
 

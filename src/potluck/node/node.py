@@ -101,7 +101,14 @@ class Node:
         store = await in_thread(lambda: DeploymentStore(self._home.path, restore=restore))
         # The stages call back into two parts that are built from them.
         stage_environment = StageEnvironment(
-            name, mesh, library, threads, lambda: sync.local_change(), lambda: inventory.refresh()
+            name,
+            mesh,
+            library,
+            threads,
+            lambda: sync.local_change(),
+            lambda: inventory.refresh(),
+            self._home.path / "caches",
+            settings.cache_bytes,
         )
         self._stages = StageManager(stage_environment, limits, standby=not settings.no_standby)
         self._sync = sync = StateSync(
@@ -165,6 +172,7 @@ class Node:
                 log.info("Finishing the requests under way. Ctrl-C stops at once.")
                 while self._requests.busy or health.is_needed(sync.cluster, id):
                     await sync.wait_for_change(timeout_s=0.1)
+                await self._stages.hand_over()
 
     def resume_jobs(self) -> None:
         self._jobs.resume()

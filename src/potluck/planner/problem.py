@@ -325,7 +325,8 @@ class SizedProblem:
             elif (budget := budget_pool(device.name)) in machine.memory:
                 fixed[budget], cumulative[budget] = fixed[RAM], on_gpu
             fixed[RAM] += self._host_bytes[head]
-        fixed[RAM] += shape.head_process_bytes if head else shape.process_bytes
+        kept_bytes = memory.kept_output_bytes(shape, self.context)
+        fixed[RAM] += shape.head_process_bytes if head else shape.process_bytes + kept_bytes
         if device.kind == "gpu" or option.prompt_gpu:
             fixed[RAM] += memory.GPU_RUNTIME_BYTES
         # In a prefill, weights that live in RAM are copied to the GPU one layer at a time.

@@ -8,6 +8,7 @@ Invariants:
 - With a limit on `rollback`, a slot is trimmed to or shared at no less than its `floor`, unless
   it is emptied. The limit is 0 for recurrent state, and a few tokens for a cache of windows.
 - Recurrent state goes back further through *snapshots*. Each takes a slot, but no cells.
+- After a Load, some stages may be ahead of a slot's tokens. It then has cells for their rows too.
 - A *branch* is another token for a position that can still be trimmed. It takes a slot, which
   shares all that comes before, and lists only its own cell here.
 """
@@ -17,9 +18,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from potluck.scheduler.protocol import Copy, Edit, Restore, Snapshot, Trim
+from potluck.scheduler.protocol import Copy, Edit, Load, Restore, Rewind, Snapshot, Spill, Trim
 
 _MIN_KEPT_TAIL = 8  # A cached tail shorter than this is not worth a slot of its own.
+MIN_SAVED_TOKENS = 256  # A shorter sequence is never saved to disk.
 _MOST_SPARES = 4  # Snapshots or branches, of all slots together, so that some prefixes stay cached.
 
 
@@ -34,6 +36,7 @@ class Slot:
     floor: int = 0
     is_fork: bool = False  # Prompts part where it ends, so it is copied and not continued.
     busy: bool = False
+    spilled: bool = False  # The stages have been told that it is being evicted.
     used_at: int = 0  # When it was last released or filled, by the manager's counter.
     snapshots: dict[int, "Slot"] = field(default_factory=dict)  # By length, in ascending order.
     branches: dict[int, "Slot"] = field(default_factory=dict)  # By position.
@@ -101,13 +104,13 @@ class KVCacheManager:
             or self._evictable(source) is None
         ):
             slot = source
-            self.trim(slot, length)
+            self._cut(slot, length, spills=len(slot.tokens) - length >= MIN_SAVED_TOKENS)
         else:
             slot = self._evict(besides=source)
             self._share(source, slot, length)
             if source.is_fork:
                 source.used_at = slot.used_at
-        slot.busy, slot.is_fork = True, False
+        slot.busy, slot.is_fork, slot.spilled = True, False, False
         self._busy_ref_counts.update(slot.cells)
         return slot
 
@@ -119,7 +122,7 @@ class KVCacheManager:
 
     def release(self, slot: Slot, keep: int) -> None:
         """With snapshots, it may keep fewer."""
-        self.trim(slot, keep)
+        self.trim(slot, min(keep, len(slot.tokens)))
         self.settle(slot, len(slot.tokens))
         _drop(self._busy_ref_counts, slot.cells)
         slot.busy, slot.committed, slot.used_at = False, len(slot.tokens), next(self._serial)
@@ -161,38 +164,41 @@ class KVCacheManager:
             copy.is_fork = is_fork
 
     def append(self, slot: Slot, tokens: Sequence[int]) -> None:
-        assert slot.busy and self.pinned + len(tokens) <= self.capacity
-        while (excess := self.used + len(tokens) - self.capacity) > 0:
-            idle = (other for other in self.slots if other.tokens and not other.busy)
-            victim = min(idle, key=_eviction_priority)
-            # If another slot shares its last cell, that slot holds all of its prefix too.
-            whole = (
-                len(victim.tokens) - excess < victim.floor or self._ref_counts[victim.cells[-1]] > 1
-            )
-            self.trim(victim, 0 if whole else max(0, len(victim.tokens) - excess))
-        cells = [next(self._serial) for _ in tokens]
         slot.tokens += tokens
-        slot.cells += cells
+        self._allocate(slot, len(slot.tokens))
         if self.rollback is not None:
             slot.floor = max(slot.floor, len(slot.tokens) - self.rollback)
-        self._ref_counts.update(cells)
-        self._busy_ref_counts.update(cells)
+
+    def spill_all(self) -> None:
+        self._edits.append(Spill(None))
+
+    def load(self, slot: Slot, tokens: Sequence[int], cells: int) -> None:
+        """Makes room for so many `cells` if it can. Issue no more rows until the stages answer."""
+        self._make_room(min(cells, self.capacity - self.pinned))
+        self._edits.append(Load(slot.index, list(tokens)))
+
+    def rewind(self, slot: Slot, tokens: Sequence[int], lengths: Sequence[int], floor: int) -> None:
+        """After a Load: each stage is to keep that many of the tokens, in cells of their own."""
+        self._edits.append(Rewind(slot.index, tuple(lengths)))
+        self._free_cells(slot, 0)
+        slot.tokens, slot.committed, slot.floor = list(tokens[: min(lengths)]), min(lengths), floor
+        if max(lengths):
+            self._allocate(slot, max(lengths))
 
     def trim(self, slot: Slot, keep: int) -> None:
         """Recurrent state goes back to its last snapshot that has no more than `keep` tokens."""
-        if keep >= len(slot.tokens):
+        if keep >= len(slot.cells):
             return
         edit: Edit = Trim(slot.index, keep)
         if 0 < keep < slot.floor:
-            keep = max(at for at in slot.snapshots if at <= keep)
-            edit = Restore(slot.index, slot.snapshots[keep].index, keep)
+            keep = max((at for at in slot.snapshots if at <= keep), default=0)
+            spare = slot.snapshots.get(keep)
+            edit = Restore(slot.index, spare.index, keep) if spare else Trim(slot.index, 0)
         self._drop_spares(slot.snapshots, keep + 1, len(slot.tokens) + 1)
         self._drop_spares(slot.branches, keep, len(slot.tokens))
         slot.floor = min(slot.floor, keep)
-        _drop(self._ref_counts, slot.cells[keep:])
-        if slot.busy:
-            _drop(self._busy_ref_counts, slot.cells[keep:])
-        del slot.tokens[keep:], slot.cells[keep:]
+        self._free_cells(slot, keep)
+        del slot.tokens[keep:]
         slot.committed = min(slot.committed, keep)
         self._edits.append(edit)
 
@@ -203,9 +209,42 @@ class KVCacheManager:
             # Counters' own == runs in Python, which would be most of a simulation's time.
             counted = Counter(itertools.chain.from_iterable(slot.cells for slot in slots))
             assert ref_counts.items() == counted.items()
-        assert all(s.committed <= len(s.tokens) == len(s.cells) for s in self.slots)
+        assert all(s.committed <= len(s.tokens) <= len(s.cells) for s in self.slots)
+        assert all(s.busy or len(s.tokens) == len(s.cells) for s in self.slots)
         assert self.used <= self.capacity
         assert all(s.busy and not s.tokens for slot in self.slots for s in slot.snapshots.values())
+
+    def _allocate(self, slot: Slot, length: int) -> None:
+        count = max(0, length - len(slot.cells))
+        assert slot.busy and self.pinned + count <= self.capacity
+        self._make_room(count)
+        cells = [next(self._serial) for _ in range(count)]
+        slot.cells += cells
+        self._ref_counts.update(cells)
+        self._busy_ref_counts.update(cells)
+
+    def _free_cells(self, slot: Slot, keep: int) -> None:
+        _drop(self._ref_counts, slot.cells[keep:])
+        if slot.busy:
+            _drop(self._busy_ref_counts, slot.cells[keep:])
+        del slot.cells[keep:]
+
+    def _make_room(self, cells: int) -> None:
+        while (excess := self.used + cells - self.capacity) > 0:
+            idle = (other for other in self.slots if other.tokens and not other.busy)
+            victim = min(idle, key=_eviction_priority)
+            # If another slot shares its last cell, that slot holds all of its prefix too.
+            whole = (
+                len(victim.tokens) - excess < victim.floor or self._ref_counts[victim.cells[-1]] > 1
+            )
+            self._cut(victim, 0 if whole else max(0, len(victim.tokens) - excess))
+
+    def _cut(self, slot: Slot, keep: int, *, spills: bool = True) -> None:
+        """Evicts the end of a cached prefix, or all of it."""
+        if spills and not slot.spilled and len(slot.tokens) >= MIN_SAVED_TOKENS:
+            self._edits.append(Spill(slot.index))
+        slot.spilled = keep > 0
+        self.trim(slot, keep)
 
     def _take_spare(self) -> Slot:
         spare = self._evict()
@@ -230,23 +269,29 @@ class KVCacheManager:
     def _evict(self, besides: Slot | None = None) -> Slot:
         slot = self._evictable(besides)
         assert slot is not None
-        self.trim(slot, 0)
+        self._cut(slot, 0)
         return slot
 
     def _share(self, source: Slot, slot: Slot, length: int) -> None:
         assert length >= source.floor
         slot.tokens, slot.cells = source.tokens[:length], source.cells[:length]
-        slot.floor = 0 if self.rollback is None else length
+        slot.floor = source.floor if self.rollback is None else length
         slot.committed, slot.used_at = length, next(self._serial)
         self._ref_counts.update(slot.cells)
         self._edits.append(Copy(source.index, slot.index, length))
 
 
 def common_length(first: Sequence[int], second: Sequence[int], limit: int) -> int:
-    limit = min(limit, len(first), len(second))
+    """Of two lists, or two arrays. It halves, since comparing slices is far quicker than items."""
+    same, limit = 0, min(limit, len(first), len(second))
     if first[:limit] == second[:limit]:
         return limit
-    return next(i for i in range(limit) if first[i] != second[i])
+    while limit - same > 1:
+        middle = (same + limit) // 2
+        same, limit = (
+            (middle, limit) if first[same:middle] == second[same:middle] else (same, middle)
+        )
+    return same
 
 
 def _eviction_priority(slot: Slot) -> int:

@@ -34,7 +34,42 @@ class Restore(Struct, frozen=True, tag=True, array_like=True):
     length: int
 
 
-Edit = Trim | Copy | Snapshot | Restore
+class Spill(Struct, frozen=True, tag=True, array_like=True):
+    """Lets each stage save a slot to its disk, if that is worth it. None stands for all of them."""
+
+    slot: int | None
+
+
+class Load(Struct, frozen=True, tag=True, array_like=True):
+    """Has each stage fill a slot with the most of these tokens that it can, and say what it holds.
+
+    It takes them from an earlier placement's cache or from its disk. The head's stage takes fewer
+    than all, since the last token's logits are wanted.
+    """
+
+    slot: int
+    tokens: list[int]
+
+
+class Held(Struct, frozen=True, array_like=True):
+    """One stage's answer to a Load."""
+
+    length: int
+    floor: int = 0  # The least that it can be trimmed to, other than 0.
+    kept_from: int = 0  # It has kept its outputs for the rows from here up to `kept_to`.
+    kept_to: int = 0
+    loaded: bool = False  # Otherwise the slot is as it was.
+    has_leftovers: bool = False  # It still holds other sequences of an earlier placement.
+
+
+class Rewind(Struct, frozen=True, tag=True, array_like=True):
+    """Follows a Load, and trims the slot to another length on each stage."""
+
+    slot: int
+    lengths: tuple[int, ...]
+
+
+Edit = Trim | Copy | Snapshot | Restore | Spill | Load | Rewind
 
 
 class PictureRows(Struct, frozen=True, array_like=True):
@@ -58,3 +93,5 @@ class Batch(Struct, frozen=True, array_like=True):
     tokens: list[int]
     outputs: list[int]  # The rows whose logits are wanted.
     picture: PictureRows | None = None  # Then these are all of its rows.
+    # For each stage, whether it holds these rows already. If given, they are all of one slot.
+    skips: list[bool] = []

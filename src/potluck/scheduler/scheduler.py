@@ -14,6 +14,8 @@ Invariants:
 - A runner-up's row goes after the batch with the row before it, and no later than its request's
   next rows. So when it is found right, no row that precedes it in its batch can be cancelled.
 - A batch with rows of a picture has no others. The cache is reused only up to the edge of a tile.
+- A long request may start with a Load, and no batch follows that until it has returned. Stages that
+  then hold less than others *catch up*, in batches that have no other request's rows.
 - A sample depends only on the request and its tokens, so any head can resume a request.
 """
 
@@ -33,10 +35,11 @@ from potluck.core.errors import (
 )
 from potluck.core.memory import OUTPUT_ROWS
 from potluck.core.requests import FinishReason, Generation
+from potluck.scheduler import catch_up
 from potluck.scheduler.costs import SMALL_BATCHES, TILE_ROWS, CostModel
 from potluck.scheduler.kv_cache import KVCacheManager, Slot, common_length
 from potluck.scheduler.pictures import end_of_run, outside_tiles
-from potluck.scheduler.protocol import Batch
+from potluck.scheduler.protocol import Batch, Held
 from potluck.scheduler.sampling import Grammar, Logits, Logprobs, logprobs_of, prepare, sample
 from potluck.scheduler.speculation import INITIAL_ACCEPTANCE, DraftToken, NgramProposer, Speculator
 
@@ -73,6 +76,8 @@ class ScheduledRequest:
     runner_ups: dict[int, "_Decode"] = field(default_factory=dict)  # In flight, by position.
     # Where to keep copies of its slot for later requests, in a cache that can't go back far.
     checkpoints: list[int] = field(default_factory=list)
+    may_load: bool = False  # It has just been admitted.
+    starts: tuple[int, ...] = ()  # While stages catch up: the row from which each one computes.
 
     @property
     def sent(self) -> int:
@@ -81,8 +86,13 @@ class ScheduledRequest:
 
     @property
     def prefill_left(self) -> int:
-        """Rows to send before the decode row that gives the next token."""
-        return 0 if self.replays else max(0, len(self.tokens) - 1 - self.sent)
+        """Rows to send before the decode row that gives the next token. While stages catch up,
+        that row counts if it is the only one."""
+        return 0 if self.replays else max(bool(self.starts), len(self.tokens) - 1 - self.sent)
+
+    @property
+    def cells(self) -> int:
+        return len(self.slot.cells) if self.slot else 0
 
     @property
     def output_length(self) -> int:
@@ -148,7 +158,7 @@ class RequestQueue:
         keep = request.slot.committed if self._cache.can_trim else len(request.tokens)
         self._cache.release(request.slot, keep if request.generation.cache_prompt else 0)
         self.running.remove(request)
-        request.slot, request.replays = None, False
+        request.slot, request.replays, request.starts = None, False, ()
         request.drafts.clear()
         request.runner_ups.clear()
         request.checkpoints.clear()
@@ -161,7 +171,7 @@ class RequestQueue:
 
     def free_cells(self) -> int:
         """What is left once every running request has sent the tokens that it has now."""
-        owed = sum(max(0, len(request.tokens) - request.sent) for request in self.running)
+        owed = sum(max(0, len(request.tokens) - request.cells) for request in self.running)
         return self._cache.capacity - self._cache.pinned - owed
 
     def update(self) -> None:
@@ -186,11 +196,12 @@ class RequestQueue:
                 most = min(source.committed, len(request.tokens) - 1)
                 length = common_length(source.tokens, request.tokens, most)
                 length = outside_tiles(request.tokens, length)
-                saved = length - request.sent
+                saved = length - request.cells
                 if saved >= _MIN_SHARED_TOKENS and length >= source.floor:
                     self._cache.adopt(request.slot, source, length)
                     request.checkpoints = [at for at in request.checkpoints if at >= length]
                     request.cached = min(length, (request.cached or 0) + saved)
+                    request.starts = ()
                     self._may_admit = True
 
     def _admit(self) -> None:
@@ -206,6 +217,7 @@ class RequestQueue:
             if reusable and self._cache.rollback is not None:
                 request.checkpoints = self._checkpoints(request, length)
             request.slot = self._cache.acquire(source, length)
+            request.may_load = request.generation.cache_prompt or request.output_length > 0
             if request.cached is None:
                 request.cached = length
             self.running.append(self.waiting.popleft())
@@ -274,8 +286,16 @@ class Scheduler:
         speculator: Speculator | None,
         is_end: Callable[[int], bool],
         is_encoded: Callable[[str, int], bool] = lambda _request, _token: True,
+        find_saved: Callable[[Sequence[int], int], int] | None = None,
     ) -> None:
-        """A request's prefill waits at a picture's token until that `is_encoded`."""
+        """A request's prefill waits at a picture's token until that `is_encoded`.
+
+        `find_saved` takes tokens and how many of them are cached. It gives the length of a saved
+        sequence that has more of them, or 0. Without it nothing is ever loaded.
+        """
+        self._find_saved = find_saved
+        self._has_leftovers = True  # Until the stages say that they have none.
+        self._loading: tuple[int, ScheduledRequest, Slot] | None = None  # With its batch's number.
         self._is_encoded = is_encoded
         self._queue = RequestQueue(cache)
         self.running = self._queue.running
@@ -333,10 +353,13 @@ class Scheduler:
 
     def next_batch(self) -> Batch | None:
         """After any other call, call this until it gives None."""
+        if self._loading:
+            return None
         self._queue.update()
         entry = _InFlightBatch(Batch(self._number, [], [], [], [], []))
-        self._add_decodes(entry)
-        self._add_prefills(entry)
+        if not self._start_load():
+            self._add_decodes(entry)
+            self._add_prefills(entry)
         entry.batch.edits.extend(self._cache.take_edits())
         if not entry.batch.tokens and not entry.batch.edits:
             return None
@@ -373,10 +396,14 @@ class Scheduler:
             entry.cancelled = True
         return [entry.batch.number for entry in stale]
 
-    def complete(self, number: int, logits: Logits | None) -> list[Sampled]:
+    def complete(
+        self, number: int, logits: Logits | None, held: Sequence[Held] = ()
+    ) -> list[Sampled]:
         """Samples from a returned batch. `logits` has a row an output, or is None if cancelled."""
         entry = self._in_flight.popleft()
         assert entry.batch.number == number
+        if self._loading and self._loading[0] == number:
+            self._finish_load(*self._loading[1:], held)
         samples = []
         for index, decode in enumerate(entry.decodes):
             if decode.is_live:
@@ -385,6 +412,36 @@ class Scheduler:
                 assert position == len(decode.request.tokens) - 1
                 samples.append(self._sample(decode.request, logits[index]))
         return samples
+
+    def _start_load(self) -> bool:
+        for request in self.running:
+            may_load, request.may_load = request.may_load, False
+            is_long = request.prefill_left >= catch_up.MIN_LOADED_TOKENS
+            if not (may_load and is_long and self._find_saved):
+                continue
+            assert request.slot is not None
+            if len(self.running) > 1 and self._queue.free_cells() < request.sent:
+                continue  # It would no longer share the cells that it has.
+            saved = self._find_saved(request.tokens, request.sent)
+            if saved or self._has_leftovers:
+                self._cache.load(request.slot, request.tokens, saved)
+                self._loading = self._number, request, request.slot
+                return True
+        return False
+
+    def _finish_load(self, request: ScheduledRequest, slot: Slot, held: Sequence[Held]) -> None:
+        self._loading, self._has_leftovers = None, any(stage.has_leftovers for stage in held)
+        if not any(stage.loaded for stage in held):
+            return
+        if request.slot is None:  # It was cancelled meanwhile.
+            self._cache.rewind(slot, (), [0] * len(held), 0)
+            return
+        starts = catch_up.starts(held, request.tokens)
+        floor = max(stage.floor * (start > 0) for stage, start in zip(held, starts, strict=True))
+        self._cache.rewind(slot, request.tokens, starts, floor)
+        request.starts = starts if max(starts) > request.sent else ()
+        request.checkpoints = [at for at in request.checkpoints if at >= max(starts)]
+        request.cached = request.sent
 
     def _sample(self, request: ScheduledRequest, logits: Logits) -> Sampled:
         assert request.slot is not None
@@ -515,21 +572,31 @@ class Scheduler:
         for request in prefilling:
             assert request.slot is not None
             most, first = room, request.tokens[request.sent]
+            goes_alone = first < 0 or bool(request.starts)
+            if goes_alone and entry.batch.tokens:
+                continue
             if first < 0:
-                if not self._is_encoded(request.id, first) or entry.batch.tokens:
+                if not self._is_encoded(request.id, first):
                     continue
                 most = self._costs.batch_rows
-            end = min(request.sent + most, len(request.tokens) - 1, *request.checkpoints[:1])
-            if request.has_pictures:
-                end = end_of_run(request.tokens, request.sent, end)
-            room -= end - request.sent
-            self.prefill_rows += end - request.sent
-            self._add_rows(entry.batch, request, request.tokens[request.sent : end])
-            request.slot.committed = end
+            stops = *request.checkpoints[:1], *(at for at in request.starts if at > request.sent)
+            end = min(request.sent + most, len(request.tokens) - 1, *stops)
+            entry.batch.skips.extend(request.sent < start for start in request.starts)
+            if request.starts and request.sent == len(request.tokens) - 1:
+                self._add_decode(entry, request, request.tokens[-1])
+            else:
+                if request.has_pictures:
+                    end = end_of_run(request.tokens, request.sent, end)
+                room -= end - request.sent
+                self.prefill_rows += end - request.sent
+                self._add_rows(entry.batch, request, request.tokens[request.sent : end])
+                request.slot.committed = end
+            if request.sent >= max(request.starts, default=0):
+                request.starts = ()
             if not request.prefill_left:
                 self._queue.note_prefilled(request)
             entry.has_prefill = True
-            if first < 0:
+            if goes_alone:
                 break
 
     def _add_rows(self, batch: Batch, request: ScheduledRequest, tokens: Sequence[int]) -> None:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from potluck.core.errors import BusyError
 from potluck.core.timing import StageTiming
 from potluck.process.child import Buffer, Inbox
-from potluck.scheduler.protocol import Batch
+from potluck.scheduler.protocol import Batch, Held
 from potluck.stage import protocol
 from potluck.stage.connection import Connection, listen, new_key
 
@@ -86,9 +86,12 @@ class Links:
         tensors: Sequence[protocol.Tensor],
         oldest: int,
         states: Mapping[int, protocol.Tensor] = {},
+        held: tuple[Held, ...] = (),
     ) -> None:
         """The batches before `oldest` have left the ring."""
-        parts = protocol.pack_forward(self._placement, to, batch, timings, tensors, oldest, states)
+        parts = protocol.pack_forward(
+            self._placement, to, batch, timings, tensors, oldest, states, held
+        )
         with self._lock:
             while self._kept and self._kept[0][0] < oldest:
                 self._kept.popleft()

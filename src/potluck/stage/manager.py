@@ -8,9 +8,12 @@ Invariants:
   and between two stages of one machine neither is the network.
 - A new process loads its weights only once the processes that were ended before it have gone, and
   so have freed their memory.
+- A process that has served and is no longer wanted saves its caches before it goes, and a new stage
+  of a moved ring is ready only once it has those that requests may be waiting for.
 - A process's first failure is its only one.
 """
 
+import asyncio
 import logging
 import secrets
 import shutil
@@ -18,7 +21,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,11 +47,15 @@ from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
 from potluck.process.supervisor import ChildProcess, Exit, Liveness
 from potluck.stage import protocol
+from potluck.stage.handover import Handover
 from potluck.stage.preparation import Preparation
 from potluck.threads import ThreadPool
 
 _LIVENESS = Liveness(silence_s=4.5)  # A long batch doesn't stop the heartbeats.
 _STEADY_AFTER_S = 30.0
+_SAVING_S = 10.0  # A process that is saving its caches is killed after this long.
+_RETIRING_S = 2.0  # How long after another member this node may hear that a stage is retired.
+_QUIET_S = 0.5  # With no call for saved caches in this time, no more are coming.
 _FAST_HOP_S, _QUICK_S = 2e-3, 0.15
 _LOOPBACK = "127.0.0.1"
 _UNWANTED = "The stage is no longer wanted."
@@ -68,6 +75,8 @@ class StageEnvironment:
     threads: int
     changed: Callable[[], None]  # Called when the node's report should be published at once.
     fetched: Callable[[], None]  # Called when the store may have changed. Blocks.
+    caches: Path  # The folder of saved caches.
+    cache_bytes: int
 
 
 class StageProcess:
@@ -78,7 +87,11 @@ class StageProcess:
     """
 
     def __init__(
-        self, assignment: Assignment, node: StageEnvironment, ended: Sequence["StageProcess"]
+        self,
+        assignment: Assignment,
+        node: StageEnvironment,
+        handover: Handover,
+        ended: Sequence["StageProcess"],
     ) -> None:
         """It takes its memory only once the processes in `ended` have given theirs up."""
         self.spec = assignment.spec
@@ -98,14 +111,25 @@ class StageProcess:
         self._has_setup = False
         self._lock = threading.Lock()  # It guards the assignments, `failure` and the launch.
         self._verifies = False  # Set once the process has found a damaged tensor.
+        self._handover = handover
+        self._saves = False  # Whether its process can.
+        self._saved = threading.Event()  # Set while it holds no cache that it hasn't saved.
+        self._saved.set()
+        self._has_served = False
+        self._awaited: set[str] = set()  # What `_serving` waits for: "process", "caches" or both.
         self._post_launch(list(ended))
 
     def bind(self, assignment: Assignment | None) -> None:
         with self._lock:
             self._bound, self._serving, self.cut_off = assignment, None, None
             self._status = protocol.HeadStatus({})
+            self._awaited = {"process"}
+            if assignment and not self._has_served:
+                is_moving = assignment.placement.recovered or assignment.placement.moved
+                if _LAUNCHES.post(partial(self._fetch_caches, assignment)) and is_moving:
+                    self._awaited.add("caches")
             if self._has_setup:
-                self._send_rebind()
+                self._send_rebind(assignment)
 
     def report(self) -> StageReport:
         assert self._bound is not None
@@ -125,11 +149,12 @@ class StageProcess:
         )
 
     def end(self) -> None:
-        self._end(CancelledError(_UNWANTED).failure())
+        self._end(CancelledError(_UNWANTED).failure(), saves=True)
 
     def make_way(self, kind: type[PotluckError], reason: str) -> None:
         """Ends it because a setting has changed. Recovery then places its layers anew."""
-        self._end(kind(f"Layers {self._layers} on {self._node.name} stopped: {reason}.").failure())
+        error = kind(f"Layers {self._layers} on {self._node.name} stopped: {reason}.")
+        self._end(error.failure(), saves=True)
 
     @property
     def has_process(self) -> bool:
@@ -139,6 +164,33 @@ class StageProcess:
         """After `end`, blocks until its memory is free."""
         if self._child:
             self._child.wait()
+
+    # Saved caches.
+
+    @property
+    def has_unsaved(self) -> bool:
+        return not self._saved.is_set()
+
+    def save_if_retired(self, placements: Collection[str]) -> None:
+        """Blocks until it has, unless it serves one of these placements."""
+        deadline = time.monotonic() + _RETIRING_S
+        while self.has_unsaved and time.monotonic() < deadline:
+            with self._lock:
+                bound = None if self.failure else self._bound
+                if self._child and not (bound or self.failure):
+                    self._child.send(protocol.to_stage("", 0, protocol.Save()))
+            if bound is None:
+                self._saved.wait(_SAVING_S)
+            if bound is None or bound.placement.id in placements:
+                return
+            time.sleep(0.005)
+
+    def _fetch_caches(self, assignment: Assignment) -> None:
+        arrived = partial(self._stop_awaiting, "caches", assignment.placement.id)
+        try:
+            self._handover.fetch(assignment, arrived, lambda: self._bound is assignment)
+        finally:
+            arrived()
 
     # Routing envelopes.
 
@@ -199,9 +251,9 @@ class StageProcess:
                 ended.pop().wait()
             with self._lock:
                 if self.failure is None:
-                    self._has_setup = True
+                    self._has_setup, self._saves = True, setup.saving is not None
                     child.send(protocol.to_stage("", setup.position, setup))
-                    self._send_rebind()
+                    self._send_rebind(self._bound)
                     return
         except PotluckError as error:
             self._fail(error)
@@ -220,7 +272,7 @@ class StageProcess:
             )
             if not self._verifies:
                 child.send(protocol.to_stage("", stage.position, preparation.check()))
-            return preparation.setup(verify=self._verifies)
+            return preparation.setup(self._handover.saving(stage), verify=self._verifies)
         finally:
             node.fetched()
             release_freed_memory()  # A conversion leaves much, and the stage is about to need it.
@@ -230,11 +282,11 @@ class StageProcess:
             raise CancelledError(_UNWANTED)
         self._progress = progress
 
-    def _send_rebind(self) -> None:
+    def _send_rebind(self, bound: Assignment | None) -> None:
         assert self._child is not None
-        assignment = self._bound or self._initial
-        placement = assignment.placement.id if self._bound else ""
-        route = self._route_of(assignment) if self._bound else None
+        assignment = bound or self._initial
+        placement = assignment.placement.id if bound else ""
+        route = self._route_of(assignment) if bound else None
         rebind = protocol.Rebind(placement, assignment.position, assignment.placement.cost, route)
         self._child.send(protocol.to_stage(placement, assignment.position, rebind))
 
@@ -259,6 +311,8 @@ class StageProcess:
             self._progress = Progress("loading", event.done_bytes, event.total_bytes)
         elif isinstance(event, protocol.Ready):
             self._on_ready(event.placement)
+        elif isinstance(event, protocol.Saved):
+            self._on_saved()
         elif isinstance(event, protocol.Damaged) and not self._verifies:
             with self._lock:
                 self._verifies, self._has_setup = True, False
@@ -289,15 +343,32 @@ class StageProcess:
             self._delete_files()
             model, use = self._initial.deployment.model.name, "" if self._bound else ", on standby"
             log.info("%s: layers %s are loaded%s", model, self._layers, use)
+        self._stop_awaiting("process", placement)
+
+    def _stop_awaiting(self, what: str, placement: str) -> None:
         with self._lock:
-            if self._bound and self._bound.placement.id == placement:
-                self._serving = self._bound
-                self._ready_at = self._used_at = time.monotonic()
-                self._node.changed()
+            if self._bound and self._bound.placement.id == placement and what in self._awaited:
+                self._awaited.remove(what)
+                if not (self._awaited or self.failure):
+                    self._serving, self._has_served = self._bound, True
+                    self._ready_at = self._used_at = time.monotonic()
+                    if self._saves:
+                        self._saved.clear()
+                    self._node.changed()
 
     # Ending.
 
+    def _on_saved(self) -> None:
+        if self.spec.model not in self._node.library:  # It was removed while the stage saved.
+            shutil.rmtree(self._handover.root / self.spec.model, ignore_errors=True)
+        with self._lock:
+            self._saved.set()
+            if self.failure and self._child:
+                self._child.kill()
+
     def _on_exit(self, how: Exit) -> None:
+        if self.has_unsaved:
+            self._on_saved()
         self._delete_files()
         if how.cause == "frozen":
             self._fail(UnavailableError("Its process froze."))
@@ -311,12 +382,18 @@ class StageProcess:
         message = f"Layers {self._layers} on {self._node.name} failed. {error}"
         self._end(Failure(error.code, message))
 
-    def _end(self, failure: Failure) -> None:
+    def _end(self, failure: Failure, *, saves: bool = False) -> None:
         with self._lock:
             if self.failure:
                 return
             self.failure = failure
-            if self._child:
+            if self._child and saves and self.has_unsaved:
+                self._send_rebind(None)
+                self._child.send(protocol.to_stage("", 0, protocol.Save()))
+                timer = threading.Timer(_SAVING_S, self._child.kill)
+                timer.daemon = True
+                timer.start()
+            elif self._child:
                 self._child.kill()
         self._node.changed()
 
@@ -336,6 +413,8 @@ class StageManager:
         self.reconciler = Reconciler(node.mesh.id, limits, self._spawn, standby=standby)
         self._processes: list[StageProcess] = []  # Ended ones stay until they have exited.
         node.mesh.on(protocol.STAGE_CHANNEL, self._receive)
+        self._handover = Handover(node.mesh, node.caches, node.cache_bytes, self._save_retired)
+        _LAUNCHES.post(self._handover.keep_to_cap)
 
     def held(self) -> Counter[str]:
         """Memory that loaded stages hold, by pool."""
@@ -361,6 +440,14 @@ class StageManager:
             else:
                 used = total
 
+    async def hand_over(self) -> None:
+        """Returns once the nodes that took its stages over have had time to fetch their caches."""
+        since = time.monotonic()
+        while self._handover.cap_bytes and time.monotonic() - since < _QUIET_S:
+            await asyncio.sleep(_QUIET_S / 10)
+            is_saving = any(p.failure and p.has_unsaved for p in self._processes)
+            since = time.monotonic() if is_saving else max(since, self._handover.asked_at)
+
     def close(self) -> None:
         for process in self._processes:
             process.end()
@@ -369,9 +456,17 @@ class StageManager:
 
     def _spawn(self, assignment: Assignment) -> StageProcess:
         self._processes = [p for p in self._processes if not p.failure or p.has_process]
-        process = StageProcess(assignment, self._node, [p for p in self._processes if p.failure])
+        ended = [process for process in self._processes if process.failure]
+        process = StageProcess(assignment, self._node, self._handover, ended)
         self._processes.append(process)
         return process
+
+    def _save_retired(self, query: protocol.SavedQuery) -> None:
+        for process in list(self._processes):
+            stage = process.spec.stage
+            overlaps = stage.first < query.end and query.first < stage.end
+            if process.spec.model == query.model and overlaps:
+                process.save_if_retired(query.placements)
 
     def _receive(self, _sender: str, envelope: bytes) -> None:
         to = protocol.read_destination(envelope)

@@ -76,6 +76,7 @@ class Preparation:
             prompt_gpu=stage.prompt_gpu,
         )
         self._model = _Part(manifest, options, folder / "stage.gguf", tokenizes=options.head)
+        self._kept_bytes = 0 if options.head else memory.kept_output_bytes(shape, plan.context)
         self._draft: _Part | None = None
         self._unchecked_host_bytes = 0
         self._unchecked_bytes = shape.weight_bytes if shape.embeds else 0
@@ -109,7 +110,7 @@ class Preparation:
                 plain = replace(part.options, mtp=False, reader=None)
                 models.append((ModelFile(str(part.skeleton), {}), plain))
         budget = dict(stage.memory)
-        budget[RAM] -= memory.later_bytes(shape, head=self._model.options.head)
+        budget[RAM] -= memory.later_bytes(shape, head=self._model.options.head) + self._kept_bytes
         # What the check can't see is taken as planned.
         budget[RAM] -= self._unchecked_host_bytes
         projector_bytes = projector_size(self._projector.header) if self._projector else 0
@@ -117,7 +118,7 @@ class Preparation:
         budget[pool] -= self._unchecked_bytes + projector_bytes
         return protocol.SizeCheck(tuple(models), shape.embeds, budget)
 
-    def setup(self, *, verify: bool) -> protocol.Setup:
+    def setup(self, saving: protocol.Saving | None, *, verify: bool) -> protocol.Setup:
         """The stage checks each stored tensor as it loads it, so that it is read only once. With
         `verify` they are all checked here first, and the damaged ones are fetched again."""
         deployment, placement, position = self._assignment
@@ -139,7 +140,9 @@ class Preparation:
             facts = shape.embeds, shape.trained_context, self._write_projector()
             head = protocol.HeadSetup(placement.cost, back, speculate, matrix, draft, *facts)
         # The Rebind that follows names the placement.
-        return protocol.Setup("", position, file, options, deployment.options.activations, head)
+        caches = self._kept_bytes, None if shape.embeds else saving
+        activations = deployment.options.activations
+        return protocol.Setup("", position, file, options, activations, head, *caches)
 
     def _write_projector(self) -> str | None:
         """libmtmd reads only a whole file."""

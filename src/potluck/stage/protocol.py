@@ -10,7 +10,7 @@ its position in the ring, and a node nothing of tensors. `links.py` has the way 
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,13 +20,13 @@ from numpy.typing import NDArray
 
 from potluck.core.errors import Failure
 from potluck.core.plan import Activations
-from potluck.core.protocol import WireMessage
+from potluck.core.protocol import Method, WireMessage
 from potluck.core.requests import FinishReason, Generation, Logprob, Tokens
 from potluck.core.shape import EmbeddingMatrix, ModelFile
 from potluck.core.timing import Activity, RingCost, StageTiming, Trace
 from potluck.engine.stage import StageOptions
 from potluck.process.child import Buffer
-from potluck.scheduler.protocol import Batch
+from potluck.scheduler.protocol import Batch, Held
 
 STAGE_CHANNEL = "stage"  # The mesh's channel for envelopes to a stage.
 CLIENT_CHANNEL = "response"  # Its channel for envelopes to the node that a client talks to.
@@ -76,6 +76,14 @@ class HeadSetup(Struct, frozen=True):
     projector: str | None = None  # The file of the one that reads pictures for it.
 
 
+class Saving(Struct, frozen=True):
+    """Where a stage saves its sequences. `saved.py` has the format."""
+
+    folder: str  # Its model's.
+    variant: str
+    cap_bytes: int  # For all models' folders together.
+
+
 class Setup(WireMessage, frozen=True):
     """What a stage's process loads, and where in which ring it starts."""
 
@@ -85,6 +93,8 @@ class Setup(WireMessage, frozen=True):
     options: StageOptions
     activations: Activations
     head: HeadSetup | None
+    kept_bytes: int = 0  # For its outputs.
+    saving: Saving | None = None
 
 
 # To a stage.
@@ -105,6 +115,7 @@ class Forward(WireMessage, frozen=True):
     tensors: tuple[TensorSpec, ...]  # There are none once the batch has been cancelled.
     oldest: int = 0  # The first batch that was still in the ring when this one entered it.
     states: tuple[int, ...] = ()  # Names the last of the tensors, which are for a drafter.
+    held: tuple[Held, ...] = ()  # The earlier stages' answers, if the batch has a Load.
 
 
 class Offer(WireMessage, frozen=True):
@@ -153,7 +164,7 @@ class StopRequest(WireMessage, frozen=True):
 
 
 class Rebind(WireMessage, frozen=True):
-    """The process is now that stage of another placement, with empty caches."""
+    """The process is now that stage of another placement, and its sequences are leftovers."""
 
     placement: str
     position: int
@@ -161,7 +172,11 @@ class Rebind(WireMessage, frozen=True):
     route: Route | None = None
 
 
-StageInput = Forward | Offer | FallBack | CancelBatches | StartRequest | StopRequest | Rebind
+class Save(WireMessage, frozen=True):
+    """Has a stage save its leftovers to disk, and then say Saved."""
+
+
+StageInput = Forward | Offer | FallBack | CancelBatches | StartRequest | StopRequest | Rebind | Save
 
 
 # From a head to the node that the client talks to.
@@ -264,18 +279,56 @@ class HeadStatus(WireMessage, frozen=True):
     measured: RingCost | None = None  # As of its last request's end.
 
 
+class Saved(WireMessage, frozen=True):
+    """Answers a Save."""
+
+
 class Died(WireMessage, frozen=True):
     """Why the process is about to exit."""
 
     failure: Failure
 
 
-StageEvent = LoadProgress | Ready | Damaged | Underestimated | HeadStatus | Died
+StageEvent = LoadProgress | Ready | Damaged | Underestimated | HeadStatus | Saved | Died
 
 SETUPS: Decoder[SizeCheck | Setup | StageInput] = Decoder(SizeCheck | Setup | StageInput)
 STAGE_INPUTS: Decoder[StageInput] = Decoder(StageInput)
 RESPONSES: Decoder[Response] = Decoder(Response)
 STAGE_EVENTS: Decoder[StageEvent] = Decoder(StageEvent)
+
+
+# Between nodes, about saved caches.
+
+
+class SavedQuery(Struct, frozen=True):
+    """From a node that has taken over layers `first` to `end` of a model."""
+
+    model: str
+    variant: str
+    first: int
+    end: int
+    placements: tuple[str, ...]  # The model's present ones. A stage of any other has been retired.
+
+
+class SavedEntry(NamedTuple):
+    """One saved sequence."""
+
+    name: str
+    unused_s: float
+    files: dict[str, int]  # With their sizes.
+
+
+class SavedChunk(Struct, frozen=True):
+    """A part of one of its files."""
+
+    model: str
+    entry: str
+    file: str
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+
+
+LIST_SAVED = Method[SavedQuery, list[SavedEntry]]("caches.list", SavedQuery, list[SavedEntry], 20)
+READ_SAVED = Method[SavedChunk, bytes]("caches.read", SavedChunk, bytes, 30, bulk=True)
 
 
 # The envelope. No struct describes its header, so raise PROTOCOL by hand with any change to it.
@@ -329,10 +382,11 @@ def pack_forward(
     tensors: Sequence[Tensor],
     oldest: int = 0,
     states: Mapping[int, Tensor] = {},
+    held: tuple[Held, ...] = (),
 ) -> list[Buffer]:
     tensors = [*tensors, *states.values()]
     specs = tuple([TensorSpec(_TYPES[tensor.dtype], tensor.shape) for tensor in tensors])
-    message = Forward(batch, timings, specs, oldest, tuple(states))
+    message = Forward(batch, timings, specs, oldest, tuple(states), held)
     return pack(Destination(TO_STAGE, placement, position), message, tensors)
 
 

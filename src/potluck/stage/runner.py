@@ -4,6 +4,7 @@ Every stage has a ModelRunner. `run_stage` takes a batch, computes it and passes
 stage, the Head, also runs the scheduler and the sampler, so that logits never leave its process.
 """
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -27,9 +28,9 @@ from potluck.engine.stage import Stage
 from potluck.engine.vocabulary import EmbeddingRows
 from potluck.process.child import Inbox
 from potluck.scheduler.costs import CostModel, ThroughputMeter
-from potluck.scheduler.kv_cache import KVCacheManager
+from potluck.scheduler.kv_cache import MIN_SAVED_TOKENS, KVCacheManager
 from potluck.scheduler.pictures import key_and_row
-from potluck.scheduler.protocol import Batch, Copy, Edit, Restore, Snapshot, Trim
+from potluck.scheduler.protocol import Batch, Held
 from potluck.scheduler.scheduler import Sampled, Scheduler
 from potluck.scheduler.speculation import Speculator
 from potluck.stage import protocol
@@ -41,10 +42,12 @@ from potluck.stage.drafters.text import TextDrafter
 from potluck.stage.links import Arrival, Links
 from potluck.stage.pictures import Pictures
 from potluck.stage.requests import TOKENS_ONLY, HeadRequest, HeadRequestTable, Preprocessor
+from potluck.stage.sequences import Sequences
 from potluck.stage.watchdog import Watchdog
 
 _MAX_TRACED_ROUND_TRIPS = 20_000
 _REPORT_EVERY_S = 0.5
+_SPILL_AFTER_S = 5.0  # An idle ring saves its caches, so that they outlive a crash too.
 
 
 class RunnerOutput(NamedTuple):
@@ -54,18 +57,7 @@ class RunnerOutput(NamedTuple):
     output: list[protocol.Tensor]  # Activations, or the logits. Empty if nothing was computed.
     timings: tuple[StageTiming, ...]
     states: Mapping[int, protocol.Tensor] = {}  # For a drafter, from this stage and earlier ones.
-
-
-def apply_edit(stage: Stage, edit: Edit) -> None:
-    match edit:
-        case Trim(slot, keep):
-            stage.trim(slot, keep)
-        case Copy(source, target, length):
-            stage.copy(source, target, length)
-        case Snapshot(slot, spare, length):
-            stage.snapshot(slot, spare, length)
-        case Restore(slot, spare, length):
-            stage.restore(slot, spare, length)
+    held: tuple[Held, ...] = ()  # Their answers to a Load.
 
 
 class ModelRunner:
@@ -75,8 +67,12 @@ class ModelRunner:
     follow the head's KVCacheManager. A missing number is an error, for they no longer would.
     """
 
-    def __init__(self, setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox) -> None:
+    def __init__(
+        self, setup: protocol.Setup, inbox: Inbox, outbox: protocol.Outbox, watchdog: Watchdog
+    ) -> None:
         self.stage = Stage(setup.file, setup.options, outbox.report_loading)
+        self.sequences = Sequences(self.stage, setup, watchdog.note_progress)
+        self.position = setup.position
         waits_on_gpu = setup.options.cut and setup.options.device != CPU
         self._clocks = ClockKeeper(setup.options.device, inbox) if waits_on_gpu else None
         self._inbox, self._outbox = inbox, outbox
@@ -89,7 +85,8 @@ class ModelRunner:
     def bind(self, rebind: protocol.Rebind) -> None:
         """For a new placement, whose batches count from 0."""
         self.links.close()
-        self.stage.clear()
+        self.sequences.unbind()
+        self.position = rebind.position
         self.queue.clear()
         self._cancelled.clear()
         self._next_number = 0
@@ -118,6 +115,9 @@ class ModelRunner:
                     self.links.dial(message)
                 case protocol.FallBack():
                     self.links.fall_back()
+                case protocol.Save():
+                    self.sequences.save_leftovers()
+                    self._outbox.to_node(protocol.Saved())
                 case _:
                     yield message
         if not self.queue:
@@ -135,21 +135,21 @@ class ModelRunner:
             )
         self._next_number += 1
         started_s = time.perf_counter()
-        for edit in batch.edits:
-            apply_edit(self.stage, edit)
+        answers = [self.sequences.apply(edit, self.position) for edit in batch.edits]
         cancelled = batch.number in self._cancelled
         self._cancelled.discard(batch.number)
+        skips = batch.skips[self.position :]
+        if skips and skips[0]:
+            output = [] if all(skips[1:2]) else self.sequences.replay(batch)
+            return RunnerOutput(batch, output, forward.timings)
         if cancelled or not (batch.picture or (batch.tokens if self._whole else forward.tensors)):
-            return RunnerOutput(batch, [], forward.timings)
+            held = *forward.held, *(answer for answer in answers if answer)
+            return RunnerOutput(batch, [], forward.timings, held=held)
         tensors = protocol.read_tensors(envelope, forward.tensors) if envelope else []
         count = len(tensors) - len(forward.states)
         states = dict(zip(forward.states, tensors[count:], strict=True))
         received = [*map(protocol.widen, tensors[:count])]
-        if picture := batch.picture:
-            output = self.stage.forward_picture(batch.slots[0], batch.positions, picture, received)
-        else:
-            rows = batch.slots, batch.positions, batch.tokens
-            output = self.stage.forward(*rows, batch.outputs, received)
+        output = self.sequences.forward(batch, received)
         timing = StageTiming(started_s - arrived_s, time.perf_counter() - started_s)
         if self._clocks:
             self._clocks.note_batch()
@@ -161,22 +161,21 @@ def run_stage(
 ) -> NoReturn:
     """The loop of any stage but the last. It reads the whole inbox before each batch, so that a
     cancellation overtakes the batches that are queued."""
-    runner, position = ModelRunner(setup, inbox, outbox), setup.position
+    runner = ModelRunner(setup, inbox, outbox, watchdog)
     outbox.bind(setup.placement)
     while True:
         for message in runner.receive():
             if isinstance(message, protocol.Rebind):
-                position = message.position
-                watchdog.expect(message.cost.stages[position], setup.options.context)
+                watchdog.expect(message.cost.stages[message.position], setup.options.context)
                 runner.bind(message)
         if runner.queue:
             oldest = runner.queue[0][1].oldest
             watchdog.start(runner.next_rows)
-            batch, output, timings, states = runner.run_next()
+            batch, output, timings, states, held = runner.run_next()
             watchdog.stop()
             tensors = [protocol.narrow(tensor, setup.activations) for tensor in output]
             states = {name: protocol.narrow(each, "bf16") for name, each in states.items()}
-            runner.links.forward(position + 1, batch, timings, tensors, oldest, states)
+            runner.links.forward(runner.position + 1, batch, timings, tensors, oldest, states, held)
 
 
 class Head:
@@ -200,7 +199,7 @@ class Head:
         self._head = head
         self._inbox = inbox
         self._outbox = outbox
-        self._runner = ModelRunner(setup, inbox, outbox)
+        self._runner = ModelRunner(setup, inbox, outbox, watchdog)
         self._vocabulary = self._runner.stage.vocabulary
         self._embeddings = EmbeddingRows(head.embedding_matrix) if head.embedding_matrix else None
         self._draft, self._draft_failure = None, None
@@ -215,6 +214,8 @@ class Head:
         self._pictures = reader if isinstance(reader, Pictures) else None
         self._preprocessor = Preprocessor(self._vocabulary, head.trained_context, inbox, reader)
         self._requests = HeadRequestTable(self._preprocessor, outbox, self._on_request_end)
+        self._idle_timer = threading.Timer(_SPILL_AFTER_S, self._note_idle)
+        self._has_been_idle = threading.Event()
         self._bind(protocol.Rebind(setup.placement, setup.position, head.cost))
 
     def run(self) -> NoReturn:
@@ -259,14 +260,18 @@ class Head:
     def _bind(self, rebind: protocol.Rebind) -> None:
         """Starts afresh as the head of that placement. The weights stay."""
         head, options, cost = self._head, self._setup.options, rebind.cost
-        self._position = rebind.position
         self._costs = CostModel(cost)
         self._watchdog.expect(cost.stages[-1], options.context)
         speculator = Speculator(self._costs, self._draft, replays=options.recurrent)
         self._speculator = speculator if head.speculate else None
         self._cache = KVCacheManager(options.context, options.slots, rollback=head.rollback)
         self._scheduler = Scheduler(
-            self._cache, self._costs, self._speculator, self._vocabulary.is_end, self._is_encoded
+            self._cache,
+            self._costs,
+            self._speculator,
+            self._vocabulary.is_end,
+            self._is_encoded,
+            self._runner.sequences.find_saved,
         )
         self._meter = ThroughputMeter()
         self._measured: RingCost | None = None
@@ -281,6 +286,9 @@ class Head:
         if message is None:  # The preprocessor may have finished with a request.
             for request in self._requests.take_preprocessed():
                 self._submit(request)
+            if self._has_been_idle.is_set() and not self._requests.by_id:
+                self._cache.spill_all()
+            self._has_been_idle.clear()
             for id, error in self._pictures.failures() if self._pictures else ():
                 self._scheduler.cancel(id)
                 self._requests.refuse(id, error)
@@ -334,7 +342,8 @@ class Head:
         if self._embeddings is None:
             self._runner.queue.append((self._sent_s[-1], protocol.Forward(batch, (), ()), b""))
             return True
-        has_text = batch.tokens and not batch.picture  # It may have only cache edits.
+        # It may have only cache edits, or rows that the first stage holds.
+        has_text = batch.tokens and not (batch.picture or any(batch.skips[:1]))
         rows = [self._embeddings.rows(batch.tokens)] if has_text else []
         narrowed = [protocol.narrow(each, self._setup.activations) for each in rows]
         self._runner.links.forward(0, batch, (), narrowed, batch.number + 1 - len(self._sent_s))
@@ -343,7 +352,7 @@ class Head:
         return True
 
     def _finish_batch(self) -> list[Sampled]:
-        batch, logits, timings, states = self._runner.run_next()
+        batch, logits, timings, states, held = self._runner.run_next()
         trip = RoundTrip(self._sent_s.popleft(), time.perf_counter(), len(batch.tokens), timings)
         self._costs.observe(
             trip, more_in_flight=bool(self._sent_s), depth=max(batch.positions, default=0)
@@ -356,8 +365,8 @@ class Head:
         if logits and isinstance(self._draft, StateDrafter):
             self._show_states(self._draft, batch, states)
         alone = len(self._scheduler.running) == 1
-        samples = self._scheduler.complete(batch.number, logits[0] if logits else None)
-        if samples:
+        samples = self._scheduler.complete(batch.number, logits[0] if logits else None, held)
+        if samples and not batch.skips:
             self._meter.record(trip, len(samples), alone=alone)
         return samples
 
@@ -376,7 +385,7 @@ class Head:
     def _cancel_batches(self) -> None:
         if numbers := self._scheduler.cancel_batches():
             self._runner.cancel_batches(numbers)
-            for position in range(self._position):
+            for position in range(self._runner.position):
                 self._outbox.to_stage(position, protocol.CancelBatches(numbers))
 
     # Tokens and reports go out.
@@ -426,6 +435,14 @@ class Head:
         if not self._requests.by_id:
             self._meter.reset()
             self._measured = self._costs.measured()
+            if self._setup.saving and self._cache.used >= MIN_SAVED_TOKENS:
+                self._idle_timer.cancel()
+                self._idle_timer = threading.Timer(_SPILL_AFTER_S, self._note_idle)
+                self._idle_timer.start()
+
+    def _note_idle(self) -> None:
+        self._has_been_idle.set()
+        self._inbox.post(b"")
 
     def _report_status(self) -> None:
         now_s = time.perf_counter()

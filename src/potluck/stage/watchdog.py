@@ -36,6 +36,10 @@ class Watchdog:
         self._elapsed_s = self._used_share = 0.0
         self._rows = rows
 
+    def note_progress(self) -> None:
+        """The time so far went into saving or loading a cache, and not into the batch."""
+        self._elapsed_s = self._used_share = 0.0
+
     def stop(self) -> None:
         rows, self._rows = self._rows or 0, None
         if rows and self._computed_rows:  # Two ticks may fall into a batch of little over one.

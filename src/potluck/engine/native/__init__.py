@@ -15,12 +15,14 @@ from potluck.engine.native.graph import Graph, GraphCutter, GraphHook, StoredTen
 from potluck.engine.native.library import check_functions, load
 from potluck.engine.native.model import DeviceMap, Model
 from potluck.engine.native.projector import Projector, Tile
+from potluck.engine.native.state import Cells, LayerData
 from potluck.engine.native.virtual import ABSENT, AbsentDevice
 from potluck.engine.native.weights import allow_holes
 
 __all__ = [
     "ABSENT",
     "AbsentDevice",
+    "Cells",
     "Context",
     "DeviceMap",
     "DraftContext",
@@ -28,6 +30,7 @@ __all__ = [
     "Graph",
     "GraphCutter",
     "GraphHook",
+    "LayerData",
     "Model",
     "Product",
     "Projector",

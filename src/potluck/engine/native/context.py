@@ -23,6 +23,7 @@ from potluck.engine.native.backends import thread_pool
 from potluck.engine.native.graph import GraphCutter, GraphHook, inbox_offsets
 from potluck.engine.native.library import capture_log, llama
 from potluck.engine.native.model import Model
+from potluck.engine.native.state import CacheBuffers, Cells, LayerData
 
 _KV_TYPES: dict[KvType, int] = {"f16": 1, "q4_0": 2, "q8_0": 8}
 _FLASH_ATTENTION_ON = 1
@@ -57,8 +58,10 @@ class Context:
         hook: GraphHook | None = None,
         mtp: bool = False,
         other: "Context | None" = None,
+        saves: bool = False,
     ) -> None:
-        """One that is `pooled` gives a vector for each sequence. It takes the `cutter` over."""
+        """One that is `pooled` gives a vector for each sequence. It takes the `cutter` over.
+        Only one that `saves` can `save` and `load`."""
         c = self._c = llama()
         self.model = model
         params = c.llama_context_default_params()
@@ -81,7 +84,9 @@ class Context:
             params.samplers, params.n_samplers = addressof(hook.config), 1
 
         log = self._log = capture_log()
-        self._handle: int | None = c.llama_init_from_model(model.handle, params)
+        self._cache_buffers = CacheBuffers()
+        with self._cache_buffers.watching(model.device_map.cache_types if saves else ()):
+            self._handle: int | None = c.llama_init_from_model(model.handle, params)
         if not self._handle:
             self.close()
             if log.out_of_memory:
@@ -99,6 +104,9 @@ class Context:
         self.cells, self.window_cells = cells, log.window_cells
         self.has_indexer = log.has_indexer  # Then libllama aborts on a copy of part of a sequence.
         self.buffers = log.buffers
+        # An indexer's choice of cells may cross a cut, and then both stages must number them alike.
+        crossing = max(len(cutter.received), len(cutter.sent)) if cutter else 0
+        self.shares_cell_numbers = log.has_indexer and crossing > 1
         self._memory = c.llama_get_memory(self._handle)
         self.has_cache = bool(self._memory)
 
@@ -224,6 +232,13 @@ class Context:
         for move in (c.llama_state_seq_get_data_ext, c.llama_state_seq_set_data_ext):
             if not move(handle, state.ctypes.data, len(state), sequence, part):
                 raise UnavailableError(f"libllama can't copy a cache ({self._log.problems()}).")
+
+    def save(self, sequence: int) -> tuple[Cells, dict[int, LayerData]]:
+        """Of a sliding layer, it has only the window."""
+        return self._cache_buffers.save(self._open(), sequence)
+
+    def load(self, sequence: int, cells: Cells) -> dict[int, LayerData]:
+        return self._cache_buffers.load(self._open(), sequence, cells)
 
     def finish_copies(self, sequence: int) -> None:
         """libllama makes the copies that it has put off only when it starts a batch. This runs one

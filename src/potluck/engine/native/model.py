@@ -92,6 +92,13 @@ class DeviceMap:
         ]
         return device_map
 
+    @property
+    def cache_types(self) -> list[int]:
+        """The kinds of memory in which libllama may put a layer's cache."""
+        c = started()
+        kinds = [c.ggml_backend_dev_buffer_type(handle) for handle, _ in self.shares]
+        return [c.ggml_backend_cpu_buffer_type(), *kinds]
+
     def apply(self, params: abi.ModelParams) -> None:
         """The arrays are kept here, for as long as the model."""
         # Always a list, if an empty one: without it libllama takes every GPU.
