@@ -49,7 +49,7 @@ class Ours:
     """A running cluster with one model loaded, as a contender."""
 
     def __init__(self, nodes):
-        self.nodes = nodes.all
+        self.nodes, self.wait_ready = nodes.all, nodes.wait_ready
         self._entry = nodes.all[-1]
         self._model = None
 
@@ -64,6 +64,9 @@ class Ours:
         self._entry = next(node for node in self.nodes if node.name == head)
         if warm:
             self.generate(Work(("Count to twenty.",), 16))
+
+    def ask_through(self, node):
+        self._entry = node
 
     def plan(self, context, *flags):
         done = self._entry.cli("plan", self._model, "--context", context, *flags, "--json")
@@ -103,7 +106,7 @@ class Ours:
             "cache_prompt": False,
         }
         text, first_s, last_s, usage = "", None, None, None
-        for chunk in self._stream(body):
+        for chunk in self.stream(body):
             now_s = time.perf_counter() - start
             usage = chunk.get("usage") or usage
             for choice in chunk["choices"]:
@@ -118,7 +121,7 @@ class Ours:
         assert not usage["prompt_tokens_details"]["cached_tokens"], "The prefix cache helped."
         return Response(usage["prompt_tokens"], usage["completion_tokens"], first_s, last_s, text)
 
-    def _stream(self, body):
+    def stream(self, body):
         path = "/v1/chat/completions"
         with self._entry.http.stream("POST", path, json=body, timeout=TIMEOUT_S) as response:
             if response.is_error:

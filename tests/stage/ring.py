@@ -129,7 +129,7 @@ class Ring:
         return True
 
     def worst_distance(self, most=12):
-        """Of some of the last samples' logits, from those of the whole model with an empty cache."""
+        """Of some samples' logits, from those of the whole model with an empty cache."""
         distances = []
         with Chain(self.model, context=1024, threads=1) as whole:
             for tokens, logits in self.seen[:: -max(1, len(self.seen) // most)]:

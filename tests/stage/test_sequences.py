@@ -1,6 +1,5 @@
 """Caches outlive placements: what is computed again, and that the logits are the whole model's."""
 
-import os
 import random
 import sys
 
@@ -140,7 +139,7 @@ def test_the_folder_keeps_to_its_cap_and_to_its_owner(models, tmp_path):
         assert 0.7 * ring.cap_bytes < stored_bytes() <= ring.cap_bytes
         assert [ring.cached[ring.ask([*each, 5])] for each in (prompts[-1], PROMPT)] == [300, 0]
     if sys.platform != "win32":
-        assert {os.stat(path).st_mode & 0o77 for path in tmp_path.rglob("*")} == {0}
+        assert {path.stat().st_mode & 0o77 for path in tmp_path.rglob("*")} == {0}
 
 
 def test_a_growing_conversation_leaves_one_copy(models, tmp_path):

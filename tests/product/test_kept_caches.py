@@ -1,0 +1,107 @@
+"""A conversation is prefilled once, whatever becomes of the nodes, and its text stays the same."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.product.asking import ask, eventually, load, placements, succeed
+from tests.support.nodes import Nodes
+from tests.support.random_models import random_model
+
+PROMPT = "".join(random.Random(0).choices("abcdefg hij", k=600))
+LONG = 1200  # Tokens that outlast the start of a new stage.
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
+        for name in "abc":
+            nodes.start(name, flags=["--no-standby"])
+        yield nodes
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen35"], ids=["attention", "hybrid"])
+def model(request, three, tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / f"{request.param}.gguf"
+    random_model(path, request.param, layers=8, context=4096)
+    three.wait_ready()
+    eventually(lambda: len(three.all[0].http.get("/v1/cluster").json()["links"]) == 6)
+    load(three.all[0], path, split=["a=2", "b=4", "c"], context=2048)
+    return str(path)
+
+
+def answer(node, model, messages, tokens, fault=None, **extra):
+    """Each token's bytes and logprob, and the last chunk."""
+    options = {"max_tokens": tokens, "logprobs": True, "stream_options": {"include_usage": True}}
+    found, extra = [], {"ignore_eos": True} | extra
+    for chunk in ask(node, model, messages, stream=True, extra=extra, **options):
+        for choice in chunk.choices:
+            found += choice.logprobs.content if choice.logprobs else []
+        if fault and len(found) >= 5:
+            fault, _ = None, fault()
+    return [token.bytes for token in found], [token.logprob for token in found], chunk
+
+
+def assert_same(found, expected):
+    assert found[0] == expected[0] and found[1] == pytest.approx(expected[1], abs=0.01)
+
+
+def stage_of(node):
+    (stage,) = (child for child in node.children() if child.cmdline()[-1:] == ["potluck.stage"])
+    return stage
+
+
+def test_a_lost_stage_alone_computes_its_rows_again(three, model):
+    a, b, _ = three.all
+    expected = answer(a, model, PROMPT, 300, cache_prompt=False)
+    found = answer(a, model, PROMPT, 300, stage_of(b).kill, trace=True)
+    assert_same(found, expected)
+    prefills = [lap for lap in found[2].trace["laps"] if lap[2] > 20]
+    assert sum(lap[2] for lap in prefills) > 300 and {len(lap[3]) for lap in prefills} == {1}
+
+
+def test_a_paused_node_hands_its_caches_over_mid_answer(three, model):
+    a, prompt = three.all[0], PROMPT[::-1]
+    expected = answer(a, model, prompt, LONG, cache_prompt=False)
+    with ThreadPoolExecutor(1) as pool:
+        found = answer(a, model, prompt, LONG, lambda: pool.submit(succeed, a, "pause", "b"))
+    assert_same(found, expected)
+    (moved,) = (each for each in placements(a) if each["model"] == model)
+    assert "b" not in {stage["node"] for stage in moved["stages"]}
+    activity = eventually(lambda: (now := placements(a)[0]["activity"])["tokens"] and now)
+    # A hybrid may have to go back to its prompt's end, and compute the answer so far again.
+    assert activity["prompt_tokens"] < LONG - activity["tokens"] + 20
+    succeed(a, "resume", "b")
+
+
+def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_that(three, model):
+    a, messages = three.all[0], [{"role": "user", "content": PROMPT.upper()}]
+    first = answer(a, model, messages, 10)
+    messages += [{"role": "assistant", "content": "Well."}, {"role": "user", "content": "And?"}]
+    expected = answer(a, model, messages, 20, cache_prompt=False)
+    for node in three.all:
+        node.process.terminate()
+    for node in three.all:
+        node.restart()
+    three.wait_ready()
+    found = answer(a, model, messages, 20)
+    assert_same(found, expected)
+    assert found[2].usage.prompt_tokens_details.cached_tokens >= first[2].usage.prompt_tokens - 8
+    succeed(a, "unload", model)
+    succeed(a, "rm", model)
+    eventually(lambda: not list(three.root.glob("*/**/caches/*/*")))
+
+
+def test_nothing_is_saved_where_that_is_switched_off(nodes, tiny):
+    a = nodes.start("a")
+    nodes.wait_ready()
+    ask(a, tiny, PROMPT)
+    eventually(lambda: list(nodes.root.glob("**/caches/*/*/5")))  # An idle ring saves.
+    a.kill()
+    a.argv += ["--cache-disk", "0"]
+    a.restart()
+    nodes.wait_ready()
+    assert ask(a, tiny, PROMPT).usage.prompt_tokens_details.cached_tokens == 0
+    a.stop()
+    assert not list(nodes.root.glob("**/caches/*/*"))
