@@ -71,7 +71,7 @@ class Conversation:
     def against_prefill(self, name, seconds):
         (again,) = self._ours.generate(Work((self._prompt,), tokens=1))
         prefills_s = [*self._prefills_s, again.first_s]
-        stages = [(stage["node"], stage["first"], stage["end"]) for stage in self.stages()]
+        stages = [(stage["node"], *stage["layers"]) for stage in self.stages()]
         figures = {name: seconds, "prefills_s": prefills_s, "stages_after": stages}
         return {"ratio": min(prefills_s) / seconds} | figures
 

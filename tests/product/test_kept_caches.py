@@ -1,16 +1,18 @@
 """A conversation is prefilled once, whatever becomes of the nodes, and its text stays the same."""
 
+import itertools
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from potluck import Client
 from tests.product.asking import ask, eventually, load, placements, succeed
 from tests.support.nodes import Nodes
 from tests.support.random_models import random_model
 
 PROMPT = "".join(random.Random(0).choices("abcdefg hij", k=600))
-LONG = 1200  # Tokens that outlast the start of a new stage.
 
 
 @pytest.fixture(scope="module")
@@ -24,22 +26,27 @@ def three(tmp_path_factory):
 @pytest.fixture(scope="module", params=["llama", "qwen35"], ids=["attention", "hybrid"])
 def model(request, three, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / f"{request.param}.gguf"
-    random_model(path, request.param, layers=8, context=4096)
+    # It is wide enough for a cache to be quicker to send than to compute.
+    sizes = {"layers": 8, "width": 256, "feed_forward": 512, "kv_heads": 1, "context": 4096}
+    random_model(path, request.param, **sizes)
     three.wait_ready()
     eventually(lambda: len(three.all[0].http.get("/v1/cluster").json()["links"]) == 6)
     load(three.all[0], path, split=["a=2", "b=4", "c"], context=2048)
     return str(path)
 
 
-def answer(node, model, messages, tokens, fault=None, **extra):
+def answer(node, model, messages, tokens, fault=None, until=lambda: False, **extra):
     """Each token's bytes and logprob, and the last chunk."""
     options = {"max_tokens": tokens, "logprobs": True, "stream_options": {"include_usage": True}}
     found, extra = [], {"ignore_eos": True} | extra
-    for chunk in ask(node, model, messages, stream=True, extra=extra, **options):
-        for choice in chunk.choices:
-            found += choice.logprobs.content if choice.logprobs else []
-        if fault and len(found) >= 5:
-            fault, _ = None, fault()
+    with ask(node, model, messages, stream=True, extra=extra, **options) as stream:
+        for chunk in stream:
+            for choice in chunk.choices:
+                found += choice.logprobs.content if choice.logprobs else []
+            if fault and len(found) >= 5:
+                fault, _ = None, fault()
+            if until():
+                break
     return [token.bytes for token in found], [token.logprob for token in found], chunk
 
 
@@ -54,25 +61,31 @@ def stage_of(node):
 
 def test_a_lost_stage_alone_computes_its_rows_again(three, model):
     a, b, _ = three.all
-    expected = answer(a, model, PROMPT, 300, cache_prompt=False)
-    found = answer(a, model, PROMPT, 300, stage_of(b).kill, trace=True)
+    expected = answer(a, model, PROMPT, 100, cache_prompt=False)
+    found = answer(a, model, PROMPT, 100, stage_of(b).kill, trace=True)
     assert_same(found, expected)
     prefills = [lap for lap in found[2].trace["laps"] if lap[2] > 20]
     assert sum(lap[2] for lap in prefills) > 300 and {len(lap[3]) for lap in prefills} == {1}
 
 
 def test_a_paused_node_hands_its_caches_over_mid_answer(three, model):
-    a, prompt = three.all[0], PROMPT[::-1]
-    expected = answer(a, model, prompt, LONG, cache_prompt=False)
-    with ThreadPoolExecutor(1) as pool:
-        found = answer(a, model, prompt, LONG, lambda: pool.submit(succeed, a, "pause", "b"))
-    assert_same(found, expected)
-    (moved,) = (each for each in placements(a) if each["model"] == model)
-    assert "b" not in {stage["node"] for stage in moved["stages"]}
-    activity = eventually(lambda: (now := placements(a)[0]["activity"])["tokens"] and now)
+    a, prompt, moved, later = three.all[0], PROMPT[::-1], [], itertools.count()
+
+    def has_moved():
+        """Then the stream is read on, past all that the old placement had sent."""
+        if not moved and pause.done():
+            moved.extend(each for each in placements(a) if each["activity"]["tokens"])
+        return moved and next(later) > 60
+
+    with ThreadPoolExecutor(1) as pool, Client(a.url) as client:
+        begun = threading.Event()
+        pause = pool.submit(lambda: begun.wait(60) and client.pause("b"))
+        found = answer(a, model, prompt, 1500, begun.set, has_moved)
+        client.resume("b")
+    assert {stage["node"] for stage in moved[0]["stages"]} <= {"a", "c"}
+    assert_same(found, answer(a, model, prompt, len(found[0]), cache_prompt=False))
     # A hybrid may have to go back to its prompt's end, and compute the answer so far again.
-    assert activity["prompt_tokens"] < LONG - activity["tokens"] + 20
-    succeed(a, "resume", "b")
+    assert moved[0]["activity"]["prompt_tokens"] < len(found[0]) + 20
 
 
 def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_that(three, model):
@@ -96,6 +109,7 @@ def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_
 def test_nothing_is_saved_where_that_is_switched_off(nodes, tiny):
     a = nodes.start("a")
     nodes.wait_ready()
+    load(a, tiny, context=2048)
     ask(a, tiny, PROMPT)
     eventually(lambda: list(nodes.root.glob("**/caches/*/*/5")))  # An idle ring saves.
     a.kill()

@@ -5,6 +5,7 @@ has its retired stages of that model save theirs. So it doesn't matter who hears
 """
 
 import contextlib
+import logging
 import math
 import re
 import time
@@ -23,6 +24,8 @@ from potluck.stage import protocol, saved
 _CHUNK_BYTES, _CHUNKS_IN_FLIGHT = MIB, 6
 _IN_USE_S = 15.0  # A sequence that was used this lately may belong to a request that is waiting.
 _MODEL_KEY = re.compile(r"\w+")
+
+log = logging.getLogger(__name__)
 
 
 class _Source(NamedTuple):
@@ -82,7 +85,13 @@ class Handover:
             wanted = needed | ({saved.outputs_file(layers)} & sources.keys())
             remote = {file: sources[file] for file in wanted if sources[file].peer != self._mesh.id}
             sending_s = sum(size / peers[peer].link.bytes_per_s for peer, size in remote.values())
-            if remote and sending_s < int(parts[2]) * cost.prefill_row_s:
+            computing_s = int(parts[2]) * cost.prefill_row_s
+            if remote:
+                facts = assignment.deployment.model.name, parts[2], sending_s, computing_s
+                log.info(
+                    "%s: a cache of %s tokens takes %.2g s to fetch or %.2g s to compute", *facts
+                )
+            if remote and sending_s < computing_s:
                 with contextlib.suppress(OSError, PotluckError):
                     self._fetch_entry(spec.model, name, time.time() - unused_s, remote)
 
