@@ -80,6 +80,18 @@ def test_survivors_take_second_stages_beside_their_first():
     assert sorted(stage.node for stage in new.stages[2:]) == ["id-a", "id-b"]
 
 
+def test_stages_that_hold_a_long_conversation_are_not_given_up_for_a_faster_ring():
+    machines = [pc("a", 20, gb_per_s=8), pc("b", 20), pc("c", 20)]
+    old, rest = thirds(machines), machines[::2]
+    presence = Presence(old.stages[::2], {machine.id: EVERYTHING for machine in rest})
+    kept = [
+        set(spans(replan(SHAPE, rest, mesh(rest), old, presence, cached_tokens=tokens)))
+        >= {("a", 0, 10), ("c", 20, 30)}
+        for tokens in (0, 8192)
+    ]
+    assert kept == [False, True]
+
+
 def test_stages_are_redone_when_second_ones_have_no_room():
     machines = [pc(name, 9) for name in "abc"]
     old = thirds(machines)

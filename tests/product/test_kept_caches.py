@@ -26,9 +26,7 @@ def three(tmp_path_factory):
 @pytest.fixture(scope="module", params=["llama", "qwen35"], ids=["attention", "hybrid"])
 def model(request, three, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / f"{request.param}.gguf"
-    # It is wide enough for a cache to be quicker to send than to compute.
-    sizes = {"layers": 8, "width": 256, "feed_forward": 512, "kv_heads": 1, "context": 4096}
-    random_model(path, request.param, **sizes)
+    random_model(path, request.param, layers=8)
     three.wait_ready()
     eventually(lambda: len(three.all[0].http.get("/v1/cluster").json()["links"]) == 6)
     load(three.all[0], path, split=["a=2", "b=4", "c"], context=2048)
@@ -85,7 +83,7 @@ def test_a_paused_node_hands_its_caches_over_mid_answer(three, model):
     assert {stage["node"] for stage in moved[0]["stages"]} <= {"a", "c"}
     assert_same(found, answer(a, model, prompt, len(found[0]), cache_prompt=False))
     # A hybrid may have to go back to its prompt's end, and compute the answer so far again.
-    assert moved[0]["activity"]["prompt_tokens"] < len(found[0]) + 20
+    assert moved[0]["activity"]["prompt_tokens"] < len(found[0]) + 64
 
 
 def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_that(three, model):
@@ -100,7 +98,7 @@ def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_
     three.wait_ready()
     found = answer(a, model, messages, 20)
     assert_same(found, expected)
-    assert found[2].usage.prompt_tokens_details.cached_tokens >= first[2].usage.prompt_tokens - 8
+    assert found[2].usage.prompt_tokens_details.cached_tokens >= first[2].usage.prompt_tokens - 64
     succeed(a, "unload", model)
     succeed(a, "rm", model)
     eventually(lambda: not list(three.root.glob("*/**/caches/*/*")))

@@ -47,16 +47,17 @@ def test_after_a_loss_only_the_lost_layers_are_computed_again(models, kind, lost
         assert ring.worst_distance(3) < CLOSE
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "cuts"), [(0, (2, 4, 6)), (1, (2, 4, 6)), (0, (4,)), (1, ())])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_stage_that_is_moved_mid_answer_and_cut_in_two_computes_nothing_again(
-    models, tmp_path, kind, seed
+def test_layers_that_move_mid_answer_keep_their_cache_however_they_are_cut(
+    models, tmp_path, kind, seed, cuts
 ):
     with Ring(models[kind], (2, 6), tmp_path, context=KINDS[kind], seed=seed) as ring:
         mid_answer(ring)
-        ring.place((2, 4, 6))
+        ring.place(cuts)
         ring.drain()
-        assert max(ring.computed.values()) <= 20  # From the checkpoint near the prompt's end.
+        # It goes back to a multiple of 64, or else at most to the checkpoint near the prompt's end.
+        assert max(ring.computed.values()) <= (311 - 256 if kind == "llama" else 20)
         assert ring.worst_distance(3) < CLOSE
 
 

@@ -21,6 +21,9 @@ from potluck.core.plan import Constraints, Plan
 _CLEARLY_BETTER = 0.8  # A move must bring a request's time below this share of what it is.
 _REQUESTS_TO_REPAY = 20  # A move has to win its cost back within this many requests.
 _LOSSES_PREPARED_FOR = 4  # Each standby plan costs a run of the planner, and disk on its nodes.
+# The tokens that a ring is taken to hold. The real number is lost with a head, and would let the
+# plan after a loss differ from the standby that was loaded for it.
+_USUALLY_CACHED = 8192
 
 _REFUSALS = (DoesNotFitError, InvalidRequestError)
 
@@ -163,6 +166,7 @@ def _replan(cluster: Cluster, request: LoadRequest, old: Placement) -> list[Plac
                 presence,
                 head_extra_bytes=extra,
                 drafting=drafting,
+                cached_tokens=min(old.plan.context // 2, _USUALLY_CACHED),
             )
             return [placing.placement_of(cluster, request, plan, drafts=drafts)]
     return []
@@ -269,7 +273,7 @@ def _runs(names: Iterable[str]) -> list[str]:
 def _moving_s(
     freed: Cluster, cluster: Cluster, request: LoadRequest, old: Placement, plan: Plan
 ) -> float:
-    """Loading the new stages, and the prefill of all that the old ones have cached."""
+    """Loading the new stages, and at worst the prefill of all that the old ones have cached."""
     presence = capacity.presence(freed, request.target.model.key, plan)
     token_s = plan.first_token_s / request.options.constraints.prompt_tokens
     loading_s = planner.load_time_s(request.target.shape, capacity.links(freed), plan, presence)

@@ -106,6 +106,7 @@ class Problem:
         # A network file system may report 8 EiB free, and sums with that would overflow.
         self.free_bytes = np.array([min(size, 1 << 50) for size in free_bytes], np.int64)  # [pool]
         self._model = CostModel(shape, inputs.constraints.prompt_tokens, ring=True)
+        self.chunk_rows = self._model.chunk_rows
         self.later_chunks = self._model.chunks - 1  # The bottleneck's weight in the objective.
         # By device. A device's first option computes everything on the device itself.
         self.options = [self._options(index) for index in range(len(self.devices))]

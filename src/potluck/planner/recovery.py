@@ -6,7 +6,8 @@ plans afresh. The objective is the planner's own, plus the cost of loading:
 
     cost = request_s + (sum of every new stage's load time) + _DOWNTIME_WEIGHT * downtime
 
-The downtime is the longest that any one machine spends loading.
+A new stage's load time includes computing the cached tokens again, and the downtime is the longest
+that any one machine spends on its new stages.
 """
 
 import contextlib
@@ -53,6 +54,7 @@ def replan(
     *,
     head_extra_bytes: int = 0,
     drafting: Drafting | None = None,
+    cached_tokens: int = 0,
 ) -> Plan:
     """A plan with the old one's context and cache type. Raises DoesNotFitError.
 
@@ -68,27 +70,32 @@ def replan(
     } <= offered
     if (name := head.draft_device) and survives and may_be_apart(machines, drafting):
         with contextlib.suppress(DoesNotFitError):
-            plan = _replan(with_room_kept(inputs, old, name), old, presence, drafting)
+            plan = _replan(
+                with_room_kept(inputs, old, name), old, presence, drafting, cached_tokens
+            )
             new = plan.stages[-1]
             if (new.node, new.device, new.prompt_gpu) == (head.node, head.device, head.prompt_gpu):
                 return with_drafter_on(inputs, plan, name, drafting)
-    return _replan(inputs, old, presence, drafting)
+    return _replan(inputs, old, presence, drafting, cached_tokens)
 
 
-def _replan(inputs: PlanInputs, old: Plan, presence: Presence, drafting: Drafting | None) -> Plan:
+def _replan(
+    inputs: PlanInputs, old: Plan, presence: Presence, drafting: Drafting | None, cached_tokens: int
+) -> Plan:
     problem = Problem(inputs)
-    if not (problem.devices and (plan := _around_hot_stages(problem, old, presence, drafting))):
+    plan = problem.devices and _around_hot_stages(problem, old, presence, drafting, cached_tokens)
+    if not plan:
         (fresh,) = place(Problem(replace(inputs, presence=presence)))
         plan = rebalance(inputs, fresh, drafting)
     return with_spare_memory_used(inputs, [plan], drafting, presence.hot)[0]
 
 
 def _around_hot_stages(
-    problem: Problem, old: Plan, presence: Presence, drafting: Drafting | None
+    problem: Problem, old: Plan, presence: Presence, drafting: Drafting | None, cached_tokens: int
 ) -> Plan | None:
     shape, links = problem.inputs.shape, problem.inputs.links
     sized = SizedProblem(problem, old.context)
-    filler = _HoleFiller(sized, LoadTimes(shape, links, presence))
+    filler = _HoleFiller(sized, LoadTimes(shape, links, presence), cached_tokens)
     hot = sorted(set(problem.spans(presence.hot)), key=_sort_key)
     before = problem.spans(old.stages)
     restarted, rejected = filler.assemble(before)
@@ -133,8 +140,9 @@ class _PartialRing(NamedTuple):
 class _HoleFiller:
     """Chooses which hot stages to keep, and fills the holes between them by a beam search."""
 
-    def __init__(self, sized: SizedProblem, times: LoadTimes) -> None:
+    def __init__(self, sized: SizedProblem, times: LoadTimes, cached_tokens: int) -> None:
         self._sized = sized
+        self._cached_chunks = cached_tokens / sized.problem.chunk_rows
         self._problem = problem = sized.problem
         self._load_s = {m.id: times.cumulative_s(m.id)[problem.edges] for m in problem.machines}
         # The positions at which some machine's stored layers begin or end.
@@ -270,11 +278,13 @@ class _HoleFiller:
         if sum_s == np.inf:
             return None
         key = resource(*problem.devices[option.device])
-        busy_s[key] = busy_s.get(key, 0.0) + float(option.chunk_s[end] - option.chunk_s[first])
+        chunk_s = float(option.chunk_s[end] - option.chunk_s[first])
+        busy_s[key] = busy_s.get(key, 0.0) + chunk_s
         load_s = ring.load_s
         if not hot:
             node = self._node(option)
             own_s = float(self._load_s[node][end] - self._load_s[node][first])
+            own_s += self._cached_chunks * chunk_s
             load_s = load_s | {node: load_s.get(node, PROCESS_START_S) + own_s}
             sum_s += PROCESS_START_S + own_s  # Loading isn't free even where nobody waits for it.
         cost_s = sum_s + problem.later_chunks * max(busy_s.values())

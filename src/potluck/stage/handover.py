@@ -23,6 +23,7 @@ from potluck.stage import protocol, saved
 
 _CHUNK_BYTES, _CHUNKS_IN_FLIGHT = MIB, 6
 _IN_USE_S = 15.0  # A sequence that was used this lately may belong to a request that is waiting.
+_BRIEF_S = 0.5  # A transfer this short is always made, since it may spare earlier stages too.
 _MODEL_KEY = re.compile(r"\w+")
 
 log = logging.getLogger(__name__)
@@ -84,16 +85,14 @@ class Handover:
                 return
             wanted = needed | ({saved.outputs_file(layers)} & sources.keys())
             remote = {file: sources[file] for file in wanted if sources[file].peer != self._mesh.id}
-            sending_s = sum(size / peers[peer].link.bytes_per_s for peer, size in remote.values())
-            computing_s = int(parts[2]) * cost.prefill_row_s
-            if remote:
-                facts = assignment.deployment.model.name, parts[2], sending_s, computing_s
-                log.info(
-                    "%s: a cache of %s tokens takes %.2g s to fetch or %.2g s to compute", *facts
-                )
-            if remote and sending_s < computing_s:
+            # The outputs aren't counted, since computing would send as much in inputs.
+            sizes = (source for file, source in remote.items() if file in needed)
+            sending_s = sum(size / peers[peer].link.bytes_per_s for peer, size in sizes)
+            if remote and sending_s < max(_BRIEF_S, int(parts[2]) * cost.prefill_row_s):
                 with contextlib.suppress(OSError, PotluckError):
                     self._fetch_entry(spec.model, name, time.time() - unused_s, remote)
+                    model = assignment.deployment.model.name
+                    log.info("%s: the cache of %s tokens has been fetched", model, parts[2])
 
     def _offers(
         self, query: protocol.SavedQuery, members: list[str]

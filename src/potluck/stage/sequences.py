@@ -19,12 +19,14 @@ from potluck.engine.stage import Stage
 from potluck.scheduler import protocol as edits
 from potluck.scheduler.catch_up import MIN_LOADED_TOKENS, usable_length
 from potluck.scheduler.kv_cache import common_length
+from potluck.scheduler.pictures import outside_tiles
 from potluck.scheduler.protocol import Batch, Edit, Held
 from potluck.stage.kept_outputs import KeptOutputs
 from potluck.stage.protocol import Setup, Tensor
 from potluck.stage.spill import CachedSequence, Spiller
 
 _SPARE_CELLS = 256  # Counting the cells is slow, so leftovers leave room for some more batches.
+_MID_ANSWER_S = 2.0  # A sequence that was used this lately may have been stopped in mid-answer.
 _SAVING_S = 8.0  # How long a stage that is ending goes on starting to save sequences.
 
 
@@ -71,6 +73,11 @@ class Sequences:
 
     def save_leftovers(self) -> None:
         deadline = time.monotonic() + _SAVING_S
+        for sequence in self._leftovers if self._stage.saves_all else ():
+            if time.time() - sequence.used_at < _MID_ANSWER_S:
+                # Stages stop a few rows apart, and only equal sequences' layers can be joined.
+                length = len(sequence.tokens) // MIN_LOADED_TOKENS * MIN_LOADED_TOKENS
+                self._trim(sequence, outside_tiles(sequence.tokens, length) or length)
         for sequence in reversed(self._leftovers):
             if self._spiller and time.monotonic() < deadline:
                 self._spiller.save(sequence, self._leftovers, is_last_chance=True)
