@@ -8,7 +8,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.product.asking import ask, client, say
+from tests.product.asking import ask, client, say, succeed
+from tests.support.random_models import random_model
 
 QUESTION = "List the days of the week."
 MESSAGES = [{"role": "user", "content": QUESTION}]
@@ -193,3 +194,23 @@ def test_metrics_count_requests_and_describe_the_cluster(split, llama):
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [1, 1, LENGTH, 1]
     assert (total("nodes"), total("placement_ready", model=split.model)) == (2, 1)
     assert total("device_used_bytes", node="b") > 0
+
+
+@pytest.mark.parametrize(
+    ("extra", "thinks"),
+    [
+        ("{% if m.thinking %}<muse>{{ m.thinking }}</muse>{% endif %}", True),
+        ("{# This model has no reasoning. #}", False),
+    ],
+)
+def test_show_says_thinking_of_a_template_that_renders_it(split, llama, tmp_path, extra, thinks):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>\n" + extra + "{{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>\n{% endif %}"
+    )
+    random_model(path := tmp_path / "model.gguf", template=template)
+    succeed(split.node, "pull", path)
+    try:
+        assert ("thinking" in llama.show(str(path)).capabilities) == thinks
+    finally:
+        llama.delete(str(path))

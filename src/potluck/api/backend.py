@@ -43,6 +43,9 @@ class Backend(Protocol):
     async def manifest(self, model: str) -> Manifest:
         """The manifest of a model in some member's store. This downloads nothing."""
 
+    async def reasons(self, manifest: Manifest) -> bool:
+        """Whether the model's chat template has reasoning."""
+
     def chat(self, request: ChatRequest) -> AsyncGenerator[ChatEvent]: ...
 
     async def count_tokens(self, request: ChatRequest) -> int: ...

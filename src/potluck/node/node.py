@@ -239,6 +239,9 @@ class Node:
     def expiries(self) -> dict[str, float]:
         return self._keep_alive.expiries()
 
+    async def reasons(self, manifest: Manifest) -> bool:
+        return await self._chats.reasons(manifest.key)
+
     async def manifest(self, model: str) -> Manifest:
         name, _ = await self._names.requested(model)
         return await self._models.manifest(name)

@@ -9,7 +9,7 @@ import secrets
 import shlex
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import datetime
 from functools import lru_cache, partial
 
@@ -22,6 +22,7 @@ from potluck.control.model_manager import ModelManager
 from potluck.control.state_sync import StateSync
 from potluck.core import pictures
 from potluck.core.errors import (
+    BadModelError,
     ContextExceededError,
     DiskError,
     DoesNotFitError,
@@ -30,7 +31,15 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.memory import CONTEXT_STEP
-from potluck.core.requests import PLAIN_TEXT_MARK, Begun, ChatEvent, ChatRequest, Message, Tokens
+from potluck.core.requests import (
+    PLAIN_TEXT_MARK,
+    Begun,
+    ChatEvent,
+    ChatRequest,
+    Generation,
+    Message,
+    Tokens,
+)
 from potluck.engine.layout import shape_of
 from potluck.mesh.mesh import Mesh
 from potluck.models.library import Library
@@ -163,6 +172,14 @@ class Chats:
         _, prompt = await self._prepare(request)
         return str(prompt.text).replace(PLAIN_TEXT_MARK, "")
 
+    async def reasons(self, key: str) -> bool:
+        """Whether the model's template has reasoning. The model needn't be loaded."""
+        request = ChatRequest("", (Message("user", "Hello"),), Generation())
+        with suppress(BadModelError, InvalidRequestError):  # Then it can't chat at all.
+            syntax = (await self._render(key, request)).syntax
+            return bool(syntax and syntax.tags)
+        return False
+
     async def tokenize(
         self, name: str, text: str | tuple[int, ...], *, add_special: bool
     ) -> Tokens:
@@ -208,11 +225,12 @@ class Chats:
             )
         if request.prompt is not None and request.schema is None:
             return model, Prompt(request.prompt, None, None)
-        templates = await self._reading.run(
-            model.key, lambda: in_thread(partial(self._templates, model.key))
-        )
+        return model, await self._render(model.key, request)
+
+    async def _render(self, key: str, request: ChatRequest) -> Prompt:
+        templates = await self._reading.run(key, lambda: in_thread(partial(self._templates, key)))
         inputs = RenderRequest(templates, replace(request, pictures=()), datetime.now())
-        return model, await self._renderer.render(model.key, inputs)
+        return await self._renderer.render(key, inputs)
 
     def _follow(self, cluster: Cluster) -> None:
         if not any(cluster.placements()):

@@ -28,7 +28,6 @@ from potluck.api.streams import (
     json_line,
     json_response,
 )
-from potluck.chat.protocol import reasoning_tags_of
 from potluck.core.aliases import Alias, Parameters, is_short, parse_modelfile, without_latest
 from potluck.core.errors import Failure, InvalidRequestError, ModelNotFoundError
 from potluck.core.views import ModelView, PlacementView, Working
@@ -170,7 +169,7 @@ def routes(backend: Backend) -> Routes:
             "template": template,
             "details": _details(manifest.architecture, manifest.quant, size),
             "model_info": info | {"general.parameter_count": count},
-            "capabilities": _capabilities(manifest, template),
+            "capabilities": _capabilities(manifest, reasons=await backend.reasons(manifest)),
         }
 
     @router.add("GET /version")
@@ -269,11 +268,11 @@ def _running(replicas: list[PlacementView], expires_at: float | None) -> Json:
     }
 
 
-def _capabilities(manifest: Manifest, template: str) -> list[str]:
+def _capabilities(manifest: Manifest, *, reasons: bool) -> list[str]:
     """Any model that generates text can call tools, since a grammar can enforce the format."""
     if manifest.header.embeds:
         return ["embedding"]
-    thinking = ["thinking"] if reasoning_tags_of(template) or "reasoning" in template else []
+    thinking = ["thinking"] if reasons else []
     vision = ["vision"] if manifest.projector else []
     insert = ["insert"] if any(map(_FILL_IN.search, manifest.header.control_tokens())) else []
     return ["completion", "tools", *thinking, *vision, *insert]
