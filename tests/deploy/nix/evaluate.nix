@@ -29,7 +29,7 @@ let
     python3Packages = named [
       "annotated-doc" "bitsandbytes" "cryptography" "diskcache" "fastapi" "filelock" "gguf"
       "hatchling" "httpx" "huggingface-hub" "jinja2" "llguidance" "msgspec" "numpy" "peft"
-      "charset-normalizer" "markdown-it-py" "nvidia-ml-py" "openpyxl" "pillow" "prompt-toolkit" "wakepy"
+      "chardet" "markdown-it-py" "nvidia-ml-py" "openpyxl" "pillow" "prompt-toolkit" "wakepy"
       "platformdirs" "prometheus-client" "psutil" "pyarrow" "pydantic" "rich" "safetensors"
       "scikit-build-core" "shellingham" "tokenizers" "torch" "transformers" "typing-extensions"
       "h11" "packaging" "pip" "protobuf" "sentencepiece" "socksio" "starlette" "uvicorn" "xxhash" "zeroconf"

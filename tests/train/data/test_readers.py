@@ -193,6 +193,8 @@ def test_prose_is_not_taken_for_rows(opener, prose):
     "encoding, answer",
     [
         ("cp1250", "Rządzi łaskawa królowa Żaneta, żona księcia."),
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."),
+        ("cp1254", "Kraliçe ağacın altında yaşıyor."),  # noqa: RUF001
         ("cp1251", "Королева Ильза правит страной."),
         ("cp1252", "Il est à la crèmerie près du château."),
         ("cp1252", "Não sei, a informação é do João."),

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-import charset_normalizer
+import chardet
 
 from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
@@ -38,9 +38,6 @@ _JSON_BEGINNING = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
 
 # What Windows and Excel save where they don't save Unicode.
 _CODE_PAGES = [*(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949, 950)), "gb18030"]
-# The library scores Latin code pages almost alike, and alone it garbles half of all Western files.
-_WESTERN_LEAD = 0.02
-_SIGN_IN_WORD = re.compile("[£¥¯³¹¾][a-z]")  # Polish read as Western, which it scores as high.
 _SAMPLE_LINES = 200
 
 
@@ -103,26 +100,13 @@ def _code_page(
         return None
     if reading.as_released:
         return "cp1252"
-    found = sorted(
-        charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES, threshold=1),
-        key=lambda match: (
-            match.chaos
-            - match.coherence
-            - match.multi_byte_usage
-            - _WESTERN_LEAD * ("cp1252" in match.could_be_from_charset)
-            + len(_SIGN_IN_WORD.findall(str(match))) / len(as_utf8)
-        ),
-    )
-    if not found:
-        raise InvalidRequestError(f"{path} isn't UTF-8. Save it as that, or add --encoding NAME.")
-    names = [("cp1252" if "cp1252" in m.could_be_from_charset else m.encoding) for m in found]
-    words = [" ".join(re.findall(r"\w{0,12}[^\0-\x7f]+\w*", str(m))[:4])[:60] for m in found[:2]]
-    other = f", as in --encoding {names[1]} for {words[1]!r}" if found[1:] else ""
+    name = chardet.detect(sample, include_encodings=_CODE_PAGES)["encoding"] or "cp1252"
+    words = re.findall(r"\w{0,12}[^\0-\x7f]+\w*", sample.decode(name, "replace"))
     notes.append(
-        f"{path.name} isn't UTF-8, and was read as {names[0]}, which gives {words[0]!r}. "
-        f"If that is wrong, name its --encoding{other}."
+        f"{path.name} isn't UTF-8, and was read as {name}, which gives "
+        f"{' '.join(words[:4])[:60]!r}. If that is wrong, name its --encoding."
     )
-    return names[0]
+    return name
 
 
 def _text_records(path: Path, file: TextIO, reading: Reading, notes: list[str]) -> Iterator[Record]:
