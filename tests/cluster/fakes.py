@@ -45,6 +45,7 @@ class FakeProcess:
     def __init__(self, node, assignment):
         self.node, self.world, self.spec = node, node.world, assignment.spec
         self.failure = self.cut_off = self.assignment = None
+        self.made_way = False
         self.loaded, self.excess, self.hung = False, {}, False
         self.watchdog = Watchdog()
         self.bind(None)

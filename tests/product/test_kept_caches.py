@@ -104,16 +104,15 @@ def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_
     eventually(lambda: not list(three.root.glob("*/**/caches/*/*")))
 
 
-def test_nothing_is_saved_where_that_is_switched_off(nodes, tiny):
-    a = nodes.start("a")
-    nodes.wait_ready()
-    load(a, tiny, context=2048)
+def test_an_idle_ring_saves_unless_that_is_switched_off(three, tiny):
+    a = three.all[0]
+    three.wait_ready()
+    load(a, tiny, split=["a"], context=2048)
     ask(a, tiny, PROMPT)
-    eventually(lambda: list(nodes.root.glob("**/caches/*/*/5")))  # An idle ring saves.
-    a.kill()
-    a.argv += ["--cache-disk", "0"]
-    a.restart()
-    nodes.wait_ready()
-    assert ask(a, tiny, PROMPT).usage.prompt_tokens_details.cached_tokens == 0
-    a.stop()
-    assert not list(nodes.root.glob("**/caches/*/*"))
+    eventually(lambda: list(three.root.glob("a/**/caches/*/*/5")))
+    succeed(a, "config", "cache-disk", "0")
+    eventually(lambda: not list(three.root.glob("a/**/caches/*/*")))
+    ask(a, tiny, PROMPT[::-1])
+    succeed(a, "unload", tiny)
+    eventually(lambda: not any(child.cmdline()[-1:] == ["potluck.stage"] for child in a.children()))
+    assert not list(three.root.glob("a/**/caches/*/*"))

@@ -16,6 +16,7 @@ from tests.support.random_models import random_model
 CLOSE = 0.01  # Another layout of the cells, or of the batches, sums in another order.
 KINDS = {"llama": 1024, "qwen35": 1024, "gemma3": 4096}  # Gemma keeps windows at that context.
 PROMPT = tokens_of(300)
+COMPUTED_AGAIN = set()
 
 
 @pytest.fixture(scope="module")
@@ -198,32 +199,37 @@ def test_many_more_changes_of_placement(models, tmp_path, kind, seed):
 
 @pytest.mark.sweep
 @pytest.mark.skipif(not llama_source.COMPILER, reason=llama_source.NO_COMPILER)
-@pytest.mark.timeout(3600)
-def test_every_architecture_is_exact_after_a_loss_and_a_restart(tmp_path):
-    wrong, recomputed = {}, []
-    for name in model_names():
-        path = generated_model(name, tmp_path)
-        try:
-            model = Model(path)
-        except BadModelError:
-            continue
+@pytest.mark.parametrize("part", range(10))
+def test_every_architecture_is_exact_after_a_loss_and_a_restart(tmp_path, part):
+    found = {name: after_a_loss_and_a_restart(tmp_path, name) for name in model_names()[part::10]}
+    assert {name: problem for name, problem in found.items() if problem} == {}
+
+
+def after_a_loss_and_a_restart(folder, name):
+    """What went wrong, if anything."""
+    path, prompt, distances = generated_model(name, folder), [t % 100 for t in PROMPT[:262]], []
+    try:
+        model = Model(path)
         cuts = model.shape.cuts[len(model.shape.cuts) // 2 :][:1]
-        if not model.shape.embeds:
-            found = []
-            for interrupted in (False, True):
-                with Ring(model, cuts, tmp_path / name, context=512) as ring:
-                    mid_answer(ring, prompt := [token % 100 for token in PROMPT])
-                    if interrupted:
-                        ring.place(cuts, lost=cuts)
-                    ring.drain()
-                    if interrupted:
-                        rows = ring.computed[0] if cuts else 0
-                        ring.restart(model.shape.cuts[:1])
-                    ring.ask([*prompt, *ring.outputs["0"], 5])
-                    found.append(ring.worst_distance(4))
-            if found[1] > max(CLOSE, 3 * found[0]):
-                wrong[name] = found
-            recomputed += [name] * (rows + ring.computed[0] > 40)
+        for interrupted in () if model.shape.embeds else (False, True):
+            with Ring(model, cuts, folder / name, context=512) as ring:
+                mid_answer(ring, prompt)
+                if interrupted:
+                    ring.place(cuts, lost=cuts)
+                ring.drain()
+                rows = ring.computed[0] if cuts else 0
+                if interrupted:
+                    ring.restart(model.shape.cuts[:1])
+                ring.ask([*prompt, *ring.outputs["0"], 5], 1)
+                del ring.seen[:-2]
+                distances.append(ring.worst_distance())
+                is_kept = all(runner.stage.is_independent for runner in ring.stages)
+    except BadModelError:
+        return None
+    finally:
         path.unlink()
-    print("Computed again:", *recomputed)
-    assert not wrong and len(recomputed) < 15
+    if distances and distances[1] > max(CLOSE, 3 * distances[0]):
+        return distances
+    if distances and (rows + ring.computed[0] > 40) != (name in COMPUTED_AGAIN):
+        return f"{rows} and {ring.computed[0]} rows were computed, and is_independent is {is_kept}"
+    return None

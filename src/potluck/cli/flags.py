@@ -3,17 +3,15 @@
 import contextlib
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from potluck.cli.arguments import refuse_blank_model, stored_models
+from potluck.core.errors import InvalidRequestError
 from potluck.core.options import Option
-
-_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)\s*([dhms]|$)\s*")
+from potluck.core.units import parse_duration
 
 Command = Callable[..., None]
 
@@ -95,8 +93,7 @@ def _number_or_word(option: Option, text: str) -> int | str:
 
 
 def _seconds(text: str) -> float:
-    text = text.strip().lower()
-    total = sum(float(count) * _UNIT_S[unit or "s"] for count, unit in _DURATION.findall(text))
-    if _DURATION.sub("", text) or not total:
-        raise typer.BadParameter("Write a time such as 45s, 10m, 8h or 1h30m.")
-    return total
+    try:
+        return parse_duration(text)
+    except InvalidRequestError:
+        raise typer.BadParameter("Write a time such as 45s, 10m, 8h or 1h30m.") from None

@@ -58,6 +58,7 @@ class StageHandle(Protocol):
     spec: StageSpec
     loaded: bool
     failure: Failure | None  # Its own, after which it is of no use.
+    made_way: bool  # It was ended because a setting changed, which is no crash.
     excess: dict[str, int]  # If it failed by needing more memory than planned: how much, by pool.
     cut_off: int | None  # The position of a neighbour that it couldn't send to.
 
@@ -146,7 +147,8 @@ class Reconciler(Generic[P]):
                 # A figure that no correction satisfies counts as a crash, and so is given up.
                 correction = assignment.placement.corrections.get(self._node, Correction())
                 excess = process.excess if correction.rounds < MAX_CORRECTIONS else {}
-                self._fail(id, failure, at_fault=process.failure is not None and not excess)
+                crashed = process.failure is not None and not (excess or process.made_way)
+                self._fail(id, failure, at_fault=crashed)
                 last = process.report()
                 self._failed[id] = replace(
                     self._failed[id], served=last.served, steady=last.steady, excess=excess

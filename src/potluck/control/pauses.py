@@ -10,8 +10,9 @@ from pathlib import Path
 
 from potluck.cluster import describe
 from potluck.cluster.control_loop import VACATE_S
-from potluck.cluster.state import Cluster, Member
+from potluck.cluster.state import Member
 from potluck.cluster.yielding import Signals, YieldPolicy
+from potluck.control.members import member_named
 from potluck.control.protocol import PAUSE, PauseRequest
 from potluck.control.state_sync import StateSync
 from potluck.core.errors import InvalidRequestError
@@ -89,7 +90,7 @@ class Pauses:
         return await self._ask(node, PauseRequest(device, None, None))
 
     async def _ask(self, node: str | None, request: PauseRequest) -> NodeView:
-        id = self._mesh.id if node is None else _member_named(self._sync.cluster, node)
+        id = self._mesh.id if node is None else member_named(self._sync.cluster, node)
         report = await self._mesh.ask(id, PAUSE, request)
         if id != self._mesh.id:
             self._sync.receive(report)
@@ -141,14 +142,3 @@ class Pauses:
             log.info("%s", describe_pauses(self._own.name, pauses, self._devices))
         self.current = pauses
         self._sync.publish()
-
-
-def _member_named(cluster: Cluster, text: str) -> str:
-    names = cluster.names()
-    exact = [id for id, name in names.items() if text in (id, name)]
-    found = exact or [id for id, name in names.items() if name.lower() == text.strip().lower()]
-    if len(found) != 1:
-        raise InvalidRequestError(
-            f"No node in reach is named {text!r}. Choose from {', '.join(sorted(names.values()))}."
-        )
-    return found[0]

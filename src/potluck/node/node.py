@@ -375,6 +375,7 @@ class Node:
         hardware.cores = replace(hardware.cores, threads=threads)
         hardware.memory.set_cap(settings.memory_bytes)
         self._library.set_cap(settings.disk_bytes)
+        self._stages.set_cache_cap(settings.cache_bytes)
         await in_thread(self._inventory.refresh_disk)
         await in_thread(self._refresh_memory)
         self._limits.update(hardware.memory.limits())

@@ -7,7 +7,6 @@ has its retired stages of that model save theirs. So it doesn't matter who hears
 import contextlib
 import logging
 import math
-import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,12 +18,12 @@ from potluck.cluster.reconcile import Assignment
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.core.units import MIB
 from potluck.mesh.mesh import Mesh
+from potluck.models.manifest import KEY
 from potluck.stage import protocol, saved
 
 _CHUNK_BYTES, _CHUNKS_IN_FLIGHT = MIB, 6
 _IN_USE_S = 15.0  # A sequence that was used this lately may belong to a request that is waiting.
 _BRIEF_S = 0.5  # A transfer this short is always made, since it may spare earlier stages too.
-_MODEL_KEY = re.compile(r"\w+")
 
 log = logging.getLogger(__name__)
 
@@ -58,18 +57,17 @@ class Handover:
         """Blocks. With a cap of 0, nothing is left."""
         saved.make_room(self.root, self.cap_bytes, 0, math.inf)
 
-    def saving(self, assignment: Assignment) -> protocol.Saving | None:
+    def saving(self, assignment: Assignment) -> protocol.Saving:
         spec = assignment.spec
         variant = saved.variant_of(spec.kv_type, spec.activations)
-        saving = protocol.Saving(str(self.root / spec.model), variant, self.cap_bytes)
-        return saving if self.cap_bytes else None
+        return protocol.Saving(str(self.root / spec.model), variant, self.cap_bytes)
 
     def fetch(
         self, assignment: Assignment, on_ready: Callable[[], None], is_wanted: Callable[[], bool]
     ) -> None:
         """Blocks. It calls `on_ready` once it has the sequences that requests may be waiting for,
         and goes on with older ones, up to what the stage's cache would hold twice over."""
-        if (saving := self.saving(assignment)) is None:
+        if not (saving := self.saving(assignment)).cap_bytes:
             return
         spec, cost = assignment.spec, assignment.placement.cost.stages[assignment.position]
         layers, peers = range(spec.stage.first, spec.stage.end), self._mesh.peers()
@@ -138,7 +136,7 @@ class Handover:
                 saved.write_bytes(path / file, chunks(len(offsets[file])))
 
     def _list(self, query: protocol.SavedQuery) -> list[protocol.SavedEntry]:
-        if not (self.cap_bytes and _MODEL_KEY.fullmatch(query.model)):
+        if not (self.cap_bytes and KEY.fullmatch(query.model)):
             return []
         self._save_retired(query)
         self.asked_at = time.monotonic()
@@ -150,7 +148,7 @@ class Handover:
         ]
 
     def _read(self, chunk: protocol.SavedChunk) -> bytes:
-        names = (_MODEL_KEY, chunk.model), (saved.ENTRY_NAME, chunk.entry)
+        names = (KEY, chunk.model), (saved.ENTRY_NAME, chunk.entry)
         if not all(rule.fullmatch(name) for rule, name in (*names, (saved.FILE_NAME, chunk.file))):
             raise InvalidRequestError("That is no name of a saved cache.")
         self.asked_at = time.monotonic()

@@ -97,6 +97,7 @@ class StageProcess:
         self.spec = assignment.spec
         self.loaded = False
         self.failure: Failure | None = None
+        self.made_way = False
         self.excess: dict[str, int] = {}
         self.cut_off: int | None = None
         self._initial = assignment
@@ -154,6 +155,7 @@ class StageProcess:
     def make_way(self, kind: type[PotluckError], reason: str) -> None:
         """Ends it because a setting has changed. Recovery then places its layers anew."""
         error = kind(f"Layers {self._layers} on {self._node.name} stopped: {reason}.")
+        self.made_way = self.failure is None
         self._end(error.failure(), saves=True)
 
     @property
@@ -170,6 +172,14 @@ class StageProcess:
     @property
     def has_unsaved(self) -> bool:
         return not self._saved.is_set()
+
+    def follow_cap(self) -> None:
+        with self._lock:
+            self._send_cap()
+
+    def _send_cap(self) -> None:
+        if self._child and self._has_setup and self._saves:
+            self._child.send(protocol.to_stage("", 0, protocol.SetCap(self._handover.cap_bytes)))
 
     def save_if_retired(self, placements: Collection[str]) -> None:
         """Blocks until it has, unless it serves one of these placements."""
@@ -253,6 +263,7 @@ class StageProcess:
                 if self.failure is None:
                     self._has_setup, self._saves = True, setup.saving is not None
                     child.send(protocol.to_stage("", setup.position, setup))
+                    self._send_cap()  # It may have changed during the fetch.
                     self._send_rebind(self._bound)
                     return
         except PotluckError as error:
@@ -343,6 +354,7 @@ class StageProcess:
             self._delete_files()
             model, use = self._initial.deployment.model.name, "" if self._bound else ", on standby"
             log.info("%s: layers %s are loaded%s", model, self._layers, use)
+            self._node.changed()
         self._stop_awaiting("process", placement)
 
     def _stop_awaiting(self, what: str, placement: str) -> None:
@@ -414,7 +426,7 @@ class StageManager:
         self._processes: list[StageProcess] = []  # Ended ones stay until they have exited.
         node.mesh.on(protocol.STAGE_CHANNEL, self._receive)
         self._handover = Handover(node.mesh, node.caches, node.cache_bytes, self._save_retired)
-        _LAUNCHES.post(self._handover.keep_to_cap)
+        self.set_cache_cap(node.cache_bytes)
 
     def held(self) -> Counter[str]:
         """Memory that loaded stages hold, by pool."""
@@ -439,6 +451,12 @@ class StageManager:
                 process.make_way(UnavailableError, "its number of threads was changed")
             else:
                 used = total
+
+    def set_cache_cap(self, cap_bytes: int) -> None:
+        self._handover.cap_bytes = cap_bytes
+        for process in self._processes:
+            process.follow_cap()
+        _LAUNCHES.post(self._handover.keep_to_cap)
 
     async def hand_over(self) -> None:
         """Returns once the nodes that took its stages over have had time to fetch their caches."""

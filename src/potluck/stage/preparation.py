@@ -118,7 +118,7 @@ class Preparation:
         budget[pool] -= self._unchecked_bytes + projector_bytes
         return protocol.SizeCheck(tuple(models), shape.embeds, budget)
 
-    def setup(self, saving: protocol.Saving | None, *, verify: bool) -> protocol.Setup:
+    def setup(self, saving: protocol.Saving, *, verify: bool) -> protocol.Setup:
         """The stage checks each stored tensor as it loads it, so that it is read only once. With
         `verify` they are all checked here first, and the damaged ones are fetched again."""
         deployment, placement, position = self._assignment

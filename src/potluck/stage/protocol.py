@@ -81,7 +81,7 @@ class Saving(Struct, frozen=True):
 
     folder: str  # Its model's.
     variant: str
-    cap_bytes: int  # For all models' folders together.
+    cap_bytes: int  # For all models' folders together. With 0, nothing is saved.
 
 
 class Setup(WireMessage, frozen=True):
@@ -176,7 +176,15 @@ class Save(WireMessage, frozen=True):
     """Has a stage save its leftovers to disk, and then say Saved."""
 
 
-StageInput = Forward | Offer | FallBack | CancelBatches | StartRequest | StopRequest | Rebind | Save
+class SetCap(WireMessage, frozen=True):
+    """Changes `Saving.cap_bytes`."""
+
+    cap_bytes: int
+
+
+StageInput = (
+    Forward | Offer | FallBack | CancelBatches | StartRequest | StopRequest | Rebind | Save | SetCap
+)
 
 
 # From a head to the node that the client talks to.

@@ -115,6 +115,8 @@ class ModelRunner:
                     self.links.dial(message)
                 case protocol.FallBack():
                     self.links.fall_back()
+                case protocol.SetCap():
+                    self.sequences.set_cap(message.cap_bytes)
                 case protocol.Save():
                     self.sequences.save_leftovers()
                     self._outbox.to_node(protocol.Saved())
@@ -435,7 +437,7 @@ class Head:
         if not self._requests.by_id:
             self._meter.reset()
             self._measured = self._costs.measured()
-            if self._setup.saving and self._cache.used >= MIN_SAVED_TOKENS:
+            if self._cache.used >= MIN_SAVED_TOKENS:
                 self._idle_timer.cancel()
                 self._idle_timer = threading.Timer(_SPILL_AFTER_S, self._note_idle)
                 self._idle_timer.start()

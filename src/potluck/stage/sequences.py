@@ -82,6 +82,10 @@ class Sequences:
             if self._spiller and time.monotonic() < deadline:
                 self._spiller.save(sequence, self._leftovers, is_last_chance=True)
 
+    def set_cap(self, cap_bytes: int) -> None:
+        if self._spiller:
+            self._spiller.cap_bytes = cap_bytes
+
     def find_saved(self, tokens: Sequence[int], cached: int) -> int:
         found = self._spiller and self._spiller.find(array("q", tokens), cached, self._is_head)
         return len(found.tokens) if found else 0

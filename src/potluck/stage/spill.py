@@ -54,7 +54,7 @@ class Spiller:
         self, stage: Stage, outputs: KeptOutputs, saving: Saving, on_progress: Callable[[], None]
     ) -> None:
         self._stage, self._outputs, self._saving = stage, outputs, saving
-        self._folder = Path(saving.folder)
+        self._folder, self.cap_bytes = Path(saving.folder), saving.cap_bytes
         self._on_progress = on_progress
         self._known: dict[Path, tuple[saved.TokensHeader, array[int]]] = {}
 
@@ -119,7 +119,7 @@ class Spiller:
     ) -> None:
         """Unless the disk, or the `others` that were used since, have nearly all of it."""
         tokens = sequence.tokens
-        if len(tokens) < MIN_SAVED_TOKENS:
+        if len(tokens) < MIN_SAVED_TOKENS or not self.cap_bytes:
             return
         most_lost = max(MIN_SAVED_TOKENS, _LEAST_SHARE * len(tokens))
         enough = len(tokens) - (MIN_LOADED_TOKENS if is_last_chance else most_lost)
@@ -160,9 +160,7 @@ class Spiller:
         cells, tiles, layers = stage.save(sequence.id)
         nbytes = sum(layers[layer].nbytes + len(cells.description) for layer in stage.layers)
         nbytes += 4 * sum(widths) * len(kept.places) + 8 * len(sequence.tokens)
-        if not saved.make_room(
-            self._folder.parent, self._saving.cap_bytes, nbytes, sequence.used_at
-        ):
+        if not saved.make_room(self._folder.parent, self.cap_bytes, nbytes, sequence.used_at):
             return False
         path = self._folder / saved.entry_name(self._saving.variant, sequence.tokens)
         with saved.adding(path, sequence.used_at):
