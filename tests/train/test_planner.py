@@ -34,7 +34,7 @@ def llama(width, inner, layers, heads, kv_heads, vocabulary, tied):
         matrices=width * sum(outputs.values()),
         others=2 * width,
         largest=width * inner,
-        converted=width * inner,
+        converted=2 * width * inner,
         projections={name: width + size for name, size in outputs.items()},
         multiply_adds=width * sum(outputs.values()),
         activations=11 * width + 4 * inner,

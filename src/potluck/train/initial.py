@@ -60,15 +60,12 @@ class _SeededSampling(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
-        sample = {"normal_": self._random.normal, "uniform_": self._random.uniform}.get(name)
-        if sample is None:
-            result = func(*args, **kwargs or {})
-            sample = {"randn": self._random.normal, "rand": self._random.uniform}.get(name)
-            args = (result,)
-        else:
-            result = args[0]
-        if sample is not None and not result.is_meta:
-            one, other = *args[1:], *(0, 1)[len(args) - 1 :]
+        in_place = name in ("normal_", "uniform_")
+        result = args[0] if in_place else func(*args, **kwargs or {})
+        if (in_place or name in ("randn", "rand")) and not result.is_meta:
+            sample = self._random.normal if name in ("normal_", "randn") else self._random.uniform
+            given = list(args[1:]) if in_place else []
+            one, other = given + [0, 1][len(given) :]  # torch leaves out the defaults.
             for block in result.view(-1).split(_BLOCK_VALUES):
                 block.copy_(torch.from_numpy(sample(one, other, len(block))))
         return result

@@ -62,7 +62,7 @@ def read_layout(files: Files) -> Layout:
             f"the weights are already quantised with {method or 'an unnamed method'!s:.80}. "
             "Use the unquantised original."
         )
-    config = stated | {"model_type": str(stated.get("model_type", "")).lower()}
+    config: dict[str, Any] = stated | {"model_type": str(stated.get("model_type", "")).lower()}
     model = skeleton(config)
     if text_only := model.config.model_type != config["model_type"] and "text_config" in config:
         config = config["text_config"] | {"model_type": model.config.model_type}

@@ -33,8 +33,9 @@ _CPU = torch.device("cpu")
 _TRACED_TOKENS = 250
 _SAMPLE_TOKENS = 16
 _LEAK = 1e-4  # As a part of the logits' spread. Rounding in fp32 gives about a hundredth of it.
-# How far the ranks' loss may be from the whole model's, in parts of (1 + that loss).
-_TOLERANCES = {"fp32": 0.005, "bf16": 0.1, "four_bit": 0.5}
+# How far the ranks' loss may be from the whole model's, in parts of (1 + that loss). Rounding
+# SmolLM2-135M to 4 bits moves it by up to 0.6.
+_TOLERANCES = {"fp32": 0.005, "bf16": 0.1, "four_bit": 2}
 _PRODUCTS = {"mm": 0, "addmm": 1, "bmm": 0, "_grouped_mm": 0}  # Where the left operand is.
 
 
@@ -50,9 +51,9 @@ def trace(config: dict[str, Any], rows: Rows) -> tuple[Anatomy, ModelSizes]:
         short = _Trace(model, max(example, 2), max(example, 2)).kept
         kept = kept | Counter({index: size / LEAST_FILLED for index, size in short.items()})
     embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings()
-    inside = set(found.layers.parameters())
-    before = found.first - inside - {embedding}
-    after = found.last - inside - before | {embedding, *output.parameters()}
+    outside = set(model.parameters()) - set(found.layers.parameters())
+    before = found.first & outside - {embedding}
+    after = found.last & outside - before | {embedding, *output.parameters()}
     weights, shapes = dict(model.named_parameters()), models.tensor_shapes(model)
     path, packed = models.layers_path(model), matrices(model)
     buffers = [name for name in shapes if name not in weights and not name.startswith(path)]
@@ -75,7 +76,8 @@ def trace(config: dict[str, Any], rows: Rows) -> tuple[Anatomy, ModelSizes]:
             matrices=by_module.total(),
             others=sum(sizes.values()) - by_module.total(),
             largest=max(sizes.values(), default=0),
-            converted=max(by_module.values(), default=0),
+            # A projection's copy may stand beside its gradient's. Experts are converted together.
+            converted=max((n * (1 + (m in projections)) for m, n in by_module.items()), default=0),
             projections=dict(by_name),
             multiply_adds=found.multiply_adds[index] // found.tokens,
             activations=int(kept[index]),
@@ -164,9 +166,6 @@ class _Trace(TorchDispatchMode):
         shared = len(inside) < sum(len(list(layer.parameters())) for layer in self.layers)
         self.divisible &= ends and not shared and self._done == len(self.layers)
         self.divisible &= inputs[0].shape[-1] == self._width
-        self.first, self.last = (
-            {w for w in s if isinstance(w, nn.Parameter)} for s in (self.first, self.last)
-        )
 
 
 def _leaves(tensor: Tensor) -> Iterator[Tensor]:

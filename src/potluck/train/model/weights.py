@@ -114,7 +114,8 @@ def add_adapters(
 
 
 def _adapt(a: Tensor, b: Tensor, scale: float, _: Any, inputs: Any, output: Tensor) -> Tensor:
-    return output + inputs[0] @ a.T @ b.T * scale
+    x: Tensor = inputs[0]
+    return output + x @ a.T @ b.T * scale
 
 
 class _FourBits:

@@ -111,7 +111,7 @@ class LayerSizes(Struct, frozen=True, kw_only=True):
     matrices: int  # Parameters that are held in fewer bits when frozen. Every expert counts.
     others: int  # Its other parameters.
     largest: int  # Its largest tensor.
-    converted: int  # The most parameters that are converted at once for a product.
+    converted: int  # The most values that copies of its weights take during a product.
     projections: dict[str, int]  # By name, how many values a LoRA adapter has for each rank.
     multiply_adds: int  # Against weights. Only the experts that a token is sent to count.
     activations: int  # The values that it keeps until its backward pass.
@@ -218,7 +218,7 @@ class Footprint:
             layers * self.width if load.recompute else every + layers * attention
         )
         # The layer at work has its activations and their gradients, and one matrix converted.
-        values = tokens * (kept + 2 * layer) + 2 * self._converted
+        values = tokens * (kept + 2 * layer) + self._converted
         if load.last:
             logits = min(tokens, _LOGIT_TOKENS) * self._sizes.vocabulary
             values += logits + 3 * min(_HEAD_BLOCK[device.kind], max(logits, self.head_params))
