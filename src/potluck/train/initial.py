@@ -15,6 +15,7 @@ from potluck.core.errors import BadModelError
 from potluck.train.model import skeleton, swap
 
 _BLOCK_VALUES = 1 << 20  # numpy samples in float64, so a tensor is filled a block at a time.
+_USUAL_SPREAD = 0.02
 
 
 class InitialWeights:
@@ -41,6 +42,8 @@ class InitialWeights:
                         m for m in modules[:depth] if isinstance(m, PreTrainedModel)
                     ]
                     owners[-1]._init_weights(modules[depth - 1])
+                if values.dim() > 1 and not held._version and not values.any():
+                    values.normal_(0, _USUAL_SPREAD)  # A few models fill it only as it is built.
             swap(modules[-1], {held: empty})
             return values
 

@@ -113,7 +113,7 @@ class _Trace(TorchDispatchMode):
         self._done, self._cut = 0, torch.empty(0)  # The layers so far, and the last one's output.
         self._saved: dict[int, Tensor] = {}  # By address, which stays theirs while they are held.
         self._width = model.get_input_embeddings().weight.shape[1]
-        if type(output := model.get_output_embeddings()) is not nn.Linear:
+        if not isinstance(output := model.get_output_embeddings(), nn.Linear):
             raise BadModelError("This model has no plain output matrix. Choose another model.")
         hooks = [layer.register_forward_hook(self._after_layer) for layer in self.layers]
         hooks.append(output.register_forward_pre_hook(self._before_output))

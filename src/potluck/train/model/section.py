@@ -64,7 +64,7 @@ class Section(nn.Module):
         self.width: int = self._matrix.shape[1]
         weight, bias = output.weight, output.bias
         del embedding.weight
-        embedding.padding_idx = None
+        embedding.weight, embedding.padding_idx = torch.empty(0, device=device), None
         embedding.forward = partial(self._look_up, embedding, embedding.forward)
         output.forward = _stop
         for layer in layers[: own.start]:
