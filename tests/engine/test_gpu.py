@@ -13,6 +13,7 @@ from potluck.core.errors import PotluckError
 from potluck.engine import devices
 from tests.engine.chain import Chain, Model, buffers_of, distance, layout_here, tokens_of
 from tests.engine.child import in_child
+from tests.stage.ring import Ring
 from tests.support import rpc_server
 from tests.support.random_models import random_model
 from tests.support.reference import Reference
@@ -50,6 +51,24 @@ def trial(path, layouts):
             assert all(error < TOLERANCE for error in errors), errors
             reports.append([where(stage) for stage in chain.stages])
     return reports
+
+
+def moves(path):
+    """A conversation goes from the GPU to the CPU and back. Gives each turn's cached tokens."""
+    gpu, path, cached = devices.detect_devices().devices[-1].name, Path(path), []
+    with Ring(Model(path), (3,), path.parent / "caches", device=gpu) as ring:
+        ring.ask(tokens_of(260), 1)
+        for length, ring.device, cuts in ((360, "cpu", (5,)), (460, gpu, ())):
+            ring.restart(cuts)
+            cached.append(ring.cached[ring.ask(tokens_of(460)[:length], 1)])
+        assert ring.worst_distance() < TOLERANCE
+    return cached
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen35"])
+def test_a_saved_cache_moves_between_a_gpu_and_a_cpu(beside_gpu, tmp_path, variant):
+    random_model(tmp_path / "model.gguf", variant, **SIZES)
+    assert beside_gpu(moves, tmp_path / "model.gguf") == [260, 360]
 
 
 def where(stage):

@@ -6,6 +6,7 @@ from itertools import pairwise
 from unittest import mock
 
 from potluck.core import memory
+from potluck.core.hardware import CPU
 from potluck.core.requests import Generation, Sampling
 from potluck.core.timing import RingCost, StageCost
 from potluck.scheduler.costs import CostModel
@@ -33,6 +34,7 @@ class Ring:
         self.kept_bytes = settings.get("kept_bytes", memory.kept_output_bytes(model.shape, context))
         self.slots = settings.get("slots", min(8, memory.sequence_slots(model.shape, context)))
         self.speculates = settings.get("speculates", False)
+        self.device = settings.get("device", CPU)  # Of the stages that start from now on.
         self.random = random.Random(seed)
         self.runners = {}  # By their layers.
         self.computed = Counter()  # Rows since the last placement, by a stage's first layer.
@@ -149,7 +151,7 @@ class Ring:
 
     def _start(self, first, end):
         file, options = self.model.part(
-            first, end, context=self.context, slots=self.slots, threads=1
+            first, end, context=self.context, slots=self.slots, threads=1, device=self.device
         )
         variant = saved.variant_of("f16", "f32")
         saving = self.folder and protocol.Saving(str(self.folder / "key"), variant, self.cap_bytes)
