@@ -48,7 +48,12 @@ FEATURES = {
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FAMILIES = {
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "norm_topk_prob": True,
+    },
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"] * 2,
         "head_dim": 32,

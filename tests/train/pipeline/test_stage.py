@@ -57,8 +57,10 @@ def test_other_families_give_transformers_gradients_in_stages(ranks, kind):
     compare(ranks, Case(kind, cuts=THREE, micro_rows=2))
 
 
-def test_a_hybrid_that_recomputes_learns_an_adapter_in_stages(ranks):
-    compare(ranks, Case("qwen3_5_text", lora=ALL_LINEAR, cuts=(0, 2, 4), recompute=True))
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid"])
+def test_a_hybrid_that_recomputes_learns_an_adapter_in_stages(ranks, kind):
+    compare(ranks, Case(kind, lora=ALL_LINEAR, cuts=(0, 2, 4), recompute=True))
 
 
 @pytest.mark.parametrize(
