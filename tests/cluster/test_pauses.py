@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from potluck.cluster import capacity, health, placement
 from potluck.cluster.control_loop import VACATE_S
 from potluck.cluster.recovery_policy import HANDOVER_S
-from potluck.core.errors import UnavailableError
+from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.hardware import CPU, RAM, Speed
 from potluck.core.pauses import Pause
 from potluck.core.units import MIB
@@ -146,3 +146,18 @@ def test_one_device_can_be_paused():
     assert [(stage.device, stage.prompt_gpu) for stage in moved.plan.stages] == [(CPU, None)]
     with pytest.raises(UnavailableError, match="a's CUDA0 was paused from laptop until someone"):
         placement.load(cluster_of(paused), load_request("large", 1500), "a")
+
+
+@pytest.mark.parametrize(
+    ("asked", "error", "text"),
+    [
+        ({"split": ("a", "b")}, UnavailableError, "^b was paused from laptop .* needs it[^.]*.$"),
+        ({"split": ("a", "b:cpu")}, UnavailableError, "^b was paused from laptop"),
+        ({"replicas": 2}, UnavailableError, "^b was paused from laptop"),
+        ({"split": ("b", "c")}, InvalidRequestError, "names 'c'.* are: a, b"),
+    ],
+)
+def test_a_load_that_asks_for_a_paused_node_says_who_paused_it(asked, error, text):
+    cluster = cluster_of(member("a"), member("b", pauses={CPU: Pause("laptop")}))
+    with pytest.raises(error, match=text):
+        placement.load(cluster, load_request("m", 300, **asked), "a")

@@ -120,10 +120,18 @@ def decide(
     own = {key for key, d in cluster.deployments.items() if d.model.name == model.name}
     own.add(model.key)
     idle = [deployment.model.key for deployment in capacity.evictable(cluster)]
+    paused = health.pauses(cluster, cluster.members)
     try:
         return plan_beside(cluster, request, own)
     except DoesNotFitError as error:
         does_not_fit = error
+    except InvalidRequestError:
+        if not paused:
+            raise
+        _attempt(_resumed(cluster), request, own)  # It raises if the pauses aren't the cause.
+        raise UnavailableError(
+            f"{paused} Loading {model.name} in that way needs it, so resume it first."
+        ) from None
     shrunk, smallest = [], cluster
     others_auto = list(_automatic(cluster, own, read)) if read else []
     for ceiling in _ceilings(others_auto):
@@ -156,11 +164,14 @@ def decide(
             f"{does_not_fit}\nJobs have memory too. Wait, or use `potluck jobs cancel`: "
             f"{', '.join(jobs)}."
         )
-    if paused := health.pauses(cluster, cluster.members):
-        members = {id: replace(member, pauses={}) for id, member in cluster.members.items()}
-        if _attempt(Cluster(members, cluster.deployments), request, own | set(idle)):
-            raise UnavailableError(f"{paused} {model.name} doesn't fit on the rest. {does_not_fit}")
+    if paused and _attempt(_resumed(cluster), request, own | set(idle)):
+        raise UnavailableError(f"{paused} {model.name} doesn't fit on the rest. {does_not_fit}")
     raise does_not_fit
+
+
+def _resumed(cluster: Cluster) -> Cluster:
+    members = {id: replace(member, pauses={}) for id, member in cluster.members.items()}
+    return Cluster(members, cluster.deployments)
 
 
 def _automatic(
