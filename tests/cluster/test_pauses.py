@@ -161,3 +161,19 @@ def test_a_load_that_asks_for_a_paused_node_says_who_paused_it(asked, error, tex
     cluster = cluster_of(member("a"), member("b", pauses={CPU: Pause("laptop")}))
     with pytest.raises(error, match=text):
         placement.load(cluster, load_request("m", 300, **asked), "a")
+
+
+@pytest.mark.parametrize(("speed", "after"), [(2, "b"), (4, "c")])
+def test_the_layers_return_after_another_move_unless_that_plan_is_clearly_faster(speed, after):
+    world = world_of({"a": 1000}, 600)
+    world.start("b", 1000, speed=2)
+    world.run(60)
+    world.pause("b")
+    world.run(10)
+    assert where(world) == [("a",)]
+    world.start("c", 1000, speed=speed)
+    world.run(60)
+    assert where(world) == [("c",)]
+    world.resume("b")
+    world.run(5)
+    assert where(world) == [(after,)]

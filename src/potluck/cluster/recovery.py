@@ -236,7 +236,7 @@ def _review(
             fresh = _plan_afresh(freed.planning_on(choice), action.deployment, request)[0]
             gain_s = _gain_s(action.deployment.options.constraints, old, fresh)
             if action.idle and gain_s > _moving_s(freed, cluster, request, old, fresh.plan):
-                return [replace(fresh, moved=True)], []
+                return [replace(fresh, moved=True, before_pause=_awaited(freed, old, fresh))], []
             better = [fresh] if gain_s > 0 else []
     if len(action.deployment.placements) > 1:  # Replicas stand by for each other.
         return [], []
@@ -246,6 +246,14 @@ def _review(
         for placement in _replan(freed.planning_on(freed.members.keys() - {node}), request, old)
     ]
     return [], better + fallbacks
+
+
+def _awaited(cluster: Cluster, old: Placement, new: Placement) -> BeforePause | None:
+    """The plan from before a pause that still lasts, unless the new one is clearly faster."""
+    former = None if health.can_return(cluster, old) else old.before_pause
+    if former and former.plan.tokens_per_s >= _CLEARLY_BETTER * new.plan.tokens_per_s:
+        return former
+    return None
 
 
 def _gain_s(asked: Constraints, old: Placement, new: Placement) -> float:
