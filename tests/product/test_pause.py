@@ -134,6 +134,8 @@ def test_jobs_save_and_go_on_elsewhere(nodes, tmp_path):
         until(client, job, lambda view: len(view.status.shares) == 2 and view.status.step > 3)
         client.pause("b")
         step = until(client, job, lambda _: not workers_on(b)).status.step
+        client.configure("name", "attic")
         until(client, job, lambda view: view.status.step > step + 3)
         assert not workers_on(b)
+        until(client, job, lambda view: view.submitter == "attic")
         client.cancel_job(job)

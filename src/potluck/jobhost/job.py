@@ -259,7 +259,7 @@ class Job:
     def _show(self, view: JobView) -> None:
         if self.cancelling and not view.ended:
             view = replace(view, status=replace(view.status, phase="stopping"))
-        self.view = view
+        self.view = replace(view, submitter=self._workers.node.name)  # It may have been renamed.
         self._changed()
 
     def _view_to_store(self) -> JobView:

@@ -40,11 +40,14 @@ log = logging.getLogger(__name__)
 class HostEnvironment:
     """What the parts of a node's job service share."""
 
-    name: str
     mesh: Mesh
     sync: StateSync
     router: PacketRouter
     store: JobStore
+
+    @property
+    def name(self) -> str:
+        return self.mesh.name
 
 
 class JobProcess:

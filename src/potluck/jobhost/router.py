@@ -55,9 +55,8 @@ class PacketRouter:
     an `Ended`, and the route stays closed for good. It is thread-safe.
     """
 
-    def __init__(self, mesh: Mesh, name: str) -> None:
+    def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._name = name
         self._lock = threading.RLock()
         self._endpoints: dict[Address, _Endpoint] = {}
         self._ended: dict[Address, _Endpoint] = {}
@@ -111,7 +110,7 @@ class PacketRouter:
             self._announce_end(packet.to, packet.sender)
 
     def _announce_end(self, own: Address, other: Address) -> None:
-        ended = Ended(own, other, f"The connection to {self._name} broke.")
+        ended = Ended(own, other, f"The connection to {self._mesh.name} broke.")
         if endpoint := self._ended.get(own):
             # The other process waits for this many fragments, so they must be sure to arrive.
             route, fragments = endpoint.routes.get(other), 0
@@ -134,7 +133,7 @@ class PacketRouter:
     def _close_route(self, own: Address, other: Address) -> None:
         endpoint, name = self._endpoints[own], self._names.get(node_of(other), "Its node")
         endpoint.routes[other].closed = True
-        ended = Ended(other, own, f"{name} is out of reach from {self._name}.")
+        ended = Ended(other, own, f"{name} is out of reach from {self._mesh.name}.")
         endpoint.deliver(ended, msgpack.encode(ended))
         self._announce_end(own, other)
 

@@ -144,7 +144,7 @@ class Mesh:
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Takes members' present names, by id, in place of those that they greeted with."""
-        if self._runtime and names.get(self.id, self._settings.name) != self._settings.name:
+        if self._runtime and names.get(self.id, self.name) != self.name:
             self._settings = replace(self._settings, name=names[self.id])
             peers = self._runtime.peers
             peers.greeting = replace(peers.greeting, name=names[self.id])
@@ -160,6 +160,11 @@ class Mesh:
     def on_peers(self, callback: Callable[[], None]) -> None:
         """Calls back, on a thread kept for that, after a peer comes, goes or restarts."""
         self._watchers.append(callback)
+
+    @property
+    def name(self) -> str:
+        """This node's, which `rename` may change."""
+        return self._settings.name
 
     @property
     def port(self) -> int:

@@ -132,8 +132,7 @@ class Node:
         self._requests = RequestClient(mesh, sync, self._models, settings.patience)
         self._chats = Chats(library, sync, self._requests)
         self._embedder = Embedder(self._models, self._requests)
-        job_store, router = JobStore(self._home.path), PacketRouter(mesh, name)
-        host = HostEnvironment(name, mesh, sync, router, job_store)
+        host = HostEnvironment(mesh, sync, PacketRouter(mesh), JobStore(self._home.path))
         self._jobs = JobService(WorkerHost(host, limits, sync.unload))
         self._wired = True
         await in_thread(inventory.refresh)
