@@ -51,7 +51,7 @@ def test_an_answer_goes_on_through_a_pause_and_the_layers_return(nodes, tiny):
         with pytest.raises(openai.APIStatusError, match=r"a was paused by its user until \d\d:"):
             say(b, tiny)
 
-        for mistake, text in (({"node": "c"}, "from a, b"), ({"device": "CUDA9"}, "It has cpu")):
+        for mistake, text in (({"node": "c"}, "are: a, b"), ({"device": "CUDA9"}, "It has cpu")):
             with pytest.raises(InvalidRequestError, match=text):
                 client.pause(**mistake)
         assert client.resume("b").paused is None and client.resume().paused is None
