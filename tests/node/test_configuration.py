@@ -3,7 +3,9 @@ import os
 import time
 
 import pytest
+from typer.testing import CliRunner
 
+from potluck.cli.main import app
 from potluck.cli.status import upgrade_advice
 from potluck.core.administration import MAX_LOG_LINES
 from potluck.core.errors import ForbiddenError, InvalidRequestError
@@ -119,6 +121,17 @@ def test_a_wrong_change_is_named_and_not_saved(home, key, value, message):
     with pytest.raises(InvalidRequestError, match=message):
         Configuration(home).change(key, value, owner=True)
     assert not list(home.path.iterdir())
+
+
+def test_a_remembered_setting_that_has_gone_wrong_is_named_and_can_be_forgotten(home):
+    (key := home.path / "key").write_text("sesame")
+    Configuration(home).change("api-key-file", str(key), owner=True)
+    key.unlink()
+    with pytest.raises(InvalidRequestError, match=r"Remembered: api-key-file\. .*--unset"):
+        start(home)
+    words, env = ["config", "api-key-file", "--unset"], {"POTLUCK_HOME": str(home.path)}
+    CliRunner().invoke(app, words, env=env, catch_exceptions=False)
+    assert start(home).api_key is None
 
 
 def test_a_damaged_file_is_kept_and_the_node_starts(home, caplog):

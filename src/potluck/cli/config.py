@@ -12,6 +12,7 @@ from potluck.cli.arguments import Json
 from potluck.cli.output import note, print_json, print_table, say
 from potluck.client import connection
 from potluck.client.client import Client
+from potluck.client.transport import named_url
 from potluck.core.administration import MAX_LOG_LINES, ConfigView, LogLine, SettingView
 from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.units import format_size, parse_size
@@ -43,7 +44,15 @@ def config(
 
     Only its owner, on that machine, can change the others, or raise a cap that the owner set.
     """
-    client = connection.find()
+    own = Configuration(Home.default())
+    try:
+        own.load()
+    except InvalidRequestError:  # A client needs them, so only the file can be corrected.
+        if named_url():
+            raise
+        client = None
+    else:
+        client = connection.find()
     node, key, value = _parts(words or [], client)
     if unset and (key is None or value is not None):
         raise typer.BadParameter("--unset takes a KEY, and no VALUE.")
@@ -51,8 +60,7 @@ def config(
     if client or node:
         client = client or connection.running()
         view = client.configure(changed, value, node=node) if changed else client.config(node)
-    else:  # A setting that keeps the node from starting can be corrected too.
-        own = Configuration(Home.default())
+    else:
         if changed:
             own.change(changed, value, owner=True)
         view = ConfigView(own.load().name, own.views(None, owner=True))

@@ -77,7 +77,14 @@ class Configuration:
         )
 
     def load(self) -> Settings:
-        return self._combine(self._layers(self._read()))
+        layers = self._layers(self._read())
+        try:
+            return self._combine(layers)
+        except InvalidRequestError as error:
+            if keys := ", ".join(key for key in layers["owner"] if key not in SHARED):
+                advice = f"Remembered: {keys}. `potluck config KEY --unset` forgets one."
+                raise InvalidRequestError(f"{error} {advice}") from None
+            raise
 
     def views(self, running: Settings | None, *, owner: bool) -> dict[str, SettingView]:
         layers = self._layers(self._read())
