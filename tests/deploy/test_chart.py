@@ -9,10 +9,11 @@ import pytest
 import yaml
 
 from potluck.core.plan import Constraints, LoadOptions
-from potluck.node.settings import load_settings, parse_entry
+from potluck.node.settings import parse_entry
 from tests.deploy.api_server import api_server
 from tests.deploy.chart import CHART, DEPLOY, helm, of_kind, render
 from tests.deploy.pods import environment
+from tests.support.settings import load_settings
 
 NIXOS = yaml.safe_load((DEPLOY / "helm/examples/nixos-k3s.yaml").read_text())
 TERM = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["attic"]}]}

@@ -14,8 +14,9 @@ from packaging.requirements import Requirement
 
 from potluck.cli.main import app
 from potluck.ggml.location import PIN
-from potluck.node.settings import Settings, load_settings, with_secret
+from potluck.node.settings import Settings, with_secret
 from tests.deploy.units import verify
+from tests.support.settings import load_settings
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]

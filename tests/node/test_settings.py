@@ -7,7 +7,8 @@ from potluck.core.plan import Constraints, LoadOptions
 from potluck.disk import Record
 from potluck.mesh.identity import Invitation
 from potluck.node.home import Home
-from potluck.node.settings import load_settings, parse_entry, with_secret
+from potluck.node.settings import parse_entry, with_secret
+from tests.support.settings import load_settings
 
 CONFIG = 'name = "attic"\nmesh-port = 9000\npeer = "10.0.0.2:8374"\nmemory = "1.5G"\n'
 

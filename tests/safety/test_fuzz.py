@@ -34,12 +34,12 @@ from potluck.models.gguf.format import read_header
 from potluck.models.gguf.header import Array
 from potluck.models.manifest import decode_manifest
 from potluck.models.store import protocol
-from potluck.node.settings import load_settings
 from potluck.planner.cluster_file import parse_cluster
 from tests.safety.mutation import mutate_bytes, mutate_value
 from tests.support.libraries import Members
 from tests.support.random_models import random_model
 from tests.support.safetensors_models import edit_json, write_llama
+from tests.support.settings import load_settings
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "100"))
 ROOT = Path(__file__).parents[2]

@@ -46,7 +46,7 @@ def _host_name() -> str:
 
 
 class Settings(Struct, frozen=True, rename="kebab"):
-    """How a node runs. `load_settings` gives only settings that have passed its checks."""
+    """How a node runs. `combine` gives only settings that have passed its checks."""
 
     join: Annotated[str | None, Flag("Join a cluster, once: see `potluck invite`.", "CODE")] = None
     name: Annotated[
@@ -164,13 +164,6 @@ class Settings(Struct, frozen=True, rename="kebab"):
 
 
 SETTINGS = {option.key: option for option in options_of(Settings)}
-
-
-def load_settings(config: Path, flags: Mapping[str, object]) -> Settings:
-    """`flags` go by field name, with None for those that were left out."""
-    given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
-    standing = (str(config), read_config(config)), ("A POTLUCK_ variable", read_environment())
-    return combine([*standing, ("A flag", given)])
 
 
 def combine(layers: Iterable[tuple[str, Mapping[str, object]]]) -> Settings:
