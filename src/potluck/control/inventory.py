@@ -30,7 +30,7 @@ from potluck.core.errors import (
 from potluck.core.views import Progress, Pulled, Working
 from potluck.engine.layout import layout_of, shape_of
 from potluck.mesh.mesh import Mesh
-from potluck.models.files import size_of
+from potluck.models.files import size_under
 from potluck.models.library import Library, StoredModel
 from potluck.models.manifest import KEY
 from potluck.threads import BACKGROUND, in_thread
@@ -94,7 +94,7 @@ class Inventory:
 
     def _count_caches(self) -> None:
         with contextlib.suppress(OSError):
-            self.cache_bytes = _size_under(self._caches)
+            self.cache_bytes = size_under(self._caches)
 
     def _follow(self, cluster: Cluster) -> None:
         """Layers are counted only for the models that are wanted."""
@@ -250,7 +250,7 @@ class Inventory:
             with contextlib.suppress(ModelNotFoundError):
                 freed = from_store()
             if with_caches and KEY.fullmatch(key):
-                freed += _size_under(self._caches / key)
+                freed += size_under(self._caches / key)
                 shutil.rmtree(self._caches / key, ignore_errors=True)
             self.refresh()
             return freed
@@ -258,10 +258,6 @@ class Inventory:
         freed = await in_thread(delete)
         self._sync.publish()
         return freed
-
-
-def _size_under(folder: Path) -> int:
-    return sum(size_of(path) for path in folder.rglob("*") if path.is_file())
 
 
 def _new_projectors(ours: Iterable[Holding], cluster: Cluster) -> set[tuple[str, str | None]]:

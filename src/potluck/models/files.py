@@ -101,6 +101,10 @@ def require_free(folder: Path, name: str, nbytes: int, *, prefetch: bool = False
         )
 
 
+def size_under(folder: Path) -> int:
+    return sum(size_of(path) for path in folder.rglob("*") if path.is_file())
+
+
 def size_of(path: Path) -> int:
     try:
         return path.stat().st_size

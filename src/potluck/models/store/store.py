@@ -26,7 +26,7 @@ from msgspec.structs import replace
 from potluck.core.errors import DECODE_ERRORS, BadModelError, DiskError, InvalidRequestError
 from potluck.core.units import MIB, format_size
 from potluck.disk import move, replacing, writing
-from potluck.models.files import free_and_reserved, require_free, size_of
+from potluck.models.files import free_and_reserved, require_free, size_of, size_under
 from potluck.models.gguf.header import TensorInfo
 from potluck.models.manifest import KEY, Manifest, SourceRevision, decode_manifest
 from potluck.models.names import ModelName, parse_name
@@ -236,7 +236,7 @@ class Store:
         return sum(map(size_of, self._folder(key).glob("tensors/*.part")))
 
     def disk_bytes(self, key: str) -> int:
-        return sum(size_of(path) for path in self._folder(key).rglob("*") if path.is_file())
+        return size_under(self._folder(key))
 
     def used_bytes(self) -> int:
         return sum(map(self.disk_bytes, self._keys()))
