@@ -23,6 +23,7 @@ from potluck.mesh.mesh import Mesh
 from potluck.threads import in_thread
 
 PAUSES_VERSION = 1
+_EVERY_DEVICE = ""  # A node may start with other devices, as when a game has filled its GPU.
 _CHECK_S = 1.0  # A pause ends by the wall clock, which a timer doesn't follow through a sleep.
 
 log = logging.getLogger(__name__)
@@ -98,12 +99,13 @@ class Pauses:
         return next(view for view in views if view.id == id)
 
     async def _serve(self, request: PauseRequest) -> Member:
-        devices = self._named(request.device)
+        device = _EVERY_DEVICE if request.device is None else self._named(request.device)
         async with self._changing:
-            asked = {name: pause for name, pause in self._asked.items() if name not in devices}
+            asked = {} if device == _EVERY_DEVICE else self._by_device()
+            asked.pop(device, None)
             if request.by is not None:
                 until = None if request.for_s is None else time.time() + request.for_s
-                asked |= dict.fromkeys(devices, Pause(request.by, until))
+                asked[device] = Pause(request.by, until)
             await in_thread(partial(self._file.write, asked))
             self._asked = asked
             if request.by is None:
@@ -119,16 +121,22 @@ class Pauses:
     def _own(self) -> Member:
         return self._sync.cluster.members[self._mesh.id]
 
-    def _named(self, device: str | None) -> list[str]:
-        found = [d for d in self._devices if device is None or d.lower() == device.strip().lower()]
+    def _named(self, device: str) -> str:
+        found = [d for d in self._devices if d.lower() == device.strip().lower()]
         if not found:
             raise InvalidRequestError(
                 f"{self._own.name} has no device {device!r}. It has {', '.join(self._devices)}."
             )
-        return found
+        return found[0]
+
+    def _by_device(self) -> dict[str, Pause]:
+        """What users have asked for, unless its time is up."""
+        asked = {d: p for d, p in self._asked.items() if p.until is None or time.time() < p.until}
+        whole = asked.get(_EVERY_DEVICE)
+        return dict.fromkeys(self._devices, whole) if whole else asked
 
     def _in_force(self) -> dict[str, Pause]:
-        asked = {d: p for d, p in self._asked.items() if p.until is None or time.time() < p.until}
+        asked = self._by_device()
         unasked = Pause(reason=cause.value) if (cause := self._policy.cause) else None
         return {d: pause for d in self._devices if (pause := asked.get(d, unasked))}
 
