@@ -58,6 +58,8 @@ def bench(
     placement = next((p for p in cluster.placements if p.id == traced.placement), None)
     if placement is None:
         raise UnavailableError("The model was moved or unloaded as it was timed. Try again.")
+    if placement.cost is None:
+        raise UnavailableError(f"{cluster.node} runs an older Potluck. Upgrade and restart it.")
     comparison = Comparison(traced, placement, cluster)
     is_short = usage.prompt_tokens + usage.completion_tokens // 2 <= _PREDICTED_TOKENS
     parts = comparison.parts()
