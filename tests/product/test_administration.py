@@ -142,6 +142,21 @@ def test_settings_reach_a_running_model(pair):
 
 
 @pytest.mark.sweep
+def test_a_prune_keeps_the_layers_that_return_after_a_pause(pair):
+    a, client = pair.a, pair.at_a
+    load(a, MODEL, split=["a", "b"], context=256)
+    client.prune(last_copies=True)
+    share = held(client)["b"]
+    assert "b was paused from a" in client.pause("b").paused
+    eventually(lambda: serving(a) == [["a"]])
+    assert "b was paused from a" in refusal(a, "load", MODEL, "--split", "a,b")
+    assert not client.prune(last_copies=True).skipped and held(client) == {"a": 1, "b": share}
+    client.resume("b")
+    eventually(lambda: serving(a) == [["a", "b"]])
+    client.unload(MODEL)
+
+
+@pytest.mark.sweep
 def test_a_log_is_followed_as_text(pair):
     command = [*POTLUCK, "logs", "b", "--follow", "--lines", "1"]
     env = pair.a.client_environment()
