@@ -20,6 +20,7 @@ def three(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
         for name in "abc":
             nodes.start(name, flags=["--no-standby"])
+        nodes.wait_ready()
         yield nodes
 
 
@@ -27,7 +28,6 @@ def three(tmp_path_factory):
 def model(request, three, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / f"{request.param}.gguf"
     random_model(path, request.param, layers=8)
-    three.wait_ready()
     eventually(lambda: len(three.all[0].http.get("/v1/cluster").json()["links"]) == 6)
     load(three.all[0], path, split=["a=2", "b=4", "c"], context=2048)
     return str(path)
@@ -104,9 +104,18 @@ def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_
     eventually(lambda: not list(three.root.glob("*/**/caches/*/*")))
 
 
+def test_a_cache_is_no_use_at_a_context_with_other_rope_factors(three, tmp_path):
+    a, path, cached = three.all[0], tmp_path / "phi3.gguf", []
+    random_model(path, "phi3", keys={"rope.scaling.original_context_length": 1024})
+    for context in (1024, 1024, 2048):
+        load(a, path, split=["a"], context=context)
+        cached.append(ask(a, str(path), PROMPT).usage.prompt_tokens_details.cached_tokens > 0)
+        a.http.post("/v1/cluster/unload", json={"model": str(path)}).raise_for_status()
+    assert cached == [False, True, False]
+
+
 def test_an_idle_ring_saves_unless_that_is_switched_off(three, tiny):
     a = three.all[0]
-    three.wait_ready()
     load(a, tiny, split=["a"], context=2048)
     ask(a, tiny, PROMPT)
     eventually(lambda: list(three.root.glob("a/**/caches/*/*/5")))

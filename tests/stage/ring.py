@@ -86,10 +86,10 @@ class Ring:
         with mock.patch.object(sequences, "_MID_ANSWER_S", -1):
             self.place(cuts, ended=[first for first, _ in self.runners])
 
-    def submit(self, prompt, max_tokens):
+    def submit(self, prompt, max_tokens, **options):
         id = str(len(self.outputs))
         self.outputs[id] = []
-        generation = Generation(max_tokens=max_tokens, sampling=Sampling(temperature=0))
+        generation = Generation(max_tokens=max_tokens, sampling=Sampling(temperature=0), **options)
         self.open[id] = prompt, generation, self.outputs[id]
         self.scheduler.submit(id, prompt, generation)
         return id

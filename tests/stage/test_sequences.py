@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from potluck.core.errors import BadModelError
+from potluck.scheduler.protocol import Snapshot
 from potluck.stage import saved
 from tests.engine.chain import Model, tokens_of
 from tests.stage.ring import Ring
@@ -27,8 +28,8 @@ def models(tmp_path_factory):
     return {kind: Model(folder / f"{kind}.gguf") for kind in KINDS}
 
 
-def mid_answer(ring, prompt=PROMPT):
-    id = ring.submit(prompt, 12)
+def mid_answer(ring, prompt=PROMPT, **options):
+    id = ring.submit(prompt, 12, **options)
     while len(ring.outputs[id]) < 6:
         ring.step()
     for _ in range(ring.random.randrange(3)):
@@ -93,6 +94,37 @@ def test_past_the_bound_on_kept_outputs_the_stage_before_computes_the_rest_again
         ring.drain()
         assert (ring.computed[0], ring.computed[2]) == (len(PROMPT) + 11 - 200, len(PROMPT) + 11)
         assert ring.worst_distance(3) < CLOSE
+
+
+def test_a_short_request_takes_no_kept_outputs_that_a_stage_has_yet_to_send(models):
+    model = models["llama"]
+    with Ring(model, (2, 6), kept_bytes=len(PROMPT) * 4 * model.shape.width) as ring:
+        ring.ask(PROMPT, 1)
+        ring.place((2, 6), lost=[2])
+        ring.submit([*PROMPT, 5], 2)
+        ring.ask(tokens_of(40, seed=1))
+        assert ring.computed[0] < 50 and ring.worst_distance() < CLOSE
+
+
+def test_a_request_that_asks_not_to_be_cached_leaves_nothing_for_others(models, tmp_path):
+    with Ring(models["llama"], (2, 6), tmp_path) as ring:
+        mid_answer(ring, cache_prompt=False)
+        ring.place((2, 4, 6))
+        ring.drain()
+        assert ring.computed[0] <= 6 and ring.worst_distance(2) < CLOSE
+        ring.cancel(mid_answer(ring, cache_prompt=False))
+        ring.place((2, 4, 6))
+        assert ring.cached[ring.ask(PROMPT, 1)] == 0 and not list(tmp_path.iterdir())
+
+
+def test_a_snapshot_after_a_cancelled_batch_is_gone_back_to(models):
+    with Ring(models["qwen35"], ()) as ring:
+        ring.ask(PROMPT[:100], 1)
+        (runner,), slot = ring.stages, max(ring.cache.slots, key=lambda slot: len(slot.tokens))
+        runner.stage._cache._state_alone = False  # As in a hybrid that has windows too.
+        runner.sequences.apply(Snapshot(slot.index, 7, 103), 0)
+        ring.place(())
+        assert ring.cached[ring.ask(PROMPT[:110], 1)] == 100
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])

@@ -172,10 +172,10 @@ class KVCacheManager:
     def spill_all(self) -> None:
         self._edits.append(Spill(None))
 
-    def load(self, slot: Slot, tokens: Sequence[int], cells: int) -> None:
+    def load(self, slot: Slot, tokens: Sequence[int], cells: int, *, is_private: bool) -> None:
         """Makes room for so many `cells` if it can. Issue no more rows until the stages answer."""
         self._make_room(min(cells, self.capacity - self.pinned))
-        self._edits.append(Load(slot.index, list(tokens)))
+        self._edits.append(Load(slot.index, list(tokens), is_private))
 
     def rewind(self, slot: Slot, tokens: Sequence[int], lengths: Sequence[int], floor: int) -> None:
         """After a Load: each stage is to keep that many of the tokens, in cells of their own."""

@@ -49,6 +49,7 @@ class Load(Struct, frozen=True, tag=True, array_like=True):
 
     slot: int
     tokens: list[int]
+    is_private: bool  # Such a request gets only what a private one has left, and others never do.
 
 
 class Held(Struct, frozen=True, array_like=True):
@@ -95,3 +96,4 @@ class Batch(Struct, frozen=True, array_like=True):
     picture: PictureRows | None = None  # Then these are all of its rows.
     # For each stage, whether it holds these rows already. If given, they are all of one slot.
     skips: list[bool] = []
+    private: list[int] = []  # The slots whose requests asked not to be cached.

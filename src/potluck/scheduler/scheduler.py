@@ -422,9 +422,10 @@ class Scheduler:
             assert request.slot is not None
             if len(self.running) > 1 and self._queue.free_cells() < request.sent:
                 continue  # It would no longer share the cells that it has.
-            saved = self._find_saved(request.tokens, request.sent)
+            is_private = not request.generation.cache_prompt
+            saved = 0 if is_private else self._find_saved(request.tokens, request.sent)
             if saved or self._has_leftovers:
-                self._cache.load(request.slot, request.tokens, saved)
+                self._cache.load(request.slot, request.tokens, saved, is_private=is_private)
                 self._loading = self._number, request, request.slot
                 return True
         return False
@@ -604,4 +605,6 @@ class Scheduler:
         batch.slots.extend([request.slot.index] * len(tokens))
         batch.positions.extend(range(request.sent, request.sent + len(tokens)))
         batch.tokens.extend(tokens)
+        if tokens and not request.generation.cache_prompt:
+            batch.private.append(request.slot.index)
         self._cache.append(request.slot, tokens)

@@ -18,6 +18,7 @@ from potluck.cluster.reconcile import Assignment
 from potluck.core.errors import InvalidRequestError, PotluckError, UnavailableError
 from potluck.core.units import MIB
 from potluck.mesh.mesh import Mesh
+from potluck.models.library import Library
 from potluck.models.manifest import KEY
 from potluck.stage import protocol, saved
 
@@ -41,6 +42,7 @@ class Handover:
     def __init__(
         self,
         mesh: Mesh,
+        library: Library,
         root: Path,
         cap_bytes: int,
         save_retired: Callable[[protocol.SavedQuery], None],
@@ -48,7 +50,7 @@ class Handover:
         """`save_retired` blocks until this node's stages have saved what the query is after."""
         self.root, self.cap_bytes = root, cap_bytes
         self.asked_at = float("-inf")  # When it last answered a member.
-        self._mesh = mesh
+        self._mesh, self._library = mesh, library
         self._save_retired = save_retired
         mesh.serve_blocking(protocol.LIST_SAVED, self._list)
         mesh.serve_blocking(protocol.READ_SAVED, self._read)
@@ -58,8 +60,15 @@ class Handover:
         saved.make_room(self.root, self.cap_bytes, 0, math.inf)
 
     def saving(self, assignment: Assignment) -> protocol.Saving:
-        spec = assignment.spec
-        variant = saved.variant_of(spec.kv_type, spec.activations)
+        """Blocks."""
+        spec, model = assignment.spec, assignment.deployment.model
+        manifest = self._library.manifest(model.key, model.name)
+        # libllama chooses between such a model's two sets of factors by the length of the context.
+        is_long_rope = any("rope_factors_long" in tensor.name for tensor in manifest.header.tensors)
+        projector = manifest.projector and manifest.projector.key
+        variant = saved.variant_of(
+            spec.kv_type, spec.activations, projector, spec.context * is_long_rope
+        )
         return protocol.Saving(str(self.root / spec.model), variant, self.cap_bytes)
 
     def fetch(

@@ -14,6 +14,7 @@ Invariants:
 """
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import shutil
@@ -198,7 +199,8 @@ class StageProcess:
     def _fetch_caches(self, assignment: Assignment) -> None:
         arrived = partial(self._stop_awaiting, "caches", assignment.placement.id)
         try:
-            self._handover.fetch(assignment, arrived, lambda: self._bound is assignment)
+            with contextlib.suppress(PotluckError):  # The launch meets that too, and reports it.
+                self._handover.fetch(assignment, arrived, lambda: self._bound is assignment)
         finally:
             arrived()
 
@@ -425,7 +427,9 @@ class StageManager:
         self.reconciler = Reconciler(node.mesh.id, limits, self._spawn, standby=standby)
         self._processes: list[StageProcess] = []  # Ended ones stay until they have exited.
         node.mesh.on(protocol.STAGE_CHANNEL, self._receive)
-        self._handover = Handover(node.mesh, node.caches, node.cache_bytes, self._save_retired)
+        self._handover = Handover(
+            node.mesh, node.library, node.caches, node.cache_bytes, self._save_retired
+        )
         self.set_cache_cap(node.cache_bytes)
 
     def held(self) -> Counter[str]:

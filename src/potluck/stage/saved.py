@@ -7,7 +7,7 @@ is the length of its header, the header, its data, and a digest of those and of 
 
 Invariants:
 - Nothing is used before its digest has been checked. What is damaged or missing is only a miss.
-- A file never changes once it has its name, so a node and its stages need no locks.
+- A file is only ever replaced whole, so a node and its stages need no locks.
 - A sequence's folder has the time of its last use, and the longest unused goes first.
 """
 
@@ -83,9 +83,9 @@ class Entry(NamedTuple):
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-def variant_of(kv_type: str, activations: str) -> str:
+def variant_of(*facts: object) -> str:
     """Stands for all that changes a cache's numbers or their layout, besides the model."""
-    return xxh3_64_hexdigest(f"{VERSION} {PIN} {kv_type} {activations}".encode())
+    return xxh3_64_hexdigest(repr((VERSION, PIN, *facts)).encode())
 
 
 def entry_name(variant: str, tokens: "array[int]") -> str:
@@ -153,8 +153,9 @@ def write(path: Path, header: Versioned, data: Iterable[Buffer]) -> None:
     write_bytes(path, parts())
 
 
-def verified_header(path: Path, kind: type[H]) -> tuple[H, int]:
-    """Reads all of the file, and gives the size of its data too. Raises OSError."""
+@contextlib.contextmanager
+def verified(path: Path, kind: type[H]) -> Iterator[tuple[H, BinaryIO, int]]:
+    """Reads all of a file. Gives its header, the open file at its data, and the size of that."""
     digest = _digest_for(path)
     with path.open("rb") as file:
         end = os.fstat(file.fileno()).st_size - _DIGEST_BYTES
@@ -163,22 +164,10 @@ def verified_header(path: Path, kind: type[H]) -> tuple[H, int]:
         if file.read() != digest.digest():
             raise DamagedError(path)
         file.seek(0)
-        encoded = _read_header(file)
+        encoded = file.read(_LENGTH.unpack(file.read(_LENGTH.size))[0])
         if msgspec.msgpack.decode(encoded, type=Versioned).version != VERSION:
             raise DamagedError(path)
-        return msgspec.msgpack.decode(encoded, type=kind), end - file.tell()
-
-
-@contextlib.contextmanager
-def data_of(path: Path) -> Iterator[BinaryIO]:
-    """Of a file that has just been verified."""
-    with path.open("rb") as file:
-        _read_header(file)
-        yield file
-
-
-def _read_header(file: BinaryIO) -> bytes:
-    return file.read(_LENGTH.unpack(file.read(_LENGTH.size))[0])
+        yield msgspec.msgpack.decode(encoded, type=kind), file, end - file.tell()
 
 
 def _digest_for(path: Path) -> xxh3_128:

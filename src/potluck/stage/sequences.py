@@ -25,7 +25,7 @@ from potluck.stage.kept_outputs import KeptOutputs
 from potluck.stage.protocol import Setup, Tensor
 from potluck.stage.spill import CachedSequence, Spiller
 
-_SPARE_CELLS = 256  # Counting the cells is slow, so leftovers leave room for some more batches.
+_SPARE_CELLS = 256  # Making room is slow, so it is made for some more batches at once.
 _MID_ANSWER_S = 2.0  # A sequence that was used this lately may have been stopped in mid-answer.
 _SAVING_S = 8.0  # How long a stage that is ending goes on starting to save sequences.
 
@@ -36,6 +36,7 @@ class _Sequence(CachedSequence):
 
     cells: "array[int]" = field(default_factory=lambda: array("q"))
     snapshot_of: "tuple[_Sequence, int] | None" = None  # With the length that it was taken at.
+    owes_outputs: bool = False  # The head may yet ask for those that it has kept.
 
 
 class Sequences:
@@ -63,6 +64,7 @@ class Sequences:
             self._restore(spare.snapshot_of[0], spare, spare.snapshot_of[1])
         for sequence in self._slots.values():
             if self._stage.is_independent and len(sequence.tokens) >= MIN_LOADED_TOKENS:
+                sequence.owes_outputs = False
                 self._leftovers.append(sequence)
             else:
                 self._trim(sequence, 0)
@@ -84,7 +86,7 @@ class Sequences:
 
     def set_cap(self, cap_bytes: int) -> None:
         if self._spiller:
-            self._spiller.cap_bytes = cap_bytes
+            self._spiller.set_cap(cap_bytes)
 
     def find_saved(self, tokens: Sequence[int], cached: int) -> int:
         found = self._spiller and self._spiller.find(array("q", tokens), cached, self._is_head)
@@ -97,11 +99,14 @@ class Sequences:
                 self._trim_slot(slot, keep)
             case edits.Rewind(slot, lengths):
                 self._trim_slot(slot, lengths[position])
+                if slot in self._slots:
+                    self._slots[slot].owes_outputs = True
             case edits.Copy(source, target, length) if source in self._slots:
                 self._copy(self._slots[source], self._in_slot(target), length)
             case edits.Snapshot(slot, spare, length):
                 sequence, copy = self._in_slot(slot), self._in_slot(spare)
-                self._stage.snapshot(sequence.id, copy.id, length)
+                # After a cancelled batch, that is less than `length`.
+                self._stage.snapshot(sequence.id, copy.id, len(sequence.tokens))
                 copy.snapshot_of = sequence, len(sequence.tokens)
                 copy.used_at = length  # The oldest is the shortest, and a clock may be too coarse.
             case edits.Restore(slot, spare, length):
@@ -109,8 +114,8 @@ class Sequences:
             case edits.Spill(slot):
                 for sequence in [s for index, s in self._slots.items() if slot in (None, index)]:
                     self._spill(sequence)
-            case edits.Load(slot, tokens):
-                return self._load(slot, array("q", tokens))
+            case edits.Load(slot, tokens, is_private):
+                return self._load(slot, array("q", tokens), is_private)
         return None
 
     def forward(self, batch: Batch, received: Sequence[Tensor]) -> list[Tensor]:
@@ -132,7 +137,8 @@ class Sequences:
                 self._outputs.append(sequence.kept, len(sequence.tokens), rows[start:end])
             sequence.tokens.extend(batch.tokens[start:end])
             sequence.cells.extend(itertools.islice(self._serial, end - start))
-            sequence.used_at, start = time.time(), end
+            sequence.used_at, sequence.owes_outputs, start = time.time(), False, end
+            sequence.is_private |= slot in batch.private
             if rollback is not None:
                 sequence.floor = max(sequence.floor, len(sequence.tokens) - rollback)
         return output
@@ -142,7 +148,7 @@ class Sequences:
         kept = self._slots[batch.slots[0]].kept
         return self._outputs.tensors(kept, batch.positions[0], batch.positions[-1] + 1)
 
-    def _load(self, slot: int, tokens: "array[int]") -> Held:
+    def _load(self, slot: int, tokens: "array[int]", is_private: bool) -> Held:
         current = self._slots.get(slot)
         length, loaded = len(current.tokens) if current else 0, False
 
@@ -151,12 +157,13 @@ class Sequences:
             has_last = sequence.kept.first < len(tokens) <= sequence.kept.end
             return usable_length(tokens, common, sequence.floor, has_last_output=has_last)
 
-        best = max(reversed(self._leftovers), key=usable, default=None)
+        allowed = (each for each in reversed(self._leftovers) if each.is_private == is_private)
+        best = max(allowed, key=usable, default=None)
         if best and (most := usable(best)) >= length + MIN_LOADED_TOKENS:
             self._trim_slot(slot, 0)
             self._claim(slot, best, most)
             length, loaded = most, True
-        if self._spiller:
+        if self._spiller and not is_private:
             loaded |= self._load_saved(self._spiller, slot, tokens, length)
         now = self._slots.get(slot) or _Sequence(-1)
         kept = now.kept.first, now.kept.end
@@ -165,16 +172,22 @@ class Sequences:
     def _load_saved(self, spiller: Spiller, slot: int, tokens: "array[int]", cached: int) -> bool:
         """Whether it has changed the slot."""
         found = spiller.find(tokens, cached, self._is_head)
-        if not (found and self._has_room(slot, len(found.tokens)) and spiller.verify(found)):
+        if not (found and self._has_room(slot, count := len(found.tokens))):
             return False
-        self._trim_slot(slot, 0)
-        self._make_room(len(found.tokens))
-        sequence = self._in_slot(slot)
-        self._make_room_for_outputs(len(found.tokens), sequence)
-        is_whole = spiller.load(found, sequence)
-        sequence.cells.extend(itertools.islice(self._serial, len(sequence.tokens)))
-        self._trim_slot(slot, found.length if is_whole else 0)
-        return True
+        before = self._slots.get(slot)
+
+        def emptied() -> _Sequence:
+            self._trim_slot(slot, 0)
+            self._make_room(count)
+            sequence = self._in_slot(slot)
+            sequence.cells.extend(itertools.islice(self._serial, count))
+            self._make_room_for_outputs(count, sequence)
+            return sequence
+
+        is_whole = spiller.load(found, emptied)
+        if has_changed := self._slots.get(slot) is not before:
+            self._trim_slot(slot, found.length if is_whole else 0)
+        return has_changed
 
     def _claim(self, slot: int, leftover: _Sequence, length: int) -> None:
         """One that shares only a system prompt is copied, since its own request may yet come."""
@@ -197,6 +210,7 @@ class Sequences:
     def _copy(self, source: _Sequence, target: _Sequence, length: int) -> None:
         self._stage.copy(source.id, target.id, length)
         target.tokens, target.cells = source.tokens[:length], source.cells[:length]
+        target.is_private = source.is_private
         target.floor = source.floor if self._stage.rollback is None else length
         target.kept, target.used_at = self._outputs.share(source.kept, length), time.time()
 
@@ -241,11 +255,13 @@ class Sequences:
                 self._drop_leftover()
 
     def _make_room_for_outputs(self, rows: int, sequence: _Sequence) -> None:
-        """Those of the sequences that have been unused for longest go first."""
-        if self._outputs.free < rows:
-            for other in sorted([*self._leftovers, *self._slots.values()], key=lambda s: s.used_at):
-                if other is not sequence and self._outputs.free < rows:
-                    self._outputs.trim(other.kept, 0)
+        """The last ones of the sequence that has been unused for longest go first."""
+        if self._outputs.free >= rows:
+            return
+        for other in sorted([*self._leftovers, *self._slots.values()], key=lambda s: s.used_at):
+            may_go = other is not sequence and not other.owes_outputs
+            while may_go and other.kept.places and (lacking := rows - self._outputs.free) > 0:
+                self._outputs.trim(other.kept, other.kept.end - max(lacking, _SPARE_CELLS))
 
 
 def _count_cells(sequences: Sequence[_Sequence]) -> int:

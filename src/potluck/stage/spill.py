@@ -1,6 +1,7 @@
 """Which of a stage's sequences are worth saving to disk or loading from it, and doing that."""
 
 import contextlib
+import math
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,7 @@ class CachedSequence:
     floor: int = 0  # The least that it can be trimmed to, other than 0.
     kept: KeptRows = field(default_factory=KeptRows)
     used_at: float = 0.0
+    is_private: bool = False  # Its request asked not to be cached.
 
 
 @dataclass
@@ -43,8 +45,6 @@ class Found:
     header: saved.TokensHeader
     tokens: "array[int]"
     length: int = 0
-    layer: saved.LayerHeader | None = None  # This and the next are set once it is verified.
-    layer_bytes: list[int] = field(default_factory=list)
 
 
 class Spiller:
@@ -54,7 +54,7 @@ class Spiller:
         self, stage: Stage, outputs: KeptOutputs, saving: Saving, on_progress: Callable[[], None]
     ) -> None:
         self._stage, self._outputs, self._saving = stage, outputs, saving
-        self._folder, self.cap_bytes = Path(saving.folder), saving.cap_bytes
+        self._folder, self._cap_bytes = Path(saving.folder), saving.cap_bytes
         self._on_progress = on_progress
         self._known: dict[Path, tuple[saved.TokensHeader, array[int]]] = {}
 
@@ -71,44 +71,44 @@ class Spiller:
                 best = found
         return best
 
-    def verify(self, found: Found) -> bool:
-        """One that fails is deleted."""
-        try:
-            for layer in self._stage.layers:
-                self._on_progress()
-                header, size = saved.verified_header(
-                    found.entry.path / str(layer), saved.LayerHeader
-                )
-                found.layer = found.layer or header
-                found.layer_bytes.append(size)
-                if not header.cells.has_order_of(found.layer.cells):
-                    raise saved.DamagedError(found.entry.path)
-        except OSError:
-            found.entry.delete()
-            return False
-        return True
-
-    def load(self, found: Found, sequence: CachedSequence) -> bool:
-        """Into an empty sequence, which must be emptied again if this fails."""
-        assert found.layer
+    def load(self, found: Found, emptied: Callable[[], CachedSequence]) -> bool:
+        """`emptied` is called once the files have been verified, and gives the sequence to fill.
+        That must be emptied again if this fails."""
         stage, path, tokens = self._stage, found.entry.path, found.tokens
-        sequence.tokens, sequence.floor = tokens[:], self._floor(tokens)
-        sequence.used_at = time.time()
         try:
-            layers = stage.load(sequence.id, len(tokens), found.layer.cells, found.header.tiles)
-            if [layers[layer].nbytes for layer in stage.layers] != found.layer_bytes:
-                raise saved.DamagedError(path)
-            for layer in stage.layers:
-                self._on_progress()
-                with saved.data_of(path / str(layer)) as file:
+            with contextlib.ExitStack() as stack:
+                files = []
+                for layer in stage.layers:
+                    self._on_progress()
+                    opened = saved.verified(path / str(layer), saved.LayerHeader)
+                    files.append(stack.enter_context(opened))
+                cells = files[0][0].cells
+                if not all(header.cells.has_order_of(cells) for header, _, _ in files):
+                    raise saved.DamagedError(path)
+                sequence = emptied()
+                sequence.tokens, sequence.floor = tokens[:], self._floor(tokens)
+                layers = stage.load(sequence.id, len(tokens), cells, found.header.tiles)
+                for layer, (_, file, size) in zip(stage.layers, files, strict=True):
+                    if layers[layer].nbytes != size:
+                        raise saved.DamagedError(path)
+                    self._on_progress()
                     layers[layer].fill(file.read)
-        except (OSError, PotluckError):
+        except (saved.DamagedError, PotluckError):
             found.entry.delete()
             return False
+        except OSError:
+            return False
+        sequence.used_at = time.time()
         with contextlib.suppress(OSError), saved.adding(path, sequence.used_at):
             if (name := saved.outputs_file(stage.layers)) in found.entry.files:
                 self._load_outputs(path / name, sequence.kept)
         return True
+
+    def set_cap(self, cap_bytes: int) -> None:
+        """It may have saved more since its node applied this one."""
+        if cap_bytes < self._cap_bytes:
+            saved.make_room(self._folder.parent, cap_bytes, 0, math.inf)
+        self._cap_bytes = cap_bytes
 
     def save(
         self,
@@ -119,11 +119,13 @@ class Spiller:
     ) -> None:
         """Unless the disk, or the `others` that were used since, have nearly all of it."""
         tokens = sequence.tokens
-        if len(tokens) < MIN_SAVED_TOKENS or not self.cap_bytes:
+        if len(tokens) < MIN_SAVED_TOKENS or sequence.is_private or not self._cap_bytes:
             return
         most_lost = max(MIN_SAVED_TOKENS, _LEAST_SHARE * len(tokens))
         enough = len(tokens) - (MIN_LOADED_TOKENS if is_last_chance else most_lost)
-        newer = [other for other in others if other.used_at > sequence.used_at]
+        newer = [
+            other for other in others if other.used_at > sequence.used_at and not other.is_private
+        ]
         covering = sum(common_length(each.tokens, tokens, len(tokens)) > enough for each in newer)
         # Where a saved sequence can't be trimmed, the next turn may need the prompt's checkpoint.
         if covering >= (1 if self._stage.saves_all else 2):
@@ -151,8 +153,10 @@ class Spiller:
                 try:
                     read = self._known[entry.path] = known.get(entry.path) or _read_tokens(entry)
                     found.append(Found(entry, *read))
-                except OSError:
+                except saved.DamagedError:
                     entry.delete()
+                except OSError:
+                    continue
         return found
 
     def _write(self, sequence: CachedSequence) -> bool:
@@ -160,7 +164,7 @@ class Spiller:
         cells, tiles, layers = stage.save(sequence.id)
         nbytes = sum(layers[layer].nbytes + len(cells.description) for layer in stage.layers)
         nbytes += 4 * sum(widths) * len(kept.places) + 8 * len(sequence.tokens)
-        if not saved.make_room(self._folder.parent, self.cap_bytes, nbytes, sequence.used_at):
+        if not saved.make_room(self._folder.parent, self._cap_bytes, nbytes, sequence.used_at):
             return False
         path = self._folder / saved.entry_name(self._saving.variant, sequence.tokens)
         with saved.adding(path, sequence.used_at):
@@ -180,10 +184,9 @@ class Spiller:
             yield self._outputs.rows(kept, start, min(start + _ROWS_AT_ONCE, kept.end)).tobytes()
 
     def _load_outputs(self, path: Path, kept: KeptRows) -> None:
-        header, _ = saved.verified_header(path, saved.OutputsHeader)
-        if self._outputs.takes(header.widths):
+        with saved.verified(path, saved.OutputsHeader) as (header, file, _):
             width, end = sum(header.widths), header.first + header.rows
-            with saved.data_of(path) as file:
+            if self._outputs.takes(header.widths):
                 for start in range(header.first, end, _ROWS_AT_ONCE):
                     data = file.read(4 * width * min(_ROWS_AT_ONCE, end - start))
                     self._outputs.append(kept, start, np.frombuffer(data, "<f4").reshape(-1, width))
@@ -199,6 +202,5 @@ class Spiller:
 
 
 def _read_tokens(entry: saved.Entry) -> tuple[saved.TokensHeader, "array[int]"]:
-    header, size = saved.verified_header(path := entry.path / saved.TOKENS, saved.TokensHeader)
-    with saved.data_of(path) as file:
+    with saved.verified(entry.path / saved.TOKENS, saved.TokensHeader) as (header, file, size):
         return header, array("q", file.read(size))
