@@ -17,7 +17,8 @@ from tests.support.random_models import random_model
 CLOSE = 0.01  # Another layout of the cells, or of the batches, sums in another order.
 KINDS = {"llama": 1024, "qwen35": 1024, "gemma3": 4096}  # Gemma keeps windows at that context.
 PROMPT = tokens_of(300)
-COMPUTED_AGAIN = set()
+# An indexer's choice of cells crosses their cuts.
+COMPUTED_AGAIN = {"deepseek41-moe", "hy_v4-moe", "mistral-large4-moe"}
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +189,7 @@ def test_a_growing_conversation_leaves_one_copy(models, tmp_path):
 
 def wander(ring, cuts, rounds):
     """Conversations that share a beginning go on, side by side, through every kind of change."""
-    rng, system = ring.random, tokens_of(100)
+    rng, system = ring.random, [token % 100 for token in tokens_of(100)]
     chats = [system + rng.choices(range(4, 9), k=170) for _ in range(3)]
     for _ in range(rounds):
         for chat in rng.sample(chats, rng.randint(1, 3)):
@@ -235,6 +236,17 @@ def test_many_more_changes_of_placement(models, tmp_path, kind, seed):
 def test_every_architecture_is_exact_after_a_loss_and_a_restart(tmp_path, part):
     found = {name: after_a_loss_and_a_restart(tmp_path, name) for name in model_names()[part::10]}
     assert {name: problem for name, problem in found.items() if problem} == {}
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not llama_source.COMPILER, reason=llama_source.NO_COMPILER)
+@pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.parametrize("name", ["deepseek4-moe", "kimi-k31-moe", "mamba2-dense", "qwen4exp-moe"])
+def test_changes_of_placement_with_other_kinds_of_cache(tmp_path, name, seed):
+    model = Model(generated_model(name, tmp_path))
+    with Ring(model, (1, 3), tmp_path / "caches", context=768, seed=seed, slots=4) as ring:
+        wander(ring, [(1, 3), (2,), ()], 3)
+        assert ring.worst_distance(8) < CLOSE
 
 
 def after_a_loss_and_a_restart(folder, name):

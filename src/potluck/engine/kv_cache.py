@@ -43,19 +43,19 @@ class KVCache:
         # Otherwise a snapshot shares every cell too, which takes 0.2 ms for each thousand.
         self._state_alone = not (window or private_cells or context.has_indexer)
         self._floors = [0] * slots  # The shortest that each can be made without being emptied.
-        self._being_copied: set[int] = set()
+        self.being_copied: set[int] = set()
 
     def note_computed(self, sequences: Sequence[int], positions: Sequence[int]) -> None:
         """Call after each batch."""
-        self._being_copied.clear()
+        self.being_copied.clear()
         if self._shadowed or self.rollback is not None:
             for sequence, last in dict(zip(sequences, positions, strict=True)).items():
                 self._keep(sequence, positions[sequences.index(sequence)], last + 1)
 
     def trim(self, sequence: int, keep: int) -> None:
-        if keep == 0 and sequence in self._being_copied:
+        if keep == 0 and sequence in self.being_copied:
             self._context.finish_copies(sequence)
-            self._being_copied.clear()
+            self.being_copied.clear()
         if 0 < keep < self._floors[sequence] or not self._context.remove(sequence, keep):
             raise _too_far_back(keep)
         if self._shadowed:
@@ -68,7 +68,7 @@ class KVCache:
             raise _too_far_back(length)
         self._context.share(source, target, 0, -1 if self._recurrent else length)
         if self._private_cells:
-            self._being_copied |= {source, target}
+            self.being_copied |= {source, target}
         elif self._windowed:
             self._context.unshare_window(target)
         self._keep(target, 0, length)

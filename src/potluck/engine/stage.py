@@ -17,7 +17,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from potluck.core.errors import InvalidRequestError
+from potluck.core.errors import InvalidRequestError, UnavailableError
 from potluck.core.hardware import CPU
 from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS, windows_needed
 from potluck.core.shape import Batching, Cut, KvType, ModelFile, StateReader
@@ -132,11 +132,7 @@ class Stage:
         )
         self.rollback, self.saves_all = self._cache.rollback, self._cache.saves_all
         # Whether a sequence can be kept, saved and loaded whatever the other stages do with theirs.
-        self.is_independent = not (
-            options.private_cells
-            or options.batching == "consecutive"
-            or self._context.shares_cell_numbers
-        )
+        self.is_independent = not self._context.shares_cell_numbers
         self.groups: list[
             list[int]
         ] = []  # The rows of each of the last batch's graphs, if several.
@@ -243,6 +239,8 @@ class Stage:
         self, sequence: int
     ) -> tuple[native.Cells, Sequence[TileSpan], Mapping[int, native.LayerData]]:
         """The first two are what `load` needs, on this stage or on any other of the model."""
+        if sequence in self._cache.being_copied:
+            raise UnavailableError("libllama has yet to make its copy of that sequence.")
         cells, layers = self._context.save(sequence)
         return cells, self._positions.tiles(sequence), layers
 

@@ -6,6 +6,8 @@ The rows lie in one array of a planned size. Sequences that share cells share th
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from potluck.stage.protocol import Tensor
 
 Rows = NDArray[np.float32]
+RowShapes = tuple[tuple[int, ...], ...]  # Of each tensor that a stage sends, for one token.
 
 
 @dataclass
@@ -28,10 +31,11 @@ class KeptRows:
 
 
 class KeptOutputs:
-    """Keeps nothing of a model whose stages send more than a row of each tensor for each token."""
+    """Keeps nothing of a stage that sends anything but a row of float32 for each token."""
 
     def __init__(self, nbytes: int) -> None:
-        self.widths: tuple[int, ...] = ()  # Of the tensors that a row joins.
+        self.shapes: RowShapes = ()
+        self.width = 0  # Of those side by side.
         self._nbytes = nbytes
         self._rows: Rows = np.empty((0, 0), np.float32)
         self._users = np.zeros(0, np.int32)
@@ -41,25 +45,27 @@ class KeptOutputs:
     def free(self) -> int:
         return len(self._free)
 
-    def takes(self, widths: tuple[int, ...]) -> bool:
+    def takes(self, shapes: RowShapes) -> bool:
         """The first call settles what a row is. Pages cost nothing until they are used."""
-        width = sum(widths)
-        if width and not self.widths:
-            count = self._nbytes // (4 * width)
-            self.widths, self._rows = widths, np.empty((count, width), np.float32)
+        if shapes and not self.shapes:
+            self.shapes, self.width = shapes, sum(map(prod, shapes))
+            count = self._nbytes // (4 * self.width)
+            self._rows = np.empty((count, self.width), np.float32)
             self._users, self._free = np.zeros(count, np.int32), list(reversed(range(count)))
-        return widths == self.widths and len(self._rows) > 0
+        return shapes == self.shapes and len(self._rows) > 0
 
     def joined(self, output: Sequence[Tensor], count: int, groups: list[list[int]]) -> Rows | None:
         """A batch's output, with a row for each of the batch's own."""
         each, parts = len(output) // max(1, len(groups)), []
         for index, rows in enumerate(map(len, groups) if groups else [count]):
             tensors = output[index * each : (index + 1) * each]
-            if any(t.dtype != np.float32 or t.shape[:-1] != (rows,) for t in tensors):
+            # Only a batch whose size is no other dimension shows which one is the rows.
+            if rows > 1 and all(t.shape[0] == rows not in t.shape[1:-1] for t in tensors):
+                self.takes(tuple(tensor.shape[1:] for tensor in tensors))
+            expected = [(np.float32, _as_sent(rows, shape)) for shape in self.shapes]
+            if not len(self._rows) or [(t.dtype, t.shape) for t in tensors] != expected:
                 return None
-            if not self.takes(tuple(tensor.shape[1] for tensor in tensors)):
-                return None
-            parts.append(tensors[0] if each == 1 else np.hstack(tensors))
+            parts.append(np.hstack([tensor.reshape(rows, -1) for tensor in tensors]))
         return np.concatenate(parts)[np.argsort(np.concatenate(groups))] if groups else parts[0]
 
     def append(self, kept: KeptRows, position: int, rows: Rows) -> None:
@@ -90,4 +96,14 @@ class KeptOutputs:
 
     def tensors(self, kept: KeptRows, start: int, end: int) -> list[Tensor]:
         """As the stage computed them."""
-        return np.split(self.rows(kept, start, end), np.cumsum(self.widths[:-1], dtype=int), axis=1)
+        edges = list(accumulate(map(prod, self.shapes[:-1])))
+        parts = zip(np.split(self.rows(kept, start, end), edges, axis=1), self.shapes, strict=True)
+        return [part.reshape(_as_sent(end - start, shape)) for part, shape in parts]
+
+
+def _as_sent(rows: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The engine leaves out leading dimensions of 1, down to two."""
+    whole = (rows, *shape)
+    while len(whole) > 2 and whole[0] == 1:
+        whole = whole[1:]
+    return whole

@@ -62,7 +62,7 @@ class OutputsHeader(Versioned, frozen=True):
 
     first: int
     rows: int
-    widths: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]  # Of each tensor, for one token.
 
 
 class DamagedError(OSError):

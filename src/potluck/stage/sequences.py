@@ -2,7 +2,8 @@
 
 Invariants:
 - Each of the head's slots that isn't empty is one of libllama's sequences, with a record of its
-  tokens. The two numbers differ only once there have been leftovers.
+  tokens. The two numbers differ only once there have been leftovers, and never for a model whose
+  batches need consecutive ones.
 - A *leftover* is a sequence of an earlier placement. The head doesn't count it, so it gives way
   whenever its number or its cells are needed. A Load is the only way to use it.
 """
@@ -46,6 +47,7 @@ class Sequences:
         """`on_progress` is called now and then during a long save or load."""
         self._stage = stage
         self._is_head = setup.options.head
+        self._keeps_numbers = setup.options.batching == "consecutive"
         self._capacity = setup.options.context
         self._outputs = KeptOutputs(setup.kept_bytes if stage.is_independent else 0)
         saving = setup.saving if stage.is_independent else None
@@ -191,7 +193,8 @@ class Sequences:
 
     def _claim(self, slot: int, leftover: _Sequence, length: int) -> None:
         """One that shares only a system prompt is copied, since its own request may yet come."""
-        if self._free and len(leftover.tokens) - length >= MIN_LOADED_TOKENS:
+        has_more = self._free and len(leftover.tokens) - length >= MIN_LOADED_TOKENS
+        if leftover.id != slot if self._keeps_numbers else has_more:
             self._copy(leftover, self._in_slot(slot), length)
         else:
             self._leftovers.remove(leftover)
@@ -200,8 +203,11 @@ class Sequences:
 
     def _in_slot(self, slot: int) -> _Sequence:
         if (sequence := self._slots.get(slot)) is None:
-            if not self._free and self._leftovers:
-                self._drop_leftover()
+            in_the_way = (
+                each for each in self._leftovers if each.id == slot or not self._keeps_numbers
+            )
+            if (self._keeps_numbers or not self._free) and (leftover := next(in_the_way, None)):
+                self._drop_leftover(leftover)
             id = slot if slot in self._free else min(self._free, default=-1)
             self._free.discard(id)
             sequence = self._slots[slot] = _Sequence(id)
@@ -238,9 +244,10 @@ class Sequences:
         if self._spiller:
             self._spiller.save(sequence, [*self._leftovers, *self._slots.values()])
 
-    def _drop_leftover(self) -> None:
-        self._spill(self._leftovers[0])
-        self._trim(self._leftovers.pop(0), 0)
+    def _drop_leftover(self, leftover: _Sequence) -> None:
+        self._spill(leftover)
+        self._leftovers.remove(leftover)
+        self._trim(leftover, 0)
 
     def _has_room(self, slot: int, cells: int) -> bool:
         others = [sequence for index, sequence in self._slots.items() if index != slot]
@@ -252,7 +259,7 @@ class Sequences:
         while self._leftovers and self._most_cells > limit:
             self._most_cells = _count_cells([*self._leftovers, *self._slots.values()]) + cells
             if self._most_cells > (limit := self._capacity - _SPARE_CELLS):
-                self._drop_leftover()
+                self._drop_leftover(self._leftovers[0])
 
     def _make_room_for_outputs(self, rows: int, sequence: _Sequence) -> None:
         """The last ones of the sequence that has been unused for longest go first."""

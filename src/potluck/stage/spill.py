@@ -160,10 +160,10 @@ class Spiller:
         return found
 
     def _write(self, sequence: CachedSequence) -> bool:
-        stage, kept, widths = self._stage, sequence.kept, self._outputs.widths
+        stage, kept, shapes = self._stage, sequence.kept, self._outputs.shapes
         cells, tiles, layers = stage.save(sequence.id)
         nbytes = sum(layers[layer].nbytes + len(cells.description) for layer in stage.layers)
-        nbytes += 4 * sum(widths) * len(kept.places) + 8 * len(sequence.tokens)
+        nbytes += 4 * self._outputs.width * len(kept.places) + 8 * len(sequence.tokens)
         if not saved.make_room(self._folder.parent, self._cap_bytes, nbytes, sequence.used_at):
             return False
         path = self._folder / saved.entry_name(self._saving.variant, sequence.tokens)
@@ -171,7 +171,7 @@ class Spiller:
             tokens = sequence.tokens.tobytes()
             saved.write(path / saved.TOKENS, saved.TokensHeader(saved.VERSION, tiles), [tokens])
             if kept.places:
-                header = saved.OutputsHeader(saved.VERSION, kept.first, len(kept.places), widths)
+                header = saved.OutputsHeader(saved.VERSION, kept.first, len(kept.places), shapes)
                 saved.write(path / saved.outputs_file(stage.layers), header, self._kept_data(kept))
             for layer in stage.layers:
                 self._on_progress()
@@ -185,8 +185,8 @@ class Spiller:
 
     def _load_outputs(self, path: Path, kept: KeptRows) -> None:
         with saved.verified(path, saved.OutputsHeader) as (header, file, _):
-            width, end = sum(header.widths), header.first + header.rows
-            if self._outputs.takes(header.widths):
+            if self._outputs.takes(header.shapes):
+                width, end = self._outputs.width, header.first + header.rows
                 for start in range(header.first, end, _ROWS_AT_ONCE):
                     data = file.read(4 * width * min(_ROWS_AT_ONCE, end - start))
                     self._outputs.append(kept, start, np.frombuffer(data, "<f4").reshape(-1, width))

@@ -105,8 +105,8 @@ class Context:
         self.has_indexer = log.has_indexer  # Then libllama aborts on a copy of part of a sequence.
         self.buffers = log.buffers
         # An indexer's choice of cells may cross a cut, and then both stages must number them alike.
-        crossing = max(len(cutter.received), len(cutter.sent)) if cutter else 0
-        self.shares_cell_numbers = log.has_indexer and crossing > 1
+        crossing = [*cutter.received, *(layout for _, layout in cutter.sent)] if cutter else []
+        self.shares_cell_numbers = any(dtype != np.float32 for dtype, _ in crossing)
         self._memory = c.llama_get_memory(self._handle)
         self.has_cache = bool(self._memory)
 

@@ -137,7 +137,7 @@ class CacheBuffers:
 
     def _see_first_tensor(self, buffer: int, tensor: int) -> int:
         original = abi.BufferInterface.from_address(buffer).init_tensor = self._unseen.pop(buffer)
-        if _name(tensor).startswith("cache_"):
+        if _name(tensor).rpartition("_l")[2].isdigit():  # As in `cache_k_l3`.
             self._buffers.append(buffer)
         return int(_InitTensor(original)(buffer, tensor)) if original else 0
 
