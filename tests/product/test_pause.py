@@ -1,5 +1,6 @@
 """Giving a machine back, on real nodes."""
 
+import json
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from potluck import Client, InvalidRequestError
-from tests.product.asking import endless, eventually, load, placements, refusal, say, succeed
+from tests.product.asking import endless, eventually, load, placements, refusal, say
 
 # It takes a quarter of a GiB for each line that it reads.
 HOG = "import sys; kept = [b'x' * (1 << 28) for line in sys.stdin]"
@@ -65,7 +66,10 @@ def test_a_pause_outlasts_a_restart_and_ends_by_itself(nodes, tiny):
     nodes.wait_ready()
     load(a, tiny, context=2048)
     assert "not a duration" in refusal(a, "pause", "--for", "soon", status=2)
-    pause = succeed(a, "pause", "--device", "CPU", "--for", "3h")["node"]["devices"][0]["pause"]
+    assert "Add a unit" in refusal(a, "pause", "--for", "3", status=2)
+    done = a.cli("pause", "--device", "CPU", "--for", "3h", "--json")
+    assert "doesn't fit on the rest" in " ".join(done.stderr.split())
+    pause = json.loads(done.stdout)["node"]["devices"][0]["pause"]
     assert 10_000 < pause["until"] - time.time() <= 3 * 3600
     a.kill()
     a.restart()

@@ -28,6 +28,7 @@ def describe_pauses(node: str, pauses: Mapping[str, Pause], devices: Collection[
         until = "someone runs `potluck resume`"
         if pause.until is not None:
             until = datetime.fromtimestamp(pause.until).astimezone().strftime("%H:%M %Z on %d %B")
+            until += ", or until `potluck resume`"
         where = "by its user" if pause.by == node else f"from {pause.by}"
         sentences.append(f"{who} was paused {where} until {until}.")
     return " ".join(sentences)

@@ -65,7 +65,7 @@ class Settings(Struct, frozen=True, rename="kebab"):
         Flag("The most that the model store takes.", "SIZE", "all but 1 GiB of what is free"),
     ] = None
     cache_disk: Annotated[
-        str, Flag("The most disk that saved conversations' caches take, or 0 for none.", "SIZE")
+        str, Flag("The most that saved conversations take. With 0 none is saved, or moved.", "SIZE")
     ] = "10G"
     threads: Annotated[_Threads | None, Flag("For CPU stages.", default="one a physical core")] = (
         None

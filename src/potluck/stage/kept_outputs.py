@@ -62,7 +62,7 @@ class KeptOutputs:
             # Only a batch whose size is no other dimension shows which one is the rows.
             if rows > 1 and all(t.shape[0] == rows not in t.shape[1:-1] for t in tensors):
                 self.takes(tuple(tensor.shape[1:] for tensor in tensors))
-            expected = [(np.float32, _as_sent(rows, shape)) for shape in self.shapes]
+            expected = [(self._rows.dtype, _as_sent(rows, shape)) for shape in self.shapes]
             if not len(self._rows) or [(t.dtype, t.shape) for t in tensors] != expected:
                 return None
             parts.append(np.hstack([tensor.reshape(rows, -1) for tensor in tensors]))
