@@ -1,6 +1,6 @@
 """The training baseline: transformers' llama in a plain loop, under PyTorch's DDP over gloo.
 
-It takes only the rows and the initial weights from Potluck. As a program, it is one rank.
+It takes only the rows, the initial weights and Muon from Potluck. As a program, it is one rank.
 """
 
 import json
@@ -18,6 +18,7 @@ from potluck.train.data import open_dataset
 from potluck.train.initial import initial_tensor
 from potluck.train.model.section import product_type
 from potluck.train.rows import IGNORED
+from potluck.train.worker.muon import ADAMW_BETAS, Muon
 
 _UNTIMED_STEPS = 2  # DDP arranges its buckets anew in its second.
 _EVALUATED_ROWS = 16
@@ -33,13 +34,15 @@ def train(folder, steps, seed, lr, warmup, schedule, rows=prose.BATCH_ROWS):
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
-    optimiser = torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True)
+    optimiser = torch.optim.AdamW(groups, lr, betas=ADAMW_BETAS, fused=True)
+    muon = Muon(model.parameters(), prose.CONFIG["vocab_size"], 0.01, "auto")
     rates = transformers.get_scheduler(schedule, optimiser, warmup, steps)
     ended_at = []
     for step in range(steps):
         batch = data.rows((step * ranks + rank) * rows, rows)
         (_summed_loss(shared, batch) / batch.counted).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        muon.step(rates.get_last_lr()[0])
         optimiser.step()
         optimiser.zero_grad()
         rates.step()

@@ -1,10 +1,8 @@
-"""What the training benchmarks learn: Python's own documentation, with a small new llama."""
+"""What the training benchmarks learn: Python's documentation and source, with a small new llama."""
 
-import ast
 import json
 import sysconfig
 import tempfile
-import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,14 +12,14 @@ from tokenizers import ByteLevelBPETokenizer
 TEXT = "text.txt"
 LENGTH = 64
 BATCH_ROWS = 8  # Of one node's step.
-VALIDATION = 0.04
+VALIDATION = 0.01
 CONFIG = {
     "model_type": "llama",
-    "hidden_size": 192,
-    "intermediate_size": 512,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 3,
+    "hidden_size": 128,
+    "intermediate_size": 352,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
     "max_position_embeddings": LENGTH,
     "vocab_size": 2048,
     "tie_word_embeddings": True,
@@ -31,7 +29,7 @@ CONFIG = {
 
 _END = "<|endoftext|>"
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data"}
-_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_LEFT_OUT |= {"encodings"}  # Its modules are near copies of each other.
 
 
 @contextmanager
@@ -39,7 +37,7 @@ def prose():
     """A folder with the text, a tokenizer made from it, and the model's configuration."""
     with tempfile.TemporaryDirectory(prefix="potluck-bench-") as name:
         folder = Path(name)
-        documents = [*topics.values(), *_docstrings()]
+        documents = [*topics.values(), *_sources()]
         # Each paragraph once, or the held-out rows would be among those that are learnt.
         paragraphs = dict.fromkeys(" ".join(p.split()) for d in documents for p in d.split("\n\n"))
         (folder / TEXT).write_text("\n".join(paragraphs), encoding="utf-8", errors="replace")
@@ -64,23 +62,15 @@ def flags(folder, steps, seed):
         "validation": VALIDATION,
         "validate_every": steps,
         "mode": "average",
+        "optimizer": "muon",
         "steps": steps,
         "seed": seed,
     }
 
 
-def _docstrings():
+def _sources():
     root = Path(sysconfig.get_path("stdlib"))
     for folder in [root, *sorted(f for f in root.iterdir() if f.name not in _LEFT_OUT)]:
         for path in sorted(folder.glob("*.py" if folder == root else "**/*.py")):
             if not _LEFT_OUT.intersection(path.relative_to(root).parts):
-                with warnings.catch_warnings(action="ignore"):
-                    yield from _documented(ast.parse(path.read_bytes()))
-
-
-def _documented(node):
-    if text := ast.get_docstring(node):
-        yield text
-    for child in node.body:
-        if isinstance(child, _DOCUMENTED):
-            yield from _documented(child)
+                yield path.read_text(encoding="utf-8", errors="replace")

@@ -41,14 +41,19 @@ def submitter(hosts=(None, None)):
         yield ours.nodes[0]
 
 
-def train_ours(node, folder, flags):
+def train(node, folder, flags):
     """The job's result. Its model is left in `folder / OUT`."""
     words = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items() if key != "model"]
     words += ["--out", folder / OUT, "--overwrite", "--json"]
     done = node.cli("train", flags["model"], *words, timeout=TIMEOUT_S)
     assert not done.returncode, done.stderr
-    result = json.loads(done.stdout.splitlines()[-1])
-    assert result["tokens"] == 2 * flags["steps"] * prose.BATCH_ROWS * prose.LENGTH, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def train_ours(node, folder, flags):
+    """Has both nodes learn the prose."""
+    result = train(node, folder, flags)
+    assert result["tokens"] == 2 * flags["steps"] * prose.BATCH_ROWS * prose.LENGTH, result
     return {key: result[key] for key in ("validation_loss", "tokens", "tokens_per_s", "rounds")}
 
 

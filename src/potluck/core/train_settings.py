@@ -16,8 +16,8 @@ from potluck.core.options import Flag
 from potluck.core.training import ALL_LINEAR, MAX_RANK, Backend, Lora, Mode, Precision
 
 Schedule = Literal["cosine", "linear", "constant"]
-Optimizer = Literal["adamw", "sgd"]
-Bits = Literal[4, 8, 32]
+Optimizer = Literal["adamw", "muon", "sgd"]
+Bits = Literal[2, 4, 8, 32]
 
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _Length = Annotated[int, Meta(ge=2, le=1 << 20)]

@@ -31,8 +31,9 @@ BASE = "base"  # The topic on which a worker asks for a tensor of the base model
 # These kinds of state are the same in every replica.
 WEIGHTS = "weights"
 MOMENTUM = "momentum"
-# Each replica has its own AdamW state and untrained tensors, but could continue from another's.
-MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+# Each replica has its own optimiser state and untrained tensors, but could continue from another's.
+VELOCITY = "velocity"  # Muon's momentum.
+MOMENTS = ("exp_avg", "exp_avg_sq", VELOCITY, "step")
 FIXED = "fixed"
 # These fit one replica only: its weights within a round, and its position in a task's batches.
 LOCAL = "local"

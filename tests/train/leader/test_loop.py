@@ -78,12 +78,13 @@ def test_a_short_job_on_two_nodes_ends_no_worse_than_on_one(text, tmp_path):
     assert sum(share.done for share in status.shares) == two["tokens"]
 
 
-@pytest.mark.parametrize("nodes", ["a", "ab"])
-def test_resumed_on_other_nodes_equals_uninterrupted(text, tmp_path, nodes, monkeypatch):
+@pytest.mark.parametrize(("nodes", "optimizer"), [("a", "adamw"), ("ab", "adamw"), ("ab", "muon")])
+def test_resumed_on_other_nodes_equals_uninterrupted(text, tmp_path, nodes, optimizer, monkeypatch):
     def refuse(*_, **__):
         raise AssertionError("Something was unpickled.")
 
     settings = text | {"steps": 60, "round_steps": 20, "outer_momentum": 0.5, "mode": "average"}
+    settings["optimizer"] = optimizer
     whole = train(RecordingContext(nodes), tmp_path / "whole", **settings)
     for module, name in (
         (pickle, "load"),
@@ -100,6 +101,15 @@ def test_resumed_on_other_nodes_equals_uninterrupted(text, tmp_path, nodes, monk
     assert resumed["final_loss"] == pytest.approx(whole["final_loss"])
     kinds = {path.suffix for path in checkpoint_folders(tmp_path / "cut")[0].iterdir()}
     assert kinds == {".json", ".safetensors"}
+
+
+def test_a_job_resumes_with_another_optimiser(task, tmp_path):
+    train(RecordingContext("a"), tmp_path / "out", **task(), steps=10, optimizer="muon")
+    for steps, other in ((20, "adamw"), (80, "muon")):
+        result = train(
+            RecordingContext("a"), tmp_path / "out", resume=True, steps=steps, optimizer=other
+        )
+    assert result["validation_loss"] < 0.1
 
 
 def test_epochs_use_each_row_once_across_a_change_of_nodes(text, tmp_path):

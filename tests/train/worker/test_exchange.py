@@ -76,6 +76,14 @@ def test_a_value_is_within_half_a_level_of_its_block(bits, size):
     assert (errors <= 0.505 * levels).all()
 
 
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_two_bits_leave_as_little_of_normal_values_as_even_levels_can(size):
+    values = noise(0)["c"].view(-1)[: 100 * BLOCK]
+    rows = quantise(values * size, 2)
+    assert rows.shape == (100, BLOCK // 4 + 2)
+    assert (dequantise(rows, 2) / size - values).square().mean() < 0.125  # Max (1960) has 0.119.
+
+
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-6), (8, 0.05), (4, 0.4)])
 @pytest.mark.parametrize("shares", [[1], [0.25, 0.75], [0, 1], [0.5, 0, 0.2, 0.2, 0.1]])
 def test_replicas_split_differently_get_the_same_bits_of_the_weighted_mean(shares, bits, tolerance):
@@ -92,15 +100,16 @@ def test_replicas_split_differently_get_the_same_bits_of_the_weighted_mean(share
             assert replicas.tensors(member, lambda held, _: held)[name].isfinite().all()
 
 
-def test_what_quantising_drops_is_sent_in_later_rounds():
+@pytest.mark.parametrize(("bits", "most"), [(4, 1.5), (2, 3)])
+def test_what_quantising_drops_is_sent_in_later_rounds(bits, most):
     replicas, delta = Replicas(2), noise(0)
     for _ in range(10):
         for member in (0, 1):
             replicas.move(member, delta)
-        replicas.average([0.5, 0.5], 4)
-    once = (dequantise(quantise(delta["c"], 4), 4)[:300_000] - delta["c"].view(-1)).std()
+        replicas.average([0.5, 0.5], bits)
+    once = (dequantise(quantise(delta["c"], bits), bits)[:300_000] - delta["c"].view(-1)).std()
     # Without error feedback, the error would be ten times that of one round.
-    assert (replicas.tensors(0)["c"] - 10 * delta["c"]).std() < 1.5 * once
+    assert (replicas.tensors(0)["c"] - 10 * delta["c"]).std() < most * once
 
 
 def test_the_outer_step_is_torchs_nesterov():

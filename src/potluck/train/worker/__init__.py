@@ -75,7 +75,9 @@ class _CommandHandler:
 
     def __init__(self, channel: Channel, build: protocol.Build) -> None:
         torch.set_num_threads(build.replica.ranks[build.rank].threads)
-        self.trainer = Trainer(build_model(channel, build), build.settings)
+        config = build.model.config if isinstance(build.model, protocol.ModelSpec) else {}
+        vocabulary = config.get("vocab_size", 0)
+        self.trainer = Trainer(build_model(channel, build), build.settings, vocabulary)
         self._channel = channel
         self._reduced: AllReduce | None = None
 

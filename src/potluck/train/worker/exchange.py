@@ -19,6 +19,7 @@ from potluck.train.protocol import Exchange
 
 BLOCK = 64  # So many values share one scale.
 _SCALE_BYTES = 2  # A scale is a bfloat16, which has the range of the deltas themselves.
+_TOP_LEVELS = {2: 1.5, 4: 7, 8: 127}  # By bits. Levels are 1 apart, and symmetric about 0.
 _CHUNK_VALUES = 1 << 18  # These are few enough to stay in a CPU's cache.
 _MESSAGE_BYTES = MIB // 4  # Sending this early keeps the link busy while the rest is quantised.
 
@@ -183,11 +184,16 @@ def quantise(values: Tensor, bits: Bits) -> Tensor:
         return torch.empty(0, _block_bytes(bits), dtype=torch.uint8)
     if bits == 32:
         return blocks.view(torch.uint8)
-    top = (1 << bits - 1) - 1
-    scales = (blocks.abs().amax(1, keepdim=True) / top).clamp_(min=1e-30).bfloat16()
-    levels = (blocks / scales.float()).round_().clamp_(-top, top).add_(top).to(torch.uint8)
-    if bits == 4:
-        levels = levels[:, : BLOCK // 2] | levels[:, BLOCK // 2 :] << 4
+    top = _TOP_LEVELS[bits]
+    if bits == 2:  # Four levels suit normal values best if they are a standard deviation apart.
+        scales = (
+            torch.linalg.vector_norm(blocks, dim=1, keepdim=True, dtype=torch.float64) / BLOCK**0.5
+        )
+    else:
+        scales = blocks.abs().amax(1, keepdim=True) / top
+    scales = scales.clamp_(min=1e-30).bfloat16()
+    levels = (blocks / scales.float()).add_(top).round_().clamp_(0, 2 * top).to(torch.uint8)
+    levels = (levels.view(len(blocks), 8 // bits, -1) << _shifts(bits)).sum(1, dtype=torch.uint8)
     return torch.cat([scales.view(torch.uint8), levels], dim=1)
 
 
@@ -198,7 +204,10 @@ def dequantise(rows: Tensor, bits: Bits) -> Tensor:
     if bits == 32:
         return rows.flatten().clone().view(torch.float32)
     scales = rows[:, :_SCALE_BYTES].flatten().clone().view(torch.bfloat16).float()
-    levels = rows[:, _SCALE_BYTES:]
-    if bits == 4:
-        levels = torch.cat([levels & 15, levels >> 4], dim=1)
-    return levels.float().sub_((1 << bits - 1) - 1).mul_(scales[:, None]).view(-1)
+    levels = (rows[:, None, _SCALE_BYTES:] >> _shifts(bits) & (1 << bits) - 1).flatten(1)
+    return levels.float().sub_(_TOP_LEVELS[bits]).mul_(scales[:, None]).view(-1)
+
+
+def _shifts(bits: Bits) -> Tensor:
+    """Where in a byte each of its values begins."""
+    return torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]

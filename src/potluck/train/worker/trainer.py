@@ -9,9 +9,20 @@ import xxhash
 from torch import Tensor, nn
 
 from potluck.core.train_settings import TrainSettings
-from potluck.train.protocol import LOCAL, MOMENTS, MOMENTUM, WEIGHTS, Commit, Digest, Step, Stepped
+from potluck.train.protocol import (
+    LOCAL,
+    MOMENTS,
+    MOMENTUM,
+    VELOCITY,
+    WEIGHTS,
+    Commit,
+    Digest,
+    Step,
+    Stepped,
+)
 from potluck.train.worker.exchange import AllReduce, Chunk
 from potluck.train.worker.models import TrainableModel
+from potluck.train.worker.muon import ADAMW_BETAS, Muon
 
 _BETAS = (0.9, 0.95)
 
@@ -19,7 +30,7 @@ _BETAS = (0.9, 0.95)
 class Trainer:
     """Makes one rank's optimiser steps, and reads and writes all of its state by name."""
 
-    def __init__(self, model: TrainableModel, settings: TrainSettings) -> None:
+    def __init__(self, model: TrainableModel, settings: TrainSettings, vocabulary: int) -> None:
         self.model = model
         self.parameters = dict(sorted(model.trainable.items()))
         self.outer: OuterOptimiser | None = None  # Only a replica that averages has one.
@@ -35,7 +46,10 @@ class Trainer:
         if settings.optimizer == "sgd":
             self._optimiser = torch.optim.SGD(groups)
         else:
-            self._optimiser = torch.optim.AdamW(groups, betas=_BETAS, fused=True)
+            betas = ADAMW_BETAS if settings.optimizer == "muon" else _BETAS
+            self._optimiser = torch.optim.AdamW(groups, betas=betas, fused=True)
+        matrices = trained if settings.optimizer == "muon" else ()
+        self._muon = Muon(matrices, vocabulary, settings.weight_decay, settings.precision)
 
     def step(self, command: Step) -> Stepped:
         """If the loss or the gradient isn't finite, no rank of the replica changes anything."""
@@ -57,8 +71,10 @@ class Trainer:
                 for gradient in gradients:
                     gradient.mul_(self._clip / norm)
             self._steps += 1
+            lr = command.lr * min(1, self._steps / max(command.warmup, 1))
             for group in self._optimiser.param_groups:
-                group["lr"] = command.lr * min(1, self._steps / max(command.warmup, 1))
+                group["lr"] = lr
+            self._muon.step(lr)
             self._optimiser.step()
         self._optimiser.zero_grad()
         return finite
@@ -87,6 +103,8 @@ class Trainer:
         self.outer.commit(reduced, command)
         if command.non_finite:
             self._optimiser.state.clear()
+            for velocity in self._muon.velocity.values():
+                velocity.zero_()
             self._steps = 0
 
     def digest(self) -> Digest:
@@ -98,6 +116,8 @@ class Trainer:
             tensors = {WEIGHTS: parameter.detach()}
             if "step" in kinds:
                 tensors |= self._optimiser.state.get(parameter, {})
+                if parameter in self._muon.velocity:
+                    tensors[VELOCITY] = self._muon.velocity[parameter]
                 tensors.setdefault("step", torch.tensor(float(self._steps)))
             if self.outer:
                 tensors |= {WEIGHTS: self.outer.anchor[name], LOCAL: parameter.detach()}
@@ -123,7 +143,10 @@ class Trainer:
             self.outer.momentum[name] = tensor.clone()
         if kind == "step":
             self._steps = max(self._steps, int(tensor))
-        if kind in MOMENTS and (kind != "step" or parameter in self._optimiser.state):
+        if kind == VELOCITY:
+            if parameter in self._muon.velocity:  # A job may be resumed with another optimiser.
+                self._muon.velocity[parameter].copy_(tensor)
+        elif kind in MOMENTS and (kind != "step" or parameter in self._optimiser.state):
             self._optimiser.state[parameter][kind] = tensor.to(parameter.device, copy=True)
 
 
