@@ -1,18 +1,12 @@
-"""The training settings that were tried for each side. The best of each side's is first."""
+"""The training settings that `--sweep` tries for each side, and those that are used without it."""
 
-STEPS = 440
+STEPS = 2400
 
-_HALF = {"warmup": STEPS // 2, "schedule": "linear"}
-_QUARTER = {"warmup": STEPS // 4, "schedule": "linear"}
-_TENTH = [{"warmup": STEPS // 10, "schedule": "cosine", "lr": lr} for lr in (2e-3, 1e-3)]
-_ROUNDS = {"round_steps": 24, "outer_lr": 1.0}  # Shorter rounds cost more traffic.
+_SCHEDULE = {"warmup": STEPS // 10, "schedule": "linear"}
+# Shorter rounds cost more traffic.
+_ROUNDS = {"round_steps": 40, "delta_bits": 2, "outer_lr": 1.0, "outer_momentum": 0.5}
+_FIXED = {"ddp": _SCHEDULE, "ours": _SCHEDULE | _ROUNDS, "alone": _SCHEDULE}
+_RATES = (6e-3, 12e-3, 24e-3, 48e-3)
 
-GRID = {
-    "ddp": [_HALF | {"lr": 4e-3}, _QUARTER | {"lr": 4e-3}, _QUARTER | {"lr": 2e-3}, *_TENTH],
-    "ours": [
-        _HALF | _ROUNDS | {"lr": 3e-3, "outer_momentum": 0.6},
-        _HALF | _ROUNDS | {"lr": 2.3e-3, "outer_momentum": 0.75},
-    ],
-    "alone": [_HALF | {"lr": 3e-3}, _QUARTER | {"lr": 2e-3}, *_TENTH],
-}
-BEST = {side: settings[0] for side, settings in GRID.items()}
+GRID = {side: [fixed | {"lr": lr} for lr in _RATES] for side, fixed in _FIXED.items()}
+BEST = {side: fixed | {"lr": 12e-3} for side, fixed in _FIXED.items()}

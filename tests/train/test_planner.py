@@ -142,7 +142,7 @@ def test_a_mac_trains_on_its_gpu_and_vulkan_is_left_out():
 
 
 def test_auto_makes_pipelines_that_average():
-    result = plan(SMOL, "auto", pcs(*[2.5] * 4))
+    result = plan(SMOL, "auto", pcs(*[2.5] * 4), replace(FULL, batch_rows=3))
     assert [len(replica.ranks) for replica in result.replicas] == [2, 2]
     assert result.averaging
     assert result.reasons[0].startswith("Chose averaging between 2 replicas")

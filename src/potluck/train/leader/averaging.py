@@ -38,7 +38,9 @@ class Averager:
         self._stale: set[ReplicaState] = set()
 
     def average(self, lr: float, momentum: float, *, last: bool) -> None:
-        while self._pool.active and not self._exchange(self._pool.active):
+        # Gradients are exact, and no later round would make up for the last one's rounding.
+        bits: Bits = 32 if self._pool.sync else 4 if last and self._bits == 2 else self._bits
+        while self._pool.active and not self._exchange(self._pool.active, bits):
             pass
         commits = {r: protocol.Commit(lr, momentum, r.non_finite, last) for r in self._pool.active}
         self._find_stale(self._pool.call(commits))
@@ -95,12 +97,11 @@ class Averager:
                 senders = [route.address for route in routes]
                 pool.send(address, protocol.LoadState(topic, senders, averaging=not pool.sync))
 
-    def _exchange(self, members: list[ReplicaState]) -> bool:
+    def _exchange(self, members: list[ReplicaState], bits: Bits) -> bool:
         """Returns False if the exchange was aborted, and has to be repeated."""
         pool, topic = self._pool, self._pool.new_topic("round")
         weights = [0 if replica.non_finite else replica.counted for replica in members]
         shares = [weight / max(sum(weights), 1) for weight in weights]
-        bits: Bits = 32 if pool.sync else self._bits
         for member, replica in enumerate(members):
             for address, names in replica.trained.items():
                 routes = [[] if other is replica else _routes(names, other) for other in members]
@@ -163,6 +164,6 @@ def outer_step(settings: TrainSettings, step: int, steps: int, length: int) -> t
         return PLAIN_AVERAGE
     momentum, rounds = settings.outer_momentum, steps / max(length, 1)
     if momentum is None:
-        highest = 0.9 if settings.from_scratch else 0.5
+        highest = 0.9 if settings.from_scratch and settings.optimizer != "muon" else 0.5
         momentum = min(highest, 1 - 4 / rounds) if rounds >= _MIN_ROUNDS_FOR_MOMENTUM else 0.0
     return settings.outer_lr or max(0.7, 1 - 0.4 * momentum), momentum

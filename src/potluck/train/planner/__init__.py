@@ -28,7 +28,7 @@ from potluck.train.planner.memory import Footprint, RankLoad, TrainingCluster, T
 from potluck.train.planner.replicas import Pipeline, PipelineBuilder, single_rank_replicas
 
 _ROUND_STEPS = 50  # A typical round has so many steps between averages.
-_AVERAGED_WORTH = 0.9  # With averaging, a token teaches a little less than in a single replica.
+_AVERAGED_WORTH = 0.75  # What a token teaches with averaging, as measured on small models.
 # Some of a job's progress needs steps and not tokens, and more replicas don't shorten that part.
 # This is its length, in the model of arXiv 1812.06162.
 _SERIAL_STEPS = 200
@@ -44,12 +44,14 @@ class Budget:
 
     def worth(self, replicas: float) -> float:
         """What a token teaches with so many replicas averaging, if it teaches 1 in a lone one."""
-        serial = 0 if self.asks_for_rounds else _SERIAL_STEPS / max(self.steps, 1)
+        if self.asks_for_rounds:
+            return 1.0
+        serial = _SERIAL_STEPS / max(self.steps, 1)
         return _AVERAGED_WORTH * (1 + serial) / (1 + replicas * serial)
 
     @property
     def harmless_replicas(self) -> int:
-        """The most that can average and end at about a lone replica's loss, or below it.
+        """The most that can average and end within a few percent of a lone replica's loss.
 
         If they divide the data, the serial steps may take a tenth of each token's worth.
         """
@@ -188,6 +190,11 @@ class _Planner:
                 "Expect a higher loss than on one machine: replicas that average divide the data, "
                 f"and this job has only {math.ceil(budget.steps):,} batches. To avoid that, use "
                 "`--mode auto` without `--round-steps` or `--round-time`."
+            )
+        elif choice.averaging and budget.by_epochs and count > 1:
+            yield (
+                "Averaging ends sooner than one machine would, at a loss that may be a few percent "
+                "higher. `--mode sync` and `--mode pipeline` give one machine's result."
             )
 
     def why(self, best: _Choice, others: list[_Choice], mode: Mode) -> str:
