@@ -98,7 +98,7 @@ def test_the_next_turn_after_a_restart_is_cached_and_removing_the_model_deletes_
     three.wait_ready()
     found = answer(a, model, messages, 20)
     assert_same(found, expected)
-    assert found[2].usage.prompt_tokens_details.cached_tokens >= first[2].usage.prompt_tokens - 64
+    assert found[2].usage.prompt_tokens_details.cached_tokens >= first[2].usage.prompt_tokens - 8
     succeed(a, "unload", model)
     succeed(a, "rm", model)
     eventually(lambda: not list(three.root.glob("*/**/caches/*/*")))

@@ -14,7 +14,7 @@ from potluck.core.memory import BATCH_ROWS, OUTPUT_ROWS
 from potluck.core.timing import RingCost, StageCost
 from potluck.scheduler.costs import CostModel
 from potluck.scheduler.kv_cache import KVCacheManager
-from potluck.scheduler.protocol import Restore, Snapshot, Spill, Trim
+from potluck.scheduler.protocol import Release, Restore, Snapshot, Spill, Trim
 from potluck.scheduler.sampling import sample
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
@@ -90,7 +90,7 @@ class FakeStage:
                 assert self.slots[edit.slot][: edit.length] == self.snapshots[edit.spare]
                 self.floors[edit.slot] = edit.length
                 del self.slots[edit.slot][edit.length :]
-            elif not isinstance(edit, Spill):
+            elif not isinstance(edit, Release | Spill):
                 source = self.slots[edit.source]
                 # A cancelled branch may follow rows that were cancelled with it.
                 is_branch = (edit.target, edit.length) in zip(

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from itertools import pairwise
-from unittest import mock
 
 from potluck.core import memory
 from potluck.core.hardware import CPU
@@ -13,7 +12,7 @@ from potluck.scheduler.costs import CostModel
 from potluck.scheduler.kv_cache import KVCacheManager
 from potluck.scheduler.scheduler import Scheduler
 from potluck.scheduler.speculation import Speculator
-from potluck.stage import protocol, saved, sequences
+from potluck.stage import protocol, saved
 from potluck.stage.runner import ModelRunner
 from potluck.stage.watchdog import Watchdog
 from tests.engine.chain import Chain, distance
@@ -82,9 +81,7 @@ class Ring:
             self.scheduler.submit(id, *request)
 
     def restart(self, cuts):
-        """Some time after the last answer."""
-        with mock.patch.object(sequences, "_MID_ANSWER_S", -1):
-            self.place(cuts, ended=[first for first, _ in self.runners])
+        self.place(cuts, ended=[first for first, _ in self.runners])
 
     def submit(self, prompt, max_tokens, **options):
         id = str(len(self.outputs))

@@ -18,7 +18,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from potluck.scheduler.protocol import Copy, Edit, Load, Restore, Rewind, Snapshot, Spill, Trim
+from potluck.scheduler.protocol import (
+    Copy,
+    Edit,
+    Load,
+    Release,
+    Restore,
+    Rewind,
+    Snapshot,
+    Spill,
+    Trim,
+)
 
 _MIN_KEPT_TAIL = 8  # A cached tail shorter than this is not worth a slot of its own.
 MIN_SAVED_TOKENS = 256  # A shorter sequence is never saved to disk.
@@ -126,6 +136,8 @@ class KVCacheManager:
         self.settle(slot, len(slot.tokens))
         _drop(self._busy_ref_counts, slot.cells)
         slot.busy, slot.committed, slot.used_at = False, len(slot.tokens), next(self._serial)
+        if len(slot.tokens) >= MIN_SAVED_TOKENS:
+            self._edits.append(Release(slot.index))
 
     def snapshot(self, slot: Slot, length: int) -> None:
         """Call it for the length that the slot has before the batch being made."""

@@ -34,6 +34,12 @@ class Restore(Struct, frozen=True, tag=True, array_like=True):
     length: int
 
 
+class Release(Struct, frozen=True, tag=True, array_like=True):
+    """Says that a slot's request has ended, and so that every stage holds equally much of it."""
+
+    slot: int
+
+
 class Spill(Struct, frozen=True, tag=True, array_like=True):
     """Lets each stage save a slot to its disk, if that is worth it. None stands for all of them."""
 
@@ -70,7 +76,7 @@ class Rewind(Struct, frozen=True, tag=True, array_like=True):
     lengths: tuple[int, ...]
 
 
-Edit = Trim | Copy | Snapshot | Restore | Spill | Load | Rewind
+Edit = Trim | Copy | Snapshot | Restore | Release | Spill | Load | Rewind
 
 
 class PictureRows(Struct, frozen=True, array_like=True):

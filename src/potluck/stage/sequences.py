@@ -27,7 +27,6 @@ from potluck.stage.protocol import Setup, Tensor
 from potluck.stage.spill import CachedSequence, Spiller
 
 _SPARE_CELLS = 256  # Making room is slow, so it is made for some more batches at once.
-_MID_ANSWER_S = 2.0  # A sequence that was used this lately may have been stopped in mid-answer.
 _SAVING_S = 8.0  # How long a stage that is ending goes on starting to save sequences.
 
 
@@ -37,6 +36,7 @@ class _Sequence(CachedSequence):
 
     cells: "array[int]" = field(default_factory=lambda: array("q"))
     snapshot_of: "tuple[_Sequence, int] | None" = None  # With the length that it was taken at.
+    is_released: bool = False  # Otherwise its request may have been stopped in mid-answer.
     owes_outputs: bool = False  # The head may yet ask for those that it has kept.
 
 
@@ -78,7 +78,7 @@ class Sequences:
     def save_leftovers(self) -> None:
         deadline = time.monotonic() + _SAVING_S
         for sequence in self._leftovers if self._stage.saves_all else ():
-            if time.time() - sequence.used_at < _MID_ANSWER_S:
+            if not sequence.is_released:
                 # Stages stop a few rows apart, and only equal sequences' layers can be joined.
                 length = len(sequence.tokens) // MIN_LOADED_TOKENS * MIN_LOADED_TOKENS
                 self._trim(sequence, outside_tiles(sequence.tokens, length) or length)
@@ -113,6 +113,8 @@ class Sequences:
                 copy.used_at = length  # The oldest is the shortest, and a clock may be too coarse.
             case edits.Restore(slot, spare, length):
                 self._restore(self._slots[slot], self._slots[spare], length)
+            case edits.Release(slot) if slot in self._slots:
+                self._slots[slot].is_released = True
             case edits.Spill(slot):
                 for sequence in [s for index, s in self._slots.items() if slot in (None, index)]:
                     self._spill(sequence)
@@ -139,7 +141,8 @@ class Sequences:
                 self._outputs.append(sequence.kept, len(sequence.tokens), rows[start:end])
             sequence.tokens.extend(batch.tokens[start:end])
             sequence.cells.extend(itertools.islice(self._serial, end - start))
-            sequence.used_at, sequence.owes_outputs, start = time.time(), False, end
+            sequence.used_at, start = time.time(), end
+            sequence.is_released = sequence.owes_outputs = False
             sequence.is_private |= slot in batch.private
             if rollback is not None:
                 sequence.floor = max(sequence.floor, len(sequence.tokens) - rollback)
