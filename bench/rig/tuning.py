@@ -4,7 +4,7 @@ STEPS = 2400
 
 _SCHEDULE = {"warmup": STEPS // 10, "schedule": "linear"}
 # Shorter rounds cost more traffic.
-_ROUNDS = {"round_steps": 40, "delta_bits": 2, "outer_lr": 1.0, "outer_momentum": 0.5}
+_ROUNDS = {"round_steps": 44, "delta_bits": 2, "outer_lr": 1.0, "outer_momentum": 0.5}
 _FIXED = {"ddp": _SCHEDULE, "ours": _SCHEDULE | _ROUNDS, "alone": _SCHEDULE}
 _RATES = (6e-3, 12e-3, 24e-3, 48e-3)
 
