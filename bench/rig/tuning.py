@@ -1,4 +1,8 @@
-"""The training settings that `--sweep` tries for each side, and those that are used without it."""
+"""The training settings that `--sweep` tries for each side, and those that are used without it.
+
+The rate in BEST was the best of the four for both DDP and ours, in a simulation of 600 steps on a
+llama of 232,000 parameters, with rounds of 12 steps. The lone node's wasn't searched for.
+"""
 
 STEPS = 2400
 
