@@ -131,7 +131,7 @@ class Case:
 def sampled(name, shape):
     """A weight that depends on its name alone. None is zero, so every gradient counts."""
     values = np.random.default_rng(list(name.encode())).normal(
-        "norm" in name or "scalar" in name, 0.1, shape
+        "norm" in name.lower() or "scalar" in name, 0.1, shape
     )
     return torch.from_numpy(values).float()
 

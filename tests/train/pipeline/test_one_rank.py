@@ -93,9 +93,19 @@ def test_a_model_whose_layers_share_keys_is_trained_uncut():
     assert Case("gemma4_text", changes=sizes).spec.anatomy.divisible
 
 
-def test_stages_that_differ_from_the_whole_model_are_refused():
+def test_a_model_that_counts_positions_its_own_way_has_its_own_gradients():
+    compare(Case("roberta", changes={"is_decoder": True}, micro_rows=4), tolerance=1e-4)
+
+
+def test_a_model_whose_tokens_see_later_ones_is_refused():
+    with pytest.raises(BadModelError, match="see those after them"):
+        build(Case("bert"))
+
+
+@pytest.mark.parametrize("factor", [-1, np.nan])
+def test_stages_that_differ_from_the_whole_model_are_refused(factor):
     weights = base_weights(case := Case())
-    weights["model.layers.2.mlp.down_proj.weight"] *= -1
+    weights["model.layers.2.mlp.down_proj.weight"] *= factor
     with pytest.raises(BadModelError, match="its stages gave"):
         check_loss(build(case, weights), case.spec)
 

@@ -4,7 +4,7 @@
 layer depends on, and so whether the model can be cut, and what each keeps for its backward pass.
 
 `verify` runs it untouched on a few tokens, and reads each real weight as it is used. That shows
-whether packed examples see each other, and gives the loss that the ranks must then reproduce.
+whether a token sees later ones or other examples, and gives the loss that the ranks must reproduce.
 """
 
 import functools
@@ -187,17 +187,28 @@ def verify(spec: ModelSpec, rows: Rows, fetch: Fetch) -> ModelSpec:
     for name in models.tensor_shapes(model).keys() & dict(model.named_buffers()):
         model.get_buffer(name).copy_(fetch(name))
     # The first row is one example. The second has two, and ends with the first row's first half.
+    # The third differs from the first only in its second half.
     half = _SAMPLE_TOKENS // 2
     text, counting = np.resize(rows.tokens[0], 2 * half), np.arange(2 * half, dtype=np.int32)
-    tokens, positions = np.stack([text, np.roll(text, half)]), np.stack([counting, counting % half])
+    tokens = np.stack([text, np.roll(text, half), np.where(counting < half, text, text == 0)])
+    positions, ids = np.stack([counting, counting % half, counting]), torch.tensor(tokens).long()
     try:
         with _ReadWeights(model, fetch):
-            logits = run_model(model, torch.tensor(tokens).long(), torch.tensor(positions).long())
+            logits = run_model(model, ids, torch.tensor(positions).long())
+            packed = logits[1, half:]
+            # A model with a table of positions may count them otherwise, as RoBERTa does from 2.
+            if sum(isinstance(each, nn.Embedding) for each in model.modules()) > 1:
+                logits = run_model(model, ids, None)
     except PotluckError:
         raise
     except Exception as error:  # transformers raises every kind for a bad value.
         raise models.unusable(error) from error
-    alone, packed = logits[0, :half], logits[1, half:]
+    alone = logits[0, :half]
+    if (logits[2, :half] - alone).std() > 10 * _LEAK * alone.std():
+        raise BadModelError(
+            "This model's tokens see those after them, so it would copy its answers and learn "
+            "nothing. Choose a causal language model, or set is_decoder in a BERT's config.json."
+        )
     # The targets are its own predictions, since on any others a new model scores as a wrong one.
     best, targets = logits[:1].log_softmax(-1).max(-1)
     anatomy = replace(
@@ -234,7 +245,7 @@ def check_loss(runner: RankRunner, spec: ModelSpec) -> None:
     loss, whole, workload = found[0] / found[1], spec.anatomy.sample_loss, spec.workload
     held = "fp32" if workload.precision == "fp32" else "bf16"
     held = "four_bit" if workload.lora and workload.lora.four_bit else held
-    if abs(loss - whole) > _TOLERANCES[held] * (1 + whole):
+    if not abs(loss - whole) <= _TOLERANCES[held] * (1 + whole):  # NaN fails too.
         raise BadModelError(
             f"On a sample, the model has a loss of {whole:.3f}, but its stages gave {loss:.3f}, so "
             "they would learn wrongly. Try --precision fp32 without --four-bit, or --mode average."

@@ -107,13 +107,12 @@ class Section(nn.Module):
         for cells, filled in _unpacked(positions):
             places.append(cells[filled])
             cells, filled = cells.to(self.device), filled.to(self.device)
-            counting = torch.arange(cells.shape[1], device=self.device).repeat(len(cells), 1)
-            output = self._run(hidden.flatten(0, 1)[cells], tokens.flatten()[cells], counting)
+            output = self._run(hidden.flatten(0, 1)[cells], tokens.flatten()[cells], None)
             outputs.append(output[filled])
         order = torch.cat(places).argsort().to(self.device)
         return torch.cat(outputs)[order].view(*tokens.shape, -1)
 
-    def _run(self, hidden: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _run(self, hidden: Tensor, tokens: Tensor, positions: Tensor | None) -> Tensor:
         self._given = hidden
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != torch.float32):
             try:
@@ -155,7 +154,7 @@ class Section(nn.Module):
         return None if torch.equal(finish(sample.clone()), sample) else finish
 
 
-def run_model(model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
+def run_model(model: Any, tokens: Tensor, positions: Tensor | None) -> Tensor:
     """The logits. Given no cache and no mask, most models start an example where positions do."""
     logits: Tensor = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
     return logits
