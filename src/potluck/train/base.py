@@ -26,7 +26,7 @@ from potluck.train.stored import StoredTensors, read_config, read_layout
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 _TOKEN_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
-TOKENIZER_FILES = (*_VOCABULARIES, *_TOKEN_SETTINGS, "chat_template.jinja")
+TOKENIZER_FILES = (*_VOCABULARIES, *_TOKEN_SETTINGS, "chat_template.jinja", "chat_template.json")
 GENERATION_CONFIG = "generation_config.json"
 
 _SETTINGS = (*TOKENIZER_FILES, GENERATION_CONFIG, "config.json", adapter.ADAPTER_CONFIG)

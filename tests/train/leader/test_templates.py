@@ -1,11 +1,15 @@
 """A result has the chat template that it was trained with."""
 
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
 from potluck.client.options import absolute_name
 from potluck.core.errors import InvalidRequestError
 from potluck.jobs.out import checkpoint_folders
+from potluck.models.convert.tokenizer import read_tokenizer_config
+from potluck.models.files import Folder
 from tests.support.safetensors_models import END, edit_json
 from tests.train.data.opening import PLAIN, chat, lines
 from tests.train.leader.harness import RecordingContext, train, write_model
@@ -26,15 +30,24 @@ def test_a_model_gets_the_template_that_it_learnt(tmp_path):
     assert train(context := RecordingContext("a"), tmp_path / "plain", **settings)[
         "validation_loss"
     ]
-    assert prompt_of(tmp_path / "plain") == "User: q\nAssistant:"
+    checkpoint = absolute_name(checkpoint_folders(tmp_path / "plain")[-1])
+    assert prompt_of(tmp_path / "plain") == prompt_of(checkpoint) == "User: q\nAssistant:"
     assert "Training on 2 examples" in context.notes and "The first example" in context.notes
 
     edit_json(model.parent / "tokenizer_config.json", chat_template="{{ messages }}")
     (template := tmp_path / "t.jinja").write_text(PLAIN)
     train(RecordingContext("a"), out := tmp_path / "chosen", **settings, chat_template=template)
-    checkpoint = absolute_name(checkpoint_folders(out)[-1])
-    assert prompt_of(out) == prompt_of(checkpoint) == f"[user]q{END}\n[assistant]"
     train(RecordingContext("a"), out, resume=True, steps=2)
     template.write_text(PLAIN.replace("[", "("))
+    checkpoint = absolute_name(checkpoint_folders(out)[-1])
+    assert prompt_of(out) == prompt_of(checkpoint) == f"[user]q{END}\n[assistant]"
     with pytest.raises(InvalidRequestError, match="Can't resume: the data"):
         train(RecordingContext("a"), out, resume=True, steps=3)
+
+
+def test_a_processors_template_stays_with_the_model(tmp_path):
+    (data := tmp_path / "a.jsonl").write_text(lines(chat("q", "x")))
+    model = write_model(tmp_path / "model")
+    (model.parent / "chat_template.json").write_text(json.dumps({"chat_template": PLAIN}))
+    train(RecordingContext("a"), out := tmp_path / "out", model=model, data=data, steps=1)
+    assert read_tokenizer_config(Folder(out)).templates == {"default": PLAIN}

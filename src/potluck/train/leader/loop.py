@@ -253,7 +253,7 @@ class TrainingLoop:
         history = self._runner.history
         while self._pool.active and best.is_unsaved_best(history, self._checkpoints):
             self._status.phase = "saving"
-            state.save(self._pool, self._checkpoints, history, resumable=False)
+            state.save(self._pool, self._checkpoints, history, self._task.files, resumable=False)
 
     def _save(self, ending: bool) -> bool:
         runner, history = self._runner, self._runner.history
@@ -263,7 +263,7 @@ class TrainingLoop:
         if ending:  # A later --resume has the whole time limit again.
             history = replace(history, limit_from_s=history.seconds)
         exact = self._averaging and self._settings.round_steps is not None and not ending
-        if not state.save(self._pool, self._checkpoints, history, exact=exact):
+        if not state.save(self._pool, self._checkpoints, history, self._task.files, exact=exact):
             return False
         self._saved, self._saved_s = self._checkpoints.latest(), runner.tick()
         runner.unsaved = False

@@ -6,7 +6,7 @@ stored as KIND/NAME, and a replica's own as KIND/NAME@INDEX.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -112,6 +112,7 @@ def save(
     pool: ReplicaPool,
     checkpoints: Checkpoints,
     history: History,
+    files: Mapping[str, bytes],
     *,
     exact: bool = False,
     resumable: bool = True,
@@ -120,7 +121,7 @@ def save(
 
     An `exact` checkpoint has every replica's own state. Otherwise it has that of one replica, on
     this node if there is one, so that saving crosses no link. Unless it is `resumable`, it has only
-    the model's tensors.
+    the model's tensors. `files` are stored beside them.
     """
     replicas = pool.active
     nearest = max(replicas, key=lambda each: each.nodes.count(pool.context.node) / len(each.nodes))
@@ -135,7 +136,8 @@ def save(
                 for bundle in _fetch_state(pool, replica, kinds if resumable else [WEIGHTS, FIXED]):
                     writer.add({_stored_key(key, index): each for key, each in bundle.items()})
             writer.record(history)
-            writer.write(METRICS, history.metrics())
+            for name, data in {**files, METRICS: history.metrics()}.items():
+                writer.write(name, data)
     except Gone as gone:
         while gone.address in pool.workers:  # Otherwise the same worker would be asked again.
             pool.poll()

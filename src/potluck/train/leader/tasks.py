@@ -51,6 +51,7 @@ class TrainingTask(ABC):
     unit: str
     spec: ModelSpec | TaskSpec
     notes: Sequence[str] = ()
+    files: Mapping[str, bytes] = {}  # The result and each checkpoint get these, by name.
     identity: dict[str, str]  # What a resumed job may not change. Checkpoints store the keys too.
     lr: float
     stride = 1  # A batch moves the data's position on by this much.
@@ -109,6 +110,7 @@ class LanguageModelTask(TrainingTask):
         lora = settings.adapter and resolve_targets(base.model, settings.adapter)
         scratch, digest = out / CHECKPOINTS / "scratch", resumed.get(_DATA)
         self._data = data = dataset_for(settings, base.folder, base.config, scratch, report, digest)
+        self.files = data.files
         workload = Workload(
             length=data.length,
             batch_rows=settings.batch_size,
@@ -168,9 +170,7 @@ class LanguageModelTask(TrainingTask):
         return [pack_rows(rows[first::replicas]) for first in range(min(replicas, len(rows)))]
 
     def export(self, checkpoint: Checkpoint, more: Mapping[str, bytes]) -> None:
-        export_model(
-            self._base, self._settings, checkpoint, self._out, {**more, **self._data.files}
-        )
+        export_model(self._base, self._settings, checkpoint, self._out, {**more, **self.files})
 
 
 class FileTask(TrainingTask):
@@ -264,12 +264,9 @@ def export_model(
     out: Path,
     more: Mapping[str, bytes],
 ) -> None:
-    from potluck.train.data.templates import TEMPLATE_FILE, read_template
     from potluck.train.export import export
     from potluck.train.model import resolve_targets
 
-    if settings.chat_template and TEMPLATE_FILE not in more:
-        more = {**more, TEMPLATE_FILE: read_template(settings.chat_template).encode()}
     keys = model_keys(checkpoint)
     lora = settings.adapter and resolve_targets(base.model, settings.adapter)
     export(base, lora, keys, lambda name: checkpoint.tensor(keys[name]), out, more)
