@@ -107,8 +107,8 @@ def _write_shards(folder: Path, shapes: _Shapes, tensor: _Read) -> None:
         _write_json(folder / "model.safetensors.index.json", index)
 
 
-def _write_tensors(path: Path, shapes: _Shapes, tensor: _Read) -> None:
-    """The safetensors library would want all of a file's tensors in memory at once."""
+def header_of(shapes: _Shapes) -> tuple[bytes, int]:
+    """The start of a safetensors file of these tensors, and how many bytes follow it."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
@@ -116,8 +116,13 @@ def _write_tensors(path: Path, shapes: _Shapes, tensor: _Read) -> None:
         entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
     header = msgspec.json.encode(entries)
     header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header, end
+
+
+def _write_tensors(path: Path, shapes: _Shapes, tensor: _Read) -> None:
+    """The safetensors library would want all of a file's tensors in memory at once."""
     with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(header_of(shapes)[0])
         for name, shape in shapes.items():
             values = tensor(name).detach().to("cpu", torch.float32).contiguous()
             assert values.shape == shape, name

@@ -1,6 +1,5 @@
 """Asks the converter, before training, whether it will be able to serve the result."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from potluck.models.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adap
 from potluck.models.convert.safetensors import UnconvertibleError
 from potluck.models.files import Files, Folder
 from potluck.train.base import TOKENIZER_FILES, BaseModel
+from potluck.train.export import header_of
 from potluck.train.model import Shapes, factor_shapes
 from potluck.train.stored import as_saved
 
@@ -43,17 +43,12 @@ class _Unwritten:
     def __init__(
         self, base: BaseModel, config: str, settings: dict[str, Any], weights: str, shapes: Shapes
     ) -> None:
-        entries, end = {}, 0
-        for name, shape in shapes.items():
-            start, end = end, end + 4 * math.prod(shape)
-            entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
-        header = msgspec.json.encode(entries)
         paths = (base.folder / file for file in TOKENIZER_FILES)
         self._data = {path.name: path.read_bytes() for path in paths if path.is_file()}
         self._data[config] = msgspec.json.encode(settings)
-        self._data[weights] = len(header).to_bytes(8, "little") + header
+        self._data[weights], rest = header_of(shapes)
         self._sizes = {name: len(data) for name, data in self._data.items()}
-        self._sizes[weights] += end
+        self._sizes[weights] += rest
 
     def sizes(self) -> Mapping[str, int]:
         return self._sizes
