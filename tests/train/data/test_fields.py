@@ -71,6 +71,16 @@ def test_columns_that_cannot_be_right(opener, columns, message):
         opener.open(lines(PAIR), reading=Reading(Columns([columns])))
 
 
+def test_a_conversation_that_ends_in_a_preference_is_refused_until_it_is_mapped(opener):
+    *asked, chosen = chat("p", "w", "q", "x")
+    content = lines({"conversations": asked, "chosen": chosen, "rejected": chosen})
+    columns = "prompt=conversations,completion=chosen"
+    with pytest.raises(InvalidRequestError, match=f"preference data.* --columns {columns}"):
+        opener.open(content)
+    shown = opener.shown(content, reading=Reading(Columns([columns])))
+    assert shown == [f"[user]p$\n[assistant]w$\n{PLAIN}"]
+
+
 def test_a_markdown_table_in_a_cell_is_text(opener):
     answer = "a | b\n--|--\n1 | 2"
     assert opener.shown(f'prompt,answer\nq,"{answer}"\n', "a.csv") == [PLAIN.replace("x", answer)]

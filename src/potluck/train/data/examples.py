@@ -104,10 +104,7 @@ def _meaning(value: object, reading: Reading, account: Account) -> str | Chat:
     elif TEXT in row:
         example = _text_of(row.take(TEXT, meaning=TEXT))
     elif all(name in row for name in names.PREFERENCES):
-        raise Unsupported(
-            "it has `chosen` and `rejected`, so this is preference data, as for DPO, which Potluck "
-            "can't train on. To learn only the chosen answers, add --columns completion=chosen."
-        )
+        raise _preference_data("completion=chosen")
     elif len(row.values) > halves and not reading.columns.is_row(value):
         raise BadRow(f"it needs {SHAPES}, but has {listed(value)}. {MAP_THEM}")
     elif halves:
@@ -117,6 +114,13 @@ def _meaning(value: object, reading: Reading, account: Account) -> str | Chat:
         example = ""
     account.add(row)
     return example
+
+
+def _preference_data(columns: str) -> Unsupported:
+    return Unsupported(
+        "it has `chosen` and `rejected`, so this is preference data, as for DPO, which Potluck "
+        f"can't train on. To learn only the chosen answers, add --columns {columns}."
+    )
 
 
 def _prompts(row: Fields) -> list[str]:
@@ -132,6 +136,7 @@ def _pair(row: Fields, as_released: bool) -> list[Any]:
     """The messages of a row that has a prompt and a completion."""
     trim = str.strip if as_released else trimmed
     answered = row.take(*names.COMPLETIONS, meaning="completion")
+    answered = [answered] if is_message(answered) else answered
     if not _are_messages(answered):
         answered = [{"role": "assistant", "content": trim(_text_of(answered))}]
     if not (prompts := _prompts(row)):
@@ -234,6 +239,10 @@ def _chat_of(row: Fields, as_released: bool) -> Chat:
             if not (messages[-1].content or messages[-1].tool_calls):
                 raise BadRow(f"message {number} is an empty answer. Fill it in, or remove it.")
             answers.append(len(messages) - 1)
+    # The conversation is only the prompt, as LLaMA-Factory writes preference data.
+    asking = len(messages) - 1 not in answers and row.first(*names.MESSAGES)
+    if asking and all(name in row for name in names.PREFERENCES):
+        raise _preference_data(f"prompt={asking},completion=chosen")
     if not answers:
         raise BadRow("it has no answer to learn. Add an assistant's message after the user's.")
     # Some data sets have a switch of that name, and some repeat what the answer holds.
