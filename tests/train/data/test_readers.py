@@ -215,6 +215,13 @@ def test_a_named_encoding_overrules_the_guess(opener):
     )
 
 
+@pytest.mark.parametrize(("encoding", "is_noted"), [("cp1251", True), ("UTF8", False)])
+def test_an_encoding_that_garbles_utf8_is_pointed_out(opener, encoding, is_noted):
+    content = table(rows=[("Kto rządzi?", "Żaneta")]).encode()
+    data = opener.open(content, "a.csv", reading=Reading(encoding=encoding))
+    assert any("looks like UTF-8" in note for note in data.notes) == is_noted
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text('aé😀"\\\n ', max_size=30),
     lambda inner: (

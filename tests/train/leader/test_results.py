@@ -38,6 +38,7 @@ def test_the_best_weights_are_the_result_however_the_job_was_interrupted(task, t
     assert 4 < step < 40 and result["best_step"] == step
     assert result["validation_loss"] == curve[step] < curve[60] == result["last_validation_loss"]
     assert "loss is rising" in context.notes and "fewer --epochs" in context.notes
+    assert "made the model worse" not in context.notes
     best, last = checkpoint_folders(tmp_path / "whole")
     assert best.name.endswith(f"-{step}") and str(last) in context.notes
     metrics = json.loads((tmp_path / "whole" / "metrics.json").read_text())
@@ -71,6 +72,7 @@ def test_a_replica_that_is_lost_while_the_best_is_saved_leaves_it_to_another(tas
     settings = task(moved) | STEADY | {"steps": 60, "round_steps": 4, "validate_every": 20}
     result = train(context := RecordingContext("ab", lose), tmp_path / "out", **settings)
     assert "Lost a" in context.notes and result["best_step"] == 20
+    assert "made the model worse" in context.notes
 
 
 @pytest.mark.parametrize("lora", [None, 2])

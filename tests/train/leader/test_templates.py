@@ -10,6 +10,7 @@ from potluck.core.errors import InvalidRequestError
 from potluck.jobs.out import checkpoint_folders
 from potluck.models.convert.tokenizer import read_tokenizer_config
 from potluck.models.files import Folder
+from potluck.train.data.templates import read_template
 from tests.support.safetensors_models import END, edit_json
 from tests.train.data.opening import PLAIN, chat, lines
 from tests.train.leader.harness import RecordingContext, train, write_model
@@ -43,6 +44,12 @@ def test_a_model_gets_the_template_that_it_learnt(tmp_path):
     assert prompt_of(out) == prompt_of(checkpoint) == f"[user]q{END}\n[assistant]"
     with pytest.raises(InvalidRequestError, match="Can't resume: the data"):
         train(RecordingContext("a"), out, resume=True, steps=3)
+
+
+def test_a_template_that_is_no_jinja_is_named(tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{{ messages }")
+    with pytest.raises(InvalidRequestError, match=r"t\.jinja isn't valid Jinja: unexpected"):
+        read_template(str(template))
 
 
 def test_a_processors_template_stays_with_the_model(tmp_path):

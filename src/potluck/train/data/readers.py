@@ -3,6 +3,7 @@
 The format is told from the content first and the suffix second. No reader holds the whole file.
 """
 
+import codecs
 import gzip
 import io
 import json
@@ -81,22 +82,28 @@ def _records(path: Path, reading: Reading, notes: list[str]) -> Iterator[Record]
             if start.startswith(magic):
                 raise InvalidRequestError(f"{path} is {kind}. {_FORMATS}")
         encoding = reading.encoding or json.detect_encoding(start)  # It knows Unicode's forms.
+        file.seek(0)
+        line = partial(file.readline, MIB // 64)
+        unusual = (one for one in iter(line, b"") if not one.isascii())
+        sample = b"".join(islice(unusual, _SAMPLE_LINES))
         if encoding == "utf-8" and not reading.encoding:
-            file.seek(0)
-            encoding = _code_page(path, file, reading, notes) or encoding
+            encoding = _code_page(path, sample, reading, notes) or encoding
+        elif sample and _is_utf8(sample) and not codecs.lookup(encoding).name.startswith("utf"):
+            notes.append(f"{path.name} looks like UTF-8, but --encoding reads it as {encoding}.")
         file.seek(0)
         with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
             yield from _text_records(path, text, reading, notes)
 
 
-def _code_page(
-    path: Path, file: io.BufferedIOBase, reading: Reading, notes: list[str]
-) -> str | None:
-    """None for UTF-8, in which a few broken characters are then reported by line."""
-    line = partial(file.readline, MIB // 64)
-    sample = b"".join(islice((one for one in iter(line, b"") if not one.isascii()), _SAMPLE_LINES))
+def _is_utf8(sample: bytes) -> bool:
+    """A few broken characters are allowed, and are later reported by line."""
     as_utf8 = re.sub(r"[\0-\x7f]", "", sample.decode(errors="replace"))
-    if 2 * as_utf8.count("\ufffd") <= len(as_utf8) or b"\0\0" in sample:
+    return 2 * as_utf8.count("\ufffd") <= len(as_utf8)
+
+
+def _code_page(path: Path, sample: bytes, reading: Reading, notes: list[str]) -> str | None:
+    """From the lines that aren't ASCII. None for UTF-8."""
+    if _is_utf8(sample) or b"\0\0" in sample:
         return None
     if reading.as_released:
         return "cp1252"

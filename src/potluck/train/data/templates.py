@@ -3,7 +3,8 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from potluck.core.errors import InvalidRequestError
+from potluck.chat.template import ChatTemplate
+from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.models.convert.tokenizer import read_tokenizer_config
 from potluck.models.files import Folder
 from potluck.models.gguf.format import read_header
@@ -35,4 +36,11 @@ def read_template(source: str) -> str:
             f"{source} has no chat template. Give --chat-template a Jinja file that renders "
             "`messages`, or a model that has one."
         )
+    try:
+        ChatTemplate(template, "", "")
+    except BadModelError as error:
+        raise InvalidRequestError(
+            f"The chat template of {source} isn't valid Jinja: {error.__cause__}. Correct it, or "
+            "give --chat-template another."
+        ) from None
     return template

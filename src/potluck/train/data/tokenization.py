@@ -238,6 +238,11 @@ class ChatLabeller:
             closing = ending_with(Message("assistant", _MARK)).partition(_MARK)[2]
             if not {*self._tokenizer.encode([closing])[0]} & {*self._tokenizer.end_ids}:
                 answer = answer.removesuffix(closing)
+                if closing.strip():
+                    self.notes.add(
+                        f"The model doesn't stop at the template's {closing.strip()[:40]}, so it "
+                        "learns to end an answer with its own end token."
+                    )
         return Turn(prompt, answer)
 
     def _overflows(self, prompt: str) -> bool:
