@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bench.rig import prose
 from potluck.train.data import open_dataset
-from potluck.train.initial import initial_tensor
+from potluck.train.initial import InitialWeights
 from potluck.train.model.section import product_type
 from potluck.train.rows import IGNORED
 from potluck.train.worker.muon import ADAMW_BETAS, Muon
@@ -76,8 +76,9 @@ def _dataset(folder, seed):
 
 def _new_model(seed):
     model = transformers.LlamaForCausalLM(transformers.AutoConfig.for_model(**prose.CONFIG))
+    initial = InitialWeights(prose.CONFIG, seed)
     for name, parameter in model.named_parameters():
-        parameter.detach().copy_(initial_tensor(prose.CONFIG, seed, name))
+        parameter.detach().copy_(initial.tensor(name))
     return model
 
 

@@ -48,10 +48,6 @@ class InitialWeights:
             return values
 
 
-def initial_tensor(config: dict[str, Any], seed: int, name: str) -> Tensor:
-    return InitialWeights(config, seed).tensor(name)
-
-
 class _SeededSampling(TorchDispatchMode):
     """Draws torch's random numbers from numpy, since torch's streams differ between machines."""
 

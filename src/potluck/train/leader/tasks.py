@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 import msgspec
 import xxhash
@@ -148,7 +148,7 @@ class LanguageModelTask(TrainingTask):
         settings, batches = self._settings, (self.end or math.inf) / self.stride
         rounds = bool(settings.round_steps or settings.round_time)
         budget = Budget(min(self.steps or math.inf, batches), self.end is not None, rounds)
-        found = plan(cast(Any, self._sizes), self.spec.workload, settings.mode, cluster, budget)
+        found = plan(self._sizes, self.spec.workload, settings.mode, cluster, budget)
         if not self.spec.anatomy.sample:  # This reads every weight, so it waits until they fit.
             self.spec = self._verified()
         return found

@@ -17,14 +17,19 @@ replicas as the job is long enough for. The other modes each ask for one of the 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from potluck.core.hardware import RAM, Device
 from potluck.core.training import MAX_REPLICAS, Mode, TrainingPlan, Workload
 from potluck.core.units import format_size
 from potluck.train.planner import memory, replicas
 from potluck.train.planner.advice import does_not_fit
-from potluck.train.planner.memory import Footprint, RankLoad, TrainingCluster, TrainingDevice
+from potluck.train.planner.memory import (
+    Footprint,
+    ModelSizes,
+    RankLoad,
+    TrainingCluster,
+    TrainingDevice,
+)
 from potluck.train.planner.replicas import Pipeline, PipelineBuilder, single_rank_replicas
 
 _ROUND_STEPS = 50  # A typical round has so many steps between averages.
@@ -70,14 +75,14 @@ class _Choice:
 
 
 def plan_training(
-    config: dict[str, Any], workload: Workload, mode: Mode, cluster: TrainingCluster, budget: Budget
+    sizes: ModelSizes, workload: Workload, mode: Mode, cluster: TrainingCluster, budget: Budget
 ) -> TrainingPlan:
     """The quickest arrangement that the mode allows, with its reasons. Raises DoesNotFitError."""
 
     def fits(workload: Workload, mode: Mode, cluster: TrainingCluster) -> bool:
-        return _Planner(config, workload, cluster, budget).fits(mode)
+        return _Planner(sizes, workload, cluster, budget).fits(mode)
 
-    planner = _Planner(config, workload, cluster, budget)
+    planner = _Planner(sizes, workload, cluster, budget)
     if not (choices := planner.choices(mode)):
         raise does_not_fit(fits, workload, mode, cluster, head_fits=planner.head_fits())
     best, *others = sorted(choices, key=lambda choice: -choice.steps_per_s)
@@ -85,10 +90,10 @@ def plan_training(
 
 
 def plan_more(
-    config: dict[str, Any], workload: Workload, mode: Mode, cluster: TrainingCluster, budget: Budget
+    sizes: ModelSizes, workload: Workload, mode: Mode, cluster: TrainingCluster, budget: Budget
 ) -> TrainingPlan:
     """Further replicas for a running job, perhaps none, from machines that it doesn't use."""
-    planner = _Planner(config, workload, cluster, budget)
+    planner = _Planner(sizes, workload, cluster, budget)
     form = single_rank_replicas if mode == "average" else replicas.most_replicas
     pipelines = [] if mode == "pipeline" else form(planner.averaged, planner.workers)
     choice = planner.rate(pipelines, averaging=True)
@@ -102,9 +107,9 @@ class _Planner:
     """
 
     def __init__(
-        self, config: dict[str, Any], workload: Workload, cluster: TrainingCluster, budget: Budget
+        self, sizes: ModelSizes, workload: Workload, cluster: TrainingCluster, budget: Budget
     ):
-        self._model, self._budget = Footprint(config, workload), budget
+        self._model, self._budget = Footprint(sizes, workload), budget
         self._machines = cluster.machines
         self._unaveraged = PipelineBuilder(self._model, cluster.links, averaging=False)
         self.averaged = PipelineBuilder(self._model, cluster.links, averaging=True)

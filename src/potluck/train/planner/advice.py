@@ -6,14 +6,13 @@ from msgspec.structs import replace
 
 from potluck.core.errors import DoesNotFitError
 from potluck.core.hardware import Link
-from potluck.core.training import Lora, Mode, Workload
+from potluck.core.training import ALL_LINEAR, Lora, Mode, Workload
 from potluck.core.units import MIB, format_size
 from potluck.train.planner.memory import TrainingCluster
 
 Fits = Callable[[Workload, Mode, TrainingCluster], bool]
 
-_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-_LORA = Lora(rank=16, alpha=32, targets=_TARGETS)
+_LORA = Lora(rank=16, alpha=32, targets=(ALL_LINEAR,))
 _SHORTEST_ROW = 64
 _MOST_BYTES = 1 << 50
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -149,8 +149,7 @@ class Footprint:
     flight, one tensor that is being loaded or saved, and what it relays to other ranks.
     """
 
-    def __init__(self, config: Any, workload: Workload) -> None:
-        sizes: ModelSizes = config
+    def __init__(self, sizes: ModelSizes, workload: Workload) -> None:
         self.workload, self._sizes, lora = workload, sizes, workload.lora
         # A model that can't be cut is planned as one layer, which spans all of its own.
         self._span = 1 if sizes.divisible else len(sizes.layers)

@@ -22,9 +22,10 @@ from potluck.train.planner.memory import Footprint, RankLoad, TrainingDevice
 # about as much as so many tokens more: measured on one core, and estimated for GPUs.
 _FIXED_TOKENS = {"cpu": 64, "gpu": 256}
 # These are the costs of a multiply-add in attention and of a pass over one activation, in units of
-# a multiply-add against weights. The LM head has neither. The CPU's figures are measured.
-_ATTENTION_COST = {"cpu": 4, "gpu": 1}
-_VALUE_COST = {"cpu": 80, "gpu": 0}
+# a multiply-add against weights. The LM head has neither. The CPU's figures lie between
+# those measured in fp32 and in bf16, since only the worker knows which it will use.
+_ATTENTION_COST = {"cpu": 2, "gpu": 1}
+_VALUE_COST = {"cpu": 40, "gpu": 0}
 _LAYER_CALLS_S = 1e-3  # Python takes this long over a layer's two passes.
 _AS_QUICK = 1.04  # A smaller gain isn't worth the memory that larger micro-batches take.
 _HOP_S = 1e-3  # Two nodes' pipes add this to the link's own time.
