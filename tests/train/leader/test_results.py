@@ -3,6 +3,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -57,6 +58,15 @@ def test_the_best_weights_are_the_result_however_the_job_was_interrupted(task, t
     # Nothing that it learns from here on is any good.
     assert train(RecordingContext("a"), out, resume=True, lr=1)["best_step"] == step
     assert distance(out, tmp_path / "whole") == 0
+
+
+@pytest.mark.sweep
+def test_validation_is_rarer_where_saving_the_best_is_slow(task, tmp_path):
+    slow = at(1, SendState, "a", lambda _: time.sleep(3))
+    slow_steps = "import time\nloss = lambda *given, loss=loss: time.sleep(0.3) or loss(*given)"
+    settings = task(OVERFITTING + slow_steps) | STEADY | {"validate_every": None, "steps": 20}
+    train(context := RecordingContext("a", slow), tmp_path / "out", **settings)
+    assert len(context.statuses[-1].curves["validation"]) <= 4
 
 
 def test_a_damaged_best_is_passed_over(task, tmp_path):

@@ -252,8 +252,9 @@ class TrainingLoop:
     def _save_if_best(self) -> None:
         history = self._runner.history
         while self._pool.active and best.is_unsaved_best(history, self._checkpoints):
-            self._status.phase = "saving"
+            self._status.phase, started = "saving", time.monotonic()
             state.save(self._pool, self._checkpoints, history, self._task.files, resumable=False)
+            self._validator.took_s += time.monotonic() - started
 
     def _save(self, ending: bool) -> bool:
         runner, history = self._runner, self._runner.history

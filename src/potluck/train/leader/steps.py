@@ -184,13 +184,13 @@ class Validator:
             runner,
             settings.validate_every,
         )
-        self._took_s = 0.0
+        self.took_s = 0.0  # The last validation, and saving its weights if they were the best.
 
     def steps_until_due(self) -> float:
         runner, history = self._runner, self._runner.history
         if not self._task.validates:
             return math.inf
-        affordable = _WORK_PER_VALIDATION * self._took_s / (runner.step_s or math.inf)
+        affordable = _WORK_PER_VALIDATION * self.took_s / (runner.step_s or math.inf)
         interval = self._every or math.ceil(max(runner.total_steps() / _VALIDATIONS, affordable))
         return max(0, history.validated_at + interval - history.step)
 
@@ -210,7 +210,7 @@ class Validator:
         loss = sum(each.total for each in sums) / max(sum(each.counted for each in sums), 1)
         if math.isfinite(loss):
             history.validation.append((history.step, loss))
-        history.validated_at, self._took_s = history.step, time.monotonic() - started
+        history.validated_at, self.took_s = history.step, time.monotonic() - started
 
 
 def diverged(step: int, lr: float) -> PotluckError:
