@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from ctypes import CFUNCTYPE, POINTER, c_char, c_int, c_void_p, cast
 from itertools import count, takewhile
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from xxhash import xxh3_128
 
@@ -30,7 +30,7 @@ _UPLOAD_BYTES = 64 * MIB
 _FSCTL_SET_SPARSE = 0x900C4
 
 
-def allow_holes(file: BinaryIO) -> None:
+def allow_holes(file: IO[bytes]) -> None:
     """NTFS stores the zeros of a file unless it is told not to. Raises OSError."""
     if sys.platform == "win32":
         import msvcrt
