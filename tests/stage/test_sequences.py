@@ -187,6 +187,14 @@ def test_a_growing_conversation_leaves_one_copy(models, tmp_path):
     assert "-903-" in entry.path.name and entry.has(range(8))
 
 
+def test_an_idle_timer_from_an_earlier_placement_sends_nothing_round_a_new_ring(models, tmp_path):
+    with Ring(models["llama"], (4,), tmp_path) as ring:
+        ring.ask(PROMPT, 1)
+        ring.place((4,), lost=[0])
+        ring.cache.spill_all()
+        assert ring.scheduler.next_batch() is None
+
+
 def wander(ring, cuts, rounds):
     """Conversations that share a beginning go on, side by side, through every kind of change."""
     rng, system = ring.random, [token % 100 for token in tokens_of(100)]

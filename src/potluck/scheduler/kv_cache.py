@@ -182,7 +182,9 @@ class KVCacheManager:
             slot.floor = max(slot.floor, len(slot.tokens) - self.rollback)
 
     def spill_all(self) -> None:
-        self._edits.append(Spill(None))
+        """A new ring that hasn't served may not be ready, and would lose the batch."""
+        if self.used:
+            self._edits.append(Spill(None))
 
     def load(self, slot: Slot, tokens: Sequence[int], cells: int, *, is_private: bool) -> None:
         """Makes room for so many `cells` if it can. Issue no more rows until the stages answer."""
