@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from potluck.cluster.health import alive, reports, state_of
 from potluck.cluster.state import Cluster, Deployment, Member
 from potluck.core.hardware import RAM, Correction, Disk, Links, Machine
-from potluck.core.plan import Plan, Presence
+from potluck.core.plan import Plan, Presence, memory_by_pool
 
 # A model that has only just loaded is about to get the request that loaded it.
 _MIN_IDLE_S = 2.0
@@ -17,9 +17,7 @@ def taken(cluster: Cluster, ignoring: Collection[str] = ()) -> Counter[tuple[str
     total: Counter[tuple[str, str]] = Counter()
     for deployment in cluster.deployments.values():
         if deployment.model.key not in ignoring:
-            for placement in alive(cluster, deployment):
-                for stage in placement.plan.stages:
-                    total.update({(stage.node, pool): n for pool, n in stage.memory.items()})
+            total.update(memory_by_pool(each.plan for each in alive(cluster, deployment)))
     for member in cluster.members.values():
         for job, memory in member.reserved.items():
             if job not in ignoring:

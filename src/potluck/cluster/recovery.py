@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, pairwise
 
@@ -16,7 +15,7 @@ from potluck.cluster.placement import LoadRequest
 from potluck.cluster.recovery_policy import Prepare, Recover, RecoveryAction, Retire, Review
 from potluck.cluster.state import BeforePause, Cluster, Deployment, Placement, Standby
 from potluck.core.errors import DoesNotFitError, InvalidRequestError, UnavailableError
-from potluck.core.plan import Constraints, Plan
+from potluck.core.plan import Constraints, Plan, memory_by_pool
 
 _CLEARLY_BETTER = 0.8  # A move must bring a request's time below this share of what it is.
 _REQUESTS_TO_REPAY = 20  # A move has to win its cost back within this many requests.
@@ -212,9 +211,7 @@ def _before_pause(freed: Cluster, request: LoadRequest, old: Placement) -> Place
     if not (old.before_pause and health.can_return(freed, old)):
         return None
     plan, among, drafts, recovered = astuple(old.before_pause)
-    needed = Counter[tuple[str, str]]()
-    for stage in plan.stages:
-        needed.update({(stage.node, pool): size for pool, size in stage.memory.items()})
+    needed = memory_by_pool([plan])
     free = {machine.id: machine.memory for machine in capacity.machines(freed)}
     nodes, links = [stage.node for stage in plan.stages], capacity.links(freed)
     if any(size > free[node].get(pool, 0) for (node, pool), size in needed.items()) or any(

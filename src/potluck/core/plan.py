@@ -1,6 +1,7 @@
 """Where each replica of a model runs, and the load options that a user may give."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -47,6 +48,14 @@ class Plan(Struct, frozen=True):
     first_token_s: float  # Predicted for the typical request.
     tokens_per_s: float
     batch_rows: int = BATCH_ROWS  # The most that any of its stages computes at once.
+
+
+def memory_by_pool(plans: Iterable[Plan]) -> Counter[tuple[str, str]]:
+    """The bytes that these plans take together, by node and pool."""
+    total: Counter[tuple[str, str]] = Counter()
+    for stage in (stage for plan in plans for stage in plan.stages):
+        total.update({(stage.node, pool): size for pool, size in stage.memory.items()})
+    return total
 
 
 class Presence(Struct, frozen=True):

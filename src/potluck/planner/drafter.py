@@ -2,6 +2,9 @@
 
 That frees the head's memory for layers, or drafts faster. It is never another machine's device,
 since each draft token would then wait for the very links that it is meant to hide.
+
+The device is chosen after the search. The search's objective has no draft tokens, so it couldn't
+tell a fast device for them from a slow one.
 """
 
 from collections import Counter
@@ -11,9 +14,8 @@ from msgspec.structs import replace
 
 from potluck.core.hardware import CPU, RAM, Machine, budget_pool
 from potluck.core.memory import GPU_RUNTIME_BYTES
-from potluck.core.plan import Drafting, Plan
+from potluck.core.plan import Drafting, Plan, memory_by_pool
 from potluck.planner.cost import device_named
-from potluck.planner.prediction import predict
 from potluck.planner.problem import PlanInputs
 
 
@@ -50,9 +52,7 @@ def with_drafter_on(inputs: PlanInputs, plan: Plan, name: str, drafting: Draftin
     head = plan.stages[-1]
     taken = Counter(head.memory) + _added_bytes(inputs, plan, name)
     stages = (*plan.stages[:-1], replace(head, draft_device=name, memory=dict(taken)))
-    tokens = inputs.constraints.prompt_tokens
-    first_s, rate = predict(inputs.shape, inputs.machines, inputs.links, stages, tokens, drafting)
-    return replace(plan, stages=stages, first_token_s=first_s, tokens_per_s=rate)
+    return inputs.predicted(plan, stages, drafting)
 
 
 def with_room_kept(inputs: PlanInputs, old: Plan, name: str) -> PlanInputs:
@@ -83,6 +83,5 @@ def _head_machine(inputs: PlanInputs, plan: Plan) -> Machine:
 
 
 def _fits(machine: Machine, plans: Sequence[Plan]) -> bool:
-    here = [stage.memory for plan in plans for stage in plan.stages if stage.node == machine.id]
-    taken = sum(map(Counter, here), Counter[str]())
-    return all(size <= machine.memory[pool] for pool, size in taken.items())
+    taken = memory_by_pool(plans).items()
+    return all(size <= machine.memory[pool] for (node, pool), size in taken if node == machine.id)

@@ -4,15 +4,13 @@ Such weights cross PCIe for every prefill batch, so the batches are made large. 
 that is left holds the experts of some layers, ahead of a context that few requests would fill.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from potluck.core.hardware import RAM
-from potluck.core.plan import Drafting, Plan, StagePlan
+from potluck.core.plan import Drafting, Plan, StagePlan, memory_by_pool
 from potluck.planner.cost import device_named
-from potluck.planner.prediction import predict
 from potluck.planner.problem import PlanInputs
 
 AMPLE_CONTEXT = 1 << 16  # A coding agent's long session fits in this.
@@ -37,9 +35,7 @@ def with_spare_memory_used(
 ) -> list[Plan]:
     """Each GPU keeps the experts of as many of its last layers as fit, or as it has already."""
     machines = {machine.id: machine for machine in inputs.machines}
-    used: Counter[tuple[str, str]] = Counter()
-    for stage in (stage for plan in plans for stage in plan.stages):
-        used.update({(stage.node, pool): size for pool, size in stage.memory.items()})
+    used = memory_by_pool(plans)
 
     def fitting(stage: StagePlan) -> int:
         machine = machines[stage.node]
@@ -69,6 +65,4 @@ def keeping_experts(
         size = sum(each.expert_bytes for each in inputs.shape.layers[stage.end - kept : stage.end])
         moved = {pool: stage.memory[pool] + size, RAM: stage.memory[RAM] - size}
         stages.append(replace(stage, kept_experts=kept, memory=stage.memory | moved))
-    tokens = inputs.constraints.prompt_tokens
-    first_s, rate = predict(inputs.shape, inputs.machines, inputs.links, stages, tokens, drafting)
-    return replace(plan, stages=tuple(stages), first_token_s=first_s, tokens_per_s=rate)
+    return inputs.predicted(plan, stages, drafting)

@@ -44,6 +44,12 @@ class PlanInputs(Struct, frozen=True):
         """The same inputs with some constraints changed."""
         return replace(self, constraints=replace(self.constraints, **changes))
 
+    def predicted(self, plan: Plan, stages: Sequence[StagePlan], drafting: Drafting | None) -> Plan:
+        """The plan with other stages, and their speed."""
+        tokens = self.constraints.prompt_tokens
+        first_s, rate = predict(self.shape, self.machines, self.links, stages, tokens, drafting)
+        return replace(plan, stages=tuple(stages), first_token_s=first_s, tokens_per_s=rate)
+
 
 @dataclass(frozen=True, eq=False)
 class StageOption:

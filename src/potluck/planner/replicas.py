@@ -6,7 +6,7 @@ from itertools import combinations
 from msgspec.structs import replace
 
 from potluck.core.hardware import CPU, Machine
-from potluck.core.plan import Plan
+from potluck.core.plan import Plan, memory_by_pool
 from potluck.planner.cost import request_s
 from potluck.planner.problem import PlanInputs, Problem, SizedProblem
 from potluck.planner.solve import FreeSolver
@@ -31,17 +31,13 @@ def restricted(
     inputs: PlanInputs, group: Iterable[DeviceKey], others: Sequence[Plan]
 ) -> PlanInputs:
     """The inputs with these devices alone, and with the memory that other replicas leave."""
-    group = set(group)
+    group, taken = set(group), memory_by_pool(others)
     machines: list[Machine] = []
     for machine in inputs.machines:
         devices = tuple(device for device in machine.devices if (machine.id, device.name) in group)
         if not devices:
             continue
-        memory = dict(machine.memory)
-        for stage in (stage for plan in others for stage in plan.stages):
-            if stage.node == machine.id:
-                for pool, size in stage.memory.items():
-                    memory[pool] -= size
+        memory = {pool: size - taken[machine.id, pool] for pool, size in machine.memory.items()}
         machines.append(replace(machine, devices=devices, memory=memory))
     return replace(inputs, machines=machines)
 
