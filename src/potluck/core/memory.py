@@ -162,7 +162,7 @@ def draft_slots(draft: ModelShape) -> int:
 
 
 def draft_bytes(draft: ModelShape, target: ModelShape) -> int:
-    """What a drafter takes on its head's device. It may go back far, so keeps more than windows."""
+    """What a drafter takes on its device. It may go back far, so it keeps more than windows."""
     uncut = (replace(layer, window_cells=0) for layer in draft.layers)
     layers = sum(layer_bytes(layer, DRAFT_CONTEXT, "f16", draft_slots(draft)) for layer in uncut)
     # A trained drafter has no dry run, and its buffers are taken to be no larger than the model's.

@@ -484,7 +484,8 @@ class Scheduler:
             return
         request.rejected_epoch, request.epoch = request.epoch, request.epoch + 1
         request.runner_ups.clear()
-        if runner_up and slot.branches[position].tokens == [token]:
+        if self._speculator and runner_up and slot.branches[position].tokens == [token]:
+            self._speculator.note_runner_up_accepted()
             self._cache.take_branch(slot, position)
             runner_up.epoch = request.epoch
         else:
@@ -538,11 +539,11 @@ class Scheduler:
         first = max(before.positions[before.slots.index(slot.index)] + 1, len(request.tokens))
         end = request.sent - max(0, len(batch.tokens) - 1)
         for position in range(first, end):
-            has_room = cache.has_spare and self._queue.free_cells() > 0
-            if not has_room or position in request.runner_ups:
+            if position in request.runner_ups:
                 continue
             token = self._speculator.runner_up(request, position, len(batch.tokens))
-            if token is not None:
+            if token is not None and self._queue.free_cells() > 0 and cache.has_spare:
+                self._speculator.note_runner_up_sent()
                 request.runner_ups[position] = entry.add_output(request)
                 batch.slots.append(cache.branch(slot, position, token))
                 batch.positions.append(position)

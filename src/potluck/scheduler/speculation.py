@@ -169,10 +169,14 @@ class Speculator:
             cost_s = max(0.0, after_s - before_s)
         else:
             cost_s = (1 - right) * costs.wasted_share * costs.bottleneck_s
-        if right * saved_s <= cost_s + _BRANCH_S * position:
-            return None
+        return draft.runner_up if right * saved_s > cost_s + _BRANCH_S * position else None
+
+    def note_runner_up_sent(self) -> None:
         self.sent += 1
-        return draft.runner_up
+
+    def note_runner_up_accepted(self) -> None:
+        self.accepted += 1
+        self.runner_ups_accepted += 1
 
     def draft_ahead(self, request: "ScheduledRequest") -> bool:
         """Makes one draft token for a later batch, while the head is idle. False if it won't."""
@@ -204,9 +208,6 @@ class Speculator:
             if not accepted:
                 is_second = draft.runner_up == token
                 _learn(self._runner_up_by_margin, draft.margin_class, accepted=is_second)
-                if is_second and len(request.tokens) in request.runner_ups:
-                    self.accepted += 1
-                    self.runner_ups_accepted += 1
         else:  # The estimate drifts back, so that an unused draft model is tried again.
             request.drafter_acceptance += 0.02 * (INITIAL_ACCEPTANCE - request.drafter_acceptance)
         if not accepted:
@@ -239,6 +240,7 @@ class Speculator:
         self, request: "ScheduledRequest", drafter: Drafter, free: list[DraftToken]
     ) -> DraftToken | None:
         """The draft model's next token, unless the free draft for that position is nearly sure."""
+        # However unsure the draft model is, a weaker n-gram that it contradicts is rarely right.
         if free and free[0].probability > _SURE_PROBABILITY:
             return free[0]
         drafted = [draft.token for draft in request.drafts]
@@ -256,7 +258,6 @@ class Speculator:
         if grammar and not _goes_on(grammar, token):
             return None
         margin_class = bisect.bisect(_MARGINS, margin)
-        # However unsure the draft model is, an n-gram that it contradicts is nearly always wrong.
         probability = self._acceptance_by_margin[margin_class]
         return DraftToken(token, probability, margin_class, None if second == token else second)
 
