@@ -69,6 +69,7 @@ def test_a_pause_outlasts_a_restart_and_ends_by_itself(nodes, tiny):
     assert "Add a unit" in refusal(a, "pause", "--for", "3", status=2)
     done = a.cli("pause", "--device", "CPU", "--for", "3h", "--json")
     assert "doesn't fit on the rest" in " ".join(done.stderr.split())
+    assert not a.cli("pause", "--for", "3h").stderr, "This pause stopped no model."
     pause = json.loads(done.stdout)["node"]["devices"][0]["pause"]
     assert 10_000 < pause["until"] - time.time() <= 3 * 3600
     a.kill()

@@ -36,12 +36,13 @@ def pause(
     if length and length.strip().isdigit():
         raise typer.BadParameter(f"Add a unit, as in {length}m or {length}h.", param_hint="--for")
     client = connection.running()
+    stuck_before = client.status().stuck
     _show(client.pause(node, device=device, for_s=for_s), json=json)
     deadline = time.monotonic() + _PLANNING_S
     while _is_being_planned(cluster := client.status()) and time.monotonic() < deadline:
         time.sleep(0.1)
-    for model in cluster.stuck:
-        note(f"{model} doesn't fit on the rest. It runs again after `potluck resume`.")
+    if reasons := [why for model, why in cluster.stuck.items() if model not in stuck_before]:
+        note(" ".join([*reasons, "`potluck resume` ends the pause."]))
 
 
 def resume(node: _Node = None, device: _Device = None, json: Json = False) -> None:
