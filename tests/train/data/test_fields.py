@@ -16,6 +16,10 @@ def opener(tmp_path_factory):
     return Opener(tmp_path_factory.mktemp("data"))
 
 
+def quiz(choices, answer):
+    return {"question": "q", "choices": choices, "answer": answer}
+
+
 def marked(**mark):
     turns = chat("p", "w", "q", "x")
     return {"messages": [turns[0], turns[1] | mark, *turns[2:]]}
@@ -28,6 +32,11 @@ def marked(**mark):
         ({"prompt": "i q", "question": "q", "answer": "x"}, "", PLAIN.replace("q", "i q")),
         (PAIR | {"input": "q"}, "", PLAIN.replace("q", "q\n\nq")),
         (PAIR | {"choices": ["x", "y"]}, "", PLAIN.replace("q", "q\n\nx\ny")),
+        (quiz(["y", "x"], 1), "", PLAIN.replace("q", "q\n\ny\nx")),
+        (quiz(["1", "0"], 0), "", "[user]q\n\n1\n0$\n[assistant]«1$»"),
+        (quiz(["y", "z"], "B"), "", "[user]q\n\nA. y\nB. z$\n[assistant]«B$»"),
+        (quiz(["(A) y", "(B) z"], "B"), "", "[user]q\n\n(A) y\n(B) z$\n[assistant]«B$»"),
+        (quiz(["B", "O"], "B"), "", "[user]q\n\nB\nO$\n[assistant]«B$»"),
         (PAIR | {"user": "ann", "label": "maths", "reasoning": "off"}, "", PLAIN),
         (PAIR | {"System Prompt": "s"}, "", f"[system]s$\n{PLAIN}"),
         (PAIR | {"history": [["p", "w"]]}, "", f"[user]p$\n[assistant]«w$»\n{PLAIN}"),
@@ -79,6 +88,11 @@ def test_a_conversation_that_ends_in_a_preference_is_refused_until_it_is_mapped(
         opener.open(content)
     shown = opener.shown(content, reading=Reading(Columns([columns])))
     assert shown == [f"[user]p$\n[assistant]w$\n{PLAIN}"]
+
+
+def test_choices_that_are_counted_from_one_are_refused(opener):
+    with pytest.raises(InvalidRequestError, match=r"line 2: its `answer` is 2.* counted from 0"):
+        opener.open(lines(quiz(["x", "y"], 1), quiz(["x", "y"], 2)))
 
 
 def test_a_markdown_table_in_a_cell_is_text(opener):

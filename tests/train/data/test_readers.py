@@ -170,6 +170,17 @@ def test_a_row_past_the_limit_is_refused(opener, name, start):
         opener.open(start + "a" * (MAX_ROW_CHARS + 9), name)
 
 
+@pytest.mark.parametrize(
+    "value, style, shown",
+    [(0.15, "0%", "15%"), (1, "0.00%", "100.00%"), (15, '0"%"', "15"), (0.15, "General", "0.15")],
+)
+def test_a_workbooks_percentage_is_read_as_it_is_shown(opener, value, style, shown):
+    book, file = openpyxl.load_workbook(io.BytesIO(workbook([["q", "a"], ["Tax?"]]))), io.BytesIO()
+    book.worksheets[-1].cell(2, 2, value).number_format = style
+    book.save(file)
+    assert opener.shown(file.getvalue(), "a.xlsx") == [f"[user]Tax?$\n[assistant]«{shown}$»"]
+
+
 def test_a_missing_file_is_named(opener):
     options = {"length": None, "max_length": 64, "validation": None, "seed": 0}
     with pytest.raises(InvalidRequestError, match="nowhere doesn't exist"):

@@ -15,7 +15,8 @@ MAP_THEM = "Say which is which, as in --columns prompt=NAME,completion=NAME or -
 TEXT = "text"
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "problem")  # A prompt joins all it has.
-CONTEXTS = ("input", "context", "passage", "choices", "options")  # They follow the prompt.
+CHOICES = ("choices", "options")
+CONTEXTS = ("input", "context", "passage", *CHOICES)  # They follow the prompt.
 # These may mean something else, so one counts only in a row that has no other prompt.
 LAST_PROMPTS = ("prompts", "instructions", "questions", "inputs", "user", "human", "q")
 COMPLETIONS = (

@@ -20,6 +20,7 @@ _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20  # An exported table may have so many lines above its header.
 _MARKDOWN_TITLE_LINES = 2  # With more, the table is part of a document.
 _MARKDOWN_RULE = re.compile(r"[\s|:-]*-[\s:]*\|[\s|:-]*")
+_PERCENT = re.compile(r"0(?:\.(0+))?%")  # A cell's format, with its decimal places.
 _PARQUET_ROWS = 64  # So many rows are read at a time.
 
 
@@ -147,7 +148,7 @@ def workbook_records(path: Path, columns: Columns, notes: list[str]) -> Iterator
         ):
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # Some programs misstate them.
-                rows = enumerate(([*map(_cell, row)] for row in sheet.values), 1)
+                rows = enumerate(([*map(_cell, row)] for row in sheet.rows), 1)
                 top = list(islice(rows, _TITLE_LINES + 1))
                 filled = [(n, [*map(str, cells)]) for n, cells in top if any(map(str, cells))]
                 headers = [one for one in filled if columns.can_make_row(one[1])]
@@ -177,10 +178,12 @@ def workbook_records(path: Path, columns: Columns, notes: list[str]) -> Iterator
         )
 
 
-def _cell(value: object) -> object:
-    """Excel escapes a carriage return, and has no dates without a time."""
-    if isinstance(value, str):
+def _cell(cell: Any) -> object:
+    """Excel escapes a carriage return, keeps 15% as 0.15, and has no dates without a time."""
+    if isinstance(value := cell.value, str):
         return value.replace("_x000D_", "")
+    if type(value) in (int, float) and (percent := _PERCENT.search(cell.number_format)):
+        return f"{value:.{len(percent[1] or '')}%}"
     if isinstance(value, datetime) and value.time() == time():
         return value.date()
     return "" if value is None else value
