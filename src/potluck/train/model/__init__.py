@@ -140,5 +140,6 @@ def unusable(reason: str | Exception) -> BadModelError:
     if isinstance(reason, Exception):
         reason = f"{type(reason).__name__}: {' '.join(str(reason).split()):.400}"
     return BadModelError(
-        f"The model's config.json can't be used ({reason}). Correct it, or download it again."
+        f"The model's config.json can't be used ({reason}). Correct it, or download it again. If "
+        "transformers runs the model as it is, Potluck can't train this family."
     )
