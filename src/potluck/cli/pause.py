@@ -1,5 +1,6 @@
 """`potluck pause` and `resume`."""
 
+import shlex
 import time
 from typing import Annotated
 
@@ -42,7 +43,8 @@ def pause(
     while _is_being_planned(cluster := client.status()) and time.monotonic() < deadline:
         time.sleep(0.1)
     if reasons := [why for model, why in cluster.stuck.items() if model not in stuck_before]:
-        note(" ".join([*reasons, "`potluck resume` ends the pause."]))
+        resuming = shlex.join(["potluck", "resume", *filter(None, [node])])
+        note(" ".join([*reasons, f"`{resuming}` ends the pause."]))
 
 
 def resume(node: _Node = None, device: _Device = None, json: Json = False) -> None:

@@ -6,12 +6,10 @@ completion. All become the messages that serving uses.
 
 import io
 import json
-import re
 from collections.abc import Iterator
 from datetime import date, time
 from decimal import Decimal
-from string import ascii_uppercase
-from typing import Any, TypeGuard
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -137,7 +135,6 @@ def _prompts(row: Fields) -> list[str]:
 def _pair(row: Fields, as_released: bool) -> list[Any]:
     """The messages of a row that has a prompt and a completion."""
     trim = str.strip if as_released else trimmed
-    _match_choices(row)
     answered = row.take(*names.COMPLETIONS, meaning="completion")
     answered = [answered] if is_message(answered) else answered
     if not _are_messages(answered):
@@ -161,31 +158,8 @@ def _pair(row: Fields, as_released: bool) -> list[Any]:
     return [*(turn | {"weight": 0} for turn in asked), *answered]
 
 
-def _match_choices(row: Fields) -> None:
-    """An answer may give only a choice's place, which a bare list of choices wouldn't show."""
-    listing, answering = row.first(*names.CHOICES), row.first(*names.COMPLETIONS)
-    if not (listing and answering and _are_texts(choices := row.values[listing])):
-        return
-    answer, letters = row.values[answering], [*ascii_uppercase[: len(choices)]]
-    if type(answer) is int:
-        if not 0 <= answer < len(choices):
-            raise BadRow(
-                f"its `{answering}` is {answer}, but its {len(choices)} `{listing}` are counted "
-                "from 0. Count every row's so, or write the right choice's text."
-            )
-        row.values[answering] = choices[answer]
-    elif answer in letters and answer not in choices and len(letters) == len(choices):
-        pairs = list(zip(letters, choices, strict=True))
-        if not all(re.match(rf"\W*{letter}\W", choice) for letter, choice in pairs):
-            row.values[listing] = [f"{letter}. {choice}" for letter, choice in pairs]
-
-
-def _are_texts(value: object) -> TypeGuard[list[str]]:
-    return isinstance(value, list) and all(isinstance(each, str) for each in value)
-
-
 def _prompt_text(value: object) -> str:
-    if _are_texts(value):
+    if isinstance(value, list) and all(isinstance(choice, str) for choice in value):
         return "\n".join(value)
     if isinstance(value, Joined):
         return "\n\n".join(trimmed(_prompt_text(part)) for part in value)
