@@ -16,10 +16,6 @@ def opener(tmp_path_factory):
     return Opener(tmp_path_factory.mktemp("data"))
 
 
-def quiz(choices, answer):
-    return {"question": "q", "choices": choices, "answer": answer}
-
-
 def marked(**mark):
     turns = chat("p", "w", "q", "x")
     return {"messages": [turns[0], turns[1] | mark, *turns[2:]]}
@@ -32,11 +28,6 @@ def marked(**mark):
         ({"prompt": "i q", "question": "q", "answer": "x"}, "", PLAIN.replace("q", "i q")),
         (PAIR | {"input": "q"}, "", PLAIN.replace("q", "q\n\nq")),
         (PAIR | {"choices": ["x", "y"]}, "", PLAIN.replace("q", "q\n\nx\ny")),
-        (quiz(["y", "x"], 1), "", PLAIN.replace("q", "q\n\ny\nx")),
-        (quiz(["1", "0"], 0), "", "[user]q\n\n1\n0$\n[assistant]«1$»"),
-        (quiz(["y", "z"], "B"), "", "[user]q\n\nA. y\nB. z$\n[assistant]«B$»"),
-        (quiz(["(A) y", "(B) z"], "B"), "", "[user]q\n\n(A) y\n(B) z$\n[assistant]«B$»"),
-        (quiz(["B", "O"], "B"), "", "[user]q\n\nB\nO$\n[assistant]«B$»"),
         (PAIR | {"user": "ann", "label": "maths", "reasoning": "off"}, "", PLAIN),
         (PAIR | {"System Prompt": "s"}, "", f"[system]s$\n{PLAIN}"),
         (PAIR | {"history": [["p", "w"]]}, "", f"[user]p$\n[assistant]«w$»\n{PLAIN}"),
@@ -90,9 +81,47 @@ def test_a_conversation_that_ends_in_a_preference_is_refused_until_it_is_mapped(
     assert shown == [f"[user]p$\n[assistant]w$\n{PLAIN}"]
 
 
-def test_choices_that_are_counted_from_one_are_refused(opener):
-    with pytest.raises(InvalidRequestError, match=r"line 2: its `answer` is 2.* counted from 0"):
-        opener.open(lines(quiz(["x", "y"], 1), quiz(["x", "y"], 2)))
+LETTERED, NUMBERED = "A. x\nB. y\nC. z", "0. x\n1. y\n2. z"
+XYZ, ABC = ["x", "y", "z"], {"A": "x", "B": "y", "C": "z"}
+
+
+@pytest.mark.parametrize(
+    "fields, answer, columns, choices",
+    [
+        ({"choices": XYZ}, 1, "", NUMBERED),
+        ({"choices": XYZ}, 1.0, "", NUMBERED),
+        ({"choices": '["x", "y", "z"]'}, "1", "", NUMBERED),
+        ({"choices": ["1", "0"]}, 0, "", "0. 1\n1. 0"),
+        ({"choices": [41, 2]}, 2, "", "41\n2"),
+        ({"choices": ["B", "O"]}, "B", "", "B\nO"),
+        ({"choices": "x or y"}, "y", "", "x or y"),
+        ({"options": XYZ}, "(b)", "", LETTERED),
+        ({"options": ["A)x", "B)y"]}, "B", "", "A)x\nB)y"),
+        ({"options": ["1. x", "2. y"]}, 2, "", "1. x\n2. y"),
+        ({"options": ABC | {"D": None}}, "B", "", LETTERED),
+        ({"choices": {"text": XYZ, "label": [*ABC]}}, "B", "", LETTERED),
+        (ABC, "B", "", LETTERED),
+        (ABC, "B", "completion=answer", LETTERED),
+        ({"endings": XYZ}, 1, "choices=endings", NUMBERED),
+        ({"i": "x", "j": "y", "k": "z"}, "B", "choices=i,choices=j,choices=k", LETTERED),
+        ({"article": "p", "options": XYZ}, "B", "context=article", f"p\n\n{LETTERED}"),
+    ],
+)
+def test_choices_get_the_labels_that_the_answer_uses(opener, fields, answer, columns, choices):
+    content = lines({"question": "q", "answer": answer} | fields)
+    shown = opener.shown(content, reading=Reading(Columns([columns])))
+    assert shown == [f"[user]q\n\n{choices}$\n[assistant]«{answer}$»"]
+
+
+def test_choices_that_are_counted_from_one_refuse_the_whole_file(opener):
+    content = lines(*({"question": "q", "choices": XYZ, "answer": n} for n in (1, 3)))
+    with pytest.raises(InvalidRequestError, match=r"line 2: its answer is 3 .* from 1"):
+        opener.open(content, reading=Reading(skip_bad_rows=True))
+
+
+def test_the_first_choice_is_not_taken_for_the_answer(opener):
+    with pytest.raises(InvalidRequestError, match=r"but has question, A, B, C, right.*--columns"):
+        opener.open("question,A,B,C,right\nq,x,y,z,B\n", "a.csv")
 
 
 def test_a_markdown_table_in_a_cell_is_text(opener):

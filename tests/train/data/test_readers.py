@@ -172,7 +172,7 @@ def test_a_row_past_the_limit_is_refused(opener, name, start):
 
 @pytest.mark.parametrize(
     "value, style, shown",
-    [(0.15, "0%", "15%"), (1, "0.00%", "100.00%"), (15, '0"%"', "15"), (0.15, "General", "0.15")],
+    [(0.15, "0%", "15%"), (0.145, "0.0 %", "14.5%"), (15, '0"%"', "15"), (0.15, "General", "0.15")],
 )
 def test_a_workbooks_percentage_is_read_as_it_is_shown(opener, value, style, shown):
     book, file = openpyxl.load_workbook(io.BytesIO(workbook([["q", "a"], ["Tax?"]]))), io.BytesIO()

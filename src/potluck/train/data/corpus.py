@@ -14,10 +14,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from potluck.core.errors import BadModelError, InvalidRequestError
 from potluck.disk import writing
-from potluck.train.data.examples import Chat, Unsupported, examples_of
+from potluck.train.data.examples import Chat, examples_of
 from potluck.train.data.fields import Account
 from potluck.train.data.readers import Reading, read_records
-from potluck.train.data.records import BadRow, Passage
+from potluck.train.data.records import BadRow, Passage, Unsupported
 from potluck.train.data.tokenization import ChatLabeller, Labelled, Tokenizer, Turn
 from potluck.train.rows import IGNORED
 

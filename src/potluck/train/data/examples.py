@@ -17,6 +17,7 @@ from msgspec import Struct
 from potluck.core.requests import Message, Tool, ToolCall
 from potluck.train.data import fields as names
 from potluck.train.data import records
+from potluck.train.data.choices import choices_text
 from potluck.train.data.fields import (
     MAP_THEM,
     SHAPES,
@@ -29,7 +30,7 @@ from potluck.train.data.fields import (
     listed,
 )
 from potluck.train.data.readers import Reading
-from potluck.train.data.records import BadRow, Passage, Record, trimmed
+from potluck.train.data.records import BadRow, Passage, Record, Unsupported, trimmed
 
 _MAX_MESSAGES = 1000
 
@@ -46,10 +47,6 @@ _NOT_LEARNT = dict.fromkeys(
     ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"), False
 ) | {"mask": True, "masked": True}
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-
-
-class Unsupported(BadRow):
-    """The row is of a kind that can't be trained on, so the whole file is refused."""
 
 
 class Chat(Struct, frozen=True):
@@ -95,6 +92,7 @@ def _meaning(value: object, reading: Reading, account: Account) -> str | Chat:
     if not isinstance(value, dict):
         raise BadRow(f"it is {json.dumps(value)[:40]}, not an object with {SHAPES}.")
     row = Fields(value)
+    row.join_lettered_choices(reading.columns)
     row.map(reading.columns)
     if reading.as_released:
         row.keep_released()
@@ -105,7 +103,7 @@ def _meaning(value: object, reading: Reading, account: Account) -> str | Chat:
         example = _text_of(row.take(TEXT, meaning=TEXT))
     elif all(name in row for name in names.PREFERENCES):
         raise _preference_data("completion=chosen")
-    elif len(row.values) > halves and not reading.columns.is_row(value):
+    elif len(row.values) > halves and not reading.columns.is_row(row.without_choices(value)):
         raise BadRow(f"it needs {SHAPES}, but has {listed(value)}. {MAP_THEM}")
     elif halves:
         lacking = "completion" if _prompts(row) else "prompt"
@@ -135,8 +133,8 @@ def _prompts(row: Fields) -> list[str]:
 def _pair(row: Fields, as_released: bool) -> list[Any]:
     """The messages of a row that has a prompt and a completion."""
     trim = str.strip if as_released else trimmed
-    answered = row.take(*names.COMPLETIONS, meaning="completion")
-    answered = [answered] if is_message(answered) else answered
+    answer = row.take(*names.COMPLETIONS, meaning="completion")
+    answered = [answer] if is_message(answer) else answer
     if not _are_messages(answered):
         answered = [{"role": "assistant", "content": trim(_text_of(answered))}]
     if not (prompts := _prompts(row)):
@@ -144,7 +142,9 @@ def _pair(row: Fields, as_released: bool) -> list[Any]:
     if _are_messages(row.values[prompts[0]]):
         asked = row.take(prompts[0], meaning="prompt")
     else:
-        texts = {name: trim(_prompt_text(row.take(name, meaning="prompt"))) for name in prompts}
+        parts = {name: row.take(name, meaning="prompt") for name in prompts}
+        parts |= {name: choices_text(parts[name], answer) for name in names.CHOICES if name in row}
+        texts = {name: trim(_prompt_text(part)) for name, part in parts.items()}
         # Some data sets keep the parts of a prompt beside the whole.
         whole = texts.get("prompt", "")
         kept = [

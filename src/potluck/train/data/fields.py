@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from potluck.core.errors import InvalidRequestError
@@ -16,7 +17,9 @@ TEXT = "text"
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "problem")  # A prompt joins all it has.
 CHOICES = ("choices", "options")
-CONTEXTS = ("input", "context", "passage", *CHOICES)  # They follow the prompt.
+_LETTERS = tuple("abcdefghij")  # A table may have a column for each choice.
+_PASSAGES = ("input", "context", "passage")
+CONTEXTS = (*_PASSAGES, *CHOICES)  # They follow the prompt.
 # These may mean something else, so one counts only in a row that has no other prompt.
 LAST_PROMPTS = ("prompts", "instructions", "questions", "inputs", "user", "human", "q")
 COMPLETIONS = (
@@ -40,14 +43,15 @@ _TARGETS = {
     "messages": MESSAGES,
     "prompt": (*MESSAGES, *PROMPTS),
     "completion": (*MESSAGES, *COMPLETIONS),
-    "context": CONTEXTS,
+    "context": _PASSAGES,
+    "choices": CHOICES,
     "system": SYSTEMS,
     "history": HISTORIES,
     "reasoning": REASONINGS,
     "tools": (),
     "label": VERDICTS,
 }
-_KNOWN = frozenset((*_TARGETS, *_ASKING, *PREFERENCES, *MEDIA)).union(*_TARGETS.values())
+_KNOWN = frozenset((*_TARGETS, *_ASKING, *PREFERENCES, *MEDIA, *_LETTERS)).union(*_TARGETS.values())
 # The first release read only these, and of several prompts only the first.
 _RELEASED_PROMPTS = ("prompt", "instruction", "question")
 _RELEASED = {TEXT, *MESSAGES, *CONTEXTS[:2], *COMPLETIONS[:4], "system", "tools"}
@@ -139,6 +143,21 @@ class Fields:
             return ""
         self._meanings |= dict.fromkeys(self._sources[name], meaning)
         return self.values[name]
+
+    def join_lettered_choices(self, columns: Columns) -> None:
+        """Beside B and C, a field named A is a choice and not the answer."""
+        letters = list(takewhile(self.__contains__, _LETTERS))
+        if (
+            len(letters) > 2
+            and not self.first(*CHOICES)
+            and set(letters).isdisjoint(columns.sources)
+        ):
+            self.values["choices"] = {name.upper(): self.values.pop(name) for name in letters}
+            self._sources["choices"] = letters
+
+    def without_choices(self, value: Mapping[str, Any]) -> dict[str, Any]:
+        choices = self._sources.get("choices", ())
+        return {key: one for key, one in value.items() if plain_name(key) not in choices}
 
     def map(self, columns: Columns) -> None:
         """A path that the row lacks changes nothing, so that files may differ in their layouts."""

@@ -48,6 +48,10 @@ class BadRow(Exception):
         self.where = where
 
 
+class Unsupported(BadRow):
+    """The row is of a kind that can't be trained on, so the whole file is refused."""
+
+
 def too_long(where: Where) -> BadRow:
     return BadRow(f"it is over {MAX_ROW_CHARS:,} characters long. Split it into rows.", where)
 

@@ -20,7 +20,7 @@ _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20  # An exported table may have so many lines above its header.
 _MARKDOWN_TITLE_LINES = 2  # With more, the table is part of a document.
 _MARKDOWN_RULE = re.compile(r"[\s|:-]*-[\s:]*\|[\s|:-]*")
-_PERCENT = re.compile(r"0(?:\.(0+))?%")  # A cell's format, with its decimal places.
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].')  # The parts of a cell's format that are only shown.
 _PARQUET_ROWS = 64  # So many rows are read at a time.
 
 
@@ -182,8 +182,8 @@ def _cell(cell: Any) -> object:
     """Excel escapes a carriage return, keeps 15% as 0.15, and has no dates without a time."""
     if isinstance(value := cell.value, str):
         return value.replace("_x000D_", "")
-    if type(value) in (int, float) and (percent := _PERCENT.search(cell.number_format)):
-        return f"{value:.{len(percent[1] or '')}%}"
+    if type(value) in (int, float) and "%" in _LITERALS.sub("", cell.number_format):
+        return f"{100 * value:.15g}%"
     if isinstance(value, datetime) and value.time() == time():
         return value.date()
     return "" if value is None else value
