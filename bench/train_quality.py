@@ -1,9 +1,9 @@
 """PyTorch DDP's validation loss over ours, on two nodes with a core each, after equal tokens.
 
-Both train the same new llama of 865,000 parameters with Muon, from the same weights on the same
-rows, and no row twice: 2.8 tokens a parameter. Ours must also beat one node that makes as many
+Both train the same new llama of 2.2 million parameters with Muon, from the same weights on the same
+rows, and no row twice: 2.04 tokens a parameter. Ours must also beat one node that makes as many
 steps alone. The same run counts every byte that either side puts on the wire, from its start to its
-end. `--sweep` tries all of GRID at this size, and uses the best.
+end. `--sweep` tries all of GRID at this size, which takes hours, and uses the best.
 """
 
 import math

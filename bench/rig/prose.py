@@ -1,12 +1,15 @@
-"""What the training benchmarks learn: Python's documentation and source, with a small new llama."""
+"""What the training benchmarks learn: documentation and Python source, with a small new llama."""
 
 import json
+import os
 import sysconfig
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy
+import torch.distributed
 from tokenizers import ByteLevelBPETokenizer
 
 TEXT = "text.txt"
@@ -15,11 +18,11 @@ BATCH_ROWS = 8  # Of one node's step.
 VALIDATION = 0.01
 CONFIG = {
     "model_type": "llama",
-    "hidden_size": 128,
-    "intermediate_size": 352,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
     "max_position_embeddings": LENGTH,
     "vocab_size": 2048,
     "tie_word_embeddings": True,
@@ -61,6 +64,7 @@ def flags(folder, steps, seed):
         "batch_size": BATCH_ROWS,
         "validation": VALIDATION,
         "validate_every": steps,
+        "checkpoint_every": 86_400,  # DDP saves none either.
         "mode": "average",
         "optimizer": "muon",
         "steps": steps,
@@ -69,8 +73,9 @@ def flags(folder, steps, seed):
 
 
 def _sources():
-    root = Path(sysconfig.get_path("stdlib"))
-    for folder in [root, *sorted(f for f in root.iterdir() if f.name not in _LEFT_OUT)]:
-        for path in sorted(folder.glob("*.py" if folder == root else "**/*.py")):
-            if not _LEFT_OUT.intersection(path.relative_to(root).parts):
-                yield path.read_text(encoding="utf-8", errors="replace")
+    """The standard library alone has under two tokens for each of the model's parameters."""
+    for root in (sysconfig.get_path("stdlib"), *numpy.__path__, *torch.distributed.__path__):
+        for folder, folders, files in os.walk(root):
+            folders[:] = sorted(set(folders) - _LEFT_OUT)
+            for file in sorted(name for name in files if name.endswith(".py")):
+                yield Path(folder, file).read_text(encoding="utf-8", errors="replace")

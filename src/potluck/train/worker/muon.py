@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from potluck.core.training import Precision
 
 # These two suit the small batches of home machines, and matter most to replicas that average. With
-# the customary 0.95 for both, they ended 4% above DDP's loss in place of 2%.
+# the customary 0.95 for both, a tiny model ended 4% above DDP's loss in place of 2%.
 _MOMENTUM = 0.8
 ADAMW_BETAS = (0.9, 0.998)  # For the tensors that Muon leaves.
 _ADAMW_RMS = 0.2  # Updates are scaled to AdamW's usual size, so that both take the same rate.
