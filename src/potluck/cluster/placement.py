@@ -21,7 +21,7 @@ from potluck.core.errors import (
     UnavailableError,
 )
 from potluck.core.hardware import Correction, Disk
-from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal
+from potluck.core.plan import Drafting, LoadOptions, Plan, Proposal, memory_by_pool
 from potluck.core.shape import ModelShape
 from potluck.planner.prediction import ring_cost
 from potluck.planner.problem import PlanInputs
@@ -225,7 +225,7 @@ def _with_shrunk(
 
 
 def _pools(plans: Iterable[Plan]) -> set[tuple[str, str]]:
-    return {(stage.node, pool) for plan in plans for stage in plan.stages for pool in stage.memory}
+    return set(memory_by_pool(plans))
 
 
 def _busy(request: LoadRequest, others: list[Deployment]) -> BusyError:

@@ -1,24 +1,19 @@
 """A multiple-choice row's choices as text, labelled so that an answer such as B or 2 names one."""
 
-import contextlib
-import json
 import re
 from string import ascii_uppercase
 from typing import Any
 
-from potluck.train.data.records import BadRow, Unsupported
+from potluck.train.data.records import BadRow, Unsupported, parsed
 
 _LONGEST_LABEL = 3
 
 
-def choices_text(choices: Any, answer: object) -> str:
+def choices_text(given: object, answer: object) -> str:
     """Takes a list, an object from labels to texts, or an object with a list of each, as in ARC."""
-    if isinstance(choices, str):  # A table's cell holds them as JSON, or else as they are shown.
-        shown, choices = choices, None
-        with contextlib.suppress(ValueError):
-            choices = json.loads(shown, strict=False)
-        if not isinstance(choices, list | dict):
-            return shown
+    choices = parsed(given)
+    if isinstance(given, str) and not isinstance(choices, list | dict):
+        return given
     labels: list[Any] | None = None
     if isinstance(choices, dict):
         texts, named = choices.get("text"), choices.get("label")

@@ -30,7 +30,7 @@ from potluck.train.data.fields import (
     listed,
 )
 from potluck.train.data.readers import Reading
-from potluck.train.data.records import BadRow, Passage, Record, Unsupported, trimmed
+from potluck.train.data.records import BadRow, Passage, Record, Unsupported, parsed, trimmed
 
 _MAX_MESSAGES = 1000
 
@@ -295,7 +295,7 @@ def _messages(fields: Fields) -> Iterator[Message]:
     calls = fields.take("tool_calls", "function_call")
     if named == "function_call":
         content, calls = "", content
-    calls = _parsed(calls) if calls else []
+    calls = parsed(calls) if calls else []
     calls = list(calls) if isinstance(calls, list) else [calls]
     if isinstance(content, list):
         texts, results = [], 0
@@ -329,7 +329,7 @@ def _messages(fields: Fields) -> Iterator[Message]:
 
 def _call(value: object) -> ToolCall:
     function = _function(value, "a tool call")
-    arguments = _parsed(_first(function, "arguments", "input") or {})
+    arguments = parsed(_first(function, "arguments", "input") or {})
     if not isinstance(arguments, dict):
         raise BadRow("a tool call's arguments aren't a JSON object. Correct them.")
     return ToolCall(str(function.get("id", "")), function["name"], _json(arguments))
@@ -337,14 +337,14 @@ def _call(value: object) -> ToolCall:
 
 def _tool(value: object) -> Tool:
     function = _function(value, "a tool")
-    parameters = _parsed(_first(function, "parameters", "input_schema") or {})
+    parameters = parsed(_first(function, "parameters", "input_schema") or {})
     if not isinstance(parameters, dict):
         raise BadRow("a tool's parameters aren't a JSON Schema. Correct them.")
     return Tool(function["name"], _text_of(function.get("description", "")), parameters)
 
 
 def _function(value: object, what: str) -> dict[str, Any]:
-    outer = _object(_parsed(value), what)
+    outer = _object(parsed(value), what)
     function = outer | _object(outer.get("function", {}), what)
     if not isinstance(function.get("name"), str):
         raise BadRow(f"{what} has no name. Give it one.")
@@ -355,13 +355,6 @@ def _object(value: object, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow(f"{what} is {str(value)[:40]!r}, not an object. Correct it.")
     return fields_of(value)
-
-
-def _parsed(value: object) -> object:
-    try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except ValueError:
-        return value
 
 
 def _json(value: object) -> str:

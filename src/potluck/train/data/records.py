@@ -1,5 +1,6 @@
 """What every reader gives: records as they stand in the file."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
@@ -61,6 +62,14 @@ def check_characters(text: str, where: Where | None = None) -> None:
     if not text.isascii() and (found := _NOT_UTF8.search(text)):
         line = where and Where(where.line + text.count("\n", 0, found.start()))
         raise BadRow("it has a broken character. Retype it, and save the file as UTF-8.", line)
+
+
+def parsed(value: object) -> object:
+    """What a text holds as JSON, as a table's cell may. Anything else stays as it is."""
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def trimmed(text: str) -> str:
