@@ -277,11 +277,14 @@ def test_real_weights_on_three_nodes_give_the_whole_models_text(three, repositor
     vocabulary = vocabulary_of(path)
     prompt = vocabulary.tokenize("The capital of France is", True)
     with Reference(path, threads=1) as whole:
-        expected = b"".join(map(vocabulary.piece, whole.greedy(prompt, 12))).decode()
+        logits = np.array(list(whole.greedy_logits(prompt, 12)), float)
+    expected = b"".join(map(vocabulary.piece, logits.argmax(1).tolist())).decode()
     (placement,) = load(a, path, split=ABC, context=256, speculate=False)
     assert [stage["node"] for stage in placement["stages"]] == ABC
-    assert complete(a, path, prompt, max_tokens=12)["text"] == expected
-    assert "Paris" in expected
+    choice = complete(a, path, prompt, max_tokens=12, logprobs=1)
+    assert choice["text"] == expected and "Paris" in expected
+    logprobs = logits.max(1) - np.logaddexp.reduce(logits, axis=1)
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-4)
 
 
 @pytest.mark.netns

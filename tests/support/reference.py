@@ -1,7 +1,8 @@
 """Whole-model libllama through llama-cpp-python's own binding: what stages are compared with.
 
-It shares no code with the engine. Logits depend on how a prompt is batched, so it cuts prompts
-every BATCH_ROWS tokens, as a ring does.
+It shares no code with the engine. Logits depend on how a prompt is batched, so it does as a ring
+does: it cuts prompts every BATCH_ROWS tokens, and a response starts with the prompt's last token in
+a batch of its own.
 """
 
 import ctypes
@@ -65,12 +66,18 @@ class Reference:
 
     def greedy(self, prompt_tokens, n):
         """The `n` likeliest next tokens, from an empty cache. An end token doesn't stop it."""
+        return [int(logits.argmax()) for logits in self.greedy_logits(prompt_tokens, n)]
+
+    def greedy_logits(self, prompt_tokens, n):
+        """The logits that each of those tokens is chosen from."""
         self.reset()
-        chosen, feed, position = [], list(prompt_tokens), 0
-        for _ in range(n):
-            chosen.append(int(self.logits(feed, position).argmax()))
-            feed, position = chosen[-1:], position + len(feed)
-        return chosen
+        *prefill, token = prompt_tokens
+        if prefill:
+            self.logits(prefill)
+        for position in range(len(prefill), len(prefill) + n):
+            logits = self.logits([token], position)
+            token = logits.argmax()
+            yield logits
 
     def reset(self):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
