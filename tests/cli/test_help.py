@@ -42,6 +42,16 @@ def test_only_help_goes_through_the_switches(monkeypatch):
     assert CliRunner().invoke(app, ["load", "--help"]).exit_code == 0 and len(seen) == 1
 
 
+@pytest.mark.parametrize(
+    "typed, suggested",
+    [("--learning-rate", "--lr"), ("--learning_rate", "--lr"), ("--sed", "--seed")],
+)
+def test_an_unknown_flag_leads_to_the_one_that_is_described_or_spelt_so(typed, suggested):
+    with pytest.raises(typer.TyperException) as refusal:
+        GROUP.commands["train"].make_context("train", ["model", typed, "1"])
+    assert suggested in refusal.value.format_message()
+
+
 def test_bench_refuses_a_trace_that_it_could_not_write_before_it_starts(tmp_path):
     words = ["bench", "no-such-model.gguf", "--trace", str(tmp_path / "missing" / "trace.json")]
     result = CliRunner().invoke(app, words, env={"POTLUCK_HOME": str(tmp_path)})

@@ -1,5 +1,6 @@
 """How commands show their help, and the examples that end it."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -79,6 +80,18 @@ _EXAMPLES = {
 
 class _Command(TyperCommand):
     """A command whose help shows its switches without a value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """For an unknown flag, such as --learning-rate, it suggests one that is described so."""
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            words = " ".join(re.findall("[a-z]+", getattr(error, "option_name", "")))
+            options = (each for each in self.get_params(ctx) if isinstance(each, TyperOption))
+            described = [each.opts[0] for each in options if words in (each.help or "").lower()]
+            if " " in words and described:
+                vars(error)["possibilities"] = described
+            raise
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         _show_switches_bare(self.get_params(ctx))
