@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from datetime import timedelta
 
 import openpyxl
 import pyarrow
@@ -95,7 +96,7 @@ SAME = {
     "sheets.xlsx": workbook(
         [["Text"], [], [None, "Q", "A"], [None, *PAIRS[0]]],
         [["Notes"], ["Not for training"]],
-        [["prompt", "completion"], [], ["6 x 7", 42]],
+        [["prompt", "completion", "checked"], [], ["6 x 7", 42, "#N/A"]],
     ),
     "clean.parquet": parquet(ROWS),
     "nested.data": parquet([{"Messages": chat(*pair), "id": 1} for pair in PAIRS]),
@@ -139,6 +140,7 @@ BAD = [
     ("a.jsonl", lines(ROWS[0] | {"images": ["a.png"]}), "only text can be trained on"),
     ("a.xlsx", workbook([["prompt", "answer"], ["a"]]), "sheet Sheet1, row 2: its completion"),
     ("a.xlsx", workbook([["title", "body"], ["a", "b"]]), "It begins title, body. .*--columns"),
+    ("a.xlsx", workbook([["Q", "A"], ["1/0", "#DIV/0!"]]), "row 2: its `A` is the error #DIV/0!"),
     ("a.docx", b"PK\x03\x04...", "an Office file"),
     ("a.txt", " \n", "nothing to train on"),
     ("a.txt.gz", gzip.compress(b"words")[:-9], "can't be read"),
@@ -172,13 +174,25 @@ def test_a_row_past_the_limit_is_refused(opener, name, start):
 
 @pytest.mark.parametrize(
     "value, style, shown",
-    [(0.15, "0%", "15%"), (0.145, "0.0 %", "14.5%"), (15, '0"%"', "15"), (0.15, "General", "0.15")],
+    [
+        (0.15, "0%", "15%"),
+        (0.145, "0.0 %", "14.5%"),
+        (15, '0"%"', "15"),
+        (0.15, "General", "0.15"),
+        (timedelta(hours=26, seconds=65), "[h]:mm:ss", "26:01:05"),
+        (timedelta(minutes=-90), "[h]:mm:ss", "-1:30:00"),
+    ],
 )
-def test_a_workbooks_percentage_is_read_as_it_is_shown(opener, value, style, shown):
+def test_a_workbooks_percentage_or_duration_is_read_as_it_is_shown(opener, value, style, shown):
     book, file = openpyxl.load_workbook(io.BytesIO(workbook([["q", "a"], ["Tax?"]]))), io.BytesIO()
     book.worksheets[-1].cell(2, 2, value).number_format = style
     book.save(file)
     assert opener.shown(file.getvalue(), "a.xlsx") == [f"[user]Tax?$\n[assistant]«{shown}$»"]
+
+
+def test_a_parquet_files_duration_is_text(opener):
+    rows = parquet([{"q": "How long?", "a": timedelta(minutes=90)}])
+    assert opener.shown(rows, "a.parquet") == ["[user]How long?$\n[assistant]«1:30:00$»"]
 
 
 def test_a_missing_file_is_named(opener):

@@ -7,7 +7,7 @@ completion. All become the messages that serving uses.
 import io
 import json
 from collections.abc import Iterator
-from datetime import date, time
+from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -265,8 +265,8 @@ def _text_of(value: object) -> str:
         return value.decode(errors="surrogateescape")
     if isinstance(value, bool):
         return json.dumps(value)
-    if isinstance(value, int | float | Decimal | date | time) and value == value:  # Not NaN.
-        return str(value)
+    if isinstance(value, int | float | Decimal | date | time | timedelta) and value == value:
+        return str(value)  # It isn't NaN, which is unequal to itself.
     if isinstance(value, Joined):
         return "\n\n".join(trimmed(_text_of(part)) for part in value)
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):

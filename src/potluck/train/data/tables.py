@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -22,6 +22,10 @@ _MARKDOWN_TITLE_LINES = 2  # With more, the table is part of a document.
 _MARKDOWN_RULE = re.compile(r"[\s|:-]*-[\s:]*\|[\s|:-]*")
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].')  # The parts of a cell's format that are only shown.
 _PARQUET_ROWS = 64  # So many rows are read at a time.
+
+
+class _CellError(str):
+    """What a workbook shows for a formula that failed, such as #DIV/0!."""
 
 
 class Header(NamedTuple):
@@ -125,10 +129,17 @@ class _Table:
         self._names = [name.strip(" \ufeff") or f"column {n}" for n, name in enumerate(names, 1)]
         self._width = max(column for column, name in enumerate(plain, 1) if name)
         self._advice = advice
+        self._read = [columns.reads(name) and columns.paths.get(name) != [] for name in plain]
 
     def row(self, cells: Sequence[Any]) -> object:
         if any(str(cell).strip() for cell in cells[self._width :]):
             return BadRow(f"it has more cells than the header's {self._width}. {self._advice}")
+        for name, read, cell in zip(self._names, self._read, cells, strict=False):
+            if read and isinstance(cell, _CellError):
+                return BadRow(
+                    f"its `{name}` is the error {cell}. Correct the formula, or type ' before it "
+                    "if it is meant as text."
+                )
         # Joined files repeat their header, and a pasted table ends with a fence.
         if [plain_name(str(cell)) for cell in cells] in (self._plain, ["```"]):
             return {}
@@ -181,11 +192,14 @@ def workbook_records(path: Path, columns: Columns, notes: list[str]) -> Iterator
 def _cell(cell: Any) -> object:
     """Excel escapes a carriage return, keeps 15% as 0.15, and has no dates without a time."""
     if isinstance(value := cell.value, str):
-        return value.replace("_x000D_", "")
+        return _CellError(value) if cell.data_type == "e" else value.replace("_x000D_", "")
     if type(value) in (int, float) and "%" in _LITERALS.sub("", cell.number_format):
         return f"{100 * value:.15g}%"
     if isinstance(value, datetime) and value.time() == time():
         return value.date()
+    if isinstance(value, timedelta):  # Excel counts its hours past 24, and shows no days.
+        minutes, seconds = divmod(round(abs(value).total_seconds()), 60)
+        return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     return "" if value is None else value
 
 
