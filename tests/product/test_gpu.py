@@ -78,7 +78,7 @@ def shortfalls(node, path, count, fault=None):
 def test_the_doctor_checks_the_gpu(a, gpu):
     done = a.cli("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert gpu in done.stdout and "leaves no GPU here unused" in " ".join(done.stdout.split())
+    assert gpu in done.stdout and "supports every GPU here" in " ".join(done.stdout.split())
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen35"])

@@ -181,6 +181,30 @@ def test_a_gpu_and_a_cpu_on_one_node_share_a_model(nodes, tiny):
 
 
 @pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")
+def test_a_gpu_that_computes_wrongly_is_left_out_unless_it_is_named(nodes, tiny):
+    """Its matrix products are right. Only a model's output for 64 rows of 256 is wrong."""
+    with rpc_server.running(threads=1) as sound, rpc_server.faulty(sound, 64 * 256 * 4) as address:
+
+        def start(name, *flags):
+            node = nodes.start(name, env={"POTLUCK_RPC_DEVICES": address}, flags=flags)
+            nodes.wait_ready()
+            (own,) = (each for each in succeed(node, "status")["nodes"] if each["name"] == name)
+            checks = json.loads(node.cli("doctor", "--json").stdout)["checks"]
+            (problem,) = (check for check in checks if check["status"] == "problem")
+            assert problem["subject"] == "RPC0" and "runs a model wrongly" in problem["detail"]
+            return node, [device["name"] for device in own["devices"]]
+
+        named, devices = start("a", "--device", "RPC0")
+        assert devices == ["RPC0"]
+        named.stop()
+        node, devices = start("b")  # The measurement that is now cached doesn't vouch for it.
+        assert devices == ["cpu"] and "RPC0 is left out" in node.log()
+        (placement,) = load(node, tiny)
+        assert [stage["device"] for stage in placement["stages"]] == ["cpu"] and say(node, tiny)
+        node.stop()
+
+
+@pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")
 def test_an_idle_gpu_drafts_for_a_slow_cpu(tmp_path, tiny):
     with rpc_server.running(threads=1) as address, Nodes(tmp_path, cache=tmp_path / "c") as nodes:
         node = nodes.start("a", env={"POTLUCK_RPC_DEVICES": address})

@@ -7,10 +7,12 @@ no encryption or authentication, so keep it on loopback or in a test's own netwo
 import ctypes
 import os
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from potluck.core.hardware import CPU
@@ -58,6 +60,34 @@ def running(threads=2):
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def faulty(endpoint, size):
+    """The HOST:PORT of that server with a bad driver: every result of `size` bytes is zeros."""
+    host, port = endpoint.split(":")
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((host, int(port))) as server:
+                threading.Thread(target=self.answer, args=(server,), daemon=True).start()
+                while data := self.request.recv(1 << 16):
+                    server.sendall(data)
+                server.shutdown(socket.SHUT_RDWR)
+
+        def answer(self, server):
+            with suppress(OSError), server.makefile("rb") as responses:
+                while header := responses.read(8):
+                    body = responses.read(int.from_bytes(header, "little"))
+                    self.request.sendall(header + (bytes(size) if len(body) == size else body))
+
+    with socketserver.ThreadingTCPServer((host, 0), Relay) as relay:
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            yield f"{host}:{relay.server_address[1]}"
+        finally:
+            relay.shutdown()
 
 
 def _await_listening(process, address):

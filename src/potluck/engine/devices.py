@@ -61,7 +61,7 @@ def check_kernel(device: str) -> float:
             if not error <= _KERNEL_TOLERANCE:
                 raise UnavailableError(
                     f"{device} multiplies {name} weights wrongly (off by {error:.0%}). Update its "
-                    "driver, or leave it out with --device."
+                    "driver."
                 )
             worst = max(worst, error)
     return worst

@@ -19,7 +19,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from potluck.core.errors import DiskError
+from potluck.core.errors import DiskError, UnavailableError
 from potluck.core.hardware import CPU, Speed
 from potluck.core.memory import BATCH_ROWS
 from potluck.core.shape import EMBEDDING_MATRIX, Cut, Family, ModelFile, TensorLocation
@@ -122,6 +122,7 @@ _FAMILIES: tuple[Family, ...] = ("q4", "q8", "f16")
 _LONG_S = 0.2  # Two periods of a Linux CPU quota.
 _SHORT_S = 0.05
 _FAST_PARAMS_PER_S = 3e11
+_TOLERANCE = 0.05  # Between two devices' outputs. Rounding activations to 8 bits costs about 0.01.
 _TINY = ProbeModel("q8", 16, width=64, feed_forward=64, heads=2, kv_heads=2, head_size=32)
 # A driver can get dense layers right and experts wrong, as Mesa 26's software device does.
 _SAMPLE = ProbeModel(
@@ -186,6 +187,17 @@ def sample_outputs(device: str) -> NDArray[np.float32]:
     options = StageOptions(device=device, threads=2, context=BATCH_ROWS, slots=1)
     with _timer(_SAMPLE, options) as timer:
         return np.concatenate([timer.forward(64, 0), timer.forward(1, 64)])
+
+
+def check_model(gpu: str) -> float:
+    """Runs the sample on a GPU. Gives its error relative to the CPU's outputs, or raises."""
+    expected = sample_outputs(CPU)
+    error = float(np.linalg.norm(sample_outputs(gpu) - expected) / np.linalg.norm(expected))
+    if not error <= _TOLERANCE:
+        raise UnavailableError(
+            f"{gpu} runs a model wrongly (off by {error:.0%}). Update its driver."
+        )
+    return error
 
 
 def _is_fast(options: StageOptions) -> bool:

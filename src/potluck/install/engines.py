@@ -113,8 +113,6 @@ def _compiling(source: Source) -> str:
 
 def _serves(test: SelfTest, backend: Backend, *, exactly: bool) -> bool:
     """An engine with a GPU's back end serves a CPU, unless `cpu` was asked for."""
-    if any(device.problem for device in test.devices):  # A node would use that device.
-        return False
     if backend == "cpu":
         return not (exactly and set(test.backends) & set(GGML_NAMES.values()) - {"CPU"})
     return GGML_NAMES[backend] in test.working

@@ -12,7 +12,6 @@ from potluck.process.child import answer_once
 from potluck.process.supervisor import Exit, Liveness, ask_once
 
 _LIVENESS = Liveness(silence_s=600, heartbeats=False)  # A driver may compile kernels for minutes.
-_TOLERANCE = 0.05  # Between two devices' outputs. Rounding activations to 8 bits costs about 0.01.
 _ILLEGAL_INSTRUCTION = (-4, 0xC000001D)
 _GPU_LIBRARIES = ("ggml-cuda", "ggml-hip", "ggml-vulkan", "ggml-metal")
 
@@ -58,20 +57,15 @@ def _run(_: None) -> SelfTest:
     from potluck.engine import devices, native, probe
 
     native.check_functions()
-    kernel_error, expected = devices.check_kernel(CPU), probe.sample_outputs(CPU)
-    if not np.isfinite(expected).all():
+    kernel_error = devices.check_kernel(CPU)
+    if not np.isfinite(probe.sample_outputs(CPU)).all():
         raise UnavailableError("It computes wrongly on the CPU.")
     results = [DeviceResult(CPU, native.cpu_description(), "CPU", None, kernel_error)]
     for gpu in native.gpus():
         problem, kernel_error, error = None, 0.0, 0.0
         try:
             kernel_error = devices.check_kernel(gpu.name)
-            difference = probe.sample_outputs(gpu.name) - expected
-            error = float(np.linalg.norm(difference) / np.linalg.norm(expected))
-            if not error <= _TOLERANCE:
-                problem = (
-                    f"{gpu.name} runs a model wrongly (off by {error:.0%}). Update its driver."
-                )
+            error = probe.check_model(gpu.name)
         except PotluckError as failure:
             problem = str(failure)
         results.append(

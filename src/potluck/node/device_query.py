@@ -33,7 +33,7 @@ class MeasureSpeed(WireMessage, frozen=True):
     threads: int
 
 
-class CheckKernel(WireMessage, frozen=True):
+class CheckDevice(WireMessage, frozen=True):
     """Whether a device computes correctly."""
 
     device: str
@@ -43,7 +43,7 @@ class CheckBuild(WireMessage, frozen=True):
     """Whether the engine leaves a GPU unused."""
 
 
-Query = ListDevices | MeasureSpeed | CheckKernel | CheckBuild
+Query = ListDevices | MeasureSpeed | CheckDevice | CheckBuild
 
 
 def query_devices(query: Query, result_type: type[T]) -> T | None:
@@ -62,13 +62,14 @@ def query_devices(query: Query, result_type: type[T]) -> T | None:
 def _run(query: Query) -> object:
     if isinstance(query, ListDevices):
         return devices.detect_devices()
-    if isinstance(query, CheckKernel):
-        return devices.check_kernel(query.device)
     if isinstance(query, CheckBuild):
         working = [gpu.backend for gpu in native.gpus()]
         return find_gpus().advice(native.backend_names(), working)
-    from potluck.engine import probe  # It is slow to import, and only this query needs it.
+    from potluck.engine import probe  # It is slow to import, and only these queries need it.
 
+    if isinstance(query, CheckDevice):
+        error = devices.check_kernel(query.device)
+        return error if query.device == CPU else probe.check_model(query.device)
     return probe.measure(query.device, query.threads)
 
 

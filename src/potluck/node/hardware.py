@@ -38,8 +38,8 @@ log = logging.getLogger(__name__)
 class Hardware:
     """This machine's devices with their measured speeds, and the memory that stages may take.
 
-    A measurement is cached by everything that affects it. A GPU that can't be measured is left
-    out, unless `--device` names it.
+    A measurement is cached by everything that affects it. A GPU that computes wrongly or can't
+    be measured is left out, unless `--device` names it.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -47,13 +47,16 @@ class Hardware:
         detected = _list_devices()
         self.cores = Cores(_host_id(), _allowed_cores(), settings.threads or default_threads())
         self.portable = _has_battery()
+        self.left_out: dict[str, str] = {}  # Why each such GPU is, by its name.
         measured = []
         for device in _chosen_devices(detected, settings.device):
+            optional = device.name != CPU and not settings.device
             try:
-                speeds = self._speeds(device, again=settings.remeasure)
+                speeds = self._speeds(device, again=settings.remeasure, checked=optional)
             except PotluckError as error:
-                if device.name == CPU or settings.device:
+                if not optional:
                     raise
+                self.left_out[device.name] = str(error)
                 log.warning("%s is left out: %s", device.name, error)
             else:
                 measured.append(msgspec.structs.replace(device, speeds=speeds))
@@ -62,10 +65,10 @@ class Hardware:
         pools = {name: pool for name, pool in detected.pools.items() if name in used}
         self.memory = MemoryBudget(settings.memory_bytes, pools, lambda: _list_devices().pools)
 
-    def _speeds(self, device: Device, *, again: bool) -> dict[Family, Speed]:
+    def _speeds(self, device: Device, *, again: bool, checked: bool) -> dict[Family, Speed]:
         threads = self.cores.threads
         build = sorted((str(file), file.stat().st_size) for file in library_folder().glob("*"))
-        facts = (PIN, build, device, threads, len(self.cores.allowed), cpu_tuning(threads))
+        facts = (PIN, build, device, threads, len(self.cores.allowed), cpu_tuning(threads), checked)
         key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
         path = cache_folder() / f"speed-{key}.json"
         record = Record(path, tuple[float, dict[Family, Speed]], SPEED_VERSION)
@@ -77,6 +80,8 @@ class Hardware:
             if known and abs(time.time() - known[0]) < _MEASUREMENT_LIFE_S:
                 return known[1]
             log.info("Measuring %s (%s)", device.name, device.description)
+            if checked:
+                device_query.query_devices(device_query.CheckDevice(device.name), float)
             query = device_query.MeasureSpeed(device.name, threads)
             speeds = device_query.query_devices(query, dict[Family, Speed])
             assert speeds is not None
@@ -126,11 +131,15 @@ def _allowed_cores() -> tuple[int, ...]:
     return tuple(psutil.Process().cpu_affinity() or everything)
 
 
-def examine(devices: tuple[Device, ...], mesh: Mesh) -> list[Check]:
-    """Blocks while each device runs a kernel."""
+def examine(hardware: Hardware, mesh: Mesh) -> list[Check]:
+    """Blocks while each device is tested."""
     return [
         _check_build(),
-        *map(_check_device, devices),
+        *map(_check_device, hardware.devices),
+        *(
+            Check(name, "problem", f"It is left out: {why} Then restart this node.")
+            for name, why in hardware.left_out.items()
+        ),
         _check_extra(),
         *_check_network(mesh, mesh.diagnosis()),
     ]
@@ -139,7 +148,7 @@ def examine(devices: tuple[Device, ...], mesh: Mesh) -> list[Check]:
 def _check_build() -> Check:
     if advice := device_query.query_devices(device_query.CheckBuild(), str):
         return Check("build", "problem", advice)
-    return Check("build", "ok", f"Engine {PIN} leaves no GPU here unused.")
+    return Check("build", "ok", f"Engine {PIN} supports every GPU here.")
 
 
 def _check_extra() -> Check:
@@ -151,7 +160,7 @@ def _check_extra() -> Check:
 
 def _check_device(device: Device) -> Check:
     try:
-        device_query.query_devices(device_query.CheckKernel(device.name), float)
+        device_query.query_devices(device_query.CheckDevice(device.name), float)
     except PotluckError as error:
         return Check(device.name, "problem", str(error))
     rate = max(speed.decode_bytes_per_s for speed in device.speeds.values())

@@ -326,7 +326,7 @@ class Node:
         return await self._pauses.resume(node, device)
 
     async def doctor(self) -> list[Check]:
-        return await in_thread(lambda: hardware.examine(self._hardware.devices, self._mesh))
+        return await in_thread(lambda: hardware.examine(self._hardware, self._mesh))
 
     async def submit(self, spec: JobSpec) -> JobView:
         cluster, roster = self._sync.cluster, self._sync.roster
