@@ -58,7 +58,8 @@ from potluck.process.supervisor import family_resident_bytes
 from potluck.serving.defaults import Defaults, with_defaults
 from potluck.serving.embeddings import Embedder
 from potluck.serving.requests import Chats, RequestClient
-from potluck.stage.manager import StageEnvironment, StageManager
+from potluck.stage.manager import StageManager
+from potluck.stage.stage_process import StageEnvironment
 from potluck.threads import in_thread
 
 _UNUSED_AFTER_S = 600.0  # A model without a request for this long no longer keeps a node up.
