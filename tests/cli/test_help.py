@@ -44,7 +44,11 @@ def test_only_help_goes_through_the_switches(monkeypatch):
 
 @pytest.mark.parametrize(
     "typed, suggested",
-    [("--learning-rate", "--lr"), ("--learning_rate", "--lr"), ("--sed", "--seed")],
+    [
+        ("--learning-rate", "--lr"),
+        ("--learning_rate", "--lr"),
+        ("--from_scratch", "--from-scratch"),
+    ],
 )
 def test_an_unknown_flag_leads_to_the_one_that_is_described_or_spelt_so(typed, suggested):
     with pytest.raises(typer.TyperException) as refusal:

@@ -90,7 +90,7 @@ class _Command(TyperCommand):
             options = (each for each in self.get_params(ctx) if isinstance(each, TyperOption))
             described = [each.opts[0] for each in options if words in (each.help or "").lower()]
             if " " in words and described:
-                vars(error)["possibilities"] = described
+                vars(error)["possibilities"] = {*described, *(vars(error)["possibilities"] or ())}
             raise
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
