@@ -96,7 +96,7 @@ SAME = {
     "sheets.xlsx": workbook(
         [["Text"], [], [None, "Q", "A"], [None, *PAIRS[0]]],
         [["Notes"], ["Not for training"]],
-        [["prompt", "completion", "checked"], [], ["6 x 7", 42, "#N/A"]],
+        [["prompt", "completion", "answer"], [], ["6 x 7", 42, "#N/A"]],
     ),
     "clean.parquet": parquet(ROWS),
     "nested.data": parquet([{"Messages": chat(*pair), "id": 1} for pair in PAIRS]),
@@ -141,6 +141,7 @@ BAD = [
     ("a.xlsx", workbook([["prompt", "answer"], ["a"]]), "sheet Sheet1, row 2: its completion"),
     ("a.xlsx", workbook([["title", "body"], ["a", "b"]]), "It begins title, body. .*--columns"),
     ("a.xlsx", workbook([["Q", "A"], ["1/0", "#DIV/0!"]]), "row 2: its `A` is the error #DIV/0!"),
+    ("a.xlsx", workbook([[*"QABC", "Answer"], ["?", 1, "#N/A", 3, "A"]]), "its `B` is the error"),
     ("a.docx", b"PK\x03\x04...", "an Office file"),
     ("a.txt", " \n", "nothing to train on"),
     ("a.txt.gz", gzip.compress(b"words")[:-9], "can't be read"),
@@ -181,9 +182,10 @@ def test_a_row_past_the_limit_is_refused(opener, name, start):
         (0.15, "General", "0.15"),
         (timedelta(hours=26, seconds=65), "[h]:mm:ss", "26:01:05"),
         (timedelta(minutes=-90), "[h]:mm:ss", "-1:30:00"),
+        (timedelta(seconds=9.58), "[ss].00", "0:00:09.58"),
     ],
 )
-def test_a_workbooks_percentage_or_duration_is_read_as_it_is_shown(opener, value, style, shown):
+def test_a_workbooks_percentage_or_duration_is_read_as_one(opener, value, style, shown):
     book, file = openpyxl.load_workbook(io.BytesIO(workbook([["q", "a"], ["Tax?"]]))), io.BytesIO()
     book.worksheets[-1].cell(2, 2, value).number_format = style
     book.save(file)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from potluck.core.errors import InvalidRequestError
-from potluck.train.data.records import BadRow
+from potluck.train.data.records import BadRow, CellError
 
 SHAPES = "`text`, `messages`, or `prompt` and `completion`"
 MAP_THEM = "Say which is which, as in --columns prompt=NAME,completion=NAME or --columns text=NAME."
@@ -127,6 +127,7 @@ class Fields:
         self.values = fields_of(value)
         self._spelt = {name: prefix + key for key in value if (name := plain_name(key)) in self}
         self._sources = {name: [name] for name in self.values}  # Where each value came from.
+        self._errors = {n: one for n, one in self.values.items() if isinstance(one, CellError)}
         self._meanings: dict[str, str] = {}
         self.inner: list[Fields] = []  # Those of its messages.
         self.found: list[str] = []  # The paths of --columns that it has.
@@ -141,6 +142,11 @@ class Fields:
         """The first of these fields that it has, or ""."""
         if (name := self.first(*names)) is None:
             return ""
+        if failed := next(filter(self._errors.get, self._sources[name]), None):
+            raise BadRow(
+                f"its `{self._spelt[failed]}` is the error {self._errors[failed]}. Correct the "
+                "formula, or type ' before it if it is meant as text."
+            )
         self._meanings |= dict.fromkeys(self._sources[name], meaning)
         return self.values[name]
 

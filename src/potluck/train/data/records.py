@@ -41,6 +41,10 @@ class Passage(NamedTuple):
     last: bool = True
 
 
+class CellError(str):
+    """What a workbook shows for a formula that failed, such as #DIV/0!."""
+
+
 class BadRow(Exception):
     """A fault in one row of the file. Its message is written to follow "line 7: "."""
 

@@ -14,7 +14,7 @@ from potluck.core.errors import InvalidRequestError, PotluckError
 from potluck.core.units import MIB
 from potluck.train.data import records
 from potluck.train.data.fields import MAP_THEM, SHAPES, Columns, listed, plain_name
-from potluck.train.data.records import MAX_ROW_CHARS, BadRow, Record, Where
+from potluck.train.data.records import MAX_ROW_CHARS, BadRow, CellError, Record, Where
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20  # An exported table may have so many lines above its header.
@@ -22,10 +22,6 @@ _MARKDOWN_TITLE_LINES = 2  # With more, the table is part of a document.
 _MARKDOWN_RULE = re.compile(r"[\s|:-]*-[\s:]*\|[\s|:-]*")
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].')  # The parts of a cell's format that are only shown.
 _PARQUET_ROWS = 64  # So many rows are read at a time.
-
-
-class _CellError(str):
-    """What a workbook shows for a formula that failed, such as #DIV/0!."""
 
 
 class Header(NamedTuple):
@@ -129,17 +125,10 @@ class _Table:
         self._names = [name.strip(" \ufeff") or f"column {n}" for n, name in enumerate(names, 1)]
         self._width = max(column for column, name in enumerate(plain, 1) if name)
         self._advice = advice
-        self._read = [columns.reads(name) and columns.paths.get(name) != [] for name in plain]
 
     def row(self, cells: Sequence[Any]) -> object:
         if any(str(cell).strip() for cell in cells[self._width :]):
             return BadRow(f"it has more cells than the header's {self._width}. {self._advice}")
-        for name, read, cell in zip(self._names, self._read, cells, strict=False):
-            if read and isinstance(cell, _CellError):
-                return BadRow(
-                    f"its `{name}` is the error {cell}. Correct the formula, or type ' before it "
-                    "if it is meant as text."
-                )
         # Joined files repeat their header, and a pasted table ends with a fence.
         if [plain_name(str(cell)) for cell in cells] in (self._plain, ["```"]):
             return {}
@@ -192,14 +181,15 @@ def workbook_records(path: Path, columns: Columns, notes: list[str]) -> Iterator
 def _cell(cell: Any) -> object:
     """Excel escapes a carriage return, keeps 15% as 0.15, and has no dates without a time."""
     if isinstance(value := cell.value, str):
-        return _CellError(value) if cell.data_type == "e" else value.replace("_x000D_", "")
+        return CellError(value) if cell.data_type == "e" else value.replace("_x000D_", "")
     if type(value) in (int, float) and "%" in _LITERALS.sub("", cell.number_format):
         return f"{100 * value:.15g}%"
     if isinstance(value, datetime) and value.time() == time():
         return value.date()
     if isinstance(value, timedelta):  # Excel counts its hours past 24, and shows no days.
-        minutes, seconds = divmod(round(abs(value).total_seconds()), 60)
-        return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        minutes, seconds = divmod(abs(value), timedelta(minutes=1))
+        shown = f"{minutes // 60}:{minutes % 60:02}:{seconds.total_seconds():06.3f}"
+        return "-" * (value.days < 0) + shown.rstrip("0").rstrip(".")
     return "" if value is None else value
 
 
