@@ -16,8 +16,9 @@ from deploy.engine import build
 from potluck.core.errors import UnavailableError
 from potluck.ggml import library_folder
 from potluck.ggml.location import PIN
-from potluck.install import release, sources
+from potluck.install import engines, release, sources
 from potluck.install.gpus import Gpus
+from potluck.install.selftest import DeviceResult, SelfTest
 from tests.support.nodes import POTLUCK
 from tests.support.random_models import random_model
 from tests.support.releases import serving
@@ -109,6 +110,16 @@ def test_each_failure_leads_to_the_next_engine(machine, wheel):
     assert all(why in line for why, line in zip(reasons, outcomes, strict=True)), done.stderr
     assert "No engine that could be had works with the NVIDIA GPU" in done.stdout
     assert len(machine.folders()) == 1
+
+
+@pytest.mark.parametrize(
+    ("problems", "served"),
+    [([None], ["vulkan", "cpu"]), ([None, "Wrong."], ["vulkan"]), (["Wrong."], [])],
+)
+def test_an_engine_is_kept_while_one_of_its_gpus_works(problems, served):
+    gpus = [DeviceResult("Vulkan", "", "Vulkan", problem) for problem in problems]
+    test = SelfTest(["CPU", "Vulkan"], [DeviceResult("cpu", "", "CPU", None), *gpus], None)
+    assert [b for b in ("vulkan", "cpu") if engines._serves(test, b, exactly=False)] == served
 
 
 def test_an_engine_that_another_setting_overrules_is_not_installed(machine, tmp_path):

@@ -182,26 +182,30 @@ def test_a_gpu_and_a_cpu_on_one_node_share_a_model(nodes, tiny):
 
 @pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")
 def test_a_gpu_that_computes_wrongly_is_left_out_unless_it_is_named(nodes, tiny):
-    """Its matrix products are right. Only a model's output for 64 rows of 256 is wrong."""
-    with rpc_server.running(threads=1) as sound, rpc_server.faulty(sound, 64 * 256 * 4) as address:
+    """Its matrix products are right. Only a model's output for 64 rows of 256 goes wrong."""
 
-        def start(name, *flags):
-            node = nodes.start(name, env={"POTLUCK_RPC_DEVICES": address}, flags=flags)
-            nodes.wait_ready()
-            (own,) = (each for each in succeed(node, "status")["nodes"] if each["name"] == name)
-            checks = json.loads(node.cli("doctor", "--json").stdout)["checks"]
-            (problem,) = (check for check in checks if check["status"] == "problem")
-            assert problem["subject"] == "RPC0" and "runs a model wrongly" in problem["detail"]
-            return node, [device["name"] for device in own["devices"]]
+    def devices_and_problems(node):
+        nodes.wait_ready()
+        own = next(each for each in succeed(node, "status")["nodes"] if each["name"] == node.name)
+        checks = json.loads(node.cli("doctor", "--json").stdout)["checks"]
+        problems = [check["detail"] for check in checks if check["status"] == "problem"]
+        assert all("RPC0 runs a model wrongly" in problem for problem in problems)
+        return [device["name"] for device in own["devices"]], len(problems)
 
-        named, devices = start("a", "--device", "RPC0")
-        assert devices == ["RPC0"]
-        named.stop()
-        node, devices = start("b")  # The measurement that is now cached doesn't vouch for it.
-        assert devices == ["cpu"] and "RPC0 is left out" in node.log()
+    wrong_sizes = set()
+    with rpc_server.running(threads=1) as sound, rpc_server.faulty(sound, wrong_sizes) as address:
+        node = nodes.start("a", env=(env := {"POTLUCK_RPC_DEVICES": address}))
+        assert devices_and_problems(node) == (["cpu", "RPC0"], 0)
+        node.stop()
+        wrong_sizes.add(64 * 256 * 4)
+        node.restart()
+        assert devices_and_problems(node) == (["cpu"], 1) and "RPC0 is left out" in node.log()
         (placement,) = load(node, tiny)
         assert [stage["device"] for stage in placement["stages"]] == ["cpu"] and say(node, tiny)
         node.stop()
+        named = nodes.start("b", env=env, flags=["--device", "RPC0"])
+        assert devices_and_problems(named) == (["RPC0"], 1)
+        named.stop()
 
 
 @pytest.mark.skipif(not rpc_server.available(), reason="This libllama has no RPC back end.")

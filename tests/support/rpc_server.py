@@ -63,8 +63,8 @@ def running(threads=2):
 
 
 @contextmanager
-def faulty(endpoint, size):
-    """The HOST:PORT of that server with a bad driver: every result of `size` bytes is zeros."""
+def faulty(endpoint, sizes):
+    """The HOST:PORT of that server with a bad driver: results of these sizes in bytes are zeros."""
     host, port = endpoint.split(":")
 
     class Relay(socketserver.BaseRequestHandler):
@@ -78,8 +78,8 @@ def faulty(endpoint, size):
         def answer(self, server):
             with suppress(OSError), server.makefile("rb") as responses:
                 while header := responses.read(8):
-                    body = responses.read(int.from_bytes(header, "little"))
-                    self.request.sendall(header + (bytes(size) if len(body) == size else body))
+                    body = responses.read(size := int.from_bytes(header, "little"))
+                    self.request.sendall(header + (bytes(size) if size in sizes else body))
 
     with socketserver.ThreadingTCPServer((host, 0), Relay) as relay:
         relay.daemon_threads = True

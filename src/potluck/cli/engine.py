@@ -42,7 +42,7 @@ def _engine(context: typer.Context, json: Json = False) -> None:
         from potluck.install.gpus import find_gpus
 
         _show(engine := current_engine(), json)
-        if advice := find_gpus().advice(engine.test.backends, engine.test.working):
+        if advice := find_gpus().advice(engine.test.backends, engine.test.with_devices):
             note(" ".join(filter(None, (advice, engine.test.load_error))))
 
 

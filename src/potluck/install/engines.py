@@ -112,9 +112,10 @@ def _compiling(source: Source) -> str:
 
 
 def _serves(test: SelfTest, backend: Backend, *, exactly: bool) -> bool:
-    """An engine with a GPU's back end serves a CPU, unless `cpu` was asked for."""
+    """An engine with a GPU's back end serves a CPU, unless `cpu` was asked for or a GPU fails."""
     if backend == "cpu":
-        return not (exactly and set(test.backends) & set(GGML_NAMES.values()) - {"CPU"})
+        has_gpus = set(test.backends) & set(GGML_NAMES.values()) - {"CPU"}
+        return not (exactly and has_gpus) and not any(each.problem for each in test.devices)
     return GGML_NAMES[backend] in test.working
 
 

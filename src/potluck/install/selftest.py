@@ -35,6 +35,10 @@ class SelfTest(Struct, frozen=True):
     load_error: str | None  # Why a GPU's back end didn't.
 
     @property
+    def with_devices(self) -> set[str]:
+        return {device.backend for device in self.devices}
+
+    @property
     def working(self) -> set[str]:
         return {device.backend for device in self.devices if not device.problem}
 

@@ -52,7 +52,9 @@ class Hardware:
         for device in _chosen_devices(detected, settings.device):
             optional = device.name != CPU and not settings.device
             try:
-                speeds = self._speeds(device, again=settings.remeasure, checked=optional)
+                if optional:  # At every start, since its driver may have changed.
+                    device_query.query_devices(device_query.CheckDevice(device.name), float)
+                speeds = self._speeds(device, again=settings.remeasure)
             except PotluckError as error:
                 if not optional:
                     raise
@@ -65,10 +67,10 @@ class Hardware:
         pools = {name: pool for name, pool in detected.pools.items() if name in used}
         self.memory = MemoryBudget(settings.memory_bytes, pools, lambda: _list_devices().pools)
 
-    def _speeds(self, device: Device, *, again: bool, checked: bool) -> dict[Family, Speed]:
+    def _speeds(self, device: Device, *, again: bool) -> dict[Family, Speed]:
         threads = self.cores.threads
         build = sorted((str(file), file.stat().st_size) for file in library_folder().glob("*"))
-        facts = (PIN, build, device, threads, len(self.cores.allowed), cpu_tuning(threads), checked)
+        facts = (PIN, build, device, threads, len(self.cores.allowed), cpu_tuning(threads))
         key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
         path = cache_folder() / f"speed-{key}.json"
         record = Record(path, tuple[float, dict[Family, Speed]], SPEED_VERSION)
@@ -80,8 +82,6 @@ class Hardware:
             if known and abs(time.time() - known[0]) < _MEASUREMENT_LIFE_S:
                 return known[1]
             log.info("Measuring %s (%s)", device.name, device.description)
-            if checked:
-                device_query.query_devices(device_query.CheckDevice(device.name), float)
             query = device_query.MeasureSpeed(device.name, threads)
             speeds = device_query.query_devices(query, dict[Family, Speed])
             assert speeds is not None

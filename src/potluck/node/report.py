@@ -28,7 +28,7 @@ def machine_report() -> list[str]:
         test = engine.test
         lines += [f"Engine {engine.version}, {engine.origin}"]
         lines += [f"Back ends: {', '.join(test.backends)}"]
-        lines += filter(None, (test.load_error, gpus.advice(test.backends, test.working)))
+        lines += filter(None, (test.load_error, gpus.advice(test.backends, test.with_devices)))
         for each in test.devices:
             errors = f"kernels off by {each.kernel_error:.1%}, a model by {each.model_error:.1%}"
             lines.append(f"{each.name} ({each.description}): {each.problem or errors}")
