@@ -26,6 +26,7 @@ def marked(**mark):
     [
         ({"instruction": "i", "question": "q", "answer": "x"}, "", PLAIN.replace("q", "i\n\nq")),
         ({"prompt": "i q", "question": "q", "answer": "x"}, "", PLAIN.replace("q", "i q")),
+        (PAIR | {"a": 3, "b": 4}, "", PLAIN),
         (PAIR | {"input": "q"}, "", PLAIN.replace("q", "q\n\nq")),
         (PAIR | {"choices": ["x", "y"]}, "", PLAIN.replace("q", "q\n\nx\ny")),
         (PAIR | {"user": "ann", "label": "maths", "reasoning": "off"}, "", PLAIN),
@@ -64,7 +65,7 @@ def test_any_table_can_be_mapped(opener, content, columns):
 
 @pytest.mark.parametrize(
     "columns, message",
-    [("system=sytsem", "names sytsem, which no row has"), ("query=prompt", "one of text")],
+    [("system=sytsem", "names sytsem, which no row fills"), ("query=prompt", "one of text")],
 )
 def test_columns_that_cannot_be_right(opener, columns, message):
     with pytest.raises(InvalidRequestError, match=message):
@@ -101,6 +102,13 @@ XYZ, ABC = ["x", "y", "z"], {"A": "x", "B": "y", "C": "z"}
         ({"options": ABC | {"D": None}}, "B", "", LETTERED),
         ({"choices": {"text": XYZ, "label": [*ABC]}}, "B", "", LETTERED),
         (ABC, "B", "", LETTERED),
+        (ABC, 1, "", NUMBERED),
+        (ABC, "y", "", LETTERED),
+        ({"A": 2, "B": 4, "C": 6}, 2, "", "A. 2\nB. 4\nC. 6"),
+        (ABC | {"C": "", "D": None}, "B", "", "A. x\nB. y"),
+        (ABC | {"B": ""}, "C", "", "A. x\nC. z"),
+        ({"A": "x", "B": "y"}, "B", "", "A. x\nB. y"),
+        ({f"Option {letter}": text for letter, text in ABC.items()}, "B", "", LETTERED),
         (ABC, "B", "completion=answer", LETTERED),
         ({"endings": XYZ}, 1, "choices=endings", NUMBERED),
         ({"i": "x", "j": "y", "k": "z"}, "B", "choices=i,choices=j,choices=k", LETTERED),
@@ -111,6 +119,15 @@ def test_choices_get_the_labels_that_the_answer_uses(opener, fields, answer, col
     content = lines({"question": "q", "answer": answer} | fields)
     shown = opener.shown(content, reading=Reading(Columns([columns])))
     assert shown == [f"[user]q\n\n{choices}$\n[assistant]«{answer}$»"]
+
+
+@pytest.mark.parametrize(
+    "fields, answer",
+    [(ABC, "D"), ({"choices": XYZ}, "E"), (ABC | {"B": ""}, "B"), (ABC | {"B": ""}, 1)],
+)
+def test_an_answer_that_is_none_of_the_choices_is_a_bad_row(opener, fields, answer):
+    with pytest.raises(InvalidRequestError, match=f"line 1: its answer, {answer}, is none of"):
+        opener.open(lines({"question": "q", "answer": answer} | fields))
 
 
 def test_choices_that_are_counted_from_one_refuse_the_whole_file(opener):

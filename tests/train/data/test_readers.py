@@ -142,6 +142,8 @@ BAD = [
     ("a.xlsx", workbook([["title", "body"], ["a", "b"]]), "It begins title, body. .*--columns"),
     ("a.xlsx", workbook([["Q", "A"], ["1/0", "#DIV/0!"]]), "row 2: its `A` is the error #DIV/0!"),
     ("a.xlsx", workbook([[*"QABC", "Answer"], ["?", 1, "#N/A", 3, "A"]]), "its `B` is the error"),
+    ("a.xlsx", workbook([["Q", "A", "Context"], ["?", 2, "=1+1"]]), "`Context` is a formula with"),
+    ("a.jsonl", lines({"chosen": "b", "rejected": "c"}), "add --columns text=chosen"),
     ("a.docx", b"PK\x03\x04...", "an Office file"),
     ("a.txt", " \n", "nothing to train on"),
     ("a.txt.gz", gzip.compress(b"words")[:-9], "can't be read"),
@@ -190,6 +192,17 @@ def test_a_workbooks_percentage_or_duration_is_read_as_one(opener, value, style,
     book.worksheets[-1].cell(2, 2, value).number_format = style
     book.save(file)
     assert opener.shown(file.getvalue(), "a.xlsx") == [f"[user]Tax?$\n[assistant]«{shown}$»"]
+
+
+def test_a_merged_cell_stands_in_each_of_its_rows(opener):
+    rows = [["Facts"], ["Q", "A", "Context"], ["p", "x", "c"], ["q"], [], ["r", "y"], ["s", "z"]]
+    book, file = openpyxl.load_workbook(io.BytesIO(workbook(rows))), io.BytesIO()
+    for cells in ("A1:C1", "B3:B4", "C3:C6"):
+        book.worksheets[-1].merge_cells(cells)
+    book.save(file)
+    pairs = [("p\n\nc", "x"), ("q\n\nc", "x"), ("r\n\nc", "y"), ("s", "z")]
+    expected = [f"[user]{prompt}$\n[assistant]«{answer}$»" for prompt, answer in pairs]
+    assert opener.shown(file.getvalue(), "a.xlsx") == expected
 
 
 def test_a_parquet_files_duration_is_text(opener):

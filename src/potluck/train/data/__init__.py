@@ -3,7 +3,8 @@
 It runs on the submitting machine alone, and needs no torch. The data passes through these modules:
 
     sources.py       the files of a folder or of a data set on the hub
-    readers.py       a file's format and encoding, giving records, with json_stream.py and tables.py
+    readers.py       a file's format and encoding, giving records, with json_stream.py, tables.py
+                     and workbooks.py
     examples.py      what a record means: a text, or a conversation, by the names in fields.py
     tokenization.py  the model's tokenizer and chat template, giving tokens and their targets
     corpus.py        the one pass over the files, which leaves all tokens on disk

@@ -29,13 +29,19 @@ def choices_text(given: object, answer: object) -> str:
             "--columns choices=options.text. --columns options= ignores a field of that name."
         )
     texts = list(map(str, choices))
-    labels = labels or _labels(texts, answer)
+    key = _key(answer).upper()
+    if not labels or key not in (str(each).upper() for each in (*labels, *texts)):
+        # Where a column is blank, a place among the others isn't the one that the answer means.
+        has_gaps = labels and labels != list(ascii_uppercase[: len(labels)])
+        if has_gaps and len(key) == 1:
+            raise _no_such_choice(key)
+        labels = labels if has_gaps else _labels(texts, answer) or labels
     return "\n".join(map("{}. {}".format, labels, texts) if labels else texts)
 
 
 def _labels(texts: list[str], answer: object) -> list[str]:
     """Gives none if the answer is a choice's own text, or the choices have labels already."""
-    key = str(answer).strip(" ().").removesuffix(".0")
+    key = _key(answer)
     if len(key) > _LONGEST_LABEL:
         return []
     numbers, letters = list(map(str, range(len(texts)))), list(ascii_uppercase[: len(texts)])
@@ -51,4 +57,14 @@ def _labels(texts: list[str], answer: object) -> list[str]:
         )
     if key in numbers:
         return numbers
+    if len(key) == 1 and key.upper() in ascii_uppercase[len(texts) :]:
+        raise _no_such_choice(key)
     return letters if key.upper() in letters and len(letters) == len(texts) else []
+
+
+def _key(answer: object) -> str:
+    return str(answer).strip(" ().").removesuffix(".0")
+
+
+def _no_such_choice(key: str) -> BadRow:
+    return BadRow(f"its answer, {key}, is none of its choices. Correct it, or add that choice.")

@@ -151,7 +151,7 @@ class _Reader:
         account = self._account
         if unknown := [path for path in self._reading.columns.sources if path not in account.found]:
             raise InvalidRequestError(
-                f"--columns names {unknown[0]}, which no row has. {account.note()}"
+                f"--columns names {unknown[0]}, which no row fills. {account.note()}"
             )
         if account.uses:
             yield account.note()

@@ -102,7 +102,8 @@ def _meaning(value: object, reading: Reading, account: Account) -> str | Chat:
     elif TEXT in row:
         example = _text_of(row.take(TEXT, meaning=TEXT))
     elif all(name in row for name in names.PREFERENCES):
-        raise _preference_data("completion=chosen")
+        is_whole = isinstance(row.values["chosen"], str) and not _prompts(row)
+        raise _preference_data("text=chosen" if is_whole else "completion=chosen")
     elif len(row.values) > halves and not reading.columns.is_row(row.without_choices(value)):
         raise BadRow(f"it needs {SHAPES}, but has {listed(value)}. {MAP_THEM}")
     elif halves:

@@ -17,7 +17,8 @@ TEXT = "text"
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "problem")  # A prompt joins all it has.
 CHOICES = ("choices", "options")
-_LETTERS = tuple("abcdefghij")  # A table may have a column for each choice.
+# A table may have a column for each choice.
+_LETTERED = [[start + letter for letter in "abcdefghij"] for start in ("", "option_", "choice_")]
 _PASSAGES = ("input", "context", "passage")
 CONTEXTS = (*_PASSAGES, *CHOICES)  # They follow the prompt.
 # These may mean something else, so one counts only in a row that has no other prompt.
@@ -51,7 +52,9 @@ _TARGETS = {
     "tools": (),
     "label": VERDICTS,
 }
-_KNOWN = frozenset((*_TARGETS, *_ASKING, *PREFERENCES, *MEDIA, *_LETTERS)).union(*_TARGETS.values())
+_KNOWN = frozenset((*_TARGETS, *_ASKING, *PREFERENCES, *MEDIA)).union(
+    *_TARGETS.values(), *_LETTERED
+)
 # The first release read only these, and of several prompts only the first.
 _RELEASED_PROMPTS = ("prompt", "instruction", "question")
 _RELEASED = {TEXT, *MESSAGES, *CONTEXTS[:2], *COMPLETIONS[:4], "system", "tools"}
@@ -125,6 +128,7 @@ class Fields:
 
     def __init__(self, value: Mapping[str, Any], prefix: str = "") -> None:
         self.values = fields_of(value)
+        self._names = set(map(plain_name, value))  # With those of its blanks.
         self._spelt = {name: prefix + key for key in value if (name := plain_name(key)) in self}
         self._sources = {name: [name] for name in self.values}  # Where each value came from.
         self._errors = {n: one for n, one in self.values.items() if isinstance(one, CellError)}
@@ -143,23 +147,21 @@ class Fields:
         if (name := self.first(*names)) is None:
             return ""
         if failed := next(filter(self._errors.get, self._sources[name]), None):
-            raise BadRow(
-                f"its `{self._spelt[failed]}` is the error {self._errors[failed]}. Correct the "
-                "formula, or type ' before it if it is meant as text."
-            )
+            raise BadRow(f"its `{self._spelt[failed]}` is {self._errors[failed].problem}")
         self._meanings |= dict.fromkeys(self._sources[name], meaning)
         return self.values[name]
 
     def join_lettered_choices(self, columns: Columns) -> None:
-        """Beside B and C, a field named A is a choice and not the answer."""
-        letters = list(takewhile(self.__contains__, _LETTERS))
-        if (
-            len(letters) > 2
-            and not self.first(*CHOICES)
-            and set(letters).isdisjoint(columns.sources)
-        ):
-            self.values["choices"] = {name.upper(): self.values.pop(name) for name in letters}
-            self._sources["choices"] = letters
+        """Beside B and C, blank or not, a field named A is a choice and not the answer. So it is
+        beside B alone, if another field names one of the two."""
+        least = 2 if any(one in ("A", "B") for one in self.values.values()) else 3
+        for lettered in _LETTERED:
+            names = list(takewhile(self._names.__contains__, lettered))
+            filled = [name for name in names if name in self]
+            is_free = not self.first(*CHOICES) and set(names).isdisjoint(columns.sources)
+            if len(names) >= least and len(filled) > 1 and is_free:
+                self.values["choices"] = {n[-1].upper(): self.values.pop(n) for n in filled}
+                self._sources["choices"] = filled
 
     def without_choices(self, value: Mapping[str, Any]) -> dict[str, Any]:
         choices = self._sources.get("choices", ())

@@ -74,7 +74,9 @@ def _records(path: Path, reading: Reading, notes: list[str]) -> Iterator[Record]
         yield from tables.parquet_records(path, reading.columns)
         return
     if magic == b"PK\x03\x04" and path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".csv"):
-        yield from tables.workbook_records(path, reading.columns, notes)
+        from potluck.train.data.workbooks import workbook_records  # Few jobs need openpyxl.
+
+        yield from workbook_records(path, reading.columns, notes)
         return
     with gzip.GzipFile(path) if magic.startswith(b"\x1f\x8b") else path.open("rb") as file:
         start = file.read(64)

@@ -44,6 +44,15 @@ class Passage(NamedTuple):
 class CellError(str):
     """What a workbook shows for a formula that failed, such as #DIV/0!."""
 
+    @property
+    def problem(self) -> str:
+        if self == UNCOMPUTED:
+            return "a formula without a result. Open the workbook in Excel, and save it."
+        return f"the error {self}. Correct the formula, or type ' before it if it is meant as text."
+
+
+UNCOMPUTED = CellError("=")
+
 
 class BadRow(Exception):
     """A fault in one row of the file. Its message is written to follow "line 7: "."""

@@ -1,26 +1,22 @@
-"""Reads the rows of a table: CSV and its kin, Markdown, Parquet, or an Excel workbook."""
+"""Reads the rows of a table: CSV and its kin, Markdown or Parquet."""
 
 import csv
 import re
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from datetime import datetime, time, timedelta
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from potluck.core.errors import InvalidRequestError, PotluckError
+from potluck.core.errors import InvalidRequestError
 from potluck.core.units import MIB
 from potluck.train.data import records
 from potluck.train.data.fields import MAP_THEM, SHAPES, Columns, listed, plain_name
-from potluck.train.data.records import MAX_ROW_CHARS, BadRow, CellError, Record, Where
+from potluck.train.data.records import MAX_ROW_CHARS, BadRow, Record, Where
 
 _SEPARATORS = ",;\t|"
-_TITLE_LINES = 20  # An exported table may have so many lines above its header.
+TITLE_LINES = 20  # An exported table may have so many lines above its header.
 _MARKDOWN_TITLE_LINES = 2  # With more, the table is part of a document.
 _MARKDOWN_RULE = re.compile(r"[\s|:-]*-[\s:]*\|[\s|:-]*")
-_LITERALS = re.compile(r'"[^"]*"|[\\_*].')  # The parts of a cell's format that are only shown.
 _PARQUET_ROWS = 64  # So many rows are read at a time.
 
 
@@ -41,7 +37,7 @@ def no_columns(path: Path, found: str) -> InvalidRequestError:
 def find_header(head: str, columns: Columns, *, sure: bool, pipes: bool) -> Header | None:
     """Unless the file is `sure` to be a table, a line of prose must not pass for a header."""
     every = head.split("\n")
-    lines = every[: _TITLE_LINES + 1]
+    lines = every[: TITLE_LINES + 1]
     found: list[Header] = []
     widest = Header(0, [], ",")
     for number, line in enumerate(lines, 1):
@@ -101,7 +97,7 @@ def text_records(file: TextIO, header: Header, columns: Columns) -> Iterator[Rec
             lines(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True
         )
         advice = f"Put double quotes around a cell that holds {header.separator!r}."
-    table = _Table(header.names, columns, Where(header.line), advice)
+    table = Table(header.names, columns, Where(header.line), advice)
     try:
         for cells in rows:
             if not (header.markdown and _MARKDOWN_RULE.fullmatch("|".join(cells))):
@@ -115,7 +111,7 @@ def text_records(file: TextIO, header: Header, columns: Columns) -> Iterator[Rec
         ) from None
 
 
-class _Table:
+class Table:
     """Gives a row's cells their header's names."""
 
     def __init__(self, names: list[str], columns: Columns, where: Where, advice: str) -> None:
@@ -133,64 +129,6 @@ class _Table:
         if [plain_name(str(cell)) for cell in cells] in (self._plain, ["```"]):
             return {}
         return dict(zip(self._names, chain(cells, repeat("")), strict=False))
-
-
-def workbook_records(path: Path, columns: Columns, notes: list[str]) -> Iterator[Record]:
-    """Reads each visible sheet that has a header. A formula counts as its last value."""
-    import openpyxl  # It is imported late, because few jobs need it.
-
-    warnings.filterwarnings("ignore", module="openpyxl")  # They are about styles and extensions.
-    beginnings, left_out = [], []
-    try:
-        with (
-            path.open("rb") as file,
-            closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
-        ):
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # Some programs misstate them.
-                rows = enumerate(([*map(_cell, row)] for row in sheet.rows), 1)
-                top = list(islice(rows, _TITLE_LINES + 1))
-                filled = [(n, [*map(str, cells)]) for n, cells in top if any(map(str, cells))]
-                headers = [one for one in filled if columns.can_make_row(one[1])]
-                if columns.numbered and filled:
-                    headers = [(0, [str(n) for n in range(max(len(one[1]) for one in filled))])]
-                beginnings += [listed(filter(None, cells)) for _, cells in filled[:1]]
-                if not headers or sheet.sheet_state != "visible":
-                    left_out += [sheet.title] if filled else []
-                    continue
-                # A title may well be the one word "Text".
-                line, names = next((h for h in headers if sum(map(bool, h[1])) > 1), headers[0])
-                table = _Table(names, columns, Where(item=line), "Name each column.")
-                for number, cells in chain(top[line:], rows):
-                    yield Record(Where(item=number), table.row(cells), sheet.title)
-    except (BadRow, PotluckError):
-        raise
-    except Exception as error:  # Its zip and XML parsers raise kinds that share no other ancestor.
-        raise InvalidRequestError(
-            f"{path} can't be read as an Excel workbook ({error}). Save it again as .xlsx."
-        ) from error
-    if left_out and len(left_out) == len(beginnings):
-        raise no_columns(path, f"It begins {beginnings[0]}")
-    if left_out:
-        notes.append(
-            f"Sheets of {path.name} that are hidden or lack a header are left out: "
-            f"{listed(left_out)}."
-        )
-
-
-def _cell(cell: Any) -> object:
-    """Excel escapes a carriage return, keeps 15% as 0.15, and has no dates without a time."""
-    if isinstance(value := cell.value, str):
-        return CellError(value) if cell.data_type == "e" else value.replace("_x000D_", "")
-    if type(value) in (int, float) and "%" in _LITERALS.sub("", cell.number_format):
-        return f"{100 * value:.15g}%"
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date()
-    if isinstance(value, timedelta):  # Excel counts its hours past 24, and shows no days.
-        minutes, seconds = divmod(abs(value), timedelta(minutes=1))
-        shown = f"{minutes // 60}:{minutes % 60:02}:{seconds.total_seconds():06.3f}"
-        return "-" * (value.days < 0) + shown.rstrip("0").rstrip(".")
-    return "" if value is None else value
 
 
 def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:

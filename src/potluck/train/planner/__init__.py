@@ -211,7 +211,7 @@ class _Planner:
             runner_up = _describe(others[0])
             return f"Chose {what}: predicted to learn {gain:.1f} times as quickly as {runner_up}."
         if len(self.workers) == 1:
-            return f"Chose {what}: there is no other device."
+            return f"Chose {what}: the job has no other device."
         if not single_rank_replicas(self._unaveraged, self.workers):
             size = self._whole_model_size(averaging=False)
             return (
