@@ -52,6 +52,16 @@ def test_the_self_test_tells_a_right_driver_from_a_wrong_one():
     assert "runs a model wrongly" in problem()
 
 
+def test_a_node_uses_the_right_driver_and_leaves_out_the_wrong_one(tmp_path):
+    def is_measured(*disabled):
+        variables = software_device(*disabled) | {"POTLUCK_HOME": str(tmp_path)}
+        shown = run_with(vulkan_engine(), "potluck", "doctor", "--report", **variables)
+        assert "cpu at four bits" in shown
+        return "Vulkan0 at four bits" in shown
+
+    assert is_measured("COOPMAT") and not is_measured()
+
+
 def test_vulkan_passes_the_engines_gpu_tests():
     """Sums in F16 alone move these random models' logits by 2.5%, split or not."""
     words = ["pytest", "-m", "gpu", "tests/engine/test_gpu.py"]
