@@ -1,13 +1,15 @@
 """A large response leads to memory being given back, as a large request does."""
 
 import asyncio
+from collections import defaultdict
+from threading import get_ident
 
 from potluck.api import bodies
 
 
 def test_a_small_request_with_a_large_response_counts_as_large(monkeypatch):
-    noted, sent = [], []
-    monkeypatch.setattr(bodies, "note_request_size", noted.append)
+    noted, sent = defaultdict(list), []  # By thread, since other tests' servers may still run.
+    monkeypatch.setattr(bodies, "note_request_size", lambda size: noted[get_ident()].append(size))
 
     async def app(scope, receive, send):
         await receive()
@@ -21,5 +23,5 @@ def test_a_small_request_with_a_large_response_counts_as_large(monkeypatch):
         sent.append(message)
 
     asyncio.run(bodies.BodyMemoryLimit(app)({"type": "http"}, receive, send))
-    assert noted == [2, 3000]
+    assert noted[get_ident()] == [2, 3000]
     assert len(sent) == 3

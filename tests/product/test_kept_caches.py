@@ -30,7 +30,8 @@ def model(request, three, tmp_path_factory):
     random_model(path, request.param, layers=8)
     eventually(lambda: len(three.all[0].http.get("/v1/cluster").json()["links"]) == 6)
     load(three.all[0], path, split=["a=2", "b=4", "c"], context=2048)
-    return str(path)
+    yield str(path)
+    three.all[0].http.post("/v1/cluster/unload", json={"model": str(path)})
 
 
 def answer(node, model, messages, tokens, fault=None, until=lambda: False, **extra):
@@ -80,6 +81,8 @@ def test_a_paused_node_hands_its_caches_over_mid_answer(three, model):
         pause = pool.submit(lambda: begun.wait(60) and client.pause("b"))
         found = answer(a, model, prompt, 1500, begun.set, has_moved)
         client.resume("b")
+    # A move saves what has been prefilled so far, so it must be over before the next request.
+    eventually(lambda: [(p["state"], len(p["stages"])) for p in placements(a)] == [("ready", 3)])
     assert {stage["node"] for stage in moved[0]["stages"]} <= {"a", "c"}
     assert_same(found, answer(a, model, prompt, len(found[0]), cache_prompt=False))
     # A hybrid may have to go back to its prompt's end, and compute the answer so far again.
