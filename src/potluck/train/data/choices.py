@@ -29,14 +29,21 @@ def choices_text(given: object, answer: object) -> str:
             "--columns choices=options.text. --columns options= ignores a field of that name."
         )
     texts = list(map(str, choices))
-    key = _key(answer).upper()
-    if not labels or key not in (str(each).upper() for each in (*labels, *texts)):
-        # Where a column is blank, a place among the others isn't the one that the answer means.
-        has_gaps = labels and labels != list(ascii_uppercase[: len(labels)])
-        if has_gaps and len(key) == 1:
-            raise _no_such_choice(key)
-        labels = labels if has_gaps else _labels(texts, answer) or labels
+    labels = _checked_labels(labels, texts, answer) if labels else _labels(texts, answer)
     return "\n".join(map("{}. {}".format, labels, texts) if labels else texts)
+
+
+def _checked_labels(own: list[Any], texts: list[str], answer: object) -> list[Any]:
+    """The row's own labels, unless they are letters and its answer is a place."""
+    key = _key(answer).upper()
+    if key in (str(each).upper() for each in (*own, *texts)):
+        return own
+    # Where a column is blank, a place among the others isn't the one that the answer means.
+    if own == list(ascii_uppercase[: len(own)]):
+        return _labels(texts, answer) or own
+    if len(key) == 1:
+        raise _no_such_choice(key)
+    return own
 
 
 def _labels(texts: list[str], answer: object) -> list[str]:

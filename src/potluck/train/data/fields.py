@@ -128,8 +128,8 @@ class Fields:
 
     def __init__(self, value: Mapping[str, Any], prefix: str = "") -> None:
         self.values = fields_of(value)
-        self._names = set(map(plain_name, value))  # With those of its blanks.
-        self._spelt = {name: prefix + key for key in value if (name := plain_name(key)) in self}
+        self._keys = {plain_name(key): key for key in value}  # With those of its blanks.
+        self._spelt = {name: prefix + key for name, key in self._keys.items() if name in self}
         self._sources = {name: [name] for name in self.values}  # Where each value came from.
         self._errors = {n: one for n, one in self.values.items() if isinstance(one, CellError)}
         self._meanings: dict[str, str] = {}
@@ -156,7 +156,7 @@ class Fields:
         beside B alone, if another field names one of the two."""
         least = 2 if any(one in ("A", "B") for one in self.values.values()) else 3
         for lettered in _LETTERED:
-            names = list(takewhile(self._names.__contains__, lettered))
+            names = list(takewhile(self._keys.__contains__, lettered))
             filled = [name for name in names if name in self]
             is_free = not self.first(*CHOICES) and set(names).isdisjoint(columns.sources)
             if len(names) >= least and len(filled) > 1 and is_free:
